@@ -1,0 +1,60 @@
+CONFIG ?= configs/app.yaml
+PYTHON ?= python3
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Which vLLM to install: gpu, cpu, or none where neither build exists.
+ifneq ($(shell uname -s),Linux)
+VLLM ?= none
+else
+VLLM ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
+endif
+
+BIN := $(CURDIR)/.venv/bin
+INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python" --editable
+CPU_TORCH := "$(BIN)/pip" install --quiet --no-deps torch==2.13.0+cpu
+
+export PATH := $(BIN):$(PATH)
+export RAY_USAGE_STATS_ENABLED := 0
+export VLLM_NO_USAGE_STATS := 1
+
+.PHONY: serve test lint setup
+
+serve: setup
+	@"$(BIN)/sluice" check $(CONFIG) >/dev/null
+	"$(BIN)/serve" run $(CONFIG)
+
+test: lint
+	"$(BIN)/pytest" $(ARGS)
+
+lint: setup
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+setup: .venv/installed-$(VLLM) $(if $(filter none,$(VLLM)),,.venv/fetched-model)
+
+.venv/bin/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Sluice needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	"$(BIN)/pip" install --quiet uv
+
+.venv/installed-none: pyproject.toml | .venv/bin/uv
+	$(INSTALL) '.[dev]'
+	@touch $@
+
+.venv/installed-gpu: pyproject.toml | .venv/bin/uv
+	$(INSTALL) '.[dev,gpu]'
+	@touch $@
+
+# pip's own sources are tried first, for machines behind a mirror. The three packages left out are
+# built for CUDA's torch and fail to import beside this one; text models need none of them.
+.venv/installed-cpu: pyproject.toml | .venv/bin/uv
+	$(CPU_TORCH) 2>/dev/null || $(CPU_TORCH) --index-url https://download.pytorch.org/whl/cpu
+	@printf '%s\n' torchvision torchaudio torchcodec >.venv/left-out.txt
+	$(INSTALL) '.[dev,cpu]' --excludes .venv/left-out.txt
+	@touch $@
+
+.venv/fetched-model: | .venv/installed-$(VLLM)
+	"$(BIN)/hf" download $(MODEL) --include '*.json' --include '*.safetensors' --include '*.txt'
+	@touch $@

@@ -1,0 +1,1 @@
+"""A request's life: the API, the flow core and the relay."""

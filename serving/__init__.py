@@ -1,0 +1,1 @@
+"""An engine's life, and what joins it to the router: the app, the config root and the CLI."""

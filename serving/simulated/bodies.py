@@ -1,0 +1,134 @@
+"""Request bodies, and the prompts in them. Fields that are not named here are ignored."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from serving.simulated import text
+from serving.simulated.errors import ApiError, MalformedBody
+
+MEDIA_TOKENS = 256  # for an image or a sound, however many bytes it has
+
+Count = Annotated[int, Meta(ge=1)]
+SmallCount = Annotated[int, Meta(ge=1, le=16_384)]
+TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
+Prompts = str | list[TokenId | str | list[TokenId]]
+Body = TypeVar("Body", bound=Struct)
+
+
+async def read(request: web.Request, shape: type[Body]) -> Body:
+    try:
+        return msgspec.json.decode(await request.read(), type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise MalformedBody(str(error)) from error
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
+class KvTransferParams(Struct):
+    do_remote_decode: bool | None = False
+    do_remote_prefill: bool | None = False
+    remote_engine_id: str | None = None
+    remote_request_id: str | None = None
+    remote_host: str | None = None
+    remote_port: int | None = None
+    remote_prefill_cached_tokens: int | None = None
+
+
+class Prompted(Struct, kw_only=True):
+    model: str | None = None
+    cache_salt: str | None = None
+
+    def prompts(self) -> list[bytes]:
+        raise NotImplementedError
+
+
+class Generation(Prompted, kw_only=True):
+    max_tokens: Count | None = None
+    n: SmallCount | None = None
+    temperature: Annotated[float, Meta(ge=0)] | None = None  # checked, though output is fixed
+    stream: bool | None = False
+    stream_options: StreamOptions | None = None
+    kv_transfer_params: KvTransferParams | None = None
+
+    def output_limit(self) -> int | None:
+        return self.max_tokens
+
+
+class Completion(Generation, kw_only=True):
+    prompt: Prompts
+
+    def prompts(self) -> list[bytes]:
+        return _encode_each(self.prompt)
+
+
+class Message(Struct):
+    role: str
+    content: str | list[str | dict[str, Any]] | None = None
+    tool_calls: list[Any] | None = None
+
+    def render(self) -> bytes:
+        parts = self.content if isinstance(self.content, list) else [self.content or ""]
+        content = b"".join(map(_render_part, parts))
+        return f"{self.role}:".encode() + content + _render_json(self.tool_calls)
+
+
+class Chat(Generation, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    tools: list[Any] | None = None
+    max_completion_tokens: Count | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def output_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def prompts(self) -> list[bytes]:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ApiError("continue_final_message needs add_generation_prompt to be false.")
+        turns = (
+            [*self.messages, Message("assistant")] if self.add_generation_prompt else self.messages
+        )
+        return [_render_json(self.tools) + b"\n".join(turn.render() for turn in turns)]
+
+
+class Embedding(Prompted, kw_only=True):
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: SmallCount | None = None
+
+    def prompts(self) -> list[bytes]:
+        return _encode_each(self.input)
+
+
+class Adapter(Struct):
+    lora_name: str
+    lora_path: str = ""
+    load_inplace: bool = False
+
+
+def _encode_each(prompts: Prompts) -> list[bytes]:
+    if isinstance(prompts, str):
+        return [text.encode(prompts)]
+    token_ids = [each for each in prompts if isinstance(each, int)]
+    whole_prompts = [each for each in prompts if not isinstance(each, int)]
+    if token_ids and whole_prompts:
+        raise MalformedBody("A list holds either token ids or prompts, not both.")
+    return [text.encode(prompt) for prompt in whole_prompts or [token_ids]]
+
+
+def _render_part(part: str | dict[str, Any]) -> bytes:
+    if isinstance(part, str):
+        return text.encode(part)
+    if "text" in part:
+        return text.encode(str(part["text"]))
+    return text.encode([text.checksum(_render_json(part))] * MEDIA_TOKENS)
+
+
+def _render_json(value: object) -> bytes:
+    return msgspec.json.encode(value) if value else b""

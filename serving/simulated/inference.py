@@ -1,0 +1,144 @@
+"""The routes that run the model."""
+
+import uuid
+from collections.abc import Iterable
+from contextlib import aclosing, suppress
+
+import msgspec
+from aiohttp import web
+
+from serving.simulated import bodies, replies, text
+from serving.simulated.engine import Engine
+from serving.simulated.errors import ApiError
+from serving.simulated.handoff import Leases, take_prefill
+from serving.simulated.models import Models
+from serving.simulated.options import Options
+from serving.simulated.replies import ChatReply, Choice, Json, Reply
+from serving.simulated.sequence import Sequence
+
+DEFAULT_OUTPUT_TOKENS = 16
+
+
+class Inference:
+    def __init__(self, options: Options, engine: Engine, models: Models, leases: Leases) -> None:
+        self._engine = engine
+        self._models = models
+        self._leases = leases
+        self._block_size = options.block_size
+        self._context_length = options.context_length
+        self._only_decodes = options.kv_transfer.kv_role == "kv_consumer"
+
+    async def chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, await bodies.read(request, bodies.Chat), ChatReply)
+
+    async def completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, await bodies.read(request, bodies.Completion), Reply)
+
+    async def embeddings(self, request: web.Request) -> web.Response:
+        body = await bodies.read(request, bodies.Embedding)
+        model = self._models.resolve(body.model)
+        prompts = body.prompts()
+        await self._run([self._sequence(body, prompt, 1) for prompt in prompts])
+        return _json(replies.embeddings(_request_id(request), model, body, prompts))
+
+    async def _generate(
+        self, request: web.Request, body: bodies.Generation, shape: type[Reply]
+    ) -> web.StreamResponse:
+        # Before any other check: vLLM, too, frees the prefill of a decode that it refuses.
+        prefilled = await self._take_prefill(body)
+        model = self._models.resolve(body.model)
+        self._check(body)
+        reply = shape(_request_id(request), model, body, self._choices(body, prefilled))
+        if body.stream:
+            return await self._stream(request, reply)
+        await self._run([choice.sequence for choice in reply.choices])
+        return _json(reply.whole() | {"kv_transfer_params": self._lease(request, reply)})
+
+    async def _take_prefill(self, body: bodies.Generation) -> int | None:
+        if body.kv_transfer_params and body.kv_transfer_params.do_remote_prefill:
+            return await take_prefill(body.kv_transfer_params)
+        if self._only_decodes:
+            raise ApiError("This engine only decodes: prefill first.", "kv_transfer_params")
+        return None
+
+    def _check(self, body: bodies.Generation) -> None:
+        if body.stream_options and not body.stream:
+            raise ApiError("stream_options needs stream to be true.", "stream_options")
+        if (body.output_limit() or 0) > self._context_length:
+            raise ApiError(
+                f"max_tokens is over max_model_len={self._context_length}.", "max_tokens"
+            )
+
+    def _choices(self, body: bodies.Generation, prefilled: int | None) -> list[Choice]:
+        prompts = body.prompts()
+        if prefilled not in (None, text.checksum(prompts[0])):
+            raise ApiError("The prefill was of another prompt.", "kv_transfer_params")
+        output_tokens = body.output_limit() or DEFAULT_OUTPUT_TOKENS
+        choices = [
+            Choice(prompt, self._sequence(body, prompt, output_tokens))
+            for prompt in prompts
+            for _ in range(body.n or 1)
+        ]
+        params = body.kv_transfer_params or bodies.KvTransferParams()
+        for choice in choices:
+            choice.sequence.prefilled = bool(params.do_remote_prefill)
+            choice.sequence.keep_blocks = bool(params.do_remote_decode)
+        return choices
+
+    def _sequence(self, body: bodies.Prompted, prompt: bytes, output_tokens: int) -> Sequence:
+        prompt_tokens = text.count_tokens(prompt)
+        room = self._context_length - prompt_tokens
+        if not prompt:
+            raise ApiError("The prompt is empty.")
+        if room < 1:
+            raise ApiError(
+                f"The maximum context length is {self._context_length} tokens, "
+                f"and the prompt has {prompt_tokens}.",
+                "input_tokens",
+            )
+        namespace = (self._models.resolve(body.model), body.cache_salt)
+        hashes = text.block_hashes(prompt, self._block_size, namespace)
+        return Sequence(prompt_tokens, min(output_tokens, room), hashes)
+
+    async def _run(self, sequences: list[Sequence]) -> None:
+        async for _ in self._engine.generate(sequences):
+            pass
+
+    async def _stream(self, request: web.Request, reply: Reply) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
+        with suppress(ConnectionError):  # the client has left
+            await response.prepare(request)
+            await self._send_tokens(response, reply)
+            self._lease(request, reply)  # as in vLLM, though a stream does not carry the params
+            await response.write(_events(reply.closing_chunks()) + b"data: [DONE]\n\n")
+        return response
+
+    async def _send_tokens(self, response: web.StreamResponse, reply: Reply) -> None:
+        opening = list(reply.opening_chunks())  # held back until the prefill is over
+        sequences = [choice.sequence for choice in reply.choices]
+        async with aclosing(self._engine.generate(sequences)) as tokens:
+            async for index in tokens:
+                await response.write(_events([*opening, reply.token_chunk(index)]))
+                opening.clear()
+
+    def _lease(self, request: web.Request, reply: Reply) -> Json | None:
+        """As in vLLM, every sequence is held, but a reply has room for the params of only one."""
+        host, port, *_ = request.get_extra_info("sockname", ("", 0))
+        params = [
+            self._leases.grant(choice.sequence, choice.prompt, host, port)
+            for choice in reply.choices
+            if choice.sequence.keep_blocks
+        ]
+        return params[0] if params else None
+
+
+def _request_id(request: web.Request) -> str:
+    return request.headers.get("x-request-id") or uuid.uuid4().hex
+
+
+def _events(chunks: Iterable[Json]) -> bytes:
+    return b"".join(b"data: %s\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+
+
+def _json(body: Json) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), content_type="application/json")

@@ -1,0 +1,118 @@
+"""The command line. What vLLM also has goes by vLLM's name."""
+
+import argparse
+import math
+import os
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from serving.simulated.scheduler import Limits
+
+
+class ConnectorConfig(msgspec.Struct, frozen=True):
+    kv_lease_duration: Annotated[float, msgspec.Meta(gt=0)] = 30  # seconds, as in NixlConnector
+
+
+class KvTransferConfig(msgspec.Struct):
+    kv_role: Literal["kv_producer", "kv_consumer", "kv_both"] = "kv_both"
+    engine_id: str | None = None
+    kv_connector_extra_config: ConnectorConfig = ConnectorConfig()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    model: str = "simulated"
+    served_model_name: str | None = None
+    max_model_len: int = 131_072
+    max_num_seqs: int = Limits.max_num_seqs
+    max_num_batched_tokens: int = Limits.max_num_batched_tokens
+    block_size: int = Limits.block_size
+    num_gpu_blocks_override: int | None = None
+    enable_prefix_caching: bool = Limits.prefix_caching
+    kv_transfer_config: dict[str, Any] = field(default_factory=dict)
+    headless: bool = False
+    speed: float = 1.0
+    startup_delay: float = 0.0
+    api_key: str | None = field(default_factory=lambda: os.getenv("VLLM_API_KEY"), repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def limits(self) -> Limits:
+        # Another block size cuts up the same memory differently.
+        blocks = self.num_gpu_blocks_override or Limits().kv_tokens // self.block_size
+        return Limits(
+            max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=self.max_num_batched_tokens,
+            block_size=self.block_size,
+            num_blocks=blocks,
+            prefix_caching=self.enable_prefix_caching,
+        )
+
+    @property
+    def context_length(self) -> int:
+        """Where KV memory cannot hold `max_model_len`, vLLM will not start; this makes do."""
+        return min(self.max_model_len, self.limits.kv_tokens)
+
+    @property
+    def kv_transfer(self) -> KvTransferConfig:
+        return msgspec.convert(self.kv_transfer_config, KvTransferConfig)
+
+
+def parser() -> argparse.ArgumentParser:
+    """It sets only the flags that are given, so that `Options` alone holds the defaults."""
+    flags = argparse.ArgumentParser(
+        prog="python -m serving.simulated",
+        description="Serve vLLM's API at the pace of Llama-3.1-8B on an H100, with neither.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    add = flags.add_argument
+    add("--host", help="the address to listen on")
+    add("--port", type=int, help="the port to listen on")
+    add("--model", help="a name only: nothing is loaded")
+    add("--served-model-name", help="what clients call the model, if not --model")
+    add("--max-model-len", type=positive_integer, help="tokens of prompt and output together")
+    add("--max-num-seqs", type=positive_integer, help="sequences that run at once")
+    add("--max-num-batched-tokens", type=positive_integer, help="tokens computed in a step")
+    add("--block-size", type=positive_integer, help="tokens in a KV block")
+    add("--num-gpu-blocks-override", type=positive_integer, help="KV blocks in all")
+    add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="on by default")
+    add("--kv-transfer-config", type=kv_transfer_json, help="JSON, as for NixlConnector")
+    add("--headless", action="store_true", help="be a worker: serve nothing, until signalled")
+    add("--speed", type=positive_number, help="2 is twice as fast")
+    add("--startup-delay", type=seconds, help="seconds before /health answers 200")
+    return flags
+
+
+# argparse puts these functions' names in its errors: "invalid positive_integer value".
+
+
+def positive_integer(value: str) -> int:
+    positive_number(value)
+    return int(value)
+
+
+def positive_number(value: str) -> float:
+    if not 0 < float(value) < math.inf:
+        raise ValueError(value)
+    return float(value)
+
+
+def seconds(value: str) -> float:
+    return 0.0 if float(value) == 0 else positive_number(value)
+
+
+def kv_transfer_json(value: str) -> dict[str, Any]:
+    try:
+        config = msgspec.json.decode(value, type=dict[str, Any])
+        msgspec.convert(config, KvTransferConfig)
+    except msgspec.DecodeError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return config

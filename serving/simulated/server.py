@@ -1,0 +1,104 @@
+"""The HTTP application: its routes, and what every request passes through."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from serving.simulated.engine import Engine
+from serving.simulated.errors import ApiError
+from serving.simulated.handoff import TAKE_PATH, Leases
+from serving.simulated.inference import Inference
+from serving.simulated.metrics import Metrics
+from serving.simulated.models import Models
+from serving.simulated.options import Options
+from serving.simulated.scheduler import Scheduler
+
+__all__ = ["SCHEDULER", "Options", "create_app"]
+
+MAX_BODY_BYTES = 256 * 2**20
+
+SCHEDULER = web.AppKey("scheduler", Scheduler)
+
+
+def create_app(options: Options) -> web.Application:
+    engine = Engine(options.limits, options.speed)
+    app = web.Application(
+        middlewares=[_starting(options.startup_delay), _api_key(options.api_key), _refusals],
+        client_max_size=MAX_BODY_BYTES,
+        # A client that leaves cancels its handler, which aborts its sequences.
+        handler_args={"handler_cancellation": True},
+    )
+    app[SCHEDULER] = engine.scheduler
+    app.add_routes(_routes(options, engine))
+    app.cleanup_ctx.append(partial(_run_engine, engine))
+    return app
+
+
+def _routes(options: Options, engine: Engine) -> list[web.RouteDef]:
+    models = Models(options)
+    leases = Leases(engine, options.kv_transfer)
+    inference = Inference(options, engine, models, leases)
+    return [
+        web.get("/health", _health),
+        web.get("/metrics", Metrics(engine.scheduler, options.name).scrape),
+        web.get("/v1/models", models.list),
+        web.post("/v1/load_lora_adapter", models.load_adapter),
+        web.post("/v1/unload_lora_adapter", models.unload_adapter),
+        web.post("/v1/chat/completions", inference.chat),
+        web.post("/v1/completions", inference.completions),
+        web.post("/v1/embeddings", inference.embeddings),
+        web.post(TAKE_PATH, leases.hand_over),
+    ]
+
+
+async def _run_engine(engine: Engine, _: web.Application) -> AsyncIterator[None]:
+    task = asyncio.create_task(engine.run())
+    yield
+    task.cancel()
+
+
+async def _health(_: web.Request) -> web.Response:
+    return web.Response()
+
+
+def _starting(delay: float) -> Middleware:
+    ready_at = time.monotonic() + delay
+
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if time.monotonic() < ready_at:
+            raise web.HTTPServiceUnavailable
+        return await handler(request)
+
+    return middleware
+
+
+def _api_key(key: str | None) -> Middleware:
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if key and request.path.startswith("/v1") and not _bears(request, key):
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        return await handler(request)
+
+    return middleware
+
+
+def _bears(request: web.Request, key: str) -> bool:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    matches = secrets.compare_digest(token.encode(errors="replace"), key.encode())
+    return matches and scheme.lower() == "bearer"
+
+
+@web.middleware
+async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ApiError as error:
+        return error.response()
+    except web.HTTPNotFound:
+        return web.json_response({"detail": "Not Found"}, status=404)

@@ -1,0 +1,1 @@
+"""Which flow of a band goes next."""

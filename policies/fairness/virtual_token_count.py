@@ -1,0 +1,85 @@
+"""Fair shares of tokens, after Sheng et al., "Fairness in Serving Large Language Models" (2024).
+
+Each tenant has a counter of the service it has had, divided by its weight, and the least goes next.
+A tenant that joins the backlog is lifted to the least counter there, so idle time earns no credit.
+
+One departure from the paper, to bound memory: the counters of idle tenants are kept only for the
+`REMEMBERED` that are furthest ahead. The others return as newcomers, which are lifted anyway.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from policies.heap import Heap
+from policies.interfaces import FairnessPolicy
+from policies.settings import Positive
+from policies.views import Flow, Request
+
+REMEMBERED = 1024
+
+
+@dataclass(slots=True)
+class Counter:
+    service: float = 0.0
+
+
+@dataclass(slots=True)
+class Counters:
+    by_tenant: dict[str, Counter] = field(default_factory=dict)
+    backlogged: Heap[str] = field(default_factory=Heap)
+    idle: Heap[str] = field(default_factory=Heap)
+    last_emptied: Counter = field(default_factory=Counter)
+
+    @property
+    def floor(self) -> float:
+        least = self.by_tenant[self.backlogged.first()] if self.backlogged else self.last_emptied
+        return least.service
+
+
+class VirtualTokenCount(FairnessPolicy):
+    # The paper's prices: a token costs about twice as much to write as to read.
+    cost_per_input_token: Positive = 1.0
+    cost_per_output_token: Positive = 2.0
+
+    def new_state(self) -> Counters:
+        return Counters()
+
+    def select_queue(self, state: Counters, flows: Mapping[str, Flow]) -> Flow:
+        return flows[state.backlogged.first()]
+
+    def on_enqueued(self, state: Counters, flow: Flow, request: Request) -> None:
+        if flow.queued == 1:
+            counter = state.by_tenant.setdefault(flow.tenant, Counter())
+            counter.service = max(counter.service, state.floor)
+        self._file(state, flow)
+
+    def on_dequeued(self, state: Counters, flow: Flow, request: Request) -> None:
+        if not flow.queued:
+            state.last_emptied = state.by_tenant[flow.tenant]
+        self._file(state, flow)
+
+    def on_dispatched(self, state: Counters, flow: Flow, request: Request) -> None:
+        self.on_tokens(state, flow, request.input_tokens, 0)
+
+    def on_tokens(self, state: Counters, flow: Flow, input_tokens: int, output_tokens: int) -> None:
+        cost = self.cost_per_input_token * input_tokens + self.cost_per_output_token * output_tokens
+        state.by_tenant[flow.tenant].service += cost / flow.weight
+        if flow.queued:
+            self._file(state, flow)
+
+    def on_finished(self, state: Counters, flow: Flow, request: Request) -> None:
+        self._file(state, flow)
+
+    def _file(self, state: Counters, flow: Flow) -> None:
+        service = state.by_tenant[flow.tenant].service
+        if flow.queued:
+            state.idle.discard(flow.tenant)
+            state.backlogged.put(flow.tenant, (service, flow.head.id))
+            return
+        state.backlogged.discard(flow.tenant)
+        if not flow.running:
+            state.idle.put(flow.tenant, service)
+            if len(state.idle) > REMEMBERED:
+                forgotten = state.idle.first()
+                state.idle.discard(forgotten)
+                del state.by_tenant[forgotten]

@@ -1,0 +1,1 @@
+"""Which request of a flow goes first."""

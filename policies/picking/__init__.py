@@ -1,0 +1,1 @@
+"""Which of the permitted replicas takes a request."""

@@ -1,0 +1,24 @@
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from policies.interfaces import ReplicaPicker
+from policies.views import Replica, Request
+
+
+@dataclass
+class Turns:
+    clock: Iterator[int] = field(default_factory=itertools.count)
+    last_by_name: dict[str, int] = field(default_factory=dict)
+
+
+class RoundRobinPicker(ReplicaPicker):
+    """The replica whose last turn is longest ago, which stays even as the permitted set changes."""
+
+    def new_state(self) -> Turns:
+        return Turns()
+
+    def pick(self, state: Turns, request: Request, replicas: Sequence[Replica]) -> Replica:
+        chosen = min(replicas, key=lambda replica: state.last_by_name.get(replica.name, -1))
+        state.last_by_name[chosen.name] = next(state.clock)
+        return chosen

@@ -1,0 +1,150 @@
+"""One priority's queues, one for each tenant, and the fairness policy's view of them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from policies import Request
+from policies.heap import Heap
+from router.flow.settings import BandRules
+from router.flow.ticket import Ticket
+
+Measure = Literal["requests", "bytes"]
+MEASURES: tuple[Measure, ...] = ("requests", "bytes")
+
+
+def size_of(ticket: Ticket, measure: Measure) -> int:
+    return 1 if measure == "requests" else ticket.request.body_bytes
+
+
+class Flow:
+    __slots__ = ("bounded", "queue", "running", "size", "tenant", "weight")
+
+    def __init__(self, tenant: str, weight: float) -> None:
+        self.tenant = tenant
+        self.weight = weight
+        self.running = 0
+        self.queue: Heap[Ticket] = Heap()
+        self.bounded: dict[Ticket, None] = {}  # oldest first
+        self.size = dict.fromkeys(MEASURES, 0)
+
+    @property
+    def queued(self) -> int:
+        return len(self.queue)
+
+    @property
+    def head(self) -> Request:
+        return self.queue.first().request
+
+    @property
+    def head_key(self) -> Any:
+        return self.queue.first_key()
+
+    @property
+    def newest(self) -> Ticket:
+        return next(reversed(self.bounded))
+
+
+class Band:
+    def __init__(self, priority: int, rules: BandRules, weights: Mapping[str, float]) -> None:
+        self.priority = priority
+        self.rules = rules
+        self.flows: dict[str, Flow] = {}
+        self.backlogged: dict[str, Flow] = {}
+        self.size = dict.fromkeys(MEASURES, 0)  # of what counts against the bounds
+        self._weights = weights
+        self._state = rules.fairness.new_state()
+        # Ranked only when a bound is hit, so that the usual path pays nothing for it.
+        self._longest: dict[Measure, Heap[Flow]] = {measure: Heap() for measure in MEASURES}
+        self._unranked: set[Flow] = set()
+
+    def reconfigured(
+        self, rules: BandRules, weights: Mapping[str, float], tickets: Iterable[Ticket]
+    ) -> "Band":
+        """This band under new settings. New policies meet its requests as if they just arrived."""
+        if (rules.fairness, rules.ordering) == (self.rules.fairness, self.rules.ordering):
+            self.rules, self._weights = rules, weights
+            for flow in self.flows.values():
+                flow.weight = weights.get(flow.tenant, 1.0)
+            return self
+        band = Band(self.priority, rules, weights)
+        for ticket in tickets:
+            if ticket.attempts:
+                band.enqueue(ticket)
+                band.start(ticket)
+            elif self.holds(ticket):
+                band.enqueue(ticket)
+        return band
+
+    def holds(self, ticket: Ticket) -> bool:
+        flow = self.backlogged.get(ticket.request.tenant)
+        return flow is not None and ticket in flow.queue
+
+    def next(self) -> Ticket:
+        chosen = self.rules.fairness.select_queue(self._state, self.backlogged)
+        return self.backlogged[chosen.tenant].queue.first()
+
+    def enqueue(self, ticket: Ticket) -> None:
+        request = ticket.request
+        if not (flow := self.flows.get(request.tenant)):
+            flow = Flow(request.tenant, self._weights.get(request.tenant, 1.0))
+        self.flows[flow.tenant] = self.backlogged[flow.tenant] = flow
+        flow.queue.put(ticket, (self.rules.ordering.sort_key(request), request.id))
+        if ticket.bounded:
+            flow.bounded[ticket] = None
+            self._resize(flow, ticket, +1)
+        self.rules.fairness.on_enqueued(self._state, flow, request)
+
+    def remove(self, ticket: Ticket) -> None:
+        flow = self.flows[ticket.request.tenant]
+        self._dequeue(flow, ticket)
+        self._drop_if_idle(flow)
+
+    def start(self, ticket: Ticket) -> None:
+        flow = self.flows[ticket.request.tenant]
+        flow.running += 1
+        self._dequeue(flow, ticket)
+        ticket.bounded = False
+        self.rules.fairness.on_dispatched(self._state, flow, ticket.request)
+
+    def charge(self, ticket: Ticket, input_tokens: int, output_tokens: int) -> None:
+        flow = self.flows[ticket.request.tenant]
+        self.rules.fairness.on_tokens(self._state, flow, input_tokens, output_tokens)
+
+    def stop(self, ticket: Ticket) -> None:
+        flow = self.flows[ticket.request.tenant]
+        flow.running -= 1
+        self.rules.fairness.on_finished(self._state, flow, ticket.request)
+        self._drop_if_idle(flow)
+
+    def newest_of_longest(self, measure: Measure) -> Ticket:
+        """Between equally long queues, the later arrival."""
+        while self._unranked:
+            flow = self._unranked.pop()
+            for by, longest in self._longest.items():
+                if flow.bounded:
+                    longest.put(flow, (-flow.size[by], -flow.newest.request.id))
+                else:
+                    longest.discard(flow)
+        return self._longest[measure].first().newest
+
+    def _dequeue(self, flow: Flow, ticket: Ticket) -> None:
+        flow.queue.discard(ticket)
+        if ticket.bounded:
+            del flow.bounded[ticket]
+            self._resize(flow, ticket, -1)
+        if not flow.queue:
+            del self.backlogged[flow.tenant]
+        self.rules.fairness.on_dequeued(self._state, flow, ticket.request)
+
+    def _resize(self, flow: Flow, ticket: Ticket, sign: int) -> None:
+        for size in (flow.size, self.size):
+            size["requests"] += sign
+            size["bytes"] += sign * ticket.request.body_bytes
+        self._unranked.add(flow)
+
+    def _drop_if_idle(self, flow: Flow) -> None:
+        if not flow.queue and not flow.running:
+            del self.flows[flow.tenant]
+            self._unranked.discard(flow)
+            for longest in self._longest.values():
+                longest.discard(flow)

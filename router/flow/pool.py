@@ -1,0 +1,103 @@
+"""One model's replicas: which of them may take a request, and which does."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
+
+from policies.interfaces import PoolPolicy
+from router.flow.ledger import Attempt, Replica
+from router.flow.messages import Endpoint
+from router.flow.settings import FlowControl
+from router.flow.ticket import Ticket
+
+
+class Pool:
+    def __init__(self, control: FlowControl) -> None:
+        self.replicas: dict[str, Replica] = {}  # the ready ones, and any that are still busy
+        self.ready: list[Replica] = []
+        self._split = False
+        self._gate = control.saturation_controller.policy
+        self._picker = control.replica_picker.policy
+        self._gate_state = self._gate.new_state()
+        self._picker_state = self._picker.new_state()
+
+    def configure(self, control: FlowControl) -> None:
+        if (gate := control.saturation_controller.policy) != self._gate:
+            self._gate, self._gate_state = gate, self._introduce(gate)
+        if (picker := control.replica_picker.policy) != self._picker:
+            self._picker, self._picker_state = picker, self._introduce(picker)
+
+    def set_ready(self, endpoints: Iterable[Endpoint]) -> None:
+        """A replica that is left out gets nothing new, and keeps its books until it is idle."""
+        known, self.ready = self.replicas, []
+        self.replicas = {key: replica for key, replica in known.items() if replica.busy}
+        for endpoint in endpoints:
+            replica = self.replicas[endpoint.id] = known.get(endpoint.id) or Replica(endpoint)
+            replica.endpoint = endpoint
+            self.ready.append(replica)
+        self._split = any(replica.endpoint.stage != "whole" for replica in self.ready)
+
+    def serving(self, adapter: str | None) -> Sequence[Replica]:
+        """The ready replicas that could answer for the model or this adapter, full or not."""
+        if not adapter:
+            return self._paired(self.ready)
+        return self._paired([r for r in self.ready if adapter in r.endpoint.adapters])
+
+    def able(self, ticket: Ticket) -> Sequence[Replica]:
+        """Those that the request may use: not the one it failed on, unless there is no other."""
+        serving = self.serving(ticket.adapter)
+        return (self.others(ticket, serving) or serving) if ticket.failed_on else serving
+
+    def others(self, ticket: Ticket, among: Sequence[Replica]) -> Sequence[Replica]:
+        return self._paired([r for r in among if r.endpoint.id != ticket.failed_on])
+
+    def place(self, ticket: Ticket, able: Sequence[Replica], now: float) -> list[Replica]:
+        """The replica that answers, then its prefill if it needs one; nothing if all are full."""
+        request = ticket.request
+        permitted = self._gate.should_dispatch(self._gate_state, request, able, now)
+        with_room = self._paired(cast(Sequence[Replica], permitted))
+        if not with_room:
+            return []
+        answer = self._pick(ticket, [r for r in with_room if r.endpoint.stage != "prefill"])
+        if answer.endpoint.stage == "whole":
+            return [answer]
+        partner = ("prefill", answer.endpoint.group)
+        prefills = [r for r in with_room if (r.endpoint.stage, r.endpoint.group) == partner]
+        return [answer, self._pick(ticket, prefills)]
+
+    def reserve(self, attempt: Attempt) -> None:
+        attempt.replica.reserve(attempt)
+        self._gate.on_dispatched(self._gate_state, attempt)
+        self._picker.on_dispatched(self._picker_state, attempt)
+
+    def advance(self, attempt: Attempt, input_tokens: int, output_tokens: int, now: float) -> None:
+        attempt.replica.advance(attempt, input_tokens, output_tokens)
+        self._gate.on_tokens(self._gate_state, attempt, now)
+        self._picker.on_tokens(self._picker_state, attempt, now)
+
+    def release(self, attempt: Attempt, now: float) -> None:
+        attempt.replica.release(attempt)
+        self._gate.on_finished(self._gate_state, attempt, now)
+        self._picker.on_finished(self._picker_state, attempt, now)
+
+    def saturation(self, now: float) -> float:
+        """The mean over the ready replicas. A pool with none is full."""
+        each = [self._gate.saturation(self._gate_state, replica, now) for replica in self.ready]
+        return sum(each) / len(each) if each else 1.0
+
+    def _pick(self, ticket: Ticket, replicas: Sequence[Replica]) -> Replica:
+        return cast(Replica, self._picker.pick(self._picker_state, ticket.request, replicas))
+
+    def _paired(self, replicas: Sequence[Replica]) -> Sequence[Replica]:
+        """Leaves out each prefill or decode replica whose group has none of the other kind."""
+        if not self._split:
+            return replicas
+        present = {(replica.endpoint.group, replica.endpoint.stage) for replica in replicas}
+        partner = {"whole": "whole", "prefill": "decode", "decode": "prefill"}
+        return [r for r in replicas if (r.endpoint.group, partner[r.endpoint.stage]) in present]
+
+    def _introduce(self, policy: PoolPolicy) -> Any:
+        state = policy.new_state()
+        for replica in self.replicas.values():
+            for attempt in replica.attempts:
+                policy.on_dispatched(state, attempt)
+        return state

@@ -1,0 +1,69 @@
+"""The admin routes. A config can run commands, so all of them need the token."""
+
+import secrets
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.responses import JSONResponse
+
+from router.errors import ApiError
+from router.router import Router
+
+
+def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
+    async def authorise(authorization: Annotated[str, Header()] = "") -> None:
+        scheme, _, given = authorization.partition(" ")
+        matches = secrets.compare_digest(given.strip().encode(), token.encode())
+        if scheme.lower() != "bearer" or not matches:
+            error = ApiError.of(401, "invalid_admin_token", "Send Authorization: Bearer <token>.")
+            error.headers["www-authenticate"] = "Bearer"
+            raise error
+
+    async def json_body(request: Request) -> Any:
+        data = await request.body()
+        router.front.check_size(len(data))
+        try:
+            return msgspec.json.decode(data)
+        except (ValueError, RecursionError) as error:
+            raise ApiError.bad_request(f"The body is not JSON: {error}") from None
+
+    async def forward(operation: str, *arguments: Any) -> Response:
+        reply = await router.admin(operation, *arguments)
+        return JSONResponse(reply.body, reply.status, {"etag": reply.etag} if reply.etag else None)
+
+    routes = APIRouter(prefix="/admin", dependencies=[Depends(authorise)])
+
+    @routes.get("/status")
+    async def status() -> Response:
+        return JSONResponse({"dataPath": data_path, **await router.status()})
+
+    @routes.get("/config")
+    async def get_config() -> Response:
+        return await forward("get_config")
+
+    @routes.put("/config")
+    async def put_config(
+        request: Request,
+        if_match: Annotated[str | None, Header()] = None,
+        dry_run: Annotated[bool, Query(alias="dryRun")] = False,
+    ) -> Response:
+        return await forward("put_config", await json_body(request), if_match, dry_run)
+
+    @routes.put("/objectives/{name:path}")
+    async def put_objective(name: str, request: Request) -> Response:
+        return await forward("put_objective", name, await json_body(request))
+
+    @routes.delete("/objectives/{name:path}")
+    async def delete_objective(name: str) -> Response:
+        return await forward("delete_objective", name)
+
+    @routes.post("/models/{name:path}/rollback")
+    async def rollback(name: str) -> Response:
+        return await forward("rollback", name)
+
+    @routes.get("/replicas/{name}/logs")
+    async def logs(name: str) -> Response:
+        return await forward("logs", name)
+
+    return routes

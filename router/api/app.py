@@ -1,0 +1,87 @@
+"""The HTTP application."""
+
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from router.api.admin import admin_routes
+from router.api.inference import infer
+from router.errors import ApiError
+from router.relay.body import Route
+from router.router import Router
+
+_INFERENCE = {route.value: route for route in Route}
+
+
+class HttpApp:
+    def __init__(self, router: Router, admin_token: str, data_path: str) -> None:
+        self._router = router
+        self._cold = _cold_routes(router)
+        self._cold.include_router(admin_routes(router, admin_token, data_path))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "POST":
+            path = scope["path"].removeprefix(scope.get("root_path", ""))
+            if route := _INFERENCE.get(path):
+                return await infer(self._router.front, route, scope, receive, send)
+        return await self._cold(scope, receive, send)
+
+
+def _cold_routes(router: Router) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    started = int(time.time())
+
+    def card(name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": started, "owned_by": "sluice"}
+
+    def readiness(*names: str) -> Response:
+        ready = {name: router.is_ready(name) for name in names}
+        return JSONResponse({"ready": ready}, 200 if all(ready.values()) else 503)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card(name) for name in router.front.catalog.names]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        router.front.catalog.targets(name)
+        return card(name)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/ready")
+    async def all_ready() -> Response:
+        return readiness(*router.front.config.models)
+
+    @app.get("/ready/{name:path}")
+    async def one_ready(name: str) -> Response:
+        return readiness(name)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = generate_latest(router.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    for kind in (ApiError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _in_openai_form)
+    return app
+
+
+async def _in_openai_form(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        status = 405 if path in _INFERENCE else error.status_code
+        error = ApiError.of(status, "unknown_route", f"There is no {request.method} {path}.")
+    elif isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        error = ApiError.bad_request(f"{first['loc'][-1]}: {first['msg']}")
+    assert isinstance(error, ApiError)
+    return Response(error.body, error.status, error.headers)

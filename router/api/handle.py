@@ -1,0 +1,105 @@
+"""The methods of `serve.get_app_handle("sluice")`. Only built-in types go in or come out.
+
+Each takes a body and, by keyword, `tenant`, `objective` and `ttft_ms`.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import msgspec
+
+from router.api.identify import from_arguments
+from router.errors import ApiError
+from router.relay.body import Body, Route
+from router.relay.call import Caller
+from router.relay.frontend import FrontEnd
+from router.relay.rewriter import DONE, payload_of
+
+Json = dict[str, Any]
+
+
+class _Buffer:
+    """Never blocks, so a stream whose caller has stopped reading still ends and frees its place."""
+
+    def __init__(self) -> None:
+        self.events: asyncio.Queue[bytes | None] = asyncio.Queue()
+
+    async def start(self, headers: dict[str, str]) -> None:
+        """A handle's caller gets no headers."""
+
+    async def write(self, events: bytes) -> None:
+        self.events.put_nowait(events)
+
+
+class HandleApi:
+    front: FrontEnd
+
+    async def chat(self, body: Json, **who: Any) -> Json:
+        return await self._whole(Route.CHAT, body, who)
+
+    async def completions(self, body: Json, **who: Any) -> Json:
+        return await self._whole(Route.COMPLETIONS, body, who)
+
+    async def embeddings(self, body: Json, **who: Any) -> Json:
+        return await self._whole(Route.EMBEDDINGS, body, who)
+
+    async def stream_chat(self, body: Json, **who: Any) -> AsyncIterator[Json]:
+        return self._stream(Route.CHAT, body, who)
+
+    async def stream_completions(self, body: Json, **who: Any) -> AsyncIterator[Json]:
+        return self._stream(Route.COMPLETIONS, body, who)
+
+    async def _whole(self, route: Route, body: Json, who: Json) -> Json:
+        with _portable_errors():
+            answer = await self.front.serve(*self._parse(route, body, who, False), _Buffer())
+        return msgspec.json.decode(answer, type=Json)
+
+    async def _stream(self, route: Route, body: Json, who: Json) -> AsyncIterator[Json]:
+        buffer = _Buffer()
+        with _portable_errors():
+            answer = asyncio.create_task(
+                self.front.serve(*self._parse(route, body, who, True), buffer)
+            )
+            answer.add_done_callback(lambda _: buffer.events.put_nowait(None))
+            try:
+                while events := await buffer.events.get():
+                    for chunk in _chunks(events):
+                        yield chunk
+                if rest := await answer:  # the engine answered whole
+                    yield msgspec.json.decode(rest, type=Json)
+            finally:
+                answer.cancel()
+
+    def _parse(self, route: Route, body: Json, who: Json, stream: bool) -> tuple[Body, Caller]:
+        """The method, not the body, says whether to stream."""
+        caller = from_arguments(**who)
+        try:
+            fields = {**body, "stream": True}
+            if not stream:
+                fields = {k: v for k, v in fields.items() if k not in ("stream", "stream_options")}
+            data = msgspec.json.encode(fields)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ApiError.bad_request(f"The body is not a dict of JSON values: {error}") from None
+        self.front.check_size(len(data))
+        return Body(route, data), caller
+
+
+def _chunks(events: bytes) -> Iterator[Json]:
+    for event in events.split(b"\n\n"):
+        if (payload := payload_of(event)) and payload != DONE:
+            yield msgspec.json.decode(payload, type=Json)
+
+
+@contextlib.contextmanager
+def _portable_errors() -> Iterator[None]:
+    """A class of ours could not be unpickled by a caller that does not have it."""
+    try:
+        yield
+    except ApiError as error:
+        portable = RuntimeError(f"{error.status} {error.body.decode(errors='replace')}")
+        seconds = error.headers.get("retry-after", "")
+        retry_after = int(seconds) if seconds.isdecimal() else None
+        vars(portable).update(status=error.status, reason=error.reason, retry_after=retry_after)
+        raise portable from None

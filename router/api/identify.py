@@ -1,0 +1,79 @@
+"""Who is calling and for what, from headers or from a handle call's arguments."""
+
+import contextlib
+import math
+import re
+import uuid
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from router.config import check_name
+from router.errors import ApiError
+from router.relay.call import Caller
+
+Value = TypeVar("Value")
+
+# Ours first, then EPP's current and older names.
+TENANT = ("x-sluice-tenant", "x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
+OBJECTIVE = ("x-sluice-objective", "x-llm-d-inference-objective", "x-gateway-inference-objective")
+TTFT = ("x-sluice-ttft-ms", "x-llm-d-slo-ttft-ms", "x-slo-ttft-ms")
+
+_REQUEST_ID = re.compile(r"[!-~]{1,200}")
+
+
+def from_headers(raw: Iterable[tuple[bytes, bytes]]) -> Caller:
+    headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in raw}
+    request_id = headers.get("x-request-id", "")
+    return Caller(
+        request_id=request_id if _REQUEST_ID.fullmatch(request_id) else uuid.uuid4().hex,
+        tenant=_header(headers, TENANT, _name) or "default",
+        objective=_header(headers, OBJECTIVE, _name),
+        objective_must_exist=OBJECTIVE[0] in headers,
+        ttft=_header(headers, TTFT, _seconds),
+    )
+
+
+def from_arguments(
+    tenant: object = None, objective: object = None, ttft_ms: object = None
+) -> Caller:
+    return Caller(
+        request_id=uuid.uuid4().hex,
+        tenant="default" if tenant is None else _checked("tenant", tenant, _name),
+        objective=None if objective is None else _checked("objective", objective, _name),
+        ttft=None if ttft_ms is None else _checked("ttft_ms", ttft_ms, _seconds),
+        in_cluster=True,
+    )
+
+
+def _header(
+    headers: dict[str, str], names: tuple[str, ...], parse: Callable[[object], Value]
+) -> Value | None:
+    """A bad value is an error in our header, and ignored in EPP's, as it is there."""
+    ours, *theirs = names
+    if ours in headers:
+        return _checked(ours, headers[ours], parse)
+    for name in theirs:
+        if name in headers:
+            with contextlib.suppress(ValueError):
+                return parse(headers[name])
+    return None
+
+
+def _checked(source: str, value: object, parse: Callable[[object], Value]) -> Value:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise ApiError.bad_request(f"{source} {error}.", param=source) from None
+
+
+def _name(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("should be text")
+    return check_name(value)
+
+
+def _seconds(milliseconds: object) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(str(milliseconds)) / 1000) < math.inf:
+            return seconds
+    raise ValueError("should be a number of milliseconds above 0")

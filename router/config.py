@@ -1,0 +1,75 @@
+"""The router's part of the config."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from policies.settings import Count, Positive, Problem, Settings, Written, entries
+from policies.units import TimeLimit
+from router.flow.settings import FlowControl, PoolSettings, Priority
+
+MAX_NAME_LENGTH = 128
+
+
+def check_name(name: str) -> str:
+    if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and name == name.strip()):
+        raise ValueError(
+            f"should be 1 to {MAX_NAME_LENGTH} printable characters, with no space at either end"
+        )
+    return name
+
+
+Name = Annotated[str, AfterValidator(check_name), Field(coerce_numbers_to_str=True)]
+
+
+class Objective(Settings):
+    name: Name
+    priority: Priority = 0
+    ttft: TimeLimit | None = None
+    ttl: TimeLimit | None = None
+
+
+class Tenant(Settings):
+    name: Name
+    weight: Positive = 1.0
+
+
+class AliasTarget(Settings):
+    model: Name
+    weight: Count = 100
+
+
+class Alias(Settings):
+    name: Name
+    targets: Annotated[list[AliasTarget], Field(min_length=1)]
+
+    @classmethod
+    def conflicts(cls, written: Written) -> Iterable[Problem]:
+        weights = [target.get("weight") for _, target in entries(written, "targets")]
+        if weights and all(weight == 0 for weight in weights):
+            yield ("targets",), "needs at least one weight above 0"
+
+
+@dataclass(frozen=True)
+class RoutedModel:
+    """A model with the top-level settings merged in."""
+
+    flow_control: FlowControl
+    objectives: dict[str, Objective]
+    adapters: tuple[str, ...]
+    stall_timeout: float
+
+    @property
+    def pool_settings(self) -> PoolSettings:
+        priorities = frozenset(objective.priority for objective in self.objectives.values())
+        return PoolSettings(self.flow_control, priorities)
+
+
+@dataclass(frozen=True)
+class RouterConfig:
+    models: dict[str, RoutedModel]
+    aliases: dict[str, Alias]
+    weights: dict[str, float]
+    max_body_bytes: float

@@ -1,0 +1,49 @@
+"""Every answer that is not a completion, in OpenAI's form, and the one map from outcome to HTTP."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import msgspec
+
+from router.flow.messages import Outcome
+
+# Statuses are EPP's. The last column is `Retry-After`: a queue frees a place within about a
+# second, and an engine takes longer to start.
+_REFUSALS = {
+    Outcome.SATURATED: (429, "The queue is full (flowControl.maxRequests or maxBytes).", 1),
+    Outcome.FLOW_LIMIT: (
+        429,
+        "This tenant's queue is full (flowControl.maxRequestsPerFlow or maxBytesPerFlow).",
+        1,
+    ),
+    Outcome.TTL_EXPIRED: (429, "The request waited in the queue for its whole TTL.", 1),
+    Outcome.NO_ENDPOINTS: (503, "No replica of this model is ready.", 5),
+}
+
+
+@dataclass(eq=False)
+class ApiError(Exception):
+    status: int
+    reason: str
+    body: bytes
+    headers: dict[str, str] = field(default_factory=lambda: {"content-type": "application/json"})
+
+    @classmethod
+    def of(cls, status: int, code: str, message: str, param: str | None = None) -> Self:
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        if status == 429:
+            kind = "rate_limit_error"
+        error = {"message": message, "type": kind, "param": param, "code": code}
+        return cls(status, code, msgspec.json.encode({"error": error}))
+
+    @classmethod
+    def bad_request(cls, message: str, param: str | None = None) -> Self:
+        return cls.of(400, "invalid_request", message, param)
+
+    @classmethod
+    def refusal(cls, outcome: Outcome) -> Self:
+        status, message, retry_after = _REFUSALS[outcome]
+        error = cls.of(status, outcome.value, message)
+        error.headers["retry-after"] = str(retry_after)
+        error.headers["x-llm-d-request-dropped-reason"] = outcome.value
+        return error

@@ -1,0 +1,1 @@
+"""Carries a request to an engine, and the answer back."""

@@ -1,0 +1,141 @@
+"""One try at an answer: the prefill step if there is one, then the relay."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from router.engines.client import EngineClient
+from router.errors import ApiError
+from router.flow.messages import Outcome
+from router.relay.body import Route
+from router.relay.call import Call
+from router.relay.rewriter import Rewriter
+from router.scheduler import Scheduler, now
+
+_PASSED_ON = ("content-type", "retry-after")
+
+
+@dataclass(eq=False)
+class EngineFailure(Exception):
+    """The engine's fault, not the request's, as far as can be told."""
+
+    engine: EngineClient
+    error: ApiError
+    unreachable: bool = False
+
+
+class Attempt:
+    def __init__(
+        self, call: Call, scheduler: Scheduler, engine: EngineClient, prefill: EngineClient | None
+    ) -> None:
+        self._engine = engine
+        self._prefill_engine = prefill
+        self._call = call
+        self._scheduler = scheduler
+        self._rewriter = Rewriter(call.body)
+        self._headers = {
+            "x-sluice-queue-ms": str(round(call.queued_for * 1000)),
+            "x-sluice-replica": engine.backend.endpoint.name,
+        }
+
+    async def run(self) -> bytes:
+        """Streams events to the sink, and returns what is left to send once the place is free."""
+        extra = {}
+        if self._prefill_engine and self._call.body.route is not Route.EMBEDDINGS:
+            extra["kv_transfer_params"] = await self._prefill(self._prefill_engine)
+        body = self._call.body.for_engine(self._served_name(self._engine), **extra)
+        async with self._post(self._engine, body) as response:
+            self._headers["content-type"] = response.headers.get("content-type", "application/json")
+            if response.content_type == "text/event-stream":
+                return await self._stream(response)
+            answer = self._rewriter.whole(await response.read())
+        self._report_progress()
+        await self._start({"content-length": str(len(answer))})
+        return answer
+
+    def lost(self) -> EngineFailure:
+        """The failure of an attempt that was revoked."""
+        prefill = self._prefill_engine
+        engine = prefill if prefill and prefill.health.lost else self._engine
+        return _broken(engine, "has stopped answering")
+
+    async def _prefill(self, engine: EngineClient) -> Any:
+        async with self._post(engine, self._call.body.for_prefill(self._served_name(engine))) as r:
+            answer = await r.read()
+        try:
+            handover = msgspec.json.decode(answer, type=dict[str, Any]).get("kv_transfer_params")
+        except msgspec.DecodeError:
+            raise _broken(engine, "gave a prefill answer that is not JSON") from None
+        engine.health.succeeded()
+        self._scheduler.prefilled(self._call.arrival.id)
+        return handover
+
+    async def _stream(self, response: aiohttp.ClientResponse) -> bytes:
+        rewriter = self._rewriter
+        async for data in response.content.iter_any():
+            events = rewriter.feed(data)
+            # vLLM sends its 200 before prefill. Ours waits for an event, so it can still change.
+            if rewriter.started:
+                self._report_progress()
+                if self._call.first_byte_at is None:
+                    await self._start({"cache-control": "no-cache"})
+                if events:
+                    await self._call.sink.write(events)
+            if rewriter.error:
+                raise self._failure(self._engine, _status_of(rewriter.error), rewriter.error, {})
+        if not rewriter.complete:
+            raise _broken(self._engine, "ended its stream before the answer was finished")
+        return b""
+
+    async def _start(self, headers: dict[str, str]) -> None:
+        self._engine.health.succeeded()
+        self._call.first_byte_at = now()
+        await self._call.sink.start(self._headers | headers)
+
+    def _report_progress(self) -> None:
+        call, counted = self._call, self._rewriter
+        call.input_tokens, call.output_tokens = counted.input_tokens, counted.output_tokens
+        self._scheduler.progress(call.arrival.id, call.input_tokens, call.output_tokens)
+
+    @contextlib.asynccontextmanager
+    async def _post(
+        self, engine: EngineClient, body: bytes
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Leaving early closes the connection, which is what makes an engine abort."""
+        try:
+            async with engine.post(self._call.body.route, body, self._call.caller.request_id) as r:
+                if r.status != 200:
+                    headers = {name: r.headers[name] for name in _PASSED_ON if name in r.headers}
+                    raise self._failure(engine, r.status, await r.read(), headers)
+                yield r
+        except aiohttp.ClientError as error:
+            what = f"dropped the connection ({type(error).__name__})"
+            raise _broken(engine, what, unreachable=True) from error
+
+    def _failure(
+        self, engine: EngineClient, status: int, body: bytes, headers: dict[str, str]
+    ) -> Exception:
+        headers = self._headers | {"content-type": "application/json"} | headers
+        if 400 <= status < 500:
+            return ApiError(status, Outcome.INVALID.value, body, headers)
+        status = status if status >= 500 else 502
+        return EngineFailure(engine, ApiError(status, Outcome.ENGINE_ERROR.value, body, headers))
+
+    def _served_name(self, engine: EngineClient) -> str:
+        return self._call.arrival.adapter or engine.backend.served_name
+
+
+def _broken(engine: EngineClient, what: str, unreachable: bool = False) -> EngineFailure:
+    message = f"The engine {engine.backend.endpoint.name} {what}."
+    return EngineFailure(engine, ApiError.of(502, Outcome.ENGINE_ERROR.value, message), unreachable)
+
+
+def _status_of(error_event: bytes) -> int:
+    """vLLM puts the status it would have sent in `code`."""
+    error = msgspec.json.decode(error_event)["error"]
+    code = error.get("code") if isinstance(error, dict) else None
+    return code if isinstance(code, int) and 400 <= code < 600 else 502

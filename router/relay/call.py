@@ -1,0 +1,44 @@
+"""One request, as the front end holds it."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from router.flow.messages import Arrival, Dispatch, Outcome, Reject
+from router.relay.body import Body
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    request_id: str
+    tenant: str = "default"
+    objective: str | None = None
+    objective_must_exist: bool = True  # EPP's header gives priority 0 for an unknown one
+    ttft: float | None = None
+    in_cluster: bool = False
+
+
+class Sink(Protocol):
+    """Where an answer goes: an HTTP response, or a handle's caller."""
+
+    async def start(self, headers: dict[str, str]) -> None: ...
+
+    async def write(self, events: bytes) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    arrival: Arrival
+    body: Body
+    caller: Caller
+    sink: Sink
+    arrived_at: float
+    decision: asyncio.Future[Dispatch | Reject] = field(default_factory=asyncio.Future)
+    # Expiring this scope aborts the running attempt.
+    scope: asyncio.Timeout | None = None
+    revoked: int | None = None
+    outcome: Outcome = Outcome.CANCELLED
+    queued_for: float = 0.0
+    first_byte_at: float | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0

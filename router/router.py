@@ -1,0 +1,90 @@
+"""Puts the router together and keeps it in step with the fleet. Nothing here needs Ray."""
+
+import asyncio
+import logging
+import uuid
+from typing import Any
+
+from router.engines.registry import Engines
+from router.errors import ApiError
+from router.metrics import Metrics
+from router.relay.frontend import FrontEnd
+from router.scheduler import Scheduler
+from router.status import describe_models
+from router.table import AdminReply, FleetLink, Report, Table
+
+logger = logging.getLogger("sluice")
+
+RETRY_INTERVAL = 0.5
+STATUS_TIMEOUT = 3.0
+ADMIN_TIMEOUT = 60.0
+
+
+class Router:
+    def __init__(self, fleet: FleetLink) -> None:
+        self.scheduler = Scheduler(lambda command: self.front.deliver(command))
+        self.engines = Engines(self.scheduler)
+        self.metrics = Metrics(self.scheduler.core)
+        self.front: FrontEnd = FrontEnd(self.scheduler, self.engines, self.metrics)
+        self._fleet = fleet
+        self._id = uuid.uuid4().hex
+        self._table: Table | None = None
+
+    async def start(self) -> None:
+        while not self._table:
+            await self._sync()
+        self._following = asyncio.create_task(self._follow())
+
+    async def close(self) -> None:
+        self._following.cancel()
+        await self.engines.close()
+
+    def apply(self, table: Table) -> None:
+        if self._table and table.version <= self._table.version:
+            return
+        if not self._table or table.config != self._table.config:
+            self.front.configure(table.config)
+            self.metrics.configure(table.config)
+            self.scheduler.configure(table.config)
+        self._table = table
+        self.engines.update(table)
+
+    def is_ready(self, name: str) -> bool:
+        models = self.scheduler.core.models
+        targets = self.front.catalog.targets(name)
+        return all(models[target.model].pool.serving(target.adapter) for target in targets)
+
+    async def admin(
+        self, operation: str, *arguments: Any, wait: float = ADMIN_TIMEOUT
+    ) -> AdminReply:
+        try:
+            reply = await asyncio.wait_for(self._fleet.admin(operation, *arguments), wait)
+        except Exception as error:
+            logger.warning("The fleet did not answer %s: %r", operation, error)
+            raise ApiError.of(503, "fleet_unavailable", "The fleet did not answer.") from error
+        if reply.table:
+            self.apply(reply.table)
+        return reply
+
+    async def status(self) -> dict[str, Any]:
+        try:
+            fleet = (await self.admin("status", wait=STATUS_TIMEOUT)).body
+        except ApiError:
+            fleet = {"fleet": "unreachable", "models": {}}
+        models = describe_models(self.scheduler.core, self.engines, fleet["models"])
+        return {**fleet, "models": models}
+
+    async def _follow(self) -> None:
+        while True:
+            await self._sync()
+
+    async def _sync(self) -> None:
+        version = self._table.version if self._table else 0
+        report = Report(self._id, version, self.engines.busy, self.engines.condemned)
+        try:
+            if table := await self._fleet.sync(report):
+                self.apply(table)
+        except Exception as error:
+            # The last table stays in force: engines outlive the fleet, and so does traffic.
+            logger.warning("Could not hear from the fleet: %r", error)
+            await asyncio.sleep(RETRY_INTERVAL)

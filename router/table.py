@@ -1,0 +1,55 @@
+"""What the router and whoever runs the engines tell each other, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from router.config import RouterConfig
+from router.flow.messages import Endpoint
+from router.secrets import SecretRef
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An endpoint, and how to reach it."""
+
+    endpoint: Endpoint
+    model: str
+    url: str
+    served_name: str  # what the engine calls the model
+    api_key: str | SecretRef | None = field(default=None, repr=False)
+    external: bool = False  # someone else runs it, so nobody vouches for it
+    draining: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    """Everything the router needs. A backend of ours that is no longer listed has stopped."""
+
+    version: int
+    config: RouterConfig
+    backends: tuple[Backend, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    """One router's state, as of the table with this version."""
+
+    router: str
+    version: int = 0
+    busy: frozenset[str] = frozenset()  # endpoint ids
+    condemned: dict[str, str] = field(default_factory=dict)  # endpoint id: why
+
+
+@dataclass(frozen=True)
+class AdminReply:
+    status: int
+    body: Any
+    etag: str | None = None
+    table: Table | None = None  # to be in force before the reply is sent
+
+
+class FleetLink(Protocol):
+    async def sync(self, report: Report) -> Table | None:
+        """A newer table than the report's, or None if none comes soon."""
+
+    async def admin(self, operation: str, *arguments: Any) -> AdminReply: ...

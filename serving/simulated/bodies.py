@@ -31,13 +31,18 @@ class StreamOptions(Struct):
 
 
 class KvTransferParams(Struct):
-    do_remote_decode: bool | None = False
-    do_remote_prefill: bool | None = False
+    do_remote_decode: bool | None = None
+    do_remote_prefill: bool | None = None
     remote_engine_id: str | None = None
     remote_request_id: str | None = None
     remote_host: str | None = None
     remote_port: int | None = None
     remote_prefill_cached_tokens: int | None = None
+
+    @property
+    def compute_here(self) -> bool:
+        """Said outright, so that a prefill left out by mistake still shows."""
+        return self.do_remote_decode is False and self.do_remote_prefill is False
 
 
 class Prompted(Struct, kw_only=True):

@@ -55,9 +55,10 @@ class Inference:
         return _json(reply.whole() | {"kv_transfer_params": self._lease(request, reply)})
 
     async def _take_prefill(self, body: bodies.Generation) -> int | None:
-        if body.kv_transfer_params and body.kv_transfer_params.do_remote_prefill:
-            return await take_prefill(body.kv_transfer_params)
-        if self._only_decodes:
+        params = body.kv_transfer_params or bodies.KvTransferParams()
+        if params.do_remote_prefill:
+            return await take_prefill(params)
+        if self._only_decodes and not params.compute_here:
             raise ApiError("This engine only decodes: prefill first.", "kv_transfer_params")
         return None
 

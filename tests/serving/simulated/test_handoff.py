@@ -74,6 +74,13 @@ async def test_any_engine_refuses_params_that_match_no_prefill(serve, prefiller,
     assert prefiller.scheduler.pool.usage > 0
 
 
-async def test_a_consumer_refuses_a_request_with_no_prefill(decoder):
-    status, reply = await decoder.complete(PROMPT)
+@pytest.mark.parametrize("params", [None, {}, {"do_remote_decode": True}])
+async def test_a_consumer_refuses_a_request_with_no_prefill(decoder, params):
+    status, reply = await decoder.complete(PROMPT, kv_transfer_params=params)
     assert (status, reply["error"]["param"]) == (400, "kv_transfer_params")
+
+
+async def test_a_consumer_computes_the_prompt_itself_when_told_to(decoder):
+    params = {"do_remote_prefill": False, "do_remote_decode": False}
+    status, reply = await decoder.complete("four", n=2, kv_transfer_params=params)
+    assert (status, len(reply["choices"])) == (200, 2)

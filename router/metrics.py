@@ -44,7 +44,7 @@ class Metrics(Collector):
         self._ttft = self._histogram("ttft_seconds", "Time from arrival to a stream's first event.")
 
     def configure(self, config: RouterConfig) -> None:
-        self._tenant.listed = config.weights
+        self._tenant.listed = {"default", *config.weights}
 
     def record(self, call: Call) -> None:
         flow = self._labels(call.arrival.model, call.arrival.tenant, call.arrival.priority)

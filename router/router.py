@@ -29,6 +29,7 @@ class Router:
         self._fleet = fleet
         self._id = uuid.uuid4().hex
         self._table: Table | None = None
+        self._following: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         while not self._table:
@@ -36,7 +37,8 @@ class Router:
         self._following = asyncio.create_task(self._follow())
 
     async def close(self) -> None:
-        self._following.cancel()
+        if self._following:
+            self._following.cancel()
         await self.engines.close()
 
     def apply(self, table: Table) -> None:
@@ -79,6 +81,7 @@ class Router:
             await self._sync()
 
     async def _sync(self) -> None:
+        self.engines.forget_unlisted()
         version = self._table.version if self._table else 0
         report = Report(self._id, version, self.engines.busy, self.engines.condemned)
         try:

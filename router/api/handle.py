@@ -12,10 +12,11 @@ import msgspec
 
 from router.api.identify import from_arguments
 from router.errors import ApiError
+from router.flow.messages import Outcome
 from router.relay.body import Body, Route
 from router.relay.call import Caller
 from router.relay.frontend import FrontEnd
-from router.relay.rewriter import DONE, payload_of
+from router.relay.rewriter import END, UNREADABLE, payload_of
 
 Json = dict[str, Any]
 
@@ -54,7 +55,7 @@ class HandleApi:
     async def _whole(self, route: Route, body: Json, who: Json) -> Json:
         with _portable_errors():
             answer = await self.front.serve(*self._parse(route, body, who, False), _Buffer())
-        return msgspec.json.decode(answer, type=Json)
+            return _decode(answer)
 
     async def _stream(self, route: Route, body: Json, who: Json) -> AsyncIterator[Json]:
         buffer = _Buffer()
@@ -67,8 +68,8 @@ class HandleApi:
                 while events := await buffer.events.get():
                     for chunk in _chunks(events):
                         yield chunk
-                if rest := await answer:  # the engine answered whole
-                    yield msgspec.json.decode(rest, type=Json)
+                if (rest := await answer) != END:  # the engine answered whole
+                    yield _decode(rest)
             finally:
                 answer.cancel()
 
@@ -88,8 +89,15 @@ class HandleApi:
 
 def _chunks(events: bytes) -> Iterator[Json]:
     for event in events.split(b"\n\n"):
-        if (payload := payload_of(event)) and payload != DONE:
-            yield msgspec.json.decode(payload, type=Json)
+        if payload := payload_of(event):
+            yield _decode(payload)
+
+
+def _decode(data: bytes) -> Json:
+    try:
+        return msgspec.json.decode(data, type=Json)
+    except UNREADABLE:
+        raise ApiError.of(502, Outcome.ENGINE_ERROR.value, "The answer is not JSON.") from None
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ class _Response:
 
     async def start(self, headers: dict[str, str], status: int = 200) -> None:
         self._started = True
-        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        encoded = [(key.encode(), text.encode(errors="replace")) for key, text in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def write(self, events: bytes) -> None:

@@ -1,5 +1,6 @@
 """HTTP to one engine."""
 
+import asyncio
 import contextlib
 from contextlib import AbstractAsyncContextManager
 
@@ -11,6 +12,10 @@ from router.secrets import read_value
 from router.table import Backend
 
 PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
+_PROBE_ERRORS = (aiohttp.ClientError, OSError, LookupError, ValueError)  # a key's, too
+
+# The KV parameters that tell a decode engine to do its own prefill.
+COMPUTE_HERE = {"do_remote_prefill": False, "do_remote_decode": False}
 
 # The smallest request that makes a model of each kind do some work.
 _TRIALS: dict[str, dict[str, object]] = {
@@ -33,7 +38,7 @@ def open_session() -> aiohttp.ClientSession:
 class EngineClient:
     def __init__(self, backend: Backend, session: aiohttp.ClientSession) -> None:
         self.backend = backend
-        self.health = Health(reachable=not backend.external)
+        self.health = Health(reachable=not backend.external and backend.api_key is None)
         self.problem: str | None = None  # why it cannot be reached
         self._session = session
         self._auth: dict[str, str] = {}
@@ -49,11 +54,9 @@ class EngineClient:
     async def is_up(self) -> bool:
         """Not every server has `/health`, and a 404 shows as well that it is there."""
         try:
-            if self.backend.api_key is not None:
-                self._auth = {"authorization": f"Bearer {read_value(self.backend.api_key)}"}
             status, _ = await self._get("/health")
             self.problem = f"/health answers {status}" if status >= 500 else None
-        except (aiohttp.ClientError, OSError, LookupError, ValueError) as error:
+        except _PROBE_ERRORS as error:
             self.problem = str(error) or type(error).__name__
         return self.problem is None
 
@@ -63,23 +66,40 @@ class EngineClient:
             status, text = await self._get("/metrics")
         except aiohttp.ClientConnectorError:
             return None
-        except (aiohttp.ClientError, TimeoutError):
+        except _PROBE_ERRORS:
             return b""
         return text if status == 200 else b""
 
     async def trial(self) -> int | None:
         """The status of a one-token request, or None if the connection fails."""
+        base: dict[str, object] = {"model": self.backend.served_name}
+        if self.backend.endpoint.stage == "decode":
+            base["kv_transfer_params"] = COMPUTE_HERE
+        for path, fields in _TRIALS.items():
+            if (status := await self._ask(path, base | fields)) != 404:
+                break
+        return status
+
+    async def refuse_prefill(self, params: object) -> bool:
+        """vLLM frees the prefill of a request that it refuses, such as one for an unknown model."""
+        fields = {"model": "sluice/no-such-model", "prompt": "Hi", "kv_transfer_params": params}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(PROBE_TIMEOUT.total):
+                status = await self._ask("/v1/completions", fields)
+            return status is not None and status < 500
+        return False
+
+    async def _ask(self, path: str, fields: dict[str, object]) -> int | None:
         with contextlib.suppress(aiohttp.ClientError):
-            for path, fields in _TRIALS.items():
-                body = msgspec.json.encode({"model": self.backend.served_name, **fields})
-                async with self.post(path, body, "sluice-trial") as response:
-                    await response.read()
-                if response.status != 404:
-                    break
-            return response.status
+            async with self.post(path, msgspec.json.encode(fields), "sluice-probe") as response:
+                await response.read()
+                return response.status
         return None
 
     async def _get(self, path: str) -> tuple[int, bytes]:
+        """Each probe reads the key again, so a new one needs no restart."""
+        key = self.backend.api_key
+        self._auth = {} if key is None else {"authorization": f"Bearer {read_value(key)}"}
         async with self._session.get(
             self.backend.url + path,
             headers=self._auth,

@@ -45,6 +45,10 @@ class Health:
         self.trial_at = now + min(FIRST_PAUSE * 2 ** min(self.strikes, 16), LONGEST_PAUSE)
         self.strikes += 1
 
+    def lose(self, why: str, now: float) -> None:
+        self.lost = True
+        self.eject(why, now)
+
     def reinstate(self) -> None:
         self.ejected_for, self.lost = None, False
         self._failed.clear()

@@ -1,6 +1,5 @@
 """Reads the few lines that matter out of vLLM's `/metrics`, which runs to 100 KB."""
 
-import math
 import re
 from collections import defaultdict
 
@@ -20,7 +19,7 @@ def parse_metrics(text: bytes, at: float) -> tuple[Reading | None, tuple[float, 
     text = b"\n" + text
     samples = defaultdict(list)  # a data-parallel server has a sample for each of its engines
     for name, value in _SAMPLE.findall(text):
-        if math.isfinite(number := float(value)):
+        if (number := float(value)) < 2**63:
             samples[name].append(number)
     work = tuple(sum(samples[name]) for name in _WORK)
     if not (waiting := samples[_WAITING]):

@@ -1,10 +1,12 @@
 """Every engine that the router knows, and which of them the core may use."""
 
+import asyncio
 import dataclasses
 import functools
 from collections.abc import Iterator
 
 from router.engines.client import EngineClient, open_session
+from router.engines.prefills import free_prefill
 from router.engines.watch import Watch
 from router.scheduler import Scheduler, now
 from router.table import Backend, Table
@@ -15,6 +17,8 @@ class Engines:
         self._scheduler = scheduler
         self._session = open_session()
         self._watches: dict[str, Watch] = {}
+        self._unlisted: set[str] = set()
+        self._errands: set[asyncio.Task[None]] = set()
 
     def __getitem__(self, endpoint: str) -> EngineClient:
         return self._watches[endpoint].engine
@@ -38,13 +42,29 @@ class Engines:
         listed = {backend.endpoint.id: backend for backend in table.backends}
         for backend in listed.values():
             self._track(backend, table)
-        gone = [watch for endpoint, watch in self._watches.items() if endpoint not in listed]
-        for watch in gone:
-            watch.engine.backend = dataclasses.replace(watch.engine.backend, draining=True)
+        self._unlisted = self._watches.keys() - listed.keys()
+        gone = [self[endpoint] for endpoint in self._unlisted]
+        for engine in gone:
+            engine.backend = dataclasses.replace(engine.backend, draining=True)
         for model in table.config.models:
             self._publish(model)
-        for watch in gone:
-            self._retire(watch)
+        for engine in gone:
+            if not engine.backend.external:
+                engine.health.lose("it has stopped", now())
+                self._scheduler.replica_lost(engine.backend.model, engine.backend.endpoint.id)
+        self.forget_unlisted()
+
+    def forget_unlisted(self) -> None:
+        """One that is still busy stays for now, as its attempts will look it up."""
+        for endpoint in self._unlisted - self.busy:
+            self._unlisted.remove(endpoint)
+            self._watches.pop(endpoint).stop()
+
+    def free_prefill(self, decode: EngineClient, params: object) -> None:
+        """In the background, since the request may be over."""
+        errand = asyncio.create_task(free_prefill(self, decode, params))
+        self._errands.add(errand)
+        errand.add_done_callback(self._errands.discard)
 
     def failed(self, engine: EngineClient, fingerprint: int, unreachable: bool) -> None:
         health = engine.health
@@ -56,7 +76,9 @@ class Engines:
 
     async def close(self) -> None:
         for watch in self._watches.values():
-            watch.task.cancel()
+            watch.stop()
+        for errand in self._errands:
+            errand.cancel()
         await self._session.close()
 
     def _track(self, backend: Backend, table: Table) -> None:
@@ -67,15 +89,6 @@ class Engines:
             engine = EngineClient(backend, self._session)
             publish = functools.partial(self._publish, backend.model)
             self._watches[backend.endpoint.id] = Watch(engine, model, self._scheduler, publish)
-
-    def _retire(self, watch: Watch) -> None:
-        """One that is still busy stays until a later table, as its attempts will look it up."""
-        backend = watch.engine.backend
-        if not watch.busy:
-            self._watches.pop(backend.endpoint.id).task.cancel()
-        elif not backend.external:
-            watch.engine.health.lost = True
-            self._scheduler.replica_lost(backend.model, backend.endpoint.id)
 
     def _publish(self, model: str) -> None:
         if model not in self._scheduler.core.models:

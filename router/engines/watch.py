@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from router.config import RoutedModel
 from router.engines.client import EngineClient
 from router.engines.readings import parse_metrics
 from router.scheduler import Scheduler, now
+
+logger = logging.getLogger("sluice")
 
 IDLE_INTERVAL = 1.0  # each reading costs vLLM about 20 ms
 OUT_INTERVAL = 0.25
@@ -31,33 +34,37 @@ class Watch:
         self._read_at = -math.inf
         self._work: object = None
         self._silence = 0.0
-        self.task = asyncio.create_task(self._run())
+        # Side by side, because an engine that is out may still hang with requests on it.
+        self._tasks = [asyncio.create_task(self._repeat(s)) for s in (self._recover, self._observe)]
 
     @property
     def busy(self) -> bool:
         replica = self._scheduler.core.replica(*self._key)
         return replica is not None and replica.busy
 
-    async def _run(self) -> None:
-        health = self.engine.health
-        while True:
-            if not health.reachable:
-                await self._await_return()
-            elif health.ejected_for:
-                await self._try_again()
-            else:
-                await self._observe()
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
 
-    async def _await_return(self) -> None:
-        if await self.engine.is_up():
-            self.engine.health.reachable = True
+    async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                await step()
+            except Exception:
+                logger.exception("Could not check on %s", self.engine.backend.endpoint.name)
+                await asyncio.sleep(IDLE_INTERVAL)
+
+    async def _recover(self) -> None:
+        health = self.engine.health
+        if not health.reachable and await self.engine.is_up():
+            health.reachable = True
             self._on_change()
-        else:
-            await asyncio.sleep(OUT_INTERVAL)
+        if health.reachable and health.ejected_for and now() >= health.trial_at:
+            await self._try_again()
+        await asyncio.sleep(OUT_INTERVAL)
 
     async def _try_again(self) -> None:
         health = self.engine.health
-        await asyncio.sleep(health.trial_at - now())
         status = await self._trial(min(TRIAL_TIMEOUT, self.model.stall_timeout / 2))
         if status and status < 500:
             health.reinstate()
@@ -68,7 +75,8 @@ class Watch:
     async def _observe(self) -> None:
         began = now()
         await asyncio.sleep(self.model.flow_control.saturation_controller.policy.metrics_interval)
-        if not self.busy and now() < self._read_at + IDLE_INTERVAL:
+        due = self.engine.health.reachable and now() >= self._read_at + IDLE_INTERVAL
+        if not (self.busy or due):
             return
         if await self._work_has_moved():
             self._silence = 0.0
@@ -92,8 +100,7 @@ class Watch:
         """Silence proves nothing, since an unstreamed answer is silent too. So ask for a token."""
         answered = await self._trial(self.model.stall_timeout / 2)
         if not answered and not await self._work_has_moved():
-            self.engine.health.lost = True
-            self.engine.health.eject("it hangs", now())
+            self.engine.health.lose("it hangs", now())
             self._on_change()
             self._scheduler.replica_lost(*self._key)
         self._silence = 0.0

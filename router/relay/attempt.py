@@ -1,5 +1,6 @@
 """One try at an answer: the prefill step if there is one, then the relay."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -8,13 +9,14 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from router.engines.client import EngineClient
+from router.engines.client import COMPUTE_HERE, EngineClient
 from router.errors import ApiError
 from router.flow.messages import Outcome
-from router.relay.body import Route
 from router.relay.call import Call
-from router.relay.rewriter import Rewriter
+from router.relay.rewriter import END, UNREADABLE, Rewriter
 from router.scheduler import Scheduler, now
+
+CLOSE_WAIT = 0.1
 
 _PASSED_ON = ("content-type", "retry-after")
 
@@ -32,6 +34,7 @@ class Attempt:
     def __init__(
         self, call: Call, scheduler: Scheduler, engine: EngineClient, prefill: EngineClient | None
     ) -> None:
+        self.untaken: Any = None  # the KV parameters of a prefill, until decode answers
         self._engine = engine
         self._prefill_engine = prefill
         self._call = call
@@ -45,17 +48,15 @@ class Attempt:
     async def run(self) -> bytes:
         """Streams events to the sink, and returns what is left to send once the place is free."""
         extra = {}
-        if self._prefill_engine and self._call.body.route is not Route.EMBEDDINGS:
-            extra["kv_transfer_params"] = await self._prefill(self._prefill_engine)
+        if self._prefill_engine:
+            extra["kv_transfer_params"] = await self._kv_params(self._prefill_engine)
         body = self._call.body.for_engine(self._served_name(self._engine), **extra)
         async with self._post(self._engine, body) as response:
             self._headers["content-type"] = response.headers.get("content-type", "application/json")
-            if response.content_type == "text/event-stream":
-                return await self._stream(response)
-            answer = self._rewriter.whole(await response.read())
-        self._report_progress()
-        await self._start({"content-length": str(len(answer))})
-        return answer
+            streams = self._call.body.streamed and response.content_type == "text/event-stream"
+            rest = await (self._stream(response) if streams else self._whole(response))
+        self._engine.health.succeeded()
+        return rest
 
     def lost(self) -> EngineFailure:
         """The failure of an attempt that was revoked."""
@@ -63,36 +64,54 @@ class Attempt:
         engine = prefill if prefill and prefill.health.lost else self._engine
         return _broken(engine, "has stopped answering")
 
+    async def _kv_params(self, engine: EngineClient) -> Any:
+        if self._call.body.splittable:
+            self.untaken = await self._prefill(engine)
+        self._scheduler.prefilled(self._call.arrival.id)
+        return self.untaken or COMPUTE_HERE
+
     async def _prefill(self, engine: EngineClient) -> Any:
         async with self._post(engine, self._call.body.for_prefill(self._served_name(engine))) as r:
             answer = await r.read()
         try:
-            handover = msgspec.json.decode(answer, type=dict[str, Any]).get("kv_transfer_params")
-        except msgspec.DecodeError:
+            params = msgspec.json.decode(answer, type=dict[str, Any]).get("kv_transfer_params")
+        except UNREADABLE:
             raise _broken(engine, "gave a prefill answer that is not JSON") from None
         engine.health.succeeded()
-        self._scheduler.prefilled(self._call.arrival.id)
-        return handover
+        return params
+
+    async def _whole(self, response: aiohttp.ClientResponse) -> bytes:
+        if not (answer := self._rewriter.whole(await response.read())):
+            raise _broken(self._engine, "gave an answer that is not JSON")
+        self._report_progress()
+        await self._start({"content-length": str(len(answer))})
+        return answer
 
     async def _stream(self, response: aiohttp.ClientResponse) -> bytes:
+        """Clients hang up at `END`, so it is held back until the request counts as completed."""
         rewriter = self._rewriter
-        async for data in response.content.iter_any():
-            events = rewriter.feed(data)
-            # vLLM sends its 200 before prefill. Ours waits for an event, so it can still change.
-            if rewriter.started:
-                self._report_progress()
-                if self._call.first_byte_at is None:
-                    await self._start({"cache-control": "no-cache"})
-                if events:
-                    await self._call.sink.write(events)
-            if rewriter.error:
-                raise self._failure(self._engine, _status_of(rewriter.error), rewriter.error, {})
+        while not rewriter.ended and (data := await response.content.readany()):
+            await self._forward(rewriter.feed(data))
+        if rewriter.error:
+            raise self._failure(self._engine, rewriter.error_status, rewriter.error, {})
         if not rewriter.complete:
             raise _broken(self._engine, "ended its stream before the answer was finished")
-        return b""
+        await self._forward(rewriter.missing_total())
+        await _await_close(response)
+        return END
+
+    async def _forward(self, events: bytes) -> None:
+        # vLLM sends its 200 before prefill. Ours waits for an event, so it can still change.
+        if not self._rewriter.started:
+            return
+        self._report_progress()
+        if self._call.first_byte_at is None:
+            await self._start({"cache-control": "no-cache"})
+        if events:
+            await self._call.sink.write(events)
 
     async def _start(self, headers: dict[str, str]) -> None:
-        self._engine.health.succeeded()
+        self.untaken = None
         self._call.first_byte_at = now()
         await self._call.sink.start(self._headers | headers)
 
@@ -134,8 +153,8 @@ def _broken(engine: EngineClient, what: str, unreachable: bool = False) -> Engin
     return EngineFailure(engine, ApiError.of(502, Outcome.ENGINE_ERROR.value, message), unreachable)
 
 
-def _status_of(error_event: bytes) -> int:
-    """vLLM puts the status it would have sent in `code`."""
-    error = msgspec.json.decode(error_event)["error"]
-    code = error.get("code") if isinstance(error, dict) else None
-    return code if isinstance(code, int) and 400 <= code < 600 else 502
+async def _await_close(response: aiohttp.ClientResponse) -> None:
+    """Only so that the connection can be used again: the answer is whole, whatever follows."""
+    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+        async with asyncio.timeout(CLOSE_WAIT):
+            await response.content.read()

@@ -16,7 +16,8 @@ TOKENS_PER_MEDIA_PART = 512  # its bytes say nothing of its tokens
 # Fields with which a caller could steer the engine past the router.
 STEERING = ("priority", "request_id", "background", "kv_transfer_params", "ec_transfer_params")
 
-_USAGE_IN_EVERY_EVENT = {"include_usage": True, "continuous_usage_stats": True}
+_TRUE = Raw(b"true")
+_USAGE_IN_EVERY_EVENT = {"include_usage": _TRUE, "continuous_usage_stats": _TRUE}
 
 Prompts = str | list[str | int | list[int]]
 Size = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -50,7 +51,7 @@ class _Known(Struct):
     max_tokens: Size | None = None
     max_completion_tokens: Size | None = None
     stream: bool | None = None
-    stream_options: dict[str, Any] | None = None
+    stream_options: dict[str, Raw] | None = None
 
 
 _read_known = msgspec.json.Decoder(_Known).decode
@@ -63,6 +64,7 @@ class Body:
     def __init__(self, route: Route, data: bytes) -> None:
         data = data.removeprefix(codecs.BOM_UTF8)
         try:
+            data.decode()  # the decoders do not check what they skip
             known, self._fields = _read_known(data), _read_fields(data)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ApiError.bad_request(f"The body is not a valid request: {error}") from None
@@ -75,9 +77,17 @@ class Body:
         self.streamed = bool(known.stream)
         if route is Route.EMBEDDINGS:
             self.max_output_tokens, self.streamed = 0, False
-        self.stream_options = known.stream_options or {}
+        self._stream_options = known.stream_options or {}
         for name in STEERING:
             self._fields.pop(name, None)
+
+    @property
+    def splittable(self) -> bool:
+        """A prefill's reply has room for the KV parameters of only one sequence."""
+        return self.sequences == 1 and self.route is not Route.EMBEDDINGS
+
+    def asks_for(self, stream_option: str) -> bool:
+        return self._stream_options.get(stream_option) == _TRUE
 
     def fingerprint(self) -> int:
         """Equal for a request that its client sends again."""
@@ -86,7 +96,7 @@ class Body:
     def for_engine(self, model: str, **extra: Any) -> bytes:
         fields = {**self._fields, "model": model, **extra}
         if self.streamed:
-            fields["stream_options"] = self.stream_options | _USAGE_IN_EVERY_EVENT
+            fields["stream_options"] = self._stream_options | _USAGE_IN_EVERY_EVENT
         return msgspec.json.encode(fields)
 
     def for_prefill(self, model: str) -> bytes:

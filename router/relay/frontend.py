@@ -93,7 +93,8 @@ class FrontEnd:
 
     async def _attempt(self, call: Call, dispatch: Dispatch) -> bytes:
         prefill = self._engines[dispatch.prefill.endpoint] if dispatch.prefill else None
-        attempt = Attempt(call, self._scheduler, self._engines[dispatch.answer.endpoint], prefill)
+        engine = self._engines[dispatch.answer.endpoint]
+        attempt = Attempt(call, self._scheduler, engine, prefill)
         try:
             already_revoked = call.revoked == dispatch.answer.attempt
             async with asyncio.timeout(0 if already_revoked else None) as call.scope:
@@ -102,6 +103,8 @@ class FrontEnd:
             raise attempt.lost() from None
         finally:
             call.scope = None
+            if attempt.untaken:
+                self._engines.free_prefill(engine, attempt.untaken)
 
     def _summarise(self, body: Body, caller: Caller) -> Arrival:
         target = self.catalog.draw(body.model)

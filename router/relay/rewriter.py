@@ -7,14 +7,17 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from router.relay.body import Body
+from router.relay.body import Body, Size
 
-DONE = b"[DONE]"
+END = b"data: [DONE]\n\n"
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+Fields = dict[str, Raw]
 
 
 class _Usage(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: Size | None = None
+    completion_tokens: Size | None = None
 
 
 class _Choice(Struct):
@@ -29,11 +32,20 @@ class _Event(Struct):
 
 
 _read_event = msgspec.json.Decoder(_Event).decode
-_read_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_read_fields = msgspec.json.Decoder(Fields).decode
+
+
+def _read(payload: bytes) -> tuple[Fields, _Event]:
+    """Any JSON object is passed on, though nothing is counted from one of an odd shape."""
+    fields = _read_fields(payload)
+    try:
+        return fields, _read_event(payload)
+    except UNREADABLE:
+        return fields, _Event()
 
 
 def frame(payload: bytes) -> bytes:
-    return b"data: " + payload + b"\n\n"
+    return b"data: " + payload.replace(b"\n", b"\ndata: ") + b"\n\n"
 
 
 def payload_of(event: bytes) -> bytes | None:
@@ -47,54 +59,67 @@ class Rewriter:
         self.input_tokens = body.input_tokens
         self.output_tokens = 0
         self.started = False
-        self.error: bytes | None = None  # the engine's own error event, which ends the stream
+        self.error: bytes | None = None  # the engine's own error event
+        self.error_status = 502
         self._model = Raw(msgspec.json.encode(body.model))
         self._one_prompt = body.prompts == 1
-        self._wants_total = bool(body.stream_options.get("include_usage"))
-        self._wants_each = self._wants_total and body.stream_options.get("continuous_usage_stats")
-        self._owed_total: dict[str, Raw] | None = None
+        self._sequences = body.sequences
+        self._wants_total = body.asks_for("include_usage")
+        self._wants_each = self._wants_total and body.asks_for("continuous_usage_stats")
+        self._owed_total: Fields | None = None
         self._output_by_choice: dict[int, int] = {}
-        self._unfinished: set[int] = set()
+        self._finished: set[int] = set()
         self._done = False
         self._partial = b""
 
     @property
+    def ended(self) -> bool:
+        return self._done or self.error is not None
+
+    @property
     def complete(self) -> bool:
         """Some engines send no `[DONE]`; a finish reason for every choice says the same."""
-        return self._done or (bool(self._output_by_choice) and not self._unfinished)
+        return self._done or len(self._finished) >= self._sequences
 
-    def whole(self, answer: bytes) -> bytes:
+    def whole(self, answer: bytes) -> bytes | None:
+        """None if it is not a JSON object."""
         try:
-            fields, usage = _read_fields(answer), _read_event(answer).usage
-        except msgspec.DecodeError:
-            return answer
-        self._take_totals(usage or _Usage())
+            fields, parsed = _read(answer)
+        except UNREADABLE:
+            return None
+        self._take_totals(parsed.usage or _Usage())
         return self._encode(fields)
 
     def feed(self, data: bytes) -> bytes:
-        """Only whole events go out, so that an error event can follow at any point."""
+        """Only whole events go out, so that an error event can follow. `END` is not among them."""
         *events, self._partial = (self._partial + data).replace(b"\r\n", b"\n").split(b"\n\n")
-        return b"".join([self._rewrite(event) for event in events if not self.error])
+        return b"".join([self._rewrite(event) for event in events if not self.ended])
+
+    def missing_total(self) -> bytes:
+        """For an engine that gave its totals on the last choice, where they were hidden."""
+        if not self._owed_total:
+            return b""
+        return frame(self._encode(self._owed_total | {"choices": Raw(b"[]")}))
 
     def _rewrite(self, event: bytes) -> bytes:
         payload = payload_of(event)
-        if payload is None:
+        if not payload:
             return event + b"\n\n" if self.started else b""
-        if payload == DONE:
+        if payload == b"[DONE]":
             self.started = self._done = True
-            return self._missing_total() + frame(DONE)
+            return b""
         try:
-            fields, parsed = _read_fields(payload), _read_event(payload)
-        except msgspec.DecodeError:
+            fields, parsed = _read(payload)
+        except UNREADABLE:
             self.started = True
             return event + b"\n\n"
         if parsed.error:
-            self.error = payload
+            self.error, self.error_status = payload, _status_of(parsed.error)
             return b""
         self.started = True
         return self._rewrite_chunk(fields, parsed)
 
-    def _rewrite_chunk(self, fields: dict[str, Raw], chunk: _Event) -> bytes:
+    def _rewrite_chunk(self, fields: Fields, chunk: _Event) -> bytes:
         if chunk.usage and not chunk.choices:
             self._take_totals(chunk.usage)
             self._owed_total = None
@@ -116,22 +141,20 @@ class Rewriter:
         if self._one_prompt and usage.prompt_tokens:
             self.input_tokens = usage.prompt_tokens
         if choice.finish_reason:
-            self._unfinished.discard(choice.index)
-        else:
-            self._unfinished.add(choice.index)
+            self._finished.add(choice.index)
 
     def _take_totals(self, usage: _Usage) -> None:
         self.input_tokens = usage.prompt_tokens or self.input_tokens
         if usage.completion_tokens is not None:
             self.output_tokens = usage.completion_tokens
 
-    def _missing_total(self) -> bytes:
-        """For an engine that gave its totals on the last choice, where they were hidden."""
-        if not self._owed_total:
-            return b""
-        return frame(self._encode(self._owed_total | {"choices": Raw(b"[]")}))
-
-    def _encode(self, fields: dict[str, Raw]) -> bytes:
+    def _encode(self, fields: Fields) -> bytes:
         if "model" in fields:
             fields["model"] = self._model
         return msgspec.json.encode(fields)
+
+
+def _status_of(error: object) -> int:
+    """vLLM puts the status it would have sent in `code`."""
+    code = error.get("code") if isinstance(error, dict) else None
+    return code if isinstance(code, int) and 400 <= code < 600 else 502

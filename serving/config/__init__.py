@@ -1,0 +1,1 @@
+"""The config: one model of it for the app, the admin routes and the CLI."""

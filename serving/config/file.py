@@ -1,0 +1,127 @@
+"""Reads a Serve config file and finds the Sluice application in it."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from policies.settings import describe, suggest
+from serving.config.root import Config
+
+IMPORT_PATHS = ("serving.app:build", "serving.app.build")
+
+# Serve ignores a misspelt key, so that `http_option:` would open the app to every interface.
+TOP_KEYS = (
+    *("applications", "http_options", "grpc_options", "proxy_location", "logging_config"),
+    *("controller_options", "tracing_config", "target_capacity", "config_id"),
+)
+APP_KEYS = (
+    *("name", "route_prefix", "import_path", "args", "runtime_env", "deployments"),
+    *("logging_config", "autoscaling_policy", "external_scaler_enabled", "host", "port"),
+)
+HTTP_KEYS = (
+    *("host", "port", "root_path", "request_timeout_s", "keep_alive_timeout_s"),
+    *("ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs"),
+)
+
+
+class ConfigError(Exception):
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+
+
+@dataclass(frozen=True)
+class AppFile:
+    name: str
+    url: str
+    args: dict[str, Any]
+    config: Config
+
+
+def parse_args(args: object) -> Config:
+    try:
+        return Config.model_validate(args)
+    except ValidationError as error:
+        raise ConfigError(*describe(error)) from None
+
+
+def read_app(path: Path, name: str | None = None) -> AppFile:
+    document = _load(path)
+    app = _find_app(document, name)
+    http = document.get("http_options") or {}
+    problems = [
+        *_unknown_keys(document, TOP_KEYS, ""),
+        *_unknown_keys(http, HTTP_KEYS, "http_options."),
+        *_unknown_keys(app, APP_KEYS, "applications[]."),
+    ]
+    try:
+        config = parse_args(args := app.get("args") or {})
+    except ConfigError as error:
+        problems += error.problems
+    if problems:
+        raise ConfigError(*problems)
+    return AppFile(str(app.get("name", "default")), _url(http, app), args, config)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        """PyYAML would keep the last of two equal keys and say nothing."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    problem = f"the key {key.value!r} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        document = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise ConfigError(f"line {line}: {error.problem} {error.context or ''}".strip()) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(document, dict) or not isinstance(document.get("applications"), list):
+        raise ConfigError("applications: is required; this should be a Ray Serve config file")
+    return document
+
+
+def _find_app(document: dict[str, Any], name: str | None) -> dict[str, Any]:
+    apps = [
+        app
+        for app in document["applications"]
+        if isinstance(app, dict) and app.get("import_path") in IMPORT_PATHS
+        if name in (None, app.get("name", "default"))
+    ]
+    if len(apps) > 1:
+        raise ConfigError("applications: there are several of Sluice; choose one with --app")
+    if not apps:
+        which = f"none named {name!r}" if name else "none"
+        raise ConfigError(f"applications: {which} has import_path: {IMPORT_PATHS[0]}")
+    return apps[0]
+
+
+def _unknown_keys(section: object, known: tuple[str, ...], path: str) -> Iterator[str]:
+    if not isinstance(section, dict):
+        yield f"{path[:-1]}: should be a mapping of keys to values"
+        return
+    for key in section:
+        if key not in known:
+            yield f"{path}{key}: unknown key; {suggest(key, known)}"
+
+
+def _url(http: dict[str, Any], app: dict[str, Any]) -> str:
+    scheme = "https" if http.get("ssl_certfile") else "http"
+    host = str(http.get("host") or "0.0.0.0")
+    host = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+    prefix = str(app.get("route_prefix") or "/").rstrip("/")
+    return f"{scheme}://{host}:{http.get('port', 8000)}{prefix}"

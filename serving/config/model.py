@@ -1,0 +1,164 @@
+"""One model: a ModelServing, or a list of servers that someone else runs."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field
+from pydantic.alias_generators import to_camel
+
+from policies.settings import Count, Problem, Settings, Written, entries, repeats, suggest
+from policies.units import Duration, TimeLimit
+from router.config import Name, Objective
+from router.flow.settings import FlowControl
+from router.secrets import EnvValue
+from serving.config.role import Role
+from serving.config.rollout import BUDGET_KEYS, RolloutStrategy
+from serving.plugins.ref import PluginRef
+
+KEYS_FOR_ENDPOINTS = {
+    "name",
+    "model",
+    "endpoints",
+    "apiKey",
+    "stallTimeout",
+    "flowControl",
+    "objectives",
+}
+
+
+def _base_url(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if (
+        parts.scheme not in ("http", "https")
+        or not parts.hostname
+        or parts.query
+        or parts.port == 0
+    ):
+        raise ValueError("should be a URL such as http://127.0.0.1:9001")
+    if parts.username or parts.password:
+        raise ValueError("must not hold a password, which status would show; use apiKey")
+    # OpenAI clients are given the address with /v1, so that is how people have it to hand.
+    return parts.geturl().rstrip("/").removesuffix("/v1")
+
+
+class Adapter(Settings):
+    name: Name
+    source: Annotated[str, Field(min_length=1)]
+
+
+class GangPolicy(Settings):
+    min_role_replicas: dict[str, Count] = {}
+
+
+class TopologyPolicy(Settings):
+    """Keeps replicas on nodes that have the same value of one Ray node label."""
+
+    highest_tier_name: Annotated[str, Field(min_length=1)]
+    mode: Literal["hard", "soft"] = "hard"
+
+
+class NetworkTopology(Settings):
+    group_policy: TopologyPolicy | None = None
+    role_policy: TopologyPolicy | None = None
+
+
+class Model(Settings):
+    name: Name
+    model: Annotated[str, Field(min_length=1)] | None = None
+    adapters: list[Adapter] = []
+    replicas: Count = 1
+    roles: Annotated[list[Role], Field(min_length=1)] = [Role()]
+    plugins: list[PluginRef] = []
+    gang_policy: GangPolicy = GangPolicy()
+    network_topology: NetworkTopology = NetworkTopology()
+    rollout_strategy: RolloutStrategy = RolloutStrategy()
+    recovery_policy: Literal["RoleRecreate", "ServingGroupRecreate", "None"] = "RoleRecreate"
+    restart_grace_period_seconds: Duration = 0.0
+    startup_timeout: TimeLimit = 1800.0  # a large model may have to be downloaded first
+    drain_timeout: TimeLimit = 600.0
+    stall_timeout: TimeLimit = 60.0
+    endpoints: Annotated[
+        list[Annotated[str, AfterValidator(_base_url)]] | None, Field(min_length=1)
+    ] = None
+    api_key: EnvValue | None = Field(default=None, repr=False)
+    flow_control: FlowControl = FlowControl()
+    objectives: list[Objective] = []
+
+    @classmethod
+    def conflicts(cls, written: Written) -> Iterator[Problem]:
+        yield from repeats(written, "objectives")
+        if "endpoints" in written:
+            for key in map(to_camel, cls.model_fields):
+                if key in written and key not in KEYS_FOR_ENDPOINTS:
+                    yield (key,), "has no effect with `endpoints`, which Sluice does not launch"
+        else:
+            for rule in (_way_to_serve, _role_names, _scopes, _gang, _rollout):
+                yield from rule(written)
+
+    @property
+    def rolls_by_role(self) -> bool:
+        return self.rollout_strategy.type == "RoleRollingUpdate"
+
+    @property
+    def served_name(self) -> str:
+        """What a server that we did not name ourselves is taken to call the model."""
+        return self.model or self.name
+
+
+def _roles(written: Written) -> dict[str, Written]:
+    if "roles" not in written:
+        return {"server": {}}
+    return {str(role.get("name") or "server"): role for _, role in entries(written, "roles")}
+
+
+def _section(written: Written, key: str) -> Mapping[str, Any]:
+    section = written.get(key)
+    return section if isinstance(section, Mapping) else {}
+
+
+def _way_to_serve(written: Written) -> Iterator[Problem]:
+    roles = _roles(written).values()
+    vllm = any(role.get("engine") in (None, "vllm") and not role.get("command") for role in roles)
+    if vllm and "model" not in written:
+        yield ("model",), "is required: what vLLM should load (or give `endpoints` or a `command`)"
+    if "apiKey" in written:
+        yield ("apiKey",), "has no effect without `endpoints`"
+
+
+def _role_names(written: Written) -> Iterator[Problem]:
+    named = [{"name": role.get("name") or "server"} for _, role in entries(written, "roles")]
+    yield from repeats({"roles": named}, "roles")
+    if len(_roles(written).keys() & {"prefill", "decode"}) == 1:
+        yield ("roles",), "a role named prefill needs one named decode, and the other way round"
+
+
+def _scopes(written: Written) -> Iterator[Problem]:
+    roles = _roles(written)
+    for index, plugin in entries(written, "plugins"):
+        scoped = _section(plugin, "scope").get("roles")
+        for position, name in enumerate(scoped if isinstance(scoped, list) else ()):
+            if str(name) not in roles:
+                path = ("plugins", index, "scope", "roles", position)
+                yield path, f"there is no role {name!r}; {suggest(name, roles)}"
+
+
+def _gang(written: Written) -> Iterator[Problem]:
+    roles = _roles(written)
+    for name, least in _section(_section(written, "gangPolicy"), "minRoleReplicas").items():
+        path = ("gangPolicy", "minRoleReplicas", str(name))
+        if name not in roles:
+            yield path, f"there is no role {name!r}; {suggest(name, roles)}"
+        elif type(least) is type(count := roles[name].get("replicas", 1)) is int and least > count:
+            yield path, f"is more than the role's {count} replicas"
+
+
+def _rollout(written: Written) -> Iterator[Problem]:
+    if _section(written, "rolloutStrategy").get("type") == "RoleRollingUpdate":
+        if written.get("recoveryPolicy") == "ServingGroupRecreate":
+            yield ("recoveryPolicy",), "ServingGroupRecreate cannot go with RoleRollingUpdate"
+        return
+    for index, role in entries(written, "roles"):
+        for key in BUDGET_KEYS:
+            if key in role:
+                yield ("roles", index, key), "needs rolloutStrategy.type: RoleRollingUpdate"

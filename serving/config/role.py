@@ -1,0 +1,134 @@
+"""A role: one kind of engine in a group, as an entry and its workers."""
+
+import argparse
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, JsonValue, ValidationInfo, field_validator
+
+from policies.settings import Count, Positive, Problem, Settings, Written, suggest, validation_error
+from router.secrets import EnvValue
+from serving.config.rollout import RollingUpdate
+from serving.engine_args import EngineArgs, as_flags, world_size
+from serving.simulated.options import parser as simulated_parser
+
+Device = Literal["gpu", "cpu"]
+Text = Annotated[str, Field(coerce_numbers_to_str=True)]
+Argv = Annotated[list[Text], Field(min_length=1)]
+Env = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], EnvValue]
+
+ACCELERATOR_LABEL = "ray.io/accelerator-type"
+CPU_SLIVER = 0.01  # Ray refuses an empty bundle, and a dozen small engines should fit on a laptop
+
+
+@dataclass(frozen=True, slots=True)
+class Bundle:
+    """What one entry or worker needs of a node."""
+
+    cpus: float
+    gpus: float
+    labels: tuple[tuple[str, str], ...] = ()
+
+
+class Resources(Settings):
+    gpus: Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)] | None = None
+    cpus: Annotated[Positive, Field(ge=CPU_SLIVER)] = CPU_SLIVER
+    accelerator_type: Text | None = None
+    node_labels: dict[str, Text] = {}
+
+    @field_validator("gpus", "cpus")
+    @classmethod
+    def _as_ray_counts(cls, amount: float | None) -> float | None:
+        if amount and (amount < 0.01 or (amount > 1 and amount % 1)):
+            raise ValueError("should be a whole number, or a fraction from 0.01 to 1")
+        return amount
+
+
+class Worker(Settings):
+    """Where workers differ from the entry. Resources and env override key by key."""
+
+    command: Argv | None = None
+    resources: Resources = Resources()
+    env: Env = {}
+
+
+class Role(RollingUpdate):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,62}$")] = "server"
+    replicas: Count = 1
+    worker_replicas: Count = 0
+    engine: Literal["vllm", "simulated"] = "vllm"
+    command: Argv | None = None
+    engine_args: EngineArgs = Field(default={}, validate_default=True)
+    resources: Resources = Resources()
+    env: Env = {}
+    runtime_env: dict[str, JsonValue] = {}
+    worker: Worker = Worker()
+
+    @classmethod
+    def conflicts(cls, written: Written) -> Iterator[Problem]:
+        yield from super().conflicts(written)
+        if "engine" in written and "command" in written:
+            yield ("command",), "takes the place of `engine`; give only one of them"
+        if written.get("worker") and not written.get("workerReplicas"):
+            yield ("worker",), "has no effect without workerReplicas"
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _not_a_shell_line(cls, command: object) -> object:
+        if isinstance(command, str):
+            raise ValueError('should be a list, as no shell runs it: [python, app.py, "{port}"]')
+        return command
+
+    @field_validator("engine_args")
+    @classmethod
+    def _suit_the_engine(cls, args: EngineArgs, info: ValidationInfo) -> EngineArgs:
+        """vLLM's parser takes many seconds to import, so only vLLM itself checks its flags."""
+        size, members = world_size(args), 1 + info.data.get("worker_replicas", 0)
+        if info.data.get("engine") == "simulated":
+            if problems := list(_refused_by_simulated_engine(args)):
+                raise validation_error(problems)
+        elif info.data.get("engine") and not info.data.get("command") and size % members:
+            raise ValueError(
+                f"the parallel sizes multiply to {size}, which cannot be shared evenly among an "
+                f"entry and {members - 1} workers; set tensor- or pipeline-parallel-size"
+            )
+        return args
+
+    @property
+    def kind(self) -> Literal["vllm", "simulated", "command"]:
+        return "command" if self.command else self.engine
+
+    def bundles(self, device: Device) -> tuple[Bundle, ...]:
+        """The entry's, then each worker's."""
+        own = self.worker.resources
+        worker = self.resources.model_copy(
+            update={k: getattr(own, k) for k in own.model_fields_set}
+        )
+        members = [self.resources, *[worker] * self.worker_replicas]
+        return tuple(self._bundle(resources, device) for resources in members)
+
+    def _bundle(self, resources: Resources, device: Device) -> Bundle:
+        labels = dict(resources.node_labels)
+        if self.kind == "vllm" and device == "cpu":
+            return Bundle(resources.cpus, 0, tuple(labels.items()))
+        if resources.accelerator_type:
+            labels[ACCELERATOR_LABEL] = resources.accelerator_type
+        gpus = resources.gpus
+        if gpus is None:
+            share = world_size(self.engine_args) // (1 + self.worker_replicas)
+            gpus = share if self.kind == "vllm" else 0
+        return Bundle(resources.cpus, gpus, tuple(labels.items()))
+
+
+def _refused_by_simulated_engine(args: EngineArgs) -> Iterator[Problem]:
+    parser = simulated_parser()
+    parser.exit_on_error = False
+    flags = re.findall(r"--([a-z-]+)", parser.format_usage())
+    for name, value in args.items():
+        try:
+            if parser.parse_known_args(list(as_flags({name: value})))[1]:
+                yield (name,), f"the simulated engine does not take this; {suggest(name, flags)}"
+        except argparse.ArgumentError as error:
+            yield (name,), error.message

@@ -1,0 +1,77 @@
+"""The application's `args`."""
+
+import importlib.metadata
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from policies.settings import KeyPath, Problem, Settings, Written, entries, repeats, suggest
+from policies.units import Limit
+from router.config import Alias, Objective, RoutedModel, RouterConfig, Tenant
+from router.flow.settings import FlowControl
+from serving.config.model import Model
+from serving.config.role import Device
+
+DEFAULT_STATE_DIR = "~/.local/state/sluice"
+
+
+class Config(Settings):
+    device: Literal["auto", "gpu", "cpu"] = "auto"
+    models: Annotated[list[Model], Field(min_length=1)]
+    aliases: list[Alias] = []
+    flow_control: FlowControl = FlowControl()
+    objectives: list[Objective] = []
+    tenants: list[Tenant] = []
+    max_body_bytes: Limit = 64 * 2**20  # a million tokens of text, or a dozen large images
+    state_dir: Annotated[str, Field(min_length=1)] = DEFAULT_STATE_DIR
+
+    @classmethod
+    def conflicts(cls, written: Written) -> Iterator[Problem]:
+        yield from repeats(written, "objectives")
+        yield from repeats(written, "tenants")
+        yield from _model_names(written)
+
+    def resolve_device(self) -> Device:
+        if self.device != "auto":
+            return self.device
+        # The community CPU build is a distribution of another name; the official one has `+cpu`.
+        official = next(iter(importlib.metadata.distributions(name="vllm")), None)
+        return "gpu" if official and "cpu" not in official.version else "cpu"
+
+    def routing(self) -> RouterConfig:
+        return RouterConfig(
+            models={model.name: self._routed(model) for model in self.models},
+            aliases={alias.name: alias for alias in self.aliases},
+            weights={tenant.name: tenant.weight for tenant in self.tenants},
+            max_body_bytes=self.max_body_bytes,
+        )
+
+    def _routed(self, model: Model) -> RoutedModel:
+        return RoutedModel(
+            flow_control=self.flow_control.overridden_by(model.flow_control),
+            objectives={o.name: o for o in (*self.objectives, *model.objectives)},
+            adapters=tuple(adapter.name for adapter in model.adapters),
+            stall_timeout=model.stall_timeout,
+        )
+
+
+def _model_names(written: Written) -> Iterator[Problem]:
+    """Models, adapters and aliases are all sent as `model`, so they share one set of names."""
+    served: list[tuple[KeyPath, Any]] = []
+    for index, model in entries(written, "models"):
+        served.append((("models", index), model.get("name")))
+        for position, adapter in entries(model, "adapters"):
+            served.append((("models", index, "adapters", position), adapter.get("name")))
+    aliases = [(("aliases", i), alias.get("name")) for i, alias in entries(written, "aliases")]
+    seen = set()
+    for path, name in [*served, *aliases]:
+        if name is not None and str(name) in seen:
+            yield (*path, "name"), f"{name!r} already names a model, an adapter or an alias"
+        seen.add(str(name))
+    known = [str(name) for _, name in served]
+    for index, alias in entries(written, "aliases"):
+        for position, target in entries(alias, "targets"):
+            if (name := target.get("model")) is not None and str(name) not in known:
+                path = ("aliases", index, "targets", position, "model")
+                yield path, f"there is no model or adapter {name!r}; {suggest(name, known)}"

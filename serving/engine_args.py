@@ -1,0 +1,64 @@
+"""`engineArgs`: a mapping in the config, flags on the engine's command line."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, JsonValue
+
+from policies.settings import Problem, validation_error
+
+PARALLEL_SIZES = (
+    "tensor-parallel-size",
+    "pipeline-parallel-size",
+    "data-parallel-size",
+    "prefill-context-parallel-size",
+)
+_SHORT_NAMES = dict(zip(("tp", "pp", "dp", "pcp"), PARALLEL_SIZES, strict=True))
+_SET_BY_SLUICE = {
+    "model": "set the model's own `model`",
+    "served-model-name": "it is the model's `name`",
+    "api-key": "it would show in the list of processes",
+    **dict.fromkeys(("host", "port"), "Sluice picks a free one"),
+    **dict.fromkeys(
+        ("nnodes", "node-rank", "headless", "master-addr", "master-port"),
+        "it follows from `workerReplicas`",
+    ),
+}
+
+
+def _normalise(written: dict[str, Any]) -> dict[str, Any]:
+    """vLLM takes `--max_model_len` and `--max-model-len` alike, so we do."""
+    args: dict[str, Any] = {}
+    problems: list[Problem] = []
+    for key, value in written.items():
+        flag, dot, field = key.lstrip("-").partition(".")
+        name = _SHORT_NAMES.get(flag, flag.replace("_", "-")) + dot + field
+        if name in _SET_BY_SLUICE:
+            problems.append(((key,), f"cannot be set here: {_SET_BY_SLUICE[name]}"))
+        elif name in args:
+            problems.append(((key,), f"{name} is given twice"))
+        elif name in PARALLEL_SIZES and not (type(value) is int and value > 0):
+            problems.append(((key,), "should be a whole number above 0"))
+        args[name] = value
+    if problems:
+        raise validation_error(problems)
+    return args
+
+
+EngineArgs = Annotated[dict[str, JsonValue], AfterValidator(_normalise)]
+
+
+def world_size(args: Mapping[str, Any]) -> int:
+    return math.prod(int(args.get(name, 1)) for name in PARALLEL_SIZES)
+
+
+def as_flags(args: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in args.items():
+        if value is None or isinstance(value, bool):
+            yield f"--no-{name}" if value is False else f"--{name}"
+        else:
+            yield f"--{name}"
+            for item in value if isinstance(value, list) else [value]:
+                yield item if isinstance(item, str) else json.dumps(item)

@@ -1,0 +1,68 @@
+"""The command lines of the two engines that Sluice knows. A role's own settings win."""
+
+import math
+from typing import Any
+
+from serving.plugins.interface import HookRequest, LaunchPlugin
+
+VLLM_MEMORY_SHARE = 0.9
+
+_CPU_ARGS = {
+    "enforce-eager": True,  # compiling takes minutes
+    "dtype": "float32",  # most CPUs only emulate the 16-bit types
+    "max-num-seqs": 8,  # a CPU gains little from more, and the rest should wait in our queues
+}
+_CPU_ENV = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+
+class EngineFlags(LaunchPlugin):
+    def on_create(self, request: HookRequest) -> None:
+        launch = request.launch
+        if request.engine == "command":
+            return
+        args: dict[str, Any] = {"host": "{host}", "port": "{port}"}
+        args["served-model-name"] = request.model_name
+        if not request.is_entry:
+            args["headless"] = True
+        if request.engine == "simulated":
+            launch.command = ["python", "-m", "serving.simulated"]
+            args["model"] = request.model or request.model_name
+        else:
+            launch.command = ["python", "-m", "serving.replica.vllm_serve", str(request.model)]
+            args |= _vllm_args(request) | _multi_node_args(request)
+            launch.env = {**_vllm_env(request), **launch.env}
+        launch.engine_args = args | launch.engine_args
+
+
+def _vllm_args(request: HookRequest) -> dict[str, Any]:
+    args: dict[str, Any] = {"disable-uvicorn-access-log": True}  # our probes would fill the log
+    if request.lora:
+        args["enable-lora"] = True
+    if request.device == "cpu":
+        return args | _CPU_ARGS
+    if 0 < request.gpus < 1:  # Ray only counts fractions; the engine has to keep to its own
+        args["gpu-memory-utilization"] = round(VLLM_MEMORY_SHARE * request.gpus, 3)
+    return args
+
+
+def _multi_node_args(request: HookRequest) -> dict[str, Any]:
+    if request.group_size == 1:
+        return {}
+    return {
+        "nnodes": request.group_size,
+        "node-rank": request.worker_index,
+        "master-addr": request.entry_address,
+        "master-port": "{master_port}",
+        "data-parallel-address": request.entry_address,
+        "data-parallel-rpc-port": "{rpc_port}",
+        "distributed-executor-backend": "mp",
+    }
+
+
+def _vllm_env(request: HookRequest) -> dict[str, str]:
+    env = {"VLLM_HOST_IP": request.address if request.group_size > 1 else "127.0.0.1"}
+    if request.lora:
+        env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    if request.device == "cpu":
+        env |= _CPU_ENV | {"OMP_NUM_THREADS": str(math.ceil(request.cpus))}
+    return env

@@ -1,0 +1,53 @@
+"""One item of a model's `plugins`."""
+
+from typing import Any, Literal, cast
+
+from pydantic import Field, JsonValue, ValidationInfo, field_validator
+
+from policies.registry import Family
+from policies.settings import Settings
+from serving.plugins.interface import LaunchPlugin
+from serving.plugins.replica_labels import ReplicaLabels
+from serving.plugins.replica_tweaks import ReplicaTweaks
+
+PLUGINS = Family(
+    LaunchPlugin,
+    "sluice.plugins",
+    {"replica-labels": ReplicaLabels, "replica-tweaks": ReplicaTweaks},
+)
+
+# The validation context for a spec that was checked when it came in. Its plugin may have been
+# uninstalled since, and that must not stop the fleet from replacing its replicas.
+ALREADY_CHECKED = {"already_checked": True}
+
+
+class Scope(Settings):
+    roles: list[str] = []  # none means all
+    target: Literal["All", "Entry", "Worker"] = "All"
+
+    def covers(self, role: str, is_entry: bool) -> bool:
+        target = "Entry" if is_entry else "Worker"
+        return (not self.roles or role in self.roles) and self.target in ("All", target)
+
+
+class PluginRef(Settings):
+    name: str
+    config: dict[str, JsonValue] = Field(default={}, validate_default=True)
+    scope: Scope = Scope()
+
+    @field_validator("name")
+    @classmethod
+    def _exists(cls, name: str, info: ValidationInfo) -> str:
+        if info.context != ALREADY_CHECKED:
+            PLUGINS.find(name)
+        return name
+
+    @field_validator("config")
+    @classmethod
+    def _accepted(cls, config: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if info.context != ALREADY_CHECKED and (name := info.data.get("name")):
+            PLUGINS.find(name).model_validate(config)
+        return config
+
+    def build(self) -> LaunchPlugin:
+        return cast(LaunchPlugin, PLUGINS.find(self.name).model_validate(self.config))

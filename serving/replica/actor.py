@@ -1,0 +1,135 @@
+"""Supervises one engine process, once: a restart is a new actor.
+
+Every method can be called again with no harm, since a new Fleet repeats what the last one may
+have done. Only built-in types cross, since an actor outlives an upgrade of the Fleet.
+"""
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from serving.plugins import Launch
+from serving.replica.adapters import Adapters
+from serving.replica.ports import PortBlock
+from serving.replica.process import EngineProcess
+
+LAST_LINES = 40
+HEALTH_INTERVAL = 2.0
+HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)
+HEALTH_FAILURES = 3  # in a row, as for a Kubernetes probe
+
+
+class Observation(msgspec.Struct):
+    phase: str = "starting"  # then ready; at last failed or stopped
+    url: str | None = None
+    pid: int | None = None
+    message: str = ""  # while it starts, its last line; once it has failed, why
+    adapters: list[str] = []
+    adapter_errors: dict[str, str] = {}
+
+
+class ReplicaActor:
+    def __init__(self) -> None:
+        self._seen = Observation()
+        self._adapters = Adapters()
+        self._ports: PortBlock | None = None
+        self._process: EngineProcess | None = None
+        self._supervisor: asyncio.Task[None] | None = None
+
+    async def claim_ports(self, preferred: int | None = None) -> int:
+        self._ports = self._ports or PortBlock(preferred)
+        return self._ports.base
+
+    async def set_adapters(self, sources: dict[str, str]) -> None:
+        self._adapters.wanted = sources
+
+    async def start(self, launch: dict[str, Any], host: str, entry_ports: int, entry: bool) -> None:
+        if not self._supervisor and self._seen.phase == "starting":
+            spec = msgspec.convert(launch, Launch)
+            self._supervisor = asyncio.create_task(self._supervise(spec, host, entry_ports, entry))
+
+    async def observe(self, known: dict[str, Any] | None) -> dict[str, Any]:
+        """Waits for news. The last line of a loading engine counts as news only now and then."""
+        deadline = time.monotonic() + (5 if self._seen.phase == "starting" else 60)
+        while True:
+            seen: dict[str, Any] = msgspec.to_builtins(self._seen)
+            changed = not known or seen | {"message": ""} != known | {"message": ""}
+            if changed or time.monotonic() > deadline:
+                return seen
+            await asyncio.sleep(0.1)
+
+    async def logs(self) -> list[str]:
+        return list(self._process.lines) if self._process else []
+
+    async def stop(self) -> None:
+        if self._supervisor:
+            self._supervisor.cancel()
+        if self._process:
+            await self._process.stop()
+        self._seen.phase = "stopped"
+
+    async def _supervise(self, launch: Launch, host: str, entry_ports: int, entry: bool) -> None:
+        try:
+            self._ports = self._ports or PortBlock()
+            placeholders = {"host": host, **self._ports.placeholders(entry_ports)}
+            self._process = process = EngineProcess(launch, placeholders)
+        except (OSError, LookupError, ValueError) as error:
+            return self._fail(f"could not be started: {error}")
+        self._seen.pid = process.pid
+        ends = [asyncio.create_task(process.wait())]
+        if entry:
+            url = URL.build(scheme="http", host=host, port=self._ports.base)
+            ends.append(asyncio.create_task(self._serve(process, str(url))))
+        else:
+            self._seen.phase = "ready"
+        try:
+            why = await next(asyncio.as_completed(ends))
+        finally:
+            for end in ends:
+                end.cancel()
+        await process.stop(grace=0)
+        return self._fail("\n".join([why, *list(process.lines)[-LAST_LINES:]]))
+
+    async def _serve(self, process: EngineProcess, url: str) -> str:
+        """Returns only when the engine has gone bad."""
+        connector = aiohttp.TCPConnector(force_close=True)
+        async with aiohttp.ClientSession(url, connector=connector) as engine:
+            while not await _is_healthy(engine):
+                self._seen.message = process.lines[-1] if process.lines else ""
+                await asyncio.sleep(0.1)
+            await self._converge_adapters(engine)
+            self._seen.phase, self._seen.url, self._seen.message = "ready", url, ""
+            loading = asyncio.create_task(self._keep_adapters(engine))
+            try:
+                failures = 0
+                while failures < HEALTH_FAILURES:
+                    await asyncio.sleep(HEALTH_INTERVAL)
+                    failures = 0 if await _is_healthy(engine) else failures + 1
+            finally:
+                loading.cancel()
+        return f"failed {HEALTH_FAILURES} health checks in a row"
+
+    async def _keep_adapters(self, engine: aiohttp.ClientSession) -> None:
+        while True:
+            await asyncio.sleep(0.2)
+            await self._converge_adapters(engine)
+
+    async def _converge_adapters(self, engine: aiohttp.ClientSession) -> None:
+        await self._adapters.converge(engine)
+        self._seen.adapters = sorted(self._adapters.loaded)
+        self._seen.adapter_errors = self._adapters.errors
+
+    def _fail(self, why: str) -> None:
+        self._seen.phase, self._seen.message = "failed", why
+
+
+async def _is_healthy(engine: aiohttp.ClientSession) -> bool:
+    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+        async with engine.get("/health", timeout=HEALTH_TIMEOUT) as reply:
+            return reply.status == 200
+    return False

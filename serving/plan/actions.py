@@ -1,0 +1,178 @@
+"""What a plan can ask for. Each action says how it changes the records; Ray then follows those."""
+
+import uuid
+from dataclasses import dataclass
+
+from serving.plan.records import Cause, Leaving, Placement, Replica, Serving, Unit
+
+LONGEST_BACK_OFF = 60.0
+# A unit that stays up this long has recovered, and its next failure counts as its first.
+RECOVERED_AFTER = 60.0
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    serving: Serving
+
+    def apply(self, now: float) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class UnitAction(Action):
+    unit: Unit
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaAction(UnitAction):
+    index: int
+
+    @property
+    def replica(self) -> Replica:
+        return self.unit.replicas[self.index]
+
+
+@dataclass(frozen=True, slots=True)
+class Create(Action):
+    group: str | None  # None makes a new one
+    group_index: int
+    units: tuple[tuple[str, int, str], ...]  # role, index, revision
+
+    def apply(self, now: float) -> None:
+        group = self.group or _new_id()
+        for role, index, revision in self.units:
+            replicas = [
+                Replica(i) for i, _ in enumerate(self.serving.revisions[revision].bundles[role])
+            ]
+            unit = Unit(_new_id(), group, self.group_index, role, index, revision, now, replicas)
+            self.serving.units[unit.id] = unit
+
+
+@dataclass(frozen=True, slots=True)
+class Wait(UnitAction):
+    lacks: str
+
+    def apply(self, now: float) -> None:
+        self.unit.lacks = self.lacks
+
+
+@dataclass(frozen=True, slots=True)
+class Place(UnitAction):
+    nodes: list[str]
+
+    def apply(self, now: float) -> None:
+        self.unit.placement, self.unit.lacks = Placement(_new_id(), self.nodes, now), ""
+
+
+@dataclass(frozen=True, slots=True)
+class Unplace(UnitAction):
+    """Only for a unit that is running nothing."""
+
+    def apply(self, now: float) -> None:
+        self.unit.placement, self.unit.entry_ports = None, None
+        self.serving.released_at = now
+
+
+@dataclass(frozen=True, slots=True)
+class Start(ReplicaAction):
+    def apply(self, now: float) -> None:
+        self.unit.replicas[self.index] = Replica(self.index, _new_id(), "starting", now)
+
+
+@dataclass(frozen=True, slots=True)
+class Ready(ReplicaAction):
+    def apply(self, now: float) -> None:
+        unit, replica = self.unit, self.replica
+        replica.phase, replica.since, replica.message = "ready", now, ""
+        if unit.ready:
+            unit.has_worked, unit.troubled_since = True, None
+
+
+@dataclass(frozen=True, slots=True)
+class Fail(ReplicaAction):
+    why: str
+
+    def apply(self, now: float) -> None:
+        unit, replica = self.unit, self.replica
+        # Replicas that fall with the first, or while the unit is leaving, are not new failures.
+        if not unit.leaving and all(other.phase != "failed" for other in unit.replicas):
+            if unit.ready and now - max(r.since for r in unit.replicas) > RECOVERED_AFTER:
+                unit.failures = 0
+            unit.not_before = now + min(2 ** min(unit.failures, 16) - 1, LONGEST_BACK_OFF)
+            unit.failures += 1
+            unit.last_failure = f"{self.serving.name_of(unit, replica)} {self.why}"
+            if unit.troubled_since is None:
+                unit.troubled_since = now
+        replica.phase, replica.since, replica.message = "failed", now, self.why
+
+
+@dataclass(frozen=True, slots=True)
+class Reset(ReplicaAction):
+    """Clears one failed replica, to be started again while the rest of its unit runs on."""
+
+    def apply(self, now: float) -> None:
+        self.unit.replicas[self.index] = Replica(self.index)
+
+
+@dataclass(frozen=True, slots=True)
+class Drain(UnitAction):
+    cause: Cause
+
+    def apply(self, now: float) -> None:
+        if not self.unit.leaving:
+            self.unit.leaving = Leaving(self.cause, now)
+        elif self.cause != "restarted":
+            self.unit.leaving.cause = self.cause
+
+
+@dataclass(frozen=True, slots=True)
+class Stop(UnitAction):
+    def apply(self, now: float) -> None:
+        assert self.unit.leaving
+        self.unit.leaving.stopping_since = now
+
+
+@dataclass(frozen=True, slots=True)
+class Release(UnitAction):
+    """A unit that restarts keeps its placement, so nothing else can take its GPUs meanwhile."""
+
+    def apply(self, now: float) -> None:
+        unit = self.unit
+        if unit.live:
+            unit.replicas = [Replica(replica.index) for replica in unit.replicas]
+            unit.leaving = unit.troubled_since = unit.entry_ports = None
+            return
+        del self.serving.units[unit.id]
+        if unit.placement:
+            self.serving.released_at = now
+
+
+@dataclass(frozen=True, slots=True)
+class Block(Action):
+    why: str
+
+    def apply(self, now: float) -> None:
+        self.serving.blocked = self.why
+
+
+@dataclass(frozen=True, slots=True)
+class Halt(Action):
+    why: str
+
+    def apply(self, now: float) -> None:
+        self.serving.halted = self.why
+
+
+@dataclass(frozen=True, slots=True)
+class Promote(Action):
+    def apply(self, now: float) -> None:
+        serving = self.serving
+        if serving.stable != serving.target:
+            serving.previous, serving.stable = serving.stable, serving.target
+        for unit in serving.units.values():
+            if unit.live:  # a role that did not change is the same in both revisions
+                unit.revision = serving.target

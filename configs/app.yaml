@@ -1,0 +1,26 @@
+# One real model. The same file is right with a GPU or without: `device` defaults to `auto`.
+http_options: {host: 127.0.0.1, port: 8000}
+
+# Serve's fast front, HAProxy (Linux only). Serve reads these only when it starts its controller.
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_HAPROXY_MAXCONN: "16384"  # queued requests hold a connection too
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"  # or a reload would cut streams after 2 minutes
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"  # or Ctrl-C would take 30 s
+
+applications:
+  - name: sluice
+    route_prefix: /
+    import_path: serving.app:build
+    args:
+      models:
+        - name: chat
+          model: HuggingFaceTB/SmolLM2-135M-Instruct
+          roles:
+            - name: server
+              engineArgs: {max-model-len: 2048}
+      objectives:
+        - {name: interactive, priority: 10, ttft: 1s}
+        - {name: batch, priority: -10, ttl: none}

@@ -1,0 +1,1 @@
+"""The `sluice` command. Nothing here imports Ray."""

@@ -1,0 +1,62 @@
+"""Calls the admin routes of a running app."""
+
+import json
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from router.api.token import VARIABLE, find_token, token_path
+from serving.config.file import AppFile
+from serving.config.root import DEFAULT_STATE_DIR
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+TIMEOUT = 90
+
+
+class AdminError(Exception):
+    def __init__(self, *problems: str, passing: bool = False) -> None:
+        self.problems = problems
+        self.passing = passing  # the app may only be restarting
+
+
+@dataclass(frozen=True)
+class AdminClient:
+    url: str
+    token_file: Path
+
+    @classmethod
+    def find(cls, file: AppFile | None, url: str | None, app: str | None) -> Self:
+        if file:
+            return cls(url or file.url, token_path(file.config.state_dir, file.name))
+        return cls(url or DEFAULT_URL, token_path(DEFAULT_STATE_DIR, app or "sluice"))
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        try:
+            request = urllib.request.Request(
+                f"{self.url.rstrip('/')}/admin/{path}",
+                data=None if body is None else json.dumps(body).encode(),
+                headers={"authorization": f"Bearer {find_token(self.token_file)}"},
+                method=method,
+            )
+            with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            raise AdminError(*self._explain(error), passing=error.code >= 500) from None
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "reason", error)
+            raise AdminError(f"cannot reach Sluice at {self.url}: {cause}", passing=True) from None
+
+    def _explain(self, error: urllib.error.HTTPError) -> list[str]:
+        if error.code == 401:
+            return [
+                f"the admin token was refused: set {VARIABLE}, or give --config so that it is read "
+                f"from the app's stateDir (tried {self.token_file})"
+            ]
+        text = error.read().decode(errors="replace")
+        try:
+            details = json.loads(text)["error"]
+            return list(details.get("problems") or [details["message"]])
+        except (ValueError, KeyError, TypeError):
+            return [f"{self.url} answered {error.code}: {text[:200]}"]

@@ -1,0 +1,139 @@
+"""The commands."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+import yaml
+from rich.console import Console
+
+from policies.units import parse_duration
+from serving.cli.client import AdminClient, AdminError
+from serving.cli.tables import effect_lines, render_status
+from serving.cli.waiting import follow
+from serving.config.file import ConfigError, read_app
+from serving.config.show import effective
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+File = Annotated[Path, typer.Argument(help="A Ray Serve config file.")]
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option("--config", "-c", help="The app's file, for its address and admin token."),
+]
+Url = Annotated[
+    str | None,
+    typer.Option(envvar="SLUICE_URL", help="The app's address, with its route prefix."),
+]
+AppName = Annotated[str | None, typer.Option("--app", help="The Serve application's name.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Show progress until it has taken effect.")]
+Timeout = Annotated[
+    float,
+    typer.Option(parser=parse_duration, metavar="DURATION", help="How long --wait may take."),
+]
+
+
+@app.callback()
+def main() -> None:
+    """Share a pool of GPUs that serve LLMs."""
+    sys.path.append(str(Path.cwd()))  # `serve run` finds a user's plugins there, so we must too
+
+
+@app.command()
+def check(file: File, name: AppName = None, as_json: AsJson = False) -> None:
+    """Validate a config, and print it with its defaults."""
+    with _exit_on_error():
+        shown = effective(read_app(file, name).config)
+    print(
+        json.dumps(shown, indent=2) if as_json else yaml.safe_dump(shown, sort_keys=False).strip()
+    )
+
+
+@app.command()
+def status(
+    config: ConfigFile = None, url: Url = None, name: AppName = None, as_json: AsJson = False
+) -> None:
+    """Show the queues and replicas of a running app."""
+    with _exit_on_error():
+        reply = _client(config, url, name).call("GET", "status")
+    if as_json:
+        print(json.dumps(reply, indent=2))
+    else:
+        Console().print(*render_status(reply), sep="\n")
+
+
+@app.command()
+def apply(
+    file: File,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only show what would happen.")
+    ] = False,
+    wait: Wait = False,
+    timeout: Timeout = 3600,
+    url: Url = None,
+    name: AppName = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change a running app to match a config, keeping every request."""
+    with _exit_on_error():
+        app_file = read_app(file, name)
+        client = AdminClient.find(app_file, url, name)
+        effects = client.call("PUT", f"config?dryRun={dry_run}", app_file.args)
+        print(
+            json.dumps(effects, indent=2) if as_json else "\n".join(effect_lines(effects, dry_run))
+        )
+        if wait and not dry_run:
+            _show(follow(client, timeout))
+
+
+@app.command()
+def rollback(
+    model: str,
+    wait: Wait = False,
+    timeout: Timeout = 3600,
+    config: ConfigFile = None,
+    url: Url = None,
+    name: AppName = None,
+) -> None:
+    """Take a model back to the last revision that worked before this one."""
+    with _exit_on_error():
+        client = _client(config, url, name)
+        effects = client.call("POST", f"models/{quote(model, safe='')}/rollback")
+        print("\n".join(effect_lines(effects, dry_run=False)))
+        if wait:
+            _show(follow(client, timeout, only=model))
+
+
+@app.command()
+def logs(replica: str, config: ConfigFile = None, url: Url = None, name: AppName = None) -> None:
+    """Print the end of an engine's output."""
+    with _exit_on_error():
+        reply = _client(config, url, name).call("GET", f"replicas/{quote(replica, safe='')}/logs")
+    if reply["lastFailure"]:
+        print(f"--- last failure: {reply['lastFailure']}\n--- since then:")
+    print("\n".join(reply["lines"]))
+
+
+def _client(config: Path | None, url: str | None, name: str | None) -> AdminClient:
+    return AdminClient.find(read_app(config, name) if config else None, url, name)
+
+
+def _show(lines: Iterator[str]) -> None:
+    for line in lines:
+        print(line, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _exit_on_error() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, AdminError) as error:
+        for problem in error.problems:
+            print(f"error: {problem}", file=sys.stderr)
+        raise typer.Exit(1) from None

@@ -1,0 +1,67 @@
+"""Status and the effects of a change, for a terminal. Names are users' text, never markup."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+Json = dict[str, Any]
+
+
+def render_status(status: Json) -> Iterator[RenderableType]:
+    fleet = "; the fleet is not answering" if status.get("fleet") == "unreachable" else ""
+    yield Text(f"Data path: {status['dataPath']}{fleet}")
+    for name, model in status["models"].items():
+        yield Text(f"\n{name}: {model['queued']} queued, {model['inFlight']} in flight", "bold")
+        if rollout := model.get("rollout"):
+            yield Text(progress(model) + (f": {rollout['message']}" if rollout["message"] else ""))
+        yield _table(
+            ("Priority", "Queued", "In flight", "Busiest tenants (queued + in flight)"),
+            [(b["priority"], b["queued"], b["inFlight"], _tenants(b)) for b in model["bands"]],
+        )
+        yield _table(
+            ("Replica", "State", "Revision", "GPUs", "In flight", "Note"),
+            [_replica_row(replica) for replica in model["replicas"]],
+        )
+
+
+def progress(model: Json) -> str:
+    groups, rollout = model["groups"], model["rollout"]
+    ready = f"{groups['ready']} of {groups['wanted']} groups ready"
+    return f"{ready}; rollout of {rollout['revision']} {rollout['state']}"
+
+
+def note(replica: Json) -> str:
+    errors = [f"adapter {name}: {why}" for name, why in replica.get("adapterErrors", {}).items()]
+    failure = replica.get("lastFailure") if replica["state"] != "ready" else None
+    return str(next(filter(None, (*errors, replica.get("message"), failure)), "")).split("\n")[0]
+
+
+def effect_lines(effects: Json, dry_run: bool) -> Iterator[str]:
+    yield from effects["changes"] or ["No setting differs."]
+    verb = "Would restart" if dry_run else "Restarting"
+    yield f"{verb}: {', '.join(effects['restarts']) or 'no engine'}"
+    for lack in effects["unplaceable"]:
+        yield f"Cannot be placed now: {lack}"
+
+
+def _tenants(band: Json) -> str:
+    busiest = list(band["tenants"].items())[:5]
+    return ", ".join(f"{name} {load['queued']}+{load['inFlight']}" for name, load in busiest)
+
+
+def _replica_row(replica: Json) -> tuple[object, ...]:
+    gpus = f"{replica['gpus']:g}" if "gpus" in replica else ""
+    revision, in_flight = replica.get("revision", ""), replica.get("inFlight", "")
+    return replica["name"], replica["state"], revision, gpus, in_flight, note(replica)
+
+
+def _table(headers: tuple[str, ...], rows: list[tuple[object, ...]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, no_wrap=header is not headers[-1], overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    return table

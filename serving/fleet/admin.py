@@ -1,0 +1,114 @@
+"""The admin operations. This is the one validator and writer of the live config."""
+
+import copy
+import hashlib
+import json
+from typing import Any
+
+from pydantic import ValidationError
+from ray.exceptions import RayError
+
+from policies.settings import describe, suggest
+from router.config import Objective
+from router.table import AdminReply
+from serving.config.file import ConfigError, parse_args
+from serving.fleet import status
+from serving.fleet.preview import preview
+from serving.fleet.reconciler import Reconciler
+
+_ROLLED_BACK = ("model", "roles", "plugins", "gangPolicy")
+
+
+class Admin:
+    """No operation awaits between reading the config and replacing it, so none can be lost."""
+
+    def __init__(self, reconciler: Reconciler) -> None:
+        self._fleet = reconciler
+
+    async def status(self) -> AdminReply:
+        servings, nodes = self._fleet.state.servings, self._fleet.nodes
+        models = {name: status.describe(serving, nodes) for name, serving in servings.items()}
+        return AdminReply(200, {"models": models})
+
+    async def get_config(self) -> AdminReply:
+        return AdminReply(200, self._fleet.state.args, self._etag())
+
+    async def put_config(self, args: Any, if_match: str | None, dry_run: bool) -> AdminReply:
+        if if_match is not None and if_match.strip() not in ("*", self._etag(), self._etag()[1:-1]):
+            return _error(412, "config_changed", "The config has changed since it was read.")
+        return await self._replace(args, dry_run)
+
+    async def put_objective(self, name: str, fields: Any) -> AdminReply:
+        if not isinstance(fields, dict) or fields.get("name", name) != name:
+            return _invalid('the body should be an object such as {"priority": 10}, for this name')
+        try:
+            Objective.model_validate(objective := {"name": name, **fields})
+        except ValidationError as error:
+            return _invalid(*describe(error))
+        objectives = self._objectives() | {name: objective}
+        return await self._replace({**self._fleet.state.args, "objectives": [*objectives.values()]})
+
+    async def delete_objective(self, name: str) -> AdminReply:
+        objectives = self._objectives()
+        if objectives.pop(name, None) is None:
+            return _error(404, "objective_not_found", f"There is no objective {name!r}.")
+        return await self._replace({**self._fleet.state.args, "objectives": [*objectives.values()]})
+
+    async def rollback(self, name: str) -> AdminReply:
+        serving = self._fleet.state.servings.get(name)
+        if not serving or serving.removed:
+            hint = suggest(name, self._fleet.state.servings)
+            return _error(404, "model_not_found", f"Sluice launches no model {name!r}; {hint}")
+        worked = serving.previous if serving.stable == serving.target else serving.stable
+        if not worked:
+            return _error(409, "no_revision", f"No earlier revision of {name!r} has worked.")
+        args, old = copy.deepcopy(self._fleet.state.args), serving.revisions[worked].written
+        model = next(model for model in args["models"] if str(model["name"]) == name)
+        for key in _ROLLED_BACK:
+            model.pop(key, None)
+        model.update({key: copy.deepcopy(old[key]) for key in _ROLLED_BACK if key in old})
+        return await self._replace(args)
+
+    async def logs(self, name: str) -> AdminReply:
+        state = self._fleet.state
+        named = {s.name_of(unit, replica): (unit, replica) for s, unit, replica in state.replicas()}
+        if name not in named:
+            return _error(404, "replica_not_found", f"No replica {name!r}; {suggest(name, named)}")
+        unit, replica = named[name]  # during a surge, the newer of the two
+        try:
+            actor = self._fleet.holdings.actor(replica)
+            lines = await actor.logs.remote() if actor else []
+        except RayError:
+            lines = []
+        return AdminReply(200, {"lines": lines, "lastFailure": unit.last_failure or None})
+
+    async def _replace(self, args: Any, dry_run: bool = False) -> AdminReply:
+        fleet = self._fleet
+        try:
+            config = parse_args(args)
+        except ConfigError as error:
+            return _invalid(*error.problems)
+        if config.state_dir != fleet.config.state_dir:
+            return _invalid("stateDir: cannot be changed live; use `serve deploy`")
+        effects = preview(fleet.state, fleet.config, config, fleet.nodes)
+        if dry_run:
+            return AdminReply(200, effects, self._etag())
+        await fleet.configure(args, config)
+        return AdminReply(200, effects, self._etag(), fleet.publisher.table)
+
+    def _objectives(self) -> dict[str, Any]:
+        return {str(item["name"]): item for item in self._fleet.state.args.get("objectives") or ()}
+
+    def _etag(self) -> str:
+        text = json.dumps(self._fleet.state.args, sort_keys=True)
+        return f'"{hashlib.sha256(text.encode()).hexdigest()[:16]}"'
+
+
+def _invalid(*problems: str) -> AdminReply:
+    message = "Nothing was changed. " + "; ".join(problems)
+    return _error(422, "invalid_config", message, problems=list(problems))
+
+
+def _error(status: int, code: str, message: str, **more: Any) -> AdminReply:
+    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
+    return AdminReply(status, {"error": error | more})

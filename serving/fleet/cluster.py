@@ -1,0 +1,36 @@
+"""What Ray says about its nodes and our placements. These calls block."""
+
+from collections.abc import Mapping
+
+import ray
+from ray._private import state as ray_state
+from ray.util.placement_group import PlacementGroup, placement_group_table
+
+from serving.plan.records import Node
+
+NODE_ID_LABEL = "ray.io/node-id"
+
+
+def read_nodes() -> dict[str, Node]:
+    # Ray has no public view of free resources by node, or of draining. Serve reads the same two.
+    free = ray_state.available_resources_per_node()
+    draining = ray_state.state.get_draining_nodes()
+    alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    return {
+        node_id: Node(
+            id=node_id,
+            address=node["NodeManagerAddress"],
+            cpus=node["Resources"].get("CPU", 0),
+            gpus=node["Resources"].get("GPU", 0),
+            free_cpus=free.get(node_id, {}).get("CPU", 0),
+            free_gpus=free.get(node_id, {}).get("GPU", 0),
+            labels=node["Labels"],
+            draining=node_id in draining,
+        )
+        for node_id, node in alive.items()
+    }
+
+
+def granted(placements: Mapping[str, PlacementGroup]) -> set[str]:
+    tables = {key: placement_group_table(group) for key, group in placements.items()}
+    return {key for key, table in tables.items() if table.get("state") == "CREATED"}

@@ -1,0 +1,28 @@
+"""The fleet as a Serve deployment. Only the Router calls it."""
+
+from typing import Any
+
+from ray import serve
+
+from router.log import log_to_console
+from router.table import AdminReply, Report, Table
+from serving.fleet.admin import Admin
+from serving.fleet.reconciler import Reconciler
+
+
+class FleetDeployment:
+    async def __init__(self, deploy: str, args: dict[str, Any]) -> None:  # type: ignore[misc]
+        log_to_console()
+        self._reconciler = Reconciler(serve.get_replica_context().app_name)
+        self._admin = Admin(self._reconciler)
+        await self._reconciler.start(deploy, args)
+
+    async def sync(self, report: Report) -> Table | None:
+        return await self._reconciler.publisher.sync(report)
+
+    async def admin(self, operation: str, *arguments: Any) -> AdminReply:
+        reply: AdminReply = await getattr(self._admin, operation)(*arguments)
+        return reply
+
+    async def __del__(self) -> None:
+        self._reconciler.close()

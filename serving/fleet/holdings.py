@@ -1,0 +1,89 @@
+"""Has the keeper hold just what the records say: a placement group a unit, an actor a replica."""
+
+import asyncio
+from typing import Any, cast
+
+import msgspec
+import ray
+from ray.actor import ActorHandle
+from ray.exceptions import RayActorError
+from ray.util.placement_group import PlacementGroup
+
+from serving.fleet import keeper
+from serving.fleet.cluster import NODE_ID_LABEL
+from serving.fleet.state import FleetState
+from serving.plan.records import Replica, Serving, Unit
+
+
+class Superseded(Exception):
+    """A newer Fleet has claimed the keeper."""
+
+
+class Holdings:
+    def __init__(self, app: str) -> None:
+        self.refused: dict[str, str] = {}  # why the last commit did not create these
+        self._app = app
+        self._held: keeper.Held = {}
+        self._saved = b""
+        self._runtime_env = dict(ray.get_runtime_context().runtime_env)
+
+    async def claim(self) -> FleetState | None:
+        """What the last Fleet left, if the keeper has seen one."""
+        while True:
+            try:
+                self._keeper = await asyncio.to_thread(keeper.find_or_start, self._app)
+                self._epoch, self._saved, self._held = await self._keeper.claim.remote()
+                return msgspec.json.decode(self._saved, type=FleetState) if self._saved else None
+            except RayActorError:
+                await asyncio.sleep(0.5)  # it was on its way out
+
+    async def commit(self, state: FleetState) -> None:
+        """Raises `RayActorError` if the keeper has died, and every engine with it."""
+        wanted, create = set(), {}
+        for serving, unit in state.units():
+            if unit.placement:
+                wanted.add(key := unit.placement.id)
+                if key not in self._held:
+                    create[key] = _placement_spec(serving, unit, unit.placement.nodes)
+                for replica in unit.replicas:
+                    if replica.id and replica.launch:
+                        wanted.add(replica.id)
+                        if replica.id not in self._held and replica.phase == "starting":
+                            create[replica.id] = self._actor_spec(serving, unit, replica, key)
+        release = [key for key in self._held if key not in wanted]
+        encoded = msgspec.json.encode(state)
+        changed = encoded if encoded != self._saved else None
+        if not (result := await self._keeper.commit.remote(self._epoch, changed, create, release)):
+            raise Superseded
+        created, self.refused = result
+        self._saved = encoded
+        self._held = {key: held for key, held in self._held.items() if key in wanted} | created
+
+    def actor(self, replica: Replica) -> ActorHandle[Any] | None:
+        return cast(ActorHandle[Any] | None, self._held.get(replica.id or ""))
+
+    def placements(self, keys: list[str]) -> dict[str, PlacementGroup]:
+        return {key: cast(PlacementGroup, self._held[key]) for key in keys if key in self._held}
+
+    def _actor_spec(
+        self, serving: Serving, unit: Unit, replica: Replica, placement: str
+    ) -> dict[str, Any]:
+        bundle = serving.bundles(unit)[replica.index]
+        # In full: the actor would otherwise inherit the keeper's, which is the first deploy's.
+        ours, own = self._runtime_env, serving.revisions[unit.revision].roles[unit.role].runtime_env
+        env_vars = ours.get("env_vars", {}) | (own.get("env_vars") or {})
+        return {
+            "placement": placement,
+            "bundle": replica.index,
+            "num_cpus": bundle.cpus,
+            "num_gpus": bundle.gpus,
+            "runtime_env": {**ours, **own, "env_vars": env_vars},
+        }
+
+
+def _placement_spec(serving: Serving, unit: Unit, nodes: list[str]) -> dict[str, Any]:
+    amounts = ({"CPU": bundle.cpus, "GPU": bundle.gpus} for bundle in serving.bundles(unit))
+    return {
+        "bundles": [{name: n for name, n in bundle.items() if n} for bundle in amounts],
+        "bundle_label_selector": [{NODE_ID_LABEL: node} for node in nodes],
+    }

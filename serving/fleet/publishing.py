@@ -1,0 +1,87 @@
+"""The table that routers follow, and what they report back."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+
+from router.config import RouterConfig
+from router.flow.messages import Endpoint, Stage
+from router.table import Backend, Report, Table
+from serving.config.root import Config
+from serving.fleet.state import FleetState
+from serving.plan.records import Serving, Unit
+
+SYNC_WAIT = 0.5
+REPORT_LIFETIME = 5.0
+
+_STAGES: dict[str, Stage] = {"prefill": "prefill", "decode": "decode"}
+
+
+class Publisher:
+    def __init__(self) -> None:
+        self.table = Table(0, RouterConfig({}, {}, {}, 0), ())
+        self._published = asyncio.Event()
+        self._reports: dict[str, tuple[float, Report]] = {}
+
+    def publish(self, config: Config, state: FleetState) -> None:
+        routing = config.routing()
+        backends = (*_external(config), *filter(None, (_launched(*pair) for pair in state.units())))
+        if (routing, backends) != (self.table.config, self.table.backends):
+            # From the clock, so that a new Fleet's tables come after the last one's.
+            self.table = Table(max(time.time_ns(), self.table.version + 1), routing, backends)
+            self._published.set()
+            self._published = asyncio.Event()
+
+    async def sync(self, report: Report) -> Table | None:
+        self._reports[report.router] = time.monotonic(), report
+        if report.version >= self.table.version:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._published.wait(), SYNC_WAIT)
+        return self.table if report.version < self.table.version else None
+
+    def busy(self) -> set[str]:
+        """An endpoint is idle only once every router has seen it withdrawn, and says so."""
+        reports = self._recent()
+        heard = bool(reports) and all(report.version >= self.table.version for report in reports)
+        offered = {b.endpoint.id for b in self.table.backends if not (heard and b.draining)}
+        return offered.union(*(report.busy for report in reports))
+
+    def condemned(self) -> dict[str, str]:
+        return {key: why for report in self._recent() for key, why in report.condemned.items()}
+
+    def _recent(self) -> list[Report]:
+        oldest = time.monotonic() - REPORT_LIFETIME
+        self._reports = {key: item for key, item in self._reports.items() if item[0] > oldest}
+        return [report for _, report in self._reports.values()]
+
+
+def _external(config: Config) -> Iterator[Backend]:
+    for model in config.models:
+        for index, url in enumerate(dict.fromkeys(model.endpoints or ())):
+            endpoint = Endpoint(f"{model.name} {url}", f"{model.name}-{index}")
+            yield Backend(
+                endpoint, model.name, url, model.served_name, model.api_key, external=True
+            )
+
+
+def _launched(serving: Serving, unit: Unit) -> Backend | None:
+    entry = unit.replicas[0]
+    stopping = unit.leaving and unit.leaving.stopping_since
+    if entry.phase != "ready" or stopping or not (entry.id and entry.url and entry.launch):
+        return None
+    revision = serving.revisions[unit.revision]
+    limit = entry.launch.engine_args.get("max-num-seqs")
+    ranks = entry.launch.engine_args.get("data-parallel-size", 1)  # the limit is for each rank
+    endpoint = Endpoint(
+        id=entry.id,
+        name=serving.name_of(unit, entry),
+        stage=_STAGES.get(unit.role, "whole"),
+        group=unit.group,
+        adapters=frozenset(entry.adapters),
+        max_sequences=int(str(limit)) * ranks if str(limit).isdecimal() else None,
+    )
+    named_by_us = revision.roles[unit.role].kind != "command"
+    served_name = serving.name if named_by_us else revision.spec.served_name
+    draining = serving.removed or not unit.ready
+    return Backend(endpoint, serving.name, entry.url, served_name, draining=draining)

@@ -1,0 +1,158 @@
+"""Observes, plans, and carries the plan out. It decides nothing itself."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ray.exceptions import RayActorError
+
+from serving.config.file import parse_args
+from serving.config.root import Config
+from serving.fleet import cluster
+from serving.fleet.following import Followers
+from serving.fleet.holdings import Holdings, Superseded
+from serving.fleet.launching import PluginPass
+from serving.fleet.narration import Narrator
+from serving.fleet.publishing import Publisher
+from serving.fleet.state import FleetState
+from serving.plan.actions import Action, Fail, Ready, Start
+from serving.plan.planner import plan
+from serving.plan.records import Node, Replica, Serving, Unit
+from serving.plugins.chain import PluginError
+from serving.replica.actor import Observation
+
+logger = logging.getLogger("sluice")
+
+PASS_INTERVAL = 0.5
+GRANT_INTERVAL = 0.05
+
+
+class Reconciler:
+    state: FleetState
+    config: Config
+
+    def __init__(self, app: str) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.publisher = Publisher()
+        self.holdings = Holdings(app)
+        self._wake = asyncio.Event()
+        self._followers = Followers(self.holdings, self._wake.set)
+        self._narrator = Narrator()
+        self._committing = asyncio.Lock()
+
+    async def start(self, deploy: str, args: dict[str, Any]) -> None:
+        """A new deploy begins from its own args; a restart carries on from the live ones."""
+        self.state = await self.holdings.claim() or FleetState(deploy, args)
+        self.nodes = await asyncio.to_thread(cluster.read_nodes)
+        live = self.state.args if self.state.deploy == deploy else args
+        self.state.deploy = deploy
+        await self.configure(live, parse_args(live))
+        self._loop = asyncio.create_task(self._run())
+
+    def close(self) -> None:
+        self._loop.cancel()
+        self._followers.close()
+
+    async def configure(self, args: dict[str, Any], config: Config) -> None:
+        self.config = config
+        self.state.configure(args, config, time.time())
+        await self._commit()
+        self._wake.set()
+
+    async def _run(self) -> None:
+        while True:
+            self._wake.clear()
+            try:
+                pause = await self._pass()
+            except Superseded:
+                return self._followers.close()
+            except Exception:
+                logger.exception("A pass of the fleet failed, and will be tried again")
+                pause = PASS_INTERVAL
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), pause)
+
+    async def _pass(self) -> float:
+        """Returns how long to wait for news before the next."""
+        self.nodes = await asyncio.to_thread(cluster.read_nodes)
+        awaiting_grants = await self._note_grants()
+        plugins, now = PluginPass(self.nodes), time.time()
+        for action in self._news():
+            self._apply(action, plugins, now)
+        actions = plan(self.state.servings.values(), self.nodes, self.publisher.busy(), now)
+        for action in actions:
+            self._apply(action, plugins, now)
+        self.state.forget_removed()
+        self._narrator.tell_progress(self.state, now)
+        await self._commit()
+        return GRANT_INTERVAL if actions or awaiting_grants else PASS_INTERVAL
+
+    async def _note_grants(self) -> bool:
+        placements = (unit.placement for _, unit in self.state.units())
+        pending = [placement for placement in placements if placement and not placement.granted]
+        if pending:
+            asked = self.holdings.placements([placement.id for placement in pending])
+            granted = await asyncio.to_thread(cluster.granted, asked)
+            for placement in pending:
+                placement.granted = placement.id in granted
+        return bool(pending)
+
+    def _news(self) -> Iterator[Action]:
+        condemned = self.publisher.condemned()
+        for serving, unit, replica in self.state.replicas():
+            if replica.id and replica.phase in ("starting", "ready"):
+                if replica.id in condemned:
+                    why = f"was given up by the router: {condemned[replica.id]}"
+                    yield Fail(serving, unit, replica.index, why)
+                elif seen := self._followers.news.pop(replica.id, None):
+                    yield from self._take_in(serving, unit, replica, seen)
+
+    def _take_in(
+        self, serving: Serving, unit: Unit, replica: Replica, seen: Observation
+    ) -> Iterator[Action]:
+        replica.url, replica.pid, replica.message = seen.url, seen.pid, seen.message
+        replica.adapters, replica.adapter_errors = seen.adapters, seen.adapter_errors
+        stopping = unit.leaving and unit.leaving.stopping_since
+        if stopping and seen.phase in ("stopped", "failed"):
+            replica.phase = "stopped"
+        elif seen.phase in ("stopped", "failed"):
+            yield Fail(serving, unit, replica.index, seen.message or "was stopped")
+        elif seen.phase == "ready" and replica.phase == "starting" and self._is_staying(unit):
+            yield Ready(serving, unit, replica.index)
+
+    def _is_staying(self, unit: Unit) -> bool:
+        nodes = unit.placement.nodes if unit.placement else ()
+        return not unit.leaving and all(node in self.nodes for node in nodes)
+
+    def _apply(self, action: Action, plugins: PluginPass, now: float) -> None:
+        try:
+            if isinstance(action, Ready):
+                plugins.announce(action.serving, action.unit, action.replica)
+            self._narrator.tell(action, now)
+            action.apply(now)
+            if isinstance(action, Start):
+                action.replica.launch = plugins.create(action.serving, action.unit, action.replica)
+        except PluginError as error:
+            assert isinstance(action, Start | Ready)
+            failure = Fail(action.serving, action.unit, action.index, f"could not start: {error}")
+            self._apply(failure, plugins, now)
+
+    async def _commit(self) -> None:
+        async with self._committing:
+            try:
+                await self.holdings.commit(self.state)
+            except RayActorError:
+                await self._start_over()
+            self._followers.update(self.state, self.nodes)
+            self.publisher.publish(self.config, self.state)
+
+    async def _start_over(self) -> None:
+        if await self.holdings.claim() is None:
+            logger.error("The keeper died, and the engines with it. Starting them again.")
+            for serving in self.state.servings.values():
+                serving.units.clear()
+                serving.released_at = time.time()
+        await self.holdings.commit(self.state)

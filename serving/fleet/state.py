@@ -1,0 +1,43 @@
+"""The live config and every model's records: all that a new Fleet needs to carry on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from serving.config.root import Config
+from serving.plan.records import Replica, Serving, Unit
+from serving.plan.revision import Revision
+
+
+@dataclass
+class FleetState:
+    deploy: str  # which deploy `args` began from
+    args: dict[str, Any]
+    servings: dict[str, Serving] = field(default_factory=dict)
+
+    def configure(self, args: dict[str, Any], config: Config, now: float) -> None:
+        self.args = args
+        launched = {model.name: model for model in config.models if not model.endpoints}
+        device = config.resolve_device()
+        for name, model in launched.items():
+            serving = self.servings.get(name)
+            previous = serving.revisions[serving.target] if serving else None
+            revision = Revision.of(model, device, previous)
+            if not serving:
+                serving = self.servings[name] = Serving(name, {}, revision.hash, changed_at=now)
+            serving.retarget(revision, now)
+        for name in self.servings.keys() - launched.keys():
+            self.servings[name].removed = True
+
+    def forget_removed(self) -> None:
+        self.servings = {n: s for n, s in self.servings.items() if s.units or not s.removed}
+
+    def units(self) -> Iterator[tuple[Serving, Unit]]:
+        for serving in self.servings.values():
+            for unit in serving.units.values():
+                yield serving, unit
+
+    def replicas(self) -> Iterator[tuple[Serving, Unit, Replica]]:
+        for serving, unit in self.units():
+            for replica in unit.replicas:
+                yield serving, unit, replica

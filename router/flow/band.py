@@ -1,5 +1,6 @@
 """One priority's queues, one for each tenant, and the fairness policy's view of them."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -24,7 +25,8 @@ class Flow:
         self.weight = weight
         self.running = 0
         self.queue: Heap[Ticket] = Heap()
-        self.bounded: dict[Ticket, None] = {}  # oldest first
+        # Oldest first. A plain dict would scan past its deleted entries to find the newest.
+        self.bounded: OrderedDict[Ticket, None] = OrderedDict()
         self.size = dict.fromkeys(MEASURES, 0)
 
     @property
@@ -68,16 +70,10 @@ class Band:
             return self
         band = Band(self.priority, rules, weights)
         for ticket in tickets:
+            band.enqueue(ticket)
             if ticket.attempts:
-                band.enqueue(ticket)
                 band.start(ticket)
-            elif self.holds(ticket):
-                band.enqueue(ticket)
         return band
-
-    def holds(self, ticket: Ticket) -> bool:
-        flow = self.backlogged.get(ticket.request.tenant)
-        return flow is not None and ticket in flow.queue
 
     def next(self) -> Ticket:
         chosen = self.rules.fairness.select_queue(self._state, self.backlogged)
@@ -89,19 +85,26 @@ class Band:
             flow = Flow(request.tenant, self._weights.get(request.tenant, 1.0))
         self.flows[flow.tenant] = self.backlogged[flow.tenant] = flow
         flow.queue.put(ticket, (self.rules.ordering.sort_key(request), request.id))
-        if ticket.bounded:
-            flow.bounded[ticket] = None
-            self._resize(flow, ticket, +1)
+        self.count(ticket)
         self.rules.fairness.on_enqueued(self._state, flow, request)
 
-    def remove(self, ticket: Ticket) -> None:
+    def park(self, ticket: Ticket) -> None:
+        """Out of the queue, but it still takes up room, so it still counts against the bounds."""
         flow = self.flows[ticket.request.tenant]
         self._dequeue(flow, ticket)
         self._drop_if_idle(flow)
 
+    def remove(self, ticket: Ticket) -> None:
+        if flow := self.flows.get(ticket.request.tenant):
+            self.uncount(ticket)
+            if ticket in flow.queue:
+                self._dequeue(flow, ticket)
+            self._drop_if_idle(flow)
+
     def start(self, ticket: Ticket) -> None:
         flow = self.flows[ticket.request.tenant]
         flow.running += 1
+        self.uncount(ticket)
         self._dequeue(flow, ticket)
         ticket.bounded = False
         self.rules.fairness.on_dispatched(self._state, flow, ticket.request)
@@ -116,6 +119,18 @@ class Band:
         self.rules.fairness.on_finished(self._state, flow, ticket.request)
         self._drop_if_idle(flow)
 
+    def count(self, ticket: Ticket) -> None:
+        flow = self.flows[ticket.request.tenant]
+        if ticket.bounded and ticket not in flow.bounded:
+            flow.bounded[ticket] = None
+            self._resize(flow, ticket, +1)
+
+    def uncount(self, ticket: Ticket) -> None:
+        flow = self.flows[ticket.request.tenant]
+        if ticket in flow.bounded:
+            del flow.bounded[ticket]
+            self._resize(flow, ticket, -1)
+
     def newest_of_longest(self, measure: Measure) -> Ticket:
         """Between equally long queues, the later arrival."""
         while self._unranked:
@@ -129,9 +144,6 @@ class Band:
 
     def _dequeue(self, flow: Flow, ticket: Ticket) -> None:
         flow.queue.discard(ticket)
-        if ticket.bounded:
-            del flow.bounded[ticket]
-            self._resize(flow, ticket, -1)
         if not flow.queue:
             del self.backlogged[flow.tenant]
         self.rules.fairness.on_dequeued(self._state, flow, ticket.request)
@@ -143,7 +155,7 @@ class Band:
         self._unranked.add(flow)
 
     def _drop_if_idle(self, flow: Flow) -> None:
-        if not flow.queue and not flow.running:
+        if not (flow.queue or flow.running or flow.bounded):
             del self.flows[flow.tenant]
             self._unranked.discard(flow)
             for longest in self._longest.values():

@@ -45,6 +45,11 @@ class Model:
     parked: dict[Ticket, None] = field(default_factory=dict)
     removed: bool = False
 
+    def unpark(self) -> None:
+        for ticket in self.parked:
+            self.queues.enqueue(ticket)
+        self.parked.clear()
+
 
 class FlowCore:
     def __init__(self) -> None:
@@ -69,26 +74,22 @@ class FlowCore:
         """Requests keep their place, unless their model is gone. Then only the running go on."""
         for name, settings in pools.items():
             if model := self.models.get(name):
+                model.unpark()
                 model.queues.configure(settings, weights, model.tickets.values())
                 model.pool.configure(settings.flow_control)
                 model.removed = False
             else:
                 self.models[name] = Model(Queues(settings, weights), Pool(settings.flow_control))
         for name in self.models.keys() - pools.keys():
-            model = self.models[name]
-            model.removed = True
-            model.pool.set_ready(())
-            for ticket in [ticket for ticket in model.tickets.values() if not ticket.attempts]:
-                self._reject(ticket, Outcome.NO_ENDPOINTS)
-            if not model.tickets:
-                del self.models[name]
+            self._remove_model(name)
         return self._settle(now, *self.models.values())
 
     def replicas_changed(self, name: str, ready: Iterable[Endpoint], now: float) -> list[Command]:
-        model = self.models[name]
+        model = self.models.get(name)
+        if not model or model.removed:
+            return []
         model.pool.set_ready(ready)
-        while model.parked:
-            model.queues.enqueue(model.parked.popitem()[0])
+        model.unpark()
         return self._settle(now, model)
 
     def replica_lost(self, name: str, endpoint: str, now: float) -> list[Command]:
@@ -121,7 +122,7 @@ class FlowCore:
         self._enqueue(ticket)
         # The bounds are for what must wait, so first see whether it can go at once.
         self._advance(now, model)
-        if ticket.bounded and model.queues.holds(ticket) and self._enforce_bounds(model, ticket):
+        if ticket.bounded and arrival.id in model.tickets and self._enforce_bounds(model, ticket):
             self._advance(now, model)
         return self._take_commands()
 
@@ -133,13 +134,13 @@ class FlowCore:
         if not ticket or not ticket.attempts:
             return []
         model, answer = self.models[ticket.model], ticket.attempts[0]
+        first, blocked = not answer.answering, model.queues.next()
         model.queues.bands[ticket.request.priority].charge(
             ticket, input_tokens - answer.input_tokens, output_tokens - answer.output_tokens
         )
-        first = not answer.answering
         model.pool.advance(answer, input_tokens, output_tokens, now)
-        if not first:
-            return []  # a later token frees nothing
+        if not first and model.queues.next() is blocked:
+            return []  # a later token frees nothing, though its cost can change whose turn it is
         self._release(ticket, now, keep=1)
         return self._settle(now, model)
 
@@ -173,10 +174,23 @@ class FlowCore:
         """The request is over, waiting or running: answered, failed or cancelled."""
         if not (ticket := self._tickets.get(request)):
             return []
+        model = self.models[ticket.model]
         if ticket.attempts:
             self._stop(ticket, now)
         self._forget(ticket)
-        return self._settle(now, self.models[ticket.model])
+        return self._settle(now, model)
+
+    def _remove_model(self, name: str) -> None:
+        model = self.models[name]
+        for ticket in [ticket for ticket in model.tickets.values() if not ticket.attempts]:
+            self._reject(ticket, Outcome.NO_ENDPOINTS)
+        model.removed = True
+        model.pool.set_ready(())
+        self._drop_if_drained(name)
+
+    def _drop_if_drained(self, name: str) -> None:
+        if self.models[name].removed and not self.models[name].tickets:
+            del self.models[name]
 
     def _settle(self, now: float, *models: Model) -> list[Command]:
         self._advance(now, *models)
@@ -190,8 +204,8 @@ class FlowCore:
         unblocked = {id(model): model for model in models}
         while self.next_timer <= now:
             ticket = self._expiries.first()
-            self._refuse(ticket, Outcome.TTL_EXPIRED)
             unblocked[id(self.models[ticket.model])] = self.models[ticket.model]
+            self._refuse(ticket, Outcome.TTL_EXPIRED)
         for model in unblocked.values():
             while model.pool.ready and self._dispatch_next(model, now):
                 pass
@@ -202,8 +216,8 @@ class FlowCore:
             return False
         able = model.pool.able(ticket)
         if not able and ticket.adapter:
-            model.queues.remove(ticket)
-            ticket.bounded, model.parked[ticket] = False, None
+            model.queues.park(ticket)
+            model.parked[ticket] = None
             return True
         if not able or not (replicas := model.pool.place(ticket, able, now)):
             return False
@@ -251,11 +265,11 @@ class FlowCore:
 
     def _forget(self, ticket: Ticket) -> None:
         model = self.models[ticket.model]
-        if model.queues.holds(ticket):
-            model.queues.remove(ticket)
+        model.queues.remove(ticket)
         model.parked.pop(ticket, None)
         self._expiries.discard(ticket)
         del self._tickets[ticket.request.id], model.tickets[ticket.request.id]
+        self._drop_if_drained(ticket.model)
 
 
 def _issue(arrival: Arrival, band_ttl: float, now: float) -> Ticket:

@@ -35,16 +35,15 @@ class Queues:
             self.bands[priority] = Band(priority, self._control.rules_for(priority), self._weights)
         return self.bands[priority]
 
-    def holds(self, ticket: Ticket) -> bool:
-        band = self.bands.get(ticket.request.priority)
-        return band is not None and band.holds(ticket)
-
     def next(self) -> Ticket | None:
         """Bands are strict: while the highest has anything queued, the others wait."""
         return self.bands[self._backlogged.first()].next() if self._backlogged else None
 
     def enqueue(self, ticket: Ticket) -> None:
         self._change(Band.enqueue, ticket)
+
+    def park(self, ticket: Ticket) -> None:
+        self._change(Band.park, ticket)
 
     def remove(self, ticket: Ticket) -> None:
         self._change(Band.remove, ticket)
@@ -61,33 +60,19 @@ class Queues:
         return any(size[by] > getattr(band.rules.flow_bound, by) for by in MEASURES)
 
     def make_room(self, newcomer: Ticket) -> list[Ticket]:
-        """Removes what the bounds require, now that `newcomer` is queued, and returns it."""
+        """Who must be removed now that `newcomer` is queued: others, or else itself alone."""
         band = self.bands[newcomer.request.priority]
         shared = Bound(self._control.max_requests, self._control.max_bytes)
-        removed: list[Ticket] = []
+        victims: list[Ticket] = []
         for bands, bound in (([band], band.rules.bound), (list(self.bands.values()), shared)):
             for measure in MEASURES:
-                removed += self._shed(bands, measure, getattr(bound, measure), newcomer)
-                if newcomer in removed[-1:]:
-                    # It does not get in after all, so nobody need have made way for it.
-                    for ticket in reversed(removed[:-1]):
-                        self.enqueue(ticket)
-                    return [newcomer]
-        return removed
-
-    def _shed(
-        self, bands: list[Band], measure: Measure, limit: float, newcomer: Ticket
-    ) -> list[Ticket]:
-        # No more than the newcomer's own size: a limit lowered live evicts nobody by itself.
-        total = sum(band.size[measure] for band in bands)
-        excess = min(total - limit, size_of(newcomer, measure))
-        removed: list[Ticket] = []
-        while excess > 0 and newcomer not in removed[-1:]:
-            lowest = min((band for band in bands if band.size[measure]), key=lambda b: b.priority)
-            removed.append(victim := lowest.newest_of_longest(measure))
-            self.remove(victim)
-            excess -= size_of(victim, measure)
-        return removed
+                _shed(bands, measure, getattr(bound, measure), newcomer, victims)
+        if newcomer not in victims:
+            return victims
+        # It does not get in after all, so nobody need make way for it.
+        for ticket in reversed(victims):
+            self.bands[ticket.request.priority].count(ticket)
+        return [newcomer]
 
     def _change(self, change: Callable[[Band, Ticket], None], ticket: Ticket) -> None:
         band = self.band(ticket.request.priority)
@@ -101,3 +86,17 @@ class Queues:
             self._backlogged.put(band.priority, -band.priority)
         if not band.flows and band.priority not in self._named:
             del self.bands[band.priority]
+
+
+def _shed(
+    bands: list[Band], measure: Measure, limit: float, newcomer: Ticket, victims: list[Ticket]
+) -> None:
+    """Adds to `victims`. They only stop counting, so one that is spared has not lost its turn."""
+    # No more in all than the newcomer's own size: a limit lowered live evicts nobody by itself.
+    growth = size_of(newcomer, measure) - sum(size_of(victim, measure) for victim in victims)
+    excess = min(sum(band.size[measure] for band in bands) - limit, growth)
+    while excess > 0 and newcomer not in victims[-1:]:
+        lowest = min((band for band in bands if band.size[measure]), key=lambda b: b.priority)
+        victims.append(victim := lowest.newest_of_longest(measure))
+        lowest.uncount(victim)
+        excess -= size_of(victim, measure)

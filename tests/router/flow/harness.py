@@ -1,0 +1,173 @@
+"""The flow core in virtual time: driven by hand through a `Rig`, or by declared clients."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field
+
+from router.flow.core import FlowCore
+from router.flow.messages import Arrival, Dispatch, Endpoint, Reject
+from router.flow.settings import FlowControl, PoolSettings
+
+MODEL = "chat"
+
+
+def ref(name, **parameters):
+    return {"pluginRef": name, "parameters": parameters}
+
+
+def endpoint(name, **fields):
+    return Endpoint(id=name, name=name, **fields)
+
+
+class Rig:
+    """One model. Extra keywords are `flowControl` keys; `slots` is each replica's concurrency."""
+
+    def __init__(self, replicas=("a",), **settings):
+        self.core, self.now = FlowCore(), 0.0
+        self.arrivals = {}
+        self.running = {}  # request: its Dispatch, oldest first
+        self.started = []
+        self.rejected = {}  # request: outcome
+        self._ids = itertools.count()
+        self.configure(**settings)
+        self.set_replicas(*replicas)
+
+    @property
+    def model(self):
+        return self.core.models[MODEL]
+
+    @property
+    def bands(self):
+        return self.model.queues.bands
+
+    def replica(self, name):
+        return self.core.replica(MODEL, name)
+
+    def where(self, request):
+        return self.running[request].answer.endpoint
+
+    def event(self, name, *arguments):
+        commands = getattr(self.core, name)(*arguments, self.now)
+        for command in commands:
+            if isinstance(command, Dispatch):
+                self.running[command.request] = command
+                self.started.append(command.request)
+            elif isinstance(command, Reject):
+                self.rejected[command.request] = command.outcome
+        return commands
+
+    def configure(self, slots=1, weights=None, priorities=(), **flow_control):
+        gate = {"saturationController": ref("concurrency-limit", maxConcurrency=slots)}
+        control = FlowControl.model_validate(gate | flow_control)
+        pools = {MODEL: PoolSettings(control, frozenset(priorities))}
+        return self.event("configure", pools, weights or {})
+
+    def set_replicas(self, *replicas):
+        ready = [endpoint(each) if isinstance(each, str) else each for each in replicas]
+        return self.event("replicas_changed", MODEL, ready)
+
+    def send(self, tenant="t", **fields):
+        arrival = Arrival(next(self._ids), MODEL, tenant, **fields)
+        self.arrivals[arrival.id] = arrival
+        self.event("arrive", arrival)
+        return arrival.id
+
+    def send_many(self, count, tenant="t", **fields):
+        return [self.send(tenant, **fields) for _ in range(count)]
+
+    def progress(self, request, input_tokens=0, output_tokens=1):
+        return self.event("progress", request, input_tokens, output_tokens)
+
+    def read(self, replica, reading):
+        return self.event("metrics_seen", MODEL, replica, reading)
+
+    def requeue(self, request, failed_on=None):
+        failed = self.running.pop(request)
+        return self.event("requeue", request, failed_on or failed.answer.endpoint)
+
+    def finish(self, request):
+        self.running.pop(request, None)
+        return self.event("finish", request)
+
+    def wait(self, seconds):
+        """Fires the timer only when the core asked for it."""
+        until = self.now + seconds
+        while self.core.next_timer <= until:
+            self.now = self.core.next_timer
+            self.event("timer_due")
+        self.now = until
+
+    def drain(self):
+        """Finishes the oldest running request until none is left, and gives the order."""
+        order = []
+        while self.running:
+            order.append(next(iter(self.running)))
+            self.finish(order[-1])
+        return order
+
+    def tenants(self, requests):
+        return "".join(self.arrivals[request].tenant for request in requests)
+
+
+def busy_rig(**settings):
+    """A rig whose one slot is taken by request 0, so that whatever is sent next must queue."""
+    rig = Rig(**settings)
+    rig.send("_")
+    return rig
+
+
+@dataclass
+class Client:
+    """Keeps `threads` requests open from tick `start` on."""
+
+    tenant: str
+    threads: int = 20
+    input_tokens: int = 20
+    output_tokens: int = 5
+    priority: int = 0
+    start: int = 0
+    open: set = field(default_factory=set)
+
+
+class Load:
+    """Every running request gets one token a tick. Service is priced as in the VTC paper."""
+
+    TICK = 0.01
+
+    def __init__(self, rig, *clients):
+        self.rig, self.clients = rig, {client.tenant: client for client in clients}
+        self.ticks = 0
+        self.service, self.completed = Counter(), Counter()
+        self._emitted = Counter()
+
+    def run(self, ticks):
+        """Each tenant's share of the service given during these ticks."""
+        before = self.service.copy()
+        for _ in range(ticks):
+            self._tick()
+        given = self.service - before
+        return {tenant: given[tenant] / given.total() for tenant in self.clients}
+
+    def _tick(self):
+        for client in self.clients.values():
+            if self.ticks >= client.start:
+                self._top_up(client)
+        for request in list(self.rig.running):
+            self._emit(self.clients[self.rig.arrivals[request].tenant], request)
+        self.rig.wait(self.TICK)
+        self.ticks += 1
+
+    def _top_up(self, client):
+        client.open = {request for request in client.open if request not in self.rig.rejected}
+        fields = {"priority": client.priority, "input_tokens": client.input_tokens}
+        missing = client.threads - len(client.open)
+        client.open.update(self.rig.send_many(missing, client.tenant, **fields))
+
+    def _emit(self, client, request):
+        self.service[client.tenant] += 2 + (0 if self._emitted[request] else client.input_tokens)
+        self._emitted[request] += 1
+        self.rig.progress(request, client.input_tokens, self._emitted[request])
+        if self._emitted[request] == client.output_tokens:
+            self.rig.finish(request)
+            client.open.remove(request)
+            self.completed[client.tenant] += 1

@@ -1,0 +1,323 @@
+"""Any sequence of events, checked against books that the test keeps for itself."""
+
+import itertools
+import math
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from policies import Reading
+from policies.registry import FairnessRef, OrderingRef, PickerRef
+from router.flow.core import FlowCore
+from router.flow.messages import Arrival, Dispatch, Outcome, Reject, Revoke
+from router.flow.settings import FlowControl, PoolSettings
+from tests.router.flow.harness import MODEL, endpoint, ref
+
+LORA = frozenset({"lora"})
+ENDPOINTS = {
+    each.id: each
+    for each in (
+        endpoint("a"),
+        endpoint("b", adapters=LORA),
+        endpoint("p1", stage="prefill", group="1", adapters=LORA),
+        endpoint("d1", stage="decode", group="1", adapters=LORA),
+        endpoint("p2", stage="prefill", group="2"),
+        endpoint("d2", stage="decode", group="2"),
+        endpoint("d3", stage="decode", group="2"),
+    )
+}
+DEFAULT_TTL = 4
+UNBOUNDED = 10**6
+
+one_of = st.sampled_from
+picks = st.integers(0, 30)
+fleets = one_of(["p2 d2 d3", "a", "a b", "", "p1 d1", "p1 d2", "p1 d1 p2 d2 d3", "b p2 d2 d3"])
+counts, sizes = one_of([UNBOUNDED, 2, 5]), one_of([UNBOUNDED, 150, 400])
+configs = st.fixed_dictionaries(
+    {
+        "slots": st.integers(1, 2),
+        "fairness": one_of(list(FairnessRef.family.built_in)),
+        "ordering": one_of(list(OrderingRef.family.built_in)),
+        "picker": one_of(list(PickerRef.family.built_in)),
+        "priorities": st.frozensets(st.integers(-1, 1)),
+        "weight": one_of([1, 3]),
+        **dict.fromkeys(["all", "band", "flow"], st.tuples(counts, sizes)),
+    }
+)
+requests = st.fixed_dictionaries(
+    {
+        "tenant": one_of("xyz"),
+        "priority": st.integers(-1, 1),
+        "ttft": one_of([None, 1, 9]),
+        "ttl": one_of([None, 1, math.inf]),
+        "waits_for_room": one_of([False, False, False, True]),
+        "adapter": one_of([None, None, None, "lora"]),
+        "input_tokens": one_of([0, 10, 70]),
+        "body_bytes": one_of([10, 60, 200]),
+    }
+)
+
+
+@dataclass
+class Hold:
+    endpoint: str
+    input_tokens: int
+    output_tokens: int = 0
+    answering: bool = False
+    slot: bool = True
+
+
+@dataclass(eq=False)
+class Entry:
+    arrival: Arrival
+    expires: float
+    bounded: bool
+    holds: list = field(default_factory=list)  # the answer's, then any prefill's
+    dispatch: Dispatch | None = None
+    sent_at: float = 0
+    failed_on: str | None = None
+
+
+def routes(names):
+    """The ways to serve a request with these endpoints: (whole,) or (decode, prefill)."""
+    ends = [ENDPOINTS[name] for name in names]
+    return [(e.id,) for e in ends if e.stage == "whole"] + [
+        (d.id, p.id)
+        for d, p in itertools.product(ends, ends)
+        if (d.stage, p.stage, d.group) == ("decode", "prefill", p.group)
+    ]
+
+
+class Books(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.core, self.now = FlowCore(), 0
+        self.ids = itertools.count()
+        self.live, self.ready = {}, []
+
+    @property
+    def running(self):
+        return [entry for entry in self.live.values() if entry.holds]
+
+    @property
+    def waiting(self):
+        return [entry for entry in self.live.values() if not entry.holds]
+
+    def holds_on(self, name):
+        return [hold for entry in self.running for hold in entry.holds if hold.endpoint == name]
+
+    def has_room(self, route):
+        return all(sum(h.slot for h in self.holds_on(n)) < self.config["slots"] for n in route)
+
+    def routes_for(self, entry):
+        adapter = entry.arrival.adapter
+        able = routes([n for n in self.ready if not adapter or adapter in ENDPOINTS[n].adapters])
+        return [route for route in able if entry.failed_on not in route] or able
+
+    def queue_sizes(self):
+        totals = Counter()
+        for arrival in (entry.arrival for entry in self.waiting if entry.bounded):
+            where = arrival.priority, arrival.tenant
+            for depth, scope in enumerate(["all", "band", "flow"]):
+                totals[scope, 0, where[:depth]] += 1
+                totals[scope, 1, where[:depth]] += arrival.body_bytes
+        return totals
+
+    def event(self, name, *arguments):
+        commands = getattr(self.core, name)(*arguments, self.now)
+        for command in commands:
+            assert command.request in self.live, "a command for a request that has ended"
+            handle = {Dispatch: self.dispatched, Reject: self.rejected, Revoke: self.revoked}
+            handle[type(command)](self.live[command.request], command, name)
+        return commands
+
+    def dispatched(self, entry, dispatch, event):
+        route = tuple(each.endpoint for each in (dispatch.answer, dispatch.prefill) if each)
+        assert not entry.holds, "dispatched twice"
+        assert self.now < entry.expires, "dispatched after it expired"
+        assert route in self.routes_for(entry), "sent to a replica that it may not use"
+        assert self.has_room(route), "a concurrency limit was passed"
+        top = max(other.arrival.priority for other in self.waiting if self.routes_for(other))
+        assert entry.arrival.priority == top, "it passed a higher band"
+        entry.holds = [Hold(name, entry.arrival.input_tokens) for name in route]
+        entry.dispatch, entry.sent_at, entry.bounded = dispatch, self.now, False
+
+    def rejected(self, entry, reject, event):
+        assert not entry.holds, "refused while running"
+        if reject.outcome is Outcome.ENGINE_ERROR:
+            assert all(entry.failed_on in route for route in self.routes_for(entry))
+        elif self.now < entry.expires:
+            assert event == "arrive" and entry.bounded, "lost for no reason"
+            assert reject.outcome is not Outcome.TTL_EXPIRED
+        del self.live[reject.request]
+
+    def revoked(self, entry, revoke, event):
+        assert (event, revoke.attempt) == ("replica_lost", entry.dispatch.answer.attempt)
+
+    def retry(self, entry, failed_on):
+        entry.holds, entry.failed_on = [], failed_on
+        entry.expires += self.now - entry.sent_at
+        self.event("requeue", entry.arrival.id, failed_on)
+
+    def end(self, request):
+        self.live.pop(request, None)
+        self.event("finish", request)
+
+
+class Events(Books):
+    @initialize(config=configs, fleet=fleets)
+    def start(self, config, fleet):
+        self.reconfigure(config)
+        self.change_replicas(fleet)
+
+    @rule(config=configs)
+    def reconfigure(self, config):
+        self.config = config
+        band = dict(zip(["maxRequests", "maxBytes"], config["band"], strict=True))
+        written = {
+            "saturationController": ref("concurrency-limit", maxConcurrency=config["slots"]),
+            "fairnessPolicy": ref(config["fairness"]),
+            "orderingPolicy": ref(config["ordering"]),
+            "replicaPicker": ref(config["picker"]),
+            "defaultRequestTTL": DEFAULT_TTL,
+            "unlistedBands": "floor",
+            "priorityBands": [{"priority": -9, **band}],
+            **dict(zip(["maxRequests", "maxBytes"], config["all"], strict=True)),
+            **dict(zip(["maxRequestsPerFlow", "maxBytesPerFlow"], config["flow"], strict=True)),
+        }
+        pool = PoolSettings(FlowControl.model_validate(written), config["priorities"])
+        self.event("configure", {MODEL: pool}, {"x": config["weight"]})
+
+    @rule(fleet=fleets)
+    def change_replicas(self, fleet):
+        self.ready = fleet.split()
+        self.event("replicas_changed", MODEL, [ENDPOINTS[name] for name in self.ready])
+
+    @rule(burst=st.lists(requests, min_size=1, max_size=6))
+    def arrive(self, burst):
+        for fields in burst:
+            arrival, before = Arrival(next(self.ids), MODEL, **fields), self.queue_sizes()
+            expires = self.now + (arrival.ttl or DEFAULT_TTL)
+            self.live[arrival.id] = Entry(arrival, expires, not arrival.waits_for_room)
+            self.event("arrive", arrival)
+            # A queue that is over a limit lowered since may stay so, but may not grow.
+            for key, size in self.queue_sizes().items():
+                assert size <= max(self.config[key[0]][key[1]], before[key]), f"{key} is over"
+
+    @rule(request=picks)
+    def cancel(self, request):
+        """Waiting, running, ended or unknown."""
+        self.end(request)
+
+    @precondition(lambda self: self.running)
+    @rule(pick=picks)
+    def complete(self, pick):
+        self.end(nth(self.running, pick).arrival.id)
+
+    @precondition(lambda self: self.running)
+    @rule(pick=picks, input_tokens=one_of([5, 50]), more=st.lists(st.integers(0, 40), max_size=3))
+    def stream(self, pick, input_tokens, more):
+        entry = nth(self.running, pick)
+        for tokens in more:
+            answer = entry.holds[0]
+            entry.holds = [Hold(answer.endpoint, input_tokens, answer.output_tokens + tokens, True)]
+            self.event("progress", entry.arrival.id, input_tokens, entry.holds[0].output_tokens)
+
+    @precondition(lambda self: self.running)
+    @rule(pick=picks)
+    def prefilled(self, pick):
+        entry = nth(self.running, pick)
+        for hold in entry.holds[1:]:
+            hold.slot, hold.answering = False, True
+        self.event("prefilled", entry.arrival.id)
+
+    @precondition(lambda self: self.running)
+    @rule(pick=picks, side=picks)
+    def fail(self, pick, side):
+        entry = nth(self.running, pick)
+        self.retry(entry, nth(entry.holds, side).endpoint)
+
+    @precondition(lambda self: self.ready)
+    @rule(pick=picks)
+    def lose_replica(self, pick):
+        lost = nth(self.ready, pick)
+        self.change_replicas(" ".join(name for name in self.ready if name != lost))
+        hit = {e for e in self.running if any(h.slot and h.endpoint == lost for h in e.holds)}
+        commands = self.event("replica_lost", MODEL, lost)
+        revoked = [self.live[each.request] for each in commands if isinstance(each, Revoke)]
+        assert Counter(revoked) == Counter(hit)
+        for entry in revoked:
+            self.retry(entry, lost)
+
+    @precondition(lambda self: self.ready)
+    @rule(pick=picks, waiting=st.none() | picks, late_by=st.integers(0, 2))
+    def read_metrics(self, pick, waiting, late_by):
+        """Time may have passed with no timer, as on a busy event loop."""
+        self.now += late_by
+        reading = None if waiting is None else Reading(self.now, waiting, 0.5, 1000)
+        self.event("metrics_seen", MODEL, nth(self.ready, pick), reading)
+
+    @rule(seconds=st.integers(1, 3))
+    def pass_time(self, seconds):
+        self.now += seconds
+        if self.core.next_timer <= self.now:
+            self.event("timer_due")
+
+    @invariant()
+    def the_core_has_the_same_requests_and_the_timer_is_set_for_the_first_to_expire(self):
+        assert self.core.models[MODEL].tickets.keys() == self.live.keys()
+        first = min((entry.expires for entry in self.waiting), default=math.inf)
+        assert self.now < self.core.next_timer == first
+
+    @invariant()
+    def the_ledger_is_the_sum_over_live_attempts(self):
+        for name in ENDPOINTS:
+            holds, replica = self.holds_on(name), self.core.replica(MODEL, name)
+            unanswered = [hold for hold in holds if not hold.answering]
+            expected = {
+                "in_flight": sum(hold.slot for hold in holds),
+                "tokens": sum(hold.input_tokens + hold.output_tokens for hold in holds),
+                "unanswered": len(unanswered),
+                "prefill_tokens": sum(hold.input_tokens for hold in unanswered),
+                "busy": bool(holds),
+            }
+            assert {key: getattr(replica, key, 0) for key in expected} == expected
+
+    @invariant()
+    def what_is_next_does_not_fit(self):
+        servable = [entry for entry in self.waiting if self.routes_for(entry)]
+        if servable:
+            # Whose turn it is within a band is the policies' to say.
+            head = self.live[self.core.models[MODEL].queues.next().request.id]
+            assert head.arrival.priority == max(entry.arrival.priority for entry in servable)
+            assert head in servable
+            assert not any(map(self.has_room, self.routes_for(head)))
+
+    def teardown(self):
+        if sys.exception() or not self.core.models:
+            return
+        while self.live:
+            self.end(next(iter(self.live)))
+        self.the_ledger_is_the_sum_over_live_attempts()
+        assert self.core.next_timer == math.inf
+        bands = self.core.models[MODEL].queues.bands
+        assert bands.keys() == {-9, 0, *self.config["priorities"]}
+        assert not any(band.flows or any(band.size.values()) for band in bands.values())
+
+
+def nth(items, number):
+    return items[number % len(items)]
+
+
+TestEvents = Events.TestCase
+TestEvents.settings = settings(
+    derandomize=True,
+    max_examples=120,
+    stateful_step_count=40,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)

@@ -2,12 +2,13 @@
 
 import math
 import re
+from decimal import Decimal
 from typing import Annotated
 
 from pydantic import AfterValidator, PlainSerializer, PlainValidator
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_SECONDS = {"ms": Decimal("0.001"), "s": Decimal(1), "m": Decimal(60), "h": Decimal(3600)}
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|s|m|h)\s*")
 _SCALES = {"": 1, "K": 1000} | {
     suffix: base**power
@@ -25,7 +26,8 @@ def parse_duration(value: object) -> float:
         return math.inf
     if not text or _DURATION_PART.sub("", text):
         raise ValueError(f"{value!r} is not a duration; write one like 200ms, 1m30s or 90")
-    return sum(float(amount) * _SECONDS[unit] for amount, unit in _DURATION_PART.findall(text))
+    parts = _DURATION_PART.findall(text)
+    return float(sum(Decimal(amount) * _SECONDS[unit] for amount, unit in parts))
 
 
 def parse_quantity(value: object) -> float:
@@ -42,7 +44,7 @@ def parse_quantity(value: object) -> float:
 def format_duration(seconds: float) -> str:
     if seconds == math.inf:
         return "none"
-    return f"{seconds:f}".rstrip("0").rstrip(".") + "s"
+    return f"{Decimal(str(seconds)).normalize():f}s"
 
 
 def _is_amount(value: object) -> bool:

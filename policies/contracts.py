@@ -1,0 +1,243 @@
+"""The rules that the flow core relies on, as one check for each family of policy.
+
+Call the check from any test runner; it raises AssertionError, naming the rule that was broken:
+
+    def test_my_policy():
+        check_fairness(MyPolicy())
+"""
+
+import contextlib
+import gc
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from random import Random
+from types import FunctionType, ModuleType
+from typing import Any
+
+from policies.interfaces import FairnessPolicy, OrderingPolicy, ReplicaPicker, SaturationController
+from policies.rehearsal import Band, Flow, Pool, Replica
+from policies.views import Reading, Request
+
+STEPS = 600
+# A policy may remember up to this many tenants that have left.
+TENANTS = 2000
+
+Decide = Callable[[Pool, Request, list[Replica]], Replica | None]
+
+
+def check_fairness(policy: FairnessPolicy) -> None:
+    with _blaming(policy):
+        _check_repeatable(lambda: list(_run_band(Band(policy))))
+        band = Band(policy)
+        _check_lets_go(band.state, lambda request: _pass_through_band(band, request))
+
+
+def check_ordering(policy: OrderingPolicy) -> None:
+    with _blaming(policy):
+        requests = list(itertools.islice(_requests(Random(0)), 24))
+        pairs = list(itertools.product(requests, repeat=2))
+        order = {(a.id, b.id): _sign(policy.compare(a, b)) for a, b in pairs}
+        for a, b in pairs:
+            _check_pair(policy, a, b, order[a.id, b.id], order[b.id, a.id])
+        for x, y, z in itertools.permutations((request.id for request in requests), 3):
+            in_line = order[x, y] <= 0 and order[y, z] <= 0
+            _require(not in_line or order[x, z] <= 0, "compare must be transitive")
+
+
+def check_saturation(policy: SaturationController) -> None:
+    with _blaming(policy):
+        _require(0 < policy.metrics_interval < math.inf, "metrics_interval must be above 0")
+        _check_pool_policy(lambda: Pool(policy), _permit)
+        _check_idle_pool_admits(Pool(policy))
+
+
+def check_picker(policy: ReplicaPicker) -> None:
+    with _blaming(policy):
+        _check_pool_policy(lambda: Pool(policy), _pick)
+
+
+def footprint(root: object) -> int:
+    """The references held by everything that `root` reaches, code and classes aside."""
+    seen, pending, references = {id(root)}, [root], 0
+    while pending:
+        for held in gc.get_referents(pending.pop()):
+            references += 1
+            if id(held) not in seen and not isinstance(held, type | ModuleType | FunctionType):
+                seen.add(id(held))
+                pending.append(held)
+    return references
+
+
+def _run_band(band: Band) -> Iterator[str]:
+    """The tenants chosen, over a seeded mix of events."""
+    rng, running = Random(0), []
+    for request in itertools.islice(_requests(rng), STEPS):
+        if rng.random() < 0.5:
+            band.enqueue(request, weight=1.0 + int(request.tenant[-1]))
+        if band.backlogged and rng.random() < 0.1:
+            flow = rng.choice(list(band.backlogged.values()))
+            band.cancel(flow, rng.choice(flow.queue))
+        if band.backlogged and rng.random() < 0.45:
+            running.append(band.start(_select(band)))
+            yield running[-1].tenant
+        if running and rng.random() < 0.45:
+            band.finish(running.pop(rng.randrange(len(running))), rng.randrange(200))
+
+
+def _pass_through_band(band: Band, request: Request) -> None:
+    flow = band.enqueue(request)
+    if request.id % 2:
+        band.cancel(flow, request)
+    else:
+        band.finish(band.start(_select(band)), 10)
+
+
+def _select(band: Band) -> Flow:
+    flows = band.backlogged
+    chosen: Any = band.policy.select_queue(band.state, flows)
+    _require(flows == band.backlogged, "select_queue must not change the flows it is given")
+    _require(chosen in flows.values(), "select_queue must return one of the flows it is given")
+    _require(
+        band.policy.select_queue(band.state, flows) is chosen,
+        "choosing must cost nothing: asked twice, select_queue must give the same flow",
+    )
+    return flows[chosen.tenant]
+
+
+def _check_pair(policy: OrderingPolicy, a: Request, b: Request, ab: float, ba: float) -> None:
+    _require(a is not b or ab == 0, "compare must give 0 for a request and itself")
+    _require(ab == -ba, "compare(a, b) and compare(b, a) must have opposite signs")
+    _require(_sign(policy.compare(a, b)) == ab, "compare must give the same answer every time")
+    first, second = policy.sort_key(a), policy.sort_key(b)
+    agrees = (first < second, first == second) == (ab < 0, ab == 0)
+    _require(agrees, "sort_key must give the same order as compare")
+
+
+def _check_pool_policy(new_pool: Callable[[], Pool], decide: Decide) -> None:
+    _check_repeatable(lambda: list(_run_pool(new_pool(), decide)))
+    pool = new_pool()
+    _check_lets_go(pool.state, lambda request: _pass_through_pool(pool, decide, request))
+
+
+def _run_pool(pool: Pool, decide: Decide) -> Iterator[str]:
+    """The replicas chosen, over a seeded mix of events."""
+    rng = Random(0)
+    for request in itertools.islice(_requests(rng), STEPS):
+        now, offered = request.arrival, rng.sample(pool.replicas, rng.randint(1, 3))
+        if replica := decide(pool, request, offered):
+            pool.start(request, replica, now)
+            yield replica.name
+        if pool.attempts:
+            pool.advance(rng.choice(pool.attempts), rng.randrange(50), now)
+        if pool.attempts and rng.random() < 0.8:
+            pool.finish(rng.choice(pool.attempts), now)
+        if rng.random() < 0.3:
+            capacity = rng.choice([None, 100_000])
+            offered[0].reading = Reading(now, rng.randrange(8), rng.random(), capacity)
+
+
+def _pass_through_pool(pool: Pool, decide: Decide, request: Request) -> None:
+    if replica := decide(pool, request, pool.replicas):
+        attempt = pool.start(request, replica, request.arrival)
+        pool.advance(attempt, 10, request.arrival)
+        pool.finish(attempt, request.arrival)
+
+
+def _permit(pool: Pool, request: Request, offered: list[Replica]) -> Replica | None:
+    gate, given, now = pool.policy, list(offered), request.arrival
+    assert isinstance(gate, SaturationController)
+    permitted = gate.should_dispatch(pool.state, request, given, now)
+    _require(given == offered, "should_dispatch must not change the replicas it is given")
+    _require(
+        isinstance(permitted, Sequence) and all(replica in offered for replica in permitted),
+        "should_dispatch must return a list drawn from the replicas it is given",
+    )
+    _require(
+        list(gate.should_dispatch(pool.state, request, given, now)) == list(permitted),
+        "asking must cost nothing: asked twice, should_dispatch must give the same replicas",
+    )
+    full = gate.saturation(pool.state, offered[0], now)
+    _require(0 <= full < math.inf, "saturation must be a finite number, 0 or above")
+    return next((replica for replica in offered if replica in permitted), None)
+
+
+def _check_idle_pool_admits(pool: Pool) -> None:
+    """No finish is coming that could unblock it, so what it refuses would wait for ever."""
+    list(_run_pool(pool, _permit))
+    for attempt in pool.attempts:
+        pool.finish(attempt, STEPS)
+    long_ago = Reading(STEPS, waiting=1000, kv_usage=1.0, kv_capacity=100_000)
+    for reading, size in itertools.product((None, long_ago), (1, 10**7)):
+        replica = pool.replicas[0]
+        replica.reading = reading
+        request = Request(STEPS, "late", arrival=STEPS + 3600, input_tokens=size)
+        _require(
+            _permit(pool, request, [replica]) is replica,
+            "an idle replica with stale or no metrics must take a request, however large",
+        )
+
+
+def _pick(pool: Pool, request: Request, offered: list[Replica]) -> Replica:
+    picker, given = pool.policy, list(offered)
+    assert isinstance(picker, ReplicaPicker)
+    chosen = picker.pick(pool.state, request, given)
+    _require(given == offered, "pick must not change the replicas it is given")
+    _require(chosen in offered, "pick must return one of the replicas it is given")
+    return next(replica for replica in offered if replica is chosen)
+
+
+def _check_repeatable(run: Callable[[], list[str]]) -> None:
+    _require(
+        run() == run(),
+        "the same events must give the same decisions: keep all that changes, "
+        "a seeded random generator too, in what new_state returns",
+    )
+
+
+def _check_lets_go(state: object, pass_through: Callable[[Request], None]) -> None:
+    sizes = []
+    for first in (0, TENANTS):
+        for number in range(first, first + TENANTS):
+            pass_through(Request(number, f"tenant-{number}", arrival=number, input_tokens=100))
+        sizes.append(footprint(state))
+    _require(
+        sizes[1] - sizes[0] < TENANTS / 4,
+        "its state must not grow with the tenants or requests that have come and gone",
+    )
+
+
+def _requests(rng: Random) -> Iterator[Request]:
+    for number in itertools.count():
+        arrival = number // 2 * 0.05  # in pairs, so that there are ties
+        yield Request(
+            id=number,
+            tenant=f"tenant-{rng.randrange(5)}",
+            arrival=arrival,
+            deadline=arrival + rng.choice([0.5, 60, math.inf]),
+            input_tokens=rng.choice([0, 10, 500, 8000]),
+            max_output_tokens=rng.choice([None, 16, 1000]),
+            sequences=rng.choice([1, 1, 4]),
+            body_bytes=rng.randrange(50_000),
+        )
+
+
+def _sign(number: float) -> float:
+    """NaN, which `inf - inf` gives, stays NaN and so equals nothing."""
+    return 1 if number > 0 else -1 if number < 0 else number
+
+
+def _require(kept: bool, rule: str) -> None:
+    if not kept:
+        raise AssertionError(rule)
+
+
+@contextlib.contextmanager
+def _blaming(policy: object) -> Iterator[None]:
+    name = type(policy).__name__
+    try:
+        yield
+    except AssertionError as error:
+        raise AssertionError(f"{name}: {error}") from error
+    except Exception as error:
+        raise AssertionError(f"{name}: a policy must not raise, but got {error!r}") from error

@@ -1,0 +1,125 @@
+"""Stand-ins for a band and a pool, which call a policy's hooks as the flow core does."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from policies.interfaces import FairnessPolicy, PoolPolicy
+from policies.views import Reading, Request
+
+
+@dataclass(eq=False)
+class Flow:
+    tenant: str
+    weight: float
+    running: int = 0
+    queue: deque[Request] = field(default_factory=deque)
+
+    @property
+    def queued(self) -> int:
+        return len(self.queue)
+
+    @property
+    def head(self) -> Request:
+        return self.queue[0]
+
+    @property
+    def head_key(self) -> int:
+        return self.head.id
+
+
+class Band:
+    def __init__(self, policy: FairnessPolicy) -> None:
+        self.policy, self.state = policy, policy.new_state()
+        self.flows: dict[str, Flow] = {}
+
+    @property
+    def backlogged(self) -> dict[str, Flow]:
+        return {tenant: flow for tenant, flow in self.flows.items() if flow.queued}
+
+    def enqueue(self, request: Request, weight: float = 1.0) -> Flow:
+        flow = self.flows.setdefault(request.tenant, Flow(request.tenant, weight))
+        flow.queue.append(request)
+        self.policy.on_enqueued(self.state, flow, request)
+        return flow
+
+    def cancel(self, flow: Flow, request: Request) -> None:
+        flow.queue.remove(request)
+        self.policy.on_dequeued(self.state, flow, request)
+        self._drop_if_idle(flow)
+
+    def start(self, flow: Flow) -> Request:
+        request = flow.queue.popleft()
+        flow.running += 1
+        self.policy.on_dequeued(self.state, flow, request)
+        self.policy.on_dispatched(self.state, flow, request)
+        return request
+
+    def finish(self, request: Request, output_tokens: int) -> None:
+        flow = self.flows[request.tenant]
+        # The engine's count of the input corrects the estimate.
+        self.policy.on_tokens(self.state, flow, -(request.input_tokens // 10), output_tokens)
+        flow.running -= 1
+        self.policy.on_finished(self.state, flow, request)
+        self._drop_if_idle(flow)
+
+    def _drop_if_idle(self, flow: Flow) -> None:
+        if not flow.queued and not flow.running:
+            del self.flows[flow.tenant]
+
+
+@dataclass(eq=False)
+class Attempt:
+    request: Request
+    replica: "Replica"
+    sent_at: float
+    input_tokens: int
+    output_tokens: int = 0
+    answering: bool = False
+
+
+@dataclass(eq=False)
+class Replica:
+    name: str
+    max_sequences: int | None = None
+    reading: Reading | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+
+    @property
+    def in_flight(self) -> int:
+        return len(self.attempts)
+
+    @property
+    def unanswered(self) -> int:
+        return sum(not attempt.answering for attempt in self.attempts)
+
+    @property
+    def prefill_tokens(self) -> int:
+        return sum(attempt.input_tokens for attempt in self.attempts if not attempt.answering)
+
+    @property
+    def tokens(self) -> int:
+        return sum(attempt.input_tokens + attempt.output_tokens for attempt in self.attempts)
+
+
+class Pool:
+    def __init__(self, policy: PoolPolicy) -> None:
+        self.policy, self.state = policy, policy.new_state()
+        self.replicas = [Replica("a"), Replica("b", max_sequences=2), Replica("c", max_sequences=8)]
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [attempt for replica in self.replicas for attempt in replica.attempts]
+
+    def start(self, request: Request, replica: Replica, now: float) -> Attempt:
+        replica.attempts.append(attempt := Attempt(request, replica, now, request.input_tokens))
+        self.policy.on_dispatched(self.state, attempt)
+        return attempt
+
+    def advance(self, attempt: Attempt, output_tokens: int, now: float) -> None:
+        attempt.output_tokens += output_tokens
+        attempt.answering = True
+        self.policy.on_tokens(self.state, attempt, now)
+
+    def finish(self, attempt: Attempt, now: float) -> None:
+        attempt.replica.attempts.remove(attempt)
+        self.policy.on_finished(self.state, attempt, now)

@@ -1,0 +1,113 @@
+from random import Random
+
+import pytest
+
+from policies.fairness.virtual_token_count import REMEMBERED
+from tests.router.flow.harness import Client, Load, Rig, busy_rig, ref
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"),
+    [("virtual-token-count", [0.1, 0.2, 0.3, 0.4]), ("global-strict", [0.25] * 4)],
+)
+def test_shares_follow_the_weights(policy, expected):
+    rig = Rig(slots=4, fairnessPolicy=ref(policy), weights={"b": 2, "c": 3, "d": 4})
+    shares = Load(rig, *(Client(tenant) for tenant in "abcd")).run(1000)
+    assert list(shares.values()) == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize("size", [{"input_tokens": 260}, {"output_tokens": 125}])
+@pytest.mark.parametrize(("policy", "share"), [("virtual-token-count", 0.5), ("round-robin", 0.9)])
+def test_larger_requests_buy_no_more_service(size, policy, share):
+    load = Load(Rig(slots=4, fairnessPolicy=ref(policy)), Client("large", **size), Client("small"))
+    assert load.run(3000)["large"] == pytest.approx(share, abs=0.03)
+
+
+def test_input_is_charged_at_dispatch():
+    rig = Rig(replicas=(), slots=5)
+    rig.send_many(4, "a", input_tokens=300)
+    rig.send_many(4, "b", input_tokens=100)
+    rig.set_replicas("r")
+    assert rig.tenants(rig.started) == "abbba"
+
+
+@pytest.mark.parametrize(
+    ("counted_input", "output", "prices", "next_up"),
+    [
+        pytest.param(100, 24, {}, "a", id="less-output"),
+        pytest.param(100, 26, {}, "b", id="more-output"),
+        pytest.param(100, 26, {"costPerOutputToken": 1}, "a", id="cheaper-output"),
+        pytest.param(160, 0, {}, "b", id="estimate-was-low"),
+        pytest.param(40, 50, {}, "a", id="estimate-was-high"),
+    ],
+)
+def test_a_running_request_is_charged_as_it_streams(counted_input, output, prices, next_up):
+    rig = Rig(replicas=(), slots=2, fairnessPolicy=ref("virtual-token-count", **prices))
+    streaming, _ = rig.send_many(2, "a", input_tokens=100)
+    other, _ = rig.send_many(2, "b", input_tokens=150)
+    rig.set_replicas("r")
+    rig.progress(streaming, counted_input, output // 2)
+    rig.progress(streaming, counted_input, output)
+    rig.finish(other)
+    assert rig.tenants(rig.started) == "ab" + next_up
+
+
+def test_a_request_that_never_ran_costs_nothing():
+    rig = busy_rig()
+    huge = rig.send("a", input_tokens=10**6)
+    for tenant in "abab":
+        rig.send(tenant, input_tokens=10)
+    rig.finish(huge)
+    assert rig.tenants(rig.drain()) == "_abab"
+
+
+def test_a_cancelled_stream_keeps_its_charge():
+    rig = Rig()
+    stream = rig.send("a")
+    rig.send_many(2, "b", input_tokens=10)
+    rig.progress(stream, 0, 500)
+    rig.finish(stream)
+    rig.send("a")
+    assert rig.tenants(rig.drain()) == "bba"
+
+
+def test_idle_time_earns_no_burst():
+    load = Load(Rig(slots=4), Client("steady"), Client("late", start=1000))
+    assert load.run(1000)["steady"] == 1
+    assert load.run(100)["late"] == pytest.approx(0.5, abs=0.05)
+
+
+def test_the_lift_also_applies_when_nobody_is_backlogged():
+    rig = Rig()
+    rig.send("a", input_tokens=10_000)
+    rig.send_many(3, "b", input_tokens=10)
+    rig.send_many(3, "a", input_tokens=10)
+    assert rig.tenants(rig.drain()) == "abababa"
+
+
+def test_a_crowd_of_newcomers_does_not_erase_a_heavy_users_debt():
+    rig = busy_rig()
+    rig.send("h", input_tokens=10_000)
+    rig.send_many(3, "s", input_tokens=10)
+    rig.finish(0)
+    rig.finish(1)
+    for number in range(2 * REMEMBERED):
+        rig.finish(rig.send(f"visitor-{number}"))
+    rig.send("h")
+    assert rig.tenants(rig.drain()) == "sssh"
+
+
+@pytest.mark.parametrize(
+    ("policy", "holds"), [("virtual-token-count", True), ("round-robin", False)]
+)
+def test_backlogged_tenants_stay_within_the_papers_bound(policy, holds):
+    rng, slots, weights = Random(1), 3, {"a": 1, "b": 2, "c": 0.5}
+    clients = [Client(t, 10, rng.randint(1, 60), rng.randint(1, 12)) for t in weights]
+    load = Load(Rig(slots=slots, weights=weights, fairnessPolicy=ref(policy)), *clients)
+    most_in_flight = slots * max(c.input_tokens + c.output_tokens for c in clients)
+    spreads = []
+    for _ in range(2000):
+        load.run(1)
+        service = [load.service[tenant] / weight for tenant, weight in weights.items()]
+        spreads.append(max(service) - min(service))
+    assert (max(spreads) <= 2 * most_in_flight / min(weights.values())) == holds

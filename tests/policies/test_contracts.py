@@ -1,0 +1,117 @@
+import itertools
+import math
+import re
+
+import pytest
+
+from policies import registry
+from policies.contracts import check_fairness, check_ordering, check_picker, check_saturation
+from policies.interfaces import FairnessPolicy, OrderingPolicy, ReplicaPicker, SaturationController
+from tests.policies.own_policies import Alphabetical, LastByName, ShortestFirst, TokenCap
+
+CHECKS = {
+    FairnessPolicy: check_fairness,
+    OrderingPolicy: check_ordering,
+    SaturationController: check_saturation,
+    ReplicaPicker: check_picker,
+}
+FAMILIES = [each.family for each in vars(registry).values() if hasattr(each, "family")]
+BUILT_IN = [policy for family in FAMILIES for policy in family.built_in.values()]
+
+
+def broken_rule(policy):
+    [check] = [check for base, check in CHECKS.items() if isinstance(policy, base)]
+    try:
+        check(policy)
+    except AssertionError as error:
+        return str(error)
+    return None
+
+
+def test_every_family_has_a_check():
+    assert {family.base for family in FAMILIES} == set(CHECKS)
+
+
+@pytest.mark.parametrize("policy", [*BUILT_IN, Alphabetical, ShortestFirst, TokenCap, LastByName])
+def test_sound_policies_pass(policy):
+    assert broken_rule(policy()) is None
+
+
+def variant(base, **methods):
+    return type("Broken", (base,), {"__module__": __name__, **methods})()
+
+
+def hoarder(base, hook):
+    def remember(self, state, subject, *_):
+        state.add(getattr(subject, "request", subject).tenant)
+
+    return variant(base, new_state=lambda self: set(), **{hook: remember})
+
+
+def nth(items, number):
+    return list(items)[number % len(items)]
+
+
+def leaky(base, method, decide):
+    """Its decisions depend on how many states were made before."""
+    states = itertools.count()
+    return variant(base, new_state=lambda self: next(states), **{method: decide})
+
+
+def rotating(base, method, decide):
+    return variant(base, new_state=lambda self: itertools.count(), **{method: decide})
+
+
+def changes_its_mind():
+    calls = itertools.count()
+    return variant(ShortestFirst, compare=lambda _, a, b: (a.id - b.id) * (next(calls) < 600))
+
+
+def gate(decide):
+    return variant(TokenCap, should_dispatch=lambda _, s, request, rs, now: decide(request, rs))
+
+
+def stale_is_full(request, replicas):
+    return [r for r in replicas if r.reading is None or r.reading.waiting < 100]
+
+
+BROKEN = [
+    ("one of the flows", variant(Alphabetical, select_queue=lambda _, s, flows: min(flows))),
+    ("not change the flows", variant(Alphabetical, select_queue=lambda _, s, f: f.popitem()[1])),
+    (
+        "choosing must cost nothing",
+        rotating(Alphabetical, "select_queue", lambda _, s, f: nth(f.values(), next(s))),
+    ),
+    ("same decisions", leaky(Alphabetical, "select_queue", lambda _, s, f: nth(f.values(), s))),
+    ("must not grow", hoarder(Alphabetical, "on_enqueued")),
+    ("must not raise.*KeyError", variant(Alphabetical, select_queue=lambda _, s, f: f["gone"])),
+    ("and itself", variant(ShortestFirst, compare=lambda _, a, b: -1)),
+    ("itself|opposite", variant(ShortestFirst, compare=lambda _, a, b: a.deadline - b.deadline)),
+    ("opposite signs", variant(ShortestFirst, compare=lambda _, a, b: a.id > b.id)),
+    ("transitive", variant(ShortestFirst, compare=lambda _, a, b: (a.id - b.id + 1) % 3 - 1)),
+    ("every time", changes_its_mind()),
+    ("sort_key must", variant(ShortestFirst, sort_key=lambda _, request: -request.input_tokens)),
+    ("a list drawn from", gate(lambda request, replicas: True)),
+    ("a list drawn from", gate(lambda request, replicas: [r.name for r in replicas])),
+    ("not change the replicas", gate(lambda request, replicas: [replicas.pop()])),
+    (
+        "asking must cost nothing",
+        rotating(TokenCap, "should_dispatch", lambda _, s, r, rs, now: rs[: next(s) % 2]),
+    ),
+    ("same decisions", leaky(TokenCap, "should_dispatch", lambda _, s, r, rs, now: [nth(rs, s)])),
+    ("an idle replica", gate(stale_is_full)),
+    ("an idle replica", gate(lambda request, replicas: [r for r in replicas if r.reading])),
+    ("an idle replica", gate(lambda request, rs: rs if request.input_tokens < 10**6 else [])),
+    ("saturation must be", variant(TokenCap, saturation=lambda *_: math.nan)),
+    ("metrics_interval", variant(TokenCap, metrics_interval=property(lambda _: 0))),
+    ("must not grow", hoarder(TokenCap, "on_dispatched")),
+    ("one of the replicas", variant(LastByName, pick=lambda _, s, r, replicas: replicas[0].name)),
+    ("not change the replicas", variant(LastByName, pick=lambda _, s, r, replicas: replicas.pop())),
+    ("same decisions", leaky(LastByName, "pick", lambda _, s, r, replicas: nth(replicas, s))),
+    ("must not grow", hoarder(LastByName, "on_finished")),
+]
+
+
+@pytest.mark.parametrize(("rule", "policy"), BROKEN, ids=[rule for rule, _ in BROKEN])
+def test_a_broken_policy_is_told_which_rule(rule, policy):
+    assert re.match(f"Broken: .*({rule})", broken_rule(policy) or "it passed")

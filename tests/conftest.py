@@ -1,0 +1,12 @@
+import os
+
+# Ray reads these as it is imported.
+os.environ.update(
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # nodes take the loopback address
+    RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+    VLLM_NO_USAGE_STATS="1",
+)
+for name in ("RAY_ADDRESS", "SLUICE_ADMIN_TOKEN", "SLUICE_URL"):
+    os.environ.pop(name, None)

@@ -1,0 +1,34 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.harness import free_port
+
+
+@pytest.fixture(scope="module", autouse=True)
+def home():
+    """A home and a Ray folder of our own, so that no test can find or disturb another cluster."""
+    # Not pytest's temporary folder, whose path is too long for Ray's sockets.
+    folder = Path(tempfile.mkdtemp(prefix="sl", dir="/tmp"))
+    # Without this file, a head node asks the cloud providers' metadata addresses where it runs.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    env = {
+        "HF_HOME": os.environ.get("HF_HOME", Path.home() / ".cache/huggingface"),
+        "HOME": folder,
+        "RAY_TMPDIR": folder,
+        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": folder / "haproxy.cfg",
+        "RAY_SERVE_HAPROXY_SOCKET_PATH": folder / "admin.sock",
+        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": folder / "exporter.sock",
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": folder,
+        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": folder / "server-state",
+        "RAY_SERVE_HAPROXY_STATS_PORT": free_port(),
+        "RAY_SERVE_HAPROXY_METRICS_PORT": free_port(),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in env.items():
+            patch.setenv(name, str(value))
+        yield folder
+    shutil.rmtree(folder, ignore_errors=True)

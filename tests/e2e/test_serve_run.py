@@ -1,0 +1,225 @@
+"""`serve run` with Serve's fast front, as in configs/app.yaml, over simulated engines."""
+
+import http.client
+import json
+import os
+import signal
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import yaml
+
+from tests.e2e.harness import HELLO, ServeRun, engine_processes, example, is_running, run, wait_for
+
+SECRET = "hf_never_to_be_shown"
+ONE_PLACE = {
+    "saturationController": {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 1}}
+}
+BROKEN_ENGINE = "import os, sys; print('token', os.environ['HF_TOKEN']); sys.exit('out of memory')"
+MODELS = [
+    {
+        "name": "chat",
+        "roles": [{"engine": "simulated"}],
+        "plugins": [{"name": "replica-labels"}],
+    },
+    {"name": "narrow", "roles": [{"engine": "simulated"}], "flowControl": ONE_PLACE},
+    {"name": "off", "replicas": 0, "roles": [{"engine": "simulated"}]},
+]
+
+
+@pytest.fixture(scope="module")
+def served(home):
+    (home / "token").write_text(SECRET + "\n")
+    document = example("app.yaml")
+    args = document["applications"][0]["args"]
+    args["models"] = MODELS
+    args["objectives"].append({"name": "hasty", "ttl": "100ms"})
+    with ServeRun(document) as served:
+        served.wait_until_ready("/ready/chat")
+        served.wait_until_ready("/ready/narrow")
+        yield served
+
+
+@pytest.fixture
+def app(served):
+    yield served.app
+    served.app.configure(served.document["applications"][0]["args"])
+
+
+def hold(app, model="narrow", stream=True, headers=None):
+    """Sends a request that would run for minutes, and returns its open connection."""
+    connection = http.client.HTTPConnection(app.url.removeprefix("http://"), timeout=60)
+    body = {"model": model, "messages": HELLO, "max_tokens": 100_000, "stream": stream}
+    connection.request("POST", "/v1/chat/completions", json.dumps(body), headers or {})
+    return connection
+
+
+def running_in_engine(app, model):
+    (replica,) = app.model(model)["replicas"]
+    lines = type(app)(replica["url"]).request("GET", "/metrics").text.splitlines()
+    return float(next(x for x in lines if x.startswith("vllm:num_requests_running")).split()[-1])
+
+
+def test_an_answer_comes_through_the_fast_front_with_our_headers(app):
+    reply = app.chat(headers={"x-request-id": "mine"})
+
+    assert app.status()["dataPath"] == "haproxy"
+    assert reply.json["usage"]["completion_tokens"] == 4
+    assert reply.headers.get_all("x-request-id") == ["mine"]
+    assert reply.headers["x-sluice-replica"] == "chat-0-server-0-0"
+    assert int(reply.headers["x-sluice-queue-ms"]) >= 0
+    assert app.chat("nope").headers["x-request-id"]
+
+
+def test_readiness_is_by_model(app):
+    paths = ("/health", "/ready/chat", "/ready/off", "/ready", "/ready/nope")
+    assert [app.request("GET", path).status for path in paths] == [200, 200, 503, 503, 404]
+
+
+def test_the_front_and_the_engines_listen_on_loopback(served):
+    ports = {int(served.app.url.rsplit(":", 1)[1])}
+    ports.add(int(served.app.replicas()["chat-0-server-0-0"]["url"].rsplit(":", 1)[1]))
+    listening = [c.laddr for c in psutil.net_connections() if c.status == "LISTEN"]
+    assert {address.ip for address in listening if address.port in ports} == {"127.0.0.1"}
+
+
+def test_the_admin_routes_need_the_private_token(app):
+    assert app.request("GET", "/admin/status").status == 401
+    assert stat.S_IMODE(app.token_file.stat().st_mode) == 0o600
+
+
+def test_all_waiting_is_in_our_queues(app):
+    # Serve's own default would let in 5.
+    connections = [hold(app, "off", headers={"x-sluice-objective": "batch"}) for _ in range(300)]
+    app.until(lambda model: model["queued"] == 300, "off")
+    for connection in connections:
+        connection.close()
+    app.until(lambda model: model["queued"] == 0, "off")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("headers", [{}, {"x-request-disconnect-disabled": "?1"}])
+def test_a_client_that_leaves_frees_its_place_and_stops_the_engine(app, stream, headers):
+    connection = hold(app, stream=stream, headers=headers)
+    wait_for(lambda: running_in_engine(app, "narrow") == 1)
+    connection.close()
+    wait_for(lambda: running_in_engine(app, "narrow") == 0, timeout=30)
+    assert app.model("narrow")["inFlight"] == 0
+
+
+def test_objectives_change_live_and_lose_no_queued_request(app):
+    def priorities():
+        return [band["priority"] for band in app.model("narrow")["bands"]]
+
+    def ask(objective):
+        status = app.chat("narrow", headers={"x-sluice-objective": objective}).status
+        ended.append((objective, status))
+
+    ended, blocker = [], hold(app)
+    app.until(lambda model: model["inFlight"] == 1, "narrow")
+    with ThreadPoolExecutor(2) as pool:
+        for count, (name, priority) in enumerate([("low", -77), ("high", 77)], start=1):
+            assert app.admin("PUT", f"objectives/{name}", {"priority": priority}).status == 200
+            pool.submit(ask, name)
+            app.until(lambda model, count=count: model["queued"] == count, "narrow")
+        assert app.admin("DELETE", "objectives/low").status == 200
+        assert priorities() == [77, 10, 0, -10, -77]
+        blocker.close()
+
+    assert ended == [("high", 200), ("low", 200)]
+    assert priorities() == [77, 10, 0, -10]
+    assert app.chat(headers={"x-sluice-objective": "low"}).status == 400
+    assert app.admin("DELETE", "objectives/low").status == 404
+    assert app.admin("PUT", "objectives/x", {"priority": "top"}).status == 422
+
+
+def test_a_bad_or_outdated_config_changes_nothing(app):
+    before = app.admin("GET", "config")
+    bad = app.admin("PUT", "config", {"models": [{"name": "a"}], "tenant": []})
+    moved = app.admin("PUT", "config", before.json | {"stateDir": "/elsewhere"})
+    stale = app.admin("PUT", "config", before.json | {"tenants": []}, {"if-match": '"old"'})
+
+    assert (bad.status, moved.status, stale.status) == (422, 422, 412)
+    assert len(bad.json["error"]["problems"]) == 2
+    assert app.admin("GET", "config").json == before.json
+    assert (
+        app.admin("PUT", "config", before.json, {"if-match": before.headers["etag"]}).status == 200
+    )
+
+
+def test_the_handle_serves_a_driver_and_a_task_that_have_nothing_of_ours(served):
+    seen = served.drive("driver_and_task.py")
+
+    assert seen["router"] == "the caller"
+    for call in ("chat", "completions", "task", "large", "after_abandoned", "after_cancelled"):
+        assert seen[call]["usage"]["completion_tokens"] == 3
+    assert len(seen["embeddings"]["data"]) == 2
+    for call in ("stream_chat", "stream_completions"):
+        assert seen[call][-1]["choices"][0]["finish_reason"] == "length"
+    assert seen["unknown"] == [404, "model_not_found", None]
+    assert seen["expired"] == seen["expired_stream"] == [503, "rejected-no-endpoints", 5]
+
+
+def test_the_handle_serves_another_serve_app(served):
+    seen = served.drive("second_app.py")
+    assert seen["whole"]["usage"]["completion_tokens"] == 6
+    assert 'tenant="second-app"' in served.app.request("GET", "/metrics").text
+
+
+def test_sluice_status_shows_replicas_and_their_labels(served):
+    table = run("sluice", "status", "--config", served.file).stdout
+    status = json.loads(served.app.cli("status", "--json").stdout)
+
+    assert "chat-0-server-0-0  ready" in table
+    assert status["models"]["chat"]["replicas"][0]["labels"]["group-index"] == "0"
+
+
+def test_a_dead_engine_is_replaced_and_a_request_waits_for_it(app):
+    before = app.replicas()["chat-0-server-0-0"]
+    os.kill(before["pid"], signal.SIGKILL)
+
+    assert app.chat().status == 200
+    after = app.settled()["chat-0-server-0-0"]
+    assert after["pid"] != before["pid"]
+    assert "was killed by SIGKILL" in after["lastFailure"]
+
+
+def test_a_failing_engine_shows_its_last_lines_and_never_its_secret(served, app, home):
+    role = {
+        "command": ["python", "-c", BROKEN_ENGINE],
+        "env": {"HF_TOKEN": {"fromFile": "~/token"}},
+    }
+    app.configure({"models": [*MODELS, {"name": "broken", "roles": [role]}]})
+    model = app.until(lambda m: any(r.get("failures") for r in m["replicas"]), "broken")
+    logs = app.cli("logs", "broken-0-server-0-0").stdout
+    wait_for(lambda: "| out of memory" in served.output)
+
+    assert "exited with 1\ntoken <hidden>\nout of memory" in logs
+    assert SECRET not in served.output + json.dumps(model) + logs
+
+
+def test_serve_deploy_restarts_no_engine_and_begins_from_the_file(served, app):
+    engines = {name: replica["pid"] for name, replica in app.replicas().items()}
+    app.admin("PUT", "objectives/live", {"priority": 3})
+    document = yaml.safe_load(served.file.read_text())
+    args = document["applications"][0]["args"]
+    args["models"].append({"name": "added", "roles": [{"engine": "simulated"}]})
+    args["flowControl"] = {"fairnessPolicy": {"pluginRef": "round-robin"}}
+    (file := served.file.with_name("next.yaml")).write_text(yaml.safe_dump(document))
+
+    deployed = run("serve", "deploy", file, "--address", served.dashboard)
+    assert deployed.returncode == 0, deployed.stderr
+    app.settled("added")
+
+    assert {name: replica["pid"] for name, replica in app.replicas().items()} == engines
+    assert app.admin("GET", "config").json == args
+    assert app.chat().status == 200
+
+
+def test_ctrl_c_leaves_no_engine_process(served):
+    engines = engine_processes()
+    assert engines
+    served.interrupt()
+    wait_for(lambda: not any(map(is_running, engines)), timeout=10)

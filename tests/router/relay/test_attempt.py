@@ -1,0 +1,131 @@
+"""Odd engines, and retries."""
+
+import asyncio
+
+import openai
+import pytest
+
+from tests.router.rig import HELLO, model, until
+from tests.router.scripted import (
+    DONE,
+    after,
+    answer,
+    chunk,
+    drop,
+    event,
+    hang,
+    reply,
+    stream,
+    usage,
+)
+
+ERROR = event({"error": {"message": "out of memory", "code": 500}})
+EARLY_FAULTS = {
+    "5xx": reply(500),
+    "redirect": reply(307, location="/v1/completions"),
+    "not-json": reply(200, b"<html>"),
+    "dropped": drop,
+    "empty": stream(),
+    "dropped-after-200": stream(b": ping\n\n", drop),
+    "error-event": stream(ERROR),
+}
+
+
+async def test_an_engine_with_no_metrics_usage_or_done_still_works(rig):
+    events = (chunk() * 2 + chunk(finish="stop")).replace(b"\n", b"\r\n")
+    await rig.start(await rig.scripted(stream(events)))
+    *chunks, last = (await rig.complete(stream=True)).events
+    assert ([each["model"] for each in chunks], last) == (["chat"] * 3, "DONE")
+    assert await rig.metric("output_tokens_total") == 3
+
+
+@pytest.mark.parametrize("ending", [DONE, b""])
+async def test_totals_given_on_the_last_choice_get_an_event_of_their_own(rig, ending):
+    await rig.start(await rig.scripted(stream(chunk(finish="stop", usage=usage(3, 9)) + ending)))
+    got = await rig.complete(stream=True, stream_options={"include_usage": True})
+    text, total, _ = got.events
+    assert ("usage" in text, total["choices"], total["usage"]) == (False, [], usage(3, 9))
+
+
+@pytest.mark.parametrize("then", [hang, drop])
+async def test_a_request_is_completed_before_its_client_sees_done(rig, then):
+    await rig.start(await rig.scripted(stream(chunk(finish="stop") + DONE, then)))
+    async with rig.open_stream() as response:
+        await response.content.readuntil(DONE)
+        assert not rig.held
+    assert await rig.metric("requests_total", outcome="completed") == 1
+
+
+async def test_a_header_that_is_not_text_is_survived(rig):
+    async def script(request):
+        request.transport.write(
+            b"HTTP/1.1 400 No\r\ncontent-type: \xff\r\ncontent-length: 0\r\n\r\n"
+        )
+        await hang(request)
+
+    await rig.start(await rig.scripted(script))
+    assert (await rig.complete()).status == 400
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("fault", EARLY_FAULTS)
+async def test_a_failure_before_the_first_byte_is_retried_elsewhere(rig, fault, streamed):
+    bad, good = await rig.scripted(EARLY_FAULTS[fault]), await rig.scripted()
+    await rig.start(bad, good)
+    while not bad.requests:
+        got = await rig.complete(stream=streamed)
+        assert (got.status, got.headers["x-sluice-replica"]) == (200, good.name)
+    assert await rig.at_rest()
+
+
+async def test_a_request_is_retried_only_once(rig):
+    engines = [await rig.scripted(reply(503, b"busy")) for _ in range(3)]
+    await rig.start(*engines)
+    got = await rig.complete()
+    assert (got.status, got.data) == (503, b"busy")
+    assert sorted(len(engine.requests) for engine in engines) == [0, 1, 1]
+    assert await rig.metric("requests_total", outcome="engine-error") == 1
+
+
+async def test_a_retry_keeps_its_place_in_the_queue(rig):
+    fail, free = asyncio.Event(), asyncio.Event()
+    bad, good = await rig.scripted(after(fail, drop)), await rig.scripted(after(free))
+    await rig.start(good, chat=model(limit=1))
+    requests = [await rig.begin("running")]
+    await rig.publish(good, bad)
+    requests += [await rig.begin("retried"), await rig.begin("later")]
+    bad.health = reply(503)
+    fail.set()
+    await until(lambda: not rig.health(bad).reachable)
+    free.set()
+    assert [each.status for each in await asyncio.gather(*requests)] == [200] * 3
+    assert good.prompts == ["running", "retried", "later"]
+
+
+@pytest.mark.parametrize("ending", [drop, ERROR, b'data: {"cho'], ids=["drop", "error", "cut"])
+async def test_a_failure_after_the_first_byte_is_an_error_event(rig, ending):
+    seen = asyncio.Event()
+    engines = [await rig.scripted(stream(chunk(), seen, ending)) for _ in range(2)]
+    await rig.start(*engines)
+    async with rig.open_stream() as response:
+        await response.content.readuntil(b"\n\n")
+        seen.set()
+        rest = await response.content.read()
+    assert rest.startswith(b'data: {"error"') and rest.count(b"data:") == 1
+    assert sum(len(engine.requests) for engine in engines) == 1
+    assert await rig.at_rest()
+
+
+async def test_the_openai_client_raises_an_error_event(rig):
+    await rig.start(await rig.scripted(stream(chunk(), ERROR)))
+    chunks = await rig.openai().chat.completions.create(model="chat", messages=HELLO, stream=True)
+    with pytest.raises(openai.APIError, match="out of memory"):
+        _ = [each async for each in chunks]
+
+
+async def test_a_4xx_in_the_first_event_becomes_the_status(rig):
+    engine = await rig.scripted(answer)
+    engine.next.append(stream(event({"error": {"message": "too long", "code": 400}})))
+    await rig.start(engine)
+    got = await rig.complete(stream=True)
+    assert (got.status, got.error["message"], len(engine.requests)) == (400, "too long", 1)

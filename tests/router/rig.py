@@ -1,0 +1,229 @@
+"""A router in this process, on a loopback port, with engines and a stand-in for the fleet."""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import json
+import socket
+
+import aiohttp
+import openai
+import uvicorn
+from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
+
+from router.api.app import HttpApp
+from router.api.handle import HandleApi
+from router.config import Alias, Objective, RoutedModel, RouterConfig
+from router.flow.messages import Endpoint
+from router.flow.settings import FlowControl
+from router.router import Router
+from router.table import AdminReply, Backend, Table
+from serving.simulated.server import SCHEDULER, Options, create_app
+from tests.router.scripted import Scripted, answer
+
+TOKEN = "the-admin-token"
+ADMIN = {"authorization": f"Bearer {TOKEN}"}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def model(limit=None, objectives=(), adapters=(), stall_timeout=600, **flow_control):
+    gate = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": limit or 100}}
+    control = FlowControl.model_validate({"saturationController": gate} | flow_control)
+    named = {each["name"]: Objective.model_validate(each) for each in objectives}
+    return RoutedModel(control, named, tuple(adapters), stall_timeout)
+
+
+def config(aliases=(), tenants=(), max_body_bytes=2**25, **models):
+    aliases = {each["name"]: Alias.model_validate(each) for each in aliases}
+    weights = dict.fromkeys(tenants, 1.0)
+    return RouterConfig(models or {"chat": model()}, aliases, weights, max_body_bytes)
+
+
+def backend(engine, model="chat", stage="whole", group="", adapters=(), **fields):
+    endpoint = Endpoint(engine.name, engine.name, stage, group, frozenset(adapters))
+    return Backend(endpoint, model, engine.url, **{"served_name": "served"} | fields)
+
+
+class Fleet:
+    def __init__(self):
+        self.table = self.report = None
+        self.down = False
+        self.calls = []
+        self.reply = AdminReply(200, {"models": {}})
+
+    async def sync(self, report):
+        await asyncio.sleep(0.01)
+        self._check()
+        self.report = report
+        return self.table if self.table and self.table.version > report.version else None
+
+    async def admin(self, *call):
+        self._check()
+        self.calls.append(call)
+        return dataclasses.replace(self.reply, body=copy.deepcopy(self.reply.body))
+
+    def _check(self):
+        if self.down:
+            raise ConnectionError("The fleet is down.")
+
+
+@dataclasses.dataclass
+class Reply:
+    status: int
+    headers: dict
+    data: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.data)
+
+    @property
+    def error(self):
+        return self.json["error"]
+
+    @property
+    def events(self):
+        payloads = [event.removeprefix(b"data: ") for event in self.data.split(b"\n\n")[:-1]]
+        return ["DONE" if each == b"[DONE]" else json.loads(each) for each in payloads]
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self):
+        return contextlib.nullcontext()
+
+    async def main_loop(self):
+        """Uvicorn's own would notice the end of each test only at its next tick."""
+        await asyncio.Event().wait()
+
+
+class Rig:
+    def __init__(self, stack):
+        self.fleet = Fleet()
+        self._stack = stack
+        self._engines = 0
+
+    async def scripted(self, script=answer):
+        engine = Scripted(script)
+        return await self._listen(engine, engine.app)
+
+    async def simulated(self, **options):
+        defaults = {"speed": 100, "api_key": None, "served_model_name": "served"}
+        app = create_app(Options(**defaults | options))
+        engine = Simulated(app[SCHEDULER])
+        return await self._listen(engine, app)
+
+    async def start(self, *backends, root_path="", **settings):
+        """An engine stands for a plain backend of the model `chat`."""
+        self.router = Router(self.fleet)
+        self._stack.push_async_callback(self.router.close)
+        self.offer(backends, config(**settings))
+        await self.router.start()
+        self.handle = HandleApi()
+        self.handle.front = self.router.front
+        self.url = await self._serve(HttpApp(self.router, TOKEN, "proxy"), root_path)
+        session = aiohttp.ClientSession(self.url, connector=aiohttp.TCPConnector(limit=0))
+        self.http = await self._stack.enter_async_context(session)
+
+    async def publish(self, *backends, **settings):
+        self.offer(backends, config(**settings) if settings else self.fleet.table.config)
+        await until(lambda: self.fleet.report.version == self.fleet.table.version)
+
+    def openai(self):
+        client = openai.AsyncOpenAI(
+            base_url=f"{self.url}/v1",
+            api_key="the-callers-key",
+            max_retries=0,
+            http_client=openai.DefaultAsyncHttpxClient(trust_env=False, verify=False),
+        )
+        self._stack.push_async_callback(client.close)
+        return client
+
+    async def request(self, method, path, **arguments):
+        async with self.http.request(method, path, **arguments) as response:
+            return Reply(response.status, response.headers, await response.read())
+
+    async def get(self, path, headers=None):
+        return await self.request("GET", path, headers=headers)
+
+    async def complete(self, prompt="Hello", headers=None, **fields):
+        body = {"model": "chat", "prompt": prompt} | fields
+        return await self.request("POST", "/v1/completions", json=body, headers=headers)
+
+    async def begin(self, *arguments, **fields):
+        """Sends a completion, and gives its task once the router holds it."""
+        before = self.held
+        task = asyncio.create_task(self.complete(*arguments, **fields))
+        self._stack.callback(task.cancel)
+        await until(lambda: self.held > before)
+        return task
+
+    def open_stream(self, **fields):
+        body = {"model": "chat", "prompt": "Hello", "stream": True} | fields
+        return self.http.post("/v1/completions", json=body)
+
+    async def samples(self, name):
+        families = text_string_to_metric_families((await self.get("/metrics")).data.decode())
+        return [s for family in families for s in family.samples if s.name == f"sluice_{name}"]
+
+    async def metric(self, name, **labels):
+        samples = await self.samples(name)
+        return sum(each.value for each in samples if labels.items() <= each.labels.items())
+
+    async def replicas(self):
+        status = (await self.get("/admin/status", ADMIN)).json
+        return {each["name"]: each for each in status["models"]["chat"]["replicas"]}
+
+    def health(self, engine):
+        return self.router.engines[engine.name].health
+
+    @property
+    def held(self):
+        return sum(len(each.tickets) for each in self.router.scheduler.core.models.values())
+
+    async def at_rest(self):
+        await until(lambda: not self.held)
+        return not self.router.engines.busy
+
+    def offer(self, backends, settings):
+        listed = tuple(each if isinstance(each, Backend) else backend(each) for each in backends)
+        version = self.fleet.table.version + 1 if self.fleet.table else 1
+        self.fleet.table = Table(version, settings, listed)
+
+    async def _listen(self, engine, app):
+        runner = web.AppRunner(app, shutdown_timeout=0.01, access_log=None)
+        await runner.setup()
+        self._stack.push_async_callback(runner.cleanup)
+        engine.site = web.TCPSite(runner, "127.0.0.1", 0)
+        await engine.site.start()
+        engine.name, engine.url = f"e{self._engines}", f"http://127.0.0.1:{runner.addresses[0][1]}"
+        self._engines += 1
+        return engine
+
+    async def _serve(self, app, root_path):
+        listener = self._stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        options = {"lifespan": "off", "log_config": None, "ws": "none", "root_path": root_path}
+        server = _Server(uvicorn.Config(app, **options))
+        serving = asyncio.create_task(server.serve([listener]))
+        await until(lambda: server.started)
+        self._stack.push_async_callback(_stop, server, serving)
+        return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+@dataclasses.dataclass
+class Simulated:
+    scheduler: object
+
+
+async def _stop(server, serving):
+    serving.cancel()
+    server.servers[0].close()
+    await until(lambda: not server.server_state.tasks)

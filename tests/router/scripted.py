@@ -1,0 +1,119 @@
+"""An engine that records what it is sent, and misbehaves on demand."""
+
+import asyncio
+import json
+from collections import deque
+from dataclasses import dataclass
+
+from aiohttp import web
+
+DONE = b"data: [DONE]\n\n"
+SSE = {"content-type": "text/event-stream"}
+WHOLE = {
+    "model": "served",
+    "choices": [{"index": 0, "text": "hi", "finish_reason": "stop"}],
+    "usage": {"prompt_tokens": 3, "completion_tokens": 2},
+}
+
+
+def chunk(text="a", finish=None, index=0, **fields):
+    choice = {"index": index, "text": text, "finish_reason": finish}
+    return event({"model": "served", "choices": [choice], **fields})
+
+
+def event(fields):
+    return b"data: %b\n\n" % json.dumps(fields).encode()
+
+
+def usage(prompt, completion):
+    return {"prompt_tokens": prompt, "completion_tokens": completion}
+
+
+# A script is a request handler.
+
+
+async def answer(request):
+    if (await request.json()).get("stream"):
+        return await stream(chunk(), chunk(finish="stop"), DONE)(request)
+    return web.json_response(WHOLE)
+
+
+async def hang(request):
+    await asyncio.Event().wait()
+
+
+async def drop(request):
+    request.transport.close()
+    await hang(request)
+
+
+def reply(status, body=b'{"error": {"message": "no"}}', **headers):
+    async def script(request):
+        return web.Response(status=status, body=body, headers=headers)
+
+    return script
+
+
+def after(gate, script=answer):
+    async def gated(request):
+        await gate.wait()
+        return await script(request)
+
+    return gated
+
+
+def stream(*steps):
+    """Each step is bytes to send, an event to wait for, or a script to end with."""
+
+    async def script(request):
+        response = web.StreamResponse(headers=SSE)
+        await response.prepare(request)
+        for step in steps:
+            if isinstance(step, bytes):
+                await response.write(step)
+            else:
+                await (step.wait() if isinstance(step, asyncio.Event) else step(request))
+        return response
+
+    return script
+
+
+@dataclass
+class Seen:
+    data: bytes
+    headers: dict
+    aborted: bool = False
+
+    @property
+    def body(self):
+        return json.loads(self.data)
+
+
+class Scripted:
+    """Runs the scripts in `next`, one for each request, and then `script` for all the rest."""
+
+    def __init__(self, script=answer):
+        self.script, self.next = script, deque()
+        self.health, self.metrics = reply(200), reply(404)
+        self.requests, self.probes = [], []  # the clients', and the router's own
+        self.app = web.Application(
+            client_max_size=2**26, handler_args={"handler_cancellation": True}
+        )
+        self.app.router.add_route("*", "/{path:.*}", self._handle)
+
+    @property
+    def prompts(self):
+        return [seen.body["prompt"] for seen in self.requests]
+
+    async def _handle(self, request):
+        if request.method == "GET":
+            return await getattr(self, request.match_info["path"])(request)
+        seen = Seen(await request.read(), {k.lower(): v for k, v in request.headers.items()})
+        is_probe = seen.headers["x-request-id"] == "sluice-probe"
+        (self.probes if is_probe else self.requests).append(seen)
+        script = self.next.popleft() if self.next and not is_probe else self.script
+        try:
+            return await script(request)
+        except asyncio.CancelledError:
+            seen.aborted = True
+            raise

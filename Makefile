@@ -10,7 +10,8 @@ VLLM ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 endif
 
 BIN := $(CURDIR)/.venv/bin
-INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python" --editable
+# Compiled now, since each Ray worker would otherwise do it as it starts.
+INSTALL := "$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(BIN)/python" --editable
 CPU_TORCH := "$(BIN)/pip" install --quiet --no-deps torch==2.13.0+cpu
 
 export PATH := $(BIN):$(PATH)

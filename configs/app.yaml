@@ -6,9 +6,9 @@ controller_options:
   runtime_env:
     env_vars:
       RAY_SERVE_ENABLE_HA_PROXY: "1"
-      RAY_SERVE_HAPROXY_MAXCONN: "16384"  # queued requests hold a connection too
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"  # or a reload would cut streams after 2 minutes
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"  # or Ctrl-C would take 30 s
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"  # or a busy machine fails to start
 
 applications:
   - name: sluice

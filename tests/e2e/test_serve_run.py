@@ -52,7 +52,11 @@ def hold(app, model="narrow", stream=True, headers=None):
     """Sends a request that would run for minutes, and returns its open connection."""
     connection = http.client.HTTPConnection(app.url.removeprefix("http://"), timeout=60)
     body = {"model": model, "messages": HELLO, "max_tokens": 100_000, "stream": stream}
-    connection.request("POST", "/v1/chat/completions", json.dumps(body), headers or {})
+    headers = {"content-length": str(len(json.dumps(body))), **(headers or {})}
+    connection.request("POST", "/v1/chat/completions", headers=headers)
+    # The body comes in a later packet, as from most clients. That is when HAProxy would splice.
+    app.request("GET", "/health")
+    connection.send(json.dumps(body).encode())
     return connection
 
 

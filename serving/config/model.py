@@ -12,7 +12,7 @@ from policies.units import Duration, TimeLimit
 from router.config import Name, Objective
 from router.flow.settings import FlowControl
 from router.secrets import EnvValue
-from serving.config.role import Role
+from serving.config.role import Replicas, Role
 from serving.config.rollout import BUDGET_KEYS, RolloutStrategy
 from serving.plugins.ref import PluginRef
 
@@ -67,7 +67,7 @@ class Model(Settings):
     name: Name
     model: Annotated[str, Field(min_length=1)] | None = None
     adapters: list[Adapter] = []
-    replicas: Count = 1
+    replicas: Replicas = 1
     roles: Annotated[list[Role], Field(min_length=1)] = [Role()]
     plugins: list[PluginRef] = []
     gang_policy: GangPolicy = GangPolicy()

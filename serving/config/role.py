@@ -4,9 +4,9 @@ import argparse
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, ValidationInfo, field_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from policies.settings import Count, Positive, Problem, Settings, Written, suggest, validation_error
 from router.secrets import EnvValue
@@ -18,6 +18,9 @@ Device = Literal["gpu", "cpu"]
 Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 Argv = Annotated[list[Text], Field(min_length=1)]
 Env = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], EnvValue]
+
+# Far above any real fleet, and low enough that a slip of the finger cannot exhaust the Fleet.
+Replicas = Annotated[Count, Field(le=10_000)]
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 CPU_SLIVER = 0.01  # Ray refuses an empty bundle, and a dozen small engines should fit on a laptop
@@ -56,11 +59,11 @@ class Worker(Settings):
 
 class Role(RollingUpdate):
     name: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,62}$")] = "server"
-    replicas: Count = 1
-    worker_replicas: Count = 0
+    replicas: Replicas = 1
+    worker_replicas: Replicas = 0
     engine: Literal["vllm", "simulated"] = "vllm"
     command: Argv | None = None
-    engine_args: EngineArgs = Field(default={}, validate_default=True)
+    engine_args: EngineArgs = {}
     resources: Resources = Resources()
     env: Env = {}
     runtime_env: dict[str, JsonValue] = {}
@@ -85,16 +88,21 @@ class Role(RollingUpdate):
     @classmethod
     def _suit_the_engine(cls, args: EngineArgs, info: ValidationInfo) -> EngineArgs:
         """vLLM's parser takes many seconds to import, so only vLLM itself checks its flags."""
-        size, members = world_size(args), 1 + info.data.get("worker_replicas", 0)
-        if info.data.get("engine") == "simulated":
-            if problems := list(_refused_by_simulated_engine(args)):
-                raise validation_error(problems)
-        elif info.data.get("engine") and not info.data.get("command") and size % members:
-            raise ValueError(
-                f"the parallel sizes multiply to {size}, which cannot be shared evenly among an "
-                f"entry and {members - 1} workers; set tensor- or pipeline-parallel-size"
-            )
+        simulated = info.data.get("engine") == "simulated"
+        if simulated and (problems := list(_refused_by_simulated_engine(args))):
+            raise validation_error(problems)
         return args
+
+    @model_validator(mode="after")
+    def _can_be_shared(self) -> Self:
+        size = world_size(self.engine_args)
+        if self.kind == "vllm" and size % (1 + self.worker_replicas):
+            message = (
+                f"the parallel sizes multiply to {size}, which cannot be shared evenly among an "
+                f"entry and {self.worker_replicas} workers; set tensor- or pipeline-parallel-size"
+            )
+            raise validation_error([(("engineArgs",), message)])
+        return self
 
     @property
     def kind(self) -> Literal["vllm", "simulated", "command"]:

@@ -48,7 +48,7 @@ def _model_settings(model: Model, routed: RoutedModel) -> dict[str, Any]:
 
 
 def _hide_secrets(value: Any, key: str = "") -> Any:
-    if isinstance(value, dict):
+    if isinstance(value, dict):  # a reference is not itself a secret
         return {name: _hide_secrets(item, name) for name, item in value.items()}
     if isinstance(value, list):
         return [_hide_secrets(item) for item in value]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator
 
@@ -35,6 +36,8 @@ class Publisher:
 
     async def sync(self, report: Report) -> Table | None:
         self._reports[report.router] = time.monotonic(), report
+        if report.version > self.table.version:  # the last Fleet's clock was ahead of ours
+            self.table = dataclasses.replace(self.table, version=report.version + 1)
         if report.version >= self.table.version:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._published.wait(), SYNC_WAIT)

@@ -1,0 +1,71 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from rich.console import Console
+from typer.testing import CliRunner
+
+from serving.cli.main import app
+from serving.cli.tables import render_status
+from tests.e2e.harness import free_port
+
+EXAMPLE = Path(__file__).parents[3] / "configs/app.yaml"
+
+
+def sluice(*argv):
+    return CliRunner().invoke(app, [str(word) for word in argv], catch_exceptions=False)
+
+
+def test_check_prints_the_effective_config():
+    done = sluice("check", EXAMPLE)
+    shown = yaml.safe_load(done.stdout)
+
+    assert done.exit_code == 0
+    assert shown["flowControl"]["defaultRequestTTL"] == "60s"
+    assert shown == json.loads(sluice("check", EXAMPLE, "--json").stdout)
+
+
+def test_check_lists_every_error_and_exits_with_1(tmp_path):
+    text = EXAMPLE.read_text().replace("ttft: 1s", "ttft: 0").replace("engineArgs", "engineargs")
+    (tmp_path / "bad.yaml").write_text(text)
+    done = sluice("check", tmp_path / "bad.yaml")
+
+    assert (done.exit_code, done.stdout) == (1, "")
+    assert done.stderr.splitlines() == [
+        "error: models[0].roles[0].engineargs: unknown key; did you mean 'engineArgs'?",
+        "error: objectives[0].ttft: 0 is not allowed here; for no limit, write none",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("argv", "words"),
+    [
+        (["check", "missing.yaml"], "cannot read missing.yaml"),
+        (["status", "--url", f"http://127.0.0.1:{free_port()}"], "cannot reach Sluice"),
+        (["status", "--url", "nonsense"], "cannot reach Sluice"),
+    ],
+)
+def test_what_is_not_there_is_a_plain_error(argv, words):
+    done = sluice(*argv)
+    assert done.exit_code == 1
+    assert words in done.stderr
+
+
+def test_check_imports_no_ray():
+    script = (
+        "import sys; from serving.cli.main import app;"
+        f"app(['check', {str(EXAMPLE)!r}], standalone_mode=False); sys.exit('ray' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+def test_a_tenants_name_stays_text_in_the_table():
+    load = {"queued": 1, "inFlight": 0}
+    model = load | {"replicas": [], "bands": [load | {"priority": 0, "tenants": {"[/b]x": load}}]}
+    console = Console(width=120, record=True)
+    console.print(*render_status({"dataPath": "proxy", "models": {"[red]m": model}}))
+    text = console.export_text()
+    assert "[/b]x 1+0" in text and "[red]m" in text

@@ -1,0 +1,81 @@
+import asyncio
+
+import pytest
+
+from router.table import Report
+from serving.config.file import parse_args
+from serving.fleet import publishing
+from serving.fleet.launching import PluginPass
+from serving.fleet.publishing import Publisher
+from serving.plan.actions import Drain, Ready, Start
+from tests.serving.plugins.launches import NODES, placed
+
+
+@pytest.fixture(autouse=True)
+def no_long_poll(monkeypatch):
+    monkeypatch.setattr(publishing, "SYNC_WAIT", 0)
+
+
+def running(device="gpu", **model):
+    state = placed(device, **model)
+    for serving, unit, replica in list(state.replicas()):
+        (start := Start(serving, unit, replica.index)).apply(1)
+        start.replica.launch = PluginPass(NODES).create(serving, unit, start.replica)
+        start.replica.url = "http://engine"
+        Ready(serving, unit, replica.index).apply(1)
+    publisher = Publisher()
+    publisher.publish(parse_args(state.args), state)
+    return state, publisher
+
+
+async def test_a_draining_engine_is_busy_until_every_router_has_seen_it_go_and_is_done():
+    state, publisher = running()
+    ((serving, unit, entry),) = state.replicas()
+    offered = publisher.table.version
+    Drain(serving, unit, "removed").apply(2)
+    publisher.publish(parse_args(state.args), state)
+    withdrawn = publisher.table.version
+    assert publisher.busy() == {entry.id}  # no router has been heard, which is not idleness
+
+    await publisher.sync(Report("old", offered))
+    await publisher.sync(Report("new", withdrawn))
+    assert publisher.busy() == {entry.id}
+    await publisher.sync(Report("old", withdrawn, frozenset({entry.id})))
+    assert publisher.busy() == {entry.id}
+    await publisher.sync(Report("old", withdrawn))
+    assert publisher.busy() == set()
+
+
+async def test_a_waiting_router_gets_a_change_at_once_and_nothing_when_there_is_none(monkeypatch):
+    state, publisher = running()
+    report = Report("r", publisher.table.version)
+    publisher.publish(parse_args(state.args), state)
+    assert await publisher.sync(report) is None
+
+    monkeypatch.setattr(publishing, "SYNC_WAIT", 600)
+    waiting = asyncio.create_task(publisher.sync(report))
+    await asyncio.sleep(0)
+    publisher.publish(parse_args(state.args | {"tenants": [{"name": "t"}]}), state)
+    assert (await waiting).config.weights == {"t": 1}
+
+
+async def test_a_clock_that_went_back_does_not_strand_a_router():
+    _, publisher = running()
+    ahead = publisher.table.version + 10**12
+    assert (await publisher.sync(Report("r", ahead))).version > ahead
+
+
+@pytest.mark.parametrize(
+    ("device", "role", "served_name", "max_sequences"),
+    [
+        ("gpu", {}, "chat", None),
+        ("cpu", {}, "chat", 8),
+        ("gpu", {"engineArgs": {"max-num-seqs": 64, "dp": 2}}, "chat", 128),
+        ("gpu", {"command": ["x"]}, "org/m", None),
+    ],
+)
+def test_the_router_learns_what_the_engine_was_started_with(
+    device, role, served_name, max_sequences
+):
+    (backend,) = running(device, roles=[role])[1].table.backends
+    assert (backend.served_name, backend.endpoint.max_sequences) == (served_name, max_sequences)

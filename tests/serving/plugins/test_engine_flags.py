@@ -1,0 +1,107 @@
+"""Every command line that we make is read back by vLLM's own parser."""
+
+import importlib.util
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from serving.engine_args import as_flags
+from tests.serving.plugins.launches import launches
+
+PARSE = """
+import json, sys
+from serving.replica.vllm_serve import parse
+parsed = {name: vars(parse(argv)) for name, argv in json.load(sys.stdin).items()}
+print(json.dumps(parsed, default=lambda value: getattr(value, "__dict__", str(value))))
+"""
+OWN = {
+    "enforce_eager": False,
+    "--max-model-len": "4k",
+    "allowed-media-domains": ["a.example", "b.example"],
+    "limit-mm-per-prompt": {"image": 2},
+}
+CASES = {
+    "gpu": launches(),
+    "cpu": launches("cpu"),
+    "own": launches("cpu", roles=[{"engineArgs": OWN}]),
+    "half": launches(roles=[{"resources": {"gpus": 0.5}}], adapters=[]),
+    "nodes": launches(roles=[{"workerReplicas": 1, "engineArgs": {"tp": 8, "pp": 2}}]),
+    "split": launches(roles=[{"name": "prefill"}, {"name": "decode"}]),
+}
+
+
+@pytest.fixture(scope="module")
+def parsed():
+    if not importlib.util.find_spec("vllm"):
+        pytest.skip("vLLM is not installed")
+    argvs = {
+        f"{case} {name}": [
+            re.sub(r"^\{\w*port\}$", "20000", word)
+            for word in (*launch.command[3:], *as_flags(launch.engine_args))
+        ]
+        for case, found in CASES.items()
+        for name, launch in found.items()
+    }
+    done = subprocess.run(
+        [sys.executable, "-c", PARSE], input=json.dumps(argvs), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("replica", "expected"),
+    [
+        (
+            "gpu chat-0-server-0-0",
+            {"model_tag": "org/m", "served_model_name": ["chat"], "port": 20000, "dtype": "auto"}
+            | {"enforce_eager": False, "max_num_seqs": None, "nnodes": 1, "headless": False},
+        ),
+        ("cpu chat-0-server-0-0", {"enforce_eager": True, "dtype": "float32", "max_num_seqs": 8}),
+        (
+            "own chat-0-server-0-0",
+            {"enforce_eager": False, "max_model_len": 4000, "limit_mm_per_prompt": {"image": 2}}
+            | {"allowed_media_domains": ["a.example", "b.example"]},
+        ),
+        ("half chat-0-server-0-0", {"gpu_memory_utilization": 0.45, "enable_lora": True}),
+        ("nodes chat-0-server-0-0", {"nnodes": 2, "node_rank": 0, "headless": False}),
+        (
+            "nodes chat-0-server-0-1",
+            {"nnodes": 2, "node_rank": 1, "headless": True, "tensor_parallel_size": 8}
+            | {"master_addr": "10.0.0.5", "master_port": 20000, "data_parallel_rpc_port": 20000},
+        ),
+    ],
+)
+def test_vllm_reads_the_flags_as_we_mean_them(parsed, replica, expected):
+    assert {name: parsed[replica][name] for name in expected} == expected
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("role", "kv_role"), [("prefill", "kv_producer"), ("decode", "kv_consumer")]
+)
+def test_split_roles_get_their_connector(parsed, role, kv_role):
+    connector = parsed[f"split chat-0-{role}-0-0"]["kv_transfer_config"]
+    assert (connector["kv_connector"], connector["kv_role"]) == ("NixlConnector", kv_role)
+
+
+def test_a_role_can_name_another_connector():
+    own = {"kv-transfer-config": {"kv_connector": "LMCacheConnectorV1"}}
+    found = launches(roles=[{"name": "prefill", "engineArgs": own}, {"name": "decode"}])
+    assert found["chat-0-prefill-0-0"].engine_args["kv-transfer-config"] == {
+        "kv_connector": "LMCacheConnectorV1",
+        "kv_role": "kv_producer",
+    }
+
+
+def test_cpu_settings_stay_off_a_gpu():
+    (on_gpu,), (on_cpu,) = CASES["gpu"].values(), CASES["cpu"].values()
+    assert set(on_cpu.env) - set(on_gpu.env) == {
+        "VLLM_CPU_KVCACHE_SPACE",
+        "VLLM_CPU_OMP_THREADS_BIND",
+        "OMP_NUM_THREADS",
+    }

@@ -1,57 +1,83 @@
 """What applying a config would do."""
 
-import copy
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from serving.config.root import Config
 from serving.config.show import differences
 from serving.fleet.state import FleetState
-from serving.plan.capacity import Capacity
-from serving.plan.groups import Counts
+from serving.plan.capacity import Capacity, Shape
+from serving.plan.groups import groups_of, size_of
+from serving.plan.lacking import lacking
 from serving.plan.records import Node, Serving, Unit
+from serving.plan.scaling import surplus
+from serving.plan.shaping import Shaper
 
 
 def preview(
     state: FleetState, old: Config, new: Config, nodes: Mapping[str, Node]
 ) -> dict[str, Any]:
-    after = copy.deepcopy(state)
+    # Configuring touches no unit, so those can be shared.
+    copies = {name: replace(s, revisions=dict(s.revisions)) for name, s in state.servings.items()}
+    after = replace(state, servings=copies)
     after.configure({}, new, now=0)
+    fates = [_Fate(serving) for serving in after.servings.values()]
+    capacity = Capacity(nodes.values(), after.servings.values())
+    for fate in fates:
+        capacity.free(fate.serving, fate.going())
     return {
         "changes": differences(old, new),
-        "restarts": [
-            serving.name_of(unit, replica)
-            for serving, unit, replica in after.replicas()
-            if unit.live and _would_restart(serving, unit)
-        ],
-        "unplaceable": list(_unplaceable(state, after, nodes)),
+        "restarts": [name for fate in fates for name in fate.restarts()],
+        "unplaceable": [lack for fate in fates for lack in fate.unplaceable(capacity)],
     }
 
 
-def _would_restart(serving: Serving, unit: Unit) -> bool:
-    spec, target = serving.spec, serving.target
-    role = serving.revisions[target].roles.get(unit.role)
-    if serving.removed or serving.halted or unit.group_index >= spec.replicas:
-        return False
-    if not spec.rolls_by_role:
-        budget = spec.rollout_strategy.rolling_update_configuration.budget(spec.replicas)
-        return unit.revision != target and unit.group_index >= budget.partition
-    changed = serving.role_hash(unit.revision, unit.role) != serving.role_hash(target, unit.role)
-    return bool(role and changed and unit.index >= role.budget(role.replicas).partition)
+class _Fate:
+    """What would become of one model's units."""
 
+    def __init__(self, serving: Serving) -> None:
+        self.serving = serving
+        self._groups = groups_of(serving)
+        shaper = Shaper(serving, self._groups, now=0)
+        rows = shaper.rows()
+        self._removed = {unit.id for row in rows for m in surplus(row) for unit in m.units}
+        self._removed |= {unit.id for _, unit in shaper.dropped()}
+        self._outdated = {unit.id for row in rows for m in row.outdated() for unit in m.units}
 
-def _unplaceable(before: FleetState, after: FleetState, nodes: Mapping[str, Node]) -> Iterator[str]:
-    """Packs the end state into what is free or ours now."""
-    capacity = Capacity(nodes.values(), before.servings.values())
-    for serving, unit in before.units():
-        capacity.free(serving, unit)
-    for serving in after.servings.values():
-        bundles = serving.revisions[serving.target].bundles
-        counts = Counts(serving).wanted[serving.target]
-        shapes = [bundles[role] for role, count in counts.items() for _ in range(count)]
-        wanted, topology = serving.spec.replicas, serving.spec.network_topology
-        for placed in range(0 if serving.removed else wanted):
-            if capacity.take(shapes, topology) is None:
-                lacks = capacity.lacking(shapes, topology)
-                yield f"{serving.name}: {wanted - placed} of {wanted} groups; each {lacks}"
-                break
+    def restarts(self) -> Iterator[str]:
+        for unit in self.serving.units.values():
+            if unit.id in self._outdated and unit.id not in self._removed and unit.placement:
+                yield from (self.serving.name_of(unit, replica) for replica in unit.replicas)
+
+    def going(self) -> list[Unit]:
+        return [unit for unit in self.serving.units.values() if not self._stays(unit)]
+
+    def unplaceable(self, capacity: Capacity) -> Iterator[str]:
+        """Packs what is missing from the end state around what stays."""
+        serving, topology = self.serving, self.serving.spec.network_topology
+        lacks = []
+        for staying, shapes in self._missing():
+            domain = capacity.domain_of(staying, topology)
+            if shapes and capacity.take(shapes, topology, domain) is None:
+                lacks.append(lacking(capacity, shapes, topology))
+        for lack, groups in Counter(lacks).items():
+            yield f"{serving.name}: {groups} of {serving.wanted} groups; each {lack}"
+
+    def _missing(self) -> Iterator[tuple[list[Unit], list[Shape]]]:
+        """For each group of the end state, the units that it has and the shapes that it lacks."""
+        kept = {}
+        for group in self._groups:
+            if staying := [unit for unit in group.live if self._stays(unit)]:
+                kept[group.index] = group.revision, staying
+        new: list[tuple[str, list[Unit]]] = [(self.serving.aim, [])]
+        for revision, staying in [*kept.values(), *new * (self.serving.wanted - len(kept))]:
+            wanted = Counter(size_of(self.serving, revision).wanted)
+            roles = wanted - Counter(unit.role for unit in staying)
+            bundles = self.serving.revisions[revision].bundles
+            yield staying, [bundles[role] for role in roles.elements()]
+
+    def _stays(self, unit: Unit) -> bool:
+        going = unit.id in self._removed or unit.id in self._outdated
+        return unit.live and unit.placement is not None and not going

@@ -21,11 +21,12 @@ class FleetState:
         device = config.resolve_device()
         for name, model in launched.items():
             serving = self.servings.get(name)
-            previous = serving.revisions[serving.target] if serving else None
-            revision = Revision.of(model, device, previous)
-            if not serving:
-                serving = self.servings[name] = Serving(name, {}, revision.hash, changed_at=now)
-            serving.retarget(revision, now)
+            stable = serving.revisions[serving.stable] if serving and serving.stable else None
+            revision = Revision.of(model, device, stable)
+            if serving:
+                serving.retarget(revision, now)
+            else:
+                self.servings[name] = Serving(name, {revision.hash: revision}, revision.hash)
         for name in self.servings.keys() - launched.keys():
             self.servings[name].removed = True
 

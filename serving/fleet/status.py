@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from serving.plan.groups import Counts, groups_of
-from serving.plan.planner import plan
+from serving.plan.groups import groups_of
+from serving.plan.planner import is_settled
 from serving.plan.records import Node, Replica, Serving, Unit
 
 Json = dict[str, Any]
@@ -13,11 +13,10 @@ Json = dict[str, Any]
 
 def describe(serving: Serving, nodes: Mapping[str, Node]) -> Json:
     units = sorted(serving.units.values(), key=lambda u: (u.group_index, u.role, u.index))
-    groups = groups_of(serving, Counts(serving))
     return {
         "groups": {
-            "wanted": 0 if serving.removed else serving.spec.replicas,
-            "ready": sum(group.ready for group in groups),
+            "wanted": serving.wanted,
+            "ready": len({group.index for group in groups_of(serving) if group.ready}),
         },
         "rollout": {
             "state": _rollout_state(serving, nodes),
@@ -32,16 +31,12 @@ def describe(serving: Serving, nodes: Mapping[str, Node]) -> Json:
 def _rollout_state(serving: Serving, nodes: Mapping[str, Node]) -> str:
     if serving.halted:
         return "stopped"
-    # Units beyond a gang may wait for room for ever, so they do not count.
-    groups = groups_of(serving, Counts(serving))
-    whole = all(group.ready and len(group.live) == len(group.units) for group in groups)
     loaded = all(
         serving.adapters_for(unit).keys() == set(unit.replicas[0].adapters)
         for unit in serving.units.values()
         if unit.ready
     )
-    at_rest = whole and not serving.blocked and not plan([serving], nodes, (), time.time())
-    return "complete" if loaded and at_rest else "progressing"
+    return "complete" if loaded and is_settled(serving, nodes, time.time()) else "progressing"
 
 
 def _replica(serving: Serving, unit: Unit, replica: Replica, nodes: Mapping[str, Node]) -> Json:
@@ -50,7 +45,7 @@ def _replica(serving: Serving, unit: Unit, replica: Replica, nodes: Mapping[str,
         "id": replica.id or f"{unit.id}-{replica.index}",
         "name": serving.name_of(unit, replica),
         "state": _state(unit, replica),
-        "message": unit.lacks or replica.message,
+        "message": serving.wait_of(unit) or replica.message,
         "group": unit.group_index,
         "role": unit.role,
         "workerIndex": replica.index,

@@ -2,8 +2,10 @@
 
 import uuid
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from serving.plan.records import Cause, Leaving, Placement, Replica, Serving, Unit
+from serving.plan.records import Cause, Claim, Leaving, Placement, Replica, Serving, Unit
+from serving.plan.room import Spot
 
 LONGEST_BACK_OFF = 60.0
 # A unit that stays up this long has recovered, and its next failure counts as its first.
@@ -36,19 +38,26 @@ class ReplicaAction(UnitAction):
         return self.unit.replicas[self.index]
 
 
+class NewUnit(NamedTuple):
+    role: str
+    ordinal: int
+    revision: str
+    claim: Claim | None
+
+
 @dataclass(frozen=True, slots=True)
 class Create(Action):
     group: str | None  # None makes a new one
     group_index: int
-    units: tuple[tuple[str, int, str], ...]  # role, index, revision
+    units: list[NewUnit]
 
     def apply(self, now: float) -> None:
         group = self.group or _new_id()
-        for role, index, revision in self.units:
-            replicas = [
-                Replica(i) for i, _ in enumerate(self.serving.revisions[revision].bundles[role])
-            ]
+        for role, index, revision, claim in self.units:
+            size = len(self.serving.revisions[revision].bundles[role])
+            replicas = [Replica(position) for position in range(size)]
             unit = Unit(_new_id(), group, self.group_index, role, index, revision, now, replicas)
+            unit.claim = claim
             self.serving.units[unit.id] = unit
 
 
@@ -62,10 +71,11 @@ class Wait(UnitAction):
 
 @dataclass(frozen=True, slots=True)
 class Place(UnitAction):
-    nodes: list[str]
+    spots: list[Spot]
 
     def apply(self, now: float) -> None:
-        self.unit.placement, self.unit.lacks = Placement(_new_id(), self.nodes, now), ""
+        nodes, devices = [spot.node for spot in self.spots], [spot.device for spot in self.spots]
+        self.unit.placement, self.unit.lacks = Placement(_new_id(), nodes, devices, now), ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +83,10 @@ class Unplace(UnitAction):
     """Only for a unit that is running nothing."""
 
     def apply(self, now: float) -> None:
-        self.unit.placement, self.unit.entry_ports = None, None
+        unit = self.unit
+        if unit.placement and not unit.placement.granted:
+            unit.refused_on = sorted({*unit.refused_on, *unit.placement.nodes})
+        unit.placement = unit.entry_ports = None
         self.serving.released_at = now
 
 
@@ -89,7 +102,8 @@ class Ready(ReplicaAction):
         unit, replica = self.unit, self.replica
         replica.phase, replica.since, replica.message = "ready", now, ""
         if unit.ready:
-            unit.has_worked, unit.troubled_since = True, None
+            unit.has_worked, unit.refused_on = True, []
+            unit.troubled_since = unit.claim = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +144,19 @@ class Drain(UnitAction):
 
 
 @dataclass(frozen=True, slots=True)
+class Move(Drain):
+    """Drains a unit, and makes another like it, which can start elsewhere meanwhile."""
+
+    cause: Cause = "moved"
+
+    def apply(self, now: float) -> None:
+        unit = self.unit
+        Drain.apply(self, now)
+        twin = NewUnit(unit.role, unit.index, unit.revision, unit.claim)
+        Create(self.serving, unit.group, unit.group_index, [twin]).apply(now)
+
+
+@dataclass(frozen=True, slots=True)
 class Stop(UnitAction):
     def apply(self, now: float) -> None:
         assert self.unit.leaving
@@ -148,7 +175,7 @@ class Release(UnitAction):
             return
         del self.serving.units[unit.id]
         if unit.placement:
-            self.serving.released_at = now
+            self.serving.released_at = self.serving.progressed_at = now
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,6 +183,8 @@ class Block(Action):
     why: str
 
     def apply(self, now: float) -> None:
+        if not self.serving.blocked:
+            self.serving.progressed_at = now
         self.serving.blocked = self.why
 
 

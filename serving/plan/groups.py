@@ -1,7 +1,8 @@
 """Groups, read off their units."""
 
-from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
 
 from serving.plan.records import Serving, Unit
 
@@ -11,59 +12,86 @@ SPLIT_ROLES = frozenset({"prefill", "decode"})
 def can_answer(roles: Iterable[str]) -> bool:
     """Whether units of these roles are enough to answer a request."""
     present = set(roles)
-    return bool(present - SPLIT_ROLES) or present == SPLIT_ROLES
+    return present == SPLIT_ROLES or not present <= SPLIT_ROLES
 
 
-class Counts:
-    """How many units of each role a group should have, and the fewest it can start with.
+class Size(NamedTuple):
+    """How many units of each role a group should have, and the fewest that it can start with."""
 
-    Counts are not part of a revision, so an older group follows the newest spec too.
-    """
+    wanted: dict[str, int]
+    gang: dict[str, int]
+    slots: list[tuple[str, int]]  # each wanted unit's role and number, sorted
 
-    def __init__(self, serving: Serving) -> None:
-        newest, least = serving.spec.roles, serving.spec.gang_policy.min_role_replicas
-        self.wanted: dict[str, dict[str, int]] = {}
-        self.gang: dict[str, dict[str, int]] = {}
-        for key, revision in serving.revisions.items():
-            counts = {role.name: role.replicas for role in (*revision.spec.roles, *newest)}
-            self.wanted[key] = {role: counts[role] for role in revision.roles}
-            self.gang[key] = {r: min(least.get(r, n), n) for r, n in self.wanted[key].items()}
+
+def size_of(serving: Serving, revision: str) -> Size:
+    """Counts are not part of a revision, so an older group follows the newest spec too."""
+    newest, least = serving.revisions[serving.target].roles, serving.spec.gang_policy
+    wanted, gang = {}, {}
+    for name, role in serving.revisions[revision].roles.items():
+        wanted[name] = count = newest.get(name, role).replicas
+        gang[name] = min(max(least.min_role_replicas.get(name, count), name in SPLIT_ROLES), count)
+    if not any(gang.values()) and any(wanted.values()):
+        gang[next(name for name in wanted if wanted[name])] = 1
+    return Size(wanted, gang, [(role, i) for role in sorted(wanted) for i in range(wanted[role])])
 
 
 class Group:
-    __slots__ = ("gang", "id", "index", "live", "ready", "revision", "serving", "units")
+    """As it is in one pass."""
 
-    def __init__(self, units: list[Unit], counts: Counts) -> None:
-        self.units = units
-        self.live = [unit for unit in units if unit.live]
-        first = (self.live or units)[0]
-        self.id, self.index, self.revision = first.group, first.group_index, first.revision
-        self.gang = counts.gang[first.revision]
-        up = [unit.role for unit in self.live if unit.ready]
-        self.serving = can_answer(up)
+    def __init__(self, units: list[Unit], live: list[Unit], revision: str, size: Size) -> None:
+        self.units, self.live, self.revision, self.size = units, live, revision, size
+        self.id, self.index = units[0].group, units[0].group_index
+        up, coming = [], False
+        for unit in live:
+            if unit.ready:
+                up.append(unit.role)
+            elif not unit.lacks and unit.role in size.wanted:
+                coming = True
         # Units beyond the gang that have found no room do not hold a group back.
-        self.ready = (
-            self.serving
-            and all(up.count(role) >= least for role, least in self.gang.items())
-            and len(up) == sum(unit.placement is not None for unit in self.live)
-        )
+        self.ready = bool(up) and not coming and self._covers_gang(up)
+        self.serving = self.ready or can_answer(up)
 
-    def gang_to_place(self) -> list[Unit]:
-        """The waiting units that must be placed together, or not at all."""
-        placed = Counter(unit.role for unit in self.live if unit.placement)
-        if can_answer(placed):
-            return []
-        gang = []
+    @cached_property
+    def established(self) -> bool:
+        """What has worked and still has its room can answer, so it carries on without its gang."""
+        return can_answer(unit.role for unit in self.live if unit.has_worked and unit.granted)
+
+    @cached_property
+    def may_start(self) -> bool:
+        return self.established or self._covers_gang([u.role for u in self.live if u.granted])
+
+    @cached_property
+    def asking_since(self) -> float | None:
+        """When the oldest placement that Ray has yet to grant was asked for."""
+        placements = (unit.placement for unit in self.live)
+        return min((p.since for p in placements if p and not p.granted), default=None)
+
+    def unplaced_gang(self) -> list[Unit]:
+        short = dict(self.size.gang)
         for unit in self.live:
-            least = max(self.gang.get(unit.role, 0), unit.role in SPLIT_ROLES)
-            if not unit.placement and placed[unit.role] < least:
-                placed[unit.role] += 1
-                gang.append(unit)
-        return gang
+            if unit.placement and unit.role in short:
+                short[unit.role] -= 1
+        missing = []
+        for unit in self.live:
+            if not unit.placement and short.get(unit.role, 0) > 0:
+                short[unit.role] -= 1
+                missing.append(unit)
+        return missing
+
+    def _covers_gang(self, roles: list[str]) -> bool:
+        return all(roles.count(role) >= least for role, least in self.size.gang.items())
 
 
-def groups_of(serving: Serving, counts: Counts) -> list[Group]:
+def groups_of(serving: Serving) -> list[Group]:
     by_id: dict[str, list[Unit]] = {}
     for unit in serving.units.values():
         by_id.setdefault(unit.group, []).append(unit)
-    return [Group(units, counts) for units in by_id.values()]
+    sizes = {revision: size_of(serving, revision) for revision in serving.revisions}
+    # Where roles roll on their own, a group has no revision but the one that it is heading for.
+    shared = serving.aim if serving.spec.rolls_by_role else None
+    groups = []
+    for units in by_id.values():
+        live = [unit for unit in units if unit.live]
+        revision = shared or (live or units)[0].revision
+        groups.append(Group(units, live, revision, sizes[revision]))
+    return groups

@@ -1,63 +1,94 @@
-"""Gives waiting units their nodes: the longest wait first, and a gang whole or not at all."""
+"""Gives waiting units their nodes: a gang whole or not at all.
 
-from collections.abc import Iterator, Sequence
+Successors go first, then gangs, then units beyond a gang; and among each, the longest wait.
+"""
 
-from serving.plan.actions import Action, Drain, Place, Wait
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from serving.plan.actions import Action, Place, Wait
 from serving.plan.capacity import Capacity
 from serving.plan.groups import Group
+from serving.plan.lacking import lacking
 from serving.plan.records import Serving, Unit
+from serving.plan.recovery import vacate
 
 # Ray starts actors no faster, and it keeps a pass linear in the size of the fleet.
 PLACEMENTS_PER_PASS = 32
 
 
+class _Request(NamedTuple):
+    serving: Serving
+    group: Group
+    units: list[Unit]
+    is_gang: bool
+
+
 class Placer:
-    def __init__(self, capacity: Capacity) -> None:
-        self._capacity = capacity
-        self._left = PLACEMENTS_PER_PASS
-        self._refused: dict[object, str] = {}  # what did not fit once will not fit later either
+    """Lasts one pass."""
 
-    def place(self, groups: Sequence[tuple[Serving, Group]]) -> Iterator[Action]:
-        """Every gang comes before any group's units beyond its gang."""
-        waiting = [(s, group) for s, group in groups if any(not u.placement for u in group.live)]
-        waiting.sort(key=lambda item: item[1].live[0].created_at)
-        beyond = []
-        for serving, group in waiting:
-            if gang := group.gang_to_place():
-                yield from self._place_gang(serving, group, gang)
-            else:
-                beyond.append((serving, group))
-        for serving, group in beyond:
-            # One at first, so that the others can be put beside it.
-            spare = [unit for unit in group.live if not unit.placement]
-            for unit in spare if len(spare) < len(group.live) else spare[:1]:
-                yield from self._try(serving, group, [unit])
+    def __init__(self, capacity: Capacity, now: float) -> None:
+        self._capacity, self._now = capacity, now
+        self._placed: set[str] = set()
+        self._refusals: dict[object, str] = {}  # what did not fit once will not fit later either
+        self._half_placed: dict[str, _Request] = {}  # each model's youngest
 
-    def _place_gang(self, serving: Serving, group: Group, gang: list[Unit]) -> Iterator[Action]:
-        placed = False
-        for action in self._try(serving, group, gang):
-            placed |= isinstance(action, Place)
-            yield action
-        if placed or self._left <= 0:
-            return
-        # What is left of it cannot answer, and may hold just what another broken group needs.
-        for unit in group.live:
-            if unit.placement and not unit.leaving:
-                yield Drain(serving, unit, "removed")
+    def place(
+        self, groups: Iterable[tuple[Serving, Group]], servings: Iterable[Serving]
+    ) -> Iterator[Action]:
+        requests = [request for serving, group in groups for request in _requests(serving, group)]
+        requests.sort(key=lambda request: (not request.is_gang, request.units[0].created_at))
+        yield from self._serve(request for request in requests if request.units[0].claim)
+        for serving in servings:
+            self._hold_claims(serving)
+        yield from self._serve(request for request in requests if not request.units[0].claim)
+        for request in self._half_placed.values():
+            yield from self._break_up(request.serving, request.group)
 
-    def _try(self, serving: Serving, group: Group, units: list[Unit]) -> Iterator[Action]:
-        if self._left <= 0:
-            return
-        topology = serving.spec.network_topology
-        shapes = tuple(serving.bundles(unit) for unit in units)
-        placed = (unit.placement.nodes[0] for unit in group.live if unit.placement)
-        beside = next(placed, None) if topology.group_policy else None
-        key = (serving.name, beside, *((unit.revision, unit.role) for unit in units))
-        if key not in self._refused:
-            if nodes := self._capacity.take(shapes, topology, beside):
-                self._left -= len(units)
-                yield from (Place(serving, *pair) for pair in zip(units, nodes, strict=True))
+    def _serve(self, requests: Iterable[_Request]) -> Iterator[Action]:
+        for request in requests:
+            if len(self._placed) >= PLACEMENTS_PER_PASS:
                 return
-            self._refused[key] = self._capacity.lacking(shapes, topology)
-        lacks = self._refused[key]
+            yield from self._try(request)
+
+    def _try(self, request: _Request) -> Iterator[Action]:
+        serving, group, units, is_gang = request
+        topology = serving.spec.network_topology
+        domain = self._capacity.domain_of(group.live, topology)
+        key = (serving.name, domain, *[(unit.revision, unit.role) for unit in units])
+        if key not in self._refusals:
+            shapes = [serving.bundles(unit) for unit in units]
+            avoid = {node for unit in units for node in unit.refused_on}
+            if packing := self._capacity.take(shapes, topology, domain, avoid):
+                self._placed.update(unit.id for unit in units)
+                yield from (Place(serving, *pair) for pair in zip(units, packing, strict=True))
+                return
+            self._refusals[key] = lacking(self._capacity, shapes, topology)
+        lacks = self._refusals[key]
         yield from (Wait(serving, unit, lacks) for unit in units if unit.lacks != lacks)
+        if is_gang and any(unit.placement for unit in group.live):
+            self._half_placed[serving.name] = request
+
+    def _hold_claims(self, serving: Serving) -> None:
+        """Room comes free bit by bit, and nothing else may take the first bits."""
+        waiting = (unit for unit in serving.units.values() if unit.claim and not unit.placement)
+        claims = [unit.claim for unit in waiting if unit.claim and unit.id not in self._placed]
+        if claims and serving.is_freeing(self._now):
+            self._capacity.close(node for claim in claims for node in claim.nodes)
+
+    def _break_up(self, serving: Serving, group: Group) -> Iterator[Action]:
+        """What is left of it cannot answer, and may hold just what another broken group needs."""
+        if not serving.is_freeing(self._now):
+            yield from (vacate(serving, u) for u in group.live if u.placement and not u.leaving)
+
+
+def _requests(serving: Serving, group: Group) -> list[_Request]:
+    waiting = [unit for unit in group.live if not unit.placement]
+    if not waiting:
+        return []
+    gang = [] if group.established else group.unplaced_gang()
+    return [
+        _Request(serving, group, units, bool(gang))
+        for units in ([gang] if gang else ([unit] for unit in waiting))
+        if not any(map(serving.awaits_predecessor, units))
+    ]

@@ -1,14 +1,20 @@
 """Records, nodes, traffic and time in; actions out. Scaling, rollout and recovery are cases of it.
 
-A pass takes one step for each model, the most urgent first, so every decision rests on records that
-no other action of that pass has changed. The reconciler applies them and plans again at once.
+A pass takes one step for each model, so every decision rests on records that no other action of
+that pass has changed. The reconciler applies them and plans again at once. The most urgent first:
+
+1. `lifecycle` and `recovery`: start, restart, stop and release the units that there are.
+2. `rollout`: promote the new revision, or halt it.
+3. `scaling`: have the right number of groups and units.
+4. `placing`: find nodes for those that wait.
+5. `rolling`: with the room that is left, give outdated ones their successors.
 """
 
 from collections.abc import Collection, Container, Mapping
 
-from serving.plan.actions import Action, Block
+from serving.plan.actions import Action
 from serving.plan.capacity import Capacity
-from serving.plan.groups import Counts, groups_of
+from serving.plan.groups import groups_of
 from serving.plan.lifecycle import advance
 from serving.plan.placing import Placer
 from serving.plan.records import Node, Serving
@@ -20,24 +26,37 @@ def plan(
     servings: Collection[Serving], nodes: Mapping[str, Node], busy: Container[str], now: float
 ) -> list[Action]:
     """`busy` holds the ids of the entries that may have a request running."""
-    actions: list[Action] = []
-    calm = []
+    actions, calm = [], []
     for serving in servings:
-        counts = Counts(serving)
-        groups = groups_of(serving, counts)
-        step = [action for group in groups for action in advance(serving, group, nodes, busy, now)]
-        actions += (step := step or list(judge(serving, groups, now)))
-        if not step:
-            calm.append((serving, counts, groups))
+        shaper = Shaper(serving, groups_of(serving), now)
+        if step := _urgent_step(shaper, nodes, busy, now):
+            actions += step
+        else:
+            calm.append(shaper)
 
     capacity = Capacity(nodes.values(), servings)
-    placing = list(Placer(capacity).place([(s, g) for s, _, groups in calm for g in groups]))
-    actions += placing
-    placed = {action.serving.name for action in placing}
-    for serving, counts, groups in calm:
-        if serving.name not in placed:
-            shaper = Shaper(serving, counts, capacity, now)
-            actions += shaper.shape(groups)
-            if shaper.blocked != serving.blocked:
-                actions.append(Block(serving, shaper.blocked))
+    groups = ((shaper.serving, group) for shaper in calm for group in shaper.groups)
+    actions += Placer(capacity, now).place(groups, servings)
+    stepped = {action.serving.name for action in actions}
+    for shaper in calm:
+        if shaper.serving.name not in stepped:
+            actions += shaper.roll(capacity)
     return actions
+
+
+def is_settled(serving: Serving, nodes: Mapping[str, Node], now: float) -> bool:
+    """Whether it is up as its spec says. Units beyond a gang may wait for room for ever."""
+    shaper = Shaper(serving, groups_of(serving), now)
+    return (
+        all(group.ready and len(group.live) == len(group.units) for group in shaper.groups)
+        and not any(row.outdated() for row in shaper.rows())
+        and not _urgent_step(shaper, nodes, (), now)
+    )
+
+
+def _urgent_step(
+    shaper: Shaper, nodes: Mapping[str, Node], busy: Container[str], now: float
+) -> list[Action]:
+    serving, groups = shaper.serving, shaper.groups
+    moves = [action for group in groups for action in advance(serving, group, nodes, busy, now)]
+    return moves or judge(serving, groups, now) or shaper.scale()

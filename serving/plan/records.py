@@ -13,7 +13,10 @@ from serving.plan.revision import Revision
 from serving.plugins import Launch
 
 Phase = Literal["idle", "starting", "ready", "failed", "stopped"]
-Cause = Literal["removed", "replaced", "restarted"]
+Cause = Literal["removed", "replaced", "moved", "restarted"]
+
+# Ray's count of free resources lags a release by up to a second or so.
+RELEASE_LAG = 2.0
 
 
 @dataclass(slots=True)
@@ -29,6 +32,10 @@ class Replica:
     adapters: list[str] = field(default_factory=list)
     adapter_errors: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def running(self) -> bool:
+        return self.phase in ("starting", "ready")
+
 
 @dataclass(slots=True)
 class Placement:
@@ -36,8 +43,17 @@ class Placement:
 
     id: str
     nodes: list[str]
+    devices: list[int]  # fractions with the same number, on the same node, share a GPU
     since: float
     granted: bool = False
+
+
+@dataclass(slots=True)
+class Claim:
+    """A successor's right to the room that was counted on when it was decided to make it."""
+
+    nodes: list[str]
+    after: list[str]  # the units that must be gone before it is placed
 
 
 @dataclass(slots=True)
@@ -59,6 +75,8 @@ class Unit:
     replicas: list[Replica]
     placement: Placement | None = None
     lacks: str = ""  # why it has no placement
+    refused_on: list[str] = field(default_factory=list)  # nodes where Ray did not grant it one
+    claim: Claim | None = None  # until it is first ready
     leaving: Leaving | None = None
     entry_ports: int | None = None
     has_worked: bool = False
@@ -81,6 +99,14 @@ class Unit:
         return True
 
     @property
+    def granted(self) -> bool:
+        return self.placement is not None and self.placement.granted
+
+    @property
+    def being_replaced(self) -> bool:
+        return self.leaving is not None and self.leaving.cause == "replaced"
+
+    @property
     def started(self) -> bool:
         return any(replica.id for replica in self.replicas)
 
@@ -94,7 +120,7 @@ class Serving:
     target: str
     stable: str | None = None  # the last revision that worked
     previous: str | None = None  # the one that worked before it
-    changed_at: float = 0.0
+    progressed_at: float = 0.0  # a rollout's wait for room is timed from here
     halted: str = ""  # why the rollout to `target` has stopped
     blocked: str = ""  # why it cannot take its next step
     released_at: float = 0.0
@@ -109,9 +135,19 @@ class Serving:
     def rolling(self) -> bool:
         return self.stable not in (None, self.target) and not self.halted
 
+    @property
+    def aim(self) -> str:
+        """The revision to launch."""
+        return self.stable if self.halted and self.stable else self.target
+
+    @property
+    def wanted(self) -> int:
+        return 0 if self.removed else self.spec.replicas
+
     def retarget(self, revision: Revision, now: float) -> None:
-        if revision.hash != self.target:
-            self.target, self.changed_at, self.halted = revision.hash, now, ""
+        """A stopped rollout gets another try on other terms, such as a longer `startupTimeout`."""
+        if revision.hash != self.target or revision.terms != self.revisions[self.target].terms:
+            self.target, self.progressed_at, self.halted, self.blocked = revision.hash, now, "", ""
         self.revisions[revision.hash] = revision
         self.removed = False
         used = {self.target, self.stable, self.previous, *(u.revision for u in self.units.values())}
@@ -122,6 +158,29 @@ class Serving:
 
     def role_hash(self, revision: str | None, role: str) -> str | None:
         return self.revisions[revision].role_hashes.get(role) if revision else None
+
+    def runs(self, unit: Unit, revision: str | None) -> bool:
+        """Whether a rollout to that revision would leave the unit alone."""
+        return unit.revision == revision or (
+            self.spec.rolls_by_role
+            and self.role_hash(unit.revision, unit.role) == self.role_hash(revision, unit.role)
+        )
+
+    def is_freeing(self, now: float) -> bool:
+        """Whether room that it has held is about to show as free."""
+        just_released = now - self.released_at < RELEASE_LAG
+        return just_released or any(u.leaving and not u.live for u in self.units.values())
+
+    def awaits_predecessor(self, unit: Unit) -> bool:
+        return unit.claim is not None and any(key in self.units for key in unit.claim.after)
+
+    def wait_of(self, unit: Unit) -> str:
+        """Why it has no room yet, if there is more to say than that it has only just asked."""
+        if self.awaits_predecessor(unit):
+            return "waits for the replica that it replaces to finish"
+        if unit.refused_on and not unit.lacks and not unit.granted:
+            return "Ray has not granted the room that it counts as free"
+        return unit.lacks
 
     def adapters_for(self, unit: Unit) -> dict[str, str]:
         """The newest adapters, unless they were made for another base model."""

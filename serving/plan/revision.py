@@ -11,7 +11,9 @@ from serving.config.role import Bundle, Device, Role
 from serving.plugins.ref import ALREADY_CHECKED
 
 _ROUTING_KEYS = {"flow_control", "objectives"}
-_NOT_IN_THE_HASH = {"replicas", "max_unavailable", "max_surge", "partition"}
+_ROLLOUT_KEYS = {"max_unavailable", "max_surge", "partition"}
+# Resources are hashed as bundles: a default may be spelled out, or inherited by a worker.
+_NOT_IN_THE_HASH = {"replicas", "resources", "worker", *_ROLLOUT_KEYS}
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,10 @@ class Revision:
     lora: bool  # vLLM takes adapters only if it was started for them
 
     @classmethod
-    def of(cls, spec: Model, device: Device, previous: Self | None = None) -> Self:
-        """LoRA stays on once it is on, so that removing the last adapter restarts nothing."""
+    def of(cls, spec: Model, device: Device, stable: Self | None = None) -> Self:
+        """LoRA stays on once it has worked, so that removing the last adapter restarts nothing."""
         written = spec.model_dump(mode="json", exclude_unset=True, exclude=_ROUTING_KEYS)
-        still_on = previous is not None and previous.lora and previous.spec.model == spec.model
+        still_on = stable is not None and stable.lora and stable.spec.model == spec.model
         asked = any(role.engine_args.get("enable-lora") for role in spec.roles)
         return cls(written, device, "adapters" in spec.model_fields_set or asked or still_on)
 
@@ -48,12 +50,25 @@ class Revision:
     def hash(self) -> str:
         return _digest(self.role_hashes)
 
+    @property
+    def terms(self) -> object:
+        """How it is to be rolled out."""
+        by_role = [role.model_dump(include=_ROLLOUT_KEYS) for role in self.spec.roles]
+        return self.spec.startup_timeout, self.spec.rollout_strategy, by_role
+
     def _launch_spec(self, role: Role) -> dict[str, Any]:
         """Defaults are left out, so that a key added by an upgrade changes no hash."""
         members = [True, False] if role.worker_replicas else [True]
         launch: dict[str, Any] = {
             "model": self.spec.model,
             "role": role.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_IN_THE_HASH),
+            "worker": role.worker.model_dump(
+                mode="json", exclude_defaults=True, exclude={"resources"}
+            ),
+            "bundles": [
+                [float(bundle.cpus), float(bundle.gpus), dict(bundle.labels)]
+                for bundle in self.bundles[role.name]
+            ],
             "plugins": [
                 [[p.name, p.config] for p in self.spec.plugins if p.scope.covers(role.name, entry)]
                 for entry in members

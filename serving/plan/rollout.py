@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from policies.units import format_duration
-from serving.plan.actions import Action, Drain, Halt, Promote
+from serving.plan.actions import Action, Halt, Promote
 from serving.plan.groups import Group
 from serving.plan.records import Serving, Unit
 
@@ -11,66 +11,49 @@ from serving.plan.records import Serving, Unit
 FAILED_STARTS = 3
 
 
-def is_on_trial(serving: Serving, unit: Unit) -> bool:
-    """Whether it runs something that the last revision that worked did not."""
-    if serving.stable is None or unit.revision != serving.target:
-        return False
-    role = unit.role
-    if serving.spec.rolls_by_role:
-        return serving.role_hash(serving.target, role) != serving.role_hash(serving.stable, role)
-    return serving.target != serving.stable
-
-
-def judge(serving: Serving, groups: Sequence[Group], now: float) -> Iterator[Action]:
+def judge(serving: Serving, groups: Sequence[Group], now: float) -> list[Action]:
     if serving.halted:
-        yield from _give_up_on_trials(serving, groups)
-    elif serving.rolling and (why := _reason_to_halt(serving, groups, now)):
-        yield Halt(serving, why)
-    elif _has_rolled_out(serving, groups):
-        yield Promote(serving)
+        return []
+    if _has_rolled_out(serving, groups):
+        return [Promote(serving)]
+    if serving.rolling and (why := next(_reasons_to_halt(serving, groups, now), None)):
+        return [Halt(serving, why)]
+    return []
 
 
 def _has_rolled_out(serving: Serving, groups: Sequence[Group]) -> bool:
-    units, target = serving.units.values(), serving.target
+    units, target = [unit for group in groups for unit in group.live], serving.target
     if serving.stable == target and all(unit.revision == target for unit in units):
         return False
-    if not serving.spec.rolls_by_role:
-        updated = all(unit.revision == target and unit.live for unit in units)
-    else:
-        updated = all(
-            serving.role_hash(unit.revision, unit.role) == serving.role_hash(target, unit.role)
-            and unit.live
-            for unit in units
-        )
-    needed = {role.name for role in serving.spec.roles if role.replicas}
-    return updated and needed <= {unit.role for unit in units if unit.ready}
+    updated = all(serving.runs(unit, target) for unit in units)
+    return updated and any(group.ready for group in groups)
 
 
-def _reason_to_halt(serving: Serving, groups: Sequence[Group], now: float) -> str | None:
+def _reasons_to_halt(serving: Serving, groups: Sequence[Group], now: float) -> Iterator[str]:
     timeout = serving.spec.startup_timeout
-    late = f"within startupTimeout, {format_duration(timeout)}"
+    not_placed = f"it was not placed within startupTimeout, {format_duration(timeout)}"
     # While an old unit drains, the GPUs that the new one waits for may be about to come free.
-    freeing = any(not unit.live for unit in serving.units.values())
-    waited_since = max(serving.changed_at, serving.released_at)
-    overdue = not freeing and now - waited_since > timeout
-    for group in groups:
-        for unit in group.live:
-            if unit.has_worked or not is_on_trial(serving, unit):
-                continue
-            if unit.failures >= FAILED_STARTS or (
-                unit.failures and now - unit.created_at > timeout
-            ):
-                return unit.last_failure
-            needed = serving.spec.rolls_by_role or not group.ready
-            if unit.lacks and needed and overdue and now - unit.created_at > timeout:
-                return f"it was not placed {late}: {unit.lacks}"
-    return f"it was not placed {late}: {serving.blocked}" if serving.blocked and overdue else None
+    draining = any(not unit.live for unit in serving.units.values())
+    stalled = not draining and now - serving.progressed_at > timeout
+    for group, unit in _on_trial(serving, groups):
+        if _keeps_failing(unit, timeout, now):
+            yield unit.last_failure
+        overdue = stalled and not group.ready and now - unit.created_at > timeout
+        if overdue and (wait := serving.wait_of(unit)):
+            yield f"{not_placed}: {wait}"
+    if stalled and serving.blocked:
+        yield f"{not_placed}: {serving.blocked}"
 
 
-def _give_up_on_trials(serving: Serving, groups: Sequence[Group]) -> Iterator[Action]:
-    """What is up stays up. The rest makes way for the revision that worked."""
+def _on_trial(serving: Serving, groups: Sequence[Group]) -> Iterator[tuple[Group, Unit]]:
+    """Units that have yet to work, and run something that the stable revision did not."""
     for group in groups:
         for unit in group.live:
-            up = unit.ready if serving.spec.rolls_by_role else group.ready
-            if not up and is_on_trial(serving, unit):
-                yield Drain(serving, unit, "replaced")
+            new = not unit.has_worked and serving.runs(unit, serving.target)
+            if new and not serving.runs(unit, serving.stable):
+                yield group, unit
+
+
+def _keeps_failing(unit: Unit, timeout: float, now: float) -> bool:
+    out_of_time = unit.placement is not None and now - unit.placement.since > timeout
+    return unit.failures >= (1 if out_of_time else FAILED_STARTS)

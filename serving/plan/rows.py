@@ -1,0 +1,164 @@
+"""Numbered slots: a model's groups, or a group's units of one role. Both scale and roll alike.
+
+A successor takes its predecessor's number, beside it during a surge, so a partition always means
+the same slots.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from serving.config.rollout import Budget
+from serving.plan.actions import Action, Create, Drain, NewUnit
+from serving.plan.capacity import Shape
+from serving.plan.groups import Group, size_of
+from serving.plan.records import Cause, Claim, Serving, Unit
+
+_NO_ROLLOUT = Budget(unavailable=0, surge=0, partition=0)
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    index: int
+    units: Sequence[Unit]
+    serving: bool  # it answers requests
+    ready: bool  # and is complete enough to take over from another
+    outdated: bool = False
+
+    @property
+    def placed(self) -> bool:
+        return any(unit.placement for unit in self.units)
+
+
+class Row(ABC):
+    neighbours: Sequence[Unit] = ()  # a new member joins their topology domain
+
+    def __init__(
+        self,
+        serving: Serving,
+        wanted: int,
+        budget: Budget | None,  # None where the rollout goes by the other kind of row
+        members: list[Member],
+        draining: int,  # members that were replaced and are not yet gone
+        freeing: bool,  # see `Serving.is_freeing`
+    ) -> None:
+        self.serving, self.wanted, self.members, self.draining = serving, wanted, members, draining
+        self.budget, self.freeing = budget or _NO_ROLLOUT, freeing
+        # A partition keeps what has worked from what has not, so it needs both.
+        self.partition = self.budget.partition if serving.rolling else 0
+        self.slots: dict[int, list[Member]] = {}
+        for member in members:
+            member.outdated = budget is not None and self._is_outdated(member)
+            self.slots.setdefault(member.index, []).append(member)
+
+    @abstractmethod
+    def create(self, index: int, claim: Claim | None = None) -> Iterator[Action]: ...
+
+    @abstractmethod
+    def needs(self) -> list[Shape]:
+        """What must be placed before a successor can start."""
+
+    def also_needed(self) -> list[Shape]:
+        """What must be placed with it, once its predecessor is gone."""
+        return []
+
+    def outdated(self) -> list[Member]:
+        return [member for member in self.members if member.outdated]
+
+    def retire(self, members: Iterable[Member], cause: Cause) -> list[Action]:
+        return [Drain(self.serving, unit, cause) for member in members for unit in member.units]
+
+    def replace(self, old: Member, nodes: list[str]) -> list[Action]:
+        """The successor waits until the old one is gone, and so uses up no surge."""
+        claims = [unit.claim for unit in old.units if unit.claim]
+        nodes = sorted({*nodes, *(node for claim in claims for node in claim.nodes)})
+        after = {*(u.id for u in old.units), *(key for claim in claims for key in claim.after)}
+        claim = (
+            Claim(nodes, sorted(key for key in after if key in self.serving.units))
+            if nodes
+            else None
+        )
+        return [*self.retire([old], "replaced"), *self.create(old.index, claim)]
+
+    def surge_left(self) -> int:
+        awaits = self.serving.awaits_predecessor
+        present = sum(m.serving or not any(map(awaits, m.units)) for m in self.members)
+        return self.wanted + self.budget.surge - present - self.draining
+
+    def is_proven(self, member: Member) -> bool:
+        return all(self.serving.runs(unit, self.serving.stable) for unit in member.units)
+
+    def is_stuck(self, member: Member) -> bool:
+        """Whether it has found no room, and none is about to come."""
+        return not (self.freeing or member.placed) and any(unit.lacks for unit in member.units)
+
+    def _is_outdated(self, member: Member) -> bool:
+        serving = self.serving
+        if serving.halted:  # what is up stays up, and the rest makes way for what worked
+            failing = any(unit.failures and not unit.ready for unit in member.units)
+            return (failing or not member.serving) and not self.is_proven(member)
+        if member.index < self.partition:
+            return False
+        return not all(serving.runs(unit, serving.target) for unit in member.units)
+
+
+class GroupRow(Row):
+    def __init__(self, serving: Serving, groups: Sequence[Group], freeing: bool) -> None:
+        # Groups whose every role is scaled to 0 are no groups.
+        wanted = serving.wanted if size_of(serving, serving.aim).slots else 0
+        limits = serving.spec.rollout_strategy.rolling_update_configuration
+        budget = None if serving.spec.rolls_by_role else limits.budget(wanted)
+        members = [Member(g.index, g.live, g.serving, g.ready) for g in groups if g.live]
+        gone = (group for group in groups if not group.live)
+        draining = sum(any(unit.being_replaced for unit in group.units) for group in gone)
+        super().__init__(serving, wanted, budget, members, draining, freeing)
+
+    def create(self, index: int, claim: Claim | None = None) -> Iterator[Action]:
+        serving = self.serving
+        revision = serving.stable if serving.stable and index < self.partition else serving.aim
+        size = size_of(serving, revision)
+        units = [
+            _new_unit(serving, revision, role, i, claim if i < size.gang[role] else None)
+            for role, i in size.slots
+        ]
+        if units:
+            yield Create(serving, None, index, units)
+
+    def needs(self) -> list[Shape]:
+        bundles = self.serving.revisions[self.serving.aim].bundles
+        gang = size_of(self.serving, self.serving.aim).gang
+        return [bundles[role] for role, least in gang.items() for _ in range(least)]
+
+
+class RoleRow(Row):
+    def __init__(self, serving: Serving, group: Group, role: str, freeing: bool) -> None:
+        self.group, self.role, self.neighbours = group, role, group.live
+        wanted = group.size.wanted[role]
+        members = [Member(u.index, [u], u.ready, u.ready) for u in group.live if u.role == role]
+        draining = sum(unit.role == role and unit.being_replaced for unit in group.units)
+        limits = serving.revisions[group.revision].roles[role]
+        budget = limits.budget(wanted) if serving.spec.rolls_by_role else None
+        super().__init__(serving, wanted, budget, members, draining, freeing)
+
+    def create(self, index: int, claim: Claim | None = None) -> Iterator[Action]:
+        group = self.group
+        unit = _new_unit(self.serving, group.revision, self.role, index, claim)
+        yield Create(self.serving, group.id, group.index, [unit])
+
+    def needs(self) -> list[Shape]:
+        return [self.serving.revisions[self.serving.aim].bundles[self.role]]
+
+    def also_needed(self) -> list[Shape]:
+        return [self.serving.bundles(unit) for unit in self.group.unplaced_gang()]
+
+
+def _new_unit(
+    serving: Serving, revision: str, role: str, index: int, claim: Claim | None
+) -> NewUnit:
+    """Of its group's revision, unless its role's own partition holds it back."""
+    stable = serving.stable
+    if stable and serving.rolling and serving.spec.rolls_by_role:
+        spec = serving.revisions[serving.target].roles[role]
+        if index < spec.budget(spec.replicas).partition and serving.role_hash(stable, role):
+            revision = stable
+    return NewUnit(role, index, revision, claim)

@@ -22,6 +22,8 @@ export VLLM_NO_USAGE_STATS := 1
 
 serve: setup
 	@"$(BIN)/sluice" check $(CONFIG) >/dev/null
+	@# Serve's fast front keeps its files here, and other users of this machine need it too.
+	@mkdir -p -m 1777 /tmp/haproxy-serve
 	"$(BIN)/serve" run $(CONFIG)
 
 test: lint

@@ -62,7 +62,7 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     async def rollback(name: str) -> Response:
         return await forward("rollback", name)
 
-    @routes.get("/replicas/{name}/logs")
+    @routes.get("/replicas/{name:path}/logs")
     async def logs(name: str) -> Response:
         return await forward("logs", name)
 

@@ -20,7 +20,7 @@ from serving.replica.actor import ReplicaActor
 
 NAMESPACE = "sluice"
 ON_THE_HEAD = {"node:__internal_head__": 0.001}
-POLL_INTERVAL = 0.5
+POLL_INTERVAL = 1.0
 ABSENCES_TO_BELIEVE = 3
 STOP_TIMEOUT = 5.0
 

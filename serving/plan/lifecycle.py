@@ -15,6 +15,7 @@ STOP_TIMEOUT = 20.0
 def advance(
     serving: Serving, group: Group, nodes: Mapping[str, Node], busy: Container[str], now: float
 ) -> Iterator[Action]:
+    uprooted = {unit.id for unit in group.live if _is_uprooted(unit, nodes)}
     for unit in group.units:
         if not unit.placement:
             if unit.leaving:
@@ -22,16 +23,18 @@ def advance(
         elif unit.leaving:
             lost = recovery.fail_lost(serving, unit, nodes)
             yield from lost or _leave(serving, unit, unit.leaving, busy, now)
-        elif not _are_usable(unit.placement.nodes, nodes):
+        elif unit.id in uprooted:
             lost = recovery.fail_lost(serving, unit, nodes)
             yield from lost or recovery.evacuate(serving, group, unit)
         elif not unit.ready:
-            trouble = recovery.recover(serving, group, unit, now)
-            yield from trouble or _start(serving, group, unit, now)
+            yield from (trouble := recovery.recover(serving, group, unit, now))
+            if not trouble and (group.established or not uprooted):
+                yield from _start(serving, group, unit, now)
 
 
-def _are_usable(used: list[str], nodes: Mapping[str, Node]) -> bool:
-    return all(node in nodes and not nodes[node].draining for node in used)
+def _is_uprooted(unit: Unit, nodes: Mapping[str, Node]) -> bool:
+    used = unit.placement.nodes if unit.placement else ()
+    return any(node not in nodes or nodes[node].draining for node in used)
 
 
 def _start(serving: Serving, group: Group, unit: Unit, now: float) -> Iterator[Action]:

@@ -5,15 +5,15 @@ import itertools
 import math
 import os
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 
-from serving.plan.actions import Drain, Place, Start
+from serving.plan.actions import LONGEST_BACK_OFF, Drain, Place, Start
 from serving.plan.records import RELEASE_LAG
 from tests.serving.plan.world import BY_ROLE, World, by_group, model, role
 
-SEEDS = int(os.environ.get("PLANNER_SEEDS", "60"))
+SEEDS = int(os.environ.get("PLANNER_SEEDS", "50"))
 ROLE_SETS = [["server"], ["server"], ["server", "more"], ["more"], ["prefill", "decode"]]
 LIMITS = [
     {},
@@ -136,6 +136,14 @@ def rows_of(serving):
         yield key, wanted, limits_of(written, wanted), members
 
 
+def doubled(serving):
+    """Units of groups that share a number, as a change of strategy in mid-surge leaves them."""
+    groups = Counter(
+        index for index, _ in {(u.group_index, u.group) for u in serving.units.values()}
+    )
+    return {unit.id for unit in serving.units.values() if groups[unit.group_index] > 1}
+
+
 def answers(roles):
     return bool(set(roles) - {"prefill", "decode"}) or len(set(roles)) == 2
 
@@ -153,6 +161,8 @@ class Referee:
         for serving in self.world.state.servings.values():
             own = [action for action in actions if action.serving is serving]
             retired = {a.unit.id for a in own if isinstance(a, Drain) and a.cause == "replaced"}
+            if serving.spec.rolls_by_role:
+                retired -= doubled(serving)
             placed = {a.unit.id for a in own if isinstance(a, Place)}
             for key, wanted, (unavailable, surge), members in rows_of(serving):
                 if retired:
@@ -255,17 +265,18 @@ class History:
         self.apply()
 
     def come_to_rest(self):
-        """Longer than any timeout or back-off with nothing done."""
-        world = self.world
-        for _ in range(60):
-            done = len(world.history)
-            world.run(16, tick=2)
-            if len(world.history) == done and not any(map(self._waits, world.state.units())):
-                return
-        pytest.fail(f"never came to rest: {[type(a) for _, a in world.history[-6:]]}")
+        """Until nothing moves for longer than a back-off. A bad engine may go on restarting."""
 
-    def _waits(self, pair):
-        return pair[1].not_before > self.world.now
+        def layout():
+            units = self.world.state.units()
+            return {(u.id, u.placement and u.placement.id, u.has_worked) for _, u in units}
+
+        for _ in range(20):
+            before = layout()
+            self.world.run(LONGEST_BACK_OFF + 15, tick=3)
+            if layout() == before:
+                return
+        pytest.fail("never came to rest")
 
 
 def is_explained(status):

@@ -79,6 +79,14 @@ def test_a_gang_that_loses_a_node_before_it_has_worked_gives_the_rest_back():
     assert not world.run(60).placed()
 
 
+def test_a_gang_does_not_start_as_a_part_of_it_loses_its_node():
+    world = World(1, 1).apply(model(role(bad="crash", replicas=2))).run(4.5)
+    starts = len(world.times(Start))
+    assert not any(unit.started for unit in world.run(0.5).units())
+    world.lose("n0")
+    assert len(world.run(10).times(Start)) == starts
+
+
 def test_a_group_starts_with_its_minimum_and_grows_when_it_can():
     least = {"minRoleReplicas": {"server": 2}}
     world = World(1).apply(model(role(replicas=4), gangPolicy=least)).run(30)

@@ -70,15 +70,12 @@ class Row(ABC):
 
     def replace(self, old: Member, nodes: list[str]) -> list[Action]:
         """The successor waits until the old one is gone, and so uses up no surge."""
-        claims = [unit.claim for unit in old.units if unit.claim]
-        nodes = sorted({*nodes, *(node for claim in claims for node in claim.nodes)})
-        after = {*(u.id for u in old.units), *(key for claim in claims for key in claim.after)}
-        claim = (
-            Claim(nodes, sorted(key for key in after if key in self.serving.units))
-            if nodes
-            else None
-        )
-        return [*self.retire([old], "replaced"), *self.create(old.index, claim)]
+        after = {unit.id for unit in old.units}
+        for claim in filter(None, (unit.claim for unit in old.units)):  # it was a successor itself
+            nodes = [*nodes, *claim.nodes]
+            after.update(key for key in claim.after if key in self.serving.units)
+        handed_on = Claim(sorted(set(nodes)), sorted(after)) if nodes else None
+        return [*self.retire([old], "replaced"), *self.create(old.index, handed_on)]
 
     def surge_left(self) -> int:
         awaits = self.serving.awaits_predecessor

@@ -148,6 +148,11 @@ def answers(roles):
     return bool(set(roles) - {"prefill", "decode"}) or len(set(roles)) == 2
 
 
+def answers_when_up(spec):
+    """A split model with one of its roles scaled to 0 has no availability to keep."""
+    return answers([r.name for r in spec.roles if r.replicas])
+
+
 class Referee:
     """Checks each pass against the limits. Failures may exceed them; the planner may not."""
 
@@ -165,7 +170,7 @@ class Referee:
                 retired -= doubled(serving)
             placed = {a.unit.id for a in own if isinstance(a, Place)}
             for key, wanted, (unavailable, surge), members in rows_of(serving):
-                if retired:
+                if retired and (key or answers_when_up(serving.spec)):
                     self._check_available(members, retired, wanted - unavailable, by_role=bool(key))
                 self._check_surge((serving.name, key), members, placed, wanted + surge)
             for action in own:

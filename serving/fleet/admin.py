@@ -1,6 +1,5 @@
 """The admin operations. This is the one validator and writer of the live config."""
 
-import copy
 import hashlib
 import json
 from typing import Any
@@ -15,8 +14,7 @@ from serving.config.file import ConfigError, parse_args
 from serving.fleet import status
 from serving.fleet.preview import preview
 from serving.fleet.reconciler import Reconciler
-
-_ROLLED_BACK = ("model", "roles", "plugins", "gangPolicy")
+from serving.fleet.rollback import rolled_back
 
 
 class Admin:
@@ -62,12 +60,12 @@ class Admin:
         worked = serving.previous if serving.stable == serving.target else serving.stable
         if not worked:
             return _error(409, "no_revision", f"No earlier revision of {name!r} has worked.")
-        args, old = copy.deepcopy(self._fleet.state.args), serving.revisions[worked].written
-        model = next(model for model in args["models"] if str(model["name"]) == name)
-        for key in _ROLLED_BACK:
-            model.pop(key, None)
-        model.update({key: copy.deepcopy(old[key]) for key in _ROLLED_BACK if key in old})
-        return await self._replace(args)
+        args = self._fleet.state.args
+        models = [
+            rolled_back(model, serving, worked) if str(model["name"]) == name else model
+            for model in args["models"]
+        ]
+        return await self._replace({**args, "models": models})
 
     async def logs(self, name: str) -> AdminReply:
         state = self._fleet.state

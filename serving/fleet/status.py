@@ -32,7 +32,7 @@ def _rollout_state(serving: Serving, nodes: Mapping[str, Node]) -> str:
     if serving.halted:
         return "stopped"
     loaded = all(
-        serving.adapters_for(unit).keys() == set(unit.replicas[0].adapters)
+        serving.adapters_for(unit) == unit.replicas[0].adapters
         for unit in serving.units.values()
         if unit.ready
     )
@@ -55,7 +55,7 @@ def _replica(serving: Serving, unit: Unit, replica: Replica, nodes: Mapping[str,
         "url": replica.url,
         "pid": replica.pid,
         "labels": replica.launch.labels if replica.launch else {},
-        "adapters": replica.adapters,
+        "adapters": sorted(replica.adapters),
         "adapterErrors": replica.adapter_errors,
         "failures": unit.failures,
         "lastFailure": unit.last_failure,

@@ -29,7 +29,7 @@ class Replica:
     launch: Launch | None = None
     url: str | None = None
     pid: int | None = None
-    adapters: list[str] = field(default_factory=list)
+    adapters: dict[str, str] = field(default_factory=dict)  # name: source
     adapter_errors: dict[str, str] = field(default_factory=dict)
 
     @property

@@ -29,7 +29,7 @@ class Observation(msgspec.Struct):
     url: str | None = None
     pid: int | None = None
     message: str = ""  # while it starts, its last line; once it has failed, why
-    adapters: list[str] = []
+    adapters: dict[str, str] = {}
     adapter_errors: dict[str, str] = {}
 
 
@@ -121,7 +121,7 @@ class ReplicaActor:
 
     async def _converge_adapters(self, engine: aiohttp.ClientSession) -> None:
         await self._adapters.converge(engine)
-        self._seen.adapters = sorted(self._adapters.loaded)
+        self._seen.adapters = dict(self._adapters.loaded)
         self._seen.adapter_errors = self._adapters.errors
 
     def _fail(self, why: str) -> None:

@@ -19,18 +19,18 @@ class Adapters:
         return {name: why for (name, _), (_, why) in self._failed.items()}
 
     async def converge(self, engine: aiohttp.ClientSession) -> None:
-        for name, source in list(self.loaded.items()):
-            if self.wanted.get(name) != source:
-                del self.loaded[name]
-                await _post(engine, "unload", {"lora_name": name})
+        for name in self.loaded.keys() - self.wanted.keys():
+            del self.loaded[name]
+            await _post(engine, "unload", {"lora_name": name})
         self._failed = {key: why for key, why in self._failed.items() if key in self.wanted.items()}
         for name, source in list(self.wanted.items()):
             failed = self._failed.get((name, source))
-            if name not in self.loaded and (not failed or time.time() > failed[0] + RETRY_AFTER):
+            due = not failed or time.time() > failed[0] + RETRY_AFTER
+            if due and self.loaded.get(name) != source:
                 await self._load(engine, name, source)
 
     async def _load(self, engine: aiohttp.ClientSession, name: str, source: str) -> None:
-        # In place, in case an earlier try did load it after we stopped waiting.
+        # In place, so that a name whose source changes is never missing.
         body = {"lora_name": name, "lora_path": source, "load_inplace": True}
         if error := await _post(engine, "load", body):
             self._failed[name, source] = time.time(), error

@@ -23,7 +23,8 @@ def served(home):
     (model,) = args["models"]
     model["adapters"] = []
     model["roles"][0] |= {"workerReplicas": 1, "resources": {"gpus": 0.5}}
-    model["roles"][0]["engineArgs"]["pipeline-parallel-size"] = 2
+    # The model's 9 heads do not halve, and vLLM's CPU build cannot pipeline without compiling.
+    model["roles"][0]["engineArgs"]["data-parallel-size"] = 2
     with ServeRun(document) as served:
         served.wait_until_ready(timeout=540)
         yield served

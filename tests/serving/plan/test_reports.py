@@ -91,6 +91,8 @@ def test_a_rollout_is_complete_at_once_after_a_change_that_touches_no_engine():
 def test_a_rollout_is_not_complete_until_adapters_are_loaded():
     world = World(1).apply(model(adapters=[])).settle()
     assert world.apply(model(adapters=[{"name": "a", "source": "a"}])).rollout() == "progressing"
+    world.settle()
+    assert world.apply(model(adapters=[{"name": "a", "source": "b"}])).rollout() == "progressing"
     assert world.run(1).rollout() == "complete"
 
 

@@ -180,7 +180,7 @@ class World:
             elif replica.phase == "starting":
                 yield from self._come_up(serving, unit, replica)
             elif replica.index == 0 and unit.ready:
-                replica.adapters = sorted(serving.adapters_for(unit))
+                replica.adapters = serving.adapters_for(unit)
                 end = self.streams.get(replica.id, -math.inf)
                 self.streams[replica.id] = max(end, self.now + self.stream_length)
 

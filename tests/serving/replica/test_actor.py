@@ -54,9 +54,10 @@ async def gone(processes):
 
 async def test_an_entry_is_ready_with_its_adapters_and_follows_their_changes(start):
     actor = await start(SIMULATED, adapters={"a": "org/a"})
-    assert (await until(actor, phase="ready"))["adapters"] == ["a"]
-    await actor.set_adapters({"b": "org/b"})
-    assert (await until(actor, adapters=["b"]))["adapter_errors"] == {}
+    assert (await until(actor, phase="ready"))["adapters"] == {"a": "org/a"}
+    for wanted in ({"a": "org/a2"}, {"b": "org/b"}):
+        await actor.set_adapters(wanted)
+        assert (await until(actor, adapters=wanted))["adapter_errors"] == {}
 
 
 async def test_an_adapter_that_cannot_load_is_reported_and_the_engine_serves_on(start):
@@ -67,7 +68,7 @@ async def test_an_adapter_that_cannot_load_is_reported_and_the_engine_serves_on(
     )
     actor = await start(["python", "-c", no_such_route], adapters={"a": "org/a"})
     seen = await until(actor, phase="ready")
-    assert (seen["adapters"], list(seen["adapter_errors"])) == ([], ["a"])
+    assert (seen["adapters"], list(seen["adapter_errors"])) == ({}, ["a"])
 
 
 async def test_starting_twice_starts_one_engine(start):

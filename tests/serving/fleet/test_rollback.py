@@ -1,0 +1,46 @@
+import pytest
+
+from serving.config.file import parse_args
+from serving.fleet.rollback import rolled_back
+from serving.fleet.state import FleetState
+
+FIRST = {"name": "chat", "model": "org/m", "roles": [{"env": {"KEY": {"fromEnv": "K"}}}]}
+ADAPTERS = [{"name": "a", "source": "org/a"}]
+BY_ROLE = {"rolloutStrategy": {"type": "RoleRollingUpdate"}, "roles": [{"maxSurge": 1}]}
+
+
+def there_and_back(first, second):
+    state = FleetState("deploy", {})
+
+    def apply(model):
+        args = {"device": "gpu", "models": [model]}
+        state.configure(args, parse_args(args), now=0)
+        return state.servings["chat"]
+
+    serving = apply(first)
+    serving.stable = serving.target
+    assert apply(second).target != serving.stable
+    back = rolled_back(second, serving, serving.stable)
+    assert apply(back).target == serving.stable
+    return back
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"model": "org/other"},
+        {"plugins": [{"name": "replica-labels"}]},
+        {"adapters": ADAPTERS},
+        {"roles": [{"name": "b"}], "gangPolicy": {"minRoleReplicas": {"b": 1}}},
+        BY_ROLE,
+    ],
+)
+def test_restores_the_launch_settings_and_keeps_the_rest(edit):
+    rest = {"replicas": 3, "flowControl": {"maxRequests": 5}}
+    assert there_and_back(FIRST, FIRST | edit | rest) == FIRST | rest
+
+
+def test_adapters_added_since_stay_if_they_needed_no_restart():
+    first = FIRST | {"adapters": []}
+    second = first | {"adapters": ADAPTERS, "roles": [{"env": {"V": "2"}}]}
+    assert there_and_back(first, second) == FIRST | {"adapters": ADAPTERS}

@@ -82,17 +82,25 @@ class _Loader(yaml.SafeLoader):
 
 def _load(path: Path) -> dict[str, Any]:
     try:
-        document = yaml.load(path.read_bytes(), _Loader)
+        document = yaml.load(data := path.read_bytes(), _Loader)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise ConfigError(f"line {line}: {error.problem} {error.context or ''}".strip()) from None
+        raise ConfigError(*_syntax_problems(error, data)) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(document, dict) or not isinstance(document.get("applications"), list):
         raise ConfigError("applications: is required; this should be a Ray Serve config file")
     return document
+
+
+def _syntax_problems(error: yaml.MarkedYAMLError, data: bytes) -> Iterator[str]:
+    line = error.problem_mark.line + 1 if error.problem_mark else "?"
+    yield f"line {line}: {error.problem} {error.context or ''}".strip()
+    # It comes with text pasted from a web page, cannot be seen, and trips YAML on another line.
+    for number, text in enumerate(data.splitlines(), start=1):
+        if "\N{NO-BREAK SPACE}".encode() in text:
+            yield f"line {number}: has a no-break space, which YAML does not take for a space"
 
 
 def _find_app(document: dict[str, Any], name: str | None) -> dict[str, Any]:

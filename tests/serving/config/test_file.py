@@ -70,6 +70,7 @@ def test_reads_a_file_however_it_was_saved(read, saved):
         (APP.replace("    args:", "    arg:"), "did you mean 'args'"),
         (APP + "      models: []\n", "line 11: the key 'models' is given twice"),
         (APP.replace("      models:", "\tmodels:"), "line 8"),
+        (APP.replace("name: llm", "name:\N{NO-BREAK SPACE}llm"), "line 4: has a no-break space"),
         (APP.encode("latin-1"), "not valid YAML"),
         ("[" * 5000, "not valid YAML"),
     ],

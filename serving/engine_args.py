@@ -16,10 +16,12 @@ PARALLEL_SIZES = (
     "prefill-context-parallel-size",
 )
 _SHORT_NAMES = dict(zip(("tp", "pp", "dp", "pcp"), PARALLEL_SIZES, strict=True))
-_SET_BY_SLUICE = {
+_REFUSED = {
     "model": "set the model's own `model`",
     "served-model-name": "it is the model's `name`",
-    "api-key": "it would show in the list of processes",
+    "api-key": "it would lock the router out of its own engine",
+    "hf-token": "it would show in the list of processes; use env: {HF_TOKEN: {fromEnv: HF_TOKEN}}",
+    "help": "the engine would exit",
     **dict.fromkeys(("host", "port"), "Sluice picks a free one"),
     **dict.fromkeys(
         ("nnodes", "node-rank", "headless", "master-addr", "master-port"),
@@ -33,10 +35,12 @@ def _normalise(written: dict[str, Any]) -> dict[str, Any]:
     args: dict[str, Any] = {}
     problems: list[Problem] = []
     for key, value in written.items():
+        if value is None:  # a key left empty takes its default
+            continue
         flag, dot, field = key.lstrip("-").partition(".")
         name = _SHORT_NAMES.get(flag, flag.replace("_", "-")) + dot + field
-        if name in _SET_BY_SLUICE:
-            problems.append(((key,), f"cannot be set here: {_SET_BY_SLUICE[name]}"))
+        if name in _REFUSED:
+            problems.append(((key,), f"cannot be set here: {_REFUSED[name]}"))
         elif name in args:
             problems.append(((key,), f"{name} is given twice"))
         elif name in PARALLEL_SIZES and not (type(value) is int and value > 0):
@@ -56,7 +60,7 @@ def world_size(args: Mapping[str, Any]) -> int:
 
 def as_flags(args: Mapping[str, Any]) -> Iterator[str]:
     for name, value in args.items():
-        if value is None or isinstance(value, bool):
+        if isinstance(value, bool):
             yield f"--no-{name}" if value is False else f"--{name}"
         else:
             yield f"--{name}"

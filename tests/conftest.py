@@ -7,6 +7,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # nodes take the loopback address
     RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
     VLLM_NO_USAGE_STATS="1",
+    no_proxy="127.0.0.1,localhost",
 )
 for name in ("RAY_ADDRESS", "SLUICE_ADMIN_TOKEN", "SLUICE_URL"):
     os.environ.pop(name, None)

@@ -1,6 +1,7 @@
 """Calls the admin routes of a running app."""
 
 import json
+import os
 import urllib.error
 import urllib.request
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from serving.config.root import DEFAULT_STATE_DIR
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 TIMEOUT = 90
+
+# The token can run commands, so it is not for whatever `http_proxy` names.
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class AdminError(Exception):
@@ -30,7 +34,8 @@ class AdminClient:
     def find(cls, file: AppFile | None, url: str | None, app: str | None) -> Self:
         if file:
             return cls(url or file.url, token_path(file.config.state_dir, file.name))
-        return cls(url or DEFAULT_URL, token_path(DEFAULT_STATE_DIR, app or "sluice"))
+        url = url or os.environ.get("SLUICE_URL") or DEFAULT_URL
+        return cls(url, token_path(DEFAULT_STATE_DIR, app or "sluice"))
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         try:
@@ -40,7 +45,7 @@ class AdminClient:
                 headers={"authorization": f"Bearer {find_token(self.token_file)}"},
                 method=method,
             )
-            with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
+            with _DIRECT.open(request, timeout=TIMEOUT) as response:
                 return json.load(response)
         except urllib.error.HTTPError as error:
             raise AdminError(*self._explain(error), passing=error.code >= 500) from None

@@ -28,7 +28,7 @@ ConfigFile = Annotated[
 ]
 Url = Annotated[
     str | None,
-    typer.Option(envvar="SLUICE_URL", help="The app's address, with its route prefix."),
+    typer.Option(help="The app's address, with its route prefix."),
 ]
 AppName = Annotated[str | None, typer.Option("--app", help="The Serve application's name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

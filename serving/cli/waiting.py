@@ -54,5 +54,11 @@ def _problems(name: str, model: Json) -> Iterator[str]:
     for replica in model["replicas"]:
         if replica.get("adapterErrors"):
             yield f"{replica['name']} could not load {note(replica)}"
-        elif replica["state"] != "ready" and replica.get("failures", 0) > FAILED_STARTS:
+        elif _keeps_failing(replica):
             yield f"it keeps failing: {replica['lastFailure']}"
+
+
+def _keeps_failing(replica: Json) -> bool:
+    """An outdated replica's failures may be just what the change is there to end."""
+    down = replica["state"] != "ready" and not replica["outdated"]
+    return down and int(replica["failures"]) > FAILED_STARTS

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from policies.settings import describe, suggest
+from policies.settings import describe, entries, suggest
 from serving.config.root import Config
 
 IMPORT_PATHS = ("serving.app:build", "serving.app.build")
@@ -57,6 +57,7 @@ def read_app(path: Path, name: str | None = None) -> AppFile:
         *_unknown_keys(document, TOP_KEYS, ""),
         *_unknown_keys(http, HTTP_KEYS, "http_options."),
         *_unknown_keys(app, APP_KEYS, "applications[]."),
+        *_unsuitable(http, app),
     ]
     try:
         config = parse_args(args := app.get("args") or {})
@@ -71,13 +72,25 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         """PyYAML would keep the last of two equal keys and say nothing."""
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
                     problem = f"the key {key.value!r} is given twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
+                if key.value in ("env", "command") and isinstance(value, yaml.CollectionNode):
+                    self._check_stays_text(value)
         return super().construct_mapping(node, deep)
+
+    def _check_stays_text(self, parent: yaml.CollectionNode) -> None:
+        """YAML reads `3.10` as 3.1, `0755` as 493 and `off` as false."""
+        for item in parent.value:
+            node = item[1] if isinstance(item, tuple) else item
+            if node.tag.endswith((":int", ":float", ":bool")):
+                read = str(self.construct_object(node)).lower()
+                if read != node.value.lower():
+                    problem = f"YAML reads {node.value} as {read}; put it in quotes"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -125,6 +138,16 @@ def _unknown_keys(section: object, known: tuple[str, ...], path: str) -> Iterato
     for key in section:
         if key not in known:
             yield f"{path}{key}: unknown key; {suggest(key, known)}"
+
+
+def _unsuitable(http: object, app: dict[str, Any]) -> Iterator[str]:
+    if isinstance(http, dict) and not str(http.get("port", 8000)).isdecimal():
+        yield "http_options.port: should be a number"
+    if not str(app.get("route_prefix") or "/").startswith("/"):
+        yield "applications[].route_prefix: should start with /"
+    for index, override in entries(app, "deployments"):
+        if override.get("num_replicas", 1) != 1 or override.get("autoscaling_config"):
+            yield f"applications[].deployments[{index}]: Sluice has one Router and one Fleet"
 
 
 def _url(http: dict[str, Any], app: dict[str, Any]) -> str:

@@ -4,9 +4,16 @@ import argparse
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from policies.settings import Count, Positive, Problem, Settings, Written, suggest, validation_error
 from router.secrets import EnvValue
@@ -17,13 +24,31 @@ from serving.simulated.options import parser as simulated_parser
 Device = Literal["gpu", "cpu"]
 Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 Argv = Annotated[list[Text], Field(min_length=1)]
-Env = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], EnvValue]
+
 
 # Far above any real fleet, and low enough that a slip of the finger cannot exhaust the Fleet.
 Replicas = Annotated[Count, Field(le=10_000)]
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 CPU_SLIVER = 0.01  # Ray refuses an empty bundle, and a dozen small engines should fit on a laptop
+
+
+RUNTIME_ENV_KEYS = (
+    *("pip", "uv", "conda", "env_vars", "working_dir", "py_modules", "excludes", "py_executable"),
+    *("container", "image_uri", "config", "worker_process_setup_hook", "preload_modules"),
+)
+
+
+def _open_to_the_router(env: dict[str, Any]) -> dict[str, Any]:
+    if "VLLM_API_KEY" in env:
+        raise validation_error([(("VLLM_API_KEY",), "would lock the router out of its own engine")])
+    return env
+
+
+Env = Annotated[
+    dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], EnvValue],
+    AfterValidator(_open_to_the_router),
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +117,22 @@ class Role(RollingUpdate):
         if simulated and (problems := list(_refused_by_simulated_engine(args))):
             raise validation_error(problems)
         return args
+
+    @field_validator("runtime_env")
+    @classmethod
+    def _suit_ray(cls, runtime_env: dict[str, Any]) -> dict[str, Any]:
+        """Ray ignores a key that it does not know."""
+        problems: list[Problem] = [
+            ((key,), f"unknown key; {suggest(key, RUNTIME_ENV_KEYS)}")
+            for key in runtime_env
+            if key not in RUNTIME_ENV_KEYS
+        ]
+        env_vars = runtime_env.get("env_vars", {})
+        if not isinstance(env_vars, dict) or not all(isinstance(v, str) for v in env_vars.values()):
+            problems.append((("env_vars",), "should map names to text; quote a number"))
+        if problems:
+            raise validation_error(problems)
+        return runtime_env
 
     @model_validator(mode="after")
     def _can_be_shared(self) -> Self:

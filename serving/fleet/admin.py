@@ -29,10 +29,11 @@ class Admin:
         return AdminReply(200, {"models": models})
 
     async def get_config(self) -> AdminReply:
-        return AdminReply(200, self._fleet.state.args, self._etag())
+        return AdminReply(200, self._fleet.state.args, _etag(self._fleet.state.args))
 
     async def put_config(self, args: Any, if_match: str | None, dry_run: bool) -> AdminReply:
-        if if_match is not None and if_match.strip() not in ("*", self._etag(), self._etag()[1:-1]):
+        etag = _etag(self._fleet.state.args)
+        if if_match is not None and if_match.strip() not in ("*", etag, etag.strip('"')):
             return _error(412, "config_changed", "The config has changed since it was read.")
         return await self._replace(args, dry_run)
 
@@ -65,7 +66,11 @@ class Admin:
             rolled_back(model, serving, worked) if str(model["name"]) == name else model
             for model in args["models"]
         ]
-        return await self._replace({**args, "models": models})
+        reply = await self._replace({**args, "models": models})
+        if reply.status == 200 and not reply.body["changes"]:
+            message = "The earlier revision differs only in `device`, or in having LoRA off."
+            return _error(409, "no_revision", message)
+        return reply
 
     async def logs(self, name: str) -> AdminReply:
         state = self._fleet.state
@@ -90,16 +95,16 @@ class Admin:
             return _invalid("stateDir: cannot be changed live; use `serve deploy`")
         effects = preview(fleet.state, fleet.config, config, fleet.nodes)
         if dry_run:
-            return AdminReply(200, effects, self._etag())
+            return AdminReply(200, effects, _etag(fleet.state.args))
         await fleet.configure(args, config)
-        return AdminReply(200, effects, self._etag(), fleet.publisher.table)
+        return AdminReply(200, effects, _etag(args), fleet.publisher.table)
 
     def _objectives(self) -> dict[str, Any]:
         return {str(item["name"]): item for item in self._fleet.state.args.get("objectives") or ()}
 
-    def _etag(self) -> str:
-        text = json.dumps(self._fleet.state.args, sort_keys=True)
-        return f'"{hashlib.sha256(text.encode()).hexdigest()[:16]}"'
+
+def _etag(args: Any) -> str:
+    return f'"{hashlib.sha256(json.dumps(args, sort_keys=True).encode()).hexdigest()[:16]}"'
 
 
 def _invalid(*problems: str) -> AdminReply:

@@ -18,9 +18,11 @@ class FleetDeployment:
         await self._reconciler.start(deploy, args)
 
     async def sync(self, report: Report) -> Table | None:
+        self._reconciler.check_in_charge()
         return await self._reconciler.publisher.sync(report)
 
     async def admin(self, operation: str, *arguments: Any) -> AdminReply:
+        self._reconciler.check_in_charge()
         reply: AdminReply = await getattr(self._admin, operation)(*arguments)
         return reply
 

@@ -100,11 +100,13 @@ class Keeper:
 def _is_deployed(app: str) -> bool | None:
     """An application that is being deleted still counts: its streams are finishing."""
     try:
-        return app in serve.status().applications
+        status = serve.status().applications.get(app)
     except Exception:
         # Look the controller up afresh next time. If it is gone for good, the status is empty.
         serve_context._disconnect()
         return None
+    # Something else may have been deployed under its name.
+    return status is not None and (status.status != "RUNNING" or "Fleet" in status.deployments)
 
 
 def find_or_start(app: str) -> ActorHandle[Any]:

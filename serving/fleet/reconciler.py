@@ -52,6 +52,10 @@ class Reconciler:
         await self.configure(live, parse_args(live))
         self._loop = asyncio.create_task(self._run())
 
+    def check_in_charge(self) -> None:
+        if self._loop.done():
+            raise Superseded
+
     def close(self) -> None:
         self._loop.cancel()
         self._followers.close()

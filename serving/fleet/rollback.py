@@ -3,6 +3,7 @@
 from typing import Any
 
 from serving.plan.records import Serving
+from serving.plan.revision import Revision
 
 # The last two are no part of a revision, but must agree with the roles that are.
 _RESTORED = ("model", "roles", "plugins", "gangPolicy", "rolloutStrategy")
@@ -14,4 +15,14 @@ def rolled_back(written: dict[str, Any], serving: Serving, revision: str) -> dic
     tied = (old.spec.model, old.lora) != (new.spec.model, new.lora)
     keys = (*_RESTORED, "adapters") if tied else _RESTORED
     kept = {key: value for key, value in written.items() if key not in keys}
-    return kept | {key: old.written[key] for key in keys if key in old.written}
+    restored = kept | {key: old.written[key] for key in keys if key in old.written}
+    return _with_counts_of(new, restored) if old.roles.keys() == new.roles.keys() else restored
+
+
+def _with_counts_of(current: Revision, written: dict[str, Any]) -> dict[str, Any]:
+    """Going back must not undo a scale-up."""
+    roles = [
+        role | {"replicas": current.roles[role.get("name", "server")].replicas}
+        for role in written.get("roles", [{}])
+    ]
+    return written | {"roles": roles, "gangPolicy": current.spec.gang_policy.model_dump()}

@@ -50,13 +50,18 @@ def _replica(serving: Serving, unit: Unit, replica: Replica, nodes: Mapping[str,
         "role": unit.role,
         "workerIndex": replica.index,
         "revision": serving.role_hash(unit.revision, unit.role),
+        "outdated": not serving.runs(unit, serving.target),
         "gpus": serving.bundles(unit)[replica.index].gpus,
         "node": node and node.id,
         "url": replica.url,
         "pid": replica.pid,
         "labels": replica.launch.labels if replica.launch else {},
         "adapters": sorted(replica.adapters),
-        "adapterErrors": replica.adapter_errors,
+        "adapterErrors": {
+            name: replica.adapter_errors[source]
+            for name, source in serving.adapters_for(unit).items()
+            if source in replica.adapter_errors and replica.adapters.get(name) != source
+        },
         "failures": unit.failures,
         "lastFailure": unit.last_failure,
     }

@@ -30,7 +30,7 @@ class Replica:
     url: str | None = None
     pid: int | None = None
     adapters: dict[str, str] = field(default_factory=dict)  # name: source
-    adapter_errors: dict[str, str] = field(default_factory=dict)
+    adapter_errors: dict[str, str] = field(default_factory=dict)  # source: why
 
     @property
     def running(self) -> bool:

@@ -38,6 +38,8 @@ def _vllm_args(request: HookRequest) -> dict[str, Any]:
     args: dict[str, Any] = {"disable-uvicorn-access-log": True}  # our probes would fill the log
     if request.lora:
         args["enable-lora"] = True
+    if request.lora and request.is_entry:  # with more, vLLM refuses to load adapters as it runs
+        args["api-server-count"] = 1
     if request.device == "cpu":
         return args | _CPU_ARGS
     if 0 < request.gpus < 1:  # Ray only counts fractions; the engine has to keep to its own

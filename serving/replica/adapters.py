@@ -16,7 +16,7 @@ class Adapters:
 
     @property
     def errors(self) -> dict[str, str]:
-        return {name: why for (name, _), (_, why) in self._failed.items()}
+        return {source: why for (_, source), (_, why) in self._failed.items()}
 
     async def converge(self, engine: aiohttp.ClientSession) -> None:
         for name in self.loaded.keys() - self.wanted.keys():

@@ -9,7 +9,7 @@ import random
 import socket
 from collections.abc import Iterable
 
-BLOCK = 20  # three of ours, then one side channel for each data-parallel rank
+BLOCK = 38  # three of ours, then one side channel for each data-parallel rank
 BLOCKS = range(20_000, 29_500, BLOCK)
 
 
@@ -34,6 +34,8 @@ def _claim_first(bases: Iterable[int]) -> tuple[int, socket.socket]:
             claim.bind(("127.0.0.1", base))
             for port in range(base, base + BLOCK):
                 with socket.socket() as probe:
+                    # As a server would, so that the last engine's closed connections do not count.
+                    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                     probe.bind(("", port))
             return base, claim
         claim.close()

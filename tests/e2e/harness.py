@@ -191,7 +191,7 @@ class ServeRun:
 
     def wait_until_ready(self, path="/ready", timeout=180):
         def ready():
-            assert self._process.poll() is None, self.output
+            assert self._process.poll() is None and "exited with" not in self.output, self.output
             return self.app.request("GET", path).status == 200
 
         wait_for(ready, timeout, lambda: self.output)

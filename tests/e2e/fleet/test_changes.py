@@ -231,13 +231,13 @@ def test_a_hung_engine_is_replaced_and_its_requests_go_to_another(app):
 
 def test_a_node_that_ray_drains_is_left_with_no_failed_request(cluster, app):
     (before,) = change(app, args()).values()
-    spare = cluster.add_node("c")
+    cluster.add_node("c")  # so that two are left for the next test
     with Load(app):
         gcs = GcsClient(ray.get_runtime_context().gcs_address)
         preemption = DrainNodeReason.Value("DRAIN_NODE_REASON_PREEMPTION")
         assert gcs.drain_node(before["node"], preemption, "a spot instance", 0)[0]
         app.until(lambda m: [r.get("node") != before["node"] for r in m["replicas"]] == [True])
-        assert app.settled()["chat-0-server-0-0"]["node"] in {*cluster.nodes, spare}
+        assert app.settled()["chat-0-server-0-0"]["node"] != before["node"]
 
 
 def test_losing_a_node_recovers(cluster, app):

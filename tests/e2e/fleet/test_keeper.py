@@ -108,6 +108,12 @@ def test_deleting_an_app_frees_its_own_and_nothing_else(cluster, apps):
     assert apps[1].chat().status == 200
 
 
+def test_another_app_that_takes_the_name_frees_the_engines(cluster, apps):
+    cluster.deploy(two=args(), three=args())[1].settled()
+    serve.run(neighbour.bind(), name="two", route_prefix="/two")
+    wait_for(lambda: len(cluster.actors("Keeper")) == len(cluster.placements()) == 1)
+
+
 def test_shutting_serve_down_leaves_nothing(cluster, apps):
     serve.shutdown()
     wait_for(lambda: not (cluster.actors("Keeper") or cluster.actors("ReplicaActor")))

@@ -1,16 +1,22 @@
+import contextlib
 import json
+import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from rich.console import Console
 from typer.testing import CliRunner
 
+from serving.cli.client import AdminError
 from serving.cli.main import app
 from serving.cli.tables import render_status
-from tests.e2e.harness import free_port
+from serving.cli.waiting import follow
+from tests.e2e.harness import free_port, run
 
 EXAMPLE = Path(__file__).parents[3] / "configs/app.yaml"
 
@@ -69,3 +75,30 @@ def test_a_tenants_name_stays_text_in_the_table():
     console.print(*render_status({"dataPath": "proxy", "models": {"[red]m": model}}))
     text = console.export_text()
     assert "[/b]x 1+0" in text and "[red]m" in text
+
+
+def test_the_token_goes_to_the_files_app_and_never_to_a_proxy(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as elsewhere:
+        address = f"http://127.0.0.1:{elsewhere.getsockname()[1]}"
+        port = free_port()
+        (tmp_path / "app.yaml").write_text(EXAMPLE.read_text().replace("8000", str(port)))
+        env = os.environ | {"http_proxy": address, "no_proxy": "", "SLUICE_URL": address}
+        done = run("sluice", "apply", tmp_path / "app.yaml", env=env, timeout=60)
+    assert f"cannot reach Sluice at http://127.0.0.1:{port}" in done.stderr
+
+
+@pytest.mark.parametrize(("outdated", "fails"), [(True, False), (False, True)])
+def test_waiting_gives_up_only_on_the_new_revisions_failures(outdated, fails):
+    def status(state, **replica):
+        rollout = {"state": state, "revision": "r", "message": None}
+        groups = {"ready": 0, "wanted": 1}
+        replicas = [{"name": "x", "outdated": outdated, "failures": 9, **replica}]
+        return {"models": {"chat": {"rollout": rollout, "groups": groups, "replicas": replicas}}}
+
+    replies = [
+        status("progressing", state="failed", lastFailure="OOM"),
+        status("complete", state="ready"),
+    ]
+    client = SimpleNamespace(call=lambda *request: replies.pop(0))
+    with pytest.raises(AdminError) if fails else contextlib.nullcontext():
+        assert "complete" in list(follow(client, timeout=60))[-1]

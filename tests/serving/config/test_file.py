@@ -2,9 +2,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from ray.runtime_env import RuntimeEnv
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from serving.config.file import APP_KEYS, HTTP_KEYS, TOP_KEYS, ConfigError, parse_args, read_app
+from serving.config.role import RUNTIME_ENV_KEYS
 from serving.config.show import effective
 
 EXAMPLES = sorted((Path(__file__).parents[3] / "configs").glob("*.yaml"))
@@ -43,6 +45,7 @@ def test_every_example_suits_serve_and_sluice_and_so_does_its_effective_form(pat
 def test_we_know_the_same_keys_as_serve():
     assert set(TOP_KEYS) == set(ServeDeploySchema.model_fields)
     assert set(APP_KEYS) == set(ServeApplicationSchema.model_fields)
+    assert set(RUNTIME_ENV_KEYS) <= RuntimeEnv.known_fields
     assert set(HTTP_KEYS) == set(HTTPOptionsSchema.model_fields)
 
 
@@ -71,6 +74,11 @@ def test_reads_a_file_however_it_was_saved(read, saved):
         (APP + "      models: []\n", "line 11: the key 'models' is given twice"),
         (APP.replace("      models:", "\tmodels:"), "line 8"),
         (APP.replace("name: llm", "name:\N{NO-BREAK SPACE}llm"), "line 4: has a no-break space"),
+        (APP.replace("org/m", "m, roles: [{env: {V: 3.10}}]"), "line 9: YAML reads 3.10 as 3.1"),
+        (APP.replace("org/m", "m, roles: [{command: [x, off]}]"), "reads off as false"),
+        (APP + "    deployments: [{name: Router, num_replicas: 2}]", "one Router"),
+        (APP.replace("9000", "http"), "port: should be a number"),
+        (APP.replace(": /llm", ": llm"), "should start with /"),
         (APP.encode("latin-1"), "not valid YAML"),
         ("[" * 5000, "not valid YAML"),
     ],

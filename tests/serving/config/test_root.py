@@ -82,6 +82,23 @@ BY_ROLE = {"type": "RoleRollingUpdate"}
         (with_role(engineArgs={"--port": 1}), "models[0].roles[0].engineArgs.--port", "free one"),
         (with_role(resources={"gpus": 1.5}), "models[0].roles[0].resources.gpus", "whole number"),
         (with_role(env={"A": {"fromenv": "B"}}), "models[0].roles[0].env.A.fromenv", "'fromEnv'"),
+        (with_role(env={"VLLM_API_KEY": "k"}), "models[0].roles[0].env.VLLM_API_KEY", "lock"),
+        (with_role(engineArgs={"hf_token": "k"}), "models[0].roles[0].engineArgs.hf_token", "env"),
+        (
+            with_role(runtimeEnv={"envVars": {}}),
+            "models[0].roles[0].runtimeEnv.envVars",
+            "env_vars",
+        ),
+        (
+            with_role(runtimeEnv={"env_vars": ["A=b"]}),
+            "models[0].roles[0].runtimeEnv.env_vars",
+            "names to text",
+        ),
+        (
+            with_role(engine="simulated", engineArgs={"help": True}),
+            "models[0].roles[0].engineArgs.help",
+            "would exit",
+        ),
         (with_role(maxSurge=1), "models[0].roles[0].maxSurge", "RoleRollingUpdate"),
         (
             with_role(engine="simulated", engineArgs={"max-num-seq": 1}),
@@ -170,6 +187,11 @@ def test_junk_under_any_key_is_an_error_and_never_a_crash(junk):
                 refused += 1
             section[key] = kept
     assert refused
+
+
+def test_an_engine_argument_left_empty_is_no_flag():
+    config = parse_args(with_role(engineArgs={"quantization": None}))
+    assert config.models[0].roles[0].engine_args == {}
 
 
 def test_a_model_overrides_flow_control_by_key_and_objectives_by_name():

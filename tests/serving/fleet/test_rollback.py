@@ -22,7 +22,7 @@ def there_and_back(first, second):
     assert apply(second).target != serving.stable
     back = rolled_back(second, serving, serving.stable)
     assert apply(back).target == serving.stable
-    return back
+    return parse_args({"models": [back]})
 
 
 @pytest.mark.parametrize(
@@ -37,10 +37,17 @@ def there_and_back(first, second):
 )
 def test_restores_the_launch_settings_and_keeps_the_rest(edit):
     rest = {"replicas": 3, "flowControl": {"maxRequests": 5}}
-    assert there_and_back(FIRST, FIRST | edit | rest) == FIRST | rest
+    assert there_and_back(FIRST, FIRST | edit | rest) == parse_args({"models": [FIRST | rest]})
 
 
 def test_adapters_added_since_stay_if_they_needed_no_restart():
     first = FIRST | {"adapters": []}
     second = first | {"adapters": ADAPTERS, "roles": [{"env": {"V": "2"}}]}
-    assert there_and_back(first, second) == FIRST | {"adapters": ADAPTERS}
+    assert there_and_back(first, second) == parse_args({"models": [FIRST | {"adapters": ADAPTERS}]})
+
+
+def test_a_scale_up_since_is_kept():
+    gang = {"gangPolicy": {"minRoleReplicas": {"server": 2}}}
+    (model,) = there_and_back(FIRST, FIRST | gang | {"roles": [{"replicas": 4}]}).models
+    assert (model.roles[0].replicas, model.gang_policy.min_role_replicas) == (4, {"server": 2})
+    assert list(model.roles[0].env) == ["KEY"]

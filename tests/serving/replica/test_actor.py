@@ -68,7 +68,7 @@ async def test_an_adapter_that_cannot_load_is_reported_and_the_engine_serves_on(
     )
     actor = await start(["python", "-c", no_such_route], adapters={"a": "org/a"})
     seen = await until(actor, phase="ready")
-    assert (seen["adapters"], list(seen["adapter_errors"])) == ({}, ["a"])
+    assert (seen["adapters"], list(seen["adapter_errors"])) == ({}, ["org/a"])
 
 
 async def test_starting_twice_starts_one_engine(start):
@@ -144,3 +144,12 @@ def test_a_block_with_a_port_in_use_is_passed_over():
     assert PortBlock(preferred=base).base == base
     with socket.create_server(("127.0.0.1", base + BLOCK - 1)):
         assert PortBlock(preferred=base).base != base
+
+
+def test_a_restarted_engine_gets_its_block_back_past_closed_connections():
+    base = PortBlock().base
+    with socket.create_server(("127.0.0.1", base)) as server:
+        client = socket.create_connection(("127.0.0.1", base))
+        server.accept()[0].close()  # the side that closes first lingers in TIME_WAIT
+        client.close()
+    assert PortBlock(preferred=base).base == base

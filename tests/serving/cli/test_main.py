@@ -89,8 +89,8 @@ def test_the_token_goes_to_the_files_app_and_never_to_a_proxy(tmp_path):
 
 @pytest.mark.parametrize(("outdated", "fails"), [(True, False), (False, True)])
 def test_waiting_gives_up_only_on_the_new_revisions_failures(outdated, fails):
-    def status(state, **replica):
-        rollout = {"state": state, "revision": "r", "message": None}
+    def status(progress, **replica):
+        rollout = {"state": progress, "revision": "r", "message": None}
         groups = {"ready": 0, "wanted": 1}
         replicas = [{"name": "x", "outdated": outdated, "failures": 9, **replica}]
         return {"models": {"chat": {"rollout": rollout, "groups": groups, "replicas": replicas}}}

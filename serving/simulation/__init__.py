@@ -1,0 +1,30 @@
+"""The real flow core and policies over the engine's step model, in virtual time.
+
+workload = poisson(rate=50, duration=60, lengths=[(300, 100)], tenant="search")
+run = simulate(read_app(path).config, workload)
+summarise(run.results).ttft_p99
+"""
+
+from serving.simulation.errors import SimulationError
+from serving.simulation.results import Result, Run, Sample
+from serving.simulation.simulator import simulate
+from serving.simulation.summary import Summary, by_tenant, percentile, summarise
+from serving.simulation.workload import Request, assign, evenly, merge, poisson, speed_up
+
+__all__ = [
+    "Request",
+    "Result",
+    "Run",
+    "Sample",
+    "SimulationError",
+    "Summary",
+    "assign",
+    "by_tenant",
+    "evenly",
+    "merge",
+    "percentile",
+    "poisson",
+    "simulate",
+    "speed_up",
+    "summarise",
+]

@@ -1,0 +1,89 @@
+"""What a run gives back. Times are virtual seconds."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from router.flow.messages import Outcome
+from serving.simulation.workload import Request
+
+# Service weighs tokens as virtual-token-count does by default.
+OUTPUT_WEIGHT = 2
+
+
+@dataclass(slots=True)
+class Result:
+    """One request, as its client saw it."""
+
+    request: Request
+    target: float | None = None  # for TTFT: its own, or its objective's
+    outcome: Outcome = Outcome.CANCELLED  # which it stays if the run is cut short
+    dispatched_at: float | None = None  # the first time
+    first_token_at: float | None = None
+    ended_at: float | None = None
+    output_tokens: int = 0
+    cached_tokens: int = 0  # of its prompt, when it was first prefilled
+    pauses: int = 0
+    replica: str | None = None  # the last one
+    retry_after: float | None = None
+
+    @property
+    def completed(self) -> bool:
+        return self.outcome is Outcome.COMPLETED
+
+    @property
+    def ttft(self) -> float | None:
+        return None if self.first_token_at is None else self.first_token_at - self.request.arrival
+
+    @property
+    def latency(self) -> float | None:
+        return None if self.ended_at is None else self.ended_at - self.request.arrival
+
+    @property
+    def on_time(self) -> bool:
+        return self.completed and (self.ttft or 0) <= (self.target or math.inf)
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The state at `time`, and the tokens that each tenant was served since the last sample."""
+
+    time: float
+    queued: int  # in the router
+    in_flight: int
+    engine_waiting: int  # of those in flight
+    kv_usage: float  # 0 to 1, the mean over the engines
+    input_tokens: Counter[str]  # a prompt counts at its first token
+    output_tokens: Counter[str]
+
+    def service(self, tenant: str) -> int:
+        return self.input_tokens[tenant] + OUTPUT_WEIGHT * self.output_tokens[tenant]
+
+
+@dataclass(frozen=True)
+class Run:
+    results: list[Result]  # in order of arrival
+    samples: list[Sample]
+    sample_every: float
+    replicas: int
+    duration: float
+    engine_preemptions: int  # by the engines themselves, for lack of KV memory
+    notes: tuple[str, ...]  # what in the config was not simulated
+
+    @property
+    def tenants(self) -> list[str]:
+        return sorted({result.request.tenant for result in self.results})
+
+    def service(self, start: float = 0.0, end: float = math.inf) -> dict[str, int]:
+        """Each tenant's weighted tokens, to the nearest samples."""
+        samples = self._between(start, end)
+        return {tenant: sum(each.service(tenant) for each in samples) for tenant in self.tenants}
+
+    def tokens_per_second(self, start: float = 0.0, end: float = math.inf) -> float:
+        """Input and output together, to the nearest samples."""
+        samples = self._between(start, end)
+        tokens = sum(each.input_tokens.total() + each.output_tokens.total() for each in samples)
+        return tokens / (min(end, self.duration) - start) if tokens else 0.0
+
+    def _between(self, start: float, end: float) -> list[Sample]:
+        return [each for each in self.samples if start <= each.time - self.sample_every / 2 < end]

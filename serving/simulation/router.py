@@ -1,0 +1,174 @@
+"""What surrounds the core in the live router, in virtual time. It tells the core no more."""
+
+import math
+from collections import Counter
+from functools import partial
+
+from policies import Reading
+from router.config import Objective, RouterConfig
+from router.engines.watch import IDLE_INTERVAL
+from router.flow.core import FlowCore
+from router.flow.messages import Arrival, Command, Dispatch, Endpoint, Outcome, Reject
+from serving.simulation.attempt import Attempt
+from serving.simulation.clock import Clock
+from serving.simulation.engine import Engine
+from serving.simulation.results import Result
+from serving.simulation.workload import Request
+
+BYTES_PER_TOKEN = 4
+
+_NO_OBJECTIVE = Objective(name="none")
+
+
+class Router:
+    def __init__(
+        self, clock: Clock, config: RouterConfig, model: str, engines: dict[Endpoint, Engine]
+    ) -> None:
+        self.ended = 0
+        self._core = FlowCore()
+        self._clock = clock
+        self._name, self._model = model, config.models[model]
+        self._engines = {endpoint.id: engine for endpoint, engine in engines.items()}
+        self._results: list[Result] = []
+        self._arrived = 0
+        self._running: dict[int, Attempt] = {}
+        self._served: tuple[Counter[str], Counter[str]] = Counter(), Counter()
+        self._timer_due = math.inf
+        self._moved_at = 0.0
+        self._carry_out(self._core.configure({model: self._model.pool_settings}, config.weights, 0))
+        self._carry_out(self._core.replicas_changed(model, engines, 0))
+        for endpoint in self._engines:
+            self._watch(endpoint, read_at=-math.inf)
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._running)
+
+    @property
+    def queued(self) -> int:
+        return self._arrived - self.ended - self.in_flight
+
+    @property
+    def stuck_for(self) -> float:
+        """How long requests have waited with nothing running, to come, or due."""
+        going = self._running or self._arrived < len(self._results) or self._timer_due < math.inf
+        return 0.0 if going else self._clock.now - self._moved_at
+
+    def expect(self, request: Request) -> Result:
+        """Its result is filled in as the clock runs."""
+        ttft = self._objective(request).ttft
+        result = Result(request, target=request.ttft or (None if ttft == math.inf else ttft))
+        self._clock.at(request.arrival, self._arrive, len(self._results))
+        self._results.append(result)
+        return result
+
+    def take_service(self) -> tuple[Counter[str], Counter[str]]:
+        """Each tenant's input and output tokens since the last call."""
+        served, self._served = self._served, (Counter(), Counter())
+        return served
+
+    def _arrive(self, number: int) -> None:
+        self._arrived += 1
+        self._carry_out(self._core.arrive(self._summarise(number), self._clock.now))
+
+    def _summarise(self, number: int) -> Arrival:
+        result = self._results[number]
+        request, objective = result.request, self._objective(result.request)
+        return Arrival(
+            id=number,
+            model=self._name,
+            tenant=request.tenant,
+            priority=objective.priority,
+            ttft=result.target,
+            ttl=objective.ttl,
+            waits_for_room=request.in_cluster and objective.ttl == math.inf,
+            input_tokens=request.input_tokens,
+            max_output_tokens=request.max_tokens,
+            body_bytes=request.input_tokens * BYTES_PER_TOKEN,
+        )
+
+    def _objective(self, request: Request) -> Objective:
+        return self._model.objectives[request.objective] if request.objective else _NO_OBJECTIVE
+
+    def _carry_out(self, commands: list[Command]) -> None:
+        # Never at once, since the rest of these commands come before any that this would cause.
+        for command in commands:
+            self._clock.after(0, self._obey, command)
+        if (due := self._core.next_timer) < self._timer_due:
+            self._timer_due = due
+            self._clock.at(due, self._on_timer, due)
+
+    def _on_timer(self, due: float) -> None:
+        if due == self._timer_due:
+            self._timer_due = math.inf
+            self._carry_out(self._core.timer_due(self._clock.now))
+
+    def _obey(self, command: Command) -> None:
+        self._moved_at = self._clock.now
+        match command:
+            case Dispatch():
+                self._dispatch(command)
+            case Reject():
+                self._end(command.request, command.outcome)
+
+    def _dispatch(self, dispatch: Dispatch) -> None:
+        number, engine = dispatch.request, self._engines[dispatch.answer.endpoint]
+        result = self._results[number]
+        request, result.replica = result.request, dispatch.answer.endpoint
+        if result.dispatched_at is None:
+            result.dispatched_at = self._clock.now
+        prefill = self._engines[dispatch.prefill.endpoint] if dispatch.prefill else None
+        if not engine.takes(request.input_tokens + (request.max_tokens or 1)) or (
+            prefill and not prefill.takes(request.input_tokens + 1)
+        ):
+            self._end(number, Outcome.INVALID)
+            return
+        attempt = self._running[number] = Attempt(request, engine, None)
+        if prefill:
+            attempt.prefill(prefill, then=partial(self._prefilled, number, attempt))
+        else:
+            attempt.answer(partial(self._on_tokens, number, attempt))
+
+    def _prefilled(self, number: int, attempt: Attempt) -> None:
+        self._carry_out(self._core.prefilled(number, self._clock.now))
+        attempt.answer(partial(self._on_tokens, number, attempt))
+
+    def _on_tokens(self, number: int, attempt: Attempt, generated: int, ended: bool) -> None:
+        if ended or self._results[number].request.streamed:
+            self._report(number, attempt, generated)
+        if ended:
+            self._end(number, Outcome.COMPLETED)
+
+    def _report(self, number: int, attempt: Attempt, generated: int) -> None:
+        result, now = self._results[number], self._clock.now
+        request, total = result.request, attempt.earlier_output + generated
+        if result.first_token_at is None:
+            result.first_token_at, result.cached_tokens = now, attempt.cached_tokens
+            self._served[0][request.tenant] += request.input_tokens
+        self._served[1][request.tenant] += total - result.output_tokens
+        result.output_tokens = attempt.delivered = total
+        if commands := self._core.progress(number, request.input_tokens, total, now):
+            self._carry_out(commands)
+
+    def _end(self, number: int, outcome: Outcome) -> None:
+        result = self._results[number]
+        result.outcome, result.ended_at = outcome, self._clock.now
+        self.ended += 1
+        self._moved_at = self._clock.now
+        self._running.pop(number, None)
+        self._carry_out(self._core.finish(number, self._clock.now))
+
+    def _watch(self, endpoint: str, read_at: float) -> None:
+        interval = self._model.flow_control.saturation_controller.policy.metrics_interval
+        self._clock.after(interval, self._read_if_due, endpoint, read_at)
+
+    def _read_if_due(self, endpoint: str, read_at: float) -> None:
+        replica = self._core.replica(self._name, endpoint)
+        if (replica and replica.busy) or self._clock.now >= read_at + IDLE_INTERVAL:
+            self._engines[endpoint].read_metrics(partial(self._on_reading, endpoint))
+        else:
+            self._watch(endpoint, read_at)
+
+    def _on_reading(self, endpoint: str, reading: Reading) -> None:
+        self._carry_out(self._core.metrics_seen(self._name, endpoint, reading, self._clock.now))
+        self._watch(endpoint, reading.at)

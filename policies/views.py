@@ -19,6 +19,13 @@ class Request:
     max_output_tokens: int | None = None  # for each sequence
     sequences: int = 1
     body_bytes: int = 0
+    streamed: bool = True  # if not, its first token is never seen
+    adapter: str | None = None
+    prefix_hashes: tuple[int, ...] = ()  # chained, one for each leading full block of the prompt
+    prefix_block_tokens: int = 0
+    # When it continues an answer: the output so far, which `input_tokens` then includes and
+    # `max_output_tokens` no longer does.
+    resumed_at: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -29,6 +29,7 @@ class Objective(Settings):
     priority: Priority = 0
     ttft: TimeLimit | None = None
     ttl: TimeLimit | None = None
+    on_miss: Literal["serve", "shed"] = "serve"
 
 
 class Tenant(Settings):

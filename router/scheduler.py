@@ -46,6 +46,12 @@ class Scheduler:
     def requeue(self, request: int, failed_on: str) -> None:
         self._carry_out(self.core.requeue(request, failed_on, now()))
 
+    def paused(self, request: int) -> None:
+        self._carry_out(self.core.paused(request, now()))
+
+    def keep_running(self, request: int) -> None:
+        self._carry_out(self.core.keep_running(request, now()))
+
     def finish(self, request: int) -> None:
         self._carry_out(self.core.finish(request, now()))
 

@@ -136,9 +136,11 @@ class FlowCore:
         model, answer = self.models[ticket.model], ticket.attempts[0]
         first, blocked = not answer.answering, model.queues.next()
         model.queues.bands[ticket.request.priority].charge(
-            ticket, input_tokens - answer.input_tokens, output_tokens - answer.output_tokens
+            ticket, input_tokens - ticket.input_tokens, output_tokens - ticket.output_tokens
         )
-        model.pool.advance(answer, input_tokens, output_tokens, now)
+        ticket.input_tokens, ticket.output_tokens = input_tokens, output_tokens
+        carried = ticket.request.resumed_at
+        model.pool.advance(answer, input_tokens + carried, output_tokens - carried, now)
         if not first and model.queues.next() is blocked:
             return []  # a later token frees nothing, though its cost can change whose turn it is
         self._release(ticket, now, keep=1)
@@ -157,18 +159,32 @@ class FlowCore:
         ticket = self._tickets.get(request)
         if not ticket or not ticket.attempts:
             return []
-        model, failed = self.models[ticket.model], ticket.attempts[0]
-        # The next dispatch charges the input again.
-        model.queues.bands[ticket.request.priority].charge(ticket, -failed.input_tokens, 0)
-        self._stop(ticket, now)
+        model = self.models[ticket.model]
         ticket.failed_on = failed_on
-        ticket.expires += now - failed.sent_at  # the TTL limits waiting, and it was not waiting
-        self._enqueue(ticket)
+        self._put_back(ticket, now, paused=ticket.output_tokens > 0)
         # A replica that is still ready has answered with an error, and would only repeat it.
         able = model.pool.able(ticket)
         if model.removed or (able and not model.pool.others(ticket, able)):
             self._reject(ticket, Outcome.ENGINE_ERROR)
         return self._settle(now, model)
+
+    def paused(self, request: int, now: float) -> list[Command]:
+        """Its attempt has been aborted. Back to its old place in the queue, to be continued."""
+        ticket = self._tickets.get(request)
+        if not ticket or not ticket.attempts:
+            return []
+        model = self.models[ticket.model]
+        self._put_back(ticket, now, paused=True)
+        if model.removed:
+            self._reject(ticket, Outcome.NO_ENDPOINTS)
+        return self._settle(now, model)
+
+    def keep_running(self, request: int, now: float) -> list[Command]:
+        """It could not be paused faithfully after all."""
+        if not (ticket := self._tickets.get(request)):
+            return []
+        ticket.pinned = True
+        return self._settle(now, self.models[ticket.model])
 
     def finish(self, request: int, now: float) -> list[Command]:
         """The request is over, waiting or running: answered, failed or cancelled."""
@@ -205,7 +221,7 @@ class FlowCore:
         while self.next_timer <= now:
             ticket = self._expiries.first()
             unblocked[id(self.models[ticket.model])] = self.models[ticket.model]
-            self._refuse(ticket, Outcome.TTL_EXPIRED)
+            self._refuse(ticket, Outcome.PAUSE_EXPIRED if ticket.paused else Outcome.TTL_EXPIRED)
         for model in unblocked.values():
             while model.pool.ready and self._dispatch_next(model, now):
                 pass
@@ -215,7 +231,7 @@ class FlowCore:
         if not (ticket := model.queues.next()):
             return False
         able = model.pool.able(ticket)
-        if not able and ticket.adapter:
+        if not able and (ticket.adapter or ticket.weights is not None):
             model.queues.park(ticket)
             model.parked[ticket] = None
             return True
@@ -224,6 +240,8 @@ class FlowCore:
         self._expiries.discard(ticket)
         model.queues.start(ticket)
         request = ticket.request
+        if request.resumed_at:  # it has paid for all that this attempt reads
+            model.queues.bands[request.priority].charge(ticket, -request.input_tokens, 0)
         for replica in replicas:
             attempt = Attempt(next(self._attempt_ids), request, replica, now, request.input_tokens)
             ticket.attempts.append(attempt)
@@ -245,6 +263,20 @@ class FlowCore:
         self.models[ticket.model].queues.enqueue(ticket)
         if ticket.expires < math.inf:
             self._expiries.put(ticket, ticket.expires)
+
+    def _put_back(self, ticket: Ticket, now: float, paused: bool) -> None:
+        queues, answer = self.models[ticket.model].queues, ticket.attempts[0]
+        if ticket.output_tokens:
+            ticket.weights = answer.replica.endpoint.weights
+        else:  # it has had nothing, and the next dispatch charges the input again
+            queues.bands[ticket.request.priority].charge(ticket, -ticket.input_tokens, 0)
+        self._stop(ticket, now)
+        ticket.fold_output_into_prompt()
+        ticket.paused |= paused
+        ticket.expires += now - answer.sent_at  # the TTL limits waiting, and it was not waiting
+        if ticket.paused and ticket.expires < math.inf:
+            ticket.expires = now + queues.max_pause
+        self._enqueue(ticket)
 
     def _stop(self, ticket: Ticket, now: float) -> None:
         self._release(ticket, now, keep=0)
@@ -284,5 +316,11 @@ def _issue(arrival: Arrival, band_ttl: float, now: float) -> Ticket:
         max_output_tokens=arrival.max_output_tokens,
         sequences=arrival.sequences,
         body_bytes=arrival.body_bytes,
+        streamed=arrival.streamed,
+        adapter=arrival.adapter,
+        prefix_hashes=arrival.prefix_hashes,
+        prefix_block_tokens=arrival.prefix_block_tokens,
     )
-    return Ticket(request, arrival.model, arrival.adapter, now + ttl, not arrival.waits_for_room)
+    ticket = Ticket(request, arrival.model, arrival.adapter, now + ttl, not arrival.waits_for_room)
+    ticket.resumable, ticket.input_tokens = arrival.resumable, arrival.input_tokens
+    return ticket

@@ -1,14 +1,14 @@
 """The plain data that enters and leaves the core."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Stage = Literal["whole", "prefill", "decode"]
 
 
 class Outcome(enum.StrEnum):
-    """Every way that a request can end. The refusals have EPP's names."""
+    """Every way that a request can end. The refusals that EPP has too have its names."""
 
     COMPLETED = "completed"
     CANCELLED = "cancelled"
@@ -18,6 +18,8 @@ class Outcome(enum.StrEnum):
     FLOW_LIMIT = "rejected-flow-limit"
     TTL_EXPIRED = "rejected-ttl-expired"
     NO_ENDPOINTS = "rejected-no-endpoints"
+    SHED = "rejected-deadline"  # it could no longer get its first token in time
+    PAUSE_EXPIRED = "rejected-pause-expired"  # part of the answer may have gone out
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,7 @@ class Endpoint:
     group: str = ""  # prefill and decode pair up only within a group
     adapters: frozenset[str] = frozenset()
     max_sequences: int | None = None
+    weights: str = ""  # an answer may continue only where this is the same
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +49,13 @@ class Arrival:
     max_output_tokens: int | None = None
     sequences: int = 1
     body_bytes: int = 0
+    streamed: bool = True
+    # Whether it can be continued faithfully once bytes have gone out. Until then, any request can
+    # be paused and simply sent again.
+    resumable: bool = False
+    sheds_on_miss: bool = False
+    prefix_hashes: tuple[int, ...] = ()  # chained, one for each leading full block of the prompt
+    prefix_block_tokens: int = 0  # the estimated tokens in each
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,18 +75,26 @@ class Dispatch:
 
 @dataclass(frozen=True, slots=True)
 class Reject:
-    """The request has ended without an answer."""
+    """The request has ended without an answer, or without the rest of it."""
 
     request: int
     outcome: Outcome
+    # Seconds until what is queued ahead of a retry should have drained, at the recent rate.
+    retry_after: float = field(default=1.0, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Revoke:
-    """Abandon the running attempt, then report `requeue` or `finish`, which frees its place."""
+    """Abandon the running attempt, then report `requeue` or `finish`, which frees its place.
+
+    With `pause` the replica is sound, and a higher band needs the place. Report `paused`, and
+    continue the answer on the next `Dispatch`; or `finish`; or, if it cannot be continued
+    faithfully after all, leave it running and report `keep_running`.
+    """
 
     request: int
     attempt: int
+    pause: bool = False
 
 
 Command = Dispatch | Reject | Revoke

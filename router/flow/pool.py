@@ -45,6 +45,8 @@ class Pool:
     def able(self, ticket: Ticket) -> Sequence[Replica]:
         """Those that the request may use: not the one it failed on, unless there is no other."""
         serving = self.serving(ticket.adapter)
+        if ticket.weights is not None:
+            serving = self._paired([r for r in serving if r.endpoint.weights == ticket.weights])
         return (self.others(ticket, serving) or serving) if ticket.failed_on else serving
 
     def others(self, ticket: Ticket, among: Sequence[Replica]) -> Sequence[Replica]:

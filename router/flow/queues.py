@@ -35,6 +35,10 @@ class Queues:
             self.bands[priority] = Band(priority, self._control.rules_for(priority), self._weights)
         return self.bands[priority]
 
+    @property
+    def max_pause(self) -> float:
+        return self._control.max_pause
+
     def next(self) -> Ticket | None:
         """Bands are strict: while the highest has anything queued, the others wait."""
         return self.bands[self._backlogged.first()].next() if self._backlogged else None

@@ -55,6 +55,7 @@ class FlowControl(Settings):
     max_requests_per_flow: Limit = math.inf
     max_bytes_per_flow: Limit = math.inf
     default_request_ttl: TimeLimit = Field(default=60.0, alias="defaultRequestTTL")
+    max_pause: TimeLimit = 600.0
     unlisted_bands: Literal["default", "floor", "ceiling"] = "default"
     priority_bands: list[PriorityBand] = []
 

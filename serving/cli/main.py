@@ -14,6 +14,7 @@ from rich.console import Console
 
 from policies.units import parse_duration
 from serving.cli.client import AdminClient, AdminError
+from serving.cli.simulate import simulate
 from serving.cli.tables import effect_lines, render_status
 from serving.cli.waiting import follow
 from serving.config.file import ConfigError, read_app
@@ -118,6 +119,9 @@ def logs(replica: str, config: ConfigFile = None, url: Url = None, name: AppName
     if reply["lastFailure"]:
         print(f"--- last failure: {reply['lastFailure']}\n--- since then:")
     print("\n".join(reply["lines"]))
+
+
+app.command()(simulate)
 
 
 def _client(config: Path | None, url: str | None, name: str | None) -> AdminClient:

@@ -9,6 +9,7 @@ from serving.simulation.errors import SimulationError
 from serving.simulation.results import Result, Run, Sample
 from serving.simulation.simulator import simulate
 from serving.simulation.summary import Summary, by_tenant, percentile, summarise
+from serving.simulation.traces import read_trace
 from serving.simulation.workload import Request, assign, evenly, merge, poisson, speed_up
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "merge",
     "percentile",
     "poisson",
+    "read_trace",
     "simulate",
     "speed_up",
     "summarise",

@@ -9,10 +9,11 @@ from serving.simulation.workload import Request
 
 
 class Attempt:
-    def __init__(self, request: Request, engine: Engine, before: "Attempt | None") -> None:
+    def __init__(self, id: int, request: Request, engine: Engine, before: "Attempt | None") -> None:
         """It goes on from the output that the client got from `before`."""
+        self.id = id
         self.earlier_output: int = before.delivered if before else 0
-        self.delivered = self.earlier_output
+        self.delivered: int = self.earlier_output
         self._request = request
         self._engine = engine
         self._prefill: tuple[Engine, Sequence] | None = None
@@ -26,6 +27,11 @@ class Attempt:
     @property
     def cached_tokens(self) -> int:
         return (self._prefill[1] if self._prefill else self.sequence).cached_tokens or 0
+
+    @property
+    def kept_on_pause(self) -> int:
+        """Its client has the tokens since the last report too, but not a last one on its way."""
+        return self.sequence.generated - self.sequence.ended
 
     def prefill(self, engine: Engine, then: Callable[[], None]) -> None:
         sequence = self._sequence(engine, 1)

@@ -26,7 +26,7 @@ _SIMULATED_OPTIONS = {
 def choose_model(config: Config, name: str | None) -> Model:
     models = {model.name: model for model in config.models}
     if name is None and len(models) > 1:
-        raise SimulationError(f"there are several models; choose one of: {', '.join(models)}")
+        raise SimulationError(f"there are several models; choose with --model: {', '.join(models)}")
     if name is not None and name not in models:
         raise SimulationError(f"there is no model {name!r}; {suggest(name, models)}")
     return models[name or config.models[0].name]

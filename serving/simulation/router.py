@@ -8,14 +8,14 @@ from policies import Reading
 from router.config import Objective, RouterConfig
 from router.engines.watch import IDLE_INTERVAL
 from router.flow.core import FlowCore
-from router.flow.messages import Arrival, Command, Dispatch, Endpoint, Outcome, Reject
+from router.flow.messages import Arrival, Command, Dispatch, Endpoint, Outcome, Reject, Revoke
+from router.relay.prompt import BLOCK_TOKENS, CHARACTERS_PER_TOKEN, MAX_BLOCKS
 from serving.simulation.attempt import Attempt
 from serving.simulation.clock import Clock
 from serving.simulation.engine import Engine
+from serving.simulation.prefixes import prompt_hashes
 from serving.simulation.results import Result
 from serving.simulation.workload import Request
-
-BYTES_PER_TOKEN = 4
 
 _NO_OBJECTIVE = Objective(name="none")
 
@@ -32,6 +32,7 @@ class Router:
         self._results: list[Result] = []
         self._arrived = 0
         self._running: dict[int, Attempt] = {}
+        self._paused: dict[int, Attempt] = {}
         self._served: tuple[Counter[str], Counter[str]] = Counter(), Counter()
         self._timer_due = math.inf
         self._moved_at = 0.0
@@ -84,7 +85,12 @@ class Router:
             waits_for_room=request.in_cluster and objective.ttl == math.inf,
             input_tokens=request.input_tokens,
             max_output_tokens=request.max_tokens,
-            body_bytes=request.input_tokens * BYTES_PER_TOKEN,
+            body_bytes=request.input_tokens * CHARACTERS_PER_TOKEN,
+            streamed=request.streamed,
+            resumable=request.resumable and request.streamed,
+            sheds_on_miss=objective.on_miss == "shed",
+            prefix_hashes=prompt_hashes(request, number, BLOCK_TOKENS)[:MAX_BLOCKS],
+            prefix_block_tokens=BLOCK_TOKENS,
         )
 
     def _objective(self, request: Request) -> Objective:
@@ -109,7 +115,10 @@ class Router:
             case Dispatch():
                 self._dispatch(command)
             case Reject():
+                self._results[command.request].retry_after = command.retry_after
                 self._end(command.request, command.outcome)
+            case Revoke():
+                self._pause(command)  # the only kind, since no engine is ever lost here
 
     def _dispatch(self, dispatch: Dispatch) -> None:
         number, engine = dispatch.request, self._engines[dispatch.answer.endpoint]
@@ -123,11 +132,27 @@ class Router:
         ):
             self._end(number, Outcome.INVALID)
             return
-        attempt = self._running[number] = Attempt(request, engine, None)
+        attempt = Attempt(dispatch.answer.attempt, request, engine, self._paused.pop(number, None))
+        self._running[number] = attempt
         if prefill:
             attempt.prefill(prefill, then=partial(self._prefilled, number, attempt))
         else:
             attempt.answer(partial(self._on_tokens, number, attempt))
+
+    def _pause(self, revoke: Revoke) -> None:
+        number, attempt = revoke.request, self._running.get(revoke.request)
+        if not attempt or attempt.id != revoke.attempt:
+            return
+        result = self._results[number]
+        if attempt.delivered and not result.request.resumable:
+            self._carry_out(self._core.keep_running(number, self._clock.now))
+            return
+        if attempt.delivered > attempt.earlier_output:
+            self._report(number, attempt, attempt.kept_on_pause)
+        attempt.abort()
+        result.pauses += 1
+        self._paused[number] = self._running.pop(number)
+        self._carry_out(self._core.paused(number, self._clock.now))
 
     def _prefilled(self, number: int, attempt: Attempt) -> None:
         self._carry_out(self._core.prefilled(number, self._clock.now))
@@ -156,6 +181,7 @@ class Router:
         self.ended += 1
         self._moved_at = self._clock.now
         self._running.pop(number, None)
+        self._paused.pop(number, None)
         self._carry_out(self._core.finish(number, self._clock.now))
 
     def _watch(self, endpoint: str, read_at: float) -> None:

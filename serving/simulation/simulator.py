@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from statistics import fmean
 
 from policies.settings import suggest
-from router.config import RoutedModel
 from serving.config.root import Config
 from serving.simulation.clock import Clock
 from serving.simulation.engine import Engine
@@ -39,8 +38,7 @@ def simulate(
     last. With 1 it hears of each, as it does live, and the run is slower.
     """
     requests, spec = merge(workload), choose_model(config, model)
-    routing = config.routing()
-    _check(requests, routing.models[spec.name])
+    check(config, requests, model)
     replicas = replica_count(spec) if replicas is None else replicas
     clock = Clock()
     engines = {
@@ -49,7 +47,7 @@ def simulate(
     }
     if not engines:
         raise SimulationError(f"model {spec.name!r} has no replicas, and none is ever added")
-    router = Router(clock, routing, spec.name, engines)
+    router = Router(clock, config.routing(), spec.name, engines)
     results = [router.expect(request) for request in requests]
     every = max(SAMPLE_EVERY, math.ceil(min(until, requests[-1].arrival)) // MAX_SAMPLES)
     samples = []
@@ -68,12 +66,13 @@ def simulate(
     )
 
 
-def _check(requests: list[Request], model: RoutedModel) -> None:
+def check(config: Config, requests: list[Request], model: str | None) -> None:
+    objectives = config.routing().models[choose_model(config, model).name].objectives
     if not requests:
         raise SimulationError("the workload has no requests")
     named = {request.objective for request in requests if request.objective is not None}
-    for name in sorted(named - model.objectives.keys()):
-        hint = suggest(name, model.objectives) if model.objectives else "the config has none"
+    for name in sorted(named - objectives.keys()):
+        hint = suggest(name, objectives) if objectives else "the config has none"
         raise SimulationError(f"there is no objective {name!r}; {hint}")
 
 

@@ -1,0 +1,225 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from policies import SaturationController
+from router.flow.core import FlowCore
+from router.flow.messages import Outcome
+from serving.config.file import parse_args
+from serving.simulated.timing import FRONT_END_MS, step_ms
+from serving.simulation import (
+    Request,
+    SimulationError,
+    assign,
+    by_tenant,
+    evenly,
+    merge,
+    percentile,
+    poisson,
+    simulate,
+    summarise,
+)
+from serving.simulation.sizing import Target, fewest_replicas
+from tests.serving.simulation.configs import NO_GATE, config, limit
+
+BANDS = [{"name": "high", "priority": 10}, {"name": "low", "priority": -10, "ttl": "none"}]
+SPLIT = {"roles": [{"name": name, "engine": "simulated"} for name in ("prefill", "decode")]}
+
+
+class Never(SaturationController):
+    def should_dispatch(self, state, request, replicas, now):
+        return []
+
+
+@pytest.fixture
+def heard(monkeypatch):
+    """The arguments of each call to one of the core's methods."""
+
+    def listen(method):
+        calls, real = [], getattr(FlowCore, method)
+        monkeypatch.setattr(FlowCore, method, lambda *a: calls.append(a[1:]) or real(*a))
+        return calls
+
+    return listen
+
+
+def busy_mix(seed):
+    batch = poisson(20, 4, [(900, 300), (200, 500)], tenant="batch", objective="low", seed=seed)
+    chat = poisson(15, 3, [(700, 40)], tenant="chat", objective="high", start=1, prefix_ids=(1,))
+    varied = [replace(r, streamed=i % 5 > 0, resumable=i % 7 > 0) for i, r in enumerate(batch)]
+    return merge(varied, chat)
+
+
+def test_a_run_is_the_same_every_time():
+    setup = config(replicas=2, engine={"num-gpu-blocks-override": 800}, objectives=BANDS)
+    assert simulate(setup, busy_mix(1)) == simulate(setup, busy_mix(1))
+    assert simulate(setup, busy_mix(1)) != simulate(setup, busy_mix(2))
+
+
+@pytest.mark.parametrize("model", [{}, SPLIT], ids=["whole", "split"])
+def test_every_token_is_served_once_through_pauses(model):
+    run = simulate(config(limit(6), replicas=2, model=model, objectives=BANDS), busy_mix(1))
+    total = summarise(run.results)
+    assert total.pauses > 0
+    assert total.completed == total.requests
+    assert all(each.output_tokens == each.request.output_tokens for each in run.results)
+    assert sum(run.service().values()) == total.input_tokens + 2 * total.output_tokens
+    last = run.samples[-1]
+    assert (last.queued, last.in_flight, last.kv_usage) == (0, 0, 0)
+
+
+def test_a_paused_answer_goes_on_from_where_it_was(heard):
+    progress = heard("progress")
+    low, high = Request(0, 1000, 200, objective="low"), Request(1, 100, 10, objective="high")
+    alone = simulate(config(limit(1), objectives=BANDS), [low]).results[0]
+    progress.clear()
+    paused, urgent = simulate(config(limit(1), objectives=BANDS), [low, high]).results
+    assert (paused.pauses, paused.ttft) == (1, alone.ttft)
+    assert urgent.ttft < 0.05
+    assert paused.latency == pytest.approx(alone.latency + urgent.latency, abs=0.03)
+    totals = [call[1:3] for call in progress if call[0] == 0]
+    assert totals == sorted(totals)
+    assert (totals[0], totals[-1]) == ((1000, 1), (1000, 200))
+
+
+@pytest.mark.parametrize(("delay", "speed"), [(0, 1), (0.05, 1), (0.05, 0.25)])
+def test_the_delay_is_paid_both_ways_and_does_not_scale(delay, speed):
+    run = simulate(config(engine={"speed": speed}), [Request(3, 100, 1)], delay=delay)
+    in_engine = (FRONT_END_MS + step_ms(100, 0, 100 * 50)) / 1000 / speed
+    assert run.results[0].ttft == pytest.approx(in_engine + 2 * delay)
+
+
+def test_the_core_is_told_the_clients_limit_and_not_the_length(heard):
+    arrivals = heard("arrive")
+    run = simulate(config(), [Request(0, 10, 50), Request(1, 10, 50, max_tokens=20)])
+    assert [arrival.max_output_tokens for arrival, _ in arrivals] == [None, 20]
+    assert [each.output_tokens for each in run.results] == [50, 20]
+
+
+@pytest.mark.parametrize(
+    ("every", "streamed", "expected"),
+    [(8, True, [1, 9, 12]), (1, True, list(range(1, 13))), (1, False, [12])],
+)
+def test_what_the_core_hears_of_an_answer(heard, every, streamed, expected):
+    progress = heard("progress")
+    simulate(config(), [Request(0, 10, 12, streamed=streamed)], report_every=every)
+    assert [call[2] for call in progress] == expected
+
+
+def test_metrics_are_read_at_the_gates_interval_only_while_busy(heard):
+    readings = heard("metrics_seen")
+    workload = [Request(0, 10, 200), Request(9, 10, 1)]
+    simulate(config({"pluginRef": "static-threshold"}), workload, delay=0)
+    times = [now for *_, now in readings]
+    gaps = [(later, later - time) for time, later in itertools.pairwise(times)]
+    assert {round(gap, 2) for time, gap in gaps if time < 1.3} == {0.05}
+    assert {round(gap) for time, gap in gaps if 2 < time < 9} == {1}
+
+
+def test_a_gate_protects_a_light_tenant_where_none_does_not():
+    flood = poisson(80, 5, [(1000, 50)], tenant="flood")
+    workload = merge(flood, evenly(4, 5, [(300, 20)], tenant="light"))
+    gated, ungated = (by_tenant(simulate(config(g), workload).results) for g in (None, NO_GATE))
+    assert summarise(gated["light"]).ttft_p99 < summarise(ungated["light"]).ttft_p99 / 5
+
+
+def test_weights_set_the_shares_of_service():
+    burst = [Request(0, 100, 20)] * 400
+    workload = merge(assign(burst, tenant="a"), assign(burst, tenant="b"))
+    service = simulate(config(limit(8), tenants=[{"name": "b", "weight": 3}]), workload).service(
+        1, 8
+    )
+    assert service["b"] / service["a"] == pytest.approx(3, rel=0.1)
+
+
+def test_only_equal_leading_ids_hit_the_cache():
+    prefixes = [(1, 2, 3), (1, 2, 4), (5, 2, 3), ()]
+    workload = [Request(time, 1536, 1, prefix_ids=ids) for time, ids in enumerate(prefixes)]
+    assert [each.cached_tokens for each in simulate(config(), workload).results] == [0, 1024, 0, 0]
+
+
+def test_the_default_picker_sees_prefixes():
+    prefixes = [(0,), (1,), (2,), (2,), (1,), (0,)]
+    workload = [Request(time, 600, 1, prefix_ids=ids) for time, ids in enumerate(prefixes)]
+    run = simulate(config(replicas=4), workload)
+    assert [each.cached_tokens for each in run.results] == [0, 0, 0, 512, 512, 512]
+
+
+def test_refusals_come_when_they_are_due():
+    objectives = [{"name": "ttl", "ttl": "2s"}, {"name": "shed", "ttft": "1s", "onMiss": "shed"}]
+    waiting = [Request(0.5, 10, 10, objective=each["name"]) for each in objectives]
+    run = simulate(config(limit(1), objectives=objectives), [Request(0, 10, 1000), *waiting])
+    _, expired, shed = run.results
+    assert (expired.outcome, expired.latency) == (Outcome.TTL_EXPIRED, 2)
+    assert shed.outcome is Outcome.SHED
+    assert shed.latency <= 1
+    assert shed.retry_after > 0
+
+
+def test_the_context_length_refuses_or_cuts_as_the_engine_would():
+    workload = [Request(0, 100, 1), Request(0, 90, 5, max_tokens=20), Request(0, 90, 50)]
+    results = simulate(config(engine={"max-model-len": 100}), workload).results
+    assert [each.outcome for each in results] == [Outcome.INVALID] * 2 + [Outcome.COMPLETED]
+    assert results[2].output_tokens == 10
+
+
+def test_a_run_can_be_cut_short():
+    run = simulate(config(), [Request(0, 10, 10), Request(0, 10, 1000)], until=1.2)
+    assert [each.outcome for each in run.results] == [Outcome.COMPLETED, Outcome.CANCELLED]
+    assert run.duration == 1.2
+
+
+def test_a_gate_that_never_opens_does_not_hang_the_run():
+    setup = config({"pluginRef": f"{__name__}:Never"}, objectives=BANDS)
+    run = simulate(setup, [Request(0, 10, 10, objective="low")])
+    assert run.results[0].outcome is Outcome.CANCELLED
+
+
+def test_what_cannot_be_simulated_is_noted():
+    role = {"engineArgs": {"max-num-seqs": 1, "max-model-len": "auto", "dtype": "half"}}
+    model = {"name": "m", "model": "org/m", "roles": [role], "drainTimeout": 5}
+    run = simulate(parse_args({"models": [model]}), [Request(0, 10, 100)] * 2)
+    assert run.results[1].first_token_at > run.results[0].ended_at
+    assert run.notes == (
+        "each engine is taken to be Llama-3.1-8B on one H100",
+        "not simulated: drainTimeout, engineArgs.max-model-len, engineArgs.dtype",
+    )
+
+
+def test_each_endpoint_is_an_engine():
+    model = {"name": "m", "endpoints": ["http://127.0.0.1:1", "http://127.0.0.1:2"]}
+    run = simulate(parse_args({"models": [model]}), [Request(0, 10, 10)] * 4)
+    assert len({each.replica for each in run.results}) == 2
+
+
+@pytest.mark.parametrize(
+    ("workload", "options", "message"),
+    [
+        ([], {}, "no requests"),
+        ([Request(0, 1, 1, objective="hihg")], {}, "did you mean 'high'"),
+        ([Request(0, 1, 1)], {"model": "chta"}, "did you mean 'chat'"),
+        ([Request(0, 1, 1)], {"replicas": 0}, "no replicas"),
+    ],
+)
+def test_mistakes_are_named(workload, options, message):
+    with pytest.raises(SimulationError, match=message):
+        simulate(config(objectives=BANDS), workload, **options)
+
+
+@pytest.mark.parametrize(("most", "fewest"), [(64, 5), (5, 5), (4, None)])
+def test_the_fewest_replicas(most, fewest):
+    def run_with(replicas):
+        return simulate(config(limit(1)), [Request(0, 10, 100)] * 5, replicas=replicas)
+
+    sizing = fewest_replicas(run_with, Target(ttft=0.1), most)
+    assert (sizing.fewest, sizing.run.replicas, sizing.reached[4]) == (fewest, fewest or most, 80)
+
+
+def test_a_percentile_is_one_of_the_values():
+    assert [percentile(range(1, 201), percent) for percent in (0, 50, 99, 100)] == [
+        1,
+        100,
+        198,
+        200,
+    ]

@@ -1,0 +1,103 @@
+import pytest
+
+from serving.simulation import Request, SimulationError, read_trace
+
+HEADER = "arrival_s,input_tokens,output_tokens\n"
+AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (path := tmp_path / "day.csv").write_bytes(text.encode(encoding))
+        return read_trace(path)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + "0,1200,30\n1.5,40,5\n",
+        HEADER + "1.5,40,5\n0,1200,30",
+        "\ufeff" + HEADER.replace("\n", "\r\n") + "0,1200,30\r\n1.5,40,5\r\n",
+        "Arrival (s);Input Tokens;OUTPUT_TOKENS\n0;1200;30\n1,5;40;5\n",
+        "output_tokens\tnote\tarrival_ms\tinput_tokens\n30\t\t0\t1200\n5\ta, b\t1500\t40\n",
+        "Traffic, by day,\n\n" + HEADER + ',,\n0, "1,200", 30.0\n\n' + HEADER + "1.5,40,5,\n",
+        HEADER + "1700000000,1200,30\n1700000001.5,40,5\n",
+        AZURE + "2023-11-16 23:59:59.2500000,1200,30\n2023-11-17 00:00:00.7500000,40,5\n",
+        AZURE + "2023-11-16T10:00:00Z,1200,30\n2023-11-16T11:00:01.5+01:00,40,5\n",
+        AZURE + "11/16/2023 11:59:59 PM,1200,30\n11/17/2023 12:00:00.5 AM,40,5\n",
+        AZURE + "01.02.2024 10:00,1200,30\n01.02.2024 10:00:01.5,40,5\n",
+        '{"timestamp": 0, "input_length": 1200, "output_length": 30}\n\n'
+        '{"output_length": 5, "input_length": 40, "timestamp": 1500, "tenant": null}\n',
+    ],
+)
+def test_the_same_trace_however_it_is_saved(read, text):
+    assert read(text) == [Request(0, 1200, 30, "day"), Request(1.5, 40, 5, "day")]
+
+
+def test_the_optional_columns(read):
+    text = HEADER.strip() + ",tenant,objective,max_tokens,ttft_ms\n2,9,0,007,batch,64,250\n3,9,1\n"
+    assert read(text) == [
+        Request(2, 9, 1, "007", "batch", ttft=0.25, max_tokens=64),
+        Request(3, 9, 1, "day"),
+    ]
+
+
+def test_prefixes_are_shared_within_a_file_only(read):
+    line = '{"timestamp": 0, "input_length": 600, "output_length": 1, "hash_ids": [0, %d]}\n'
+    first, second = (each.prefix_ids for each in read(line % 1 + line % 2))
+    assert first[0] == second[0]
+    assert first[1] != second[1]
+    assert read(line % 3)[0].prefix_ids[0] != first[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "has no requests"),
+        (HEADER, "has no requests"),
+        ("arrival_s,input_tokens\n0,1\n", "line 1: there is no column for output_tokens"),
+        (HEADER.strip() + ",prompt_tokens\n", "line 1: .* are the same column"),
+        (HEADER + "0,1,1\n\n1,many,1\n", "line 4: input_tokens is 'many'"),
+        (HEADER + "0,1.200,1\n", "line 2: input_tokens is '1.200'"),
+        (HEADER + "0,1\n", "line 2: output_tokens is ''"),
+        (HEADER + "0,5,1,1\n", "line 2: has 4 values for 3 columns"),
+        (HEADER + "-1,1,1\n", "line 2: .* 0 or above"),
+        (HEADER + '0,1,1\n"1,250",1,1\n', "line 3: .* decimals or thousands"),
+        (HEADER + '"0,5",1,1\n1.5,1,1\n', "line 3: .* decimal comma"),
+        (HEADER + "0,1,1\n1700000000,1,1\n", "line 3: .* check its unit"),
+        (AZURE + "15,1,1\n", "line 2: .* arrival_s or arrival_ms"),
+        (AZURE + "01/02/2024 10:00,1,1\n02/02/2024 10:00,1,1\n", "line 3: .* day or the month"),
+        (AZURE + "2024-02-01 10:00Z,1,1\n2024-02-01 10:00,1,1\n", "line 3: .* time zone"),
+        (AZURE + "17:04.0,1,1\n", "line 2: .* no date and time"),
+        ('{"timestamp": 0, "input_length": 1, "output_length": 1}\n{"time', "line 2: .* JSON"),
+    ],
+)
+def test_a_mistake_names_its_line_and_cause(read, text, message):
+    with pytest.raises(SimulationError, match=f"day.csv.*{message}"):
+        read(text)
+
+
+def test_another_encoding_is_named_as_the_cause(read):
+    with pytest.raises(SimulationError, match="not UTF-8"):
+        read(HEADER + "0,1,1\n", "utf-16")
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "span", "mean_input", "tenants"),
+    [
+        ("mooncake_conversation.jsonl", 12_031, 3537, 12_035, 1),
+        ("mooncake_synthetic.jsonl", 3993, 1022, 15_325, 1),
+        ("azure_conv.csv", 19_366, 3502, 1155, 1),
+        ("azure_code.csv", 8819, 3436, 2048, 1),
+        ("vtc_arena.csv", 1500, 600, 136, 27),
+    ],
+)
+def test_the_public_traces(public_traces, name, rows, span, mean_input, tenants):
+    requests = read_trace(public_traces / name)
+    assert len(requests) == rows
+    assert requests[-1].arrival == pytest.approx(span, abs=1)
+    assert sum(each.input_tokens for each in requests) / rows == pytest.approx(mean_input, abs=1)
+    assert len({each.tenant for each in requests}) == tenants

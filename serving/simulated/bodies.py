@@ -57,6 +57,7 @@ class Generation(Prompted, kw_only=True):
     max_tokens: Count | None = None
     n: SmallCount | None = None
     temperature: Annotated[float, Meta(ge=0)] | None = None  # checked, though output is fixed
+    return_token_ids: bool | None = False
     stream: bool | None = False
     stream_options: StreamOptions | None = None
     kv_transfer_params: KvTransferParams | None = None
@@ -109,6 +110,11 @@ class Embedding(Prompted, kw_only=True):
 
     def prompts(self) -> list[bytes]:
         return _encode_each(self.input)
+
+
+class Detokenize(Struct):
+    tokens: list[TokenId]
+    model: str | None = None
 
 
 class Adapter(Struct):

@@ -41,6 +41,11 @@ class Inference:
         await self._run([self._sequence(body, prompt, 1) for prompt in prompts])
         return _json(replies.embeddings(_request_id(request), model, body, prompts))
 
+    async def detokenize(self, request: web.Request) -> web.Response:
+        body = await bodies.read(request, bodies.Detokenize)
+        self._models.resolve(body.model)
+        return _json({"prompt": text.unpadded(text.encode(body.tokens)).decode(errors="replace")})
+
     async def _generate(
         self, request: web.Request, body: bodies.Generation, shape: type[Reply]
     ) -> web.StreamResponse:
@@ -74,9 +79,8 @@ class Inference:
         prompts = body.prompts()
         if prefilled not in (None, text.checksum(prompts[0])):
             raise ApiError("The prefill was of another prompt.", "kv_transfer_params")
-        output_tokens = body.output_limit() or DEFAULT_OUTPUT_TOKENS
         choices = [
-            Choice(prompt, self._sequence(body, prompt, output_tokens))
+            Choice(prompt, self._sequence(body, prompt, self._output_tokens(body, prompt)))
             for prompt in prompts
             for _ in range(body.n or 1)
         ]
@@ -85,6 +89,15 @@ class Inference:
             choice.sequence.prefilled = bool(params.do_remote_prefill)
             choice.sequence.keep_blocks = bool(params.do_remote_decode)
         return choices
+
+    def _output_tokens(self, body: bodies.Generation, prompt: bytes) -> int:
+        """A chat turn that only the context limits ends at the default, on either route."""
+        limit = body.output_limit()
+        if limit == self._context_length - text.count_tokens(prompt):
+            _, is_chat, said = text.unpadded(prompt).rpartition(b"assistant:")
+            if is_chat:
+                return max(DEFAULT_OUTPUT_TOKENS - text.count_tokens(said), 1)
+        return limit or DEFAULT_OUTPUT_TOKENS
 
     def _sequence(self, body: bodies.Prompted, prompt: bytes, output_tokens: int) -> Sequence:
         prompt_tokens = text.count_tokens(prompt)

@@ -64,7 +64,8 @@ class Reply:
         yield from ()
 
     def token_chunk(self, index: int) -> Json:
-        return self._chunk(index, self._delta(self.choices[index].take(1)))
+        word = self.choices[index].take(1)
+        return self._chunk(index, self._delta(word) | self._new_ids(index, word))
 
     def closing_chunks(self) -> Iterator[Json]:
         if self._final_usage:
@@ -75,6 +76,17 @@ class Reply:
 
     def _delta(self, words: str) -> Json:
         return {"text": words}
+
+    def _new_ids(self, index: int, word: str) -> Json:
+        """A completion gives the prompt's ids in its first choice."""
+        prompt = self._prompt_ids(index) if self.choices[index].tokens == 1 else {}
+        return prompt | self._ids("token_ids", word.encode())
+
+    def _prompt_ids(self, index: int) -> Json:
+        return self._ids("prompt_token_ids", self.choices[index].prompt)
+
+    def _ids(self, name: str, tokens: bytes) -> Json:
+        return {name: text.token_ids(tokens)} if self._body.return_token_ids else {}
 
     def _chunk(self, index: int, delta: Json) -> Json:
         chunk = self._envelope(self.chunk_object, [self._choice(index, delta)])
@@ -116,7 +128,11 @@ class ChatReply(Reply):
 
     def opening_chunks(self) -> Iterator[Json]:
         for index in range(len(self.choices)):
-            yield self._chunk(index, {"delta": {"role": "assistant", "content": ""}})
+            opening = self._chunk(index, {"delta": {"role": "assistant", "content": ""}})
+            yield opening | self._prompt_ids(index)
+
+    def _new_ids(self, index: int, word: str) -> Json:
+        return self._ids("token_ids", word.encode())
 
     def _content(self, words: str) -> Json:
         return {"message": {"role": "assistant", "content": words}}

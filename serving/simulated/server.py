@@ -52,6 +52,7 @@ def _routes(options: Options, engine: Engine) -> list[web.RouteDef]:
         web.post("/v1/chat/completions", inference.chat),
         web.post("/v1/completions", inference.completions),
         web.post("/v1/embeddings", inference.embeddings),
+        web.post("/detokenize", inference.detokenize),
         web.post(TAKE_PATH, leases.hand_over),
     ]
 

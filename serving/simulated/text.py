@@ -23,6 +23,16 @@ def encode(prompt: str | list[int]) -> bytes:
     return b"".join(token.to_bytes(TOKEN_BYTES) for token in prompt)
 
 
+def token_ids(text: bytes) -> list[int]:
+    starts = range(0, len(text), TOKEN_BYTES)
+    return [int.from_bytes(text[start : start + TOKEN_BYTES]) for start in starts]
+
+
+def unpadded(text: bytes) -> bytes:
+    """A text's last token may be short, and gains zeros on its way through an id."""
+    return text.replace(b"\0", b"")
+
+
 def count_tokens(text: bytes) -> int:
     return -(-len(text) // TOKEN_BYTES)
 
@@ -42,7 +52,7 @@ def checksum(text: bytes) -> int:
 
 def continuation(text: bytes) -> Iterator[str]:
     """Each token depends on the text before it alone, so a broken stream can be resumed exactly."""
-    state = checksum(text)
+    state = checksum(unpadded(text))
     while True:
         word = WORDS[state % len(WORDS)]
         state = zlib.crc32(word.encode(), state)

@@ -1,23 +1,24 @@
 """Every answer that is not a completion, in OpenAI's form, and the one map from outcome to HTTP."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Self
 
 import msgspec
 
-from router.flow.messages import Outcome
+from router.flow.messages import Outcome, Reject
 
-# Statuses are EPP's. The last column is `Retry-After`: a queue frees a place within about a
-# second, and an engine takes longer to start.
+# Statuses are EPP's.
 _REFUSALS = {
-    Outcome.SATURATED: (429, "The queue is full (flowControl.maxRequests or maxBytes).", 1),
+    Outcome.SATURATED: (429, "The queue is full (flowControl.maxRequests or maxBytes)."),
     Outcome.FLOW_LIMIT: (
         429,
         "This tenant's queue is full (flowControl.maxRequestsPerFlow or maxBytesPerFlow).",
-        1,
     ),
-    Outcome.TTL_EXPIRED: (429, "The request waited in the queue for its whole TTL.", 1),
-    Outcome.NO_ENDPOINTS: (503, "No replica of this model is ready.", 5),
+    Outcome.TTL_EXPIRED: (429, "The request waited in the queue for its whole TTL."),
+    Outcome.SHED: (429, "The request can no longer get its first token in time (onMiss: shed)."),
+    Outcome.PAUSE_EXPIRED: (429, "The request was paused for too long (flowControl.maxPause)."),
+    Outcome.NO_ENDPOINTS: (503, "No replica of this model is ready."),
 }
 
 
@@ -41,9 +42,9 @@ class ApiError(Exception):
         return cls.of(400, "invalid_request", message, param)
 
     @classmethod
-    def refusal(cls, outcome: Outcome) -> Self:
-        status, message, retry_after = _REFUSALS[outcome]
-        error = cls.of(status, outcome.value, message)
-        error.headers["retry-after"] = str(retry_after)
-        error.headers["x-llm-d-request-dropped-reason"] = outcome.value
+    def refusal(cls, reject: Reject) -> Self:
+        status, message = _REFUSALS[reject.outcome]
+        error = cls.of(status, reject.outcome.value, message)
+        error.headers["retry-after"] = str(math.ceil(reject.retry_after))
+        error.headers["x-llm-d-request-dropped-reason"] = reject.outcome.value
         return error

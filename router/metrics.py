@@ -40,14 +40,22 @@ class Metrics(Collector):
         self._requests = self._counter("requests", "Requests that have ended.", "outcome")
         self._input = self._counter("input_tokens", "Input tokens of answered requests.")
         self._output = self._counter("output_tokens", "Output tokens of answered requests.")
+        self._pauses = self._counter("pauses", "Attempts aborted to make room for a higher band.")
+        self._resumes = self._counter("resumes", "Streams continued after a pause or a failure.")
         self._wait = self._histogram("queue_wait_seconds", "Time spent in the queue.")
         self._ttft = self._histogram("ttft_seconds", "Time from arrival to a stream's first event.")
 
     def configure(self, config: RouterConfig) -> None:
         self._tenant.listed = {"default", *config.weights}
 
+    def paused(self, call: Call) -> None:
+        self._pauses.labels(*self._flow(call)).inc()
+
+    def resumed(self, call: Call) -> None:
+        self._resumes.labels(*self._flow(call)).inc()
+
     def record(self, call: Call) -> None:
-        flow = self._labels(call.arrival.model, call.arrival.tenant, call.arrival.priority)
+        flow = self._flow(call)
         self._requests.labels(*flow, call.outcome.value).inc()
         self._wait.labels(*flow).observe(call.queued_for)
         if call.first_byte_at is not None:
@@ -77,6 +85,9 @@ class Metrics(Collector):
         yield _gauge("in_flight", "Requests running.", FLOW, running)
         yield _gauge("saturation", "Mean fullness of the ready replicas.", ["model"], saturation)
         yield _gauge("ready_replicas", "Replicas that take requests.", ["model"], ready)
+
+    def _flow(self, call: Call) -> tuple[str, ...]:
+        return self._labels(call.arrival.model, call.arrival.tenant, call.arrival.priority)
 
     def _labels(self, model: str, tenant: str, priority: int) -> tuple[str, ...]:
         return model, self._tenant(tenant), self._priority(str(priority))

@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 def describe_models(core: FlowCore, engines: Engines, fleet: dict[str, Json]) -> dict[str, Json]:
     described: dict[str, Json] = {
-        name: {"queued": 0, "inFlight": 0, "bands": []} | fleet[name] for name in fleet
+        name: {"queued": 0, "paused": 0, "inFlight": 0, "bands": []} | fleet[name] for name in fleet
     }
     for name, model in core.models.items():
         if not model.removed or model.tickets:
@@ -44,6 +44,7 @@ def _queues(model: Model) -> Json:
     bands = sorted(model.queues.bands.values(), key=lambda band: -band.priority)
     return {
         "queued": len(model.tickets) - running,
+        "paused": sum(t.paused and not t.attempts for t in model.tickets.values()),
         "inFlight": running,
         "saturation": round(model.pool.saturation(now()), 3),
         "bands": [_band(band) for band in bands],

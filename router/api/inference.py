@@ -17,9 +17,9 @@ class _Response:
         self._started = False
 
     async def start(self, headers: dict[str, str], status: int = 200) -> None:
-        self._started = True
         encoded = [(key.encode(), text.encode(errors="replace")) for key, text in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+        self._started = True
 
     async def write(self, events: bytes) -> None:
         await self._send({"type": "http.response.body", "body": events, "more_body": True})

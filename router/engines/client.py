@@ -24,6 +24,18 @@ _TRIALS: dict[str, dict[str, object]] = {
 }
 
 
+class _Card(msgspec.Struct):
+    max_model_len: int | None = None  # an adapter has none
+
+
+class _Cards(msgspec.Struct):
+    data: list[_Card]
+
+
+class _Detokenized(msgspec.Struct):
+    prompt: str
+
+
 def open_session() -> aiohttp.ClientSession:
     # No cap on connections: all waiting belongs in our queues. Idle ones are dropped before vLLM's
     # 5 s keep-alive can close one under a request.
@@ -79,6 +91,18 @@ class EngineClient:
             if (status := await self._ask(path, base | fields)) != 404:
                 break
         return status
+
+    async def context_length(self) -> int:
+        url = self.backend.url + "/v1/models"
+        async with self._session.get(url, headers=self._auth, allow_redirects=False) as response:
+            cards = msgspec.json.decode(await response.read(), type=_Cards).data
+        lengths = (card.max_model_len for card in cards if card.max_model_len)
+        return msgspec.convert(min(lengths, default=None), int)
+
+    async def detokenize(self, model: str, ids: list[int]) -> str:
+        body = msgspec.json.encode({"model": model, "tokens": ids})
+        async with self.post("/detokenize", body, "sluice-probe") as response:
+            return msgspec.json.decode(await response.read(), type=_Detokenized).prompt
 
     async def refuse_prefill(self, params: object) -> bool:
         """vLLM frees the prefill of a request that it refuses, such as one for an unknown model."""

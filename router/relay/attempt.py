@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,11 @@ import msgspec
 from router.engines.client import COMPUTE_HERE, EngineClient
 from router.errors import ApiError
 from router.flow.messages import Outcome
+from router.relay.body import Body
 from router.relay.call import Call
-from router.relay.rewriter import END, UNREADABLE, Rewriter
+from router.relay.resumable import continuation, output_limit
+from router.relay.rewriter import END, UNREADABLE
+from router.relay.transcript import Transcript
 from router.scheduler import Scheduler, now
 
 CLOSE_WAIT = 0.1
@@ -39,7 +43,8 @@ class Attempt:
         self._prefill_engine = prefill
         self._call = call
         self._scheduler = scheduler
-        self._rewriter = Rewriter(call.body)
+        self._rewriter = call.rewriter
+        self._counted_before = call.output_tokens
         self._headers = {
             "x-sluice-queue-ms": str(round(call.queued_for * 1000)),
             "x-sluice-replica": engine.backend.endpoint.name,
@@ -47,13 +52,14 @@ class Attempt:
 
     async def run(self) -> bytes:
         """Streams events to the sink, and returns what is left to send once the place is free."""
-        extra = {}
+        body = await self._body()
+        extra: dict[str, Any] = {"return_token_ids": True} if self._rewriter.transcript else {}
         if self._prefill_engine:
-            extra["kv_transfer_params"] = await self._kv_params(self._prefill_engine)
-        body = self._call.body.for_engine(self._served_name(self._engine), **extra)
-        async with self._post(self._engine, body) as response:
+            extra["kv_transfer_params"] = await self._kv_params(self._prefill_engine, body)
+        data = body.for_engine(self._served_name(self._engine), **extra)
+        async with self._post(self._engine, body.route, data) as response:
             self._headers["content-type"] = response.headers.get("content-type", "application/json")
-            streams = self._call.body.streamed and response.content_type == "text/event-stream"
+            streams = body.streamed and response.content_type == "text/event-stream"
             rest = await (self._stream(response) if streams else self._whole(response))
         self._engine.health.succeeded()
         return rest
@@ -64,14 +70,34 @@ class Attempt:
         engine = prefill if prefill and prefill.health.lost else self._engine
         return _broken(engine, "has stopped answering")
 
-    async def _kv_params(self, engine: EngineClient) -> Any:
-        if self._call.body.splittable:
-            self.untaken = await self._prefill(engine)
+    async def _body(self) -> Body:
+        """The client's own, or one that asks for the rest of an answer that has begun."""
+        rewriter = self._rewriter
+        if not (rewriter.started and rewriter.transcript):
+            rewriter.next_attempt(None)
+            return self._call.body
+        try:
+            body = await self._continuation(rewriter.transcript)
+        except (aiohttp.ClientError, *UNREADABLE) as error:
+            raise _broken(self._engine, "could not continue the answer") from error
+        rewriter.next_attempt(rewriter.transcript.seam())
+        return body
+
+    async def _continuation(self, transcript: Transcript) -> Body:
+        engine, body, prompt = self._engine, self._call.body, transcript.prompt
+        decode = functools.partial(engine.detokenize, self._served_name(engine))
+        await transcript.drop_half_character(decode)
+        limit = output_limit(body) or await engine.context_length() - len(prompt)
+        return continuation(body, prompt, transcript.output, limit)
+
+    async def _kv_params(self, engine: EngineClient, body: Body) -> Any:
+        if body.splittable:
+            self.untaken = await self._prefill(engine, body)
         self._scheduler.prefilled(self._call.arrival.id)
         return self.untaken or COMPUTE_HERE
 
-    async def _prefill(self, engine: EngineClient) -> Any:
-        async with self._post(engine, self._call.body.for_prefill(self._served_name(engine))) as r:
+    async def _prefill(self, engine: EngineClient, body: Body) -> Any:
+        async with self._post(engine, body.route, body.for_prefill(self._served_name(engine))) as r:
             answer = await r.read()
         try:
             params = msgspec.json.decode(answer, type=dict[str, Any]).get("kv_transfer_params")
@@ -81,6 +107,8 @@ class Attempt:
         return params
 
     async def _whole(self, response: aiohttp.ClientResponse) -> bytes:
+        if self._rewriter.started:
+            raise _broken(self._engine, "did not stream the rest of the answer")
         if not (answer := self._rewriter.whole(await response.read())):
             raise _broken(self._engine, "gave an answer that is not JSON")
         self._report_progress()
@@ -102,31 +130,36 @@ class Attempt:
 
     async def _forward(self, events: bytes) -> None:
         # vLLM sends its 200 before prefill. Ours waits for an event, so it can still change.
-        if not self._rewriter.started:
+        if not (events or self._rewriter.complete):
             return
+        call = self._call
+        call.unsent += events
         self._report_progress()
-        if self._call.first_byte_at is None:
+        if call.first_byte_at is None:
             await self._start({"cache-control": "no-cache"})
-        if events:
-            await self._call.sink.write(events)
+        if call.unsent:
+            await call.sink.write(call.unsent)
+            call.unsent = b""
 
     async def _start(self, headers: dict[str, str]) -> None:
-        self.untaken = None
-        self._call.first_byte_at = now()
         await self._call.sink.start(self._headers | headers)
+        self._call.first_byte_at = now()
 
     def _report_progress(self) -> None:
         call, counted = self._call, self._rewriter
-        call.input_tokens, call.output_tokens = counted.input_tokens, counted.output_tokens
+        self.untaken = None
+        call.input_tokens = counted.input_tokens
+        # Half a character that is written again has been counted already.
+        call.output_tokens = max(counted.output_tokens, self._counted_before)
         self._scheduler.progress(call.arrival.id, call.input_tokens, call.output_tokens)
 
     @contextlib.asynccontextmanager
     async def _post(
-        self, engine: EngineClient, body: bytes
+        self, engine: EngineClient, route: str, body: bytes
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving early closes the connection, which is what makes an engine abort."""
         try:
-            async with engine.post(self._call.body.route, body, self._call.caller.request_id) as r:
+            async with engine.post(route, body, self._call.caller.request_id) as r:
                 if r.status != 200:
                     headers = {name: r.headers[name] for name in _PASSED_ON if name in r.headers}
                     raise self._failure(engine, r.status, await r.read(), headers)

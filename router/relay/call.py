@@ -6,6 +6,7 @@ from typing import Protocol
 
 from router.flow.messages import Arrival, Dispatch, Outcome, Reject
 from router.relay.body import Body
+from router.relay.rewriter import Rewriter
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +20,10 @@ class Caller:
 
 
 class Sink(Protocol):
-    """Where an answer goes: an HTTP response, or a handle's caller."""
+    """Where an answer goes: an HTTP response, or a handle's caller.
+
+    It may wait for a slow reader before it sends, never after: a cancelled call has sent nothing.
+    """
 
     async def start(self, headers: dict[str, str]) -> None: ...
 
@@ -32,11 +36,10 @@ class Call:
     body: Body
     caller: Caller
     sink: Sink
+    rewriter: Rewriter
     arrived_at: float
     decision: asyncio.Future[Dispatch | Reject] = field(default_factory=asyncio.Future)
-    # Expiring this scope aborts the running attempt.
-    scope: asyncio.Timeout | None = None
-    revoked: int | None = None
+    unsent: bytes = b""  # events that were waiting for a slow reader when an attempt was revoked
     outcome: Outcome = Outcome.CANCELLED
     queued_for: float = 0.0
     first_byte_at: float | None = None

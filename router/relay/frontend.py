@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+from dataclasses import dataclass
 
 from policies.settings import suggest
 from router.catalog import Catalog
@@ -14,12 +15,26 @@ from router.metrics import Metrics
 from router.relay.attempt import Attempt, EngineFailure
 from router.relay.body import Body
 from router.relay.call import Call, Caller, Sink
+from router.relay.prompt import BLOCK_TOKENS
+from router.relay.resumable import is_resumable
+from router.relay.rewriter import Rewriter
 from router.scheduler import Scheduler, now
 
 # One retry covers a replica that has just died. More would let a bad request visit every replica.
 RETRIES = 1
 
 _NO_OBJECTIVE = Objective(name="none")
+
+
+@dataclass(slots=True)
+class _Running:
+    attempt: int
+    task: asyncio.Task[bytes]
+    revoked: Revoke | None = None
+
+
+class _Paused(Exception):
+    """The attempt was aborted to make room, through nobody's fault."""
 
 
 class FrontEnd:
@@ -31,6 +46,7 @@ class FrontEnd:
         self._engines = engines
         self._metrics = metrics
         self._calls: dict[int, Call] = {}
+        self._running: dict[int, _Running] = {}
         self._ids = itertools.count()
 
     def configure(self, config: RouterConfig) -> None:
@@ -44,15 +60,15 @@ class FrontEnd:
         if not (call := self._calls.get(command.request)):
             return
         if isinstance(command, Revoke):
-            call.revoked = command.attempt
-            if call.scope and not call.scope.expired():
-                call.scope.reschedule(0)
+            # Not from inside the attempt, whose own progress may have set this off.
+            asyncio.get_running_loop().call_soon(self._revoke, call, command)
         elif not call.decision.done():  # it is cancelled when the client has just left
             call.decision.set_result(command)
 
     async def serve(self, body: Body, caller: Caller, sink: Sink) -> bytes:
         """Returns the last bytes of the answer, to be sent now that its place has been freed."""
-        call = Call(self._summarise(body, caller), body, caller, sink, arrived_at=now())
+        arrival = self._summarise(body, caller)
+        call = Call(arrival, body, caller, sink, Rewriter(body, arrival.resumable), now())
         self._calls[call.arrival.id] = call
         try:
             self._scheduler.arrive(call.arrival)
@@ -73,15 +89,18 @@ class FrontEnd:
             decision = await self._wait(call)
             if isinstance(decision, Reject):
                 unretried = decision.outcome is Outcome.ENGINE_ERROR
-                raise errors[-1] if unretried else ApiError.refusal(decision.outcome)
+                raise errors[-1] if unretried else ApiError.refusal(decision)
+            call.decision = asyncio.Future()
             try:
                 return await self._attempt(call, decision)
+            except _Paused:
+                self._metrics.paused(call)
+                self._scheduler.paused(call.arrival.id)
             except EngineFailure as failure:
                 errors.append(failure.error)
                 self._engines.failed(failure.engine, call.body.fingerprint(), failure.unreachable)
-                if call.first_byte_at is not None or len(errors) > RETRIES:
+                if not call.rewriter.can_continue or len(errors) > RETRIES:
                     raise failure.error from None
-                call.decision = asyncio.Future()
                 self._scheduler.requeue(call.arrival.id, failure.engine.backend.endpoint.id)
 
     async def _wait(self, call: Call) -> Dispatch | Reject:
@@ -95,20 +114,36 @@ class FrontEnd:
         prefill = self._engines[dispatch.prefill.endpoint] if dispatch.prefill else None
         engine = self._engines[dispatch.answer.endpoint]
         attempt = Attempt(call, self._scheduler, engine, prefill)
+        if call.rewriter.started:
+            self._metrics.resumed(call)
+        running = _Running(dispatch.answer.attempt, asyncio.create_task(attempt.run()))
+        self._running[call.arrival.id] = running
         try:
-            already_revoked = call.revoked == dispatch.answer.attempt
-            async with asyncio.timeout(0 if already_revoked else None) as call.scope:
-                return await attempt.run()
-        except TimeoutError:
-            raise attempt.lost() from None
+            return await running.task
+        except asyncio.CancelledError:
+            if not running.revoked or _caller_has_left():
+                raise
+            raise (_Paused() if running.revoked.pause else attempt.lost()) from None
         finally:
-            call.scope = None
+            del self._running[call.arrival.id]
             if attempt.untaken:
                 self._engines.free_prefill(engine, attempt.untaken)
+
+    def _revoke(self, call: Call, revoke: Revoke) -> None:
+        """Decided and done in one step, so that no event can go out in between."""
+        running = self._running.get(revoke.request)
+        if not running or running.attempt != revoke.attempt or running.revoked:
+            return
+        if revoke.pause and not call.rewriter.can_continue:
+            self._scheduler.keep_running(revoke.request)
+        else:
+            running.revoked = revoke
+            running.task.cancel()
 
     def _summarise(self, body: Body, caller: Caller) -> Arrival:
         target = self.catalog.draw(body.model)
         objective = self._objective(target.model, caller)
+        salt = body.fields.get("cache_salt")
         return Arrival(
             id=next(self._ids),
             model=target.model,
@@ -118,10 +153,15 @@ class FrontEnd:
             ttl=objective.ttl,
             waits_for_room=caller.in_cluster and objective.ttl == math.inf,
             adapter=target.adapter,
-            input_tokens=body.input_tokens,
+            input_tokens=body.prompt.tokens,
             max_output_tokens=body.max_output_tokens,
             sequences=body.sequences,
             body_bytes=body.size,
+            streamed=body.streamed,
+            resumable=is_resumable(body),
+            sheds_on_miss=objective.on_miss == "shed",
+            prefix_hashes=body.prompt.prefix_hashes(target.model, target.adapter, salt),
+            prefix_block_tokens=BLOCK_TOKENS,
         )
 
     def _objective(self, model: str, caller: Caller) -> Objective:
@@ -132,3 +172,8 @@ class FrontEnd:
             hint = suggest(caller.objective, objectives) if objectives else "none is configured"
             raise ApiError.bad_request(f"Unknown objective {caller.objective!r}; {hint}")
         return _NO_OBJECTIVE
+
+
+def _caller_has_left() -> bool:
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())

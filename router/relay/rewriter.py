@@ -1,5 +1,5 @@
 """The one place where an answer is read: counts its tokens, restores the model's name, and hides
-the usage that the client did not ask for. Everything else goes out as the bytes that came in.
+the usage and ids that the client did not ask for. All else goes out as the bytes that came in.
 """
 
 from typing import Any
@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from router.relay.body import Body, Size
+from router.relay.body import Body, Fields, Size
+from router.relay.seam import Seam
+from router.relay.transcript import Transcript
 
 END = b"data: [DONE]\n\n"
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-
-Fields = dict[str, Raw]
 
 
 class _Usage(Struct):
@@ -55,14 +55,17 @@ def payload_of(event: bytes) -> bytes | None:
 
 
 class Rewriter:
-    def __init__(self, body: Body) -> None:
-        self.input_tokens = body.input_tokens
+    """Once it has `started`, it serves every later attempt at the same answer."""
+
+    def __init__(self, body: Body, resumable: bool = False) -> None:
+        self.transcript = Transcript(body) if resumable else None
+        self.input_tokens = body.prompt.tokens
         self.output_tokens = 0
         self.started = False
         self.error: bytes | None = None  # the engine's own error event
         self.error_status = 502
         self._model = Raw(msgspec.json.encode(body.model))
-        self._one_prompt = body.prompts == 1
+        self._one_prompt = body.prompt.count == 1
         self._sequences = body.sequences
         self._wants_total = body.asks_for("include_usage")
         self._wants_each = self._wants_total and body.asks_for("continuous_usage_stats")
@@ -71,6 +74,7 @@ class Rewriter:
         self._finished: set[int] = set()
         self._done = False
         self._partial = b""
+        self._seam: Seam | None = None
 
     @property
     def ended(self) -> bool:
@@ -81,12 +85,23 @@ class Rewriter:
         """Some engines send no `[DONE]`; a finish reason for every choice says the same."""
         return self._done or len(self._finished) >= self._sequences
 
+    @property
+    def can_continue(self) -> bool:
+        """Whether another attempt could give the rest of this answer, or all of it."""
+        if not self.started:
+            return True
+        return self.transcript is not None and self.transcript.can_continue and not self.complete
+
+    def next_attempt(self, seam: Seam | None) -> None:
+        self._seam, self._partial, self.error = seam, b"", None
+
     def whole(self, answer: bytes) -> bytes | None:
         """None if it is not a JSON object."""
         try:
             fields, parsed = _read(answer)
         except UNREADABLE:
             return None
+        self.started = True
         self._take_totals(parsed.usage or _Usage())
         return self._encode(fields)
 
@@ -109,9 +124,11 @@ class Rewriter:
             self.started = self._done = True
             return b""
         try:
-            fields, parsed = _read(payload)
+            fields, parsed = _read(self._seam.mend(payload) if self._seam else payload)
         except UNREADABLE:
             self.started = True
+            if self.transcript:
+                self.transcript.spoil()
             return event + b"\n\n"
         if parsed.error:
             self.error, self.error_status = payload, _status_of(parsed.error)
@@ -124,6 +141,8 @@ class Rewriter:
             self._take_totals(chunk.usage)
             self._owed_total = None
             return frame(self._encode(fields)) if self._wants_total else b""
+        if self.transcript:
+            self.transcript.record(fields)
         for choice in chunk.choices or ():
             self._count(choice, chunk.usage)
         if chunk.usage and not self._wants_each:

@@ -11,11 +11,13 @@ from router.table import Backend, Report, Table
 from serving.config.root import Config
 from serving.fleet.state import FleetState
 from serving.plan.records import Serving, Unit
+from serving.plan.revision import Revision
 
 SYNC_WAIT = 0.5
 REPORT_LIFETIME = 5.0
 
 _STAGES: dict[str, Stage] = {"prefill": "prefill", "decode": "decode"}
+_WEIGHT_ARGS = ("revision", "tokenizer", "tokenizer-revision", "quantization", "dtype")
 
 
 class Publisher:
@@ -80,8 +82,18 @@ def _launched(serving: Serving, unit: Unit) -> Backend | None:
         group=unit.group,
         adapters=frozenset(entry.adapters),
         max_sequences=int(str(limit)) * ranks if str(limit).isdecimal() else None,
+        weights=_weights(revision),
     )
     named_by_us = revision.roles[unit.role].kind != "command"
     served_name = serving.name if named_by_us else revision.spec.served_name
     draining = serving.removed or not unit.ready
     return Backend(endpoint, serving.name, entry.url, served_name, draining=draining)
+
+
+def _weights(revision: Revision) -> str:
+    """Narrower than the revision, so that a stream can cross a rollout that only tunes engines."""
+    sources = {
+        repr((role.kind, role.command, [role.engine_args.get(name) for name in _WEIGHT_ARGS]))
+        for role in revision.roles.values()
+    }
+    return repr((revision.spec.model, sorted(sources)))

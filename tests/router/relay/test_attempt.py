@@ -103,7 +103,7 @@ async def test_a_retry_keeps_its_place_in_the_queue(rig):
 
 
 @pytest.mark.parametrize("ending", [drop, ERROR, b'data: {"cho'], ids=["drop", "error", "cut"])
-async def test_a_failure_after_the_first_byte_is_an_error_event(rig, ending):
+async def test_a_failure_in_a_stream_that_cannot_be_resumed_is_an_error_event(rig, ending):
     seen = asyncio.Event()
     engines = [await rig.scripted(stream(chunk(), seen, ending)) for _ in range(2)]
     await rig.start(*engines)

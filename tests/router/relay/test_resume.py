@@ -1,0 +1,282 @@
+"""Streams that are paused, or whose replica dies, and go on."""
+
+import asyncio
+import json
+
+import pytest
+
+from router.relay.body import Body, Route
+from router.relay.call import Caller
+from tests.router.pausing import BATCH, URGENT, counts, interrupted, one_place, text_of
+from tests.router.rig import ADMIN, HELLO, Reply, backend, model, until
+from tests.router.scripted import DONE, after, answer, drop, event, hang, reply, stream, usage
+
+PROMPTS = {Route.CHAT: {"messages": HELLO}, Route.COMPLETIONS: {"prompt": "Hello"}}
+PROMPT_IDS = [1, 2, 3]
+
+both_routes = pytest.mark.parametrize("route", PROMPTS)
+
+
+def tokens(*steps, prompt=PROMPT_IDS, finish=None):
+    """vLLM's events for a completion. Each step is a text and its ids."""
+    events, count = [], 0
+    for number, (text, ids) in enumerate(steps, start=1):
+        count += len(ids)
+        choice = {
+            "index": 0,
+            "text": text,
+            "finish_reason": finish if number == len(steps) else None,
+            "prompt_token_ids": prompt if number == 1 else None,
+            "token_ids": ids,
+        }
+        fields = {"id": f"cmpl-{len(prompt)}", "created": len(prompt), "choices": [choice]}
+        events.append(event(fields | {"usage": usage(len(prompt), count)}))
+    return b"".join(events)
+
+
+START = tokens(("a", [10]), ("b", [11]))
+
+
+async def rest(request):
+    prompt = (await request.json())["prompt"]
+    return await stream(tokens(("z", [99]), prompt=prompt, finish="stop"), DONE)(request)
+
+
+async def batch_stream(rig, **fields):
+    """Returns once its first bytes have gone out."""
+    body = {"model": "chat", "prompt": "Hello", "stream": True} | fields
+    return await rig.http.post("/v1/completions", json=body, headers=BATCH)
+
+
+async def events_of(response):
+    return Reply(response.status, response.headers, await response.read()).events
+
+
+async def engine_that_is_paused(rig, start=START, urgent=answer, then=(rest,), **flow_control):
+    engine = await rig.scripted()
+    engine.next.extend([stream(start, hang), urgent, *then])
+    await rig.start(engine, chat=one_place(**flow_control))
+    return engine
+
+
+async def status(rig):
+    return (await rig.get("/admin/status", ADMIN)).json["models"]["chat"]
+
+
+@both_routes
+async def test_a_stream_that_is_paused_again_and_again_equals_an_undisturbed_one(rig, route):
+    engine = await rig.simulated(speed=3)
+    await rig.start(engine, chat=one_place())
+    body = PROMPTS[route] | {"max_tokens": 200}
+    calm, disturbed = [await interrupted(rig, route, body, times) for times in (0, 3)]
+
+    assert await rig.metric("pauses_total", priority="-10") == 3
+    assert await rig.metric("resumes_total", priority="-10") == 3
+    assert [each["choices"] for each in disturbed[:-1]] == [each["choices"] for each in calm[:-1]]
+    assert counts(disturbed) == counts(calm)
+    assert len({(e["id"], e["created"], e["object"], e["model"]) for e in disturbed[:-1]}) == 1
+    assert "token_ids" not in json.dumps(disturbed)
+    charged = [await rig.metric(f"{k}_tokens_total", priority="-10") for k in ("input", "output")]
+    assert charged == [2 * counts(calm)[0], 2 * 200]
+    assert await rig.at_rest()
+
+
+@both_routes
+async def test_a_stream_with_no_max_tokens_ends_where_it_would_have(rig, route):
+    await rig.start(await rig.simulated(speed=0.1), chat=one_place())
+    calm, disturbed = [await interrupted(rig, route, PROMPTS[route], times) for times in (0, 1)]
+    assert (text_of(disturbed), counts(disturbed)) == (text_of(calm), counts(calm))
+    assert await rig.metric("resumes_total") == 1
+
+
+async def test_a_split_request_is_continued_through_prefill_and_decode(rig):
+    prefill, decode = await rig.simulated(), await rig.simulated(speed=3)
+    stages = backend(prefill, stage="prefill"), backend(decode, stage="decode")
+    await rig.start(*stages, chat=one_place())
+    body = {"messages": HELLO, "max_tokens": 200}
+    calm, disturbed = [await interrupted(rig, Route.CHAT, body, times) for times in (0, 1)]
+    assert (text_of(disturbed), counts(disturbed)) == (text_of(calm), counts(calm))
+    assert await rig.metric("resumes_total") == 1
+
+
+async def test_a_handle_stream_is_continued_too(rig):
+    await engine_that_is_paused(rig)
+    body = {"model": "chat", "prompt": "Hello"}
+    chunks = await rig.handle.stream_completions(body, objective="batch")
+    first = await anext(chunks)
+    await rig.complete(headers=URGENT)
+    assert text_of([first] + [each async for each in chunks]) == "abz"
+
+
+async def test_the_continuation_asks_for_what_is_left(rig):
+    engine = await engine_that_is_paused(rig)
+    response = await batch_stream(rig, max_tokens=9, min_tokens=5, top_k=4, cache_salt="s")
+    await rig.complete(headers=URGENT)
+    assert text_of(await events_of(response)) == "abz"
+    first, _, second = engine.requests
+    changed = {"prompt": [1, 2, 3, 10, 11], "max_tokens": 7, "min_tokens": 3}
+    assert (first.aborted, second.body) == (True, first.body | changed)
+
+
+async def test_a_pause_is_not_reported_as_a_failure(rig, monkeypatch):
+    engine = await rig.scripted()
+    await rig.start(engine, chat=one_place())
+    failures = []
+    monkeypatch.setattr(rig.router.engines, "failed", lambda *failure: failures.append(failure))
+    engine.next.append(stream(START, hang))
+    for count in range(4):
+        more = tokens(("c", [12]), prompt=[*PROMPT_IDS, 10, 11] + [12] * count)
+        engine.next.extend([answer, stream(more, hang)])
+    response = await batch_stream(rig)
+    for _ in range(4):
+        await rig.complete(headers=URGENT)
+        await response.content.readuntil(b'"c"')
+    assert (failures, (await status(rig))["inFlight"]) == ([], 1)
+
+
+async def test_a_client_that_asks_for_ids_gets_each_once(rig):
+    await engine_that_is_paused(rig)
+    response = await batch_stream(rig, return_token_ids=True)
+    await rig.complete(headers=URGENT)
+    choices = [each["choices"][0] for each in (await events_of(response))[:-1]]
+    assert [choice["token_ids"] for choice in choices] == [[10], [11], [99]]
+    assert [choice.get("prompt_token_ids") for choice in choices] == [PROMPT_IDS, None, None]
+
+
+@pytest.mark.parametrize(
+    "start", [[("a", [10]), ("b", [11]), ("", [12])], [("a", [10]), ("b", [11, 12])]], ids=str
+)
+async def test_half_a_character_is_written_again(rig, start):
+    async def script(request):
+        if request.path != "/detokenize":
+            return await answer(request)
+        ids = (await request.json())["tokens"]
+        text = "".join({11: "b", 12: "\N{REPLACEMENT CHARACTER}"}[each] for each in ids)
+        return await reply(200, json.dumps({"prompt": text}))(request)
+
+    engine = await engine_that_is_paused(rig, tokens(*start))
+    engine.script = script
+    response = await batch_stream(rig, stream_options={"include_usage": True})
+    await rig.complete(headers=URGENT)
+    events = await events_of(response)
+    assert (text_of(events), events[-2]["usage"]) == ("abz", usage(3, 3))
+    assert engine.prompts[-1] == [1, 2, 3, 10, 11]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_request_that_has_shown_nothing_is_sent_again_as_it_was(rig, streamed):
+    engine = await rig.scripted()
+    engine.next.append(hang)
+    await rig.start(engine, chat=one_place())
+    batch = await rig.begin(headers=BATCH, stream=streamed, stop=["."])
+    await until(lambda: engine.requests)
+    await rig.complete("urgent", headers=URGENT)
+    assert (await batch).status == 200
+    first, _, again = engine.requests
+    assert (first.aborted, again.data) == (True, first.data)
+
+
+@pytest.mark.parametrize(
+    ("fields", "start"),
+    [({"stop": ["."]}, START), ({}, event({"choices": [{"text": "ab"}]}))],
+    ids=["by its request", "by its engine"],
+)
+async def test_a_stream_that_is_not_resumable_is_left_to_finish(rig, fields, start):
+    finish, engine = asyncio.Event(), await rig.scripted()
+    engine.next.append(stream(start, finish, DONE))
+    await rig.start(engine, chat=one_place())
+    response = await batch_stream(rig, **fields)
+    urgent = await rig.begin(headers=URGENT)
+    assert (await status(rig))["queued"] == 1
+    finish.set()
+    assert (text_of(await events_of(response)), (await urgent).status) == ("ab", 200)
+    assert await rig.metric("pauses_total") == 0
+
+
+async def test_a_pause_does_not_wait_for_a_slow_reader_and_loses_nothing(rig):
+    class SlowReader:
+        data, waiting, reads = b"", False, asyncio.Event()
+
+        async def start(self, headers):
+            assert headers["content-type"] == "text/event-stream"
+
+        async def write(self, events):
+            self.waiting = True
+            await self.reads.wait()
+            self.data += events
+
+    await engine_that_is_paused(rig)
+    body = Body(Route.COMPLETIONS, b'{"model": "chat", "prompt": "Hello", "stream": true}')
+    reader, caller = SlowReader(), Caller("id", objective="batch")
+    served = asyncio.create_task(rig.router.front.serve(body, caller, reader))
+    await until(lambda: reader.waiting)
+    assert (await rig.complete(headers=URGENT)).status == 200
+    reader.reads.set()
+    await served
+    assert text_of(Reply(200, {}, reader.data).events) == "abz"
+
+
+async def test_a_client_that_leaves_while_paused_frees_its_place(rig):
+    finish = asyncio.Event()
+    engine = await engine_that_is_paused(rig, urgent=after(finish))
+    response = await batch_stream(rig)
+    urgent = await rig.begin(headers=URGENT)
+    await until(lambda: len(engine.requests) == 2)
+    assert (await status(rig))["paused"] == 1
+    response.close()
+    await until(lambda: rig.held == 1)
+    finish.set()
+    await urgent
+    assert await rig.at_rest()
+    assert (len(engine.requests), (await status(rig))["paused"]) == (2, 0)
+
+
+async def test_the_pause_limit_is_an_error_event(rig):
+    await engine_that_is_paused(rig, urgent=hang, maxPause="50ms")
+    response = await batch_stream(rig)
+    await rig.begin(headers=URGENT)
+    *text, last = await events_of(response)
+    assert (text_of(text), last["error"]["code"]) == ("ab", "rejected-pause-expired")
+
+
+async def dying_replica(rig, ending, successor):
+    die = asyncio.Event()
+    dying = await rig.scripted(stream(START, die, ending))
+    await rig.start(dying, chat=one_place())
+    response = await batch_stream(rig)
+    await rig.publish(dying, successor)
+    die.set()
+    return await events_of(response)
+
+
+@pytest.mark.parametrize(
+    "ending", [drop, event({"error": {"code": 500}}), b'data: {"cho'], ids=["drop", "error", "cut"]
+)
+async def test_a_stream_whose_replica_fails_goes_on_elsewhere(rig, ending):
+    events = await dying_replica(rig, ending, await rig.scripted(rest))
+    assert (text_of(events), events[-1]) == ("abz", "DONE")
+    assert {(each["id"], each["created"]) for each in events[:-1]} == {("cmpl-3", 3)}
+
+
+@pytest.mark.parametrize("script", [drop, reply(400), reply(200, b"{}")])
+async def test_a_continuation_that_fails_is_an_error_event(rig, script):
+    *text, last = await dying_replica(rig, drop, await rig.scripted(script))
+    assert (text_of(text), list(last)) == ("ab", ["error"])
+    assert await rig.at_rest()
+
+
+async def test_a_stream_whose_replica_is_withdrawn_waits_for_the_next(rig):
+    await rig.start(await rig.scripted(stream(START, hang)), chat=one_place())
+    response = await batch_stream(rig)
+    await rig.publish()
+    await rig.publish(await rig.scripted(rest))
+    assert text_of(await events_of(response)) == "abz"
+
+
+async def test_a_missed_target_is_shed_with_a_retry_after(rig):
+    objectives = [{"name": "hasty", "ttft": "50ms", "onMiss": "shed"}]
+    await rig.start(await rig.scripted(hang), chat=model(limit=1, objectives=objectives))
+    await rig.begin()
+    got = await rig.complete(headers={"x-sluice-objective": "hasty"})
+    assert (got.status, got.error["code"]) == (429, "rejected-deadline")
+    assert int(got.headers["retry-after"]) >= 1

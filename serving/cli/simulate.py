@@ -36,7 +36,9 @@ def simulate(
     config: Annotated[Path, typer.Argument(help="A Ray Serve config file.")],
     traces: Annotated[
         list[Path] | None,
-        typer.Argument(help="CSV or JSON-lines files. With none, a built-in workload."),
+        typer.Argument(
+            metavar="[TRACE]...", help="CSV or JSON-lines files. With none, a built-in workload."
+        ),
     ] = None,
     compare: Annotated[
         list[Path] | None, typer.Option(metavar="CONFIG", help="Another config to run beside it.")

@@ -12,7 +12,7 @@ from serving.simulation.errors import SimulationError
 from serving.simulation.fleet import choose_model, engines_of, left_out, replica_count
 from serving.simulation.results import Run, Sample
 from serving.simulation.router import Router
-from serving.simulation.workload import Request, merge
+from serving.simulation.workload import MAX_SPAN, Request, merge
 
 DELAY = 0.001  # each way: the relay's own cost, and a hop in a data centre
 REPORT_EVERY = 8
@@ -70,6 +70,8 @@ def check(config: Config, requests: list[Request], model: str | None) -> None:
     objectives = config.routing().models[choose_model(config, model).name].objectives
     if not requests:
         raise SimulationError("the workload has no requests")
+    if max(request.arrival for request in requests) > MAX_SPAN:
+        raise SimulationError("the workload lasts over a year; check its speed")
     named = {request.objective for request in requests if request.objective is not None}
     for name in sorted(named - objectives.keys()):
         hint = suggest(name, objectives) if objectives else "the config has none"

@@ -8,6 +8,8 @@ from typing import Any
 
 Lengths = tuple[int, int]  # input and output tokens
 
+MAX_SPAN = 366 * 86_400  # beyond this, a unit or a speed is wrong, and the run would never end
+
 
 @dataclass(frozen=True, slots=True)
 class Request:

@@ -7,11 +7,14 @@ from serving.simulation.traces.rows import Cell
 
 _BLANKS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")  # between thousands
 _WHOLE = re.compile(r"(\d{1,15})(?:[.,]0{1,2})?|([1-9]\d{0,2}(?:,\d{3}){1,4})(?:\.0+)?", re.ASCII)
+_EXPONENT = re.compile(r"\d(\.\d+)?[eE]\+?0?\d")
 _COMMA_MAY_GROUP = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _POINT_GROUPS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d*)?")
 
 
 def count(cell: Cell) -> int:
+    if _EXPONENT.fullmatch(cell.text) and float(cell.text).is_integer():
+        return int(float(cell.text))
     if not (match := _WHOLE.fullmatch(_BLANKS.sub("", cell.text))):
         raise cell.error("write a whole number, in digits alone")
     return int(match[1] or match[2].replace(",", ""))
@@ -24,10 +27,6 @@ def amounts(cells: list[Cell]) -> list[float]:
     if with_comma and not decimal_comma and not any("." in cell.text for cell in cells):
         raise with_comma[0].error("the comma could mark decimals or thousands; write it without")
     return [_amount(cell, decimal_comma) for cell in cells]
-
-
-def is_amount(cell: Cell) -> bool:
-    return bool(re.fullmatch(r"[-+]?[\d.,]*(?:[eE][-+]?\d+)?", _BLANKS.sub("", cell.text)))
 
 
 def _amount(cell: Cell, decimal_comma: bool) -> float:

@@ -6,12 +6,11 @@ from pathlib import Path
 from router.config import check_name
 from serving.simulation.errors import SimulationError
 from serving.simulation.traces.dates import seconds_from_first
-from serving.simulation.traces.numbers import amounts, count, is_amount
+from serving.simulation.traces.numbers import amounts, count
 from serving.simulation.traces.rows import Cell, LineError, Row, read_rows, simplify
-from serving.simulation.workload import Request, merge
+from serving.simulation.workload import MAX_SPAN, Request, merge
 
 UNIX_TIME = 1e9  # seconds: 2001, or a trace of 31 years
-MAX_SPAN = 366 * 86_400
 
 
 def read_trace(path: Path) -> list[Request]:
@@ -49,7 +48,7 @@ def _requests(rows: list[Row], default_tenant: str) -> list[Request]:
 
 def _arrivals(rows: list[Row]) -> list[float]:
     cells = [row["arrival"] for row in rows]
-    if not is_amount(cells[0]):
+    if any(":" in cell.text for cell in cells):
         seconds = seconds_from_first(cells)
     else:
         seconds = [each / _per_second(row) for row, each in zip(rows, amounts(cells), strict=True)]

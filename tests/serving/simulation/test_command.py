@@ -96,6 +96,7 @@ def test_a_workload_that_gets_no_answer_is_explained():
         ("one.yaml burst.csv --objective quik", "did you mean 'quick'"),
         ("one.yaml burst.csv --tenant brust.csv=a", "did you mean 'burst.csv'"),
         ("one.yaml burst.csv --speed 0", "above 0"),
+        ("one.yaml late.csv --speed 1e-9", "over a year"),
         ("one.yaml burst.csv --plots late.csv", "cannot make the folder"),
         ("one.yaml burst.csv --max-replicas 3", "need --target-ttft"),
         ("one.yaml burst.csv --target-ttft 1s --replicas 3", "cannot go with"),

@@ -19,7 +19,7 @@ def read(tmp_path):
     "text",
     [
         HEADER + "0,1200,30\n1.5,40,5\n",
-        HEADER + "1.5,40,5\n0,1200,30",
+        HEADER + "1.5,40,5\n0,1.2E+03,30",
         "\ufeff" + HEADER.replace("\n", "\r\n") + "0,1200,30\r\n1.5,40,5\r\n",
         "Arrival (s);Input Tokens;OUTPUT_TOKENS\n0;1200;30\n1,5;40;5\n",
         "output_tokens\tnote\tarrival_ms\tinput_tokens\n30\t\t0\t1200\n5\ta, b\t1500\t40\n",

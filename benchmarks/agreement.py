@@ -1,0 +1,156 @@
+"""Does the simulator agree with a live run? `python -m benchmarks.agreement`, about two minutes.
+
+Live is the real router under uvicorn, with no Ray, over simulated engines in processes of their
+own. Both sides share the step model, so this checks all that is around it, not the model itself.
+"""
+
+import asyncio
+import contextlib
+import json
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+from typing import Any
+
+import aiohttp
+import uvicorn
+
+from router.api.app import HttpApp
+from router.flow.messages import Endpoint, Outcome
+from router.router import Router
+from router.table import AdminReply, Backend, Report, Table
+from serving.config.file import parse_args
+from serving.engine_args import as_flags
+from serving.simulated.text import TOKEN_BYTES
+from serving.simulation import Request, Result, by_tenant, merge, poisson, simulate, summarise
+
+MARGIN = 0.15
+REPLICAS = 2
+ENGINE_ARGS = {"speed": 0.125, "num-gpu-blocks-override": 7300}  # slow, so that two cores keep up
+ROLE = {"engine": "simulated", "engineArgs": ENGINE_ARGS}
+CONFIG = parse_args({"models": [{"name": "chat", "replicas": REPLICAS, "roles": [ROLE]}]})
+
+
+def workload() -> list[Request]:
+    """A flood of about twice what the pool can take, and a light tenant."""
+    flood = poisson(14, 30, [(400, 120), (1000, 80), (2000, 40)], start=5, tenant="flood")
+    light = poisson(2, 60, [(300, 40)], seed=1, tenant="light")
+    # A live simulated engine has no other way to know where to stop.
+    return [replace(each, max_tokens=each.output_tokens) for each in merge(flood, light)]
+
+
+class FixedFleet:
+    def __init__(self, urls: list[str]) -> None:
+        backends = (Backend(Endpoint(url, url), "chat", url, "simulated") for url in urls)
+        self._table = Table(1, CONFIG.routing(), tuple(backends))
+
+    async def sync(self, report: Report) -> Table | None:
+        if report.version:
+            await asyncio.Event().wait()
+        return self._table
+
+    async def admin(self, operation: str, *arguments: Any) -> AdminReply:
+        return AdminReply(404, {"error": "This fleet cannot be changed."})
+
+
+@contextlib.asynccontextmanager
+async def engine(http: aiohttp.ClientSession) -> AsyncIterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "serving.simulated", f"--port={port}", *as_flags(ENGINE_ARGS)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            await until_healthy(http, url := f"http://127.0.0.1:{port}")
+            yield url
+        finally:
+            process.terminate()
+
+
+@contextlib.asynccontextmanager
+async def router(http: aiohttp.ClientSession, engines: list[str]) -> AsyncIterator[str]:
+    await (routing := Router(FixedFleet(engines))).start()
+    app = HttpApp(routing, secrets.token_hex(), "proxy")
+    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning", ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            await until_healthy(http, url := f"http://127.0.0.1:{listener.getsockname()[1]}")
+            yield url
+        finally:
+            server.should_exit = True
+            await serving
+            await routing.close()
+
+
+async def until_healthy(http: aiohttp.ClientSession, url: str) -> None:
+    async with asyncio.timeout(60):
+        while True:
+            with contextlib.suppress(aiohttp.ClientError):
+                async with http.get(f"{url}/health", raise_for_status=True):
+                    return
+            await asyncio.sleep(0.1)
+
+
+async def send(http: aiohttp.ClientSession, url: str, request: Request, start: float) -> Result:
+    prompt = f"{request.arrival} ".ljust(request.input_tokens * TOKEN_BYTES, "x")  # none shared
+    body = {"model": "chat", "prompt": prompt, "max_tokens": request.max_tokens, "stream": True}
+    body["stream_options"] = {"include_usage": True}
+    result, headers = Result(request), {"x-sluice-tenant": request.tenant}
+    await asyncio.sleep(start + request.arrival - time.monotonic())
+    async with http.post(f"{url}/v1/completions", json=body, headers=headers) as response:
+        if response.status != 200:
+            result.outcome = Outcome((await response.json())["error"]["code"])
+        else:
+            result.first_token_at = time.monotonic() - start  # the status line waits for it
+            *_, usage, done = (await response.read()).strip().split(b"\n\n")
+            if done == b"data: [DONE]":
+                counts = json.loads(usage.removeprefix(b"data: "))["usage"]
+                result.outcome = Outcome.COMPLETED
+                result.output_tokens = counts["completion_tokens"]
+    result.ended_at = time.monotonic() - start
+    return result
+
+
+async def run_live(requests: list[Request]) -> list[Result]:
+    async with contextlib.AsyncExitStack() as stack:
+        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
+        http = await stack.enter_async_context(session)
+        engines = [await stack.enter_async_context(engine(http)) for _ in range(REPLICAS)]
+        url = await stack.enter_async_context(router(http, engines))
+        start = time.monotonic()
+        return await asyncio.gather(*(send(http, url, request, start) for request in requests))
+
+
+def figures(results: list[Result]) -> Iterator[tuple[str, float]]:
+    total = summarise(results)
+    duration = max(result.ended_at or 0 for result in results)
+    yield "completed", total.completed
+    yield "tokens a second", (total.input_tokens + total.output_tokens) / duration
+    for tenant, own in by_tenant(results).items():
+        summary = summarise(own)
+        yield f"{tenant}: mean TTFT, s", summary.ttft_mean
+        yield f"{tenant}: p99 TTFT, s", summary.ttft_p99
+        yield f"{tenant}: mean end to end, s", summary.latency_mean
+
+
+def main() -> None:
+    requests = workload()
+    simulated = dict(figures(simulate(CONFIG, requests).results))
+    print(f"Sending {len(requests)} requests in real time...", file=sys.stderr)
+    live = dict(figures(asyncio.run(run_live(requests))))
+    errors = {name: simulated[name] / live[name] - 1 for name in live}
+    print(f"{'':28}{'simulated':>10}{'live':>10}{'difference':>12}")
+    for name, error in errors.items():
+        print(f"{name:28}{simulated[name]:10.4g}{live[name]:10.4g}{error:+12.1%}")
+    if beyond := [name for name, error in errors.items() if not abs(error) <= MARGIN]:
+        sys.exit(f"Not within {MARGIN:.0%}: {'; '.join(beyond)}")
+    print(f"All within {MARGIN:.0%}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -11,6 +11,7 @@ import gc
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from random import Random
 from types import FunctionType, ModuleType
 from typing import Any
@@ -134,7 +135,9 @@ def _run_pool(pool: Pool, decide: Decide) -> Iterator[str]:
             pool.finish(rng.choice(pool.attempts), now)
         if rng.random() < 0.3:
             capacity = rng.choice([None, 100_000])
-            offered[0].reading = Reading(now, rng.randrange(8), rng.random(), capacity)
+            pool.read(offered[0], Reading(now, rng.randrange(8), rng.random(), capacity))
+        if rng.random() < 0.02:
+            pool.restart(offered[0], now)
 
 
 def _pass_through_pool(pool: Pool, decide: Decide, request: Request) -> None:
@@ -142,6 +145,8 @@ def _pass_through_pool(pool: Pool, decide: Decide, request: Request) -> None:
         attempt = pool.start(request, replica, request.arrival)
         pool.advance(attempt, 10, request.arrival)
         pool.finish(attempt, request.arrival)
+        if request.id % 2:
+            pool.restart(replica, request.arrival)
 
 
 def _permit(pool: Pool, request: Request, offered: list[Replica]) -> Replica | None:
@@ -157,6 +162,7 @@ def _permit(pool: Pool, request: Request, offered: list[Replica]) -> Replica | N
         list(gate.should_dispatch(pool.state, request, given, now)) == list(permitted),
         "asking must cost nothing: asked twice, should_dispatch must give the same replicas",
     )
+    _require(gate.recheck_after(pool.state, given, now) > 0, "recheck_after must be above 0")
     full = gate.saturation(pool.state, offered[0], now)
     _require(0 <= full < math.inf, "saturation must be a finite number, 0 or above")
     return next((replica for replica in offered if replica in permitted), None)
@@ -170,7 +176,9 @@ def _check_idle_pool_admits(pool: Pool) -> None:
     long_ago = Reading(STEPS, waiting=1000, kv_usage=1.0, kv_capacity=100_000)
     for reading, size in itertools.product((None, long_ago), (1, 10**7)):
         replica = pool.replicas[0]
-        replica.reading = reading
+        replica.reading = None
+        if reading:
+            pool.read(replica, reading)
         request = Request(STEPS, "late", arrival=STEPS + 3600, input_tokens=size)
         _require(
             _permit(pool, request, [replica]) is replica,
@@ -199,11 +207,12 @@ def _check_lets_go(state: object, pass_through: Callable[[Request], None]) -> No
     sizes = []
     for first in (0, TENANTS):
         for number in range(first, first + TENANTS):
-            pass_through(Request(number, f"tenant-{number}", arrival=number, input_tokens=100))
+            own = Request(number, f"tenant-{number}", arrival=number, input_tokens=100)
+            pass_through(replace(own, adapter="a", prefix_hashes=(number,), prefix_block_tokens=64))
         sizes.append(footprint(state))
     _require(
         sizes[1] - sizes[0] < TENANTS / 4,
-        "its state must not grow with the tenants or requests that have come and gone",
+        "its state must not grow with the tenants, requests or replicas that have come and gone",
     )
 
 
@@ -219,6 +228,12 @@ def _requests(rng: Random) -> Iterator[Request]:
             max_output_tokens=rng.choice([None, 16, 1000]),
             sequences=rng.choice([1, 1, 4]),
             body_bytes=rng.randrange(50_000),
+            streamed=rng.random() < 0.8,
+            sparse=rng.random() < 0.3,
+            adapter=rng.choice([None, None, "a", "b"]),
+            prefix_hashes=rng.choice([(), (1, 2), (1, 3, 4)]),
+            prefix_block_tokens=64,
+            resumed_at=rng.choice([0, 0, 0, 8]),
         )
 
 

@@ -7,6 +7,9 @@ from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
 
+# Outdated entries stay where they are until they outnumber the live ones by this many.
+SLACK = 8
+
 
 class Heap(Generic[Item]):
     """The least key comes first; of equal keys, the one put first."""
@@ -27,27 +30,27 @@ class Heap(Generic[Item]):
     def put(self, item: Item, key: Any) -> None:
         """Adds the item, or gives it a new key."""
         entry = self._live[item] = (key, next(self._serial), item)
-        heapq.heappush(self._entries, entry)
-        self._compact()
+        entries = self._entries
+        if entries and entries[0][2] == item:
+            heapq.heapreplace(entries, entry)  # the usual move, and it leaves nothing outdated
+            return
+        heapq.heappush(entries, entry)
+        if len(entries) > 2 * len(self._live) + SLACK:
+            self._compact()
 
     def discard(self, item: Item) -> None:
-        if self._live.pop(item, None):
+        if self._live.pop(item, None) and len(self._entries) > 2 * len(self._live) + SLACK:
             self._compact()
 
     def first(self) -> Item:
-        return self._top()[2]
-
-    def first_key(self) -> Any:
-        return self._top()[0]
-
-    def _top(self) -> tuple[Any, int, Item]:
         entries = self._entries
         while self._live.get(entries[0][2]) is not entries[0]:
             heapq.heappop(entries)
-        return entries[0]
+        return entries[0][2]
+
+    def first_key(self) -> Any:
+        return self._live[self.first()][0]
 
     def _compact(self) -> None:
-        # Outdated entries stay where they are until they outnumber the live ones.
-        if len(self._entries) > 2 * len(self._live) + 8:
-            self._entries = list(self._live.values())
-            heapq.heapify(self._entries)
+        self._entries = list(self._live.values())
+        heapq.heapify(self._entries)

@@ -7,6 +7,7 @@ loop, so none may block.
 """
 
 import functools
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -86,6 +87,12 @@ class PoolPolicy(Settings):
     def on_finished(self, state: Any, attempt: Attempt, now: float) -> None:
         """The attempt's reservation has been released, however it ended."""
 
+    def on_reading(self, state: Any, replica: Replica) -> None:
+        """The replica has a new `reading`."""
+
+    def on_replica_gone(self, state: Any, replica: Replica) -> None:
+        """It will not be offered again, so let go of whatever is kept under its `id`."""
+
 
 class SaturationController(PoolPolicy):
     """Whether a request may go now, and to which replicas."""
@@ -101,11 +108,16 @@ class SaturationController(PoolPolicy):
     ) -> Sequence[Replica]:
         """Those of `replicas` that may take the request; with none, it waits.
 
-        It is asked again on every arrival, first token, finish and reading.
+        It is asked again on every first token, finish and reading. To find whom to pause, it is
+        also asked about replicas whose totals leave some attempts out.
         """
 
+    def recheck_after(self, state: Any, replicas: Sequence[Replica], now: float) -> float:
+        """Seconds until it should be asked again, if time alone can undo the refusal just given."""
+        return math.inf
+
     def saturation(self, state: Any, replica: Replica, now: float) -> float:
-        """How full the replica is, for status and metrics: 0 is idle and 1 is full."""
+        """How full the replica is, for ceilings, status and metrics: 0 is idle and 1 is full."""
         return 0.0
 
 

@@ -16,10 +16,12 @@ from policies.interfaces import FairnessPolicy, OrderingPolicy, ReplicaPicker, S
 from policies.ordering.earliest_deadline_first import EarliestDeadlineFirst
 from policies.ordering.fcfs import FirstComeFirstServed
 from policies.picking.fewest_in_flight import FewestInFlight
+from policies.picking.least_work import LeastWork
 from policies.picking.round_robin import RoundRobinPicker
 from policies.saturation.concurrency_limit import ConcurrencyLimit
 from policies.saturation.none import NoGate
 from policies.saturation.static_threshold import StaticThreshold
+from policies.saturation.token_budget import TokenBudget
 from policies.settings import Settings, suggest
 
 Plugin = TypeVar("Plugin", bound=Settings)
@@ -109,6 +111,7 @@ class SaturationRef(PolicyRef[SaturationController]):
         SaturationController,
         "sluice.saturation",
         {
+            "token-budget": TokenBudget,
             "concurrency-limit": ConcurrencyLimit,
             "static-threshold": StaticThreshold,
             "none": NoGate,
@@ -120,5 +123,9 @@ class PickerRef(PolicyRef[ReplicaPicker]):
     family = Family(
         ReplicaPicker,
         "sluice.pickers",
-        {"fewest-in-flight": FewestInFlight, "round-robin": RoundRobinPicker},
+        {
+            "least-work": LeastWork,
+            "fewest-in-flight": FewestInFlight,
+            "round-robin": RoundRobinPicker,
+        },
     )

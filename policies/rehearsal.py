@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from policies.interfaces import FairnessPolicy, PoolPolicy
-from policies.views import Reading, Request
+from policies.views import Reading, Request, Stage
 
 
 @dataclass(eq=False)
@@ -75,6 +75,17 @@ class Attempt:
     input_tokens: int
     output_tokens: int = 0
     answering: bool = False
+    interrupted: bool = False
+
+    @property
+    def watched(self) -> bool:
+        return self.replica.stage == "prefill" or (
+            self.request.streamed and self.replica.stage == "whole"
+        )
+
+    @property
+    def prefill_tokens(self) -> int:
+        return 0 if self.answering else self.input_tokens
 
 
 @dataclass(eq=False)
@@ -83,10 +94,21 @@ class Replica:
     max_sequences: int | None = None
     reading: Reading | None = None
     attempts: list[Attempt] = field(default_factory=list)
+    stage: Stage = "whole"
+    restarts: int = 0
+    cached: set[int] = field(default_factory=set)  # prefix hashes
+
+    @property
+    def id(self) -> str:
+        return f"{self.name}.{self.restarts}"
 
     @property
     def in_flight(self) -> int:
         return len(self.attempts)
+
+    @property
+    def sequences(self) -> int:
+        return sum(attempt.request.sequences for attempt in self.attempts)
 
     @property
     def unanswered(self) -> int:
@@ -94,11 +116,19 @@ class Replica:
 
     @property
     def prefill_tokens(self) -> int:
-        return sum(attempt.input_tokens for attempt in self.attempts if not attempt.answering)
+        return sum(attempt.prefill_tokens for attempt in self.attempts if attempt.watched)
+
+    @property
+    def unseen_tokens(self) -> int:
+        return sum(attempt.prefill_tokens for attempt in self.attempts if not attempt.watched)
 
     @property
     def tokens(self) -> int:
         return sum(attempt.input_tokens + attempt.output_tokens for attempt in self.attempts)
+
+    def cached_tokens(self, request: Request) -> int:
+        blocks = len(self.cached.intersection(request.prefix_hashes))
+        return min(blocks * request.prefix_block_tokens, request.input_tokens)
 
 
 class Pool:
@@ -112,6 +142,7 @@ class Pool:
 
     def start(self, request: Request, replica: Replica, now: float) -> Attempt:
         replica.attempts.append(attempt := Attempt(request, replica, now, request.input_tokens))
+        replica.cached = set(request.prefix_hashes)
         self.policy.on_dispatched(self.state, attempt)
         return attempt
 
@@ -123,3 +154,15 @@ class Pool:
     def finish(self, attempt: Attempt, now: float) -> None:
         attempt.replica.attempts.remove(attempt)
         self.policy.on_finished(self.state, attempt, now)
+
+    def read(self, replica: Replica, reading: Reading) -> None:
+        replica.reading = reading
+        self.policy.on_reading(self.state, replica)
+
+    def restart(self, replica: Replica, now: float) -> None:
+        for attempt in list(replica.attempts):
+            attempt.interrupted = True
+            self.finish(attempt, now)
+        self.policy.on_replica_gone(self.state, replica)
+        again = Replica(replica.name, replica.max_sequences, restarts=replica.restarts + 1)
+        self.replicas[self.replicas.index(replica)] = again

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Reversible
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
+
+Stage = Literal["whole", "prefill", "decode"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +22,7 @@ class Request:
     sequences: int = 1
     body_bytes: int = 0
     streamed: bool = True  # if not, its first token is never seen
+    sparse: bool = False  # it found nothing of its tenant's waiting in its band
     adapter: str | None = None
     prefix_hashes: tuple[int, ...] = ()  # chained, one for each leading full block of the prompt
     prefix_block_tokens: int = 0
@@ -84,15 +87,38 @@ class Attempt(Protocol):
     @property
     def output_tokens(self) -> int: ...
 
+    @property
+    def prefill_tokens(self) -> int:
+        """Its input less what is probably cached, and 0 once its prefill is known to be done."""
+
+    @property
+    def watched(self) -> bool:
+        """Whether the end of its prefill is seen: not if it is unstreamed, or done elsewhere."""
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether it ended early, for another attempt to take over."""
+
 
 class Replica(Protocol):
     """One engine, by the router's own ledger, which moves at dispatch and so never lags."""
 
     @property
+    def id(self) -> str:
+        """A restarted replica keeps its name and gets a new id."""
+
+    @property
     def name(self) -> str: ...
 
     @property
+    def stage(self) -> Stage: ...
+
+    @property
     def in_flight(self) -> int: ...
+
+    @property
+    def sequences(self) -> int:
+        """Of the requests in flight: one with `n`, or with a list of prompts, has several."""
 
     @property
     def unanswered(self) -> int:
@@ -100,7 +126,11 @@ class Replica(Protocol):
 
     @property
     def prefill_tokens(self) -> int:
-        """The input of those attempts."""
+        """What the `watched` attempts have to prefill."""
+
+    @property
+    def unseen_tokens(self) -> int:
+        """What the others have to prefill, until a reading shows that they have begun."""
 
     @property
     def tokens(self) -> int:
@@ -116,3 +146,6 @@ class Replica(Protocol):
 
     @property
     def reading(self) -> Reading | None: ...
+
+    def cached_tokens(self, request: Request) -> int:
+        """How much of the prompt is probably in its prefix cache, going by what it was sent."""

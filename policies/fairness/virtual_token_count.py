@@ -51,7 +51,9 @@ class VirtualTokenCount(FairnessPolicy):
         if flow.queued == 1:
             counter = state.by_tenant.setdefault(flow.tenant, Counter())
             counter.service = max(counter.service, state.floor)
-        self._file(state, flow)
+            state.idle.discard(flow.tenant)
+        if flow.queued == 1 or flow.head is request:
+            self._file(state, flow)
 
     def on_dequeued(self, state: Counters, flow: Flow, request: Request) -> None:
         if not flow.queued:
@@ -68,12 +70,12 @@ class VirtualTokenCount(FairnessPolicy):
             self._file(state, flow)
 
     def on_finished(self, state: Counters, flow: Flow, request: Request) -> None:
-        self._file(state, flow)
+        if not flow.queued:
+            self._file(state, flow)
 
     def _file(self, state: Counters, flow: Flow) -> None:
         service = state.by_tenant[flow.tenant].service
         if flow.queued:
-            state.idle.discard(flow.tenant)
             state.backlogged.put(flow.tenant, (service, flow.head.id))
             return
         state.backlogged.discard(flow.tenant)

@@ -22,3 +22,6 @@ class RoundRobinPicker(ReplicaPicker):
         chosen = min(replicas, key=lambda replica: state.last_by_name.get(replica.name, -1))
         state.last_by_name[chosen.name] = next(state.clock)
         return chosen
+
+    def on_replica_gone(self, state: Turns, replica: Replica) -> None:
+        state.last_by_name.pop(replica.name, None)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from policies import Request
 from policies.heap import Heap
+from router.flow.drain import Drain
 from router.flow.settings import BandRules
 from router.flow.ticket import Ticket
 
@@ -18,20 +19,23 @@ def size_of(ticket: Ticket, measure: Measure) -> int:
 
 
 class Flow:
-    __slots__ = ("bounded", "queue", "running", "size", "tenant", "weight")
+    __slots__ = (
+        *("bounded", "drain", "last", "last_key", "queue", "queued"),
+        *("running", "size", "tenant", "weight"),
+    )
 
     def __init__(self, tenant: str, weight: float) -> None:
         self.tenant = tenant
         self.weight = weight
-        self.running = 0
+        self.queued = self.running = 0
         self.queue: Heap[Ticket] = Heap()
         # Oldest first. A plain dict would scan past its deleted entries to find the newest.
         self.bounded: OrderedDict[Ticket, None] = OrderedDict()
         self.size = dict.fromkeys(MEASURES, 0)
-
-    @property
-    def queued(self) -> int:
-        return len(self.queue)
+        self.drain: Drain | None = None
+        # The request that sorts after all that have joined since the queue was empty.
+        self.last: Ticket | None = None
+        self.last_key: Any = None
 
     @property
     def head(self) -> Request:
@@ -53,18 +57,23 @@ class Band:
         self.flows: dict[str, Flow] = {}
         self.backlogged: dict[str, Flow] = {}
         self.size = dict.fromkeys(MEASURES, 0)  # of what counts against the bounds
+        self.credit = 0.0  # tokens short of its `minShare`
         self._weights = weights
         self._state = rules.fairness.new_state()
         # Ranked only when a bound is hit, so that the usual path pays nothing for it.
         self._longest: dict[Measure, Heap[Flow]] = {measure: Heap() for measure in MEASURES}
         self._unranked: set[Flow] = set()
 
+    @property
+    def owed(self) -> bool:
+        return self.credit > 0
+
     def reconfigured(
         self, rules: BandRules, weights: Mapping[str, float], tickets: Iterable[Ticket]
     ) -> "Band":
         """This band under new settings. New policies meet its requests as if they just arrived."""
         if (rules.fairness, rules.ordering) == (self.rules.fairness, self.rules.ordering):
-            self.rules, self._weights = rules, weights
+            self.rules, self._weights, self.credit = rules, weights, 0.0
             for flow in self.flows.values():
                 flow.weight = weights.get(flow.tenant, 1.0)
             return self
@@ -79,14 +88,19 @@ class Band:
         chosen = self.rules.fairness.select_queue(self._state, self.backlogged)
         return self.backlogged[chosen.tenant].queue.first()
 
-    def enqueue(self, ticket: Ticket) -> None:
+    def enqueue(self, ticket: Ticket) -> Flow:
         request = ticket.request
         if not (flow := self.flows.get(request.tenant)):
             flow = Flow(request.tenant, self._weights.get(request.tenant, 1.0))
         self.flows[flow.tenant] = self.backlogged[flow.tenant] = flow
-        flow.queue.put(ticket, (self.rules.ordering.sort_key(request), request.id))
+        key = self.rules.ordering.sort_key(request), request.id
+        if not flow.last or flow.last_key < key:
+            flow.last, flow.last_key = ticket, key
+        flow.queue.put(ticket, key)
+        flow.queued += 1
         self.count(ticket)
         self.rules.fairness.on_enqueued(self._state, flow, request)
+        return flow
 
     def park(self, ticket: Ticket) -> None:
         """Out of the queue, but it still takes up room, so it still counts against the bounds."""
@@ -144,8 +158,10 @@ class Band:
 
     def _dequeue(self, flow: Flow, ticket: Ticket) -> None:
         flow.queue.discard(ticket)
-        if not flow.queue:
+        flow.queued -= 1
+        if not flow.queued:
             del self.backlogged[flow.tenant]
+            flow.drain = flow.last = None
         self.rules.fairness.on_dequeued(self._state, flow, ticket.request)
 
     def _resize(self, flow: Flow, ticket: Ticket, sign: int) -> None:
@@ -155,7 +171,7 @@ class Band:
         self._unranked.add(flow)
 
     def _drop_if_idle(self, flow: Flow) -> None:
-        if not (flow.queue or flow.running or flow.bounded):
+        if not (flow.queued or flow.running or flow.bounded):
             del self.flows[flow.tenant]
             self._unranked.discard(flow)
             for longest in self._longest.values():

@@ -2,24 +2,23 @@
 
     arrive ──▶ waiting ──Dispatch──▶ running ──finish──▶ ended
                 │  ▲                    │
-                │  └──────requeue───────┘
+                │  └─requeue, or paused─┘
                 └──Reject, or finish──▶ ended
 
 Each method that returns commands is one event. It takes the time as an argument, applies the event,
 dispatches until the pool is blocked, and returns what the caller must now do. Gate, choice and
-reservation are one step, so a burst cannot pass before the count moves. Only `finish` and `requeue`
-free a running request's place, never a timer or a reading. An event about a request that has ended
-is ignored, so a cancel may cross a dispatch or a refusal.
+reservation are one step, so a burst cannot pass before the count moves. Only `finish`, `requeue`
+and `paused` free a running request's place, never a timer or a reading. An event about a request
+that has ended is ignored, so a cancel may cross a dispatch or a refusal.
 """
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 
-from policies import Reading, Request
+from policies import Reading
 from policies.heap import Heap
-from router.flow.ledger import Attempt, Replica
+from router.flow.ledger import Replica
 from router.flow.messages import (
     Arrival,
     Command,
@@ -30,39 +29,32 @@ from router.flow.messages import (
     Reservation,
     Revoke,
 )
-from router.flow.pool import Pool
-from router.flow.queues import Queues
+from router.flow.model import Model
 from router.flow.settings import PoolSettings
+from router.flow.shedding import give_up_at
 from router.flow.ticket import Ticket
 
+__all__ = ["FlowCore", "Model"]
 
-@dataclass(slots=True)
-class Model:
-    queues: Queues
-    pool: Pool
-    tickets: dict[int, Ticket] = field(default_factory=dict)
-    # Requests for an adapter that no replica has yet. In the queue they would block the others.
-    parked: dict[Ticket, None] = field(default_factory=dict)
-    removed: bool = False
-
-    def unpark(self) -> None:
-        for ticket in self.parked:
-            self.queues.enqueue(ticket)
-        self.parked.clear()
+ENGINE_START = 5.0  # the least that is worth waiting for a replica
 
 
 class FlowCore:
     def __init__(self) -> None:
         self.models: dict[str, Model] = {}
         self._tickets: dict[int, Ticket] = {}
+        # When a waiting request may have to end, and when a blocked model should be tried again.
         self._expiries: Heap[Ticket] = Heap()
+        self._rechecks: Heap[Model] = Heap()
+        self._timer = math.inf  # never later than the first of either
         self._attempt_ids = itertools.count()
         self._commands: list[Command] = []
 
     @property
     def next_timer(self) -> float:
         """When `timer_due` should next be called."""
-        return float(self._expiries.first_key()) if self._expiries else math.inf
+        heaps = (self._expiries, self._rechecks)
+        return min((float(heap.first_key()) for heap in heaps if heap), default=math.inf)
 
     def replica(self, name: str, endpoint: str) -> Replica | None:
         model = self.models.get(name)
@@ -74,14 +66,11 @@ class FlowCore:
         """Requests keep their place, unless their model is gone. Then only the running go on."""
         for name, settings in pools.items():
             if model := self.models.get(name):
-                model.unpark()
-                model.queues.configure(settings, weights, model.tickets.values())
-                model.pool.configure(settings.flow_control)
-                model.removed = False
+                model.configure(settings, weights)
             else:
-                self.models[name] = Model(Queues(settings, weights), Pool(settings.flow_control))
+                self.models[name] = Model(name, settings, weights)
         for name in self.models.keys() - pools.keys():
-            self._remove_model(name)
+            self._remove_model(self.models[name], now)
         return self._settle(now, *self.models.values())
 
     def replicas_changed(self, name: str, ready: Iterable[Endpoint], now: float) -> list[Command]:
@@ -107,7 +96,8 @@ class FlowCore:
         """A failed reading is an event too: the last one may have gone stale since."""
         if not (replica := self.replica(name, endpoint)):
             return []
-        replica.reading = reading or replica.reading
+        if reading:
+            self.models[name].pool.observe(replica, reading)
         return self._settle(now, self.models[name])
 
     def timer_due(self, now: float) -> list[Command]:
@@ -116,56 +106,55 @@ class FlowCore:
     def arrive(self, arrival: Arrival, now: float) -> list[Command]:
         model = self.models.get(arrival.model)
         if not model or model.removed:
-            return [Reject(arrival.id, Outcome.NO_ENDPOINTS)]
-        ticket = _issue(arrival, model.queues.band(arrival.priority).rules.ttl, now)
-        self._tickets[arrival.id] = model.tickets[arrival.id] = ticket
-        self._enqueue(ticket)
-        # The bounds are for what must wait, so first see whether it can go at once.
-        self._advance(now, model)
-        if ticket.bounded and arrival.id in model.tickets and self._enforce_bounds(model, ticket):
-            self._advance(now, model)
+            return [Reject(arrival.id, Outcome.NO_ENDPOINTS, ENGINE_START)]
+        ticket = self._tickets[arrival.id] = model.issue(arrival, now)
+        model.queues.enqueue(ticket, now)
+        # Shedding and the bounds are for what must wait, so first see whether it can go at once.
+        self._advance_if_changed(model, now)
+        if not ticket.attempts:
+            self._review(model, ticket, now)
+            if ticket.bounded and arrival.id in model.tickets:
+                self._enforce_bounds(model, ticket, now)
+            if self._commands:
+                self._advance_if_changed(model, now)
         return self._take_commands()
 
     def progress(
         self, request: int, input_tokens: int, output_tokens: int, now: float
     ) -> list[Command]:
-        """The answer's totals so far. Its first token also shows that any prefill was taken."""
+        """The request's totals so far. Its first token also shows that any prefill was taken."""
         ticket = self._tickets.get(request)
         if not ticket or not ticket.attempts:
             return []
-        model, answer = self.models[ticket.model], ticket.attempts[0]
-        first, blocked = not answer.answering, model.queues.next()
-        model.queues.bands[ticket.request.priority].charge(
-            ticket, input_tokens - ticket.input_tokens, output_tokens - ticket.output_tokens
-        )
-        ticket.input_tokens, ticket.output_tokens = input_tokens, output_tokens
-        carried = ticket.request.resumed_at
-        model.pool.advance(answer, input_tokens + carried, output_tokens - carried, now)
-        if not first and model.queues.next() is blocked:
+        model, first = self.models[ticket.arrival.model], not ticket.attempts[0].answering
+        model.record(ticket, input_tokens, output_tokens, now)
+        if first:
+            model.release(ticket, now, keep=1)
+        elif model.queues.next() is model.blocked:
             return []  # a later token frees nothing, though its cost can change whose turn it is
-        self._release(ticket, now, keep=1)
         return self._settle(now, model)
 
     def prefilled(self, request: int, now: float) -> list[Command]:
         ticket = self._tickets.get(request)
         if not ticket or len(ticket.attempts) < 2:
             return []
-        prefill = ticket.attempts[1]
-        prefill.replica.free_slot(prefill)
-        return self._settle(now, self.models[ticket.model])
+        model = self.models[ticket.arrival.model]
+        model.pool.free_slot(ticket.attempts[1], now)
+        return self._settle(now, model)
 
     def requeue(self, request: int, failed_on: str, now: float) -> list[Command]:
-        """Back to its old place in the queue, to run on another replica."""
+        """Back to its old place in the queue, to run or be continued on another replica."""
         ticket = self._tickets.get(request)
         if not ticket or not ticket.attempts:
             return []
-        model = self.models[ticket.model]
-        ticket.failed_on = failed_on
-        self._put_back(ticket, now, paused=ticket.output_tokens > 0)
+        model, ticket.failed_on = self.models[ticket.arrival.model], failed_on
+        model.put_back(ticket, now, paused=ticket.output_tokens > 0)
         # A replica that is still ready has answered with an error, and would only repeat it.
         able = model.pool.able(ticket)
         if model.removed or (able and not model.pool.others(ticket, able)):
-            self._reject(ticket, Outcome.ENGINE_ERROR)
+            self._reject(model, ticket, Outcome.ENGINE_ERROR, now)
+        else:
+            self._review(model, ticket, now)
         return self._settle(now, model)
 
     def paused(self, request: int, now: float) -> list[Command]:
@@ -173,40 +162,42 @@ class FlowCore:
         ticket = self._tickets.get(request)
         if not ticket or not ticket.attempts:
             return []
-        model = self.models[ticket.model]
-        self._put_back(ticket, now, paused=True)
+        model = self.models[ticket.arrival.model]
+        ticket.restarts += not ticket.attempts[0].output_tokens
+        model.put_back(ticket, now, paused=True)
         if model.removed:
-            self._reject(ticket, Outcome.NO_ENDPOINTS)
+            self._reject(model, ticket, Outcome.NO_ENDPOINTS, now)
+        else:
+            self._review(model, ticket, now)
         return self._settle(now, model)
 
     def keep_running(self, request: int, now: float) -> list[Command]:
         """It could not be paused faithfully after all."""
         if not (ticket := self._tickets.get(request)):
             return []
-        ticket.pinned = True
-        return self._settle(now, self.models[ticket.model])
+        model, ticket.pinned = self.models[ticket.arrival.model], True
+        model.pausing.discard(ticket)
+        return self._settle(now, model)
 
     def finish(self, request: int, now: float) -> list[Command]:
         """The request is over, waiting or running: answered, failed or cancelled."""
         if not (ticket := self._tickets.get(request)):
             return []
-        model = self.models[ticket.model]
-        if ticket.attempts:
-            self._stop(ticket, now)
-        self._forget(ticket)
+        model = self.models[ticket.arrival.model]
+        self._forget(model, ticket, now)
         return self._settle(now, model)
 
-    def _remove_model(self, name: str) -> None:
-        model = self.models[name]
+    def _remove_model(self, model: Model, now: float) -> None:
         for ticket in [ticket for ticket in model.tickets.values() if not ticket.attempts]:
-            self._reject(ticket, Outcome.NO_ENDPOINTS)
+            self._reject(model, ticket, Outcome.NO_ENDPOINTS, now)
         model.removed = True
         model.pool.set_ready(())
-        self._drop_if_drained(name)
+        self._drop_if_drained(model)
 
-    def _drop_if_drained(self, name: str) -> None:
-        if self.models[name].removed and not self.models[name].tickets:
-            del self.models[name]
+    def _drop_if_drained(self, model: Model) -> None:
+        if not model.tickets:
+            del self.models[model.name]
+            self._rechecks.discard(model)
 
     def _settle(self, now: float, *models: Model) -> list[Command]:
         self._advance(now, *models)
@@ -216,111 +207,91 @@ class FlowCore:
         commands, self._commands = self._commands, []
         return commands
 
+    def _advance_if_changed(self, model: Model, now: float) -> None:
+        """A longer queue makes no room, so the gate need not be asked about the same request."""
+        if model.queues.next() is not model.blocked:
+            self._advance(now, model)
+
     def _advance(self, now: float, *models: Model) -> None:
-        unblocked = {id(model): model for model in models}
-        while self.next_timer <= now:
-            ticket = self._expiries.first()
-            unblocked[id(self.models[ticket.model])] = self.models[ticket.model]
-            self._refuse(ticket, Outcome.PAUSE_EXPIRED if ticket.paused else Outcome.TTL_EXPIRED)
-        for model in unblocked.values():
-            while model.pool.ready and self._dispatch_next(model, now):
+        if self._timer <= now:
+            models = tuple(dict.fromkeys((*self._run_timers(now), *models)))
+        for model in models:
+            while self._dispatch_next(model, now):
                 pass
+
+    def _run_timers(self, now: float) -> list[Model]:
+        """The models that may be able to move as a result."""
+        affected = []
+        while self._expiries and self._expiries.first_key() <= now:
+            ticket = self._expiries.first()
+            affected.append(model := self.models[ticket.arrival.model])
+            self._review(model, ticket, now)
+        while self._rechecks and self._rechecks.first_key() <= now:
+            affected.append(model := self._rechecks.first())
+            self._rechecks.discard(model)
+        self._timer = self.next_timer
+        return affected
+
+    def _review(self, model: Model, ticket: Ticket, now: float) -> None:
+        """Ends a waiting request whose time is up, or else sets its timer."""
+        if ticket.expires <= now:
+            model.grant_grace(ticket, now)
+        shed_at = give_up_at(model, ticket, now) if ticket.sheds else math.inf
+        if ticket.expires <= now:
+            expired = Outcome.PAUSE_EXPIRED if ticket.paused else Outcome.TTL_EXPIRED
+            self._refuse(model, ticket, expired, now)
+        elif shed_at <= now:
+            self._refuse(model, ticket, Outcome.SHED, now)
+        elif (due := min(ticket.expires, shed_at)) < math.inf:
+            self._expiries.put(ticket, due)
+            self._timer = min(self._timer, due)
 
     def _dispatch_next(self, model: Model, now: float) -> bool:
         """Nothing passes a request that does not fit, or large ones would starve."""
-        if not (ticket := model.queues.next()):
+        ticket = model.blocked = model.queues.next()
+        if not ticket or not model.pool.ready:
             return False
         able = model.pool.able(ticket)
-        if not able and (ticket.adapter or ticket.weights is not None):
-            model.queues.park(ticket)
-            model.parked[ticket] = None
+        if not able and (ticket.request.adapter or ticket.weights is not None):
+            model.park(ticket)
             return True
-        if not able or not (replicas := model.pool.place(ticket, able, now)):
+        if not (replicas := model.pool.place(ticket, able, model.ceiling(ticket, now), now)):
+            self._seek_room(model, ticket, able, now)
             return False
         self._expiries.discard(ticket)
-        model.queues.start(ticket)
-        request = ticket.request
-        if request.resumed_at:  # it has paid for all that this attempt reads
-            model.queues.bands[request.priority].charge(ticket, -request.input_tokens, 0)
-        for replica in replicas:
-            attempt = Attempt(next(self._attempt_ids), request, replica, now, request.input_tokens)
-            ticket.attempts.append(attempt)
-            model.pool.reserve(attempt)
-        reserved = (Reservation(a.id, a.replica.endpoint.id) for a in ticket.attempts)
-        self._commands.append(Dispatch(request.id, *reserved))
+        model.start(ticket, ((next(self._attempt_ids), replica) for replica in replicas), now)
+        reserved = [Reservation(attempt.id, attempt.replica.id) for attempt in ticket.attempts]
+        self._commands.append(Dispatch(ticket.request.id, *reserved))
         return True
 
-    def _enforce_bounds(self, model: Model, newcomer: Ticket) -> bool:
+    def _seek_room(self, model: Model, ticket: Ticket, able: Sequence[Replica], now: float) -> None:
+        for victim in model.victims_for(ticket, able, now):
+            model.pausing.add(victim)
+            self._commands.append(Revoke(victim.request.id, victim.attempts[0].id, pause=True))
+        if (due := model.recheck_at(able, now)) < math.inf:
+            self._rechecks.put(model, due)
+            self._timer = min(self._timer, due)
+
+    def _enforce_bounds(self, model: Model, newcomer: Ticket, now: float) -> None:
         if model.queues.overflows_flow(newcomer):
-            self._refuse(newcomer, Outcome.FLOW_LIMIT)
-            return True
-        displaced = model.queues.make_room(newcomer)
-        for ticket in displaced:
-            self._refuse(ticket, Outcome.SATURATED)
-        return bool(displaced)
+            self._refuse(model, newcomer, Outcome.FLOW_LIMIT, now)
+            return
+        for ticket in model.queues.make_room(newcomer):
+            self._refuse(model, ticket, Outcome.SATURATED, now)
 
-    def _enqueue(self, ticket: Ticket) -> None:
-        self.models[ticket.model].queues.enqueue(ticket)
-        if ticket.expires < math.inf:
-            self._expiries.put(ticket, ticket.expires)
-
-    def _put_back(self, ticket: Ticket, now: float, paused: bool) -> None:
-        queues, answer = self.models[ticket.model].queues, ticket.attempts[0]
-        if ticket.output_tokens:
-            ticket.weights = answer.replica.endpoint.weights
-        else:  # it has had nothing, and the next dispatch charges the input again
-            queues.bands[ticket.request.priority].charge(ticket, -ticket.input_tokens, 0)
-        self._stop(ticket, now)
-        ticket.fold_output_into_prompt()
-        ticket.paused |= paused
-        ticket.expires += now - answer.sent_at  # the TTL limits waiting, and it was not waiting
-        if ticket.paused and ticket.expires < math.inf:
-            ticket.expires = now + queues.max_pause
-        self._enqueue(ticket)
-
-    def _stop(self, ticket: Ticket, now: float) -> None:
-        self._release(ticket, now, keep=0)
-        self.models[ticket.model].queues.stop(ticket)
-
-    def _release(self, ticket: Ticket, now: float, keep: int) -> None:
-        while len(ticket.attempts) > keep:
-            self.models[ticket.model].pool.release(ticket.attempts.pop(), now)
-
-    def _refuse(self, ticket: Ticket, outcome: Outcome) -> None:
+    def _refuse(self, model: Model, ticket: Ticket, outcome: Outcome, now: float) -> None:
         """With no replica to wait for, that is the cause, whichever limit it ran into."""
-        able = self.models[ticket.model].pool.able(ticket)
-        self._reject(ticket, outcome if able else Outcome.NO_ENDPOINTS)
+        cause = outcome if model.pool.able(ticket) else Outcome.NO_ENDPOINTS
+        self._reject(model, ticket, cause, now)
 
-    def _reject(self, ticket: Ticket, outcome: Outcome) -> None:
-        self._forget(ticket)
-        self._commands.append(Reject(ticket.request.id, outcome))
+    def _reject(self, model: Model, ticket: Ticket, outcome: Outcome, now: float) -> None:
+        wait = ENGINE_START if outcome is Outcome.NO_ENDPOINTS else model.retry_after(ticket, now)
+        self._forget(model, ticket, now)
+        self._commands.append(Reject(ticket.request.id, outcome, wait))
 
-    def _forget(self, ticket: Ticket) -> None:
-        model = self.models[ticket.model]
-        model.queues.remove(ticket)
-        model.parked.pop(ticket, None)
+    def _forget(self, model: Model, ticket: Ticket, now: float) -> None:
+        model.forget(ticket, now)
         self._expiries.discard(ticket)
-        del self._tickets[ticket.request.id], model.tickets[ticket.request.id]
-        self._drop_if_drained(ticket.model)
-
-
-def _issue(arrival: Arrival, band_ttl: float, now: float) -> Ticket:
-    ttl = arrival.ttl or band_ttl
-    request = Request(
-        id=arrival.id,
-        tenant=arrival.tenant,
-        priority=arrival.priority,
-        arrival=now,
-        deadline=now + (arrival.ttft or ttl),
-        input_tokens=arrival.input_tokens,
-        max_output_tokens=arrival.max_output_tokens,
-        sequences=arrival.sequences,
-        body_bytes=arrival.body_bytes,
-        streamed=arrival.streamed,
-        adapter=arrival.adapter,
-        prefix_hashes=arrival.prefix_hashes,
-        prefix_block_tokens=arrival.prefix_block_tokens,
-    )
-    ticket = Ticket(request, arrival.model, arrival.adapter, now + ttl, not arrival.waits_for_room)
-    ticket.resumable, ticket.input_tokens = arrival.resumable, arrival.input_tokens
-    return ticket
+        del self._tickets[ticket.request.id]
+        if model.removed:
+            self._drop_if_drained(model)

@@ -2,9 +2,8 @@
 
 import enum
 from dataclasses import dataclass, field
-from typing import Literal
 
-Stage = Literal["whole", "prefill", "decode"]
+from policies.views import Stage as Stage
 
 
 class Outcome(enum.StrEnum):

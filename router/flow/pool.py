@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
+from policies import Reading, Request
 from policies.interfaces import PoolPolicy
 from router.flow.ledger import Attempt, Replica
 from router.flow.messages import Endpoint
@@ -32,8 +33,11 @@ class Pool:
         self.replicas = {key: replica for key, replica in known.items() if replica.busy}
         for endpoint in endpoints:
             replica = self.replicas[endpoint.id] = known.get(endpoint.id) or Replica(endpoint)
-            replica.endpoint = endpoint
+            replica.describe(endpoint)
             self.ready.append(replica)
+        for key in known.keys() - self.replicas.keys():
+            self._gate.on_replica_gone(self._gate_state, known[key])
+            self._picker.on_replica_gone(self._picker_state, known[key])
         self._split = any(replica.endpoint.stage != "whole" for replica in self.ready)
 
     def serving(self, adapter: str | None) -> Sequence[Replica]:
@@ -44,7 +48,7 @@ class Pool:
 
     def able(self, ticket: Ticket) -> Sequence[Replica]:
         """Those that the request may use: not the one it failed on, unless there is no other."""
-        serving = self.serving(ticket.adapter)
+        serving = self.serving(ticket.request.adapter)
         if ticket.weights is not None:
             serving = self._paired([r for r in serving if r.endpoint.weights == ticket.weights])
         return (self.others(ticket, serving) or serving) if ticket.failed_on else serving
@@ -52,13 +56,24 @@ class Pool:
     def others(self, ticket: Ticket, among: Sequence[Replica]) -> Sequence[Replica]:
         return self._paired([r for r in among if r.endpoint.id != ticket.failed_on])
 
-    def place(self, ticket: Ticket, able: Sequence[Replica], now: float) -> list[Replica]:
+    def with_room(
+        self, ticket: Ticket, able: Sequence[Replica], ceiling: float, now: float
+    ) -> Sequence[Replica]:
+        """An idle replica is under any ceiling."""
+        gate, state = self._gate, self._gate_state
+        if ceiling < 1:
+            able = [r for r in able if not r.in_flight or gate.saturation(state, r, now) < ceiling]
+        permitted = gate.should_dispatch(state, ticket.request, able, now) if able else ()
+        return self._paired(cast("Sequence[Replica]", permitted))
+
+    def place(
+        self, ticket: Ticket, able: Sequence[Replica], ceiling: float, now: float
+    ) -> list[Replica]:
         """The replica that answers, then its prefill if it needs one; nothing if all are full."""
-        request = ticket.request
-        permitted = self._gate.should_dispatch(self._gate_state, request, able, now)
-        with_room = self._paired(cast(Sequence[Replica], permitted))
-        if not with_room:
+        if not (with_room := self.with_room(ticket, able, ceiling, now)):
             return []
+        if not self._split:
+            return [self._pick(ticket, with_room)]
         answer = self._pick(ticket, [r for r in with_room if r.endpoint.stage != "prefill"])
         if answer.endpoint.stage == "whole":
             return [answer]
@@ -66,15 +81,28 @@ class Pool:
         prefills = [r for r in with_room if (r.endpoint.stage, r.endpoint.group) == partner]
         return [answer, self._pick(ticket, prefills)]
 
-    def reserve(self, attempt: Attempt) -> None:
-        attempt.replica.reserve(attempt)
+    def recheck_after(self, able: Sequence[Replica], now: float) -> float:
+        return self._gate.recheck_after(self._gate_state, able, now)
+
+    def observe(self, replica: Replica, reading: Reading) -> None:
+        replica.observe(reading)
+        self._gate.on_reading(self._gate_state, replica)
+        self._picker.on_reading(self._picker_state, replica)
+
+    def reserve(self, replica: Replica, attempt_id: int, request: Request, now: float) -> Attempt:
+        attempt = replica.reserve(attempt_id, request, now)
         self._gate.on_dispatched(self._gate_state, attempt)
         self._picker.on_dispatched(self._picker_state, attempt)
+        return attempt
 
     def advance(self, attempt: Attempt, input_tokens: int, output_tokens: int, now: float) -> None:
         attempt.replica.advance(attempt, input_tokens, output_tokens)
         self._gate.on_tokens(self._gate_state, attempt, now)
         self._picker.on_tokens(self._picker_state, attempt, now)
+
+    def free_slot(self, attempt: Attempt, now: float) -> None:
+        self.advance(attempt, attempt.input_tokens, attempt.output_tokens, now)
+        attempt.replica.free_slot(attempt)
 
     def release(self, attempt: Attempt, now: float) -> None:
         attempt.replica.release(attempt)
@@ -87,7 +115,7 @@ class Pool:
         return sum(each) / len(each) if each else 1.0
 
     def _pick(self, ticket: Ticket, replicas: Sequence[Replica]) -> Replica:
-        return cast(Replica, self._picker.pick(self._picker_state, ticket.request, replicas))
+        return cast("Replica", self._picker.pick(self._picker_state, ticket.request, replicas))
 
     def _paired(self, replicas: Sequence[Replica]) -> Sequence[Replica]:
         """Leaves out each prefill or decode replica whose group has none of the other kind."""
@@ -102,4 +130,6 @@ class Pool:
         for replica in self.replicas.values():
             for attempt in replica.attempts:
                 policy.on_dispatched(state, attempt)
+            if replica.reading:
+                policy.on_reading(state, replica)
         return state

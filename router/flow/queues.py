@@ -1,10 +1,11 @@
 """One model's bands: which request is next, and which must go when the queues are full."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from policies.heap import Heap
-from router.flow.band import MEASURES, Band, Measure, size_of
+from router.flow.band import MEASURES, Band, Flow, Measure, size_of
+from router.flow.drain import Drain
 from router.flow.settings import Bound, PoolSettings
 from router.flow.ticket import Ticket
 
@@ -13,6 +14,7 @@ class Queues:
     def __init__(self, settings: PoolSettings, weights: Mapping[str, float]) -> None:
         self.bands: dict[int, Band] = {}
         self._backlogged: Heap[int] = Heap()  # priorities, highest first
+        self._guaranteed: dict[int, Band] = {}  # those that are backlogged and have a `minShare`
         self.configure(settings, weights, ())
 
     def configure(
@@ -21,6 +23,7 @@ class Queues:
         self._control, self._weights = settings.flow_control, weights
         listed = {band.priority for band in self._control.priority_bands}
         self._named = {0, *listed, *settings.priorities}
+        self._guaranteed.clear()
         by_priority = defaultdict(list)
         for ticket in tickets:
             by_priority[ticket.request.priority].append(ticket)
@@ -35,37 +38,67 @@ class Queues:
             self.bands[priority] = Band(priority, self._control.rules_for(priority), self._weights)
         return self.bands[priority]
 
-    @property
-    def max_pause(self) -> float:
-        return self._control.max_pause
+    def flow(self, ticket: Ticket) -> Flow | None:
+        band = self.bands.get(ticket.request.priority)
+        return band.flows.get(ticket.request.tenant) if band else None
 
     def next(self) -> Ticket | None:
-        """Bands are strict: while the highest has anything queued, the others wait."""
+        """While the highest band has anything queued the others wait, unless they are owed."""
+        if self._guaranteed and (owed := [p for p, band in self._guaranteed.items() if band.owed]):
+            return self.bands[max(owed)].next()
         return self.bands[self._backlogged.first()].next() if self._backlogged else None
 
-    def enqueue(self, ticket: Ticket) -> None:
-        self._change(Band.enqueue, ticket)
+    def enqueue(self, ticket: Ticket, now: float | None = None) -> None:
+        band = self.band(ticket.request.priority)
+        flow = band.enqueue(ticket)
+        if not flow.drain and now is not None:
+            flow.drain = Drain(now)
+        if flow.queued == 1:
+            self._refile(band)
 
     def park(self, ticket: Ticket) -> None:
-        self._change(Band.park, ticket)
+        band = self.bands[ticket.request.priority]
+        band.park(ticket)
+        self._refile(band)
 
     def remove(self, ticket: Ticket) -> None:
-        self._change(Band.remove, ticket)
+        band = self.band(ticket.request.priority)
+        band.remove(ticket)
+        self._refile(band)
 
-    def start(self, ticket: Ticket) -> None:
-        self._change(Band.start, ticket)
+    def start(self, ticket: Ticket, now: float) -> None:
+        band = self.bands[ticket.request.priority]
+        if drain := band.flows[ticket.request.tenant].drain:
+            drain.served(now)
+        if not band.owed:
+            band.credit = 0.0  # room that nobody above it wanted is no debt
+        if self._guaranteed:
+            self._share_out(band, ticket.request.input_tokens)
+        band.start(ticket)
+        if not band.backlogged:
+            self._refile(band)
+
+    def charge(self, ticket: Ticket, input_tokens: int, output_tokens: int) -> None:
+        band = self.bands[ticket.request.priority]
+        band.charge(ticket, input_tokens, output_tokens)
+        if self._guaranteed:
+            self._share_out(band, input_tokens + output_tokens)
 
     def stop(self, ticket: Ticket) -> None:
-        self._change(Band.stop, ticket)
+        band = self.bands[ticket.request.priority]
+        band.stop(ticket)
+        if not band.flows:
+            self._refile(band)
 
     def overflows_flow(self, newcomer: Ticket) -> bool:
         band = self.bands[newcomer.request.priority]
-        size = band.flows[newcomer.request.tenant].size
-        return any(size[by] > getattr(band.rules.flow_bound, by) for by in MEASURES)
+        return not band.rules.flow_bound.holds(band.flows[newcomer.request.tenant].size)
 
     def make_room(self, newcomer: Ticket) -> list[Ticket]:
         """Who must be removed now that `newcomer` is queued: others, or else itself alone."""
         band = self.bands[newcomer.request.priority]
+        if band.rules.bound.holds(band.size) and self._within_shared_bound():
+            return []
         shared = Bound(self._control.max_requests, self._control.max_bytes)
         victims: list[Ticket] = []
         for bands, bound in (([band], band.rules.bound), (list(self.bands.values()), shared)):
@@ -78,16 +111,28 @@ class Queues:
             self.bands[ticket.request.priority].count(ticket)
         return [newcomer]
 
-    def _change(self, change: Callable[[Band, Ticket], None], ticket: Ticket) -> None:
-        band = self.band(ticket.request.priority)
-        change(band, ticket)
-        self._refile(band)
+    def _within_shared_bound(self) -> bool:
+        requests, size = self._control.max_requests, self._control.max_bytes
+        for band in self.bands.values():
+            requests -= band.size["requests"]
+            size -= band.size["bytes"]
+        return requests >= 0 and size >= 0
+
+    def _share_out(self, served: Band, tokens: int) -> None:
+        """A waiting band earns its `minShare` of every token served, and pays for its own."""
+        for band in self._guaranteed.values():
+            band.credit += tokens * (band.rules.min_share - (band is served))
 
     def _refile(self, band: Band) -> None:
         if not band.backlogged:
             self._backlogged.discard(band.priority)
-        elif band.priority not in self._backlogged:
-            self._backlogged.put(band.priority, -band.priority)
+            self._guaranteed.pop(band.priority, None)
+            band.credit = min(band.credit, 0.0)
+        else:
+            if band.priority not in self._backlogged:
+                self._backlogged.put(band.priority, -band.priority)
+            if band.rules.min_share:
+                self._guaranteed[band.priority] = band
         if not band.flows and band.priority not in self._named:
             del self.bands[band.priority]
 

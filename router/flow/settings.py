@@ -1,24 +1,28 @@
 """The `flowControl` section, and how a band's settings follow from it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
 from policies import FairnessPolicy, OrderingPolicy
 from policies.registry import FairnessRef, OrderingRef, PickerRef, SaturationRef
-from policies.settings import Problem, Settings, Written, repeats
+from policies.settings import Positive, Problem, Settings, Written, entries, repeats
 from policies.units import Limit, TimeLimit
 
 Priority = Annotated[int, Field(strict=True, ge=-(2**31), lt=2**31)]
+Share = Annotated[Positive, Field(le=1)]
 
 
 @dataclass(frozen=True, slots=True)
 class Bound:
     requests: float
     bytes: float
+
+    def holds(self, size: Mapping[Any, int]) -> bool:
+        return size["requests"] <= self.requests and size["bytes"] <= self.bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +32,8 @@ class BandRules:
     bound: Bound
     flow_bound: Bound
     ttl: float
+    ceiling: float | None
+    min_share: float
 
 
 class PriorityBand(Settings):
@@ -41,13 +47,15 @@ class PriorityBand(Settings):
     max_requests_per_flow: Limit | None = None
     max_bytes_per_flow: Limit | None = None
     default_request_ttl: TimeLimit | None = Field(default=None, alias="defaultRequestTTL")
+    ceiling: Share | None = None  # of a replica's saturation; unset, it follows `headroom`
+    min_share: Share | None = None  # of the tokens served while it has requests waiting
 
 
 class FlowControl(Settings):
-    saturation_controller: SaturationRef = SaturationRef.named("concurrency-limit")
+    saturation_controller: SaturationRef = SaturationRef.named("token-budget")
     fairness_policy: FairnessRef = FairnessRef.named("virtual-token-count")
     ordering_policy: OrderingRef = OrderingRef.named("earliest-deadline-first")
-    replica_picker: PickerRef = PickerRef.named("fewest-in-flight")
+    replica_picker: PickerRef = PickerRef.named("least-work")
     # The two shared bounds cap the router's memory. A flood that reaches them only displaces
     # itself, so a flow needs no bound of its own.
     max_requests: Limit = 10_000
@@ -55,13 +63,18 @@ class FlowControl(Settings):
     max_requests_per_flow: Limit = math.inf
     max_bytes_per_flow: Limit = math.inf
     default_request_ttl: TimeLimit = Field(default=60.0, alias="defaultRequestTTL")
+    headroom: bool = True
+    preemption: bool = True
     max_pause: TimeLimit = 600.0
     unlisted_bands: Literal["default", "floor", "ceiling"] = "default"
     priority_bands: list[PriorityBand] = []
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterable[Problem]:
-        return repeats(written, "priorityBands", "priority")
+        yield from repeats(written, "priorityBands", "priority")
+        shares = [band.get("minShare") for _, band in entries(written, "priorityBands")]
+        if math.fsum(share for share in shares if isinstance(share, int | float)) > 1:
+            yield ("priorityBands",), "the minShare values add up to more than 1"
 
     def overridden_by(self, other: Self) -> Self:
         return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
@@ -77,6 +90,8 @@ class FlowControl(Settings):
                 band.max_bytes_per_flow or self.max_bytes_per_flow,
             ),
             ttl=band.default_request_ttl or self.default_request_ttl,
+            ceiling=band.ceiling,
+            min_share=band.min_share or 0.0,
         )
 
     def _nearest_listed(self, priority: int) -> PriorityBand | None:

@@ -2,36 +2,78 @@ from dataclasses import dataclass, field, replace
 
 from policies import Request
 from router.flow.ledger import Attempt
+from router.flow.messages import Arrival
+
+# A pause that comes before any output throws the attempt's work away. After this many, the request
+# is left to finish.
+MAX_RESTARTS = 2
 
 
 @dataclass(eq=False, slots=True)
 class Ticket:
     """A request from its arrival to its end. It is running while it has attempts, else waiting."""
 
-    request: Request
-    model: str
-    adapter: str | None
+    arrival: Arrival
+    request: Request  # as its next or current attempt will be
     expires: float
     # Whether it counts against the queue bounds, and so can be displaced. A caller that waits for
     # room does not, nor does a request that has been dispatched before.
     bounded: bool
+    # The request's own totals, over all attempts. The input is an estimate until the engine counts.
+    input_tokens: int
+    output_tokens: int = 0
     attempts: list[Attempt] = field(default_factory=list)
     failed_on: str | None = None
-    resumable: bool = False
-    # The request's own totals, over all attempts. The input is an estimate until the engine counts.
-    input_tokens: int = 0
-    output_tokens: int = 0
     weights: str | None = None  # those that wrote its output
     paused: bool = False
-    pinned: bool = False  # it turned out that it cannot be paused
+    pinned: bool = False  # it must not be paused
+    restarts: int = 0
+    graced: bool = False
+
+    @classmethod
+    def issue(
+        cls, arrival: Arrival, input_tokens: int, band_ttl: float, sparse: bool, now: float
+    ) -> "Ticket":
+        ttl = arrival.ttl or band_ttl
+        request = Request(
+            arrival.id,
+            arrival.tenant,
+            arrival.priority,
+            now,
+            now + (arrival.ttft or ttl),
+            input_tokens,
+            arrival.max_output_tokens,
+            arrival.sequences,
+            arrival.body_bytes,
+            arrival.streamed,
+            sparse,
+            arrival.adapter,
+            arrival.prefix_hashes,
+            _rescaled(arrival.prefix_block_tokens, arrival.input_tokens, input_tokens),
+        )
+        return cls(arrival, request, now + ttl, not arrival.waits_for_room, input_tokens)
+
+    @property
+    def sheds(self) -> bool:
+        return self.arrival.sheds_on_miss and not self.paused
+
+    @property
+    def pausable(self) -> bool:
+        if self.pinned or self.restarts >= MAX_RESTARTS:
+            return False
+        return self.arrival.resumable or not (self.output_tokens or self.attempts[0].answering)
 
     def fold_output_into_prompt(self) -> None:
         """What the next attempt must read, and may still write."""
-        request = self.request
-        limit, written = request.max_output_tokens, self.output_tokens - request.resumed_at
+        limit = self.arrival.max_output_tokens
         self.request = replace(
-            request,
+            self.request,
             input_tokens=self.input_tokens + self.output_tokens,
-            max_output_tokens=limit and max(limit - written, 1),
+            max_output_tokens=limit and max(limit - self.output_tokens, 1),
+            sparse=False,
             resumed_at=self.output_tokens,
         )
+
+
+def _rescaled(tokens: int, estimated: int, corrected: int) -> int:
+    return tokens * corrected // estimated if estimated else tokens

@@ -21,7 +21,12 @@ def pair(rig, request):
 
 
 def books(replica):
-    return replica.in_flight, replica.unanswered, replica.prefill_tokens, replica.tokens
+    return (
+        replica.in_flight,
+        replica.unanswered,
+        replica.prefill_tokens + replica.unseen_tokens,
+        replica.tokens,
+    )
 
 
 def test_the_ledger_follows_a_request_through_its_life():

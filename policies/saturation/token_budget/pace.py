@@ -1,0 +1,107 @@
+"""How much prefill keeps one engine fed: the product of its rate and its latency, as in TCP.
+
+The rate is the prompt tokens answered for each second that any were outstanding. The latency is the
+part of the quickest first token that was not prefill. A faster engine has more of one and less of
+the other, so the same few latencies' worth is right for any model on any hardware.
+"""
+
+import math
+
+from policies.views import Attempt, Replica, Request
+
+# Latencies' worth of prefill that may be outstanding. With less, steps are too small to be
+# efficient; with more, a newcomer only waits longer behind it.
+DEPTH = 4.0
+LEAD = 0.25  # of the cap: with no more than this left to do, any prompt may follow
+SPARSE_ROOM = 2.0  # caps, for a tenant with no backlog, so that it need not wait for a flood's
+FIRST_CAP = 2048.0  # until the engine has been seen under load
+MEMORY = 16  # how far the rate looks back, in waits for a first token
+RISE = 1.02  # of the quickest first token, when even one with nothing ahead of it was far slower
+PROBE_EVERY = 30.0
+# A latency within this factor of the best in the pool is the same hardware with less luck.
+ALIKE = 2.5
+
+
+class Pace:
+    __slots__ = (
+        *("_alone", "_alone_at", "_loaded", "_pending", "_quickest", "_quickest_tokens"),
+        *("_seconds", "_since", "_sparse", "_tokens", "cap", "latency", "peers_latency", "rate"),
+    )
+
+    def __init__(self) -> None:
+        self.cap = FIRST_CAP
+        self.rate = 0.0
+        self.latency = self.peers_latency = math.inf
+        self._sparse = 0  # pending attempts of tenants with no backlog
+        self._pending: dict[Attempt, int] = {}  # oldest first, with the tokens to prefill
+        self._since = 0.0  # the last first token, or when there began to be any to wait for
+        self._loaded = False
+        self._tokens = self._seconds = 0.0
+        self._quickest, self._quickest_tokens = math.inf, 0
+        self._alone: Attempt | None = None  # the last to be sent with nothing ahead of it
+        self._alone_at = 0.0
+
+    def takes(self, request: Request, replica: Replica, now: float) -> bool:
+        remaining = self.remaining(replica.prefill_tokens, now)
+        cap = self.cap * SPARSE_ROOM if request.sparse else self.cap
+        # Under steady load every first token has queued, so now and then one must go alone.
+        if remaining >= cap or now - self._alone_at > PROBE_EVERY:
+            return False
+        # A step ends for all its prompts at once, so a flood's long one must not join a sparse one.
+        if remaining <= LEAD * self.cap and (request.sparse or not self._sparse):
+            return True
+        return remaining + request.input_tokens - replica.cached_tokens(request) <= cap
+
+    def remaining(self, outstanding: int, now: float) -> float:
+        """Less what should be done by now, so that more is sent before the engine runs dry."""
+        done = min(self.rate * (now - self._since), self._credit()) if self._pending else 0.0
+        return max(outstanding - done, 0.0)
+
+    def draining(self, now: float) -> bool:
+        return bool(self._pending) and 0 <= self.rate * (now - self._since) < self._credit()
+
+    def sent(self, attempt: Attempt) -> None:
+        if not self._pending:
+            self._alone, self._loaded = attempt, False
+            self._since = self._alone_at = attempt.sent_at
+        self._pending[attempt] = attempt.prefill_tokens
+        self._sparse += attempt.request.sparse
+        self._loaded |= attempt.replica.prefill_tokens >= self.cap / 2
+
+    def answered(self, attempt: Attempt, now: float) -> None:
+        if (tokens := self.forget(attempt)) is None:
+            return
+        took, elapsed, self._since = now - attempt.sent_at, now - self._since, now
+        if took <= 0:
+            return
+        self._learn_quickest(took, tokens, alone=attempt is self._alone)
+        # An engine with little to do shows how much it was given, not how fast it is.
+        self._loaded |= took > DEPTH * self._quickest
+        if self._loaded:
+            kept = math.exp(-elapsed / (MEMORY * took))
+            self._tokens = self._tokens * kept + tokens
+            self._seconds = self._seconds * kept + elapsed
+        self._resize()
+
+    def forget(self, attempt: Attempt) -> int | None:
+        if (tokens := self._pending.pop(attempt, None)) is not None:
+            self._sparse -= attempt.request.sparse
+        return tokens
+
+    def _credit(self) -> float:
+        """The most that is taken on trust, since the engine may be stuck."""
+        return max(next(iter(self._pending.values())), self.cap)
+
+    def _learn_quickest(self, took: float, tokens: int, alone: bool) -> None:
+        if took < self._quickest:
+            self._quickest, self._quickest_tokens = took, tokens
+        elif alone and took > DEPTH * self._quickest + tokens / (self.rate or math.inf):
+            self._quickest *= RISE
+
+    def _resize(self) -> None:
+        if self._tokens and self._seconds:
+            self.rate = self._tokens / self._seconds
+            own_prefill = self._quickest_tokens / self.rate
+            self.latency = max(self._quickest - own_prefill, self._quickest / 10)
+            alike = self.peers_latency < self.latency < ALIKE * self.peers_latency
+            self.cap = DEPTH * self.rate * (self.peers_latency if alike else self.latency)

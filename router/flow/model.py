@@ -1,0 +1,183 @@
+"""One model's queues, replicas and requests, and the decisions that need all three."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from router.flow.forecast import FirstTokenTimes, PromptSizes
+from router.flow.headroom import Headroom
+from router.flow.ledger import Replica
+from router.flow.messages import Arrival
+from router.flow.pool import Pool
+from router.flow.preemption import fewest_victims
+from router.flow.queues import Queues
+from router.flow.settings import PoolSettings
+from router.flow.ticket import Ticket
+
+# A search for victims scans the running requests, so one that finds none is not repeated at once.
+SEARCH_EVERY = 0.05
+GRACE = 0.05  # of the TTL
+MIN_RECHECK = 0.001
+MIN_RETRY_AFTER, MAX_RETRY_AFTER = 1.0, 60.0
+
+
+class Model:
+    def __init__(self, name: str, settings: PoolSettings, weights: Mapping[str, float]) -> None:
+        self.name = name
+        self.control = settings.flow_control
+        self.queues = Queues(settings, weights)
+        self.pool = Pool(self.control)
+        self.tickets: dict[int, Ticket] = {}
+        # Requests for an adapter or weights that no replica has. Queued, they would block others.
+        self.parked: dict[Ticket, None] = {}
+        self.pausing: set[Ticket] = set()  # told to pause, and not yet heard from
+        self.blocked: Ticket | None = None  # the next to go, for which there was no room
+        self.removed = False
+        self.prompt_sizes = PromptSizes()
+        self.first_tokens = FirstTokenTimes()
+        self._headroom = Headroom()
+        self._sheddable = Counter[int]()  # running requests, by priority
+        self._next_search = self._started_at = -math.inf
+        self._search_put_off = False
+
+    def configure(self, settings: PoolSettings, weights: Mapping[str, float]) -> None:
+        self.unpark()
+        self.control, self.removed = settings.flow_control, False
+        self.queues.configure(settings, weights, self.tickets.values())
+        self.pool.configure(self.control)
+
+    def issue(self, arrival: Arrival, now: float) -> Ticket:
+        band = self.queues.band(arrival.priority)
+        sparse = arrival.tenant not in band.backlogged
+        size = self.prompt_sizes.corrected(arrival)
+        ticket = self.tickets[arrival.id] = Ticket.issue(arrival, size, band.rules.ttl, sparse, now)
+        self._headroom.saw(arrival.priority, now)
+        return ticket
+
+    def park(self, ticket: Ticket) -> None:
+        self.queues.park(ticket)
+        self.parked[ticket] = None
+
+    def unpark(self) -> None:
+        for ticket in self.parked:
+            self.queues.enqueue(ticket)
+        self.parked.clear()
+
+    def start(self, ticket: Ticket, places: Iterable[tuple[int, Replica]], now: float) -> None:
+        request = ticket.request
+        # What a band is owed would be no use if it could be taken back at once.
+        ticket.pinned |= self.queues.bands[request.priority].owed
+        self.queues.start(ticket, now)
+        self._started_at = now
+        if request.priority < 0:
+            self._sheddable[request.priority] += 1
+        if request.resumed_at:  # it has already paid for all that this attempt reads
+            self.queues.charge(ticket, -request.input_tokens, 0)
+        for attempt_id, replica in places:
+            ticket.attempts.append(self.pool.reserve(replica, attempt_id, request, now))
+
+    def record(self, ticket: Ticket, input_tokens: int, output_tokens: int, now: float) -> None:
+        answer, carried = ticket.attempts[0], ticket.request.resumed_at
+        if not answer.answering and not carried:
+            self.prompt_sizes.learn(ticket.arrival, input_tokens)
+            if ticket.request.streamed or answer.watched:
+                self.first_tokens.learn(answer.prefill_tokens, now - answer.sent_at, now)
+        read, written = input_tokens - ticket.input_tokens, output_tokens - ticket.output_tokens
+        self.queues.charge(ticket, read, written)
+        ticket.input_tokens, ticket.output_tokens = input_tokens, output_tokens
+        self.pool.advance(answer, input_tokens + carried, output_tokens - carried, now)
+
+    def put_back(self, ticket: Ticket, now: float, paused: bool) -> None:
+        answer = ticket.attempts[0]
+        answer.interrupted = True
+        if ticket.output_tokens:
+            ticket.weights = answer.replica.endpoint.weights
+        else:  # it has had nothing, and the next dispatch charges the input again
+            self.queues.charge(ticket, -ticket.input_tokens, 0)
+        self._stop(ticket, now)
+        ticket.fold_output_into_prompt()
+        ticket.paused |= paused
+        ticket.expires += now - answer.sent_at  # the TTL limits waiting, and it was not waiting
+        if ticket.paused and ticket.expires < math.inf:
+            ticket.expires = now + self.control.max_pause
+        self.queues.enqueue(ticket, now)
+
+    def release(self, ticket: Ticket, now: float, keep: int) -> None:
+        while len(ticket.attempts) > keep:
+            self.pool.release(ticket.attempts.pop(), now)
+
+    def forget(self, ticket: Ticket, now: float) -> None:
+        if ticket.attempts:
+            self._stop(ticket, now)
+        else:
+            self.queues.remove(ticket)
+            self.parked.pop(ticket, None)
+        del self.tickets[ticket.request.id]
+
+    def grant_grace(self, ticket: Ticket, now: float) -> None:
+        """Lets the request whose turn has come outlast its TTL a little, if the queue is moving.
+
+        In a long overload every turn comes just before the TTL. Without this, only small requests
+        would find room in time.
+        """
+        grace = GRACE * (ticket.expires - ticket.request.arrival)
+        if (
+            ticket is self.blocked
+            and not (ticket.graced or ticket.paused)
+            and now - self._started_at < grace
+        ):
+            ticket.expires += grace
+            ticket.graced = True
+
+    def ceiling(self, ticket: Ticket, now: float) -> float:
+        band = self.queues.bands[ticket.request.priority]
+        if band.rules.ceiling:
+            return band.rules.ceiling
+        if band.owed or not self.control.headroom:
+            return 1.0
+        return self._headroom.ceiling(band.priority, now)
+
+    def victims_for(self, ticket: Ticket, able: Sequence[Replica], now: float) -> list[Ticket]:
+        """One set at a time: until those have stopped, their room would be counted twice."""
+        self._search_put_off = False
+        priority = ticket.request.priority
+        outranks = self._sheddable and priority > min(self._sheddable)
+        if not outranks or self.pausing or not self.control.preemption:
+            return []
+        if now < self._next_search:
+            self._search_put_off = True
+            return []
+        ceiling = self.ceiling(ticket, now)
+
+        def fits(replica: Replica) -> bool:
+            return replica in self.pool.with_room(ticket, _team(replica, able), ceiling, now)
+
+        victims = fewest_victims(priority, able, self.tickets, fits)
+        if not victims:
+            self._next_search = now + SEARCH_EVERY
+        return victims
+
+    def recheck_at(self, able: Sequence[Replica], now: float) -> float:
+        """When time alone may make room for the request that is blocked."""
+        due = now + max(self.pool.recheck_after(able, now), MIN_RECHECK)
+        return min(due, self._next_search) if self._search_put_off else due
+
+    def retry_after(self, ticket: Ticket, now: float) -> float:
+        flow = self.queues.flow(ticket)
+        wait = flow.drain.seconds_for(flow.queued, now) if flow and flow.drain else 0.0
+        return min(max(wait, MIN_RETRY_AFTER), MAX_RETRY_AFTER)
+
+    def _stop(self, ticket: Ticket, now: float) -> None:
+        self.release(ticket, now, keep=0)
+        self.queues.stop(ticket)
+        self.pausing.discard(ticket)
+        if ticket.request.priority < 0:
+            self._sheddable -= Counter([ticket.request.priority])
+
+
+def _team(replica: Replica, able: Sequence[Replica]) -> list[Replica]:
+    """The replica, and any that could do the other half of a split request."""
+    if replica.stage == "whole":
+        return [replica]
+    group = [r for r in able if r.endpoint.group == replica.endpoint.group]
+    return [replica, *(r for r in group if r.stage not in ("whole", replica.stage))]

@@ -1,7 +1,7 @@
 """Prefix-aware picking, after LMetric (Zhang et al., OSDI 2026).
 
 The least of (prefill that is queued, plus this prompt less what is cached) x (batch size + 1) wins.
-A product needs no weight between the two.
+The two constants that follow are departures from the paper.
 """
 
 from collections import defaultdict, deque
@@ -11,9 +11,11 @@ from dataclasses import dataclass, field
 from policies.picking.round_robin import RoundRobinPicker, Turns
 from policies.views import Replica, Request
 
-# One departure: every request also costs this much. Otherwise a prompt that is nearly all cached
-# scores next to nothing, and one shared system prompt would pile up on one replica.
+# Every request also costs this much. Otherwise a prompt that is nearly all cached scores next to
+# nothing, and one shared system prompt would pile up on one replica.
 BASE_TOKENS = 256
+# Queued prefill delays this request. Its own delays it too, and then whatever follows it.
+OWN_WEIGHT = 2
 # Swapping an adapter in takes about as long as this much prefill.
 ADAPTER_TOKENS = 2048
 LOADED_ADAPTERS = 4  # the last few that a replica was sent are taken to be loaded
@@ -56,4 +58,6 @@ def _work(state: History, request: Request, replica: Replica) -> int:
     tokens = BASE_TOKENS + request.input_tokens - replica.cached_tokens(request)
     if request.adapter and request.adapter not in state.adapters[replica.id]:
         tokens += ADAPTER_TOKENS
-    return (replica.prefill_tokens + replica.unseen_tokens + tokens) * (replica.sequences + 1)
+    return (replica.prefill_tokens + replica.unseen_tokens + OWN_WEIGHT * tokens) * (
+        replica.sequences + 1
+    )

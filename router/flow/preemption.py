@@ -22,12 +22,19 @@ def fewest_victims(
         running = (tickets[attempt.request.id] for attempt in reversed(replica.attempts))
         newest = [t for t in running if t.request.priority < min(priority, 0) and t.pausable]
         # The newest free slots and prefill at the least loss; the largest free the most memory.
-        for order in (newest, sorted(newest, key=_held, reverse=True)):
+        largest = sorted(newest, key=_held, reverse=True)
+        for order in [newest] if _overflowing(replica) else [newest, largest]:
             in_turn = sorted(order, key=lambda ticket: ticket.request.priority)
             if not (enough := _enough(in_turn, replica, fits)):
                 break
-            plans.append(_without_needless(enough, replica, fits))
+            plans.append(enough if _overflowing(replica) else _trimmed(enough, replica, fits))
     return min(plans, key=_cost, default=[])
+
+
+def _overflowing(replica: Replica) -> bool:
+    """The engine has set its newest aside, and would give them any room that the others left."""
+    reading = replica.reading
+    return bool(reading and reading.kv_capacity and replica.tokens > reading.kv_capacity)
 
 
 def _enough(candidates: Sequence[Ticket], replica: Replica, fits: Fits) -> list[Ticket]:
@@ -39,7 +46,7 @@ def _enough(candidates: Sequence[Ticket], replica: Replica, fits: Fits) -> list[
     return []
 
 
-def _without_needless(victims: list[Ticket], replica: Replica, fits: Fits) -> list[Ticket]:
+def _trimmed(victims: list[Ticket], replica: Replica, fits: Fits) -> list[Ticket]:
     """The last was needed, and with it fewer of the others may do."""
     with contextlib.ExitStack() as restore:
         _leave_out(last := victims[-1], restore)

@@ -11,23 +11,22 @@ from policies.views import Attempt, Replica, Request
 
 # Latencies' worth of prefill that may be outstanding. With less, steps are too small to be
 # efficient; with more, a newcomer only waits longer behind it.
-DEPTH = 4.0
-LEAD = 0.25  # of the cap: with no more than this left to do, any prompt may follow
-SPARSE_ROOM = 2.0  # caps, for a tenant with no backlog, so that it need not wait for a flood's
+DEPTH = 6.0
+LEAD = 0.18  # of the cap: with no more than this left to do, any prompt may follow
+SPARSE_ROOM = 1.4  # caps, for a tenant with no backlog, so that it need not wait for a flood's
+STANDING_QUEUE = 1.0  # seconds of waiting that tell an overload from a burst
 FIRST_CAP = 2048.0  # until the engine has been seen under load
 MEMORY = 16  # how far the rate looks back, in waits for a first token
 RISE = 1.02  # of the quickest first token, when even one with nothing ahead of it was far slower
-PROBE_EVERY = 30.0
+# Under steady load every first token has queued, so now and then one must go alone: at first after
+# this many latencies, then twice as many each time, up to the second figure.
+FIRST_PROBE, RAREST_PROBE = 32, 2048
+MAX_PROBE_SECONDS = 120.0
 # A latency within this factor of the best in the pool is the same hardware with less luck.
 ALIKE = 2.5
 
 
 class Pace:
-    __slots__ = (
-        *("_alone", "_alone_at", "_loaded", "_pending", "_quickest", "_quickest_tokens"),
-        *("_seconds", "_since", "_sparse", "_tokens", "cap", "latency", "peers_latency", "rate"),
-    )
-
     def __init__(self) -> None:
         self.cap = FIRST_CAP
         self.rate = 0.0
@@ -39,18 +38,21 @@ class Pace:
         self._tokens = self._seconds = 0.0
         self._quickest, self._quickest_tokens = math.inf, 0
         self._alone: Attempt | None = None  # the last to be sent with nothing ahead of it
-        self._alone_at = 0.0
+        self._alone_at = math.inf
+        self._probe, self._probe_after = False, FIRST_PROBE
 
     def takes(self, request: Request, replica: Replica, now: float) -> bool:
         remaining = self.remaining(replica.prefill_tokens, now)
-        cap = self.cap * SPARSE_ROOM if request.sparse else self.cap
-        # Under steady load every first token has queued, so now and then one must go alone.
-        if remaining >= cap or now - self._alone_at > PROBE_EVERY:
+        room = SPARSE_ROOM if request.sparse else 1.0
+        if self._probing(now, patience=room):
             return False
         # A step ends for all its prompts at once, so a flood's long one must not join a sparse one.
         if remaining <= LEAD * self.cap and (request.sparse or not self._sparse):
             return True
-        return remaining + request.input_tokens - replica.cached_tokens(request) <= cap
+        cap, cached = self.cap * room, replica.cached_tokens(request)
+        if now - request.arrival < STANDING_QUEUE:
+            cap += cached  # waiting behind that many tokens is no worse than a miss elsewhere
+        return remaining + request.input_tokens - cached <= cap
 
     def remaining(self, outstanding: int, now: float) -> float:
         """Less what should be done by now, so that more is sent before the engine runs dry."""
@@ -63,6 +65,9 @@ class Pace:
     def sent(self, attempt: Attempt) -> None:
         if not self._pending:
             self._alone, self._loaded = attempt, False
+            self._probe = attempt.sent_at - self._alone_at > self._probe_interval()
+            if self._probe:
+                self._probe_after = min(2 * self._probe_after, RAREST_PROBE)
             self._since = self._alone_at = attempt.sent_at
         self._pending[attempt] = attempt.prefill_tokens
         self._sparse += attempt.request.sparse
@@ -87,6 +92,15 @@ class Pace:
         if (tokens := self._pending.pop(attempt, None)) is not None:
             self._sparse -= attempt.request.sparse
         return tokens
+
+    def _probing(self, now: float, patience: float) -> bool:
+        """While the backlog drains for a probe, and until that has had time to start its step."""
+        if self._probe and self._alone in self._pending:
+            return patience == 1 and now - self._alone_at < self.latency / 2
+        return now - self._alone_at > patience * self._probe_interval()
+
+    def _probe_interval(self) -> float:
+        return min(self._probe_after * self.latency, MAX_PROBE_SECONDS)
 
     def _credit(self) -> float:
         """The most that is taken on trust, since the engine may be stuck."""

@@ -1,0 +1,1 @@
+"""The default config against its targets and the baselines, in simulation. See `__main__`."""

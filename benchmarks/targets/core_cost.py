@@ -1,0 +1,86 @@
+"""The flow core's CPU time for one request, with no engine and no simulator around it."""
+
+import itertools
+import random
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from benchmarks.targets.figures import Figure
+from benchmarks.targets.setups import Setup
+from benchmarks.targets.workloads import Bench
+from policies import Reading
+from router.flow.core import FlowCore
+from router.flow.messages import Arrival, Command, Dispatch, Endpoint
+
+REPLICAS, SLOTS, KV_TOKENS = 8, 64, 467_280
+PROMPT, OUTPUT, BLOCK = 1024, 200, 256
+TICK = 0.001
+ROUNDS, REPEATS = 1000, 30
+
+
+def core_cost(bench: Bench) -> Iterator[Figure]:
+    def measure(setup: Setup) -> tuple[float, ...]:
+        loads = Load(setup, 1000, 10_000, bench.seed), Load(setup, 10_000, 100_000, bench.seed)
+        # In turn, and the least of each, since other work on the machine can only add.
+        times = [[load.microseconds() for load in loads] for _ in range(REPEATS)]
+        small, large = map(min, zip(*times, strict=True))
+        return small, large / small
+
+    cost, growth = Bench(bench.traces, bench.setups[:1]).each(measure)
+    yield Figure("Core alone", "CPU for a request", "µs", cost, at_most=100)
+    yield Figure("Core alone", "at 10x tenants and queue", "x", growth, at_most=1.5)
+
+
+class Load:
+    """A steady backlog. In each round one request arrives, one is answered and one finishes."""
+
+    def __init__(self, setup: Setup, tenants: int, queued: int, seed: int) -> None:
+        self._core, self._now = FlowCore(), 0.0
+        self._running: deque[int] = deque()
+        self._starting: deque[int] = deque()
+        self._arrivals = _arrivals(tenants, seed)
+        roomy = Setup(setup.name, setup.flow_control | {"maxRequests": "1M"})
+        pool = roomy.config(REPLICAS).routing().models["chat"].pool_settings
+        self._core.configure({"chat": pool}, {}, 0.0)
+        replicas = [Endpoint(str(n), str(n), max_sequences=SLOTS) for n in range(REPLICAS)]
+        self._core.replicas_changed("chat", replicas, 0.0)
+        for replica in replicas:
+            self._core.metrics_seen("chat", replica.id, Reading(0.0, 0, 0.0, KV_TOKENS), 0.0)
+        for arrival in itertools.islice(self._arrivals, queued + REPLICAS * SLOTS):
+            self._note(self._core.arrive(arrival, 0.0))
+        while self._starting:
+            self._answer()
+
+    def microseconds(self) -> float:
+        arrivals = list(itertools.islice(self._arrivals, ROUNDS))
+        began = time.process_time()
+        for arrival in arrivals:
+            self._now += TICK
+            self._note(self._core.arrive(arrival, self._now))
+            self._note(self._core.finish(self._running.popleft(), self._now))
+            while self._starting:
+                self._answer()
+        return (time.process_time() - began) / ROUNDS * 1e6
+
+    def _answer(self) -> None:
+        self._running.append(request := self._starting.popleft())
+        self._note(self._core.progress(request, PROMPT, OUTPUT, self._now))
+
+    def _note(self, commands: list[Command]) -> None:
+        for command in commands:
+            assert isinstance(command, Dispatch), "the backlog must stay whole"
+            self._starting.append(command.request)
+
+
+def _arrivals(tenants: int, seed: int) -> Iterator[Arrival]:
+    draw = random.Random(seed)
+    for number in itertools.count():
+        yield Arrival(
+            number,
+            "chat",
+            f"tenant-{draw.randrange(tenants)}",
+            input_tokens=PROMPT,
+            prefix_hashes=tuple(draw.getrandbits(63) for _ in range(PROMPT // BLOCK)),
+            prefix_block_tokens=BLOCK,
+        )

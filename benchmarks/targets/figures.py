@@ -1,0 +1,33 @@
+"""What a workload measures: a value for each setup, and the target for the default."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Figure:
+    workload: str
+    measure: str
+    unit: str  # "s", "%", "x", "µs", or "" for a count
+    values: dict[str, float]  # by setup, the default first
+    at_least: float = -math.inf
+    at_most: float = math.inf
+
+    @property
+    def target(self) -> str:
+        if self.at_least > -math.inf:
+            return f"≥ {self.show(self.at_least)}"
+        return f"≤ {self.show(self.at_most)}" if self.at_most < math.inf else ""
+
+    @property
+    def met(self) -> bool:
+        return self.at_least <= next(iter(self.values.values())) <= self.at_most
+
+    def show(self, value: float) -> str:
+        if self.unit == "%":
+            return f"{value:.1%}"
+        return f"{value:,.{2 if self.unit and value < 10 else 0}f} {self.unit}".strip()
+
+
+def relative(values: dict[str, float], to: str) -> dict[str, float]:
+    return {name: value / values[to] for name, value in values.items()}

@@ -33,6 +33,7 @@ REPLICAS = 2
 ENGINE_ARGS = {"speed": 0.125, "num-gpu-blocks-override": 7300}  # slow, so that two cores keep up
 ROLE = {"engine": "simulated", "engineArgs": ENGINE_ARGS}
 CONFIG = parse_args({"models": [{"name": "chat", "replicas": REPLICAS, "roles": [ROLE]}]})
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 def workload() -> list[Request]:
@@ -98,8 +99,7 @@ async def until_healthy(http: aiohttp.ClientSession, url: str) -> None:
 
 async def send(http: aiohttp.ClientSession, url: str, request: Request, start: float) -> Result:
     prompt = f"{request.arrival} ".ljust(request.input_tokens * TOKEN_BYTES, "x")  # none shared
-    body = {"model": "chat", "prompt": prompt, "max_tokens": request.max_tokens, "stream": True}
-    body["stream_options"] = {"include_usage": True}
+    body = {"model": "chat", "prompt": prompt, "max_tokens": request.max_tokens, **STREAMED}
     result, headers = Result(request), {"x-sluice-tenant": request.tenant}
     await asyncio.sleep(start + request.arrival - time.monotonic())
     async with http.post(f"{url}/v1/completions", json=body, headers=headers) as response:

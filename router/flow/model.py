@@ -16,7 +16,6 @@ from router.flow.ticket import Ticket
 
 # A search for victims scans the running requests, so one that finds none is not repeated at once.
 SEARCH_EVERY = 0.05
-GRACE = 0.05  # of the TTL
 MIN_RECHECK = 0.001
 MIN_RETRY_AFTER, MAX_RETRY_AFTER = 1.0, 60.0
 
@@ -120,14 +119,8 @@ class Model:
         In a long overload every turn comes just before the TTL. Without this, only small requests
         would find room in time.
         """
-        grace = GRACE * (ticket.expires - ticket.request.arrival)
-        if (
-            ticket is self.blocked
-            and not (ticket.graced or ticket.paused)
-            and now - self._started_at < grace
-        ):
-            ticket.expires += grace
-            ticket.graced = True
+        if ticket is self.blocked and not ticket.paused and now - self._started_at < ticket.grace:
+            ticket.expires, ticket.grace = ticket.expires + ticket.grace, 0.0
 
     def ceiling(self, ticket: Ticket, now: float) -> float:
         band = self.queues.bands[ticket.request.priority]

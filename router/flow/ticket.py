@@ -7,6 +7,7 @@ from router.flow.messages import Arrival
 # A pause that comes before any output throws the attempt's work away. After this many, the request
 # is left to finish.
 MAX_RESTARTS = 2
+GRACE = 0.05  # of the TTL
 
 
 @dataclass(eq=False, slots=True)
@@ -21,6 +22,7 @@ class Ticket:
     bounded: bool
     # The request's own totals, over all attempts. The input is an estimate until the engine counts.
     input_tokens: int
+    grace: float  # seconds that it may yet be given beyond its TTL
     output_tokens: int = 0
     attempts: list[Attempt] = field(default_factory=list)
     failed_on: str | None = None
@@ -28,7 +30,6 @@ class Ticket:
     paused: bool = False
     pinned: bool = False  # it must not be paused
     restarts: int = 0
-    graced: bool = False
 
     @classmethod
     def issue(
@@ -51,7 +52,9 @@ class Ticket:
             arrival.prefix_hashes,
             _rescaled(arrival.prefix_block_tokens, arrival.input_tokens, input_tokens),
         )
-        return cls(arrival, request, now + ttl, not arrival.waits_for_room, input_tokens)
+        return cls(
+            arrival, request, now + ttl, not arrival.waits_for_room, input_tokens, GRACE * ttl
+        )
 
     @property
     def sheds(self) -> bool:

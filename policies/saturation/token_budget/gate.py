@@ -77,10 +77,8 @@ class TokenBudget(SaturationController):
             state.lengths.add(request.tenant, request.resumed_at + written)
 
     def on_reading(self, state: Learned, replica: Replica) -> None:
-        engine = state.engines[replica.id]
-        engine.pace.peers_latency = min(each.pace.latency for each in state.engines.values())
         if replica.reading:
-            engine.read(replica, replica.reading, state.lengths)
+            state.engines[replica.id].read(replica, replica.reading, state.lengths)
 
     def on_replica_gone(self, state: Learned, replica: Replica) -> None:
         state.engines.pop(replica.id, None)

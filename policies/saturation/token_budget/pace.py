@@ -15,22 +15,23 @@ DEPTH = 6.0
 LEAD = 0.18  # of the cap: with no more than this left to do, any prompt may follow
 SPARSE_ROOM = 1.4  # caps, for a tenant with no backlog, so that it need not wait for a flood's
 STANDING_QUEUE = 1.0  # seconds of waiting that tell an overload from a burst
+# A rate that is too low explains a whole first token as prefill, and the small cap that follows
+# keeps it too low. So the latency is at least this share of that wait, up to this much prefill.
+LEAST_SHARE, LEAST_TOKENS = 0.5, 900
 FIRST_CAP = 2048.0  # until the engine has been seen under load
 MEMORY = 16  # how far the rate looks back, in waits for a first token
 RISE = 1.02  # of the quickest first token, when even one with nothing ahead of it was far slower
 # Under steady load every first token has queued, so now and then one must go alone: at first after
 # this many latencies, then twice as many each time, up to the second figure.
-FIRST_PROBE, RAREST_PROBE = 32, 2048
+FIRST_PROBE, RAREST_PROBE = 8, 2048
 MAX_PROBE_SECONDS = 120.0
-# A latency within this factor of the best in the pool is the same hardware with less luck.
-ALIKE = 2.5
 
 
 class Pace:
     def __init__(self) -> None:
         self.cap = FIRST_CAP
         self.rate = 0.0
-        self.latency = self.peers_latency = math.inf
+        self.latency = math.inf
         self._sparse = 0  # pending attempts of tenants with no backlog
         self._pending: dict[Attempt, int] = {}  # oldest first, with the tokens to prefill
         self._since = 0.0  # the last first token, or when there began to be any to wait for
@@ -38,7 +39,7 @@ class Pace:
         self._tokens = self._seconds = 0.0
         self._quickest, self._quickest_tokens = math.inf, 0
         self._alone: Attempt | None = None  # the last to be sent with nothing ahead of it
-        self._alone_at = math.inf
+        self._probed_at = -math.inf
         self._probe, self._probe_after = False, FIRST_PROBE
 
     def takes(self, request: Request, replica: Replica, now: float) -> bool:
@@ -65,10 +66,11 @@ class Pace:
     def sent(self, attempt: Attempt) -> None:
         if not self._pending:
             self._alone, self._loaded = attempt, False
-            self._probe = attempt.sent_at - self._alone_at > self._probe_interval()
+            self._since = attempt.sent_at
+            self._probe = attempt.sent_at - self._probed_at >= self._probe_interval()
             if self._probe:
+                self._probed_at = attempt.sent_at
                 self._probe_after = min(2 * self._probe_after, RAREST_PROBE)
-            self._since = self._alone_at = attempt.sent_at
         self._pending[attempt] = attempt.prefill_tokens
         self._sparse += attempt.request.sparse
         self._loaded |= attempt.replica.prefill_tokens >= self.cap / 2
@@ -96,8 +98,8 @@ class Pace:
     def _probing(self, now: float, patience: float) -> bool:
         """While the backlog drains for a probe, and until that has had time to start its step."""
         if self._probe and self._alone in self._pending:
-            return patience == 1 and now - self._alone_at < self.latency / 2
-        return now - self._alone_at > patience * self._probe_interval()
+            return patience == 1 and now - self._probed_at < self.latency / 2 < math.inf
+        return bool(self._pending) and now - self._probed_at > patience * self._probe_interval()
 
     def _probe_interval(self) -> float:
         return min(self._probe_after * self.latency, MAX_PROBE_SECONDS)
@@ -107,15 +109,17 @@ class Pace:
         return max(next(iter(self._pending.values())), self.cap)
 
     def _learn_quickest(self, took: float, tokens: int, alone: bool) -> None:
-        if took < self._quickest:
+        if self._latency_of(took, tokens) < self.latency if self.rate else took < self._quickest:
             self._quickest, self._quickest_tokens = took, tokens
         elif alone and took > DEPTH * self._quickest + tokens / (self.rate or math.inf):
             self._quickest *= RISE
 
+    def _latency_of(self, took: float, tokens: int) -> float:
+        least = min(LEAST_SHARE * took, LEAST_TOKENS / self.rate)
+        return max(took - tokens / self.rate, least)
+
     def _resize(self) -> None:
         if self._tokens and self._seconds:
             self.rate = self._tokens / self._seconds
-            own_prefill = self._quickest_tokens / self.rate
-            self.latency = max(self._quickest - own_prefill, self._quickest / 10)
-            alike = self.peers_latency < self.latency < ALIKE * self.peers_latency
-            self.cap = DEPTH * self.rate * (self.peers_latency if alike else self.latency)
+            self.latency = self._latency_of(self._quickest, self._quickest_tokens)
+            self.cap = DEPTH * self.rate * self.latency

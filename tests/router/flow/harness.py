@@ -4,8 +4,9 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 
+from policies import Reading
 from router.flow.core import FlowCore
-from router.flow.messages import Arrival, Dispatch, Endpoint, Reject
+from router.flow.messages import Arrival, Dispatch, Endpoint, Reject, Revoke
 from router.flow.settings import FlowControl, PoolSettings
 
 MODEL = "chat"
@@ -28,6 +29,8 @@ class Rig:
         self.running = {}  # request: its Dispatch, oldest first
         self.started = []
         self.rejected = {}  # request: outcome
+        self.retry_after = {}
+        self.pausing = []  # told to pause, and not yet answered for
         self._ids = itertools.count()
         self.configure(**settings)
         self.set_replicas(*replicas)
@@ -54,6 +57,9 @@ class Rig:
                 self.started.append(command.request)
             elif isinstance(command, Reject):
                 self.rejected[command.request] = command.outcome
+                self.retry_after[command.request] = command.retry_after
+            elif isinstance(command, Revoke) and command.pause:
+                self.pausing.append(command.request)
         return commands
 
     def configure(self, slots=1, weights=None, priorities=(), **flow_control):
@@ -85,6 +91,15 @@ class Rig:
         failed = self.running.pop(request)
         return self.event("requeue", request, failed_on or failed.answer.endpoint)
 
+    def pause(self):
+        """Obeys every order to pause, and gives the requests that were."""
+        paused = []
+        while self.pausing:
+            paused.append(self.pausing.pop(0))
+            del self.running[paused[-1]]
+            self.event("paused", paused[-1])
+        return paused
+
     def finish(self, request):
         self.running.pop(request, None)
         return self.event("finish", request)
@@ -107,6 +122,22 @@ class Rig:
 
     def tenants(self, requests):
         return "".join(self.arrivals[request].tenant for request in requests)
+
+
+def budget_rig(replicas="a", kv=10_000, parameters=None, **settings):
+    """A rig with the default gate, whose engines have reported this KV capacity."""
+    rig = Rig(replicas, saturationController=ref("token-budget", **parameters or {}), **settings)
+    for replica in rig.model.pool.ready if kv else ():
+        rig.read(replica.id, Reading(rig.now, 0, 0.0, kv))
+    return rig
+
+
+def decoding(rig, input_tokens, output_tokens=1, **fields):
+    """Sends a request and, if it starts, gives it its first tokens."""
+    request = rig.send(input_tokens=input_tokens, **fields)
+    if request in rig.running:
+        rig.progress(request, input_tokens, output_tokens)
+    return request
 
 
 def busy_rig(**settings):

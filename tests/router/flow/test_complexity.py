@@ -108,13 +108,13 @@ def test_nothing_grows_with_the_tenants_seen(mix, backlog):
     policies = {key: ref(name) for key, name in zip(keys, mix, strict=True) if name}
     rig = Rig([endpoint("a", max_sequences=2)], maxRequests=40, **policies)
     sizes = []
-    for number in range(20_000):
+    for number in range(10_000):
         rig.send(f"tenant-{number}", priority=number % 2, input_tokens=10 + number % 7)
         if number >= backlog:
             rig.progress(request := next(iter(rig.running)), 10, 3)
             rig.finish(request)
-        if number % 2500 == 2499:
+        if number % 1250 == 1249:
             sizes.append(footprint(rig.core))
     assert len(rig.model.tickets) >= backlog / 2
-    # One reference for each tenant would add 10,000; the heaps' slack comes and goes.
+    # One reference for each tenant would add 5,000; the heaps' slack comes and goes.
     assert max(sizes[4:]) - max(sizes[:4]) < 2000

@@ -22,7 +22,7 @@ ENDPOINTS = {
     each.id: each
     for each in (
         endpoint("a"),
-        endpoint("b", adapters=LORA),
+        endpoint("b", adapters=LORA, weights="new", max_sequences=2),
         endpoint("p1", stage="prefill", group="1", adapters=LORA),
         endpoint("d1", stage="decode", group="1", adapters=LORA),
         endpoint("p2", stage="prefill", group="2"),
@@ -30,7 +30,7 @@ ENDPOINTS = {
         endpoint("d3", stage="decode", group="2"),
     )
 }
-DEFAULT_TTL = 4
+DEFAULT_TTL, MAX_PAUSE = 4, 7
 UNBOUNDED = 10**6
 
 one_of = st.sampled_from
@@ -39,7 +39,9 @@ fleets = one_of(["p2 d2 d3", "a", "a b", "", "p1 d1", "p1 d2", "p1 d1 p2 d2 d3",
 counts, sizes = one_of([UNBOUNDED, 2, 5]), one_of([UNBOUNDED, 150, 400])
 configs = st.fixed_dictionaries(
     {
-        "slots": st.integers(1, 2),
+        "slots": one_of([1, 2, 1, None]),  # None is token-budget
+        "preemption": one_of([True, True, False]),
+        "lowest": one_of([{}, {}, {"ceiling": 0.5}, {"minShare": 0.5}]),
         "fairness": one_of(list(FairnessRef.family.built_in)),
         "ordering": one_of(list(OrderingRef.family.built_in)),
         "picker": one_of(list(PickerRef.family.built_in)),
@@ -58,6 +60,10 @@ requests = st.fixed_dictionaries(
         "adapter": one_of([None, None, None, "lora"]),
         "input_tokens": one_of([0, 10, 70]),
         "body_bytes": one_of([10, 60, 200]),
+        "max_output_tokens": one_of([None, 500]),
+        "streamed": one_of([True, True, False]),
+        "resumable": st.booleans(),
+        "sheds_on_miss": one_of([False, False, True]),
     }
 )
 
@@ -76,6 +82,14 @@ class Entry:
     arrival: Arrival
     expires: float
     bounded: bool
+    deadline: float
+    input_tokens: int | None = None  # once the engine has counted
+    output_tokens: int = 0
+    carried: int = 0  # the output of earlier attempts
+    weights: str | None = None
+    paused: bool = False
+    pausing: bool = False
+    pinned: bool = False
     holds: list = field(default_factory=list)  # the answer's, then any prefill's
     dispatch: Dispatch | None = None
     sent_at: float = 0
@@ -110,12 +124,22 @@ class Books(RuleBasedStateMachine):
     def holds_on(self, name):
         return [hold for entry in self.running for hold in entry.holds if hold.endpoint == name]
 
-    def has_room(self, route):
-        return all(sum(h.slot for h in self.holds_on(n)) < self.config["slots"] for n in route)
+    def has_room(self, route, entry):
+        """For token-budget, only what is sure: an idle replica has."""
+        ceiling = self.config["lowest"].get("ceiling", 1) if entry.arrival.priority < 0 else 1
+        if not (slots := self.config["slots"]):
+            return not any(self.holds_on(name) for name in route)
+        return all(sum(h.slot for h in self.holds_on(n)) < ceiling * slots for n in route)
+
+    def in_turn(self, entry):
+        top = max(other.arrival.priority for other in self.waiting if self.routes_for(other))
+        guaranteed = "minShare" in self.config["lowest"] and entry.arrival.priority < 0
+        return entry.arrival.priority == top or guaranteed
 
     def routes_for(self, entry):
         adapter = entry.arrival.adapter
-        able = routes([n for n in self.ready if not adapter or adapter in ENDPOINTS[n].adapters])
+        same = [n for n in self.ready if entry.weights in (None, ENDPOINTS[n].weights)]
+        able = routes([n for n in same if not adapter or adapter in ENDPOINTS[n].adapters])
         return [route for route in able if entry.failed_on not in route] or able
 
     def queue_sizes(self):
@@ -140,27 +164,57 @@ class Books(RuleBasedStateMachine):
         assert not entry.holds, "dispatched twice"
         assert self.now < entry.expires, "dispatched after it expired"
         assert route in self.routes_for(entry), "sent to a replica that it may not use"
-        assert self.has_room(route), "a concurrency limit was passed"
-        top = max(other.arrival.priority for other in self.waiting if self.routes_for(other))
-        assert entry.arrival.priority == top, "it passed a higher band"
-        entry.holds = [Hold(name, entry.arrival.input_tokens) for name in route]
+        assert not self.config["slots"] or self.has_room(route, entry), "a limit was passed"
+        assert self.in_turn(entry), "it passed a higher band"
+        size = self.core.models[MODEL].tickets[entry.arrival.id].request.input_tokens
+        if entry.input_tokens is None:
+            assert entry.arrival.input_tokens / 4 <= size <= entry.arrival.input_tokens * 4
+        else:
+            assert size == entry.input_tokens + entry.output_tokens
+        entry.holds, entry.carried = [Hold(name, size) for name in route], entry.output_tokens
         entry.dispatch, entry.sent_at, entry.bounded = dispatch, self.now, False
 
     def rejected(self, entry, reject, event):
         assert not entry.holds, "refused while running"
-        if reject.outcome is Outcome.ENGINE_ERROR:
+        assert 1 <= reject.retry_after <= 60
+        sheds = entry.arrival.sheds_on_miss and not entry.paused
+        if reject.outcome is Outcome.SHED:
+            assert sheds
+            idle = [n for route in self.routes_for(entry) for n in route if not self.holds_on(n)]
+            assert self.now >= entry.deadline or not idle, "shed on a guess beside an idle replica"
+        elif reject.outcome is Outcome.PAUSE_EXPIRED:
+            assert entry.paused and self.now >= entry.expires
+        elif reject.outcome is Outcome.NO_ENDPOINTS and sheds and self.now >= entry.deadline:
+            assert not self.routes_for(entry)
+        elif reject.outcome is Outcome.TTL_EXPIRED:
+            assert not entry.paused and self.now >= entry.expires
+        elif reject.outcome is Outcome.ENGINE_ERROR:
             assert all(entry.failed_on in route for route in self.routes_for(entry))
         elif self.now < entry.expires:
             assert event == "arrive" and entry.bounded, "lost for no reason"
-            assert reject.outcome is not Outcome.TTL_EXPIRED
         del self.live[reject.request]
 
     def revoked(self, entry, revoke, event):
-        assert (event, revoke.attempt) == ("replica_lost", entry.dispatch.answer.attempt)
+        assert revoke.attempt == entry.dispatch.answer.attempt
+        if not revoke.pause:
+            assert event == "replica_lost"
+            return
+        assert self.config["preemption"] and not entry.pinned and not entry.pausing
+        assert entry.arrival.priority < min(0, max(each.arrival.priority for each in self.waiting))
+        assert entry.arrival.resumable or not (entry.output_tokens or entry.holds[0].answering)
+        entry.pausing = True
+
+    def put_back(self, entry, paused):
+        if entry.output_tokens:
+            entry.weights = ENDPOINTS[entry.holds[0].endpoint].weights
+        entry.holds, entry.pausing, entry.paused = [], False, entry.paused or paused
+        entry.expires += self.now - entry.sent_at
+        if entry.paused and entry.expires < math.inf:
+            entry.expires = self.now + MAX_PAUSE
 
     def retry(self, entry, failed_on):
-        entry.holds, entry.failed_on = [], failed_on
-        entry.expires += self.now - entry.sent_at
+        self.put_back(entry, paused=entry.output_tokens > 0)
+        entry.failed_on = failed_on
         self.event("requeue", entry.arrival.id, failed_on)
 
     def end(self, request):
@@ -178,14 +232,20 @@ class Events(Books):
     def reconfigure(self, config):
         self.config = config
         band = dict(zip(["maxRequests", "maxBytes"], config["band"], strict=True))
+        limit = ref("concurrency-limit", maxConcurrency=config["slots"])
         written = {
-            "saturationController": ref("concurrency-limit", maxConcurrency=config["slots"]),
+            "saturationController": limit if config["slots"] else ref("token-budget"),
+            "preemption": config["preemption"],
+            "maxPause": MAX_PAUSE,
             "fairnessPolicy": ref(config["fairness"]),
             "orderingPolicy": ref(config["ordering"]),
             "replicaPicker": ref(config["picker"]),
             "defaultRequestTTL": DEFAULT_TTL,
             "unlistedBands": "floor",
-            "priorityBands": [{"priority": -9, **band}],
+            "priorityBands": [
+                {"priority": -9, **band, **config["lowest"]},
+                {"priority": 0, **band},
+            ],
             **dict(zip(["maxRequests", "maxBytes"], config["all"], strict=True)),
             **dict(zip(["maxRequestsPerFlow", "maxBytesPerFlow"], config["flow"], strict=True)),
         }
@@ -202,11 +262,17 @@ class Events(Books):
         for fields in burst:
             arrival, before = Arrival(next(self.ids), MODEL, **fields), self.queue_sizes()
             expires = self.now + (arrival.ttl or DEFAULT_TTL)
-            self.live[arrival.id] = Entry(arrival, expires, not arrival.waits_for_room)
+            deadline = self.now + arrival.ttft if arrival.ttft else expires
+            self.live[arrival.id] = Entry(arrival, expires, not arrival.waits_for_room, deadline)
             self.event("arrive", arrival)
             # A queue that is over a limit lowered since may stay so, but may not grow.
             for key, size in self.queue_sizes().items():
                 assert size <= max(self.config[key[0]][key[1]], before[key]), f"{key} is over"
+
+    @rule(fields=requests)
+    def outrank(self, fields):
+        """Too rare by chance: sheddable work takes every place, and then a higher band comes."""
+        self.arrive([fields | {"priority": priority} for priority in (-1, -1, -1, 1)])
 
     @rule(request=picks)
     def cancel(self, request):
@@ -223,9 +289,20 @@ class Events(Books):
     def stream(self, pick, input_tokens, more):
         entry = nth(self.running, pick)
         for tokens in more:
-            answer = entry.holds[0]
-            entry.holds = [Hold(answer.endpoint, input_tokens, answer.output_tokens + tokens, True)]
-            self.event("progress", entry.arrival.id, input_tokens, entry.holds[0].output_tokens)
+            entry.input_tokens, entry.output_tokens = input_tokens, entry.output_tokens + tokens
+            held = input_tokens + entry.carried, entry.output_tokens - entry.carried
+            entry.holds = [Hold(entry.holds[0].endpoint, *held, answering=True)]
+            self.event("progress", entry.arrival.id, input_tokens, entry.output_tokens)
+
+    @precondition(lambda self: any(entry.pausing for entry in self.running))
+    @rule(pick=picks, can=one_of([True, True, False]))
+    def answer_a_pause(self, pick, can):
+        entry = nth([entry for entry in self.running if entry.pausing], pick)
+        if can:
+            self.put_back(entry, paused=True)
+        else:
+            entry.pausing, entry.pinned = False, True
+        self.event("paused" if can else "keep_running", entry.arrival.id)
 
     @precondition(lambda self: self.running)
     @rule(pick=picks)
@@ -248,7 +325,7 @@ class Events(Books):
         self.change_replicas(" ".join(name for name in self.ready if name != lost))
         hit = {e for e in self.running if any(h.slot and h.endpoint == lost for h in e.holds)}
         commands = self.event("replica_lost", MODEL, lost)
-        revoked = [self.live[each.request] for each in commands if isinstance(each, Revoke)]
+        revoked = [self.live[c.request] for c in commands if isinstance(c, Revoke) and not c.pause]
         assert Counter(revoked) == Counter(hit)
         for entry in revoked:
             self.retry(entry, lost)
@@ -271,7 +348,7 @@ class Events(Books):
     def the_core_has_the_same_requests_and_the_timer_is_set_for_the_first_to_expire(self):
         assert self.core.models[MODEL].tickets.keys() == self.live.keys()
         first = min((entry.expires for entry in self.waiting), default=math.inf)
-        assert self.now < self.core.next_timer == first
+        assert self.now < self.core.next_timer <= first
 
     @invariant()
     def the_ledger_is_the_sum_over_live_attempts(self):
@@ -282,10 +359,14 @@ class Events(Books):
                 "in_flight": sum(hold.slot for hold in holds),
                 "tokens": sum(hold.input_tokens + hold.output_tokens for hold in holds),
                 "unanswered": len(unanswered),
-                "prefill_tokens": sum(hold.input_tokens for hold in unanswered),
                 "busy": bool(holds),
             }
             assert {key: getattr(replica, key, 0) for key in expected} == expected
+            if replica:
+                to_prefill = sum(attempt.prefill_tokens for attempt in replica.attempts)
+                assert replica.prefill_tokens + replica.unseen_tokens == to_prefill
+                assert to_prefill <= sum(max(hold.input_tokens, 1) for hold in unanswered)
+                assert min(replica.prefill_tokens, replica.unseen_tokens) >= 0
 
     @invariant()
     def what_is_next_does_not_fit(self):
@@ -293,9 +374,8 @@ class Events(Books):
         if servable:
             # Whose turn it is within a band is the policies' to say.
             head = self.live[self.core.models[MODEL].queues.next().request.id]
-            assert head.arrival.priority == max(entry.arrival.priority for entry in servable)
-            assert head in servable
-            assert not any(map(self.has_room, self.routes_for(head)))
+            assert self.in_turn(head) and head in servable
+            assert not any(self.has_room(route, head) for route in self.routes_for(head))
 
     def teardown(self):
         if sys.exception() or not self.core.models:
@@ -303,7 +383,8 @@ class Events(Books):
         while self.live:
             self.end(next(iter(self.live)))
         self.the_ledger_is_the_sum_over_live_attempts()
-        assert self.core.next_timer == math.inf
+        self.now += 60
+        assert self.event("timer_due") == [] and self.core.next_timer == math.inf
         bands = self.core.models[MODEL].queues.bands
         assert bands.keys() == {-9, 0, *self.config["priorities"]}
         assert not any(band.flows or any(band.size.values()) for band in bands.values())

@@ -79,3 +79,12 @@ def test_the_router_learns_what_the_engine_was_started_with(
 ):
     (backend,) = running(device, roles=[role])[1].table.backends
     assert (backend.served_name, backend.endpoint.max_sequences) == (served_name, max_sequences)
+
+
+def test_weights_differ_by_what_is_loaded_and_not_by_how_the_engine_is_tuned():
+    def weights(model="org/a", **engine_args):
+        _, publisher = running(model=model, roles=[{"engineArgs": engine_args}])
+        return publisher.table.backends[0].endpoint.weights
+
+    assert weights() == weights(seed=1)
+    assert len({weights(), weights("org/b"), weights(revision="v2"), weights(dtype="half")}) == 4

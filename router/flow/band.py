@@ -165,9 +165,11 @@ class Band:
         self.rules.fairness.on_dequeued(self._state, flow, ticket.request)
 
     def _resize(self, flow: Flow, ticket: Ticket, sign: int) -> None:
-        for size in (flow.size, self.size):
-            size["requests"] += sign
-            size["bytes"] += sign * ticket.request.body_bytes
+        size = sign * ticket.request.body_bytes
+        flow.size["requests"] += sign
+        flow.size["bytes"] += size
+        self.size["requests"] += sign
+        self.size["bytes"] += size
         self._unranked.add(flow)
 
     def _drop_if_idle(self, flow: Flow) -> None:

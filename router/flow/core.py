@@ -200,7 +200,7 @@ class FlowCore:
             self._rechecks.discard(model)
 
     def _settle(self, now: float, *models: Model) -> list[Command]:
-        self._advance(now, *models)
+        self._advance(now, models)
         return self._take_commands()
 
     def _take_commands(self) -> list[Command]:
@@ -210,11 +210,11 @@ class FlowCore:
     def _advance_if_changed(self, model: Model, now: float) -> None:
         """A longer queue makes no room, so the gate need not be asked about the same request."""
         if model.queues.next() is not model.blocked:
-            self._advance(now, model)
+            self._advance(now, [model])
 
-    def _advance(self, now: float, *models: Model) -> None:
+    def _advance(self, now: float, models: Iterable[Model]) -> None:
         if self._timer <= now:
-            models = tuple(dict.fromkeys((*self._run_timers(now), *models)))
+            models = dict.fromkeys((*self._run_timers(now), *models))
         for model in models:
             while self._dispatch_next(model, now):
                 pass

@@ -48,6 +48,10 @@ class Pool:
 
     def able(self, ticket: Ticket) -> Sequence[Replica]:
         """Those that the request may use: not the one it failed on, unless there is no other."""
+        if not (
+            self._split or ticket.request.adapter or ticket.failed_on or ticket.weights is not None
+        ):
+            return self.ready
         serving = self.serving(ticket.request.adapter)
         if ticket.weights is not None:
             serving = self._paired([r for r in serving if r.endpoint.weights == ticket.weights])

@@ -13,7 +13,7 @@ STALE_AFTER = 5.0
 # Prefill that cannot be watched is paced by the readings. Between two, the engine may be sent this
 # share of its KV cache, or half as much again as it began last time.
 UNSEEN_SHARE, UNSEEN_GROWTH = 0.125, 1.5
-GAP_STEPS = 8  # the time between tokens is a mean over about this many
+GAP_STEPS = 32  # the time between tokens is a mean over about this many
 
 
 class Engine:

@@ -37,7 +37,7 @@ class TokenBudget(SaturationController):
         able = [
             r
             for r in replicas
-            if r.sequences < (r.max_sequences or math.inf)
+            if (not r.max_sequences or r.sequences < r.max_sequences)
             and engines[r.id].can_start(request, r, now)
         ]
         if target := self.target_time_between_tokens:

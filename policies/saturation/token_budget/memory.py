@@ -16,7 +16,7 @@ def output_to_come(lengths: TenantAverages, request: Request, written: int = 0) 
     if usual is None:
         usual = FIRST_GUESS if limit is None else LONGEST_FIRST_GUESS
     so_far = request.resumed_at + written
-    expected = max(usual - so_far, OVERRUN * so_far)
+    expected = usual - so_far if usual - so_far > OVERRUN * so_far else OVERRUN * so_far
     return expected if limit is None else max(min(expected, limit - written), 0)
 
 

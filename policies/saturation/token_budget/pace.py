@@ -1,8 +1,8 @@
 """How much prefill keeps one engine fed: the product of its rate and its latency, as in TCP.
 
 The rate is the prompt tokens answered for each second that any were outstanding. The latency is the
-part of the quickest first token that was not prefill. A faster engine has more of one and less of
-the other, so the same few latencies' worth is right for any model on any hardware.
+part of the quickest first token that was not prefill. Both come from the engine itself, so the same
+few latencies' worth suits a small model or a large one, on a GPU or a CPU.
 """
 
 import math
@@ -109,7 +109,8 @@ class Pace:
         return max(next(iter(self._pending.values())), self.cap)
 
     def _learn_quickest(self, took: float, tokens: int, alone: bool) -> None:
-        if self._latency_of(took, tokens) < self.latency if self.rate else took < self._quickest:
+        lower = self.rate and self._latency_of(took, tokens) < self.latency
+        if lower or (not self.rate and took < self._quickest):
             self._quickest, self._quickest_tokens = took, tokens
         elif alone and took > DEPTH * self._quickest + tokens / (self.rate or math.inf):
             self._quickest *= RISE

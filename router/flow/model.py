@@ -77,10 +77,8 @@ class Model:
 
     def record(self, ticket: Ticket, input_tokens: int, output_tokens: int, now: float) -> None:
         answer, carried = ticket.attempts[0], ticket.request.resumed_at
-        if not answer.answering and not carried:
-            self.prompt_sizes.learn(ticket.arrival, input_tokens)
-            if ticket.request.streamed or answer.watched:
-                self.first_tokens.learn(answer.prefill_tokens, now - answer.sent_at, now)
+        if not answer.answering and not carried and (ticket.request.streamed or answer.watched):
+            self.first_tokens.learn(answer.prefill_tokens, now - answer.sent_at, now)
         read, written = input_tokens - ticket.input_tokens, output_tokens - ticket.output_tokens
         self.queues.charge(ticket, read, written)
         ticket.input_tokens, ticket.output_tokens = input_tokens, output_tokens
@@ -107,6 +105,8 @@ class Model:
 
     def forget(self, ticket: Ticket, now: float) -> None:
         if ticket.attempts:
+            if ticket.attempts[0].answering:  # only now, since some engines count only at the end
+                self.prompt_sizes.learn(ticket.arrival, ticket.input_tokens)
             self._stop(ticket, now)
         else:
             self.queues.remove(ticket)

@@ -6,7 +6,8 @@ from tests.router.flow.harness import Rig
 def reserved(rig, tenant, estimate, counted):
     request = rig.send(tenant, input_tokens=estimate)
     tokens = rig.replica("a").tokens
-    rig.progress(request, counted)
+    rig.progress(request, estimate)
+    rig.progress(request, counted, 2)
     rig.finish(request)
     return tokens
 

@@ -63,8 +63,11 @@ def test_a_light_tenant_goes_ahead_of_a_floods_backlog(served):
         reply = app.chat(headers=headers, max_tokens=tokens, ignore_eos=True)
         ended.append((tenant, reply.status))
 
-    # Enough to queue behind a GPU's 100 places, as well as behind a CPU's 8.
-    flood, tokens = (400, 500) if app.replicas()["chat-0-server-0-0"]["gpus"] else (48, 24)
+    flood, tokens = 48, 24
+    if app.replicas()["chat-0-server-0-0"]["gpus"]:  # a GPU would take this small flood whole
+        gate = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 2}}
+        args, tokens = served.document["applications"][0]["args"], 200
+        app.configure(args | {"flowControl": {"saturationController": gate}})
     with ThreadPoolExecutor(flood) as pool:
         for _ in range(flood):
             pool.submit(ask, "flood", tokens)

@@ -241,11 +241,11 @@ def test_a_node_that_ray_drains_is_left_with_no_failed_request(cluster, app):
 
 
 def test_losing_a_node_recovers(cluster, app):
-    before = change(app, args(role(gpus=2), replicas=2))
+    cluster.add_node("d")
+    before = change(app, args(role(gpus=4), replicas=2))
     lost = before["chat-0-server-0-0"]["node"]
-    cluster.remove_node(lost)
-
-    assert app.chat().status == 200
-    app.until(lambda model: all(replica.get("node") != lost for replica in model["replicas"]))
-    assert len(app.settled()) == 2
-    wait_for(lambda: cluster.gpus_in_use() == 4)
+    with Load(app):  # its streams are continued on the other nodes
+        cluster.remove_node(lost)
+        app.until(lambda model: all(replica.get("node") != lost for replica in model["replicas"]))
+        assert len(app.settled()) == 2
+    wait_for(lambda: cluster.gpus_in_use() == 8)

@@ -11,11 +11,16 @@ import sys
 import time
 import urllib.request
 import uuid
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+
+from router.flow.messages import Endpoint
+from router.table import Backend
+from tests.router import pausing
+from tests.router.rig import Rig, until
 
 MAX_MODEL_LEN = 2048
 API_KEY = "contract-key"
@@ -249,6 +254,78 @@ async def test_a_chat_goes_on_from_its_final_message(engine):
         add_generation_prompt=False,
     )
     assert said + text_of(rest["choices"][0]) == text_of(full["choices"][0])
+
+
+def ids_of(chunks):
+    """The prompt's and the output's. A chat has the prompt's outside its first choice."""
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    prompt = (chunks[0] if "delta" in choices[0] else choices[0])["prompt_token_ids"]
+    return prompt, [each for choice in choices for each in choice.get("token_ids") or ()]
+
+
+@both_routes
+async def test_a_stream_gives_an_id_for_every_token_that_it_counts(engine, path):
+    *chunks, last = await streamed(engine, path, return_token_ids=True, stream_options=COUNTED)
+    assert len(ids_of(chunks)[0]) == last["usage"]["prompt_tokens"]
+    for end, chunk in enumerate(chunks, start=1):
+        assert len(ids_of(chunks[:end])[1]) == chunk["usage"]["completion_tokens"]
+        assert not chunk["usage"].get("completion_tokens_details")
+
+
+@both_routes
+async def test_a_completion_goes_on_from_the_ids_of_either_route(engine, path):
+    prompt, output = ids_of(await streamed(engine, path, return_token_ids=True, max_tokens=6))
+    rest = await streamed(engine, COMPLETIONS, prompt=prompt + output[:3], return_token_ids=True)
+    assert ids_of(rest) == (prompt + output[:3], output[3:])
+
+
+async def test_a_completion_stops_at_16_tokens_by_default(engine):
+    reply = await whole(engine, COMPLETIONS, max_tokens=None)
+    assert reply["usage"]["completion_tokens"] == 16
+
+
+async def test_ids_that_end_in_half_a_character_decode_to_a_replacement(engine):
+    text = "ab\N{OTTER}"
+    ids, _ = ids_of(await streamed(engine, COMPLETIONS, prompt=text, return_token_ids=True))
+    decoded = []
+    for tokens in (ids, ids[:-1]):
+        async with engine.post("/detokenize", json={"model": "chat", "tokens": tokens}) as response:
+            decoded.append((await response.json())["prompt"])
+    assert decoded == [text, "ab\N{REPLACEMENT CHARACTER}"]
+
+
+@pytest.fixture
+async def router(engine, engine_url):
+    backend = Backend(Endpoint("engine", "engine"), "chat", engine_url, "chat", API_KEY)
+    async with AsyncExitStack() as stack:
+        rig = Rig(stack)
+        await rig.start(backend, chat=pausing.one_place())
+        await until(lambda: rig.router.is_ready("chat"))
+        yield rig
+
+
+STORY = [{"role": "user", "content": "Tell me a story about a lighthouse."}]
+MONTHS = [{"role": "user", "content": "List the twelve months of the year, separated by commas."}]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "pauses"),
+    [
+        (CHAT, {"messages": STORY, "max_tokens": 48}, 4),
+        (CHAT, {"messages": MONTHS}, 1),
+        (COMPLETIONS, {"prompt": "Once upon a time", "max_tokens": 48}, 4),
+        (COMPLETIONS, {"prompt": "猫と犬と鳥と" * 5, "max_tokens": 64}, 6),
+    ],
+    ids=["chat", "chat with no limit", "completion", "characters of several tokens"],
+)
+async def test_a_greedy_answer_that_the_router_pauses_equals_an_undisturbed_one(
+    router, path, fields, pauses
+):
+    request = fields | {"temperature": 0}
+    calm, disturbed = [await pausing.interrupted(router, path, request, n) for n in (0, pauses)]
+    assert await router.metric("resumes_total") == pauses
+    assert pausing.text_of(disturbed) == pausing.text_of(calm)
+    assert pausing.counts(disturbed) == pausing.counts(calm)
 
 
 @both_routes

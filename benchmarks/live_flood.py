@@ -1,0 +1,188 @@
+"""One tenant floods real vLLM while another in the same band sends a little.
+
+    python benchmarks/live_flood.py
+
+Starts one vLLM engine on CPU, and sends it the same requests at the same times through a router in
+this process: first with no gate, then with the default config. Each router starts knowing nothing.
+Throughput is counted while requests still arrive; the light tenant's last answers are waited for.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import os
+import random
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import time
+import uuid
+from dataclasses import dataclass, field
+
+import psutil
+
+from router.api.handle import HandleApi
+from router.router import Router
+from router.table import Table
+from serving.config.root import Config
+from serving.fleet.publishing import Publisher
+from serving.fleet.state import FleetState
+
+CONFIGS = {"no gate": {"saturationController": {"pluginRef": "none"}}, "default": {}}
+ENGINE = """-m vllm.entrypoints.openai.api_server --served-model-name chat --host 127.0.0.1
+    --enforce-eager --dtype float32 --max-model-len 2048""".split()  # noqa: SIM905
+ENGINE_ENV = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_NO_USAGE_STATS": "1",
+    "OMP_NUM_THREADS": "1",
+}
+# Tokens in and out. The flood's means are about a sixth of the Azure conversation trace's.
+FLOOD_LENGTHS, LIGHT_LENGTHS = (192, 32), (48, 16)
+
+
+@dataclass(frozen=True)
+class Request:
+    at: float
+    tenant: str
+    prompt: list[int]
+    max_tokens: int
+
+
+@dataclass
+class Result:
+    light_ttfts: list[float] = field(default_factory=list)
+    input_tokens: int = 0  # of requests that have had a first token
+    output_tokens: int = 0
+
+
+def workload(options):
+    draw = random.Random(0)
+
+    def tenant(name, rate, lengths, spread):
+        for at in itertools.takewhile(
+            lambda at: at < options.seconds, itertools.count(0, 1 / rate)
+        ):
+            read, written = (round(n * draw.uniform(1 - spread, 1 + spread)) for n in lengths)
+            yield Request(at, name, draw.choices(range(100, 40_000), k=read), written)
+
+    flood = tenant("flood", options.flood_rate, FLOOD_LENGTHS, spread=0.75)
+    return [*flood, *tenant("light", options.light_rate, LIGHT_LENGTHS, spread=0)]
+
+
+class FixedFleet:
+    def __init__(self, url: str, flow_control: dict) -> None:
+        models = [{"name": "chat", "endpoints": [url]}]
+        self._publisher = Publisher()
+        config = Config.model_validate({"models": models, "flowControl": flow_control})
+        self._publisher.publish(config, FleetState("benchmark", {}))
+
+    async def sync(self, report) -> Table | None:
+        return await self._publisher.sync(report)
+
+
+@contextlib.asynccontextmanager
+async def routed(url, flow_control):
+    router = Router(FixedFleet(url, flow_control))
+    await router.start()
+    try:
+        async with asyncio.timeout(600):
+            while not router.is_ready("chat"):
+                await asyncio.sleep(0.2)
+        api = HandleApi()
+        api.front = router.front
+        # Warms the engine up, and waits out the step that the last run left it in.
+        await api.completions({"model": "chat", "prompt": "Hi", "max_tokens": 4}, tenant="warm-up")
+        yield api
+    finally:
+        await router.close()
+
+
+async def send(api, request, result, salt):
+    await asyncio.sleep(request.at)
+    body = {
+        "model": "chat",
+        "prompt": request.prompt,
+        "max_tokens": request.max_tokens,
+        "ignore_eos": True,
+        "cache_salt": salt,  # so that a run finds nothing of the one before in the cache
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+    }
+    sent, written = time.monotonic(), 0
+    async for chunk in await api.stream_completions(body, tenant=request.tenant):
+        if not written:
+            result.input_tokens += len(request.prompt)
+            if request.tenant == "light":
+                result.light_ttfts.append(time.monotonic() - sent)
+        result.output_tokens += chunk["usage"]["completion_tokens"] - written
+        written = chunk["usage"]["completion_tokens"]
+
+
+def engine_cpu_seconds():
+    """Tells an engine that was kept waiting, by the gate or by other work, from a busy one."""
+    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
+
+
+async def measure(api, requests, seconds):
+    result, salt = Result(), uuid.uuid4().hex
+    tasks = [asyncio.create_task(send(api, request, result, salt)) for request in requests]
+    cpu_before = engine_cpu_seconds()
+    await asyncio.sleep(seconds)
+    cores = (engine_cpu_seconds() - cpu_before) / seconds
+    read, written = result.input_tokens, result.output_tokens
+    await asyncio.gather(*(t for t, r in zip(tasks, requests, strict=True) if r.tenant == "light"))
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)  # the flood's TTL may have refused some
+    ttfts = result.light_ttfts
+    return (
+        f"light TTFT median {statistics.median(ttfts):.2f} s, max {max(ttfts):.2f} s "
+        f"(of {len(ttfts)}); {(read + written) / seconds:.0f} tokens/s "
+        f"({written / seconds:.1f} output); engine used {cores:.2f} cores, "
+        f"load average {os.getloadavg()[0]:.1f}"
+    )
+
+
+@contextlib.contextmanager
+def engine(options):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ["--model", options.model, "--port", str(port)]
+    flags += ["--max-num-batched-tokens", str(options.step_tokens)]
+    process = subprocess.Popen(
+        [sys.executable, *ENGINE, *flags],
+        env=ENGINE_ENV | os.environ,
+        stdout=sys.stderr,
+        start_new_session=True,
+    )
+    try:
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+async def compare(url, options):
+    requests = workload(options)
+    for name, flow_control in CONFIGS.items():
+        async with routed(url, flow_control) as api:
+            print(f"{name:>8}: {await measure(api, requests, options.seconds)}", flush=True)
+
+
+def main():
+    flags = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    flags.add_argument("--seconds", type=float, default=80, help="of arrivals, for each config")
+    flags.add_argument("--flood-rate", type=float, default=1.6, help="requests a second")
+    flags.add_argument("--light-rate", type=float, default=0.25, help="requests a second")
+    flags.add_argument("--step-tokens", type=int, default=512, help="max-num-batched-tokens")
+    options = flags.parse_args()
+    with engine(options) as url:
+        asyncio.run(compare(url, options))
+
+
+if __name__ == "__main__":
+    main()

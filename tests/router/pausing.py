@@ -1,6 +1,7 @@
 """A batch stream on an engine with one place, which interactive requests keep taking away."""
 
 import json
+import re
 
 from tests.router.rig import Reply, model
 
@@ -22,14 +23,23 @@ def counts(events):
     return usage["prompt_tokens"], usage["completion_tokens"], usage["total_tokens"]
 
 
+async def past_some_text(content):
+    """One event further, so that the pause may fall inside a character."""
+    data = b""
+    while not re.search(rb'"(text|content)": ?"[^"]', data):
+        assert not content.at_eof(), "the stream ended before it could be paused"
+        data += await content.readany()
+    return data + await content.readany()
+
+
 async def interrupted(rig, path, body, times):
-    """The stream's events. Each interruption waits for a token from the attempt before it."""
+    """The stream's events. Each attempt gets somewhere, or the core would stop pausing it."""
     body = {"model": "chat", "stream": True, "stream_options": {"include_usage": True}} | body
     async with rig.http.post(path, json=body, headers=BATCH) as response:
         assert response.status == 200, await response.text()
         data = b""
         for _ in range(times):
-            data += response.content.read_nowait() + await response.content.readany()
+            data += response.content.read_nowait() + await past_some_text(response.content)
             assert (await rig.complete(headers=URGENT, max_tokens=1)).status == 200
         events = Reply(200, {}, data + await response.content.read()).events
     assert events[-1] == "DONE", json.dumps(events[-1])

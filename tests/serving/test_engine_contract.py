@@ -314,7 +314,7 @@ MONTHS = [{"role": "user", "content": "List the twelve months of the year, separ
         (CHAT, {"messages": STORY, "max_tokens": 48}, 4),
         (CHAT, {"messages": MONTHS}, 1),
         (COMPLETIONS, {"prompt": "Once upon a time", "max_tokens": 48}, 4),
-        (COMPLETIONS, {"prompt": "猫と犬と鳥と" * 5, "max_tokens": 64}, 6),
+        (COMPLETIONS, {"prompt": "猫と犬と鳥と" * 5, "max_tokens": 64}, 5),
     ],
     ids=["chat", "chat with no limit", "completion", "characters of several tokens"],
 )

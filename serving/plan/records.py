@@ -29,8 +29,8 @@ class Replica:
     launch: Launch | None = None
     url: str | None = None
     pid: int | None = None
-    adapters: list[str] = field(default_factory=list)
-    adapter_errors: dict[str, str] = field(default_factory=dict)
+    adapters: dict[str, str] = field(default_factory=dict)  # name: source
+    adapter_errors: dict[str, str] = field(default_factory=dict)  # source: why
 
     @property
     def running(self) -> bool:

@@ -1,6 +1,7 @@
 """A value that is written in the config, or that the config only points to."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +9,10 @@ from typing import Annotated, Any
 from pydantic import PlainSerializer, PlainValidator
 
 from policies.settings import Problem, Settings, Written
+
+# Secrets should come by reference. One that was written out anyway is known by its name.
+SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)$|^apiKey$")
+HIDDEN = "<hidden>"
 
 
 class SecretRef(Settings):

@@ -6,6 +6,7 @@ os.environ.update(
     RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # nodes take the loopback address
     RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+    RAY_worker_niceness="0",  # or the tests' own clients would starve the actors of CPU
     VLLM_NO_USAGE_STATS="1",
     no_proxy="127.0.0.1,localhost",
 )

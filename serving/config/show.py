@@ -1,17 +1,13 @@
 """The config as it is shown to people: with its defaults, and without its secrets."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from router.config import RoutedModel
+from router.secrets import HIDDEN, SECRET_NAME
 from serving.config.model import KEYS_FOR_ENDPOINTS, Model
 from serving.config.root import Config
-
-# Secrets should come by reference. One that was written out anyway is known by its name.
-SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)$|^apiKey$")
-HIDDEN = "<hidden>"
 
 
 def effective(config: Config) -> Any:

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from router.api.token import VARIABLE as ADMIN_TOKEN
-from router.secrets import SecretRef
-from serving.config.show import HIDDEN, SECRET_NAME
+from router.secrets import HIDDEN, SECRET_NAME, SecretRef
 from serving.engine_args import as_flags
 from serving.plugins import Launch
 from serving.replica import tether

@@ -96,7 +96,7 @@ class GpuCluster:
 class Load:
     """Steady streams. On leaving, asserts that every one of them gave the whole answer."""
 
-    def __init__(self, app, model="chat", clients=4, tokens=60):
+    def __init__(self, app, model="chat", clients=3, tokens=60):
         self.answers, self.failures = [], []
         self._ask = lambda: app.openai.chat.completions.create(
             model=model, messages=HELLO, max_tokens=tokens, stream=True

@@ -14,15 +14,14 @@ import sys
 import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
-from typing import Any
 
 import aiohttp
 import uvicorn
 
+from benchmarks.fixed_fleet import FixedFleet
 from router.api.app import HttpApp
-from router.flow.messages import Endpoint, Outcome
+from router.flow.messages import Outcome
 from router.router import Router
-from router.table import AdminReply, Backend, Report, Table
 from serving.config.file import parse_args
 from serving.engine_args import as_flags
 from serving.simulated.text import TOKEN_BYTES
@@ -44,20 +43,6 @@ def workload() -> list[Request]:
     return [replace(each, max_tokens=each.output_tokens) for each in merge(flood, light)]
 
 
-class FixedFleet:
-    def __init__(self, urls: list[str]) -> None:
-        backends = (Backend(Endpoint(url, url), "chat", url, "simulated") for url in urls)
-        self._table = Table(1, CONFIG.routing(), tuple(backends))
-
-    async def sync(self, report: Report) -> Table | None:
-        if report.version:
-            await asyncio.Event().wait()
-        return self._table
-
-    async def admin(self, operation: str, *arguments: Any) -> AdminReply:
-        return AdminReply(404, {"error": "This fleet cannot be changed."})
-
-
 @contextlib.asynccontextmanager
 async def engine(http: aiohttp.ClientSession) -> AsyncIterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -73,7 +58,7 @@ async def engine(http: aiohttp.ClientSession) -> AsyncIterator[str]:
 
 @contextlib.asynccontextmanager
 async def router(http: aiohttp.ClientSession, engines: list[str]) -> AsyncIterator[str]:
-    await (routing := Router(FixedFleet(engines))).start()
+    await (routing := Router(FixedFleet(CONFIG, engines, "simulated"))).start()
     app = HttpApp(routing, secrets.token_hex(), "proxy")
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning", ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:

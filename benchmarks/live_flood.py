@@ -1,6 +1,6 @@
 """One tenant floods real vLLM while another in the same band sends a little.
 
-    python benchmarks/live_flood.py
+    python -m benchmarks.live_flood
 
 Starts one vLLM engine on CPU, and sends it the same requests at the same times through a router in
 this process: first with no gate, then with the default config. Each router starts knowing nothing.
@@ -20,18 +20,21 @@ import subprocess
 import sys
 import time
 import uuid
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import psutil
 
+from benchmarks.fixed_fleet import FixedFleet
 from router.api.handle import HandleApi
 from router.router import Router
-from router.table import Table
 from serving.config.root import Config
-from serving.fleet.publishing import Publisher
-from serving.fleet.state import FleetState
 
-CONFIGS = {"no gate": {"saturationController": {"pluginRef": "none"}}, "default": {}}
+CONFIGS: dict[str, Any] = {
+    "no gate": {"saturationController": {"pluginRef": "none"}},
+    "default": {},
+}
 ENGINE = """-m vllm.entrypoints.openai.api_server --served-model-name chat --host 127.0.0.1
     --enforce-eager --dtype float32 --max-model-len 2048""".split()  # noqa: SIM905
 ENGINE_ENV = {
@@ -59,10 +62,12 @@ class Result:
     output_tokens: int = 0
 
 
-def workload(options):
+def workload(options: argparse.Namespace) -> list[Request]:
     draw = random.Random(0)
 
-    def tenant(name, rate, lengths, spread):
+    def tenant(
+        name: str, rate: float, lengths: tuple[int, int], spread: float
+    ) -> Iterator[Request]:
         for at in itertools.takewhile(
             lambda at: at < options.seconds, itertools.count(0, 1 / rate)
         ):
@@ -73,20 +78,10 @@ def workload(options):
     return [*flood, *tenant("light", options.light_rate, LIGHT_LENGTHS, spread=0)]
 
 
-class FixedFleet:
-    def __init__(self, url: str, flow_control: dict) -> None:
-        models = [{"name": "chat", "endpoints": [url]}]
-        self._publisher = Publisher()
-        config = Config.model_validate({"models": models, "flowControl": flow_control})
-        self._publisher.publish(config, FleetState("benchmark", {}))
-
-    async def sync(self, report) -> Table | None:
-        return await self._publisher.sync(report)
-
-
 @contextlib.asynccontextmanager
-async def routed(url, flow_control):
-    router = Router(FixedFleet(url, flow_control))
+async def routed(url: str, flow_control: dict[str, Any]) -> AsyncIterator[HandleApi]:
+    args = {"models": [{"name": "chat", "endpoints": [url]}], "flowControl": flow_control}
+    router = Router(FixedFleet(Config.model_validate(args), [url], "chat"))
     await router.start()
     try:
         async with asyncio.timeout(600):
@@ -101,7 +96,7 @@ async def routed(url, flow_control):
         await router.close()
 
 
-async def send(api, request, result, salt):
+async def send(api: HandleApi, request: Request, result: Result, salt: str) -> None:
     await asyncio.sleep(request.at)
     body = {
         "model": "chat",
@@ -121,12 +116,12 @@ async def send(api, request, result, salt):
         written = chunk["usage"]["completion_tokens"]
 
 
-def engine_cpu_seconds():
+def engine_cpu_seconds() -> float:
     """Tells an engine that was kept waiting, by the gate or by other work, from a busy one."""
     return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
 
 
-async def measure(api, requests, seconds):
+async def measure(api: HandleApi, requests: list[Request], seconds: float) -> str:
     result, salt = Result(), uuid.uuid4().hex
     tasks = [asyncio.create_task(send(api, request, result, salt)) for request in requests]
     cpu_before = engine_cpu_seconds()
@@ -147,7 +142,7 @@ async def measure(api, requests, seconds):
 
 
 @contextlib.contextmanager
-def engine(options):
+def engine(options: argparse.Namespace) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ["--model", options.model, "--port", str(port)]
@@ -165,14 +160,14 @@ def engine(options):
         process.wait()
 
 
-async def compare(url, options):
+async def compare(url: str, options: argparse.Namespace) -> None:
     requests = workload(options)
     for name, flow_control in CONFIGS.items():
         async with routed(url, flow_control) as api:
             print(f"{name:>8}: {await measure(api, requests, options.seconds)}", flush=True)
 
 
-def main():
+def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     flags.add_argument("--seconds", type=float, default=80, help="of arrivals, for each config")

@@ -1,6 +1,6 @@
 """The CPU time of one planning pass, at 1,000 and at 10,000 replicas on nodes of 8 GPUs.
 
-Run `python benchmarks/planner.py`. It exits with 1 if a pass misses its target.
+Run `python -m benchmarks.planner`. It exits with 1 if a pass misses its target.
 """
 
 import argparse

@@ -253,7 +253,8 @@ class FlowCore:
             return False
         able = model.pool.able(ticket)
         if not able and (ticket.request.adapter or ticket.weights is not None):
-            model.park(ticket)
+            model.park(ticket, now)
+            self._review(model, ticket, now)
             return True
         if not (replicas := model.pool.place(ticket, able, model.ceiling(ticket, now), now)):
             self._seek_room(model, ticket, able, now)

@@ -53,7 +53,9 @@ class Model:
         self._headroom.saw(arrival.priority, now)
         return ticket
 
-    def park(self, ticket: Ticket) -> None:
+    def park(self, ticket: Ticket, now: float) -> None:
+        if ticket.expires == math.inf:  # what it waits for may have been removed for good
+            ticket.expires = now + self.control.max_pause
         self.queues.park(ticket)
         self.parked[ticket] = None
 

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,15 +17,19 @@ import openai
 import psutil
 import yaml
 
+from serving.replica.ports import PortBlock
+
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 HELLO = [{"role": "user", "content": "Say hello."}]
 
+_CLAIMED = []
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Claimed for the whole run, since the server may take many seconds to bind it."""
+    _CLAIMED.append(PortBlock())
+    return _CLAIMED[-1].base
 
 
 def wait_for(condition, timeout=120, explain=lambda: ""):

@@ -139,6 +139,17 @@ def test_a_split_request_is_paused_on_both_its_replicas():
     assert rig.pause() == [0] and urgent in rig.running
 
 
+def test_an_answer_with_no_ttl_does_not_wait_for_ever_for_weights_that_are_gone():
+    rig = Rig([endpoint("old", weights="1")], maxPause=100, defaultRequestTTL="none")
+    begun = decoding(rig, 100, 30, resumable=True)
+    rig.set_replicas(endpoint("new", weights="2"))
+    rig.requeue(begun)
+    rig.wait(99)
+    assert begun not in rig.rejected
+    rig.wait(2)
+    assert rig.rejected[begun] is Outcome.NO_ENDPOINTS
+
+
 def test_an_answer_continues_only_on_the_same_weights_and_blocks_nobody_meanwhile():
     old, new = endpoint("old", weights="1"), endpoint("new", weights="2")
     rig = Rig([old], slots=5, fairnessPolicy=ref("global-strict"))

@@ -1,0 +1,25 @@
+"""Lets a router run with no Ray, over engines that a benchmark starts itself."""
+
+import asyncio
+from typing import Any
+
+from router.flow.messages import Endpoint
+from router.table import AdminReply, Backend, Report, Table
+from serving.config.root import Config
+
+
+class FixedFleet:
+    def __init__(self, config: Config, urls: list[str], served_name: str) -> None:
+        (model,) = config.models
+        backends = (
+            Backend(Endpoint(u, u), model.name, u, served_name, external=True) for u in urls
+        )
+        self._table = Table(1, config.routing(), tuple(backends))
+
+    async def sync(self, report: Report) -> Table | None:
+        if report.version:
+            await asyncio.Event().wait()
+        return self._table
+
+    async def admin(self, operation: str, *arguments: Any) -> AdminReply:
+        return AdminReply(404, {"error": "This fleet cannot be changed."})

@@ -111,7 +111,7 @@ class FlowCore:
         model.queues.enqueue(ticket, now)
         # Shedding and the bounds are for what must wait, so first see whether it can go at once.
         self._advance_if_changed(model, now)
-        if not ticket.attempts:
+        if not ticket.attempts and arrival.id in model.tickets:
             self._review(model, ticket, now)
             if ticket.bounded and arrival.id in model.tickets:
                 self._enforce_bounds(model, ticket, now)
@@ -130,7 +130,7 @@ class FlowCore:
         model.record(ticket, input_tokens, output_tokens, now)
         if first:
             model.release(ticket, now, keep=1)
-        elif model.queues.next() is model.blocked:
+        elif model.still_blocked():
             return []  # a later token frees nothing, though its cost can change whose turn it is
         return self._settle(now, model)
 
@@ -209,7 +209,7 @@ class FlowCore:
 
     def _advance_if_changed(self, model: Model, now: float) -> None:
         """A longer queue makes no room, so the gate need not be asked about the same request."""
-        if model.queues.next() is not model.blocked:
+        if not model.still_blocked():
             self._advance(now, [model])
 
     def _advance(self, now: float, models: Iterable[Model]) -> None:
@@ -237,14 +237,17 @@ class FlowCore:
         if ticket.expires <= now:
             model.grant_grace(ticket, now)
         shed_at = give_up_at(model, ticket, now) if ticket.sheds else math.inf
-        if ticket.expires <= now:
+        expires = min(ticket.expires, ticket.stranded_until if ticket in model.parked else math.inf)
+        if expires <= now:
             expired = Outcome.PAUSE_EXPIRED if ticket.paused else Outcome.TTL_EXPIRED
             self._refuse(model, ticket, expired, now)
         elif shed_at <= now:
             self._refuse(model, ticket, Outcome.SHED, now)
-        elif (due := min(ticket.expires, shed_at)) < math.inf:
+        elif (due := min(expires, shed_at)) < math.inf:
             self._expiries.put(ticket, due)
             self._timer = min(self._timer, due)
+        else:
+            self._expiries.discard(ticket)
 
     def _dispatch_next(self, model: Model, now: float) -> bool:
         """Nothing passes a request that does not fit, or large ones would starve."""

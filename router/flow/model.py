@@ -53,14 +53,23 @@ class Model:
         self._headroom.saw(arrival.priority, now)
         return ticket
 
+    def still_blocked(self) -> bool:
+        """Whether the same request is next, under the same ceiling: an owed band has none."""
+        ticket = self.queues.next()
+        if ticket is not self.blocked:
+            return False
+        return not (ticket and self.queues.bands[ticket.request.priority].owed)
+
     def park(self, ticket: Ticket, now: float) -> None:
-        if ticket.expires == math.inf:  # what it waits for may have been removed for good
-            ticket.expires = now + self.control.max_pause
+        if ticket.expires == ticket.stranded_until == math.inf:
+            ticket.stranded_until = now + self.control.max_pause
         self.queues.park(ticket)
         self.parked[ticket] = None
 
     def unpark(self) -> None:
         for ticket in self.parked:
+            if self.pool.able(ticket):
+                ticket.stranded_until = math.inf
             self.queues.enqueue(ticket)
         self.parked.clear()
 
@@ -69,7 +78,7 @@ class Model:
         # What a band is owed would be no use if it could be taken back at once.
         ticket.pinned |= self.queues.bands[request.priority].owed
         self.queues.start(ticket, now)
-        self._started_at = now
+        self._started_at, ticket.stranded_until = now, math.inf
         if request.priority < 0:
             self._sheddable[request.priority] += 1
         if request.resumed_at:  # it has already paid for all that this attempt reads
@@ -126,7 +135,8 @@ class Model:
 
     def ceiling(self, ticket: Ticket, now: float) -> float:
         band = self.queues.bands[ticket.request.priority]
-        if band.rules.ceiling:
+        # A band that is owed goes first, so a ceiling that held it back would hold back all.
+        if band.rules.ceiling and not band.owed:
             return band.rules.ceiling
         if band.owed or not self.control.headroom:
             return 1.0

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass, field, replace
 
 from policies import Request
@@ -27,6 +28,8 @@ class Ticket:
     attempts: list[Attempt] = field(default_factory=list)
     failed_on: str | None = None
     weights: str | None = None  # those that wrote its output
+    # With no TTL: the end of its wait for an adapter or weights, which may be gone for good.
+    stranded_until: float = math.inf
     paused: bool = False
     pinned: bool = False  # it must not be paused
     restarts: int = 0

@@ -6,6 +6,7 @@ from policies.averages import TenantAverages
 from policies.saturation.concurrency_limit import EPP_DEFAULT
 from policies.saturation.token_budget.memory import Memory
 from policies.saturation.token_budget.pace import Pace
+from policies.saturation.token_budget.slots import Slots
 from policies.views import Attempt, Reading, Replica, Request
 
 KV_SHARE = 0.98  # the rest covers part-filled blocks and chance
@@ -20,6 +21,7 @@ class Engine:
     def __init__(self) -> None:
         self.pace = Pace()
         self.memory = Memory()
+        self.slots = Slots()
         self.capacity = math.inf
         self._fresh_until = -math.inf
         self._unseen_sent, self._unseen_cap = 0, math.inf
@@ -29,11 +31,7 @@ class Engine:
     def can_start(self, request: Request, replica: Replica, now: float) -> bool:
         if replica.prefill_tokens and not self.pace.takes(request, replica, now):
             return False
-        if not replica.unseen_tokens:
-            return True
-        if now < self._fresh_until:
-            return replica.unseen_tokens < self._unseen_cap
-        return replica.unanswered < (replica.max_sequences or EPP_DEFAULT)
+        return self._unseen_load(replica, now) < 1
 
     def free_memory(self, replica: Replica, now: float) -> float:
         return self.capacity - self.memory.needed(replica, now < self._fresh_until)
@@ -50,10 +48,10 @@ class Engine:
 
     def saturation(self, replica: Replica, now: float) -> float:
         return max(
-            replica.sequences / (replica.max_sequences or math.inf),
+            replica.sequences / self.slots.limit(replica, now),
             self.memory.needed(replica, now < self._fresh_until) / self.capacity,
             self.pace.remaining(replica.prefill_tokens, now) / self.pace.cap,
-            replica.unseen_tokens / self._unseen_cap if now < self._fresh_until else 0.0,
+            self._unseen_load(replica, now),
         )
 
     def sent(self, attempt: Attempt, lengths: TenantAverages) -> None:
@@ -76,6 +74,7 @@ class Engine:
         self._last_tokens.pop(attempt, None)
 
     def read(self, replica: Replica, reading: Reading, lengths: TenantAverages) -> None:
+        self.slots.read(replica, reading)
         if not reading.kv_capacity:
             return
         self.capacity = KV_SHARE * reading.kv_capacity
@@ -85,3 +84,10 @@ class Engine:
             self.memory.project(replica, lengths)
         begun, self._unseen_sent = self._unseen_sent - replica.unseen_tokens, replica.unseen_tokens
         self._unseen_cap = max(UNSEEN_SHARE * reading.kv_capacity, UNSEEN_GROWTH * begun)
+
+    def _unseen_load(self, replica: Replica, now: float) -> float:
+        if not replica.unseen_tokens:
+            return 0.0
+        if now < self._fresh_until:
+            return replica.unseen_tokens / self._unseen_cap
+        return replica.unanswered / (replica.max_sequences or EPP_DEFAULT)

@@ -10,7 +10,7 @@ from policies.saturation.token_budget.memory import output_to_come
 from policies.units import TimeLimit
 from policies.views import Attempt, Replica, Request
 
-# A prompt of this share of the KV cache, once it has waited this many seconds, may wait inside one
+# A request of this share of the KV cache, once it has waited this many seconds, may wait inside one
 # engine. That closes one replica, where waiting here would drain them all.
 HUGE_SHARE, HUGE_WAIT = 0.25, 2.0
 CHECKS_PER_LATENCY = 4
@@ -37,7 +37,7 @@ class TokenBudget(SaturationController):
         able = [
             r
             for r in replicas
-            if (not r.max_sequences or r.sequences < r.max_sequences)
+            if r.sequences < (r.max_sequences or engines[r.id].slots.limit(r, now))
             and engines[r.id].can_start(request, r, now)
         ]
         if target := self.target_time_between_tokens:
@@ -46,7 +46,7 @@ class TokenBudget(SaturationController):
             return able
         output = request.sequences * output_to_come(state.lengths, request)
         fitting = [r for r in able if engines[r.id].fits(request, output, r, now)]
-        if len(fitting) < len(able) and _is_huge(engines[able[0].id], request, now):
+        if len(fitting) < len(able) and _is_huge(engines[able[0].id], request, output, now):
             return fitting + _to_wait_in(state, able, fitting, replicas, now)
         return fitting
 
@@ -84,8 +84,9 @@ class TokenBudget(SaturationController):
         state.engines.pop(replica.id, None)
 
 
-def _is_huge(engine: Engine, request: Request, now: float) -> bool:
-    return request.input_tokens > HUGE_SHARE * engine.capacity and now > request.arrival + HUGE_WAIT
+def _is_huge(engine: Engine, request: Request, output: float, now: float) -> bool:
+    size = max(request.input_tokens, output)
+    return size > HUGE_SHARE * engine.capacity and now > request.arrival + HUGE_WAIT
 
 
 def _to_wait_in(

@@ -31,20 +31,24 @@ def peak(attempts: Iterable[tuple[float, int, int]]) -> float:
 
 
 class Memory:
-    __slots__ = ("_changes", "_growth", "_unknown", "_unshared")
+    __slots__ = ("_changes", "_growth", "_silent", "_unknown", "_unshared")
 
     def __init__(self) -> None:
         self._growth = 0.0  # for each sequence, from now to the peak
         self._changes = 0
         self._unshared = 1.0  # below 1 when running requests share blocks
         self._unknown = 0.0  # used beyond the ledger: by other clients, or by unstreamed output
+        self._silent = 0  # unstreamed attempts at the last reading
 
     def needed(self, replica: Replica, read_lately: bool) -> float:
         growth = self._growth * replica.sequences
         if not read_lately:
             return replica.tokens + growth
         starting = replica.prefill_tokens + replica.unseen_tokens
-        return starting + (replica.tokens - starting) * self._unshared + max(growth, self._unknown)
+        unknown = self._unknown
+        if replica.unanswered < self._silent:  # each that leaves takes its unseen output with it
+            unknown *= replica.unanswered / self._silent
+        return starting + (replica.tokens - starting) * self._unshared + max(growth, unknown)
 
     def sent(self, attempt: Attempt, lengths: TenantAverages) -> None:
         request, replica = attempt.request, attempt.replica
@@ -63,6 +67,7 @@ class Memory:
     def correct(self, replica: Replica, reading: Reading) -> None:
         used = reading.kv_usage * (reading.kv_capacity or 0)
         self._unknown = max(used - replica.tokens, 0)
+        self._silent = sum(not (a.watched or a.answering) for a in replica.attempts)
         started = replica.tokens - replica.prefill_tokens - replica.unseen_tokens
         # What the engine has preempted holds no memory either, but will again.
         preempted = reading.waiting > replica.unanswered

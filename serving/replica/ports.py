@@ -7,6 +7,7 @@ kernel nor Ray hands out, in blocks, and a block is claimed by holding its first
 import contextlib
 import random
 import socket
+import weakref
 from collections.abc import Iterable
 
 BLOCK = 38  # three of ours, then one side channel for each data-parallel rank
@@ -16,7 +17,8 @@ BLOCKS = range(20_000, 29_500, BLOCK)
 class PortBlock:
     def __init__(self, preferred: int | None = None) -> None:
         bases = random.sample(BLOCKS, len(BLOCKS))
-        self.base, self._claim = _claim_first([preferred, *bases] if preferred else bases)
+        self.base, claim = _claim_first([preferred, *bases] if preferred else bases)
+        weakref.finalize(self, claim.close)
 
     def placeholders(self, entry_base: int) -> dict[str, int]:
         return {

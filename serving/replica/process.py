@@ -66,6 +66,8 @@ class EngineProcess:
                 await asyncio.to_thread(self._process.wait, grace)
             self._signal(signal.SIGKILL)
             await asyncio.to_thread(self._process.wait)
+        assert self._process.stdin
+        self._process.stdin.close()
 
     def _signal(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -77,6 +79,7 @@ class EngineProcess:
                 line = line.replace(secret, HIDDEN)
             if line := _TERMINAL_CODES.sub("", line).rstrip():
                 self.lines.append(line[:LONGEST_LINE])
+        output.close()
 
 
 def _environment(

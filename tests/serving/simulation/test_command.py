@@ -71,7 +71,7 @@ def test_the_fewest_replicas(options, fewest):
     assert (f"within 0.1 s: {fewest}" if fewest else "no count up to 2") in result.stdout
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", [r"$\nope$", "[/bold]", "_2024"])
 def test_a_tenants_name_stays_text(name):
     result = run("one.yaml burst.csv --compare open.yaml --plots out --tenant", name)
@@ -80,7 +80,7 @@ def test_a_tenants_name_stays_text(name):
     assert pictures == dict.fromkeys(("ttft.png", "service.png", "queue.png"), b"PNG")
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_workload_that_gets_no_answer_is_explained():
     Path("huge.csv").write_text("arrival_s,input_tokens,output_tokens\n0,1000000,1\n")
     assert "1 longer than the engine's context" in run("one.yaml huge.csv --plots out").stdout

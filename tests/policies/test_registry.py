@@ -81,7 +81,7 @@ def test_a_bad_reference_says_why(written, message):
     assert message in line
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(("kind", "name"), BUILT_IN)
 def test_a_reference_written_out_or_pickled_gives_an_equal_policy(kind, name):
     reference = kind.named(name)

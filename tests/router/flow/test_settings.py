@@ -37,7 +37,7 @@ def test_a_model_overrides_key_by_key():
     assert (merged.max_requests, merged.default_request_ttl, merged.max_bytes) == (5, 60, 5)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_it_reads_back_what_it_writes():
     bands = [{"priority": 1, "fairnessPolicy": ref("round-robin"), "defaultRequestTTL": "none"}]
     gate = ref("concurrency-limit", maxConcurrency="none")

@@ -1,4 +1,9 @@
+import importlib.util
 import os
+
+import pytest
+
+pytest_plugins = ["tests.engines"]
 
 # Ray reads these as it is imported.
 os.environ.update(
@@ -12,3 +17,8 @@ os.environ.update(
 )
 for name in ("RAY_ADDRESS", "SLUICE_ADMIN_TOKEN", "SLUICE_URL"):
     os.environ.pop(name, None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
+        pytest.skip("vLLM is not installed")

@@ -1,6 +1,5 @@
 """What the fleet asks of vLLM itself: one engine over two processes, and LoRA adapters."""
 
-import importlib.util
 import json
 
 import psutil
@@ -8,10 +7,7 @@ import pytest
 
 from tests.e2e.harness import ServeRun, engine_processes, example, is_running, wait_for
 
-pytestmark = [
-    pytest.mark.vllm,
-    pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed"),
-]
+pytestmark = pytest.mark.vllm
 
 WIDTH, LAYERS, RANK = 576, 30, 8  # SmolLM2-135M's first two
 

@@ -1,6 +1,5 @@
 """`serve run configs/app.yaml`, changed only in its port, on real vLLM. The tests run in order."""
 
-import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -8,10 +7,7 @@ import pytest
 
 from tests.e2e.harness import HELLO, ServeRun, engine_processes, example, is_running, wait_for
 
-pytestmark = [
-    pytest.mark.vllm,
-    pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed"),
-]
+pytestmark = pytest.mark.vllm
 
 
 @pytest.fixture(scope="module")

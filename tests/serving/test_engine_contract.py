@@ -1,44 +1,17 @@
 """What a router relies on in an engine, checked against the simulated engine and vLLM alike."""
 
 import asyncio
-import importlib.util
 import json
-import os
-import signal
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
 import uuid
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.flow.messages import Endpoint
-from router.table import Backend
+from tests.engines import API_KEY, MAX_MODEL_LEN, backend_at
 from tests.router import pausing
 from tests.router.rig import Rig, until
-
-MAX_MODEL_LEN = 2048
-API_KEY = "contract-key"
-FLAGS = f"""--model HuggingFaceTB/SmolLM2-135M-Instruct --served-model-name chat --host 127.0.0.1
-    --max-model-len {MAX_MODEL_LEN} --max-num-seqs 2""".split()
-MODULES = {
-    # Slowed, so that a long request outlasts the wait for its abort.
-    "simulated": "serving.simulated --speed 0.2",
-    "vllm": """vllm.entrypoints.openai.api_server
-        --enforce-eager --dtype float32 --enable-prompt-tokens-details""",
-}
-ENVIRONMENT = {
-    "VLLM_API_KEY": API_KEY,
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_NO_USAGE_STATS": "1",
-    "OMP_NUM_THREADS": "1",
-}
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -47,42 +20,6 @@ COUNTED = {"include_usage": True, "continuous_usage_stats": True}
 LONG = 2000
 
 both_routes = pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
-needs_vllm = pytest.mark.skipif(
-    importlib.util.find_spec("vllm") is None, reason="vLLM is not installed"
-)
-
-
-@pytest.fixture(
-    scope="module", params=["simulated", pytest.param("vllm", marks=[pytest.mark.vllm, needs_vllm])]
-)
-def engine_url(request):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", *MODULES[request.param].split(), *FLAGS, "--port", str(port)]
-    process = subprocess.Popen(command, env=os.environ | ENVIRONMENT, start_new_session=True)
-    url = f"http://127.0.0.1:{port}"
-    try:
-        while not is_healthy(url):
-            assert process.poll() is None, "the engine exited before it was ready"
-            time.sleep(0.1)
-        yield url
-    finally:
-        end_group(process)
-
-
-def is_healthy(url):
-    with suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
-        return True
-    return False
-
-
-def end_group(process):
-    with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-        os.killpg(process.pid, signal.SIGTERM)
-        process.wait(20)
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
 
 
 @pytest.fixture
@@ -296,10 +233,9 @@ async def test_ids_that_end_in_half_a_character_decode_to_a_replacement(engine):
 
 @pytest.fixture
 async def router(engine, engine_url):
-    backend = Backend(Endpoint("engine", "engine"), "chat", engine_url, "chat", API_KEY)
     async with AsyncExitStack() as stack:
         rig = Rig(stack)
-        await rig.start(backend, chat=pausing.one_place())
+        await rig.start(backend_at(engine_url), chat=pausing.one_place())
         await until(lambda: rig.router.is_ready("chat"))
         yield rig
 

@@ -6,7 +6,9 @@ have done. Only built-in types cross, since an actor outlives an upgrade of the 
 
 import asyncio
 import contextlib
+import secrets
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
@@ -18,19 +20,22 @@ from serving.replica.adapters import Adapters
 from serving.replica.ports import PortBlock
 from serving.replica.process import EngineProcess
 
+LOOPBACK = "127.0.0.1"
 LAST_LINES = 40
 HEALTH_INTERVAL = 2.0
 HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)
 HEALTH_FAILURES = 3  # in a row, as for a Kubernetes probe
 
 
-class Observation(msgspec.Struct):
+@dataclass
+class Observation:
     phase: str = "starting"  # then ready; at last failed or stopped
     url: str | None = None
     pid: int | None = None
     message: str = ""  # while it starts, its last line; once it has failed, why
-    adapters: dict[str, str] = {}
-    adapter_errors: dict[str, str] = {}
+    adapters: dict[str, str] = field(default_factory=dict)
+    adapter_errors: dict[str, str] = field(default_factory=dict)
+    key: str | None = field(default=None, repr=False)  # of an entry that listens beyond loopback
 
 
 class ReplicaActor:
@@ -74,10 +79,12 @@ class ReplicaActor:
         self._seen.phase = "stopped"
 
     async def _supervise(self, launch: Launch, host: str, entry_ports: int, entry: bool) -> None:
+        if entry and host != LOOPBACK:
+            self._seen.key = secrets.token_hex(32)
         try:
             self._ports = self._ports or PortBlock()
             placeholders = {"host": host, **self._ports.placeholders(entry_ports)}
-            self._process = process = EngineProcess(launch, placeholders)
+            self._process = process = EngineProcess(launch, placeholders, self._seen.key)
         except (OSError, LookupError, ValueError) as error:
             return self._fail(f"could not be started: {error}")
         self._seen.pid = process.pid
@@ -98,7 +105,8 @@ class ReplicaActor:
     async def _serve(self, process: EngineProcess, url: str) -> str:
         """Returns only when the engine has gone bad."""
         connector = aiohttp.TCPConnector(force_close=True)
-        async with aiohttp.ClientSession(url, connector=connector) as engine:
+        headers = {"authorization": f"Bearer {self._seen.key}"} if self._seen.key else {}
+        async with aiohttp.ClientSession(url, connector=connector, headers=headers) as engine:
             while not await _is_healthy(engine):
                 self._seen.message = process.lines[-1] if process.lines else ""
                 await asyncio.sleep(0.1)

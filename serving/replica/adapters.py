@@ -46,4 +46,4 @@ async def _post(engine: aiohttp.ClientSession, verb: str, body: object) -> str |
         ) as reply:
             return None if reply.ok else f"{reply.status} {(await reply.text())[:500]}"
     except (aiohttp.ClientError, TimeoutError) as error:
-        return repr(error)
+        return f"{type(error).__name__}: {error}"  # its repr would show the engine's key

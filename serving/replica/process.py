@@ -18,19 +18,21 @@ from router.secrets import HIDDEN, SECRET_NAME, SecretRef
 from serving.engine_args import as_flags
 from serving.plugins import Launch
 from serving.replica import tether
+from serving.replica.guard import KEY_VARIABLE
 
 LINES_KEPT = 2000
 LONGEST_LINE = 2000
 STOP_GRACE = 10.0
 
-# The second would lock the router out of an engine that it started itself.
-_NOT_INHERITED = (ADMIN_TOKEN, "VLLM_API_KEY")
+# With the second, a `command` that runs vLLM as it comes guards at least its API.
+_KEY_VARIABLES = (KEY_VARIABLE, "VLLM_API_KEY")
+_NOT_INHERITED = (ADMIN_TOKEN, *_KEY_VARIABLES)  # someone else's key would lock the router out
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 class EngineProcess:
-    def __init__(self, launch: Launch, placeholders: Mapping[str, object]) -> None:
-        env, self._secrets = _environment(launch, placeholders)
+    def __init__(self, launch: Launch, placeholders: Mapping[str, object], key: str | None) -> None:
+        env, self._secrets = _environment(launch, placeholders, key)
         argv = [
             _fill(word, placeholders) for word in (*launch.command, *as_flags(launch.engine_args))
         ]
@@ -83,7 +85,7 @@ class EngineProcess:
 
 
 def _environment(
-    launch: Launch, placeholders: Mapping[str, object]
+    launch: Launch, placeholders: Mapping[str, object], key: str | None
 ) -> tuple[dict[str, str], list[str]]:
     env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     # `python` is this interpreter, whether or not its environment was activated.
@@ -96,6 +98,8 @@ def _environment(
         else:
             env[name] = SecretRef.model_validate(value).read()
             secrets.append(env[name])
+    if key:
+        env |= dict.fromkeys(_KEY_VARIABLES, key)
     # Hiding a short value that only looks like a secret would garble the log.
     secrets += [value for name, value in env.items() if SECRET_NAME.search(name) and len(value) > 7]
     lines = {line for secret in secrets for line in secret.splitlines() if line}

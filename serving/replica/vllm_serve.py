@@ -5,7 +5,10 @@ The `vllm` command looks up a distribution named `vllm`, which the community CPU
 """
 
 import argparse
+import os
 import sys
+
+from serving.replica.guard import KEY_VARIABLE, Guard
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -16,7 +19,17 @@ def parse(argv: list[str]) -> argparse.Namespace:
     serve.subparser_init(parser.add_subparsers(dest="subparser"))
     args: argparse.Namespace = parser.parse_args(["serve", *argv])
     serve.validate(args)
+    guard(args)
     return args
+
+
+def guard(args: argparse.Namespace) -> None:
+    if not os.environ.get(KEY_VARIABLE):
+        return
+    if int(os.environ.get("VLLM_USE_RUST_FRONTEND", "0")):
+        sys.exit("VLLM_USE_RUST_FRONTEND cannot be used: it cannot run the guard on this engine")
+    # The last is the outermost.
+    args.middleware = [*args.middleware, f"{Guard.__module__}.{Guard.__name__}"]
 
 
 def main() -> None:

@@ -1,14 +1,15 @@
 """The HTTP application: its routes, and what every request passes through."""
 
 import asyncio
-import secrets
+import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from serving.replica.guard import KEY_VARIABLE, OPEN_PATH, bears
 from serving.simulated.engine import Engine
 from serving.simulated.errors import ApiError
 from serving.simulated.handoff import TAKE_PATH, Leases
@@ -28,7 +29,13 @@ SCHEDULER = web.AppKey("scheduler", Scheduler)
 def create_app(options: Options) -> web.Application:
     engine = Engine(options.limits, options.speed)
     app = web.Application(
-        middlewares=[_starting(options.startup_delay), _api_key(options.api_key), _refusals],
+        middlewares=[
+            _starting(options.startup_delay),
+            # `TAKE_PATH` stands for vLLM's side channel, and is of no use without a lease's id.
+            _locked(os.getenv(KEY_VARIABLE), lambda path: path not in (OPEN_PATH, TAKE_PATH)),
+            _locked(options.api_key, lambda path: path.startswith("/v1")),
+            _refusals,
+        ],
         client_max_size=MAX_BODY_BYTES,
         # A client that leaves cancels its handler, which aborts its sequences.
         handler_args={"handler_cancellation": True},
@@ -79,20 +86,15 @@ def _starting(delay: float) -> Middleware:
     return middleware
 
 
-def _api_key(key: str | None) -> Middleware:
+def _locked(key: str | None, covers: Callable[[str], bool]) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if key and request.path.startswith("/v1") and not _bears(request, key):
+        authorization = request.headers.get("authorization", "")
+        if key and covers(request.path) and not bears(authorization, key):
             return web.json_response({"error": "Unauthorized"}, status=401)
         return await handler(request)
 
     return middleware
-
-
-def _bears(request: web.Request, key: str) -> bool:
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    matches = secrets.compare_digest(token.encode(errors="replace"), key.encode())
-    return matches and scheme.lower() == "bearer"
 
 
 @web.middleware

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import sys
 import pytest
 
 from serving.engine_args import as_flags
+from serving.replica.guard import KEY_VARIABLE
 from tests.serving.plugins.launches import launches
 
 PARSE = """
@@ -22,6 +24,7 @@ OWN = {
     "--max-model-len": "4k",
     "allowed-media-domains": ["a.example", "b.example"],
     "limit-mm-per-prompt": {"image": 2},
+    "middleware": "their.Own",
 }
 CASES = {
     "gpu": launches(),
@@ -46,7 +49,11 @@ def parsed():
         for name, launch in found.items()
     }
     done = subprocess.run(
-        [sys.executable, "-c", PARSE], input=json.dumps(argvs), capture_output=True, text=True
+        [sys.executable, "-c", PARSE],
+        input=json.dumps(argvs),
+        env=os.environ | {KEY_VARIABLE: "as on another node"},
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
@@ -67,6 +74,7 @@ def parsed():
             {"enforce_eager": False, "max_model_len": 4000, "limit_mm_per_prompt": {"image": 2}}
             | {"allowed_media_domains": ["a.example", "b.example"]},
         ),
+        ("own chat-0-server-0-0", {"middleware": ["their.Own", "serving.replica.guard.Guard"]}),
         ("half chat-0-server-0-0", {"gpu_memory_utilization": 0.45, "enable_lora": True}),
         ("nodes chat-0-server-0-0", {"nnodes": 2, "node_rank": 0, "headless": False}),
         (

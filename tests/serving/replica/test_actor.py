@@ -7,27 +7,9 @@ import psutil
 import pytest
 
 from serving.replica import actor as actor_module
-from serving.replica.actor import ReplicaActor
 from serving.replica.ports import BLOCK, PortBlock
 
 SIMULATED = ["python", "-m", "serving.simulated", "--port", "{port}"]
-
-
-@pytest.fixture
-async def start():
-    actors = []
-
-    async def start(command, entry=True, adapters=None, **launch):
-        actors.append(actor := ReplicaActor())
-        await actor.set_adapters(adapters or {})
-        await actor.start(
-            {"command": command, **launch}, "127.0.0.1", await actor.claim_ports(), entry
-        )
-        return actor
-
-    yield start
-    for actor in actors:
-        await actor.stop()
 
 
 async def until(actor, **expected):

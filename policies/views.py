@@ -3,7 +3,7 @@
 import math
 from collections.abc import Reversible
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 Stage = Literal["whole", "prefill", "decode"]
 
@@ -39,6 +39,11 @@ class Reading:
     waiting: int
     kv_usage: float  # 0 to 1
     kv_capacity: int | None = None  # in tokens
+
+
+class Tokens(NamedTuple):
+    input: float = 0.0
+    output: float = 0.0
 
 
 class Flow(Protocol):

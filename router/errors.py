@@ -44,7 +44,7 @@ class ApiError(Exception):
     @classmethod
     def refusal(cls, reject: Reject) -> Self:
         status, message = _REFUSALS[reject.outcome]
-        error = cls.of(status, reject.outcome.value, message)
+        error = cls.of(status, reject.outcome.value, f"{message} {reject.detail}".strip())
         error.headers["retry-after"] = str(math.ceil(reject.retry_after))
         error.headers["x-llm-d-request-dropped-reason"] = reject.outcome.value
         return error

@@ -7,8 +7,10 @@ from typing import Any
 
 from router.engines.registry import Engines
 from router.errors import ApiError
+from router.flow.messages import Outlook
 from router.metrics import Metrics
 from router.relay.frontend import FrontEnd
+from router.scaling_metrics import ScalingMetrics
 from router.scheduler import Scheduler
 from router.status import describe_models
 from router.table import AdminReply, FleetLink, Report, Table
@@ -26,6 +28,8 @@ class Router:
         self.engines = Engines(self.scheduler)
         self.metrics = Metrics(self.scheduler.core)
         self.front: FrontEnd = FrontEnd(self.scheduler, self.engines, self.metrics)
+        self._scaling = ScalingMetrics()
+        self.metrics.registry.register(self._scaling)
         self._fleet = fleet
         self._id = uuid.uuid4().hex
         self._table: Table | None = None
@@ -50,11 +54,14 @@ class Router:
             self.scheduler.configure(table.config)
         self._table = table
         self.engines.update(table)
+        self._scaling.scales = table.scales
+        for name in table.config.models:
+            self.scheduler.outlook_changed(name, table.outlooks.get(name, Outlook()))
 
     def is_ready(self, name: str) -> bool:
         models = self.scheduler.core.models
         targets = self.front.catalog.targets(name)
-        return all(models[target.model].pool.serving(target.adapter) for target in targets)
+        return all(models[target.model].can_serve(target.adapter) for target in targets)
 
     async def admin(
         self, operation: str, *arguments: Any, wait: float = ADMIN_TIMEOUT
@@ -83,7 +90,9 @@ class Router:
     async def _sync(self) -> None:
         self.engines.forget_unlisted()
         version = self._table.version if self._table else 0
-        report = Report(self._id, version, self.engines.busy, self.engines.condemned)
+        scaled = {scale.model for scale in self._scaling.scales}
+        traffic = {name: self.scheduler.take_traffic(name) for name in scaled}
+        report = Report(self._id, version, self.engines.busy, self.engines.condemned, traffic)
         try:
             if table := await self._fleet.sync(report):
                 self.apply(table)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from policies import Reading
 from router.config import RouterConfig
 from router.flow.core import FlowCore
-from router.flow.messages import Arrival, Command, Endpoint
+from router.flow.messages import Arrival, Command, Endpoint, Outlook
+from router.flow.traffic import Traffic
 
 now = time.monotonic
 
@@ -26,6 +27,12 @@ class Scheduler:
 
     def replicas_changed(self, model: str, ready: Iterable[Endpoint]) -> None:
         self._carry_out(self.core.replicas_changed(model, ready, now()))
+
+    def outlook_changed(self, model: str, outlook: Outlook) -> None:
+        self._carry_out(self.core.outlook_changed(model, outlook, now()))
+
+    def take_traffic(self, model: str) -> Traffic:
+        return self.core.take_traffic(model, now())
 
     def replica_lost(self, model: str, endpoint: str) -> None:
         self._carry_out(self.core.replica_lost(model, endpoint, now()))

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from router.config import RouterConfig
-from router.flow.messages import Endpoint
+from router.flow.messages import Endpoint, Outlook
+from router.flow.traffic import Traffic
 from router.secrets import SecretRef
 
 
@@ -22,12 +23,25 @@ class Backend:
 
 
 @dataclass(frozen=True)
+class Scale:
+    """How one role has been autoscaled, for the metrics."""
+
+    model: str
+    role: str
+    desired: int
+    decisions: dict[str, int]  # by reason
+    figures: dict[str, float]  # of the last
+
+
+@dataclass(frozen=True)
 class Table:
     """Everything the router needs. A backend of ours that is no longer listed has stopped."""
 
     version: int
     config: RouterConfig
     backends: tuple[Backend, ...]
+    outlooks: dict[str, Outlook] = field(default_factory=dict)
+    scales: tuple[Scale, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,7 @@ class Report:
     version: int = 0
     busy: frozenset[str] = frozenset()  # endpoint ids
     condemned: dict[str, str] = field(default_factory=dict)  # endpoint id: why
+    traffic: dict[str, Traffic] = field(default_factory=dict)  # of each model that is autoscaled
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from router.flow.messages import (
     Dispatch,
     Endpoint,
     Outcome,
+    Outlook,
     Reject,
     Reservation,
     Revoke,
@@ -33,6 +34,7 @@ from router.flow.model import Model
 from router.flow.settings import PoolSettings
 from router.flow.shedding import give_up_at
 from router.flow.ticket import Ticket
+from router.flow.traffic import Traffic
 
 __all__ = ["FlowCore", "Model"]
 
@@ -79,7 +81,19 @@ class FlowCore:
             return []
         model.pool.set_ready(ready)
         model.unpark()
-        return self._settle(now, model)
+        return self._supply_changed(model, now)
+
+    def outlook_changed(self, name: str, outlook: Outlook, now: float) -> list[Command]:
+        model = self.models.get(name)
+        if not model or model.removed or outlook == model.outlook:
+            return []
+        model.outlook = outlook
+        return self._supply_changed(model, now)
+
+    def take_traffic(self, name: str, now: float) -> Traffic:
+        """Since the last call."""
+        model = self.models[name]
+        return model.meter.take(model.queues, model.pool, model.blocked, now)
 
     def replica_lost(self, name: str, endpoint: str, now: float) -> list[Command]:
         """It is dead or hung, which its connections may never show."""
@@ -187,6 +201,11 @@ class FlowCore:
         self._forget(model, ticket, now)
         return self._settle(now, model)
 
+    def _supply_changed(self, model: Model, now: float) -> list[Command]:
+        for ticket in model.note_cold_start(now):
+            self._review(model, ticket, now)
+        return self._settle(now, model)
+
     def _remove_model(self, model: Model, now: float) -> None:
         for ticket in [ticket for ticket in model.tickets.values() if not ticket.attempts]:
             self._reject(model, ticket, Outcome.NO_ENDPOINTS, now)
@@ -237,8 +256,7 @@ class FlowCore:
         if ticket.expires <= now:
             model.grant_grace(ticket, now)
         shed_at = give_up_at(model, ticket, now) if ticket.sheds else math.inf
-        expires = min(ticket.expires, ticket.stranded_until if ticket in model.parked else math.inf)
-        if expires <= now:
+        if (expires := model.expiry(ticket)) <= now:
             expired = Outcome.PAUSE_EXPIRED if ticket.paused else Outcome.TTL_EXPIRED
             self._refuse(model, ticket, expired, now)
         elif shed_at <= now:
@@ -289,9 +307,12 @@ class FlowCore:
         self._reject(model, ticket, cause, now)
 
     def _reject(self, model: Model, ticket: Ticket, outcome: Outcome, now: float) -> None:
-        wait = ENGINE_START if outcome is Outcome.NO_ENDPOINTS else model.retry_after(ticket, now)
+        if outcome is Outcome.NO_ENDPOINTS:
+            reject = Reject(ticket.request.id, outcome, ENGINE_START, model.outlook.why)
+        else:
+            reject = Reject(ticket.request.id, outcome, model.retry_after(ticket, now))
         self._forget(model, ticket, now)
-        self._commands.append(Reject(ticket.request.id, outcome, wait))
+        self._commands.append(reject)
 
     def _forget(self, model: Model, ticket: Ticket, now: float) -> None:
         model.forget(ticket, now)

@@ -35,6 +35,15 @@ class Endpoint:
 
 
 @dataclass(frozen=True, slots=True)
+class Outlook:
+    """What to expect of a model while it has no ready replica."""
+
+    patience: float = 0.0  # one is on its way, or would be: the TTL stands still for this long
+    hopeless: bool = False  # none can come, so nothing should wait
+    why: str = ""  # what keeps one from coming
+
+
+@dataclass(frozen=True, slots=True)
 class Arrival:
     id: int  # ours, and rising in order of arrival
     model: str
@@ -80,6 +89,7 @@ class Reject:
     outcome: Outcome
     # Seconds until what is queued ahead of a retry should have drained, at the recent rate.
     retry_after: float = field(default=1.0, compare=False)
+    detail: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)

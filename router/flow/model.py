@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from router.flow.forecast import FirstTokenTimes, PromptSizes
 from router.flow.headroom import Headroom
 from router.flow.ledger import Replica
-from router.flow.messages import Arrival
+from router.flow.messages import Arrival, Outlook
 from router.flow.pool import Pool
 from router.flow.preemption import fewest_victims
 from router.flow.queues import Queues
 from router.flow.settings import PoolSettings
 from router.flow.ticket import Ticket
+from router.flow.traffic import Meter
 
 # A search for victims scans the running requests, so one that finds none is not repeated at once.
 SEARCH_EVERY = 0.05
@@ -32,12 +33,15 @@ class Model:
         self.pausing: set[Ticket] = set()  # told to pause, and not yet heard from
         self.blocked: Ticket | None = None  # the next to go, for which there was no room
         self.removed = False
+        self.outlook = Outlook()
+        self.meter = Meter()
         self.prompt_sizes = PromptSizes()
         self.first_tokens = FirstTokenTimes()
         self._headroom = Headroom()
         self._sheddable = Counter[int]()  # running requests, by priority
         self._next_search = self._started_at = -math.inf
         self._search_put_off = False
+        self._cold_since = math.inf
 
     def configure(self, settings: PoolSettings, weights: Mapping[str, float]) -> None:
         self.unpark()
@@ -51,7 +55,34 @@ class Model:
         size = self.prompt_sizes.corrected(arrival)
         ticket = self.tickets[arrival.id] = Ticket.issue(arrival, size, band.rules.ttl, sparse, now)
         self._headroom.saw(arrival.priority, now)
+        self.meter.offered(ticket.request)
         return ticket
+
+    def can_serve(self, adapter: str | None) -> bool:
+        """Now, or once a request has started a first replica."""
+        return bool(self.pool.serving(adapter)) or self._cold_since < math.inf
+
+    def expiry(self, ticket: Ticket) -> float:
+        """When a waiting request must end."""
+        if self.outlook.hopeless and not self.pool.serving(None):
+            return -math.inf
+        if self._cold_since < math.inf:
+            return ticket.expires + self.outlook.patience
+        return min(ticket.expires, ticket.stranded_until if ticket in self.parked else math.inf)
+
+    def note_cold_start(self, now: float) -> list[Ticket]:
+        """The wait for a first replica does not count against a TTL. Returns whom this affects."""
+        cold = bool(self.outlook.patience) and not self.pool.serving(None)
+        if self.pool.serving(None) and self._cold_since == math.inf:
+            return []
+        waiting = [ticket for ticket in self.tickets.values() if not ticket.attempts]
+        if cold:
+            self._cold_since = min(self._cold_since, now)
+        elif self._cold_since < math.inf:
+            for ticket in waiting:
+                ticket.expires += now - max(self._cold_since, ticket.request.arrival)
+            self._cold_since = math.inf
+        return waiting
 
     def still_blocked(self) -> bool:
         """Whether the same request is next, under the same ceiling: an owed band has none."""
@@ -92,6 +123,7 @@ class Model:
             self.first_tokens.learn(answer.prefill_tokens, now - answer.sent_at, now)
         read, written = input_tokens - ticket.input_tokens, output_tokens - ticket.output_tokens
         self.queues.charge(ticket, read, written)
+        self.meter.served(0 if answer.answering else input_tokens, written)
         ticket.input_tokens, ticket.output_tokens = input_tokens, output_tokens
         self.pool.advance(answer, input_tokens + carried, output_tokens - carried, now)
 
@@ -118,6 +150,7 @@ class Model:
         if ticket.attempts:
             if ticket.attempts[0].answering:  # only now, since some engines count only at the end
                 self.prompt_sizes.learn(ticket.arrival, ticket.input_tokens)
+                self.meter.answered(ticket.output_tokens)
             self._stop(ticket, now)
         else:
             self.queues.remove(ticket)

@@ -118,6 +118,13 @@ class Pool:
         each = [self._gate.saturation(self._gate_state, replica, now) for replica in self.ready]
         return sum(each) / len(each) if each else 1.0
 
+    def fullness(self, replicas: Sequence[Replica], blocked: Ticket | None, now: float) -> float:
+        """Their mean saturation; but they are full if none would take the request that is next."""
+        gate, state = self._gate, self._gate_state
+        if blocked and not gate.should_dispatch(state, blocked.request, replicas, now):
+            return 1.0
+        return sum(min(gate.saturation(state, r, now), 1.0) for r in replicas) / len(replicas)
+
     def _pick(self, ticket: Ticket, replicas: Sequence[Replica]) -> Replica:
         return cast("Replica", self._picker.pick(self._picker_state, ticket.request, replicas))
 

@@ -3,9 +3,11 @@
 import asyncio
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from policies.settings import suggest
+from router.api.identify import from_headers
 from router.catalog import Catalog
 from router.config import Objective, RouterConfig
 from router.engines.registry import Engines
@@ -51,6 +53,9 @@ class FrontEnd:
 
     def configure(self, config: RouterConfig) -> None:
         self.config, self.catalog = config, Catalog(config)
+
+    def identify(self, raw_headers: Iterable[tuple[bytes, bytes]]) -> Caller:
+        return from_headers(raw_headers)
 
     def check_size(self, body_bytes: int) -> None:
         if body_bytes > (limit := self.config.max_body_bytes):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from policies.settings import KeyPath, Problem, Settings, Written, entries, repeats, suggest
+from policies.settings import Count, KeyPath, Problem, Settings, Written, entries, repeats, suggest
 from policies.units import Limit
 from router.config import Alias, Objective, RoutedModel, RouterConfig, Tenant
 from router.flow.settings import FlowControl
@@ -14,6 +14,7 @@ from serving.config.model import Model
 from serving.config.role import Device
 
 DEFAULT_STATE_DIR = "~/.local/state/sluice"
+MAX_GATEWAYS = 64  # each is a process on the head node
 
 
 class Config(Settings):
@@ -24,6 +25,7 @@ class Config(Settings):
     objectives: list[Objective] = []
     tenants: list[Tenant] = []
     max_body_bytes: Limit = 64 * 2**20  # a million tokens of text, or a dozen large images
+    gateways: Annotated[Count, Field(le=MAX_GATEWAYS)] = 0
     state_dir: Annotated[str, Field(min_length=1)] = DEFAULT_STATE_DIR
 
     @classmethod

@@ -93,6 +93,8 @@ class Admin:
             return _invalid(*error.problems)
         if config.state_dir != fleet.config.state_dir:
             return _invalid("stateDir: cannot be changed live; use `serve deploy`")
+        if config.gateways != fleet.config.gateways:
+            return _invalid("gateways: cannot be changed live; use `serve deploy`")
         effects = preview(fleet.state, fleet.config, config, fleet.nodes)
         if dry_run:
             return AdminReply(200, effects, _etag(fleet.state.args))

@@ -63,7 +63,7 @@ BY_ROLE = {"type": "RoleRollingUpdate"}
     ("args", "path", "words"),
     [
         ({}, "models", "is required"),
-        (with_model() | {"gateways": 2}, "gateways", "unknown key"),
+        (with_model() | {"gateways": -1}, "gateways", "equal to 0"),
         (with_model(autoscaling={}), "models[0].autoscaling", "unknown key"),
         (with_model() | {"tenants": [{"name": "t", "keys": []}]}, "tenants[0].keys", "unknown key"),
         (with_model() | {"tenants": [{"name": "t", "weight": 0}]}, "tenants[0].weight", "than 0"),

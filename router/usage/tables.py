@@ -1,0 +1,122 @@
+"""Every read and write of the tables.
+
+Rows go in and out as one JSON text. Python's sqlite3 gives up the GIL for each row that it steps
+over, and beside a busy event loop it would wait up to 5 ms each time to get it back.
+"""
+
+import math
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+import msgspec
+from msgspec.structs import astuple
+
+from router.usage.rows import OTHERS, Key, Line, Row, Totals
+
+BATCH = 5000  # the most rows in one transaction, so that none takes long
+
+_ROW = Row.__struct_fields__
+_SUMS = Totals.__struct_fields__
+_LINE = (*Key._fields, *_SUMS)
+_ADDING = "ON CONFLICT (day, tenant, model, objective) DO UPDATE SET " + ", ".join(
+    f"{column} = {column} + excluded.{column}" for column in _SUMS
+)
+_UNLISTED = f"tenant NOT IN listed AND tenant != '{OTHERS}'"
+
+
+def _insert(table: str, columns: Sequence[str]) -> str:
+    values = ", ".join(f"json_extract(value, '$[{index}]')" for index in range(len(columns)))
+    return f"INSERT INTO {table} ({', '.join(columns)}) SELECT {values} FROM json_each(?) WHERE 1"
+
+
+_ADD_ROWS = _insert("requests", _ROW)
+_ADD_LINES = f"{_insert('days', _LINE)} {_ADDING}"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The days are UTC, and both are included."""
+
+    since: date = date.min
+    until: date = date.max
+    tenant: str | None = None
+    model: str | None = None
+
+    def __contains__(self, key: Key) -> bool:
+        within = str(self.since) <= key.day <= str(self.until)
+        return within and self.tenant in (None, key.tenant) and self.model in (None, key.model)
+
+
+def add_rows(db: sqlite3.Connection, rows: Sequence[Row]) -> None:
+    db.execute(_ADD_ROWS, [_json(rows)])
+
+
+def add_lines(db: sqlite3.Connection, lines: Iterable[Line]) -> None:
+    db.execute(_ADD_LINES, [_json([(*key, *astuple(totals)) for key, totals in lines])])
+
+
+def add_listed(db: sqlite3.Connection, tenants: Iterable[str]) -> None:
+    """For good, so that a tenant that leaves the config can still be billed."""
+    db.execute("INSERT OR IGNORE INTO listed SELECT value FROM json_each(?)", [_json([*tenants])])
+
+
+def lines(db: sqlite3.Connection, selection: Selection) -> list[Line]:
+    found = _one(
+        db,
+        f"SELECT json_group_array(json_array({', '.join(_LINE)})) FROM days"
+        " WHERE day BETWEEN ? AND ? AND tenant = ifnull(?, tenant) AND model = ifnull(?, model)",
+        *(str(selection.since), str(selection.until), selection.tenant, selection.model),
+    )
+    return [as_line(values) for values in msgspec.json.decode(found)]
+
+
+def as_line(values: Sequence[Any]) -> Line:
+    return Key(*values[: len(Key._fields)]), Totals(*values[len(Key._fields) :])
+
+
+def unlisted_tenants(db: sqlite3.Connection, day: str) -> set[str]:
+    query = f"SELECT json_group_array(tenant) FROM days WHERE day = ? AND {_UNLISTED}"
+    return set(msgspec.json.decode(_one(db, query, day)))
+
+
+def rows(db: sqlite3.Connection, start: float, end: float) -> Iterator[Row]:
+    """Those that arrived from `start` up to `end`. One at a time, so not for the router."""
+    query = f"SELECT {', '.join(_ROW)} FROM requests WHERE ended - duration >= ?"
+    return (Row(*row) for row in db.execute(f"{query} AND ended - duration < ?", (start, end)))
+
+
+def drop_rows(db: sqlite3.Connection, before: float, keep: float) -> None:
+    """The oldest, up to a batch. They have been in their days' totals from the start."""
+    if (first := _one(db, "SELECT min(id) FROM requests")) is None:
+        return
+    last, limit = _one(db, "SELECT max(id) FROM requests"), first + 2 * BATCH
+    query = "SELECT min(id) FROM requests WHERE id < ? AND ended >= ?"
+    kept_from = max(_one(db, query, limit, before) or math.inf, last + 1 - keep)
+    if kept_from > first:
+        db.execute("DELETE FROM requests WHERE id < ?", [min(kept_from, limit)])
+
+
+def fold_names(db: sqlite3.Connection, keep: int) -> None:
+    """Gives unlisted tenants' totals to OTHERS, in the oldest days, until few enough are left."""
+    query = f"SELECT day FROM days WHERE {_UNLISTED} ORDER BY day DESC LIMIT 1 OFFSET ?"
+    if not (newest := db.execute(query, [keep]).fetchone()):
+        return
+    folded = f"FROM days WHERE day <= ? AND {_UNLISTED}"
+    sums = ", ".join(f"sum({column})" for column in _SUMS)
+    db.execute(
+        f"INSERT INTO days ({', '.join(_LINE)}) SELECT day, '{OTHERS}', model, objective, {sums}"
+        f" {folded} GROUP BY day, model, objective {_ADDING}",
+        newest,
+    )
+    db.execute(f"DELETE {folded}", newest)
+
+
+def _one(db: sqlite3.Connection, query: str, *parameters: object) -> Any:
+    return db.execute(query, parameters).fetchone()[0]
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

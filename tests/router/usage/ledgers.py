@@ -1,0 +1,35 @@
+import contextlib
+import time
+
+from router.usage.file import reading
+from router.usage.report import group
+from router.usage.rows import Row, Totals
+from router.usage.tables import Selection, lines
+
+DAY = 86_400
+
+
+def row(tenant="search", ago=0, **fields):
+    defaults = {"model": "chat", "input_tokens": 10, "output_tokens": 3}
+    return Row(**{"ended": time.time() - ago, "tenant": tenant} | defaults | fields)
+
+
+def write(ledger, rows):
+    for each in rows:
+        ledger.record(each)
+    ledger.flush()
+
+
+def on_disk(path, *by):
+    with reading(path) as db:
+        totals = group(lines(db, Selection()), by)
+    return totals if by else totals.get((), Totals())
+
+
+def select(path, query):
+    with reading(path) as db, contextlib.closing(db.execute(query)) as found:
+        return found.fetchall()
+
+
+def kept_rows(path):
+    return select(path, "SELECT count(*) FROM requests")[0][0]

@@ -1,0 +1,138 @@
+import random
+import time
+from datetime import timedelta
+
+from router.usage import backlog, store, tables
+from router.usage.file import reading
+from router.usage.report import group
+from router.usage.rows import OTHERS, Row, Totals, day_of
+from router.usage.tables import Selection
+from tests.router.usage.ledgers import DAY, kept_rows, on_disk, row, select, write
+
+
+def test_a_row_comes_back_as_it_went_in(open_ledger, path):
+    full = Row(
+        *(1e10 + 0.25, 'O\'Neil "研究" \\ ;--', "chat", "batch", "cancelled", 10, 4, 3, True, 7),
+        *(0.5, 0.75, 2.0, "id-1", "support", 11, 64, 2, 1.5, True, True, True),
+    )
+    write(open_ledger(), [full, bare := Row(1e10, "007", "1e3")])
+    with reading(path) as db:
+        assert list(tables.rows(db, 0, 2e10)) == [full, bare]
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_totals_count_each_outcome_and_keep_redone_work_apart(open_ledger, path):
+    outcomes = ["completed", "cancelled", "invalid", "engine-error", "rejected-saturated"]
+    rows = [row(outcome=each, estimated=each == "cancelled") for each in outcomes]
+    write(open_ledger(), [*rows, row(cached_tokens=8, redone_tokens=50)])
+    assert on_disk(path) == Totals(6, 2, 1, 2, 1, 1, 60, 8, 18, 50)
+
+
+def test_a_new_ledger_knows_what_was_spent_since_a_day(open_ledger):
+    midnight = time.time() // DAY * DAY
+    rows = [
+        row(ended=midnight - 0.001),
+        row(ended=midnight, cached_tokens=4),
+        row(ended=midnight + 1),
+        row(ended=midnight + 1, objective="batch", model="big"),
+    ]
+    write(open_ledger(), rows)
+    later, today = open_ledger(), day_of(midnight)
+    spent = later.spent_since(today)
+    assert {
+        key: (t.input_tokens, t.cached_tokens, t.output_tokens) for key, t in spent.items()
+    } == {
+        ("search", "", "chat"): (20, 4, 6),
+        ("search", "batch", "big"): (10, 0, 3),
+    }
+    assert later.spent_since(today - timedelta(1))["search", "", "chat"].input_tokens == 30
+
+
+def test_a_query_has_the_request_that_has_just_ended(open_ledger):
+    ledger = open_ledger()
+    ledger.record(row())
+    ledger.record(row("other"))
+    assert [key.tenant for key, _ in ledger.lines(Selection(tenant="search"))] == ["search"]
+
+
+def test_the_thread_writes_by_itself_and_once_more_as_it_closes(open_ledger, path):
+    ledger = open_ledger()
+    ledger.flush()
+    ledger.start()
+    ledger.record(row())
+    deadline = time.monotonic() + 20
+    while not kept_rows(path):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    ledger.record(row())
+    ledger.close()
+    assert kept_rows(path) == 2
+
+
+def test_two_routers_of_a_redeploy_add_up(open_ledger, path):
+    old, new = open_ledger(), open_ledger()
+    for ledger in (old, new, old):
+        write(ledger, [row()])
+    assert (kept_rows(path), on_disk(path).input_tokens) == (3, 30)
+
+
+def test_rows_go_by_age_and_by_count_and_their_totals_stay(open_ledger, path):
+    write(open_ledger(keepDays=2), [row(ago=days * DAY + 60) for days in (40, 3, 2, 1, 0)])
+    assert (kept_rows(path), len(on_disk(path, "day"))) == (2, 5)
+    write(open_ledger(maxRows=3), [row(request_id=str(n)) for n in range(10)])
+    assert select(path, "SELECT request_id FROM requests") == [("7",), ("8",), ("9",)]
+    assert on_disk(path).input_tokens == 150
+
+
+def test_none_keeps_every_row(open_ledger, path):
+    write(open_ledger(keepDays="none", maxRows="none"), [row(ago=900 * DAY), row()])
+    assert kept_rows(path) == 2
+
+
+def test_a_lower_limit_shrinks_the_file_of_an_idle_app(open_ledger, path):
+    write(open_ledger(), [row()] * 25_000)
+    before, ledger = path.stat().st_size, open_ledger(maxRows=10)
+    for _ in range(3):
+        ledger.flush()
+    assert kept_rows(path) == 10
+    assert path.stat().st_size < before / 10
+
+
+def test_the_size_is_bounded_when_every_request_has_a_new_tenant(open_ledger, path, monkeypatch):
+    monkeypatch.setattr(backlog, "NAMES_A_DAY", 100)
+    monkeypatch.setattr(store, "MAX_UNLISTED_LINES", 300)
+    monkeypatch.setattr(store, "UPKEEP_INTERVAL", 0)
+    ledger, draw, sizes, expected = open_ledger(maxRows=500), random.Random(1), [], Totals()
+    noon = time.time() // DAY * DAY + DAY / 2
+    for ago in range(20, 0, -1):
+        names = [*(f"{ago:02}-{n:03}" for n in range(500)), "search"]
+        rows = [row(n, ended=noon - ago * DAY, output_tokens=draw.randrange(99)) for n in names]
+        write(ledger, rows)
+        sizes.append(path.stat().st_size)
+        for each in rows:
+            expected.count(each)
+    tenants = on_disk(path, "tenant")
+    assert on_disk(path) == expected
+    assert (len(tenants), tenants["search",].requests) == (302, 20)
+    assert tenants[OTHERS,].requests == 20 * 500 - 300
+    assert {totals.requests for totals in on_disk(path, "day").values()} == {501}
+    assert sizes[-1] <= sizes[5] * 1.1
+
+
+def test_a_tenant_that_was_ever_listed_keeps_its_name(open_ledger, path, monkeypatch):
+    write(open_ledger(listed=["left"]), [row(n, ago=DAY) for n in ("left", "joined", "passing")])
+    monkeypatch.setattr(store, "MAX_UNLISTED_LINES", 0)
+    open_ledger(listed=["joined"]).flush()
+    assert list(on_disk(path, "tenant")) == [(OTHERS,), ("joined",), ("left",)]
+
+
+def test_a_restart_does_not_begin_the_days_names_again(open_ledger, monkeypatch):
+    monkeypatch.setattr(backlog, "NAMES_A_DAY", 2)
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now)
+    write(open_ledger(), [row("a"), row("b")])
+    ledger = open_ledger()
+    ledger.flush()
+    write(ledger, [row("c"), row("a")])
+    totals = group(ledger.lines(Selection()), ["tenant"])
+    assert {key: each.requests for (key,), each in totals.items()} == {OTHERS: 1, "a": 2, "b": 1}

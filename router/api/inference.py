@@ -4,7 +4,6 @@ import asyncio
 
 from starlette.types import Receive, Scope, Send
 
-from router.api.identify import from_headers
 from router.errors import ApiError
 from router.relay.body import Body, Route
 from router.relay.frontend import FrontEnd
@@ -38,7 +37,7 @@ class _Response:
 async def infer(front: FrontEnd, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
     response = _Response(send)
     try:
-        caller = from_headers(scope["headers"])
+        caller = front.identify(scope["headers"])
         if (data := await _read_body(front, receive)) is None:
             return
         answer = asyncio.create_task(front.serve(Body(route, data), caller, response))

@@ -4,13 +4,16 @@ import asyncio
 
 from starlette.types import Receive, Scope, Send
 
+from router.api.dialects import error_event, error_reply
 from router.errors import ApiError
 from router.relay.body import Body, Route
 from router.relay.frontend import FrontEnd
-from router.relay.rewriter import frame
+from router.relay.stored import ResponseId
 
 
 class _Response:
+    __slots__ = ("_send", "_started")
+
     def __init__(self, send: Send) -> None:
         self._send = send
         self._started = False
@@ -26,12 +29,12 @@ class _Response:
     async def end(self, rest: bytes) -> None:
         await self._send({"type": "http.response.body", "body": rest})
 
-    async def fail(self, error: ApiError) -> None:
-        """Mid-stream this is an error event and no `[DONE]`, which OpenAI's clients raise."""
+    async def fail(self, route: Route, error: ApiError) -> None:
         if self._started:
-            return await self.end(frame(error.body))
-        await self.start(error.headers | {"content-length": str(len(error.body))}, error.status)
-        return await self.end(error.body)
+            return await self.end(error_event(route, error))
+        headers, body = error_reply(route, error)
+        await self.start(headers | {"content-length": str(len(body))}, error.status)
+        return await self.end(body)
 
 
 async def infer(front: FrontEnd, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,24 +43,42 @@ async def infer(front: FrontEnd, route: Route, scope: Scope, receive: Receive, s
         caller = front.identify(scope["headers"])
         if (data := await _read_body(front, receive)) is None:
             return
-        answer = asyncio.create_task(front.serve(Body(route, data), caller, response))
-        # Serve cancels on a disconnect too, but a request header can switch that off.
-        departure = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait((answer, departure), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            departure.cancel()
-            client_left = answer.cancel()
-        if not client_left:
-            await response.end(answer.result())
+        body = Body(route, data)
+        if body.previous_response is not None:
+            ResponseId.owned(body.previous_response, caller.tenant)
+        with _UntilDeparture(receive):
+            await response.end(await front.serve(body, caller, response))
     except ApiError as error:
-        await response.fail(error)
+        await response.fail(route, error)
+
+
+class _UntilDeparture:
+    """Ends its block when the client leaves. Serve does too, but a header can switch that off."""
+
+    __slots__ = ("_departure", "_left", "_task")
+
+    def __init__(self, receive: Receive) -> None:
+        self._task = asyncio.current_task()
+        self._departure = asyncio.ensure_future(receive())
+        self._left = False
+
+    def __enter__(self) -> None:
+        self._departure.add_done_callback(self._leave)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        task, self._task = self._task, None
+        self._departure.remove_done_callback(self._leave)
+        self._departure.cancel()
+        return bool(self._left and task and not task.uncancel() and kind is asyncio.CancelledError)
+
+    def _leave(self, _: object) -> None:
+        self._left = bool(self._task and self._task.cancel())
 
 
 async def _read_body(front: FrontEnd, receive: Receive) -> bytes | None:
     parts, size = [], 0
     while (message := await receive())["type"] == "http.request":
-        parts.append(message.get("body", b""))
+        parts.append(message.pop("body", b""))  # Serve keeps the last message until the next
         front.check_size(size := size + len(parts[-1]))
         if not message.get("more_body"):
             return b"".join(parts)

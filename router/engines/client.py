@@ -2,17 +2,18 @@
 
 import asyncio
 import contextlib
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable
 
-import aiohttp
 import msgspec
 
 from router.engines.health import Health
+from router.engines.http import HttpError, NoConnection, Response, Session
 from router.secrets import read_value
 from router.table import Backend
 
-PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
-_PROBE_ERRORS = (aiohttp.ClientError, OSError, LookupError, ValueError)  # a key's, too
+PROBE_TIMEOUT = 5.0
+PACE_WEIGHT = 0.1
+_PROBE_ERRORS = (HttpError, OSError, LookupError, ValueError)  # a key's, too
 
 # The KV parameters that tell a decode engine to do its own prefill.
 COMPUTE_HERE = {"do_remote_prefill": False, "do_remote_decode": False}
@@ -36,32 +37,29 @@ class _Detokenized(msgspec.Struct):
     prompt: str
 
 
-def open_session() -> aiohttp.ClientSession:
-    # No cap on connections: all waiting belongs in our queues. Idle ones are dropped before vLLM's
-    # 5 s keep-alive can close one under a request.
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        skip_auto_headers=("accept-encoding",),
-    )
+def open_session() -> Session:
+    return Session()
 
 
 class EngineClient:
-    def __init__(self, backend: Backend, session: aiohttp.ClientSession) -> None:
+    def __init__(self, backend: Backend, session: Session) -> None:
         self.backend = backend
         self.health = Health(reachable=not backend.external and backend.api_key is None)
         self.problem: str | None = None  # why it cannot be reached
+        self.pace = 0.0  # tokens a second that one sequence has lately got, its prefill included
         self._session = session
         self._auth: dict[str, str] = {}
 
-    def post(
-        self, path: str, body: bytes, request_id: str
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    def post(self, path: str, body: bytes, request_id: str) -> Awaitable[Response]:
         headers = {"content-type": "application/json", "x-request-id": request_id, **self._auth}
-        return self._session.post(
-            self.backend.url + path, data=body, headers=headers, allow_redirects=False
-        )
+        return self._session.request("POST", self.backend.url, path, headers, body)
+
+    def get(self, path: str) -> Awaitable[Response]:
+        return self._session.request("GET", self.backend.url, path, self._auth)
+
+    def wrote(self, tokens: float, seconds: float) -> None:
+        if tokens > 0 and seconds > 0:
+            self.pace += (tokens / seconds - self.pace) * (PACE_WEIGHT if self.pace else 1)
 
     async def is_up(self) -> bool:
         """Not every server has `/health`, and a 404 shows as well that it is there."""
@@ -76,7 +74,7 @@ class EngineClient:
         """Empty if it has none to give, and None if it takes no connection."""
         try:
             status, text = await self._get("/metrics")
-        except aiohttp.ClientConnectorError:
+        except NoConnection:
             return None
         except _PROBE_ERRORS:
             return b""
@@ -93,41 +91,39 @@ class EngineClient:
         return status
 
     async def context_length(self) -> int:
-        url = self.backend.url + "/v1/models"
-        async with self._session.get(url, headers=self._auth, allow_redirects=False) as response:
+        with await self.get("/v1/models") as response:
             cards = msgspec.json.decode(await response.read(), type=_Cards).data
         lengths = (card.max_model_len for card in cards if card.max_model_len)
         return msgspec.convert(min(lengths, default=None), int)
 
     async def detokenize(self, model: str, ids: list[int]) -> str:
         body = msgspec.json.encode({"model": model, "tokens": ids})
-        async with self.post("/detokenize", body, "sluice-probe") as response:
+        with await self.post("/detokenize", body, "sluice-probe") as response:
             return msgspec.json.decode(await response.read(), type=_Detokenized).prompt
 
     async def refuse_prefill(self, params: object) -> bool:
         """vLLM frees the prefill of a request that it refuses, such as one for an unknown model."""
         fields = {"model": "sluice/no-such-model", "prompt": "Hi", "kv_transfer_params": params}
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(PROBE_TIMEOUT.total):
+            async with asyncio.timeout(PROBE_TIMEOUT):
                 status = await self._ask("/v1/completions", fields)
             return status is not None and status < 500
         return False
 
     async def _ask(self, path: str, fields: dict[str, object]) -> int | None:
-        with contextlib.suppress(aiohttp.ClientError):
-            async with self.post(path, msgspec.json.encode(fields), "sluice-probe") as response:
-                await response.read()
-                return response.status
+        body = msgspec.json.encode(fields)
+        with (
+            contextlib.suppress(HttpError),
+            await self.post(path, body, "sluice-probe") as response,
+        ):
+            await response.read()
+            return response.status
         return None
 
     async def _get(self, path: str) -> tuple[int, bytes]:
         """Each probe reads the key again, so a new one needs no restart."""
         key = self.backend.api_key
         self._auth = {} if key is None else {"authorization": f"Bearer {read_value(key)}"}
-        async with self._session.get(
-            self.backend.url + path,
-            headers=self._auth,
-            timeout=PROBE_TIMEOUT,
-            allow_redirects=False,
-        ) as response:
-            return response.status, await response.read()
+        async with asyncio.timeout(PROBE_TIMEOUT):
+            with await self.get(path) as response:
+                return response.status, await response.read()

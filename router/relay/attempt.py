@@ -3,26 +3,31 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+import math
+import secrets
+from collections.abc import Awaitable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import aiohttp
 import msgspec
 
 from router.engines.client import COMPUTE_HERE, EngineClient
+from router.engines.http import HttpError, NoConnection, Response
 from router.errors import ApiError
 from router.flow.messages import Outcome
-from router.relay.body import Body
+from router.relay.body import UNREADABLE, Body, Route
 from router.relay.call import Call
 from router.relay.resumable import continuation, output_limit
-from router.relay.rewriter import END, UNREADABLE
+from router.relay.stored import ResponseId
 from router.relay.transcript import Transcript
 from router.scheduler import Scheduler, now
 
-CLOSE_WAIT = 0.1
+# After the first, a token frees nothing, so the core hears of them in steps.
+REPORT_TOKENS = 8
+REPORT_SECONDS = 0.25
 
-_PASSED_ON = ("content-type", "retry-after")
+_JSON = "application/json"
+_PASSED_ON = {"content-type", "retry-after"}
 
 
 @dataclass(eq=False)
@@ -45,6 +50,10 @@ class Attempt:
         self._scheduler = scheduler
         self._rewriter = call.rewriter
         self._counted_before = call.output_tokens
+        self._report_at_tokens, self._report_at = 0, 0.0
+        self._sent_at: float | None = None
+        # Ours, since a caller's could be the same as another tenant's.
+        self._request_id = secrets.token_hex(16)
         self._headers = {
             "x-sluice-queue-ms": str(round(call.queued_for * 1000)),
             "x-sluice-replica": engine.backend.endpoint.name,
@@ -53,19 +62,24 @@ class Attempt:
     async def run(self) -> bytes:
         """Streams events to the sink, and returns what is left to send once the place is free."""
         body = await self._body()
-        extra: dict[str, Any] = {"return_token_ids": True} if self._rewriter.transcript else {}
-        if self._prefill_engine:
-            extra["kv_transfer_params"] = await self._kv_params(self._prefill_engine, body)
-        data = body.for_engine(self._served_name(self._engine), **extra)
-        async with self._post(self._engine, body.route, data) as response:
-            self._headers["content-type"] = response.headers.get("content-type", "application/json")
-            streams = body.streamed and response.content_type == "text/event-stream"
-            rest = await (self._stream(response) if streams else self._whole(response))
+        try:
+            extra = await self._extra_fields(body)
+            self._sent_at = now()
+            with _dropped_by(self._engine), await self._post(self._engine, body, extra) as response:
+                await self._check(self._engine, response)
+                self._headers["content-type"] = response.headers.get("content-type", _JSON)
+                streams = body.streamed and response.content_type == "text/event-stream"
+                rest = await (self._stream(response) if streams else self._whole(response))
+        except BaseException as error:
+            self._cut_short(error)
+            raise
         self._engine.health.succeeded()
         return rest
 
     def lost(self) -> EngineFailure:
         """The failure of an attempt that was revoked."""
+        if not self._rewriter.started:
+            self._rewriter.forgive()
         prefill = self._prefill_engine
         engine = prefill if prefill and prefill.health.lost else self._engine
         return _broken(engine, "has stopped answering")
@@ -78,7 +92,7 @@ class Attempt:
             return self._call.body
         try:
             body = await self._continuation(rewriter.transcript)
-        except (aiohttp.ClientError, *UNREADABLE) as error:
+        except (HttpError, *UNREADABLE) as error:
             raise _broken(self._engine, "could not continue the answer") from error
         rewriter.next_attempt(rewriter.transcript.seam())
         return body
@@ -90,6 +104,15 @@ class Attempt:
         limit = output_limit(body) or await engine.context_length() - len(prompt)
         return continuation(body, prompt, transcript.output, limit)
 
+    async def _extra_fields(self, body: Body) -> dict[str, Any]:
+        extra: dict[str, Any] = {"return_token_ids": True} if self._rewriter.transcript else {}
+        if body.route is Route.RESPONSES:
+            tenant, endpoint = self._call.caller.tenant, self._engine.backend.endpoint.id
+            extra["request_id"] = str(ResponseId.new(tenant, endpoint, body.model))
+        if self._prefill_engine:
+            extra["kv_transfer_params"] = await self._kv_params(self._prefill_engine, body)
+        return extra
+
     async def _kv_params(self, engine: EngineClient, body: Body) -> Any:
         if body.splittable:
             self.untaken = await self._prefill(engine, body)
@@ -97,8 +120,10 @@ class Attempt:
         return self.untaken or COMPUTE_HERE
 
     async def _prefill(self, engine: EngineClient, body: Body) -> Any:
-        async with self._post(engine, body.route, body.for_prefill(self._served_name(engine))) as r:
-            answer = await r.read()
+        data = body.for_prefill(self._served_name(engine))
+        with _dropped_by(engine), await engine.post(body.route, data, self._request_id) as response:
+            await self._check(engine, response)
+            answer = await response.read()
         try:
             params = msgspec.json.decode(answer, type=dict[str, Any]).get("kv_transfer_params")
         except UNREADABLE:
@@ -106,40 +131,55 @@ class Attempt:
         engine.health.succeeded()
         return params
 
-    async def _whole(self, response: aiohttp.ClientResponse) -> bytes:
+    async def _whole(self, response: Response) -> bytes:
         if self._rewriter.started:
             raise _broken(self._engine, "did not stream the rest of the answer")
         if not (answer := self._rewriter.whole(await response.read())):
             raise _broken(self._engine, "gave an answer that is not JSON")
         self._report_progress()
+        self._note_pace()
         await self._start({"content-length": str(len(answer))})
         return answer
 
-    async def _stream(self, response: aiohttp.ClientResponse) -> bytes:
-        """Clients hang up at `END`, so it is held back until the request counts as completed."""
-        rewriter = self._rewriter
-        while not rewriter.ended and (data := await response.content.readany()):
-            await self._forward(rewriter.feed(data))
+    async def _stream(self, response: Response) -> bytes:
+        """Clients hang up at the closing event, so it waits until the request counts as completed.
+
+        This loop runs for every token. vLLM sends its 200 before prefill, and ours waits for an
+        event, so that it can still change.
+        """
+        call, rewriter = self._call, self._rewriter
+        while True:
+            complete = response.complete
+            if events := rewriter.feed(response.take()):
+                call.unsent += events
+                if rewriter.output_tokens >= self._report_at_tokens or now() >= self._report_at:
+                    await self._announce()
+                await call.sink.write(call.unsent)
+                call.unsent = b""
+            if rewriter.ended or complete:
+                return await self._end_stream(response)
+            if not (response.pieces or response.complete):
+                await response.more()
+
+    async def _end_stream(self, response: Response) -> bytes:
+        call, rewriter = self._call, self._rewriter
         if rewriter.error:
             raise self._failure(self._engine, rewriter.error_status, rewriter.error, {})
         if not rewriter.complete:
             raise _broken(self._engine, "ended its stream before the answer was finished")
-        await self._forward(rewriter.missing_total())
-        await _await_close(response)
-        return END
-
-    async def _forward(self, events: bytes) -> None:
-        # vLLM sends its 200 before prefill. Ours waits for an event, so it can still change.
-        if not (events or self._rewriter.complete):
-            return
-        call = self._call
-        call.unsent += events
-        self._report_progress()
-        if call.first_byte_at is None:
-            await self._start({"cache-control": "no-cache"})
+        response.skip_rest()
+        call.unsent += rewriter.missing_total()
+        await self._announce()
+        self._note_pace()
         if call.unsent:
             await call.sink.write(call.unsent)
             call.unsent = b""
+        return rewriter.closing
+
+    async def _announce(self) -> None:
+        self._report_progress()
+        if self._call.first_byte_at is None:
+            await self._start({"cache-control": "no-cache"})
 
     async def _start(self, headers: dict[str, str]) -> None:
         await self._call.sink.start(self._headers | headers)
@@ -148,30 +188,48 @@ class Attempt:
     def _report_progress(self) -> None:
         call, counted = self._call, self._rewriter
         self.untaken = None
-        call.input_tokens = counted.input_tokens
         # Half a character that is written again has been counted already.
-        call.output_tokens = max(counted.output_tokens, self._counted_before)
-        self._scheduler.progress(call.arrival.id, call.input_tokens, call.output_tokens)
+        output = max(counted.output_tokens, self._counted_before)
+        changed = (call.input_tokens, call.output_tokens) != (counted.input_tokens, output)
+        if changed or not self._report_at:
+            call.input_tokens, call.output_tokens = counted.input_tokens, output
+            self._scheduler.progress(call.arrival.id, call.input_tokens, output)
+        self._report_at_tokens, self._report_at = output + REPORT_TOKENS, now() + REPORT_SECONDS
 
-    @contextlib.asynccontextmanager
-    async def _post(
-        self, engine: EngineClient, route: str, body: bytes
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Leaving early closes the connection, which is what makes an engine abort."""
-        try:
-            async with engine.post(route, body, self._call.caller.request_id) as r:
-                if r.status != 200:
-                    headers = {name: r.headers[name] for name in _PASSED_ON if name in r.headers}
-                    raise self._failure(engine, r.status, await r.read(), headers)
-                yield r
-        except aiohttp.ClientError as error:
-            what = f"dropped the connection ({type(error).__name__})"
-            raise _broken(engine, what, unreachable=True) from error
+    def _note_pace(self) -> None:
+        written = self._rewriter.output_tokens - self._counted_before
+        self._engine.wrote(written / self._call.body.sequences, now() - (self._sent_at or 0))
+
+    def _cut_short(self, error: BaseException) -> None:
+        """Leaves the counts right, for the core and for the bill."""
+        body, rewriter = self._call.body, self._rewriter
+        if self._report_at:
+            self._report_progress()
+        elif rewriter.started:
+            return
+        elif isinstance(error, asyncio.CancelledError):
+            # An unstreamed answer shows nothing until its end, so go by the engine's pace.
+            unseen = 0 if body.streamed or not self._sent_at else now() - self._sent_at
+            limit = math.inf if body.max_output_tokens is None else body.max_output_tokens
+            rewriter.guess(int(min(unseen * self._engine.pace, limit)) * body.sequences)
+        elif not isinstance(error.__cause__, NoConnection):
+            rewriter.forgive()
+
+    def _post(self, engine: EngineClient, body: Body, extra: dict[str, Any]) -> Awaitable[Response]:
+        data = body.for_engine(self._served_name(engine), **extra)
+        return engine.post(body.route, data, self._request_id)
+
+    async def _check(self, engine: EngineClient, response: Response) -> None:
+        if response.status != 200:
+            headers = {
+                name: response.headers[name] for name in _PASSED_ON & response.headers.keys()
+            }
+            raise self._failure(engine, response.status, await response.read(), headers)
 
     def _failure(
         self, engine: EngineClient, status: int, body: bytes, headers: dict[str, str]
     ) -> Exception:
-        headers = self._headers | {"content-type": "application/json"} | headers
+        headers = self._headers | {"content-type": _JSON} | headers
         if 400 <= status < 500:
             return ApiError(status, Outcome.INVALID.value, body, headers)
         status = status if status >= 500 else 502
@@ -186,8 +244,10 @@ def _broken(engine: EngineClient, what: str, unreachable: bool = False) -> Engin
     return EngineFailure(engine, ApiError.of(502, Outcome.ENGINE_ERROR.value, message), unreachable)
 
 
-async def _await_close(response: aiohttp.ClientResponse) -> None:
-    """Only so that the connection can be used again: the answer is whole, whatever follows."""
-    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-        async with asyncio.timeout(CLOSE_WAIT):
-            await response.content.read()
+@contextlib.contextmanager
+def _dropped_by(engine: EngineClient) -> Iterator[None]:
+    try:
+        yield
+    except HttpError as error:
+        what = f"dropped the connection ({type(error).__name__})"
+        raise _broken(engine, what, unreachable=True) from error

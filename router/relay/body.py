@@ -1,84 +1,82 @@
 """A request's body: checked and sized once, then passed on with its fields as they came."""
 
 import codecs
-import enum
-from typing import Annotated, Any
+import hashlib
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import Raw
 
 from router.errors import ApiError
-from router.relay.prompt import TOKENS_PER_MEDIA_PART, Message, Prompt, Prompts
+from router.relay import media
+from router.relay.known import Fields as Fields
+from router.relay.known import Known, prompt_of, read_known
+from router.relay.route import CHUNKED, GENERATING
+from router.relay.route import Route as Route
 
 # Fields with which a caller could steer the engine past the router.
-STEERING = ("priority", "request_id", "background", "kv_transfer_params", "ec_transfer_params")
+STEERING = frozenset(
+    """
+    priority request_id background kv_transfer_params ec_transfer_params kv_cache_report_mode
+    """.split()  # noqa: SIM905
+)
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
+_EXTRAS = "vllm_xargs"  # vLLM merges these with some of the above
+# Some servers match names in any letter case, and would read these in place of what we checked.
+_CHECKED = STEERING | media.PROMPT_FIELDS | {*Known.__struct_fields__, _EXTRAS}
 _TRUE = Raw(b"true")
 _USAGE_IN_EVERY_EVENT = {"include_usage": _TRUE, "continuous_usage_stats": _TRUE}
 
-Fields = dict[str, Raw]
-Size = Annotated[int, Meta(ge=0, lt=2**31)]
-
-
-class Route(enum.StrEnum):
-    CHAT = "/v1/chat/completions"
-    COMPLETIONS = "/v1/completions"
-    EMBEDDINGS = "/v1/embeddings"
-
-
-class _Known(Struct):
-    """The fields that the router reads. The engine checks the rest."""
-
-    model: str
-    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
-    prompt: Prompts | None = None
-    prompt_embeds: Raw = Raw()
-    input: Prompts | None = None
-    tools: Raw = Raw()
-    n: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
-    max_tokens: Size | None = None
-    max_completion_tokens: Size | None = None
-    min_tokens: Size | None = None
-    temperature: Any = None
-    return_token_ids: Any = None
-    stream: bool | None = None
-    stream_options: Fields | None = None
-
-
-_read_known = msgspec.json.Decoder(_Known).decode
-_read_fields = msgspec.json.Decoder(Fields).decode
+read_fields = msgspec.json.Decoder(Fields).decode
+_read_extras = msgspec.json.Decoder(Fields | None).decode
 
 
 class Body:
     """Keeps only views into the bytes that came, so a queued request costs its body once."""
 
     def __init__(self, route: Route, data: bytes) -> None:
-        data = data.removeprefix(codecs.BOM_UTF8)
+        self._data = data = data.removeprefix(codecs.BOM_UTF8)
         try:
-            data.decode()  # the decoders do not check what they skip
-            known, self.fields = _read_known(data), _read_fields(data)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise ApiError.bad_request(f"The body is not a valid request: {error}") from None
+            if not data.isascii():
+                data.decode()  # the decoders do not check what they skip
+            self.fields = _harmless(read_fields(data))
+            known = read_known(route, self.fields)
+            self.prompt = prompt_of(route, known)
+        except UNREADABLE as error:
+            raise _invalid(error) from None
         self.route = route
         self.size = len(data)
         self.model = known.model
-        self.prompt = _prompt(route, known)
+        self.previous_response = known.previous_response_id
         self.sequences = self.prompt.count * (known.n or 1)
         self.min_tokens = known.min_tokens or 0
         self.greedy: bool = known.temperature == 0
         self.wants_token_ids = bool(known.return_token_ids)
-        self.max_output_tokens = known.max_completion_tokens or known.max_tokens
+        limit = known.max_completion_tokens or known.max_output_tokens or known.max_tokens
+        self.max_output_tokens = limit if route in GENERATING else 0
         self.streamed = bool(known.stream)
-        if route is Route.EMBEDDINGS:
-            self.max_output_tokens, self.streamed = 0, False
         self._stream_options = known.stream_options or {}
-        for name in STEERING:
-            self.fields.pop(name, None)
+        self._own_salt = known.cache_salt
 
     @property
     def splittable(self) -> bool:
-        """A prefill's reply has room for the KV parameters of only one sequence."""
-        return self.sequences == 1 and self.route is not Route.EMBEDDINGS
+        """A prefill's reply has room for the KV parameters of only one sequence, and a stored
+        conversation is on only one engine."""
+        return self.sequences == 1 and self.route in GENERATING and not self.previous_response
+
+    @property
+    def media_urls(self) -> tuple[str, ...]:
+        """Every URL that the engine would fetch."""
+        try:
+            return media.media_urls(self.fields) if media.may_have_urls(self._data) else ()
+        except UNREADABLE as error:
+            raise _invalid(error) from None
+
+    def salt_with(self, text: str) -> None:
+        """Requests then share cached prefixes only if this and their own salt are both the same."""
+        salt = hashlib.sha256(msgspec.json.encode((text, self._own_salt))).hexdigest()
+        self.fields["cache_salt"] = Raw(msgspec.json.encode(salt))
 
     def asks_for(self, stream_option: str) -> bool:
         return self._stream_options.get(stream_option) == _TRUE
@@ -89,7 +87,7 @@ class Body:
 
     def for_engine(self, model: str, **extra: Any) -> bytes:
         fields = {**self.fields, "model": model, **extra}
-        if self.streamed:
+        if self.streamed and self.route in CHUNKED:
             fields["stream_options"] = self._stream_options | _USAGE_IN_EVERY_EVENT
         return msgspec.json.encode(fields)
 
@@ -98,19 +96,24 @@ class Body:
         left_out = ("stream", "stream_options", "max_completion_tokens", "min_tokens")
         fields = {name: value for name, value in self.fields.items() if name not in left_out}
         keep_kv = {"do_remote_decode": True, "do_remote_prefill": False}
+        is_response = self.route is Route.RESPONSES
+        one_token = {"max_output_tokens": 1, "store": False} if is_response else {"max_tokens": 1}
         return msgspec.json.encode(
-            {**fields, "model": model, "max_tokens": 1, "kv_transfer_params": keep_kv}
+            {**fields, "model": model, **one_token, "kv_transfer_params": keep_kv}
         )
 
 
-def _prompt(route: Route, known: _Known) -> Prompt:
-    if route is not Route.COMPLETIONS and known.messages:
-        return Prompt.of_chat(known.messages, known.tools)
-    if route is Route.COMPLETIONS and known.prompt is not None:
-        return Prompt.of_texts(known.prompt)
-    if route is Route.COMPLETIONS and known.prompt_embeds:
-        return Prompt(TOKENS_PER_MEDIA_PART, has_media=True)
-    if route is Route.EMBEDDINGS and known.input is not None:
-        return Prompt.of_texts(known.input)
-    needed = {Route.CHAT: "messages", Route.COMPLETIONS: "prompt", Route.EMBEDDINGS: "input"}[route]
-    raise ApiError.bad_request(f"The body needs `{needed}`.", param=needed)
+def _harmless(fields: Fields) -> Fields:
+    """Of a name that is given twice, only the last has been kept."""
+    for name in list(fields):
+        folded = name.casefold()
+        if folded in STEERING or (folded != name and folded in _CHECKED):
+            del fields[name]
+    if _EXTRAS in fields and (extras := _read_extras(fields[_EXTRAS])):
+        kept = {name: value for name, value in extras.items() if name.casefold() not in STEERING}
+        fields[_EXTRAS] = Raw(msgspec.json.encode(kept))
+    return fields
+
+
+def _invalid(error: Exception) -> ApiError:
+    return ApiError.bad_request(f"The body is not a valid request: {error}")

@@ -1,6 +1,7 @@
 """A prompt's size and prefix hashes, estimated with no tokeniser."""
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,44 +22,65 @@ Prompts = str | list[str | int | list[int]]
 
 
 class Part(Struct):
+    """A message, or a piece of one, in any of the APIs."""
+
+    role: Raw = Raw()
     text: str | None = None
+    content: "Content" = None
+    output: "Content" = None
+    # What the model wrote besides text.
+    tool_calls: Raw = Raw()
+    arguments: Raw = Raw()
+    input: Raw = Raw()
+    thinking: Raw = Raw()
+    # Only to tell one piece of media from another.
     image_url: Raw = _NULL
     video_url: Raw = _NULL
     audio_url: Raw = _NULL
     input_audio: Raw = _NULL
+    source: Raw = _NULL
 
 
-class Message(Struct):
-    role: Raw = Raw()
-    content: str | list[Part | str] | None = None
-    tool_calls: Raw = Raw()
+Content = str | Part | list[Part | str] | None
 
-    @property
-    def parts(self) -> list[Part | str]:
-        return self.content if isinstance(self.content, list) else [self.content or ""]
+
+class _Media(str):
+    """Stands in a prompt's text for a picture or a sound."""
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     tokens: int  # of all its texts together
     count: int = 1
-    blocks: tuple[int, ...] = ()  # chained hashes of the first text's leading full blocks
+    blocks: Sequence[int] = ()  # chained hashes of the first text's leading full blocks
     has_media: bool = False
 
     @classmethod
-    def of_chat(cls, messages: list[Message], tools: Raw) -> Self:
+    def of_chat(cls, messages: Iterable[Part], tools: Raw) -> Self:
         """Laid out as a chat template would, so that a follow-up turn extends the one before."""
-        text = "".join([str(tools, "utf-8"), *(piece for m in messages for piece in _render(m))])
-        media = any(_text_of(part) is None for message in messages for part in message.parts)
-        tokens = _size(tools) + sum(map(_message_tokens, messages))
-        return cls(tokens, 1, _hash_blocks(text), media)
+        pieces = [str(tools, "utf-8")]
+        for message in messages:
+            role = str(message.role, "utf-8")
+            pieces += role.ljust(TOKENS_PER_MESSAGE * CHARACTERS_PER_TOKEN), *_texts(message)
+        has_media = _Media in map(type, pieces)
+        return cls(sum(map(tokens_in, pieces)), 1, _hash_blocks("".join(pieces)), has_media)
 
     @classmethod
     def of_texts(cls, prompts: Prompts) -> Self:
         if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
-            return cls(_size(prompts), 1, _hash_blocks(prompts))
-        tokens = sum(1 if isinstance(prompt, int) else _size(prompt) for prompt in prompts)
+            return cls(tokens_in(prompts), 1, _hash_blocks(prompts))
+        tokens = sum(1 if isinstance(prompt, int) else tokens_in(prompt) for prompt in prompts)
         return cls(tokens, len(prompts), _hash_blocks(prompts[0]))
+
+    @classmethod
+    def of_pairs(cls, queries: Content, documents: Content) -> Self:
+        """A lone query is read again with each document."""
+        first, second = (
+            [sum(map(tokens_in, _pieces(each))) for each in _listed(side)]
+            for side in (queries, documents)
+        )
+        repeats = len(second) if len(first) == 1 else 1
+        return cls(sum(first) * repeats + sum(second), max(len(second), 1))
 
     def prefix_hashes(self, *namespace: object) -> tuple[int, ...]:
         """An engine shares no block between adapters or cache salts."""
@@ -66,35 +88,41 @@ class Prompt:
         return tuple([block ^ seed for block in self.blocks])
 
 
-def _hash_blocks(prompt: Prompts | list[int]) -> tuple[int, ...]:
-    size = BLOCK_TOKENS * (CHARACTERS_PER_TOKEN if isinstance(prompt, str) else 1)
-    hashes, chain = [], 0
-    for end in range(size, min(len(prompt), size * MAX_BLOCKS) + 1, size):
-        chain = xxh3_64_intdigest(msgspec.json.encode(prompt[end - size : end]), chain)
-        hashes.append(chain)
-    return tuple(hashes)
-
-
-def _render(message: Message) -> Iterator[str]:
-    """Each piece is about as long as the tokens that are counted for it."""
-    yield str(message.role, "utf-8").ljust(TOKENS_PER_MESSAGE * CHARACTERS_PER_TOKEN)
-    for part in message.parts:
-        if (text := _text_of(part)) is None:
-            digest = xxh3_128_hexdigest(msgspec.json.encode(part))
-            text = digest.ljust(TOKENS_PER_MEDIA_PART * CHARACTERS_PER_TOKEN)
-        yield text
-    yield str(message.tool_calls, "utf-8")
-
-
-def _message_tokens(message: Message) -> int:
-    texts = map(_text_of, message.parts)
-    content = sum(TOKENS_PER_MEDIA_PART if text is None else _size(text) for text in texts)
-    return TOKENS_PER_MESSAGE + content + _size(message.tool_calls)
-
-
-def _text_of(part: Part | str) -> str | None:
-    return part if isinstance(part, str) else part.text
-
-
-def _size(prompt: Prompts | list[int] | Raw) -> int:
+def tokens_in(prompt: Prompts | list[int]) -> int:
     return len(prompt) if isinstance(prompt, list) else -(-len(prompt) // CHARACTERS_PER_TOKEN)
+
+
+def _hash_blocks(prompt: Prompts | list[int]) -> Sequence[int]:
+    size = BLOCK_TOKENS * (CHARACTERS_PER_TOKEN if isinstance(prompt, str) else 1)
+    hashes, chain = array("Q"), 0
+    for end in range(size, min(len(prompt), size * MAX_BLOCKS) + 1, size):
+        block = prompt[end - size : end]
+        data = block.encode() if isinstance(block, str) else msgspec.json.encode(block)
+        hashes.append(chain := xxh3_64_intdigest(data, chain))
+    return hashes
+
+
+def _listed(content: Content) -> Sequence[Part | str]:
+    if content is None:
+        return ()
+    return content if isinstance(content, list) else (content,)
+
+
+def _texts(part: Part) -> list[str]:
+    texts = [] if part.text is None else [part.text]
+    for content in (part.content, part.output):
+        for each in _listed(content):
+            texts += _pieces(each)
+    written = (part.tool_calls, part.arguments, part.input, part.thinking)
+    return texts + [str(raw, "utf-8") for raw in written if raw]
+
+
+def _pieces(part: Part | str) -> Iterator[str]:
+    """Each is about as long as the tokens that are counted for it."""
+    if isinstance(part, str):
+        yield part
+    elif texts := _texts(part):
+        yield from texts
+    else:
+        digest = xxh3_128_hexdigest(msgspec.json.encode(part))
+        yield _Media(digest.ljust(TOKENS_PER_MEDIA_PART * CHARACTERS_PER_TOKEN))

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from router.relay.body import Body, Route
+from router.relay.route import CHUNKED
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default, which vLLM keeps. A chat has none.
 
@@ -45,7 +46,9 @@ _SHORT = 32  # bytes; no value that switches a field off is longer
 
 
 def is_resumable(body: Body) -> bool:
-    if not body.streamed or body.sequences != 1 or body.prompt.has_media:
+    if body.route not in CHUNKED or not body.streamed:
+        return False
+    if body.sequences != 1 or body.prompt.has_media:
         return False
     others = body.fields.keys() - _CARRIED - _SPENT
     if body.greedy:

@@ -1,89 +1,59 @@
 """The one place where an answer is read: counts its tokens, restores the model's name, and hides
-the usage and ids that the client did not ask for. All else goes out as the bytes that came in.
+the usage and ids that the client did not ask for. All else goes out as it came in.
 """
 
-from typing import Any
-
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw
 
-from router.relay.body import Body, Fields, Size
+from router.relay.body import UNREADABLE as UNREADABLE
+from router.relay.body import Body, Fields
+from router.relay.events import Choice, Chunk, Named, Totals, fields_of, read_as, read_token
+from router.relay.events import frame as frame
+from router.relay.events import payload_of as payload_of
+from router.relay.route import CHUNKED
 from router.relay.seam import Seam
+from router.relay.tally import Tally, Usage, estimate_output
 from router.relay.transcript import Transcript
 
 END = b"data: [DONE]\n\n"
-UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+# vLLM sends these before its prefill, so they are no sign that it will answer.
+_PREAMBLE = ("response.created", "response.in_progress", "ping")
+_CLOSING = ("message_stop", "response.completed", "response.incomplete", "response.failed")
+_SNAPSHOTS = ("message", "response")  # the answer so far, with its model and usage
+
+_encode = msgspec.json.Encoder().encode
 
 
-class _Usage(Struct):
-    prompt_tokens: Size | None = None
-    completion_tokens: Size | None = None
-
-
-class _Choice(Struct):
-    index: int = 0
-    finish_reason: str | None = None
-
-
-class _Event(Struct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    error: Any = None
-
-
-_read_event = msgspec.json.Decoder(_Event).decode
-_read_fields = msgspec.json.Decoder(Fields).decode
-
-
-def _read(payload: bytes) -> tuple[Fields, _Event]:
-    """Any JSON object is passed on, though nothing is counted from one of an odd shape."""
-    fields = _read_fields(payload)
-    try:
-        return fields, _read_event(payload)
-    except UNREADABLE:
-        return fields, _Event()
-
-
-def frame(payload: bytes) -> bytes:
-    return b"data: " + payload.replace(b"\n", b"\ndata: ") + b"\n\n"
-
-
-def payload_of(event: bytes) -> bytes | None:
-    """The data of one server-sent event. A comment has none."""
-    data = [line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:")]
-    return b"\n".join(data) if data else None
-
-
-class Rewriter:
+class Rewriter(Tally):
     """Once it has `started`, it serves every later attempt at the same answer."""
 
     def __init__(self, body: Body, resumable: bool = False) -> None:
+        super().__init__(body)
         self.transcript = Transcript(body) if resumable else None
-        self.input_tokens = body.prompt.tokens
-        self.output_tokens = 0
         self.started = False
+        self.ended = False  # this attempt has nothing more to give
+        self.closing = END  # the last event, which `feed` holds back
         self.error: bytes | None = None  # the engine's own error event
         self.error_status = 502
-        self._model = Raw(msgspec.json.encode(body.model))
+        self._model = Raw(_encode(body.model))
+        self._chunked = body.route in CHUNKED
         self._one_prompt = body.prompt.count == 1
         self._sequences = body.sequences
         self._wants_total = body.asks_for("include_usage")
         self._wants_each = self._wants_total and body.asks_for("continuous_usage_stats")
+        self._plain = self._chunked and self._sequences == 1 and not self._wants_each
         self._owed_total: Fields | None = None
         self._output_by_choice: dict[int, int] = {}
-        self._finished: set[int] = set()
-        self._done = False
-        self._partial = b""
+        self._finished: dict[int, None] = {}
+        self._partial: list[bytes] = []
+        self._preamble = b""
         self._seam: Seam | None = None
-
-    @property
-    def ended(self) -> bool:
-        return self._done or self.error is not None
 
     @property
     def complete(self) -> bool:
         """Some engines send no `[DONE]`; a finish reason for every choice says the same."""
-        return self._done or len(self._finished) >= self._sequences
+        return (self.ended and not self.error) or len(self._finished) >= self._sequences
 
     @property
     def can_continue(self) -> bool:
@@ -93,87 +63,157 @@ class Rewriter:
         return self.transcript is not None and self.transcript.can_continue and not self.complete
 
     def next_attempt(self, seam: Seam | None) -> None:
-        self._seam, self._partial, self.error = seam, b"", None
+        self._seam, self._partial, self._preamble = seam, [], b""
+        self.error, self.ended = None, False
+        self._redo(continued=self.started)
 
     def whole(self, answer: bytes) -> bytes | None:
         """None if it is not a JSON object."""
-        try:
-            fields, parsed = _read(answer)
-        except UNREADABLE:
+        if (fields := fields_of(answer)) is None:
             return None
-        self.started = True
-        self._take_totals(parsed.usage or _Usage())
-        return self._encode(fields)
+        self._start()
+        if "usage" in fields and self._billed:
+            self._take_totals(read_as(Totals, _encode({"usage": fields["usage"]})).usage or Usage())
+        if self._output_guessed:
+            self.output_tokens = estimate_output(answer)
+        return self._renamed(fields)
 
     def feed(self, data: bytes) -> bytes:
-        """Only whole events go out, so that an error event can follow. `END` is not among them."""
-        *events, self._partial = (self._partial + data).replace(b"\r\n", b"\n").split(b"\n\n")
-        return b"".join([self._rewrite(event) for event in events if not self.ended])
+        """Only whole events go out, so that an error event can follow. `closing` is not one."""
+        if self._partial:
+            self._partial.append(data)
+            if b"\n" not in data:  # a long event is joined once
+                return b""
+            data, self._partial = b"".join(self._partial), []
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n")
+        events, out = data.split(b"\n\n"), b""
+        if rest := events.pop():
+            self._partial.append(rest)
+        for event in events:
+            if not self.ended:
+                out += self._token(event) or self._rewrite(event)
+        return out
 
     def missing_total(self) -> bytes:
         """For an engine that gave its totals on the last choice, where they were hidden."""
         if not self._owed_total:
             return b""
-        return frame(self._encode(self._owed_total | {"choices": Raw(b"[]")}))
+        return frame(self._renamed(self._owed_total | {"choices": Raw(b"[]")}))
+
+    def _token(self, event: bytes) -> bytes | None:
+        """Does what `_rewrite` would in a third of the time, or nothing."""
+        if not (self._plain and self.started and event[:6] == b"data: ") or b"\n" in event:
+            return None
+        try:
+            token = read_token(self._seam.mend(event[6:]) if self._seam else event[6:])
+        except UNREADABLE:
+            return None
+        usage, transcript = token.usage, self.transcript
+        if not usage or usage.prompt_tokens != self.input_tokens or self._input_guessed:
+            return None
+        if transcript:
+            transcript.record_token(token.choices[0], usage)
+        self.output_tokens = self._output_by_choice[0] = usage.completion_tokens
+        self._output_guessed, self._owed_total = False, None
+        token.model, token.usage = self._model, UNSET
+        return b"data: %b\n\n" % _encode(token)
 
     def _rewrite(self, event: bytes) -> bytes:
+        if self.transcript:
+            event = self.transcript.take_prompt(event)
         payload = payload_of(event)
         if not payload:
             return event + b"\n\n" if self.started else b""
         if payload == b"[DONE]":
-            self.started = self._done = True
+            self._start()
+            self.ended = True
             return b""
-        try:
-            fields, parsed = _read(self._seam.mend(payload) if self._seam else payload)
-        except UNREADABLE:
-            self.started = True
+        if not self._chunked:
+            return self._rewrite_named(event, payload)
+        payload = self._seam.mend(payload) if self._seam else payload
+        if (fields := fields_of(payload)) is None:
+            self._start()
             if self.transcript:
                 self.transcript.spoil()
             return event + b"\n\n"
-        if parsed.error:
-            self.error, self.error_status = payload, _status_of(parsed.error)
-            return b""
-        self.started = True
-        return self._rewrite_chunk(fields, parsed)
+        chunk = read_as(Chunk, payload)
+        if chunk.error:
+            return self._fail(payload, chunk.error)
+        self._start()
+        return self._rewrite_chunk(fields, chunk)
 
-    def _rewrite_chunk(self, fields: Fields, chunk: _Event) -> bytes:
+    def _rewrite_chunk(self, fields: Fields, chunk: Chunk) -> bytes:
         if chunk.usage and not chunk.choices:
             self._take_totals(chunk.usage)
             self._owed_total = None
-            return frame(self._encode(fields)) if self._wants_total else b""
+            return frame(self._renamed(fields)) if self._wants_total else b""
         if self.transcript:
-            self.transcript.record(fields)
+            self.transcript.record(fields, chunk.usage)
         for choice in chunk.choices or ():
-            self._count(choice, chunk.usage)
+            self._count(choice, chunk.usage or Usage())
         if chunk.usage and not self._wants_each:
             self._owed_total = dict(fields) if self._wants_total else None
             del fields["usage"]
-        return frame(self._encode(fields))
+        return frame(self._renamed(fields))
 
-    def _count(self, choice: _Choice, usage: _Usage | None) -> None:
+    def _count(self, choice: Choice, usage: Usage) -> None:
         """vLLM's running usage is for each choice. With none, an event counts as one token."""
         before = self._output_by_choice.get(choice.index, 0)
-        usage = usage or _Usage()
         after = before + 1 if usage.completion_tokens is None else usage.completion_tokens
         self._output_by_choice[choice.index] = after
         self.output_tokens += after - before
-        if self._one_prompt and usage.prompt_tokens:
-            self.input_tokens = usage.prompt_tokens
+        self._output_guessed = usage.completion_tokens is None
+        if self._one_prompt:
+            self._take_input(usage)
         if choice.finish_reason:
-            self._finished.add(choice.index)
+            self._finished[choice.index] = None
 
-    def _take_totals(self, usage: _Usage) -> None:
-        self.input_tokens = usage.prompt_tokens or self.input_tokens
-        if usage.completion_tokens is not None:
-            self.output_tokens = usage.completion_tokens
+    def _rewrite_named(self, event: bytes, payload: bytes) -> bytes:
+        """These APIs count only at the end, so until then each delta counts as one token."""
+        named = read_as(Named, payload)
+        if named.error or named.type == "error":
+            return self._fail(payload, named.error)
+        if named.type not in _PREAMBLE:
+            self._start()
+        if named.usage:
+            self._take_totals(named.usage)
+        elif named.type.endswith("delta"):
+            self.output_tokens, self._output_guessed = self.output_tokens + 1, True
+        else:
+            event = self._with_snapshot_read(event, payload)
+        self._preamble += event + b"\n\n"
+        if not self.started:
+            return b""
+        events, self._preamble = self._preamble, b""
+        if named.type not in _CLOSING:
+            return events
+        self.closing, self.ended = events, True
+        return b""
 
-    def _encode(self, fields: Fields) -> bytes:
+    def _with_snapshot_read(self, event: bytes, payload: bytes) -> bytes:
+        fields = fields_of(payload) or {}
+        for name in _SNAPSHOTS:
+            if name in fields and (snapshot := fields_of(fields[name])):
+                self._take_totals(read_as(Totals, fields[name]).usage or Usage())
+                fields[name] = Raw(self._renamed(snapshot))
+                others = [line for line in event.split(b"\n") if not line.startswith(b"data:")]
+                return b"\n".join([*others, frame(_encode(fields))[:-2]])
+        return event
+
+    def _start(self) -> None:
+        if not self.started:
+            self.started = True
+            self.guess(0)
+
+    def _fail(self, payload: bytes, error: object) -> bytes:
+        """vLLM puts the status it would have sent in `code`."""
+        code = error.get("code") if isinstance(error, dict) else None
+        self.error_status = code if isinstance(code, int) and 400 <= code < 600 else 502
+        self.error, self.ended = payload, True
+        return b""
+
+    def _renamed(self, fields: Fields) -> bytes:
         if "model" in fields:
             fields["model"] = self._model
-        return msgspec.json.encode(fields)
-
-
-def _status_of(error: object) -> int:
-    """vLLM puts the status it would have sent in `code`."""
-    code = error.get("code") if isinstance(error, dict) else None
-    return code if isinstance(code, int) and 400 <= code < 600 else 502
+        return _encode(fields)

@@ -3,27 +3,23 @@
 from collections.abc import Awaitable, Callable
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw
 
 from router.relay.body import Body, Fields, Route
+from router.relay.events import RunningUsage, TokenChoice
 from router.relay.seam import ENVELOPE, Seam
+from router.relay.tally import Usage
 
 _NULL = Raw(b"null")
 _EMPTY = (_NULL, Raw(b'""'), Raw(b"[]"))
 _PLAIN_DELTA = ("role", "content")
 _HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
-
-
-class _Usage(Struct):
-    completion_tokens: int | None = None
-    completion_tokens_details: object = None  # vLLM gives these when it has a reasoning parser
-
+_PROMPT_IDS = b'"prompt_token_ids":['
 
 _read_choices = msgspec.json.Decoder(tuple[Fields]).decode
 _read_delta = msgspec.json.Decoder(Fields).decode
 _read_ids = msgspec.json.Decoder(list[int]).decode
 _read_new_ids = msgspec.json.Decoder(list[int] | None).decode
-_read_usage = msgspec.json.Decoder(_Usage).decode
 
 
 class Transcript:
@@ -50,13 +46,31 @@ class Transcript:
         """Something has gone out that the ids do not account for."""
         self._faithful = False
 
-    def record(self, chunk: Fields) -> None:
+    def take_prompt(self, event: bytes) -> bytes:
+        """Cuts the prompt's ids out unread, as they can be a megabyte of numbers."""
+        if self._shows_ids or (key := event.find(_PROMPT_IDS)) < 0:
+            return event
+        start = key + len(_PROMPT_IDS) - 1
+        if not (end := event.find(b"]", start) + 1):
+            return event
+        if self._prompt == _NULL:
+            self._prompt = Raw(event[start:end])
+        return b"%bnull%b" % (event[:start], event[end:])
+
+    def record(self, chunk: Fields, usage: Usage | None) -> None:
         """Also takes the ids out of the chunk, unless the client asked for them."""
         try:
             [choice] = _read_choices(chunk.get("choices", _NULL))
-            self._record(chunk, choice)
+            self._record(chunk, choice, usage or Usage())
         except (msgspec.DecodeError, UnicodeDecodeError):
             self.spoil()
+
+    def record_token(self, choice: TokenChoice, usage: RunningUsage) -> None:
+        if self._faithful:
+            text = self._content(choice.delta or {}) if self._is_chat else choice.text
+            self._extend(choice.token_ids or [], text, usage)
+        if not self._shows_ids:
+            choice.token_ids = choice.prompt_token_ids = UNSET
 
     async def drop_half_character(self, decode: Callable[[list[int]], Awaitable[str]]) -> None:
         """Its tokens have shown no text, and vLLM would repeat a prompt that ended in them."""
@@ -69,35 +83,36 @@ class Transcript:
     def seam(self) -> Seam:
         return Seam(self._envelope, len(self.output), self._is_chat)
 
-    def _record(self, chunk: Fields, choice: Fields) -> None:
+    def _record(self, chunk: Fields, choice: Fields, usage: Usage) -> None:
         ids = choice.get("token_ids", _NULL)
-        prompt = (chunk if self._is_chat else choice).get("prompt_token_ids", _NULL)
+        if not self._envelope:
+            self._envelope = {name: chunk[name].copy() for name in ENVELOPE if name in chunk}
+        if self._prompt is _NULL:
+            self._prompt = (
+                (chunk if self._is_chat else choice).get("prompt_token_ids", _NULL).copy()
+            )
         if not self._shows_ids:
             _hide_ids(chunk, choice)
-        if self._prompt is _NULL:
-            self._prompt = prompt.copy()
-            self._envelope = {name: chunk[name].copy() for name in ENVELOPE if name in chunk}
         if self._faithful:
-            self._extend(_read_new_ids(ids) or [], self._has_text(choice))
-            self._check(_read_usage(chunk.get("usage", _NULL)))
+            text = choice.get("text", _NULL)
+            if self._is_chat:
+                text = self._content(_read_delta(choice.get("delta", _NULL)))
+            self._extend(_read_new_ids(ids) or [], text, usage)
 
-    def _extend(self, ids: list[int], has_text: bool) -> None:
+    def _extend(self, ids: list[int], text: Raw, usage: Usage | RunningUsage) -> None:
         self.output += ids
+        count = len(self.output)
         # Text is held back while it ends in half a character. Of several tokens, the last may.
-        if has_text and len(ids) == 1:
-            self._settled = len(self.output)
-
-    def _has_text(self, choice: Fields) -> bool:
-        if not self._is_chat:
-            return choice.get("text", _NULL) not in _EMPTY
-        delta = _read_delta(choice.get("delta", _NULL))
-        if any(name not in _PLAIN_DELTA and value not in _EMPTY for name, value in delta.items()):
-            self.spoil()  # a parser made that, and the completions route has none
-        return delta.get("content", _NULL) not in _EMPTY
-
-    def _check(self, usage: _Usage) -> None:
-        if usage.completion_tokens != len(self.output) or usage.completion_tokens_details:
+        if len(ids) == 1 and text not in _EMPTY:
+            self._settled = count
+        if usage.completion_tokens != count or usage.completion_tokens_details:
             self.spoil()
+
+    def _content(self, delta: Fields) -> Raw:
+        for name in delta:
+            if name not in _PLAIN_DELTA and delta[name] not in _EMPTY:
+                self.spoil()  # a parser made that, and the completions route has none
+        return delta.get("content", _NULL)
 
 
 def _hide_ids(chunk: Fields, choice: Fields) -> None:

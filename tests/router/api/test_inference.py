@@ -120,7 +120,7 @@ async def test_steering_fields_and_the_callers_headers_stop_here(rig, engine):
     (seen,) = engine.requests
     assert seen.body == {"model": "served", "prompt": "Hello"}
     assert not seen.headers.keys() & headers.keys()
-    assert seen.headers["x-request-id"] == "r1"
+    assert seen.headers["x-request-id"] != "r1"
 
 
 @pytest.mark.parametrize("stream", [False, True])

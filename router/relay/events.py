@@ -1,0 +1,102 @@
+"""Server-sent events, and the shapes in which they are read."""
+
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import UNSET, Raw, Struct, UnsetType
+
+from router.relay.body import UNREADABLE, Fields, read_fields
+from router.relay.known import Size
+from router.relay.tally import Usage
+
+Shape = TypeVar("Shape", bound=Struct)
+
+ABSENT = Raw(b"null")
+
+
+def frame(payload: bytes, name: bytes = b"") -> bytes:
+    data = b"data: " + payload.replace(b"\n", b"\ndata: ") + b"\n\n"
+    return b"event: %b\n%b" % (name, data) if name else data
+
+
+def payload_of(event: bytes) -> bytes | None:
+    """The data of one event. A comment has none."""
+    data = [line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:")]
+    return b"\n".join(data) if data else None
+
+
+class Choice(Struct):
+    index: int = 0
+    finish_reason: str | None = None
+
+
+class Chunk(Struct):
+    choices: list[Choice] | None = None
+    usage: Usage | None = None
+    error: Any = None
+
+
+class Totals(Struct):
+    usage: Usage | None = None
+
+
+class Named(Struct):
+    """An event of the Responses API or of Anthropic's."""
+
+    type: str = ""
+    usage: Usage | None = None
+    error: Any = None
+
+
+_DECODERS = {shape: msgspec.json.Decoder(shape).decode for shape in (Chunk, Totals, Named)}
+
+
+def read_as(shape: type[Shape], payload: bytes | Raw) -> Shape:
+    """Nothing is counted from an event of an odd shape."""
+    try:
+        read: Shape = _DECODERS[shape](payload)  # type: ignore[assignment,index]
+    except UNREADABLE:
+        return shape()
+    return read
+
+
+def fields_of(payload: bytes | Raw) -> Fields | None:
+    """None if it is not a JSON object."""
+    try:
+        return read_fields(payload)
+    except UNREADABLE:
+        return None
+
+
+class RunningUsage(Struct, gc=False):
+    prompt_tokens: Size
+    completion_tokens: Size
+    completion_tokens_details: object = None
+
+
+class TokenChoice(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True, gc=False):
+    index: Literal[0]
+    delta: Fields | UnsetType = UNSET
+    text: Raw = ABSENT
+    logprobs: Raw = ABSENT
+    finish_reason: None
+    stop_reason: Raw = ABSENT
+    prompt_token_ids: UnsetType | None = UNSET
+    token_ids: list[int] | UnsetType | None = UNSET
+
+
+class Token(Struct, forbid_unknown_fields=True, gc=False):
+    """vLLM's chunk in the middle of an only choice, which is nearly every chunk.
+
+    It is read and written in one step each. Any other chunk fails to be read as this.
+    """
+
+    id: Raw
+    object: Raw
+    created: Raw
+    model: Raw
+    choices: tuple[TokenChoice]
+    usage: RunningUsage | UnsetType
+
+
+read_token = msgspec.json.Decoder(Token).decode

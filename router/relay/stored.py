@@ -1,0 +1,56 @@
+"""The ids of responses. The engine stores each under the id that we give it, which says whose it
+is and where, so the router keeps nothing.
+
+It needs no secret: an id that is altered to name another tenant is one that no engine has.
+"""
+
+import hashlib
+import re
+import secrets
+from dataclasses import dataclass
+from typing import Self
+
+import msgspec
+
+from router.errors import ApiError
+
+_ID = re.compile(r"resp_([0-9a-f]{24})([0-9a-f]{8})([0-9a-f]{8})([0-9a-f]{24})")
+
+
+@dataclass(frozen=True, slots=True)
+class ResponseId:
+    nonce: str
+    endpoint: str
+    model: str
+    owner: str
+
+    @classmethod
+    def new(cls, tenant: str, endpoint: str, model: str) -> Self:
+        nonce = secrets.token_hex(12)
+        tags = _tag(nonce, endpoint, 8), _tag(nonce, model, 8), _tag(nonce, tenant, 24)
+        return cls(nonce, *tags)
+
+    @classmethod
+    def owned(cls, text: str, tenant: str) -> Self:
+        """Another tenant's looks the same as one that never was."""
+        match = _ID.fullmatch(text)
+        if not match or match[4] != _tag(match[1], tenant, 24):
+            raise not_found(text)
+        return cls(*match.groups())
+
+    def is_on(self, endpoint: str) -> bool:
+        return self.endpoint == _tag(self.nonce, endpoint, 8)
+
+    def is_of(self, model: str) -> bool:
+        return self.model == _tag(self.nonce, model, 8)
+
+    def __str__(self) -> str:
+        return f"resp_{self.nonce}{self.endpoint}{self.model}{self.owner}"
+
+
+def not_found(response: str) -> ApiError:
+    return ApiError.of(404, "response_not_found", f"There is no stored response {response[:80]!r}.")
+
+
+def _tag(nonce: str, name: str, digits: int) -> str:
+    return hashlib.sha256(msgspec.json.encode((nonce, name))).hexdigest()[:digits]

@@ -1,13 +1,14 @@
 """The router's part of the config."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
 from policies.settings import Count, Positive, Problem, Settings, Written, entries
 from policies.units import TimeLimit
+from router.access.keys import KeyHash
 from router.flow.settings import FlowControl, PoolSettings, Priority
 
 MAX_NAME_LENGTH = 128
@@ -35,6 +36,9 @@ class Objective(Settings):
 class Tenant(Settings):
     name: Name
     weight: Positive = 1.0
+    keys: list[KeyHash] = []
+    objectives: list[Name] | None = None  # the first is its default
+    models: list[Name] | None = None
 
 
 class AliasTarget(Settings):
@@ -69,8 +73,19 @@ class RoutedModel:
 
 
 @dataclass(frozen=True)
+class Access:
+    # Each key's tenant, by its hash. Only None lets a caller in without one.
+    owners: dict[str, str] | None = field(default=None, repr=False)
+    objectives: dict[str, list[str]] = field(default_factory=dict)  # of tenants that list them
+    models: dict[str, list[str]] = field(default_factory=dict)  # likewise
+    media_hosts: frozenset[str] = frozenset()
+    isolate_prefix_caches: bool = False
+
+
+@dataclass(frozen=True)
 class RouterConfig:
     models: dict[str, RoutedModel]
     aliases: dict[str, Alias]
     weights: dict[str, float]
     max_body_bytes: float
+    access: Access = field(default_factory=Access)

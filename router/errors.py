@@ -20,6 +20,7 @@ _REFUSALS = {
     Outcome.PAUSE_EXPIRED: (429, "The request was paused for too long (flowControl.maxPause)."),
     Outcome.NO_ENDPOINTS: (503, "No replica of this model is ready."),
 }
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 @dataclass(eq=False)
@@ -32,14 +33,19 @@ class ApiError(Exception):
     @classmethod
     def of(cls, status: int, code: str, message: str, param: str | None = None) -> Self:
         kind = "server_error" if status >= 500 else "invalid_request_error"
-        if status == 429:
-            kind = "rate_limit_error"
+        kind = _KINDS.get(status, kind)
         error = {"message": message, "type": kind, "param": param, "code": code}
         return cls(status, code, msgspec.json.encode({"error": error}))
 
     @classmethod
     def bad_request(cls, message: str, param: str | None = None) -> Self:
         return cls.of(400, "invalid_request", message, param)
+
+    @classmethod
+    def unauthorised(cls, code: str, message: str) -> Self:
+        error = cls.of(401, code, message)
+        error.headers["www-authenticate"] = "Bearer"
+        return error
 
     @classmethod
     def refusal(cls, reject: Reject) -> Self:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
@@ -13,12 +13,15 @@ import yaml
 from rich.console import Console
 
 from policies.units import parse_duration
+from router.access.record import KeyRecord, RecordError
 from serving.cli.client import AdminClient, AdminError
+from serving.cli.key import key
 from serving.cli.simulate import simulate
 from serving.cli.tables import effect_lines, render_status
 from serving.cli.waiting import follow
-from serving.config.file import ConfigError, read_app
+from serving.config.file import AppFile, ConfigError, read_app
 from serving.config.show import effective
+from serving.keyring import Keyring
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -50,10 +53,11 @@ def main() -> None:
 def check(file: File, name: AppName = None, as_json: AsJson = False) -> None:
     """Validate a config, and print it with its defaults."""
     with _exit_on_error():
-        shown = effective(read_app(file, name).config)
+        shown = effective((app_file := read_app(file, name)).config)
     print(
         json.dumps(shown, indent=2) if as_json else yaml.safe_dump(shown, sort_keys=False).strip()
     )
+    _warn(_access_warnings(app_file))
 
 
 @app.command()
@@ -67,6 +71,7 @@ def status(
         print(json.dumps(reply, indent=2))
     else:
         Console().print(*render_status(reply), sep="\n")
+    _warn(reply.get("warnings", ()))
 
 
 @app.command()
@@ -89,6 +94,7 @@ def apply(
         print(
             json.dumps(effects, indent=2) if as_json else "\n".join(effect_lines(effects, dry_run))
         )
+        _warn(effects.get("warnings", ()))
         if wait and not dry_run:
             _show(follow(client, timeout))
 
@@ -122,10 +128,25 @@ def logs(replica: str, config: ConfigFile = None, url: Url = None, name: AppName
 
 
 app.command()(simulate)
+app.command()(key)
 
 
 def _client(config: Path | None, url: str | None, name: str | None) -> AdminClient:
     return AdminClient.find(read_app(config, name) if config else None, url, name)
+
+
+def _access_warnings(file: AppFile) -> Iterator[str]:
+    """The record of keys is on the head node, so only there can this know of revoked ones."""
+    keyring, record = Keyring(file.name, file.host), KeyRecord.empty()
+    try:
+        record = keyring.read(file.config, record)
+    except RecordError as error:
+        yield str(error)
+    yield from keyring.warnings(file.config, record)
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    _show(f"WARNING: {warning}" for warning in warnings)
 
 
 def _show(lines: Iterator[str]) -> None:

@@ -9,6 +9,8 @@ import yaml
 from pydantic import ValidationError
 
 from policies.settings import describe, entries, suggest
+from router.access.keys import PLAIN_KEY
+from router.secrets import HIDDEN
 from serving.config.root import Config
 
 IMPORT_PATHS = ("serving.app:build", "serving.app.build")
@@ -30,13 +32,15 @@ HTTP_KEYS = (
 
 class ConfigError(Exception):
     def __init__(self, *problems: str) -> None:
-        super().__init__("\n".join(problems))
-        self.problems = problems
+        # A key pasted in the wrong place would be quoted as an unknown name.
+        self.problems = tuple(PLAIN_KEY.sub(HIDDEN, problem) for problem in problems)
+        super().__init__("\n".join(self.problems))
 
 
 @dataclass(frozen=True)
 class AppFile:
     name: str
+    host: str
     url: str
     args: dict[str, Any]
     config: Config
@@ -65,7 +69,7 @@ def read_app(path: Path, name: str | None = None) -> AppFile:
         problems += error.problems
     if problems:
         raise ConfigError(*problems)
-    return AppFile(str(app.get("name", "default")), _url(http, app), args, config)
+    return AppFile(str(app.get("name", "default")), _host(http), _url(http, app), args, config)
 
 
 class _Loader(yaml.SafeLoader):
@@ -150,9 +154,13 @@ def _unsuitable(http: object, app: dict[str, Any]) -> Iterator[str]:
             yield f"applications[].deployments[{index}]: Sluice has one Router and one Fleet"
 
 
+def _host(http: dict[str, Any]) -> str:
+    return str(http.get("host") or "0.0.0.0")  # Serve's default for a config file
+
+
 def _url(http: dict[str, Any], app: dict[str, Any]) -> str:
     scheme = "https" if http.get("ssl_certfile") else "http"
-    host = str(http.get("host") or "0.0.0.0")
+    host = _host(http)
     host = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
     prefix = str(app.get("route_prefix") or "/").rstrip("/")
     return f"{scheme}://{host}:{http.get('port', 8000)}{prefix}"

@@ -8,8 +8,11 @@ from pydantic import Field
 
 from policies.settings import Count, KeyPath, Problem, Settings, Written, entries, repeats, suggest
 from policies.units import Limit
-from router.config import Alias, Objective, RoutedModel, RouterConfig, Tenant
+from router.access.media import MediaHost
+from router.access.record import KeyRecord
+from router.config import Access, Alias, Objective, RoutedModel, RouterConfig, Tenant
 from router.flow.settings import FlowControl
+from serving.config.access import access_conflicts
 from serving.config.model import Model
 from serving.config.role import Device
 
@@ -24,6 +27,9 @@ class Config(Settings):
     flow_control: FlowControl = FlowControl()
     objectives: list[Objective] = []
     tenants: list[Tenant] = []
+    auth: Literal["auto", "keys", "none"] = "auto"  # auto: keys, once any tenant has had one
+    allowed_media_domains: list[MediaHost] = []
+    isolate_prefix_caches: bool = False
     max_body_bytes: Limit = 64 * 2**20  # a million tokens of text, or a dozen large images
     gateways: Annotated[Count, Field(le=MAX_GATEWAYS)] = 0
     state_dir: Annotated[str, Field(min_length=1)] = DEFAULT_STATE_DIR
@@ -33,6 +39,18 @@ class Config(Settings):
         yield from repeats(written, "objectives")
         yield from repeats(written, "tenants")
         yield from _model_names(written)
+        yield from access_conflicts(written)
+
+    @property
+    def listed_keys(self) -> dict[str, str]:
+        """The tenant of each listed hash."""
+        return {key: tenant.name for tenant in self.tenants for key in tenant.keys}
+
+    def keys_after(self, record: KeyRecord) -> KeyRecord:
+        return record.after(self.listed_keys, self.auth == "keys" or bool(self.listed_keys))
+
+    def needs_keys(self, record: KeyRecord) -> bool:
+        return self.auth != "none" and record.keys_required
 
     def resolve_device(self) -> Device:
         if self.device != "auto":
@@ -41,12 +59,22 @@ class Config(Settings):
         official = next(iter(importlib.metadata.distributions(name="vllm")), None)
         return "gpu" if official and "cpu" not in official.version else "cpu"
 
-    def routing(self) -> RouterConfig:
+    def routing(self, keys: KeyRecord | None = None) -> RouterConfig:
         return RouterConfig(
             models={model.name: self._routed(model) for model in self.models},
             aliases={alias.name: alias for alias in self.aliases},
             weights={tenant.name: tenant.weight for tenant in self.tenants},
             max_body_bytes=self.max_body_bytes,
+            access=self._access(self.keys_after(keys or KeyRecord.empty())),
+        )
+
+    def _access(self, record: KeyRecord) -> Access:
+        return Access(
+            owners=record.in_force if self.needs_keys(record) else None,
+            objectives={t.name: t.objectives for t in self.tenants if t.objectives is not None},
+            models={t.name: t.models for t in self.tenants if t.models is not None},
+            media_hosts=frozenset(self.allowed_media_domains),
+            isolate_prefix_caches=self.isolate_prefix_caches,
         )
 
     def _routed(self, model: Model) -> RoutedModel:

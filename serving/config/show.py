@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from router.access.keys import brief
 from router.config import RoutedModel
 from router.secrets import HIDDEN, SECRET_NAME
 from serving.config.model import KEYS_FOR_ENDPOINTS, Model
@@ -23,6 +24,9 @@ def _settings(config: Config) -> dict[str, Any]:
     shown = config.model_dump(mode="json", exclude_none=True) | {"device": config.resolve_device()}
     routing = config.routing().models
     shown["models"] = [_model_settings(model, routing[model.name]) for model in config.models]
+    for tenant in shown["tenants"]:
+        if not tenant["keys"]:
+            del tenant["keys"]
     return shown
 
 
@@ -57,6 +61,10 @@ def _differences(path: str, old: Any, new: Any, key: str = "") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
             yield from _differences(f"{path}.{name}", old.get(name), new.get(name), name)
+    elif key == "keys" and path.startswith(".tenants."):  # too long to show side by side
+        was, now = set(old or ()), set(new or ())
+        yield from (f"{path[1:]}: added {brief(each)}" for each in sorted(now - was))
+        yield from (f"{path[1:]}: removed {brief(each)}" for each in sorted(was - now))
     elif old != new:
         before, after = (_brief(_hide_secrets(value, key)) for value in (old, new))
         change = f"{before} -> {after}"

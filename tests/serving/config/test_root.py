@@ -65,7 +65,7 @@ BY_ROLE = {"type": "RoleRollingUpdate"}
         ({}, "models", "is required"),
         (with_model() | {"gateways": -1}, "gateways", "equal to 0"),
         (with_model(autoscaling={}), "models[0].autoscaling", "unknown key"),
-        (with_model() | {"tenants": [{"name": "t", "keys": []}]}, "tenants[0].keys", "unknown key"),
+        (with_model() | {"tenants": [{"name": "t", "key": []}]}, "tenants[0].key", "unknown key"),
         (with_model() | {"tenants": [{"name": "t", "weight": 0}]}, "tenants[0].weight", "than 0"),
         (with_model(replicas=True), "models[0].replicas", "integer"),
         (with_model(replicas=10**9), "models[0].replicas", "less than or equal"),

@@ -1,0 +1,1 @@
+"""Who may call, and what each tenant may ask for."""

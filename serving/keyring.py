@@ -1,0 +1,61 @@
+"""Keeps the record of keys in step with the config, and says what the user should know of both."""
+
+import ipaddress
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from router.access.keys import brief
+from router.access.record import KeyRecord, load, record_path, save
+from serving.config.root import Config
+
+
+@dataclass(frozen=True)
+class Keyring:
+    """`known` is the running app's own copy, which outlasts a lost file or a new `stateDir`."""
+
+    app: str
+    host: str  # where Serve listens
+
+    def read(self, config: Config, known: KeyRecord) -> KeyRecord:
+        return known.joined(load(record_path(config.state_dir, self.app)))
+
+    def settle(self, config: Config, known: KeyRecord) -> KeyRecord:
+        """The config may be put in force only once this has returned."""
+        stored = load(path := record_path(config.state_dir, self.app))
+        if (record := config.keys_after(known.joined(stored))) != stored:
+            save(path, record)
+        return record
+
+    def warnings(self, config: Config, before: KeyRecord) -> Iterator[str]:
+        after = config.keys_after(before)
+        for key, tenant in config.listed_keys.items():
+            if key not in after.in_force:
+                yield before.why_refused(key, tenant)
+        for key, tenant in after.revoked.items():
+            if key not in before.revoked:
+                yield f"this config revokes the key {brief(key)} of tenant {tenant!r}, for good"
+        if config.needs_keys(after):
+            if not after.in_force:
+                yield (
+                    "keys are required and none is in force, so every HTTP request gets 401. "
+                    "Add one with `sluice key`, or let anyone in with `auth: none`"
+                )
+        elif not _is_loopback(self.host):
+            yield (
+                f"NO KEYS, AND LISTENING ON {self.host}: anyone who can reach this port can use "
+                "every model, as any tenant and at any priority. Add keys with `sluice key`, or "
+                "set http_options.host to 127.0.0.1"
+            )
+
+
+def newly_refused(old: Config, new: Config, record: KeyRecord) -> list[str]:
+    """One that a deploy brought in must not block every later change."""
+    added = sorted(new.listed_keys.items() - old.listed_keys.items())
+    return [record.why_refused(*grant) for grant in added if record.refuses(*grant)]
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

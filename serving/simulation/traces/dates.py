@@ -5,15 +5,12 @@ import itertools
 import re
 from datetime import datetime
 
+from router.usage.periods import DAY_LAYOUTS
 from serving.simulation.traces.rows import Cell
 
 _ISO = "ISO 8601"
-_DAYS = (
-    *("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y"),
-    *("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y"),
-)
 _TIMES = ("%H:%M:%S.%f", "%I:%M:%S.%f %p")
-_LAYOUTS = (_ISO, *(f"{day} {time}" for day, time in itertools.product(_DAYS, _TIMES)))
+_LAYOUTS = (_ISO, *(f"{day} {time}" for day, time in itertools.product(DAY_LAYOUTS, _TIMES)))
 _PARTS = re.compile(r"(.+?)[\s,T]+(\d\d?:\d\d)(:\d\d)?(?:[.,](\d{1,6})\d*)?\s*([AP]M)?", re.I)
 _ADVICE = "write it as 2024-03-01 18:15:46.68"
 

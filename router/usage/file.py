@@ -2,9 +2,11 @@
 
 import contextlib
 import sqlite3
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+FILE_NAME = "usage.db"
 VERSION = 1
 APPLICATION = int.from_bytes(b"SLUI")
 LOCK_WAIT = 0.5
@@ -50,7 +52,7 @@ class Corrupt(LedgerError):
 
 
 def ledger_path(state_dir: str, app: str) -> Path:
-    return Path(state_dir).expanduser() / app / "usage.db"
+    return Path(state_dir).expanduser() / app / FILE_NAME
 
 
 @contextlib.contextmanager
@@ -69,7 +71,8 @@ def explained(path: Path) -> Iterator[None]:
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
     """Safe beside a running app, and after one that was killed."""
     with explained(path):
-        path.stat()
+        if stat.S_ISDIR(path.stat().st_mode):
+            raise LedgerError(f"{path} is a folder; name the {FILE_NAME} of an app")
         with contextlib.closing(connect(path, "ro")) as db:
             if not _has_tables(db, path):
                 raise LedgerError(f"{path} is empty")

@@ -70,7 +70,7 @@ def _readings(text: str, now: datetime) -> Iterator[Period]:
     for layouts, whole in ((DAY_LAYOUTS, _day), (_MONTH_LAYOUTS, _month)):
         for layout in layouts:
             with contextlib.suppress(ValueError):
-                if _FIRST < (at := datetime.strptime(words, layout).replace(tzinfo=UTC)) < _LAST:
+                if _FIRST <= (at := datetime.strptime(words, layout).replace(tzinfo=UTC)) < _LAST:
                     yield whole(at)
 
 

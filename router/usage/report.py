@@ -2,24 +2,52 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 
 import msgspec
 from msgspec.structs import astuple
 
 from policies.settings import suggest
+from router.usage.periods import Period
 from router.usage.rows import Key, Line, Totals
+from router.usage.tables import Selection
 
 DEFAULT_GROUPS = "day,tenant,model"
+_PARAMETERS = ("on", "since", "until", "tenant", "model", "by")
 
 
-def parse_groups(text: str) -> tuple[str, ...]:
-    names = [name.removesuffix("s") for name in re.findall(r"[^\s,]+", text.lower())]
-    for name in names or [""]:
-        if name not in Key._fields:
-            raise ValueError(f"cannot group by {name[:60]!r}; {suggest(name, Key._fields)}")
-    return tuple(dict.fromkeys(names))
+@dataclass(frozen=True)
+class Query:
+    selection: Selection
+    by: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, asked: Mapping[str, str | None]) -> Self:
+        """A misspelt filter is an error, or it would bill one month for all of them."""
+        for name in asked.keys() - _PARAMETERS:
+            raise ValueError(f"there is no parameter {name[:60]!r}; {suggest(name, _PARAMETERS)}")
+        days = Period.chosen(asked.get("on"), asked.get("since"), asked.get("until")).days()
+        selection = Selection(*days, asked.get("tenant"), asked.get("model"))
+        return cls(selection, _groups(asked.get("by") or DEFAULT_GROUPS))
+
+    def parameters(self) -> dict[str, str]:
+        given = asdict(self.selection) | {"by": ",".join(self.by)}
+        return {name: str(value) for name, value in given.items() if value is not None}
+
+    def report(self, lines: list[Line]) -> dict[str, Any]:
+        def each(name: str) -> dict[str, Any]:
+            return {key: _json(totals) for (key,), totals in group(lines, [name]).items()}
+
+        rows = group(lines, self.by).items()
+        return {
+            "total": _json(group(lines, ()).get((), Totals())),
+            "tenants": each("tenant"),
+            "models": each("model"),
+            "days": each("day"),
+            "rows": [dict(zip(self.by, key, strict=True)) | _json(sums) for key, sums in rows],
+        }
 
 
 def group(lines: Iterable[Line], by: Sequence[str]) -> dict[tuple[str, ...], Totals]:
@@ -30,18 +58,12 @@ def group(lines: Iterable[Line], by: Sequence[str]) -> dict[tuple[str, ...], Tot
     return {key: Totals(*map(sum, zip(*members[key], strict=True))) for key in sorted(members)}
 
 
-def report(lines: list[Line], by: Sequence[str]) -> dict[str, Any]:
-    def each(name: str) -> dict[str, Any]:
-        return {key: _json(totals) for (key,), totals in group(lines, [name]).items()}
-
-    grouped = group(lines, by).items()
-    return {
-        "total": _json(group(lines, ()).get((), Totals())),
-        "tenants": each("tenant"),
-        "models": each("model"),
-        "days": each("day"),
-        "rows": [dict(zip(by, key, strict=True)) | _json(totals) for key, totals in grouped],
-    }
+def _groups(text: str) -> tuple[str, ...]:
+    names = [name.removesuffix("s") for name in re.findall(r"[^\s,]+", text.lower())]
+    for name in names or [""]:
+        if name not in Key._fields:
+            raise ValueError(f"cannot group by {name[:60]!r}; {suggest(name, Key._fields)}")
+    return tuple(dict.fromkeys(names))
 
 
 def _json(totals: Totals) -> dict[str, int]:

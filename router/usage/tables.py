@@ -6,6 +6,7 @@ over, and beside a busy event loop it would wait up to 5 ms each time to get it 
 
 import math
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -86,6 +87,14 @@ def rows(db: sqlite3.Connection, start: float, end: float) -> Iterator[Row]:
     """Those that arrived from `start` up to `end`. One at a time, so not for the router."""
     query = f"SELECT {', '.join(_ROW)} FROM requests WHERE ended - duration >= ?"
     return (Row(*row) for row in db.execute(f"{query} AND ended - duration < ?", (start, end)))
+
+
+def rolled_up_before(db: sqlite3.Connection) -> float | None:
+    """When the oldest row ended, if there were requests before it."""
+    if not _one(db, "SELECT (SELECT total(requests) FROM days) > (SELECT count(*) FROM requests)"):
+        return None
+    oldest = db.execute("SELECT ended FROM requests ORDER BY id LIMIT 1").fetchone()
+    return float(oldest[0]) if oldest else time.time()
 
 
 def drop_rows(db: sqlite3.Connection, before: float, keep: float) -> None:

@@ -9,6 +9,7 @@ from router.config import check_name
 from serving.simulated.options import positive_number
 from serving.simulation.errors import SimulationError
 from serving.simulation.traces import read_trace
+from serving.simulation.traces.ledger import WHOLE, Excerpt
 from serving.simulation.workload import Request, assign, merge, poisson, speed_up
 
 
@@ -18,12 +19,12 @@ class Source:
     requests: list[Request]
 
 
-def from_files(paths: list[Path]) -> list[Source]:
+def from_files(paths: list[Path], excerpt: Excerpt = WHOLE) -> list[Source]:
     for path in paths:
         if path.suffix in (".yaml", ".yml"):
             raise SimulationError(f"{path} is not a trace; for a config, write --compare {path}")
     return [
-        Source((path.name, path.stem, str(path), str(position)), read_trace(path))
+        Source((path.name, path.stem, str(path), str(position)), read_trace(path, excerpt))
         for position, path in enumerate(paths, start=1)
     ]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from router.config import check_name
 from serving.simulation.errors import SimulationError
 from serving.simulation.traces.dates import seconds_from_first
+from serving.simulation.traces.ledger import WHOLE, Excerpt, is_ledger, read_ledger
 from serving.simulation.traces.numbers import amounts, count
 from serving.simulation.traces.rows import Cell, LineError, Row, read_rows, simplify
 from serving.simulation.workload import MAX_SPAN, Request, merge
@@ -13,8 +14,10 @@ from serving.simulation.workload import MAX_SPAN, Request, merge
 UNIX_TIME = 1e9  # seconds: 2001, or a trace of 31 years
 
 
-def read_trace(path: Path) -> list[Request]:
+def read_trace(path: Path, excerpt: Excerpt = WHOLE) -> list[Request]:
     """In order of arrival. A request with no tenant gets the file's name."""
+    if is_ledger(path):
+        return read_ledger(path, excerpt)
     try:
         rows = read_rows(path.read_text(encoding="utf-8-sig"))
         requests = _requests(rows, default_tenant=path.stem) if rows else []

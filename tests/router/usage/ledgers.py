@@ -2,8 +2,10 @@ import contextlib
 import time
 
 from router.usage.file import reading
+from router.usage.ledger import UsageLedger
 from router.usage.report import group
 from router.usage.rows import Row, Totals
+from router.usage.settings import Retention
 from router.usage.tables import Selection, lines
 
 DAY = 86_400
@@ -18,6 +20,17 @@ def write(ledger, rows):
     for each in rows:
         ledger.record(each)
     ledger.flush()
+
+
+def saved(path, rows, **retention):
+    """A file as an app that has stopped leaves it."""
+    ledger = UsageLedger(path)
+    ledger.configure(Retention.model_validate({"keepDays": "none"} | retention), [])
+    for each in rows:
+        ledger.record(each)
+    ledger.start()
+    ledger.close()
+    return path
 
 
 def on_disk(path, *by):

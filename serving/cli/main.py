@@ -1,6 +1,5 @@
 """The commands."""
 
-import contextlib
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,28 +13,20 @@ from rich.console import Console
 
 from policies.units import parse_duration
 from router.access.record import KeyRecord, RecordError
-from serving.cli.client import AdminClient, AdminError
+from serving.cli.client import AdminClient
 from serving.cli.key import key
+from serving.cli.options import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error
 from serving.cli.simulate import simulate
 from serving.cli.tables import effect_lines, render_status
+from serving.cli.usage import usage
 from serving.cli.waiting import follow
-from serving.config.file import AppFile, ConfigError, read_app
+from serving.config.file import AppFile, read_app
 from serving.config.show import effective
 from serving.keyring import Keyring
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 File = Annotated[Path, typer.Argument(help="A Ray Serve config file.")]
-ConfigFile = Annotated[
-    Path | None,
-    typer.Option("--config", "-c", help="The app's file, for its address and admin token."),
-]
-Url = Annotated[
-    str | None,
-    typer.Option(help="The app's address, with its route prefix."),
-]
-AppName = Annotated[str | None, typer.Option("--app", help="The Serve application's name.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress until it has taken effect.")]
 Timeout = Annotated[
     float,
@@ -52,7 +43,7 @@ def main() -> None:
 @app.command()
 def check(file: File, name: AppName = None, as_json: AsJson = False) -> None:
     """Validate a config, and print it with its defaults."""
-    with _exit_on_error():
+    with exit_on_error():
         shown = effective((app_file := read_app(file, name)).config)
     print(
         json.dumps(shown, indent=2) if as_json else yaml.safe_dump(shown, sort_keys=False).strip()
@@ -65,8 +56,8 @@ def status(
     config: ConfigFile = None, url: Url = None, name: AppName = None, as_json: AsJson = False
 ) -> None:
     """Show the queues and replicas of a running app."""
-    with _exit_on_error():
-        reply = _client(config, url, name).call("GET", "status")
+    with exit_on_error():
+        reply = admin_client(config, url, name).call("GET", "status")
     if as_json:
         print(json.dumps(reply, indent=2))
     else:
@@ -87,7 +78,7 @@ def apply(
     as_json: AsJson = False,
 ) -> None:
     """Change a running app to match a config, keeping every request."""
-    with _exit_on_error():
+    with exit_on_error():
         app_file = read_app(file, name)
         client = AdminClient.find(app_file, url, name)
         effects = client.call("PUT", f"config?dryRun={dry_run}", app_file.args)
@@ -109,8 +100,8 @@ def rollback(
     name: AppName = None,
 ) -> None:
     """Take a model back to the last revision that worked before this one."""
-    with _exit_on_error():
-        client = _client(config, url, name)
+    with exit_on_error():
+        client = admin_client(config, url, name)
         effects = client.call("POST", f"models/{quote(model, safe='')}/rollback")
         print("\n".join(effect_lines(effects, dry_run=False)))
         if wait:
@@ -120,8 +111,10 @@ def rollback(
 @app.command()
 def logs(replica: str, config: ConfigFile = None, url: Url = None, name: AppName = None) -> None:
     """Print the end of an engine's output."""
-    with _exit_on_error():
-        reply = _client(config, url, name).call("GET", f"replicas/{quote(replica, safe='')}/logs")
+    with exit_on_error():
+        reply = admin_client(config, url, name).call(
+            "GET", f"replicas/{quote(replica, safe='')}/logs"
+        )
     if reply["lastFailure"]:
         print(f"--- last failure: {reply['lastFailure']}\n--- since then:")
     print("\n".join(reply["lines"]))
@@ -129,10 +122,7 @@ def logs(replica: str, config: ConfigFile = None, url: Url = None, name: AppName
 
 app.command()(simulate)
 app.command()(key)
-
-
-def _client(config: Path | None, url: str | None, name: str | None) -> AdminClient:
-    return AdminClient.find(read_app(config, name) if config else None, url, name)
+app.command()(usage)
 
 
 def _access_warnings(file: AppFile) -> Iterator[str]:
@@ -152,13 +142,3 @@ def _warn(warnings: Iterable[str]) -> None:
 def _show(lines: Iterator[str]) -> None:
     for line in lines:
         print(line, file=sys.stderr, flush=True)
-
-
-@contextlib.contextmanager
-def _exit_on_error() -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, AdminError) as error:
-        for problem in error.problems:
-            print(f"error: {problem}", file=sys.stderr)
-        raise typer.Exit(1) from None

@@ -76,7 +76,8 @@ class VirtualTokenCount(FairnessPolicy):
     def _file(self, state: Counters, flow: Flow) -> None:
         service = state.by_tenant[flow.tenant].service
         if flow.queued:
-            state.backlogged.put(flow.tenant, (service, flow.head.id))
+            head = flow.head
+            state.backlogged.put(flow.tenant, (service, head.arrival, head.id))
             return
         state.backlogged.discard(flow.tenant)
         if not flow.running:

@@ -93,7 +93,7 @@ class Band:
         if not (flow := self.flows.get(request.tenant)):
             flow = Flow(request.tenant, self._weights.get(request.tenant, 1.0))
         self.flows[flow.tenant] = self.backlogged[flow.tenant] = flow
-        key = self.rules.ordering.sort_key(request), request.id
+        key = self.rules.ordering.sort_key(request), request.arrival, request.id
         if not flow.last or flow.last_key < key:
             flow.last, flow.last_key = ticket, key
         flow.queue.put(ticket, key)
@@ -151,7 +151,8 @@ class Band:
             flow = self._unranked.pop()
             for by, longest in self._longest.items():
                 if flow.bounded:
-                    longest.put(flow, (-flow.size[by], -flow.newest.request.id))
+                    newest = flow.newest.request
+                    longest.put(flow, (-flow.size[by], -newest.arrival, -newest.id))
                 else:
                     longest.discard(flow)
         return self._longest[measure].first().newest

@@ -29,6 +29,7 @@ from router.flow.messages import (
     Reject,
     Reservation,
     Revoke,
+    Survivor,
 )
 from router.flow.model import Model
 from router.flow.settings import PoolSettings
@@ -51,6 +52,7 @@ class FlowCore:
         self._timer = math.inf  # never later than the first of either
         self._attempt_ids = itertools.count()
         self._commands: list[Command] = []
+        self._holding = False
 
     @property
     def next_timer(self) -> float:
@@ -132,6 +134,35 @@ class FlowCore:
             if self._commands:
                 self._advance_if_changed(model, now)
         return self._take_commands()
+
+    def hold_dispatch(self) -> None:
+        """Until every `adopt` is in, the ledger shows room that is taken. TTLs still run."""
+        self._holding = True
+
+    def resume_dispatch(self, now: float) -> list[Command]:
+        self._holding = False
+        return self._settle(now, *self.models.values())
+
+    def adopt(self, survivor: Survivor, now: float) -> tuple[int | None, list[Command]]:
+        """Also gives the attempt that a `Revoke` would name, if the request is running.
+
+        It replaces any request of the same id. If its model is gone, one that runs is left to
+        finish unseen.
+        """
+        arrival = survivor.arrival
+        if known := self._tickets.get(arrival.id):
+            self._forget(self.models[known.arrival.model], known, now)
+        model = self.models.get(arrival.model)
+        if not model or model.removed:
+            if not survivor.answer:
+                self._commands.append(Reject(arrival.id, Outcome.NO_ENDPOINTS, ENGINE_START))
+            return None, self._settle(now)
+        ticket = self._tickets[arrival.id] = model.readmit(survivor, now)
+        if survivor.answer:
+            model.resume(ticket, survivor, self._attempt_ids, now)
+        else:
+            self._review(model, ticket, now)
+        return ticket.attempts[0].id if ticket.attempts else None, self._settle(now, model)
 
     def progress(
         self, request: int, input_tokens: int, output_tokens: int, now: float
@@ -270,7 +301,7 @@ class FlowCore:
     def _dispatch_next(self, model: Model, now: float) -> bool:
         """Nothing passes a request that does not fit, or large ones would starve."""
         ticket = model.blocked = model.queues.next()
-        if not ticket or not model.pool.ready:
+        if not ticket or not model.pool.ready or self._holding:
             return False
         able = model.pool.able(ticket)
         if not able and (ticket.request.adapter or ticket.weights is not None):

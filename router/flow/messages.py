@@ -45,7 +45,7 @@ class Outlook:
 
 @dataclass(frozen=True, slots=True)
 class Arrival:
-    id: int  # ours, and rising in order of arrival
+    id: int  # ours, and unique; of those that arrive at one instant, the least counts as first
     model: str
     tenant: str
     priority: int = 0
@@ -64,6 +64,24 @@ class Arrival:
     sheds_on_miss: bool = False
     prefix_hashes: tuple[int, ...] = ()  # chained, one for each leading full block of the prompt
     prefix_block_tokens: int = 0  # the estimated tokens in each
+
+
+@dataclass(frozen=True, slots=True)
+class Survivor:
+    """A request that arrived at an earlier core, and is still open."""
+
+    arrival: Arrival
+    age: float = 0.0  # seconds since it arrived
+    waited: float = 0.0  # seconds of its TTL that are gone; if it is paused, of this pause
+    paused: bool = False  # it has been, at any time
+    input_tokens: int | None = None  # once an engine has counted them
+    output_tokens: int = 0  # over all attempts
+    weights: str | None = None  # those that wrote its output, if it is waiting
+    # If it is running:
+    answer: Endpoint | None = None
+    prefill: Endpoint | None = None  # until the first token
+    prefilled: bool = False
+    carried: int = 0  # the output of its earlier attempts
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from router.flow.forecast import FirstTokenTimes, PromptSizes
 from router.flow.headroom import Headroom
 from router.flow.ledger import Replica
-from router.flow.messages import Arrival, Outlook
+from router.flow.messages import Arrival, Outlook, Survivor
 from router.flow.pool import Pool
 from router.flow.preemption import fewest_victims
 from router.flow.queues import Queues
@@ -57,6 +57,36 @@ class Model:
         self._headroom.saw(arrival.priority, now)
         self.meter.offered(ticket.request)
         return ticket
+
+    def readmit(self, survivor: Survivor, now: float) -> Ticket:
+        """Into the queue, where it would be had it always been here. It is no new demand."""
+        arrival, counted = survivor.arrival, survivor.input_tokens
+        size = self.prompt_sizes.corrected(arrival) if counted is None else counted
+        band_ttl = self.queues.band(arrival.priority).rules.ttl
+        ticket = Ticket.issue(arrival, size, band_ttl, False, now - survivor.age)
+        ticket.bounded, ticket.paused, ticket.weights = False, survivor.paused, survivor.weights
+        if ticket.expires < math.inf:
+            allowed = self.control.max_pause if ticket.paused else arrival.ttl or band_ttl
+            ticket.expires = now + allowed - survivor.waited
+        ticket.output_tokens = survivor.carried if survivor.answer else survivor.output_tokens
+        ticket.fold_output_into_prompt()
+        self._headroom.saw(arrival.priority, now)
+        self.tickets[arrival.id] = ticket
+        self.queues.enqueue(ticket, now)
+        return ticket
+
+    def resume(self, ticket: Ticket, survivor: Survivor, ids: Iterator[int], now: float) -> None:
+        """It is running already, so no gate is asked."""
+        self.start(ticket, (), now)
+        written = survivor.output_tokens - survivor.carried
+        for endpoint in filter(None, (survivor.answer, None if written else survivor.prefill)):
+            replica = self.pool.replica_for(endpoint)
+            ticket.attempts.append(
+                self.pool.adopt(replica, next(ids), ticket.request, written, now)
+            )
+        if survivor.prefilled and len(ticket.attempts) > 1:
+            self.pool.free_slot(ticket.attempts[1], now)
+        ticket.output_tokens = survivor.output_tokens
 
     def can_serve(self, adapter: str | None) -> bool:
         """Now, or once a request has started a first replica."""

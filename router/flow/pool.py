@@ -99,6 +99,21 @@ class Pool:
         self._picker.on_dispatched(self._picker_state, attempt)
         return attempt
 
+    def replica_for(self, endpoint: Endpoint) -> Replica:
+        """It has books, but is offered nothing until it is named as ready."""
+        return self.replicas.setdefault(endpoint.id, Replica(endpoint))
+
+    def adopt(
+        self, replica: Replica, attempt_id: int, request: Request, written: int, now: float
+    ) -> Attempt:
+        """The policies meet it as it is, so its tokens so far teach them nothing about speed."""
+        attempt = replica.reserve(attempt_id, request, now)
+        if written:
+            replica.advance(attempt, request.input_tokens, written)
+        self._gate.on_dispatched(self._gate_state, attempt)
+        self._picker.on_dispatched(self._picker_state, attempt)
+        return attempt
+
     def advance(self, attempt: Attempt, input_tokens: int, output_tokens: int, now: float) -> None:
         attempt.replica.advance(attempt, input_tokens, output_tokens)
         self._gate.on_tokens(self._gate_state, attempt, now)

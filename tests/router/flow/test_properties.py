@@ -6,14 +6,14 @@ import sys
 from collections import Counter
 from dataclasses import dataclass, field
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from policies import Reading
 from policies.registry import FairnessRef, OrderingRef, PickerRef
 from router.flow.core import FlowCore
-from router.flow.messages import Arrival, Dispatch, Outcome, Reject, Revoke
+from router.flow.messages import Arrival, Dispatch, Outcome, Reject, Reservation, Revoke, Survivor
 from router.flow.settings import FlowControl, PoolSettings
 from tests.router.flow.harness import MODEL, endpoint, ref
 
@@ -83,6 +83,7 @@ class Entry:
     expires: float
     bounded: bool
     deadline: float
+    arrived: float
     input_tokens: int | None = None  # once the engine has counted
     output_tokens: int = 0
     carried: int = 0  # the output of earlier attempts
@@ -110,7 +111,7 @@ class Books(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.core, self.now = FlowCore(), 0
-        self.ids = itertools.count()
+        self.ids = (number * 37 % 1009 for number in itertools.count())  # in no order
         self.live, self.ready = {}, []
 
     @property
@@ -152,7 +153,34 @@ class Books(RuleBasedStateMachine):
         return totals
 
     def event(self, name, *arguments):
-        commands = getattr(self.core, name)(*arguments, self.now)
+        return self.obey(getattr(self.core, name)(*arguments, self.now), name)
+
+    def survivor(self, entry):
+        """A running request is known to be answering only by its output."""
+        allowed = MAX_PAUSE if entry.paused else entry.arrival.ttl or DEFAULT_TTL
+        left = entry.expires - (entry.sent_at if entry.holds else self.now)
+        if entry.holds:
+            entry.expires = self.now + left
+            entry.holds[0].answering = entry.output_tokens > entry.carried
+        counted = entry.input_tokens
+        if entry.holds and counted is None:
+            counted = entry.input_tokens = entry.holds[0].input_tokens
+        answer, prefill = [*(ENDPOINTS[hold.endpoint] for hold in entry.holds), None, None][:2]
+        return Survivor(
+            entry.arrival,
+            age=self.now - entry.arrived,
+            waited=allowed - left if left < math.inf else 0,
+            paused=entry.paused,
+            input_tokens=counted,
+            output_tokens=entry.output_tokens,
+            weights=entry.weights,
+            answer=answer,
+            prefill=prefill,
+            prefilled=bool(prefill) and not entry.holds[1].slot,
+            carried=entry.carried,
+        )
+
+    def obey(self, commands, name):
         for command in commands:
             assert command.request in self.live, "a command for a request that has ended"
             handle = {Dispatch: self.dispatched, Reject: self.rejected, Revoke: self.revoked}
@@ -178,6 +206,7 @@ class Books(RuleBasedStateMachine):
         assert not entry.holds, "refused while running"
         assert 1 <= reject.retry_after <= 60
         sheds = entry.arrival.sheds_on_miss and not entry.paused
+        stranded = self.now >= entry.arrived + MAX_PAUSE
         if reject.outcome is Outcome.SHED:
             assert sheds
             idle = [n for route in self.routes_for(entry) for n in route if not self.holds_on(n)]
@@ -185,6 +214,8 @@ class Books(RuleBasedStateMachine):
         elif reject.outcome is Outcome.PAUSE_EXPIRED:
             assert entry.paused and self.now >= entry.expires
         elif reject.outcome is Outcome.NO_ENDPOINTS and sheds and self.now >= entry.deadline:
+            assert not self.routes_for(entry)
+        elif reject.outcome is Outcome.NO_ENDPOINTS and entry.expires == math.inf and stranded:
             assert not self.routes_for(entry)
         elif reject.outcome is Outcome.TTL_EXPIRED:
             assert not entry.paused and self.now >= entry.expires
@@ -263,7 +294,8 @@ class Events(Books):
             arrival, before = Arrival(next(self.ids), MODEL, **fields), self.queue_sizes()
             expires = self.now + (arrival.ttl or DEFAULT_TTL)
             deadline = self.now + arrival.ttft if arrival.ttft else expires
-            self.live[arrival.id] = Entry(arrival, expires, not arrival.waits_for_room, deadline)
+            bounded = not arrival.waits_for_room
+            self.live[arrival.id] = Entry(arrival, expires, bounded, deadline, self.now)
             self.event("arrive", arrival)
             # A queue that is over a limit lowered since may stay so, but may not grow.
             for key, size in self.queue_sizes().items():
@@ -274,10 +306,30 @@ class Events(Books):
         """Too rare by chance: sheddable work takes every place, and then a higher band comes."""
         self.arrive([fields | {"priority": priority} for priority in (-1, -1, -1, 1)])
 
+    @rule(replicas_first=st.booleans(), backwards=st.booleans())
+    def restart(self, replicas_first, backwards):
+        """A new core hears of every open request, before or after it hears of the replicas."""
+        self.core, fleet = FlowCore(), " ".join(self.ready)
+        self.core.hold_dispatch()
+        self.reconfigure(self.config)
+        self.change_replicas(fleet if replicas_first else "")
+        for entry in list(self.live.values())[:: -1 if backwards else 1]:
+            entry.bounded = entry.pausing = entry.pinned = False
+            entry.failed_on = None
+            attempt, commands = self.core.adopt(self.survivor(entry), self.now)
+            assert (attempt is not None) == bool(entry.holds)
+            assert all(isinstance(command, Reject) for command in commands)
+            self.obey(commands, "adopt")
+            if entry.holds:
+                answer = Reservation(attempt, entry.holds[0].endpoint)
+                entry.dispatch, entry.sent_at = Dispatch(entry.arrival.id, answer), self.now
+        self.change_replicas(fleet)
+        self.event("resume_dispatch")
+
     @rule(request=picks)
     def cancel(self, request):
         """Waiting, running, ended or unknown."""
-        self.end(request)
+        self.end(request * 37 % 1009)
 
     @precondition(lambda self: self.running)
     @rule(pick=picks)
@@ -397,6 +449,7 @@ def nth(items, number):
 TestEvents = Events.TestCase
 TestEvents.settings = settings(
     derandomize=True,
+    phases=[Phase.generate],  # shrinking a failure takes minutes
     max_examples=120,
     stateful_step_count=40,
     deadline=None,

@@ -1,0 +1,59 @@
+from router.flow.messages import Arrival, Outcome, Reject, Revoke, Survivor
+from tests.router.flow.harness import MODEL, Rig, endpoint
+
+
+def adopt(rig, request, model=MODEL, **fields):
+    attempt, commands = rig.core.adopt(Survivor(Arrival(request, model, "t"), **fields), rig.now)
+    return commands or attempt
+
+
+def held_rig(**settings):
+    rig = Rig(**settings)
+    rig.core.hold_dispatch()
+    return rig
+
+
+def test_waiting_requests_go_by_age_whatever_their_ids_and_the_bounds():
+    rig = held_rig(maxRequests=1)
+    fresh = rig.send()
+    for request, age in ((100, 1), (300, 3), (200, 2)):
+        adopt(rig, request, age=age, waited=age)
+    assert not rig.running
+    rig.event("resume_dispatch")
+    assert rig.drain() == [300, 200, 100, fresh]
+
+
+def test_a_waiting_request_has_what_was_left_of_its_ttl_and_a_paused_one_of_its_pause():
+    rig = held_rig(defaultRequestTTL=10, maxPause=20)
+    adopt(rig, 100, age=8, waited=8)
+    adopt(rig, 200, age=90, waited=15, paused=True, output_tokens=3)
+    rig.wait(1.9)
+    assert not rig.rejected
+    rig.wait(3)
+    assert rig.rejected == {100: Outcome.TTL_EXPIRED}
+    rig.wait(0.2)
+    assert rig.rejected[200] is Outcome.PAUSE_EXPIRED
+
+
+def test_running_requests_pass_no_gate_and_fill_a_replica_that_is_not_yet_known():
+    rig = Rig(replicas=())
+    running = {"answer": endpoint("a"), "input_tokens": 10, "output_tokens": 5}
+    attempts = {request: adopt(rig, request, **running) for request in (100, 200)}
+    rig.set_replicas("a")
+    assert (rig.replica("a").in_flight, rig.replica("a").tokens) == (2, 30)
+    rig.send()
+    assert not rig.running
+    assert rig.event("replica_lost", MODEL, "a") == [Revoke(*each) for each in attempts.items()]
+
+
+def test_a_request_that_is_reported_twice_has_one_place():
+    rig = Rig()
+    for _ in range(2):
+        adopt(rig, 100, answer=endpoint("a"))
+    assert rig.replica("a").in_flight == 1
+
+
+def test_of_a_model_that_is_gone_only_the_running_go_on():
+    rig = Rig()
+    assert adopt(rig, 100, model="gone") == [Reject(100, Outcome.NO_ENDPOINTS)]
+    assert adopt(rig, 200, model="gone", answer=endpoint("a")) is None

@@ -4,9 +4,10 @@ import contextlib
 import math
 import re
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
+from router.access.keys import hash_of
 from router.config import check_name
 from router.errors import ApiError
 from router.relay.call import Caller
@@ -21,12 +22,19 @@ TTFT = ("x-sluice-ttft-ms", "x-llm-d-slo-ttft-ms", "x-slo-ttft-ms")
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 
 
-def from_headers(raw: Iterable[tuple[bytes, bytes]]) -> Caller:
+def from_headers(
+    raw: Iterable[tuple[bytes, bytes]], owners: Mapping[str, str] | None = None
+) -> Caller:
+    """With `owners`, the key alone decides the tenant."""
     headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in raw}
+    if owners is None:
+        tenant = _header(headers, TENANT, _name) or "default"
+    else:
+        tenant = _owner(headers, owners)
     request_id = headers.get("x-request-id", "")
     return Caller(
         request_id=request_id if _REQUEST_ID.fullmatch(request_id) else uuid.uuid4().hex,
-        tenant=_header(headers, TENANT, _name) or "default",
+        tenant=tenant,
         objective=_header(headers, OBJECTIVE, _name),
         objective_must_exist=OBJECTIVE[0] in headers,
         ttft=_header(headers, TTFT, _seconds),
@@ -43,6 +51,22 @@ def from_arguments(
         ttft=None if ttft_ms is None else _checked("ttft_ms", ttft_ms, _seconds),
         in_cluster=True,
     )
+
+
+def _owner(headers: dict[str, str], owners: Mapping[str, str]) -> str:
+    """Anthropic's clients may send both headers. Timing the look-up reveals at most a hash."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    sent = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    for key in sent:
+        if key and (tenant := owners.get(hash_of(key.strip().encode()))):
+            return tenant
+    if not owners:
+        problem = "Keys are required, and none is in force; see `sluice status`."
+    elif any(sent):
+        problem = "The API key is not valid, or has been revoked."
+    else:
+        problem = "Send an API key, as Authorization: Bearer <key> or x-api-key: <key>."
+    raise ApiError.unauthorised("invalid_api_key", problem)
 
 
 def _header(

@@ -1,0 +1,32 @@
+# Teams that share a model, each with its own keys. Nobody gets in until you add one:
+#   sluice key                          # put the hash in a tenant's `keys`
+#   sluice apply configs/tenants.yaml
+http_options: {host: 127.0.0.1, port: 8000}
+
+applications:
+  - name: sluice
+    route_prefix: /
+    import_path: serving.app:build
+    args:
+      auth: keys
+      # An app remembers that it had keys. A folder of its own leaves the other examples open.
+      stateDir: ~/.local/state/sluice-tenants
+      isolatePrefixCaches: true
+      allowedMediaDomains: [images.example.com]
+      models:
+        - name: chat
+          roles: [{engine: simulated}]
+        - name: code
+          roles: [{engine: simulated}]
+      objectives:
+        - {name: interactive, priority: 10, ttft: 1s}
+        - {name: batch, priority: -10, ttl: none}
+      tenants:
+        - name: search
+          weight: 2
+          keys: []
+          objectives: [interactive, batch]  # the first is its default
+        - name: research
+          keys: []
+          objectives: [batch]
+          models: [chat]

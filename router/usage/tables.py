@@ -1,7 +1,7 @@
 """Every read and write of the tables.
 
-Rows go in and out as one JSON text. Python's sqlite3 gives up the GIL for each row that it steps
-over, and beside a busy event loop it would wait up to 5 ms each time to get it back.
+Many rows go in with one statement, and come out as one JSON text. Python's sqlite3 gives up the GIL
+at each step, and beside a busy event loop it may wait 5 ms each time to get it back.
 """
 
 import math
@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ from router.usage.rows import OTHERS, Key, Line, Row, Totals
 
 BATCH = 5000  # the most rows in one transaction, so that none takes long
 
+_LONGEST_RUN = 256
 _ROW = Row.__struct_fields__
 _SUMS = Totals.__struct_fields__
 _LINE = (*Key._fields, *_SUMS)
@@ -26,15 +28,6 @@ _ADDING = "ON CONFLICT (day, tenant, model, objective) DO UPDATE SET " + ", ".jo
     f"{column} = {column} + excluded.{column}" for column in _SUMS
 )
 _UNLISTED = f"tenant NOT IN listed AND tenant != '{OTHERS}'"
-
-
-def _insert(table: str, columns: Sequence[str]) -> str:
-    values = ", ".join(f"json_extract(value, '$[{index}]')" for index in range(len(columns)))
-    return f"INSERT INTO {table} ({', '.join(columns)}) SELECT {values} FROM json_each(?) WHERE 1"
-
-
-_ADD_ROWS = _insert("requests", _ROW)
-_ADD_LINES = f"{_insert('days', _LINE)} {_ADDING}"
 
 
 @dataclass(frozen=True)
@@ -52,16 +45,17 @@ class Selection:
 
 
 def add_rows(db: sqlite3.Connection, rows: Sequence[Row]) -> None:
-    db.execute(_ADD_ROWS, [_json(rows)])
+    _insert(db, f"requests ({', '.join(_ROW)})", [astuple(row) for row in rows])
 
 
 def add_lines(db: sqlite3.Connection, lines: Iterable[Line]) -> None:
-    db.execute(_ADD_LINES, [_json([(*key, *astuple(totals)) for key, totals in lines])])
+    values = [(*key, *astuple(totals)) for key, totals in lines]
+    _insert(db, f"days ({', '.join(_LINE)})", values, _ADDING)
 
 
 def add_listed(db: sqlite3.Connection, tenants: Iterable[str]) -> None:
     """For good, so that a tenant that leaves the config can still be billed."""
-    db.execute("INSERT OR IGNORE INTO listed SELECT value FROM json_each(?)", [_json([*tenants])])
+    _insert(db, "listed", [(tenant,) for tenant in tenants], "ON CONFLICT DO NOTHING")
 
 
 def lines(db: sqlite3.Connection, selection: Selection) -> list[Line]:
@@ -127,5 +121,11 @@ def _one(db: sqlite3.Connection, query: str, *parameters: object) -> Any:
     return db.execute(query, parameters).fetchone()[0]
 
 
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+def _insert(db: sqlite3.Connection, into: str, rows: list[tuple[Any, ...]], then: str = "") -> None:
+    """In runs of a power of two, so that only a few statements are ever compiled."""
+    done = 0
+    while left := len(rows) - done:
+        run = rows[done : done + min(_LONGEST_RUN, 2 ** (left.bit_length() - 1))]
+        marks = ",".join([f"({','.join('?' * len(run[0]))})"] * len(run))
+        db.execute(f"INSERT INTO {into} VALUES {marks} {then}", [*chain.from_iterable(run)])
+        done += len(run)

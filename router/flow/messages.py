@@ -64,6 +64,7 @@ class Arrival:
     sheds_on_miss: bool = False
     prefix_hashes: tuple[int, ...] = ()  # chained, one for each leading full block of the prompt
     prefix_block_tokens: int = 0  # the estimated tokens in each
+    objective: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,48 @@
+"""A tenant's `limits`, and a model's `tokenWeights`."""
+
+import math
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import Field
+
+from policies.settings import Problem, Settings, Written, repeats
+from policies.units import Limit
+
+Weight = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
+
+
+class Limits(Settings):
+    concurrency: Limit = math.inf
+    requests_per_minute: Limit = math.inf
+    tokens_per_minute: Limit = math.inf
+    tokens_per_day: Limit = math.inf
+    tokens_per_month: Limit = math.inf
+
+    @property
+    def any(self) -> bool:
+        return any(getattr(self, name) < math.inf for name in Limits.model_fields)
+
+
+class ObjectiveLimits(Limits):
+    name: Annotated[str, Field(coerce_numbers_to_str=True)]
+
+
+class TenantLimits(Limits):
+    """A request must be within its tenant's limits, and within those of its objective here."""
+
+    objectives: list[ObjectiveLimits] = []
+
+    @classmethod
+    def conflicts(cls, written: Written) -> Iterable[Problem]:
+        return repeats(written, "objectives")
+
+
+class TokenWeights(Settings):
+    """What one of a model's tokens counts for against a limit."""
+
+    input: Weight = 1.0
+    output: Weight = 1.0
+
+    def cost(self, input_tokens: float, output_tokens: float) -> float:
+        return self.input * input_tokens + self.output * output_tokens

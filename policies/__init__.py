@@ -5,17 +5,20 @@ from policies.interfaces import (
     OrderingPolicy,
     ReplicaPicker,
     SaturationController,
+    ScalingPolicy,
 )
-from policies.views import Attempt, Flow, Reading, Replica, Request
+from policies.views import Attempt, Flow, Load, Reading, Replica, Request
 
 __all__ = [
     "Attempt",
     "FairnessPolicy",
     "Flow",
+    "Load",
     "OrderingPolicy",
     "Reading",
     "Replica",
     "ReplicaPicker",
     "Request",
     "SaturationController",
+    "ScalingPolicy",
 ]

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from policies.settings import Settings
-from policies.views import Attempt, Flow, Replica, Request
+from policies.views import Attempt, Flow, Load, Replica, Request
 
 
 class FairnessPolicy(Settings):
@@ -127,3 +127,22 @@ class ReplicaPicker(PoolPolicy):
     @abstractmethod
     def pick(self, state: Any, request: Request, replicas: Sequence[Replica]) -> Replica:
         """One of `replicas`, which is never empty. The request does go there."""
+
+
+class ScalingPolicy(Settings):
+    """How many replicas a role should have, over all groups. There is one state for each role.
+
+    It runs in the Fleet, which keeps to the minimum and maximum, delays the way down, and keeps
+    one replica while there is any request.
+    """
+
+    def new_state(self) -> Any:
+        return None
+
+    @abstractmethod
+    def desired(self, state: Any, load: Load, now: float) -> float:
+        """A fraction is rounded up."""
+
+    def figures(self, state: Any) -> dict[str, float]:
+        """What the last answer rested on, for status, the log and the metrics."""
+        return {}

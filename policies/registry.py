@@ -12,7 +12,13 @@ from pydantic import Field, ValidationInfo, field_serializer, field_validator
 from policies.fairness.global_strict import GlobalStrict
 from policies.fairness.round_robin import RoundRobin
 from policies.fairness.virtual_token_count import VirtualTokenCount
-from policies.interfaces import FairnessPolicy, OrderingPolicy, ReplicaPicker, SaturationController
+from policies.interfaces import (
+    FairnessPolicy,
+    OrderingPolicy,
+    ReplicaPicker,
+    SaturationController,
+    ScalingPolicy,
+)
 from policies.ordering.earliest_deadline_first import EarliestDeadlineFirst
 from policies.ordering.fcfs import FirstComeFirstServed
 from policies.picking.fewest_in_flight import FewestInFlight
@@ -22,6 +28,8 @@ from policies.saturation.concurrency_limit import ConcurrencyLimit
 from policies.saturation.none import NoGate
 from policies.saturation.static_threshold import StaticThreshold
 from policies.saturation.token_budget import TokenBudget
+from policies.scaling.offered_work import OfferedWork
+from policies.scaling.target_metric import TargetMetric
 from policies.settings import Settings, suggest
 
 Plugin = TypeVar("Plugin", bound=Settings)
@@ -128,4 +136,12 @@ class PickerRef(PolicyRef[ReplicaPicker]):
             "fewest-in-flight": FewestInFlight,
             "round-robin": RoundRobinPicker,
         },
+    )
+
+
+class ScalingRef(PolicyRef[ScalingPolicy]):
+    family = Family(
+        ScalingPolicy,
+        "sluice.scaling",
+        {"offered-work": OfferedWork, "target-metric": TargetMetric},
     )

@@ -39,6 +39,9 @@ class Settings(BaseModel):
         """Rules between keys. They read the keys as written, so they run beside other errors."""
         return ()
 
+    def overridden_by(self, other: Self) -> Self:
+        return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
+
     @model_validator(mode="wrap")
     @classmethod
     def _report_everything(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:

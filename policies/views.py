@@ -3,7 +3,7 @@
 import math
 from collections.abc import Reversible
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
 Stage = Literal["whole", "prefill", "decode"]
 
@@ -41,9 +41,34 @@ class Reading:
     kv_capacity: int | None = None  # in tokens
 
 
-class Tokens(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Tokens:
     input: float = 0.0
     output: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """One role's replicas and traffic over the last `seconds`, which is about half a second.
+
+    Sheddable requests are left out of `arrivals` to `running`, unless the config counts them.
+    """
+
+    seconds: float
+    stage: Stage = "whole"
+    current: int = 0  # the replicas that have been asked for, ready or not
+    ready: int = 0
+    starting: tuple[float, ...] = ()  # seconds until each that is on its way should be ready
+    cold_start: float = 0.0  # from ordering a replica until it is ready, as measured
+    arrivals: float = 0.0  # those that were refused too, but not for a tenant's own limit
+    offered: Tokens = Tokens()  # by them; the output is an estimate
+    queued: float = 0.0
+    backlog: Tokens = Tokens()
+    running: float = 0.0
+    served: Tokens = Tokens()
+    fullness: float = 0.0  # the mean saturation, and 1 while the next request finds no room
+    engine_waiting: float = 0.0
+    kv_usage: float = 0.0  # the mean, 0 to 1
 
 
 class Flow(Protocol):

@@ -15,9 +15,9 @@ STEP = 0.01  # the weight of one request in the mean sizes
 @dataclass(frozen=True, slots=True)
 class Demand:
     arrivals: int = 0  # those that were refused too
-    offered: Tokens = field(default_factory=Tokens)
+    offered: Tokens = Tokens()
     queued: int = 0
-    backlog: Tokens = field(default_factory=Tokens)
+    backlog: Tokens = Tokens()
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,7 @@ class Use:
     ready: int = 0
     fullness: float = 0.0
     running: int = 0
+    sheddable: int = 0  # of those running
     engine_waiting: int = 0
     kv_usage: float = 0.0
 
@@ -36,8 +37,9 @@ class Traffic:
     seconds: float = 0.0
     firm: Demand = Demand()
     sheddable: Demand = Demand()
-    served: Tokens = field(default_factory=Tokens)
+    served: Tokens = Tokens()
     stages: dict[Stage, Use] = field(default_factory=dict)
+    busy: bool = False  # any request at all came, waits or runs
 
 
 class _Mean:
@@ -81,6 +83,7 @@ class Meter:
             sheddable=self._demand(True, queued[True]),
             served=Tokens(self._read, self._written),
             stages={s: _use(pool, s, blocked, now) for s in {r.stage for r in pool.ready}},
+            busy=any((*self._arrivals, *queued)) or any(r.busy for r in pool.replicas.values()),
         )
         self._since = now
         self._reset()
@@ -100,10 +103,15 @@ class Meter:
 def _use(pool: Pool, stage: Stage, blocked: Ticket | None, now: float) -> Use:
     replicas = [replica for replica in pool.ready if replica.stage == stage]
     readings = [replica.reading for replica in replicas if replica.reading]
+    # For a gate that does not say how full a replica is.
+    by_engines = fmean([1.0 if r.waiting else r.kv_usage for r in readings] or [0.0])
     return Use(
         ready=len(replicas),
-        fullness=pool.fullness(replicas, blocked, now),
+        fullness=pool.fullness(replicas, blocked, now) or by_engines,
         running=sum(replica.in_flight for replica in replicas),
+        sheddable=sum(
+            a.request.priority < 0 and a.holds_slot for r in replicas for a in r.attempts
+        ),
         engine_waiting=sum(reading.waiting for reading in readings),
-        kv_usage=fmean(reading.kv_usage for reading in readings) if readings else 0.0,
+        kv_usage=fmean([reading.kv_usage for reading in readings] or [0.0]),
     )

@@ -1,11 +1,14 @@
 """Status and the effects of a change, for a terminal. Names are users' text, never markup."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
+
+DECISIONS_SHOWN = 3
 
 Json = dict[str, Any]
 
@@ -17,6 +20,9 @@ def render_status(status: Json) -> Iterator[RenderableType]:
         yield Text(f"\n{name}: {model['queued']} queued, {model['inFlight']} in flight", "bold")
         if rollout := model.get("rollout"):
             yield Text(progress(model) + (f": {rollout['message']}" if rollout["message"] else ""))
+        for decision in model.get("autoscaling", {}).get("decisions", [])[-DECISIONS_SHOWN:]:
+            at = time.strftime("%H:%M:%S", time.localtime(decision["at"]))
+            yield Text(f"{at} scaled {decision['text']}")
         yield _table(
             ("Priority", "Queued", "In flight", "Busiest tenants (queued + in flight)"),
             [(b["priority"], b["queued"], b["inFlight"], _tenants(b)) for b in model["bands"]],

@@ -12,7 +12,8 @@ from policies.units import Duration, TimeLimit
 from router.config import Name, Objective
 from router.flow.settings import FlowControl
 from router.secrets import EnvValue
-from serving.config.role import Replicas, Role
+from serving.config.autoscaling import Scalable
+from serving.config.role import Role
 from serving.config.rollout import BUDGET_KEYS, RolloutStrategy
 from serving.plugins.ref import PluginRef
 
@@ -63,11 +64,10 @@ class NetworkTopology(Settings):
     role_policy: TopologyPolicy | None = None
 
 
-class Model(Settings):
+class Model(Scalable):
     name: Name
     model: Annotated[str, Field(min_length=1)] | None = None
     adapters: list[Adapter] = []
-    replicas: Replicas = 1
     roles: Annotated[list[Role], Field(min_length=1)] = [Role()]
     plugins: list[PluginRef] = []
     gang_policy: GangPolicy = GangPolicy()
@@ -87,6 +87,7 @@ class Model(Settings):
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterator[Problem]:
+        yield from super().conflicts(written)
         yield from repeats(written, "objectives")
         if "endpoints" in written:
             for key in map(to_camel, cls.model_fields):
@@ -95,6 +96,10 @@ class Model(Settings):
         else:
             for rule in (_way_to_serve, _role_names, _scopes, _gang, _rollout):
                 yield from rule(written)
+
+    @property
+    def autoscaled(self) -> bool:
+        return any(part.autoscaling for part in (self, *self.roles))
 
     @property
     def rolls_by_role(self) -> bool:
@@ -149,7 +154,11 @@ def _gang(written: Written) -> Iterator[Problem]:
         path = ("gangPolicy", "minRoleReplicas", str(name))
         if name not in roles:
             yield path, f"there is no role {name!r}; {suggest(name, roles)}"
-        elif type(least) is type(count := roles[name].get("replicas", 1)) is int and least > count:
+            continue
+        count = _section(roles[name], "autoscaling").get(
+            "maxReplicas", roles[name].get("replicas", 1)
+        )
+        if type(least) is type(count) is int and least > count:
             yield path, f"is more than the role's {count} replicas"
 
 

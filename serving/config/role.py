@@ -15,8 +15,10 @@ from pydantic import (
     model_validator,
 )
 
-from policies.settings import Count, Positive, Problem, Settings, Written, suggest, validation_error
+from policies.settings import Positive, Problem, Settings, Written, suggest, validation_error
+from policies.views import Stage
 from router.secrets import EnvValue
+from serving.config.autoscaling import Replicas, Scalable
 from serving.config.rollout import RollingUpdate
 from serving.engine_args import EngineArgs, as_flags, world_size
 from serving.simulated.options import parser as simulated_parser
@@ -24,10 +26,6 @@ from serving.simulated.options import parser as simulated_parser
 Device = Literal["gpu", "cpu"]
 Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 Argv = Annotated[list[Text], Field(min_length=1)]
-
-
-# Far above any real fleet, and low enough that a slip of the finger cannot exhaust the Fleet.
-Replicas = Annotated[Count, Field(le=10_000)]
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 CPU_SLIVER = 0.01  # Ray refuses an empty bundle, and a dozen small engines should fit on a laptop
@@ -37,6 +35,13 @@ RUNTIME_ENV_KEYS = (
     *("pip", "uv", "conda", "env_vars", "working_dir", "py_modules", "excludes", "py_executable"),
     *("container", "image_uri", "config", "worker_process_setup_hook", "preload_modules"),
 )
+
+
+_STAGES: dict[str, Stage] = {"prefill": "prefill", "decode": "decode"}
+
+
+def stage_of(role: str) -> Stage:
+    return _STAGES.get(role, "whole")
 
 
 def _open_to_the_router(env: dict[str, Any]) -> dict[str, Any]:
@@ -82,9 +87,8 @@ class Worker(Settings):
     env: Env = {}
 
 
-class Role(RollingUpdate):
+class Role(Scalable, RollingUpdate):
     name: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,62}$")] = "server"
-    replicas: Replicas = 1
     worker_replicas: Replicas = 0
     engine: Literal["vllm", "simulated"] = "vllm"
     command: Argv | None = None
@@ -151,10 +155,7 @@ class Role(RollingUpdate):
 
     def bundles(self, device: Device) -> tuple[Bundle, ...]:
         """The entry's, then each worker's."""
-        own = self.worker.resources
-        worker = self.resources.model_copy(
-            update={k: getattr(own, k) for k in own.model_fields_set}
-        )
+        worker = self.resources.overridden_by(self.worker.resources)
         members = [self.resources, *[worker] * self.worker_replicas]
         return tuple(self._bundle(resources, device) for resources in members)
 

@@ -19,7 +19,7 @@ class FleetDeployment:
 
     async def sync(self, report: Report) -> Table | None:
         self._reconciler.check_in_charge()
-        return await self._reconciler.publisher.sync(report)
+        return await self._reconciler.sync(report)
 
     async def admin(self, operation: str, *arguments: Any) -> AdminReply:
         self._reconciler.check_in_charge()

@@ -34,7 +34,7 @@ class Followers:
     def update(self, state: FleetState, nodes: Mapping[str, Node]) -> None:
         running = set()
         for serving, unit, replica in state.replicas():
-            if replica.id and replica.phase in ("starting", "ready"):
+            if replica.id and replica.running:
                 running.add(replica.id)
                 if actor := self._holdings.actor(replica):
                     self._instruct(serving, unit, replica, actor, nodes)
@@ -69,7 +69,7 @@ class Followers:
         if followed.adapters != adapters:
             followed.adapters = adapters
             actor.set_adapters.remote(adapters)
-        if unit.leaving and unit.leaving.stopping_since and not followed.told_to_stop:
+        if unit.stopping and not followed.told_to_stop:
             followed.told_to_stop = True
             actor.stop.remote()
 

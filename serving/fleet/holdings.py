@@ -1,6 +1,7 @@
 """Has the keeper hold just what the records say: a placement group a unit, an actor a replica."""
 
 import asyncio
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import msgspec
@@ -9,8 +10,10 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayActorError
 from ray.util.placement_group import PlacementGroup
 
+from serving.config.role import Bundle
 from serving.fleet import keeper
 from serving.fleet.cluster import NODE_ID_LABEL
+from serving.fleet.demand import ASK, Ask
 from serving.fleet.state import FleetState
 from serving.plan.records import Replica, Serving, Unit
 
@@ -37,20 +40,22 @@ class Holdings:
             except RayActorError:
                 await asyncio.sleep(0.5)  # it was on its way out
 
-    async def commit(self, state: FleetState) -> None:
+    async def commit(self, state: FleetState, asks: Mapping[str, Ask]) -> None:
         """Raises `RayActorError` if the keeper has died, and every engine with it."""
-        wanted, create = set(), {}
+        wanted = set(asks)
+        create = {key: _placement_spec(asks[key].bundles) for key in asks if key not in self._held}
         for serving, unit in state.units():
             if unit.placement:
                 wanted.add(key := unit.placement.id)
                 if key not in self._held:
-                    create[key] = _placement_spec(serving, unit, unit.placement.nodes)
+                    create[key] = _placement_spec(serving.bundles(unit), unit.placement.nodes)
                 for replica in unit.replicas:
                     if replica.id and replica.launch:
                         wanted.add(replica.id)
                         if replica.id not in self._held and replica.phase == "starting":
                             create[replica.id] = self._actor_spec(serving, unit, replica, key)
-        release = [key for key in self._held if key not in wanted]
+        # Stand-ins first, or one would be granted the room that a unit gives up.
+        release = sorted(self._held.keys() - wanted, key=lambda key: not key.startswith(ASK))
         encoded = msgspec.json.encode(state)
         changed = encoded if encoded != self._saved else None
         if not (result := await self._keeper.commit.remote(self._epoch, changed, create, release)):
@@ -62,7 +67,7 @@ class Holdings:
     def actor(self, replica: Replica) -> ActorHandle[Any] | None:
         return cast(ActorHandle[Any] | None, self._held.get(replica.id or ""))
 
-    def placements(self, keys: list[str]) -> dict[str, PlacementGroup]:
+    def placements(self, keys: Iterable[str]) -> dict[str, PlacementGroup]:
         return {key: cast(PlacementGroup, self._held[key]) for key in keys if key in self._held}
 
     def _actor_spec(
@@ -81,9 +86,11 @@ class Holdings:
         }
 
 
-def _placement_spec(serving: Serving, unit: Unit, nodes: list[str]) -> dict[str, Any]:
-    amounts = ({"CPU": bundle.cpus, "GPU": bundle.gpus} for bundle in serving.bundles(unit))
+def _placement_spec(bundles: Sequence[Bundle], nodes: Sequence[str] = ()) -> dict[str, Any]:
+    """Pinned to the nodes, or with none, free to go wherever the labels allow."""
+    amounts = ({"CPU": bundle.cpus, "GPU": bundle.gpus} for bundle in bundles)
+    pins = [{NODE_ID_LABEL: node} for node in nodes]
     return {
         "bundles": [{name: n for name, n in bundle.items() if n} for bundle in amounts],
-        "bundle_label_selector": [{NODE_ID_LABEL: node} for node in nodes],
+        "bundle_label_selector": pins or [dict(bundle.labels) for bundle in bundles],
     }

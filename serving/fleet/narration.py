@@ -3,7 +3,8 @@
 import logging
 
 from serving.fleet.state import FleetState
-from serving.plan.actions import Action, Drain, Fail, Halt, Ready, Start, Wait
+from serving.plan.actions import Action, Drain, Fail, Halt, Ready, Start, Verdict, Wait
+from serving.plan.records import NO_NODE_TYPE
 
 logger = logging.getLogger("sluice")
 
@@ -31,6 +32,12 @@ class Narrator:
                 logger.error("%s %s", serving.name_of(unit, action.replica), indented)
             case Wait(unit=unit, lacks=lacks):
                 logger.warning("%s is waiting: %s", serving.name_of(unit, unit.replicas[0]), lacks)
+            case Verdict(unit=unit, no_node_coming=True):
+                why = NO_NODE_TYPE if unit.too_large else "no node can be added"
+                logger.warning("%s finds no room: %s", serving.name_of(unit, unit.replicas[0]), why)
+            case Drain(unit=unit, to_make_way_for=other) if other:
+                name = serving.name_of(unit, unit.replicas[0])
+                logger.warning("%s is draining, as %s lacks its minimum", name, other)
             case Drain(unit=unit, cause=cause) if not unit.leaving:
                 logger.info(
                     "%s is draining, to be %s", serving.name_of(unit, unit.replicas[0]), cause

@@ -7,32 +7,40 @@ import time
 from collections.abc import Iterator
 
 from router.config import RouterConfig
-from router.flow.messages import Endpoint, Stage
+from router.flow.messages import Endpoint
 from router.table import Backend, Report, Table
+from serving.config.role import stage_of
 from serving.config.root import Config
+from serving.fleet.scaling import scales_of
 from serving.fleet.state import FleetState
+from serving.plan.outlook import outlook_of
 from serving.plan.records import Serving, Unit
 from serving.plan.revision import Revision
 
 SYNC_WAIT = 0.5
 REPORT_LIFETIME = 5.0
 
-_STAGES: dict[str, Stage] = {"prefill": "prefill", "decode": "decode"}
 _WEIGHT_ARGS = ("revision", "tokenizer", "tokenizer-revision", "quantization", "dtype")
 
 
 class Publisher:
     def __init__(self) -> None:
         self.table = Table(0, RouterConfig({}, {}, {}, 0), ())
+        self._config: Config | None = None
         self._published = asyncio.Event()
         self._reports: dict[str, tuple[float, Report]] = {}
 
     def publish(self, config: Config, state: FleetState) -> None:
-        routing = config.routing()
+        if config is not self._config:
+            self._config, self._routing = config, config.routing()
+        servings = state.servings.values()
         backends = (*_external(config), *filter(None, (_launched(*pair) for pair in state.units())))
-        if (routing, backends) != (self.table.config, self.table.backends):
+        outlooks = {serving.name: outlook_of(serving) for serving in servings}
+        scales = tuple(scale for serving in servings for scale in scales_of(serving))
+        table = Table(self.table.version, self._routing, backends, outlooks, scales)
+        if table != self.table:
             # From the clock, so that a new Fleet's tables come after the last one's.
-            self.table = Table(max(time.time_ns(), self.table.version + 1), routing, backends)
+            self.table = dataclasses.replace(table, version=max(time.time_ns(), table.version + 1))
             self._published.set()
             self._published = asyncio.Event()
 
@@ -72,8 +80,7 @@ def _external(config: Config) -> Iterator[Backend]:
 
 def _launched(serving: Serving, unit: Unit) -> Backend | None:
     entry = unit.replicas[0]
-    stopping = unit.leaving and unit.leaving.stopping_since
-    if entry.phase != "ready" or stopping or not (entry.id and entry.url and entry.launch):
+    if entry.phase != "ready" or unit.stopping or not (entry.id and entry.url and entry.launch):
         return None
     revision = serving.revisions[unit.revision]
     limit = entry.launch.engine_args.get("max-num-seqs")
@@ -81,7 +88,7 @@ def _launched(serving: Serving, unit: Unit) -> Backend | None:
     endpoint = Endpoint(
         id=entry.id,
         name=serving.name_of(unit, entry),
-        stage=_STAGES.get(unit.role, "whole"),
+        stage=stage_of(unit.role),
         group=unit.group,
         adapters=frozenset(entry.adapters),
         max_sequences=int(str(limit)) * ranks if str(limit).isdecimal() else None,
@@ -90,7 +97,7 @@ def _launched(serving: Serving, unit: Unit) -> Backend | None:
     named_by_us = revision.roles[unit.role].kind != "command"
     served_name = serving.name if named_by_us else revision.spec.served_name
     draining = serving.removed or not unit.ready
-    return Backend(endpoint, serving.name, entry.url, served_name, draining=draining)
+    return Backend(endpoint, serving.name, entry.url, served_name, entry.key, draining=draining)
 
 
 def _weights(revision: Revision) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Iterator
@@ -9,14 +10,17 @@ from typing import Any
 
 from ray.exceptions import RayActorError
 
+from router.table import Report, Table
 from serving.config.file import parse_args
 from serving.config.root import Config
 from serving.fleet import cluster
+from serving.fleet.demand import Demand
 from serving.fleet.following import Followers
 from serving.fleet.holdings import Holdings, Superseded
 from serving.fleet.launching import PluginPass
 from serving.fleet.narration import Narrator
 from serving.fleet.publishing import Publisher
+from serving.fleet.scaling import Scalers
 from serving.fleet.state import FleetState
 from serving.plan.actions import Action, Fail, Ready, Start
 from serving.plan.planner import plan
@@ -41,6 +45,8 @@ class Reconciler:
         self._wake = asyncio.Event()
         self._followers = Followers(self.holdings, self._wake.set)
         self._narrator = Narrator()
+        self._scalers = Scalers()
+        self._demand = Demand()
         self._committing = asyncio.Lock()
 
     async def start(self, deploy: str, args: dict[str, Any]) -> None:
@@ -66,6 +72,11 @@ class Reconciler:
         await self._commit()
         self._wake.set()
 
+    async def sync(self, report: Report) -> Table | None:
+        if self._scalers.hear(self.state.servings, report.traffic, time.time()):
+            self._wake.set()
+        return await self.publisher.sync(report)
+
     async def _run(self) -> None:
         while True:
             self._wake.clear()
@@ -83,13 +94,15 @@ class Reconciler:
         """Returns how long to wait for news before the next."""
         self.nodes = await asyncio.to_thread(cluster.read_nodes)
         awaiting_grants = await self._note_grants()
+        refused = await self._ask_the_autoscaler()
         plugins, now = PluginPass(self.nodes), time.time()
-        for action in self._news():
+        for action in itertools.chain(self._demand.verdicts(refused, now), self._news()):
             self._apply(action, plugins, now)
         actions = plan(self.state.servings.values(), self.nodes, self.publisher.busy(), now)
         for action in actions:
             self._apply(action, plugins, now)
         self.state.forget_removed()
+        self._demand.update(self.state, now)
         self._narrator.tell_progress(self.state, now)
         await self._commit()
         return GRANT_INTERVAL if actions or awaiting_grants else PASS_INTERVAL
@@ -104,10 +117,18 @@ class Reconciler:
                 placement.granted = placement.id in granted
         return bool(pending)
 
+    async def _ask_the_autoscaler(self) -> set[str]:
+        """Returns the asks that no node will come for."""
+        if not (asked := self.holdings.placements(self._demand.asks)):
+            return set()
+        granted = await asyncio.to_thread(cluster.granted, asked)
+        self._demand.granted(granted, time.time())
+        return await asyncio.to_thread(cluster.refused_nodes, asked) - granted
+
     def _news(self) -> Iterator[Action]:
         condemned = self.publisher.condemned()
         for serving, unit, replica in self.state.replicas():
-            if replica.id and replica.phase in ("starting", "ready"):
+            if replica.id and replica.running:
                 if replica.id in condemned:
                     why = f"was given up by the router: {condemned[replica.id]}"
                     yield Fail(serving, unit, replica.index, why)
@@ -119,8 +140,8 @@ class Reconciler:
     ) -> Iterator[Action]:
         replica.url, replica.pid, replica.message = seen.url, seen.pid, seen.message
         replica.adapters, replica.adapter_errors = seen.adapters, seen.adapter_errors
-        stopping = unit.leaving and unit.leaving.stopping_since
-        if stopping and seen.phase in ("stopped", "failed"):
+        replica.key = seen.key
+        if unit.stopping and seen.phase in ("stopped", "failed"):
             replica.phase = "stopped"
         elif seen.phase in ("stopped", "failed"):
             yield Fail(serving, unit, replica.index, seen.message or "was stopped")
@@ -147,7 +168,7 @@ class Reconciler:
     async def _commit(self) -> None:
         async with self._committing:
             try:
-                await self.holdings.commit(self.state)
+                await self.holdings.commit(self.state, self._demand.asks)
             except RayActorError:
                 await self._start_over()
             self._followers.update(self.state, self.nodes)
@@ -159,4 +180,4 @@ class Reconciler:
             for serving in self.state.servings.values():
                 serving.units.clear()
                 serving.released_at = time.time()
-        await self.holdings.commit(self.state)
+        await self.holdings.commit(self.state, self._demand.asks)

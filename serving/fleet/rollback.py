@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from serving.config.role import Role
 from serving.plan.records import Serving
 from serving.plan.revision import Revision
 
 # The last two are no part of a revision, but must agree with the roles that are.
 _RESTORED = ("model", "roles", "plugins", "gangPolicy", "rolloutStrategy")
+_COUNTS = {"replicas", "autoscaling"}
 
 
 def rolled_back(written: dict[str, Any], serving: Serving, revision: str) -> dict[str, Any]:
@@ -22,7 +24,14 @@ def rolled_back(written: dict[str, Any], serving: Serving, revision: str) -> dic
 def _with_counts_of(current: Revision, written: dict[str, Any]) -> dict[str, Any]:
     """Going back must not undo a scale-up."""
     roles = [
-        role | {"replicas": current.roles[role.get("name", "server")].replicas}
+        {key: value for key, value in role.items() if key not in _COUNTS}
+        | _counts(current.roles[role.get("name", "server")])
         for role in written.get("roles", [{}])
     ]
     return written | {"roles": roles, "gangPolicy": current.spec.gang_policy.model_dump()}
+
+
+def _counts(role: Role) -> dict[str, Any]:
+    return role.model_dump(
+        mode="json", include=_COUNTS, exclude_unset=bool(role.autoscaling), exclude_none=True
+    )

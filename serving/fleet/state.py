@@ -26,7 +26,7 @@ class FleetState:
             if serving:
                 serving.retarget(revision, now)
             else:
-                self.servings[name] = Serving(name, {revision.hash: revision}, revision.hash)
+                self.servings[name] = Serving.of(name, revision)
         for name in self.servings.keys() - launched.keys():
             self.servings[name].removed = True
 

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
+from serving.autoscaling.counts import Counts
 from serving.plan.groups import groups_of
 from serving.plan.planner import is_settled
 from serving.plan.records import Node, Replica, Serving, Unit
@@ -25,7 +27,22 @@ def describe(serving: Serving, nodes: Mapping[str, Node]) -> Json:
             "message": serving.halted or serving.blocked or None,
         },
         "replicas": [_replica(serving, u, replica, nodes) for u in units for replica in u.replicas],
+        **({"autoscaling": _autoscaling(serving, serving.scaled)} if serving.scaled else {}),
     }
+
+
+def _autoscaling(serving: Serving, counts: Counts) -> Json:
+    roles = {
+        role.name: {
+            "desired": counts.total(role.name),
+            "min": serving.spec.range.least * role.range.least,
+            "max": serving.spec.range.most * role.range.most,
+            "coldStart": serving.cold_starts.get(role.name),
+        }
+        for role in serving.spec.roles
+    }
+    decisions = [{"at": at, **asdict(d), "text": str(d)} for at, d in serving.scaling_log.recent]
+    return {"roles": roles, "decisions": decisions}
 
 
 def _rollout_state(serving: Serving, nodes: Mapping[str, Node]) -> str:
@@ -70,7 +87,7 @@ def _replica(serving: Serving, unit: Unit, replica: Replica, nodes: Mapping[str,
 
 def _state(unit: Unit, replica: Replica) -> str:
     if unit.leaving and replica.phase != "failed":
-        return "stopping" if unit.leaving.stopping_since else "draining"
+        return "stopping" if unit.stopping else "draining"
     if not unit.placement:
         return "pending"
     if replica.phase == "idle":

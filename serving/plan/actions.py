@@ -57,16 +57,33 @@ class Create(Action):
             size = len(self.serving.revisions[revision].bundles[role])
             replicas = [Replica(position) for position in range(size)]
             unit = Unit(_new_id(), group, self.group_index, role, index, revision, now, replicas)
-            unit.claim = claim
+            unit.claim, unit.ordered_at = claim, now
             self.serving.units[unit.id] = unit
 
 
 @dataclass(frozen=True, slots=True)
 class Wait(UnitAction):
     lacks: str
+    too_large: bool
 
     def apply(self, now: float) -> None:
-        self.unit.lacks = self.lacks
+        self.unit.lacks, self.unit.too_large = self.lacks, self.too_large
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict(UnitAction):
+    no_node_coming: bool
+
+    def apply(self, now: float) -> None:
+        self.unit.no_node_coming = self.no_node_coming
+
+
+@dataclass(frozen=True, slots=True)
+class Hold(UnitAction):
+    nodes: list[str]
+
+    def apply(self, now: float) -> None:
+        self.unit.held = self.nodes
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +92,12 @@ class Place(UnitAction):
 
     def apply(self, now: float) -> None:
         nodes, devices = [spot.node for spot in self.spots], [spot.device for spot in self.spots]
-        self.unit.placement, self.unit.lacks = Placement(_new_id(), nodes, devices, now), ""
+        unit = self.unit
+        # The wait for a new node is part of a cold start. The wait for others' GPUs is not.
+        if unit.no_node_coming or unit.held or unit.claim:
+            unit.ordered_at = now
+        unit.placement = Placement(_new_id(), nodes, devices, now)
+        unit.lacks, unit.held, unit.too_large, unit.no_node_coming = "", [], False, False
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +123,9 @@ class Ready(ReplicaAction):
     def apply(self, now: float) -> None:
         unit, replica = self.unit, self.replica
         replica.phase, replica.since, replica.message = "ready", now, ""
+        if unit.ready and not (unit.has_worked or unit.failures):
+            took, known = now - unit.ordered_at, self.serving.cold_starts
+            known[unit.role] = (took + known.get(unit.role, took)) / 2
         if unit.ready:
             unit.has_worked, unit.refused_on = True, []
             unit.troubled_since = unit.claim = None
@@ -135,6 +160,7 @@ class Reset(ReplicaAction):
 @dataclass(frozen=True, slots=True)
 class Drain(UnitAction):
     cause: Cause
+    to_make_way_for: str = ""  # another model
 
     def apply(self, now: float) -> None:
         if not self.unit.leaving:

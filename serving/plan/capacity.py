@@ -5,9 +5,11 @@ every role replica that was scaled away. So each unit has its own, pinned to the
 and all-or-nothing is decided here too.
 """
 
+import contextlib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 from serving.config.model import NetworkTopology, TopologyPolicy
@@ -22,7 +24,7 @@ Packing = list[list[Spot]]  # for each shape, a spot for each bundle
 class Capacity:
     """What is free, less what this pass has promised so far."""
 
-    def __init__(self, nodes: Iterable[Node], servings: Iterable[Serving]) -> None:
+    def __init__(self, nodes: Collection[Node], servings: Iterable[Serving]) -> None:
         self._nodes, self._servings = nodes, servings
         self._journal: list[tuple[Room, Bundle, int, int]] = []
 
@@ -59,6 +61,22 @@ class Capacity:
             self._undo(mark)
         return packing
 
+    def could_hold(self, shapes: Sequence[Shape], topology: NetworkTopology) -> bool:
+        """If nothing at all were running."""
+        with self._empty.supposing():
+            return self._empty.take(shapes, topology) is not None
+
+    @cached_property
+    def _empty(self) -> "Capacity":
+        return Capacity([replace(n, free_cpus=n.cpus, free_gpus=n.gpus) for n in self._nodes], ())
+
+    @contextlib.contextmanager
+    def supposing(self) -> Iterator[None]:
+        """What is taken or freed within is undone."""
+        mark = len(self._journal)
+        yield
+        self._undo(mark)
+
     def free(self, serving: Serving, units: Iterable[Unit]) -> None:
         for room, bundle, device in _held(self._rooms, serving, units):
             self._use(room, bundle, device, -1)
@@ -76,8 +94,9 @@ class Capacity:
                     return room.node.labels.get(policy.highest_tier_name)
         return None
 
-    def rooms(self) -> Collection[Room]:
-        return self._rooms.values()
+    def rooms(self, nodes: Iterable[str] | None = None) -> Collection[Room]:
+        known = self._rooms
+        return known.values() if nodes is None else [known[n] for n in nodes if n in known]
 
     def _pack_units(
         self, shapes: Sequence[Shape], policy: TopologyPolicy | None, rooms: list[Room]

@@ -26,10 +26,13 @@ class Size(NamedTuple):
 def size_of(serving: Serving, revision: str) -> Size:
     """Counts are not part of a revision, so an older group follows the newest spec too."""
     newest, least = serving.revisions[serving.target].roles, serving.spec.gang_policy
+    scaled = serving.scaled.roles if serving.scaled else {}
     wanted, gang = {}, {}
     for name, role in serving.revisions[revision].roles.items():
-        wanted[name] = count = newest.get(name, role).replicas
-        gang[name] = min(max(least.min_role_replicas.get(name, count), name in SPLIT_ROLES), count)
+        spec = newest.get(name, role)
+        wanted[name] = count = scaled.get(name, spec.first_count)
+        fewest = least.min_role_replicas.get(name, spec.range.least)
+        gang[name] = min(max(fewest, name in SPLIT_ROLES), count)
     if not any(gang.values()) and any(wanted.values()):
         gang[next(name for name in wanted if wanted[name])] = 1
     return Size(wanted, gang, [(role, i) for role in sorted(wanted) for i in range(wanted[role])])

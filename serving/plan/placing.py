@@ -1,13 +1,15 @@
 """Gives waiting units their nodes: a gang whole or not at all.
 
-Successors go first, then gangs, then units beyond a gang; and among each, the longest wait.
+Successors go first, then every model's minimum, then the rest. Among each, gangs go before units
+beyond a gang, and then the longest wait goes first.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from serving.plan.actions import Action, Place, Wait
 from serving.plan.capacity import Capacity
+from serving.plan.competing import Contest, Holder, beyond_minimum
 from serving.plan.groups import Group
 from serving.plan.lacking import lacking
 from serving.plan.records import Serving, Unit
@@ -17,7 +19,7 @@ from serving.plan.recovery import vacate
 PLACEMENTS_PER_PASS = 32
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     serving: Serving
     group: Group
     units: list[Unit]
@@ -27,45 +29,53 @@ class _Request(NamedTuple):
 class Placer:
     """Lasts one pass."""
 
-    def __init__(self, capacity: Capacity, now: float) -> None:
-        self._capacity, self._now = capacity, now
+    def __init__(self, capacity: Capacity, servings: Collection[Serving], now: float) -> None:
+        self._capacity, self._servings, self._now = capacity, servings, now
         self._placed: set[str] = set()
-        self._refusals: dict[object, str] = {}  # what did not fit once will not fit later either
-        self._half_placed: dict[str, _Request] = {}  # each model's youngest
+        self._refusals: dict[object, tuple[str, bool]] = {}  # it will not fit later either
+        self._half_placed: dict[str, Request] = {}  # each model's youngest
 
-    def place(
-        self, groups: Iterable[tuple[Serving, Group]], servings: Iterable[Serving]
-    ) -> Iterator[Action]:
-        requests = [request for serving, group in groups for request in _requests(serving, group)]
-        requests.sort(key=lambda request: (not request.is_gang, request.units[0].created_at))
+    def place(self, models: Sequence[tuple[Serving, Sequence[Group]]]) -> Iterator[Action]:
+        requests = [r for s, groups in models for group in groups for r in requests_of(s, group)]
+        asking = models if requests else ()
+        spare = [Holder(s, units) for s, groups in asking for units in beyond_minimum(s, groups)]
+        self._spare = {unit.id for holder in spare for unit in holder.units}
+        self._contest = Contest(self._capacity, self._servings, spare, self._now)
+        requests.sort(key=lambda r: (not self._is_due(r), not r.is_gang, r.units[0].created_at))
         yield from self._serve(request for request in requests if request.units[0].claim)
-        for serving in servings:
+        for serving in self._servings:
             self._hold_claims(serving)
         yield from self._serve(request for request in requests if not request.units[0].claim)
         for request in self._half_placed.values():
             yield from self._break_up(request.serving, request.group)
 
-    def _serve(self, requests: Iterable[_Request]) -> Iterator[Action]:
+    def _is_due(self, request: Request) -> bool:
+        return request.units[0].id not in self._spare
+
+    def _serve(self, requests: Iterable[Request]) -> Iterator[Action]:
         for request in requests:
             if len(self._placed) >= PLACEMENTS_PER_PASS:
                 return
             yield from self._try(request)
 
-    def _try(self, request: _Request) -> Iterator[Action]:
+    def _try(self, request: Request) -> Iterator[Action]:
         serving, group, units, is_gang = request
-        topology = serving.spec.network_topology
-        domain = self._capacity.domain_of(group.live, topology)
+        capacity, topology = self._capacity, serving.spec.network_topology
+        domain = capacity.domain_of(group.live, topology)
         key = (serving.name, domain, *[(unit.revision, unit.role) for unit in units])
         if key not in self._refusals:
             shapes = [serving.bundles(unit) for unit in units]
             avoid = {node for unit in units for node in unit.refused_on}
-            if packing := self._capacity.take(shapes, topology, domain, avoid):
+            if packing := capacity.take(shapes, topology, domain, avoid):
                 self._placed.update(unit.id for unit in units)
                 yield from (Place(serving, *pair) for pair in zip(units, packing, strict=True))
                 return
-            self._refusals[key] = lacking(self._capacity, shapes, topology)
-        lacks = self._refusals[key]
-        yield from (Wait(serving, unit, lacks) for unit in units if unit.lacks != lacks)
+            too_large = not capacity.could_hold(shapes, topology)
+            self._refusals[key] = lacking(capacity, shapes, topology), too_large
+            if not units[0].claim:
+                yield from self._contest.make_way(serving, units, domain, self._is_due(request))
+        refusal = self._refusals[key]
+        yield from (Wait(serving, u, *refusal) for u in units if (u.lacks, u.too_large) != refusal)
         if is_gang and any(unit.placement for unit in group.live):
             self._half_placed[serving.name] = request
 
@@ -82,13 +92,13 @@ class Placer:
             yield from (vacate(serving, u) for u in group.live if u.placement and not u.leaving)
 
 
-def _requests(serving: Serving, group: Group) -> list[_Request]:
+def requests_of(serving: Serving, group: Group) -> list[Request]:
     waiting = [unit for unit in group.live if not unit.placement]
     if not waiting:
         return []
     gang = [] if group.established else group.unplaced_gang()
     return [
-        _Request(serving, group, units, bool(gang))
+        Request(serving, group, units, bool(gang))
         for units in ([gang] if gang else ([unit] for unit in waiting))
         if not any(map(serving.awaits_predecessor, units))
     ]

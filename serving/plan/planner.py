@@ -6,7 +6,7 @@ that pass has changed. The reconciler applies them and plans again at once. The 
 1. `lifecycle` and `recovery`: start, restart, stop and release the units that there are.
 2. `rollout`: promote the new revision, or halt it.
 3. `scaling`: have the right number of groups and units.
-4. `placing`: find nodes for those that wait.
+4. `placing` and `competing`: find nodes for those that wait, or make way for them.
 5. `rolling`: with the room that is left, give outdated ones their successors.
 """
 
@@ -16,6 +16,7 @@ from serving.plan.actions import Action
 from serving.plan.capacity import Capacity
 from serving.plan.groups import groups_of
 from serving.plan.lifecycle import advance
+from serving.plan.occupancy import Occupancy
 from serving.plan.placing import Placer
 from serving.plan.records import Node, Serving
 from serving.plan.rollout import judge
@@ -26,17 +27,16 @@ def plan(
     servings: Collection[Serving], nodes: Mapping[str, Node], busy: Container[str], now: float
 ) -> list[Action]:
     """`busy` holds the ids of the entries that may have a request running."""
-    actions, calm = [], []
+    actions, calm, occupancy = [], [], Occupancy(servings)
     for serving in servings:
-        shaper = Shaper(serving, groups_of(serving), now)
+        shaper = Shaper(serving, groups_of(serving), now, occupancy)
         if step := _urgent_step(shaper, nodes, busy, now):
             actions += step
         else:
             calm.append(shaper)
 
     capacity = Capacity(nodes.values(), servings)
-    groups = ((shaper.serving, group) for shaper in calm for group in shaper.groups)
-    actions += Placer(capacity, now).place(groups, servings)
+    actions += Placer(capacity, servings, now).place([(s.serving, s.groups) for s in calm])
     stepped = {action.serving.name for action in actions}
     for shaper in calm:
         if shaper.serving.name not in stepped:

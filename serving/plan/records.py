@@ -7,6 +7,8 @@ entry and its workers. Only units are recorded: a group is the units that share 
 from dataclasses import dataclass, field
 from typing import Literal
 
+from serving.autoscaling.counts import Counts
+from serving.autoscaling.decisions import DecisionLog
 from serving.config.model import Model
 from serving.config.role import Bundle
 from serving.plan.revision import Revision
@@ -17,6 +19,7 @@ Cause = Literal["removed", "replaced", "moved", "restarted"]
 
 # Ray's count of free resources lags a release by up to a second or so.
 RELEASE_LAG = 2.0
+NO_NODE_TYPE = "no node is large enough, nor any node type that the cluster may add"
 
 
 @dataclass(slots=True)
@@ -29,6 +32,7 @@ class Replica:
     launch: Launch | None = None
     url: str | None = None
     pid: int | None = None
+    key: str | None = field(default=None, repr=False)  # if it listens beyond loopback
     adapters: dict[str, str] = field(default_factory=dict)  # name: source
     adapter_errors: dict[str, str] = field(default_factory=dict)  # source: why
 
@@ -75,9 +79,13 @@ class Unit:
     replicas: list[Replica]
     placement: Placement | None = None
     lacks: str = ""  # why it has no placement
+    too_large: bool = False  # for the nodes that there are, even if they were empty
+    no_node_coming: bool = False  # as Ray's autoscaler has said, or there is none
+    held: list[str] = field(default_factory=list)  # nodes kept for it while they come free
     refused_on: list[str] = field(default_factory=list)  # nodes where Ray did not grant it one
     claim: Claim | None = None  # until it is first ready
     leaving: Leaving | None = None
+    ordered_at: float = 0.0  # its cold start is timed from here
     entry_ports: int | None = None
     has_worked: bool = False
     failures: int = 0  # in quick succession
@@ -97,6 +105,10 @@ class Unit:
             if replica.phase != "ready":
                 return False
         return True
+
+    @property
+    def stopping(self) -> bool:
+        return self.leaving is not None and self.leaving.stopping_since is not None
 
     @property
     def granted(self) -> bool:
@@ -126,6 +138,15 @@ class Serving:
     released_at: float = 0.0
     removed: bool = False
     units: dict[str, Unit] = field(default_factory=dict)
+    scaled: Counts | None = None  # if it is autoscaled
+    in_use: bool = False
+    cold_starts: dict[str, float] = field(default_factory=dict)  # by role
+    scaling_log: DecisionLog = field(default_factory=DecisionLog)
+
+    @classmethod
+    def of(cls, name: str, revision: Revision) -> "Serving":
+        scaled = Counts.first(revision.spec) if revision.spec.autoscaled else None
+        return cls(name, {revision.hash: revision}, revision.hash, scaled=scaled)
 
     @property
     def spec(self) -> Model:
@@ -142,10 +163,12 @@ class Serving:
 
     @property
     def wanted(self) -> int:
-        return 0 if self.removed else self.spec.replicas
+        return 0 if self.removed else self.scaled.groups if self.scaled else self.spec.replicas
 
     def retarget(self, revision: Revision, now: float) -> None:
         """A stopped rollout gets another try on other terms, such as a longer `startupTimeout`."""
+        counts, spec = self.scaled or Counts.first(self.spec), revision.spec
+        self.scaled = counts.carried_over(self.spec, spec) if spec.autoscaled else None
         if revision.hash != self.target or revision.terms != self.revisions[self.target].terms:
             self.target, self.progressed_at, self.halted, self.blocked = revision.hash, now, "", ""
         self.revisions[revision.hash] = revision
@@ -166,10 +189,12 @@ class Serving:
             and self.role_hash(unit.revision, unit.role) == self.role_hash(revision, unit.role)
         )
 
+    def has_just_released(self, now: float) -> bool:
+        return now - self.released_at < RELEASE_LAG
+
     def is_freeing(self, now: float) -> bool:
         """Whether room that it has held is about to show as free."""
-        just_released = now - self.released_at < RELEASE_LAG
-        return just_released or any(u.leaving and not u.live for u in self.units.values())
+        return self.has_just_released(now) or any(not u.live for u in self.units.values())
 
     def awaits_predecessor(self, unit: Unit) -> bool:
         return unit.claim is not None and any(key in self.units for key in unit.claim.after)
@@ -180,6 +205,10 @@ class Serving:
             return "waits for the replica that it replaces to finish"
         if unit.refused_on and not unit.lacks and not unit.granted:
             return "Ray has not granted the room that it counts as free"
+        if unit.held:
+            return f"{unit.lacks}; room that is coming free is held for it"
+        if unit.lacks and unit.no_node_coming:
+            return f"{unit.lacks}; {NO_NODE_TYPE if unit.too_large else 'no node can be added'}"
         return unit.lacks
 
     def adapters_for(self, unit: Unit) -> dict[str, str]:

@@ -156,6 +156,7 @@ def _new_unit(
     stable = serving.stable
     if stable and serving.rolling and serving.spec.rolls_by_role:
         spec = serving.revisions[serving.target].roles[role]
-        if index < spec.budget(spec.replicas).partition and serving.role_hash(stable, role):
+        count = size_of(serving, serving.target).wanted[role]
+        if index < spec.budget(count).partition and serving.role_hash(stable, role):
             revision = stable
     return NewUnit(role, index, revision, claim)

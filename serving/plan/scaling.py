@@ -4,28 +4,36 @@ import heapq
 import itertools
 
 from serving.plan.actions import Action
+from serving.plan.occupancy import Occupancy
 from serving.plan.rows import Member, Row
 
 
-def scale(row: Row) -> list[Action]:
+def scale(row: Row, occupancy: Occupancy | None) -> list[Action]:
     return (
-        row.retire(surplus(row), "removed")
+        row.retire(surplus(row, occupancy), "removed")
         or row.retire(_superseded(row), "replaced")
         or _replace_useless(row)
         or _fill(row)
     )
 
 
-def surplus(row: Row) -> list[Member]:
-    """Starting ones go before serving ones, and otherwise the highest numbers."""
+def surplus(row: Row, occupancy: Occupancy | None = None) -> list[Member]:
+    """Starting ones go before serving ones; then those on the emptiest node, or highest number."""
 
-    def worth(slot: list[Member]) -> tuple[int, ...]:
-        return max(
-            (m.serving, m.index < row.partition, m.placed, m.ready, not m.outdated, -m.index)
-            for m in slot
+    def worth(m: Member) -> tuple[object, ...]:
+        crowd = occupancy.around(m.units) if occupancy else 0
+        return (
+            m.serving,
+            m.index < row.partition,
+            m.placed,
+            m.ready,
+            not m.outdated,
+            crowd,
+            -m.index,
         )
 
-    slots = heapq.nsmallest(max(len(row.slots) - row.wanted, 0), row.slots.values(), key=worth)
+    excess = max(len(row.slots) - row.wanted, 0)
+    slots = heapq.nsmallest(excess, row.slots.values(), key=lambda slot: max(map(worth, slot)))
     return [member for slot in slots for member in slot]
 
 

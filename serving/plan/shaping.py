@@ -6,6 +6,7 @@ from functools import cached_property
 from serving.plan.actions import Action, Block, Drain
 from serving.plan.capacity import Capacity
 from serving.plan.groups import Group
+from serving.plan.occupancy import Occupancy
 from serving.plan.records import Serving, Unit
 from serving.plan.rolling import Roller
 from serving.plan.rows import GroupRow, RoleRow, Row
@@ -15,15 +16,22 @@ from serving.plan.scaling import scale
 class Shaper:
     """Lasts one pass."""
 
-    def __init__(self, serving: Serving, groups: Sequence[Group], now: float) -> None:
+    def __init__(
+        self,
+        serving: Serving,
+        groups: Sequence[Group],
+        now: float,
+        occupancy: Occupancy | None = None,
+    ) -> None:
         self.serving, self.groups = serving, groups
+        self._occupancy = occupancy if serving.scaled else None
         self._by_role = serving.spec.rolls_by_role
         self._freeing = serving.is_freeing(now)
 
     def scale(self) -> list[Action]:
         return (
-            scale(self._group_row)
-            or [action for row in self._role_rows for action in scale(row)]
+            scale(self._group_row, self._occupancy)
+            or [action for row in self._role_rows for action in scale(row, self._occupancy)]
             or self._drop_roles()
         )
 

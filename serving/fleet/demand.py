@@ -1,0 +1,88 @@
+"""Shows Ray's autoscaler what is waiting for room, and hears whether a node will come for it.
+
+A unit's own placement group is pinned to nodes, so it is no use as demand. Each waiting gang gets a
+stand-in that may go anywhere. A stand-in must never keep room from the planner, so all are
+withdrawn as soon as one is granted or any room comes free, and asked for again a moment later.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from serving.config.role import Bundle
+from serving.fleet.state import FleetState
+from serving.plan.actions import Action, Verdict
+from serving.plan.groups import groups_of, size_of
+from serving.plan.placing import requests_of
+from serving.plan.records import RELEASE_LAG, Serving, Unit
+
+ASK = "ask-"
+MOST_ASKS = 256  # the longest waits
+VERDICT_WAIT = 12.0  # the autoscaler looks every 5 s
+LONGEST_BACK_OFF = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    serving: Serving
+    units: list[Unit]  # none for a rollout's next step
+    bundles: list[Bundle]
+    since: float
+
+
+class Demand:
+    def __init__(self) -> None:
+        self.asks: dict[str, Ask] = {}
+        self._asked_at: dict[str, float] = {}
+        self._not_before = 0.0
+        # Ray may grant what the planner cannot use, such as room in two racks.
+        self._grants = Counter[str]()
+        self._rest_until: dict[str, float] = {}
+
+    def update(self, state: FleetState, now: float) -> None:
+        waiting = sorted(_waiting(state), key=lambda item: item[1].since)
+        wanted = dict(waiting[:MOST_ASKS])
+        self._grants = Counter({key: n for key, n in self._grants.items() if key in wanted})
+        self._rest_until = {key: t for key, t in self._rest_until.items() if t > now}
+        if now < self._not_before or (wanted and _is_in_flux(state, now)):
+            wanted = {}
+        self.asks = {key: ask for key, ask in wanted.items() if key not in self._rest_until}
+        self._asked_at = {key: self._asked_at.get(key, now) for key in self.asks}
+
+    def granted(self, keys: Collection[str], now: float) -> None:
+        for key in keys:
+            self._grants[key] += 1
+            rest = min(RELEASE_LAG * 2 ** min(self._grants[key] - 1, 8), LONGEST_BACK_OFF)
+            self._rest_until[key], self._not_before = now + rest, now + RELEASE_LAG
+
+    def verdicts(self, refused: Collection[str], now: float) -> Iterator[Action]:
+        """`refused` are the asks for which no node will be added."""
+        for key, ask in self.asks.items():
+            if key in refused or now - self._asked_at[key] > VERDICT_WAIT:
+                for unit in ask.units:
+                    if unit.no_node_coming != (key in refused) and not unit.placement:
+                        yield Verdict(ask.serving, unit, key in refused)
+
+
+def _waiting(state: FleetState) -> Iterator[tuple[str, Ask]]:
+    for serving in state.servings.values():
+        if any(unit.lacks for unit in serving.units.values()):
+            requests = (r for group in groups_of(serving) for r in requests_of(serving, group))
+            for units in (request.units for request in requests if request.units[0].lacks):
+                bundles = [bundle for unit in units for bundle in serving.bundles(unit)]
+                key = f"{ASK}{units[0].id}-{len(units)}"
+                yield key, Ask(serving, units, bundles, units[0].created_at)
+        if serving.blocked and serving.rolling:
+            shapes = serving.revisions[serving.target].bundles
+            gang = Counter(size_of(serving, serving.target).gang)
+            bundles = [bundle for role in gang.elements() for bundle in shapes[role]]
+            yield (
+                f"{ASK}{serving.name}-{serving.target}",
+                Ask(serving, [], bundles, serving.progressed_at),
+            )
+
+
+def _is_in_flux(state: FleetState, now: float) -> bool:
+    return any(serving.has_just_released(now) for serving in state.servings.values()) or any(
+        unit.placement and not unit.placement.granted for _, unit in state.units()
+    )

@@ -15,9 +15,9 @@ STEP = 0.01  # the weight of one request in the mean sizes
 @dataclass(frozen=True, slots=True)
 class Demand:
     arrivals: int = 0  # those that were refused too
-    offered: Tokens = Tokens()
+    offered: Tokens = field(default_factory=Tokens)
     queued: int = 0
-    backlog: Tokens = Tokens()
+    backlog: Tokens = field(default_factory=Tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ class Traffic:
     seconds: float = 0.0
     firm: Demand = Demand()
     sheddable: Demand = Demand()
-    served: Tokens = Tokens()
+    served: Tokens = field(default_factory=Tokens)
     stages: dict[Stage, Use] = field(default_factory=dict)
     busy: bool = False  # any request at all came, waits or runs
 

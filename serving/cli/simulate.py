@@ -56,6 +56,15 @@ def simulate(
     speed: Annotated[
         list[str] | None, _per_trace("--speed", "FACTOR", "2 sends requests twice as fast.")
     ] = None,
+    copies: Annotated[
+        float | None,
+        typer.Option(
+            min=0.01,
+            max=1000,
+            help="As if from this many times the users.",
+            rich_help_panel=_WORKLOAD,
+        ),
+    ] = None,
     duration: Annotated[float | None, _time("Send only what arrives this soon.", _WORKLOAD)] = None,
     app: Annotated[
         str | None, typer.Option(help="The Serve application's name.", rich_help_panel=_POOL)
@@ -64,10 +73,14 @@ def simulate(
         str | None, typer.Option(help="Which model, if there are several.", rich_help_panel=_POOL)
     ] = None,
     replicas: Annotated[
-        int | None, typer.Option(min=1, help="In place of the config's.", rich_help_panel=_POOL)
+        int | None,
+        typer.Option(min=1, help="Fixed, in place of the config's.", rich_help_panel=_POOL),
     ] = None,
     delay: Annotated[
         float | None, _time("Router to engine, each way. Default: 1ms.", _POOL)
+    ] = None,
+    cold_start: Annotated[
+        float | None, _time("Of a replica that autoscaling adds. Default: 60s.", _POOL)
     ] = None,
     target_ttft: Annotated[
         float | None, _time("Find the fewest replicas that meet this.", _TARGET)
@@ -87,20 +100,29 @@ def simulate(
     """Replay traces through a config's flow control on simulated H100s, with no cluster."""
     from serving.simulation import report, sources
     from serving.simulation.comparison import MAX_REPLICAS, Comparison
-    from serving.simulation.simulator import DELAY
+    from serving.simulation.simulator import COLD_START, DELAY
     from serving.simulation.sizing import Target
+    from serving.simulation.workload import multiply
 
     try:
         _check_target(target_ttft, target_percent, replicas, bool(target_tenant or max_replicas))
         if delay is not None and delay > 60:
             raise ConfigError("--delay: should be at most a minute")
+        if cold_start is not None and cold_start > 3600:
+            raise ConfigError("--cold-start: should be at most an hour")
         if plots:
             _prepare_plots(plots)
         configs = _read_configs([config, *(compare or ())], app)
         given = sources.from_files(traces) if traces else sources.built_in()
         limit = math.inf if duration is None else duration
         workload = sources.combine(given, tenant or [], objective or [], speed or [], limit)
-        comparison = Comparison(configs, workload, model, DELAY if delay is None else delay)
+        comparison = Comparison(
+            configs,
+            multiply(workload, copies) if copies else workload,
+            model,
+            DELAY if delay is None else delay,
+            COLD_START if cold_start is None else cold_start,
+        )
         if target_ttft:
             percent = target_percent or Target.percent
             target = Target(target_ttft, percent, tuple(target_tenant or ()))

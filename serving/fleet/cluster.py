@@ -40,7 +40,7 @@ def granted(placements: Mapping[str, PlacementGroup]) -> set[str]:
 
 
 def refused_nodes(asks: Mapping[str, PlacementGroup]) -> set[str]:
-    """The pending groups for which no node will be added. Only autoscaler v2 says which those are."""
+    """The pending groups for which no node will be added. Only autoscaler v2 says which."""
     if not is_autoscaler_v2():
         return set(asks)
     status = GetClusterStatusReply.FromString(

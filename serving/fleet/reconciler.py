@@ -119,11 +119,12 @@ class Reconciler:
 
     async def _ask_the_autoscaler(self) -> set[str]:
         """Returns the asks that no node will come for."""
+        invalid = self._demand.asks.keys() & self.holdings.refused.keys()
         if not (asked := self.holdings.placements(self._demand.asks)):
-            return set()
+            return invalid
         granted = await asyncio.to_thread(cluster.granted, asked)
         self._demand.granted(granted, time.time())
-        return await asyncio.to_thread(cluster.refused_nodes, asked) - granted
+        return invalid | (await asyncio.to_thread(cluster.refused_nodes, asked) - granted)
 
     def _news(self) -> Iterator[Action]:
         condemned = self.publisher.condemned()

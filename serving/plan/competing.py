@@ -1,6 +1,6 @@
 """Too few GPUs: every model gets its minimum before any gets more, and the longest wait wins.
 
-A model of fixed size is all minimum. An autoscaled one that is in use has a minimum of at least one.
+A model of fixed size is all minimum. An autoscaled one in use has a minimum of at least one.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence

@@ -22,6 +22,7 @@ class Comparison:
     workload: list[Request]
     model: str | None
     delay: float
+    cold_start: float
 
     def __post_init__(self) -> None:
         """A mistake in the last config should not wait for the others to run."""
@@ -52,5 +53,6 @@ class Comparison:
                 model=self.model,
                 replicas=replicas,
                 delay=self.delay,
+                cold_start=self.cold_start,
                 on_progress=lambda ended: progress.update(task, completed=ended),
             )

@@ -19,10 +19,13 @@ WIDTH = 9  # inches
 TTFT_TENANTS = 30
 SERVICE_TENANTS = 9  # one colour each, and one for the rest
 SERVICE_POINTS = 60
+LOAD_POINTS = 240
 
 
 def draw(runs: Runs, folder: Path) -> list[Path]:
     plots = {"ttft": ttft_by_tenant, "service": service_over_time, "queue": queue_and_kv}
+    if any(run.decisions is not None for run in runs.values()):
+        plots["replicas"] = replicas_against_load
     folder.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context(
         {
@@ -102,6 +105,27 @@ def queue_and_kv(runs: Runs) -> Figure:
     router.set_ylim(0, max(5, 1.05 * router.dataLim.ymax, 1.05 * engines.dataLim.ymax))
     memory.set(title="KV memory in use, % (mean of the engines)", ylim=(0, 103))
     _time_axis(memory)
+    _legend(figure, handles, list(runs))
+    return figure
+
+
+def replicas_against_load(runs: Runs) -> Figure:
+    figure, (load, fleet) = _figure("Replicas against load", 5.5, panels=2)
+    requests = [result.request for result in next(iter(runs.values())).results]
+    edges = [
+        requests[-1].arrival * step / LOAD_POINTS + step * 1e-9 for step in range(LOAD_POINTS + 1)
+    ]
+    rates = [sum(request.lengths) / edges[1] for request in requests]
+    load.hist([request.arrival for request in requests], edges, weights=rates, color="0.6")
+    load.set_title("Tokens asked for a second, input and output")
+    load.yaxis.set_major_formatter(EngFormatter(sep=""))
+    handles: list[Artist] = []
+    for index, run in enumerate(runs.values()):
+        # A little apart, so that lines that agree can all be seen.
+        sizes = [sample.replicas + 0.06 * (index - len(runs) / 2) for sample in run.samples]
+        handles += fleet.step([sample.time for sample in run.samples], sizes, where="post")
+    fleet.set(title="Replicas, with those starting and draining", ylim=(-0.3, None))
+    _time_axis(fleet)
     _legend(figure, handles, list(runs))
     return figure
 

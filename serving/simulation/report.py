@@ -32,7 +32,7 @@ def render(runs: Mapping[str, Run]) -> Iterator[RenderableType]:
     totals = {name: summarise(run.results) for name, run in runs.items()}
     yield Text("Simulated, not measured. TTFT is over the requests that got a token.\n")
     yield _table(
-        ("Config", "Replicas", "Time", "Tokens/s", "Output/s", "Cache hits", "Pauses"),
+        ("Config", "Replicas", "Replica-s", "Time", "Tokens/s", "Output/s", "Cache hits", "Pauses"),
         [_run_row(name, run, totals[name]) for name, run in runs.items()],
         names=1,
     )
@@ -61,6 +61,8 @@ def seconds(value: float) -> str:
 def _describe(run: Run) -> dict[str, Any]:
     return {
         "replicas": run.replicas,
+        "replicaSeconds": round(run.replica_seconds, 1),
+        "decisions": [{"at": at, **dataclasses.asdict(each)} for at, each in run.decisions or ()],
         "duration": round(run.duration, 6),
         "tokensPerSecond": round(run.tokens_per_second(), 1),
         "enginePreemptions": run.engine_preemptions,
@@ -82,7 +84,17 @@ def _run_row(name: str, run: Run, total: Summary) -> tuple[object, ...]:
     output_rate = total.output_tokens / run.duration if total.output_tokens else 0
     rates = f"{run.tokens_per_second():,.0f}", f"{output_rate:,.0f}"
     hits = f"{total.cached_share:.1%}"
-    return name, run.replicas, seconds(run.duration), *rates, hits, total.pauses
+    sizes = [sample.replicas for sample in run.samples]
+    count = run.replicas if run.decisions is None else f"{min(sizes)} to {max(sizes)}"
+    return (
+        name,
+        count,
+        f"{run.replica_seconds:,.0f}",
+        seconds(run.duration),
+        *rates,
+        hits,
+        total.pauses,
+    )
 
 
 def _tenant_table(runs: Mapping[str, Run]) -> Table:

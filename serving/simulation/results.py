@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from router.flow.messages import Outcome
+from serving.autoscaling.decisions import Decision
 from serving.simulation.workload import Request
 
 # Service weighs tokens as virtual-token-count does by default.
@@ -53,6 +54,7 @@ class Sample:
     in_flight: int
     engine_waiting: int  # of those in flight
     kv_usage: float  # 0 to 1, the mean over the engines
+    replicas: int  # of all roles, with those that are starting or draining
     input_tokens: Counter[str]  # a prompt counts at its first token
     output_tokens: Counter[str]
 
@@ -65,7 +67,9 @@ class Run:
     results: list[Result]  # in order of arrival
     samples: list[Sample]
     sample_every: float
-    replicas: int
+    replicas: int  # groups, at the start
+    replica_seconds: float  # of all roles, each from its order to its release
+    decisions: list[tuple[float, Decision]] | None  # if it was autoscaled
     duration: float
     engine_preemptions: int  # by the engines themselves, for lack of KV memory
     notes: tuple[str, ...]  # what in the config was not simulated

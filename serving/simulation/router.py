@@ -8,7 +8,17 @@ from policies import Reading
 from router.config import Objective, RouterConfig
 from router.engines.watch import IDLE_INTERVAL
 from router.flow.core import FlowCore
-from router.flow.messages import Arrival, Command, Dispatch, Endpoint, Outcome, Reject, Revoke
+from router.flow.messages import (
+    Arrival,
+    Command,
+    Dispatch,
+    Endpoint,
+    Outcome,
+    Outlook,
+    Reject,
+    Revoke,
+)
+from router.flow.traffic import Traffic
 from router.relay.prompt import BLOCK_TOKENS, CHARACTERS_PER_TOKEN, MAX_BLOCKS
 from serving.simulation.attempt import Attempt
 from serving.simulation.clock import Clock
@@ -21,14 +31,12 @@ _NO_OBJECTIVE = Objective(name="none")
 
 
 class Router:
-    def __init__(
-        self, clock: Clock, config: RouterConfig, model: str, engines: dict[Endpoint, Engine]
-    ) -> None:
+    def __init__(self, clock: Clock, config: RouterConfig, model: str) -> None:
         self.ended = 0
         self._core = FlowCore()
         self._clock = clock
         self._name, self._model = model, config.models[model]
-        self._engines = {endpoint.id: engine for endpoint, engine in engines.items()}
+        self._engines: dict[str, Engine] = {}
         self._results: list[Result] = []
         self._arrived = 0
         self._running: dict[int, Attempt] = {}
@@ -37,9 +45,23 @@ class Router:
         self._timer_due = math.inf
         self._moved_at = 0.0
         self._carry_out(self._core.configure({model: self._model.pool_settings}, config.weights, 0))
-        self._carry_out(self._core.replicas_changed(model, engines, 0))
-        for endpoint in self._engines:
-            self._watch(endpoint, read_at=-math.inf)
+
+    def use(self, ready: dict[Endpoint, Engine]) -> None:
+        self._carry_out(self._core.replicas_changed(self._name, ready, self._clock.now))
+        for endpoint, engine in ready.items():
+            if endpoint.id not in self._engines:
+                self._engines[endpoint.id] = engine
+                self._watch(endpoint.id, read_at=-math.inf)
+
+    def uses(self, endpoint: Endpoint) -> bool:
+        replica = self._core.replica(self._name, endpoint.id)
+        return replica is not None and replica.busy
+
+    def expect_replicas(self, outlook: Outlook) -> None:
+        self._carry_out(self._core.outlook_changed(self._name, outlook, self._clock.now))
+
+    def take_traffic(self) -> Traffic:
+        return self._core.take_traffic(self._name, self._clock.now)
 
     @property
     def in_flight(self) -> int:
@@ -189,8 +211,9 @@ class Router:
         self._clock.after(interval, self._read_if_due, endpoint, read_at)
 
     def _read_if_due(self, endpoint: str, read_at: float) -> None:
-        replica = self._core.replica(self._name, endpoint)
-        if (replica and replica.busy) or self._clock.now >= read_at + IDLE_INTERVAL:
+        if not (replica := self._core.replica(self._name, endpoint)):
+            return  # it has been scaled away
+        if replica.busy or self._clock.now >= read_at + IDLE_INTERVAL:
             self._engines[endpoint].read_metrics(partial(self._on_reading, endpoint))
         else:
             self._watch(endpoint, read_at)

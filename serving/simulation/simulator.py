@@ -9,12 +9,14 @@ from serving.config.root import Config
 from serving.simulation.clock import Clock
 from serving.simulation.engine import Engine
 from serving.simulation.errors import SimulationError
-from serving.simulation.fleet import choose_model, engines_of, left_out, replica_count
+from serving.simulation.fleet import Fleet
 from serving.simulation.results import Run, Sample
 from serving.simulation.router import Router
+from serving.simulation.specs import choose_model, first_counts, left_out
 from serving.simulation.workload import MAX_SPAN, Request, merge
 
 DELAY = 0.001  # each way: the relay's own cost, and a hop in a data centre
+COLD_START = 60.0
 REPORT_EVERY = 8
 SAMPLE_EVERY = 0.5
 MAX_SAMPLES = 2000  # for the workload's own span, so that a day's trace does not fill memory
@@ -29,39 +31,46 @@ def simulate(
     replicas: int | None = None,
     until: float = math.inf,
     delay: float = DELAY,
+    cold_start: float = COLD_START,
     report_every: int = REPORT_EVERY,
     on_progress: Callable[[int], None] = lambda ended: None,
 ) -> Run:
     """Runs until every request has ended, or up to `until`, when the rest count as cancelled.
 
     The core hears of an answer's first token, of every `report_every`-th after it, and of its
-    last. With 1 it hears of each, as it does live, and the run is slower.
+    last. With 1 it hears of each, as it does live, and the run is slower. `replicas` fixes the number
+    of groups, in place of any autoscaling.
     """
     requests, spec = merge(workload), choose_model(config, model)
     check(config, requests, model)
-    replicas = replica_count(spec) if replicas is None else replicas
-    clock = Clock()
-    engines = {
-        endpoint: Engine(clock, options, delay, report_every)
-        for endpoint, options in engines_of(spec, replicas)
-    }
-    if not engines:
+    clock, counts = Clock(), first_counts(spec, replicas)
+    router = Router(clock, config.routing(), spec.name)
+    fleet = Fleet(
+        clock, router, spec, counts, lambda each: Engine(clock, each, delay, report_every)
+    )
+    if autoscaled := spec.autoscaled and replicas is None:
+        fleet.autoscale(cold_start)
+    elif not fleet.size:
         raise SimulationError(f"model {spec.name!r} has no replicas, and none is ever added")
-    router = Router(clock, config.routing(), spec.name, engines)
     results = [router.expect(request) for request in requests]
     every = max(SAMPLE_EVERY, math.ceil(min(until, requests[-1].arrival)) // MAX_SAMPLES)
     samples = []
-    while router.ended < len(results) and clock.now < until and router.stuck_for < PATIENCE:
+    while router.ended < len(results) and clock.now < until:
+        if router.stuck_for > PATIENCE + cold_start:
+            break
         clock.run_until(min(until, clock.now + every))
-        samples.append(_sample(clock.now, router, list(engines.values())))
+        samples.append(_sample(clock.now, router, fleet))
         on_progress(router.ended)
+    duration = max(clock.now if each.ended_at is None else each.ended_at for each in results)
     return Run(
         results=results,
         samples=samples,
         sample_every=every,
-        replicas=replicas,
-        duration=max(clock.now if each.ended_at is None else each.ended_at for each in results),
-        engine_preemptions=sum(each.scheduler.totals.preemptions for each in engines.values()),
+        replicas=counts.groups,
+        replica_seconds=fleet.replica_seconds(duration),
+        decisions=fleet.decisions if autoscaled else None,
+        duration=duration,
+        engine_preemptions=sum(each.scheduler.totals.preemptions for each in fleet.engines),
         notes=tuple(left_out(spec)),
     )
 
@@ -78,14 +87,15 @@ def check(config: Config, requests: list[Request], model: str | None) -> None:
         raise SimulationError(f"there is no objective {name!r}; {hint}")
 
 
-def _sample(now: float, router: Router, engines: list[Engine]) -> Sample:
-    input_tokens, output_tokens = router.take_service()
+def _sample(now: float, router: Router, fleet: Fleet) -> Sample:
+    (input_tokens, output_tokens), engines = router.take_service(), fleet.ready
     return Sample(
         time=now,
         queued=router.queued,
         in_flight=router.in_flight,
         engine_waiting=sum(len(engine.scheduler.waiting) for engine in engines),
-        kv_usage=fmean(engine.scheduler.pool.usage for engine in engines),
+        kv_usage=fmean([engine.scheduler.pool.usage for engine in engines] or [0.0]),
+        replicas=fleet.size,
         input_tokens=input_tokens,
         output_tokens=output_tokens,
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 Lengths = tuple[int, int]  # input and output tokens
 
+SPREAD = 30.0
 MAX_SPAN = 366 * 86_400  # beyond this, a unit or a speed is wrong, and the run would never end
 
 
@@ -64,6 +65,20 @@ def assign(workload: Iterable[Request], **fields: Any) -> list[Request]:
 
 def speed_up(workload: Iterable[Request], factor: float) -> list[Request]:
     return [replace(request, arrival=request.arrival / factor) for request in workload]
+
+
+def multiply(workload: Iterable[Request], copies: float, seed: int = 0) -> list[Request]:
+    """As if from that many times the users. A fraction is a chance of one more copy.
+
+    Copies land at random over `SPREAD`. All at once, they would multiply the trace's own chance
+    clumps too, which more users smooth out.
+    """
+    draw = random.Random(seed)
+    return merge(
+        replace(request, arrival=request.arrival + SPREAD * draw.random())
+        for request in workload
+        for _ in range(int(copies + draw.random()))
+    )
 
 
 def merge(*workloads: Iterable[Request]) -> list[Request]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import ray
 from ray._private import state as ray_state
 from ray.autoscaler.v2.utils import is_autoscaler_v2
-from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+from ray.core.generated import autoscaler_pb2
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.util.placement_group import PlacementGroup, placement_group_table
 
@@ -43,9 +43,8 @@ def refused_nodes(asks: Mapping[str, PlacementGroup]) -> set[str]:
     """The pending groups for which no node will be added. Only autoscaler v2 says which."""
     if not is_autoscaler_v2():
         return set(asks)
-    status = GetClusterStatusReply.FromString(
-        internal_kv_get_gcs_client().get_cluster_status(timeout_s=10)
-    )
+    reply = internal_kv_get_gcs_client().get_cluster_status(timeout_s=10)
+    status = autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]
     gangs = status.autoscaling_state.infeasible_gang_resource_requests
     infeasible = {gang.details.partition(":")[0] for gang in gangs}
     return {key for key, group in asks.items() if group.id.hex() in infeasible}

@@ -1,7 +1,7 @@
 """Runs side by side, as pictures. This needs the `plots` extra."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import matplotlib
@@ -26,7 +26,11 @@ def draw(runs: Runs, folder: Path) -> list[Path]:
     plots = {"ttft": ttft_by_tenant, "service": service_over_time, "queue": queue_and_kv}
     if any(run.decisions is not None for run in runs.values()):
         plots["replicas"] = replicas_against_load
-    folder.mkdir(parents=True, exist_ok=True)
+    return [draw_one(plot, runs, folder / f"{name}.png") for name, plot in plots.items()]
+
+
+def draw_one(plot: Callable[[Runs], Figure], runs: Runs, path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context(
         {
             "text.parse_math": False,  # a name with a $ in it is still a name
@@ -40,9 +44,8 @@ def draw(runs: Runs, folder: Path) -> list[Path]:
             "legend.frameon": False,
         }
     ):
-        for name, plot in plots.items():
-            plot(runs).savefig(folder / f"{name}.png", dpi=130)
-    return [folder / f"{name}.png" for name in plots]
+        plot(runs).savefig(path, dpi=130)
+    return path
 
 
 def ttft_by_tenant(runs: Runs) -> Figure:

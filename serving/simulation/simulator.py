@@ -10,7 +10,7 @@ from serving.simulation.clock import Clock
 from serving.simulation.engine import Engine
 from serving.simulation.errors import SimulationError
 from serving.simulation.fleet import Fleet
-from serving.simulation.results import Run, Sample
+from serving.simulation.results import Result, Run, Sample
 from serving.simulation.router import Router
 from serving.simulation.specs import choose_model, first_counts, left_out
 from serving.simulation.workload import MAX_SPAN, Request, merge
@@ -34,12 +34,13 @@ def simulate(
     cold_start: float = COLD_START,
     report_every: int = REPORT_EVERY,
     on_progress: Callable[[int], None] = lambda ended: None,
+    stop: Callable[[float, list[Result]], bool] | None = None,
 ) -> Run:
-    """Runs until every request has ended, or up to `until`, when the rest count as cancelled.
+    """Runs until every request has ended. At `until`, or on `stop`, the rest count as cancelled.
 
     The core hears of an answer's first token, of every `report_every`-th after it, and of its
-    last. With 1 it hears of each, as it does live, and the run is slower. `replicas` fixes the number
-    of groups, in place of any autoscaling.
+    last. With 1 it hears of each, as it does live, and the run is slower. `replicas` fixes the
+    number of groups, in place of any autoscaling.
     """
     requests, spec = merge(workload), choose_model(config, model)
     check(config, requests, model)
@@ -56,7 +57,7 @@ def simulate(
     every = max(SAMPLE_EVERY, math.ceil(min(until, requests[-1].arrival)) // MAX_SAMPLES)
     samples = []
     while router.ended < len(results) and clock.now < until:
-        if router.stuck_for > PATIENCE + cold_start:
+        if router.stuck_for > PATIENCE + cold_start or (stop and stop(clock.now, results)):
             break
         clock.run_until(min(until, clock.now + every))
         samples.append(_sample(clock.now, router, fleet))

@@ -64,7 +64,7 @@ BY_ROLE = {"type": "RoleRollingUpdate"}
     [
         ({}, "models", "is required"),
         (with_model() | {"gateways": -1}, "gateways", "equal to 0"),
-        (with_model(autoscaling={}), "models[0].autoscaling", "unknown key"),
+        (with_model(autoscale={}), "models[0].autoscale", "'autoscaling'"),
         (with_model() | {"tenants": [{"name": "t", "key": []}]}, "tenants[0].key", "unknown key"),
         (with_model() | {"tenants": [{"name": "t", "weight": 0}]}, "tenants[0].weight", "than 0"),
         (with_model(replicas=True), "models[0].replicas", "integer"),

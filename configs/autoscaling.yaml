@@ -1,0 +1,41 @@
+# Two models on the GPU nodes of cluster.yaml, from no replica and back. See docs/cluster.md.
+# Only the head itself, and so an SSH tunnel, reaches this address.
+http_options: {host: 127.0.0.1, port: 8000}
+proxy_location: HeadOnly  # a proxy on a GPU node would keep it from ever being idle
+
+# Serve's fast front, HAProxy (Linux only). Serve reads these only when it starts its controller.
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      # With splicing, HAProxy misses a waiting client's departure. Serve has no flag for that alone.
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n  no option splice-request"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"  # or a reload would cut streams after 2 minutes
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"  # or Ctrl-C would take 30 s
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"  # or a busy machine fails to start
+
+applications:
+  - name: sluice
+    route_prefix: /
+    import_path: serving.app:build
+    args:
+      device: gpu  # `auto` would look at the head, which has none
+      stateDir: /mnt/sluice/state
+      models:
+        - name: chat
+          model: Qwen/Qwen2.5-7B-Instruct
+          autoscaling: {minReplicas: 0, maxReplicas: 4, scaleDownDelay: 5m}
+          roles:
+            - name: server
+              engineArgs: {max-model-len: 8192}
+              resources: {cpus: 4, acceleratorType: L4}
+        - name: large
+          model: Qwen/Qwen2.5-32B-Instruct
+          autoscaling: {minReplicas: 0, maxReplicas: 4, scaleDownDelay: 5m}
+          roles:
+            - name: server
+              engineArgs: {max-model-len: 16384, tensor-parallel-size: 2}
+              resources: {cpus: 8, acceleratorType: L40S}
+      objectives:
+        - {name: interactive, priority: 10, ttft: 2s}
+        - {name: batch, priority: -10, ttl: none}

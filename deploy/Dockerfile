@@ -1,0 +1,26 @@
+# One image for the head and the workers, since Ray needs the same Python on both.
+# From the top of the checkout: docker build -f deploy/Dockerfile -t sluice:0.1.0 .
+
+# `devel`, because vLLM compiles kernels as it starts. The CUDA release is the one torch is built on.
+FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
+
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv \
+    && useradd --create-home --uid 10001 sluice
+ENV PATH=/opt/venv/bin:$PATH \
+    RAY_USAGE_STATS_ENABLED=0 \
+    VLLM_NO_USAGE_STATS=1
+
+# The gigabytes first, so that a change to Sluice's source does not fetch them again.
+WORKDIR /opt/sluice
+COPY pyproject.toml ./
+RUN pip install --no-cache-dir uv \
+    && uv pip install --no-cache --compile-bytecode --python /opt/venv/bin/python \
+        --requirements pyproject.toml --extra gpu
+COPY . .
+RUN uv pip install --no-cache --compile-bytecode --python /opt/venv/bin/python --no-deps .
+
+USER 10001
+WORKDIR /home/sluice

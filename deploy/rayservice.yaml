@@ -1,0 +1,111 @@
+# Sluice on Kubernetes, with KubeRay 1.7. docs/cluster.md has the steps.
+# Change the image (built from deploy/Dockerfile), the node selector and the storage class.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: sluice-state
+spec:
+  accessModes: [ReadWriteOncePod]  # a block device: SQLite's write-ahead log is not safe over NFS
+  resources:
+    requests: {storage: 10Gi}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: sluice-models
+spec:
+  storageClassName: shared-files  # one of yours that many nodes can mount
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 200Gi}
+---
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: sluice
+spec:
+  # KubeRay would start a second cluster beside the first, whose head could never get the state.
+  upgradeStrategy: {type: None}
+
+  serveConfigV2: |
+    # Any pod can reach this, through the service sluice-serve-svc.
+    http_options: {host: 0.0.0.0, port: 8000}
+    proxy_location: HeadOnly
+    # Serve's fast front; configs/app.yaml says what each line is for.
+    controller_options:
+      runtime_env:
+        env_vars:
+          RAY_SERVE_ENABLE_HA_PROXY: "1"
+          RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n  no option splice-request"
+          RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+          RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"
+          RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"
+    applications:
+      - name: sluice
+        route_prefix: /
+        import_path: serving.app:build
+        args:
+          device: gpu
+          stateDir: /mnt/state
+          models:
+            - name: chat
+              model: Qwen/Qwen2.5-7B-Instruct
+              autoscaling: {minReplicas: 0, maxReplicas: 4, scaleDownDelay: 5m}
+              roles:
+                - name: server
+                  engineArgs: {max-model-len: 8192}
+                  resources: {cpus: 4, acceleratorType: L4}
+
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    authOptions: {mode: token}
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2, idleTimeoutSeconds: 120}
+
+    headGroupSpec:
+      rayStartParams: {num-gpus: "0"}
+      template:
+        spec:
+          securityContext: &user {runAsNonRoot: true, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
+          containers:
+            - name: ray-head
+              image: &image sluice:0.1.0
+              resources:
+                limits: {cpu: "4", memory: 16Gi}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              volumeMounts:
+                - {name: state, mountPath: /mnt/state}
+          volumes:
+            - {name: state, persistentVolumeClaim: {claimName: sluice-state}}
+
+    workerGroupSpecs:
+      - groupName: l4
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 4
+        # Of a group that has no pod yet, Ray's autoscaler knows only the labels written here.
+        labels: {ray.io/accelerator-type: L4}
+        template:
+          spec:
+            securityContext: *user
+            nodeSelector: {node.kubernetes.io/instance-type: g6.2xlarge}
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: ray-worker
+                image: *image
+                env:
+                  - {name: HF_HUB_CACHE, value: /mnt/models}
+                resources:
+                  limits: {cpu: "6", memory: 26Gi, nvidia.com/gpu: "1"}
+                # KubeRay's own probe asks for a Serve proxy, which these pods do not have.
+                readinessProbe:
+                  httpGet: {path: /api/healthz, port: 52365}
+                  timeoutSeconds: 5
+                volumeMounts:
+                  - {name: models, mountPath: /mnt/models}
+            volumes:
+              - {name: models, persistentVolumeClaim: {claimName: sluice-models}}

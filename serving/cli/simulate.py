@@ -32,12 +32,17 @@ def _time(text: str, panel: str) -> object:
     return typer.Option(parser=_duration, metavar="DURATION", help=text, rich_help_panel=panel)
 
 
+def _date(text: str) -> object:
+    return typer.Option(metavar="DATE", help=f"Of a ledger: {text}", rich_help_panel=_WORKLOAD)
+
+
 def simulate(
     config: Annotated[Path, typer.Argument(help="A Ray Serve config file.")],
     traces: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[TRACE]...", help="CSV or JSON-lines files. With none, a built-in workload."
+            metavar="[TRACE]...",
+            help="CSV or JSON-lines files, or an app's usage.db. With none, a built-in workload.",
         ),
     ] = None,
     compare: Annotated[
@@ -66,6 +71,9 @@ def simulate(
         ),
     ] = None,
     duration: Annotated[float | None, _time("Send only what arrives this soon.", _WORKLOAD)] = None,
+    on: Annotated[str | None, _date("one UTC day or month, such as yesterday.")] = None,
+    since: Annotated[str | None, _date("from this day or time.")] = None,
+    until: Annotated[str | None, _date("to the end of this day, or up to this time.")] = None,
     app: Annotated[
         str | None, typer.Option(help="The Serve application's name.", rich_help_panel=_POOL)
     ] = None,
@@ -102,6 +110,8 @@ def simulate(
     from serving.simulation.comparison import MAX_REPLICAS, Comparison
     from serving.simulation.simulator import COLD_START, DELAY
     from serving.simulation.sizing import Target
+    from serving.simulation.specs import choose_model
+    from serving.simulation.traces.ledger import Excerpt
     from serving.simulation.workload import multiply
 
     try:
@@ -113,7 +123,9 @@ def simulate(
         if plots:
             _prepare_plots(plots)
         configs = _read_configs([config, *(compare or ())], app)
-        given = sources.from_files(traces) if traces else sources.built_in()
+        period = sources.period_of(traces or [], on, since, until)
+        excerpt = Excerpt(period, choose_model(next(iter(configs.values())), model).name, _note)
+        given = sources.from_files(traces, excerpt) if traces else sources.built_in()
         limit = math.inf if duration is None else duration
         workload = sources.combine(given, tenant or [], objective or [], speed or [], limit)
         comparison = Comparison(
@@ -147,6 +159,10 @@ def simulate(
         raise typer.Exit(1) from None
     if any(sizing.fewest is None for sizing in sizings.values()):
         raise typer.Exit(1)
+
+
+def _note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)
 
 
 def _check_target(

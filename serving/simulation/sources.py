@@ -6,10 +6,11 @@ from pathlib import Path
 
 from policies.settings import suggest
 from router.config import check_name
+from router.usage.periods import Period
 from serving.simulated.options import positive_number
 from serving.simulation.errors import SimulationError
 from serving.simulation.traces import read_trace
-from serving.simulation.traces.ledger import WHOLE, Excerpt
+from serving.simulation.traces.ledger import WHOLE, Excerpt, is_ledger
 from serving.simulation.workload import Request, assign, merge, poisson, speed_up
 
 
@@ -27,6 +28,16 @@ def from_files(paths: list[Path], excerpt: Excerpt = WHOLE) -> list[Source]:
         Source((path.name, path.stem, str(path), str(position)), read_trace(path, excerpt))
         for position, path in enumerate(paths, start=1)
     ]
+
+
+def period_of(paths: list[Path], on: str | None, since: str | None, until: str | None) -> Period:
+    # A file that is missing gets its own error when it is read.
+    if (on or since or until) and not any(is_ledger(path) or not path.exists() for path in paths):
+        raise SimulationError("--on, --since and --until need a usage ledger among the traces")
+    try:
+        return Period.chosen(on, since, until)
+    except ValueError as error:
+        raise SimulationError(str(error)) from None
 
 
 def built_in() -> list[Source]:

@@ -1,12 +1,17 @@
+import json
+
 import pytest
+import yaml
+from typer.testing import CliRunner
 
 from router.usage.periods import Period
+from serving.cli.main import app
 from serving.simulation import Request, simulate
 from serving.simulation.errors import SimulationError
 from serving.simulation.traces import read_trace
 from serving.simulation.traces.ledger import Excerpt
 from tests.router.usage.ledgers import DAY, row, saved
-from tests.serving.simulation.configs import config
+from tests.serving.simulation.configs import args, config
 
 MARCH_1 = 1_709_251_200
 UNBILLED = {"input_tokens": 0, "output_tokens": 0, "prompt_tokens": 99}
@@ -98,3 +103,18 @@ def test_a_damaged_ledger_is_a_plain_error(path):
     path.write_bytes(saved(path, [row()]).read_bytes()[:5000])
     with pytest.raises(SimulationError, match=r"cannot read the ledger.*malformed"):
         read_trace(path)
+
+
+def test_the_command_replays_yesterday_for_the_configs_model(path):
+    served = {"import_path": "serving.app:build", "args": args()}
+    (file := path.with_name("app.yaml")).write_text(yaml.safe_dump({"applications": [served]}))
+    saved(path, [row("old", 2 * DAY), row("a", DAY), row("b", DAY, model="big"), row("new")])
+
+    def run(*argv):
+        return CliRunner().invoke(app, ["simulate", str(file), *argv], catch_exceptions=False)
+
+    done = run(str(path), "--on", "yesterday", "--json")
+    assert list(json.loads(done.stdout)["configs"]["app"]["tenants"]) == ["a"]
+    assert "1 requests to chat" in done.stderr
+    assert "need a usage ledger" in run("--on", "yesterday").stderr
+    assert "is not a date" in run(str(path), "--since", "soon").stderr

@@ -1,14 +1,19 @@
-"""The router as a Serve ingress."""
+"""The router as Serve deployments: one that is the ingress, or one behind gateways."""
 
+import contextlib
 import os
+import resource
 from typing import Any, cast
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from router.api.app import HttpApp
+from router.api.app import HttpApp, router_routes
 from router.api.handle import HandleApi
 from router.api.token import ensure_token, token_path
+from router.gateway.app import GatewayApp
+from router.gateway.gateway import Gateway
+from router.gateway.wire import Door
 from router.log import log_to_console
 from router.router import Router
 from router.table import AdminReply, Report, Table
@@ -27,8 +32,8 @@ class _FleetHandle:
 
 class RouterDeployment(HandleApi):
     def __init__(self, fleet: DeploymentHandle[Any], state_dir: str) -> None:
-        log_to_console()
-        self._token = ensure_token(token_path(state_dir, serve.get_replica_context().app_name))
+        _prepare_process()
+        self._token = _admin_token(state_dir)
         self._router = Router(_FleetHandle(fleet))
         self.front = self._router.front
 
@@ -38,6 +43,55 @@ class RouterDeployment(HandleApi):
 
     async def __del__(self) -> None:
         await self._router.close()
+
+
+class HubDeployment:
+    """The Router, when gateways take the ingress."""
+
+    async def __init__(  # type: ignore[misc]
+        self, fleet: DeploymentHandle[Any], state_dir: str, gateways: int
+    ) -> None:
+        _prepare_process()
+        self._router = router = Router(_FleetHandle(fleet), gateways)
+        await router.start()
+        token = _admin_token(state_dir)
+        self._door = await router.gateways.open(router_routes(router, token, _data_path()), token)
+
+    async def door(self) -> Door:
+        return self._door
+
+    async def __del__(self) -> None:
+        await self._router.close()
+
+
+class GatewayDeployment(HandleApi):
+    def __init__(self, router: DeploymentHandle[Any]) -> None:
+        _prepare_process()
+        self._router = router
+        self._gateway = Gateway(self._find_router)
+        self.front = self._gateway.front
+
+    async def _find_router(self) -> Door:
+        return cast(Door, await self._router.door.remote())
+
+    async def __serve_build_asgi_app__(self) -> GatewayApp:
+        await self._gateway.start()
+        return GatewayApp(self._gateway)
+
+    async def __del__(self) -> None:
+        await self._gateway.close()
+
+
+def _prepare_process() -> None:
+    """Each stream takes two sockets, and Ray raises the limit only where `ray.init` starts it."""
+    log_to_console()
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _admin_token(state_dir: str) -> str:
+    return ensure_token(token_path(state_dir, serve.get_replica_context().app_name))
 
 
 def _data_path() -> str:

@@ -1,5 +1,6 @@
 """The router's Prometheus metrics."""
 
+import functools
 from collections import Counter as Tally
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from router.config import RouterConfig
 from router.flow.core import FlowCore
-from router.relay.call import Call
+from router.record import Record
 from router.scheduler import now
 
 UNLISTED_VALUES = 100
@@ -35,6 +36,8 @@ class Metrics(Collector):
     def __init__(self, core: FlowCore) -> None:
         self._core = core
         self._tenant, self._priority = BoundedLabel(), BoundedLabel()
+        # `labels` checks and locks on each call, and costs more than the counting.
+        self._series = functools.cache(lambda metric, labels: metric.labels(*labels))
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self._requests = self._counter("requests", "Requests that have ended.", "outcome")
@@ -48,21 +51,21 @@ class Metrics(Collector):
     def configure(self, config: RouterConfig) -> None:
         self._tenant.listed = {"default", *config.weights}
 
-    def paused(self, call: Call) -> None:
-        self._pauses.labels(*self._flow(call)).inc()
+    def paused(self, record: Record) -> None:
+        self._series(self._pauses, self._flow(record)).inc()
 
-    def resumed(self, call: Call) -> None:
-        self._resumes.labels(*self._flow(call)).inc()
+    def resumed(self, record: Record) -> None:
+        self._series(self._resumes, self._flow(record)).inc()
 
-    def record(self, call: Call) -> None:
-        flow = self._flow(call)
-        self._requests.labels(*flow, call.outcome.value).inc()
-        self._wait.labels(*flow).observe(call.queued_for)
-        if call.first_byte_at is not None:
-            self._input.labels(*flow).inc(max(call.input_tokens, 0))
-            self._output.labels(*flow).inc(max(call.output_tokens, 0))
-            if call.body.streamed:
-                self._ttft.labels(*flow).observe(call.first_byte_at - call.arrived_at)
+    def record(self, record: Record) -> None:
+        flow, series = self._flow(record), self._series
+        series(self._requests, (*flow, record.outcome.value)).inc()
+        series(self._wait, flow).observe(record.wait)
+        if record.ttft is not None:
+            series(self._input, flow).inc(max(record.input_tokens, 0))
+            series(self._output, flow).inc(max(record.output_tokens, 0))
+            if record.streamed:
+                series(self._ttft, flow).observe(record.ttft)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """Gauges are read from the core at each scrape, so they cannot drift from it."""
@@ -86,8 +89,8 @@ class Metrics(Collector):
         yield _gauge("saturation", "Mean fullness of the ready replicas.", ["model"], saturation)
         yield _gauge("ready_replicas", "Replicas that take requests.", ["model"], ready)
 
-    def _flow(self, call: Call) -> tuple[str, ...]:
-        return self._labels(call.arrival.model, call.arrival.tenant, call.arrival.priority)
+    def _flow(self, record: Record) -> tuple[str, ...]:
+        return self._labels(record.model, record.tenant, record.priority)
 
     def _labels(self, model: str, tenant: str, priority: int) -> tuple[str, ...]:
         return model, self._tenant(tenant), self._priority(str(priority))

@@ -5,9 +5,13 @@ import logging
 import uuid
 from typing import Any
 
+from prometheus_client import Gauge
+
+from router.control import LocalControl
 from router.engines.registry import Engines
 from router.errors import ApiError
-from router.flow.messages import Outlook
+from router.flow.messages import Command, Outlook
+from router.gateway.hub import Hub
 from router.metrics import Metrics
 from router.relay.frontend import FrontEnd
 from router.scaling_metrics import ScalingMetrics
@@ -23,11 +27,17 @@ ADMIN_TIMEOUT = 60.0
 
 
 class Router:
-    def __init__(self, fleet: FleetLink) -> None:
-        self.scheduler = Scheduler(lambda command: self.front.deliver(command))
+    def __init__(self, fleet: FleetLink, gateways: int = 0) -> None:
+        self.scheduler = Scheduler(self._deliver)
         self.engines = Engines(self.scheduler)
         self.metrics = Metrics(self.scheduler.core)
-        self.front: FrontEnd = FrontEnd(self.scheduler, self.engines, self.metrics)
+        control = LocalControl(self.scheduler, self.engines, self.metrics)
+        self.front = FrontEnd(control)
+        self.gateways = Hub(control, gateways)
+        if gateways:
+            meaning = "Gateways that the Router hears from."
+            gauge = Gauge("sluice_gateways", meaning, registry=self.metrics.registry)
+            gauge.set_function(self.gateways.count_present)
         self._scaling = ScalingMetrics()
         self.metrics.registry.register(self._scaling)
         self._fleet = fleet
@@ -43,11 +53,14 @@ class Router:
     async def close(self) -> None:
         if self._following:
             self._following.cancel()
+        self.gateways.close()
         await self.engines.close()
 
     def apply(self, table: Table) -> None:
         if self._table and table.version <= self._table.version:
             return
+        # With those no longer listed, since a `Dispatch` to one may still be on its way.
+        self.gateways.offer(table.config, [*(e.backend for e in self.engines), *table.backends])
         if not self._table or table.config != self._table.config:
             self.front.configure(table.config)
             self.metrics.configure(table.config)
@@ -73,6 +86,7 @@ class Router:
             raise ApiError.of(503, "fleet_unavailable", "The fleet did not answer.") from error
         if reply.table:
             self.apply(reply.table)
+            await self._until_in_force()
         return reply
 
     async def status(self) -> dict[str, Any]:
@@ -81,18 +95,38 @@ class Router:
         except ApiError:
             fleet = {"fleet": "unreachable", "models": {}}
         models = describe_models(self.scheduler.core, self.engines, fleet["models"])
-        return {**fleet, "models": models}
+        gateways = {"gateways": self.gateways.describe()} if self.gateways.expected else {}
+        return {**fleet, **gateways, "models": models}
+
+    def _deliver(self, command: Command) -> None:
+        if not self.gateways.deliver(command):
+            self.front.deliver(command)
+
+    async def _until_in_force(self) -> None:
+        try:
+            await asyncio.wait_for(self.gateways.in_force(), ADMIN_TIMEOUT)
+        except TimeoutError:
+            message = "The change is made, but a gateway has not confirmed it."
+            raise ApiError.of(504, "gateway_unconfirmed", message) from None
 
     async def _follow(self) -> None:
         while True:
             await self._sync()
 
-    async def _sync(self) -> None:
-        self.engines.forget_unlisted()
-        version = self._table.version if self._table else 0
+    def _report(self) -> Report:
+        if not self._table:
+            return Report(self._id)
+        if not self.gateways.load_known:
+            every = frozenset(backend.endpoint.id for backend in self._table.backends)
+            return Report(self._id, self._table.version, busy=every)
         scaled = {scale.model for scale in self._scaling.scales}
         traffic = {name: self.scheduler.take_traffic(name) for name in scaled}
-        report = Report(self._id, version, self.engines.busy, self.engines.condemned, traffic)
+        busy = self.engines.busy | self.gateways.busy
+        return Report(self._id, self._table.version, busy, self.engines.condemned, traffic)
+
+    async def _sync(self) -> None:
+        self.engines.forget_unlisted()
+        report = self._report()
         try:
             if table := await self._fleet.sync(report):
                 self.apply(table)

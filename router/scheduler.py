@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from policies import Reading
 from router.config import RouterConfig
 from router.flow.core import FlowCore
-from router.flow.messages import Arrival, Command, Endpoint, Outlook
+from router.flow.messages import Arrival, Command, Endpoint, Outlook, Survivor
 from router.flow.traffic import Traffic
 
 now = time.monotonic
@@ -42,6 +42,15 @@ class Scheduler:
 
     def arrive(self, arrival: Arrival) -> None:
         self._carry_out(self.core.arrive(arrival, now()))
+
+    def adopt(self, survivor: Survivor) -> bool:
+        """Whether the core now counts it as running."""
+        attempt, commands = self.core.adopt(survivor, now())
+        self._carry_out(commands)
+        return attempt is not None
+
+    def resume_dispatch(self) -> None:
+        self._carry_out(self.core.resume_dispatch(now()))
 
     def prefilled(self, request: int) -> None:
         self._carry_out(self.core.prefilled(request, now()))

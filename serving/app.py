@@ -5,7 +5,7 @@ from typing import Any
 
 from ray import serve
 
-from router.deployment import RouterDeployment
+from router.deployment import GatewayDeployment, HubDeployment, RouterDeployment
 from serving.config.file import parse_args
 from serving.fleet.deployment import FleetDeployment
 from serving.fleet.keeper import ON_THE_HEAD
@@ -13,32 +13,34 @@ from serving.fleet.keeper import ON_THE_HEAD
 # Serve's default is 5, and the rest would wait in its own queue, blind to priority and tenant.
 MAX_ONGOING_REQUESTS = 1_000_000
 
-_BOTH: dict[str, Any] = {
+_ON_THE_HEAD = {"num_cpus": 0, "resources": ON_THE_HEAD}
+_ALL: dict[str, Any] = {
     "max_ongoing_requests": MAX_ONGOING_REQUESTS,
     "graceful_shutdown_wait_loop_s": 0.2,
     "logging_config": {"log_level": "WARNING", "enable_access_log": False},
+}
+_ROUTING: dict[str, Any] = _ALL | {
+    "health_check_period_s": 1,  # only a check finds that a replica has died, and the default is 10
+    "ray_actor_options": _ON_THE_HEAD
+    | {
+        # Saves a thread hop for every chunk. The router never blocks.
+        "runtime_env": {"env_vars": {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}},
+    },
 }
 
 
 def build(args: dict[str, Any]) -> serve.Application:
     config = parse_args(args)
-    fleet = serve.deployment(
-        FleetDeployment,
-        name="Fleet",
-        ray_actor_options={"num_cpus": 0, "resources": ON_THE_HEAD},
-        **_BOTH,
-    )
-    router = serve.deployment(
-        serve.ingress()(RouterDeployment),
-        name="Router",
-        ray_actor_options={
-            "num_cpus": 0,
-            "resources": ON_THE_HEAD,
-            # Saves a thread hop for every chunk. The router never blocks.
-            "runtime_env": {"env_vars": {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}},
-        },
-        **_BOTH,
-    )
+    fleets = serve.deployment(FleetDeployment, name="Fleet", ray_actor_options=_ON_THE_HEAD, **_ALL)
     # Serve builds once a deploy, so this id tells a restarted Fleet from a redeployed one.
-    app: serve.Application = router.bind(fleet.bind(uuid.uuid4().hex, args), config.state_dir)
+    fleet = fleets.bind(uuid.uuid4().hex, args)
+    if not config.gateways:
+        return _bind("Router", serve.ingress()(RouterDeployment), 1, fleet, config.state_dir)
+    router = _bind("Router", HubDeployment, 1, fleet, config.state_dir, config.gateways)
+    return _bind("Gateway", serve.ingress()(GatewayDeployment), config.gateways, router)
+
+
+def _bind(name: str, kind: Any, replicas: int, *arguments: Any) -> serve.Application:
+    deployment = serve.deployment(kind, name=name, num_replicas=replicas, **_ROUTING)
+    app: serve.Application = deployment.bind(*arguments)
     return app

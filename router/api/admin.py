@@ -1,21 +1,19 @@
 """The admin routes. A config can run commands, so all of them need the token."""
 
-import secrets
 from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import JSONResponse
 
+from router.api.token import is_admin
 from router.errors import ApiError
 from router.router import Router
 
 
 def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     async def authorise(authorization: Annotated[str, Header()] = "") -> None:
-        scheme, _, given = authorization.partition(" ")
-        matches = secrets.compare_digest(given.strip().encode(), token.encode())
-        if scheme.lower() != "bearer" or not matches:
+        if not is_admin(authorization, token):
             error = ApiError.of(401, "invalid_admin_token", "Send Authorization: Bearer <token>.")
             error.headers["www-authenticate"] = "Bearer"
             raise error

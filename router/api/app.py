@@ -8,50 +8,71 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router.api.admin import admin_routes
 from router.api.inference import infer
 from router.errors import ApiError
 from router.relay.body import Route
+from router.relay.frontend import FrontEnd
 from router.router import Router
 
 _INFERENCE = {route.value: route for route in Route}
 
 
-class HttpApp:
-    def __init__(self, router: Router, admin_token: str, data_path: str) -> None:
-        self._router = router
-        self._cold = _cold_routes(router)
-        self._cold.include_router(admin_routes(router, admin_token, data_path))
+class FrontApp:
+    """`/v1`, which every front end serves itself. Any other path goes to `rest`."""
+
+    def __init__(self, front: FrontEnd, rest: ASGIApp) -> None:
+        self.own_routes = _front_routes(front)
+        self._front, self._rest = front, rest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") == "POST":
-            path = scope["path"].removeprefix(scope.get("root_path", ""))
-            if route := _INFERENCE.get(path):
-                return await infer(self._router.front, route, scope, receive, send)
-        return await self._cold(scope, receive, send)
+        path = route_path(scope)
+        if scope.get("method") == "POST" and (route := _INFERENCE.get(path)):
+            return await infer(self._front, route, scope, receive, send)
+        app = self.own_routes if path.startswith("/v1/") else self._rest
+        return await app(scope, receive, send)
 
 
-def _cold_routes(router: Router) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+class HttpApp(FrontApp):
+    """With no gateways."""
+
+    def __init__(self, router: Router, admin_token: str, data_path: str) -> None:
+        super().__init__(router.front, router_routes(router, admin_token, data_path))
+
+
+def route_path(scope: Scope) -> str:
+    return str(scope.get("path", "")).removeprefix(scope.get("root_path", ""))
+
+
+def _front_routes(front: FrontEnd) -> FastAPI:
+    app = _new_app()
     started = int(time.time())
 
     def card(name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": started, "owned_by": "sluice"}
 
-    def readiness(*names: str) -> Response:
-        ready = {name: router.is_ready(name) for name in names}
-        return JSONResponse({"ready": ready}, 200 if all(ready.values()) else 503)
-
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card(name) for name in router.front.catalog.names]}
+        return {"object": "list", "data": [card(name) for name in front.catalog.names]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        router.front.catalog.targets(name)
+        front.catalog.targets(name)
         return card(name)
+
+    return app
+
+
+def router_routes(router: Router, admin_token: str, data_path: str) -> FastAPI:
+    """These run in the Router, whichever gateway is asked. Only an admin's body gets here."""
+    app = _new_app()
+    app.include_router(admin_routes(router, admin_token, data_path))
+
+    def readiness(*names: str) -> Response:
+        ready = {name: router.is_ready(name) for name in names}
+        return JSONResponse({"ready": ready}, 200 if all(ready.values()) else 503)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -70,6 +91,11 @@ def _cold_routes(router: Router) -> FastAPI:
         text = generate_latest(router.metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    return app
+
+
+def _new_app() -> FastAPI:
+    app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _in_openai_form)
     return app
@@ -77,7 +103,7 @@ def _cold_routes(router: Router) -> FastAPI:
 
 async def _in_openai_form(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        path = route_path(request.scope)
         status = 405 if path in _INFERENCE else error.status_code
         error = ApiError.of(status, "unknown_route", f"There is no {request.method} {path}.")
     elif isinstance(error, RequestValidationError):

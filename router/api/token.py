@@ -18,6 +18,12 @@ def find_token(path: Path) -> str:
     return path.read_text().strip() if path.exists() else ""
 
 
+def is_admin(authorization: str, token: str) -> bool:
+    scheme, _, given = authorization.partition(" ")
+    matches = secrets.compare_digest(given.strip().encode(), token.encode())
+    return scheme.lower() == "bearer" and matches
+
+
 def ensure_token(path: Path) -> str:
     if not (token := find_token(path)):
         token = secrets.token_urlsafe(32)

@@ -23,6 +23,10 @@ class Engines:
     def __getitem__(self, endpoint: str) -> EngineClient:
         return self._watches[endpoint].engine
 
+    def get(self, endpoint: str) -> EngineClient | None:
+        watch = self._watches.get(endpoint)
+        return watch.engine if watch else None
+
     def __iter__(self) -> Iterator[EngineClient]:
         return (watch.engine for watch in self._watches.values())
 

@@ -4,7 +4,8 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from router.flow.messages import Arrival, Dispatch, Outcome, Reject
+from router.flow.messages import Arrival, Dispatch, Reject
+from router.record import Record
 from router.relay.body import Body
 from router.relay.rewriter import Rewriter
 
@@ -33,6 +34,7 @@ class Sink(Protocol):
 @dataclass(eq=False, slots=True)
 class Call:
     arrival: Arrival
+    record: Record
     body: Body
     caller: Caller
     sink: Sink
@@ -40,8 +42,15 @@ class Call:
     arrived_at: float
     decision: asyncio.Future[Dispatch | Reject] = field(default_factory=asyncio.Future)
     unsent: bytes = b""  # events that were waiting for a slow reader when an attempt was revoked
-    outcome: Outcome = Outcome.CANCELLED
     queued_for: float = 0.0
     first_byte_at: float | None = None
     input_tokens: int = 0
     output_tokens: int = 0
+
+    def close_record(self) -> Record:
+        record = self.record
+        record.wait = self.queued_for
+        record.input_tokens, record.output_tokens = self.input_tokens, self.output_tokens
+        if self.first_byte_at is not None:
+            record.ttft = self.first_byte_at - self.arrived_at
+        return record

@@ -10,17 +10,17 @@ from policies.settings import suggest
 from router.api.identify import from_headers
 from router.catalog import Catalog
 from router.config import Objective, RouterConfig
-from router.engines.registry import Engines
+from router.control import Control
 from router.errors import ApiError
 from router.flow.messages import Arrival, Command, Dispatch, Outcome, Reject, Revoke
-from router.metrics import Metrics
+from router.record import Record
 from router.relay.attempt import Attempt, EngineFailure
 from router.relay.body import Body
 from router.relay.call import Call, Caller, Sink
 from router.relay.prompt import BLOCK_TOKENS
 from router.relay.resumable import is_resumable
 from router.relay.rewriter import Rewriter
-from router.scheduler import Scheduler, now
+from router.scheduler import now
 
 # One retry covers a replica that has just died. More would let a bad request visit every replica.
 RETRIES = 1
@@ -43,13 +43,11 @@ class FrontEnd:
     config: RouterConfig
     catalog: Catalog
 
-    def __init__(self, scheduler: Scheduler, engines: Engines, metrics: Metrics) -> None:
-        self._scheduler = scheduler
-        self._engines = engines
-        self._metrics = metrics
+    def __init__(self, control: Control, first_id: int = 0) -> None:
+        self._control = control
         self._calls: dict[int, Call] = {}
         self._running: dict[int, _Running] = {}
-        self._ids = itertools.count()
+        self._ids = itertools.count(first_id)
 
     def configure(self, config: RouterConfig) -> None:
         self.config, self.catalog = config, Catalog(config)
@@ -73,20 +71,20 @@ class FrontEnd:
     async def serve(self, body: Body, caller: Caller, sink: Sink) -> bytes:
         """Returns the last bytes of the answer, to be sent now that its place has been freed."""
         arrival = self._summarise(body, caller)
-        call = Call(arrival, body, caller, sink, Rewriter(body, arrival.resumable), now())
-        self._calls[call.arrival.id] = call
+        record = self._open_record(arrival, caller)
+        call = Call(arrival, record, body, caller, sink, Rewriter(body, arrival.resumable), now())
+        self._calls[arrival.id] = call
         try:
-            self._scheduler.arrive(call.arrival)
+            self._control.arrive(arrival, record)
             rest = await self._attempt_until_answered(call)
-            call.outcome = Outcome.COMPLETED
+            record.outcome = Outcome.COMPLETED
             return rest
         except ApiError as error:
-            call.outcome = Outcome(error.reason)
+            record.outcome = Outcome(error.reason)
             raise
         finally:
-            del self._calls[call.arrival.id]
-            self._scheduler.finish(call.arrival.id)
-            self._metrics.record(call)
+            del self._calls[arrival.id]
+            self._control.finish(call.close_record())
 
     async def _attempt_until_answered(self, call: Call) -> bytes:
         errors: list[ApiError] = []
@@ -99,14 +97,13 @@ class FrontEnd:
             try:
                 return await self._attempt(call, decision)
             except _Paused:
-                self._metrics.paused(call)
-                self._scheduler.paused(call.arrival.id)
+                self._control.paused(call.record)
             except EngineFailure as failure:
                 errors.append(failure.error)
-                self._engines.failed(failure.engine, call.body.fingerprint(), failure.unreachable)
+                self._control.failed(failure.engine, call.body.fingerprint(), failure.unreachable)
                 if not call.rewriter.can_continue or len(errors) > RETRIES:
                     raise failure.error from None
-                self._scheduler.requeue(call.arrival.id, failure.engine.backend.endpoint.id)
+                self._control.requeue(call.arrival.id, failure.engine.backend.endpoint.id)
 
     async def _wait(self, call: Call) -> Dispatch | Reject:
         since = now()
@@ -116,11 +113,11 @@ class FrontEnd:
             call.queued_for += now() - since
 
     async def _attempt(self, call: Call, dispatch: Dispatch) -> bytes:
-        prefill = self._engines[dispatch.prefill.endpoint] if dispatch.prefill else None
-        engine = self._engines[dispatch.answer.endpoint]
-        attempt = Attempt(call, self._scheduler, engine, prefill)
+        prefill = self._control.engine(dispatch.prefill.endpoint) if dispatch.prefill else None
+        engine = self._control.engine(dispatch.answer.endpoint)
+        attempt = Attempt(call, self._control, engine, prefill)
         if call.rewriter.started:
-            self._metrics.resumed(call)
+            self._control.resumed(call.record)
         running = _Running(dispatch.answer.attempt, asyncio.create_task(attempt.run()))
         self._running[call.arrival.id] = running
         try:
@@ -132,7 +129,7 @@ class FrontEnd:
         finally:
             del self._running[call.arrival.id]
             if attempt.untaken:
-                self._engines.free_prefill(engine, attempt.untaken)
+                self._control.free_prefill(engine, attempt.untaken)
 
     def _revoke(self, call: Call, revoke: Revoke) -> None:
         """Decided and done in one step, so that no event can go out in between."""
@@ -140,7 +137,7 @@ class FrontEnd:
         if not running or running.attempt != revoke.attempt or running.revoked:
             return
         if revoke.pause and not call.rewriter.can_continue:
-            self._scheduler.keep_running(revoke.request)
+            self._control.keep_running(revoke.request)
         else:
             running.revoked = revoke
             running.task.cancel()
@@ -167,6 +164,18 @@ class FrontEnd:
             sheds_on_miss=objective.on_miss == "shed",
             prefix_hashes=body.prompt.prefix_hashes(target.model, target.adapter, salt),
             prefix_block_tokens=BLOCK_TOKENS,
+        )
+
+    def _open_record(self, arrival: Arrival, caller: Caller) -> Record:
+        objectives = self.config.models[arrival.model].objectives
+        return Record(
+            id=arrival.id,
+            request_id=caller.request_id,
+            model=arrival.model,
+            tenant=arrival.tenant,
+            objective=caller.objective if caller.objective in objectives else None,
+            priority=arrival.priority,
+            streamed=arrival.streamed,
         )
 
     def _objective(self, model: str, caller: Caller) -> Objective:

@@ -9,15 +9,18 @@ import socket
 
 import aiohttp
 import openai
+import pytest
 import uvicorn
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.api.app import HttpApp
+from router.api.app import HttpApp, router_routes
 from router.api.handle import HandleApi
 from router.config import Alias, Objective, RoutedModel, RouterConfig
 from router.flow.messages import Endpoint
 from router.flow.settings import FlowControl
+from router.gateway.app import GatewayApp
+from router.gateway.gateway import Gateway
 from router.router import Router
 from router.table import AdminReply, Backend, Table
 from serving.simulated.server import SCHEDULER, Options, create_app
@@ -26,6 +29,7 @@ from tests.router.scripted import Scripted, answer
 TOKEN = "the-admin-token"
 ADMIN = {"authorization": f"Bearer {TOKEN}"}
 HELLO = [{"role": "user", "content": "Hello"}]
+BOTH_WAYS = pytest.mark.parametrize("gateways", [0, 1], ids=["alone", "gateway"])
 
 
 async def until(condition):
@@ -95,6 +99,14 @@ class Reply:
         return ["DONE" if each == b"[DONE]" else json.loads(each) for each in payloads]
 
 
+@dataclasses.dataclass
+class Ingress:
+    owner: Router | Gateway
+    url: str = ""
+    http: aiohttp.ClientSession | None = None
+    door: object = None  # where a gateway looks for the Router, if not at the rig's
+
+
 class _Server(uvicorn.Server):
     def capture_signals(self):
         return contextlib.nullcontext()
@@ -105,8 +117,10 @@ class _Server(uvicorn.Server):
 
 
 class Rig:
-    def __init__(self, stack):
+    def __init__(self, stack, gateways=0):
         self.fleet = Fleet()
+        self.gateways = []
+        self._expected = gateways
         self._stack = stack
         self._engines = 0
 
@@ -122,15 +136,40 @@ class Rig:
 
     async def start(self, *backends, root_path="", **settings):
         """An engine stands for a plain backend of the model `chat`."""
-        self.router = Router(self.fleet)
-        self._stack.push_async_callback(self.router.close)
         self.offer(backends, config(**settings))
-        await self.router.start()
+        self._root_path = root_path
+        await self.start_router()
+        for _ in range(self._expected):
+            await self.add_gateway()
+        if self.gateways:
+            await until(lambda: self.router.gateways.load_known)
+            self.through(self.gateways[0])
+        else:
+            self.through(await self._open(self.router, HttpApp(self.router, TOKEN, "proxy")))
+
+    async def start_router(self):
+        self.router = router = Router(self.fleet, self._expected)
+        self._stack.push_async_callback(router.close)
+        await router.start()
+        if self._expected:
+            self.door = await router.gateways.open(router_routes(router, TOKEN, "proxy"), TOKEN)
+
+    async def add_gateway(self):
+        async def find_router():
+            return ingress.door or self.door
+
+        ingress = Ingress(Gateway(find_router))
+        self._stack.push_async_callback(ingress.owner.close)
+        await ingress.owner.start()
+        self.gateways.append(await self._open(ingress.owner, GatewayApp(ingress.owner), ingress))
+        return ingress
+
+    def through(self, ingress):
+        """Where requests go from now on."""
+        self.front, self.url, self.http = ingress.owner.front, ingress.url, ingress.http
         self.handle = HandleApi()
-        self.handle.front = self.router.front
-        self.url = await self._serve(HttpApp(self.router, TOKEN, "proxy"), root_path)
-        session = aiohttp.ClientSession(self.url, connector=aiohttp.TCPConnector(limit=0))
-        self.http = await self._stack.enter_async_context(session)
+        self.handle.front = self.front
+        return self
 
     async def publish(self, *backends, **settings):
         self.offer(backends, config(**settings) if settings else self.fleet.table.config)
@@ -196,6 +235,13 @@ class Rig:
         listed = tuple(each if isinstance(each, Backend) else backend(each) for each in backends)
         version = self.fleet.table.version + 1 if self.fleet.table else 1
         self.fleet.table = Table(version, settings, listed)
+
+    async def _open(self, owner, app, ingress=None):
+        ingress = ingress or Ingress(owner)
+        ingress.url = await self._serve(app, self._root_path)
+        session = aiohttp.ClientSession(ingress.url, connector=aiohttp.TCPConnector(limit=0))
+        ingress.http = await self._stack.enter_async_context(session)
+        return ingress
 
     async def _listen(self, engine, app):
         runner = web.AppRunner(app, shutdown_timeout=0.01, access_log=None)

@@ -79,7 +79,7 @@ async def test_a_client_that_leaves_around_its_dispatch_frees_its_place(rig, tur
     await rig.start(engine, chat=model(limit=1))
     body = Body(Route.COMPLETIONS, b'{"model": "chat", "prompt": "a"}')
     first, second = (
-        asyncio.create_task(rig.router.front.serve(body, Caller("id"), None)) for _ in range(2)
+        asyncio.create_task(rig.front.serve(body, Caller("id"), None)) for _ in range(2)
     )
     await until(lambda: engine.requests)
     first.cancel()

@@ -1,0 +1,67 @@
+"""All that a front end tells the Router and asks of it, and how that goes in one process."""
+
+from typing import Protocol
+
+from router.engines.client import EngineClient
+from router.engines.registry import Engines
+from router.flow.messages import Arrival
+from router.metrics import Metrics
+from router.record import Record
+from router.scheduler import Scheduler
+
+
+class Control(Protocol):
+    """No call waits. The core's commands come back through `FrontEnd.deliver`."""
+
+    def arrive(self, arrival: Arrival, record: Record) -> None: ...
+
+    def prefilled(self, request: int) -> None: ...
+
+    def progress(self, request: int, input_tokens: int, output_tokens: int) -> None: ...
+
+    def requeue(self, request: int, failed_on: str) -> None: ...
+
+    def paused(self, record: Record) -> None: ...
+
+    def resumed(self, record: Record) -> None: ...
+
+    def keep_running(self, request: int) -> None: ...
+
+    def finish(self, record: Record) -> None: ...
+
+    def engine(self, endpoint: str) -> EngineClient:
+        """One that a `Dispatch` has named."""
+
+    def failed(self, engine: EngineClient, fingerprint: int, unreachable: bool) -> None: ...
+
+    def free_prefill(self, decode: EngineClient, params: object) -> None: ...
+
+
+class LocalControl:
+    """What gateways report comes through here too, so both ways have one effect."""
+
+    def __init__(self, scheduler: Scheduler, engines: Engines, metrics: Metrics) -> None:
+        self.scheduler, self.engines, self.metrics = scheduler, engines, metrics
+        self.prefilled = scheduler.prefilled
+        self.progress = scheduler.progress
+        self.requeue = scheduler.requeue
+        self.keep_running = scheduler.keep_running
+        self.resumed = metrics.resumed
+        self.free_prefill = engines.free_prefill
+
+    def arrive(self, arrival: Arrival, record: Record) -> None:
+        self.scheduler.arrive(arrival)
+
+    def paused(self, record: Record) -> None:
+        self.metrics.paused(record)
+        self.scheduler.paused(record.id)
+
+    def finish(self, record: Record) -> None:
+        self.scheduler.finish(record.id)
+        self.metrics.record(record)
+
+    def engine(self, endpoint: str) -> EngineClient:
+        return self.engines[endpoint]
+
+    def failed(self, engine: EngineClient, fingerprint: int, unreachable: bool) -> None:
+        self.engines.failed(engine, fingerprint, unreachable)

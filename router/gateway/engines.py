@@ -1,0 +1,49 @@
+"""A gateway's clients for the engines. The Router does all the watching and judging."""
+
+import contextlib
+from collections.abc import Callable
+
+from router.engines.client import EngineClient, open_session
+from router.engines.health import Health
+from router.gateway import messages as m
+from router.table import Backend
+
+
+class _ReportedHealth(Health):
+    def __init__(self, endpoint: str, tell: Callable[[m.Message], None]) -> None:
+        super().__init__(reachable=True)
+        self._success, self._tell = m.Succeeded(endpoint), tell
+
+    def succeeded(self) -> None:
+        self._tell(self._success)
+
+
+class RemoteEngines:
+    def __init__(self, tell: Callable[[m.Message], None]) -> None:
+        self._tell = tell
+        self._session = open_session()
+        self._clients: dict[str, EngineClient] = {}
+
+    def __contains__(self, endpoint: str) -> bool:
+        return endpoint in self._clients
+
+    def __getitem__(self, endpoint: str) -> EngineClient:
+        engine = self._clients[endpoint]
+        # A key that is unreadable now shows in the Router's probes, which take the engine out.
+        with contextlib.suppress(OSError, LookupError, ValueError):
+            engine.read_key()
+        return engine
+
+    def update(self, backends: dict[str, Backend]) -> None:
+        known = self._clients
+        self._clients = {key: known.get(key) or self._client(backends[key]) for key in backends}
+        for key, engine in self._clients.items():
+            engine.backend = backends[key]
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    def _client(self, backend: Backend) -> EngineClient:
+        engine = EngineClient(backend, self._session)
+        engine.health = _ReportedHealth(backend.endpoint.id, self._tell)
+        return engine

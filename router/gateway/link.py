@@ -1,0 +1,169 @@
+"""One gateway, as the Router knows it: its connection, and the requests that it has open."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from router.control import LocalControl
+from router.flow.messages import Arrival, Command, Dispatch, Outcome, Reject, Survivor
+from router.gateway import messages as m
+from router.gateway.wire import Wire
+from router.record import Record
+from router.scheduler import now
+
+
+@dataclass(slots=True)
+class _Open:
+    record: Record
+    arrived_at: float
+    waiting_since: float | None
+    endpoints: tuple[str, ...] = ()  # of its latest attempt
+
+    def last_known(self) -> Record:
+        if self.waiting_since is not None:
+            self.record.wait += now() - self.waiting_since
+        return self.record
+
+
+class Link:
+    def __init__(self, wire: Wire, control: LocalControl, owners: dict[int, "Link"]) -> None:
+        self.wire = wire
+        self.pid: int | None = None
+        self.present = False  # whether the core holds its requests
+        self.silent = False  # it was given up on, and has not answered since
+        self.confirmed = 0
+        self.requests: dict[int, _Open] = {}
+        self._control, self._owners = control, owners
+        self._early: dict[int, Arrival] | None = {}  # new requests, until the core can judge them
+        self._unseen: set[int] = set()  # running on a model that is gone, so not in the core
+        self._records_taken = 0
+        self.handlers: dict[type, Callable[..., None]] = {
+            m.Arrived: self._arrived,
+            m.Survived: self._survived,
+            m.Progressed: self._progressed,
+            m.Ended: self._ended,
+            m.Requeued: self._requeued,
+            m.Paused: self._paused,
+            m.Resumed: lambda news: control.resumed(self.requests[news.request].record),
+            m.Prefilled: lambda news: control.prefilled(news.request),
+            m.KeptRunning: lambda news: control.keep_running(news.request),
+            m.Succeeded: self._succeeded,
+            m.Failed: self._failed,
+            m.Untaken: self._untaken,
+        }
+
+    @property
+    def busy(self) -> set[str]:
+        """Endpoints that it uses and the core does not know of."""
+        return {each for request in self._unseen for each in self.requests[request].endpoints}
+
+    def deliver(self, command: Command) -> None:
+        request = self.requests[command.request]
+        if isinstance(command, Dispatch):
+            answer, prefill = command.answer.endpoint, command.prefill
+            request.endpoints = (answer, prefill.endpoint) if prefill else (answer,)
+            request.last_known()
+            request.waiting_since = None
+            self.wire.send(m.Dispatched(command))
+        elif isinstance(command, Reject):
+            self.wire.send(m.Rejected(command))
+        else:
+            engines = filter(None, map(self._control.engines.get, request.endpoints))
+            lost = [engine.backend.endpoint.id for engine in engines if engine.health.lost]
+            self.wire.send(m.Revoked(command, lost))
+
+    def admit(self) -> None:
+        """Lets its new requests into the core, from now on."""
+        early, self._early = self._early or {}, None
+        for arrival in early.values():
+            self._control.arrive(arrival, self.requests[arrival.id].record)
+
+    def acknowledge(self) -> None:
+        if self._records_taken:
+            self.wire.send_later(m.Kept(self._records_taken))
+            self._records_taken = 0
+
+    def free_places(self) -> None:
+        """The waiting go first, or they would be given the places of the running."""
+        self.present, self._early = False, self._early or {}
+        for request in self.requests:
+            self._owners.pop(request, None)
+        for request in sorted(self.requests, key=lambda r: self.requests[r].waiting_since is None):
+            self._control.scheduler.finish(request)
+
+    def bury(self) -> None:
+        self.free_places()
+        for request in self.requests.values():
+            self._control.finish(request.last_known())
+
+    def _arrived(self, news: m.Arrived) -> None:
+        arrival, at = news.arrival, now()
+        self.requests[arrival.id] = _Open(news.record, at, at)
+        self._owners[arrival.id] = self
+        if self._early is None:
+            self._control.arrive(arrival, news.record)
+        else:
+            self._early[arrival.id] = arrival
+
+    def _survived(self, news: m.Survived) -> None:
+        survivor, request = news.survivor, news.record.id
+        self._owners[request] = self
+        if request in (self._early or ()):
+            return  # it came while the gateway was given up on, and is still to be judged
+        self.requests[request] = _reopened(survivor, news.record)
+        if not self._control.scheduler.adopt(survivor) and survivor.answer:
+            self._unseen.add(request)
+
+    def _progressed(self, news: m.Progressed) -> None:
+        request = self.requests[news.request]
+        record = request.record
+        record.input_tokens, record.output_tokens = news.input_tokens, news.output_tokens
+        if record.ttft is None:
+            record.ttft = now() - request.arrived_at
+        self._control.progress(news.request, news.input_tokens, news.output_tokens)
+
+    def _requeued(self, news: m.Requeued) -> None:
+        self._back_in_queue(news.request)
+        self._control.requeue(news.request, news.failed_on)
+
+    def _paused(self, news: m.Paused) -> None:
+        self._back_in_queue(news.request)
+        self._control.paused(self.requests[news.request].record)
+
+    def _back_in_queue(self, request: int) -> None:
+        self.requests[request].waiting_since = now()
+        if request in self._unseen:
+            self._unseen.remove(request)
+            self.deliver(Reject(request, Outcome.NO_ENDPOINTS))
+
+    def _ended(self, news: m.Ended) -> None:
+        """Also of a request that ended while there was no Router."""
+        request = news.record.id
+        self._records_taken += 1
+        self._owners.pop(request, None)
+        self.requests.pop(request, None)
+        self._unseen.discard(request)
+        if self._early:
+            self._early.pop(request, None)
+        self._control.finish(news.record)
+
+    def _succeeded(self, news: m.Succeeded) -> None:
+        if engine := self._control.engines.get(news.endpoint):
+            engine.health.succeeded()
+
+    def _failed(self, news: m.Failed) -> None:
+        if engine := self._control.engines.get(news.endpoint):
+            self._control.failed(engine, news.fingerprint, news.unreachable)
+
+    def _untaken(self, news: m.Untaken) -> None:
+        if engine := self._control.engines.get(news.endpoint):
+            self._control.free_prefill(engine, msgspec.json.decode(news.params))
+
+
+def _reopened(survivor: Survivor, record: Record) -> _Open:
+    endpoints = tuple(each.id for each in (survivor.answer, survivor.prefill) if each)
+    record.input_tokens, record.output_tokens = survivor.input_tokens or 0, survivor.output_tokens
+    if record.ttft is None and survivor.output_tokens:
+        record.ttft = survivor.age
+    return _Open(record, now() - survivor.age, None if endpoints else now(), endpoints)

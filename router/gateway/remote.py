@@ -1,0 +1,219 @@
+"""`Control` from another process. It remembers enough to tell a new Router of every request."""
+
+import math
+import os
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from router.config import RouterConfig
+from router.engines.client import EngineClient
+from router.flow.messages import Arrival, Command, Dispatch, Outcome, Reject, Revoke, Survivor
+from router.gateway import messages as m
+from router.gateway.engines import RemoteEngines
+from router.gateway.wire import Wire
+from router.record import Record
+from router.scheduler import now
+from router.table import Backend
+
+# Between a stream's first token and its end, the Router hears of it this often.
+PROGRESS_INTERVAL = 1.0
+MAX_UNDELIVERED_RECORDS = 1_000_000
+
+_AWAY = "The Router is restarting."
+
+
+@dataclass(slots=True)
+class _Open:
+    arrival: Arrival
+    record: Record
+    arrived_at: float
+    told: bool = False  # some Router has heard of it
+    paused: bool = False
+    weights: str | None = None
+    tokens: tuple[int, int] | None = None  # input and output, once an engine has counted them
+    untold_tokens: bool = False
+    progress_due: float = -math.inf
+    # While it runs:
+    attempt: int = 0
+    answer: EngineClient | None = None
+    prefill: EngineClient | None = None
+    prefilled: bool = False
+    carried: int = 0
+
+    @property
+    def output_tokens(self) -> int:
+        return self.tokens[1] if self.tokens else 0
+
+    @property
+    def engines(self) -> list[EngineClient]:
+        return [engine for engine in (self.answer, self.prefill) if engine]
+
+    def survivor(self) -> Survivor:
+        """Its TTL starts again, since the wait for a Router was no wait for room."""
+        return Survivor(
+            self.arrival,
+            age=now() - self.arrived_at,
+            paused=self.paused,
+            input_tokens=self.tokens[0] if self.tokens else None,
+            output_tokens=self.output_tokens,
+            weights=self.weights,
+            answer=self.answer.backend.endpoint if self.answer else None,
+            prefill=self.prefill.backend.endpoint if self.prefill else None,
+            prefilled=self.prefilled,
+            carried=self.carried,
+        )
+
+
+class RemoteControl:
+    def __init__(self, deliver: Callable[[Command], None]) -> None:
+        self.engines = RemoteEngines(self._tell)
+        self._deliver = deliver
+        self._wire: Wire | None = None  # to a Router that knows of our requests
+        self._open: dict[int, _Open] = {}
+        self._unkept: deque[Record] = deque()
+        self._untold_requests, self._untold_bytes = Counter[str](), Counter[str]()
+
+    # What the front end says.
+
+    def arrive(self, arrival: Arrival, record: Record) -> None:
+        request = self._open[arrival.id] = _Open(arrival, record, now())
+        if self._wire:
+            request.told = True
+            self._wire.send(m.Arrived(arrival, record))
+        elif self._count_untold(arrival, +1) and not arrival.waits_for_room:
+            self._deliver(Reject(arrival.id, Outcome.SATURATED, detail=_AWAY))
+
+    def prefilled(self, request: int) -> None:
+        self._open[request].prefilled = True
+        self._tell(m.Prefilled(request))
+
+    def progress(self, request: int, input_tokens: int, output_tokens: int) -> None:
+        running = self._open[request]
+        running.tokens, running.untold_tokens = (input_tokens, output_tokens), True
+        if (at := now()) >= running.progress_due:
+            self._tell_progress(running)
+            running.progress_due, running.prefill = at + PROGRESS_INTERVAL, None
+
+    def requeue(self, request: int, failed_on: str) -> None:
+        self._stop(running := self._open[request])
+        running.paused |= running.output_tokens > 0
+        self._tell(m.Requeued(request, failed_on))
+
+    def paused(self, record: Record) -> None:
+        self._stop(running := self._open[record.id])
+        running.paused = True
+        self._tell(m.Paused(record.id))
+
+    def resumed(self, record: Record) -> None:
+        self._tell(m.Resumed(record.id))
+
+    def keep_running(self, request: int) -> None:
+        self._tell(m.KeptRunning(request))
+
+    def finish(self, record: Record) -> None:
+        self._tell_progress(request := self._open.pop(record.id))
+        if not request.told:
+            self._count_untold(request.arrival, -1)
+        if self._wire or len(self._unkept) < MAX_UNDELIVERED_RECORDS:
+            self._unkept.append(record)
+        self._tell(m.Ended(record))
+
+    def engine(self, endpoint: str) -> EngineClient:
+        return self.engines[endpoint]
+
+    def failed(self, engine: EngineClient, fingerprint: int, unreachable: bool) -> None:
+        self._tell(m.Failed(engine.backend.endpoint.id, fingerprint, unreachable))
+
+    def free_prefill(self, decode: EngineClient, params: object) -> None:
+        self._tell(m.Untaken(decode.backend.endpoint.id, msgspec.json.encode(params)))
+
+    # What the Router says, and its comings and goings.
+
+    def configure(self, config: RouterConfig, backends: dict[str, Backend]) -> None:
+        self._config = config
+        self.engines.update(backends)
+
+    def dispatched(self, command: Dispatch) -> None:
+        if request := self._open.get(command.request):
+            request.attempt, request.carried = command.answer.attempt, request.output_tokens
+            request.answer = self.engines[command.answer.endpoint]
+            request.prefill = self.engines[command.prefill.endpoint] if command.prefill else None
+            self._deliver(command)
+
+    def revoked(self, command: Revoke, lost: list[str]) -> None:
+        """A new Router numbers attempts in its own way, but can only mean the latest."""
+        if (request := self._open.get(command.request)) and request.answer:
+            for engine in request.engines:
+                engine.health.lost = engine.backend.endpoint.id in lost
+            self._deliver(replace(command, attempt=request.attempt))
+
+    def kept(self, records: int) -> None:
+        for _ in range(records):
+            self._unkept.popleft()
+
+    def report(self, wire: Wire) -> None:
+        if wire is not self._wire:
+            for record in self._unkept:
+                wire.send(m.Ended(record))
+        self._wire = wire
+        # The running first, so that a Router that no longer waits for us does not overfill.
+        for request in sorted(self._open.values(), key=lambda request: not request.answer):
+            self._introduce(request, wire)
+        self._untold_requests.clear()
+        self._untold_bytes.clear()
+        wire.send(m.Present(os.getpid()))
+
+    def disconnect(self) -> None:
+        self._wire = None
+
+    def refuse_waiting(self) -> None:
+        for request in self._open.values():
+            if not request.answer:
+                detail = "The Router has not come back."
+                self._deliver(Reject(request.arrival.id, Outcome.NO_ENDPOINTS, detail=detail))
+
+    def _introduce(self, request: _Open, wire: Wire) -> None:
+        if not request.told:
+            request.told = True
+            return wire.send(m.Arrived(request.arrival, request.record))
+        request.untold_tokens = False
+        wire.send(m.Survived(request.survivor(), request.record))
+        backends = (engine.backend for engine in request.engines)
+        # One that stopped while there was no Router may never close its connections.
+        if gone := [b.endpoint.id for b in backends if self._has_stopped(b)]:
+            self.revoked(Revoke(request.arrival.id, request.attempt), gone)
+        return None
+
+    def _has_stopped(self, backend: Backend) -> bool:
+        return not backend.external and backend.endpoint.id not in self.engines
+
+    def _count_untold(self, arrival: Arrival, sign: int) -> bool:
+        """Whether more is now held for the next Router than the model's queue may take."""
+        self._untold_requests[name := arrival.model] += sign
+        self._untold_bytes[name] += sign * arrival.body_bytes
+        model = self._config.models.get(name)
+        return model is not None and (
+            self._untold_requests[name] > model.flow_control.max_requests
+            or self._untold_bytes[name] > model.flow_control.max_bytes
+        )
+
+    def _stop(self, request: _Open) -> None:
+        self._tell_progress(request)
+        if request.answer and request.output_tokens:
+            request.weights = request.answer.backend.endpoint.weights
+        request.answer = request.prefill = None
+        request.prefilled, request.progress_due = False, -math.inf
+
+    def _tell_progress(self, request: _Open) -> None:
+        """An attempt's first token makes room at once. The rest can wait for company."""
+        if self._wire and request.tokens and request.untold_tokens:
+            send = self._wire.send if request.progress_due < 0 else self._wire.send_later
+            send(m.Progressed(request.arrival.id, *request.tokens))
+            request.untold_tokens = False
+
+    def _tell(self, message: m.Message) -> None:
+        if self._wire:
+            self._wire.send(message)

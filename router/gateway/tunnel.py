@@ -1,0 +1,41 @@
+"""Carries a request for one of the Router's own routes there from a gateway, and the answer back."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from router.gateway.messages import Answer, Question
+
+logger = logging.getLogger("sluice")
+
+Event = dict[str, Any]
+Ask = Callable[[dict[str, Any], bytes], Awaitable[list[Event]]]
+
+_CARRIED = ("type", "method", "path", "root_path", "query_string", "headers")
+
+
+async def forward(ask: Ask, scope: Scope, receive: Receive, send: Send, with_body: bool) -> None:
+    body = await Request(scope, receive).body() if with_body else b""
+    for event in await ask({key: scope[key] for key in _CARRIED if key in scope}, body):
+        await send(event)
+
+
+async def answer(app: ASGIApp, question: Question) -> Answer:
+    unread: list[Message] = [{"type": "http.request", "body": question.body}]
+    events: list[Event] = []
+
+    async def receive() -> Message:
+        return unread.pop() if unread else await asyncio.Future()
+
+    async def send(event: Message) -> None:
+        events.append(dict(event))
+
+    try:
+        await app(question.scope, receive, send)
+    except Exception:  # it has answered 500 by now
+        logger.exception("%s failed", question.scope["path"])
+    return Answer(question.id, events)

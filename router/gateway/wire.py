@@ -1,0 +1,122 @@
+"""One connection between a gateway and the Router: a password each way, then batches."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import msgspec
+from msgspec import Raw
+
+from router.gateway.messages import Message
+
+logger = logging.getLogger("sluice")
+
+HOST = "127.0.0.1"
+BEAT = 0.25  # each side sends a batch at least this often, if only an empty one
+
+_LENGTH_BYTES = 4
+_encode = msgspec.msgpack.Encoder().encode
+_split = msgspec.msgpack.Decoder(list[Raw]).decode
+
+
+@dataclass(frozen=True)
+class Door:
+    """The way to one Router. It is given out only through Ray."""
+
+    port: int
+    gateways_password: bytes = field(repr=False)
+    routers_password: bytes = field(repr=False)
+
+
+class Wire(asyncio.Protocol):
+    """What is sent in one turn of the event loop goes out in one write."""
+
+    def __init__(
+        self,
+        expected: bytes,
+        decode: Callable[[Raw], Any],
+        on_message: Callable[[Any], None],
+        on_trusted: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.trusted = False
+        # Counted in our own beats, so that a pause of this process is not blamed on the other.
+        self.silent_beats = 0
+        self._loop = asyncio.get_running_loop()
+        self.closed: asyncio.Future[None] = self._loop.create_future()
+        self._expected, self._decode = expected, decode
+        self._on_message, self._on_trusted = on_message, on_trusted
+        self._inbox = bytearray()
+        self._outbox: list[Raw] = []
+        self._flush_due = False
+        self._transport: asyncio.Transport | None = None
+
+    def greet(self, password: bytes) -> None:
+        if self._transport:
+            self._transport.write(password)
+
+    def send(self, message: Message) -> None:
+        self._outbox.append(Raw(_encode(message)))
+        if not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def send_later(self, message: Message) -> None:
+        """With the next message or beat."""
+        self._outbox.append(Raw(_encode(message)))
+
+    def beat(self) -> None:
+        self.silent_beats += 1
+        self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        if self._transport:
+            self._transport.close()
+
+    def abort(self) -> None:
+        if self._transport:
+            self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if not self.closed.done():
+            self.closed.set_result(None)
+
+    def data_received(self, data: bytes) -> None:
+        inbox = self._inbox
+        inbox += data
+        if not (self.trusted or self._check_password()):
+            return
+        self.silent_beats = 0
+        while inbox:
+            end = _LENGTH_BYTES + int.from_bytes(inbox[:_LENGTH_BYTES])
+            if len(inbox) < end:
+                return
+            batch = _split(inbox[_LENGTH_BYTES:end])
+            del inbox[:end]
+            for message in batch:
+                try:
+                    self._on_message(self._decode(message))
+                except Exception:  # as in one process, it must not take other requests with it
+                    logger.exception("A message between a gateway and the Router failed")
+
+    def _check_password(self) -> bool:
+        if len(self._inbox) < (size := len(self._expected)):
+            return False
+        self.trusted = secrets.compare_digest(self._inbox[:size], self._expected)
+        del self._inbox[:size]
+        if self.trusted:
+            self._on_trusted()
+        else:
+            self.abort()
+        return self.trusted
+
+    def _flush(self) -> None:
+        batch, self._outbox, self._flush_due = _encode(self._outbox), [], False
+        if self.trusted and self._transport and not self._transport.is_closing():
+            self._transport.write(len(batch).to_bytes(_LENGTH_BYTES) + batch)

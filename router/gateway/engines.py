@@ -6,6 +6,7 @@ from collections.abc import Callable
 from router.engines.client import EngineClient, open_session
 from router.engines.health import Health
 from router.gateway import messages as m
+from router.secrets import read_value
 from router.table import Backend
 
 
@@ -18,20 +19,29 @@ class _ReportedHealth(Health):
         self._tell(self._success)
 
 
+class _RemoteEngine(EngineClient):
+    def read_key(self) -> None:
+        """One that cannot be read shows in the Router's probes, which take the engine out."""
+        key = self.backend.api_key
+        with contextlib.suppress(OSError, LookupError, ValueError):
+            self._auth = {} if key is None else {"authorization": f"Bearer {read_value(key)}"}
+
+
 class RemoteEngines:
     def __init__(self, tell: Callable[[m.Message], None]) -> None:
         self._tell = tell
         self._session = open_session()
-        self._clients: dict[str, EngineClient] = {}
+        self._clients: dict[str, _RemoteEngine] = {}
 
     def __contains__(self, endpoint: str) -> bool:
         return endpoint in self._clients
 
     def __getitem__(self, endpoint: str) -> EngineClient:
-        engine = self._clients[endpoint]
-        # A key that is unreadable now shows in the Router's probes, which take the engine out.
-        with contextlib.suppress(OSError, LookupError, ValueError):
-            engine.read_key()
+        return self._clients[endpoint]
+
+    def for_attempt(self, endpoint: str) -> EngineClient:
+        """A gateway makes no probes, so this is when it learns of a new key."""
+        (engine := self._clients[endpoint]).read_key()
         return engine
 
     def update(self, backends: dict[str, Backend]) -> None:
@@ -43,7 +53,7 @@ class RemoteEngines:
     async def close(self) -> None:
         await self._session.close()
 
-    def _client(self, backend: Backend) -> EngineClient:
-        engine = EngineClient(backend, self._session)
+    def _client(self, backend: Backend) -> _RemoteEngine:
+        engine = _RemoteEngine(backend, self._session)
         engine.health = _ReportedHealth(backend.endpoint.id, self._tell)
         return engine

@@ -122,7 +122,7 @@ class RemoteControl:
         self._tell(m.Ended(record))
 
     def engine(self, endpoint: str) -> EngineClient:
-        return self.engines[endpoint]
+        return self.engines.for_attempt(endpoint)
 
     def failed(self, engine: EngineClient, fingerprint: int, unreachable: bool) -> None:
         self._tell(m.Failed(engine.backend.endpoint.id, fingerprint, unreachable))

@@ -1,4 +1,4 @@
-"""Carries a request for one of the Router's own routes there from a gateway, and the answer back."""
+"""Carries a request for one of the Router's own routes there, and the answer back."""
 
 import asyncio
 import logging

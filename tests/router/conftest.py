@@ -1,5 +1,6 @@
 import logging
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import pytest
 
@@ -7,11 +8,28 @@ from router.engines import health, prefills, watch
 from router.gateway import gateway, remote, wire
 from tests.router.rig import Rig
 
+# Where the front end and the Router meet. These run once more, through a gateway.
+BOTH_WAYS = {
+    "api/test_admin.py",
+    "api/test_app.py",
+    "engines/test_registry.py",
+    "engines/test_watch.py",
+    "relay/test_frontend.py",
+    "relay/test_resume.py",
+    "relay/test_split.py",
+    "test_metrics.py",
+}
+
+
+def pytest_generate_tests(metafunc):
+    module = metafunc.definition.path.relative_to(Path(__file__).parent).as_posix()
+    if module in BOTH_WAYS and "gateways" in metafunc.fixturenames:
+        metafunc.parametrize("gateways", [0, 1], ids=["alone", "gateway"])
+
 
 @pytest.fixture
 def gateways():
-    """A module runs both with and without one by `pytestmark = BOTH_WAYS`."""
-    return int(__import__("os").environ.get("GW", 0))
+    return 0
 
 
 @pytest.fixture

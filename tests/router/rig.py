@@ -9,7 +9,6 @@ import socket
 
 import aiohttp
 import openai
-import pytest
 import uvicorn
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
@@ -24,12 +23,12 @@ from router.gateway.gateway import Gateway
 from router.router import Router
 from router.table import AdminReply, Backend, Table
 from serving.simulated.server import SCHEDULER, Options, create_app
+from tests.router.cable import Cable
 from tests.router.scripted import Scripted, answer
 
 TOKEN = "the-admin-token"
 ADMIN = {"authorization": f"Bearer {TOKEN}"}
 HELLO = [{"role": "user", "content": "Hello"}]
-BOTH_WAYS = pytest.mark.parametrize("gateways", [0, 1], ids=["alone", "gateway"])
 
 
 async def until(condition):
@@ -102,9 +101,9 @@ class Reply:
 @dataclasses.dataclass
 class Ingress:
     owner: Router | Gateway
-    url: str = ""
-    http: aiohttp.ClientSession | None = None
-    door: object = None  # where a gateway looks for the Router, if not at the rig's
+    url: str
+    http: aiohttp.ClientSession
+    cable: Cable | None
 
 
 class _Server(uvicorn.Server):
@@ -155,14 +154,13 @@ class Rig:
             self.door = await router.gateways.open(router_routes(router, TOKEN, "proxy"), TOKEN)
 
     async def add_gateway(self):
-        async def find_router():
-            return ingress.door or self.door
-
-        ingress = Ingress(Gateway(find_router))
-        self._stack.push_async_callback(ingress.owner.close)
-        await ingress.owner.start()
-        self.gateways.append(await self._open(ingress.owner, GatewayApp(ingress.owner), ingress))
-        return ingress
+        cable = Cable()
+        self._stack.push_async_callback(cable.close)
+        gateway = Gateway(lambda: cable.to(self.door))
+        self._stack.push_async_callback(gateway.close)
+        await gateway.start()
+        self.gateways.append(await self._open(gateway, GatewayApp(gateway), cable))
+        return self.gateways[-1]
 
     def through(self, ingress):
         """Where requests go from now on."""
@@ -236,12 +234,10 @@ class Rig:
         version = self.fleet.table.version + 1 if self.fleet.table else 1
         self.fleet.table = Table(version, settings, listed)
 
-    async def _open(self, owner, app, ingress=None):
-        ingress = ingress or Ingress(owner)
-        ingress.url = await self._serve(app, self._root_path)
-        session = aiohttp.ClientSession(ingress.url, connector=aiohttp.TCPConnector(limit=0))
-        ingress.http = await self._stack.enter_async_context(session)
-        return ingress
+    async def _open(self, owner, app, cable=None):
+        url = await self._serve(app, self._root_path)
+        session = aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0))
+        return Ingress(owner, url, await self._stack.enter_async_context(session), cable)
 
     async def _listen(self, engine, app):
         runner = web.AppRunner(app, shutdown_timeout=0.01, access_log=None)

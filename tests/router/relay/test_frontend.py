@@ -132,7 +132,7 @@ async def test_a_slow_reader_slows_only_itself(rig):
     async with rig.open_stream():
         await until(blocked.is_set)
         assert (await rig.complete(stream=True)).events[-1] == "DONE"
-        assert rig.held == 1
+        await until(lambda: rig.held == 1)
     assert await rig.at_rest()
     await until(lambda: engine.requests[0].aborted)
 

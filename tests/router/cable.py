@@ -1,0 +1,64 @@
+"""Stands between a gateway and the Router, so that a test can listen in, stall it or cut it."""
+
+import asyncio
+import contextlib
+import dataclasses
+
+
+class Cable:
+    def __init__(self):
+        self.plugged_in = True
+        self.up, self.down = asyncio.Event(), asyncio.Event()  # whether each way flows
+        self.to_router = bytearray()
+        self._server, self._writers, self._tasks = None, [], []
+        self.thaw()
+
+    async def to(self, door):
+        if not self.plugged_in:
+            raise ConnectionError("No Router can be found.")
+        self._port = door.port
+        self._server = self._server or await asyncio.start_server(self._join, "127.0.0.1", 0)
+        return dataclasses.replace(door, port=self._server.sockets[0].getsockname()[1])
+
+    def freeze(self):
+        self.up.clear()
+        self.down.clear()
+
+    def thaw(self):
+        self.up.set()
+        self.down.set()
+
+    def cut(self):
+        """What is on its way is lost."""
+        self.plugged_in = False
+        for task in self._tasks:
+            task.cancel()
+        for writer in self._writers:
+            writer.close()
+        self.thaw()
+
+    async def close(self):
+        self.cut()
+        if self._server:
+            self._server.close()
+
+    async def _join(self, from_gateway, to_gateway):
+        self._writers.append(to_gateway)
+        try:
+            from_router, to_router = await asyncio.open_connection("127.0.0.1", self._port)
+        except OSError:
+            return to_gateway.close()
+        self._writers.append(to_router)
+        self._tasks += [
+            asyncio.create_task(_pump(from_gateway, to_router, self.up, self.to_router)),
+            asyncio.create_task(_pump(from_router, to_gateway, self.down, bytearray())),
+        ]
+        return None
+
+
+async def _pump(reader, writer, flows, seen):
+    with contextlib.closing(writer), contextlib.suppress(OSError):
+        while data := await reader.read(2**16):
+            await flows.wait()
+            seen += data
+            writer.write(data)

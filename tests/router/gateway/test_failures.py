@@ -7,8 +7,8 @@ import pytest
 
 from router.gateway import gateway, hub
 from router.table import Scale
-from tests.router.pausing import BATCH, URGENT, one_place, past_some_text, text_of
-from tests.router.rig import ADMIN, Reply, backend, config, model, until
+from tests.router.pausing import BATCH, URGENT, one_place
+from tests.router.rig import ADMIN, backend, config, model, until
 from tests.router.scripted import DONE, after, chunk, hang, stream, usage
 
 
@@ -197,20 +197,17 @@ async def test_a_new_router_does_not_wait_for_ever_and_adopts_a_latecomer(rig, m
     assert await rig.metric("in_flight") == 1
 
 
-async def test_a_new_router_can_pause_a_stream_that_the_last_one_began(rig):
-    await rig.start(await rig.simulated(speed=5), chat=one_place())
-    body = {"model": "chat", "prompt": "Hi", "max_tokens": 400, "temperature": 0, "stream": True}
-    await rig.complete(max_tokens=1)  # so that the two Routers number the attempt differently
-    async with rig.http.post("/v1/completions", json=body, headers=BATCH) as response:
-        data = await past_some_text(response.content)
-        await kill_router(rig)
-        await new_router(rig)
-        assert (
-            await rig.through(rig.gateways[1]).complete(headers=URGENT, max_tokens=1)
-        ).status == 200
-        events = Reply(200, {}, data + await response.content.read()).events
-    assert (events[-1], await rig.metric("pauses_total")) == ("DONE", 1)
-    assert text_of(events) == text_of((await rig.complete(**body)).events)
+async def test_a_new_router_can_pause_a_request_that_the_last_one_began(rig):
+    await rig.start(engine := await rig.scripted(), chat=one_place())
+    await rig.complete("first")  # so that the two Routers number the next attempt differently
+    engine.next.append(hang)
+    batch = await rig.begin("batch", BATCH)
+    await until(lambda: len(engine.requests) == 2)
+    await kill_router(rig)
+    await new_router(rig)
+    await rig.through(rig.gateways[1]).complete("urgent", URGENT)
+    assert ((await batch).status, await rig.metric("pauses_total")) == (200, 1)
+    assert engine.prompts == ["first", "batch", "urgent", "batch"]
 
 
 async def test_a_request_leaves_an_engine_that_stopped_while_there_was_no_router(rig):

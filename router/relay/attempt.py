@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from router.control import Control
 from router.engines.client import COMPUTE_HERE, EngineClient
 from router.engines.http import HttpError, NoConnection, Response
 from router.errors import ApiError
@@ -20,7 +21,7 @@ from router.relay.call import Call
 from router.relay.resumable import continuation, output_limit
 from router.relay.stored import ResponseId
 from router.relay.transcript import Transcript
-from router.scheduler import Scheduler, now
+from router.scheduler import now
 
 # After the first, a token frees nothing, so the core hears of them in steps.
 REPORT_TOKENS = 8
@@ -41,7 +42,7 @@ class EngineFailure(Exception):
 
 class Attempt:
     def __init__(
-        self, call: Call, scheduler: Scheduler, engine: EngineClient, prefill: EngineClient | None
+        self, call: Call, scheduler: Control, engine: EngineClient, prefill: EngineClient | None
     ) -> None:
         self.untaken: Any = None  # the KV parameters of a prefill, until decode answers
         self._engine = engine

@@ -40,6 +40,7 @@ async def rig(monkeypatch, caplog, gateways):
     monkeypatch.setattr(prefills, "RETRY_INTERVAL", 0.02)
     monkeypatch.setattr("policies.SaturationController.metrics_interval", 0.05)
     monkeypatch.setattr(wire, "BEAT", 0.02)
+    monkeypatch.setattr(gateway, "PATIENCE_BEATS", 10**6)
     monkeypatch.setattr(gateway, "RETRY_INTERVAL", 0.01)
     monkeypatch.setattr(remote, "PROGRESS_INTERVAL", 0.02)
     monkeypatch.setattr(health, "FIRST_PAUSE", health.LONGEST_PAUSE)  # see `quick_trials`

@@ -196,10 +196,10 @@ class Rig:
 
     async def begin(self, *arguments, **fields):
         """Sends a completion, and gives its task once the router holds it."""
-        before = self.held
+        before = self._tickets
         task = asyncio.create_task(self.complete(*arguments, **fields))
         self._stack.callback(task.cancel)
-        await until(lambda: self.held > before)
+        await until(lambda: self._tickets - before)
         return task
 
     def open_stream(self, **fields):
@@ -223,7 +223,11 @@ class Rig:
 
     @property
     def held(self):
-        return sum(len(each.tickets) for each in self.router.scheduler.core.models.values())
+        return len(self._tickets)
+
+    @property
+    def _tickets(self):
+        return {id for each in self.router.scheduler.core.models.values() for id in each.tickets}
 
     async def at_rest(self):
         await until(lambda: not self.held)

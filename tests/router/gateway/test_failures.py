@@ -243,8 +243,9 @@ async def test_with_no_router_a_gateway_holds_a_bounded_queue_for_a_bounded_time
     assert (await rig.complete()).error["code"] == "rejected-saturated"
     paths = ("/health", "/v1/models", "/ready", "/metrics")
     assert [(await rig.get(path)).status for path in paths] == [200, 200, 503, 503]
-    monkeypatch.setattr(gateway, "PATIENCE_BEATS", 0)
-    assert ((await held).status, (await rig.get("/health")).status) == (503, 503)
+    with monkeypatch.context() as impatient:
+        impatient.setattr(gateway, "PATIENCE_BEATS", 0)
+        assert ((await held).status, (await rig.get("/health")).status) == (503, 503)
     await new_router(rig)
     assert (await rig.complete()).status == 200
     assert await rig.metric("requests_total") == 3

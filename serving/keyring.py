@@ -1,12 +1,15 @@
 """Keeps the record of keys in step with the config, and says what the user should know of both."""
 
 import ipaddress
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from router.access.keys import brief
 from router.access.record import KeyRecord, load, record_path, save
 from serving.config.root import Config
+
+logger = logging.getLogger("sluice")
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,11 @@ class Keyring:
     def settle(self, config: Config, known: KeyRecord) -> KeyRecord:
         """The config may be put in force only once this has returned."""
         stored = load(path := record_path(config.state_dir, self.app))
-        if (record := config.keys_after(known.joined(stored))) != stored:
+        before = known.joined(stored)
+        if (record := config.keys_after(before)) != stored:
             save(path, record)
+        for warning in self.warnings(config, before):
+            logger.warning("WARNING: %s", warning)
         return record
 
     def warnings(self, config: Config, before: KeyRecord) -> Iterator[str]:

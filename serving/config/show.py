@@ -21,7 +21,8 @@ def differences(old: Config, new: Config) -> list[str]:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    shown = config.model_dump(mode="json", exclude_none=True) | {"device": config.resolve_device()}
+    shown = config.model_dump(mode="json", exclude_none=True)
+    shown["device"] = config.resolve_device()
     routing = config.routing().models
     shown["models"] = [_model_settings(model, routing[model.name]) for model in config.models]
     for tenant in shown["tenants"]:

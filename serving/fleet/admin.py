@@ -8,13 +8,16 @@ from pydantic import ValidationError
 from ray.exceptions import RayError
 
 from policies.settings import describe, suggest
+from router.access.record import RecordError
 from router.config import Objective
 from router.table import AdminReply
 from serving.config.file import ConfigError, parse_args
+from serving.config.root import Config
 from serving.fleet import status
 from serving.fleet.preview import preview
 from serving.fleet.reconciler import Reconciler
 from serving.fleet.rollback import rolled_back
+from serving.keyring import newly_refused
 
 
 class Admin:
@@ -26,7 +29,8 @@ class Admin:
     async def status(self) -> AdminReply:
         servings, nodes = self._fleet.state.servings, self._fleet.nodes
         models = {name: status.describe(serving, nodes) for name, serving in servings.items()}
-        return AdminReply(200, {"models": models})
+        warnings = self._warnings(self._fleet.config)
+        return AdminReply(200, {"models": models, "warnings": warnings})
 
     async def get_config(self) -> AdminReply:
         return AdminReply(200, self._fleet.state.args, _etag(self._fleet.state.args))
@@ -95,11 +99,21 @@ class Admin:
             return _invalid("stateDir: cannot be changed live; use `serve deploy`")
         if config.gateways != fleet.config.gateways:
             return _invalid("gateways: cannot be changed live; use `serve deploy`")
+        if refused := newly_refused(fleet.config, config, fleet.state.keys):
+            return _invalid(*refused)
         effects = preview(fleet.state, fleet.config, config, fleet.nodes)
+        effects["warnings"] = self._warnings(config)
         if dry_run:
             return AdminReply(200, effects, _etag(fleet.state.args))
-        await fleet.configure(args, config)
+        try:
+            await fleet.configure(args, config)
+        except RecordError as error:
+            message = f"Nothing was changed, and no key was revoked: {error}"
+            return _error(503, "key_record_unavailable", message, type="server_error")
         return AdminReply(200, effects, _etag(args), fleet.publisher.table)
+
+    def _warnings(self, config: Config) -> list[str]:
+        return list(self._fleet.keyring.warnings(config, self._fleet.state.keys))
 
     def _objectives(self) -> dict[str, Any]:
         return {str(item["name"]): item for item in self._fleet.state.args.get("objectives") or ()}

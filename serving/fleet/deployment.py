@@ -1,19 +1,23 @@
 """The fleet as a Serve deployment. Only the Router calls it."""
 
+import asyncio
 from typing import Any
 
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from router.log import log_to_console
 from router.table import AdminReply, Report, Table
 from serving.fleet.admin import Admin
 from serving.fleet.reconciler import Reconciler
+from serving.keyring import Keyring
 
 
 class FleetDeployment:
     async def __init__(self, deploy: str, args: dict[str, Any]) -> None:  # type: ignore[misc]
         log_to_console()
-        self._reconciler = Reconciler(serve.get_replica_context().app_name)
+        app = serve.get_replica_context().app_name
+        self._reconciler = Reconciler(app, Keyring(app, await asyncio.to_thread(_listening_host)))
         self._admin = Admin(self._reconciler)
         await self._reconciler.start(deploy, args)
 
@@ -28,3 +32,10 @@ class FleetDeployment:
 
     async def __del__(self) -> None:
         self._reconciler.close()
+
+
+def _listening_host() -> str:
+    """Serve has no public view of it, and it may have been started from another file than ours."""
+    client = _get_global_client()
+    assert client
+    return str(client.http_config.host)

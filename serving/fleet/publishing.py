@@ -32,7 +32,7 @@ class Publisher:
 
     def publish(self, config: Config, state: FleetState) -> None:
         if config is not self._config:
-            self._config, self._routing = config, config.routing()
+            self._config, self._routing = config, config.routing(state.keys)
         servings = state.servings.values()
         backends = (*_external(config), *filter(None, (_launched(*pair) for pair in state.units())))
         outlooks = {serving.name: outlook_of(serving) for serving in servings}

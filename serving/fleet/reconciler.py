@@ -22,6 +22,7 @@ from serving.fleet.narration import Narrator
 from serving.fleet.publishing import Publisher
 from serving.fleet.scaling import Scalers
 from serving.fleet.state import FleetState
+from serving.keyring import Keyring
 from serving.plan.actions import Action, Fail, Ready, Start
 from serving.plan.planner import plan
 from serving.plan.records import Node, Replica, Serving, Unit
@@ -38,7 +39,8 @@ class Reconciler:
     state: FleetState
     config: Config
 
-    def __init__(self, app: str) -> None:
+    def __init__(self, app: str, keyring: Keyring) -> None:
+        self.keyring = keyring
         self.nodes: dict[str, Node] = {}
         self.publisher = Publisher()
         self.holdings = Holdings(app)
@@ -67,6 +69,7 @@ class Reconciler:
         self._followers.close()
 
     async def configure(self, args: dict[str, Any], config: Config) -> None:
+        self.state.keys = self.keyring.settle(config, self.state.keys)
         self.config = config
         self.state.configure(args, config, time.time())
         await self._commit()

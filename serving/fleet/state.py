@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from router.access.record import KeyRecord
 from serving.config.root import Config
 from serving.plan.records import Replica, Serving, Unit
 from serving.plan.revision import Revision
@@ -14,6 +15,7 @@ class FleetState:
     deploy: str  # which deploy `args` began from
     args: dict[str, Any]
     servings: dict[str, Serving] = field(default_factory=dict)
+    keys: KeyRecord = field(default_factory=KeyRecord.empty)
 
     def configure(self, args: dict[str, Any], config: Config, now: float) -> None:
         self.args = args

@@ -26,6 +26,11 @@ class Rights:
 
     def admit(self, body: Body, caller: Caller) -> None:
         """Raises if the body asks for what the caller may not have; else marks it as its own."""
+        owners = self._access.owners or {}
+        if self._needs_key(caller) and owners.get(caller.key_hash) != caller.tenant:
+            # Or a caller could keep connections waiting, to use after its key is revoked.
+            message = "The keys changed while the body was being read."
+            raise ApiError.unauthorised("invalid_api_key", message)
         self.check_model(caller.tenant, body.model)
         check_media(body.media_urls, self._access.media_hosts)
         if self._access.isolate_prefix_caches:
@@ -50,7 +55,7 @@ class Rights:
     def objective(self, model: str, caller: Caller) -> Objective:
         objectives, asked = self._models[model].objectives, caller.objective
         listed = self._access.objectives.get(caller.tenant)
-        if listed is None and not self._has_key(caller):
+        if listed is None and not self._needs_key(caller):
             allowed = list(objectives)
         else:
             allowed = [name for name in listed or () if name in objectives]
@@ -70,14 +75,14 @@ class Rights:
     def ttft(self, model: str, objective: Objective, caller: Caller) -> float | None:
         """A caller may reorder its own requests, but never overtake another tenant's."""
         target = objective.ttft if objective.ttft != math.inf else None
-        if caller.ttft is None or not self._has_key(caller):
+        if caller.ttft is None or not self._needs_key(caller):
             return caller.ttft or target
         rules = self._models[model].flow_control.rules_for(objective.priority)
         if type(rules.fairness) in _BLIND_TO_DEADLINES:
             return caller.ttft
         return caller.ttft if caller.ttft > (target or objective.ttl or rules.ttl) else target
 
-    def _has_key(self, caller: Caller) -> bool:
+    def _needs_key(self, caller: Caller) -> bool:
         """Any other caller is trusted, or could simply name another tenant."""
         return self._access.owners is not None and not caller.in_cluster
 

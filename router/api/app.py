@@ -1,9 +1,9 @@
 """The HTTP application."""
 
 import time
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -14,6 +14,7 @@ from router.api.admin import admin_routes
 from router.api.inference import infer
 from router.errors import ApiError
 from router.relay.body import Route
+from router.relay.call import Caller
 from router.relay.frontend import FrontEnd
 from router.router import Router
 
@@ -47,18 +48,24 @@ def route_path(scope: Scope) -> str:
 
 
 def _front_routes(front: FrontEnd) -> FastAPI:
+    async def identify(request: Request) -> Caller:
+        return front.identify(request.scope["headers"])
+
     app = _new_app()
+    app.router.dependencies.append(Depends(identify))  # so that no route here can forget the key
     started = int(time.time())
 
     def card(name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": started, "owned_by": "sluice"}
 
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card(name) for name in front.catalog.names]}
+    async def models(caller: Annotated[Caller, Depends(identify)]) -> dict[str, Any]:
+        names = front.rights.models(caller.tenant)
+        return {"object": "list", "data": [card(name) for name in names]}
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
+    async def model(name: str, caller: Annotated[Caller, Depends(identify)]) -> dict[str, Any]:
+        front.rights.check_model(caller.tenant, name)
         front.catalog.targets(name)
         return card(name)
 

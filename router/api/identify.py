@@ -28,9 +28,9 @@ def from_headers(
     """With `owners`, the key alone decides the tenant."""
     headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in raw}
     if owners is None:
-        tenant = _header(headers, TENANT, _name) or "default"
+        key_hash, tenant = "", _header(headers, TENANT, _name) or "default"
     else:
-        tenant = _owner(headers, owners)
+        tenant = owners[key_hash := _valid_key(headers, owners)]
     request_id = headers.get("x-request-id", "")
     return Caller(
         request_id=request_id if _REQUEST_ID.fullmatch(request_id) else uuid.uuid4().hex,
@@ -38,6 +38,7 @@ def from_headers(
         objective=_header(headers, OBJECTIVE, _name),
         objective_must_exist=OBJECTIVE[0] in headers,
         ttft=_header(headers, TTFT, _seconds),
+        key_hash=key_hash,
     )
 
 
@@ -53,13 +54,13 @@ def from_arguments(
     )
 
 
-def _owner(headers: dict[str, str], owners: Mapping[str, str]) -> str:
+def _valid_key(headers: dict[str, str], owners: Mapping[str, str]) -> str:
     """Anthropic's clients may send both headers. Timing the look-up reveals at most a hash."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     sent = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
     for key in sent:
-        if key and (tenant := owners.get(hash_of(key.strip().encode()))):
-            return tenant
+        if key and (key_hash := hash_of(key.strip().encode())) in owners:
+            return key_hash
     if not owners:
         problem = "Keys are required, and none is in force; see `sluice status`."
     elif any(sent):

@@ -15,9 +15,10 @@ class Caller:
     request_id: str
     tenant: str = "default"
     objective: str | None = None
-    objective_must_exist: bool = True  # EPP's header gives priority 0 for an unknown one
+    objective_must_exist: bool = True  # EPP's header gives the default for an unknown one
     ttft: float | None = None
     in_cluster: bool = False
+    key_hash: str = field(default="", repr=False)
 
 
 class Sink(Protocol):

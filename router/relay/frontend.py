@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from policies.settings import suggest
+from router.access.rights import NO_OBJECTIVE, Rights
 from router.api.identify import from_headers
-from router.catalog import Catalog
+from router.catalog import Catalog, Target
 from router.config import Objective, RouterConfig
 from router.control import Control
 from router.errors import ApiError
@@ -25,8 +25,6 @@ from router.scheduler import now
 # One retry covers a replica that has just died. More would let a bad request visit every replica.
 RETRIES = 1
 
-_NO_OBJECTIVE = Objective(name="none")
-
 
 @dataclass(slots=True)
 class _Running:
@@ -42,6 +40,7 @@ class _Paused(Exception):
 class FrontEnd:
     config: RouterConfig
     catalog: Catalog
+    rights: Rights
 
     def __init__(self, control: Control, first_id: int = 0) -> None:
         self._control = control
@@ -51,9 +50,10 @@ class FrontEnd:
 
     def configure(self, config: RouterConfig) -> None:
         self.config, self.catalog = config, Catalog(config)
+        self.rights = Rights(config, self.catalog)
 
     def identify(self, raw_headers: Iterable[tuple[bytes, bytes]]) -> Caller:
-        return from_headers(raw_headers)
+        return from_headers(raw_headers, self.config.access.owners)
 
     def check_size(self, body_bytes: int) -> None:
         if body_bytes > (limit := self.config.max_body_bytes):
@@ -70,8 +70,11 @@ class FrontEnd:
 
     async def serve(self, body: Body, caller: Caller, sink: Sink) -> bytes:
         """Returns the last bytes of the answer, to be sent now that its place has been freed."""
-        arrival = self._summarise(body, caller)
-        record = self._open_record(arrival, caller)
+        self.rights.admit(body, caller)
+        target = self.catalog.draw(body.model)
+        objective = self.rights.objective(target.model, caller)
+        arrival = self._summarise(body, caller, target, objective)
+        record = self._open_record(arrival, caller, objective)
         call = Call(arrival, record, body, caller, sink, Rewriter(body, arrival.resumable), now())
         self._calls[arrival.id] = call
         try:
@@ -142,16 +145,16 @@ class FrontEnd:
             running.revoked = revoke
             running.task.cancel()
 
-    def _summarise(self, body: Body, caller: Caller) -> Arrival:
-        target = self.catalog.draw(body.model)
-        objective = self._objective(target.model, caller)
+    def _summarise(
+        self, body: Body, caller: Caller, target: Target, objective: Objective
+    ) -> Arrival:
         salt = body.fields.get("cache_salt")
         return Arrival(
             id=next(self._ids),
             model=target.model,
             tenant=caller.tenant,
             priority=objective.priority,
-            ttft=caller.ttft or (objective.ttft if objective.ttft != math.inf else None),
+            ttft=self.rights.ttft(target.model, objective, caller),
             ttl=objective.ttl,
             waits_for_room=caller.in_cluster and objective.ttl == math.inf,
             adapter=target.adapter,
@@ -166,26 +169,16 @@ class FrontEnd:
             prefix_block_tokens=BLOCK_TOKENS,
         )
 
-    def _open_record(self, arrival: Arrival, caller: Caller) -> Record:
-        objectives = self.config.models[arrival.model].objectives
+    def _open_record(self, arrival: Arrival, caller: Caller, objective: Objective) -> Record:
         return Record(
             id=arrival.id,
             request_id=caller.request_id,
             model=arrival.model,
             tenant=arrival.tenant,
-            objective=caller.objective if caller.objective in objectives else None,
+            objective=None if objective is NO_OBJECTIVE else objective.name,
             priority=arrival.priority,
             streamed=arrival.streamed,
         )
-
-    def _objective(self, model: str, caller: Caller) -> Objective:
-        objectives = self.config.models[model].objectives
-        if caller.objective in objectives:
-            return objectives[caller.objective]
-        if caller.objective is not None and caller.objective_must_exist:
-            hint = suggest(caller.objective, objectives) if objectives else "none is configured"
-            raise ApiError.bad_request(f"Unknown objective {caller.objective!r}; {hint}")
-        return _NO_OBJECTIVE
 
 
 def _caller_has_left() -> bool:

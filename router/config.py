@@ -10,6 +10,7 @@ from policies.settings import Count, Positive, Problem, Settings, Written, entri
 from policies.units import TimeLimit
 from router.access.keys import KeyHash
 from router.flow.settings import FlowControl, PoolSettings, Priority
+from router.usage.settings import Retention
 
 MAX_NAME_LENGTH = 128
 
@@ -89,3 +90,4 @@ class RouterConfig:
     weights: dict[str, float]
     max_body_bytes: float
     access: Access = field(default_factory=Access)
+    usage: Retention = field(default_factory=Retention)

@@ -8,6 +8,8 @@ from router.flow.messages import Arrival
 from router.metrics import Metrics
 from router.record import Record
 from router.scheduler import Scheduler
+from router.usage.ledger import UsageLedger
+from router.usage.rows import Row
 
 
 class Control(Protocol):
@@ -40,7 +42,10 @@ class Control(Protocol):
 class LocalControl:
     """What gateways report comes through here too, so both ways have one effect."""
 
-    def __init__(self, scheduler: Scheduler, engines: Engines, metrics: Metrics) -> None:
+    def __init__(
+        self, scheduler: Scheduler, engines: Engines, metrics: Metrics, usage: UsageLedger | None
+    ) -> None:
+        self._usage = usage
         self.scheduler, self.engines, self.metrics = scheduler, engines, metrics
         self.prefilled = scheduler.prefilled
         self.progress = scheduler.progress
@@ -59,6 +64,8 @@ class LocalControl:
     def finish(self, record: Record) -> None:
         self.scheduler.finish(record.id)
         self.metrics.record(record)
+        if self._usage:
+            self._usage.record(Row.of(record))
 
     def engine(self, endpoint: str) -> EngineClient:
         return self.engines[endpoint]

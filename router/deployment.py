@@ -17,6 +17,7 @@ from router.gateway.wire import Door
 from router.log import log_to_console
 from router.router import Router
 from router.table import AdminReply, Report, Table
+from router.usage.file import ledger_path
 
 
 class _FleetHandle:
@@ -34,7 +35,7 @@ class RouterDeployment(HandleApi):
     def __init__(self, fleet: DeploymentHandle[Any], state_dir: str) -> None:
         _prepare_process()
         self._token = _admin_token(state_dir)
-        self._router = Router(_FleetHandle(fleet))
+        self._router = _router(fleet, state_dir)
         self.front = self._router.front
 
     async def __serve_build_asgi_app__(self) -> HttpApp:
@@ -52,7 +53,7 @@ class HubDeployment:
         self, fleet: DeploymentHandle[Any], state_dir: str, gateways: int
     ) -> None:
         _prepare_process()
-        self._router = router = Router(_FleetHandle(fleet), gateways)
+        self._router = router = _router(fleet, state_dir, gateways)
         await router.start()
         token = _admin_token(state_dir)
         self._door = await router.gateways.open(router_routes(router, token, _data_path()), token)
@@ -88,6 +89,11 @@ def _prepare_process() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _router(fleet: DeploymentHandle[Any], state_dir: str, gateways: int = 0) -> Router:
+    ledger = ledger_path(state_dir, serve.get_replica_context().app_name)
+    return Router(_FleetHandle(fleet), gateways, ledger)
 
 
 def _admin_token(state_dir: str) -> str:

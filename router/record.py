@@ -1,6 +1,7 @@
 """How one request went, as plain data. Each ends with one, and the Router accounts by it."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
 from router.flow.messages import Outcome
 
@@ -21,3 +22,16 @@ class Record:
     ttft: float | None = None  # seconds from arrival to the answer's first byte, if one was sent
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0  # among the input
+    redone_tokens: int = 0  # after a pause or a failure; not billed
+    estimated: bool = False  # whether any of these counts is not the engine's
+    duration: float | None = None  # None unless its front end has closed it
+    arrived: float = field(default_factory=time.time)
+    # What it asked for, from which it can be replayed.
+    adapter: str | None = None
+    prompt_tokens: int = 0  # an estimate
+    max_tokens: int | None = None
+    sequences: int = 1
+    ttft_target: float | None = None  # its own, not its objective's
+    resumable: bool = False
+    in_cluster: bool = False

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import uuid
+from pathlib import Path
 from typing import Any
 
 from prometheus_client import Gauge
@@ -18,6 +19,7 @@ from router.scaling_metrics import ScalingMetrics
 from router.scheduler import Scheduler
 from router.status import describe_models
 from router.table import AdminReply, FleetLink, Report, Table
+from router.usage.ledger import UsageLedger
 
 logger = logging.getLogger("sluice")
 
@@ -27,11 +29,14 @@ ADMIN_TIMEOUT = 60.0
 
 
 class Router:
-    def __init__(self, fleet: FleetLink, gateways: int = 0) -> None:
+    def __init__(self, fleet: FleetLink, gateways: int = 0, ledger: Path | None = None) -> None:
         self.scheduler = Scheduler(self._deliver)
         self.engines = Engines(self.scheduler)
         self.metrics = Metrics(self.scheduler.core)
-        control = LocalControl(self.scheduler, self.engines, self.metrics)
+        self.usage = UsageLedger(ledger) if ledger else None
+        if self.usage:
+            self.metrics.registry.register(self.usage)
+        control = LocalControl(self.scheduler, self.engines, self.metrics, self.usage)
         self.front = FrontEnd(control)
         self.gateways = Hub(control, gateways)
         if gateways:
@@ -46,6 +51,8 @@ class Router:
         self._following: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
+        if self.usage:
+            self.usage.start()
         while not self._table:
             await self._sync()
         self._following = asyncio.create_task(self._follow())
@@ -55,6 +62,8 @@ class Router:
             self._following.cancel()
         self.gateways.close()
         await self.engines.close()
+        if self.usage:
+            await asyncio.to_thread(self.usage.close)
 
     def apply(self, table: Table) -> None:
         if self._table and table.version <= self._table.version:
@@ -64,6 +73,8 @@ class Router:
         if not self._table or table.config != self._table.config:
             self.front.configure(table.config)
             self.metrics.configure(table.config)
+            if self.usage:
+                self.usage.configure(table.config.usage, table.config.weights)
             self.scheduler.configure(table.config)
         self._table = table
         self.engines.update(table)
@@ -96,7 +107,8 @@ class Router:
             fleet = {"fleet": "unreachable", "models": {}}
         models = describe_models(self.scheduler.core, self.engines, fleet["models"])
         gateways = {"gateways": self.gateways.describe()} if self.gateways.expected else {}
-        return {**fleet, **gateways, "models": models}
+        usage = {"usage": self.usage.status()} if self.usage else {}
+        return {**fleet, **gateways, **usage, "models": models}
 
     def _deliver(self, command: Command) -> None:
         if not self.gateways.deliver(command):

@@ -9,6 +9,7 @@ from fastapi.responses import JSONResponse
 from router.api.token import is_admin
 from router.errors import ApiError
 from router.router import Router
+from router.usage.route import usage_response
 
 
 def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
@@ -35,6 +36,10 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     @routes.get("/status")
     async def status() -> Response:
         return JSONResponse({"dataPath": data_path, **await router.status()})
+
+    @routes.get("/usage")
+    async def usage(request: Request) -> Response:
+        return await usage_response(router.usage, request)
 
     @routes.get("/config")
     async def get_config() -> Response:

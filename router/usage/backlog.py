@@ -18,28 +18,35 @@ class Backlog:
         self.totals: defaultdict[Key, Totals] = defaultdict(Totals)
         self.dropped = 0
         self.listed: frozenset[str] = frozenset()
-        self._day, self._day_number = "", -1.0
-        self._named: set[str] = set()
+        self._days: dict[float, tuple[str, set[str]]] = {}  # the latest, with their names
+        self._written: set[tuple[float, str]] = set()
 
     def add(self, row: Row) -> None:
+        if (row.ended, row.request_id) in self._written:
+            return
         self.dropped += len(self.rows) == self.rows.maxlen
         self.rows.append(row)
-        self._turn_to(row.ended)
-        self.totals[Key(self._day, self._name(row.tenant), row.model, row.objective)].count(row)
+        day, named = self._day(row.ended)
+        self.totals[Key(day, self._name(row.tenant, named), row.model, row.objective)].count(row)
 
-    def recall(self, time: float, named: set[str]) -> None:
-        """The unlisted tenants that the file already has for that day."""
-        self._turn_to(time)
-        self._named |= named
+    def recall(self, time: float, named: set[str], written: set[tuple[float, str]]) -> None:
+        """What the file has already: that day's unlisted tenants, and its last rows.
 
-    def _turn_to(self, time: float) -> None:
-        if (number := time // _DAY) != self._day_number:
-            self._day, self._day_number, self._named = str(day_of(number * _DAY)), number, set()
+        Gateways offer a new Router again the records that the old one had not yet confirmed.
+        """
+        self._day(time)[1].update(named)
+        self._written = written
 
-    def _name(self, tenant: str) -> str:
+    def _day(self, time: float) -> tuple[str, set[str]]:
+        if (number := time // _DAY) not in self._days:
+            self._days = dict(list(self._days.items())[-1:])
+            self._days[number] = str(day_of(number * _DAY)), set()
+        return self._days[number]
+
+    def _name(self, tenant: str, named: set[str]) -> str:
         """The first to come keep their names, so a name's totals are those of its whole day."""
         if tenant in self.listed:
             return tenant
-        if len(self._named) < NAMES_A_DAY:
-            self._named.add(tenant)
-        return tenant if tenant in self._named else OTHERS
+        if len(named) < NAMES_A_DAY:
+            named.add(tenant)
+        return tenant if tenant in named else OTHERS

@@ -1,10 +1,13 @@
 """What the ledger holds. The fields are the file's columns, and none is a prompt or a key."""
 
+import time
 from datetime import UTC, date, datetime
 from typing import NamedTuple, Self
 
 from msgspec import Struct
 from msgspec.structs import astuple
+
+from router.record import Record
 
 OTHERS = "(others)"  # the tenant of totals that have lost their own name
 
@@ -37,6 +40,35 @@ class Row(Struct, array_like=True, gc=False):
     resumable: bool = False
     in_cluster: bool = False
 
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        """One that was never closed has only the counts last heard from a gateway that died."""
+        duration = time.time() - record.arrived if record.duration is None else record.duration
+        return cls(
+            ended=record.arrived + duration,
+            tenant=record.tenant,
+            model=record.model,
+            objective=record.objective or "",
+            outcome=record.outcome.value,
+            input_tokens=record.input_tokens,
+            cached_tokens=record.cached_tokens,
+            output_tokens=record.output_tokens,
+            estimated=record.estimated or (record.duration is None and record.input_tokens > 0),
+            redone_tokens=record.redone_tokens,
+            wait=record.wait,
+            ttft=record.ttft,
+            duration=duration,
+            request_id=record.request_id,
+            adapter=record.adapter,
+            prompt_tokens=record.prompt_tokens,
+            max_tokens=record.max_tokens,
+            sequences=record.sequences,
+            ttft_target=record.ttft_target,
+            streamed=record.streamed,
+            resumable=record.resumable,
+            in_cluster=record.in_cluster,
+        )
+
 
 class Key(NamedTuple):
     day: str  # UTC, as 2026-03-01
@@ -63,9 +95,9 @@ class Totals(Struct, rename="camel", gc=False):
             self.completed += 1
         elif row.outcome == "cancelled":
             self.cancelled += 1
-        elif row.outcome.startswith("rejected"):
+        elif row.outcome.startswith("rejected") and row.ttft is None:
             self.refused += 1
-        else:
+        else:  # also one that was paused for good in the middle of its answer
             self.failed += 1
         self.estimated += row.estimated
         self.input_tokens += row.input_tokens
@@ -80,5 +112,5 @@ class Totals(Struct, rename="camel", gc=False):
 Line = tuple[Key, Totals]
 
 
-def day_of(time: float) -> date:
-    return datetime.fromtimestamp(time, UTC).date()
+def day_of(moment: float) -> date:
+    return datetime.fromtimestamp(moment, UTC).date()

@@ -103,7 +103,8 @@ class Store:
             self._db = open_for_writing(self.path)
             self._opened, self._listed = self.path.stat(), frozenset()
             now = time.time()
-            self.backlog.recall(now, tables.unlisted_tenants(self._db, str(day_of(now))))
+            named = tables.unlisted_tenants(self._db, str(day_of(now)))
+            self.backlog.recall(now, named, tables.latest(self._db))
         return self._db
 
     def _start_anew(self, error: LedgerError) -> None:

@@ -77,6 +77,12 @@ def unlisted_tenants(db: sqlite3.Connection, day: str) -> set[str]:
     return set(msgspec.json.decode(_one(db, query, day)))
 
 
+def latest(db: sqlite3.Connection) -> set[tuple[float, str]]:
+    """The end and the id of the last requests. Not through JSON, which would round the times."""
+    query = "SELECT ended, request_id FROM requests WHERE request_id != '' AND id > ?"
+    return set(db.execute(query, [_one(db, "SELECT ifnull(max(id), 0) FROM requests") - BATCH]))
+
+
 def rows(db: sqlite3.Connection, start: float, end: float) -> Iterator[Row]:
     """Those that arrived from `start` up to `end`. One at a time, so not for the router."""
     query = f"SELECT {', '.join(_ROW)} FROM requests WHERE ended - duration >= ?"

@@ -12,6 +12,7 @@ from router.access.media import MediaHost
 from router.access.record import KeyRecord
 from router.config import Access, Alias, Objective, RoutedModel, RouterConfig, Tenant
 from router.flow.settings import FlowControl
+from router.usage.settings import Retention
 from serving.config.access import access_conflicts
 from serving.config.model import Model
 from serving.config.role import Device
@@ -32,6 +33,7 @@ class Config(Settings):
     isolate_prefix_caches: bool = False
     max_body_bytes: Limit = 64 * 2**20  # a million tokens of text, or a dozen large images
     gateways: Annotated[Count, Field(le=MAX_GATEWAYS)] = 0
+    usage: Retention = Retention()
     state_dir: Annotated[str, Field(min_length=1)] = DEFAULT_STATE_DIR
 
     @classmethod
@@ -65,6 +67,7 @@ class Config(Settings):
             aliases={alias.name: alias for alias in self.aliases},
             weights={tenant.name: tenant.weight for tenant in self.tenants},
             max_body_bytes=self.max_body_bytes,
+            usage=self.usage,
             access=self._access(self.keys_after(keys or KeyRecord.empty())),
         )
 

@@ -119,6 +119,7 @@ class Rig:
     def __init__(self, stack, gateways=0):
         self.fleet = Fleet()
         self.gateways = []
+        self.ledger = None  # a path, to keep one
         self._expected = gateways
         self._stack = stack
         self._engines = 0
@@ -147,7 +148,7 @@ class Rig:
             self.through(await self._open(self.router, HttpApp(self.router, TOKEN, "proxy")))
 
     async def start_router(self):
-        self.router = router = Router(self.fleet, self._expected)
+        self.router = router = Router(self.fleet, self._expected, self.ledger)
         self._stack.push_async_callback(router.close)
         await router.start()
         if self._expected:

@@ -60,14 +60,14 @@ def read_ledger(path: Path, excerpt: Excerpt) -> list[Request]:
             gone = _rolled_up(db, excerpt)
     except LedgerError as error:
         raise SimulationError(f"cannot read the ledger: {error}") from None
-    demand = [row for row in rows if row.outcome in _DEMAND]
+    demand = [row for row in rows if row.outcome in _DEMAND and not _is_free(row)]
     if not demand:
         raise SimulationError(f"{path} has no requests to replay{gone and '; '}{gone}")
     guessed = sum(not _has_its_length(row) for row in demand)
     excerpt.note(
         f"{path}: {len(demand):,} requests to {demand[0].model}, {guessed:,} of them unanswered "
-        f"and given a likely length; {len(rows) - len(demand):,} invalid or over a quota left out"
-        f"{gone and '; '}{gone}"
+        f"and given a likely length; {len(rows) - len(demand):,} invalid, free or over a quota "
+        f"left out{gone and '; '}{gone}"
     )
     lengths, first = _Lengths(demand), min(row.ended - row.duration for row in demand)
     return merge(each for row in demand for each in _requests(row, first, lengths.output(row)))
@@ -93,6 +93,11 @@ def _rolled_up(db: sqlite3.Connection, excerpt: Excerpt) -> str:
     if not tables.lines(db, tables.Selection(period.start.date(), last, model=excerpt.model)):
         return ""
     return f"rows up to {day_of(kept_from)} have been rolled up (usage.keepDays, usage.maxRows)"
+
+
+def _is_free(row: Row) -> bool:
+    """Such as a call to the tokenizer."""
+    return row.outcome == Outcome.COMPLETED and not row.input_tokens
 
 
 def _has_its_length(row: Row) -> bool:

@@ -136,3 +136,10 @@ def test_a_restart_does_not_begin_the_days_names_again(open_ledger, monkeypatch)
     write(ledger, [row("c"), row("a")])
     totals = group(ledger.lines(Selection()), ["tenant"])
     assert {key: each.requests for (key,), each in totals.items()} == {OTHERS: 1, "a": 2, "b": 1}
+
+
+def test_a_record_that_is_offered_to_the_next_router_too_is_billed_once(open_ledger, path):
+    write(open_ledger(), [again := row(request_id="same")])
+    (ledger := open_ledger()).flush()
+    write(ledger, [again, row(request_id="same", ended=again.ended + 0.001)])
+    assert on_disk(path).requests == kept_rows(path) == 2

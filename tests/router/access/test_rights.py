@@ -70,7 +70,7 @@ async def configure(rig, engine):
         nonlocal record
         record = (written := config(**settings)).keys_after(record)
         rig.offer(rig.fleet.table.backends, written.routing(record))
-        await rig.publish(*rig.fleet.table.backends)
+        await until(lambda: rig.front.config == rig.fleet.table.config)
 
     await configure()
     return configure
@@ -97,6 +97,7 @@ async def order_served(rig, engine, *requests):
     return [int(prompt) for prompt in engine.prompts[1:]]
 
 
+@pytest.mark.parametrize("gateways", [0, 1])
 async def test_every_route_that_is_not_known_to_be_open_needs_a_key(rig, engine):
     routes = [("POST", route.value) for route in Route]
     routes += [("GET", "/v1/models"), ("GET", "/v1/models/chat"), ("GET", "/v1/models/nothing")]
@@ -174,6 +175,7 @@ async def test_a_key_that_is_revoked_while_its_body_is_awaited_is_refused(rig, c
     writer.close()
 
 
+@pytest.mark.parametrize("gateways", [0, 1])
 async def test_keys_are_revoked_live_and_the_last_opens_nothing(rig, configure):
     async def statuses():
         callers = key("search"), key("plain"), {}

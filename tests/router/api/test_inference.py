@@ -103,7 +103,7 @@ async def test_an_adapter_goes_by_its_own_name_to_a_replica_that_has_it(rig):
 
 async def test_fields_pass_through_byte_for_byte(rig, engine):
     fields = [
-        b'"messages":[ {"role":"user","content":[{"type":"image_url","image_url":{"url":"d:,"}}]}]',
+        b'"messages":[ {"role":"user","content":[{"image_url":{"url":"data:"}}]}]',
         b'"tools":[{"type": "function", "function": {"name": "caf\\u00e9"}}]',
         b'"response_format":{"type":"json_schema","json_schema":{"schema":{"z":1,"a":2}}}',
         '"unheard_of":[1.10, 1e400, 123456789012345678901234567890, "é"]'.encode(),

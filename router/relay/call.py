@@ -4,10 +4,11 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from router.flow.messages import Arrival, Dispatch, Reject
+from router.flow.messages import Arrival, Dispatch, Outcome, Reject
 from router.record import Record
 from router.relay.body import Body
 from router.relay.rewriter import Rewriter
+from router.scheduler import now
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +50,13 @@ class Call:
     output_tokens: int = 0
 
     def close_record(self) -> Record:
-        record = self.record
-        record.wait = self.queued_for
-        record.input_tokens, record.output_tokens = self.input_tokens, self.output_tokens
+        record, tally = self.record, self.rewriter
+        if self.first_byte_at is None and record.outcome is not Outcome.CANCELLED:
+            tally.forgive()  # refused or failed, with nothing to show for the work
+        record.input_tokens, record.output_tokens = tally.input_tokens, tally.output_tokens
+        record.cached_tokens, record.redone_tokens = tally.cached_tokens, tally.redone_tokens
+        record.estimated = tally.estimated
+        record.wait, record.duration = self.queued_for, now() - self.arrived_at
         if self.first_byte_at is not None:
             record.ttft = self.first_byte_at - self.arrived_at
         return record

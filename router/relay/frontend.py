@@ -178,6 +178,13 @@ class FrontEnd:
             objective=None if objective is NO_OBJECTIVE else objective.name,
             priority=arrival.priority,
             streamed=arrival.streamed,
+            adapter=arrival.adapter,
+            prompt_tokens=arrival.input_tokens,
+            max_tokens=arrival.max_output_tokens,
+            sequences=arrival.sequences,
+            ttft_target=caller.ttft,
+            resumable=arrival.resumable,
+            in_cluster=caller.in_cluster,
         )
 
 

@@ -18,6 +18,8 @@ _REFUSALS = {
     Outcome.TTL_EXPIRED: (429, "The request waited in the queue for its whole TTL."),
     Outcome.SHED: (429, "The request can no longer get its first token in time (onMiss: shed)."),
     Outcome.PAUSE_EXPIRED: (429, "The request was paused for too long (flowControl.maxPause)."),
+    Outcome.RATE_LIMITED: (429, "Rate limit reached."),
+    Outcome.BUDGET_SPENT: (429, "The token budget does not cover this request."),
     Outcome.NO_ENDPOINTS: (503, "No replica of this model is ready."),
 }
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -79,7 +79,8 @@ class Band:
             return self
         band = Band(self.priority, rules, weights)
         for ticket in tickets:
-            band.enqueue(ticket)
+            if not ticket.held:
+                band.enqueue(ticket)
             if ticket.attempts:
                 band.start(ticket)
         return band
@@ -88,24 +89,31 @@ class Band:
         chosen = self.rules.fairness.select_queue(self._state, self.backlogged)
         return self.backlogged[chosen.tenant].queue.first()
 
-    def enqueue(self, ticket: Ticket) -> Flow:
+    def admit(self, ticket: Ticket) -> Flow:
+        """It takes up room from now on, whether it is in the queue or not."""
         request = ticket.request
         if not (flow := self.flows.get(request.tenant)):
-            flow = Flow(request.tenant, self._weights.get(request.tenant, 1.0))
-        self.flows[flow.tenant] = self.backlogged[flow.tenant] = flow
-        key = self.rules.ordering.sort_key(request), request.arrival, request.id
+            weight = self._weights.get(request.tenant, 1.0)
+            flow = self.flows[request.tenant] = Flow(request.tenant, weight)
+        ticket.rank = self.rules.ordering.sort_key(request), request.arrival, request.id
+        self.count(ticket)
+        return flow
+
+    def enqueue(self, ticket: Ticket) -> Flow:
+        flow, request, key = self.admit(ticket), ticket.request, ticket.rank
+        self.backlogged[flow.tenant] = flow
         if not flow.last or flow.last_key < key:
             flow.last, flow.last_key = ticket, key
         flow.queue.put(ticket, key)
         flow.queued += 1
-        self.count(ticket)
         self.rules.fairness.on_enqueued(self._state, flow, request)
         return flow
 
     def park(self, ticket: Ticket) -> None:
         """Out of the queue, but it still takes up room, so it still counts against the bounds."""
-        flow = self.flows[ticket.request.tenant]
-        self._dequeue(flow, ticket)
+        flow = self.admit(ticket)
+        if ticket in flow.queue:
+            self._dequeue(flow, ticket)
         self._drop_if_idle(flow)
 
     def remove(self, ticket: Ticket) -> None:

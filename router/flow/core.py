@@ -19,6 +19,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from policies import Reading
 from policies.heap import Heap
 from router.flow.ledger import Replica
+from router.flow.limits.accounts import Accounts, Claim, asked_for
+from router.flow.limits.lines import Lines
+from router.flow.limits.quotas import Period
+from router.flow.limits.settings import TenantLimits
 from router.flow.messages import (
     Arrival,
     Command,
@@ -29,6 +33,7 @@ from router.flow.messages import (
     Reject,
     Reservation,
     Revoke,
+    Spent,
     Survivor,
 )
 from router.flow.model import Model
@@ -40,11 +45,15 @@ from router.flow.traffic import Traffic
 __all__ = ["FlowCore", "Model"]
 
 ENGINE_START = 5.0  # the least that is worth waiting for a replica
+HELD = "It was held by its tenant's own concurrency limit."
 
 
 class FlowCore:
     def __init__(self) -> None:
         self.models: dict[str, Model] = {}
+        self.accounts = Accounts()
+        self.lines = Lines()
+        self._stirred: dict[Model, None] = {}  # a tenant's limit has changed their queues
         self._tickets: dict[int, Ticket] = {}
         # When a waiting request may have to end, and when a blocked model should be tried again.
         self._expiries: Heap[Ticket] = Heap()
@@ -70,19 +79,38 @@ class FlowCore:
         """Requests keep their place, unless their model is gone. Then only the running go on."""
         for name, settings in pools.items():
             if model := self.models.get(name):
-                model.configure(settings, weights)
+                model.configure(settings, weights, now)
             else:
-                self.models[name] = Model(name, settings, weights)
+                self.models[name] = Model(name, settings, weights, self.lines)
         for name in self.models.keys() - pools.keys():
             self._remove_model(self.models[name], now)
         return self._settle(now, *self.models.values())
+
+    def limits_changed(self, limits: Mapping[str, TenantLimits], now: float) -> list[Command]:
+        """What has been used still counts, and what is running counts against a new limit."""
+        limited = self.accounts.tenants
+        self.accounts.configure(limits, now)
+        limited |= self.accounts.tenants
+        for ticket in self._tickets.values():
+            if ticket.arrival.tenant in limited:
+                self._reclaim(self.models[ticket.arrival.model], ticket, now)
+        return self._settle(now, *self.models.values())
+
+    def date_seen(self, unix_time: float, now: float) -> None:
+        self.accounts.calendar.offset = unix_time - now
+
+    def spending_seen(self, period: Period, spent: Iterable[Spent], now: float) -> None:
+        """All of this UTC day or month so far. Only a budget that is new takes it up."""
+        weights = {name: model.token_weights for name, model in self.models.items()}
+        self.accounts.seed(period, spent, weights, now)
 
     def replicas_changed(self, name: str, ready: Iterable[Endpoint], now: float) -> list[Command]:
         model = self.models.get(name)
         if not model or model.removed:
             return []
         model.pool.set_ready(ready)
-        model.unpark()
+        model.unpark(now)
+        self.lines.stir()
         return self._supply_changed(model, now)
 
     def outlook_changed(self, name: str, outlook: Outlook, now: float) -> list[Command]:
@@ -123,8 +151,14 @@ class FlowCore:
         model = self.models.get(arrival.model)
         if not model or model.removed:
             return [Reject(arrival.id, Outcome.NO_ENDPOINTS, ENGINE_START)]
-        ticket = self._tickets[arrival.id] = model.issue(arrival, now)
-        model.queues.enqueue(ticket, now)
+        size, claim = model.prompt_sizes.corrected(arrival), None
+        if arrival.tenant in self.accounts.tenants and (
+            claim := self._claim(model, arrival, size, now)
+        ):
+            if refusal := claim.refusal(arrival.id, asked_for(arrival, size, claim.weights), now):
+                return [refusal]
+            claim.join(claim.accounts, now)
+        ticket = self._tickets[arrival.id] = model.issue(arrival, size, claim, now)
         # Shedding and the bounds are for what must wait, so first see whether it can go at once.
         self._advance_if_changed(model, now)
         if not ticket.attempts and arrival.id in model.tickets:
@@ -151,7 +185,7 @@ class FlowCore:
         """
         arrival = survivor.arrival
         if known := self._tickets.get(arrival.id):
-            self._forget(self.models[known.arrival.model], known, now)
+            self._forget(self.models[known.arrival.model], known, now, billed=(0, 0))
         model = self.models.get(arrival.model)
         if not model or model.removed:
             if not survivor.answer:
@@ -160,7 +194,8 @@ class FlowCore:
         ticket = self._tickets[arrival.id] = model.readmit(survivor, now)
         if survivor.answer:
             model.resume(ticket, survivor, self._attempt_ids, now)
-        else:
+        self._reclaim(model, ticket, now)
+        if not survivor.answer:
             self._review(model, ticket, now)
         return ticket.attempts[0].id if ticket.attempts else None, self._settle(now, model)
 
@@ -224,13 +259,27 @@ class FlowCore:
         model.pausing.discard(ticket)
         return self._settle(now, model)
 
-    def finish(self, request: int, now: float) -> list[Command]:
-        """The request is over, waiting or running: answered, failed or cancelled."""
+    def finish(
+        self, request: int, now: float, billed: tuple[int, int] | None = None
+    ) -> list[Command]:
+        """The request is over, waiting or running: answered, failed or cancelled.
+
+        Its tenant's limits count the input and output that were `billed`, else those last reported.
+        """
         if not (ticket := self._tickets.get(request)):
             return []
         model = self.models[ticket.arrival.model]
-        self._forget(model, ticket, now)
+        self._forget(model, ticket, now, billed)
         return self._settle(now, model)
+
+    def _claim(self, model: Model, arrival: Arrival, size: int, now: float) -> Claim | None:
+        return self.accounts.claim_for(arrival, size, model.token_weights, now)
+
+    def _reclaim(self, model: Model, ticket: Ticket, now: float) -> None:
+        """It was let in before, so it is given nothing back of a minute's allowance."""
+        model.reclaim(
+            ticket, self._claim(model, ticket.arrival, ticket.input_tokens, -math.inf), now
+        )
 
     def _supply_changed(self, model: Model, now: float) -> list[Command]:
         for ticket in model.note_cold_start(now):
@@ -259,7 +308,7 @@ class FlowCore:
 
     def _advance_if_changed(self, model: Model, now: float) -> None:
         """A longer queue makes no room, so the gate need not be asked about the same request."""
-        if not model.still_blocked():
+        if self.lines.unsettled or not model.still_blocked():
             self._advance(now, [model])
 
     def _advance(self, now: float, models: Iterable[Model]) -> None:
@@ -268,6 +317,13 @@ class FlowCore:
         for model in models:
             while self._dispatch_next(model, now):
                 pass
+        while self.lines.unsettled or self._stirred:
+            self._settle_lines(now)
+            if self._stirred and not self._dispatch_next(model := next(iter(self._stirred)), now):
+                del self._stirred[model]
+
+    def _settle_lines(self, now: float) -> None:
+        self._stirred.update(dict.fromkeys(self.lines.settle(now)))
 
     def _run_timers(self, now: float) -> list[Model]:
         """The models that may be able to move as a result."""
@@ -300,9 +356,21 @@ class FlowCore:
 
     def _dispatch_next(self, model: Model, now: float) -> bool:
         """Nothing passes a request that does not fit, or large ones would starve."""
+        if self.lines.unsettled:
+            self._settle_lines(now)
         ticket = model.blocked = model.queues.next()
         if not ticket or not model.pool.ready or self._holding:
             return False
+        claim = ticket.claim
+        # Others may have outgrown what they had set aside, while it waited.
+        if (
+            claim
+            and not ticket.paused
+            and (refusal := claim.spent_budget(ticket.arrival.id, 0, now))
+        ):
+            self._forget(model, ticket, now)
+            self._commands.append(refusal)
+            return True
         able = model.pool.able(ticket)
         if not able and (ticket.request.adapter or ticket.weights is not None):
             model.park(ticket, now)
@@ -313,8 +381,10 @@ class FlowCore:
             return False
         self._expiries.discard(ticket)
         model.start(ticket, ((next(self._attempt_ids), replica) for replica in replicas), now)
-        reserved = [Reservation(attempt.id, attempt.replica.id) for attempt in ticket.attempts]
-        self._commands.append(Dispatch(ticket.request.id, *reserved))
+        answer, *prefill = [Reservation(each.id, each.replica.id) for each in ticket.attempts]
+        allowances = claim.allowances(now) if claim else None
+        command = Dispatch(ticket.request.id, answer, prefill[0] if prefill else None, allowances)
+        self._commands.append(command)
         return True
 
     def _seek_room(self, model: Model, ticket: Ticket, able: Sequence[Replica], now: float) -> None:
@@ -339,13 +409,20 @@ class FlowCore:
 
     def _reject(self, model: Model, ticket: Ticket, outcome: Outcome, now: float) -> None:
         if outcome is Outcome.NO_ENDPOINTS:
-            reject = Reject(ticket.request.id, outcome, ENGINE_START, model.outlook.why)
+            wait, why = ENGINE_START, model.outlook.why
         else:
-            reject = Reject(ticket.request.id, outcome, model.retry_after(ticket, now))
+            wait, why = model.retry_after(ticket, now), HELD if ticket.held else ""
         self._forget(model, ticket, now)
-        self._commands.append(reject)
+        allowances = ticket.claim.allowances(now) if ticket.claim else None
+        self._commands.append(Reject(ticket.request.id, outcome, wait, why, allowances))
 
-    def _forget(self, model: Model, ticket: Ticket, now: float) -> None:
+    def _forget(
+        self, model: Model, ticket: Ticket, now: float, billed: tuple[int, int] | None = None
+    ) -> None:
+        if claim := ticket.claim:
+            claim.settle(*(billed or ticket.used), now)
+            if ticket.output_tokens and ticket.arrival.max_output_tokens is None:
+                claim.learn(ticket.output_tokens / (ticket.arrival.sequences or 1))
         model.forget(ticket, now)
         self._expiries.discard(ticket)
         del self._tickets[ticket.request.id]

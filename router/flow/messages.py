@@ -19,6 +19,8 @@ class Outcome(enum.StrEnum):
     NO_ENDPOINTS = "rejected-no-endpoints"
     SHED = "rejected-deadline"  # it could no longer get its first token in time
     PAUSE_EXPIRED = "rejected-pause-expired"  # part of the answer may have gone out
+    RATE_LIMITED = "rejected-rate-limit"
+    BUDGET_SPENT = "rejected-budget-spent"
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +88,32 @@ class Survivor:
 
 
 @dataclass(frozen=True, slots=True)
+class Spent:
+    """What the usage ledger has billed."""
+
+    tenant: str
+    objective: str | None
+    model: str
+    input_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    limit: int
+    remaining: int
+    reset: float  # seconds until all of it is back
+
+
+@dataclass(frozen=True, slots=True)
+class Allowances:
+    """Where a tenant stands against its limits for a minute."""
+
+    requests: Allowance | None = None
+    tokens: Allowance | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Reservation:
     attempt: int
     endpoint: str
@@ -98,6 +126,7 @@ class Dispatch:
     request: int
     answer: Reservation
     prefill: Reservation | None = None
+    allowances: Allowances | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,9 +135,11 @@ class Reject:
 
     request: int
     outcome: Outcome
-    # Seconds until what is queued ahead of a retry should have drained, at the recent rate.
+    # Seconds until what is queued ahead of a retry should have drained, at the recent rate; or
+    # until a limit lets a retry in.
     retry_after: float = field(default=1.0, compare=False)
     detail: str = field(default="", compare=False)
+    allowances: Allowances | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

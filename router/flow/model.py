@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from router.flow.forecast import FirstTokenTimes, PromptSizes
 from router.flow.headroom import Headroom
 from router.flow.ledger import Replica
+from router.flow.limits.accounts import Claim
+from router.flow.limits.lines import Lines
 from router.flow.messages import Arrival, Outlook, Survivor
 from router.flow.pool import Pool
 from router.flow.preemption import fewest_victims
@@ -22,9 +24,12 @@ MIN_RETRY_AFTER, MAX_RETRY_AFTER = 1.0, 60.0
 
 
 class Model:
-    def __init__(self, name: str, settings: PoolSettings, weights: Mapping[str, float]) -> None:
+    def __init__(
+        self, name: str, settings: PoolSettings, weights: Mapping[str, float], lines: Lines
+    ) -> None:
         self.name = name
-        self.control = settings.flow_control
+        self.control, self.token_weights = settings.flow_control, settings.token_weights
+        self._lines = lines
         self.queues = Queues(settings, weights)
         self.pool = Pool(self.control)
         self.tickets: dict[int, Ticket] = {}
@@ -43,20 +48,64 @@ class Model:
         self._search_put_off = False
         self._cold_since = math.inf
 
-    def configure(self, settings: PoolSettings, weights: Mapping[str, float]) -> None:
-        self.unpark()
-        self.control, self.removed = settings.flow_control, False
+    def configure(self, settings: PoolSettings, weights: Mapping[str, float], now: float) -> None:
+        self.unpark(now)
+        self.control, self.token_weights = settings.flow_control, settings.token_weights
+        self.removed = False
+        # A new ordering gives new ranks, so the lines form anew.
+        lined_up = [ticket for ticket in self.tickets.values() if ticket.lined_up]
+        for ticket in lined_up:
+            self._lines.leave(ticket)
         self.queues.configure(settings, weights, self.tickets.values())
+        for ticket in lined_up:
+            self.enqueue(ticket, now)
         self.pool.configure(self.control)
 
-    def issue(self, arrival: Arrival, now: float) -> Ticket:
+    def issue(self, arrival: Arrival, size: int, claim: Claim | None, now: float) -> Ticket:
         band = self.queues.band(arrival.priority)
         sparse = arrival.tenant not in band.backlogged
-        size = self.prompt_sizes.corrected(arrival)
+        if claim and self._lines.holds_any(claim.accounts):
+            sparse = False
         ticket = self.tickets[arrival.id] = Ticket.issue(arrival, size, band.rules.ttl, sparse, now)
-        self._headroom.saw(arrival.priority, now)
-        self.meter.offered(ticket.request)
+        ticket.claim = claim
+        self.enqueue(ticket, now)
         return ticket
+
+    def enqueue(self, ticket: Ticket, now: float) -> None:
+        if ticket.claim and ticket.claim.capped:
+            self.hold(ticket)
+            self._lines.join(self, ticket, now)
+        else:
+            self.offer(ticket, now)
+
+    def offer(self, ticket: Ticket, now: float) -> None:
+        """Only now could another replica, or room kept free, be of use to it."""
+        ticket.held = False
+        self.queues.enqueue(ticket, now)
+        if not ticket.demanded:
+            ticket.demanded = True
+            self._headroom.saw(ticket.request.priority, now)
+            self.meter.offered(ticket.request)
+
+    def hold(self, ticket: Ticket) -> None:
+        ticket.held = True
+        self.queues.park(ticket)
+
+    def reclaim(self, ticket: Ticket, claim: Claim | None, now: float) -> None:
+        """Its tenant's limits have changed. What it has taken so far, it still answers for."""
+        if ticket.lined_up:
+            self._lines.leave(ticket)
+        if ticket.claim and ticket.attempts:
+            ticket.claim.count_running(-1)
+        if kept := ticket.claim or claim:
+            kept.join(claim.accounts if claim else (), now, rates_paid=True)
+            ticket.claim = kept
+            if ticket.attempts:
+                kept.count_running(+1)
+                self._lines.stir(ticket.request.tenant)
+            elif ticket not in self.parked:
+                self.hold(ticket)
+                self.enqueue(ticket, now)
 
     def readmit(self, survivor: Survivor, now: float) -> Ticket:
         """Into the queue, where it would be had it always been here. It is no new demand."""
@@ -65,6 +114,7 @@ class Model:
         band_ttl = self.queues.band(arrival.priority).rules.ttl
         ticket = Ticket.issue(arrival, size, band_ttl, False, now - survivor.age)
         ticket.bounded, ticket.paused, ticket.weights = False, survivor.paused, survivor.weights
+        ticket.demanded = True
         if ticket.expires < math.inf:
             allowed = self.control.max_pause if ticket.paused else arrival.ttl or band_ttl
             ticket.expires = now + allowed - survivor.waited
@@ -124,14 +174,16 @@ class Model:
     def park(self, ticket: Ticket, now: float) -> None:
         if ticket.expires == ticket.stranded_until == math.inf:
             ticket.stranded_until = now + self.control.max_pause
+        if ticket.lined_up:
+            self._lines.leave(ticket)
         self.queues.park(ticket)
         self.parked[ticket] = None
 
-    def unpark(self) -> None:
+    def unpark(self, now: float) -> None:
         for ticket in self.parked:
             if self.pool.able(ticket):
                 ticket.stranded_until = math.inf
-            self.queues.enqueue(ticket)
+            self.enqueue(ticket, now)
         self.parked.clear()
 
     def start(self, ticket: Ticket, places: Iterable[tuple[int, Replica]], now: float) -> None:
@@ -139,6 +191,10 @@ class Model:
         # What a band is owed would be no use if it could be taken back at once.
         ticket.pinned |= self.queues.bands[request.priority].owed
         self.queues.start(ticket, now)
+        if ticket.claim:
+            ticket.claim.count_running(+1)
+            if ticket.lined_up:
+                self._lines.leave(ticket, to_run=True)
         self._started_at, ticket.stranded_until = now, math.inf
         if request.priority < 0:
             self._sheddable[request.priority] += 1
@@ -155,6 +211,8 @@ class Model:
         self.queues.charge(ticket, read, written)
         self.meter.served(0 if answer.answering else input_tokens, written)
         ticket.input_tokens, ticket.output_tokens = input_tokens, output_tokens
+        if ticket.claim:
+            ticket.claim.grow(input_tokens, output_tokens, now)
         self.pool.advance(answer, input_tokens + carried, output_tokens - carried, now)
 
     def put_back(self, ticket: Ticket, now: float, paused: bool) -> None:
@@ -170,7 +228,7 @@ class Model:
         ticket.expires += now - answer.sent_at  # the TTL limits waiting, and it was not waiting
         if ticket.paused and ticket.expires < math.inf:
             ticket.expires = now + self.control.max_pause
-        self.queues.enqueue(ticket, now)
+        self.enqueue(ticket, now)
 
     def release(self, ticket: Ticket, now: float, keep: int) -> None:
         while len(ticket.attempts) > keep:
@@ -183,6 +241,8 @@ class Model:
                 self.meter.answered(ticket.output_tokens)
             self._stop(ticket, now)
         else:
+            if ticket.lined_up:
+                self._lines.leave(ticket)
             self.queues.remove(ticket)
             self.parked.pop(ticket, None)
         del self.tickets[ticket.request.id]
@@ -239,6 +299,9 @@ class Model:
         self.release(ticket, now, keep=0)
         self.queues.stop(ticket)
         self.pausing.discard(ticket)
+        if ticket.claim:
+            ticket.claim.count_running(-1)
+            self._lines.stir(ticket.request.tenant)
         if ticket.request.priority < 0:
             self._sheddable -= Counter([ticket.request.priority])
 

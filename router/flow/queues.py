@@ -48,16 +48,16 @@ class Queues:
             return self.bands[max(owed)].next()
         return self.bands[self._backlogged.first()].next() if self._backlogged else None
 
-    def enqueue(self, ticket: Ticket, now: float | None = None) -> None:
+    def enqueue(self, ticket: Ticket, now: float) -> None:
         band = self.band(ticket.request.priority)
         flow = band.enqueue(ticket)
-        if not flow.drain and now is not None:
+        if not flow.drain:
             flow.drain = Drain(now)
         if flow.queued == 1:
             self._refile(band)
 
     def park(self, ticket: Ticket) -> None:
-        band = self.bands[ticket.request.priority]
+        band = self.band(ticket.request.priority)
         band.park(ticket)
         self._refile(band)
 
@@ -145,7 +145,8 @@ def _shed(
     growth = size_of(newcomer, measure) - sum(size_of(victim, measure) for victim in victims)
     excess = min(sum(band.size[measure] for band in bands) - limit, growth)
     while excess > 0 and newcomer not in victims[-1:]:
-        lowest = min((band for band in bands if band.size[measure]), key=lambda b: b.priority)
-        victims.append(victim := lowest.newest_of_longest(measure))
-        lowest.uncount(victim)
+        # What waits on its tenant's own limit must displace nobody, whatever its priority.
+        newest = {band.newest_of_longest(measure): band for band in bands if band.size[measure]}
+        victims.append(victim := min(newest, key=lambda t: (not t.held, t.request.priority)))
+        newest[victim].uncount(victim)
         excess -= size_of(victim, measure)

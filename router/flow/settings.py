@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
@@ -11,6 +11,7 @@ from policies import FairnessPolicy, OrderingPolicy
 from policies.registry import FairnessRef, OrderingRef, PickerRef, SaturationRef
 from policies.settings import Positive, Problem, Settings, Written, entries, repeats
 from policies.units import Limit, TimeLimit
+from router.flow.limits.settings import TokenWeights
 
 Priority = Annotated[int, Field(strict=True, ge=-(2**31), lt=2**31)]
 Share = Annotated[Positive, Field(le=1)]
@@ -105,3 +106,4 @@ class FlowControl(Settings):
 class PoolSettings:
     flow_control: FlowControl
     priorities: frozenset[int] = frozenset()  # those that the model's objectives name
+    token_weights: TokenWeights = field(default_factory=TokenWeights)

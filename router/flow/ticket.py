@@ -1,8 +1,10 @@
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from policies import Request
 from router.flow.ledger import Attempt
+from router.flow.limits.accounts import Claim
 from router.flow.messages import Arrival
 
 # A pause that comes before any output throws the attempt's work away. After this many, the request
@@ -33,6 +35,11 @@ class Ticket:
     paused: bool = False
     pinned: bool = False  # it must not be paused
     restarts: int = 0
+    rank: Any = None  # its place in the order of its queue
+    demanded: bool = False  # it has been counted as demand
+    claim: Claim | None = None  # if its tenant has limits
+    lined_up: bool = False  # it is waiting, under a concurrency limit
+    held: bool = False  # by that limit, out of the queue
 
     @classmethod
     def issue(
@@ -68,6 +75,11 @@ class Ticket:
         if self.pinned or self.restarts >= MAX_RESTARTS:
             return False
         return self.arrival.resumable or not (self.output_tokens or self.attempts[0].answering)
+
+    @property
+    def used(self) -> tuple[int, int]:
+        """Input and output. A prompt counts while an engine has it, and once it has an answer."""
+        return self.input_tokens if self.attempts or self.output_tokens else 0, self.output_tokens
 
     def fold_output_into_prompt(self) -> None:
         """What the next attempt must read, and may still write."""

@@ -213,7 +213,9 @@ class Books(RuleBasedStateMachine):
             assert self.now >= entry.deadline or not idle, "shed on a guess beside an idle replica"
         elif reject.outcome is Outcome.PAUSE_EXPIRED:
             assert entry.paused and self.now >= entry.expires
-        elif (reject.outcome is Outcome.NO_ENDPOINTS and sheds and self.now >= entry.deadline) or (reject.outcome is Outcome.NO_ENDPOINTS and entry.expires == math.inf and stranded):
+        elif (reject.outcome is Outcome.NO_ENDPOINTS and sheds and self.now >= entry.deadline) or (
+            reject.outcome is Outcome.NO_ENDPOINTS and entry.expires == math.inf and stranded
+        ):
             assert not self.routes_for(entry)
         elif reject.outcome is Outcome.TTL_EXPIRED:
             assert not entry.paused and self.now >= entry.expires

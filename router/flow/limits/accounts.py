@@ -1,0 +1,219 @@
+"""What each limited tenant has used, and each open request's claim on it.
+
+A request takes what it may need when it arrives, so a burst cannot pass before the count moves. It
+takes more if it outgrows that, and gives back the rest when it ends.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from router.flow.limits.quotas import Budget, Calendar, Period, Quota, Rate
+from router.flow.limits.settings import Limits, TenantLimits, TokenWeights
+from router.flow.messages import Allowance, Allowances, Arrival, Outcome, Reject, Spent
+
+# What is set aside for an answer with no limit of its own, until the tenant has had one.
+FIRST_GUESS = 256.0
+STEP = 0.1
+LONGEST = 10**9  # output tokens that are believed, so that sums stay exact
+
+REQUESTS, TOKENS = "requestsPerMinute", "tokensPerMinute"
+PERIODS: dict[str, Period] = {"tokensPerDay": "day", "tokensPerMonth": "month"}
+
+
+class Account:
+    """A tenant's, or that of one of its objectives."""
+
+    def __init__(self, tenant: str, objective: str | None) -> None:
+        self.tenant, self.objective = tenant, objective
+        self.concurrency = math.inf
+        self.running = 0
+        self.quotas: dict[str, Quota] = {}  # by the name of the limit
+        self.usual_output = FIRST_GUESS
+
+    def configure(self, limits: Limits, calendar: Calendar, now: float) -> None:
+        written = limits.model_dump(exclude={"name", "objectives", "concurrency"})
+        known, self.quotas, self.concurrency = self.quotas, {}, limits.concurrency
+        for name, limit in written.items():
+            if limit != "none":
+                new = Budget(limit, PERIODS[name], calendar) if name in PERIODS else Rate(limit)
+                quota = self.quotas[name] = known.get(name, new)
+                quota.used(now)  # until now, it drained at the old pace
+                quota.limit = limit
+
+    def naming(self, name: str, limit: float) -> str:
+        whose = f", objective {self.objective!r}," if self.objective else ""
+        return f"Tenant {self.tenant!r}{whose} has a {name} limit of {limit:.0f}."
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    accounts: tuple[Account, ...]
+    weights: TokenWeights
+    made_at: float
+    expected: float  # in weighted tokens
+    requests: list[Quota] = field(default_factory=list)
+    tokens: dict[Quota, float] = field(default_factory=dict)  # with what it has taken of each
+
+    @property
+    def capped(self) -> bool:
+        return any(account.concurrency < math.inf for account in self.accounts)
+
+    def join(self, accounts: tuple[Account, ...], now: float, rates_paid: bool = False) -> None:
+        """Takes its share of each quota that it has none of."""
+        self.accounts = accounts
+        for account in accounts:
+            for name, quota in account.quotas.items():
+                if name == REQUESTS:
+                    if not rates_paid:
+                        self.requests.append(quota)
+                        quota.take(1, now)
+                elif quota not in self.tokens:
+                    stake = self.tokens[quota] = quota.stake(self.expected)
+                    if not (rates_paid and name == TOKENS):
+                        quota.take(stake, now)
+
+    def count_running(self, change: int) -> None:
+        for account in self.accounts:
+            account.running += change
+
+    def grow(self, input_tokens: int, output_tokens: int, now: float) -> None:
+        cost = round(self.weights.cost(input_tokens, output_tokens))
+        for quota, taken in self.tokens.items():
+            if cost > taken:
+                quota.take(cost - taken, now)
+                self.tokens[quota] = cost
+
+    def settle(self, input_tokens: int, output_tokens: int, now: float) -> None:
+        """A request that used no tokens does not count as a request either."""
+        cost, age = round(self.weights.cost(input_tokens, output_tokens)), now - self.made_at
+        for quota, taken in self.tokens.items():
+            quota.settle(taken, cost, age, now)
+        if not (input_tokens or output_tokens):
+            for quota in self.requests:
+                quota.settle(1, 0, age, now)
+
+    def learn(self, output_tokens: float) -> None:
+        """Quick to rise, since a guess that is too low lets a burst through."""
+        for account in self.accounts:
+            usual = account.usual_output
+            account.usual_output = max(usual + STEP * (output_tokens - usual), output_tokens)
+
+    def refusal(self, request: int, need: float, now: float) -> Reject | None:
+        """By the limit that has the longest wait."""
+        longest, cause = 0.0, None
+        for account in self.accounts:
+            for name, quota in account.quotas.items():
+                if (wait := quota.wait_for(1 if name == REQUESTS else need, now)) > longest:
+                    longest, cause = wait, (account, name, quota)
+        return self.spent_budget(request, need, now) or (
+            cause and self._reject(request, Outcome.RATE_LIMITED, longest, *cause, need, now)
+        )
+
+    def spent_budget(self, request: int, need: float, now: float) -> Reject | None:
+        spent = [
+            (quota.renews_in(now), account, name, quota)
+            for account in self.accounts
+            for name, quota in account.quotas.items()
+            if isinstance(quota, Budget) and not quota.has_left(need, now)
+        ]
+        if not spent:
+            return None
+        last = max(spent, key=lambda each: each[0])
+        return self._reject(request, Outcome.BUDGET_SPENT, *last, need, now)
+
+    def allowances(self, now: float) -> Allowances | None:
+        requests, tokens = self._tightest(REQUESTS, now), self._tightest(TOKENS, now)
+        return Allowances(requests, tokens) if requests or tokens else None
+
+    def _tightest(self, name: str, now: float) -> Allowance | None:
+        least = None
+        for account in self.accounts:
+            if isinstance(rate := account.quotas.get(name), Rate):
+                allowance = rate.allowance(now)
+                least = least if least and least.remaining < allowance.remaining else allowance
+        return least
+
+    def _reject(
+        self,
+        request: int,
+        outcome: Outcome,
+        wait: float,
+        account: Account,
+        name: str,
+        quota: Quota,
+        need: float,
+        now: float,
+    ) -> Reject:
+        detail = account.naming(name, quota.limit)
+        if name != REQUESTS:
+            used = f"{quota.used(now):.0f} are used or set aside"
+            detail += f" {used}, and the prompt and max_tokens come to {need:.0f}."
+        return Reject(request, outcome, wait, detail, self.allowances(now))
+
+
+class Accounts:
+    """Only what the config limits has one."""
+
+    def __init__(self) -> None:
+        self.calendar = Calendar()
+        self._accounts: dict[tuple[str, str | None], Account] = {}
+        self.tenants: frozenset[str] = frozenset()
+
+    def __iter__(self) -> Iterator[Account]:
+        return iter(self._accounts.values())
+
+    @property
+    def unseeded(self) -> list[tuple[Account, Budget]]:
+        quotas = ((account, quota) for account in self for quota in account.quotas.values())
+        return [(a, quota) for a, quota in quotas if isinstance(quota, Budget) and not quota.seeded]
+
+    def configure(self, tenants: Mapping[str, TenantLimits], now: float) -> None:
+        known, self._accounts = self._accounts, {}
+        for tenant, whole in tenants.items():
+            for objective, limits in [(None, whole), *((o.name, o) for o in whole.objectives)]:
+                if limits.any:
+                    account = known.get((tenant, objective)) or Account(tenant, objective)
+                    account.configure(limits, self.calendar, now)
+                    self._accounts[tenant, objective] = account
+        self.tenants = frozenset(tenant for tenant, _ in self._accounts)
+
+    def of(self, tenant: str, objective: str | None) -> tuple[Account, ...]:
+        own = self._accounts.get((tenant, objective)) if objective else None
+        return tuple(filter(None, (self._accounts.get((tenant, None)), own)))
+
+    def claim_for(
+        self, arrival: Arrival, input_tokens: int, weights: TokenWeights, now: float
+    ) -> Claim | None:
+        """It has taken nothing yet."""
+        if not (accounts := self.of(arrival.tenant, arrival.objective)):
+            return None
+        limit = arrival.max_output_tokens
+        output = _output(arrival, accounts[-1].usual_output if limit is None else limit)
+        return Claim(accounts, weights, now, round(weights.cost(input_tokens, output)))
+
+    def seed(
+        self,
+        period: Period,
+        spent: Iterable[Spent],
+        weights: Mapping[str, TokenWeights],
+        now: float,
+    ) -> None:
+        totals = dict.fromkeys(self, 0.0)
+        unweighted = TokenWeights()
+        for each in spent:
+            cost = weights.get(each.model, unweighted).cost(each.input_tokens, each.output_tokens)
+            for account in self.of(each.tenant, each.objective):
+                totals[account] += cost
+        for account, budget in self.unseeded:
+            if budget.period == period:
+                budget.seed(round(totals[account]), now)
+
+
+def asked_for(arrival: Arrival, input_tokens: int, weights: TokenWeights) -> float:
+    """What must be left for it to be let in. A guess at the answer's length refuses nobody."""
+    return round(weights.cost(input_tokens, _output(arrival, arrival.max_output_tokens or 0)))
+
+
+def _output(arrival: Arrival, each: float) -> float:
+    return min(max(each, 0) * min(arrival.sequences, LONGEST), LONGEST)

@@ -19,7 +19,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from policies import Reading
 from policies.heap import Heap
 from router.flow.ledger import Replica
-from router.flow.limits.accounts import Accounts, Claim, asked_for
+from router.flow.limits.accounts import Accounts
+from router.flow.limits.deferred import Deferred
 from router.flow.limits.lines import Lines
 from router.flow.limits.quotas import Period
 from router.flow.limits.settings import TenantLimits
@@ -45,7 +46,7 @@ from router.flow.traffic import Traffic
 __all__ = ["FlowCore", "Model"]
 
 ENGINE_START = 5.0  # the least that is worth waiting for a replica
-HELD = "It was held by its tenant's own concurrency limit."
+HELD = "It was held by its tenant's own limits."
 
 
 class FlowCore:
@@ -53,6 +54,7 @@ class FlowCore:
         self.models: dict[str, Model] = {}
         self.accounts = Accounts()
         self.lines = Lines()
+        self._deferred = Deferred()
         self._stirred: dict[Model, None] = {}  # a tenant's limit has changed their queues
         self._tickets: dict[int, Ticket] = {}
         # When a waiting request may have to end, and when a blocked model should be tried again.
@@ -66,8 +68,9 @@ class FlowCore:
     @property
     def next_timer(self) -> float:
         """When `timer_due` should next be called."""
-        heaps = (self._expiries, self._rechecks)
-        return min((float(heap.first_key()) for heap in heaps if heap), default=math.inf)
+        expiry = self._expiries.first_key() if self._expiries else math.inf
+        recheck = self._rechecks.first_key() if self._rechecks else math.inf
+        return min(expiry, recheck, self._deferred.due)
 
     def replica(self, name: str, endpoint: str) -> Replica | None:
         model = self.models.get(name)
@@ -152,13 +155,15 @@ class FlowCore:
         if not model or model.removed:
             return [Reject(arrival.id, Outcome.NO_ENDPOINTS, ENGINE_START)]
         size, claim = model.prompt_sizes.corrected(arrival), None
-        if arrival.tenant in self.accounts.tenants and (
-            claim := self._claim(model, arrival, size, now)
-        ):
-            if refusal := claim.refusal(arrival.id, asked_for(arrival, size, claim.weights), now):
-                return [refusal]
-            claim.join(claim.accounts, now)
+        if arrival.tenant in self.accounts.tenants:
+            claim = self.accounts.claim_for(arrival, size, model.token_weights)
+        if claim and not arrival.waits_for_room and (refusal := claim.admit(arrival.id, now)):
+            return [refusal]
         ticket = self._tickets[arrival.id] = model.issue(arrival, size, claim, now)
+        if claim and arrival.waits_for_room:
+            self._deferred.add(ticket)
+        else:
+            model.enqueue(ticket, now)
         # Shedding and the bounds are for what must wait, so first see whether it can go at once.
         self._advance_if_changed(model, now)
         if not ticket.attempts and arrival.id in model.tickets:
@@ -191,10 +196,7 @@ class FlowCore:
             if not survivor.answer:
                 self._commands.append(Reject(arrival.id, Outcome.NO_ENDPOINTS, ENGINE_START))
             return None, self._settle(now)
-        ticket = self._tickets[arrival.id] = model.readmit(survivor, now)
-        if survivor.answer:
-            model.resume(ticket, survivor, self._attempt_ids, now)
-        self._reclaim(model, ticket, now)
+        ticket = self._readmit(model, survivor, now)
         if not survivor.answer:
             self._review(model, ticket, now)
         return ticket.attempts[0].id if ticket.attempts else None, self._settle(now, model)
@@ -272,14 +274,27 @@ class FlowCore:
         self._forget(model, ticket, now, billed)
         return self._settle(now, model)
 
-    def _claim(self, model: Model, arrival: Arrival, size: int, now: float) -> Claim | None:
-        return self.accounts.claim_for(arrival, size, model.token_weights, now)
-
     def _reclaim(self, model: Model, ticket: Ticket, now: float) -> None:
-        """It was let in before, so it is given nothing back of a minute's allowance."""
-        model.reclaim(
-            ticket, self._claim(model, ticket.arrival, ticket.input_tokens, -math.inf), now
-        )
+        size, weights = ticket.input_tokens, model.token_weights
+        if claim := ticket.claim or self.accounts.claim_for(ticket.arrival, size, weights):
+            model.reclaim(ticket, claim, self.accounts, now)
+            self._deferred.wake(ticket.arrival.tenant)
+
+    def _readmit(self, model: Model, survivor: Survivor, now: float) -> Ticket:
+        arrival = survivor.arrival
+        ticket = self._tickets[arrival.id] = model.readmit(survivor, now)
+        if survivor.answer:
+            model.resume(ticket, survivor, self._attempt_ids, now)
+        elif arrival.waits_for_room and not survivor.paused:
+            # It may not have been let in yet, and all such would otherwise come in at once.
+            ticket.claim = self.accounts.claim_for(
+                arrival, ticket.input_tokens, model.token_weights
+            )
+            if ticket.claim:
+                model.hold(ticket)
+                self._deferred.add(ticket)
+        self._reclaim(model, ticket, now)
+        return ticket
 
     def _supply_changed(self, model: Model, now: float) -> list[Command]:
         for ticket in model.note_cold_start(now):
@@ -308,7 +323,7 @@ class FlowCore:
 
     def _advance_if_changed(self, model: Model, now: float) -> None:
         """A longer queue makes no room, so the gate need not be asked about the same request."""
-        if self.lines.unsettled or not model.still_blocked():
+        if self._limits_moved(now) or not model.still_blocked():
             self._advance(now, [model])
 
     def _advance(self, now: float, models: Iterable[Model]) -> None:
@@ -317,10 +332,24 @@ class FlowCore:
         for model in models:
             while self._dispatch_next(model, now):
                 pass
-        while self.lines.unsettled or self._stirred:
+        while self._limits_moved(now):
+            self._release_deferred(now)
             self._settle_lines(now)
             if self._stirred and not self._dispatch_next(model := next(iter(self._stirred)), now):
                 del self._stirred[model]
+
+    def _limits_moved(self, now: float) -> bool:
+        return bool(self.lines.unsettled or self._stirred or self._deferred.due <= now)
+
+    def _release_deferred(self, now: float) -> None:
+        for ticket, refusal in self._deferred.release(now):
+            model = self.models[ticket.arrival.model]
+            if refusal:
+                self._forget(model, ticket, now)
+                self._commands.append(refusal)
+            else:
+                model.enqueue(ticket, now)
+                self._stirred[model] = None
 
     def _settle_lines(self, now: float) -> None:
         self._stirred.update(dict.fromkeys(self.lines.settle(now)))
@@ -419,8 +448,11 @@ class FlowCore:
     def _forget(
         self, model: Model, ticket: Ticket, now: float, billed: tuple[int, int] | None = None
     ) -> None:
+        if ticket.deferred:
+            self._deferred.remove(ticket)
         if claim := ticket.claim:
             claim.settle(*(billed or ticket.used), now)
+            self._deferred.wake(ticket.arrival.tenant)
             if ticket.output_tokens and ticket.arrival.max_output_tokens is None:
                 claim.learn(ticket.output_tokens / (ticket.arrival.sequences or 1))
         model.forget(ticket, now)

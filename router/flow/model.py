@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from router.flow.forecast import FirstTokenTimes, PromptSizes
 from router.flow.headroom import Headroom
 from router.flow.ledger import Replica
-from router.flow.limits.accounts import Claim
+from router.flow.limits.accounts import Accounts, Claim
 from router.flow.limits.lines import Lines
 from router.flow.messages import Arrival, Outlook, Survivor
 from router.flow.pool import Pool
@@ -68,7 +68,6 @@ class Model:
             sparse = False
         ticket = self.tickets[arrival.id] = Ticket.issue(arrival, size, band.rules.ttl, sparse, now)
         ticket.claim = claim
-        self.enqueue(ticket, now)
         return ticket
 
     def enqueue(self, ticket: Ticket, now: float) -> None:
@@ -91,21 +90,23 @@ class Model:
         ticket.held = True
         self.queues.park(ticket)
 
-    def reclaim(self, ticket: Ticket, claim: Claim | None, now: float) -> None:
-        """Its tenant's limits have changed. What it has taken so far, it still answers for."""
+    def reclaim(self, ticket: Ticket, claim: Claim, accounts: Accounts, now: float) -> None:
+        """It was let in under other limits. What it has taken so far, it still answers for."""
         if ticket.lined_up:
             self._lines.leave(ticket)
         if ticket.claim and ticket.attempts:
-            ticket.claim.count_running(-1)
-        if kept := ticket.claim or claim:
-            kept.join(claim.accounts if claim else (), now, rates_paid=True)
-            ticket.claim = kept
-            if ticket.attempts:
-                kept.count_running(+1)
-                self._lines.stir(ticket.request.tenant)
-            elif ticket not in self.parked:
-                self.hold(ticket)
-                self.enqueue(ticket, now)
+            claim.count_running(-1)
+        ticket.claim = claim
+        claim.accounts = accounts.of(ticket.arrival.tenant, ticket.arrival.objective)
+        if ticket.deferred:
+            return
+        claim.take(now, rates_paid=True)
+        if ticket.attempts:
+            claim.count_running(+1)
+            self._lines.stir(ticket.request.tenant)
+        elif ticket not in self.parked:
+            self.hold(ticket)
+            self.enqueue(ticket, now)
 
     def readmit(self, survivor: Survivor, now: float) -> Ticket:
         """Into the queue, where it would be had it always been here. It is no new demand."""

@@ -39,7 +39,8 @@ class Ticket:
     demanded: bool = False  # it has been counted as demand
     claim: Claim | None = None  # if its tenant has limits
     lined_up: bool = False  # it is waiting, under a concurrency limit
-    held: bool = False  # by that limit, out of the queue
+    deferred: bool = False  # it is waiting for a rate limit to let it in
+    held: bool = False  # by either, out of the queue
 
     @classmethod
     def issue(

@@ -50,8 +50,10 @@ class Account:
 class Claim:
     accounts: tuple[Account, ...]
     weights: TokenWeights
-    made_at: float
-    expected: float  # in weighted tokens
+    # In weighted tokens. They differ by a guess at the answer's length, which refuses nobody.
+    asked: float
+    expected: float
+    made_at: float = -math.inf  # of one that came in some other way, no rate gives anything back
     requests: list[Quota] = field(default_factory=list)
     tokens: dict[Quota, float] = field(default_factory=dict)  # with what it has taken of each
 
@@ -59,10 +61,16 @@ class Claim:
     def capped(self) -> bool:
         return any(account.concurrency < math.inf for account in self.accounts)
 
-    def join(self, accounts: tuple[Account, ...], now: float, rates_paid: bool = False) -> None:
-        """Takes its share of each quota that it has none of."""
-        self.accounts = accounts
-        for account in accounts:
+    def admit(self, request: int, now: float) -> Reject | None:
+        """Takes its share of every quota, or of none."""
+        if not (refusal := self._refusal(request, self.asked, now)):
+            self.made_at = now
+            self.take(now)
+        return refusal
+
+    def take(self, now: float, rates_paid: bool = False) -> None:
+        """Its share of each quota that it has none of."""
+        for account in self.accounts:
             for name, quota in account.quotas.items():
                 if name == REQUESTS:
                     if not rates_paid:
@@ -99,16 +107,17 @@ class Claim:
             usual = account.usual_output
             account.usual_output = max(usual + STEP * (output_tokens - usual), output_tokens)
 
-    def refusal(self, request: int, need: float, now: float) -> Reject | None:
+    def _refusal(self, request: int, need: float, now: float) -> Reject | None:
         """By the limit that has the longest wait."""
         longest, cause = 0.0, None
         for account in self.accounts:
             for name, quota in account.quotas.items():
                 if (wait := quota.wait_for(1 if name == REQUESTS else need, now)) > longest:
                     longest, cause = wait, (account, name, quota)
-        return self.spent_budget(request, need, now) or (
-            cause and self._reject(request, Outcome.RATE_LIMITED, longest, *cause, need, now)
-        )
+        if not cause:
+            return None
+        spent = self.spent_budget(request, need, now)
+        return spent or self._reject(request, Outcome.RATE_LIMITED, longest, *cause, need, now)
 
     def spent_budget(self, request: int, need: float, now: float) -> Reject | None:
         spent = [
@@ -182,15 +191,16 @@ class Accounts:
         own = self._accounts.get((tenant, objective)) if objective else None
         return tuple(filter(None, (self._accounts.get((tenant, None)), own)))
 
-    def claim_for(
-        self, arrival: Arrival, input_tokens: int, weights: TokenWeights, now: float
-    ) -> Claim | None:
+    def claim_for(self, arrival: Arrival, input_tokens: int, weights: TokenWeights) -> Claim | None:
         """It has taken nothing yet."""
         if not (accounts := self.of(arrival.tenant, arrival.objective)):
             return None
         limit = arrival.max_output_tokens
-        output = _output(arrival, accounts[-1].usual_output if limit is None else limit)
-        return Claim(accounts, weights, now, round(weights.cost(input_tokens, output)))
+        asked, expected = (
+            round(weights.cost(input_tokens, min(max(each * arrival.sequences, 0), LONGEST)))
+            for each in (limit or 0, round(accounts[-1].usual_output) if limit is None else limit)
+        )
+        return Claim(accounts, weights, asked, expected)
 
     def seed(
         self,
@@ -208,12 +218,3 @@ class Accounts:
         for account, budget in self.unseeded:
             if budget.period == period:
                 budget.seed(round(totals[account]), now)
-
-
-def asked_for(arrival: Arrival, input_tokens: int, weights: TokenWeights) -> float:
-    """What must be left for it to be let in. A guess at the answer's length refuses nobody."""
-    return round(weights.cost(input_tokens, _output(arrival, arrival.max_output_tokens or 0)))
-
-
-def _output(arrival: Arrival, each: float) -> float:
-    return min(max(each, 0) * min(arrival.sequences, LONGEST), LONGEST)

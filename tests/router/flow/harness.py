@@ -72,8 +72,8 @@ class Rig:
         ready = [endpoint(each) if isinstance(each, str) else each for each in replicas]
         return self.event("replicas_changed", MODEL, ready)
 
-    def send(self, tenant="t", **fields):
-        arrival = Arrival(next(self._ids), MODEL, tenant, **fields)
+    def send(self, tenant="t", model=MODEL, **fields):
+        arrival = Arrival(next(self._ids), model, tenant, **fields)
         self.arrivals[arrival.id] = arrival
         self.event("arrive", arrival)
         return arrival.id

@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from policies import Reading
 from policies.registry import FairnessRef, OrderingRef, PickerRef
 from router.flow.core import FlowCore
+from router.flow.limits.settings import TenantLimits
 from router.flow.messages import Arrival, Dispatch, Outcome, Reject, Reservation, Revoke, Survivor
 from router.flow.settings import FlowControl, PoolSettings
 from tests.router.flow.harness import MODEL, endpoint, ref
@@ -47,12 +48,14 @@ configs = st.fixed_dictionaries(
         "picker": one_of(list(PickerRef.family.built_in)),
         "priorities": st.frozensets(st.integers(-1, 1)),
         "weight": one_of([1, 3]),
+        "places": one_of([{}, {}, {None: 1}, {None: 2, "o": 1}, {"o": 1}]),  # of tenant x
         **dict.fromkeys(["all", "band", "flow"], st.tuples(counts, sizes)),
     }
 )
 requests = st.fixed_dictionaries(
     {
         "tenant": one_of("xyz"),
+        "objective": one_of([None, "o"]),
         "priority": st.integers(-1, 1),
         "ttft": one_of([None, 1, 9]),
         "ttl": one_of([None, 1, math.inf]),
@@ -112,7 +115,7 @@ class Books(RuleBasedStateMachine):
         super().__init__()
         self.core, self.now = FlowCore(), 0
         self.ids = (number * 37 % 1009 for number in itertools.count())  # in no order
-        self.live, self.ready = {}, []
+        self.live, self.ready, self.places = {}, [], {}
 
     @property
     def running(self):
@@ -133,9 +136,23 @@ class Books(RuleBasedStateMachine):
         return all(sum(h.slot for h in self.holds_on(n)) < ceiling * slots for n in route)
 
     def in_turn(self, entry):
-        top = max(other.arrival.priority for other in self.waiting if self.routes_for(other))
+        # Whether a limited one was held at that moment is not known here.
+        rivals = [o for o in self.waiting if self.routes_for(o) and not self.limits_on(o)]
+        top = max(other.arrival.priority for other in (entry, *rivals))
         guaranteed = "minShare" in self.config["lowest"] and entry.arrival.priority < 0
         return entry.arrival.priority == top or guaranteed
+
+    def limits_on(self, entry):
+        """Each concurrency limit that applies, with the requests that are running under it."""
+        own = [e.arrival.objective for e in self.running if e.arrival.tenant == "x"]
+        return [
+            (limit, own.count(objective) if objective else len(own))
+            for objective, limit in self.places.items()
+            if entry.arrival.tenant == "x" and objective in (None, entry.arrival.objective)
+        ]
+
+    def has_place(self, entry):
+        return all(running < limit for limit, running in self.limits_on(entry))
 
     def routes_for(self, entry):
         adapter = entry.arrival.adapter
@@ -194,6 +211,7 @@ class Books(RuleBasedStateMachine):
         assert route in self.routes_for(entry), "sent to a replica that it may not use"
         assert not self.config["slots"] or self.has_room(route, entry), "a limit was passed"
         assert self.in_turn(entry), "it passed a higher band"
+        assert self.has_place(entry), "its tenant's limit was passed"
         size = self.core.models[MODEL].tickets[entry.arrival.id].request.input_tokens
         if entry.input_tokens is None:
             assert entry.arrival.input_tokens / 4 <= size <= entry.arrival.input_tokens * 4
@@ -282,6 +300,13 @@ class Events(Books):
         }
         pool = PoolSettings(FlowControl.model_validate(written), config["priorities"])
         self.event("configure", {MODEL: pool}, {"x": config["weight"]})
+        self.places = config["places"]
+        limits = {
+            "concurrency": self.places.get(None),
+            "objectives": [{"name": "o", "concurrency": self.places.get("o")}],
+            "tokensPerDay": "1G" if self.places else None,
+        }
+        self.event("limits_changed", {"x": TenantLimits.model_validate(limits)})
 
     @rule(fleet=fleets)
     def change_replicas(self, fleet):
@@ -422,12 +447,18 @@ class Events(Books):
 
     @invariant()
     def what_is_next_does_not_fit(self):
-        servable = [entry for entry in self.waiting if self.routes_for(entry)]
+        servable = [e for e in self.waiting if self.routes_for(e) and self.has_place(e)]
         if servable:
             # Whose turn it is within a band is the policies' to say.
             head = self.live[self.core.models[MODEL].queues.next().request.id]
             assert self.in_turn(head) and head in servable
             assert not any(self.has_room(route, head) for route in self.routes_for(head))
+
+    @invariant()
+    def a_tenant_has_only_the_places_of_its_running_requests(self):
+        own = [e.arrival.objective for e in self.running if e.arrival.tenant == "x"]
+        for account in self.core.accounts:
+            assert account.running == (own.count("o") if account.objective else len(own))
 
     def teardown(self):
         if sys.exception() or not self.core.models:
@@ -435,6 +466,9 @@ class Events(Books):
         while self.live:
             self.end(next(iter(self.live)))
         self.the_ledger_is_the_sum_over_live_attempts()
+        for account in self.core.accounts:
+            assert not account.running and not self.core.lines.held(account)
+            assert all(b.used(self.now) == b.spent(self.now) for b in account.quotas.values())
         self.now += 60
         assert self.event("timer_due") == [] and self.core.next_timer == math.inf
         bands = self.core.models[MODEL].queues.bands

@@ -1,14 +1,14 @@
 """An HTTP/1.1 client that does only what talking to an engine takes. Every token passes through it.
 
-The parser is httptools'. A body's pieces go from it straight into a list, so that a read wakes one
-task once, however many events have come.
+The parser is httptools'. What one read brings is handed on in one piece, and if it can be dealt with
+there and then, no task wakes for it.
 """
 
 import asyncio
 import functools
 import ssl
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self, cast
 
@@ -128,6 +128,8 @@ class Response:
         self.error: HttpError | None = None
         self.unread = 0
         self.waiter: asyncio.Future[None] | None = None
+        # While the reader waits, it is given what comes, and says whether the reader may sleep on.
+        self.stand_in: Callable[[bytes], bool] | None = None
         self.pieces: list[bytes] = []
         self.on_body = self.pieces.append
         self.parser = httptools.HttpResponseParser(self)
@@ -139,6 +141,7 @@ class Response:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.stand_in = None
         if self.complete or self._unwanted:
             self._connection.release()
         else:
@@ -191,6 +194,18 @@ class Response:
         self.complete = bool(self.status)
         self.reusable = self.complete and self.parser.should_keep_alive()
 
+    def dealt_with(self) -> bool:
+        waiter, pieces = self.waiter, self.pieces
+        if not (self.stand_in and waiter) or waiter.done() or self.complete:
+            return False
+        data = b"".join(pieces)
+        pieces.clear()
+        try:
+            return self.stand_in(data)
+        except Exception as error:  # the reader's, not the connection's
+            waiter.set_exception(error)
+            return False
+
     def wake(self) -> None:
         waiter, self.waiter = self.waiter, None
         if waiter and not waiter.done():
@@ -242,6 +257,8 @@ class _Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             response.cut("the answer was not HTTP")
             return self.close()
+        if response.dealt_with():
+            return None
         response.wake()
         response.unread += len(data)
         if self._expiry:

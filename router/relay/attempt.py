@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 import secrets
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -143,44 +143,53 @@ class Attempt:
         return answer
 
     async def _stream(self, response: Response) -> bytes:
-        """Clients hang up at the closing event, so it waits until the request counts as completed.
-
-        This loop runs for every token. vLLM sends its 200 before prefill, and ours waits for an
-        event, so that it can still change.
-        """
+        """vLLM sends its 200 before prefill. Ours waits for an event, so it can still change."""
         call, rewriter = self._call, self._rewriter
         while True:
-            complete = response.complete
-            if events := rewriter.feed(response.take()):
-                call.unsent += events
-                if rewriter.output_tokens >= self._report_at_tokens or now() >= self._report_at:
-                    await self._announce()
-                await call.sink.write(call.unsent)
-                call.unsent = b""
-            if rewriter.ended or complete:
+            events = rewriter.feed(response.take())
+            call.unsent += events
+            if rewriter.ended or response.complete:
                 return await self._end_stream(response)
+            if events or response.stand_in:
+                await self._flush()
+                response.stand_in = self._relay_at_once
             if not (response.pieces or response.complete):
                 await response.more()
 
+    def _relay_at_once(self, data: bytes) -> bool:
+        """The way of nearly every token. A slow reader, and the end, are left to `_stream`."""
+        rewriter = self._rewriter
+        events = rewriter.feed(data)
+        if rewriter.ended or (events and not _done_at_once(self._call.sink.write(events))):
+            self._call.unsent = events
+            return False
+        if rewriter.output_tokens >= self._report_at_tokens or now() >= self._report_at:
+            self._report_progress()
+        return True
+
     async def _end_stream(self, response: Response) -> bytes:
+        """Clients hang up at the closing event, so it waits until the request counts as completed."""
         call, rewriter = self._call, self._rewriter
-        if rewriter.error:
-            raise self._failure(self._engine, rewriter.error_status, rewriter.error, {})
-        if not rewriter.complete:
+        if rewriter.error or not rewriter.complete:
+            if call.unsent:
+                await self._flush()
+            if rewriter.error:
+                raise self._failure(self._engine, rewriter.error_status, rewriter.error, {})
             raise _broken(self._engine, "ended its stream before the answer was finished")
         response.skip_rest()
         call.unsent += rewriter.missing_total()
-        await self._announce()
         self._note_pace()
+        await self._flush()
+        return rewriter.closing
+
+    async def _flush(self) -> None:
+        call = self._call
+        self._report_progress()
+        if call.first_byte_at is None:
+            await self._start({"cache-control": "no-cache"})
         if call.unsent:
             await call.sink.write(call.unsent)
             call.unsent = b""
-        return rewriter.closing
-
-    async def _announce(self) -> None:
-        self._report_progress()
-        if self._call.first_byte_at is None:
-            await self._start({"cache-control": "no-cache"})
 
     async def _start(self, headers: dict[str, str]) -> None:
         await self._call.sink.start(self._headers | headers)
@@ -252,3 +261,11 @@ def _dropped_by(engine: EngineClient) -> Iterator[None]:
     except HttpError as error:
         what = f"dropped the connection ({type(error).__name__})"
         raise _broken(engine, what, unreachable=True) from error
+
+
+def _done_at_once(write: Coroutine[Any, Any, None]) -> bool:
+    """A sink waits only before it sends, so a write that would wait can be dropped and repeated."""
+    for _ in write.__await__():
+        write.close()
+        return False
+    return True

@@ -43,6 +43,7 @@ class Rewriter(Tally):
         self._wants_total = body.asks_for("include_usage")
         self._wants_each = self._wants_total and body.asks_for("continuous_usage_stats")
         self._plain = self._chunked and self._sequences == 1 and not self._wants_each
+        self._steady = False  # whether the next event may be one for `_token`
         self._owed_total: Fields | None = None
         self._output_by_choice: dict[int, int] = {}
         self._finished: dict[int, None] = {}
@@ -64,7 +65,7 @@ class Rewriter(Tally):
 
     def next_attempt(self, seam: Seam | None) -> None:
         self._seam, self._partial, self._preamble = seam, [], b""
-        self.error, self.ended = None, False
+        self.error, self.ended, self._steady = None, False, False
         self._redo(continued=self.started)
 
     def whole(self, answer: bytes) -> bytes | None:
@@ -80,20 +81,21 @@ class Rewriter(Tally):
 
     def feed(self, data: bytes) -> bytes:
         """Only whole events go out, so that an error event can follow. `closing` is not one."""
+        if not self._partial and (token := self._token(data)):
+            return token
         if self._partial:
             self._partial.append(data)
             if b"\n" not in data:  # a long event is joined once
                 return b""
             data, self._partial = b"".join(self._partial), []
+        if self.transcript:
+            data = self.transcript.take_prompt(data)
         if b"\r" in data:
             data = data.replace(b"\r\n", b"\n")
-        events, out = data.split(b"\n\n"), b""
-        if rest := events.pop():
+        *events, rest = data.split(b"\n\n")
+        if rest:
             self._partial.append(rest)
-        for event in events:
-            if not self.ended:
-                out += self._token(event) or self._rewrite(event)
-        return out
+        return b"".join([self._token(event + b"\n\n") or self._rewrite(event) for event in events])
 
     def missing_total(self) -> bytes:
         """For an engine that gave its totals on the last choice, where they were hidden."""
@@ -102,26 +104,29 @@ class Rewriter(Tally):
         return frame(self._renamed(self._owed_total | {"choices": Raw(b"[]")}))
 
     def _token(self, event: bytes) -> bytes | None:
-        """Does what `_rewrite` would in a third of the time, or nothing."""
-        if not (self._plain and self.started and event[:6] == b"data: ") or b"\n" in event:
+        """Does what `_rewrite` would in a quarter of the time, or nothing."""
+        if not self._steady or event[:6] != b"data: " or event[-2:] != b"\n\n":
             return None
         try:
             token = read_token(self._seam.mend(event[6:]) if self._seam else event[6:])
         except UNREADABLE:
             return None
-        usage, transcript = token.usage, self.transcript
-        if not usage or usage.prompt_tokens != self.input_tokens or self._input_guessed:
+        if not (usage := token.usage) or usage.prompt_tokens != self.input_tokens:
             return None
-        if transcript:
-            transcript.record_token(token.choices[0], usage)
+        if self.transcript:
+            self.transcript.record_token(token.choices[0], usage)
         self.output_tokens = self._output_by_choice[0] = usage.completion_tokens
-        self._output_guessed, self._owed_total = False, None
-        token.model, token.usage = self._model, UNSET
+        token.model, token.usage, self._owed_total = self._model, UNSET, None
         return b"data: %b\n\n" % _encode(token)
 
     def _rewrite(self, event: bytes) -> bytes:
-        if self.transcript:
-            event = self.transcript.take_prompt(event)
+        if self.ended:
+            return b""
+        rewritten = self._rewrite_any(event)
+        self._steady = self._plain and self.started and not (self.ended or self.estimated)
+        return rewritten
+
+    def _rewrite_any(self, event: bytes) -> bytes:
         payload = payload_of(event)
         if not payload:
             return event + b"\n\n" if self.started else b""

@@ -49,6 +49,20 @@ class Usage(Struct):
 class Tally:
     """All 0 until an engine has worked on the request. Right at any moment, however it ends."""
 
+    # Past 30 attributes in its dict, each waiting request's rewriter would take a kilobyte more.
+    __slots__ = (
+        "_billed",
+        "_estimate",
+        "_input_guessed",
+        "_output_guessed",
+        "_wasted",
+        "_writes",
+        "cached_tokens",
+        "input_tokens",
+        "output_tokens",
+        "redone_tokens",
+    )
+
     def __init__(self, body: Body) -> None:
         self.input_tokens = 0  # the cached ones among them
         self.cached_tokens = 0

@@ -46,16 +46,16 @@ class Transcript:
         """Something has gone out that the ids do not account for."""
         self._faithful = False
 
-    def take_prompt(self, event: bytes) -> bytes:
+    def take_prompt(self, data: bytes) -> bytes:
         """Cuts the prompt's ids out unread, as they can be a megabyte of numbers."""
-        if self._shows_ids or (key := event.find(_PROMPT_IDS)) < 0:
-            return event
+        if self._shows_ids or (key := data.find(_PROMPT_IDS)) < 0:
+            return data
         start = key + len(_PROMPT_IDS) - 1
-        if not (end := event.find(b"]", start) + 1):
-            return event
+        if not (end := data.find(b"]", start) + 1):
+            return data
         if self._prompt == _NULL:
-            self._prompt = Raw(event[start:end])
-        return b"%bnull%b" % (event[:start], event[end:])
+            self._prompt = Raw(data[start:end])
+        return b"%bnull%b" % (data[:start], data[end:])
 
     def record(self, chunk: Fields, usage: Usage | None) -> None:
         """Also takes the ids out of the chunk, unless the client asked for them."""

@@ -1,5 +1,6 @@
 """Request bodies, and the prompts in them. Fields that are not named here are ignored."""
 
+import uuid
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -65,6 +66,9 @@ class Generation(Prompted, kw_only=True):
     def output_limit(self) -> int | None:
         return self.max_tokens
 
+    def reply_id(self) -> str | None:
+        return None
+
 
 class Completion(Generation, kw_only=True):
     prompt: Prompts
@@ -101,6 +105,43 @@ class Chat(Generation, kw_only=True):
             [*self.messages, Message("assistant")] if self.add_generation_prompt else self.messages
         )
         return [_render_json(self.tools) + b"\n".join(turn.render() for turn in turns)]
+
+
+class Messages(Chat, kw_only=True):
+    system: str | list[str | dict[str, Any]] | None = None
+
+    def prompts(self) -> list[bytes]:
+        opening = [Message("system", self.system)] if self.system else []
+        return Chat(messages=opening + self.messages, tools=self.tools).prompts()
+
+
+class Responses(Generation, kw_only=True):
+    input: str | list[Message]
+    instructions: str | None = None
+    max_output_tokens: Count | None = None
+    previous_response_id: str | None = None
+    request_id: str = msgspec.field(default_factory=lambda: f"resp_{uuid.uuid4().hex}")
+    store: bool | None = True
+
+    def turns(self) -> list[Message]:
+        return [Message("user", self.input)] if isinstance(self.input, str) else self.input
+
+    def output_limit(self) -> int | None:
+        return self.max_output_tokens
+
+    def reply_id(self) -> str:
+        return self.request_id
+
+    def prompts(self) -> list[bytes]:
+        return Messages(messages=self.turns(), system=self.instructions).prompts()
+
+
+class Tokenize(Prompted, kw_only=True):
+    prompt: str = ""
+    messages: list[Message] | None = None
+
+    def prompts(self) -> list[bytes]:
+        return Chat(messages=self.messages).prompts() if self.messages else [self.prompt.encode()]
 
 
 class Embedding(Prompted, kw_only=True):

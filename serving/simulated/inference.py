@@ -1,15 +1,15 @@
 """The routes that run the model."""
 
 import uuid
-from collections.abc import Iterable
 from contextlib import aclosing, suppress
 
 import msgspec
 from aiohttp import web
 
 from serving.simulated import bodies, replies, text
+from serving.simulated.dialects import MessageReply, ResponseReply
 from serving.simulated.engine import Engine
-from serving.simulated.errors import ApiError
+from serving.simulated.errors import ApiError, NotFound
 from serving.simulated.handoff import Leases, take_prefill
 from serving.simulated.models import Models
 from serving.simulated.options import Options
@@ -17,6 +17,7 @@ from serving.simulated.replies import ChatReply, Choice, Json, Reply
 from serving.simulated.sequence import Sequence
 
 DEFAULT_OUTPUT_TOKENS = 16
+STORED_RESPONSES = 1000
 
 
 class Inference:
@@ -27,12 +28,52 @@ class Inference:
         self._block_size = options.block_size
         self._context_length = options.context_length
         self._only_decodes = options.kv_transfer.kv_role == "kv_consumer"
+        self._stored: dict[str, tuple[list[bodies.Message], Reply]] = {}
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/chat/completions", self.chat),
+            web.post("/v1/completions", self.completions),
+            web.post("/v1/responses", self.responses),
+            web.get("/v1/responses/{id}", self.stored_response),
+            web.post("/v1/messages", self.messages),
+            web.post("/v1/messages/count_tokens", self.count_tokens),
+            web.post("/v1/embeddings", self.embeddings),
+            web.post("/tokenize", self.tokenize),
+            web.post("/detokenize", self.detokenize),
+        ]
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, await bodies.read(request, bodies.Chat), ChatReply)
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, await bodies.read(request, bodies.Completion), Reply)
+
+    async def messages(self, request: web.Request) -> web.StreamResponse:
+        body = await bodies.read(request, bodies.Messages)
+        return await self._generate(request, body, MessageReply)
+
+    async def responses(self, request: web.Request) -> web.StreamResponse:
+        body = await bodies.read(request, bodies.Responses)
+        if body.previous_response_id:
+            turns, reply = self._recall(body.previous_response_id)
+            said = bodies.Message("assistant", reply.choices[0].text)
+            body.input = [*turns, said, *body.turns()]
+        return await self._generate(request, body, ResponseReply)
+
+    async def stored_response(self, request: web.Request) -> web.Response:
+        return _json(self._recall(request.match_info["id"])[1].whole())
+
+    async def tokenize(self, request: web.Request) -> web.Response:
+        body = await bodies.read(request, bodies.Tokenize)
+        self._models.resolve(body.model)
+        ids = text.token_ids(body.prompts()[0])
+        return _json({"count": len(ids), "max_model_len": self._context_length, "tokens": ids})
+
+    async def count_tokens(self, request: web.Request) -> web.Response:
+        body = await bodies.read(request, bodies.Messages)
+        self._models.resolve(body.model)
+        return _json({"input_tokens": text.count_tokens(body.prompts()[0])})
 
     async def embeddings(self, request: web.Request) -> web.Response:
         body = await bodies.read(request, bodies.Embedding)
@@ -54,10 +95,22 @@ class Inference:
         model = self._models.resolve(body.model)
         self._check(body)
         reply = shape(_request_id(request), model, body, self._choices(body, prefilled))
+        if isinstance(body, bodies.Responses) and body.store:
+            self._store(body, reply)
         if body.stream:
             return await self._stream(request, reply)
         await self._run([choice.sequence for choice in reply.choices])
         return _json(reply.whole() | {"kv_transfer_params": self._lease(request, reply)})
+
+    def _store(self, body: bodies.Responses, reply: Reply) -> None:
+        self._stored[body.request_id] = body.turns(), reply
+        if len(self._stored) > STORED_RESPONSES:
+            del self._stored[next(iter(self._stored))]
+
+    def _recall(self, response: str) -> tuple[list[bodies.Message], Reply]:
+        if response not in self._stored:
+            raise NotFound(f"No response has the id '{response}'.", "response_id")
+        return self._stored[response]
 
     async def _take_prefill(self, body: bodies.Generation) -> int | None:
         params = body.kv_transfer_params or bodies.KvTransferParams()
@@ -122,9 +175,11 @@ class Inference:
         response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
         with suppress(ConnectionError):  # the client has left
             await response.prepare(request)
+            if early := reply.events(reply.early_chunks()):
+                await response.write(early)
             await self._send_tokens(response, reply)
             self._lease(request, reply)  # as in vLLM, though a stream does not carry the params
-            await response.write(_events(reply.closing_chunks()) + b"data: [DONE]\n\n")
+            await response.write(reply.events(reply.closing_chunks()) + reply.end)
         return response
 
     async def _send_tokens(self, response: web.StreamResponse, reply: Reply) -> None:
@@ -132,7 +187,7 @@ class Inference:
         sequences = [choice.sequence for choice in reply.choices]
         async with aclosing(self._engine.generate(sequences)) as tokens:
             async for index in tokens:
-                await response.write(_events([*opening, reply.token_chunk(index)]))
+                await response.write(reply.events([*opening, reply.token_chunk(index)]))
                 opening.clear()
 
     def _lease(self, request: web.Request, reply: Reply) -> Json | None:
@@ -148,10 +203,6 @@ class Inference:
 
 def _request_id(request: web.Request) -> str:
     return request.headers.get("x-request-id") or uuid.uuid4().hex
-
-
-def _events(chunks: Iterable[Json]) -> bytes:
-    return b"".join(b"data: %s\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
 
 
 def _json(body: Json) -> web.Response:

@@ -3,9 +3,11 @@
 import base64
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, ClassVar
+
+import msgspec
 
 from serving.simulated import bodies, text
 from serving.simulated.sequence import Sequence
@@ -22,6 +24,7 @@ class Choice:
         self.prompt = prompt
         self.sequence = sequence
         self.tokens = 0
+        self.text = ""
         self._words = text.continuation(prompt)
 
     @property
@@ -31,7 +34,8 @@ class Choice:
 
     def take(self, tokens: int) -> str:
         self.tokens += tokens
-        return "".join(islice(self._words, tokens))
+        self.text += (words := "".join(islice(self._words, tokens)))
+        return words
 
 
 class Reply:
@@ -40,13 +44,14 @@ class Reply:
     id_prefix: ClassVar = "cmpl"
     whole_object: ClassVar = "text_completion"
     chunk_object: ClassVar = "text_completion"
+    end: ClassVar = b"data: [DONE]\n\n"
 
     def __init__(
         self, request_id: str, model: str, body: bodies.Generation, choices: list[Choice]
     ) -> None:
         self.choices = choices
         self._body = body
-        self._id = f"{self.id_prefix}-{request_id}"
+        self._id = body.reply_id() or f"{self.id_prefix}-{request_id}"
         self._model = model
         self._created = int(time.time())
         options = body.stream_options or bodies.StreamOptions()
@@ -59,6 +64,13 @@ class Reply:
             for index, choice in enumerate(self.choices)
         ]
         return self._envelope(self.whole_object, choices) | {"usage": self._total_usage()}
+
+    def events(self, chunks: Iterable[Json]) -> bytes:
+        return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+
+    def early_chunks(self) -> Iterator[Json]:
+        """Those that do not wait for the prefill."""
+        yield from ()
 
     def opening_chunks(self) -> Iterator[Json]:
         yield from ()

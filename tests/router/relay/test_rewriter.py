@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -86,3 +87,50 @@ def test_an_error_event_ends_the_stream_with_its_status(error, status):
     subject = rewriter()
     assert subject.feed(event({"error": error}) + chunk()) == b""
     assert (subject.ended, subject.started, subject.error_status) == (True, False, status)
+
+
+def vllm_chunks(route, draw):
+    """A stream in vLLM's exact shape, with now and then something out of the ordinary."""
+    count = 0
+    for number in range(12):
+        ids = [draw.randrange(9)] * draw.choice([1, 1, 1, 2])
+        count += len(ids) + (draw.random() < 0.02)
+        words = draw.choice(["a", "", 'é"\n\n', '"prompt_token_ids":[1]'])
+        name = "reasoning" if draw.random() < 0.03 else "content"
+        choice = {"index": 0, "delta": {name: words}} if route is Route.CHAT else {"text": words}
+        choice |= {"index": 0, "logprobs": None, "finish_reason": "stop" if number == 11 else None}
+        choice["token_ids"] = ids
+        fields = {"id": "i", "object": "o", "created": 1, "model": "served", "choices": [choice]}
+        fields |= {"usage": usage(3, count)} | ({"odd": 1} if draw.random() < 0.1 else {})
+        if not number:
+            (fields if route is Route.CHAT else choice)["prompt_token_ids"] = [1, 2, 3]
+        yield b"data: %b\n\n" % json.dumps(fields, separators=(",", ":")).encode()
+
+
+@pytest.mark.parametrize("route", [Route.CHAT, Route.COMPLETIONS])
+@pytest.mark.parametrize("resumable", [False, True])
+@pytest.mark.parametrize("shows_ids", [False, True])
+def test_the_short_way_for_a_token_gives_what_the_long_way_does(route, resumable, shows_ids):
+    class LongWay(Rewriter):
+        def _token(self, event):
+            return None
+
+    class ShortWay(Rewriter):
+        taken = 0
+
+        def _token(self, event):
+            ShortWay.taken += bool(out := super()._token(event))
+            return out
+
+    def after(subject, data):
+        out, kept = parsed(subject.feed(data)), subject.transcript
+        state = subject.output_tokens, subject.estimated, subject.complete, subject.can_continue
+        return out, state, kept and (kept.prompt, kept.output, kept._settled)
+
+    fields = {"model": "chat", "prompt": "a", "messages": [{}], "return_token_ids": shows_ids}
+    body = Body(route, json.dumps(fields).encode())
+    for seed in range(20):
+        short, long = ShortWay(body, resumable), LongWay(body, resumable)
+        for data in vllm_chunks(route, random.Random(seed)):
+            assert after(short, data) == after(long, data)
+    assert ShortWay.taken > 150

@@ -1,0 +1,134 @@
+import asyncio
+import contextlib
+
+import pytest
+
+from router.engines import http
+from router.engines.http import HttpError, NoConnection, Session
+from tests.router.rig import until
+
+OK = b"HTTP/1.1 200 OK\r\n"
+SIZED = OK + b"content-length: 5\r\n\r\nhello"
+CHUNKED = OK + b"transfer-encoding: chunked\r\n\r\n2\r\nhe\r\n3\r\nllo\r\n"
+LAST_CHUNK = b"0\r\n\r\n"
+
+
+class Server:
+    """Answers every request with `reply`, and then hangs up if told to."""
+
+    def __init__(self):
+        self.reply, self.hangs_up = SIZED, False
+        self.requests, self.writers, self.open = [], [], 0
+        self.session = Session()
+
+    async def serve(self, reader, writer):
+        self.writers.append(writer)
+        self.open += 1
+        with contextlib.suppress(asyncio.IncompleteReadError, OSError), contextlib.closing(writer):
+            while True:
+                self.requests.append(await reader.readuntil(b"\r\n\r\n"))
+                writer.write(self.reply)
+                if self.hangs_up:
+                    break
+        self.open -= 1
+
+    def request(self, prefix="", **headers):
+        return self.session.request("GET", self.url + prefix, "/x", headers)
+
+    async def get(self, prefix="", **headers):
+        with await self.request(prefix, **headers) as response:
+            return response.status, await response.read()
+
+
+@pytest.fixture
+async def server():
+    server = Server()
+    async with await asyncio.start_server(server.serve, "127.0.0.1", 0) as listener:
+        server.listener = listener
+        server.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        yield server
+        await server.session.close()
+        await until(lambda: not server.open)
+
+
+@pytest.mark.parametrize(
+    ("reply", "hangs_up", "connections"),
+    [
+        (SIZED, False, 1),
+        (CHUNKED + LAST_CHUNK, False, 1),
+        (b"HTTP/1.1 100 Continue\r\n\r\n" + SIZED, False, 1),
+        (OK + b"connection: close\r\ncontent-length: 5\r\n\r\nhello", False, 3),
+        (b"HTTP/1.0 200 OK\r\n\r\nhello", True, 3),
+        (SIZED + SIZED, False, 3),
+    ],
+    ids=["sized", "chunked", "announced", "closing", "ends with its connection", "said twice"],
+)
+async def test_each_framing_is_read_and_a_sound_connection_used_again(
+    server, reply, hangs_up, connections
+):
+    server.reply, server.hangs_up = reply, hangs_up
+    assert [await server.get() for _ in range(3)] == [(200, b"hello")] * 3
+    assert len(server.writers) == connections
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [b"", b"nonsense\r\n\r\n", OK, SIZED[:-1], CHUNKED, OK + b"a: b\r\n" * 50_000],
+    ids=["nothing", "not http", "no headers", "short", "no last chunk", "endless headers"],
+)
+async def test_a_cut_or_garbled_answer_is_an_error(server, reply):
+    server.reply, server.hangs_up = reply, True
+    with pytest.raises(HttpError):
+        await server.get()
+
+
+async def test_a_closed_port_is_told_from_a_dropped_connection(server):
+    server.listener.close()
+    with pytest.raises(NoConnection, match="cannot connect"):
+        await server.get()
+
+
+async def test_an_https_address_is_never_spoken_to_in_the_clear(server, monkeypatch):
+    monkeypatch.setattr(http, "CONNECT_TIMEOUT", 0.1)
+    server.url = server.url.replace("http", "https")
+    with pytest.raises(NoConnection):
+        await server.get()
+    assert server.writers and not server.requests
+
+
+async def test_the_path_keeps_its_prefix_and_a_header_stays_one_line(server):
+    await server.get("/behind/proxy")
+    assert server.requests[0].startswith(b"GET /behind/proxy/x HTTP/1.1\r\nhost: 127.0.0.1:")
+    with pytest.raises(HttpError, match="control character"):
+        await server.get(authorization="a\r\nx-priority: 1")
+
+
+async def test_leaving_early_hangs_up_unless_the_answer_is_whole(server):
+    server.reply = CHUNKED
+    with await server.request():
+        pass
+    await until(lambda: not server.open)
+    with await server.request() as response:
+        response.skip_rest()
+    server.reply = SIZED
+    server.writers[-1].write(LAST_CHUNK)
+    await until(lambda: response.complete)
+    assert (await server.get(), len(server.writers)) == ((200, b"hello"), 2)
+
+
+async def test_an_idle_connection_is_closed(server, monkeypatch):
+    monkeypatch.setattr(http, "KEEP_ALIVE", 0.01)
+    await server.get()
+    await until(lambda: not server.open)
+    assert (await server.get(), len(server.writers)) == ((200, b"hello"), 2)
+
+
+async def test_a_reader_that_stops_holds_the_engine_back(server):
+    size = 2**25
+    server.reply = OK + b"content-length: %d\r\n\r\n" % size + bytes(size)
+    with await server.request() as response:
+        await until(lambda: response.unread > http.UNREAD_LIMIT)
+        for _ in range(200):
+            await asyncio.sleep(0)
+        assert response.unread < 2**20
+        assert len(await response.read()) == size

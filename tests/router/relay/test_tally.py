@@ -1,0 +1,116 @@
+"""What a request is charged, however it ends."""
+
+import asyncio
+import json
+
+import pytest
+
+from router.relay import frontend
+from router.relay.body import Route
+from router.relay.rewriter import Rewriter
+from tests.router.pausing import BATCH, URGENT, interrupted, one_place
+from tests.router.rig import HELLO, until
+from tests.router.scripted import DONE, answer, chunk, drop, hang, reply, stream, usage
+
+PROMPT = "four" * 10
+
+
+@pytest.fixture
+def bills(monkeypatch):
+    """Each request's input, cached, output and redone tokens, and whether any is an estimate."""
+    made = []
+    monkeypatch.setattr(frontend, "Rewriter", lambda *a: made.append(Rewriter(*a)) or made[-1])
+    return lambda: [
+        (r.input_tokens, r.cached_tokens, r.output_tokens, r.redone_tokens, r.estimated)
+        for r in made
+    ]
+
+
+async def test_a_paused_stream_is_billed_as_an_undisturbed_one(rig, bills):
+    await rig.start(await rig.simulated(speed=3), chat=one_place())
+    for times in (0, 2):
+        await interrupted(rig, Route.CHAT, {"messages": HELLO, "max_tokens": 150}, times)
+    (read, _, written, redone, estimated), disturbed = bills()[:2]
+    assert (written, redone, estimated) == (150, 0, False)
+    assert (disturbed[0], disturbed[2], disturbed[4]) == (read, 150, False)
+    assert disturbed[3] > 2 * read
+
+
+async def test_a_retry_is_billed_once(rig, bills):
+    bad, good = await rig.scripted(drop), await rig.scripted()
+    await rig.start(bad, good)
+    while not bad.requests:
+        await rig.complete(PROMPT)
+    assert bills()[-1] == (3, 0, 2, 10, False)
+
+
+async def test_an_unstreamed_request_that_is_started_again_is_billed_once(rig, bills):
+    engine = await rig.scripted()
+    engine.next.append(hang)
+    await rig.start(engine, chat=one_place())
+    batch = await rig.begin(PROMPT, headers=BATCH, max_tokens=1)
+    await until(lambda: engine.requests)
+    await rig.complete(headers=URGENT)
+    await batch
+    assert bills()[0] == (3, 0, 2, 10, False)
+
+
+@pytest.mark.parametrize("script", [reply(400), reply(500), drop])
+async def test_a_request_that_gets_nothing_costs_nothing(rig, bills, script):
+    await rig.start(await rig.scripted(script))
+    await rig.complete(PROMPT)
+    assert bills() == [(0, 0, 0, 0, False)]
+
+
+async def test_a_request_that_leaves_the_queue_costs_nothing(rig, bills):
+    await rig.start()
+    (await rig.begin(PROMPT)).cancel()
+    assert (await rig.at_rest(), bills()) == (True, [(0, 0, 0, 0, False)])
+
+
+async def test_a_cancelled_stream_is_charged_to_its_last_token(rig, bills):
+    gates = [asyncio.Event() for _ in range(3)]
+    steps = [(gate, chunk(usage=usage(7, count))) for count, gate in enumerate(gates, start=2)]
+    script = stream(chunk(usage=usage(7, 1)), *(each for step in steps for each in step), hang)
+    await rig.start(await rig.scripted(script))
+    async with rig.open_stream() as response:
+        for gate in gates:
+            await response.content.readuntil(b"\n\n")
+            gate.set()
+        await response.content.readuntil(b"\n\n")
+    assert (await rig.at_rest(), bills()) == (True, [(7, 0, 4, 0, False)])
+    assert await rig.metric("output_tokens_total") == 4
+
+
+async def test_a_cancelled_unstreamed_request_is_charged_by_the_engines_pace(rig, bills):
+    engine = await rig.scripted(hang)
+    engine.next.append(reply(200, json.dumps({"usage": usage(1, 10**9)})))
+    await rig.start(engine)
+    await rig.complete()
+    request = await rig.begin(PROMPT, max_tokens=50, n=2)
+    await until(lambda: len(engine.requests) == 2)
+    request.cancel()
+    assert (await rig.at_rest(), bills()[1]) == (True, (10, 0, 100, 0, True))
+
+
+async def test_an_answer_with_no_usage_is_estimated(rig, bills):
+    engine = await rig.scripted(answer)
+    whole = {"choices": [{"message": {"role": "assistant", "content": "four" * 3}}]}
+    engine.next.extend([reply(200, json.dumps(whole)), stream(chunk() * 3, DONE)])
+    await rig.start(engine)
+    for streamed in (False, True):
+        await rig.complete(PROMPT, stream=streamed)
+    assert bills() == [(10, 0, 3, 0, True)] * 2
+
+
+async def test_the_same_work_costs_the_same_on_every_route_streamed_or_not(rig, bills):
+    await rig.start(await rig.simulated())
+    messages = [{"role": "user", "content": "four" * 100}]
+    body = {"model": "chat", "messages": messages, "input": messages}
+    body |= {"max_tokens": 9, "max_output_tokens": 9}
+    await rig.request("POST", Route.CHAT, json=body)
+    for route in (Route.CHAT, Route.RESPONSES, Route.MESSAGES):
+        for streamed in (False, True):
+            await rig.request("POST", route, json=body | {"stream": streamed})
+    first, *others = bills()
+    assert (first, others) == ((104, 0, 9, 0, False), [(104, 96, 9, 0, False)] * 6)

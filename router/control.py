@@ -1,5 +1,6 @@
 """All that a front end tells the Router and asks of it, and how that goes in one process."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from router.engines.client import EngineClient
@@ -8,6 +9,7 @@ from router.flow.messages import Arrival
 from router.metrics import Metrics
 from router.record import Record
 from router.scheduler import Scheduler
+from router.table import Backend
 from router.usage.ledger import UsageLedger
 from router.usage.rows import Row
 
@@ -31,8 +33,10 @@ class Control(Protocol):
 
     def finish(self, record: Record) -> None: ...
 
+    def backends(self) -> Iterable[Backend]: ...
+
     def engine(self, endpoint: str) -> EngineClient:
-        """One that a `Dispatch` has named."""
+        """One that a `Dispatch` has named, or that is among the `backends`."""
 
     def failed(self, engine: EngineClient, fingerprint: int, unreachable: bool) -> None: ...
 
@@ -66,6 +70,9 @@ class LocalControl:
         self.metrics.record(record)
         if self._usage:
             self._usage.record(Row.of(record))
+
+    def backends(self) -> Iterable[Backend]:
+        return (engine.backend for engine in self.engines)
 
     def engine(self, endpoint: str) -> EngineClient:
         return self.engines[endpoint]

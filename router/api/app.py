@@ -69,6 +69,11 @@ def _front_routes(front: FrontEnd) -> FastAPI:
         front.catalog.targets(name)
         return card(name)
 
+    @app.get("/v1/responses/{name}")
+    async def response(name: str, caller: Annotated[Caller, Depends(identify)]) -> Response:
+        stored = await front.errands.stored_response(name, caller.tenant, front.catalog)
+        return Response(stored, media_type="application/json")
+
     return app
 
 

@@ -68,8 +68,10 @@ class HandleApi:
                 while events := await buffer.events.get():
                     for chunk in _chunks(events):
                         yield chunk
-                if (rest := await answer) != END:  # the engine answered whole
-                    yield _decode(rest)
+                rest = await answer
+                streamed = rest.endswith(END)  # or else the engine answered whole
+                for chunk in _chunks(rest.removesuffix(END)) if streamed else [_decode(rest)]:
+                    yield chunk
             finally:
                 answer.cancel()
 

@@ -8,7 +8,6 @@ from router.api.dialects import error_event, error_reply
 from router.errors import ApiError
 from router.relay.body import Body, Route
 from router.relay.frontend import FrontEnd
-from router.relay.stored import ResponseId
 
 
 class _Response:
@@ -44,8 +43,6 @@ async def infer(front: FrontEnd, route: Route, scope: Scope, receive: Receive, s
         if (data := await _read_body(front, receive)) is None:
             return
         body = Body(route, data)
-        if body.previous_response is not None:
-            ResponseId.owned(body.previous_response, caller.tenant)
         with _UntilDeparture(receive):
             await response.end(await front.serve(body, caller, response))
     except ApiError as error:

@@ -1,6 +1,6 @@
 """An HTTP/1.1 client that does only what talking to an engine takes. Every token passes through it.
 
-The parser is httptools'. What one read brings is handed on in one piece, and if it can be dealt with
+The parser is httptools'. What one read brings is handed on in one piece. If it can be dealt with
 there and then, no task wakes for it.
 """
 

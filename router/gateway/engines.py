@@ -1,7 +1,7 @@
 """A gateway's clients for the engines. The Router does all the watching and judging."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from router.engines.client import EngineClient, open_session
 from router.engines.health import Health
@@ -38,6 +38,9 @@ class RemoteEngines:
 
     def __getitem__(self, endpoint: str) -> EngineClient:
         return self._clients[endpoint]
+
+    def __iter__(self) -> Iterator[EngineClient]:
+        return iter(self._clients.values())
 
     def for_attempt(self, endpoint: str) -> EngineClient:
         """A gateway makes no probes, so this is when it learns of a new key."""

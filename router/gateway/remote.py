@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -120,6 +120,9 @@ class RemoteControl:
         if self._wire or len(self._unkept) < MAX_UNDELIVERED_RECORDS:
             self._unkept.append(record)
         self._tell(m.Ended(record))
+
+    def backends(self) -> Iterable[Backend]:
+        return (engine.backend for engine in self.engines)
 
     def engine(self, endpoint: str) -> EngineClient:
         return self.engines.for_attempt(endpoint)

@@ -79,8 +79,6 @@ class Attempt:
 
     def lost(self) -> EngineFailure:
         """The failure of an attempt that was revoked."""
-        if not self._rewriter.started:
-            self._rewriter.forgive()
         prefill = self._prefill_engine
         engine = prefill if prefill and prefill.health.lost else self._engine
         return _broken(engine, "has stopped answering")
@@ -168,7 +166,7 @@ class Attempt:
         return True
 
     async def _end_stream(self, response: Response) -> bytes:
-        """Clients hang up at the closing event, so it waits until the request counts as completed."""
+        """Clients hang up at the closing event, so it goes once the request counts as complete."""
         call, rewriter = self._call, self._rewriter
         if rewriter.error or not rewriter.complete:
             if call.unsent:
@@ -177,19 +175,20 @@ class Attempt:
                 raise self._failure(self._engine, rewriter.error_status, rewriter.error, {})
             raise _broken(self._engine, "ended its stream before the answer was finished")
         response.skip_rest()
-        call.unsent += rewriter.missing_total()
         self._note_pace()
-        await self._flush()
-        return rewriter.closing
+        await self._announce()
+        return call.unsent + rewriter.missing_total() + rewriter.closing
 
     async def _flush(self) -> None:
-        call = self._call
+        await self._announce()
+        if self._call.unsent:
+            await self._call.sink.write(self._call.unsent)
+            self._call.unsent = b""
+
+    async def _announce(self) -> None:
         self._report_progress()
-        if call.first_byte_at is None:
+        if self._call.first_byte_at is None:
             await self._start({"cache-control": "no-cache"})
-        if call.unsent:
-            await call.sink.write(call.unsent)
-            call.unsent = b""
 
     async def _start(self, headers: dict[str, str]) -> None:
         await self._call.sink.start(self._headers | headers)
@@ -223,7 +222,7 @@ class Attempt:
             limit = math.inf if body.max_output_tokens is None else body.max_output_tokens
             rewriter.guess(int(min(unseen * self._engine.pace, limit)) * body.sequences)
         elif not isinstance(error.__cause__, NoConnection):
-            rewriter.forgive()
+            rewriter.interrupted()
 
     def _post(self, engine: EngineClient, body: Body, extra: dict[str, Any]) -> Awaitable[Response]:
         data = body.for_engine(self._served_name(engine), **extra)

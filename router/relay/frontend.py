@@ -17,9 +17,11 @@ from router.record import Record
 from router.relay.attempt import Attempt, EngineFailure
 from router.relay.body import Body
 from router.relay.call import Call, Caller, Sink
+from router.relay.errands import Errands
 from router.relay.prompt import BLOCK_TOKENS
 from router.relay.resumable import is_resumable
 from router.relay.rewriter import Rewriter
+from router.relay.route import FREE
 from router.scheduler import now
 
 # One retry covers a replica that has just died. More would let a bad request visit every replica.
@@ -43,6 +45,7 @@ class FrontEnd:
     rights: Rights
 
     def __init__(self, control: Control, first_id: int = 0) -> None:
+        self.errands = Errands(control)
         self._control = control
         self._calls: dict[int, Call] = {}
         self._running: dict[int, _Running] = {}
@@ -71,8 +74,10 @@ class FrontEnd:
     async def serve(self, body: Body, caller: Caller, sink: Sink) -> bytes:
         """Returns the last bytes of the answer, to be sent now that its place has been freed."""
         self.rights.admit(body, caller)
-        target = self.catalog.draw(body.model)
+        target, _ = self.errands.destination(body, caller.tenant, self.catalog)
         objective = self.rights.objective(target.model, caller)
+        if body.route in FREE and (answer := await self.errands.tokenize(body, target, sink)):
+            return answer
         arrival = self._summarise(body, caller, target, objective)
         record = self._open_record(arrival, caller, objective)
         call = Call(arrival, record, body, caller, sink, Rewriter(body, arrival.resumable), now())
@@ -128,6 +133,7 @@ class FrontEnd:
         except asyncio.CancelledError:
             if not running.revoked or _caller_has_left():
                 raise
+            call.rewriter.interrupted()
             raise (_Paused() if running.revoked.pause else attempt.lost()) from None
         finally:
             del self._running[call.arrival.id]

@@ -66,7 +66,12 @@ class Rewriter(Tally):
     def next_attempt(self, seam: Seam | None) -> None:
         self._seam, self._partial, self._preamble = seam, [], b""
         self.error, self.ended, self._steady = None, False, False
-        self._redo(continued=self.started)
+        self._redo()
+
+    def interrupted(self) -> None:
+        """By a failure or a pause. If the client has had nothing yet, it owes nothing."""
+        if not self.started:
+            self._forgive()
 
     def whole(self, answer: bytes) -> bytes | None:
         """None if it is not a JSON object."""

@@ -85,16 +85,13 @@ class Tally:
         self._input_guessed = self._billed
         self._output_guessed = self._writes
 
-    def forgive(self) -> None:
-        """The client has had nothing of the work so far, through no fault of its own."""
+    def _forgive(self) -> None:
         self._wasted = self._estimate + self.output_tokens
         self.input_tokens = self.cached_tokens = self.output_tokens = 0
         self._input_guessed = self._output_guessed = False
 
-    def _redo(self, continued: bool) -> None:
+    def _redo(self) -> None:
         """A continuation reads or writes everything so far again."""
-        if not continued and self.estimated:
-            self.forgive()
         self.redone_tokens += self._wasted + self.input_tokens + self.output_tokens
         self._wasted = 0
 

@@ -212,8 +212,8 @@ async def test_a_pause_does_not_wait_for_a_slow_reader_and_loses_nothing(rig):
     await until(lambda: reader.waiting)
     assert (await rig.complete(headers=URGENT)).status == 200
     reader.reads.set()
-    await served
-    assert text_of(Reply(200, {}, reader.data).events) == "abz"
+    rest = await served
+    assert text_of(Reply(200, {}, reader.data + rest).events) == "abz"
 
 
 async def test_a_client_that_leaves_while_paused_frees_its_place(rig):

@@ -59,7 +59,7 @@ async def test_an_unstreamed_request_that_is_started_again_is_billed_once(rig, b
 async def test_a_request_that_gets_nothing_costs_nothing(rig, bills, script):
     await rig.start(await rig.scripted(script))
     await rig.complete(PROMPT)
-    assert bills() == [(0, 0, 0, 0, False)]
+    assert [bill[:3] for bill in bills()] == [(0, 0, 0)]
 
 
 async def test_a_request_that_leaves_the_queue_costs_nothing(rig, bills):

@@ -18,7 +18,6 @@ from serving.plan.records import RELEASE_LAG, Serving, Unit
 
 ASK = "ask-"
 MOST_ASKS = 256  # the longest waits
-VERDICT_WAIT = 12.0  # the autoscaler looks every 5 s
 LONGEST_BACK_OFF = 60.0
 
 
@@ -31,7 +30,8 @@ class Ask:
 
 
 class Demand:
-    def __init__(self) -> None:
+    def __init__(self, verdict_wait: float) -> None:
+        self._verdict_wait = verdict_wait
         self.asks: dict[str, Ask] = {}
         self._asked_at: dict[str, float] = {}
         self._not_before = 0.0
@@ -58,7 +58,7 @@ class Demand:
     def verdicts(self, refused: Collection[str], now: float) -> Iterator[Action]:
         """`refused` are the asks for which no node will be added."""
         for key, ask in self.asks.items():
-            if key in refused or now - self._asked_at[key] > VERDICT_WAIT:
+            if now - self._asked_at[key] > self._verdict_wait:
                 for unit in ask.units:
                     if unit.no_node_coming != (key in refused) and not unit.placement:
                         yield Verdict(ask.serving, unit, key in refused)

@@ -48,7 +48,7 @@ class Reconciler:
         self._followers = Followers(self.holdings, self._wake.set)
         self._narrator = Narrator()
         self._scalers = Scalers()
-        self._demand = Demand()
+        self._demand = Demand(cluster.VERDICT_WAIT)
         self._committing = asyncio.Lock()
 
     async def start(self, deploy: str, args: dict[str, Any]) -> None:

@@ -17,14 +17,31 @@ _COSTS: dict[Stage, Tokens] = {
 USE = 0.8  # of the capacity, at the recent load
 BUSY = 0.9  # no replica is added below this, so that a steady load near a step does not flap
 RECENT, BURST = 30.0, 5.0  # seconds
+CHANCE = 2.0  # standard deviations of a count of arrivals
+STANDING = 3.0  # seconds that tell a backlog from a clump of arrivals
 LEAST_TIME_TO_DRAIN = 60.0
+
+
+class Offered:
+    def __init__(self, span: float) -> None:
+        self.work, self._arrivals = Window(span), Window(span)
+
+    def add(self, load: Load) -> None:
+        self.work.add(load.seconds, _work(load.offered, load.stage))
+        self._arrivals.add(load.seconds, load.arrivals)
+
+    @property
+    def at_least(self) -> float:
+        """The rate, less what chance could explain."""
+        return self.work.rate * max(1 - CHANCE / math.sqrt(self._arrivals.amount or 1), 0)
 
 
 @dataclass(slots=True)
 class Learned:
     capacity: Capacity = field(default_factory=Capacity)
-    recent: Window = field(default_factory=lambda: Window(RECENT))
-    burst: Window = field(default_factory=lambda: Window(BURST))
+    recent: Offered = field(default_factory=lambda: Offered(RECENT))
+    burst: Offered = field(default_factory=lambda: Offered(BURST))
+    queued_for: float = 0.0
     figures: dict[str, float] = field(default_factory=dict)
 
 
@@ -35,26 +52,31 @@ class OfferedWork(ScalingPolicy):
         return Learned()
 
     def desired(self, state: Learned, load: Load, now: float) -> float:
-        if load.ready:
-            served = _work(load.served, load.stage) / load.ready
-            state.capacity.observe(load.seconds, served, load.fullness)
-        for window in (state.recent, state.burst):
-            window.add(load.seconds, _work(load.offered, load.stage))
-        state.figures = {"offered": state.recent.rate, "queued": load.queued}
+        _observe(state, load)
+        state.figures = {"offered": state.recent.work.rate, "queued": load.queued}
         if not (capacity := state.capacity.per_replica):
-            return load.current if state.recent.rate and load.fullness else 0
+            return load.current if state.recent.work.rate else 0
         # From here on, work is in replicas and replica-seconds.
-        offered, burst = state.recent.rate / capacity, state.burst.rate / capacity
-        backlog = _work(load.backlog, load.stage) / capacity
-        to_drain = _backlog_ahead(backlog, max(offered, burst), load)
-        extra = to_drain / max(load.cold_start, LEAST_TIME_TO_DRAIN)
-        state.figures |= {"capacity": capacity, "backlog": to_drain, "coldStart": load.cold_start}
-        needed = math.ceil(max(offered / USE, burst) + extra)
-        copes = max(offered / BUSY, burst) + extra <= load.current
-        return min(needed, load.current) if copes else needed
+        surely = max(state.recent.at_least, state.burst.at_least) / capacity
+        backlog = 0.0
+        if state.queued_for >= STANDING:
+            backlog = _backlog_ahead(_work(load.backlog, load.stage) / capacity, surely, load)
+        state.figures |= {"capacity": capacity, "backlog": backlog, "coldStart": load.cold_start}
+        to_drain = backlog / max(load.cold_start, LEAST_TIME_TO_DRAIN)
+        needed = max(state.recent.work.rate / capacity, surely) / USE + to_drain
+        return min(needed, load.current) if surely / BUSY + to_drain <= load.current else needed
 
     def figures(self, state: Learned) -> dict[str, float]:
         return state.figures
+
+
+def _observe(state: Learned, load: Load) -> None:
+    if load.ready:
+        served = _work(load.served, load.stage) / load.ready
+        state.capacity.observe(load.seconds, served, load.fullness)
+    state.recent.add(load)
+    state.burst.add(load)
+    state.queued_for = state.queued_for + load.seconds if load.queued else 0.0
 
 
 def _work(tokens: Tokens, stage: Stage) -> float:
@@ -63,7 +85,5 @@ def _work(tokens: Tokens, stage: Stage) -> float:
 
 def _backlog_ahead(backlog: float, offered: float, load: Load) -> float:
     """What will be queued when a replica ordered now is ready. Those on their way do their part."""
-    if not backlog:
-        return 0.0
     coming = sum(max(load.cold_start - wait, 0) for wait in load.starting)
     return max(backlog + (offered - load.ready) * load.cold_start - coming, 0)

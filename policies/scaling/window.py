@@ -7,11 +7,11 @@ class Window:
     def __init__(self, span: float) -> None:
         self._span = span
         self._periods: deque[tuple[float, float]] = deque()
-        self._seconds = self._amount = 0.0
+        self._seconds = self.amount = 0.0
 
     @property
     def rate(self) -> float:
-        return self._amount / self._seconds if self._seconds else 0.0
+        return self.amount / self._seconds if self._seconds else 0.0
 
     def add(self, seconds: float, amount: float) -> None:
         self._periods.append((seconds, amount))
@@ -19,4 +19,4 @@ class Window:
         while len(self._periods) > 1 and self._seconds - self._periods[0][0] >= self._span:
             self._seconds -= self._periods.popleft()[0]
         # Summed afresh, as a running total would never quite come back to 0.
-        self._amount = sum(amount for _, amount in self._periods)
+        self.amount = sum(amount for _, amount in self._periods)

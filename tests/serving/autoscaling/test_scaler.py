@@ -1,0 +1,115 @@
+"""The scaler and its policies over the real core, in the simulator."""
+
+import pytest
+
+from policies import ScalingPolicy
+from router.flow.traffic import Traffic
+from serving.autoscaling.counts import Counts
+from serving.autoscaling.loads import Supply
+from serving.autoscaling.scaler import Scaler
+from serving.config.file import parse_args
+from serving.simulation.simulator import simulate
+from serving.simulation.workload import Request, evenly, merge, poisson
+
+# An engine with two slots answers about one of these a second.
+LENGTHS = [(50, 28)]
+ENGINE = {"engine": "simulated", "engineArgs": {"max-num-seqs": 2, "speed": 0.1}}
+
+
+class Always(ScalingPolicy):
+    replicas: float
+
+    def desired(self, state, load, now):
+        return self.replicas
+
+
+def config(roles=(ENGINE,), start=1, flow_control=None, **scaling):
+    limits = {"minReplicas": 0, "maxReplicas": 12}
+    model = {"name": "m", "roles": list(roles), "replicas": start, "autoscaling": limits | scaling}
+    objectives = [{"name": "batch", "priority": -1, "ttl": "none"}]
+    return parse_args({"models": [model], "objectives": objectives, "flowControl": flow_control})
+
+
+def run(config, *workloads):
+    return simulate(config, merge(*workloads), report_every=32)
+
+
+def counts(run, role="server"):
+    return [decision.after for _, decision in run.decisions if decision.role == role]
+
+
+def test_the_first_request_waits_for_a_cold_start_longer_than_its_ttl():
+    done = run(config(start=0, flow_control={"defaultRequestTTL": 5}), [Request(3, 50, 28)])
+    assert done.results[0].completed and done.results[0].ttft == pytest.approx(60.5, abs=0.5)
+    assert [decision.reason for _, decision in done.decisions] == ["first-request"]
+
+
+def test_steady_load_settles_and_does_not_flap():
+    done = run(config(start=5), poisson(1.3, 1000, LENGTHS))
+    assert counts(done) == sorted(counts(done), reverse=True) and counts(done)[-1] in (2, 3)
+
+
+def test_a_step_up_is_ordered_once_and_comes_down_only_after_the_delay():
+    step = evenly(3, 240, LENGTHS, start=100)
+    done = run(config(scaleDownDelay=100), evenly(0.5, 500, LENGTHS), step)
+    ups = [at for at, decision in done.decisions if decision.after > decision.before]
+    downs = [at for at, decision in done.decisions if decision.after < decision.before]
+    assert min(ups) > 100 and max(ups) < 110, "nothing more is ordered while those start"
+    assert min(downs) > max(ups) + 100
+    assert 5 <= max(counts(done)) <= 8 and counts(done)[-1] == 1
+    assert all(result.completed for result in done.results)
+
+
+def test_refused_requests_are_load():
+    done = run(config(flow_control={"maxRequests": 1}), evenly(4, 150, LENGTHS))
+    assert all(result.completed for result in done.results if result.request.arrival > 100)
+
+
+@pytest.mark.parametrize(("counted", "most"), [(False, 1), (True, 3)])
+def test_sheddable_work_adds_replicas_only_if_asked_or_there_are_none(counted, most):
+    batch = evenly(3, 100, LENGTHS, objective="batch")
+    done = run(config(start=0, maxReplicas=3, scaleForSheddable=counted), batch)
+    assert max(counts(done)) == most and all(result.completed for result in done.results)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "rate", "grows"), [((6000, 2), 1.5, "prefill"), ((20, 56), 1.2, "decode")]
+)
+def test_prefill_and_decode_scale_each_on_its_own_load(lengths, rate, grows):
+    roles = [ENGINE | {"name": "prefill"}, ENGINE | {"name": "decode"}]
+    if grows == "prefill":
+        roles[1]["engineArgs"] = {"speed": 0.1}
+    roles = [role | {"autoscaling": {"maxReplicas": 6}} for role in roles]
+    split = parse_args({"models": [{"name": "m", "roles": roles}]})
+    done = run(split, evenly(rate, 200, [lengths]))
+    assert {decision.role for _, decision in done.decisions} == {grows}
+    assert done.results[-1].ttft < 3
+
+
+def test_it_scales_with_no_gate_too():
+    ungated = config(flow_control={"saturationController": {"pluginRef": "none"}})
+    assert max(counts(run(ungated, evenly(3, 100, LENGTHS)))) >= 4
+
+
+@pytest.mark.parametrize(("delay", "earliest"), [(0, 0), (30, 30)])
+def test_a_metric_is_held_at_its_target(delay, earliest):
+    parameters = {"metrics": [{"name": "request-rate", "targetValue": 0.5}], "scaleUpDelay": delay}
+    policy = {"pluginRef": "target-metric", "parameters": parameters}
+    done = run(config(scalingPolicy=policy, maxReplicas=4), evenly(2, 100, LENGTHS))
+    assert counts(done) == [4] and earliest <= done.decisions[0][0] < earliest + 2
+    assert done.decisions[0][1].figures["request-rate"] >= 1.9
+
+
+@pytest.mark.parametrize(("wish", "given"), [(2.5, 3), (1e9, 12), (0, 1)])
+def test_a_users_policy_is_kept_within_the_limits(wish, given):
+    policy = {"pluginRef": f"{__name__}:Always", "parameters": {"replicas": wish}}
+    assert counts(run(config(start=0, scalingPolicy=policy), [Request(1, 5, 5)])) == [given]
+
+
+def test_a_restart_or_a_silent_router_is_not_idleness():
+    spec, scaler = config(scaleDownDelay=10).models[0], Scaler()
+    adopted, supplies = Counts(5, {"server": 1}), {"server": Supply(5)}
+    for seconds in (0, 1, 0, 9):
+        assert scaler.decide(spec, adopted, supplies, Traffic(seconds)) == (adopted, [])
+    after, [decision] = scaler.decide(spec, adopted, supplies, Traffic(2))
+    assert (after.groups, decision.reason) == (0, "idle")

@@ -1,0 +1,171 @@
+"""Autoscaled models on too few GPUs, and what Ray's autoscaler is shown."""
+
+import pytest
+
+from router.flow.messages import Outlook
+from serving.autoscaling.counts import Counts
+from serving.fleet.demand import Demand
+from serving.plan.actions import Drain
+from serving.plan.competing import NODE_PATIENCE
+from serving.plan.outlook import outlook_of
+from tests.serving.plan.world import ENTRY_START, World, by_group, model, role
+
+
+class Cloud(World):
+    """`full` says whether the autoscaler refuses to add a node."""
+
+    def __init__(self, *gpus, full=True):
+        super().__init__(*gpus)
+        self.full, self.demand = full, Demand(verdict_wait=2)
+
+    def step(self):
+        for verdict in self.demand.verdicts(self.demand.asks if self.full else (), self.now):
+            self._apply(verdict)
+        actions = super().step()
+        self.demand.update(self.state, self.now)
+        return actions
+
+    def scale(self, name, groups, in_use=True, **roles):
+        serving = self.state.servings[name]
+        serving.scaled, serving.in_use = Counts(groups, serving.scaled.roles | roles), in_use
+        return self
+
+    def asked(self):
+        return sorted([bundle.gpus for bundle in ask.bundles] for ask in self.demand.asks.values())
+
+    def outlook(self, name):
+        return outlook_of(self.state.servings[name])
+
+    def nodes_of(self, name):
+        return sorted(unit.placement.nodes[0] for unit in self.placed(name))
+
+    def counts(self, *names):
+        return [len(self.ready(name)) for name in names]
+
+
+def scaled(name, gpus=1, least=0, **keys):
+    scaling = {"minReplicas": least, "maxReplicas": 16}
+    return model(role(resources={"gpus": gpus}), name=name, autoscaling=scaling, **keys)
+
+
+def test_a_waiting_model_gets_one_from_anothers_surplus():
+    world = Cloud(4).apply(scaled("a"), scaled("b")).scale("a", 6).run(20)
+    world.stream_length = 10
+    world.run(1).scale("b", 3).run(60)
+    assert world.counts("a", "b") == [3, 1]
+    assert len(world.times(Drain)) == 1
+
+
+def test_a_model_of_fixed_size_is_all_minimum():
+    world = Cloud(4).apply(scaled("a")).scale("a", 4).run(20)
+    world.apply(scaled("a"), model(name="b", replicas=3)).run(60)
+    assert world.counts("a", "b") == [1, 3]
+
+
+@pytest.mark.parametrize(("least", "in_use", "left"), [(0, False, 0), (0, True, 1), (1, False, 1)])
+def test_only_what_is_beyond_a_minimum_is_taken(least, in_use, left):
+    world = Cloud(1).apply(scaled("a", least=least), scaled("b")).scale("a", 1, in_use).run(20)
+    world.scale("b", 1).run(60)
+    assert world.counts("a", "b") == [left, 1 - left]
+    if left:
+        assert world.outlook("b") == Outlook(
+            why="The cluster has no room for one, and no node can be added."
+        )
+
+
+def test_gpus_that_come_free_one_by_one_are_held_for_the_gang():
+    world = Cloud(4, 4).apply(scaled("a"), scaled("gang", gpus=4)).scale("a", 12).run(20)
+    for later, unit in enumerate(world.placed("a")):
+        world.streams[unit.replicas[0].id] = world.now + 10 + 5 * later
+    world.scale("gang", 1).run(8)
+    assert world.outlook("gang").patience
+    assert "held for it" in world.status("gang")["replicas"][0]["message"]
+    world.run(90)
+    assert world.counts("a", "gang") == [4, 1]
+    assert len(world.times(Drain)) == 4
+
+
+def test_nothing_is_drained_if_that_would_not_be_enough():
+    world = Cloud(4).apply(scaled("a"), scaled("gang", gpus=4)).scale("a", 4).run(20)
+    world.scale("gang", 1).run(60)
+    assert world.counts("a", "gang") == [4, 0] and not world.times(Drain)
+
+
+def test_the_longest_wait_gets_what_a_scale_down_frees():
+    models = scaled("a"), model(role(resources={"gpus": 2}), name="old"), model(name="young")
+    world = Cloud(2, full=False).apply(models[0]).scale("a", 2).run(20)
+    world.apply(*models[:2]).run(1).apply(*models).run(1)
+    world.streams[world.placed("a")[0].replicas[0].id] = world.now + 30
+    world.scale("a", 0, in_use=False).run(60)
+    assert world.counts("old", "young") == [1, 0]
+
+
+def test_surplus_is_left_alone_while_a_node_may_come():
+    world = Cloud(2, full=False).apply(scaled("a"), scaled("b")).scale("a", 2).run(20)
+    world.scale("b", 1).run(NODE_PATIENCE - 10, tick=5)
+    assert world.counts("a", "b") == [2, 0] and world.asked() == [[1]]
+    assert world.outlook("b").patience
+    assert world.run(40).counts("a", "b") == [1, 1]
+
+
+def test_a_roles_extra_replicas_are_surplus_too():
+    split = [role(n, autoscaling={"maxReplicas": 4}) for n in ("prefill", "decode")]
+    world = Cloud(4).apply(model(*split, name="a"), scaled("b")).scale("a", 1, decode=3).run(20)
+    world.scale("b", 1).run(40)
+    assert [unit.role for unit in world.placed("a")].count("decode") == 2
+    assert world.counts("a", "b") == [3, 1]
+
+
+def test_scaling_down_empties_whole_nodes():
+    world = Cloud(4, 4).apply(scaled("a"), scaled("b")).scale("b", 2).run(10).scale("a", 6).run(10)
+    world.scale("b", 0, in_use=False).run(10).scale("a", 4).run(10)
+    assert world.nodes_of("a") == ["n1"] * 4
+
+
+def test_each_waiting_gang_is_demand_until_it_is_placed():
+    gang = role(workerReplicas=1, engineArgs={"tensor-parallel-size": 4})
+    world = Cloud(full=False).apply(model(gang, autoscaling={"minReplicas": 2, "maxReplicas": 2}))
+    assert world.run(30).asked() == [[2, 2], [2, 2]]
+    world.cluster.add(4)
+    assert world.run(10).asked() == [[2, 2]]
+    assert world.state.servings["m"].cold_starts["server"] == pytest.approx(30 + ENTRY_START, abs=1)
+
+
+def test_a_granted_stand_in_gives_its_room_back_and_asks_ever_less_often():
+    world = Cloud(full=False).apply(scaled("a")).scale("a", 1).run(1)
+    rests = []
+    for _ in range(3):
+        world.demand.granted(list(world.demand.asks), world.now)
+        assert world.run(0.5).asked() == []
+        rests.append(world.until(world.asked))
+    assert rests == sorted(set(rests))
+
+
+def test_a_rollout_that_may_only_surge_is_demand():
+    surge = by_group(maxUnavailable=0, maxSurge=1)
+    world = Cloud(1, full=False).apply(model(**surge)).settle()
+    assert world.apply(model(role(version="2"), **surge)).run(5).asked() == [[1]]
+
+
+def test_what_no_node_type_can_hold_is_hopeless():
+    world = Cloud(4).apply(scaled("a", gpus=8))
+    assert world.outlook("a") == Outlook(patience=1800)
+    outlook = world.scale("a", 1).run(5).outlook("a")
+    assert outlook.hopeless and "needs 8 GPUs" in outlook.why and "any node type" in outlook.why
+
+
+def test_an_engine_that_keeps_failing_is_hopeless():
+    world = Cloud(1).apply(model(role(bad="crash"), autoscaling={"maxReplicas": 1})).run(3)
+    assert world.outlook("m").patience
+    outlook = world.run(20).outlook("m")
+    assert outlook == Outlook(hopeless=True, why="m-0-server-0-0 exited with status 1.")
+
+
+def test_the_count_outlasts_a_restart_and_a_new_config():
+    world = Cloud(8).apply(scaled("a", replicas=1)).scale("a", 5).run(10)
+    world.restart_fleet()
+    assert world.apply(scaled("a", replicas=1, drainTimeout=5)).run(5).counts("a") == [5]
+    assert world.apply(scaled("a", replicas=7)).run(10).counts("a") == [7]
+    assert world.apply(model(name="a", replicas=2)).run(10).counts("a") == [2]
+    assert world.apply(scaled("a")).run(10).counts("a") == [2]
+    assert len(world.times(Drain)) == 5, "no engine was restarted"

@@ -16,9 +16,15 @@ from random import Random
 from types import FunctionType, ModuleType
 from typing import Any
 
-from policies.interfaces import FairnessPolicy, OrderingPolicy, ReplicaPicker, SaturationController
+from policies.interfaces import (
+    FairnessPolicy,
+    OrderingPolicy,
+    ReplicaPicker,
+    SaturationController,
+    ScalingPolicy,
+)
 from policies.rehearsal import Band, Flow, Pool, Replica
-from policies.views import Reading, Request
+from policies.views import Load, Reading, Request, Tokens
 
 STEPS = 600
 # A policy may remember up to this many tenants that have left.
@@ -58,6 +64,11 @@ def check_picker(policy: ReplicaPicker) -> None:
         _check_pool_policy(lambda: Pool(policy), _pick)
 
 
+def check_scaling(policy: ScalingPolicy) -> None:
+    with _blaming(policy):
+        _check_repeatable(lambda: list(_run_scaling(policy)))
+
+
 def footprint(root: object) -> int:
     """The references held by everything that `root` reaches, code and classes aside."""
     seen, pending, references = {id(root)}, [root], 0
@@ -84,6 +95,31 @@ def _run_band(band: Band) -> Iterator[str]:
             yield running[-1].tenant
         if running and rng.random() < 0.45:
             band.finish(running.pop(rng.randrange(len(running))), rng.randrange(200))
+
+
+def _run_scaling(policy: ScalingPolicy) -> Iterator[str]:
+    """The counts wished for, over seeded loads, with no replica and with no request among them."""
+    rng, state = Random(0), policy.new_state()
+    for step in range(STEPS):
+        ready, arrivals, queued = (rng.choice([0, 0, 1, 7]) for _ in range(3))
+        load = Load(
+            seconds=0.5,
+            current=ready,
+            ready=ready,
+            cold_start=60,
+            arrivals=arrivals,
+            offered=Tokens(100 * arrivals, 10 * arrivals),
+            queued=queued,
+            backlog=Tokens(100 * queued, 10 * queued),
+            running=ready,
+            served=Tokens(50 * ready, 5 * ready),
+            fullness=rng.random() if ready else 0,
+        )
+        wish = policy.desired(state, load, step / 2)
+        _require(isinstance(wish, int | float) and wish >= 0, "desired must give a number from 0")
+        figures = policy.figures(state).values()
+        _require(all(map(math.isfinite, figures)), "figures must be finite numbers")
+        yield str(wish)
 
 
 def _pass_through_band(band: Band, request: Request) -> None:

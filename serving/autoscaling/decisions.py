@@ -26,6 +26,7 @@ class DecisionLog:
     recent: list[tuple[float, Decision]] = field(default_factory=list)
     counts: dict[str, dict[str, int]] = field(default_factory=dict)  # by role, then reason
     figures: dict[str, dict[str, float]] = field(default_factory=dict)  # each role's last
+    problem: str | None = None  # why no decision can be made
 
     def add(self, decision: Decision, now: float) -> None:
         self.recent = [*self.recent, (now, decision)][-REMEMBERED:]

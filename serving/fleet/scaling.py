@@ -31,7 +31,16 @@ class Scalers:
         assert serving.scaled
         scaler, before = self._scalers[serving.name], serving.scaled
         supplies = {role.name: _supply(serving, role.name, now) for role in serving.spec.roles}
-        serving.scaled, decisions = scaler.decide(serving.spec, before, supplies, traffic)
+        try:
+            serving.scaled, decisions = scaler.decide(serving.spec, before, supplies, traffic)
+        except Exception as error:  # a user's policy must not keep the routers from their table
+            if (problem := f"{type(error).__name__}: {error}") != serving.scaling_log.problem:
+                logger.exception(
+                    "The scaling policy of %s failed, so its counts stay", serving.name
+                )
+            serving.scaling_log.problem = problem
+            return False
+        serving.scaling_log.problem = None
         serving.in_use = scaler.in_use
         for decision in decisions:
             logger.info("Scaling %s: %s", serving.name, decision)

@@ -42,7 +42,7 @@ def _autoscaling(serving: Serving, counts: Counts) -> Json:
         for role in serving.spec.roles
     }
     decisions = [{"at": at, **asdict(d), "text": str(d)} for at, d in serving.scaling_log.recent]
-    return {"roles": roles, "decisions": decisions}
+    return {"roles": roles, "decisions": decisions, "problem": serving.scaling_log.problem}
 
 
 def _rollout_state(serving: Serving, nodes: Mapping[str, Node]) -> str:

@@ -5,8 +5,21 @@ import re
 import pytest
 
 from policies import registry
-from policies.contracts import check_fairness, check_ordering, check_picker, check_saturation
-from policies.interfaces import FairnessPolicy, OrderingPolicy, ReplicaPicker, SaturationController
+from policies.contracts import (
+    check_fairness,
+    check_ordering,
+    check_picker,
+    check_saturation,
+    check_scaling,
+)
+from policies.interfaces import (
+    FairnessPolicy,
+    OrderingPolicy,
+    ReplicaPicker,
+    SaturationController,
+    ScalingPolicy,
+)
+from policies.scaling.target_metric import TargetMetric
 from tests.policies.own_policies import Alphabetical, LastByName, ShortestFirst, TokenCap
 
 CHECKS = {
@@ -14,6 +27,7 @@ CHECKS = {
     OrderingPolicy: check_ordering,
     SaturationController: check_saturation,
     ReplicaPicker: check_picker,
+    ScalingPolicy: check_scaling,
 }
 FAMILIES = [each.family for each in vars(registry).values() if hasattr(each, "family")]
 BUILT_IN = [policy for family in FAMILIES for policy in family.built_in.values()]
@@ -34,7 +48,12 @@ def test_every_family_has_a_check():
 
 @pytest.mark.parametrize("policy", [*BUILT_IN, Alphabetical, ShortestFirst, TokenCap, LastByName])
 def test_sound_policies_pass(policy):
-    assert broken_rule(policy()) is None
+    required = {"metrics": [{"name": "queued", "targetValue": 2}]} if policy is TargetMetric else {}
+    assert broken_rule(policy(**required)) is None
+
+
+def test_a_scaling_policy_must_give_a_count():
+    assert "a number from 0" in broken_rule(variant(ScalingPolicy, desired=lambda *_: math.nan))
 
 
 def variant(base, **methods):

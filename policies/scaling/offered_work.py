@@ -58,12 +58,12 @@ class OfferedWork(ScalingPolicy):
             return load.current if state.recent.work.rate else 0
         # From here on, work is in replicas and replica-seconds.
         surely = max(state.recent.at_least, state.burst.at_least) / capacity
-        backlog = 0.0
+        offered, backlog = max(state.recent.work.rate / capacity, surely), 0.0
         if state.queued_for >= STANDING:
-            backlog = _backlog_ahead(_work(load.backlog, load.stage) / capacity, surely, load)
+            backlog = _backlog_ahead(_work(load.backlog, load.stage) / capacity, offered, load)
         state.figures |= {"capacity": capacity, "backlog": backlog, "coldStart": load.cold_start}
         to_drain = backlog / max(load.cold_start, LEAST_TIME_TO_DRAIN)
-        needed = max(state.recent.work.rate / capacity, surely) / USE + to_drain
+        needed = offered / USE + to_drain
         return min(needed, load.current) if surely / BUSY + to_drain <= load.current else needed
 
     def figures(self, state: Learned) -> dict[str, float]:

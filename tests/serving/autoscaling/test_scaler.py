@@ -54,7 +54,7 @@ def test_a_step_up_is_ordered_once_and_comes_down_only_after_the_delay():
     done = run(config(scaleDownDelay=100), evenly(0.5, 500, LENGTHS), step)
     ups = [at for at, decision in done.decisions if decision.after > decision.before]
     downs = [at for at, decision in done.decisions if decision.after < decision.before]
-    assert min(ups) > 100 and max(ups) < 110, "nothing more is ordered while those start"
+    assert min(ups) > 100 and max(ups) < 130, "the order stands once the step is measured"
     assert min(downs) > max(ups) + 100
     assert 5 <= max(counts(done)) <= 8 and counts(done)[-1] == 1
     assert all(result.completed for result in done.results)

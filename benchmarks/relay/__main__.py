@@ -1,0 +1,49 @@
+"""python -m benchmarks.relay: the same loads through Sluice and its peers. See docs/speed.md."""
+
+import argparse
+import dataclasses
+import json
+import resource
+import signal
+import sys
+from pathlib import Path
+
+from benchmarks.relay import peers
+from benchmarks.relay.compare import Run, compare
+from benchmarks.relay.report import Report
+from benchmarks.relay.rows import ROWS
+from benchmarks.relay.systems import ENVIRONMENTS, SYSTEMS
+
+
+def main() -> None:
+    options = _parser().parse_args()
+    for environment in {ENVIRONMENTS[name] for name in options.systems if name in ENVIRONMENTS}:
+        peers.build(environment)
+    if options.setup:
+        return
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that servers are ended
+    systems = list(dict.fromkeys(["direct", *options.systems]))
+    runs: list[Run] = []
+    try:
+        for run in compare(systems, [row for row in ROWS if row in options.rows], options.rounds):
+            runs.append(run)
+    finally:
+        print(Report(runs).markdown())
+        if options.json:
+            options.json.write_text(json.dumps(list(map(dataclasses.asdict, runs)), indent=1))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.relay")
+    parser.add_argument("--setup", action="store_true", help="only install the peers")
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--json", type=Path, help="a file for every run, with CPU by process")
+    return parser
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Runs every load through every system, one system at a time, round after round."""
+
+import asyncio
+import gc
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import uvloop
+
+from benchmarks.relay.meter import Meter, Usage
+from benchmarks.relay.processes import Server, StartError
+from benchmarks.relay.rows import ROWS, Loop, Result, Subject
+from benchmarks.relay.systems import SYSTEMS, paced_engine
+
+IDLE_SECONDS = 5.0  # Ray's housekeeping comes in bursts, a few seconds apart
+BUSY_CORES, LONGEST_WAIT = 0.35, 8.0
+
+
+@dataclass(frozen=True)
+class Run:
+    round: int
+    system: str
+    row: str
+    result: Result
+
+
+def compare(systems: Sequence[str], rows: Sequence[str], rounds: int) -> Iterator[Run]:
+    """Every other round goes backwards, so that a drift in the machine favours no system."""
+    for number in range(rounds):
+        for system in systems[:: -1 if number % 2 else 1]:
+            began = time.monotonic()
+            for row, result in _visit(system, rows):
+                seconds, faults = time.monotonic() - began, result.faults or ""
+                print(
+                    f"round {number + 1} {system} {row} {seconds:.0f} s {faults}", file=sys.stderr
+                )
+                yield Run(number, system, row, result)
+
+
+def _visit(system: str, rows: Sequence[str]) -> Iterator[tuple[str, Result]]:
+    try:
+        with paced_engine() as engine, SYSTEMS[system](engine) as server:
+            subject = uvloop.run(_prepare(server))
+            yield "idle", Result({"cores": subject.idle.cores, "memory": subject.memory()})
+            for row in rows:
+                yield row, uvloop.run(_measure(row, server, subject))
+    except StartError as error:
+        print(error, file=sys.stderr)
+        yield "idle", Result(faults={"did not start": 1})
+
+
+async def _prepare(server: Server) -> Subject:
+    meter = Meter(server.process)
+    await Loop(4, 1, tokens=8).run(Subject(server.port, meter, Usage(1, {}), 0))  # a warm-up
+    await _settle(meter)
+    meter = Meter(server.process)
+    idle = await _watch(meter, IDLE_SECONDS if len(meter.names) > 1 else 0.5)
+    return Subject(server.port, meter, idle, meter.memory().total() - meter.memory("pss").total())
+
+
+async def _measure(row: str, server: Server, subject: Subject) -> Result:
+    subject = Subject(server.port, Meter(server.process), subject.idle, subject.shared_bytes)
+    await _settle(subject.meter)
+    gc.disable()  # a pause in the generator would be counted against the system
+    try:
+        return await ROWS[row].run(subject)
+    finally:
+        gc.enable()
+
+
+async def _settle(meter: Meter) -> None:
+    """Waits out what the last load left behind."""
+    deadline = time.monotonic() + LONGEST_WAIT
+    while (await _watch(meter, 0.15)).cores > BUSY_CORES and time.monotonic() < deadline:
+        pass
+
+
+async def _watch(meter: Meter, seconds: float) -> Usage:
+    before = meter.read()
+    await asyncio.sleep(seconds)
+    return meter.read() - before

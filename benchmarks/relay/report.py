@@ -1,0 +1,152 @@
+"""The runs as Markdown: each figure's median and range over the rounds, and the targets."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from benchmarks.relay.compare import Run
+from benchmarks.relay.rows import ROWS
+from benchmarks.relay.systems import HOLD_THEIR_ENGINE
+
+# Each figure's heading, and what it is multiplied by to be in that unit.
+FIGURES = {
+    "cpu_a_token": ("CPU a token, µs", 1e6),
+    "cpu_a_request": ("CPU a request, µs", 1e6),
+    "router_cpu_a_request": ("The Router process's own CPU a request, µs", 1e6),
+    "cores": ("Idle CPU, % of a core", 100),
+    "ttft_p50": ("Added TTFT, p50, ms", 1e3),
+    "ttft_p99": ("Added TTFT, p99, ms", 1e3),
+    "gap_p50": ("Added token gap, p50, ms", 1e3),
+    "gap_p99": ("Added token gap, p99, ms", 1e3),
+    "requests_a_second": ("Requests a second", 1),
+    "tokens_a_second": ("Tokens a second", 1),
+    "memory": ("Memory, MB", 1e-6),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    label: str
+    row: str
+    figure: str
+    peer: str
+    at_most: float  # of the peer's
+
+
+TARGETS = [
+    *(
+        Target(f"CPU a token{idle}", row, f"{gross}cpu_a_token", peer, ratio)
+        for peer, ratio in (("ray-llm", 0.1), ("vllm-router", 2))
+        for row in ("tokens-32", "tokens-256")
+        for gross, idle in (("", ""), ("gross_", ", idle included"))
+    ),
+    Target("CPU a request", "requests-1", "cpu_a_request", "ray-llm", 0.1),
+    Target("CPU a request", "requests-32", "cpu_a_request", "ray-llm", 0.1),
+    Target("Added TTFT, p50", "requests-1", "ttft_p50", "ray-llm", 0.1),
+    Target("Added TTFT, p50", "tokens-1", "ttft_p50", "ray-llm", 0.1),
+    Target("Token gap, p99", "mixed-256", "gap_p99", "direct", 1.2),
+]
+ROUTER_CPU_A_REQUEST = 200e-6
+
+
+class Report:
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._runs = runs
+        self._systems = list(dict.fromkeys(run.system for run in runs))
+
+    def values(self, system: str, row: str, figure: str, added: bool = True) -> list[float]:
+        """One for each round. Delays, and a CPU that includes the engine's, are less `direct`'s."""
+        found = [run.result.figures.get(figure) for run in self._of(system, row)]
+        has_engine_part = figure.startswith(("ttft", "gap")) or (
+            "cpu_a_" in figure and system in HOLD_THEIR_ENGINE
+        )
+        engine = 0.0
+        if added and has_engine_part and system != "direct":
+            if not (direct := self.values("direct", row, figure)):
+                return []
+            engine = statistics.median(direct)
+        return [value - engine for value in found if value is not None]
+
+    def ratio(self, system: str, target: Target) -> float | None:
+        ours, theirs = (
+            self.values(each, target.row, target.figure, added=target.peer != "direct")
+            for each in (system, target.peer)
+        )
+        return statistics.median(ours) / statistics.median(theirs) if ours and theirs else None
+
+    def markdown(self) -> str:
+        tables = [self._figure_table(figure) for figure in FIGURES]
+        tables += [self._fault_table(), self._target_table()]
+        return "\n\n".join(filter(None, tables))
+
+    def _of(self, system: str, row: str) -> list[Run]:
+        return [run for run in self._runs if (run.system, run.row) == (system, row)]
+
+    def _faults(self, system: str, row: str) -> Counter[str]:
+        return sum((Counter(run.result.faults) for run in self._of(system, row)), Counter())
+
+    def _figure_table(self, figure: str) -> str:
+        heading, scale = FIGURES[figure]
+
+        def cell(system: str, row: str) -> str:
+            text = spread([value * scale for value in self.values(system, row, figure)])
+            return f"{text} †".strip() if self._faults(system, row) else text
+
+        rows = [row for row in _ORDER if any(self.values(s, row, figure) for s in self._systems)]
+        lines = [[row, *(cell(system, row) for system in self._systems)] for row in rows]
+        return table([heading, *self._systems], lines)
+
+    def _fault_table(self) -> str:
+        lines = [
+            [f"{system}, {row}", ", ".join(f"{n:,} {fault}" for fault, n in faults.items())]
+            for system in self._systems
+            for row in _ORDER
+            if (faults := self._faults(system, row))
+        ]
+        return table(["† Where", "Answers that failed, in all rounds"], lines)
+
+    def _target_table(self) -> str:
+        ours = [system for system in self._systems if system.startswith("sluice")]
+        return table(["Target", "At most", *ours], list(self._target_lines(ours)))
+
+    def _target_lines(self, ours: list[str]) -> Iterator[list[str]]:
+        for target in TARGETS:
+            ratios = [self.ratio(system, target) for system in ours]
+            if any(ratio is not None for ratio in ratios):
+                cells = [
+                    "" if ratio is None else verdict(f"{ratio:.3f}x", met)
+                    for system, ratio in zip(ours, ratios, strict=True)
+                    for met in [
+                        (ratio or 0) <= target.at_most and not self._faults(system, target.row)
+                    ]
+                ]
+                yield [f"{target.label}, {target.row}", f"{target.at_most}x {target.peer}", *cells]
+        for row in ("requests-32", "requests-256"):
+            if found := self.values("sluice-gateway", row, "router_cpu_a_request"):
+                cpu = statistics.median(found)
+                text = verdict(f"{cpu * 1e6:.0f} µs", cpu <= ROUTER_CPU_A_REQUEST)
+                cells = [text if system == "sluice-gateway" else "" for system in ours]
+                yield [f"The Router's CPU, {row}", f"{ROUTER_CPU_A_REQUEST * 1e6:.0f} µs", *cells]
+
+
+_ORDER = ["idle", *sorted(ROWS, key=lambda row: (row.split("-")[0], int(row.split("-")[1])))]
+
+
+def verdict(text: str, met: bool) -> str:
+    return text if met else f"{text} (missed)"
+
+
+def spread(values: Sequence[float]) -> str:
+    """The median, and half the range."""
+    if not values:
+        return ""
+    median = statistics.median(values)
+    digits = 0 if abs(median) >= 100 else 1 if abs(median) >= 10 else 2
+    text = f"{median:,.{digits}f}"
+    return f"{text} ±{(max(values) - min(values)) / 2:,.{digits}f}" if len(values) > 1 else text
+
+
+def table(heading: Sequence[str], lines: Sequence[Iterable[str]]) -> str:
+    rule = ["---"] + ["---:"] * (len(heading) - 1)
+    return "\n".join(f"| {' | '.join(line)} |" for line in [heading, rule, *lines]) if lines else ""

@@ -1,0 +1,84 @@
+"""The systems that are compared, each started in front of the paced engine."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import yaml
+
+from benchmarks.relay import peers
+from benchmarks.relay.processes import ROOT, Server, free_port, serve_run, started
+
+
+@contextlib.contextmanager
+def paced_engine() -> Iterator[Server]:
+    port = free_port()
+    with started([sys.executable, "-m", "benchmarks.relay.engine", port], port) as engine:
+        engine.wait_for("/health")
+        yield engine
+
+
+def shipped(**args: object) -> dict[str, Any]:
+    """configs/app.yaml, with other `args`."""
+    document: dict[str, Any] = yaml.safe_load((ROOT / "configs/app.yaml").read_text())
+    document["applications"][0]["args"] = args
+    return document
+
+
+@contextlib.contextmanager
+def sluice(engine: Server, **args: object) -> Iterator[Server]:
+    with serve_run(shipped(models=[{"name": "chat", "endpoints": [engine.url]}], **args)) as server:
+        server.wait_for("/ready")
+        yield server
+
+
+@contextlib.contextmanager
+def vllm_router(engine: Server) -> Iterator[Server]:
+    """Its defaults, but for a log line for each request, which Sluice does not write either."""
+    port = free_port()
+    argv = [peers.VLLM_ROUTER / "bin/vllm-router", "--port", port, "--worker-urls", engine.url]
+    argv += ["--prometheus-port", free_port(), "--log-level", "warning"]
+    with started(argv, port) as server:
+        server.wait_for("/health")
+        yield server
+
+
+@contextlib.contextmanager
+def ray_llm(engine: Server, fastest: bool) -> Iterator[Server]:
+    """It runs its engine inside a replica, so it gets the paced engine's code and not its port."""
+    model: dict[str, Any] = {
+        "model_loading_config": {"model_id": "chat"},
+        "accelerator_config": {"kind": "cpu"},
+    }
+    app = {"import_path": "ray.serve.llm:build_openai_app", "args": {"llm_configs": [model]}}
+    env = {
+        "RAYLLM_VLLM_ENGINE_CLS": "benchmarks.relay.ray_llm:PacedEngine",
+        "RAY_OVERRIDE_RESOURCES": '{"CPU": 8}',  # its replicas reserve more CPUs than we may have
+    }
+    if fastest:
+        model["experimental_configs"] = {"stream_batching_interval_ms": 0}
+        app["logging_config"] = {"log_level": "WARNING", "enable_access_log": False}
+        env |= shipped()["controller_options"]["runtime_env"]["env_vars"]
+        env |= {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING": "1"}
+    with serve_run({"applications": [app]}, peers.RAY_LLM / "bin", env) as server:
+        server.wait_for("/v1/models")
+        yield server
+
+
+SYSTEMS: dict[str, Callable[[Server], AbstractContextManager[Server]]] = {
+    "direct": contextlib.nullcontext,
+    "sluice": sluice,
+    "sluice-gateway": functools.partial(sluice, gateways=1),
+    "vllm-router": vllm_router,
+    "ray-llm": functools.partial(ray_llm, fastest=False),
+    "ray-llm-fastest": functools.partial(ray_llm, fastest=True),
+}
+ENVIRONMENTS = {
+    "vllm-router": peers.VLLM_ROUTER,
+    "ray-llm": peers.RAY_LLM,
+    "ray-llm-fastest": peers.RAY_LLM,
+}
+HOLD_THEIR_ENGINE = ("ray-llm", "ray-llm-fastest")

@@ -25,9 +25,10 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that servers are ended
     systems = list(dict.fromkeys(["direct", *options.systems]))
+    rows = [row for row in ROWS if row in options.rows]
     runs: list[Run] = []
     try:
-        for run in compare(systems, [row for row in ROWS if row in options.rows], options.rounds):
+        for run in compare(systems, rows, options.rounds, options.patience):
             runs.append(run)
     finally:
         print(Report(runs).markdown())
@@ -41,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--patience", type=float, default=12, help="seconds a load may overrun")
     parser.add_argument("--json", type=Path, help="a file for every run, with CPU by process")
     return parser
 

@@ -5,7 +5,7 @@ import gc
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import uvloop
 
@@ -26,12 +26,14 @@ class Run:
     result: Result
 
 
-def compare(systems: Sequence[str], rows: Sequence[str], rounds: int) -> Iterator[Run]:
+def compare(
+    systems: Sequence[str], rows: Sequence[str], rounds: int, patience: float
+) -> Iterator[Run]:
     """Every other round goes backwards, so that a drift in the machine favours no system."""
     for number in range(rounds):
         for system in systems[:: -1 if number % 2 else 1]:
             began = time.monotonic()
-            for row, result in _visit(system, rows):
+            for row, result in _visit(system, rows, patience):
                 seconds, faults = time.monotonic() - began, result.faults or ""
                 print(
                     f"round {number + 1} {system} {row} {seconds:.0f} s {faults}", file=sys.stderr
@@ -39,10 +41,10 @@ def compare(systems: Sequence[str], rows: Sequence[str], rounds: int) -> Iterato
                 yield Run(number, system, row, result)
 
 
-def _visit(system: str, rows: Sequence[str]) -> Iterator[tuple[str, Result]]:
+def _visit(system: str, rows: Sequence[str], patience: float) -> Iterator[tuple[str, Result]]:
     try:
         with paced_engine() as engine, SYSTEMS[system](engine) as server:
-            subject = uvloop.run(_prepare(server))
+            subject = uvloop.run(_prepare(server, patience))
             yield "idle", Result({"cores": subject.idle.cores, "memory": subject.memory()})
             for row in rows:
                 yield row, uvloop.run(_measure(row, server, subject))
@@ -51,17 +53,18 @@ def _visit(system: str, rows: Sequence[str]) -> Iterator[tuple[str, Result]]:
         yield "idle", Result(faults={"did not start": 1})
 
 
-async def _prepare(server: Server) -> Subject:
+async def _prepare(server: Server, patience: float) -> Subject:
     meter = Meter(server.process)
-    await Loop(4, 1, tokens=8).run(Subject(server.port, meter, Usage(1, {}), 0))  # a warm-up
+    await Loop(4, 1, tokens=8).run(Subject(server.port, meter, patience))  # a warm-up
     await _settle(meter)
     meter = Meter(server.process)
     idle = await _watch(meter, IDLE_SECONDS if len(meter.names) > 1 else 0.5)
-    return Subject(server.port, meter, idle, meter.memory().total() - meter.memory("pss").total())
+    shared = meter.memory().total() - meter.memory("pss").total()
+    return Subject(server.port, meter, patience, idle, shared)
 
 
 async def _measure(row: str, server: Server, subject: Subject) -> Result:
-    subject = Subject(server.port, Meter(server.process), subject.idle, subject.shared_bytes)
+    subject = replace(subject, meter=Meter(server.process))
     await _settle(subject.meter)
     gc.disable()  # a pause in the generator would be counted against the system
     try:

@@ -13,7 +13,6 @@ from typing import Any
 from benchmarks.relay.load import LARGE, SMALL, Exchange, connected, send
 from benchmarks.relay.meter import Meter, Usage
 
-PATIENCE = 10.0  # seconds beyond a load's own length, after which what is left has failed
 ARRIVALS = 500  # a second, while paced streams open
 LONGEST = 4096  # tokens; no paced stream gets this far before it is stopped
 
@@ -29,8 +28,9 @@ class Result:
 class Subject:
     port: int
     meter: Meter
-    idle: Usage
-    shared_bytes: int  # that the sum of its resident sets counts more than once
+    patience: float  # seconds beyond a load's own length, after which what is left has failed
+    idle: Usage = field(default_factory=lambda: Usage(1, {}))
+    shared_bytes: int = 0  # that the sum of its resident sets counts more than once
 
     def memory(self) -> int:
         return self.meter.memory().total() - self.shared_bytes
@@ -55,8 +55,9 @@ class Streams:
         opening = asyncio.create_task(spread(subject.port, streams, ramp))
         result, window = Result(), None
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(ramp + self.seconds + PATIENCE):
+            async with asyncio.timeout(ramp + subject.patience):
                 await until(lambda: all(stream.parts for stream in streams))
+            async with asyncio.timeout(self.seconds + subject.patience):
                 await asyncio.sleep(2 * self.step_ms / 1000)
                 before = subject.meter.read()
                 arriving = spread(subject.port, large, self.seconds)
@@ -99,7 +100,7 @@ class Loop:
         before = subject.meter.read()
         until_then = before.seconds + self.seconds
         clients = [self._client(subject.port, exchanges, until_then) for _ in range(self.clients)]
-        await at_most(self.seconds + PATIENCE, clients)
+        await at_most(self.seconds + subject.patience, clients)
         used = subject.meter.read() - before
         await cancel(sampling)
         result = Result({"memory": max(memory)}, faults(exchanges))

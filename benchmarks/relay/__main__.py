@@ -3,13 +3,11 @@
 import argparse
 import dataclasses
 import json
-import resource
-import signal
-import sys
 from pathlib import Path
 
 from benchmarks.relay import peers
 from benchmarks.relay.compare import Run, compare
+from benchmarks.relay.processes import prepare_to_run_servers
 from benchmarks.relay.report import Report
 from benchmarks.relay.rows import ROWS
 from benchmarks.relay.systems import ENVIRONMENTS, SYSTEMS
@@ -21,9 +19,7 @@ def main() -> None:
         peers.build(environment)
     if options.setup:
         return
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that servers are ended
+    prepare_to_run_servers()
     systems = list(dict.fromkeys(["direct", *options.systems]))
     rows = [row for row in ROWS if row in options.rows]
     runs: list[Run] = []

@@ -61,5 +61,5 @@ def _name(process: psutil.Process) -> str:
     words = process.cmdline() or [process.name()]
     if words[0].startswith("ray::"):
         return words[0].removeprefix("ray::").split(".")[0]
-    scripts = [word for word in words[:3] if word.endswith(".py")]
+    scripts = [word for word in words[:3] if word.endswith((".py", "/serve"))]
     return Path((scripts or words)[0]).name

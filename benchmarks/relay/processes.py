@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import resource
+import signal
 import socket
 import subprocess
 import sys
@@ -52,6 +54,12 @@ class Server:
                 return
             time.sleep(0.1)
         raise StartError(f"{path} did not answer:\n{self.log.read_text(errors='replace')[-6000:]}")
+
+
+def prepare_to_run_servers() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that they are ended too
 
 
 def free_port() -> int:

@@ -13,6 +13,8 @@ from benchmarks.relay.systems import HOLD_THEIR_ENGINE
 FIGURES = {
     "cpu_a_token": ("CPU a token, µs", 1e6),
     "cpu_a_request": ("CPU a request, µs", 1e6),
+    "gross_cpu_a_token": ("Gross CPU a token, µs", 1e6),
+    "gross_cpu_a_request": ("Gross CPU a request, µs", 1e6),
     "router_cpu_a_request": ("The Router process's own CPU a request, µs", 1e6),
     "cores": ("Idle CPU, % of a core", 100),
     "ttft_p50": ("Added TTFT, p50, ms", 1e3),
@@ -36,18 +38,28 @@ class Target:
 
 TARGETS = [
     *(
-        Target(f"CPU a token{idle}", row, f"{gross}cpu_a_token", peer, ratio)
+        Target(f"{name} a token", row, f"{gross}cpu_a_token", peer, ratio)
         for peer, ratio in (("ray-llm", 0.1), ("vllm-router", 2))
         for row in ("tokens-32", "tokens-256")
-        for gross, idle in (("", ""), ("gross_", ", idle included"))
+        for name, gross in (("CPU", ""), ("Gross CPU", "gross_"))
     ),
     Target("CPU a request", "requests-1", "cpu_a_request", "ray-llm", 0.1),
     Target("CPU a request", "requests-32", "cpu_a_request", "ray-llm", 0.1),
+    Target("Gross CPU a request", "requests-32", "gross_cpu_a_request", "ray-llm", 0.1),
     Target("Added TTFT, p50", "requests-1", "ttft_p50", "ray-llm", 0.1),
     Target("Added TTFT, p50", "tokens-1", "ttft_p50", "ray-llm", 0.1),
     Target("Token gap, p99", "mixed-256", "gap_p99", "direct", 1.2),
 ]
 ROUTER_CPU_A_REQUEST = 200e-6
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    met: bool
+
+    def __str__(self) -> str:
+        return f"- {verdict(self.text, self.met)}"
 
 
 class Report:

@@ -14,6 +14,12 @@ from benchmarks.relay.load import LARGE, SMALL, Exchange, connected, send
 from benchmarks.relay.meter import Meter, Usage
 
 ARRIVALS = 500  # a second, while paced streams open
+# Ray's processes that never see a request. They work in bursts, which drown a short load's cost, so
+# only the gross figures count them.
+HOUSEKEEPING = (
+    *("serve", "gcs_server", "monitor.py", "log_monitor.py", "dashboard.py", "ray-dashboard"),
+    *("DashboardAgent", "RuntimeEnvAgent", "TelemetryAgent", "ServeController", "IDLE", "Keeper"),
+)
 LONGEST = 4096  # tokens; no paced stream gets this far before it is stopped
 
 
@@ -21,7 +27,7 @@ LONGEST = 4096  # tokens; no paced stream gets this far before it is stopped
 class Result:
     figures: dict[str, float] = field(default_factory=dict)  # in seconds, bytes and rates
     faults: dict[str, int] = field(default_factory=dict)
-    by_process: dict[str, float] = field(default_factory=dict)  # of the CPU figure
+    by_process: dict[str, float] = field(default_factory=dict)  # CPU above idle
 
 
 @dataclass(frozen=True)
@@ -196,7 +202,9 @@ def _percentiles(name: str, values: list[float]) -> dict[str, float]:
 
 def _add_cpu(result: Result, unit: str, count: int, used: Usage, idle: Usage) -> None:
     result.by_process = {name: cpu / count for name, cpu in used.above(idle).cpu.items()}
-    result.figures[f"cpu_a_{unit}"] = sum(result.by_process.values())
+    result.figures[f"cpu_a_{unit}"] = sum(
+        cpu for name, cpu in result.by_process.items() if not name.startswith(HOUSEKEEPING)
+    )
     result.figures[f"gross_cpu_a_{unit}"] = sum(used.cpu.values()) / count
     routers = [cpu for name, cpu in result.by_process.items() if name.endswith(":Router")]
     if routers:

@@ -22,9 +22,10 @@ def paced_engine() -> Iterator[Server]:
 
 
 def shipped(**args: object) -> dict[str, Any]:
-    """configs/app.yaml, with other `args`."""
+    """configs/app.yaml, with other `args` if any are given."""
     document: dict[str, Any] = yaml.safe_load((ROOT / "configs/app.yaml").read_text())
-    document["applications"][0]["args"] = args
+    if args:
+        document["applications"][0]["args"] = args
     return document
 
 

@@ -1,0 +1,76 @@
+"""python -m benchmarks.relay.checks: Sluice as shipped, at its limits.
+
+`long`, `open` and `vllm` share one cluster, and `long` runs beside the other two. 1 means a miss.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import sys
+from collections.abc import AsyncIterator
+from typing import Any
+
+import uvloop
+
+from benchmarks.relay import endurance, real_vllm, startup
+from benchmarks.relay.crowd import Crowd, gated_model
+from benchmarks.relay.processes import Server, prepare_to_run_servers, serve_run
+from benchmarks.relay.report import Finding
+from benchmarks.relay.systems import paced_engine, shipped
+
+CHECKS = ["long", "open", "vllm", "startup"]
+
+
+def main() -> int:
+    options = _parser().parse_args()
+    prepare_to_run_servers()
+    findings = uvloop.run(_on_one_cluster(options)) if {*options.only} - {"startup"} else []
+    if "startup" in options.only:
+        print(finding := startup.measure(options.rounds))
+        findings.append(finding)
+    return 0 if all(finding.met for finding in findings) else 1
+
+
+async def _on_one_cluster(options: argparse.Namespace) -> list[Finding]:
+    with contextlib.ExitStack() as stack:
+        engine = stack.enter_context(paced_engine())
+        models: list[dict[str, Any]] = [{"name": "chat", "endpoints": [engine.url]}]
+        models += [gated_model(name, engine) for name in ("gated", "long")]
+        vllm = stack.enter_context(real_vllm.engine()) if "vllm" in options.only else None
+        if vllm:
+            models.append({"name": real_vllm.MODEL, "endpoints": [vllm.url]})
+        document = shipped(models=models, gateways=options.gateways)
+        sluice = stack.enter_context(serve_run(document))
+        sluice.wait_for("/ready/chat")
+        findings = []
+        async for finding in _findings(options, sluice, engine, vllm):
+            print(finding, flush=True)
+            findings.append(finding)
+        return findings
+
+
+async def _findings(
+    options: argparse.Namespace, sluice: Server, engine: Server, vllm: Server | None
+) -> AsyncIterator[Finding]:
+    long = await endurance.begin(sluice, options.seconds) if "long" in options.only else None
+    if "open" in options.only:
+        async for finding in Crowd(sluice, engine, options.requests).findings():
+            yield finding
+    if vllm:
+        yield await asyncio.to_thread(real_vllm.measure, sluice, vllm, options.rounds)
+    if long:
+        yield await long
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.relay.checks")
+    parser.add_argument("--only", nargs="+", choices=CHECKS, default=CHECKS)
+    parser.add_argument("--seconds", type=int, default=600, help="of the long stream")
+    parser.add_argument("--requests", type=int, default=10_000, help="open at once")
+    parser.add_argument("--gateways", type=int, default=0)
+    parser.add_argument("--rounds", type=int, default=3, help="of vllm and startup")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,33 @@
+"""From `serve run` to the first answer from `/health`, beside an empty app with the same flags."""
+
+import os
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.relay.processes import serve_run
+from benchmarks.relay.report import Finding, spread
+from benchmarks.relay.systems import shipped
+
+AT_MOST = 1.5
+
+
+def measure(rounds: int) -> Finding:
+    empty = shipped() | {"applications": [{"import_path": "benchmarks.relay.empty:app"}]}
+    ours: list[float] = []
+    theirs: list[float] = []
+    for number in range(rounds):
+        for times, document in [(ours, shipped()), (theirs, empty)][:: -1 if number % 2 else 1]:
+            times.append(_seconds_to_health(document))
+    ratio = statistics.median(ours) / statistics.median(theirs)
+    text = f"Start-up: {spread(ours)} s against an empty app's {spread(theirs)} s, {ratio:.2f}x"
+    return Finding(text, ratio <= AT_MOST)
+
+
+def _seconds_to_health(document: dict[str, Any]) -> float:
+    models = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
+    began = time.monotonic()
+    with serve_run(document, env={"HF_HOME": models}) as server:
+        server.wait_for("/health")
+        return time.monotonic() - began

@@ -71,7 +71,7 @@ class Rewriter(Tally):
     def interrupted(self) -> None:
         """By a failure or a pause. If the client has had nothing yet, it owes nothing."""
         if not self.started:
-            self._forgive()
+            self.forgive()
 
     def whole(self, answer: bytes) -> bytes | None:
         """None if it is not a JSON object."""

@@ -85,7 +85,8 @@ class Tally:
         self._input_guessed = self._billed
         self._output_guessed = self._writes
 
-    def _forgive(self) -> None:
+    def forgive(self) -> None:
+        """The client has had nothing of the work so far, through no fault of its own."""
         self._wasted = self._estimate + self.output_tokens
         self.input_tokens = self.cached_tokens = self.output_tokens = 0
         self._input_guessed = self._output_guessed = False

@@ -19,7 +19,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from policies import Reading
 from policies.heap import Heap
 from router.flow.ledger import Replica
-from router.flow.limits.accounts import Accounts
+from router.flow.limits.accounts import Account, Accounts
 from router.flow.limits.deferred import Deferred
 from router.flow.limits.lines import Lines
 from router.flow.limits.quotas import Period
@@ -76,6 +76,10 @@ class FlowCore:
         model = self.models.get(name)
         return model.pool.replicas.get(endpoint) if model else None
 
+    def held(self, account: Account) -> int:
+        """Requests that wait on their tenant's own limits."""
+        return self.lines.held(account) + self._deferred.held(account)
+
     def configure(
         self, pools: Mapping[str, PoolSettings], weights: Mapping[str, float], now: float
     ) -> list[Command]:
@@ -103,7 +107,7 @@ class FlowCore:
         self.accounts.calendar.offset = unix_time - now
 
     def spending_seen(self, period: Period, spent: Iterable[Spent], now: float) -> None:
-        """All of this UTC day or month so far. Only a budget that is new takes it up."""
+        """All of this UTC day or month so far. It can only raise what a budget has counted."""
         weights = {name: model.token_weights for name, model in self.models.items()}
         self.accounts.seed(period, spent, weights, now)
 

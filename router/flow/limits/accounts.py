@@ -173,9 +173,9 @@ class Accounts:
         return iter(self._accounts.values())
 
     @property
-    def unseeded(self) -> list[tuple[Account, Budget]]:
+    def budgets(self) -> list[tuple[Account, Budget]]:
         quotas = ((account, quota) for account in self for quota in account.quotas.values())
-        return [(a, quota) for a, quota in quotas if isinstance(quota, Budget) and not quota.seeded]
+        return [(a, quota) for a, quota in quotas if isinstance(quota, Budget)]
 
     def configure(self, tenants: Mapping[str, TenantLimits], now: float) -> None:
         known, self._accounts = self._accounts, {}
@@ -215,6 +215,6 @@ class Accounts:
             cost = weights.get(each.model, unweighted).cost(each.input_tokens, each.output_tokens)
             for account in self.of(each.tenant, each.objective):
                 totals[account] += cost
-        for account, budget in self.unseeded:
+        for account, budget in self.budgets:
             if budget.period == period:
                 budget.seed(round(totals[account]), now)

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from policies.heap import Heap
+from router.flow.limits.accounts import Account
 from router.flow.messages import Outcome, Reject
 from router.flow.ticket import Ticket
 
@@ -18,6 +19,10 @@ class Deferred:
         self.due = math.inf  # never later than the first timer
         self._waiting: dict[str, dict[str | None, OrderedDict[Ticket, None]]] = {}
         self._timers: Heap[str] = Heap()
+
+    def held(self, account: Account) -> int:
+        queues = self._waiting.get(account.tenant, {}).items()
+        return sum(len(queue) for name, queue in queues if account.objective in (None, name))
 
     def add(self, ticket: Ticket) -> None:
         tenant, objective = ticket.arrival.tenant, ticket.arrival.objective

@@ -66,7 +66,6 @@ class Budget:
 
     def __init__(self, limit: float, period: Period, calendar: Calendar) -> None:
         self.limit, self.period = limit, period
-        self.seeded = False
         self._calendar = calendar
         self._spent = self._open = 0.0  # by requests that have ended, and that have not
         self._ends = -math.inf
@@ -81,7 +80,7 @@ class Budget:
 
     def seed(self, spent: float, now: float) -> None:
         """The ledger also has what was counted here while it was being read."""
-        self._spent, self.seeded = max(self.spent(now), spent), True
+        self._spent = max(self.spent(now), spent)
 
     def stake(self, amount: float) -> float:
         return amount

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field
 from policies.settings import Count, Positive, Problem, Settings, Written, entries
 from policies.units import TimeLimit
 from router.access.keys import KeyHash
+from router.flow.limits.settings import TenantLimits, TokenWeights
 from router.flow.settings import FlowControl, PoolSettings, Priority
 from router.usage.settings import Retention
 
@@ -40,6 +41,7 @@ class Tenant(Settings):
     keys: list[KeyHash] = []
     objectives: list[Name] | None = None  # the first is its default
     models: list[Name] | None = None
+    limits: TenantLimits = TenantLimits()
 
 
 class AliasTarget(Settings):
@@ -66,11 +68,12 @@ class RoutedModel:
     objectives: dict[str, Objective]
     adapters: tuple[str, ...]
     stall_timeout: float
+    token_weights: TokenWeights = field(default_factory=TokenWeights)
 
     @property
     def pool_settings(self) -> PoolSettings:
         priorities = frozenset(objective.priority for objective in self.objectives.values())
-        return PoolSettings(self.flow_control, priorities)
+        return PoolSettings(self.flow_control, priorities, self.token_weights)
 
 
 @dataclass(frozen=True)
@@ -90,4 +93,5 @@ class RouterConfig:
     weights: dict[str, float]
     max_body_bytes: float
     access: Access = field(default_factory=Access)
+    limits: dict[str, TenantLimits] = field(default_factory=dict, kw_only=True)  # by tenant
     usage: Retention = field(default_factory=Retention)

@@ -66,7 +66,7 @@ class LocalControl:
         self.scheduler.paused(record.id)
 
     def finish(self, record: Record) -> None:
-        self.scheduler.finish(record.id)
+        self.scheduler.finish(record.id, (record.input_tokens, record.output_tokens))
         self.metrics.record(record)
         if self._usage:
             self._usage.record(Row.of(record))

@@ -6,7 +6,7 @@ from typing import Self
 
 import msgspec
 
-from router.flow.messages import Outcome, Reject
+from router.flow.messages import Allowances, Outcome, Reject
 
 # Statuses are EPP's.
 _REFUSALS = {
@@ -55,4 +55,26 @@ class ApiError(Exception):
         error = cls.of(status, reject.outcome.value, f"{message} {reject.detail}".strip())
         error.headers["retry-after"] = str(math.ceil(reject.retry_after))
         error.headers["x-llm-d-request-dropped-reason"] = reject.outcome.value
+        if reject.allowances:
+            error.headers |= rate_limit_headers(reject.allowances)
+        if reject.outcome is Outcome.BUDGET_SPENT:
+            error.headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's clients obey it
         return error
+
+
+def rate_limit_headers(allowances: Allowances) -> dict[str, str]:
+    headers = {}
+    for kind, allowance in (("requests", allowances.requests), ("tokens", allowances.tokens)):
+        if allowance:
+            headers[f"x-ratelimit-limit-{kind}"] = str(allowance.limit)
+            headers[f"x-ratelimit-remaining-{kind}"] = str(allowance.remaining)
+            headers[f"x-ratelimit-reset-{kind}"] = _duration(allowance.reset)
+    return headers
+
+
+def _duration(seconds: float) -> str:
+    """As OpenAI writes them: 20ms, 1.5s, 6m0s."""
+    minutes, ms = divmod(math.ceil(seconds * 1000), 60_000)
+    if minutes:
+        return f"{minutes}m{ms / 1000:g}s"
+    return f"{ms}ms" if 0 < ms < 1000 else f"{ms / 1000:g}s"

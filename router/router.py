@@ -13,6 +13,7 @@ from router.engines.registry import Engines
 from router.errors import ApiError
 from router.flow.messages import Command, Outlook
 from router.gateway.hub import Hub
+from router.limits import Limits
 from router.metrics import Metrics
 from router.relay.frontend import FrontEnd
 from router.scaling_metrics import ScalingMetrics
@@ -36,6 +37,8 @@ class Router:
         self.usage = UsageLedger(ledger) if ledger else None
         if self.usage:
             self.metrics.registry.register(self.usage)
+        self._limits = Limits(self.scheduler.core, self.usage)
+        self.metrics.registry.register(self._limits)
         control = LocalControl(self.scheduler, self.engines, self.metrics, self.usage)
         self.front = FrontEnd(control)
         self.gateways = Hub(control, gateways)
@@ -97,6 +100,7 @@ class Router:
             raise ApiError.of(503, "fleet_unavailable", "The fleet did not answer.") from error
         if reply.table:
             self.apply(reply.table)
+            await self._limits.catch_up(self.gateways.load_known)
             await self._until_in_force()
         return reply
 
@@ -108,7 +112,7 @@ class Router:
         models = describe_models(self.scheduler.core, self.engines, fleet["models"])
         gateways = {"gateways": self.gateways.describe()} if self.gateways.expected else {}
         usage = {"usage": self.usage.status()} if self.usage else {}
-        return {**fleet, **gateways, **usage, "models": models}
+        return {**fleet, **gateways, **usage, "limits": self._limits.describe(), "models": models}
 
     def _deliver(self, command: Command) -> None:
         if not self.gateways.deliver(command):
@@ -146,3 +150,4 @@ class Router:
             # The last table stays in force: engines outlive the fleet, and so does traffic.
             logger.warning("Could not hear from the fleet: %r", error)
             await asyncio.sleep(RETRY_INTERVAL)
+        await self._limits.catch_up(self.gateways.load_known)

@@ -24,6 +24,8 @@ class Scheduler:
     def configure(self, config: RouterConfig) -> None:
         pools = {name: model.pool_settings for name, model in config.models.items()}
         self._carry_out(self.core.configure(pools, config.weights, now()))
+        self.core.date_seen(time.time(), now())
+        self._carry_out(self.core.limits_changed(config.limits, now()))
 
     def replicas_changed(self, model: str, ready: Iterable[Endpoint]) -> None:
         self._carry_out(self.core.replicas_changed(model, ready, now()))
@@ -68,8 +70,8 @@ class Scheduler:
     def keep_running(self, request: int) -> None:
         self._carry_out(self.core.keep_running(request, now()))
 
-    def finish(self, request: int) -> None:
-        self._carry_out(self.core.finish(request, now()))
+    def finish(self, request: int, billed: tuple[int, int] | None = None) -> None:
+        self._carry_out(self.core.finish(request, now(), billed))
 
     def _carry_out(self, commands: list[Command]) -> None:
         for command in commands:

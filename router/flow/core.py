@@ -53,6 +53,7 @@ class FlowCore:
     def __init__(self) -> None:
         self.models: dict[str, Model] = {}
         self.accounts = Accounts()
+        self._limits: Mapping[str, TenantLimits] = {}
         self.lines = Lines()
         self._deferred = Deferred()
         self._stirred: dict[Model, None] = {}  # a tenant's limit has changed their queues
@@ -95,7 +96,9 @@ class FlowCore:
 
     def limits_changed(self, limits: Mapping[str, TenantLimits], now: float) -> list[Command]:
         """What has been used still counts, and what is running counts against a new limit."""
-        limited = self.accounts.tenants
+        if limits == self._limits:
+            return []
+        self._limits, limited = limits, self.accounts.tenants
         self.accounts.configure(limits, now)
         limited |= self.accounts.tenants
         for ticket in self._tickets.values():

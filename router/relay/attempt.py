@@ -55,7 +55,7 @@ class Attempt:
         self._sent_at: float | None = None
         # Ours, since a caller's could be the same as another tenant's.
         self._request_id = secrets.token_hex(16)
-        self._headers = {
+        self.headers = {
             "x-sluice-queue-ms": str(round(call.queued_for * 1000)),
             "x-sluice-replica": engine.backend.endpoint.name,
         }
@@ -68,7 +68,7 @@ class Attempt:
             self._sent_at = now()
             with _dropped_by(self._engine), await self._post(self._engine, body, extra) as response:
                 await self._check(self._engine, response)
-                self._headers["content-type"] = response.headers.get("content-type", _JSON)
+                self.headers["content-type"] = response.headers.get("content-type", _JSON)
                 streams = body.streamed and response.content_type == "text/event-stream"
                 rest = await (self._stream(response) if streams else self._whole(response))
         except BaseException as error:
@@ -191,7 +191,7 @@ class Attempt:
             await self._start({"cache-control": "no-cache"})
 
     async def _start(self, headers: dict[str, str]) -> None:
-        await self._call.sink.start(self._headers | headers)
+        await self._call.sink.start(self.headers | headers)
         self._call.first_byte_at = now()
 
     def _report_progress(self) -> None:
@@ -238,7 +238,7 @@ class Attempt:
     def _failure(
         self, engine: EngineClient, status: int, body: bytes, headers: dict[str, str]
     ) -> Exception:
-        headers = self._headers | {"content-type": _JSON} | headers
+        headers = self.headers | {"content-type": _JSON} | headers
         if 400 <= status < 500:
             return ApiError(status, Outcome.INVALID.value, body, headers)
         status = status if status >= 500 else 502

@@ -11,7 +11,7 @@ from router.api.identify import from_headers
 from router.catalog import Catalog, Target
 from router.config import Objective, RouterConfig
 from router.control import Control
-from router.errors import ApiError
+from router.errors import ApiError, rate_limit_headers
 from router.flow.messages import Arrival, Command, Dispatch, Outcome, Reject, Revoke
 from router.record import Record
 from router.relay.attempt import Attempt, EngineFailure
@@ -79,7 +79,7 @@ class FrontEnd:
         if body.route in FREE and (answer := await self.errands.tokenize(body, target, sink)):
             return answer
         arrival = self._summarise(body, caller, target, objective)
-        record = self._open_record(arrival, caller, objective)
+        record = self._open_record(arrival, caller)
         call = Call(arrival, record, body, caller, sink, Rewriter(body, arrival.resumable), now())
         self._calls[arrival.id] = call
         try:
@@ -124,6 +124,8 @@ class FrontEnd:
         prefill = self._control.engine(dispatch.prefill.endpoint) if dispatch.prefill else None
         engine = self._control.engine(dispatch.answer.endpoint)
         attempt = Attempt(call, self._control, engine, prefill)
+        if dispatch.allowances:
+            attempt.headers |= rate_limit_headers(dispatch.allowances)
         if call.rewriter.started:
             self._control.resumed(call.record)
         running = _Running(dispatch.answer.attempt, asyncio.create_task(attempt.run()))
@@ -164,6 +166,7 @@ class FrontEnd:
             ttl=objective.ttl,
             waits_for_room=caller.in_cluster and objective.ttl == math.inf,
             adapter=target.adapter,
+            objective=None if objective is NO_OBJECTIVE else objective.name,
             input_tokens=body.prompt.tokens,
             max_output_tokens=body.max_output_tokens,
             sequences=body.sequences,
@@ -175,13 +178,13 @@ class FrontEnd:
             prefix_block_tokens=BLOCK_TOKENS,
         )
 
-    def _open_record(self, arrival: Arrival, caller: Caller, objective: Objective) -> Record:
+    def _open_record(self, arrival: Arrival, caller: Caller) -> Record:
         return Record(
             id=arrival.id,
             request_id=caller.request_id,
             model=arrival.model,
             tenant=arrival.tenant,
-            objective=None if objective is NO_OBJECTIVE else objective.name,
+            objective=arrival.objective,
             priority=arrival.priority,
             streamed=arrival.streamed,
             adapter=arrival.adapter,

@@ -1,6 +1,6 @@
 """The rules between `auth`, `tenants` and what they name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from policies.settings import Problem, Written, entries, suggest
 
@@ -19,6 +19,11 @@ def access_conflicts(written: Written) -> Iterator[Problem]:
                 if name not in known:
                     problem = f"there is no {noun} {name!r}; {suggest(name, known)}"
                     yield ("tenants", index, key, position), problem
+        limits = tenant.get("limits")
+        for position, own in entries(limits if isinstance(limits, Mapping) else {}, "objectives"):
+            if (name := str(own.get("name"))) not in objectives and "name" in own:
+                problem = f"there is no objective {name!r}; {suggest(name, objectives)}"
+                yield ("tenants", index, "limits", "objectives", position, "name"), problem
         for position, key in _items(tenant, "keys"):
             if (owner := owners.setdefault(key.strip().lower(), index)) != index:
                 problem = f"is also a key of tenants[{owner}]; a key decides one tenant"

@@ -10,6 +10,7 @@ from pydantic.alias_generators import to_camel
 from policies.settings import Count, Problem, Settings, Written, entries, repeats, suggest
 from policies.units import Duration, TimeLimit
 from router.config import Name, Objective
+from router.flow.limits.settings import TokenWeights
 from router.flow.settings import FlowControl
 from router.secrets import EnvValue
 from serving.config.autoscaling import Scalable
@@ -25,6 +26,7 @@ KEYS_FOR_ENDPOINTS = {
     "stallTimeout",
     "flowControl",
     "objectives",
+    "tokenWeights",
 }
 
 
@@ -84,6 +86,7 @@ class Model(Scalable):
     api_key: EnvValue | None = Field(default=None, repr=False)
     flow_control: FlowControl = FlowControl()
     objectives: list[Objective] = []
+    token_weights: TokenWeights = TokenWeights()
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterator[Problem]:

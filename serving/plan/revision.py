@@ -10,7 +10,7 @@ from serving.config.model import Model
 from serving.config.role import Bundle, Device, Role
 from serving.plugins.ref import ALREADY_CHECKED
 
-_ROUTING_KEYS = {"flow_control", "objectives"}
+_ROUTING_KEYS = {"flow_control", "objectives", "token_weights"}
 _ROLLOUT_KEYS = {"max_unavailable", "max_surge", "partition"}
 # Resources are hashed as bundles: a default may be spelled out, or inherited by a worker.
 _NOT_IN_THE_HASH = {"replicas", "autoscaling", "resources", "worker", *_ROLLOUT_KEYS}

@@ -45,6 +45,7 @@ class Router:
         self._timer_due = math.inf
         self._moved_at = 0.0
         self._carry_out(self._core.configure({model: self._model.pool_settings}, config.weights, 0))
+        self._carry_out(self._core.limits_changed(config.limits, 0))
 
     def use(self, ready: dict[Endpoint, Engine]) -> None:
         self._carry_out(self._core.replicas_changed(self._name, ready, self._clock.now))
@@ -101,6 +102,7 @@ class Router:
             id=number,
             model=self._name,
             tenant=request.tenant,
+            objective=request.objective,
             priority=objective.priority,
             ttft=result.target,
             ttl=objective.ttl,
@@ -204,7 +206,8 @@ class Router:
         self._moved_at = self._clock.now
         self._running.pop(number, None)
         self._paused.pop(number, None)
-        self._carry_out(self._core.finish(number, self._clock.now))
+        billed = (0, 0) if outcome is Outcome.INVALID else None
+        self._carry_out(self._core.finish(number, self._clock.now, billed))
 
     def _watch(self, endpoint: str, read_at: float) -> None:
         interval = self._model.flow_control.saturation_controller.policy.metrics_interval

@@ -17,6 +17,7 @@ BOTH_WAYS = {
     "relay/test_frontend.py",
     "relay/test_resume.py",
     "relay/test_split.py",
+    "test_limits.py",
     "test_metrics.py",
 }
 

@@ -4,20 +4,30 @@ import math
 from collections.abc import Iterable
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from policies.settings import Problem, Settings, Written, repeats
 from policies.units import Limit
 
-Weight = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
+MOST = 10**15  # below this, sums of tokens are exact
+
+
+def _countable(limit: float) -> float:
+    if MOST < limit < math.inf:
+        raise ValueError("should be at most 1P; for no limit, write none")
+    return limit
+
+
+Amount = Annotated[Limit, AfterValidator(_countable)]
+Weight = Annotated[float, Field(strict=True, ge=0, le=10**6, allow_inf_nan=False)]
 
 
 class Limits(Settings):
-    concurrency: Limit = math.inf
-    requests_per_minute: Limit = math.inf
-    tokens_per_minute: Limit = math.inf
-    tokens_per_day: Limit = math.inf
-    tokens_per_month: Limit = math.inf
+    concurrency: Amount = math.inf
+    requests_per_minute: Amount = math.inf
+    tokens_per_minute: Amount = math.inf
+    tokens_per_day: Amount = math.inf
+    tokens_per_month: Amount = math.inf
 
     @property
     def any(self) -> bool:

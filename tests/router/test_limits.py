@@ -148,11 +148,13 @@ async def test_a_spent_budget_survives_a_restart_and_is_not_retried(rig, tmp_pat
 
     await restart(rig)
     assert (await uses(rig))["tokensPerMonth"]["used"] == 46
+    client = rig.openai()
+    client.max_retries = 2
     with pytest.raises(openai.RateLimitError) as refused:
-        await rig.openai().with_options(max_retries=2).completions.create(**BODY)
+        await client.completions.create(**BODY)
     assert refused.value.code == "rejected-budget-spent"
     assert refused.value.response.headers["x-should-retry"] == "false"
-    assert await rig.metric("requests", outcome="rejected-budget-spent") == 1
+    assert await rig.metric("requests_total", outcome="rejected-budget-spent") == 1
 
 
 async def test_a_new_budget_counts_what_was_spent_before_it(rig, tmp_path):

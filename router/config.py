@@ -41,7 +41,7 @@ class Tenant(Settings):
     keys: list[KeyHash] = []
     objectives: list[Name] | None = None  # the first is its default
     models: list[Name] | None = None
-    limits: TenantLimits = TenantLimits()
+    limits: TenantLimits | None = None
 
 
 class AliasTarget(Settings):

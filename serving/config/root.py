@@ -66,7 +66,7 @@ class Config(Settings):
             models={model.name: self._routed(model) for model in self.models},
             aliases={alias.name: alias for alias in self.aliases},
             weights={tenant.name: tenant.weight for tenant in self.tenants},
-            limits={t.name: t.limits for t in self.tenants if t.limits.any or t.limits.objectives},
+            limits={t.name: t.limits for t in self.tenants if t.limits},
             max_body_bytes=self.max_body_bytes,
             usage=self.usage,
             access=self._access(self.keys_after(keys or KeyRecord.empty())),

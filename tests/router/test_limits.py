@@ -9,7 +9,7 @@ from router.api.app import HttpApp
 from router.errors import rate_limit_headers
 from router.flow.limits.settings import TenantLimits, TokenWeights
 from router.flow.messages import Allowance, Allowances
-from tests.router.rig import ADMIN, TOKEN, config, model, until
+from tests.router.rig import ADMIN, HELLO, TOKEN, config, model, until
 from tests.router.scripted import after, chunk, hang, reply, stream
 
 BODY = {"model": "chat", "prompt": "Hello", "max_tokens": 2}
@@ -151,7 +151,7 @@ async def test_a_spent_budget_survives_a_restart_and_is_not_retried(rig, tmp_pat
     client = rig.openai()
     client.max_retries = 2
     with pytest.raises(openai.RateLimitError) as refused:
-        await client.completions.create(**BODY)
+        await client.chat.completions.create(model="chat", messages=HELLO, max_tokens=2)
     assert refused.value.code == "rejected-budget-spent"
     assert refused.value.response.headers["x-should-retry"] == "false"
     assert await rig.metric("requests_total", outcome="rejected-budget-spent") == 1

@@ -1,6 +1,7 @@
 """The router as Serve deployments: one that is the ingress, or one behind gateways."""
 
 import contextlib
+import gc
 import os
 import resource
 from typing import Any, cast
@@ -86,6 +87,8 @@ class GatewayDeployment(HandleApi):
 def _prepare_process() -> None:
     """Each stream takes two sockets, and Ray raises the limit only where `ray.init` starts it."""
     log_to_console()
+    # Every stream stands still during a collection, and Ray's modules would be most of each.
+    gc.freeze()
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -40,9 +40,8 @@ async def infer(front: FrontEnd, route: Route, scope: Scope, receive: Receive, s
     response = _Response(send)
     try:
         caller = front.identify(scope["headers"])
-        if (data := await _read_body(front, receive)) is None:
+        if (body := await _read_body(front, route, receive)) is None:
             return
-        body = Body(route, data)
         with _UntilDeparture(receive):
             await response.end(await front.serve(body, caller, response))
     except ApiError as error:
@@ -72,11 +71,11 @@ class _UntilDeparture:
         self._left = bool(self._task and self._task.cancel())
 
 
-async def _read_body(front: FrontEnd, receive: Receive) -> bytes | None:
+async def _read_body(front: FrontEnd, route: Route, receive: Receive) -> Body | None:
     parts, size = [], 0
     while (message := await receive())["type"] == "http.request":
         parts.append(message.pop("body", b""))  # Serve keeps the last message until the next
         front.check_size(size := size + len(parts[-1]))
         if not message.get("more_body"):
-            return b"".join(parts)
+            return Body(route, b"".join(parts))
     return None

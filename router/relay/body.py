@@ -78,6 +78,10 @@ class Body:
         salt = hashlib.sha256(msgspec.json.encode((text, self._own_salt))).hexdigest()
         self.fields["cache_salt"] = Raw(msgspec.json.encode(salt))
 
+    def release(self) -> None:
+        """A failure's traceback would keep the bytes until the cycle collector came round."""
+        self._data, self.fields, self._stream_options = b"", {}, {}
+
     def asks_for(self, stream_option: str) -> bool:
         return self._stream_options.get(stream_option) == _TRUE
 

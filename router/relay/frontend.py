@@ -93,6 +93,7 @@ class FrontEnd:
         finally:
             del self._calls[arrival.id]
             self._control.finish(call.close_record())
+            body.release()
 
     async def _attempt_until_answered(self, call: Call) -> bytes:
         errors: list[ApiError] = []

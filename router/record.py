@@ -1,13 +1,13 @@
 """How one request went, as plain data. Each ends with one, and the Router accounts by it."""
 
 import time
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from router.flow.messages import Outcome
 
 
-@dataclass(slots=True)
-class Record:
+class Record(Struct, array_like=True, gc=False):
     """Opened when the request arrives, so that the Router has it should a gateway die."""
 
     id: int  # the `Arrival`'s

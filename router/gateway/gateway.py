@@ -20,7 +20,8 @@ from router.relay.frontend import FrontEnd
 
 logger = logging.getLogger("sluice")
 
-PATIENCE_BEATS = 240  # for a Router, before waiting requests are refused
+# How long requests wait for a Router. Serve takes about two minutes to replace one that hangs.
+PATIENCE_BEATS = 720
 SEARCH_TIMEOUT = 1.0  # a call to a replica that has just died may never return
 RETRY_INTERVAL = 0.1
 
@@ -31,9 +32,9 @@ class Gateway:
     admin_token: str
 
     def __init__(self, find_router: Callable[[], Awaitable[Door]]) -> None:
-        self._control = RemoteControl(lambda command: self.front.deliver(command))
+        self.control = RemoteControl(lambda command: self.front.deliver(command))
         # Far apart by chance, so that no two gateways need to agree on ids.
-        self.front: FrontEnd = FrontEnd(self._control, first_id=secrets.randbits(62))
+        self.front: FrontEnd = FrontEnd(self.control, first_id=secrets.randbits(62))
         self._find_router = find_router
         self._wire: Wire | None = None
         self._beats_alone = 0
@@ -51,11 +52,11 @@ class Gateway:
             task.cancel()
         if self._wire:
             self._wire.close()
-        await self._control.engines.close()
+        await self.control.engines.close()
 
     @property
     def connected(self) -> bool:
-        return bool(self._wire and self._wire.trusted)
+        return bool(self._wire and self._wire.trusted and not self._wire.silent)
 
     @property
     def given_up(self) -> bool:
@@ -72,7 +73,7 @@ class Gateway:
 
     def _hear(self, news: m.Down) -> None:
         self._beats_alone = 0
-        control = self._control
+        control = self.control
         assert self._wire
         match news:
             case m.Dispatched():
@@ -96,7 +97,7 @@ class Gateway:
         self.admin_token, (config, backends) = pickle.loads(contents)
         if not self._configured.is_set() or config != self.front.config:
             self.front.configure(config)
-        self._control.configure(config, backends)
+        self.control.configure(config, backends)
         self._configured.set()
 
     async def _stay_connected(self) -> None:
@@ -107,10 +108,8 @@ class Gateway:
             except Exception as error:
                 logger.debug("No Router yet: %r", error)
             self._wire = None
-            self._control.disconnect()
-            for asked in self._questions.values():
-                if not asked.done():
-                    asked.set_exception(_no_router())
+            self.control.disconnect()
+            self._fail_questions()
             await asyncio.sleep(RETRY_INTERVAL)
 
     async def _connect(self) -> Wire:
@@ -128,8 +127,15 @@ class Gateway:
                 self._wire.beat()
             else:
                 self._beats_alone += 1
+            if not self.connected:
+                self._fail_questions()
             if self.given_up:
-                self._control.refuse_waiting()
+                self.control.refuse_waiting()
+
+    def _fail_questions(self) -> None:
+        for asked in self._questions.values():
+            if not asked.done():
+                asked.set_exception(_no_router())
 
 
 def _no_router() -> ApiError:

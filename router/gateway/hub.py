@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import pickle
 import secrets
 from collections.abc import Callable, Coroutine, Iterable
@@ -22,7 +23,6 @@ from router.table import Backend
 logger = logging.getLogger("sluice")
 
 REPORT_WAIT = 15.0  # for gateways to find a new Router through Serve, on a busy machine
-SILENT_BEATS = 20
 
 _decode = msgspec.msgpack.Decoder(m.Up).decode
 
@@ -60,8 +60,7 @@ class Hub:
             task.cancel()
         if self._server:
             self._server.close()
-        while self.links:
-            self.links.pop().acknowledge()
+        self.links.clear()
         for each in self._wires:
             each.close()
 
@@ -70,13 +69,17 @@ class Hub:
         return {endpoint for link in self.links for endpoint in link.busy}
 
     def describe(self) -> dict[str, Any]:
-        links = [
+        connected = [
             {"pid": link.pid, "silent": link.silent, "requests": len(link.requests)}
-            for link in self.links
+            for link in sorted(self.links, key=lambda link: link.pid)
             if link.pid
         ]
-        connected = sorted(links, key=lambda link: link["pid"] or 0)
-        return {"expected": self.expected, "loadKnown": self.load_known, "connected": connected}
+        return {
+            "expected": self.expected,
+            "connected": connected,
+            "loadKnown": self.load_known,
+            "routerPid": os.getpid(),
+        }
 
     def count_present(self) -> int:
         return sum(link.present for link in self.links)
@@ -181,12 +184,10 @@ class Hub:
             await asyncio.sleep(wire.BEAT)
             for link in self.links:
                 link.acknowledge()
-                if link.wire.silent_beats >= SILENT_BEATS and not link.silent:
+                if link.wire.silent and not link.silent:
                     self._give_up_on(link)
             for each in self._wires:
                 each.beat()
-                if each.silent_beats > SILENT_BEATS and not each.trusted:
-                    each.abort()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))

@@ -1,5 +1,6 @@
 """One gateway, as the Router knows it: its connection, and the requests that it has open."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +12,10 @@ from router.gateway import messages as m
 from router.gateway.wire import Wire
 from router.record import Record
 from router.scheduler import now
+
+# A gateway keeps a record until the usage ledger has had time to write it. The ledger knows one
+# that it is offered twice.
+WRITE_BEATS = 3
 
 
 @dataclass(slots=True)
@@ -29,7 +34,7 @@ class _Open:
 class Link:
     def __init__(self, wire: Wire, control: LocalControl, owners: dict[int, "Link"]) -> None:
         self.wire = wire
-        self.pid: int | None = None
+        self.pid = 0  # until it has reported
         self.present = False  # whether the core holds its requests
         self.silent = False  # it was given up on, and has not answered since
         self.confirmed = 0
@@ -38,6 +43,7 @@ class Link:
         self._early: dict[int, Arrival] | None = {}  # new requests, until the core can judge them
         self._unseen: set[int] = set()  # running on a model that is gone, so not in the core
         self._records_taken = 0
+        self._unwritten = deque([0] * WRITE_BEATS)
         self.handlers: dict[type, Callable[..., None]] = {
             m.Arrived: self._arrived,
             m.Survived: self._survived,
@@ -80,9 +86,11 @@ class Link:
             self._control.arrive(arrival, self.requests[arrival.id].record)
 
     def acknowledge(self) -> None:
-        if self._records_taken:
-            self.wire.send_later(m.Kept(self._records_taken))
-            self._records_taken = 0
+        """On each beat, the records that were taken `WRITE_BEATS` ago."""
+        self._unwritten.append(self._records_taken)
+        self._records_taken = 0
+        if written := self._unwritten.popleft():
+            self.wire.send_later(m.Kept(written))
 
     def free_places(self) -> None:
         """The waiting go first, or they would be given the places of the running."""

@@ -16,6 +16,7 @@ logger = logging.getLogger("sluice")
 
 HOST = "127.0.0.1"
 BEAT = 0.25  # each side sends a batch at least this often, if only an empty one
+SILENT_BEATS = 20
 
 _LENGTH_BYTES = 4
 _encode = msgspec.msgpack.Encoder().encode
@@ -53,6 +54,10 @@ class Wire(asyncio.Protocol):
         self._flush_due = False
         self._transport: asyncio.Transport | None = None
 
+    @property
+    def silent(self) -> bool:
+        return self.silent_beats >= SILENT_BEATS
+
     def greet(self, password: bytes) -> None:
         if self._transport:
             self._transport.write(password)
@@ -70,6 +75,8 @@ class Wire(asyncio.Protocol):
     def beat(self) -> None:
         self.silent_beats += 1
         self._flush()
+        if self.silent and not self.trusted:
+            self.abort()
 
     def close(self) -> None:
         self._flush()

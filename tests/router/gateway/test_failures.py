@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 
-from router.gateway import gateway, hub
+from router.gateway import gateway, hub, wire
 from router.table import Scale
 from tests.router.pausing import BATCH, URGENT, one_place
 from tests.router.rig import ADMIN, backend, config, model, until
@@ -131,7 +131,7 @@ async def test_no_request_is_lost_with_the_router(rig):
 
 
 async def test_a_dispatch_or_a_record_that_dies_with_the_router_is_made_up_for(rig, monkeypatch):
-    monkeypatch.setattr(hub, "SILENT_BEATS", 10**6)
+    monkeypatch.setattr(wire, "SILENT_BEATS", 10**6)
     engine = await rig.scripted()
     engine.next.append(after(opened := asyncio.Event()))
     await rig.start(engine)
@@ -152,7 +152,7 @@ async def test_a_dispatch_or_a_record_that_dies_with_the_router_is_made_up_for(r
 async def test_a_record_that_was_kept_is_not_offered_again(rig):
     await rig.start(await rig.scripted())
     await rig.complete()
-    await until(lambda: not rig.gateways[0].owner._control._unkept)
+    await until(lambda: not rig.gateways[0].owner.control._unkept)
     await kill_router(rig)
     await new_router(rig)
     assert await rig.metric("requests_total") == 0
@@ -249,3 +249,9 @@ async def test_with_no_router_a_gateway_holds_a_bounded_queue_for_a_bounded_time
     await new_router(rig)
     assert (await rig.complete()).status == 200
     assert await rig.metric("requests_total") == 3
+
+
+async def test_a_router_that_hangs_does_not_hang_the_health_check(rig):
+    await rig.start()
+    rig.gateways[0].cable.freeze()
+    assert (await rig.get("/health")).json == {"status": "waiting-for-router"}

@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 
-from router.gateway import hub, remote
+from router.gateway import remote, wire
 from router.table import AdminReply
 from tests.router.pausing import URGENT
 from tests.router.rig import ADMIN, backend, config, model, until
@@ -50,7 +50,7 @@ async def test_neither_bodies_nor_tokens_reach_the_router(rig, monkeypatch):
 
 
 async def test_a_change_is_in_force_on_every_gateway_when_its_reply_comes(rig, monkeypatch):
-    monkeypatch.setattr(hub, "SILENT_BEATS", 10**6)
+    monkeypatch.setattr(wire, "SILENT_BEATS", 10**6)
     await rig.start(await rig.scripted())
     (slow := rig.gateways[1]).cable.down.clear()
     changing = asyncio.create_task(add_objective(rig))

@@ -1,0 +1,27 @@
+# Two gateways parse and relay, and the one Router decides. Simulated engines, so no GPU is needed.
+http_options: {host: 127.0.0.1, port: 8000}
+
+# Serve's fast front, HAProxy (Linux only). Serve reads these only when it starts its controller.
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      # With splicing, HAProxy misses a waiting client's departure, and needs more open files.
+      # Serve has no flag for that alone.
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n  no option splice-request\n  no option splice-response"
+      RAY_SERVE_HAPROXY_MAXCONN: "0"  # as many connections as `ulimit -Hn` allows, not 4,096
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"  # or a reload would cut streams after 2 minutes
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"  # or Ctrl-C would take 30 s
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"  # or a busy machine fails to start
+
+applications:
+  - name: sluice
+    route_prefix: /
+    import_path: serving.app:build
+    args:
+      gateways: 2  # each can use a core of the head node
+      models:
+        - name: chat
+          replicas: 2
+          roles:
+            - {name: server, engine: simulated}

@@ -1,0 +1,239 @@
+"""The Router's CPU time behind gateways, with the default policies, metrics and usage ledger.
+
+    python -m benchmarks.router_cost
+
+The Router, the gateways' side of the protocol and the sockets are real. Requests only say that they
+run, and engines only serve `/metrics`. The Router has an event loop of its own, which takes turns
+with the rest in virtual time, so that a busy or small machine still offers it the whole load.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import logging
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from benchmarks.fixed_fleet import FixedFleet
+from router.api.app import router_routes
+from router.flow.messages import Arrival, Command, Dispatch, Outcome
+from router.gateway.gateway import Gateway
+from router.gateway.wire import Door
+from router.record import Record
+from router.router import Router
+from serving.config.root import Config
+
+GATEWAYS, TENANTS = 2, 100
+PROMPT, OUTPUT, BLOCK = 1024, 200, 64
+FIRST_TOKEN, REPORT_EVERY = 0.02, 0.25  # the second is how often the relay reports a stream
+WARM_UP = 2.0
+TICK = 0.001  # what gateways say within one reaches the Router together
+
+Result = TypeVar("Result")
+
+# The lines that the Router reads, in a page as long as vLLM's.
+METRICS = (
+    'vllm:num_requests_waiting{engine="0"} 0.0\n'
+    'vllm:kv_cache_usage_perc{engine="0"} 0.25\n'
+    'vllm:cache_config_info{kv_cache_size_tokens="467280"} 1.0\n'
+    + 'vllm:e2e_request_latency_seconds_bucket{engine="0",le="0.3",model_name="chat"} 0.0\n'
+    * 1150
+).encode()
+
+
+@dataclass(frozen=True)
+class Load:
+    engines: int
+    rate: int  # requests a second, in all
+    seconds: float  # from a request's first token to its last
+
+
+LOADS = (
+    Load(8, 3000, 0.1),
+    Load(16, 320, 5),
+    Load(32, 640, 5),
+    Load(64, 1280, 5),
+)
+
+
+class Clock:
+    time = 0.0
+
+    def read(self) -> float:
+        return self.time
+
+
+CLOCK = Clock()
+clock = CLOCK.read
+
+
+class Loop(asyncio.SelectorEventLoop):
+    def time(self) -> float:
+        return CLOCK.time
+
+    def take_turn(self) -> None:
+        """Twice round: once to read, and once to write what that set off."""
+        self.call_soon(self.call_soon, self.stop)
+        self.run_forever()
+
+
+class World:
+    def __init__(self) -> None:
+        self.router, self.rest = Loop(), Loop()
+        self._spent_on_the_rest = 0.0
+
+    @property
+    def router_cpu(self) -> float:
+        """Its ledger's thread included."""
+        return time.process_time() - self._spent_on_the_rest
+
+    def run(self, loop: Loop, work: Coroutine[Any, Any, Result]) -> Result:
+        task = loop.create_task(work)
+        while not task.done():
+            CLOCK.time += TICK
+            began = time.thread_time()
+            self.rest.take_turn()
+            self._spent_on_the_rest += time.thread_time() - began
+            self.router.take_turn()
+        return task.result()
+
+    def close(self) -> None:
+        for loop in (self.router, self.rest):
+            for task in asyncio.all_tasks(loop):
+                task.cancel()
+            loop.run_until_complete(asyncio.sleep(0))
+            loop.close()
+
+
+class Requests:
+    """Says to a gateway's `Control` what a front end would."""
+
+    def __init__(self, gateway: Gateway, load: Load, first_id: int) -> None:
+        self._control, self._load = gateway.control, load
+        self._ids, self._draw = itertools.count(first_id), random.Random(first_id)
+        self._records: dict[int, Record] = {}
+        self._later = asyncio.get_running_loop().call_later
+        vars(gateway.front)["deliver"] = self._deliver
+
+    async def send(self) -> None:
+        due = clock()
+        while True:
+            await asyncio.sleep(TICK)
+            while due < clock():
+                due += self._draw.expovariate(self._load.rate / GATEWAYS)
+                self._arrive(next(self._ids), f"tenant-{self._draw.randrange(TENANTS)}")
+
+    def _arrive(self, request: int, tenant: str) -> None:
+        hashes = tuple(self._draw.getrandbits(64) for _ in range(PROMPT // BLOCK))
+        arrival = Arrival(
+            request,
+            "chat",
+            tenant,
+            input_tokens=PROMPT,
+            max_output_tokens=OUTPUT,
+            prefix_hashes=hashes,
+            prefix_block_tokens=BLOCK,
+        )
+        self._records[request] = Record(request, f"{request:032x}", "chat", tenant, None, 0, True)
+        self._control.arrive(arrival, self._records[request])
+
+    def _deliver(self, command: Command) -> None:
+        if isinstance(command, Dispatch):
+            self._later(FIRST_TOKEN, self._write, command, 0.0)
+        else:
+            self._control.finish(self._records.pop(command.request))
+
+    def _write(self, dispatch: Dispatch, elapsed: float) -> None:
+        seconds = self._load.seconds
+        self._control.progress(dispatch.request, PROMPT, max(int(OUTPUT * elapsed / seconds), 1))
+        if step := min(REPORT_EVERY, seconds - elapsed):
+            self._later(step, self._write, dispatch, elapsed + step)
+            return
+        record = self._records.pop(dispatch.request)
+        record.outcome, record.ttft, record.duration = Outcome.COMPLETED, FIRST_TOKEN, seconds
+        record.input_tokens, record.output_tokens = PROMPT, OUTPUT
+        self._control.engine(dispatch.answer.endpoint).health.succeeded()
+        self._control.finish(record)
+
+
+async def _start_engines(count: int) -> list[str]:
+    async def engine(request: web.BaseRequest) -> web.Response:
+        return web.Response(body=METRICS if request.path == "/metrics" else b"")
+
+    listen = asyncio.get_running_loop().create_server
+    servers = [await listen(web.Server(engine), "127.0.0.1", 0) for _ in range(count)]
+    return [f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}" for server in servers]
+
+
+async def _start_router(urls: list[str], folder: Path) -> tuple[Router, Door]:
+    config = Config.model_validate({"models": [{"name": "chat", "endpoints": urls}]})
+    router = Router(FixedFleet(config, urls, "chat"), GATEWAYS, folder / "usage.sqlite")
+    await router.start()
+    return router, await router.gateways.open(router_routes(router, "-", "proxy"), "-")
+
+
+async def _send(load: Load, door: Door) -> None:
+    async def find_router() -> Door:
+        return door
+
+    gateways = [Gateway(find_router) for _ in range(GATEWAYS)]
+    for gateway in gateways:
+        await gateway.start()
+    await asyncio.gather(*(Requests(g, load, n << 60).send() for n, g in enumerate(gateways, 1)))
+
+
+def _completed(router: Router) -> float:
+    samples = (s for family in router.metrics.registry.collect() for s in family.samples)
+    ended = (sample for sample in samples if sample.name == "sluice_requests_total")
+    return sum(sample.value for sample in ended if sample.labels["outcome"] == "completed")
+
+
+def measure(load: Load, seconds: float, folder: Path) -> tuple[float, float]:
+    """Requests completed a second, and the Router's share of a core."""
+    with contextlib.closing(World()) as world:
+        urls = world.run(world.rest, _start_engines(load.engines))
+        router, door = world.run(world.router, _start_router(urls, folder))
+        sending = world.rest.create_task(_send(load, door))
+        world.run(world.rest, asyncio.sleep(load.seconds + WARM_UP))
+        done, cpu = _completed(router), world.router_cpu
+        world.run(world.rest, asyncio.sleep(seconds))
+        cpu, done = world.router_cpu - cpu, _completed(router) - done
+        sending.cancel()
+        world.run(world.router, router.close())
+    return done / seconds, cpu / seconds
+
+
+def _use_virtual_time() -> None:
+    for name, module in sys.modules.items():
+        if name.startswith("router.") and getattr(module, "now", None) is time.monotonic:
+            vars(module)["now"] = clock
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=3, help="measured, for each load")
+    parser.add_argument("--load", nargs=3, type=float, metavar=("ENGINES", "RATE", "SECONDS"))
+    options = parser.parse_args()
+    own = options.load and [Load(int(options.load[0]), int(options.load[1]), options.load[2])]
+    _use_virtual_time()
+    logging.getLogger("sluice").setLevel(logging.ERROR)
+    print("| Engines | A stream lasts | Offered a second | Completed | CPU a request | Of a core |")
+    print("|---:|---:|---:|---:|---:|---:|")
+    for load in own or LOADS:
+        with tempfile.TemporaryDirectory() as folder:
+            rate, share = measure(load, options.seconds, Path(folder))
+        asked = f"{load.engines} | {load.seconds:g} s | {load.rate:,}"
+        print(f"| {asked} | {rate:,.0f} | {share / rate * 1e6:.0f} µs | {share:.0%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

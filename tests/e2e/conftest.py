@@ -17,6 +17,8 @@ def home():
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     env = {
         "HF_HOME": os.environ.get("HF_HOME", Path.home() / ".cache/huggingface"),
+        # Without what it has cached, vLLM imports itself once more at each start.
+        "VLLM_CACHE_ROOT": os.environ.get("VLLM_CACHE_ROOT", Path.home() / ".cache/vllm"),
         "HOME": folder,
         "RAY_TMPDIR": folder,
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": folder / "haproxy.cfg",

@@ -59,7 +59,7 @@ def test_a_light_tenant_goes_ahead_of_a_floods_backlog(served):
         reply = app.chat(headers=headers, max_tokens=tokens, ignore_eos=True)
         ended.append((tenant, reply.status))
 
-    flood, tokens = 48, 24
+    flood, tokens = 48, 16
     if app.replicas()["chat-0-server-0-0"]["gpus"]:  # a GPU would take this small flood whole
         gate = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 2}}
         args, tokens = served.document["applications"][0]["args"], 200

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,8 @@ import psutil
 import pytest
 import yaml
 
+from serving.simulated import text
+from tests.e2e.flood import QUEUE, SMALL_QUEUE, Flood
 from tests.e2e.harness import HELLO, ServeRun, engine_processes, example, is_running, run, wait_for
 
 SECRET = "hf_never_to_be_shown"
@@ -170,6 +173,39 @@ def test_the_handle_serves_another_serve_app(served):
     seen = served.drive("second_app.py")
     assert seen["whole"]["usage"]["completion_tokens"] == 6
     assert 'tenant="second-app"' in served.app.request("GET", "/metrics").text
+
+
+def simulated_answer(question, tokens):
+    words = text.continuation(f"user:{question}\nassistant:".encode())
+    return "".join(next(words) for _ in range(tokens))
+
+
+def test_the_ray_data_example_answers_every_row_during_an_interactive_flood(served, app, home):
+    questions = [f"What comes after {number}?" for number in range(48)]
+    tokens = 64  # seconds of work in all, so that even a late burst finds some of it running
+    source, answers = home / "questions.jsonl", home / "answers"
+    source.write_text("".join(json.dumps({"question": each}) + "\n" for each in questions))
+    models = [MODELS[0] | {"flowControl": SMALL_QUEUE}, *MODELS[1:]]
+    app.configure(served.document["applications"][0]["args"] | {"models": models})
+
+    flood = Flood(app)
+    with ThreadPoolExecutor() as background:
+        flooding = background.submit(flood.run)
+        try:
+            options = "--address", served.ray_address, "--max-tokens", tokens
+            job = run("python", "examples/ray_data_batch.py", source, answers, *options)
+        finally:
+            flood.over.set()
+        flooding.result()
+
+    assert job.returncode == 0, job.stdout + job.stderr
+    rows = [json.loads(line) for f in answers.iterdir() for line in f.read_text().splitlines()]
+    assert sorted((row["question"], row["answer"]) for row in rows) == sorted(
+        (question, simulated_answer(question, tokens)) for question in questions
+    )
+    assert flood.statuses.keys() == {200, 429}
+    assert flood.most_queued > QUEUE
+    assert re.search(r'sluice_pauses_total{.*model="chat"', app.request("GET", "/metrics").text)
 
 
 def test_sluice_status_shows_replicas_and_their_labels(served):

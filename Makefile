@@ -11,14 +11,15 @@ endif
 
 BIN := $(CURDIR)/.venv/bin
 # Compiled now, since each Ray worker would otherwise do it as it starts.
-INSTALL := "$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(BIN)/python" --editable
+COMPILE ?= --compile-bytecode
+INSTALL := "$(BIN)/uv" pip install --quiet $(COMPILE) --python "$(BIN)/python" --editable
 CPU_TORCH := "$(BIN)/pip" install --quiet --no-deps torch==2.13.0+cpu
 
 export PATH := $(BIN):$(PATH)
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: serve test lint setup
+.PHONY: serve test pytest lint setup
 
 serve: setup
 	@"$(BIN)/sluice" check $(CONFIG) >/dev/null
@@ -26,8 +27,11 @@ serve: setup
 	@mkdir -p -m 1777 /tmp/haproxy-serve
 	"$(BIN)/serve" run $(CONFIG)
 
-test: lint
-	"$(BIN)/pytest" $(ARGS)
+test: lint pytest
+
+# Two workers: one takes the Ray clusters in turn, the other all the rest. ARGS=-n0 uses one process.
+pytest: setup
+	"$(BIN)/pytest" -n2 $(ARGS)
 
 lint: setup
 	"$(BIN)/ruff" check .

@@ -17,6 +17,18 @@ os.environ.update(
 )
 for name in ("RAY_ADDRESS", "SLUICE_ADMIN_TOKEN", "SLUICE_URL"):
     os.environ.pop(name, None)
+# Or each of some hundred workers and engines would compile the project anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    """Under xdist, one worker runs every Ray cluster in turn, and one starts the shared vLLM."""
+    for item in items:
+        if item.path.is_relative_to(config.rootpath / "tests/e2e"):
+            item.add_marker(pytest.mark.xdist_group("ray"))
+        elif item.get_closest_marker("vllm"):
+            item.add_marker(pytest.mark.xdist_group("vllm"))
 
 
 def pytest_runtest_setup(item):

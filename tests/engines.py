@@ -31,6 +31,8 @@ ENVIRONMENT = {
     "VLLM_API_KEY": API_KEY,
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # On a CPU, runs the model in the engine's core: one process less to start, and to spin idle.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "OMP_NUM_THREADS": "1",
 }
 

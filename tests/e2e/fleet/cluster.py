@@ -13,8 +13,6 @@ from ray.util.placement_group import placement_group_table
 from tests.e2e.harness import HELLO, App, free_port, run, wait_for
 
 SMALL_STORE = 100 * 2**20
-# No dashboard runs here to read what every process would report.
-UNOBSERVED = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
 
 
 class GpuCluster:
@@ -25,7 +23,6 @@ class GpuCluster:
         head = {"num_cpus": 1, "num_gpus": 0, "include_dashboard": False}
         # So that a lost node is noticed within seconds, and a busy one is not taken for lost.
         head["_system_config"] = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
-        head["_system_config"] |= UNOBSERVED
         self._cluster = Cluster(True, head_node_args=head | {"object_store_memory": SMALL_STORE})
         try:
             ray.init(self._cluster.address, namespace="tests")

@@ -1,0 +1,223 @@
+"""What keys, limits and the usage ledger add to the router's CPU for a request.
+
+    python -m benchmarks.tenancy_cost
+
+Each set-up is a router in a process of its own, behind uvicorn, over one simulated engine. They
+take turns at short rounds of one load. A process's CPU is that of all its threads, and a round is
+charged up to the start of its next, so the ledger's last write counts. Ray is left out: its CPU
+would be added to both sides, and make the share smaller. A second router with everything off shows
+the noise. The exit status is 1 if all three together add over 10%.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import multiprocessing
+import os
+import random
+import socket
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import uvicorn
+import uvloop
+from aiohttp import web
+
+from benchmarks.fixed_fleet import FixedFleet
+from router.access.keys import hash_of
+from router.api.app import HttpApp
+from router.router import Router
+from serving.config.root import Config
+from serving.simulated.options import Options
+from serving.simulated.server import create_app
+
+TARGET = 0.10
+TOKEN = "benchmark"
+TENANTS = [f"team-{number}" for number in range(8)]
+SETUPS = {
+    "All off": (),
+    "All off, again": (),
+    "Keys": ("keys",),
+    "Limits": ("limits",),
+    "Ledger": ("ledger",),
+    "All three": ("keys", "limits", "ledger"),
+}
+# The shorter a request, the larger the share of what each costs once.
+LOADS = {
+    "Unstreamed": {"max_tokens": 1},
+    "Streamed, 32 tokens": {"max_tokens": 32, "stream": True},
+}
+# Every kind of limit, and none that is reached.
+LIMITS = {"concurrency": 1000, "requestsPerMinute": "1M", "tokensPerMinute": "1G"}
+LIMITS |= {"tokensPerDay": "1T", "tokensPerMonth": "1T"}
+
+
+@dataclass(frozen=True)
+class Child:
+    url: str
+    pipe: Connection
+
+    def cpu_seconds(self) -> float:
+        self.pipe.send(None)
+        return float(self.pipe.recv())
+
+
+def config(features: tuple[str, ...], engine: str) -> Config:
+    tenants: list[dict[str, Any]] = [{"name": name} for name in TENANTS]
+    for tenant in tenants:
+        if "keys" in features:
+            tenant |= {"keys": [hash_of(key_of(tenant["name"]).encode())]}
+            tenant |= {"objectives": ["interactive"], "models": ["chat"]}
+        if "limits" in features:
+            tenant["limits"] = LIMITS
+    models = [{"name": "chat", "endpoints": [engine]}]
+    objectives = [{"name": "interactive", "priority": 10}]
+    return Config.model_validate({"models": models, "objectives": objectives, "tenants": tenants})
+
+
+def key_of(tenant: str) -> str:
+    return f"sk-sluice-{tenant:0>48}"
+
+
+def run_engine(listener: socket.socket) -> None:
+    options = Options(speed=20, api_key=None, served_model_name="chat")
+    web.run_app(create_app(options), sock=listener, print=None, access_log=None)
+
+
+def run_router(listener: socket.socket, features: tuple[str, ...], engine: str, file: Path) -> None:
+    async def serve() -> None:
+        fleet = FixedFleet(config(features, engine), [engine], "chat")
+        await (router := Router(fleet, ledger=file if "ledger" in features else None)).start()
+        app = HttpApp(router, TOKEN, "none")
+        settings = uvicorn.Config(app, lifespan="off", log_level="error", timeout_keep_alive=600)
+        await uvicorn.Server(settings).serve([listener])
+
+    uvloop.run(serve())
+
+
+def _child(run: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
+    def tell_cpu() -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                pipe.recv()
+                pipe.send(time.process_time())
+        os._exit(1)  # the benchmark was killed
+
+    threading.Thread(target=tell_cpu, daemon=True).start()
+    run(*arguments)
+
+
+@contextlib.contextmanager
+def started(run: Callable[..., None], *arguments: Any) -> Iterator[Child]:
+    spawn = multiprocessing.get_context("spawn")
+    ours, theirs = spawn.Pipe()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        process = spawn.Process(target=_child, args=(run, theirs, listener, *arguments))
+        process.start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    try:
+        yield Child(url, ours)
+    finally:
+        process.kill()
+        process.join()
+
+
+async def send(
+    http: aiohttp.ClientSession, url: str, fields: dict[str, Any], options: argparse.Namespace
+) -> None:
+    """The headers are the same for every set-up, since OpenAI's clients always send a key."""
+    message = {"role": "user", "content": "Tell me about sluices, and what they are for. " * 8}
+    body = {"model": "chat", "messages": [message]} | fields
+    tenants = itertools.islice(itertools.cycle(TENANTS), options.requests)
+
+    async def client() -> None:
+        for tenant in tenants:
+            headers = {"authorization": f"Bearer {key_of(tenant)}", "x-sluice-tenant": tenant}
+            headers["x-sluice-objective"] = "interactive"
+            async with http.post(f"{url}/v1/chat/completions", json=body, headers=headers) as reply:
+                reply.raise_for_status()
+                await reply.read()
+
+    await asyncio.gather(*(client() for _ in range(options.clients)))
+
+
+async def rounds(
+    routers: dict[str, Child], fields: dict[str, Any], options: argparse.Namespace
+) -> dict[str, list[float]]:
+    """Each router's CPU for a request, in each round but the first, which warms it up."""
+    readings: dict[str, list[float]] = {name: [] for name in routers}
+    async with aiohttp.ClientSession() as http:
+        for number in range(options.rounds + 1):
+            for name in random.Random(number).sample(list(routers), len(routers)):
+                readings[name].append(routers[name].cpu_seconds())
+                await send(http, routers[name].url, fields, options)
+    await asyncio.sleep(1)
+    return {
+        name: [
+            (after - before) / options.requests
+            for before, after in itertools.pairwise([*seen[1:], routers[name].cpu_seconds()])
+        ]
+        for name, seen in readings.items()
+    }
+
+
+async def check_that_all_is_on(url: str, requests: int) -> None:
+    async with aiohttp.ClientSession(url) as http:
+        admin, key = ({"authorization": f"Bearer {each}"} for each in (TOKEN, key_of(TENANTS[0])))
+        async with http.get("/admin/usage", headers=admin) as reply:
+            recorded = (await reply.json())["total"]["completed"]
+        body = {"model": "chat", "prompt": "Hello", "max_tokens": 1}
+        async with http.post("/v1/completions", json=body) as reply:
+            refused = reply.status == 401
+        async with http.post("/v1/completions", json=body, headers=key) as reply:
+            limited = "x-ratelimit-limit-requests" in reply.headers
+    if (recorded, refused, limited) != (requests, True, True):
+        raise RuntimeError(f"Not everything was on: {recorded=}, {refused=}, {limited=}")
+
+
+async def compare(routers: dict[str, Child], options: argparse.Namespace) -> bool:
+    met = True
+    print("| Request | Set-up | CPU, µs | Added | Standard error |\n|---|---|---:|---:|---:|")
+    for load, fields in LOADS.items():
+        costs = await rounds(routers, fields, options)
+        baseline = statistics.fmean(costs["All off"])
+        for name, each in costs.items():
+            added = [(a - b) / baseline for a, b in zip(each, costs["All off"], strict=True)]
+            share, error = statistics.fmean(added), statistics.stdev(added) / len(added) ** 0.5
+            cpu = statistics.fmean(each) * 1e6
+            print(f"| {load} | {name} | {cpu:.0f} | {share:+.1%} | {error:.1%} |", flush=True)
+            met &= name != "All three" or share <= TARGET
+    sent = len(LOADS) * (options.rounds + 1) * options.requests
+    await check_that_all_is_on(routers["All three"].url, sent)
+    return met
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--requests", type=int, default=250, help="in a round")
+    parser.add_argument("--clients", type=int, default=16)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        engine = stack.enter_context(started(run_engine)).url
+        routers = {
+            name: stack.enter_context(started(run_router, features, engine, Path(folder, name)))
+            for name, features in SETUPS.items()
+        }
+        met = asyncio.run(compare(routers, options))
+    sys.exit(0 if met else 1)
+
+
+if __name__ == "__main__":
+    main()

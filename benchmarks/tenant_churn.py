@@ -3,7 +3,8 @@
     python -m benchmarks.tenant_churn
 
 Requests go into the router's HTTP app, with no socket, and out to an engine that answers at once.
-The baseline is the same run with one tenant. Each run has a process of its own.
+The usage ledger is on. The baseline is the same run with one tenant.
+Each run has a process of its own.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from starlette.types import Message
 from benchmarks.fixed_fleet import FixedFleet
 from router.api.app import HttpApp
 from router.router import Router
+from router.usage.file import ledger_path
 from serving.config.root import Config
 
 CLIENTS = 32
@@ -98,9 +100,9 @@ async def running_router() -> AsyncIterator[Router]:
     async with instant_engine() as url:
         with tempfile.TemporaryDirectory() as state_dir:
             model = {"name": "chat", "endpoints": [url]}
-            flow_control = {"saturationController": gate}
-            args = {"models": [model], "flowControl": flow_control, "stateDir": state_dir}
-            router = Router(FixedFleet(Config.model_validate(args), [url], "chat"))
+            args = {"models": [model], "flowControl": {"saturationController": gate}}
+            fleet = FixedFleet(Config.model_validate(args), [url], "chat")
+            router = Router(fleet, ledger=ledger_path(state_dir, "churn"))
             await router.start()
             try:
                 yield router
@@ -121,6 +123,8 @@ async def measure(churn: bool, requests: int, samples: int) -> list[Sample]:
         for done in range(step, requests + 1, step):
             core.seconds, numbers = 0.0, iter(range(done - step, done))
             await asyncio.gather(*(client(numbers) for _ in range(CLIENTS)))
+            assert router.usage
+            await asyncio.to_thread(router.usage.flush)
             lines = (await call(app, "GET", "/metrics")).count(b"\n")
             gc.collect()
             resident = psutil.Process().memory_info().rss

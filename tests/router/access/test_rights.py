@@ -101,6 +101,7 @@ async def order_served(rig, engine, *requests):
 async def test_every_route_that_is_not_known_to_be_open_needs_a_key(rig, engine):
     routes = [("POST", route.value) for route in Route]
     routes += [("GET", "/v1/models"), ("GET", "/v1/models/chat"), ("GET", "/v1/models/nothing")]
+    routes += [("GET", "/v1/responses/resp_0")]
     for method, path in routes:
         reply = await rig.request(method, path, json={"model": "chat", "messages": HELLO})
         assert (path, reply.status, reply.error["type"]) == (path, 401, "authentication_error")

@@ -59,7 +59,7 @@ class Contest:
         self._first = max(hindsight.needs(opening, FULL_USE))
 
     def with_hindsight(self) -> Entry:
-        return self._first_to_meet(map(self._schedule, (x / 100 for x in range(110, 0, -5))))
+        return self._first_to_meet(map(self._schedule, (x / 100 for x in range(100, 0, -2))))
 
     def sluice(self) -> Entry:
         return self._run(("default", self._scaled({})))
@@ -69,22 +69,21 @@ class Contest:
         return Entry(entry.setting, entry.run, since=self._requests[0].arrival + COLD_START + 1)
 
     def fixed(self) -> Entry:
-        counts = range(PEAK_REPLICAS - 2, MOST_REPLICAS)
+        counts = range(PEAK_REPLICAS - 1, MOST_REPLICAS)
         return self._first_to_meet((f"{count} replicas", {"replicas": count}) for count in counts)
 
     def ray_serve(self) -> Entry:
         """With Serve's own delays, and with those that suit this load better."""
         targets = [round(256 / 2 ** (step / 2), 1) for step in range(17)]
-        entries = (
-            self._first_to_meet(self._targets("ongoing", targets, up, down))
-            for up, down in ((30, 600), (0, 300))
-        )
-        return min(entries, key=lambda entry: entry.rank)
+        return self._best("ongoing", targets, delays=[(30, 600), (0, 300)])
 
     def queue_length(self) -> Entry:
         """It adds replicas only once requests wait, so its best may still miss the target."""
-        settings = (s for down in (300, 600) for s in self._targets("queued", [4, 0.5], 0, down))
-        return min(map(self._run, settings), key=lambda entry: entry.rank)
+        return self._best("queued", [16, 4, 1, 0.25], delays=[(0, 600), (0, 300)])
+
+    def _best(self, metric: str, values: list[float], delays: list[tuple[int, int]]) -> Entry:
+        entries = (self._first_to_meet(self._targets(metric, values, *each)) for each in delays)
+        return min(entries, key=lambda entry: entry.rank)
 
     def _first_to_meet(self, cheapest_first: Iterable[Setting]) -> Entry:
         *settings, last = cheapest_first

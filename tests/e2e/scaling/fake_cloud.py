@@ -10,6 +10,7 @@ import ray
 import yaml
 from ray import serve
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.cluster_utils import _TestClusterAuthMode
 
 from serving.app import build
 from tests.e2e.harness import BIN, ROOT, App, free_port, wait_for
@@ -47,6 +48,8 @@ class FakeCloud:
 
     def __init__(self, max_nodes, version=2):
         self._port, self._folder = free_port(), Path.home()
+        self._auth = _TestClusterAuthMode(True)  # a token, as on a real cluster
+        self._auth.apply(None)
         self._log = self._folder / "ray-start.log"
         (file := self._folder / "cluster.yaml").write_text(
             yaml.safe_dump(_cluster_file(self._port, max_nodes))
@@ -86,6 +89,7 @@ class FakeCloud:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()  # psutil refuses a process id that has been reused
         psutil.wait_procs([self._head, *started], timeout=30)
+        self._auth.restore()
 
     def deploy(self, args):
         wait_for(lambda: "--block" in self._log.read_text(), explain=self._log.read_text)

@@ -20,10 +20,8 @@ runpy.run_module("serving.simulated", run_name="__main__")
 
 @pytest.fixture(scope="module")
 def cloud(home):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_AUTH_MODE", "disabled")
-        with FakeCloud(max_nodes=2) as cloud:
-            yield cloud
+    with FakeCloud(max_nodes=2) as cloud:
+        yield cloud
 
 
 @pytest.fixture(scope="module")

@@ -77,11 +77,12 @@ def validation_error(problems: Iterable[Problem]) -> ValidationError:
 
 def describe(error: ValidationError) -> list[str]:
     """One line an error: `models[0].name: is required`."""
-    lines = []
-    for path, message in (_reword(detail, ()) for detail in error.errors()):
-        where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
-        lines.append(f"{where.removeprefix('.')}: {message}" if where else message)
-    return lines
+    problems = (_reword(detail, ()) for detail in error.errors())
+    return [f"{format_path(path)}: {message}" if path else message for path, message in problems]
+
+
+def format_path(path: KeyPath) -> str:
+    return "".join(f"[{k}]" if isinstance(k, int) else f".{k}" for k in path).removeprefix(".")
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

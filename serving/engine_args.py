@@ -15,8 +15,8 @@ PARALLEL_SIZES = (
     "data-parallel-size",
     "prefill-context-parallel-size",
 )
-_SHORT_NAMES = dict(zip(("tp", "pp", "dp", "pcp"), PARALLEL_SIZES, strict=True))
-_REFUSED = {
+SHORT_NAMES = dict(zip(("tp", "pp", "dp", "pcp"), PARALLEL_SIZES, strict=True))
+REFUSED = {
     "model": "set the model's own `model`",
     "served-model-name": "it is the model's `name`",
     "api-key": "it would lock the router out of its own engine",
@@ -38,9 +38,9 @@ def _normalise(written: dict[str, Any]) -> dict[str, Any]:
         if value is None:  # a key left empty takes its default
             continue
         flag, dot, field = key.lstrip("-").partition(".")
-        name = _SHORT_NAMES.get(flag, flag.replace("_", "-")) + dot + field
-        if name in _REFUSED:
-            problems.append(((key,), f"cannot be set here: {_REFUSED[name]}"))
+        name = SHORT_NAMES.get(flag, flag.replace("_", "-")) + dot + field
+        if name in REFUSED:
+            problems.append(((key,), f"cannot be set here: {REFUSED[name]}"))
         elif name in args:
             problems.append(((key,), f"{name} is given twice"))
         elif name in PARALLEL_SIZES and not (type(value) is int and value > 0):

@@ -1,4 +1,5 @@
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -21,6 +22,7 @@ class StaticThreshold(SaturationController):
     queue_depth_threshold: Limit = 5
     kv_cache_util_threshold: Annotated[Positive, Field(le=1)] = 0.8
     metrics_staleness_threshold: TimeLimit = 0.2
+    max_concurrency: Limit | None = None  # a third way to be full, as in EPP's max of detectors
 
     @property
     def metrics_interval(self) -> float:
@@ -37,7 +39,11 @@ class StaticThreshold(SaturationController):
             waiting, kv_usage = _read_plus_sent(replica, reading)
         else:
             waiting, kv_usage = replica.unanswered, _kv_share(replica.tokens, reading)
-        return max(waiting / self.queue_depth_threshold, kv_usage / self.kv_cache_util_threshold)
+        return max(
+            waiting / self.queue_depth_threshold,
+            kv_usage / self.kv_cache_util_threshold,
+            replica.in_flight / (self.max_concurrency or math.inf),
+        )
 
 
 def _read_plus_sent(replica: Replica, reading: Reading) -> tuple[int, float]:

@@ -38,15 +38,24 @@ class AdminClient:
         return cls(url, token_path(DEFAULT_STATE_DIR, app or "sluice"))
 
     def call(self, method: str, path: str, body: object = None) -> Any:
+        return self.exchange(method, path, body)[0]
+
+    def exchange(
+        self, method: str, path: str, body: object = None, if_match: str = "*"
+    ) -> tuple[Any, str]:
+        """The reply, and its ETag."""
         try:
             request = urllib.request.Request(
                 f"{self.url.rstrip('/')}/admin/{path}",
                 data=None if body is None else json.dumps(body).encode(),
-                headers={"authorization": f"Bearer {find_token(self.token_file)}"},
+                headers={
+                    "authorization": f"Bearer {find_token(self.token_file)}",
+                    "if-match": if_match,
+                },
                 method=method,
             )
             with _DIRECT.open(request, timeout=TIMEOUT) as response:
-                return json.load(response)
+                return json.load(response), response.headers.get("etag", "*")
         except urllib.error.HTTPError as error:
             raise AdminError(*self._explain(error), passing=error.code >= 500) from None
         except (OSError, ValueError) as error:

@@ -14,13 +14,15 @@ from rich.console import Console
 from policies.units import parse_duration
 from router.access.record import KeyRecord, RecordError
 from serving.cli.client import AdminClient
+from serving.cli.importing import import_files, read_objectives, with_objectives
 from serving.cli.key import key
 from serving.cli.options import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error
 from serving.cli.simulate import simulate
 from serving.cli.tables import effect_lines, render_status
 from serving.cli.usage import usage
 from serving.cli.waiting import follow
-from serving.config.file import AppFile, read_app
+from serving.config.documents import read_documents
+from serving.config.file import AppFile, is_serve_config, read_app
 from serving.config.show import effective
 from serving.keyring import Keyring
 
@@ -67,21 +69,28 @@ def status(
 
 @app.command()
 def apply(
-    file: File,
+    file: Annotated[Path, typer.Argument(help="A Ray Serve config, or InferenceObjectives.")],
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only show what would happen.")
     ] = False,
     wait: Wait = False,
     timeout: Timeout = 3600,
+    config: ConfigFile = None,
     url: Url = None,
     name: AppName = None,
     as_json: AsJson = False,
 ) -> None:
     """Change a running app to match a config, keeping every request."""
     with exit_on_error():
-        app_file = read_app(file, name)
-        client = AdminClient.find(app_file, url, name)
-        effects = client.call("PUT", f"config?dryRun={dry_run}", app_file.args)
+        path = f"config?dryRun={dry_run}"
+        if any(map(is_serve_config, read_documents(file))):
+            app_file = read_app(file, name)
+            client = AdminClient.find(read_app(config, name) if config else app_file, url, name)
+            effects = client.call("PUT", path, app_file.args)
+        else:
+            priorities, client = read_objectives(file), admin_client(config, url, name)
+            live, etag = client.exchange("GET", "config")
+            effects, _ = client.exchange("PUT", path, with_objectives(live, priorities), etag)
         print(
             json.dumps(effects, indent=2) if as_json else "\n".join(effect_lines(effects, dry_run))
         )
@@ -121,6 +130,7 @@ def logs(replica: str, config: ConfigFile = None, url: Url = None, name: AppName
 
 
 app.command()(simulate)
+app.command("import")(import_files)
 app.command()(key)
 app.command()(usage)
 

@@ -1,16 +1,15 @@
 """Reads a Serve config file and finds the Sluice application in it."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from policies.settings import describe, entries, suggest
-from router.access.keys import PLAIN_KEY
-from router.secrets import HIDDEN
+from serving.config.documents import ConfigError as ConfigError
+from serving.config.documents import read_documents
 from serving.config.root import Config
 
 IMPORT_PATHS = ("serving.app:build", "serving.app.build")
@@ -28,13 +27,6 @@ HTTP_KEYS = (
     *("host", "port", "root_path", "request_timeout_s", "keep_alive_timeout_s"),
     *("ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs"),
 )
-
-
-class ConfigError(Exception):
-    def __init__(self, *problems: str) -> None:
-        # A key pasted in the wrong place would be quoted as an unknown name.
-        self.problems = tuple(PLAIN_KEY.sub(HIDDEN, problem) for problem in problems)
-        super().__init__("\n".join(self.problems))
 
 
 @dataclass(frozen=True)
@@ -72,52 +64,17 @@ def read_app(path: Path, name: str | None = None) -> AppFile:
     return AppFile(str(app.get("name", "default")), _host(http), _url(http, app), args, config)
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        """PyYAML would keep the last of two equal keys and say nothing."""
-        seen = set()
-        for key, value in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    problem = f"the key {key.value!r} is given twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-                if key.value in ("env", "command") and isinstance(value, yaml.CollectionNode):
-                    self._check_stays_text(value)
-        return super().construct_mapping(node, deep)
-
-    def _check_stays_text(self, parent: yaml.CollectionNode) -> None:
-        """YAML reads `3.10` as 3.1, `0755` as 493 and `off` as false."""
-        for item in parent.value:
-            node = item[1] if isinstance(item, tuple) else item
-            if node.tag.endswith((":int", ":float", ":bool")):
-                read = str(self.construct_object(node)).lower()
-                if read != node.value.lower():
-                    problem = f"YAML reads {node.value} as {read}; put it in quotes"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+def is_serve_config(document: object) -> bool:
+    return isinstance(document, dict) and isinstance(document.get("applications"), list)
 
 
 def _load(path: Path) -> dict[str, Any]:
-    try:
-        document = yaml.load(data := path.read_bytes(), _Loader)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        raise ConfigError(*_syntax_problems(error, data)) from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(document, dict) or not isinstance(document.get("applications"), list):
+    documents = read_documents(path)
+    if not any(map(is_serve_config, documents)):
         raise ConfigError("applications: is required; this should be a Ray Serve config file")
-    return document
-
-
-def _syntax_problems(error: yaml.MarkedYAMLError, data: bytes) -> Iterator[str]:
-    line = error.problem_mark.line + 1 if error.problem_mark else "?"
-    yield f"line {line}: {error.problem} {error.context or ''}".strip()
-    # It comes with text pasted from a web page, cannot be seen, and trips YAML on another line.
-    for number, text in enumerate(data.splitlines(), start=1):
-        if "\N{NO-BREAK SPACE}".encode() in text:
-            yield f"line {number}: has a no-break space, which YAML does not take for a space"
+    if len(documents) > 1:
+        raise ConfigError(f"{path} has {len(documents)} documents, and `serve run` reads only one")
+    return dict(documents[0])
 
 
 def _find_app(document: dict[str, Any], name: str | None) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""EPP: its picker config, and the Kubernetes resources around it."""

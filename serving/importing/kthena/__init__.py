@@ -1,0 +1,1 @@
+"""Kthena: ModelServing, its autoscaling and its routes."""

@@ -1,0 +1,57 @@
+"""Files in; a Serve config and notes on what differs out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from serving.config.documents import ConfigError
+from serving.config.file import IMPORT_PATHS, parse_args
+from serving.importing.draft import Draft, Json
+from serving.importing.epp import picker_config, resources
+from serving.importing.fields import Note
+from serving.importing.kthena import model_serving, routes, scaling
+from serving.importing.manifests import Manifests
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the files cannot say."""
+
+    model: str | None = None
+    endpoints: Sequence[str] = ()
+    pool: str | None = None
+    picker_config: str | None = None
+
+
+def translate(paths: Sequence[Path], choices: Choices) -> tuple[Json, list[Note]]:
+    manifests, draft = Manifests(dict.fromkeys(paths)), Draft()
+    _add_models(manifests, draft, choices)
+    scaling.translate(manifests, draft)
+    routes.translate(manifests, draft)
+    resources.translate(manifests, draft, choices.pool)
+    picker_config.translate(manifests, draft, choices.picker_config)
+    try:
+        parse_args(args := draft.args())
+    except ConfigError as error:
+        raise ConfigError(*(f"Sluice cannot run this: {p}" for p in error.problems)) from None
+    app = {"name": "sluice", "route_prefix": "/", "import_path": IMPORT_PATHS[0], "args": args}
+    document = {"http_options": {"host": "127.0.0.1", "port": 8000}, "applications": [app]}
+    return document, list(manifests.notes())
+
+
+def _add_models(manifests: Manifests, draft: Draft, choices: Choices) -> None:
+    if manifests["ModelServing"]:
+        if choices.model or choices.endpoints:
+            raise ConfigError(
+                "--model and --endpoint cannot go with a ModelServing, which says both"
+            )
+        model_serving.translate(manifests, draft)
+    elif not (name := choices.model):
+        raise ConfigError(
+            "no file has a ModelServing, so say what to serve: --model NAME for Sluice to launch "
+            "it on vLLM, and --endpoint URL as well for servers that already run it"
+        )
+    else:
+        draft.endpoints = list(choices.endpoints)
+        way = {"endpoints": list(draft.endpoints)} if draft.endpoints else {"model": name}
+        draft.models[name] = {"name": name, **way}

@@ -1,0 +1,28 @@
+"""The reader of scripts, against the standard library's and on any text."""
+
+import contextlib
+import shlex
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from serving.importing.kthena.shell import commands
+
+quick = settings(max_examples=300, derandomize=True, deadline=None)
+AWKWARD = st.text(st.sampled_from("ab1 \n\\'\"$(){}`;&|<>#=:-*"), max_size=30)
+
+
+@quick
+@given(st.lists(AWKWARD, max_size=4))
+def test_quoted_words_come_back_as_they_were(words):
+    [command] = commands(shlex.join(["run", *words]), {})
+    assert command.words == ["run", *words]
+
+
+@quick
+@given(AWKWARD)
+def test_any_text_gives_words_or_a_clear_error(script):
+    with contextlib.suppress(ValueError):
+        assert all(
+            isinstance(w, str) for each in commands(script, {"a": "x y"}) for w in each.words
+        )

@@ -24,7 +24,8 @@ class TenantAverages:
         self._samples += 1
         overall = self._overall or 0.0
         self._overall = overall + max(OVERALL_STEP, 1 / self._samples) * (sample - overall)
-        own = self._by_tenant.pop(tenant, sample)
+        own = self._by_tenant.get(tenant, sample)
         self._by_tenant[tenant] = own + TENANT_STEP * (sample - own)
+        self._by_tenant.move_to_end(tenant)
         if len(self._by_tenant) > REMEMBERED:
             self._by_tenant.popitem(last=False)

@@ -1,7 +1,6 @@
 """A priority queue whose items can be moved or removed, each in amortised O(log n)."""
 
 import heapq
-import itertools
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
@@ -19,7 +18,7 @@ class Heap(Generic[Item]):
     def __init__(self) -> None:
         self._entries: list[tuple[Any, int, Item]] = []
         self._live: dict[Item, tuple[Any, int, Item]] = {}
-        self._serial = itertools.count()
+        self._serial = 0
 
     def __len__(self) -> int:
         return len(self._live)
@@ -29,23 +28,29 @@ class Heap(Generic[Item]):
 
     def put(self, item: Item, key: Any) -> None:
         """Adds the item, or gives it a new key."""
-        entry = self._live[item] = (key, next(self._serial), item)
-        entries = self._entries
-        if entries and entries[0][2] == item:
-            heapq.heapreplace(entries, entry)  # the usual move, and it leaves nothing outdated
-            return
-        heapq.heappush(entries, entry)
-        if len(entries) > 2 * len(self._live) + SLACK:
+        before = self._live.get(item)
+        self._serial += 1
+        entry = self._live[item] = (key, self._serial, item)
+        if before and before < entry:
+            return  # the usual move, which can wait until its old entry comes to the top
+        heapq.heappush(self._entries, entry)
+        if len(self._entries) > 2 * len(self._live) + SLACK:
             self._compact()
 
     def discard(self, item: Item) -> None:
-        if self._live.pop(item, None) and len(self._entries) > 2 * len(self._live) + SLACK:
-            self._compact()
+        if self._live.pop(item, None):
+            if self._entries[0][2] == item:
+                heapq.heappop(self._entries)
+            elif len(self._entries) > 2 * len(self._live) + SLACK:
+                self._compact()
 
     def first(self) -> Item:
-        entries = self._entries
-        while self._live.get(entries[0][2]) is not entries[0]:
-            heapq.heappop(entries)
+        entries, live = self._entries, self._live
+        while (entry := live.get(entries[0][2])) is not entries[0]:
+            if entry:
+                heapq.heapreplace(entries, entry)
+            else:
+                heapq.heappop(entries)
         return entries[0][2]
 
     def first_key(self) -> Any:

@@ -11,31 +11,46 @@ from benchmarks.targets.setups import Setup
 from benchmarks.targets.workloads import Bench
 from policies import Reading
 from router.flow.core import FlowCore
+from router.flow.limits.settings import TenantLimits
 from router.flow.messages import Arrival, Command, Dispatch, Endpoint
 
 REPLICAS, SLOTS, KV_TOKENS = 8, 64, 467_280
 PROMPT, OUTPUT, BLOCK = 1024, 200, 256
 TICK = 0.001
 ROUNDS, REPEATS = 1000, 30
+ROOM = 256  # free slots
+EVERY_LIMIT = TenantLimits.model_validate(
+    dict.fromkeys(["concurrency", "requestsPerMinute"], "1k")
+    | dict.fromkeys(["tokensPerMinute", "tokensPerDay", "tokensPerMonth"], "1G")
+)
 
 
 def core_cost(bench: Bench) -> Iterator[Figure]:
     def measure(setup: Setup) -> tuple[float, ...]:
-        loads = Load(setup, 1000, 10_000, bench.seed), Load(setup, 10_000, 100_000, bench.seed)
+        loads = (
+            Load(setup, 1000, 10_000, bench.seed),
+            Load(setup, 10_000, 100_000, bench.seed),
+            Load(setup, 1000, -ROOM, bench.seed),
+            Load(setup, 1000, -ROOM, bench.seed, EVERY_LIMIT),
+        )
         # In turn, and the least of each, since other work on the machine can only add.
         times = [[load.microseconds() for load in loads] for _ in range(REPEATS)]
-        small, large = map(min, zip(*times, strict=True))
-        return small, large / small
+        small, large, unqueued, limited = map(min, zip(*times, strict=True))
+        return small, large / small, unqueued, limited - unqueued
 
-    cost, growth = Bench(bench.traces, bench.setups[:1]).each(measure)
+    cost, growth, unqueued, limits = Bench(bench.traces, bench.setups[:1]).each(measure)
     yield Figure("Core alone", "CPU for a request", "µs", cost, at_most=100)
     yield Figure("Core alone", "at 10x tenants and queue", "x", growth, at_most=1.5)
+    yield Figure("Core alone", "CPU for a request that finds room", "µs", unqueued, at_most=100)
+    yield Figure("Core alone", "more with all five limits set", "µs", limits)
 
 
 class Load:
-    """A steady backlog. In each round one request arrives, one is answered and one finishes."""
+    """A steady backlog, or room. Each round, one request arrives, one is answered and one ends."""
 
-    def __init__(self, setup: Setup, tenants: int, queued: int, seed: int) -> None:
+    def __init__(
+        self, setup: Setup, tenants: int, queued: int, seed: int, limits: TenantLimits | None = None
+    ) -> None:
         self._core, self._now = FlowCore(), 0.0
         self._running: deque[int] = deque()
         self._starting: deque[int] = deque()
@@ -43,6 +58,8 @@ class Load:
         roomy = Setup(setup.name, setup.flow_control | {"maxRequests": "1M"})
         pool = roomy.config(REPLICAS).routing().models["chat"].pool_settings
         self._core.configure({"chat": pool}, {}, 0.0)
+        if limits:
+            self._core.limits_changed({f"tenant-{n}": limits for n in range(tenants)}, 0.0)
         replicas = [Endpoint(str(n), str(n), max_sequences=SLOTS) for n in range(REPLICAS)]
         self._core.replicas_changed("chat", replicas, 0.0)
         for replica in replicas:

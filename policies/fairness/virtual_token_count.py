@@ -49,7 +49,7 @@ class VirtualTokenCount(FairnessPolicy):
 
     def on_enqueued(self, state: Counters, flow: Flow, request: Request) -> None:
         if flow.queued == 1:
-            counter = state.by_tenant.setdefault(flow.tenant, Counter())
+            counter = state.by_tenant[flow.tenant] = state.by_tenant.get(flow.tenant) or Counter()
             counter.service = max(counter.service, state.floor)
             state.idle.discard(flow.tenant)
         if flow.queued == 1 or flow.head is request:

@@ -19,7 +19,9 @@ class RoundRobinPicker(ReplicaPicker):
         return Turns()
 
     def pick(self, state: Turns, request: Request, replicas: Sequence[Replica]) -> Replica:
-        chosen = min(replicas, key=lambda replica: state.last_by_name.get(replica.name, -1))
+        chosen = replicas[0]
+        if len(replicas) > 1:
+            chosen = min(replicas, key=lambda replica: state.last_by_name.get(replica.name, -1))
         state.last_by_name[chosen.name] = next(state.clock)
         return chosen
 

@@ -20,30 +20,34 @@ def size_of(ticket: Ticket, measure: Measure) -> int:
 
 class Flow:
     __slots__ = (
-        *("bounded", "drain", "last", "last_key", "queue", "queued"),
-        *("running", "size", "tenant", "weight"),
+        *("bounded", "drain", "first", "head", "last", "last_key", "queued"),
+        *("ranked", "rest", "running", "size", "tenant", "weight"),
     )
+
+    # While any is queued: the ticket that would go next, and its request.
+    first: Ticket
+    head: Request
 
     def __init__(self, tenant: str, weight: float) -> None:
         self.tenant = tenant
         self.weight = weight
         self.queued = self.running = 0
-        self.queue: Heap[Ticket] = Heap()
+        self.rest: Heap[Ticket] = Heap()  # those behind the first
         # Oldest first. A plain dict would scan past its deleted entries to find the newest.
         self.bounded: OrderedDict[Ticket, None] = OrderedDict()
-        self.size = dict.fromkeys(MEASURES, 0)
+        self.size: dict[Measure, int] = {"requests": 0, "bytes": 0}
         self.drain: Drain | None = None
+        self.ranked = False  # by its length, at any time
         # The request that sorts after all that have joined since the queue was empty.
         self.last: Ticket | None = None
         self.last_key: Any = None
 
-    @property
-    def head(self) -> Request:
-        return self.queue.first().request
+    def __contains__(self, ticket: Ticket) -> bool:
+        return self.queued > 0 and (ticket is self.first or ticket in self.rest)
 
     @property
     def head_key(self) -> Any:
-        return self.queue.first_key()
+        return self.first.rank
 
     @property
     def newest(self) -> Ticket:
@@ -79,6 +83,8 @@ class Band:
             return self
         band = Band(self.priority, rules, weights)
         for ticket in tickets:
+            if ticket.bounded:
+                band.count(ticket)
             if not ticket.held:
                 band.enqueue(ticket)
             if ticket.attempts:
@@ -87,48 +93,48 @@ class Band:
 
     def next(self) -> Ticket:
         chosen = self.rules.fairness.select_queue(self._state, self.backlogged)
-        return self.backlogged[chosen.tenant].queue.first()
-
-    def admit(self, ticket: Ticket) -> Flow:
-        """It takes up room from now on, whether it is in the queue or not."""
-        request = ticket.request
-        if not (flow := self.flows.get(request.tenant)):
-            weight = self._weights.get(request.tenant, 1.0)
-            flow = self.flows[request.tenant] = Flow(request.tenant, weight)
-        ticket.rank = self.rules.ordering.sort_key(request), request.arrival, request.id
-        self.count(ticket)
-        return flow
+        return self.backlogged[chosen.tenant].first
 
     def enqueue(self, ticket: Ticket) -> Flow:
-        flow, request, key = self.admit(ticket), ticket.request, ticket.rank
+        request = ticket.request
+        flow = self.flows.get(request.tenant) or self._open(request.tenant)
         self.backlogged[flow.tenant] = flow
-        if not flow.last or flow.last_key < key:
+        key = ticket.rank = self.rules.ordering.sort_key(request), request.arrival, request.id
+        if not flow.queued:
+            flow.first, flow.head = ticket, request
+        elif key < flow.first.rank:
+            flow.rest.put(flow.first, flow.first.rank)
+            flow.first, flow.head = ticket, request
+        else:
+            flow.rest.put(ticket, key)
+        if not flow.queued or flow.last_key < key:
             flow.last, flow.last_key = ticket, key
-        flow.queue.put(ticket, key)
         flow.queued += 1
         self.rules.fairness.on_enqueued(self._state, flow, request)
         return flow
 
     def park(self, ticket: Ticket) -> None:
         """Out of the queue, but it still takes up room, so it still counts against the bounds."""
-        flow = self.admit(ticket)
-        if ticket in flow.queue:
+        request = ticket.request
+        if (flow := self.flows.get(request.tenant)) and ticket in flow:
             self._dequeue(flow, ticket)
-        self._drop_if_idle(flow)
+            self._drop_if_idle(flow)
+        ticket.rank = self.rules.ordering.sort_key(request), request.arrival, request.id
 
     def remove(self, ticket: Ticket) -> None:
         if flow := self.flows.get(ticket.request.tenant):
             self.uncount(ticket)
-            if ticket in flow.queue:
+            if ticket in flow:
                 self._dequeue(flow, ticket)
             self._drop_if_idle(flow)
 
     def start(self, ticket: Ticket) -> None:
         flow = self.flows[ticket.request.tenant]
         flow.running += 1
-        self.uncount(ticket)
+        if ticket.bounded:
+            self.uncount(ticket)
+            ticket.bounded = False
         self._dequeue(flow, ticket)
-        ticket.bounded = False
         self.rules.fairness.on_dispatched(self._state, flow, ticket.request)
 
     def charge(self, ticket: Ticket, input_tokens: int, output_tokens: int) -> None:
@@ -141,11 +147,11 @@ class Band:
         self.rules.fairness.on_finished(self._state, flow, ticket.request)
         self._drop_if_idle(flow)
 
-    def count(self, ticket: Ticket) -> None:
-        flow = self.flows[ticket.request.tenant]
-        if ticket.bounded and ticket not in flow.bounded:
-            flow.bounded[ticket] = None
-            self._resize(flow, ticket, +1)
+    def count(self, ticket: Ticket) -> Flow:
+        flow = self.flows.get(ticket.request.tenant) or self._open(ticket.request.tenant)
+        flow.bounded[ticket] = None
+        self._resize(flow, ticket, +1)
+        return flow
 
     def uncount(self, ticket: Ticket) -> None:
         flow = self.flows[ticket.request.tenant]
@@ -157,6 +163,7 @@ class Band:
         """Between equally long queues, the later arrival."""
         while self._unranked:
             flow = self._unranked.pop()
+            flow.ranked = True
             for by, longest in self._longest.items():
                 if flow.bounded:
                     newest = flow.newest.request
@@ -165,25 +172,36 @@ class Band:
                     longest.discard(flow)
         return self._longest[measure].first().newest
 
+    def _open(self, tenant: str) -> Flow:
+        flow = self.flows[tenant] = Flow(tenant, self._weights.get(tenant, 1.0))
+        return flow
+
     def _dequeue(self, flow: Flow, ticket: Ticket) -> None:
-        flow.queue.discard(ticket)
         flow.queued -= 1
         if not flow.queued:
             del self.backlogged[flow.tenant]
             flow.drain = flow.last = None
+            del flow.first, flow.head
+        elif ticket is flow.first:
+            flow.first = flow.rest.first()
+            flow.head = flow.first.request
+            flow.rest.discard(flow.first)
+        else:
+            flow.rest.discard(ticket)
         self.rules.fairness.on_dequeued(self._state, flow, ticket.request)
 
     def _resize(self, flow: Flow, ticket: Ticket, sign: int) -> None:
-        size = sign * ticket.request.body_bytes
-        flow.size["requests"] += sign
-        flow.size["bytes"] += size
-        self.size["requests"] += sign
-        self.size["bytes"] += size
+        size, own, whole = sign * ticket.request.body_bytes, flow.size, self.size
+        own["requests"] += sign
+        own["bytes"] += size
+        whole["requests"] += sign
+        whole["bytes"] += size
         self._unranked.add(flow)
 
     def _drop_if_idle(self, flow: Flow) -> None:
         if not (flow.queued or flow.running or flow.bounded):
             del self.flows[flow.tenant]
             self._unranked.discard(flow)
-            for longest in self._longest.values():
-                longest.discard(flow)
+            if flow.ranked:
+                for longest in self._longest.values():
+                    longest.discard(flow)

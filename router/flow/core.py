@@ -175,7 +175,7 @@ class FlowCore:
         self._advance_if_changed(model, now)
         if not ticket.attempts and arrival.id in model.tickets:
             self._review(model, ticket, now)
-            if ticket.bounded and arrival.id in model.tickets:
+            if not arrival.waits_for_room and arrival.id in model.tickets:
                 self._enforce_bounds(model, ticket, now)
             if self._commands:
                 self._advance_if_changed(model, now)
@@ -416,12 +416,17 @@ class FlowCore:
             self._seek_room(model, ticket, able, now)
             return False
         self._expiries.discard(ticket)
-        model.start(ticket, ((next(self._attempt_ids), replica) for replica in replicas), now)
-        answer, *prefill = [Reservation(each.id, each.replica.id) for each in ticket.attempts]
+        model.start(ticket, now)
+        answer = self._reserve(model, ticket, replicas[0], now)
+        prefill = self._reserve(model, ticket, replicas[1], now) if len(replicas) > 1 else None
         allowances = claim.allowances(now) if claim else None
-        command = Dispatch(ticket.request.id, answer, prefill[0] if prefill else None, allowances)
-        self._commands.append(command)
+        self._commands.append(Dispatch(ticket.request.id, answer, prefill, allowances))
         return True
+
+    def _reserve(self, model: Model, ticket: Ticket, replica: Replica, now: float) -> Reservation:
+        attempt = model.pool.reserve(replica, next(self._attempt_ids), ticket.request, now)
+        ticket.attempts.append(attempt)
+        return Reservation(attempt.id, replica.id)
 
     def _seek_room(self, model: Model, ticket: Ticket, able: Sequence[Replica], now: float) -> None:
         for victim in model.victims_for(ticket, able, now):
@@ -432,7 +437,7 @@ class FlowCore:
             self._timer = min(self._timer, due)
 
     def _enforce_bounds(self, model: Model, newcomer: Ticket, now: float) -> None:
-        if model.queues.overflows_flow(newcomer):
+        if not model.queues.count(newcomer):
             self._refuse(model, newcomer, Outcome.FLOW_LIMIT, now)
             return
         for ticket in model.queues.make_room(newcomer):

@@ -113,13 +113,14 @@ class Allowances:
     tokens: Allowance | None = None
 
 
-@dataclass(frozen=True, slots=True)
+# These two are made for every request, and freezing would triple the cost of that.
+@dataclass(slots=True)
 class Reservation:
     attempt: int
     endpoint: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Dispatch:
     """Send the request. With `prefill`, send that step first; both are already reserved."""
 

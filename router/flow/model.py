@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from router.flow.forecast import FirstTokenTimes, PromptSizes
 from router.flow.headroom import Headroom
@@ -114,7 +114,7 @@ class Model:
         size = self.prompt_sizes.corrected(arrival) if counted is None else counted
         band_ttl = self.queues.band(arrival.priority).rules.ttl
         ticket = Ticket.issue(arrival, size, band_ttl, False, now - survivor.age)
-        ticket.bounded, ticket.paused, ticket.weights = False, survivor.paused, survivor.weights
+        ticket.paused, ticket.weights = survivor.paused, survivor.weights
         ticket.demanded = True
         if ticket.expires < math.inf:
             allowed = self.control.max_pause if ticket.paused else arrival.ttl or band_ttl
@@ -128,7 +128,7 @@ class Model:
 
     def resume(self, ticket: Ticket, survivor: Survivor, ids: Iterator[int], now: float) -> None:
         """It is running already, so no gate is asked."""
-        self.start(ticket, (), now)
+        self.start(ticket, now)
         written = survivor.output_tokens - survivor.carried
         for endpoint in filter(None, (survivor.answer, None if written else survivor.prefill)):
             replica = self.pool.replica_for(endpoint)
@@ -187,7 +187,7 @@ class Model:
             self.enqueue(ticket, now)
         self.parked.clear()
 
-    def start(self, ticket: Ticket, places: Iterable[tuple[int, Replica]], now: float) -> None:
+    def start(self, ticket: Ticket, now: float) -> None:
         request = ticket.request
         # What a band is owed would be no use if it could be taken back at once.
         ticket.pinned |= self.queues.bands[request.priority].owed
@@ -201,8 +201,6 @@ class Model:
             self._sheddable[request.priority] += 1
         if request.resumed_at:  # it has already paid for all that this attempt reads
             self.queues.charge(ticket, -request.input_tokens, 0)
-        for attempt_id, replica in places:
-            ticket.attempts.append(self.pool.reserve(replica, attempt_id, request, now))
 
     def record(self, ticket: Ticket, input_tokens: int, output_tokens: int, now: float) -> None:
         answer, carried = ticket.attempts[0], ticket.request.resumed_at
@@ -260,10 +258,10 @@ class Model:
     def ceiling(self, ticket: Ticket, now: float) -> float:
         band = self.queues.bands[ticket.request.priority]
         # A band that is owed goes first, so a ceiling that held it back would hold back all.
-        if band.rules.ceiling and not band.owed:
-            return band.rules.ceiling
-        if band.owed or not self.control.headroom:
+        if band.owed:
             return 1.0
+        if band.rules.ceiling or not self.control.headroom:
+            return band.rules.ceiling or 1.0
         return self._headroom.ceiling(band.priority, now)
 
     def victims_for(self, ticket: Ticket, able: Sequence[Replica], now: float) -> list[Ticket]:

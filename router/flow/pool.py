@@ -67,8 +67,9 @@ class Pool:
         gate, state = self._gate, self._gate_state
         if ceiling < 1:
             able = [r for r in able if not r.in_flight or gate.saturation(state, r, now) < ceiling]
-        permitted = gate.should_dispatch(state, ticket.request, able, now) if able else ()
-        return self._paired(cast("Sequence[Replica]", permitted))
+        permitted: Any = gate.should_dispatch(state, ticket.request, able, now) if able else ()
+        with_room: Sequence[Replica] = self._paired(permitted) if self._split else permitted
+        return with_room
 
     def place(
         self, ticket: Ticket, able: Sequence[Replica], ceiling: float, now: float

@@ -1,9 +1,9 @@
 """One model's bands: which request is next, and which must go when the queues are full."""
 
+import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from policies.heap import Heap
 from router.flow.band import MEASURES, Band, Flow, Measure, size_of
 from router.flow.drain import Drain
 from router.flow.settings import Bound, PoolSettings
@@ -13,7 +13,7 @@ from router.flow.ticket import Ticket
 class Queues:
     def __init__(self, settings: PoolSettings, weights: Mapping[str, float]) -> None:
         self.bands: dict[int, Band] = {}
-        self._backlogged: Heap[int] = Heap()  # priorities, highest first
+        self._backlogged: list[int] = []  # priorities, in rising order
         self._guaranteed: dict[int, Band] = {}  # those that are backlogged and have a `minShare`
         self.configure(settings, weights, ())
 
@@ -46,14 +46,14 @@ class Queues:
         """While the highest band has anything queued the others wait, unless they are owed."""
         if self._guaranteed and (owed := [p for p, band in self._guaranteed.items() if band.owed]):
             return self.bands[max(owed)].next()
-        return self.bands[self._backlogged.first()].next() if self._backlogged else None
+        return self.bands[self._backlogged[-1]].next() if self._backlogged else None
 
     def enqueue(self, ticket: Ticket, now: float) -> None:
         band = self.band(ticket.request.priority)
         flow = band.enqueue(ticket)
         if not flow.drain:
             flow.drain = Drain(now)
-        if flow.queued == 1:
+        if flow.queued == 1 == len(band.backlogged):
             self._refile(band)
 
     def park(self, ticket: Ticket) -> None:
@@ -70,7 +70,7 @@ class Queues:
         band = self.bands[ticket.request.priority]
         if drain := band.flows[ticket.request.tenant].drain:
             drain.served(now)
-        if not band.owed:
+        if band.credit < 0:
             band.credit = 0.0  # room that nobody above it wanted is no debt
         if self._guaranteed:
             self._share_out(band, ticket.request.input_tokens)
@@ -87,12 +87,13 @@ class Queues:
     def stop(self, ticket: Ticket) -> None:
         band = self.bands[ticket.request.priority]
         band.stop(ticket)
-        if not band.flows:
+        if not band.flows and band.priority not in self._named:
             self._refile(band)
 
-    def overflows_flow(self, newcomer: Ticket) -> bool:
-        band = self.bands[newcomer.request.priority]
-        return not band.rules.flow_bound.holds(band.flows[newcomer.request.tenant].size)
+    def count(self, newcomer: Ticket) -> bool:
+        """Against the bounds, from now on. Returns whether its own flow is within its bound."""
+        band, newcomer.bounded = self.band(newcomer.request.priority), True
+        return band.rules.flow_bound.holds(band.count(newcomer).size)
 
     def make_room(self, newcomer: Ticket) -> list[Ticket]:
         """Who must be removed now that `newcomer` is queued: others, or else itself alone."""
@@ -124,13 +125,15 @@ class Queues:
             band.credit += tokens * (band.rules.min_share - (band is served))
 
     def _refile(self, band: Band) -> None:
+        place = bisect.bisect_left(self._backlogged, band.priority)
+        filed = band.priority in self._backlogged[place : place + 1]
         if not band.backlogged:
-            self._backlogged.discard(band.priority)
+            del self._backlogged[place : place + filed]
             self._guaranteed.pop(band.priority, None)
             band.credit = min(band.credit, 0.0)
         else:
-            if band.priority not in self._backlogged:
-                self._backlogged.put(band.priority, -band.priority)
+            if not filed:
+                self._backlogged.insert(place, band.priority)
             if band.rules.min_share:
                 self._guaranteed[band.priority] = band
         if not band.flows and band.priority not in self._named:

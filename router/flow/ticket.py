@@ -20,12 +20,12 @@ class Ticket:
     arrival: Arrival
     request: Request  # as its next or current attempt will be
     expires: float
-    # Whether it counts against the queue bounds, and so can be displaced. A caller that waits for
-    # room does not, nor does a request that has been dispatched before.
-    bounded: bool
     # The request's own totals, over all attempts. The input is an estimate until the engine counts.
     input_tokens: int
     grace: float  # seconds that it may yet be given beyond its TTL
+    # Whether it counts against the queue bounds, and so can be displaced. A caller that waits for
+    # room does not, nor does a request that has been dispatched before.
+    bounded: bool = False
     output_tokens: int = 0
     attempts: list[Attempt] = field(default_factory=list)
     failed_on: str | None = None
@@ -63,9 +63,7 @@ class Ticket:
             arrival.prefix_hashes,
             _rescaled(arrival.prefix_block_tokens, arrival.input_tokens, input_tokens),
         )
-        return cls(
-            arrival, request, now + ttl, not arrival.waits_for_room, input_tokens, GRACE * ttl
-        )
+        return cls(arrival, request, now + ttl, input_tokens, GRACE * ttl)
 
     @property
     def sheds(self) -> bool:

@@ -38,7 +38,7 @@ class TokenBudget(SaturationController):
             r
             for r in replicas
             if r.sequences < (r.max_sequences or engines[r.id].slots.limit(r, now))
-            and engines[r.id].can_start(request, r, now)
+            and (not r.unanswered or engines[r.id].can_start(request, r, now))
         ]
         if target := self.target_time_between_tokens:
             able = [r for r in able if not engines[r.id].slower_than(target)]

@@ -26,7 +26,8 @@ def peak(attempts: Iterable[tuple[float, int, int]]) -> float:
     for to_come, tokens, count in sorted(attempts, reverse=True):
         held += tokens
         sequences += count
-        most = max(most, held + sequences * to_come)
+        if (use := held + sequences * to_come) > most:
+            most = use
     return most
 
 
@@ -60,7 +61,7 @@ class Memory:
             self.project(replica, lengths)
 
     def project(self, replica: Replica, lengths: TenantAverages) -> None:
-        most = peak(_outlook(attempt, lengths) for attempt in replica.attempts)
+        most = peak([_outlook(attempt, lengths) for attempt in replica.attempts])
         self._growth = max(most - replica.tokens, 0) / max(replica.sequences, 1)
         self._changes = 0
 

@@ -19,7 +19,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from policies import Reading
 from policies.heap import Heap
 from router.flow.ledger import Replica
-from router.flow.limits.accounts import Account, Accounts
+from router.flow.limits.accounts import Account, Accounts, Claim
 from router.flow.limits.deferred import Deferred
 from router.flow.limits.lines import Lines
 from router.flow.limits.quotas import Period
@@ -120,7 +120,7 @@ class FlowCore:
             return []
         model.pool.set_ready(ready)
         model.unpark(now)
-        self.lines.stir()
+        self.lines.stir_all()
         return self._supply_changed(model, now)
 
     def outlook_changed(self, name: str, outlook: Outlook, now: float) -> list[Command]:
@@ -167,12 +167,12 @@ class FlowCore:
         if claim and not arrival.waits_for_room and (refusal := claim.admit(arrival.id, now)):
             return [refusal]
         ticket = self._tickets[arrival.id] = model.issue(arrival, size, claim, now)
-        if claim and arrival.waits_for_room:
-            self._deferred.add(ticket)
-        else:
-            model.enqueue(ticket, now)
         # Shedding and the bounds are for what must wait, so first see whether it can go at once.
-        self._advance_if_changed(model, now)
+        if claim:
+            self._try_limited(model, ticket, claim, now)
+        else:
+            model.offer(ticket, now)
+            self._advance_if_changed(model, now)
         if not ticket.attempts and arrival.id in model.tickets:
             self._review(model, ticket, now)
             if not arrival.waits_for_room and arrival.id in model.tickets:
@@ -280,6 +280,22 @@ class FlowCore:
         model = self.models[ticket.arrival.model]
         self._forget(model, ticket, now, billed)
         return self._settle(now, model)
+
+    def _try_limited(self, model: Model, ticket: Ticket, claim: Claim, now: float) -> None:
+        """One that has a place and no rival for it needs a line only if it must wait."""
+        tenant, places = ticket.arrival.tenant, claim.free_places
+        if ticket.arrival.waits_for_room:
+            self._deferred.add(ticket)
+        elif places < 1 or tenant in self.lines or tenant in self._deferred:
+            model.enqueue(ticket, now)
+        else:
+            model.offer(ticket, now)
+            self._advance_if_changed(model, now)
+            if ticket.attempts or places == math.inf:
+                return
+            if ticket.arrival.id in model.tickets and ticket not in model.parked:
+                self.lines.join(model, ticket, now)
+        self._advance_if_changed(model, now)
 
     def _reclaim(self, model: Model, ticket: Ticket, now: float) -> None:
         size, weights = ticket.input_tokens, model.token_weights
@@ -398,14 +414,7 @@ class FlowCore:
         if not ticket or not model.pool.ready or self._holding:
             return False
         claim = ticket.claim
-        # Others may have outgrown what they had set aside, while it waited.
-        if (
-            claim
-            and not ticket.paused
-            and (refusal := claim.spent_budget(ticket.arrival.id, 0, now))
-        ):
-            self._forget(model, ticket, now)
-            self._commands.append(refusal)
+        if claim and claim.made_at < now and self._refuse_if_overspent(model, ticket, claim, now):
             return True
         able = model.pool.able(ticket)
         if not able and (ticket.request.adapter or ticket.weights is not None):
@@ -421,6 +430,14 @@ class FlowCore:
         prefill = self._reserve(model, ticket, replicas[1], now) if len(replicas) > 1 else None
         allowances = claim.allowances(now) if claim else None
         self._commands.append(Dispatch(ticket.request.id, answer, prefill, allowances))
+        return True
+
+    def _refuse_if_overspent(self, model: Model, ticket: Ticket, claim: Claim, now: float) -> bool:
+        """Others may have outgrown what they had set aside, while it waited."""
+        if ticket.paused or not (refusal := claim.spent_budget(ticket.arrival.id, 0, now)):
+            return False
+        self._forget(model, ticket, now)
+        self._commands.append(refusal)
         return True
 
     def _reserve(self, model: Model, ticket: Ticket, replica: Replica, now: float) -> Reservation:

@@ -98,14 +98,15 @@ class Spent:
     output_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
+# The next four are made for every request, and freezing would triple the cost of that.
+@dataclass(slots=True)
 class Allowance:
     limit: int
     remaining: int
     reset: float  # seconds until all of it is back
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Allowances:
     """Where a tenant stands against its limits for a minute."""
 
@@ -113,7 +114,6 @@ class Allowances:
     tokens: Allowance | None = None
 
 
-# These two are made for every request, and freezing would triple the cost of that.
 @dataclass(slots=True)
 class Reservation:
     attempt: int

@@ -64,14 +64,14 @@ class Model:
     def issue(self, arrival: Arrival, size: int, claim: Claim | None, now: float) -> Ticket:
         band = self.queues.band(arrival.priority)
         sparse = arrival.tenant not in band.backlogged
-        if claim and self._lines.holds_any(claim.accounts):
+        if claim and arrival.tenant in self._lines and self._lines.held(claim.accounts[-1]):
             sparse = False
         ticket = self.tickets[arrival.id] = Ticket.issue(arrival, size, band.rules.ttl, sparse, now)
         ticket.claim = claim
         return ticket
 
     def enqueue(self, ticket: Ticket, now: float) -> None:
-        if ticket.claim and ticket.claim.capped:
+        if ticket.claim and ticket.claim.free_places < math.inf:
             self.hold(ticket)
             self._lines.join(self, ticket, now)
         else:

@@ -58,8 +58,8 @@ class Claim:
     tokens: dict[Quota, float] = field(default_factory=dict)  # with what it has taken of each
 
     @property
-    def capped(self) -> bool:
-        return any(account.concurrency < math.inf for account in self.accounts)
+    def free_places(self) -> float:
+        return min([each.concurrency - each.running for each in self.accounts], default=math.inf)
 
     def admit(self, request: int, now: float) -> Reject | None:
         """Takes its share of every quota, or of none."""
@@ -167,6 +167,7 @@ class Accounts:
     def __init__(self) -> None:
         self.calendar = Calendar()
         self._accounts: dict[tuple[str, str | None], Account] = {}
+        self._applying: dict[tuple[str, str | None], tuple[Account, ...]] = {}
         self.tenants: frozenset[str] = frozenset()
 
     def __iter__(self) -> Iterator[Account]:
@@ -186,20 +187,22 @@ class Accounts:
                     account.configure(limits, self.calendar, now)
                     self._accounts[tenant, objective] = account
         self.tenants = frozenset(tenant for tenant, _ in self._accounts)
+        self._applying = {}
+        for key, account in self._accounts.items():
+            self._applying[key] = (*self.of(account.tenant, None), account)
 
     def of(self, tenant: str, objective: str | None) -> tuple[Account, ...]:
-        own = self._accounts.get((tenant, objective)) if objective else None
-        return tuple(filter(None, (self._accounts.get((tenant, None)), own)))
+        return self._applying.get((tenant, objective)) or self._applying.get((tenant, None), ())
 
     def claim_for(self, arrival: Arrival, input_tokens: int, weights: TokenWeights) -> Claim | None:
         """It has taken nothing yet."""
         if not (accounts := self.of(arrival.tenant, arrival.objective)):
             return None
-        limit = arrival.max_output_tokens
-        asked, expected = (
-            round(weights.cost(input_tokens, min(max(each * arrival.sequences, 0), LONGEST)))
-            for each in (limit or 0, round(accounts[-1].usual_output) if limit is None else limit)
-        )
+        known = arrival.max_output_tokens is not None
+        each = (arrival.max_output_tokens or 0) if known else round(accounts[-1].usual_output)
+        output = min(max(each * arrival.sequences, 0), LONGEST)
+        expected = round(weights.cost(input_tokens, output))
+        asked = expected if known else round(weights.cost(input_tokens, 0))
         return Claim(accounts, weights, asked, expected)
 
     def seed(

@@ -20,6 +20,9 @@ class Deferred:
         self._waiting: dict[str, dict[str | None, OrderedDict[Ticket, None]]] = {}
         self._timers: Heap[str] = Heap()
 
+    def __contains__(self, tenant: str) -> bool:
+        return tenant in self._waiting
+
     def held(self, account: Account) -> int:
         queues = self._waiting.get(account.tenant, {}).items()
         return sum(len(queue) for name, queue in queues if account.objective in (None, name))

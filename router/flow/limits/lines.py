@@ -55,11 +55,11 @@ class Lines:
         lines = self._lines.get(account.tenant, {}).values()
         return sum(len(line.tickets) - line.offered for line in lines if account in line.accounts)
 
-    def holds_any(self, accounts: tuple[Account, ...]) -> bool:
-        return accounts[0].tenant in self._lines and self.held(accounts[-1]) > 0
+    def __contains__(self, tenant: str) -> bool:
+        return tenant in self._lines
 
     def join(self, model: "Model", ticket: Ticket, now: float) -> None:
-        """The ticket comes held."""
+        """The ticket comes held, unless it is its tenant's only one."""
         assert ticket.claim
         lines, key = self._lines.setdefault(ticket.arrival.tenant, {}), _key(ticket)
         if not (line := lines.get(key)):
@@ -68,7 +68,9 @@ class Lines:
         place = bisect.bisect(line.tickets, ticket.rank, key=_rank)
         line.tickets.insert(place, ticket)
         ticket.lined_up = True
-        if place < line.offered:
+        if not ticket.held:
+            line.offered += 1
+        elif place < line.offered:
             line.offered += 1
             model.offer(ticket, now)
         self.unsettled[ticket.arrival.tenant] = None
@@ -86,11 +88,12 @@ class Lines:
                 del self._lines[tenant]
         self.stir(tenant)
 
-    def stir(self, *tenants: str) -> None:
-        """With none named, all."""
-        for tenant in tenants or self._lines:
-            if tenant in self._lines:
-                self.unsettled[tenant] = None
+    def stir(self, tenant: str) -> None:
+        if tenant in self._lines:
+            self.unsettled[tenant] = None
+
+    def stir_all(self) -> None:
+        self.unsettled = dict.fromkeys(self._lines)
 
     def settle(self, now: float) -> list["Model"]:
         """Returns the models whose queues have changed."""

@@ -20,13 +20,14 @@ class Rate:
         self._used = self._at = 0.0
 
     def used(self, now: float) -> float:
-        self._used = max(self._used - (now - self._at) * self.limit / MINUTE, 0.0)
-        self._at = now
+        if now != self._at:
+            self._used = max(self._used - (now - self._at) * self.limit / MINUTE, 0.0)
+            self._at = now
         return self._used
 
     def stake(self, amount: float) -> float:
         """One that wants more than a minute's worth takes that, and owes the rest as it goes."""
-        return min(amount, self.limit)
+        return amount if amount < self.limit else self.limit
 
     def wait_for(self, amount: float, now: float) -> float:
         over = self.used(now) + self.stake(amount) - self.limit
@@ -86,7 +87,7 @@ class Budget:
         return amount
 
     def has_left(self, amount: float, now: float) -> bool:
-        return self.spent(now) + max(amount, 1) <= self.limit
+        return self.spent(now) + (amount or 1) <= self.limit
 
     def renews_in(self, now: float) -> float:
         self.spent(now)
@@ -96,7 +97,7 @@ class Budget:
         """Open requests may yet give back what they have not used, at any time."""
         if not self.has_left(amount, now):
             return self.renews_in(now)
-        return 1.0 if self.used(now) + amount > self.limit else 0.0
+        return 1.0 if self._spent + self._open + amount > self.limit else 0.0
 
     def take(self, amount: float, now: float) -> None:
         self._open += amount

@@ -1,4 +1,5 @@
 import math
+import random
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -273,6 +274,7 @@ class TestBudgets:
     def test_what_is_queued_is_refused_once_others_have_overspent(self):
         rig = limited(slots=1, tokensPerDay=1000)
         first, second = rig.send_many(2)
+        rig.wait(1)
         rig.progress(first, 10, 2000)
         rig.finish(first)
         assert rig.rejected == {second: Outcome.BUDGET_SPENT}
@@ -302,3 +304,38 @@ def test_a_tenant_with_no_limits_has_no_state():
     requests = [rig.send(tenant) for tenant in "tu"]
     assert not list(rig.core.accounts)
     assert not any(rig.model.tickets[request].claim for request in requests)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_under_any_traffic_over_two_models_the_limits_hold_and_nothing_is_left(seed):
+    draw, batch = random.Random(seed), {"name": "batch", "concurrency": 1}
+    rig = two_models(
+        slots=2, concurrency=3, tokensPerMinute=600, tokensPerDay="1G", objectives=[batch]
+    )
+    served = 0
+    for _ in range(300):
+        live = [r for r in rig.arrivals if any(r in m.tickets for m in rig.core.models.values())]
+        step, running = draw.random(), list(rig.running)
+        if step < 0.45:
+            fields = {"objective": draw.choice([None, "batch"]), "priority": draw.randint(-1, 1)}
+            fields |= draw.choice([{}, {"ttl": 2}, WAITS]) | {"max_output_tokens": 20}
+            rig.send(draw.choice("tttu"), draw.choice([MODEL, OTHER]), input_tokens=10, **fields)
+        elif step < 0.7 and running:
+            rig.progress(request := draw.choice(running), 10, 20)
+            served += 30 * (rig.arrivals[request].tenant == "t")
+            rig.finish(request)
+        elif step < 0.8 and live:
+            rig.finish(draw.choice(live))
+        elif step < 0.85 and running:
+            rig.requeue(draw.choice(running))
+        else:
+            rig.wait(draw.random())
+        own = [rig.arrivals[r].objective for r in rig.running if rig.arrivals[r].tenant == "t"]
+        assert len(own) <= 3 and own.count("batch") <= 1
+        assert served <= 600 + 10 * rig.now
+    while rig.drain() or rig.core.next_timer < math.inf:
+        rig.wait(1)
+    assert not any(model.tickets for model in rig.core.models.values())
+    assert not any(account.running or rig.core.held(account) for account in rig.core.accounts)
+    budget = next(iter(rig.core.accounts)).quotas["tokensPerDay"]
+    assert budget.used(rig.now) == budget.spent(rig.now) >= served > 0

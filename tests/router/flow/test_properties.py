@@ -54,7 +54,7 @@ configs = st.fixed_dictionaries(
 )
 requests = st.fixed_dictionaries(
     {
-        "tenant": one_of("xyz"),
+        "tenant": one_of("xxyz"),
         "objective": one_of([None, "o"]),
         "priority": st.integers(-1, 1),
         "ttft": one_of([None, 1, 9]),

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
+from datetime import date
 from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily
@@ -65,7 +66,7 @@ class Limits(Collector):
 
     async def _read(self, ledger: UsageLedger, occasion: object) -> None:
         today = day_of(time.time())
-        starts: dict[Period, Any] = {"day": today, "month": today.replace(day=1)}
+        starts: dict[Period, date] = {"day": today, "month": today.replace(day=1)}
         for period, start in starts.items():
             try:
                 totals = await asyncio.to_thread(ledger.spent_since, start)

@@ -10,6 +10,9 @@ dispatches until the pool is blocked, and returns what the caller must now do. G
 reservation are one step, so a burst cannot pass before the count moves. Only `finish`, `requeue`
 and `paused` free a running request's place, never a timer or a reading. An event about a request
 that has ended is ignored, so a cancel may cross a dispatch or a refusal.
+
+A tenant's own limits come before all that: see `limits`. They join the models to each other, so an
+event in one may dispatch in another.
 """
 
 import itertools

@@ -31,6 +31,9 @@ def render_status(status: Json) -> Iterator[RenderableType]:
             ("Replica", "State", "Revision", "GPUs", "In flight", "Note"),
             [_replica_row(replica) for replica in model["replicas"]],
         )
+    if limits := status.get("limits"):
+        yield Text("\nTenant limits", "bold")
+        yield _table(("Tenant", "Objective", "Held", "Used"), list(_limit_rows(limits)))
 
 
 def progress(model: Json) -> str:
@@ -56,6 +59,18 @@ def effect_lines(effects: Json, dry_run: bool) -> Iterator[str]:
 def _tenants(band: Json) -> str:
     busiest = list(band["tenants"].items())[:5]
     return ", ".join(f"{name} {load['queued']}+{load['inFlight']}" for name, load in busiest)
+
+
+def _limit_rows(limits: Json) -> Iterator[tuple[object, ...]]:
+    for tenant, whole in limits.items():
+        for objective, own in [("", whole), *whole.get("objectives", {}).items()]:
+            uses = [
+                f"{name} {use['used']:,} of {use['limit']:,}"
+                for name, use in own.items()
+                if name not in ("held", "objectives")
+            ]
+            if uses:
+                yield tenant, objective, own["held"], ", ".join(uses)
 
 
 def _replica_row(replica: Json) -> tuple[object, ...]:

@@ -1,14 +1,17 @@
 import asyncio
+import re
 from dataclasses import replace
 
 import aiohttp
 import openai
 import pytest
+from rich.console import Console
 
 from router.api.app import HttpApp
 from router.errors import rate_limit_headers
 from router.flow.limits.settings import TenantLimits, TokenWeights
 from router.flow.messages import Allowance, Allowances
+from serving.cli.tables import render_status
 from tests.router.rig import ADMIN, HELLO, TOKEN, config, model, until
 from tests.router.scripted import after, chunk, hang, reply, stream
 
@@ -129,6 +132,9 @@ async def test_an_objective_has_limits_of_its_own(rig):
     statuses = [await over_http(rig, BODY, objective) for objective in ("batch", "batch", None)]
     assert statuses == [200, 429, 200]
     assert await rig.metric("limit", objective="batch", limit="requestsPerMinute") == 1
+    console = Console(width=120, record=True)
+    console.print(*render_status((await rig.get("/admin/status", ADMIN)).json | {"models": {}}))
+    assert re.search("default +batch +0 +requestsPerMinute 1 of 1", console.export_text())
 
 
 async def test_a_batch_call_by_handle_waits_for_its_rate(rig):

@@ -1,12 +1,13 @@
 """The two kinds of allowance: one that comes back steadily, and one that comes back on a date."""
 
+import itertools
 import math
-from datetime import UTC, datetime, timedelta
+from calendar import timegm
 from typing import Literal
 
 from router.flow.messages import Allowance
 
-MINUTE = 60.0
+MINUTE, DAY = 60.0, 86_400.0
 SLACK = 1e-6  # of a request or a token, for rounding
 
 Period = Literal["day", "month"]
@@ -55,11 +56,12 @@ class Calendar:
 
     def end_of(self, period: Period, now: float) -> float:
         """In Unix time."""
-        today = datetime.fromtimestamp(now + self.offset, UTC)
-        start = today.replace(hour=0, minute=0, second=0, microsecond=0)
+        unix_time = now + self.offset
         if period == "day":
-            return (start + timedelta(days=1)).timestamp()
-        return (start.replace(day=1) + timedelta(days=31)).replace(day=1).timestamp()
+            return (unix_time // DAY + 1) * DAY
+        years = itertools.count(1970 + int(unix_time // (366 * DAY)))
+        starts = (timegm((year, month, 1, 0, 0, 0)) for year in years for month in range(1, 13))
+        return next(start for start in starts if start > unix_time)
 
 
 class Budget:

@@ -45,8 +45,8 @@ def stage_of(role: str) -> Stage:
 
 
 def _open_to_the_router(env: dict[str, Any]) -> dict[str, Any]:
-    if "VLLM_API_KEY" in env:
-        raise validation_error([(("VLLM_API_KEY",), "would lock the router out of its own engine")])
+    if keys := [name for name in ("VLLM_API_KEY", "SLUICE_ENGINE_KEY") if name in env]:
+        raise validation_error([((keys[0],), "would lock the router out of its own engine")])
     return env
 
 

@@ -1,5 +1,6 @@
 """Finds the resources in some files: bare, in a List, in a ConfigMap or in Helm values."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,6 +9,11 @@ from serving.config.documents import ConfigError, parse_documents, read_document
 from serving.importing.fields import Field, Note, Source
 
 PICKER_CONFIG = "EndpointPickerConfig"
+KINDS = (
+    *(PICKER_CONFIG, "InferencePool", "InferenceObjective", "InferenceModelRewrite"),
+    *("InferenceModel", "ModelServing", "AutoscalingPolicy", "AutoscalingPolicyBinding"),
+    *("ModelRoute", "ModelServer", "ConfigMap"),
+)
 
 _NOT_KUBERNETES = "engines are processes on Ray's nodes, not pods"
 _REASONS = {
@@ -62,8 +68,9 @@ class Manifests:
         if not isinstance(value, dict):
             raise ConfigError(f"{origin}: a document should be a mapping, with a kind")
         kind, metadata = str(value.get("kind") or default_kind), value.get("metadata")
-        name = metadata.get("name", "") if isinstance(metadata, dict) else ""
+        name = metadata.get("name") or "" if isinstance(metadata, dict) else ""
         document = Field(Source(f"{origin}: {kind} {name}".strip(": ")), value)
+        _check_spelling(kind, document)
         if kind.endswith("List"):
             for item in document["items"].items():
                 self._add(origin, item.value, kind.removesuffix("List"))
@@ -94,6 +101,14 @@ class Manifests:
     def _add_embedded(self, origin: str, text: Field) -> None:
         for document in parse_documents(text.text().encode(), origin):
             self._add(origin, document, PICKER_CONFIG)
+
+
+def _check_spelling(kind: str, document: Field) -> None:
+    """Any other kind is left out, which is no fate for a misspelt one."""
+    plain = unicodedata.normalize("NFKC", kind).strip(" .").lower()
+    for known in KINDS:
+        if plain == known.lower() and kind != known:
+            document["kind"].fail(f"should be written {known}")
 
 
 def name_of(resource: Field) -> str:

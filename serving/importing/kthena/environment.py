@@ -12,7 +12,7 @@ from serving.importing.manifests import Manifests
 FROM_KTHENA = dict.fromkeys(("GROUP_SIZE", "WORKER_INDEX", "ENTRY_ADDRESS"), UNKNOWN)
 
 _OURS = {
-    *(*FROM_KTHENA, "VLLM_HOST_IP", "VLLM_API_KEY", "CUDA_VISIBLE_DEVICES"),
+    *(*FROM_KTHENA, "VLLM_HOST_IP", "VLLM_API_KEY", "SLUICE_ENGINE_KEY", "CUDA_VISIBLE_DEVICES"),
     *("VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"),
 }
 _PLACEHOLDER = re.compile(r"\$\{?(\w+)\}?")

@@ -113,6 +113,7 @@ def test_an_unknown_field_is_listed():
         (picker(defaultRequestTTL="soon"), "is not a duration"),
         (picker(priorityBands={"priority": 1}), "priorityBands: should be a list"),
         ({"some": "values"}, "has no kind"),
+        ({"kind": "inferenceObjective"}, "kind: should be written InferenceObjective"),
     ],
 )
 def test_what_cannot_be_read_is_refused(config, words):

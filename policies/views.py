@@ -1,7 +1,7 @@
 """What a policy may look at. Times are seconds on the router's clock; `inf` means never."""
 
 import math
-from collections.abc import Reversible
+from collections.abc import Reversible, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -24,7 +24,7 @@ class Request:
     streamed: bool = True  # if not, its first token is never seen
     sparse: bool = False  # it found nothing of its tenant's waiting in its band
     adapter: str | None = None
-    prefix_hashes: tuple[int, ...] = ()  # chained, one for each leading full block of the prompt
+    prefix_hashes: Sequence[int] = ()  # chained, one for each leading full block of the prompt
     prefix_block_tokens: int = 0
     # When it continues an answer: the output so far, which `input_tokens` then includes and
     # `max_output_tokens` no longer does.

@@ -11,6 +11,7 @@ from router.errors import ApiError
 class Target:
     model: str
     adapter: str | None = None
+    endpoint: str | None = None  # if only one will do
 
 
 class Catalog:

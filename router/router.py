@@ -1,6 +1,7 @@
 """Puts the router together and keeps it in step with the fleet. Nothing here needs Ray."""
 
 import asyncio
+import dataclasses
 import logging
 import uuid
 from pathlib import Path
@@ -72,7 +73,8 @@ class Router:
         if self._table and table.version <= self._table.version:
             return
         # With those no longer listed, since a `Dispatch` to one may still be on its way.
-        self.gateways.offer(table.config, [*(e.backend for e in self.engines), *table.backends])
+        known = [dataclasses.replace(engine.backend, draining=True) for engine in self.engines]
+        self.gateways.offer(table.config, [*known, *table.backends])
         if not self._table or table.config != self._table.config:
             self.front.configure(table.config)
             self.metrics.configure(table.config)

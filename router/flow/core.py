@@ -420,7 +420,7 @@ class FlowCore:
         if claim and claim.made_at < now and self._refuse_if_overspent(model, ticket, claim, now):
             return True
         able = model.pool.able(ticket)
-        if not able and (ticket.request.adapter or ticket.weights is not None):
+        if not able and ticket.particular:
             model.park(ticket, now)
             self._review(model, ticket, now)
             return True

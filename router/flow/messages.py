@@ -1,6 +1,7 @@
 """The plain data that enters and leaves the core."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from policies.views import Stage as Stage
@@ -64,9 +65,10 @@ class Arrival:
     # be paused and simply sent again.
     resumable: bool = False
     sheds_on_miss: bool = False
-    prefix_hashes: tuple[int, ...] = ()  # chained, one for each leading full block of the prompt
+    prefix_hashes: Sequence[int] = ()  # chained, one for each leading full block of the prompt
     prefix_block_tokens: int = 0  # the estimated tokens in each
     objective: str | None = None
+    endpoint: str | None = None  # the only one that may answer, as it has the conversation so far
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,13 +48,13 @@ class Pool:
 
     def able(self, ticket: Ticket) -> Sequence[Replica]:
         """Those that the request may use: not the one it failed on, unless there is no other."""
-        if not (
-            self._split or ticket.request.adapter or ticket.failed_on or ticket.weights is not None
-        ):
+        if not (self._split or ticket.failed_on or ticket.particular):
             return self.ready
         serving = self.serving(ticket.request.adapter)
         if ticket.weights is not None:
             serving = self._paired([r for r in serving if r.endpoint.weights == ticket.weights])
+        if only := ticket.arrival.endpoint:
+            serving = self._paired([r for r in serving if r.id == only or r.stage == "prefill"])
         return (self.others(ticket, serving) or serving) if ticket.failed_on else serving
 
     def others(self, ticket: Ticket, among: Sequence[Replica]) -> Sequence[Replica]:

@@ -66,6 +66,11 @@ class Ticket:
         return cls(arrival, request, now + ttl, input_tokens, GRACE * ttl)
 
     @property
+    def particular(self) -> bool:
+        """Whether it needs something that only some replicas have."""
+        return bool(self.request.adapter or self.weights is not None or self.arrival.endpoint)
+
+    @property
     def sheds(self) -> bool:
         return self.arrival.sheds_on_miss and not self.paused
 

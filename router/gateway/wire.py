@@ -19,7 +19,7 @@ BEAT = 0.25  # each side sends a batch at least this often, if only an empty one
 SILENT_BEATS = 20
 
 _LENGTH_BYTES = 4
-_encode = msgspec.msgpack.Encoder().encode
+_encode = msgspec.msgpack.Encoder(enc_hook=list).encode  # for the array of prefix hashes
 _split = msgspec.msgpack.Decoder(list[Raw]).decode
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from router.errors import ApiError
 from router.relay import media
 from router.relay.known import Fields as Fields
 from router.relay.known import Known, prompt_of, read_known
+from router.relay.prompt import Prompt
 from router.relay.route import CHUNKED, GENERATING
 from router.relay.route import Route as Route
 
@@ -77,6 +79,12 @@ class Body:
         """Requests then share cached prefixes only if this and their own salt are both the same."""
         salt = hashlib.sha256(msgspec.json.encode((text, self._own_salt))).hexdigest()
         self.fields["cache_salt"] = Raw(msgspec.json.encode(salt))
+
+    def take_prefix_hashes(self, model: str, adapter: str | None) -> Sequence[int]:
+        """Only once, so that a waiting request does not hold them twice."""
+        prompt = self.prompt
+        self.prompt = Prompt(prompt.tokens, prompt.count, has_media=prompt.has_media)
+        return prompt.prefix_hashes(model, adapter, self.fields.get("cache_salt"))
 
     def release(self) -> None:
         """A failure's traceback would keep the bytes until the cycle collector came round."""

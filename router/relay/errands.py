@@ -48,15 +48,15 @@ class Errands:
         await sink.start(headers | {"x-sluice-replica": backend.endpoint.name})
         return answer
 
-    def destination(self, body: Body, tenant: str, catalog: Catalog) -> tuple[Target, str | None]:
-        """The model; and the endpoint, if the request continues a response that is stored there."""
+    def destination(self, body: Body, tenant: str, catalog: Catalog) -> Target:
+        """A request that continues a stored response goes where that is."""
         if body.previous_response is None:
-            return catalog.draw(body.model), None
+            return catalog.draw(body.model)
         if (backend := self._holder(body.previous_response, tenant)).draining:
             raise not_found(body.previous_response)
         for target in catalog.targets(body.model):
             if target.model == backend.model:
-                return target, backend.endpoint.id
+                return Target(target.model, target.adapter, backend.endpoint.id)
         message = "A stored response can be continued only with the model that wrote it."
         raise ApiError.bad_request(message, param="previous_response_id")
 

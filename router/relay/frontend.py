@@ -74,7 +74,7 @@ class FrontEnd:
     async def serve(self, body: Body, caller: Caller, sink: Sink) -> bytes:
         """Returns the last bytes of the answer, to be sent now that its place has been freed."""
         self.rights.admit(body, caller)
-        target, _ = self.errands.destination(body, caller.tenant, self.catalog)
+        target = self.errands.destination(body, caller.tenant, self.catalog)
         objective = self.rights.objective(target.model, caller)
         if body.route in FREE and (answer := await self.errands.tokenize(body, target, sink)):
             return answer
@@ -157,7 +157,6 @@ class FrontEnd:
     def _summarise(
         self, body: Body, caller: Caller, target: Target, objective: Objective
     ) -> Arrival:
-        salt = body.fields.get("cache_salt")
         return Arrival(
             id=next(self._ids),
             model=target.model,
@@ -167,6 +166,7 @@ class FrontEnd:
             ttl=objective.ttl,
             waits_for_room=caller.in_cluster and objective.ttl == math.inf,
             adapter=target.adapter,
+            endpoint=target.endpoint,
             objective=None if objective is NO_OBJECTIVE else objective.name,
             input_tokens=body.prompt.tokens,
             max_output_tokens=body.max_output_tokens,
@@ -175,7 +175,7 @@ class FrontEnd:
             streamed=body.streamed,
             resumable=is_resumable(body),
             sheds_on_miss=objective.on_miss == "shed",
-            prefix_hashes=body.prompt.prefix_hashes(target.model, target.adapter, salt),
+            prefix_hashes=body.take_prefix_hashes(target.model, target.adapter),
             prefix_block_tokens=BLOCK_TOKENS,
         )
 

@@ -16,6 +16,7 @@ TOKENS_PER_MEDIA_PART = 512  # its bytes say nothing of its tokens
 BLOCK_TOKENS = 64
 MAX_BLOCKS = 1024  # prompts that agree for this long belong on one replica anyway
 
+_HASHES = "I"  # 4 bytes each while a request waits. A collision costs only a wrong guess.
 _NULL = Raw(b"null")
 
 Prompts = str | list[str | int | list[int]]
@@ -82,10 +83,10 @@ class Prompt:
         repeats = len(second) if len(first) == 1 else 1
         return cls(sum(first) * repeats + sum(second), max(len(second), 1))
 
-    def prefix_hashes(self, *namespace: object) -> tuple[int, ...]:
+    def prefix_hashes(self, *namespace: object) -> Sequence[int]:
         """An engine shares no block between adapters or cache salts."""
-        seed = xxh3_64_intdigest(msgspec.json.encode(namespace))
-        return tuple([block ^ seed for block in self.blocks])
+        seed = xxh3_64_intdigest(msgspec.json.encode(namespace)) >> 32
+        return array(_HASHES, [block ^ seed for block in self.blocks])
 
 
 def tokens_in(prompt: Prompts | list[int]) -> int:
@@ -94,11 +95,12 @@ def tokens_in(prompt: Prompts | list[int]) -> int:
 
 def _hash_blocks(prompt: Prompts | list[int]) -> Sequence[int]:
     size = BLOCK_TOKENS * (CHARACTERS_PER_TOKEN if isinstance(prompt, str) else 1)
-    hashes, chain = array("Q"), 0
+    hashes, chain = array(_HASHES), 0
     for end in range(size, min(len(prompt), size * MAX_BLOCKS) + 1, size):
         block = prompt[end - size : end]
         data = block.encode() if isinstance(block, str) else msgspec.json.encode(block)
-        hashes.append(chain := xxh3_64_intdigest(data, chain))
+        chain = xxh3_64_intdigest(data, chain)
+        hashes.append(chain >> 32)
     return hashes
 
 

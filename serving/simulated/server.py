@@ -56,10 +56,7 @@ def _routes(options: Options, engine: Engine) -> list[web.RouteDef]:
         web.get("/v1/models", models.list),
         web.post("/v1/load_lora_adapter", models.load_adapter),
         web.post("/v1/unload_lora_adapter", models.unload_adapter),
-        web.post("/v1/chat/completions", inference.chat),
-        web.post("/v1/completions", inference.completions),
-        web.post("/v1/embeddings", inference.embeddings),
-        web.post("/detokenize", inference.detokenize),
+        *inference.routes(),
         web.post(TAKE_PATH, leases.hand_over),
     ]
 

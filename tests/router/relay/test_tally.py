@@ -101,3 +101,16 @@ async def test_an_answer_with_no_usage_is_estimated(rig, bills):
     for streamed in (False, True):
         await rig.complete(PROMPT, stream=streamed)
     assert bills() == [(10, 0, 3, 0, True)] * 2
+
+
+async def test_the_same_work_costs_the_same_on_every_route_streamed_or_not(rig, bills):
+    await rig.start(await rig.simulated())
+    messages = [{"role": "user", "content": "four" * 100}]
+    body = {"model": "chat", "messages": messages, "input": messages}
+    body |= {"max_tokens": 9, "max_output_tokens": 9}
+    await rig.request("POST", Route.CHAT, json=body)
+    for route in (Route.CHAT, Route.RESPONSES, Route.MESSAGES):
+        for streamed in (False, True):
+            await rig.request("POST", route, json=body | {"stream": streamed})
+    first, *others = bills()
+    assert (first, others) == ((104, 0, 9, 0, False), [(104, 96, 9, 0, False)] * 6)

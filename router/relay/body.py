@@ -24,6 +24,8 @@ STEERING = frozenset(
 )
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
+MAX_OBJECTS = 500_000  # reading more would hold up every stream for seconds
+
 _EXTRAS = "vllm_xargs"  # vLLM merges these with some of the above
 # Some servers match names in any letter case, and would read these in place of what we checked.
 _CHECKED = STEERING | media.PROMPT_FIELDS | {*Known.__struct_fields__, _EXTRAS}
@@ -39,6 +41,8 @@ class Body:
 
     def __init__(self, route: Route, data: bytes) -> None:
         self._data = data = data.removeprefix(codecs.BOM_UTF8)
+        if len(data) > 2 * MAX_OBJECTS and data.count(b"{") > MAX_OBJECTS:
+            raise ApiError.of(413, "body_too_large", f"The body has over {MAX_OBJECTS} `{{`.")
         try:
             if not data.isascii():
                 data.decode()  # the decoders do not check what they skip

@@ -59,12 +59,13 @@ class Prompt:
     @classmethod
     def of_chat(cls, messages: Iterable[Part], tools: Raw) -> Self:
         """Laid out as a chat template would, so that a follow-up turn extends the one before."""
-        pieces = [str(tools, "utf-8")]
-        for message in messages:
-            role = str(message.role, "utf-8")
-            pieces += role.ljust(TOKENS_PER_MESSAGE * CHARACTERS_PER_TOKEN), *_texts(message)
-        has_media = _Media in map(type, pieces)
-        return cls(sum(map(tokens_in, pieces)), 1, _hash_blocks("".join(pieces)), has_media)
+        tokens, has_media, start = 0, False, []
+        for piece in _laid_out(messages, tools):
+            if tokens < 2 * MAX_BLOCKS * BLOCK_TOKENS:  # well past all that is hashed
+                start.append(piece)
+            tokens += tokens_in(piece)
+            has_media |= isinstance(piece, _Media)
+        return cls(tokens, 1, _hash_blocks("".join(start)), has_media)
 
     @classmethod
     def of_texts(cls, prompts: Prompts) -> Self:
@@ -104,27 +105,35 @@ def _hash_blocks(prompt: Prompts | list[int]) -> Sequence[int]:
     return hashes
 
 
+def _laid_out(messages: Iterable[Part], tools: Raw) -> Iterator[str]:
+    yield str(tools, "utf-8")
+    for message in messages:
+        yield str(message.role, "utf-8").ljust(TOKENS_PER_MESSAGE * CHARACTERS_PER_TOKEN)
+        yield from _texts(message)
+
+
 def _listed(content: Content) -> Sequence[Part | str]:
     if content is None:
         return ()
     return content if isinstance(content, list) else (content,)
 
 
-def _texts(part: Part) -> list[str]:
-    texts = [] if part.text is None else [part.text]
+def _texts(part: Part) -> Iterator[str]:
+    if part.text is not None:
+        yield part.text
     for content in (part.content, part.output):
         for each in _listed(content):
-            texts += _pieces(each)
-    written = (part.tool_calls, part.arguments, part.input, part.thinking)
-    return texts + [str(raw, "utf-8") for raw in written if raw]
+            yield from _pieces(each)
+    for raw in (part.tool_calls, part.arguments, part.input, part.thinking):
+        if raw:
+            yield str(raw, "utf-8")
 
 
 def _pieces(part: Part | str) -> Iterator[str]:
     """Each is about as long as the tokens that are counted for it."""
-    if isinstance(part, str):
-        yield part
-    elif texts := _texts(part):
-        yield from texts
-    else:
+    texts = iter((part,)) if isinstance(part, str) else _texts(part)
+    if (first := next(texts, None)) is None:
         digest = xxh3_128_hexdigest(msgspec.json.encode(part))
-        yield _Media(digest.ljust(TOKENS_PER_MEDIA_PART * CHARACTERS_PER_TOKEN))
+        first = _Media(digest.ljust(TOKENS_PER_MEDIA_PART * CHARACTERS_PER_TOKEN))
+    yield first
+    yield from texts

@@ -5,7 +5,9 @@ import asyncio
 import openai
 import pytest
 
-from tests.router.rig import HELLO, model, until
+from router.relay.body import Body, Route
+from router.relay.call import Caller
+from tests.router.rig import HELLO, Reply, model, until
 from tests.router.scripted import (
     DONE,
     after,
@@ -129,3 +131,34 @@ async def test_a_4xx_in_the_first_event_becomes_the_status(rig):
     await rig.start(engine)
     got = await rig.complete(stream=True)
     assert (got.status, got.error["message"], len(engine.requests)) == (400, "too long", 1)
+
+
+async def test_what_comes_while_a_reader_is_slow_goes_out_once_and_in_one_write(rig):
+    class Reader:
+        writes, tries, ready = [], 0, asyncio.Event()
+
+        async def start(self, headers):
+            self.ready.set()
+
+        async def write(self, events):
+            self.tries += 1
+            await self.ready.wait()
+            self.writes.append(events)
+
+    slow, more, end = asyncio.Event(), asyncio.Event(), asyncio.Event()
+    steps = chunk("a"), slow, chunk("b"), more, chunk("c") + chunk("d"), end, chunk("e") + DONE
+    await rig.start(await rig.scripted(stream(*steps)))
+    reader = Reader()
+    body = Body(Route.COMPLETIONS, b'{"model": "chat", "prompt": "Hello", "stream": true}')
+    served = asyncio.create_task(rig.front.serve(body, Caller("id"), reader))
+    await until(lambda: reader.writes)
+    reader.ready.clear()
+    slow.set()
+    await until(lambda: reader.tries > 1)
+    more.set()
+    reader.ready.set()
+    await until(lambda: len(reader.writes) == 3)
+    end.set()
+    *writes, last = [Reply(200, {}, data).events for data in [*reader.writes, await served]]
+    texts = ["".join(each["choices"][0]["text"] for each in events) for events in writes]
+    assert (texts, last[0]["choices"][0]["text"], last[1]) == (["a", "b", "cd"], "e", "DONE")

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from router.errors import ApiError
-from router.relay.body import STEERING, Body, Route
+from router.relay.body import MAX_OBJECTS, STEERING, Body, Route
 from router.relay.prompt import TOKENS_PER_MEDIA_PART
 
 URL = "https://pictures.example/a.png"
@@ -67,6 +67,12 @@ def test_a_picture_is_not_sized_by_its_bytes():
     picture = {"type": "image", "source": {"type": "base64", "data": "A" * 100_000}}
     prompt = body(Route.MESSAGES, messages=saying(picture)).prompt
     assert (prompt.tokens, prompt.has_media) == (TOKENS_PER_MEDIA_PART + 4, True)
+
+
+def test_a_body_of_countless_parts_is_refused_unread():
+    with pytest.raises(ApiError) as raised:
+        Body(Route.CHAT, b'{"model":"m","messages":[%b{}]}' % (b"{}," * MAX_OBJECTS))
+    assert raised.value.status == 413
 
 
 LINKED = {"type": "image_url", "image_url": {"url": URL}}

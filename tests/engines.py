@@ -29,6 +29,7 @@ VLLM = """vllm.entrypoints.openai.api_server
     --enforce-eager --dtype float32 --enable-prompt-tokens-details"""
 ENVIRONMENT = {
     "VLLM_API_KEY": API_KEY,
+    "VLLM_ENABLE_RESPONSES_API_STORE": "1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     # On a CPU, runs the model in the engine's core: one process less to start, and to spin idle.

@@ -63,6 +63,7 @@ def _multi_node_args(request: HookRequest) -> dict[str, Any]:
 
 def _vllm_env(request: HookRequest) -> dict[str, str]:
     env = {"VLLM_HOST_IP": request.address if request.group_size > 1 else "127.0.0.1"}
+    env["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = "0"  # the router can check only the first host
     if request.lora:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if request.device == "cpu":

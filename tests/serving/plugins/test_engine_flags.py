@@ -113,3 +113,8 @@ def test_cpu_settings_stay_off_a_gpu():
         "VLLM_CPU_OMP_THREADS_BIND",
         "OMP_NUM_THREADS",
     }
+
+
+def test_no_engine_follows_a_media_url_to_another_host():
+    for found in CASES.values():
+        assert {launch.env["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] for launch in found.values()} == {"0"}

@@ -15,6 +15,7 @@ from router.api.token import ensure_token, token_path
 from router.gateway.app import GatewayApp
 from router.gateway.gateway import Gateway
 from router.gateway.wire import Door
+from router.listener import accept_eagerly
 from router.log import log_to_console
 from router.router import Router
 from router.table import AdminReply, Report, Table
@@ -41,6 +42,7 @@ class RouterDeployment(HandleApi):
 
     async def __serve_build_asgi_app__(self) -> HttpApp:
         await self._router.start()
+        accept_eagerly()
         return HttpApp(self._router, self._token, _data_path())
 
     async def __del__(self) -> None:
@@ -78,6 +80,7 @@ class GatewayDeployment(HandleApi):
 
     async def __serve_build_asgi_app__(self) -> GatewayApp:
         await self._gateway.start()
+        accept_eagerly()
         return GatewayApp(self._gateway)
 
     async def __del__(self) -> None:

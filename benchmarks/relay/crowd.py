@@ -4,7 +4,7 @@ import asyncio
 import resource
 import time
 import urllib.request
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -13,10 +13,11 @@ from benchmarks.relay.load import LARGE, SMALL, Exchange, send
 from benchmarks.relay.meter import Meter
 from benchmarks.relay.processes import Server
 from benchmarks.relay.report import Finding
-from benchmarks.relay.rows import ARRIVALS, LONGEST, at_most, cancel, faults, spread, until
+from benchmarks.relay.rows import LONGEST, at_most, cancel, faults, spread, until
 
 BEYOND_BODY = 20_000  # bytes that a queued request may cost
 LARGE_REQUESTS = 250
+ARRIVALS = 5000  # a second: faster than one process takes them in
 OWN_FILES = 200  # that a relay has open for other things
 PATIENCE = 120.0
 _HELD = "5000"  # the pace of streams that stay open until they are stopped
@@ -45,12 +46,13 @@ class Crowd:
         self._sending: list[asyncio.Task[None]] = []
 
     async def findings(self) -> AsyncIterator[Finding]:
-        for finding in await self._queue("HAProxy", [self._sluice.port], weigh=True):
+        async for finding in self._queue("HAProxy", [self._sluice.port], LARGE_REQUESTS):
             yield finding
         yield await self._run("HAProxy", [self._sluice.port])
         if self._count > self._most_through(1):
             path = f"the ingress's own ports ({len(self._own_ports)})"
-            yield (await self._queue(path, self._own_ports))[-1]
+            async for finding in self._queue(path, self._own_ports):
+                yield finding
             if len(self._own_ports) > 1:
                 yield await self._run(path, self._own_ports)
 
@@ -58,27 +60,22 @@ class Crowd:
         """Whatever relays a request holds two sockets for it."""
         return processes * (self._files - OWN_FILES) // 2
 
-    async def _queue(self, path: str, ports: list[int], weigh: bool = False) -> list[Finding]:
+    async def _queue(self, path: str, ports: list[int], large: int = 0) -> AsyncIterator[Finding]:
         """Large and small are weighed in one queue, so that neither reuses the other's memory."""
         blocker = Exchange(LONGEST, _HELD, model="gated", until_stopped=True)
         self._send(ports, [blocker], 1)
         await at_most(PATIENCE, [until(lambda: blocker.parts)])
-        large = LARGE_REQUESTS if weigh else 0
         exchanges: list[Exchange] = []
-        findings, held = [], 0
+        held = 0
         for size, count, rate in (LARGE, large, 25), (SMALL, self._count - large, ARRIVALS):
             before, held_before = self._meter.memory(), held
-            exchanges += (
-                more := [Exchange(prompt_bytes=size, model="gated") for _ in range(count)]
-            )
+            more = [Exchange(prompt_bytes=size, model="gated") for _ in range(count)]
+            exchanges += more
             self._send(ports, more, rate)
             held = await _climb(self._queued, len(exchanges))
-            if weigh:
-                growth = self._meter.memory() - before
-                findings.append(
-                    _weight(size, {k: v / (held - held_before) for k, v in growth.items()})
-                )
-        return [*findings, await self._release(f"Queued, through {path}", held, exchanges)]
+            if large and held > held_before:
+                yield _weight(size, self._meter.memory() - before, held - held_before)
+        yield await self._release(f"Queued, through {path}", held, exchanges)
 
     async def _run(self, path: str, ports: list[int]) -> Finding:
         count = min(self._count, self._most_through(len(ports)))
@@ -124,7 +121,8 @@ async def _climb(read: Callable[[], int], goal: int) -> int:
     return best
 
 
-def _weight(body: int, each: dict[str, float]) -> Finding:
+def _weight(body: int, growth: Mapping[str, int], count: int) -> Finding:
+    each = {name: size / count for name, size in growth.items()}
     beyond = sum(each.values()) - body
     parts = ", ".join(f"{name} {size / 1e3:.1f}" for name, size in each.items() if size > 500)
     text = (

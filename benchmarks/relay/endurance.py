@@ -47,7 +47,7 @@ def _deploy_another_app(sluice: Server) -> None:
         [sys.executable, "-m", "benchmarks.relay.empty", address],
         cwd=ROOT,
         env=sluice.env,
-        stdout=sys.stderr,
+        capture_output=True,
         timeout=START_TIMEOUT,
         check=True,
     )

@@ -39,7 +39,8 @@ async def _on_one_cluster(options: argparse.Namespace) -> list[Finding]:
         vllm = stack.enter_context(real_vllm.engine()) if "vllm" in options.only else None
         if vllm:
             models.append({"name": real_vllm.MODEL, "endpoints": [vllm.url]})
-        document = shipped(models=models, gateways=options.gateways)
+        patient = {"defaultRequestTTL": "none"}  # so that a slow machine is only slow
+        document = shipped(models=models, flowControl=patient, gateways=options.gateways)
         sluice = stack.enter_context(serve_run(document))
         sluice.wait_for("/ready/chat")
         findings = []

@@ -25,10 +25,8 @@ _REPLICA_PORTS = range(30000, 31000)
 
 
 def gated_model(name: str, engine: Server) -> dict[str, Any]:
-    """Runs one request at a time, and lets the rest wait for as long as that takes."""
     gate = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 1}}
-    flow_control = {"saturationController": gate, "defaultRequestTTL": "none"}
-    return {"name": name, "endpoints": [engine.url], "flowControl": flow_control}
+    return {"name": name, "endpoints": [engine.url], "flowControl": {"saturationController": gate}}
 
 
 class Crowd:

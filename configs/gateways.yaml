@@ -13,6 +13,7 @@ controller_options:
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"  # or a reload would cut streams after 2 minutes
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"  # or Ctrl-C would take 30 s
       RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"  # or a busy machine fails to start
+      RAY_worker_niceness: "0"  # at Ray's 15, any other busy process starves the relay
 
 applications:
   - name: sluice

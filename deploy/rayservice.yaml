@@ -36,10 +36,12 @@ spec:
       runtime_env:
         env_vars:
           RAY_SERVE_ENABLE_HA_PROXY: "1"
-          RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n  no option splice-request"
-          RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+          RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n  no option splice-request\n  no option splice-response"
+          RAY_SERVE_HAPROXY_MAXCONN: "0"
+          RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
           RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"
           RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"
+          RAY_worker_niceness: "0"
     applications:
       - name: sluice
         route_prefix: /

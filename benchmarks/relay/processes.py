@@ -96,7 +96,8 @@ def serve_run(
         file.write_text(yaml.dump(document | {"http_options": {"host": "127.0.0.1", "port": port}}))
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata
         own = {f"RAY_SERVE_HAPROXY_{key}": f"{home}/{name}" for key, name in _HAPROXY_FILES.items()}
-        own |= {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0", **env}
+        own |= {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0"}
+        own |= {"RAY_raylet_start_wait_time_s": str(START_TIMEOUT), **env}
         with started([programs / "serve", "run", "--address", "local", file], port, own) as server:
             yield server
 

@@ -19,7 +19,7 @@ export PATH := $(BIN):$(PATH)
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: serve test pytest lint setup
+.PHONY: docs serve test pytest lint setup
 
 serve: setup
 	@"$(BIN)/sluice" check $(CONFIG) >/dev/null
@@ -38,6 +38,10 @@ lint: setup
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
+
+# The config's reference and schema, from its models.
+docs: setup
+	"$(BIN)/python" -m serving.config.reference docs
 
 setup: .venv/installed-$(VLLM) $(if $(filter none,$(VLLM)),,.venv/fetched-model)
 

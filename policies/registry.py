@@ -66,7 +66,9 @@ class PolicyRef(Settings, Generic[Plugin]):
     family: ClassVar[Family]
 
     plugin_ref: str
+    """A built-in name, an entry point's name, or `module:Class`."""
     parameters: dict[str, Any] = Field(default={}, validate_default=True)
+    """The policy's own settings."""
 
     @classmethod
     def named(cls, ref: str) -> Self:

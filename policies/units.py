@@ -5,7 +5,7 @@ import re
 from decimal import Decimal
 from typing import Annotated
 
-from pydantic import AfterValidator, PlainSerializer, PlainValidator
+from pydantic import AfterValidator, PlainSerializer, PlainValidator, WithJsonSchema
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
 _SECONDS = {"ms": Decimal("0.001"), "s": Decimal(1), "m": Decimal(60), "h": Decimal(3600)}
@@ -61,11 +61,21 @@ def _not_zero(value: float) -> float:
     return value
 
 
-Duration = Annotated[float, PlainValidator(parse_duration), PlainSerializer(format_duration)]
+def text_or_number(kind: str) -> WithJsonSchema:
+    return WithJsonSchema({"type": ["string", "number"], "title": kind})
+
+
+Duration = Annotated[
+    float,
+    PlainValidator(parse_duration),
+    PlainSerializer(format_duration),
+    text_or_number("duration"),
+]
 TimeLimit = Annotated[Duration, AfterValidator(_not_zero)]
 Limit = Annotated[
     float,
     PlainValidator(parse_quantity),
     AfterValidator(_not_zero),
     PlainSerializer(lambda amount: "none" if amount == math.inf else int(amount)),
+    text_or_number("quantity"),
 ]

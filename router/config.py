@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from policies.settings import Count, Positive, Problem, Settings, Written, entries
-from policies.units import TimeLimit
+from policies.units import TimeLimit, text_or_number
 from router.access.keys import KeyHash
 from router.flow.limits.settings import TenantLimits, TokenWeights
 from router.flow.settings import FlowControl, PoolSettings, Priority
@@ -24,34 +24,52 @@ def check_name(name: str) -> str:
     return name
 
 
-Name = Annotated[str, AfterValidator(check_name), Field(coerce_numbers_to_str=True)]
+Name = Annotated[
+    str, AfterValidator(check_name), Field(coerce_numbers_to_str=True), text_or_number("text")
+]
 
 
 class Objective(Settings):
     name: Name
+    """What a request names."""
     priority: Priority = 0
+    """An int32. Higher goes first, and below 0 is sheddable."""
     ttft: TimeLimit | None = None
+    """The target for the first token."""
     ttl: TimeLimit | None = None
+    """The longest wait in the queue, in place of the band's."""
     on_miss: Literal["serve", "shed"] = "serve"
+    """With `serve` the target only orders; `shed` [refuses what would miss
+    it](admission.md#early-shedding)."""
 
 
 class Tenant(Settings):
     name: Name
+    """As in the header, the metrics and the ledger."""
     weight: Positive = 1.0
+    """Its share under `virtual-token-count`."""
     keys: list[KeyHash] = []
-    objectives: list[Name] | None = None  # the first is its default
+    """Hashes from `sluice key`. One key under two tenants is an error."""
+    objectives: list[Name] | None = None
+    """[What it may ask for](keys.md#objectives). The first is its default."""
     models: list[Name] | None = None
+    """Names that it may send as `model`. Default: all."""
     limits: TenantLimits | None = None
+    """Over all models and gateways; see [limits](limits.md)."""
 
 
 class AliasTarget(Settings):
     model: Name
+    """A model or an adapter."""
     weight: Count = 100
+    """Relative to the others'."""
 
 
 class Alias(Settings):
     name: Name
+    """What clients send as `model`."""
     targets: Annotated[list[AliasTarget], Field(min_length=1)]
+    """Each request draws one by weight."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterable[Problem]:

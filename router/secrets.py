@@ -17,7 +17,9 @@ HIDDEN = "<hidden>"
 
 class SecretRef(Settings):
     from_env: str | None = None
+    """A variable of the node that uses it."""
     from_file: str | None = None
+    """A file on that node."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterable[Problem]:
@@ -50,4 +52,8 @@ def _dump(value: str | SecretRef) -> Any:
     return value if isinstance(value, str) else value.model_dump(exclude_none=True)
 
 
-EnvValue = Annotated[str | SecretRef, PlainValidator(_parse), PlainSerializer(_dump)]
+EnvValue = Annotated[
+    str | SecretRef,
+    PlainValidator(_parse, json_schema_input_type=str | float | bool | SecretRef),
+    PlainSerializer(_dump),
+]

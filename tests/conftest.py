@@ -13,7 +13,7 @@ os.environ.update(
     RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
     RAY_worker_niceness="0",  # or the tests' own clients would starve the actors of CPU
     VLLM_NO_USAGE_STATS="1",
-    no_proxy="127.0.0.1,localhost",
+    no_proxy="127.0.0.1,127.0.0.2,localhost",
 )
 for name in ("RAY_ADDRESS", "SLUICE_ADMIN_TOKEN", "SLUICE_URL"):
     os.environ.pop(name, None)

@@ -39,7 +39,9 @@ class Counters:
 class VirtualTokenCount(FairnessPolicy):
     # The paper's prices: a token costs about twice as much to write as to read.
     cost_per_input_token: Positive = 1.0
+    """Charged at dispatch."""
     cost_per_output_token: Positive = 2.0
+    """Charged as it streams."""
 
     def new_state(self) -> Counters:
         return Counters()

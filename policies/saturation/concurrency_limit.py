@@ -12,6 +12,7 @@ class ConcurrencyLimit(SaturationController):
 
     # Unset, it follows the engine's own limit: anything more would only queue inside the engine.
     max_concurrency: Limit | None = None
+    """On each replica. Default: the role's `max-num-seqs`, else 100."""
 
     def should_dispatch(
         self, state: None, request: Request, replicas: Sequence[Replica], now: float

@@ -20,9 +20,13 @@ class StaticThreshold(SaturationController):
     """
 
     queue_depth_threshold: Limit = 5
+    """Requests waiting in the engine."""
     kv_cache_util_threshold: Annotated[Positive, Field(le=1)] = 0.8
+    """The share of its KV cache in use."""
     metrics_staleness_threshold: TimeLimit = 0.2
-    max_concurrency: Limit | None = None  # a third way to be full, as in EPP's max of detectors
+    """An older reading is not used."""
+    max_concurrency: Limit | None = None
+    """Requests in flight: a third way to be full."""
 
     @property
     def metrics_interval(self) -> float:

@@ -29,7 +29,10 @@ _TOTALS: dict[MetricName, Callable[[Load], float]] = {
 
 class Metric(Settings):
     name: MetricName
-    target_value: Positive  # for each replica
+    """`ongoing` is `queued` and `running`. `request-rate` is a second. `kv-usage` and `saturation`
+    are 0 to 1."""
+    target_value: Positive
+    """For each replica."""
 
 
 @dataclass(slots=True)
@@ -42,9 +45,13 @@ class TargetMetric(ScalingPolicy):
     """As many replicas as bring each metric down to its target, as Kthena and Ray Serve scale."""
 
     metrics: Annotated[list[Metric], Field(min_length=1)]
+    """The one that needs the most replicas wins."""
     tolerance_percent: Annotated[float, Field(strict=True, ge=0, le=100)] = 10
+    """No change while the metric is this close to its target."""
     look_back: Annotated[Duration, Field(le=1800)] = 30.0
+    """The metric is a mean over this time."""
     scale_up_delay: Duration = 0.0
+    """How long it must stay above."""
 
     def new_state(self) -> Seen:
         return Seen({metric.name: Window(self.look_back) for metric in self.metrics})

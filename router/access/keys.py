@@ -38,4 +38,4 @@ def _parse(value: object) -> str:
     return key_hash
 
 
-KeyHash = Annotated[str, PlainValidator(_parse)]
+KeyHash = Annotated[str, PlainValidator(_parse, json_schema_input_type=str)]

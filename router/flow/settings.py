@@ -41,34 +41,60 @@ class PriorityBand(Settings):
     """What is left unset follows `flowControl`."""
 
     priority: Priority
+    """Which band this is."""
     fairness_policy: FairnessRef | None = None
+    """Which tenant goes next."""
     ordering_policy: OrderingRef | None = None
+    """Which of its requests."""
     max_requests: Limit = math.inf
+    """Queued in this band. The overall bound applies as well."""
     max_bytes: Limit = math.inf
+    """The same, in body bytes."""
     max_requests_per_flow: Limit | None = None
+    """Queued by one tenant."""
     max_bytes_per_flow: Limit | None = None
+    """The same, in body bytes."""
     default_request_ttl: TimeLimit | None = Field(default=None, alias="defaultRequestTTL")
-    ceiling: Share | None = None  # of a replica's saturation; unset, it follows `headroom`
-    min_share: Share | None = None  # of the tokens served while it has requests waiting
+    """The longest wait in the queue."""
+    ceiling: Share | None = None
+    """Of a replica's [saturation](admission.md#headroom-and-minshare). Unset, it follows
+    `headroom`."""
+    min_share: Share | None = None
+    """Of the tokens served while it has requests waiting."""
 
 
 class FlowControl(Settings):
     saturation_controller: SaturationRef = SaturationRef.named("token-budget")
+    """When a request may go. [Flow control](flow-control.md) explains each policy."""
     fairness_policy: FairnessRef = FairnessRef.named("virtual-token-count")
+    """Which tenant goes next."""
     ordering_policy: OrderingRef = OrderingRef.named("earliest-deadline-first")
+    """Which of its requests."""
     replica_picker: PickerRef = PickerRef.named("least-work")
+    """To which replica."""
     # The two shared bounds cap the router's memory. A flood that reaches them only displaces
     # itself, so a flow needs no bound of its own.
     max_requests: Limit = 10_000
+    """Queued, over all bands."""
     max_bytes: Limit = 2**30
+    """The same, in body bytes."""
     max_requests_per_flow: Limit = math.inf
+    """Queued by one tenant in one band."""
     max_bytes_per_flow: Limit = math.inf
+    """The same, in body bytes."""
     default_request_ttl: TimeLimit = Field(default=60.0, alias="defaultRequestTTL")
+    """The longest wait in the queue."""
     headroom: bool = True
+    """[Keep room](admission.md#headroom-and-minshare) for higher bands while they are in use."""
     preemption: bool = True
+    """[Pause](admission.md#preemption) sheddable work for a higher band."""
     max_pause: TimeLimit = 600.0
+    """The longest that one pause may last."""
     unlisted_bands: Literal["default", "floor", "ceiling"] = "default"
+    """With `floor` or `ceiling`, an unlisted priority takes the settings of the nearest listed band
+    below or above."""
     priority_bands: list[PriorityBand] = []
+    """Where a band differs."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterable[Problem]:

@@ -23,6 +23,7 @@ from serving.cli.usage import usage
 from serving.cli.waiting import follow
 from serving.config.documents import read_documents
 from serving.config.file import AppFile, is_serve_config, read_app
+from serving.config.schema import file_schema
 from serving.config.show import effective
 from serving.keyring import Keyring
 
@@ -51,6 +52,12 @@ def check(file: File, name: AppName = None, as_json: AsJson = False) -> None:
         json.dumps(shown, indent=2) if as_json else yaml.safe_dump(shown, sort_keys=False).strip()
     )
     _warn(_access_warnings(app_file))
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a config, for editors."""
+    print(json.dumps(file_schema(), indent=1))
 
 
 @app.command()

@@ -15,10 +15,15 @@ Replicas = Annotated[Count, Field(le=10_000)]
 
 class Autoscaling(Settings):
     min_replicas: Replicas = 1
+    """0 scales to zero."""
     max_replicas: Annotated[Replicas, Field(ge=1)]
-    scale_down_delay: Duration | None = None  # unset, it follows the cold start
+    """Groups for a model; for a role, replicas in each group."""
+    scale_down_delay: Duration | None = None
+    """How long a replica must have been surplus. Default: 5m, or three cold starts if longer."""
     scale_for_sheddable: bool = False
+    """Whether requests below priority 0 count as load."""
     scaling_policy: ScalingRef = ScalingRef.named("offered-work")
+    """How many are needed."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterator[Problem]:
@@ -39,7 +44,10 @@ class Scalable(Settings):
     """A model counts its groups, and a role its replicas in each group."""
 
     replicas: Replicas = 1
+    """A model's groups, or a role's replicas in each. With `autoscaling`, only the count to start
+    at, and by default the minimum."""
     autoscaling: Autoscaling | None = None
+    """Lets that count [follow the load](autoscaling.md)."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterator[Problem]:

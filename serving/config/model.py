@@ -47,46 +47,72 @@ def _base_url(url: str) -> str:
 
 class Adapter(Settings):
     name: Name
+    """What clients send as `model`."""
     source: Annotated[str, Field(min_length=1)]
+    """A Hugging Face name, or a path on every node."""
 
 
 class GangPolicy(Settings):
     min_role_replicas: dict[str, Count] = {}
+    """By role, the fewest that a group can start with. Default: its `replicas` or `minReplicas`."""
 
 
 class TopologyPolicy(Settings):
     """Keeps replicas on nodes that have the same value of one Ray node label."""
 
     highest_tier_name: Annotated[str, Field(min_length=1)]
+    """The label."""
     mode: Literal["hard", "soft"] = "hard"
+    """`soft` goes across its values when no single one has room."""
 
 
 class NetworkTopology(Settings):
     group_policy: TopologyPolicy | None = None
+    """For a whole group."""
     role_policy: TopologyPolicy | None = None
+    """For an entry and its workers."""
 
 
 class Model(Scalable):
     name: Name
+    """What clients send as `model`."""
     model: Annotated[str, Field(min_length=1)] | None = None
+    """What vLLM loads. For `endpoints` and `command`, what that server calls it, if not `name`."""
     adapters: list[Adapter] = []
+    """[LoRA adapters](fleet.md#adapters)."""
     roles: Annotated[list[Role], Field(min_length=1)] = [Role()]
+    """Each group has every one. Default: one vLLM role, `server`."""
     plugins: list[PluginRef] = []
+    """[Launch plugins](fleet.md#launch-plugins), in order."""
     gang_policy: GangPolicy = GangPolicy()
+    """What must be [placed](fleet.md#placement) together."""
     network_topology: NetworkTopology = NetworkTopology()
+    """What must be placed close together."""
     rollout_strategy: RolloutStrategy = RolloutStrategy()
+    """How a new revision is [rolled out](fleet.md#rollouts)."""
     recovery_policy: Literal["RoleRecreate", "ServingGroupRecreate", "None"] = "RoleRecreate"
+    """What [restarts](fleet.md#recovery) when a process fails."""
     restart_grace_period_seconds: Duration = 0.0
-    startup_timeout: TimeLimit = 1800.0  # a large model may have to be downloaded first
+    """How long a failed process may try to recover alone."""
+    startup_timeout: TimeLimit = 1800.0
+    """For an engine to download its model and be ready, and for a new revision to be placed."""
     drain_timeout: TimeLimit = 600.0
+    """For a leaving engine to finish its requests."""
     stall_timeout: TimeLimit = 60.0
+    """A busy engine with no progress for this long [has
+    hung](fleet.md#engines-that-look-healthy)."""
     endpoints: Annotated[
         list[Annotated[str, AfterValidator(_base_url)]] | None, Field(min_length=1)
     ] = None
+    """URLs of servers that someone else runs, in place of all the keys that launch engines."""
     api_key: EnvValue | None = Field(default=None, repr=False)
+    """The bearer token for `endpoints`."""
     flow_control: FlowControl = FlowControl()
+    """Overrides the top level's, key by key."""
     objectives: list[Objective] = []
+    """Override the top level's, by name."""
     token_weights: TokenWeights = TokenWeights()
+    """Against tenants' [limits](limits.md)."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterator[Problem]:

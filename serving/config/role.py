@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from policies.settings import Positive, Problem, Settings, Written, suggest, validation_error
+from policies.units import text_or_number
 from policies.views import Stage
 from router.secrets import EnvValue
 from serving.config.autoscaling import Replicas, Scalable
@@ -24,7 +25,7 @@ from serving.engine_args import EngineArgs, as_flags, world_size
 from serving.simulated.options import parser as simulated_parser
 
 Device = Literal["gpu", "cpu"]
-Text = Annotated[str, Field(coerce_numbers_to_str=True)]
+Text = Annotated[str, Field(coerce_numbers_to_str=True), text_or_number("text")]
 Argv = Annotated[list[Text], Field(min_length=1)]
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
@@ -67,9 +68,13 @@ class Bundle:
 
 class Resources(Settings):
     gpus: Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)] | None = None
+    """Whole, or a fraction. Default: [from the parallel sizes](fleet.md#engines)."""
     cpus: Annotated[Positive, Field(ge=CPU_SLIVER)] = CPU_SLIVER
+    """On `device: cpu`, rounded up, also vLLM's thread count."""
     accelerator_type: Text | None = None
+    """Ray's name for it, such as `H100`."""
     node_labels: dict[str, Text] = {}
+    """Labels that the node must have."""
 
     @field_validator("gpus", "cpus")
     @classmethod
@@ -83,20 +88,34 @@ class Worker(Settings):
     """Where workers differ from the entry. Resources and env override key by key."""
 
     command: Argv | None = None
+    """In place of the entry's."""
     resources: Resources = Resources()
+    """Over the entry's."""
     env: Env = {}
+    """Over the entry's."""
 
 
 class Role(Scalable, RollingUpdate):
     name: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,62}$")] = "server"
+    """`prefill` with `decode` [splits requests](fleet.md#split-prefill-and-decode)."""
     worker_replicas: Replicas = 0
+    """Workers beside each entry, which together run one engine."""
     engine: Literal["vllm", "simulated"] = "vllm"
+    """See [engines](fleet.md#engines)."""
     command: Argv | None = None
+    """In place of `engine`: an argv list that serves the OpenAI API."""
     engine_args: EngineArgs = {}
+    """Flags. `true` gives `--flag`, `false` gives `--no-flag`, a list gives several values, and a
+    mapping gives JSON. Leave out a vLLM switch that has no `--no-` form, and quote a list that vLLM
+    wants as JSON."""
     resources: Resources = Resources()
+    """For each entry and worker."""
     env: Env = {}
+    """Each is text or a reference."""
     runtime_env: dict[str, JsonValue] = {}
+    """Ray's, with Ray's own keys; for example, to install another vLLM."""
     worker: Worker = Worker()
+    """Where workers differ from the entry."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterator[Problem]:

@@ -37,8 +37,12 @@ class RollingUpdate(Settings):
     """Kthena's defaults and rounding. With neither limit given, the rollout is cautious."""
 
     max_unavailable: Share | None = None
+    """How many may be down at once in a [rollout](fleet.md#rollouts); on a role, only with
+    `RoleRollingUpdate`."""
     max_surge: Share | None = None
+    """How many extra may run in a rollout."""
     partition: Share = 0
+    """Ordinals below it keep their revision."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterator[Problem]:
@@ -57,7 +61,9 @@ class RollingUpdate(Settings):
 
 class RolloutStrategy(Settings):
     type: Literal["ServingGroupRollingUpdate", "RoleRollingUpdate"] = "ServingGroupRollingUpdate"
+    """Whole groups, or only the roles that changed."""
     rolling_update_configuration: RollingUpdate = RollingUpdate()
+    """For `ServingGroupRollingUpdate`."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterator[Problem]:

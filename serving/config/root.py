@@ -22,19 +22,34 @@ MAX_GATEWAYS = 64  # each is a process on the head node
 
 
 class Config(Settings):
+    """The top level of `args`."""
+
     device: Literal["auto", "gpu", "cpu"] = "auto"
+    """`auto` is `gpu` if the head node has the GPU build of vLLM."""
     models: Annotated[list[Model], Field(min_length=1)]
+    """Each has its own engines and queues."""
     aliases: list[Alias] = []
+    """More names that clients may send as `model`."""
     flow_control: FlowControl = FlowControl()
+    """Applies to each model on its own."""
     objectives: list[Objective] = []
+    """What a request may ask for by name."""
     tenants: list[Tenant] = []
-    auth: Literal["auto", "keys", "none"] = "auto"  # auto: keys, once any tenant has had one
+    """One that is not listed has weight 1, no key and no limit."""
+    auth: Literal["auto", "keys", "none"] = "auto"
+    """`auto` needs [keys](keys.md) once the app has had any, and `keys` from the start."""
     allowed_media_domains: list[MediaHost] = []
+    """Hosts that an engine may [fetch media](keys.md#media-urls) from."""
     isolate_prefix_caches: bool = False
-    max_body_bytes: Limit = 64 * 2**20  # a million tokens of text, or a dozen large images
+    """[Keeps tenants' prefix caches apart](keys.md#prefix-caches)."""
+    max_body_bytes: Limit = 64 * 2**20
+    """A larger request gets 413. The default holds a million tokens, or a dozen large images."""
     gateways: Annotated[Count, Field(le=MAX_GATEWAYS)] = 0
+    """Above 0, that many [front ends](gateways.md) take the ingress from the Router."""
     usage: Retention = Retention()
+    """How much the [usage ledger](usage.md) keeps."""
     state_dir: Annotated[str, Field(min_length=1)] = DEFAULT_STATE_DIR
+    """On the head node. Holds each app's admin token, record of keys and usage ledger."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterator[Problem]:

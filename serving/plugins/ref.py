@@ -22,8 +22,10 @@ ALREADY_CHECKED = {"already_checked": True}
 
 
 class Scope(Settings):
-    roles: list[str] = []  # none means all
+    roles: list[str] = []
+    """With none listed, all."""
     target: Literal["All", "Entry", "Worker"] = "All"
+    """Which of a role's processes."""
 
     def covers(self, role: str, is_entry: bool) -> bool:
         target = "Entry" if is_entry else "Worker"
@@ -32,8 +34,11 @@ class Scope(Settings):
 
 class PluginRef(Settings):
     name: str
+    """`replica-labels`, `replica-tweaks`, an entry point's name or `module:Class`."""
     config: dict[str, JsonValue] = Field(default={}, validate_default=True)
+    """The plugin's own settings."""
     scope: Scope = Scope()
+    """Where it applies."""
 
     @field_validator("name")
     @classmethod

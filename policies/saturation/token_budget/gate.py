@@ -26,6 +26,7 @@ class TokenBudget(SaturationController):
     """Admits what will fit in the KV cache, and just enough prefill to keep the engine fed."""
 
     target_time_between_tokens: TimeLimit | None = None
+    """A replica whose streams are slower than this takes no more."""
 
     def new_state(self) -> Learned:
         return Learned()

@@ -24,10 +24,15 @@ Weight = Annotated[float, Field(strict=True, ge=0, le=10**6, allow_inf_nan=False
 
 class Limits(Settings):
     concurrency: Amount = math.inf
+    """Requests running at once. The excess waits."""
     requests_per_minute: Amount = math.inf
+    """The excess gets 429."""
     tokens_per_minute: Amount = math.inf
+    """The excess gets 429."""
     tokens_per_day: Amount = math.inf
+    """A budget for each UTC day."""
     tokens_per_month: Amount = math.inf
+    """A budget for each UTC month."""
 
     @property
     def any(self) -> bool:
@@ -36,12 +41,14 @@ class Limits(Settings):
 
 class ObjectiveLimits(Limits):
     name: Annotated[str, Field(coerce_numbers_to_str=True)]
+    """The objective's."""
 
 
 class TenantLimits(Limits):
     """A request must be within its tenant's limits, and within those of its objective here."""
 
     objectives: list[ObjectiveLimits] = []
+    """Further limits, each on the requests of one objective."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterable[Problem]:
@@ -52,7 +59,9 @@ class TokenWeights(Settings):
     """What one of a model's tokens counts for against a limit."""
 
     input: Weight = 1.0
+    """For a token of the prompt."""
     output: Weight = 1.0
+    """For a token of the answer."""
 
     def cost(self, input_tokens: float, output_tokens: float) -> float:
         return self.input * input_tokens + self.output * output_tokens

@@ -43,7 +43,11 @@ class GpuCluster:
 
     def add_node(self, rack, **labels):
         node = self._cluster.add_node(
-            num_cpus=1, num_gpus=4, labels={"rack": rack, **labels}, object_store_memory=SMALL_STORE
+            num_cpus=1,
+            num_gpus=4,
+            labels={"rack": rack, **labels},
+            object_store_memory=SMALL_STORE,
+            node_ip_address="127.0.0.2",  # not the head's, so that its engines need their keys
         )
         self.nodes[node.node_id] = node
         return node.node_id

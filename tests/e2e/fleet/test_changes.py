@@ -190,7 +190,8 @@ def test_roles_go_to_the_nodes_that_they_ask_for(app):
 
 def test_split_roles_answer_in_two_steps_and_leave_nothing_held(app):
     def kv_in_use(replica):
-        lines = App(replica["url"]).request("GET", "/metrics").text.splitlines()
+        key = {"authorization": f"Bearer {environment(replica)['SLUICE_ENGINE_KEY']}"}
+        lines = App(replica["url"]).request("GET", "/metrics", headers=key).text.splitlines()
         return float(next(x for x in lines if x.startswith("vllm:kv_cache_usage")).split()[-1])
 
     replicas = change(app, args(role("prefill"), role("decode")))

@@ -54,6 +54,13 @@ def test_joins_a_running_serve_under_a_prefix_beside_other_apps(cluster, apps):
     assert apps[0].token_file.read_text() != apps[1].token_file.read_text()
 
 
+def test_an_engine_off_the_head_answers_only_the_router(apps):
+    [replica] = apps[1].replicas().values()
+    key = psutil.Process(replica["pid"]).environ()["SLUICE_ENGINE_KEY"]
+    assert App(replica["url"]).chat().status == 401
+    assert key not in apps[1].admin("GET", "status").text
+
+
 def test_a_client_that_leaves_frees_its_place_behind_the_default_proxy(apps):
     body = {"model": "chat", "prompt": "Hi", "max_tokens": 100_000}
     assert apps[1].request("POST", "/v1/completions", body, timeout=1).status == 0

@@ -1,4 +1,4 @@
-"""The Router's CPU time behind gateways, with the default policies, metrics and usage ledger.
+"""The Router's CPU time behind gateways, its metrics and usage ledger included.
 
     python -m benchmarks.router_cost
 
@@ -10,13 +10,14 @@ with the rest in virtual time, so that a busy or small machine still offers it t
 import argparse
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import random
 import sys
 import tempfile
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from aiohttp import web
 
 from benchmarks.fixed_fleet import FixedFleet
 from router.api.app import router_routes
+from router.flow.core import FlowCore
 from router.flow.messages import Arrival, Command, Dispatch, Outcome
 from router.gateway.gateway import Gateway
 from router.gateway.wire import Door
@@ -55,13 +57,25 @@ class Load:
     engines: int
     rate: int  # requests a second, in all
     seconds: float  # from a request's first token to its last
+    policies: str = "default"
 
 
+POLICIES = {
+    "default": {},
+    "plain": {
+        "saturationController": {
+            "pluginRef": "concurrency-limit",
+            "parameters": {"maxConcurrency": 512},
+        },
+        "replicaPicker": {"pluginRef": "fewest-in-flight"},
+    },
+}
 LOADS = (
     Load(8, 3000, 0.1),
-    Load(16, 320, 5),
+    Load(8, 3000, 0.1, "plain"),
     Load(32, 640, 5),
     Load(64, 1280, 5),
+    Load(64, 1280, 5, "plain"),
 )
 
 
@@ -174,8 +188,9 @@ async def _start_engines(count: int) -> list[str]:
     return [f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}" for server in servers]
 
 
-async def _start_router(urls: list[str], folder: Path) -> tuple[Router, Door]:
-    config = Config.model_validate({"models": [{"name": "chat", "endpoints": urls}]})
+async def _start_router(urls: list[str], policies: str, folder: Path) -> tuple[Router, Door]:
+    model = {"name": "chat", "endpoints": urls, "flowControl": POLICIES[policies]}
+    config = Config.model_validate({"models": [model]})
     router = Router(FixedFleet(config, urls, "chat"), GATEWAYS, folder / "usage.sqlite")
     await router.start()
     return router, await router.gateways.open(router_routes(router, "-", "proxy"), "-")
@@ -191,25 +206,43 @@ async def _send(load: Load, door: Door) -> None:
     await asyncio.gather(*(Requests(g, load, n << 60).send() for n, g in enumerate(gateways, 1)))
 
 
+class CoreTimer:
+    """Reading the clock adds to the Router's figure too, by a few µs an event."""
+
+    def __init__(self, core: FlowCore) -> None:
+        self.seconds = 0.0
+        for name in ("arrive", "progress", "finish", "metrics_seen", "timer_due"):
+            setattr(core, name, functools.partial(self._time, getattr(core, name)))
+
+    def _time(self, event: Callable[..., Result], *arguments: Any) -> Result:
+        began = time.thread_time()
+        commands = event(*arguments)
+        self.seconds += time.thread_time() - began
+        return commands
+
+
 def _completed(router: Router) -> float:
     samples = (s for family in router.metrics.registry.collect() for s in family.samples)
     ended = (sample for sample in samples if sample.name == "sluice_requests_total")
     return sum(sample.value for sample in ended if sample.labels["outcome"] == "completed")
 
 
-def measure(load: Load, seconds: float, folder: Path) -> tuple[float, float]:
-    """Requests completed a second, and the Router's share of a core."""
+def measure(load: Load, seconds: float, folder: Path) -> str:
+    """A row of the table."""
     with contextlib.closing(World()) as world:
         urls = world.run(world.rest, _start_engines(load.engines))
-        router, door = world.run(world.router, _start_router(urls, folder))
+        router, door = world.run(world.router, _start_router(urls, load.policies, folder))
         sending = world.rest.create_task(_send(load, door))
         world.run(world.rest, asyncio.sleep(load.seconds + WARM_UP))
+        core = CoreTimer(router.scheduler.core)
         done, cpu = _completed(router), world.router_cpu
         world.run(world.rest, asyncio.sleep(seconds))
         cpu, done = world.router_cpu - cpu, _completed(router) - done
         sending.cancel()
         world.run(world.router, router.close())
-    return done / seconds, cpu / seconds
+    asked = f"{load.engines} | {load.policies} | {load.seconds:g} s | {done / seconds:,.0f}"
+    cost = f"{cpu / done * 1e6:,.0f} µs | {core.seconds / done * 1e6:,.0f} µs"
+    return f"| {asked} | {cost} | {cpu / seconds:.2f} |"
 
 
 def _use_virtual_time() -> None:
@@ -226,13 +259,11 @@ def main() -> None:
     own = options.load and [Load(int(options.load[0]), int(options.load[1]), options.load[2])]
     _use_virtual_time()
     logging.getLogger("sluice").setLevel(logging.ERROR)
-    print("| Engines | A stream lasts | Offered a second | Completed | CPU a request | Of a core |")
-    print("|---:|---:|---:|---:|---:|---:|")
+    print("| Engines | Policies | Stream | Requests/s | CPU each | In the flow core | Cores |")
+    print("|---:|---|---:|---:|---:|---:|---:|")
     for load in own or LOADS:
         with tempfile.TemporaryDirectory() as folder:
-            rate, share = measure(load, options.seconds, Path(folder))
-        asked = f"{load.engines} | {load.seconds:g} s | {load.rate:,}"
-        print(f"| {asked} | {rate:,.0f} | {share / rate * 1e6:.0f} µs | {share:.0%} |", flush=True)
+            print(measure(load, options.seconds, Path(folder)), flush=True)
 
 
 if __name__ == "__main__":

@@ -227,22 +227,28 @@ def _completed(router: Router) -> float:
     return sum(sample.value for sample in ended if sample.labels["outcome"] == "completed")
 
 
-def measure(load: Load, seconds: float, folder: Path) -> str:
+def _one_second(world: World, router: Router, timer: CoreTimer) -> tuple[float, float, float]:
+    """The Router's and its core's time for each request, and how many were completed."""
+    done, cpu, timer.seconds = _completed(router), world.router_cpu, 0.0
+    world.run(world.rest, asyncio.sleep(1))
+    cpu, done = world.router_cpu - cpu, _completed(router) - done
+    return cpu / done, timer.seconds / done, done
+
+
+def measure(load: Load, seconds: int, folder: Path) -> str:
     """A row of the table."""
     with contextlib.closing(World()) as world:
         urls = world.run(world.rest, _start_engines(load.engines))
         router, door = world.run(world.router, _start_router(urls, load.policies, folder))
         sending = world.rest.create_task(_send(load, door))
         world.run(world.rest, asyncio.sleep(load.seconds + WARM_UP))
-        core = CoreTimer(router.scheduler.core)
-        done, cpu = _completed(router), world.router_cpu
-        world.run(world.rest, asyncio.sleep(seconds))
-        cpu, done = world.router_cpu - cpu, _completed(router) - done
+        timer = CoreTimer(router.scheduler.core)
+        # The cheapest, since other work on the machine can only add.
+        cpu, core, done = min(_one_second(world, router, timer) for _ in range(seconds))
         sending.cancel()
         world.run(world.router, router.close())
-    asked = f"{load.engines} | {load.policies} | {load.seconds:g} s | {done / seconds:,.0f}"
-    cost = f"{cpu / done * 1e6:,.0f} µs | {core.seconds / done * 1e6:,.0f} µs"
-    return f"| {asked} | {cost} | {cpu / seconds:.2f} |"
+    asked = f"{load.engines} | {load.policies} | {load.seconds:g} s | {done:,.0f}"
+    return f"| {asked} | {cpu * 1e6:,.0f} µs | {core * 1e6:,.0f} µs | {cpu * done:.2f} |"
 
 
 def _use_virtual_time() -> None:
@@ -253,7 +259,7 @@ def _use_virtual_time() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=3, help="measured, for each load")
+    parser.add_argument("--seconds", type=int, default=3, help="measured, for each load")
     parser.add_argument("--load", nargs=3, type=float, metavar=("ENGINES", "RATE", "SECONDS"))
     options = parser.parse_args()
     own = options.load and [Load(int(options.load[0]), int(options.load[1]), options.load[2])]

@@ -22,7 +22,7 @@ logger = logging.getLogger("sluice")
 
 # How long requests wait for a Router. Serve takes about two minutes to replace one that hangs.
 PATIENCE_BEATS = 720
-SEARCH_TIMEOUT = 1.0  # a call to a replica that has just died may never return
+SEARCH_TIMEOUT = 5.0  # a call to a replica that has just died may never return
 RETRY_INTERVAL = 0.1
 
 _decode = msgspec.msgpack.Decoder(m.Down).decode

@@ -32,11 +32,13 @@ from router.flow.messages import (
     Command,
     Dispatch,
     Endpoint,
+    Leg,
     Outcome,
     Outlook,
     Reject,
     Reservation,
     Revoke,
+    Rule,
     Spent,
     Survivor,
 )
@@ -45,6 +47,7 @@ from router.flow.settings import PoolSettings
 from router.flow.shedding import give_up_at
 from router.flow.ticket import Ticket
 from router.flow.traffic import Traffic
+from router.flow.waits import Cause
 
 __all__ = ["FlowCore", "Model"]
 
@@ -68,6 +71,8 @@ class FlowCore:
         self._attempt_ids = itertools.count()
         self._commands: list[Command] = []
         self._holding = False
+        # Whoever sets this is left the legs of each request that ends, and must take them.
+        self.ended: dict[int, list[Leg]] | None = None
 
     @property
     def next_timer(self) -> float:
@@ -79,6 +84,12 @@ class FlowCore:
     def replica(self, name: str, endpoint: str) -> Replica | None:
         model = self.models.get(name)
         return model.pool.replicas.get(endpoint) if model else None
+
+    def open_ticket(self, request: int, now: float) -> Ticket | None:
+        """With its legs brought up to date."""
+        if ticket := self._tickets.get(request):
+            self.models[ticket.arrival.model].waits.catch_up(ticket, now)
+        return ticket
 
     def held(self, account: Account) -> int:
         """Requests that wait on their tenant's own limits."""
@@ -240,7 +251,7 @@ class FlowCore:
         if not ticket or not ticket.attempts:
             return []
         model, ticket.failed_on = self.models[ticket.arrival.model], failed_on
-        model.put_back(ticket, now, paused=ticket.output_tokens > 0)
+        model.put_back(ticket, now, failed=True)
         # A replica that is still ready has answered with an error, and would only repeat it.
         able = model.pool.able(ticket)
         if model.removed or (able and not model.pool.others(ticket, able)):
@@ -256,7 +267,7 @@ class FlowCore:
             return []
         model = self.models[ticket.arrival.model]
         ticket.restarts += not ticket.attempts[0].output_tokens
-        model.put_back(ticket, now, paused=True)
+        model.put_back(ticket, now, failed=False)
         if model.removed:
             self._reject(model, ticket, Outcome.NO_ENDPOINTS, now)
         else:
@@ -288,7 +299,7 @@ class FlowCore:
         """One that has a place and no rival for it needs a line only if it must wait."""
         tenant, places = ticket.arrival.tenant, claim.free_places
         if ticket.arrival.waits_for_room:
-            self._deferred.add(ticket)
+            self._defer(model, ticket, now)
         elif places < 1 or tenant in self.lines or tenant in self._deferred:
             model.enqueue(ticket, now)
         else:
@@ -299,6 +310,10 @@ class FlowCore:
             if ticket.arrival.id in model.tickets and ticket not in model.parked:
                 self.lines.join(model, ticket, now)
         self._advance_if_changed(model, now)
+
+    def _defer(self, model: Model, ticket: Ticket, now: float) -> None:
+        self._deferred.add(ticket)
+        model.waits.move(ticket, Cause.RATE, now)
 
     def _reclaim(self, model: Model, ticket: Ticket, now: float) -> None:
         size, weights = ticket.input_tokens, model.token_weights
@@ -317,8 +332,8 @@ class FlowCore:
                 arrival, ticket.input_tokens, model.token_weights
             )
             if ticket.claim:
-                model.hold(ticket)
-                self._deferred.add(ticket)
+                model.hold(ticket, now)
+                self._defer(model, ticket, now)
         self._reclaim(model, ticket, now)
         return ticket
 
@@ -414,7 +429,11 @@ class FlowCore:
         if self.lines.unsettled:
             self._settle_lines(now)
         ticket = model.blocked = model.queues.next()
-        if not ticket or not model.pool.ready or self._holding:
+        if not ticket:
+            return False
+        if self._holding or not model.pool.ready:
+            cause = Cause.LOAD_UNKNOWN if self._holding else model.obstacle(ticket, (), 1.0, now)
+            model.waits.blocked(ticket, cause, now)
             return False
         claim = ticket.claim
         if claim and claim.made_at < now and self._refuse_if_overspent(model, ticket, claim, now):
@@ -424,7 +443,10 @@ class FlowCore:
             model.park(ticket, now)
             self._review(model, ticket, now)
             return True
-        if not (replicas := model.pool.place(ticket, able, model.ceiling(ticket, now), now)):
+        ceiling = model.ceiling(ticket, now)
+        if not (replicas := model.pool.place(ticket, able, ceiling, now)):
+            cause = Cause.FULL if self.ended is None else model.obstacle(ticket, able, ceiling, now)
+            model.waits.blocked(ticket, cause, now)
             self._seek_room(model, ticket, able, now)
             return False
         self._expiries.discard(ticket)
@@ -466,16 +488,18 @@ class FlowCore:
     def _refuse(self, model: Model, ticket: Ticket, outcome: Outcome, now: float) -> None:
         """With no replica to wait for, that is the cause, whichever limit it ran into."""
         cause = outcome if model.pool.able(ticket) else Outcome.NO_ENDPOINTS
-        self._reject(model, ticket, cause, now)
+        self._reject(model, ticket, cause, now, model.rule_behind(ticket, outcome))
 
-    def _reject(self, model: Model, ticket: Ticket, outcome: Outcome, now: float) -> None:
+    def _reject(
+        self, model: Model, ticket: Ticket, outcome: Outcome, now: float, rule: Rule | None = None
+    ) -> None:
         if outcome is Outcome.NO_ENDPOINTS:
             wait, why = ENGINE_START, model.outlook.why
         else:
             wait, why = model.retry_after(ticket, now), HELD if ticket.held else ""
         self._forget(model, ticket, now)
         allowances = ticket.claim.allowances(now) if ticket.claim else None
-        self._commands.append(Reject(ticket.request.id, outcome, wait, why, allowances))
+        self._commands.append(Reject(ticket.request.id, outcome, wait, why, allowances, rule))
 
     def _forget(
         self, model: Model, ticket: Ticket, now: float, billed: tuple[int, int] | None = None
@@ -490,5 +514,7 @@ class FlowCore:
         model.forget(ticket, now)
         self._expiries.discard(ticket)
         del self._tickets[ticket.request.id]
+        if self.ended is not None:
+            self.ended[ticket.request.id] = ticket.legs
         if model.removed:
             self._drop_if_drained(model)

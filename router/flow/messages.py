@@ -3,6 +3,9 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from policies.views import Stage as Stage
 
@@ -69,6 +72,7 @@ class Arrival:
     prefix_block_tokens: int = 0  # the estimated tokens in each
     objective: str | None = None
     endpoint: str | None = None  # the only one that may answer, as it has the conversation so far
+    max_wait: float | None = None  # shortens the TTL, but not the deadline by which it is ordered
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +102,29 @@ class Spent:
     model: str
     input_tokens: int
     output_tokens: int
+
+
+class Rule(NamedTuple):
+    """The setting by which a request was refused, and its value then."""
+
+    scope: Literal["model", "band", "objective", "tenant", "tenant-objective", "caller"]
+    key: str
+    value: float | str
+
+
+class Leg(Struct, array_like=True, gc=False):
+    """One wait in the queue, and where the request went after it."""
+
+    after: Literal["arrival", "pause", "failure", "restart"] = "arrival"
+    waited: dict[str, float] = {}  # seconds, by `Cause`
+    replica: str | None = None
+    prefill: str | None = None
+    # The replicas that were ready, those of them that it could use, and those of them with room.
+    choices: tuple[int, int, int] = (0, 0, 0)
+    picker: str = ""
+    in_flight: int = 0  # on that replica, before it
+    cached_tokens: int = 0  # probably
+    most_cached: bool = False  # more than on any other with room
 
 
 # The next four are made for every request, and freezing would triple the cost of that.
@@ -143,6 +170,7 @@ class Reject:
     retry_after: float = field(default=1.0, compare=False)
     detail: str = field(default="", compare=False)
     allowances: Allowances | None = field(default=None, compare=False)
+    rule: Rule | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

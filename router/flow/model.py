@@ -9,16 +9,18 @@ from router.flow.headroom import Headroom
 from router.flow.ledger import Replica
 from router.flow.limits.accounts import Accounts, Claim
 from router.flow.limits.lines import Lines
-from router.flow.messages import Arrival, Outlook, Survivor
+from router.flow.messages import Arrival, Leg, Outcome, Outlook, Rule, Survivor
 from router.flow.pool import Pool
 from router.flow.preemption import fewest_victims
 from router.flow.queues import Queues
 from router.flow.settings import PoolSettings
 from router.flow.ticket import Ticket
 from router.flow.traffic import Meter
+from router.flow.waits import QUEUED, Cause, Waits
 
 # A search for victims scans the running requests, so one that finds none is not repeated at once.
 SEARCH_EVERY = 0.05
+DIAGNOSE_EVERY = 0.05  # likewise, for what the replicas are short of
 MIN_RECHECK = 0.001
 MIN_RETRY_AFTER, MAX_RETRY_AFTER = 1.0, 60.0
 
@@ -40,6 +42,7 @@ class Model:
         self.removed = False
         self.outlook = Outlook()
         self.meter = Meter()
+        self.waits = Waits()
         self.prompt_sizes = PromptSizes()
         self.first_tokens = FirstTokenTimes()
         self._headroom = Headroom()
@@ -47,6 +50,8 @@ class Model:
         self._next_search = self._started_at = -math.inf
         self._search_put_off = False
         self._cold_since = math.inf
+        self._obstacle: str = Cause.FULL
+        self._diagnosed_at, self._diagnosed_under = -math.inf, 1.0
 
     def configure(self, settings: PoolSettings, weights: Mapping[str, float], now: float) -> None:
         self.unpark(now)
@@ -72,7 +77,7 @@ class Model:
 
     def enqueue(self, ticket: Ticket, now: float) -> None:
         if ticket.claim and ticket.claim.free_places < math.inf:
-            self.hold(ticket)
+            self.hold(ticket, now)
             self._lines.join(self, ticket, now)
         else:
             self.offer(ticket, now)
@@ -81,14 +86,16 @@ class Model:
         """Only now could another replica, or room kept free, be of use to it."""
         ticket.held = False
         self.queues.enqueue(ticket, now)
+        self.waits.move(ticket, QUEUED, now)
         if not ticket.demanded:
             ticket.demanded = True
             self._headroom.saw(ticket.request.priority, now)
             self.meter.offered(ticket.request)
 
-    def hold(self, ticket: Ticket) -> None:
+    def hold(self, ticket: Ticket, now: float) -> None:
         ticket.held = True
         self.queues.park(ticket)
+        self.waits.move(ticket, Cause.CONCURRENCY, now)
 
     def reclaim(self, ticket: Ticket, claim: Claim, accounts: Accounts, now: float) -> None:
         """It was let in under other limits. What it has taken so far, it still answers for."""
@@ -105,7 +112,7 @@ class Model:
             claim.count_running(+1)
             self._lines.stir(ticket.request.tenant)
         elif ticket not in self.parked:
-            self.hold(ticket)
+            self.hold(ticket, now)
             self.enqueue(ticket, now)
 
     def readmit(self, survivor: Survivor, now: float) -> Ticket:
@@ -115,20 +122,22 @@ class Model:
         band_ttl = self.queues.band(arrival.priority).rules.ttl
         ticket = Ticket.issue(arrival, size, band_ttl, False, now - survivor.age)
         ticket.paused, ticket.weights = survivor.paused, survivor.weights
-        ticket.demanded = True
+        ticket.demanded, ticket.legs[0].after = True, "restart"
         if ticket.expires < math.inf:
-            allowed = self.control.max_pause if ticket.paused else arrival.ttl or band_ttl
+            allowed = self.control.max_pause if ticket.paused else ticket.ttl
             ticket.expires = now + allowed - survivor.waited
         ticket.output_tokens = survivor.carried if survivor.answer else survivor.output_tokens
         ticket.fold_output_into_prompt()
         self._headroom.saw(arrival.priority, now)
         self.tickets[arrival.id] = ticket
         self.queues.enqueue(ticket, now)
+        self.waits.move(ticket, QUEUED, now)
         return ticket
 
     def resume(self, ticket: Ticket, survivor: Survivor, ids: Iterator[int], now: float) -> None:
         """It is running already, so no gate is asked."""
         self.start(ticket, now)
+        ticket.legs[-1].replica = survivor.answer.name if survivor.answer else None
         written = survivor.output_tokens - survivor.carried
         for endpoint in filter(None, (survivor.answer, None if written else survivor.prefill)):
             replica = self.pool.replica_for(endpoint)
@@ -179,6 +188,7 @@ class Model:
             self._lines.leave(ticket)
         self.queues.park(ticket)
         self.parked[ticket] = None
+        self.waits.move(ticket, Cause.NO_SUITABLE_REPLICA, now)
 
     def unpark(self, now: float) -> None:
         for ticket in self.parked:
@@ -192,6 +202,7 @@ class Model:
         # What a band is owed would be no use if it could be taken back at once.
         ticket.pinned |= self.queues.bands[request.priority].owed
         self.queues.start(ticket, now)
+        self.waits.end(ticket, now)
         if ticket.claim:
             ticket.claim.count_running(+1)
             if ticket.lined_up:
@@ -214,7 +225,7 @@ class Model:
             ticket.claim.grow(input_tokens, output_tokens, now)
         self.pool.advance(answer, input_tokens + carried, output_tokens - carried, now)
 
-    def put_back(self, ticket: Ticket, now: float, paused: bool) -> None:
+    def put_back(self, ticket: Ticket, now: float, failed: bool) -> None:
         answer = ticket.attempts[0]
         answer.interrupted = True
         if ticket.output_tokens:
@@ -223,7 +234,8 @@ class Model:
             self.queues.charge(ticket, -ticket.input_tokens, 0)
         self._stop(ticket, now)
         ticket.fold_output_into_prompt()
-        ticket.paused |= paused
+        ticket.paused |= not failed or ticket.output_tokens > 0
+        ticket.legs.append(Leg("failure" if failed else "pause"))
         ticket.expires += now - answer.sent_at  # the TTL limits waiting, and it was not waiting
         if ticket.paused and ticket.expires < math.inf:
             ticket.expires = now + self.control.max_pause
@@ -243,6 +255,7 @@ class Model:
             if ticket.lined_up:
                 self._lines.leave(ticket)
             self.queues.remove(ticket)
+            self.waits.end(ticket, now)
             self.parked.pop(ticket, None)
         del self.tickets[ticket.request.id]
 
@@ -263,6 +276,27 @@ class Model:
         if band.rules.ceiling or not self.control.headroom:
             return band.rules.ceiling or 1.0
         return self._headroom.ceiling(band.priority, now)
+
+    def obstacle(self, ticket: Ticket, able: Sequence[Replica], ceiling: float, now: float) -> str:
+        """Why the request whose turn it is could not go."""
+        if not able:
+            return Cause.COLD_START if self._cold_since < math.inf else Cause.NO_REPLICA
+        if now >= self._diagnosed_at + DIAGNOSE_EVERY or ceiling != self._diagnosed_under:
+            self._diagnosed_at, self._diagnosed_under = now, ceiling
+            fits = ceiling < 1 and self.pool.with_room(ticket, able, 1.0, now)
+            self._obstacle = Cause.CEILING if fits else Cause.FULL
+        return self._obstacle
+
+    def rule_behind(self, ticket: Ticket, outcome: Outcome) -> Rule | None:
+        if outcome in (Outcome.SATURATED, Outcome.FLOW_LIMIT):
+            return ticket.over
+        if outcome is Outcome.SHED:
+            return Rule("objective", "onMiss", "shed")
+        if self.expiry(ticket) == -math.inf:
+            return None  # no replica can come, so no time was allowed
+        if ticket.paused or ticket.stranded_until < ticket.expires:
+            return Rule("model", "maxPause", self.control.max_pause)
+        return ticket.ttl_rule
 
     def victims_for(self, ticket: Ticket, able: Sequence[Replica], now: float) -> list[Ticket]:
         """One set at a time: until those have stopped, their room would be counted twice."""

@@ -18,6 +18,7 @@ class Pool:
         self._split = False
         self._gate = control.saturation_controller.policy
         self._picker = control.replica_picker.policy
+        self._picker_name = control.replica_picker.plugin_ref
         self._gate_state = self._gate.new_state()
         self._picker_state = self._picker.new_state()
 
@@ -26,6 +27,7 @@ class Pool:
             self._gate, self._gate_state = gate, self._introduce(gate)
         if (picker := control.replica_picker.policy) != self._picker:
             self._picker, self._picker_state = picker, self._introduce(picker)
+        self._picker_name = control.replica_picker.plugin_ref
 
     def set_ready(self, endpoints: Iterable[Endpoint]) -> None:
         """A replica that is left out gets nothing new, and keeps its books until it is idle."""
@@ -78,13 +80,15 @@ class Pool:
         if not (with_room := self.with_room(ticket, able, ceiling, now)):
             return []
         if not self._split:
-            return [self._pick(ticket, with_room)]
-        answer = self._pick(ticket, [r for r in with_room if r.endpoint.stage != "prefill"])
+            return [self._pick_answer(ticket, self.ready, able, with_room)]
+        answer = self._pick_answer(ticket, *map(_answering, (self.ready, able, with_room)))
         if answer.endpoint.stage == "whole":
             return [answer]
         partner = ("prefill", answer.endpoint.group)
         prefills = [r for r in with_room if (r.endpoint.stage, r.endpoint.group) == partner]
-        return [answer, self._pick(ticket, prefills)]
+        prefill = self._pick(ticket, prefills)
+        ticket.legs[-1].prefill = prefill.name
+        return [answer, prefill]
 
     def recheck_after(self, able: Sequence[Replica], now: float) -> float:
         return self._gate.recheck_after(self._gate_state, able, now)
@@ -141,6 +145,24 @@ class Pool:
             return 1.0
         return sum(min(gate.saturation(state, r, now), 1.0) for r in replicas) / len(replicas)
 
+    def _pick_answer(
+        self,
+        ticket: Ticket,
+        ready: Sequence[Replica],
+        able: Sequence[Replica],
+        with_room: Sequence[Replica],
+    ) -> Replica:
+        """Also writes in the ticket's leg what there was to choose from."""
+        chosen, leg, request = self._pick(ticket, with_room), ticket.legs[-1], ticket.request
+        leg.replica, leg.picker, leg.in_flight = chosen.name, self._picker_name, chosen.in_flight
+        leg.choices = len(ready), len(able), len(with_room)
+        if request.prefix_hashes and (cached := chosen.cached_tokens(request)):
+            leg.cached_tokens = cached
+            leg.most_cached = all(
+                r is chosen or r.cached_tokens(request) < cached for r in with_room
+            )
+        return chosen
+
     def _pick(self, ticket: Ticket, replicas: Sequence[Replica]) -> Replica:
         return cast("Replica", self._picker.pick(self._picker_state, ticket.request, replicas))
 
@@ -160,3 +182,7 @@ class Pool:
             if replica.reading:
                 policy.on_reading(state, replica)
         return state
+
+
+def _answering(replicas: Sequence[Replica]) -> list[Replica]:
+    return [replica for replica in replicas if replica.stage != "prefill"]

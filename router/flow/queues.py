@@ -6,8 +6,11 @@ from collections.abc import Iterable, Mapping
 
 from router.flow.band import MEASURES, Band, Flow, Measure, size_of
 from router.flow.drain import Drain
+from router.flow.messages import Rule
 from router.flow.settings import Bound, PoolSettings
 from router.flow.ticket import Ticket
+
+_KEYS = {"requests": "maxRequests", "bytes": "maxBytes"}
 
 
 class Queues:
@@ -93,7 +96,12 @@ class Queues:
     def count(self, newcomer: Ticket) -> bool:
         """Against the bounds, from now on. Returns whether its own flow is within its bound."""
         band, newcomer.bounded = self.band(newcomer.request.priority), True
-        return band.rules.flow_bound.holds(band.count(newcomer).size)
+        bound, size = band.rules.flow_bound, band.count(newcomer).size
+        if bound.holds(size):
+            return True
+        measure = "requests" if size["requests"] > bound.requests else "bytes"
+        newcomer.over = Rule("band", f"{_KEYS[measure]}PerFlow", getattr(bound, measure))
+        return False
 
     def make_room(self, newcomer: Ticket) -> list[Ticket]:
         """Who must be removed now that `newcomer` is queued: others, or else itself alone."""
@@ -104,7 +112,12 @@ class Queues:
         victims: list[Ticket] = []
         for bands, bound in (([band], band.rules.bound), (list(self.bands.values()), shared)):
             for measure in MEASURES:
-                _shed(bands, measure, getattr(bound, measure), newcomer, victims)
+                limit, before = getattr(bound, measure), len(victims)
+                _shed(bands, measure, limit, newcomer, victims)
+                for victim in victims[before:]:
+                    victim.over = Rule(
+                        "model" if bound is shared else "band", _KEYS[measure], limit
+                    )
         if newcomer not in victims:
             return victims
         # It does not get in after all, so nobody need make way for it.

@@ -107,7 +107,7 @@ class FlowControl(Settings):
         return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
 
     def rules_for(self, priority: int) -> BandRules:
-        band = self._nearest_listed(priority) or PriorityBand(priority=priority)
+        band = self.nearest_listed(priority) or PriorityBand(priority=priority)
         return BandRules(
             fairness=(band.fairness_policy or self.fairness_policy).policy,
             ordering=(band.ordering_policy or self.ordering_policy).policy,
@@ -121,7 +121,7 @@ class FlowControl(Settings):
             min_share=band.min_share or 0.0,
         )
 
-    def _nearest_listed(self, priority: int) -> PriorityBand | None:
+    def nearest_listed(self, priority: int) -> PriorityBand | None:
         low = -math.inf if self.unlisted_bands == "floor" else priority
         high = math.inf if self.unlisted_bands == "ceiling" else priority
         within = [band for band in self.priority_bands if low <= band.priority <= high]

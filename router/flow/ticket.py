@@ -5,7 +5,7 @@ from typing import Any
 from policies import Request
 from router.flow.ledger import Attempt
 from router.flow.limits.accounts import Claim
-from router.flow.messages import Arrival
+from router.flow.messages import Arrival, Leg, Rule
 
 # A pause that comes before any output throws the attempt's work away. After this many, the request
 # is left to finish.
@@ -23,6 +23,8 @@ class Ticket:
     # The request's own totals, over all attempts. The input is an estimate until the engine counts.
     input_tokens: int
     grace: float  # seconds that it may yet be given beyond its TTL
+    ttl: float
+    legs: list[Leg]
     # Whether it counts against the queue bounds, and so can be displaced. A caller that waits for
     # room does not, nor does a request that has been dispatched before.
     bounded: bool = False
@@ -41,6 +43,7 @@ class Ticket:
     lined_up: bool = False  # it is waiting, under a concurrency limit
     deferred: bool = False  # it is waiting for a rate limit to let it in
     held: bool = False  # by either, out of the queue
+    over: Rule | None = None  # the bound on the queues that it last had to make way for
 
     @classmethod
     def issue(
@@ -63,7 +66,18 @@ class Ticket:
             arrival.prefix_hashes,
             _rescaled(arrival.prefix_block_tokens, arrival.input_tokens, input_tokens),
         )
-        return cls(arrival, request, now + ttl, input_tokens, GRACE * ttl)
+        grace = GRACE * ttl
+        if arrival.max_wait and arrival.max_wait < ttl:
+            ttl, grace = arrival.max_wait, 0.0
+        return cls(arrival, request, now + ttl, input_tokens, grace, ttl, [Leg()])
+
+    @property
+    def ttl_rule(self) -> Rule:
+        if self.ttl == self.arrival.max_wait:
+            return Rule("caller", "ttl", self.ttl)
+        if self.arrival.ttl:
+            return Rule("objective", "ttl", self.ttl)
+        return Rule("band", "defaultRequestTTL", self.ttl)
 
     @property
     def particular(self) -> bool:

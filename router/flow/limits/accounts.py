@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from router.flow.limits.quotas import Budget, Calendar, Period, Quota, Rate
 from router.flow.limits.settings import Limits, TenantLimits, TokenWeights
-from router.flow.messages import Allowance, Allowances, Arrival, Outcome, Reject, Spent
+from router.flow.messages import Allowance, Allowances, Arrival, Outcome, Reject, Rule, Spent
 
 # What is set aside for an answer with no limit of its own, until the tenant has had one.
 FIRST_GUESS = 256.0
@@ -158,7 +158,8 @@ class Claim:
         if name != REQUESTS:
             used = f"{quota.used(now):.0f} are used or set aside"
             detail += f" {used}, and the prompt and max_tokens come to {need:.0f}."
-        return Reject(request, outcome, wait, detail, self.allowances(now))
+        rule = Rule("tenant-objective" if account.objective else "tenant", name, quota.limit)
+        return Reject(request, outcome, wait, detail, self.allowances(now), rule)
 
 
 class Accounts:

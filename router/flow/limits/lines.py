@@ -39,7 +39,7 @@ class Line:
         """Returns whether that changed anything."""
         count, before = min(count, len(self.tickets)), self.offered
         for ticket in self.tickets[count:before]:
-            self.model.hold(ticket)
+            self.model.hold(ticket, now)
         for ticket in self.tickets[before:count]:
             self.model.offer(ticket, now)
         self.offered = count

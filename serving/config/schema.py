@@ -20,9 +20,9 @@ FAMILIES = [ref.family for base in PolicyRef.__subclasses__() for ref in base.__
 
 def file_schema() -> dict[str, Any]:
     """Serve's own keys, and other applications, are left to Serve."""
-    policies = [policy for family in FAMILIES for policy in family.built_in.values()]
+    models = [Config, *(policy for family in FAMILIES for policy in family.built_in.values())]
     _, definitions = models_json_schema(
-        [(model, "validation") for model in (Config, *policies)], schema_generator=_Generator
+        [(model, "validation") for model in models], schema_generator=_Generator
     )
     is_sluice = {"properties": {"import_path": {"enum": IMPORT_PATHS}}, "required": ["import_path"]}
     application = {"if": is_sluice, "then": {"properties": {"args": _ref(Config)}}}

@@ -9,7 +9,10 @@ import psutil
 import ray
 import yaml
 from ray import serve
-from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.autoscaler._private.fake_multi_node.node_provider import (
+    FAKE_HEAD_NODE_ID,
+    FakeMultiNodeProvider,
+)
 from ray.cluster_utils import _TestClusterAuthMode
 
 from serving.app import build
@@ -17,6 +20,14 @@ from tests.e2e.harness import BIN, ROOT, App, free_port, wait_for
 
 SMALL_STORE = 100 * 2**20
 IDLE_SECONDS = 6
+_STEPS = (
+    "initialization",
+    "setup",
+    "head_setup",
+    "worker_setup",
+    "head_start_ray",
+    "worker_start_ray",
+)
 
 
 def _cluster_file(port, max_nodes):
@@ -26,7 +37,8 @@ def _cluster_file(port, max_nodes):
         "max_workers": max_nodes,
         "idle_timeout_minutes": IDLE_SECONDS / 60,
         "provider": {
-            "type": "fake_multinode",
+            "type": "external",  # as `fake_multinode` needs a file that Ray's wheel leaves out
+            "module": f"{FakeMultiNodeProvider.__module__}.{FakeMultiNodeProvider.__name__}",
             "gcs_address": f"127.0.0.1:{port}",
             "head_node_id": FAKE_HEAD_NODE_ID,
             "launch_multiple": True,
@@ -39,14 +51,16 @@ def _cluster_file(port, max_nodes):
             "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
             "gpu": {"resources": gpu, "node_config": {}, "max_workers": max_nodes},
         },
-        "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        **{f"{step}_commands": [] for step in _STEPS},
     }
 
 
 class FakeCloud:
     """A head with no GPU, and up to `max_nodes` with two each."""
 
-    def __init__(self, max_nodes, version=2):
+    def __init__(self, max_nodes):
         self._port, self._folder = free_port(), Path.home()
         self._auth = _TestClusterAuthMode(True)  # a token, as on a real cluster
         self._auth.apply(None)
@@ -56,7 +70,7 @@ class FakeCloud:
         )
         env = os.environ | {
             "RAY_FAKE_CLUSTER": "1",
-            "RAY_enable_autoscaler_v2": str(int(version == 2)),
+            "RAY_enable_autoscaler_v2": "1",
             "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
         }

@@ -19,6 +19,7 @@ BUSY = 0.95  # no replica is added below this, so that a steady load near a step
 RECENT, BURST = 30.0, 5.0  # seconds
 CHANCE = 2.0  # standard deviations of a count of arrivals
 STANDING = 3.0  # seconds that tell a backlog from a clump of arrivals
+STUCK = 10.0  # and that show a queue is not going to clear by itself
 LEAST_TIME_TO_DRAIN = 60.0
 
 
@@ -64,7 +65,10 @@ class OfferedWork(ScalingPolicy):
         state.figures |= {"capacity": capacity, "backlog": backlog, "coldStart": load.cold_start}
         to_drain = backlog / max(load.cold_start, LEAST_TIME_TO_DRAIN)
         needed = offered / USE + to_drain
-        return min(needed, load.current) if surely / BUSY + to_drain <= load.current else needed
+        # Clients that wait for their answers offer no more than is served, however many there are.
+        stuck = state.queued_for >= STUCK and load.ready >= load.current
+        copes = surely / BUSY + to_drain <= load.current and not stuck
+        return min(needed, load.current) if copes else needed
 
     def figures(self, state: Learned) -> dict[str, float]:
         return state.figures

@@ -19,7 +19,7 @@ from serving.app import build
 from tests.e2e.harness import BIN, ROOT, App, free_port, wait_for
 
 SMALL_STORE = 100 * 2**20
-IDLE_SECONDS = 6
+IDLE_SECONDS = 15
 _STEPS = (
     "initialization",
     "setup",

@@ -1,6 +1,7 @@
 """From no GPU node and back, with Ray's own autoscaler."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -24,26 +25,34 @@ def cloud(home):
         yield cloud
 
 
-@pytest.fixture(scope="module")
-def loading(home):
-    return Path.home() / "loading"
-
-
-@pytest.fixture(scope="module")
-def app(cloud, loading):
-    command = [sys.executable, "-c", SLOW_TO_LOAD, str(loading), "--port", "{port}"]
-    command += ["--served-model-name", "chat"]
-    scaling = {"minReplicas": 0, "maxReplicas": 3, "scaleDownDelay": "8s"}
+def config(**scaling):
+    engine = [sys.executable, "-c", SLOW_TO_LOAD, str(Path.home() / "loading")]
+    command = [*engine, "--port", "{port}", "--served-model-name", "chat"]
     chat = {"name": "chat", "roles": [{"command": command, "resources": {"gpus": 1}}]}
     huge = {"name": "huge", "roles": [role(gpus=4)]}
     gate = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 2}}
-    return cloud.deploy(
-        {
-            "models": [model | {"autoscaling": scaling} for model in (chat, huge)],
-            "flowControl": {"saturationController": gate, "defaultRequestTTL": "3m"},
-            "objectives": [{"name": "hasty", "ttl": "1s"}],
-        }
-    )
+    return {
+        "models": [each | {"autoscaling": {"minReplicas": 0, **scaling}} for each in (chat, huge)],
+        "flowControl": {"saturationController": gate, "defaultRequestTTL": "5m"},
+        "objectives": [{"name": "hasty", "ttl": "1s"}],
+    }
+
+
+@pytest.fixture(scope="module")
+def app(cloud):
+    return cloud.deploy(config(maxReplicas=2))
+
+
+def overload(app, clients):
+    """Ten requests a look, whether or not they are answered, until a third replica is ordered."""
+    answers = []
+
+    def ordered():
+        answers.extend(clients.submit(app.chat, max_tokens=60) for _ in range(10))
+        return app.model()["groups"]["wanted"] == 3
+
+    wait_for(ordered, timeout=30, explain=app.status)
+    return answers
 
 
 def states(model):
@@ -57,7 +66,7 @@ def test_gpus_that_no_node_type_has_are_reported(cloud, app):
     assert cloud.gpu_nodes() == 0
 
 
-def test_from_zero_nodes_and_back(cloud, app, loading):
+def test_from_zero_nodes_and_back(cloud, app):
     assert (cloud.gpu_nodes(), app.replicas()) == (0, {})
     assert app.request("GET", "/ready/chat").status == 200
 
@@ -65,16 +74,21 @@ def test_from_zero_nodes_and_back(cloud, app, loading):
     assert app.chat(headers={"x-sluice-objective": "hasty"}, max_tokens=60).status == 200
     assert cloud.gpu_nodes() == 1
 
-    loading.touch()
-    with Load(app, clients=2):
+    (loading := Path.home() / "loading").touch()
+    with Load(app, clients=4):
         app.until(lambda model: states(model) == ["ready", "starting"])
-        assert cloud.gpu_nodes() == 1, "the second replica is packed beside the first"
-        with Load(app, clients=60):
-            app.until(lambda model: states(model) == ["ready", "starting", "starting"])
-            assert cloud.gpu_nodes() == 2
-            loading.unlink()
-            app.until(lambda model: states(model) == ["ready"] * 3)
+    assert cloud.gpu_nodes() == 1, "the second replica is packed beside the first"
 
+    app.configure(config(maxReplicas=3))
+    with ThreadPoolExecutor(1000) as clients:
+        answers = overload(app, clients)
+        app.until(lambda model: states(model) == ["ready", "starting", "starting"])
+        assert cloud.gpu_nodes() == 2
+        loading.unlink()
+        app.until(lambda model: states(model) == ["ready"] * 3)
+    assert {answer.result().status for answer in answers} == {200}
+
+    app.configure(config(maxReplicas=3, scaleDownDelay="1s"))
     wait_for(lambda: cloud.gpu_nodes() == 0, explain=app.status)
     scaling = app.model()["autoscaling"]
     reasons = [decision["reason"] for decision in scaling["decisions"]]

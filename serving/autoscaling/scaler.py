@@ -93,4 +93,6 @@ class Scaler:
             reason = "less-load" if self.in_use else "idle"
         scaler = self._roles[role]
         figures = {"needed": scaler.wish, **scaler.policy.figures(scaler.state)}
-        return Decision(role, before, after, reason, {k: round(v, 2) for k, v in figures.items()})
+        # They are saved as JSON, which has no place for numpy's numbers, nan or infinity.
+        plain = {name: round(float(n), 2) for name, n in figures.items() if math.isfinite(n)}
+        return Decision(role, before, after, reason, plain)

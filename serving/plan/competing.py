@@ -3,6 +3,7 @@
 A model of fixed size is all minimum. An autoscaled one in use has a minimum of at least one.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -25,6 +26,10 @@ class Holder(NamedTuple):
     @property
     def nodes(self) -> set[str]:
         return {node for unit in self.units if unit.placement for node in unit.placement.nodes}
+
+
+def _gpus(holder: Holder) -> float:
+    return sum(bundle.gpus for unit in holder.units for bundle in holder.serving.bundles(unit))
 
 
 def beyond_minimum(serving: Serving, groups: Iterable[Group]) -> Iterator[list[Unit]]:
@@ -88,6 +93,8 @@ class Contest:
         others = [h for h in self._spare if h.serving is not serving] if may_evict else []
         if not (others or self._leaving) or self._searches >= SEARCHES_PER_PASS:
             return [], []
+        if _gpus(Holder(serving, units)) > self._most_gpus(serving, may_evict) + 1e-6:
+            return [], []  # or a few that can never fit would use up every search
         self._searches += 1
         others.sort(key=self._cost)
         shapes, victims = [serving.bundles(unit) for unit in units], list[Holder]()
@@ -104,6 +111,11 @@ class Contest:
         nodes = {spot.node for spots in packing or () for spot in spots}
         return sorted(nodes), [victim for victim in victims if victim.nodes & nodes]
 
+    def _most_gpus(self, serving: Serving, may_evict: bool) -> float:
+        free = sum(max(room.gpus, 0) for room in self._capacity.rooms()) + self._leaving_gpus
+        others = (gpus for name, gpus in self._spare_gpus.items() if name != serving.name)
+        return free + (sum(others) if may_evict else 0)
+
     def _cost(self, holder: Holder) -> tuple[float, list[str], bool]:
         """Node by node, the emptiest first, so that what is freed comes in one piece."""
         free = sum(room.gpus for room in self._capacity.rooms(holder.nodes))
@@ -116,6 +128,17 @@ class Contest:
     def _leaving(self) -> list[Holder]:
         units = ((s, unit) for s in self._servings for unit in s.units.values())
         return [Holder(s, [unit]) for s, unit in units if unit.placement and not unit.live]
+
+    @cached_property
+    def _leaving_gpus(self) -> float:
+        return sum(map(_gpus, self._leaving))
+
+    @cached_property
+    def _spare_gpus(self) -> dict[str, float]:
+        gpus = defaultdict[str, float](float)
+        for holder in self._spare:
+            gpus[holder.serving.name] += _gpus(holder)
+        return gpus
 
     @cached_property
     def _counts_lag(self) -> bool:

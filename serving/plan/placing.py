@@ -4,7 +4,7 @@ Successors go first, then every model's minimum, then the rest. Among each, gang
 beyond a gang, and then the longest wait goes first.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from serving.plan.actions import Action, Place, Wait
@@ -43,6 +43,7 @@ class Placer:
         self._contest = Contest(self._capacity, self._servings, spare, self._now)
         requests.sort(key=lambda r: (not self._is_due(r), not r.is_gang, r.units[0].created_at))
         yield from self._serve(request for request in requests if request.units[0].claim)
+        self._keep_holds({serving.name for serving, _ in models})
         for serving in self._servings:
             self._hold_claims(serving)
         yield from self._serve(request for request in requests if not request.units[0].claim)
@@ -78,6 +79,12 @@ class Placer:
         yield from (Wait(serving, u, *refusal) for u in units if (u.lacks, u.too_large) != refusal)
         if is_gang and any(unit.placement for unit in group.live):
             self._half_placed[serving.name] = request
+
+    def _keep_holds(self, asking: Container[str]) -> None:
+        """A model that has a more urgent step to take in this pass keeps its turn."""
+        for serving in self._servings:
+            if serving.name not in asking:
+                self._capacity.close(node for unit in serving.units.values() for node in unit.held)
 
     def _hold_claims(self, serving: Serving) -> None:
         """Room comes free bit by bit, and nothing else may take the first bits."""

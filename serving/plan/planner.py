@@ -14,11 +14,12 @@ from collections.abc import Collection, Container, Mapping
 
 from serving.plan.actions import Action
 from serving.plan.capacity import Capacity
-from serving.plan.groups import groups_of
+from serving.plan.competing import beyond_minimum
+from serving.plan.groups import Group, groups_of
 from serving.plan.lifecycle import advance
 from serving.plan.occupancy import Occupancy
 from serving.plan.placing import Placer
-from serving.plan.records import Node, Serving
+from serving.plan.records import Node, Serving, out_of_reach
 from serving.plan.rollout import judge
 from serving.plan.shaping import Shaper
 
@@ -45,13 +46,20 @@ def plan(
 
 
 def is_settled(serving: Serving, nodes: Mapping[str, Node], now: float) -> bool:
-    """Whether it is up as its spec says. Units beyond a gang may wait for room for ever."""
+    """Whether it is up as its spec says. What is beyond a gang or a minimum may never fit."""
     shaper = Shaper(serving, groups_of(serving), now)
+    spare = {unit.id for units in beyond_minimum(serving, shaper.groups) for unit in units}
+    owed = (g for g in shaper.groups if not (out_of_reach(g.units) and _within(g, spare)))
     return (
-        all(group.ready and len(group.live) == len(group.units) for group in shaper.groups)
+        all(group.ready and len(group.live) == len(group.units) for group in owed)
+        and not any(unit.claim and not unit.no_node_coming for unit in serving.units.values())
         and not any(row.outdated() for row in shaper.rows())
         and not _urgent_step(shaper, nodes, (), now)
     )
+
+
+def _within(group: Group, ids: Container[str]) -> bool:
+    return all(unit.id in ids for unit in group.units)
 
 
 def _urgent_step(

@@ -4,6 +4,7 @@ A model has groups; a group has units, which Kthena calls role replicas; a unit 
 entry and its workers. Only units are recorded: a group is the units that share its id.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -121,6 +122,11 @@ class Unit:
     @property
     def started(self) -> bool:
         return any(replica.id for replica in self.replicas)
+
+
+def out_of_reach(units: Sequence[Unit]) -> bool:
+    """Whether they have no room, and no node will be added for them."""
+    return any(unit.no_node_coming for unit in units) and not any(u.placement for u in units)
 
 
 @dataclass(slots=True)

@@ -22,7 +22,7 @@ class Roller:
         self._starting = any(not (m.outdated or m.ready or row.is_stuck(m)) for m in row.members)
         self._surge_left = row.surge_left()
         available = {m.index for m in row.members if (m.serving if m.outdated else m.ready)}
-        self._unavailable_left = len(available) - (row.wanted - row.budget.unavailable)
+        self._unavailable_left = len(available) - row.fewest_available()
 
     def roll(self) -> list[Action]:
         row = self._row

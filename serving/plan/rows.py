@@ -8,11 +8,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from serving.config.rollout import Budget
+from serving.config.rollout import Budget, RollingUpdate
 from serving.plan.actions import Action, Create, Drain, NewUnit
 from serving.plan.capacity import Shape
 from serving.plan.groups import Group, size_of
-from serving.plan.records import Cause, Claim, Serving, Unit
+from serving.plan.records import Cause, Claim, Serving, Unit, out_of_reach
 
 _NO_ROLLOUT = Budget(unavailable=0, surge=0, partition=0)
 
@@ -37,18 +37,20 @@ class Row(ABC):
         self,
         serving: Serving,
         wanted: int,
-        budget: Budget | None,  # None where the rollout goes by the other kind of row
+        least: int,  # what autoscaling may bring it down to
+        limits: RollingUpdate | None,  # None where the rollout goes by the other kind of row
         members: list[Member],
         draining: int,  # members that were replaced and are not yet gone
         freeing: bool,  # see `Serving.is_freeing`
     ) -> None:
         self.serving, self.wanted, self.members, self.draining = serving, wanted, members, draining
-        self.budget, self.freeing = budget or _NO_ROLLOUT, freeing
+        self._least, self._limits, self.freeing = least, limits, freeing
+        self.budget = limits.budget(wanted) if limits else _NO_ROLLOUT
         # A partition keeps what has worked from what has not, so it needs both.
         self.partition = self.budget.partition if serving.rolling else 0
         self.slots: dict[int, list[Member]] = {}
         for member in members:
-            member.outdated = budget is not None and self._is_outdated(member)
+            member.outdated = limits is not None and self._is_outdated(member)
             self.slots.setdefault(member.index, []).append(member)
 
     @abstractmethod
@@ -77,6 +79,12 @@ class Row(ABC):
         handed_on = Claim(sorted(set(nodes)), sorted(after)) if nodes else None
         return [*self.retire([old], "replaced"), *self.create(old.index, handed_on)]
 
+    def fewest_available(self) -> int:
+        """What autoscaling wants beyond the cluster's size is not owed, or nothing would roll."""
+        absent = sum(all(out_of_reach(m.units) for m in slot) for slot in self.slots.values())
+        owed = max(self.wanted - absent, min(self._least, self.wanted))
+        return owed - (self._limits.budget(owed).unavailable if self._limits else 0)
+
     def surge_left(self) -> int:
         awaits = self.serving.awaits_predecessor
         present = sum(m.serving or not any(map(awaits, m.units)) for m in self.members)
@@ -103,12 +111,12 @@ class GroupRow(Row):
     def __init__(self, serving: Serving, groups: Sequence[Group], freeing: bool) -> None:
         # Groups whose every role is scaled to 0 are no groups.
         wanted = serving.wanted if size_of(serving, serving.aim).slots else 0
-        limits = serving.spec.rollout_strategy.rolling_update_configuration
-        budget = None if serving.spec.rolls_by_role else limits.budget(wanted)
+        spec = serving.spec
+        limits = None if spec.rolls_by_role else spec.rollout_strategy.rolling_update_configuration
         members = [Member(g.index, g.live, g.serving, g.ready) for g in groups if g.live]
         gone = (group for group in groups if not group.live)
         draining = sum(any(unit.being_replaced for unit in group.units) for group in gone)
-        super().__init__(serving, wanted, budget, members, draining, freeing)
+        super().__init__(serving, wanted, spec.range.least, limits, members, draining, freeing)
 
     def create(self, index: int, claim: Claim | None = None) -> Iterator[Action]:
         serving = self.serving
@@ -133,9 +141,10 @@ class RoleRow(Row):
         wanted = group.size.wanted[role]
         members = [Member(u.index, [u], u.ready, u.ready) for u in group.live if u.role == role]
         draining = sum(unit.role == role and unit.being_replaced for unit in group.units)
-        limits = serving.revisions[group.revision].roles[role]
-        budget = limits.budget(wanted) if serving.spec.rolls_by_role else None
-        super().__init__(serving, wanted, budget, members, draining, freeing)
+        spec = serving.revisions[group.revision].roles[role]
+        limits = spec if serving.spec.rolls_by_role else None
+        least = spec.range.least if serving.scaled else wanted
+        super().__init__(serving, wanted, least, limits, members, draining, freeing)
 
     def create(self, index: int, claim: Claim | None = None) -> Iterator[Action]:
         group = self.group

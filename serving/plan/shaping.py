@@ -31,7 +31,7 @@ class Shaper:
     def scale(self) -> list[Action]:
         return (
             scale(self._group_row, self._occupancy)
-            or [action for row in self._role_rows for action in scale(row, self._occupancy)]
+            or [action for row in self._rows_to_scale() for action in scale(row, self._occupancy)]
             or self._drop_roles()
         )
 
@@ -65,6 +65,13 @@ class Shaper:
             for role in group.size.wanted
         ]
 
+    def _rows_to_scale(self) -> list[RoleRow]:
+        """Roles that grow into one more group are spread thinner, but only once that one is up."""
+        rows = self._role_rows
+        if rows and self.serving.scaled and any(map(_is_on_its_way, self.groups)):
+            return [row for row in rows if len(row.slots) <= row.wanted or not row.group.serving]
+        return rows
+
     def _is_in_shape(self, group: Group) -> bool:
         """A short cut: nearly all groups are, nearly always."""
         serving = self.serving
@@ -97,3 +104,9 @@ class Shaper:
             return True
         successors = (unit for unit in group.live if unit.claim)
         return any(self._freeing or not (unit.lacks and group.ready) for unit in successors)
+
+
+def _is_on_its_way(group: Group) -> bool:
+    """A group that has been added, and is in its first start."""
+    other = (u.has_worked or u.failures or u.claim or u.no_node_coming for u in group.live)
+    return bool(group.live) and not any(other)

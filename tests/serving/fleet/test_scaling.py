@@ -1,3 +1,6 @@
+import math
+
+import numpy
 from prometheus_client import CollectorRegistry
 
 from policies import ScalingPolicy
@@ -13,6 +16,22 @@ BUSY = {"m": Traffic(seconds=0.5, busy=True)}
 class Broken(ScalingPolicy):
     def desired(self, state, load, now):
         raise KeyError("oops")
+
+
+class Odd(ScalingPolicy):
+    def desired(self, state, load, now):
+        return 2
+
+    def figures(self, state):
+        return {"mean": numpy.float64(1.5), "ratio": math.nan, "wait": math.inf}
+
+
+def test_a_policys_figures_cannot_spoil_the_saved_state():
+    scaling = {"maxReplicas": 2, "scalingPolicy": {"pluginRef": f"{__name__}:Odd"}}
+    world = World(1).apply(model(autoscaling=scaling))
+    Scalers().hear(world.state.servings, BUSY, world.now)
+    world.restart_fleet()
+    assert world.status()["autoscaling"]["decisions"][0]["figures"] == {"needed": 2, "mean": 1.5}
 
 
 def test_a_decision_shows_in_status_the_log_and_the_metrics(caplog):

@@ -9,9 +9,10 @@ from collections import Counter, defaultdict
 
 import pytest
 
+from serving.autoscaling.counts import Counts
 from serving.plan.actions import LONGEST_BACK_OFF, Drain, Place, Start
 from serving.plan.records import RELEASE_LAG
-from tests.serving.plan.world import BY_ROLE, World, by_group, model, role
+from tests.serving.plan.world import BY_ROLE, Cloud, World, by_group, model, role
 
 SEEDS = int(os.environ.get("PLANNER_SEEDS", "50"))
 ROLE_SETS = [["server"], ["server"], ["server", "more"], ["more"], ["prefill", "decode"]]
@@ -107,6 +108,26 @@ class Spec:
 
     def _a_role(self):
         return self.rng.choice(list(self.roles.values()))
+
+
+class ScaledSpec(Spec):
+    """Its groups, its roles or both are autoscaled, from zero or from one."""
+
+    def __init__(self, name, rng):
+        super().__init__(name, rng)
+        self.edit_scaling()
+
+    def edit_scaling(self):
+        self.of_groups, self.of_roles = self.rng.choice([(0, None), (1, None), (None, 0), (0, 1)])
+
+    def written(self):
+        written = super().written()
+        parts = [(written, self.of_groups), *((r, self.of_roles) for r in written["roles"])]
+        for part, least in parts:
+            if least is not None:
+                part["autoscaling"] = {"minReplicas": least, "maxReplicas": 4}
+                del part["replicas"]
+        return written
 
 
 def limits_of(written, wanted):
@@ -214,13 +235,12 @@ class Referee:
 
 
 class History:
-    def __init__(self, seed):
+    def __init__(self, seed, world, spec=Spec):
         self.rng = rng = random.Random(seed)
-        self.world = World()
-        self.specs = [Spec("m", rng), Spec("other", rng)]
+        self.world = world
+        self.specs = [spec("m", rng), spec("other", rng)]
         for _ in range(rng.randint(1, 4)):
             self.add_node()
-        Referee(self.world)
         self.apply()
 
     def apply(self, models=2):
@@ -269,6 +289,14 @@ class History:
             spec.mend()
         self.apply()
 
+    def make_room(self):
+        for spec, rack in itertools.product(self.specs, "ab"):
+            self.world.cluster.add(64, rack=rack)
+            spec.keys["startupTimeout"] = 21
+        self.world.run(RELEASE_LAG)
+        self.apply()
+        self.come_to_rest()
+
     def come_to_rest(self):
         """Until nothing moves for longer than a back-off. A bad engine may go on restarting."""
 
@@ -291,8 +319,8 @@ def is_explained(status):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_any_history_keeps_the_limits_converges_and_leaves_nothing_behind(seed):
-    history = History(seed)
-    world = history.world
+    history = History(seed, world := World())
+    Referee(world)
     for _ in range(25):
         history.something_happens()
 
@@ -302,18 +330,41 @@ def test_any_history_keeps_the_limits_converges_and_leaves_nothing_behind(seed):
     assert all(is_explained(world.status(spec.name)) for spec in history.specs)
 
     # With room to spare, it gets there.
-    for spec, rack in itertools.product(history.specs, "ab"):
-        world.cluster.add(64, rack=rack)
-        spec.keys["startupTimeout"] = 21
-    world.run(RELEASE_LAG)
-    history.apply()
-    history.come_to_rest()
+    history.make_room()
     for spec in history.specs:
         wanted = spec.keys["replicas"] * sum(keys["replicas"] for keys in spec.roles.values())
         assert world.rollout(spec.name) == "complete"
         assert list(world.ready(spec.name).values()) == ["last"] * wanted
         assert len(world.units(spec.name)) == wanted
 
+    check_nothing_is_left(world)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+def test_any_history_of_autoscaled_counts_converges_and_leaves_nothing_behind(seed):
+    history = History(seed, world := Cloud(), ScaledSpec)
+    rng = history.rng
+    for _ in range(25):
+        serving = rng.choice(list(world.state.servings.values()))
+        totals = {role.name: rng.choice([0, 1, 2, 5]) for role in serving.spec.roles}
+        serving.scaled, serving.in_use = Counts.holding(serving.spec, totals), rng.random() < 0.7
+        history.something_happens()
+
+    history.mend()
+    history.come_to_rest()
+    assert all(is_explained(world.status(spec.name)) for spec in history.specs)
+
+    history.make_room()
+    for name, serving in world.state.servings.items():
+        wanted = sum(map(serving.scaled.total, serving.scaled.roles))
+        assert world.rollout(name) == "complete"
+        assert list(world.ready(name).values()) == ["last"] * wanted
+        assert len(world.units(name)) == wanted
+    check_nothing_is_left(world)
+    assert not world.demand.asks
+
+
+def check_nothing_is_left(world):
     world.apply(model(name="idle", replicas=0)).run(30, tick=2)
     assert list(world.state.servings) == ["idle"]
     assert not any(machine.held for machine in world.cluster.machines.values())

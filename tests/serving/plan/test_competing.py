@@ -3,44 +3,9 @@
 import pytest
 
 from router.flow.messages import Outlook
-from serving.autoscaling.counts import Counts
-from serving.fleet.demand import Demand
 from serving.plan.actions import Drain
 from serving.plan.competing import NODE_PATIENCE
-from serving.plan.outlook import outlook_of
-from tests.serving.plan.world import ENTRY_START, World, by_group, model, role
-
-
-class Cloud(World):
-    """`full` says whether the autoscaler refuses to add a node."""
-
-    def __init__(self, *gpus, full=True):
-        super().__init__(*gpus)
-        self.full, self.demand = full, Demand(verdict_wait=2)
-
-    def step(self):
-        for verdict in self.demand.verdicts(self.demand.asks if self.full else (), self.now):
-            self._apply(verdict)
-        actions = super().step()
-        self.demand.update(self.state, self.now)
-        return actions
-
-    def scale(self, name, groups, in_use=True, **roles):
-        serving = self.state.servings[name]
-        serving.scaled, serving.in_use = Counts(groups, serving.scaled.roles | roles), in_use
-        return self
-
-    def asked(self):
-        return sorted([bundle.gpus for bundle in ask.bundles] for ask in self.demand.asks.values())
-
-    def outlook(self, name):
-        return outlook_of(self.state.servings[name])
-
-    def nodes_of(self, name):
-        return sorted(unit.placement.nodes[0] for unit in self.placed(name))
-
-    def counts(self, *names):
-        return [len(self.ready(name)) for name in names]
+from tests.serving.plan.world import BY_ROLE, ENTRY_START, Cloud, by_group, model, role
 
 
 def scaled(name, gpus=1, least=0, **keys):
@@ -169,3 +134,68 @@ def test_the_count_outlasts_a_restart_and_a_new_config():
     assert world.apply(model(name="a", replicas=2)).run(10).counts("a") == [2]
     assert world.apply(scaled("a")).run(10).counts("a") == [2]
     assert len(world.times(Drain)) == 5, "no engine was restarted"
+
+
+def test_a_model_that_wants_more_than_fits_still_rolls_out_and_settles():
+    scaling = {"autoscaling": {"maxReplicas": 8}}
+    world = Cloud(3).apply(model(**scaling)).scale("m", 6).settle()
+    ready = world.watch(lambda: len(world.ready()))
+    world.apply(model(role(version="2"), **scaling)).settle()
+    assert world.versions() == "222" and min(ready) == 2
+
+
+def test_a_role_that_wants_more_than_fits_still_rolls_out():
+    def version(number):
+        return model(role(version=number, autoscaling={"maxReplicas": 8}), **BY_ROLE)
+
+    world = Cloud(3).apply(version("1")).scale("m", 1, server=6).settle()
+    assert world.apply(version("2")).settle().versions() == "222"
+
+
+def test_a_model_short_of_its_minimum_has_not_settled():
+    world = Cloud(1).apply(scaled("m", least=2)).run(30)
+    assert world.rollout() == "progressing"
+
+
+def test_growing_into_a_second_group_takes_nothing_from_the_first_until_it_is_up():
+    both = model(role(autoscaling={"maxReplicas": 6}), autoscaling={"maxReplicas": 2})
+    world = Cloud(16).apply(both).scale("m", 1, server=6).settle()
+    ready = world.watch(lambda: len(world.ready()))
+    assert world.scale("m", 2, server=4).settle().counts("m") == [8]
+    assert min(ready) == 6
+
+
+def test_the_first_request_waits_for_the_revision_that_worked_if_a_new_one_fails():
+    scaling = {"autoscaling": {"minReplicas": 0, "maxReplicas": 1}}
+    world = Cloud(1).apply(model(**scaling)).scale("m", 1).settle().scale("m", 0).settle()
+    world.apply(model(role(version="2", bad="crash"), **scaling)).settle()
+    patience = world.watch(lambda: world.outlook("m").patience)
+    assert world.scale("m", 1).run(40).versions() == "1" and all(patience)
+
+
+@pytest.mark.parametrize(
+    "stopped",
+    [
+        model(role(autoscaling={"maxReplicas": 2}), replicas=0),
+        model(role("prefill", replicas=0), role("decode"), autoscaling={"maxReplicas": 2}),
+    ],
+)
+def test_no_request_waits_for_a_cold_start_that_the_config_rules_out(stopped):
+    assert Cloud(4).apply(stopped).run(10).outlook("m") == Outlook()
+
+
+def test_gangs_that_nothing_would_make_room_for_do_not_starve_a_later_one():
+    large = [model(role(resources={"gpus": 4}), name=f"large{n}") for n in range(5)]
+    world = Cloud(4).apply(scaled("a")).scale("a", 4).run(20)
+    world.apply(scaled("a"), scaled("b"), *large).run(5).scale("b", 1).run(40)
+    assert world.counts("a", "b") == [3, 1]
+
+
+def test_a_hold_lasts_while_its_model_is_busy_with_another_group():
+    gang = model(role(resources={"gpus": 2}), name="gang", replicas=2)
+    world = Cloud(2, 2).apply(scaled("a"), gang | {"replicas": 1}).scale("a", 2).run(20)
+    world.streams[world.placed("a")[0].replicas[0].id] = world.now + 60
+    world.apply(scaled("a"), gang).scale("a", 2, in_use=False).run(20)
+    placed = world.watch(lambda: len(world.placed("a")))
+    world.kill(next(iter(world.ready("gang"))))
+    assert world.run(60).counts("a", "gang") == [0, 2] and max(placed) == 1

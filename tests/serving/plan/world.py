@@ -8,11 +8,14 @@ from collections import Counter
 
 import msgspec
 
+from serving.autoscaling.counts import Counts
 from serving.config.file import parse_args
 from serving.fleet import status
+from serving.fleet.demand import Demand
 from serving.fleet.preview import preview
 from serving.fleet.state import FleetState
 from serving.plan.actions import Fail, Ready, Start, Stop
+from serving.plan.outlook import outlook_of
 from serving.plan.planner import plan
 from tests.serving.plan.cluster import Cluster
 
@@ -208,6 +211,38 @@ class World:
                 assert not unit.started, "an engine has no placement"
         for name, node in self.nodes.items():
             assert cpus[name] <= node.cpus + 1e-6 and gpus[name] <= node.gpus + 1e-6, "overbooked"
+
+
+class Cloud(World):
+    """`full` says whether the autoscaler refuses to add a node."""
+
+    def __init__(self, *gpus, full=True):
+        super().__init__(*gpus)
+        self.full, self.demand = full, Demand(verdict_wait=2)
+
+    def step(self):
+        for verdict in self.demand.verdicts(self.demand.asks if self.full else (), self.now):
+            self._apply(verdict)
+        actions = super().step()
+        self.demand.update(self.state, self.now)
+        return actions
+
+    def scale(self, name, groups, in_use=True, **roles):
+        serving = self.state.servings[name]
+        serving.scaled, serving.in_use = Counts(groups, serving.scaled.roles | roles), in_use
+        return self
+
+    def asked(self):
+        return sorted([bundle.gpus for bundle in ask.bundles] for ask in self.demand.asks.values())
+
+    def outlook(self, name):
+        return outlook_of(self.state.servings[name])
+
+    def nodes_of(self, name):
+        return sorted(unit.placement.nodes[0] for unit in self.placed(name))
+
+    def counts(self, *names):
+        return [len(self.ready(name)) for name in names]
 
 
 def _env(serving, unit):

@@ -1,6 +1,6 @@
 """Reads YAML strictly, and within limits."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ def parse_documents(data: bytes, origin: str) -> list[Any]:
         raise ConfigError(*(f"{origin}: {p}" for p in _syntax_problems(error, data))) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{origin} is not valid YAML: {error}") from None
+    except (LookupError, AttributeError):  # as PyYAML fails on `!!bool maybe`
+        raise ConfigError(f"{origin} has a value that does not fit its !! tag") from None
 
 
 class _Loader(yaml.SafeLoader):
@@ -48,9 +50,9 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
         return super().construct_document(node)
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        """PyYAML would keep the last of two equal keys and say nothing."""
-        seen = set()
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """PyYAML would keep the last of two equal keys and say nothing. Merges come later."""
+        node, seen = super().compose_mapping_node(anchor), set()
         for key, value in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
@@ -59,7 +61,7 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
                 if key.value in ("env", "command") and isinstance(value, yaml.CollectionNode):
                     self._check_stays_text(value)
-        return super().construct_mapping(node, deep)
+        return node
 
     def _check_stays_text(self, parent: yaml.CollectionNode) -> None:
         """YAML reads `3.10` as 3.1, `0755` as 493 and `off` as false."""

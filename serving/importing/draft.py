@@ -20,7 +20,7 @@ class Draft:
 
     def resolve(self, name: str, where: Field) -> dict[str, int]:
         """What answers to the name that an engine serves. Empty if nothing is known to."""
-        if name in self.models or name in self._adapters():
+        if name in self.models or name in self.adapters():
             return {name: 1}
         if name not in self.served_as and self.endpoints:
             self.models[name] = {"name": name, "endpoints": list(self.endpoints)}
@@ -38,13 +38,14 @@ class Draft:
                 weights[model] = weights.get(model, 0) + -(-weight // len(models))
         if name in self.aliases:
             where.leave(f"an earlier rule already routes {name}")
-        elif name in self._adapters() and list(weights) != [name]:
+        elif name in self.adapters() and list(weights) != [name]:
             where.leave(f"{name} is an adapter, and an alias cannot have its name")
-        elif list(weights) != [name]:
+        else:
             self.aliases[name] = weights
 
     def args(self) -> Json:
         aliases = {k: v for k, v in self.served_as.items() if k not in self.models} | self.aliases
+        aliases = {name: targets for name, targets in aliases.items() if list(targets) != [name]}
         # Models and aliases share one set of names, and clients send the alias.
         renamed = {name: f"{name}-direct" for name in self.models if name in aliases}
         gpus = any(
@@ -67,7 +68,7 @@ class Draft:
         }
         return {key: value for key, value in args.items() if value}
 
-    def _adapters(self) -> set[str]:
+    def adapters(self) -> set[str]:
         return {a["name"] for model in self.models.values() for a in model.get("adapters", ())}
 
 

@@ -82,6 +82,10 @@ class Field:
     def quantity(self, default: float | None = None) -> float:
         return self._read(parse_quantity, default)
 
+    def amount(self) -> float:
+        """A quantity that need not be whole. Kubernetes writes 0.8 back as 800m."""
+        return self._read(_amount, None, "should be a number, such as 5, 0.8, 800m or 1k")
+
     def duration(self, default: float | None = None) -> float:
         return self._read(parse_duration, default)
 
@@ -136,6 +140,12 @@ class Field:
         note = Note(self.source.name, format_path(self.path), kind, reason)
         if note not in self.source.notes:
             self.source.notes.append(note)
+
+
+def _amount(value: Any) -> float:
+    if (text := str(value)).endswith("m"):
+        return _finite(_finite(text[:-1]) / 1000)
+    return _finite(parse_quantity(text) if text[-1:].isalpha() else text)
 
 
 def _finite(value: Any) -> float:

@@ -71,7 +71,7 @@ class Manifests:
         name = metadata.get("name") or "" if isinstance(metadata, dict) else ""
         document = Field(Source(f"{origin}: {kind} {name}".strip(": ")), value)
         _check_spelling(kind, document)
-        if kind.endswith("List"):
+        if kind.endswith("List") and "items" in value:
             for item in document["items"].items():
                 self._add(origin, item.value, kind.removesuffix("List"))
             return

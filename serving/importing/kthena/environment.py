@@ -66,6 +66,7 @@ class Environment:
         elif placeholder := _PLACEHOLDER.fullmatch(value):
             self._refer(name, placeholder[1], where)
         elif value and SECRET_NAME.search(name):  # Serve logs the config
+            self.variables[name] = UNKNOWN  # or it would be written wherever it is used
             self._refer(name, name, where)
         else:
             self.settings[name] = value

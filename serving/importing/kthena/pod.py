@@ -17,6 +17,7 @@ from serving.importing.manifests import Manifests
 MAX_NESTING = 4  # of shells and scripts
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "source", ".")
+_NAMES_VLLM = re.compile(r"vllm\.entrypoints|vllm\W+serve")
 _GPUS = ("nvidia.com/gpu", "amd.com/gpu")
 _HARMLESS = ("set", "echo", "chmod", "true", "exit", "wait")
 
@@ -39,7 +40,7 @@ class _Container:
         """The engine is seldom alone, and need not be first."""
         line = str([self.field["command"].value, self.field["args"].value])
         limits = self.field["resources"]["limits"].entries()
-        names_vllm = bool(re.search(r"vllm\.entrypoints|vllm\W+serve", line))
+        names_vllm = bool(_NAMES_VLLM.search(line))
         has_device = any("/" in name for name, _ in limits)
         return self.image != "runtime", names_vllm, has_device, "vllm" in self.image
 
@@ -78,7 +79,9 @@ class _Container:
             return next(iter(words[words.index(options[0]) + 1 :]), "")
         path = next((word for word in words[in_shell:] if not word.startswith("-")), "")
         file = mounted_files(self._pod, self.field, self._manifests).get(path)
-        return file.text() if file else None
+        if not file or (words[0] in ("source", ".") and not _NAMES_VLLM.search(str(file.value))):
+            return None  # what it would set for its caller is not followed, so it is left out
+        return file.text()
 
     def _vllm(self, servers: list[Command], run: list[Command], env: Environment) -> Vllm:
         server = min(servers, key=lambda each: "--headless" in each.words)
@@ -95,6 +98,8 @@ class _Container:
     def _own_command(self, words: list[str]) -> list[str]:
         line = "\n".join(words)
         if UNKNOWN in line:  # kept as written, for a shell to expand
+            if PurePosixPath(words[0]).name not in _SHELLS:
+                self.where.change("only a shell would fill in its variables; wrap it in sh -c")
             words = [word.text() for key in ("command", "args") for word in self.field[key].items()]
             words = [re.sub(r"\$\(([A-Z_][A-Z\d_]*)\)", r"${\1}", word) for word in words]
         joined = UNKNOWN.join(words)

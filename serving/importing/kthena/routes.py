@@ -45,6 +45,8 @@ def _models_of(server: Field, manifests: Manifests, draft: Draft) -> dict[str, i
     if selector["pdGroup"]["groupKey"].text(f"{PREFIX}group-name") != f"{PREFIX}group-name":
         selector["pdGroup"]["groupKey"].leave("prefill and decode pair up within a group")
     servings = [each for each in manifests["ModelServing"] if selected_roles(each, labels)]
+    if served in draft.adapters():
+        return {served: 1}
     if servings:
         return dict.fromkeys(map(name_of, servings), 1)
     selector.leave("it selects no ModelServing in these files, so the model's name decides")

@@ -70,6 +70,7 @@ def _scale(scaled: Json, limits: Field, target: Field, spec: Field) -> None:
             parameters["scaleUpDelay"] = format_duration(wait)
         settings["scalingPolicy"] = policy("target-metric", **parameters)
     else:
+        spec["tolerancePercent"].leave("the default policy has its own")
         written.change("with no metric left, Sluice scales on the work that is offered")
     if not least <= scaled["replicas"] <= most:
         del scaled["replicas"]
@@ -86,6 +87,6 @@ def _metrics(metrics: Field, sources: Field) -> Iterator[Json]:
             metric.change(
                 f"it becomes {ours}, a mean over 30 s, with a target for each role replica"
             )
-            yield {"name": ours, "targetValue": metric["targetValue"].number()}
+            yield {"name": ours, "targetValue": metric["targetValue"].amount()}
         else:
             metric.leave(f"Sluice cannot scale on {name}")

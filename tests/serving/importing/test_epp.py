@@ -169,3 +169,13 @@ def test_a_canary_of_the_models_own_name_keeps_that_name_for_clients():
     done = imported(rewrite("r", *targets, match="base"), *SERVED)
     assert done.aliases == {"base": {"base-direct": 9, "next": 1}}
     assert (done.model["name"], done.model["model"]) == ("base-direct", "base")
+
+
+def test_an_earlier_rule_wins_even_if_it_changes_nothing():
+    same = rewrite("first", {"modelRewrite": "base"}, match="base")
+    done = imported(same, rewrite("second", {"modelRewrite": "new"}, match="base"), *SERVED)
+    assert not done.aliases and done.noted("targets", "an earlier rule")
+
+
+def test_a_kind_that_only_sounds_like_a_list_is_noted():
+    assert imported(picker(), resource("AccessList", "a", of=1), *SERVED).noted("", "no use")

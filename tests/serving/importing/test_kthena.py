@@ -92,6 +92,51 @@ def test_no_secret_is_written_out():
     assert done.role["env"] == {"HF_TOKEN": {"fromEnv": "HF_TOKEN"}, "A": {"fromEnv": "A"}}
 
 
+@pytest.mark.parametrize(
+    "line", ["vllm serve m --x $API_KEY", "vllm serve m --x $(API_KEY)", "other --x $(API_KEY)"]
+)
+def test_nor_is_one_written_where_it_is_used(line):
+    done = imported(serving(shell(line, env=env(API_KEY="hush", AUTH="Bearer $(API_KEY)"))))
+    assert "hush" not in str(done) and done.noted("env[1]", "AUTH")
+
+
+def test_a_variable_that_no_shell_would_fill_in_is_noted():
+    done = imported(serving(vllm("other", "--rank", "$(WORKER_INDEX)")))
+    assert done.noted("command", "sh -c")
+
+
+def test_what_a_sourced_script_sets_is_not_lost_in_silence():
+    config_map = {"kind": "ConfigMap", "metadata": {"name": "c"}, "data": {"env.sh": "export A=b"}}
+    mounts = [{"name": "v", "mountPath": "/etc"}]
+    container = shell("source /etc/env.sh; vllm serve m", volumeMounts=mounts)
+    template = pod(container, volumes=[{"name": "v", "configMap": {"name": "c"}}])
+    done = imported(serving({"name": "server", "entryTemplate": template}), config_map)
+    assert done.noted("args", "env.sh")
+
+
+@pytest.mark.parametrize(("written", "read"), [("800m", 0.8), ("0.5", 0.5), ("1k", 1000)])
+def test_a_target_value_is_a_kubernetes_quantity(written, read):
+    metrics = [{"name": "vllm:kv_cache_usage_perc", "targetValue": written}]
+    target = {"target": {"targetRef": {"name": "chat"}}, "maxReplicas": 2}
+    policy = resource("AutoscalingPolicy", "p", metrics=metrics, homogeneousTarget=target)
+    parameters = imported(serving(PLAIN), policy).model["autoscaling"]["scalingPolicy"][
+        "parameters"
+    ]
+    assert parameters["metrics"] == [{"name": "kv-usage", "targetValue": read}]
+
+
+def test_a_server_whose_model_is_an_adapter_routes_to_the_adapter():
+    selector = {"matchLabels": {"modelserving.volcano.sh/name": "chat"}}
+    done = imported(
+        serving(shell("vllm serve m --lora-modules sql=org/sql")),
+        resource("ModelServer", "s", model="sql", workloadSelector=selector),
+        resource(
+            "ModelRoute", "r", modelName="ask", rules=[{"targetModels": [{"modelServerName": "s"}]}]
+        ),
+    )
+    assert done.args["aliases"][-1] == {"name": "ask", "targets": [{"model": "sql"}]}
+
+
 def test_a_sidecar_may_come_first_and_a_store_is_not_fetched_from():
     sidecar = {"name": "s", "image": "org/runtime:1", "args": ["--engine", "vllm", "--model", "x"]}
     fetch = {"name": "d", "args": ["--source", "s3://bucket/m", "--output-dir", "/models/m/"]}

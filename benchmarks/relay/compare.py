@@ -15,7 +15,7 @@ from benchmarks.relay.rows import ROWS, Loop, Result, Subject
 from benchmarks.relay.systems import SYSTEMS, paced_engine
 
 IDLE_SECONDS = 5.0  # Ray's housekeeping comes in bursts, a few seconds apart
-BUSY_CORES, LONGEST_WAIT = 0.35, 8.0
+BUSY_CORES, LONGEST_WAIT = 0.2, 5.0
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,9 @@ async def _measure(row: str, server: Server, subject: Subject) -> Result:
 async def _settle(meter: Meter) -> None:
     """Waits out what the last load left behind."""
     deadline = time.monotonic() + LONGEST_WAIT
-    while (await _watch(meter, 0.15)).cores > BUSY_CORES and time.monotonic() < deadline:
-        pass
+    while time.monotonic() < deadline:
+        if (await _watch(meter, 0.15)).without_housekeeping().cores < BUSY_CORES:
+            return
 
 
 async def _watch(meter: Meter, seconds: float) -> Usage:

@@ -8,6 +8,13 @@ from pathlib import Path
 
 import psutil
 
+# Ray's processes that never see a request. They work in bursts, which drown a short load's cost, so
+# only the gross figures count them.
+HOUSEKEEPING = (
+    *("serve", "gcs_server", "monitor.py", "log_monitor.py", "dashboard.py", "ray-dashboard"),
+    *("DashboardAgent", "RuntimeEnvAgent", "TelemetryAgent", "ServeController", "IDLE", "Keeper"),
+)
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -23,6 +30,10 @@ class Usage:
     @property
     def cores(self) -> float:
         return sum(self.cpu.values()) / self.seconds
+
+    def without_housekeeping(self) -> "Usage":
+        cpu = {name: used for name, used in self.cpu.items() if not name.startswith(HOUSEKEEPING)}
+        return Usage(self.seconds, cpu)
 
     def above(self, idle: "Usage") -> "Usage":
         scale = self.seconds / idle.seconds

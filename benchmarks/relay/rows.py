@@ -14,12 +14,6 @@ from benchmarks.relay.load import LARGE, SMALL, Exchange, connected, send
 from benchmarks.relay.meter import Meter, Usage
 
 ARRIVALS = 500  # a second, while paced streams open
-# Ray's processes that never see a request. They work in bursts, which drown a short load's cost, so
-# only the gross figures count them.
-HOUSEKEEPING = (
-    *("serve", "gcs_server", "monitor.py", "log_monitor.py", "dashboard.py", "ray-dashboard"),
-    *("DashboardAgent", "RuntimeEnvAgent", "TelemetryAgent", "ServeController", "IDLE", "Keeper"),
-)
 LONGEST = 4096  # tokens; no paced stream gets this far before it is stopped
 
 
@@ -201,10 +195,9 @@ def _percentiles(name: str, values: list[float]) -> dict[str, float]:
 
 
 def _add_cpu(result: Result, unit: str, count: int, used: Usage, idle: Usage) -> None:
-    result.by_process = {name: cpu / count for name, cpu in used.above(idle).cpu.items()}
-    result.figures[f"cpu_a_{unit}"] = sum(
-        cpu for name, cpu in result.by_process.items() if not name.startswith(HOUSEKEEPING)
-    )
+    added = used.above(idle)
+    result.by_process = {name: cpu / count for name, cpu in added.cpu.items()}
+    result.figures[f"cpu_a_{unit}"] = sum(added.without_housekeeping().cpu.values()) / count
     result.figures[f"gross_cpu_a_{unit}"] = sum(used.cpu.values()) / count
     routers = [cpu for name, cpu in result.by_process.items() if name.endswith(":Router")]
     if routers:

@@ -141,6 +141,12 @@ def test_idle_cpu_is_taken_off_each_process_for_as_long_as_the_load_ran():
     assert used.above(Usage(4, {"a": 1.0})).cpu == {"a": 2.5, "b": 1.0}
 
 
+def test_only_rays_housekeeping_is_left_out():
+    on_the_path = ["haproxy", "HAProxyManager", "ProxyActor", "raylet", "ServeReplica:a:Router"]
+    used = Usage(1, dict.fromkeys([*on_the_path, "gcs_server", "ray-dashboard-JobHead-0"], 1.0))
+    assert list(used.without_housekeeping().cpu) == on_the_path
+
+
 def test_percentiles_gaps_and_spread():
     assert [percentile(range(200, 0, -1), share) for share in (0.5, 0.99)] == [100, 198]
     assert gaps_within([[0, 1, 3, 9], [2, 5]], 1, 5) == [2, 3]

@@ -78,6 +78,15 @@ class Alias(Settings):
             yield ("targets",), "needs at least one weight above 0"
 
 
+class Monitoring(Settings):
+    """What is reported besides Sluice's own [metrics](metrics.md)."""
+
+    epp_metrics: Literal["none", "llm_d_epp", "inference_extension"] = "none"
+    """Also serves [EPP's flow-control metrics](metrics.md#epps-names), with this prefix."""
+    request_log: bool = False
+    """Prints [a line of JSON](explain.md#the-request-log) for each request that ends."""
+
+
 @dataclass(frozen=True)
 class RoutedModel:
     """A model with the top-level settings merged in."""
@@ -87,6 +96,9 @@ class RoutedModel:
     adapters: tuple[str, ...]
     stall_timeout: float
     token_weights: TokenWeights = field(default_factory=TokenWeights)
+    # The keys of `flowControl`, and the objectives, that it does not take from the top level.
+    own_keys: frozenset[str] = frozenset()
+    own_objectives: frozenset[str] = frozenset()
 
     @property
     def pool_settings(self) -> PoolSettings:
@@ -113,3 +125,4 @@ class RouterConfig:
     access: Access = field(default_factory=Access)
     limits: dict[str, TenantLimits] = field(default_factory=dict, kw_only=True)  # by tenant
     usage: Retention = field(default_factory=Retention)
+    monitoring: Monitoring = field(default_factory=Monitoring)

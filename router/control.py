@@ -5,9 +5,10 @@ from typing import Protocol
 
 from router.engines.client import EngineClient
 from router.engines.registry import Engines
+from router.explain.recent import Recent
 from router.flow.messages import Arrival
 from router.metrics import Metrics
-from router.record import Record
+from router.record import Record, TurnedAway
 from router.scheduler import Scheduler
 from router.table import Backend
 from router.usage.ledger import UsageLedger
@@ -33,6 +34,8 @@ class Control(Protocol):
 
     def finish(self, record: Record) -> None: ...
 
+    def turned_away(self, request: TurnedAway) -> None: ...
+
     def backends(self) -> Iterable[Backend]: ...
 
     def engine(self, endpoint: str) -> EngineClient:
@@ -47,9 +50,14 @@ class LocalControl:
     """What gateways report comes through here too, so both ways have one effect."""
 
     def __init__(
-        self, scheduler: Scheduler, engines: Engines, metrics: Metrics, usage: UsageLedger | None
+        self,
+        scheduler: Scheduler,
+        engines: Engines,
+        metrics: Metrics,
+        recent: Recent,
+        usage: UsageLedger | None,
     ) -> None:
-        self._usage = usage
+        self._recent, self._usage = recent, usage
         self.scheduler, self.engines, self.metrics = scheduler, engines, metrics
         self.prefilled = scheduler.prefilled
         self.progress = scheduler.progress
@@ -67,9 +75,13 @@ class LocalControl:
 
     def finish(self, record: Record) -> None:
         self.scheduler.finish(record.id, (record.input_tokens, record.output_tokens))
-        self.metrics.record(record)
+        self.metrics.record(record, self._recent.ended(record))
         if self._usage:
             self._usage.record(Row.of(record))
+
+    def turned_away(self, request: TurnedAway) -> None:
+        self.metrics.turned_away(request.refusal)
+        self._recent.turned_away(request)
 
     def backends(self) -> Iterable[Backend]:
         return (engine.backend for engine in self.engines)

@@ -6,7 +6,7 @@ from typing import Self
 
 import msgspec
 
-from router.flow.messages import Allowances, Outcome, Reject
+from router.flow.messages import Allowances, Outcome, Reject, Rule
 
 # Statuses are EPP's.
 _REFUSALS = {
@@ -31,13 +31,15 @@ class ApiError(Exception):
     reason: str
     body: bytes
     headers: dict[str, str] = field(default_factory=lambda: {"content-type": "application/json"})
+    message: str = ""  # if the body is ours
+    rule: Rule | None = None
 
     @classmethod
     def of(cls, status: int, code: str, message: str, param: str | None = None) -> Self:
         kind = "server_error" if status >= 500 else "invalid_request_error"
         kind = _KINDS.get(status, kind)
         error = {"message": message, "type": kind, "param": param, "code": code}
-        return cls(status, code, msgspec.json.encode({"error": error}))
+        return cls(status, code, msgspec.json.encode({"error": error}), message=message)
 
     @classmethod
     def bad_request(cls, message: str, param: str | None = None) -> Self:
@@ -53,6 +55,7 @@ class ApiError(Exception):
     def refusal(cls, reject: Reject) -> Self:
         status, message = _REFUSALS[reject.outcome]
         error = cls.of(status, reject.outcome.value, f"{message} {reject.detail}".strip())
+        error.rule = reject.rule
         error.headers["retry-after"] = str(math.ceil(reject.retry_after))
         error.headers["x-llm-d-request-dropped-reason"] = reject.outcome.value
         if reject.allowances:

@@ -7,6 +7,25 @@ from msgspec import Struct, field
 from router.flow.messages import Outcome
 
 
+class Refusal(Struct, array_like=True, gc=False):
+    """The error that a request got."""
+
+    status: int
+    code: str
+    message: str
+    setting: str | None = None  # the path of the one that governs it
+    value: int | str | list[str] | None = None
+
+
+class TurnedAway(Struct, array_like=True, gc=False):
+    """A request that was refused before it had a `Record`."""
+
+    request_id: str
+    tenant: str | None
+    refusal: Refusal
+    arrived: float = field(default_factory=time.time)
+
+
 class Record(Struct, array_like=True, gc=False):
     """Opened when the request arrives, so that the Router has it should a gateway die."""
 
@@ -35,3 +54,6 @@ class Record(Struct, array_like=True, gc=False):
     ttft_target: float | None = None  # its own, not its objective's
     resumable: bool = False
     in_cluster: bool = False
+    asked_for: str = ""  # the model's name as it was sent
+    trace_id: str | None = None
+    refusal: Refusal | None = None

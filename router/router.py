@@ -12,10 +12,12 @@ from prometheus_client import Gauge
 from router.control import LocalControl
 from router.engines.registry import Engines
 from router.errors import ApiError
+from router.explain.recent import Recent
 from router.flow.messages import Command, Outlook
 from router.gateway.hub import Hub
 from router.limits import Limits
 from router.metrics import Metrics
+from router.record import Record
 from router.relay.frontend import FrontEnd
 from router.scaling_metrics import ScalingMetrics
 from router.scheduler import Scheduler
@@ -34,13 +36,14 @@ class Router:
     def __init__(self, fleet: FleetLink, gateways: int = 0, ledger: Path | None = None) -> None:
         self.scheduler = Scheduler(self._deliver)
         self.engines = Engines(self.scheduler)
-        self.metrics = Metrics(self.scheduler.core)
+        self.metrics = Metrics(self.scheduler.core, self._open_records)
+        self.recent = Recent(self.scheduler.core, self._open_records)
         self.usage = UsageLedger(ledger) if ledger else None
         if self.usage:
             self.metrics.registry.register(self.usage)
         self._limits = Limits(self.scheduler.core, self.usage)
         self.metrics.registry.register(self._limits)
-        control = LocalControl(self.scheduler, self.engines, self.metrics, self.usage)
+        control = LocalControl(self.scheduler, self.engines, self.metrics, self.recent, self.usage)
         self.front = FrontEnd(control)
         self.gateways = Hub(control, gateways)
         if gateways:
@@ -78,6 +81,7 @@ class Router:
         if not self._table or table.config != self._table.config:
             self.front.configure(table.config)
             self.metrics.configure(table.config)
+            self.recent.logging = table.config.monitoring.request_log
             if self.usage:
                 self.usage.configure(table.config.usage, table.config.weights)
             self.scheduler.configure(table.config)
@@ -115,6 +119,9 @@ class Router:
         gateways = {"gateways": self.gateways.describe()} if self.gateways.expected else {}
         usage = {"usage": self.usage.status()} if self.usage else {}
         return {**fleet, **gateways, **usage, "limits": self._limits.describe(), "models": models}
+
+    def _open_records(self) -> list[Record]:
+        return [*self.front.open_records, *self.gateways.open_records]
 
     def _deliver(self, command: Command) -> None:
         if not self.gateways.deliver(command):

@@ -6,8 +6,10 @@ import msgspec
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import JSONResponse
 
+from router.api.context import request_id
 from router.api.token import is_admin
 from router.errors import ApiError
+from router.explain.recent import KEPT
 from router.router import Router
 from router.usage.route import usage_response
 
@@ -40,6 +42,13 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     @routes.get("/usage")
     async def usage(request: Request) -> Response:
         return await usage_response(router.usage, request)
+
+    @routes.get("/requests/{name:path}")
+    async def explain(name: str) -> Response:
+        if not (found := router.recent.find(request_id(name))):
+            kept = f"the Router keeps the last {KEPT:,} of each outcome, until it restarts"
+            raise ApiError.of(404, "request_not_found", f"No request has this id; {kept}.")
+        return JSONResponse({"requests": found})
 
     @routes.get("/config")
     async def get_config() -> Response:

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router.api.admin import admin_routes
+from router.api.context import echoing_request_id
 from router.api.inference import infer
 from router.errors import ApiError
 from router.relay.body import Route
@@ -24,11 +25,14 @@ _INFERENCE = {route.value: route for route in Route}
 class FrontApp:
     """`/v1`, which every front end serves itself. Any other path goes to `rest`."""
 
-    def __init__(self, front: FrontEnd, rest: ASGIApp) -> None:
+    def __init__(self, front: FrontEnd, rest: ASGIApp, behind_serve: bool = True) -> None:
         self.own_routes = _front_routes(front)
         self._front, self._rest = front, rest
+        self._behind_serve = behind_serve  # which sends the request's id itself
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._behind_serve and scope["type"] == "http":
+            send = echoing_request_id(scope, send)
         path = route_path(scope)
         if scope.get("method") == "POST" and (route := _INFERENCE.get(path)):
             return await infer(self._front, route, scope, receive, send)
@@ -39,8 +43,10 @@ class FrontApp:
 class HttpApp(FrontApp):
     """With no gateways."""
 
-    def __init__(self, router: Router, admin_token: str, data_path: str) -> None:
-        super().__init__(router.front, router_routes(router, admin_token, data_path))
+    def __init__(
+        self, router: Router, admin_token: str, data_path: str, behind_serve: bool = True
+    ) -> None:
+        super().__init__(router.front, router_routes(router, admin_token, data_path), behind_serve)
 
 
 def route_path(scope: Scope) -> str:

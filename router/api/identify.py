@@ -3,13 +3,14 @@
 import contextlib
 import math
 import re
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from router.access.keys import hash_of
+from router.api.context import REQUEST_ID, request_id, trace_headers
 from router.config import check_name
 from router.errors import ApiError
+from router.explain.settings import TTL_HEADER
 from router.relay.call import Caller
 
 Value = TypeVar("Value")
@@ -18,8 +19,12 @@ Value = TypeVar("Value")
 TENANT = ("x-sluice-tenant", "x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
 OBJECTIVE = ("x-sluice-objective", "x-llm-d-inference-objective", "x-gateway-inference-objective")
 TTFT = ("x-sluice-ttft-ms", "x-llm-d-slo-ttft-ms", "x-slo-ttft-ms")
+MODEL, OLD_MODEL = "x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"
 
-_REQUEST_ID = re.compile(r"[!-~]{1,200}")
+_GO_UNITS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3}
+_GO_UNITS |= {"s": 1.0, "m": 60.0, "h": 3600.0}
+_GO_PART = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_GO_UNITS)})")
+_LONGEST_DURATION = 64  # characters
 
 
 def from_headers(
@@ -31,22 +36,29 @@ def from_headers(
         key_hash, tenant = "", _header(headers, TENANT, _name) or "default"
     else:
         tenant = owners[key_hash := _valid_key(headers, owners)]
-    request_id = headers.get("x-request-id", "")
     return Caller(
-        request_id=request_id if _REQUEST_ID.fullmatch(request_id) else uuid.uuid4().hex,
+        request_id=request_id(headers.get(REQUEST_ID)),
         tenant=tenant,
         objective=_header(headers, OBJECTIVE, _name),
         objective_must_exist=OBJECTIVE[0] in headers,
         ttft=_header(headers, TTFT, _seconds),
         key_hash=key_hash,
+        model=headers.get(MODEL) or headers.get(OLD_MODEL),
+        max_wait=_go_duration(headers[TTL_HEADER]) if TTL_HEADER in headers else None,
+        trace=trace_headers(headers),
     )
+
+
+def id_among(raw: Iterable[tuple[bytes, bytes]]) -> str:
+    """For a caller that could not be identified."""
+    return request_id(dict(raw).get(REQUEST_ID.encode(), b"").decode(errors="replace"))
 
 
 def from_arguments(
     tenant: object = None, objective: object = None, ttft_ms: object = None
 ) -> Caller:
     return Caller(
-        request_id=uuid.uuid4().hex,
+        request_id=request_id(None),
         tenant="default" if tenant is None else _checked("tenant", tenant, _name),
         objective=None if objective is None else _checked("objective", objective, _name),
         ttft=None if ttft_ms is None else _checked("ttft_ms", ttft_ms, _seconds),
@@ -78,9 +90,10 @@ def _header(
     if ours in headers:
         return _checked(ours, headers[ours], parse)
     for name in theirs:
-        if name in headers:
+        if headers.get(name):
             with contextlib.suppress(ValueError):
                 return parse(headers[name])
+            break
     return None
 
 
@@ -95,6 +108,14 @@ def _name(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError("should be text")
     return check_name(value)
+
+
+def _go_duration(text: str) -> float | None:
+    """None unless it is above 0, and written as Go would read it."""
+    text = text.removeprefix("+")
+    if len(text) > _LONGEST_DURATION or _GO_PART.sub("", text):
+        return None
+    return sum(float(amount) * _GO_UNITS[unit] for amount, unit in _GO_PART.findall(text)) or None
 
 
 def _seconds(milliseconds: object) -> float:

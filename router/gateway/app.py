@@ -12,8 +12,8 @@ from router.gateway.gateway import Gateway
 
 
 class GatewayApp(FrontApp):
-    def __init__(self, gateway: Gateway) -> None:
-        super().__init__(gateway.front, self._pass_on)
+    def __init__(self, gateway: Gateway, behind_serve: bool = True) -> None:
+        super().__init__(gateway.front, self._pass_on, behind_serve)
         self._gateway = gateway
 
     async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:

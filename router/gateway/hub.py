@@ -18,6 +18,7 @@ from router.gateway import messages as m
 from router.gateway import tunnel, wire
 from router.gateway.link import Link
 from router.gateway.wire import Door, Wire
+from router.record import Record
 from router.table import Backend
 
 logger = logging.getLogger("sluice")
@@ -67,6 +68,10 @@ class Hub:
     @property
     def busy(self) -> set[str]:
         return {endpoint for link in self.links for endpoint in link.busy}
+
+    @property
+    def open_records(self) -> list[Record]:
+        return [request.record for link in self.links for request in link.requests.values()]
 
     def describe(self) -> dict[str, Any]:
         connected = [

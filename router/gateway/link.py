@@ -49,6 +49,7 @@ class Link:
             m.Survived: self._survived,
             m.Progressed: self._progressed,
             m.Ended: self._ended,
+            m.Refused: lambda news: control.turned_away(news.request),
             m.Requeued: self._requeued,
             m.Paused: self._paused,
             m.Resumed: lambda news: control.resumed(self.requests[news.request].record),

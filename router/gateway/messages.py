@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from router.flow.messages import Arrival, Dispatch, Reject, Revoke, Survivor
-from router.record import Record
+from router.record import Record, TurnedAway
 
 
 class Message(Struct, array_like=True, tag=True, gc=False):
@@ -64,6 +64,10 @@ class KeptRunning(Message):
 
 class Ended(Message):
     record: Record
+
+
+class Refused(Message):
+    request: TurnedAway
 
 
 class Succeeded(Message):
@@ -142,6 +146,7 @@ Up = (
     | Resumed
     | KeptRunning
     | Ended
+    | Refused
     | Succeeded
     | Failed
     | Untaken

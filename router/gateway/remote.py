@@ -14,7 +14,7 @@ from router.flow.messages import Arrival, Command, Dispatch, Outcome, Reject, Re
 from router.gateway import messages as m
 from router.gateway.engines import RemoteEngines
 from router.gateway.wire import Wire
-from router.record import Record
+from router.record import Record, TurnedAway
 from router.scheduler import now
 from router.table import Backend
 
@@ -120,6 +120,9 @@ class RemoteControl:
         if self._wire or len(self._unkept) < MAX_UNDELIVERED_RECORDS:
             self._unkept.append(record)
         self._tell(m.Ended(record))
+
+    def turned_away(self, request: TurnedAway) -> None:
+        self._tell(m.Refused(request))
 
     def backends(self) -> Iterable[Backend]:
         return (engine.backend for engine in self.engines)

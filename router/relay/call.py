@@ -20,6 +20,9 @@ class Caller:
     ttft: float | None = None
     in_cluster: bool = False
     key_hash: str = field(default="", repr=False)
+    model: str | None = None  # in place of the body's
+    max_wait: float | None = None
+    trace: dict[str, str] = field(default_factory=dict)  # headers, for the engine
 
 
 class Sink(Protocol):

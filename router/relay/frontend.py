@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from router.access.rights import NO_OBJECTIVE, Rights
 from router.api.identify import from_headers
 from router.catalog import Catalog, Target
-from router.config import Objective, RouterConfig
+from router.config import MAX_NAME_LENGTH, Objective, RouterConfig
 from router.control import Control
 from router.errors import ApiError, rate_limit_headers
+from router.explain import settings
 from router.flow.messages import Arrival, Command, Dispatch, Outcome, Reject, Revoke
-from router.record import Record
+from router.record import Record, TurnedAway
 from router.relay.attempt import Attempt, EngineFailure
 from router.relay.body import Body
 from router.relay.call import Call, Caller, Sink
@@ -62,6 +63,15 @@ class FrontEnd:
         if body_bytes > (limit := self.config.max_body_bytes):
             raise ApiError.of(413, "body_too_large", f"The body is over maxBodyBytes, {limit}.")
 
+    def turn_away(self, error: ApiError, request_id: str, tenant: str | None) -> None:
+        """Tells the Router of a request that will never reach a queue."""
+        refusal = settings.of_turned_away(error, tenant, self.config)
+        self._control.turned_away(TurnedAway(request_id, tenant, refusal))
+
+    @property
+    def open_records(self) -> list[Record]:
+        return [call.record for call in self._calls.values()]
+
     def deliver(self, command: Command) -> None:
         if not (call := self._calls.get(command.request)):
             return
@@ -73,13 +83,16 @@ class FrontEnd:
 
     async def serve(self, body: Body, caller: Caller, sink: Sink) -> bytes:
         """Returns the last bytes of the answer, to be sent now that its place has been freed."""
-        self.rights.admit(body, caller)
-        target = self.errands.destination(body, caller.tenant, self.catalog)
-        objective = self.rights.objective(target.model, caller)
+        try:
+            target = self._admit(body, caller)
+            objective = self.rights.objective(target.model, caller)
+        except ApiError as error:
+            self.turn_away(error, caller.request_id, caller.tenant)
+            raise
         if body.route in FREE and (answer := await self.errands.tokenize(body, target, sink)):
             return answer
         arrival = self._summarise(body, caller, target, objective)
-        record = self._open_record(arrival, caller)
+        record = self._open_record(arrival, caller, body)
         call = Call(arrival, record, body, caller, sink, Rewriter(body, arrival.resumable), now())
         self._calls[arrival.id] = call
         try:
@@ -89,11 +102,22 @@ class FrontEnd:
             return rest
         except ApiError as error:
             record.outcome = Outcome(error.reason)
+            record.refusal = settings.of_admitted(error, record, self.config)
             raise
         finally:
             del self._calls[arrival.id]
             self._control.finish(call.close_record())
             body.release()
+
+    def _admit(self, body: Body, caller: Caller) -> Target:
+        """A header may name another model, though an alias comes first, as EPP's rules do."""
+        sent = body.model
+        if caller.model and sent not in self.config.aliases:
+            body.model = caller.model
+        self.rights.admit(body, caller)
+        target = self.errands.destination(body, caller.tenant, self.catalog)
+        body.model = sent  # which the answer shows
+        return target
 
     async def _attempt_until_answered(self, call: Call) -> bytes:
         errors: list[ApiError] = []
@@ -164,6 +188,7 @@ class FrontEnd:
             priority=objective.priority,
             ttft=self.rights.ttft(target.model, objective, caller),
             ttl=objective.ttl,
+            max_wait=caller.max_wait,
             waits_for_room=caller.in_cluster and objective.ttl == math.inf,
             adapter=target.adapter,
             endpoint=target.endpoint,
@@ -179,7 +204,7 @@ class FrontEnd:
             prefix_block_tokens=BLOCK_TOKENS,
         )
 
-    def _open_record(self, arrival: Arrival, caller: Caller) -> Record:
+    def _open_record(self, arrival: Arrival, caller: Caller, body: Body) -> Record:
         return Record(
             id=arrival.id,
             request_id=caller.request_id,
@@ -195,6 +220,8 @@ class FrontEnd:
             ttft_target=caller.ttft,
             resumable=arrival.resumable,
             in_cluster=caller.in_cluster,
+            asked_for=body.model[:MAX_NAME_LENGTH],
+            trace_id=caller.trace["traceparent"].split("-")[1] if caller.trace else None,
         )
 
 

@@ -14,6 +14,7 @@ from rich.console import Console
 from policies.units import parse_duration
 from router.access.record import KeyRecord, RecordError
 from serving.cli.client import AdminClient
+from serving.cli.explain import explain
 from serving.cli.importing import import_files, read_objectives, with_objectives
 from serving.cli.key import key
 from serving.cli.options import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error
@@ -136,6 +137,7 @@ def logs(replica: str, config: ConfigFile = None, url: Url = None, name: AppName
     print("\n".join(reply["lines"]))
 
 
+app.command()(explain)
 app.command()(simulate)
 app.command("import")(import_files)
 app.command()(key)

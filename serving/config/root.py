@@ -10,7 +10,7 @@ from policies.settings import Count, KeyPath, Problem, Settings, Written, entrie
 from policies.units import Limit
 from router.access.media import MediaHost
 from router.access.record import KeyRecord
-from router.config import Access, Alias, Objective, RoutedModel, RouterConfig, Tenant
+from router.config import Access, Alias, Monitoring, Objective, RoutedModel, RouterConfig, Tenant
 from router.flow.settings import FlowControl
 from router.usage.settings import Retention
 from serving.config.access import access_conflicts
@@ -46,6 +46,8 @@ class Config(Settings):
     """A larger request gets 413. The default holds a million tokens, or a dozen large images."""
     gateways: Annotated[Count, Field(le=MAX_GATEWAYS)] = 0
     """Above 0, that many [front ends](gateways.md) take the ingress from the Router."""
+    monitoring: Monitoring = Monitoring()
+    """EPP's metric names, and the request log."""
     usage: Retention = Retention()
     """How much the [usage ledger](usage.md) keeps."""
     state_dir: Annotated[str, Field(min_length=1)] = DEFAULT_STATE_DIR
@@ -84,6 +86,7 @@ class Config(Settings):
             limits={t.name: t.limits for t in self.tenants if t.limits},
             max_body_bytes=self.max_body_bytes,
             usage=self.usage,
+            monitoring=self.monitoring,
             access=self._access(self.keys_after(keys or KeyRecord.empty())),
         )
 
@@ -103,6 +106,8 @@ class Config(Settings):
             adapters=tuple(adapter.name for adapter in model.adapters),
             stall_timeout=model.stall_timeout,
             token_weights=model.token_weights,
+            own_keys=frozenset(model.flow_control.model_dump(exclude_unset=True)),
+            own_objectives=frozenset(objective.name for objective in model.objectives),
         )
 
 

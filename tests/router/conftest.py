@@ -12,11 +12,13 @@ from tests.router.rig import Rig
 BOTH_WAYS = {
     "api/test_admin.py",
     "api/test_app.py",
+    "api/test_epp_clients.py",
     "engines/test_registry.py",
     "engines/test_watch.py",
     "relay/test_frontend.py",
     "relay/test_resume.py",
     "relay/test_split.py",
+    "test_explain.py",
     "test_limits.py",
     "test_metrics.py",
 }

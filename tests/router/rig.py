@@ -145,7 +145,11 @@ class Rig:
             await until(lambda: self.router.gateways.load_known)
             self.through(self.gateways[0])
         else:
-            self.through(await self._open(self.router, HttpApp(self.router, TOKEN, "proxy")))
+            self.through(
+                await self._open(
+                    self.router, HttpApp(self.router, TOKEN, "proxy", behind_serve=False)
+                )
+            )
 
     async def start_router(self):
         self.router = router = Router(self.fleet, self._expected, self.ledger)
@@ -160,7 +164,9 @@ class Rig:
         gateway = Gateway(lambda: cable.to(self.door))
         self._stack.push_async_callback(gateway.close)
         await gateway.start()
-        self.gateways.append(await self._open(gateway, GatewayApp(gateway), cable))
+        self.gateways.append(
+            await self._open(gateway, GatewayApp(gateway, behind_serve=False), cable)
+        )
         return self.gateways[-1]
 
     def through(self, ingress):

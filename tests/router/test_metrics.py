@@ -1,7 +1,8 @@
 from prometheus_client import Histogram
 
+from router.families import UNLISTED_VALUES
 from router.flow.core import FlowCore
-from router.metrics import _SECONDS, UNLISTED_VALUES, Metrics
+from router.metrics import _SECONDS, Metrics
 from router.record import Record
 from tests.router.rig import model
 from tests.router.scripted import hang
@@ -51,10 +52,10 @@ async def test_a_hostile_tenant_name_stays_text(rig):
 
 
 def test_a_histogram_has_the_samples_that_the_library_would_give():
-    metrics, flow = Metrics(FlowCore()), {"model": "chat", "tenant": "a", "priority": "0"}
+    metrics, flow = Metrics(FlowCore(), list), {"model": "chat", "tenant": "a", "priority": "0"}
     theirs = Histogram("sluice_queue_wait_seconds", "", flow, registry=None, buckets=_SECONDS)
     for wait in (0, 0.005, 0.0051, 1, 7, 301):
-        metrics.record(Record(1, "id", "chat", "a", None, 0, True, wait=wait))
+        metrics.record(Record(1, "id", "chat", "a", None, 0, True, wait=wait), ())
         theirs.labels(**flow).observe(wait)
     (ours,) = (each for each in metrics.collect() if each.name == "sluice_queue_wait_seconds")
     assert ours.samples == [s for s in theirs.collect()[0].samples if "created" not in s.name]

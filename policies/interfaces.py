@@ -120,6 +120,15 @@ class SaturationController(PoolPolicy):
         """How full the replica is, for ceilings, status and metrics: 0 is idle and 1 is full."""
         return 0.0
 
+    def pressures(
+        self, state: Any, replica: Replica, waiting: Request | None, now: float
+    ) -> dict[str, float]:
+        """What fills the replica, by name and on the same scale, to tell an operator why.
+
+        Whatever keeps the `waiting` request out is at least 1.
+        """
+        return {"saturation": self.saturation(state, replica, now)}
+
 
 class ReplicaPicker(PoolPolicy):
     """Which of the permitted replicas takes a request."""

@@ -21,3 +21,8 @@ class ConcurrencyLimit(SaturationController):
 
     def saturation(self, state: None, replica: Replica, now: float) -> float:
         return replica.in_flight / (self.max_concurrency or replica.max_sequences or EPP_DEFAULT)
+
+    def pressures(
+        self, state: None, replica: Replica, waiting: Request | None, now: float
+    ) -> dict[str, float]:
+        return {"slots": self.saturation(state, replica, now)}

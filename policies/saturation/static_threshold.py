@@ -38,12 +38,22 @@ class StaticThreshold(SaturationController):
         return [replica for replica in replicas if self.saturation(state, replica, now) < 1]
 
     def saturation(self, state: None, replica: Replica, now: float) -> float:
+        return max(self._fullness(replica, now))
+
+    def pressures(
+        self, state: None, replica: Replica, waiting: Request | None, now: float
+    ) -> dict[str, float]:
+        queue, memory, slots = self._fullness(replica, now)
+        limited = {"slots": slots} if self.max_concurrency else {}
+        return limited | {"kv-memory": memory, "engine-queue": queue}
+
+    def _fullness(self, replica: Replica, now: float) -> tuple[float, float, float]:
         reading = replica.reading
         if reading and now - reading.at <= self.metrics_staleness_threshold:
             waiting, kv_usage = _read_plus_sent(replica, reading)
         else:
             waiting, kv_usage = replica.unanswered, _kv_share(replica.tokens, reading)
-        return max(
+        return (
             waiting / self.queue_depth_threshold,
             kv_usage / self.kv_cache_util_threshold,
             replica.in_flight / (self.max_concurrency or math.inf),

@@ -138,6 +138,9 @@ class Pool:
         each = [self._gate.saturation(self._gate_state, replica, now) for replica in self.ready]
         return sum(each) / len(each) if each else 1.0
 
+    def pressures(self, replica: Replica, waiting: Request | None, now: float) -> dict[str, float]:
+        return self._gate.pressures(self._gate_state, replica, waiting, now)
+
     def fullness(self, replicas: Sequence[Replica], blocked: Ticket | None, now: float) -> float:
         """Their mean saturation; but they are full if none would take the request that is next."""
         gate, state = self._gate, self._gate_state

@@ -47,7 +47,11 @@ class Engine:
         return bool(self._last_tokens) and self._token_gap > token_gap
 
     def saturation(self, replica: Replica, now: float) -> float:
-        return max(
+        return max(self.fullness(replica, now))
+
+    def fullness(self, replica: Replica, now: float) -> tuple[float, float, float, float]:
+        """Of its slots, its memory, the prefill that can be watched, and the rest of that."""
+        return (
             replica.sequences / self.slots.limit(replica, now),
             self.memory.needed(replica, now < self._fresh_until) / self.capacity,
             self.pace.remaining(replica.prefill_tokens, now) / self.pace.cap,

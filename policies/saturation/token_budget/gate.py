@@ -61,6 +61,22 @@ class TokenBudget(SaturationController):
     def saturation(self, state: Learned, replica: Replica, now: float) -> float:
         return state.engines[replica.id].saturation(replica, now)
 
+    def pressures(
+        self, state: Learned, replica: Replica, waiting: Request | None, now: float
+    ) -> dict[str, float]:
+        engine = state.engines[replica.id]
+        slots, memory, *prefill = engine.fullness(replica, now)
+        if waiting:
+            output = waiting.sequences * output_to_come(state.lengths, waiting)
+            if not engine.fits(waiting, output, replica, now):
+                memory = max(memory, 1.0)
+            if replica.unanswered and not engine.can_start(waiting, replica, now):
+                prefill.append(1.0)
+        pressures = {"slots": slots, "kv-memory": memory, "prefill": max(prefill)}
+        if target := self.target_time_between_tokens:
+            pressures["token-gap"] = float(engine.slower_than(target))
+        return pressures
+
     def on_dispatched(self, state: Learned, attempt: Attempt) -> None:
         state.engines[attempt.replica.id].sent(attempt, state.lengths)
 

@@ -14,8 +14,8 @@ _COSTS: dict[Stage, Tokens] = {
     "decode": Tokens(0, 1),
 }
 
-USE = 0.85  # of the capacity, at the recent load
-BUSY = 0.95  # no replica is added below this, so that a steady load near a step does not flap
+USE = 0.8  # of the capacity, at the recent load
+BUSY = 0.9  # no replica is added below this, so that a steady load near a step does not flap
 RECENT, BURST = 30.0, 5.0  # seconds
 CHANCE = 2.0  # standard deviations of a count of arrivals
 STANDING = 3.0  # seconds that tell a backlog from a clump of arrivals

@@ -12,6 +12,7 @@ import psutil
 import pytest
 import yaml
 
+from router.access.keys import hash_of
 from serving.simulated import text
 from tests.e2e.flood import QUEUE, SMALL_QUEUE, Flood
 from tests.e2e.harness import HELLO, ServeRun, engine_processes, example, is_running, run, wait_for
@@ -256,6 +257,26 @@ def test_serve_deploy_restarts_no_engine_and_begins_from_the_file(served, app):
     assert {name: replica["pid"] for name, replica in app.replicas().items()} == engines
     assert app.admin("GET", "config").json == args
     assert app.chat().status == 200
+
+
+def test_a_revoked_key_stays_revoked_through_a_deploy_of_an_old_file(served, app):
+    def let_in():
+        return [app.chat(headers={"x-api-key": key}).status for key in ("old", "new", "")]
+
+    document = yaml.safe_load(served.file.read_text())
+    args = document["applications"][0]["args"]
+    args["tenants"] = [{"name": "a", "keys": [hash_of(b"old"), hash_of(b"new")]}]
+    app.configure(args)
+    assert let_in() == [200, 200, 401]
+    app.configure(args | {"tenants": [{"name": "a", "keys": [hash_of(b"new")]}]})
+    assert let_in() == [401, 200, 401]
+
+    (file := served.file.with_name("old.yaml")).write_text(yaml.safe_dump(document))
+    assert run("serve", "deploy", file, "--address", served.dashboard).returncode == 0
+    wait_for(lambda: (reply := app.admin("GET", "config")).status == 200 and reply.json == args)
+    wait_for(lambda: let_in() == [401, 200, 401], explain=let_in)
+    usage = json.loads(app.cli("usage", "--json").stdout)
+    assert usage["tenants"]["a"]["requests"] >= 4
 
 
 def test_ctrl_c_leaves_no_engine_process(served):

@@ -1,0 +1,91 @@
+"""`serve run` with two gateways, of which one is killed under load, and then the Router."""
+
+import contextlib
+import http.client
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from tests.e2e.harness import HELLO, ServeRun, example, wait_for
+
+PLACES, CLIENTS = 4, 8
+GATE = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": PLACES}}
+
+
+def open_stream(app, tokens):
+    connection = http.client.HTTPConnection(app.url.removeprefix("http://"), timeout=120)
+    body = {"model": "chat", "messages": HELLO, "max_tokens": tokens, "stream": True}
+    connection.request("POST", "/v1/chat/completions", json.dumps(body))
+    return connection
+
+
+def is_answered(app):
+    with contextlib.closing(open_stream(app, 100)) as connection:
+        try:
+            return connection.getresponse().read().endswith(b"data: [DONE]\n\n")
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+@contextlib.contextmanager
+def load(app):
+    """Gives whether each request was answered whole. Half of the clients are always waiting."""
+    answered, stop = [], threading.Event()
+
+    def client():
+        while not stop.is_set() and answered.count(False) < 100:
+            answered.append(is_answered(app))
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        clients = [pool.submit(client) for _ in range(CLIENTS)]
+        try:
+            app.until(lambda model: model["inFlight"] == PLACES and model["queued"])
+            yield answered
+        finally:
+            stop.set()
+    for each in clients:
+        each.result()
+
+
+def kill(pid):
+    (ours,) = (each for each in psutil.Process().children(recursive=True) if each.pid == pid)
+    ours.kill()
+
+
+def gateways(app):
+    return {each["pid"]: each["requests"] for each in app.status()["gateways"]["connected"]}
+
+
+def test_a_dead_gateway_frees_its_places_and_a_dead_router_loses_no_request():
+    document = example("gateways.yaml")
+    args = document["applications"][0]["args"]
+    args["models"][0] |= {"replicas": 1, "flowControl": {"saturationController": GATE}}
+    with ServeRun(document) as served:
+        served.wait_until_ready(timeout=240)
+        app = served.app
+        wait_for(lambda: len(gateways(app)) == 2)
+        assert app.admin("PUT", "config", args | {"gateways": 3}).status == 422
+
+        with load(app) as answered:
+            doomed = wait_for(lambda: [pid for pid, held in gateways(app).items() if held])[0]
+            kill(doomed)
+            wait_for(lambda: len(pids := gateways(app)) == 2 and doomed not in pids)
+        assert 0 < answered.count(False) < answered.count(True)
+        app.until(lambda model: model["inFlight"] == model["queued"] == 0)
+
+        engine = app.replicas()["chat-0-server-0-0"]["pid"]
+        with contextlib.closing(open_stream(app, 100_000)) as endless:
+            response = endless.getresponse()
+            with load(app) as answered:
+                kill(router := app.status()["gateways"]["routerPid"])
+                wait_for(lambda: app.status()["gateways"]["routerPid"] != router)
+                before = len(answered)
+                wait_for(lambda: len(answered) > before + CLIENTS)
+            assert all(answered)
+            app.until(lambda model: (model["inFlight"], model["queued"]) == (1, 0))
+            assert b'"error"' not in response.read(10_000)
+        app.until(lambda model: model["inFlight"] == 0)
+        assert app.replicas()["chat-0-server-0-0"]["pid"] == engine
+        assert "sluice_gateways 2.0" in app.request("GET", "/metrics").text

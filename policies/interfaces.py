@@ -137,6 +137,12 @@ class ReplicaPicker(PoolPolicy):
     def pick(self, state: Any, request: Request, replicas: Sequence[Replica]) -> Replica:
         """One of `replicas`, which is never empty. The request does go there."""
 
+    def shortlist(
+        self, state: Any, request: Request, replicas: Sequence[Replica]
+    ) -> Sequence[Replica]:
+        """Its favourites in a large pool. If several have room, the gate is spared the others."""
+        return replicas
+
 
 class ScalingPolicy(Settings):
     """How many replicas a role should have, over all groups. There is one state for each role.

@@ -18,6 +18,7 @@ BASE_TOKENS = 256
 OWN_WEIGHT = 2
 # Swapping an adapter in takes about as long as this much prefill.
 ADAPTER_TOKENS = 2048
+SHORTLIST = 3
 LOADED_ADAPTERS = 4  # the last few that a replica was sent are taken to be loaded
 
 
@@ -47,6 +48,16 @@ class LeastWork(RoundRobinPicker):
                 loaded.remove(request.adapter)
             loaded.append(request.adapter)
         return chosen
+
+    def shortlist(
+        self, state: Turns, request: Request, replicas: Sequence[Replica]
+    ) -> Sequence[Replica]:
+        """In the order of `pick`, which so comes to the same choice."""
+        assert isinstance(state, History)
+        turn = state.last_by_name.get
+        return sorted(replicas, key=lambda r: (_work(state, request, r), turn(r.name, -1)))[
+            :SHORTLIST
+        ]
 
     def on_replica_gone(self, state: Turns, replica: Replica) -> None:
         assert isinstance(state, History)

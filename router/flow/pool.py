@@ -10,6 +10,8 @@ from router.flow.messages import Endpoint
 from router.flow.settings import FlowControl
 from router.flow.ticket import Ticket
 
+SMALL_POOL = 5
+
 
 class Pool:
     def __init__(self, control: FlowControl) -> None:
@@ -77,7 +79,8 @@ class Pool:
         self, ticket: Ticket, able: Sequence[Replica], ceiling: float, now: float
     ) -> list[Replica]:
         """The replica that answers, then its prefill if it needs one; nothing if all are full."""
-        if not (with_room := self.with_room(ticket, able, ceiling, now)):
+        with_room = self._best_with_room(ticket, able, ceiling, now)
+        if not (with_room := with_room or self.with_room(ticket, able, ceiling, now)):
             return []
         if not self._split:
             return [self._pick_answer(ticket, self.ready, able, with_room)]
@@ -147,6 +150,16 @@ class Pool:
         if blocked and not gate.should_dispatch(state, blocked.request, replicas, now):
             return 1.0
         return sum(min(gate.saturation(state, r, now), 1.0) for r in replicas) / len(replicas)
+
+    def _best_with_room(
+        self, ticket: Ticket, able: Sequence[Replica], ceiling: float, now: float
+    ) -> Sequence[Replica]:
+        """A short cut for a newcomer. One that has waited is likely to find most replicas full."""
+        if len(able) <= SMALL_POOL or self._split or ticket.request.arrival < now:
+            return ()
+        best: Any = self._picker.shortlist(self._picker_state, ticket.request, able)
+        with_room = self.with_room(ticket, best, ceiling, now) if len(best) < len(able) else ()
+        return with_room if len(with_room) > 1 else ()
 
     def _pick_answer(
         self,

@@ -19,13 +19,16 @@ export PATH := $(BIN):$(PATH)
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: docs serve test pytest lint setup
+.PHONY: demo docs serve test pytest lint setup
 
 serve: setup
 	@"$(BIN)/sluice" check $(CONFIG) >/dev/null
 	@# Serve's fast front keeps its files here, and other users of this machine need it too.
 	@mkdir -p -m 1777 /tmp/haproxy-serve
 	"$(BIN)/serve" run $(CONFIG)
+
+demo: .venv/installed-demo
+	@"$(BIN)/python" examples/demo.py
 
 test: lint pytest
 
@@ -49,6 +52,10 @@ setup: .venv/installed-$(VLLM) $(if $(filter none,$(VLLM)),,.venv/fetched-model)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Sluice needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	"$(BIN)/pip" install --quiet uv
+
+.venv/installed-demo: pyproject.toml | .venv/bin/uv
+	$(INSTALL) .
+	@touch $@
 
 .venv/installed-none: pyproject.toml | .venv/bin/uv
 	$(INSTALL) '.[dev]'

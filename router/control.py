@@ -11,6 +11,7 @@ from router.metrics import Metrics
 from router.record import Record, TurnedAway
 from router.scheduler import Scheduler
 from router.table import Backend
+from router.ui.history import History
 from router.usage.ledger import UsageLedger
 from router.usage.rows import Row
 
@@ -59,6 +60,7 @@ class LocalControl:
     ) -> None:
         self._recent, self._usage = recent, usage
         self.scheduler, self.engines, self.metrics = scheduler, engines, metrics
+        self.history = History(scheduler.core)
         self.prefilled = scheduler.prefilled
         self.progress = scheduler.progress
         self.requeue = scheduler.requeue
@@ -76,6 +78,7 @@ class LocalControl:
     def finish(self, record: Record) -> None:
         self.scheduler.finish(record.id, (record.input_tokens, record.output_tokens))
         self.metrics.record(record, self._recent.ended(record))
+        self.history.record(record)
         if self._usage:
             self._usage.record(Row.of(record))
 

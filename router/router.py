@@ -44,6 +44,7 @@ class Router:
         self._limits = Limits(self.scheduler.core, self.usage)
         self.metrics.registry.register(self._limits)
         control = LocalControl(self.scheduler, self.engines, self.metrics, self.recent, self.usage)
+        self.history = control.history
         self.front = FrontEnd(control)
         self.gateways = Hub(control, gateways)
         if gateways:
@@ -63,10 +64,12 @@ class Router:
         while not self._table:
             await self._sync()
         self._following = asyncio.create_task(self._follow())
+        self.history.start()
 
     async def close(self) -> None:
         if self._following:
             self._following.cancel()
+        self.history.close()
         self.gateways.close()
         await self.engines.close()
         if self.usage:
@@ -81,6 +84,7 @@ class Router:
         if not self._table or table.config != self._table.config:
             self.front.configure(table.config)
             self.metrics.configure(table.config)
+            self.history.listed = table.config.weights
             self.recent.logging = table.config.monitoring.request_log
             if self.usage:
                 self.usage.configure(table.config.usage, table.config.weights)

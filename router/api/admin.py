@@ -11,6 +11,7 @@ from router.api.token import is_admin
 from router.errors import ApiError
 from router.explain.recent import KEPT
 from router.router import Router
+from router.ui.overview import overview
 from router.usage.route import usage_response
 
 
@@ -38,6 +39,11 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     @routes.get("/status")
     async def status() -> Response:
         return JSONResponse({"dataPath": data_path, **await router.status()})
+
+    @routes.get("/overview")
+    async def who_waits(since: float = 0) -> Response:
+        shown = overview(router.history, router.front.config, since)
+        return Response(msgspec.json.encode(shown), media_type="application/json")
 
     @routes.get("/usage")
     async def usage(request: Request) -> Response:

@@ -18,6 +18,7 @@ from router.relay.body import Route
 from router.relay.call import Caller
 from router.relay.frontend import FrontEnd
 from router.router import Router
+from router.ui.page import page_routes
 
 _INFERENCE = {route.value: route for route in Route}
 
@@ -87,6 +88,7 @@ def router_routes(router: Router, admin_token: str, data_path: str) -> FastAPI:
     """These run in the Router, whichever gateway is asked. Only an admin's body gets here."""
     app = _new_app()
     app.include_router(admin_routes(router, admin_token, data_path))
+    app.include_router(page_routes())
 
     def readiness(*names: str) -> Response:
         ready = {name: router.is_ready(name) for name in names}

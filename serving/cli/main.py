@@ -20,8 +20,10 @@ from serving.cli.key import key
 from serving.cli.options import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error
 from serving.cli.simulate import simulate
 from serving.cli.tables import effect_lines, render_status
+from serving.cli.ui import ui
 from serving.cli.usage import usage
 from serving.cli.waiting import follow
+from serving.cli.watch import watch
 from serving.config.documents import read_documents
 from serving.config.file import AppFile, is_serve_config, read_app
 from serving.config.schema import file_schema
@@ -63,10 +65,19 @@ def schema() -> None:
 
 @app.command()
 def status(
-    config: ConfigFile = None, url: Url = None, name: AppName = None, as_json: AsJson = False
+    config: ConfigFile = None,
+    url: Url = None,
+    name: AppName = None,
+    as_json: AsJson = False,
+    live: Annotated[bool, typer.Option("--watch", help="Keep showing who waits and why.")] = False,
 ) -> None:
     """Show the queues and replicas of a running app."""
+    if live and as_json:
+        raise typer.BadParameter("--watch has no JSON form; GET /admin/overview has its figures")
     with exit_on_error():
+        if live:
+            watch(admin_client(config, url, name))
+            return
         reply = admin_client(config, url, name).call("GET", "status")
     if as_json:
         print(json.dumps(reply, indent=2))
@@ -142,6 +153,7 @@ app.command()(simulate)
 app.command("import")(import_files)
 app.command()(key)
 app.command()(usage)
+app.command()(ui)
 
 
 def _access_warnings(file: AppFile) -> Iterator[str]:

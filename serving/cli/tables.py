@@ -18,22 +18,26 @@ def render_status(status: Json) -> Iterator[RenderableType]:
     yield Text(f"Data path: {status['dataPath']}{fleet}")
     for name, model in status["models"].items():
         yield Text(f"\n{name}: {model['queued']} queued, {model['inFlight']} in flight", "bold")
-        if rollout := model.get("rollout"):
-            yield Text(progress(model) + (f": {rollout['message']}" if rollout["message"] else ""))
-        for decision in model.get("autoscaling", {}).get("decisions", [])[-DECISIONS_SHOWN:]:
-            at = time.strftime("%H:%M:%S", time.localtime(decision["at"]))
-            yield Text(f"{at} scaled {decision['text']}")
-        yield _table(
+        yield table(
             ("Priority", "Queued", "In flight", "Busiest tenants (queued + in flight)"),
             [(b["priority"], b["queued"], b["inFlight"], _tenants(b)) for b in model["bands"]],
         )
-        yield _table(
-            ("Replica", "State", "Revision", "GPUs", "In flight", "Note"),
-            [_replica_row(replica) for replica in model["replicas"]],
-        )
+        yield from render_fleet(model)
     if limits := status.get("limits"):
         yield Text("\nTenant limits", "bold")
-        yield _table(("Tenant", "Objective", "Held", "Used"), list(_limit_rows(limits)))
+        yield table(("Tenant", "Objective", "Held", "Used"), list(_limit_rows(limits)))
+
+
+def render_fleet(model: Json) -> Iterator[RenderableType]:
+    if rollout := model.get("rollout"):
+        yield Text(progress(model) + (f": {rollout['message']}" if rollout["message"] else ""))
+    for decision in model.get("autoscaling", {}).get("decisions", [])[-DECISIONS_SHOWN:]:
+        at = time.strftime("%H:%M:%S", time.localtime(decision["at"]))
+        yield Text(f"{at} scaled {decision['text']}")
+    yield table(
+        ("Replica", "State", "Revision", "GPUs", "In flight", "Note"),
+        [_replica_row(replica) for replica in model["replicas"]],
+    )
 
 
 def progress(model: Json) -> str:
@@ -79,10 +83,15 @@ def _replica_row(replica: Json) -> tuple[object, ...]:
     return replica["name"], replica["state"], revision, gpus, in_flight, note(replica)
 
 
-def _table(headers: tuple[str, ...], rows: list[tuple[object, ...]]) -> Table:
-    table = Table(box=None, pad_edge=False)
+def plain(text: object, style: str = "") -> Text:
+    """A terminal would obey a control character."""
+    return Text("".join(c if c.isprintable() or c == "\n" else "?" for c in str(text)), style)
+
+
+def table(headers: tuple[str, ...], rows: list[tuple[object, ...]]) -> Table:
+    made = Table(box=None, pad_edge=False)
     for header in headers:
-        table.add_column(header, no_wrap=header is not headers[-1], overflow="fold")
+        made.add_column(header, no_wrap=header is not headers[-1], overflow="fold")
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    return table
+        made.add_row(*map(plain, row))
+    return made

@@ -1,0 +1,153 @@
+"""`make demo`: simulated engines, tenants that flood them, a light one, and the live page."""
+
+import asyncio
+import contextlib
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import webbrowser
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import yaml
+
+from router.api.token import VARIABLE
+from serving.cli.client import AdminClient
+from serving.cli.ui import page_link
+from serving.config.file import read_app
+
+CONFIG = Path(__file__).parents[1] / "configs/demo.yaml"
+BIN = Path(sys.executable).parent
+START_TIMEOUT, STOP_TIMEOUT = 300, 60
+CYCLE = 120  # seconds, after which the story repeats
+
+
+@dataclass(frozen=True)
+class Client:
+    tenant: str
+    rate: float  # requests a second, whether or not they are answered
+    start: float = 0  # within each cycle
+    end: float = CYCLE
+    objective: str | None = None
+
+
+CLIENTS = (
+    Client("support", 1, objective="interactive"),
+    Client("search", 1),
+    Client("crawler", 14, start=6, end=100),
+    Client("reports", 8, start=30, end=90),
+)
+
+
+async def send(http: aiohttp.ClientSession, url: str, client: Client) -> None:
+    headers = {"x-sluice-tenant": client.tenant}
+    if client.objective:
+        headers["x-sluice-objective"] = client.objective
+    prompt = " ".join(str(random.randrange(1000)) for _ in range(100))
+    body = {"model": "chat", "prompt": prompt, "max_tokens": random.randint(30, 70), "stream": True}
+    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+        async with http.post(f"{url}/v1/completions", json=body, headers=headers) as response:
+            await response.read()
+
+
+async def flood(url: str) -> None:
+    """Until it is cancelled."""
+    began = time.monotonic()
+
+    async def keep_sending(client: Client) -> None:
+        while True:
+            await asyncio.sleep(random.expovariate(client.rate))
+            if client.start <= (time.monotonic() - began) % CYCLE < client.end:
+                tasks.create_task(send(http, url, client))
+
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector) as http, asyncio.TaskGroup() as tasks:
+        for client in CLIENTS:
+            tasks.create_task(keep_sending(client))
+
+
+def write_config(folder: Path) -> Path:
+    """With its own port and state, so that it can run beside a real app."""
+    document = yaml.safe_load(CONFIG.read_text())
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        document["http_options"]["port"] = probe.getsockname()[1]
+    document["applications"][0]["args"]["stateDir"] = str(folder / "state")
+    (file := folder / "app.yaml").write_text(yaml.safe_dump(document))
+    return file
+
+
+@contextlib.contextmanager
+def serve_run(file: Path, log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """In a session of its own, so that it gets one Ctrl-C, from us, and has time to clear up."""
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            [BIN / "serve", "run", "--address", "local", file],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        yield server
+    finally:
+        for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(stop, signal.SIG_IGN)
+        server.send_signal(signal.SIGINT)
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            print("\nStopping...", flush=True)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(STOP_TIMEOUT)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+async def until_ready(url: str) -> None:
+    async with asyncio.timeout(START_TIMEOUT), aiohttp.ClientSession() as http:
+        while True:
+            with contextlib.suppress(aiohttp.ClientError):
+                async with http.get(f"{url}/ready") as response:
+                    if response.ok:
+                        return
+            await asyncio.sleep(0.25)
+
+
+async def show(file: Path) -> None:
+    admin = AdminClient.find(read_app(file), None, None)
+    await until_ready(admin.url)
+    link = page_link(admin)
+    print(f"The page:      {link}")
+    print(f"In a terminal: {BIN / 'sluice'} status --watch --config {file}")
+    print("crawler floods, then reports too. Watch search and support. Ctrl-C stops.", flush=True)
+    await asyncio.gather(asyncio.to_thread(webbrowser.open, link), flood(admin.url))
+
+
+async def run(file: Path, server: subprocess.Popen[bytes]) -> None:
+    """Returns only if the server ends by itself."""
+    showing = asyncio.create_task(show(file))
+    while server.poll() is None:
+        if (await asyncio.wait([showing], timeout=0.5))[0]:
+            showing.result()
+
+
+def main() -> None:
+    os.environ.pop(VARIABLE, None)  # the link is printed, so it must not hold a real app's token
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="sluice-demo-") as folder:
+        file, log = write_config(Path(folder)), Path(folder, "serve.log")
+        print(f"Starting Ray and a simulated engine. The log is {log}", flush=True)
+        with contextlib.suppress(KeyboardInterrupt), serve_run(file, log) as server:
+            with contextlib.suppress(TimeoutError):
+                asyncio.run(run(file, server))
+            sys.exit(f"{log.read_text(errors='replace')[-4000:]}\nSluice is not running.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,154 @@
+// Keeps the token, asks the app, and shows the chosen model.
+
+import { Charts } from "./charts.js";
+import { showFleet } from "./fleet.js";
+import { byId, clock, count, el, fill } from "./text.js";
+import { showTraffic } from "./traffic.js";
+
+const INTERVAL = 2000;
+const TIMEOUT = 8000;
+const TOKEN = `sluice-token:${location.pathname}`; // one address may serve several apps
+
+const main = document.querySelector("main");
+const points = new Map(); // by model
+let overview = null;
+let status = null;
+let away = false;
+let chosen = new URLSearchParams(location.search).get("model");
+
+const causeName = (cause) => (Object.hasOwn(overview.labels, cause) ? overview.labels[cause] : cause);
+const charts = new Charts(byId("charts"), causeName);
+
+/** Null if the token is missing or refused. */
+async function ask(path) {
+  const token = sessionStorage.getItem(TOKEN);
+  if (!token) return null;
+  const response = await fetch(`admin/${path}`, {
+    headers: { authorization: `Bearer ${token}` },
+    cache: "no-store",
+    signal: AbortSignal.timeout(TIMEOUT),
+  });
+  if (token !== sessionStorage.getItem(TOKEN)) return null;
+  if (response.status === 401) return signOut("The admin token was refused.");
+  if (!response.ok) throw new Error(`The app answered ${response.status}.`);
+  return response.json();
+}
+
+async function readOverview() {
+  const latest = Math.min(...[...points.values()].map((kept) => kept.at(-1)?.at ?? 0));
+  const fresh = await ask(`overview?since=${points.size ? latest : 0}`);
+  if (!fresh) return;
+  for (const name of points.keys()) if (!Object.hasOwn(fresh.models, name)) points.delete(name);
+  for (const [name, { history }] of Object.entries(fresh.models)) {
+    const kept = (points.get(name) ?? []).filter(({ at }) => at > fresh.now - fresh.span && at <= fresh.now);
+    points.set(name, [...kept, ...history.filter(({ at }) => at > (kept.at(-1)?.at ?? 0))]);
+  }
+  overview = fresh;
+}
+
+// Each is asked on its own, so that a slow Fleet does not hold up the queues' figures.
+const readers = [
+  () => readOverview().then(() => (away = false), () => (away = true)),
+  () => ask("status").then((fresh) => (status = fresh), () => {}),
+];
+
+const refresh = (read) => read().then(show);
+
+async function keepReading(read) {
+  try {
+    if (!document.hidden) await refresh(read);
+  } finally {
+    setTimeout(keepReading, INTERVAL, read);
+  }
+}
+
+function show() {
+  if (!sessionStorage.getItem(TOKEN)) return;
+  setLink(away ? "away" : "live", away ? "No answer" : "Live");
+  const names = Object.keys(overview?.models ?? {});
+  fill(byId("notices"), notices(names).map((notice) => el("p.card", notice)));
+  if ((main.hidden = !names.length)) return;
+  if (!names.includes(chosen)) {
+    chosen = names.reduce((a, b) => (overview.models[b].queued > overview.models[a].queued ? b : a));
+  }
+  const model = overview.models[chosen];
+  const tenants = model.bands.flatMap((band) => band.tenants.map((tenant) => tenant.name));
+  document.title = `${model.queued ? `${count(model.queued)} waiting · ` : ""}${chosen} · Sluice`;
+  showTabs(names);
+  charts.draw(points.get(chosen), overview.now, tenants);
+  showTraffic(model, overview.window, causeName, charts.tenants);
+  showFleet(status?.models[chosen]);
+}
+
+function notices(names) {
+  if (away) {
+    const age = overview ? ` What is shown is from ${clock(overview.now)}.` : "";
+    return [`The app is not answering. Trying again.${age}`];
+  }
+  return [
+    overview && !names.length && "No model has been sampled yet.",
+    status?.fleet === "unreachable" && "The Fleet is not answering. Requests are still served.",
+    ...(status?.warnings ?? []),
+  ].filter(Boolean);
+}
+
+function showTabs(names) {
+  const tabs = names.map((name) => {
+    const { queued } = overview.models[name];
+    const tab = el("button", el("bdi", name), queued > 0 && el("span.chip.warn", count(queued)));
+    return Object.assign(tab, { value: name, ariaPressed: name === chosen });
+  });
+  const focused = document.activeElement.closest("nav button")?.value;
+  fill(byId("models"), tabs);
+  [...byId("models").children].find((tab) => tab.value === focused)?.focus();
+}
+
+function setLink(state, words) {
+  document.body.dataset.link = state;
+  fill(byId("link"), words);
+}
+
+function signIn(token) {
+  // `fetch` would throw on what a header cannot hold, which would look like an app that is away.
+  if (/[^\x20-\xff]/.test(token)) return signOut("The admin token was refused.");
+  sessionStorage.setItem(TOKEN, token);
+  byId("sign-in").hidden = true;
+}
+
+function signOut(why) {
+  sessionStorage.removeItem(TOKEN);
+  setLink("locked", "Locked");
+  fill(byId("sign-in-why"), why);
+  for (const id of ["models", "notices"]) fill(byId(id));
+  byId("sign-in").hidden = false;
+  main.hidden = true;
+  return (overview = status = null);
+}
+
+function takeTokenFromAddress() {
+  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  history.replaceState(null, "", location.pathname + location.search);
+  if (token) signIn(token);
+  else if (!sessionStorage.getItem(TOKEN)) signOut("This page needs the admin token.");
+}
+
+byId("models").addEventListener("click", ({ target }) => {
+  chosen = target.closest("button")?.value ?? chosen;
+  history.replaceState(null, "", `?${new URLSearchParams({ model: chosen })}`);
+  show();
+});
+byId("sign-in").addEventListener("submit", (event) => {
+  event.preventDefault();
+  signIn(byId("token").value.trim());
+  event.target.reset();
+  readers.forEach(refresh);
+});
+addEventListener("hashchange", () => {
+  takeTokenFromAddress();
+  readers.forEach(refresh);
+});
+document.addEventListener("visibilitychange", () => document.hidden || readers.forEach(refresh));
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", show);
+
+takeTokenFromAddress();
+readers.forEach(keepReading);

@@ -1,0 +1,43 @@
+// Elements and figures. A string only ever becomes a text node, so a name cannot be markup.
+
+export const byId = (id) => document.getElementById(id);
+
+/** `kind` is a tag with its classes, as in "span.chip.bad". */
+export function el(kind, ...children) {
+  const [tag, ...classes] = kind.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes.filter(Boolean));
+  element.append(...children.flat().filter((child) => child || child === 0));
+  return element;
+}
+
+/** Leaves alone what has not changed, and what the reader has selected, to copy it. */
+export function fill(parent, ...children) {
+  const selection = getSelection();
+  if (!selection.isCollapsed && parent.contains(selection.anchorNode)) return;
+  const fresh = parent.cloneNode();
+  fresh.append(...children.flat().filter(Boolean));
+  if (!fresh.isEqualNode(parent)) parent.replaceChildren(...fresh.childNodes);
+}
+
+export function styled(element, properties) {
+  for (const [name, value] of Object.entries(properties)) element.style.setProperty(name, value);
+  return element;
+}
+
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+export const NOTHING = "–";
+export const count = (value) => value.toLocaleString("en");
+export const compact = (value) => short.format(value);
+export const percent = (share) => (share == null ? NOTHING : `${Math.round(share * 100)}%`);
+export const clock = (at) => new Date(at * 1000).toLocaleTimeString("en-GB");
+export const tenantName = (name) => name ?? "all others";
+export const reasonName = (reason) => reason.replace(/^rejected-/, "");
+
+export function duration(seconds) {
+  if (seconds == null) return NOTHING;
+  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
+  if (seconds < 120) return `${Number(seconds.toFixed(seconds < 10 ? 1 : 0))} s`;
+  return `${Number((seconds / 60).toFixed(1))} min`;
+}

@@ -1,0 +1,96 @@
+"""What one flow did in a while, in a form that adds up and never grows with the traffic."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Self, TypeVar
+
+from router.flow.messages import Outcome
+
+_BUCKETS_PER_DOUBLING = 16  # so a percentile is within 2.2%
+_SHORTEST = 0.0005
+
+
+class Spread(defaultdict[int, int]):
+    """Durations, counted in buckets that widen with them."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        super().__init__(int)
+
+    def observe(self, seconds: float) -> None:
+        ratio = seconds / _SHORTEST
+        self[round(math.log2(ratio) * _BUCKETS_PER_DOUBLING) if ratio > 1 else 0] += 1
+
+    def percentile(self, share: float) -> float | None:
+        left = share * sum(self.values())
+        for bucket in sorted(self):
+            if (left := left - self[bucket]) <= 0:
+                return round(_SHORTEST * 2 ** (bucket / _BUCKETS_PER_DOUBLING), 4) if bucket else 0
+        return None
+
+
+@dataclass(slots=True)
+class Tally:
+    # Over the while:
+    input_tokens: int = 0
+    output_tokens: int = 0
+    outcomes: defaultdict[Outcome, int] = field(default_factory=lambda: defaultdict(int))
+    waits: Spread = field(default_factory=Spread)
+    ttfts: Spread = field(default_factory=Spread)
+    # At its end:
+    running: int = 0
+    waiting: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by cause
+    longest_wait: float = 0.0
+
+    @classmethod
+    def total(cls, tallies: Iterable["Tally"]) -> Self:
+        """Of several flows in the same while."""
+        total = cls()
+        for tally in tallies:
+            total.add_past(tally)
+            total.running += tally.running
+            total.longest_wait = max(total.longest_wait, tally.longest_wait)
+            _add(total.waiting, tally.waiting)
+        return total
+
+    def add_past(self, other: "Tally") -> None:
+        self.input_tokens += other.input_tokens
+        self.output_tokens += other.output_tokens
+        _add(self.outcomes, other.outcomes)
+        _add(self.waits, other.waits)
+        _add(self.ttfts, other.ttfts)
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    @property
+    def queued(self) -> int:
+        return sum(self.waiting.values())
+
+    @property
+    def requests(self) -> int:
+        return self.running + self.queued + sum(self.outcomes.values())
+
+    @property
+    def cause(self) -> str | None:
+        """What most of its waiting requests wait for."""
+        return max(self.waiting, key=self.waiting.__getitem__, default=None)
+
+    @property
+    def refusals(self) -> dict[str, int]:
+        """The commonest first. What an engine failed is counted too."""
+        counts = Counter(self.outcomes).most_common()
+        return {outcome.value: count for outcome, count in counts if outcome not in _NO_REFUSAL}
+
+
+_NO_REFUSAL = (Outcome.COMPLETED, Outcome.CANCELLED, Outcome.INVALID)
+_Key = TypeVar("_Key")
+
+
+def _add(total: defaultdict[_Key, int], more: Mapping[_Key, int]) -> None:
+    for key, count in more.items():
+        total[key] += count

@@ -47,11 +47,9 @@ TENANTS = [f"team-{number}" for number in range(8)]
 SETUPS = {
     "All off": (),
     "All off, again": (),
-    "Keys": ("keys",),
-    "Limits": ("limits",),
-    "Ledger": ("ledger",),
     "All three": ("keys", "limits", "ledger"),
 }
+PARTS = {"Keys": ("keys",), "Limits": ("limits",), "Ledger": ("ledger",)}
 # The shorter a request, the larger the share of what each costs once.
 LOADS = {
     "Unstreamed": {"max_tokens": 1},
@@ -205,15 +203,16 @@ async def compare(routers: dict[str, Child], options: argparse.Namespace) -> boo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--requests", type=int, default=250, help="in a round")
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--requests", type=int, default=96, help="in a round")
     parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--parts", action="store_true", help="also each of the three alone")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         engine = stack.enter_context(started(run_engine)).url
         routers = {
             name: stack.enter_context(started(run_router, features, engine, Path(folder, name)))
-            for name, features in SETUPS.items()
+            for name, features in (SETUPS | (PARTS if options.parts else {})).items()
         }
         met = asyncio.run(compare(routers, options))
     sys.exit(0 if met else 1)

@@ -2,7 +2,7 @@
 
     python -m benchmarks.tenancy_cost
 
-Each set-up is a router in a process of its own, behind uvicorn, over one simulated engine. They
+Each set-up is a router in a process of its own, behind uvicorn, over one instant engine. They
 take turns at short rounds of one load. A process's CPU is that of all its threads, and a round is
 charged up to the start of its next, so the ledger's last write counts. Ray is left out: its CPU
 would be added to both sides, and make the share smaller. A second router with everything off shows
@@ -29,6 +29,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import msgspec
 import uvicorn
 import uvloop
 from aiohttp import web
@@ -38,8 +39,6 @@ from router.access.keys import hash_of
 from router.api.app import HttpApp
 from router.router import Router
 from serving.config.root import Config
-from serving.simulated.options import Options
-from serving.simulated.server import create_app
 
 TARGET = 0.10
 TOKEN = "benchmark"
@@ -55,6 +54,8 @@ LOADS = {
     "Unstreamed": {"max_tokens": 1},
     "Streamed, 32 tokens": {"max_tokens": 32, "stream": True},
 }
+# The default gate learns, so each router would come to do different work.
+GATE = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 16}}
 # Every kind of limit, and none that is reached.
 LIMITS = {"concurrency": 1000, "requestsPerMinute": "1M", "tokensPerMinute": "1G"}
 LIMITS |= {"tokensPerDay": "1T", "tokensPerMonth": "1T"}
@@ -80,7 +81,8 @@ def config(features: tuple[str, ...], engine: str) -> Config:
             tenant["limits"] = LIMITS
     models = [{"name": "chat", "endpoints": [engine]}]
     objectives = [{"name": "interactive", "priority": 10}]
-    return Config.model_validate({"models": models, "objectives": objectives, "tenants": tenants})
+    args = {"models": models, "objectives": objectives, "tenants": tenants}
+    return Config.model_validate(args | {"flowControl": {"saturationController": GATE}})
 
 
 def key_of(tenant: str) -> str:
@@ -88,8 +90,35 @@ def key_of(tenant: str) -> str:
 
 
 def run_engine(listener: socket.socket) -> None:
-    options = Options(speed=20, api_key=None, served_model_name="chat")
-    web.run_app(create_app(options), sock=listener, print=None, access_log=None)
+    """It answers at once, so that the routers are what is busy."""
+
+    def answer(choice: dict[str, Any], tokens: int, limit: int) -> bytes:
+        choice |= {"index": 0, "finish_reason": "length" if tokens == limit else None}
+        usage = {"prompt_tokens": 100, "completion_tokens": tokens}
+        return msgspec.json.encode({"model": "chat", "choices": [choice], "usage": usage})
+
+    async def complete(request: web.Request) -> web.StreamResponse:
+        body = await request.json()
+        limit = body["max_tokens"]
+        if not body.get("stream"):
+            whole = answer({"message": {"content": "Hi"}}, limit, limit)
+            return web.Response(body=whole, content_type="application/json")
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for count in range(1, limit + 1):
+            choice = {"delta": {"content": "Hi"}, "token_ids": [count]}
+            prompt = {"prompt_token_ids": [*range(100)]} if count == 1 else {}
+            await response.write(b"data: %b\n\n" % answer(choice | prompt, count, limit))
+            await asyncio.sleep(0)
+        await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+    async def healthy(request: web.Request) -> web.Response:
+        return web.Response()
+
+    app = web.Application()
+    app.add_routes([web.post("/v1/{route:.*}", complete), web.get("/health", healthy)])
+    web.run_app(app, sock=listener, print=None, access_log=None)
 
 
 def run_router(listener: socket.socket, features: tuple[str, ...], engine: str, file: Path) -> None:
@@ -203,9 +232,9 @@ async def compare(routers: dict[str, Child], options: argparse.Namespace) -> boo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--requests", type=int, default=96, help="in a round")
-    parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--requests", type=int, default=320, help="in a round")
+    parser.add_argument("--clients", type=int, default=16, help="above 16, requests queue")
     parser.add_argument("--parts", action="store_true", help="also each of the three alone")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:

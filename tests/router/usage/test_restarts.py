@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from router.gateway import hub
+from router.gateway import wire
 from tests.router.gateway.test_failures import kill_router, new_router
 from tests.router.rig import until
 from tests.router.scripted import chunk, hang, stream, usage
@@ -17,7 +17,7 @@ def gateways():
 
 
 async def test_a_record_that_two_routers_take_is_billed_once(rig, path, monkeypatch):
-    monkeypatch.setattr(hub, "SILENT_BEATS", 10**6)
+    monkeypatch.setattr(wire, "SILENT_BEATS", 10**6)
     engine, rig.ledger = (
         await rig.scripted(stream(opened := asyncio.Event(), chunk("a", "stop"))),
         path,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from router.flow.traffic import Traffic
 from router.table import Scale
+from serving.autoscaling.counts import Counts
 from serving.autoscaling.loads import ASSUMED_COLD_START, Supply
 from serving.autoscaling.scaler import Scaler
 from serving.plan.records import Serving
@@ -39,8 +40,10 @@ class Scalers:
                     "The scaling policy of %s failed, so its counts stay", serving.name
                 )
             serving.scaling_log.problem = problem
-            return False
-        serving.scaling_log.problem = None
+            serving.scaled = _at_least_one(serving, before) if traffic.busy else before
+            decisions = []
+        else:
+            serving.scaling_log.problem = None
         serving.in_use = scaler.in_use
         for decision in decisions:
             logger.info("Scaling %s: %s", serving.name, decision)
@@ -54,6 +57,11 @@ def scales_of(serving: Serving) -> Iterator[Scale]:
         for role in serving.scaled.roles:
             counts, figures = dict(log.counts.get(role, {})), log.figures.get(role, {})
             yield Scale(serving.name, role, serving.scaled.total(role), counts, figures)
+
+
+def _at_least_one(serving: Serving, counts: Counts) -> Counts:
+    roles = {name: max(count, 1) for name, count in counts.roles.items()}
+    return Counts(max(counts.groups, 1), roles).within(serving.spec)
 
 
 def _supply(serving: Serving, role: str, now: float) -> Supply:

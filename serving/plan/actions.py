@@ -93,8 +93,9 @@ class Place(UnitAction):
     def apply(self, now: float) -> None:
         nodes, devices = [spot.node for spot in self.spots], [spot.device for spot in self.spots]
         unit = self.unit
-        # The wait for a new node is part of a cold start. The wait for others' GPUs is not.
-        if unit.no_node_coming or unit.held or unit.claim:
+        # The wait for a new node is part of a cold start. An outage is not, nor others' GPUs.
+        outage = now - unit.ordered_at > self.serving.spec.startup_timeout
+        if outage or unit.no_node_coming or unit.held or unit.claim:
             unit.ordered_at = now
         unit.placement = Placement(_new_id(), nodes, devices, now)
         unit.lacks, unit.held, unit.too_large, unit.no_node_coming = "", [], False, False

@@ -73,8 +73,10 @@ class Placer:
                 return
             too_large = not capacity.could_hold(shapes, topology)
             self._refusals[key] = lacking(capacity, shapes, topology), too_large
-            if not units[0].claim:
-                yield from self._contest.make_way(serving, units, domain, self._is_due(request))
+            due = self._is_due(request)
+            # A successor competes only once the room that it was left has proved too little.
+            if not units[0].claim or (due and not serving.is_freeing(self._now)):
+                yield from self._contest.make_way(serving, units, domain, due)
         refusal = self._refusals[key]
         yield from (Wait(serving, u, *refusal) for u in units if (u.lacks, u.too_large) != refusal)
         if is_gang and any(unit.placement for unit in group.live):

@@ -85,13 +85,13 @@ def _config_map(ref: Field, manifests: Manifests) -> Iterator[tuple[str, Field]]
 
 def mounted_files(pod: Field, container: Field, manifests: Manifests) -> dict[str, Field]:
     """The files of the ConfigMaps among the manifests, by their path in the container."""
-    volumes = {volume["name"].value: volume["configMap"] for volume in pod["volumes"].items()}
+    volumes = {str(each["name"].value): each["configMap"] for each in pod["volumes"].items()}
     files = {}
     for mount in container["volumeMounts"].items():
         folder, only = str(mount["mountPath"].value).rstrip("/"), mount["subPath"].value
-        if not (volume := volumes.get(mount["name"].value)):
+        if not (volume := volumes.get(str(mount["name"].value))):
             continue
-        paths = {item["key"].value: item["path"].value for item in volume["items"].items()}
+        paths = {str(item["key"].value): item["path"].value for item in volume["items"].items()}
         for key, text in _config_map(volume, manifests):
             if (path := paths.get(key, key)) == only or not only:
                 files[folder if only else f"{folder}/{path}"] = text

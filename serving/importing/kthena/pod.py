@@ -151,7 +151,7 @@ def _resources(resources: Field) -> Json:
 
 
 def _cpus(field: Field) -> float:
-    if not (match := re.fullmatch(r"(\d{1,9}\.?\d*|\.\d+)(m?)", field.text())):
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+)(m?)", field.text())):
         field.fail("should be a number of CPUs, such as 2 or 500m")
     asked = float(match[1]) / (1000 if match[2] else 1)
     if (cpus := math.ceil(asked) if asked >= 1 else max(asked, CPU_SLIVER)) != asked:

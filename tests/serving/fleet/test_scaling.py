@@ -58,3 +58,12 @@ def test_a_policy_that_raises_is_reported_once_and_changes_nothing(caplog):
     assert not any(scalers.hear(world.state.servings, BUSY, world.now) for _ in range(3))
     assert len(caplog.records) == 1
     assert world.status()["autoscaling"]["problem"] == "KeyError: 'oops'"
+
+
+def test_a_request_is_worth_one_replica_even_if_the_policy_raises():
+    policy = {"pluginRef": f"{__name__}:Broken"}
+    scaling = {"minReplicas": 0, "maxReplicas": 2, "scalingPolicy": policy}
+    world, scalers = World(2).apply(model(autoscaling=scaling)), Scalers()
+    assert not scalers.hear(world.state.servings, {"m": Traffic(seconds=0.5)}, world.now)
+    assert scalers.hear(world.state.servings, BUSY, world.now)
+    assert len(world.run(10).ready()) == 1 and world.state.servings["m"].in_use

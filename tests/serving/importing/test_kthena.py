@@ -137,6 +137,12 @@ def test_a_server_whose_model_is_an_adapter_routes_to_the_adapter():
     assert done.args["aliases"][-1] == {"name": "ask", "targets": [{"model": "sql"}]}
 
 
+def test_a_misshapen_volume_is_left_out_like_any_other():
+    mounts = [{"name": ["v"], "mountPath": "/v"}]
+    template = pod(PLAIN | {"volumeMounts": mounts}, volumes=[{"name": ["v"]}])
+    assert imported(serving({"name": "server", "entryTemplate": template})).noted("volumes")
+
+
 def test_a_sidecar_may_come_first_and_a_store_is_not_fetched_from():
     sidecar = {"name": "s", "image": "org/runtime:1", "args": ["--engine", "vllm", "--model", "x"]}
     fetch = {"name": "d", "args": ["--source", "s3://bucket/m", "--output-dir", "/models/m/"]}
@@ -162,6 +168,7 @@ def test_another_engine_keeps_its_command_and_takes_our_port():
         (serving(role("a"), role("b", vllm("vllm", "serve", "n"))), "serve different models"),
         (serving(role("prefill")), "needs one named decode"),
         (serving(PLAIN, recoveryPolicy="Recreate"), "did you mean 'RoleRecreate'"),
+        (serving(PLAIN | {"resources": {"limits": {"cpu": 10**400}}}), "a number of CPUs"),
         (serving(PLAIN, replicas="many"), "spec.replicas: should be a whole number"),
     ],
 )

@@ -199,3 +199,15 @@ def test_a_hold_lasts_while_its_model_is_busy_with_another_group():
     placed = world.watch(lambda: len(world.placed("a")))
     world.kill(next(iter(world.ready("gang"))))
     assert world.run(60).counts("a", "gang") == [0, 2] and max(placed) == 1
+
+
+def test_a_successor_that_needs_more_than_its_predecessor_left_gets_its_minimum():
+    world = Cloud(4).apply(scaled("a"), model(role(bad="crash"))).scale("a", 3).run(20)
+    world.apply(scaled("a"), model(role(resources={"gpus": 2}))).run(60)
+    assert world.counts("a", "m") == [2, 1]
+
+
+def test_an_outage_of_the_cloud_is_no_cold_start():
+    world = Cloud(full=False).apply(scaled("a")).scale("a", 1).run(7200, tick=600)
+    world.cluster.add(1)
+    assert world.run(10).state.servings["a"].cold_starts == {"server": ENTRY_START}

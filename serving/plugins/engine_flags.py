@@ -36,6 +36,7 @@ class EngineFlags(LaunchPlugin):
 
 def _vllm_args(request: HookRequest) -> dict[str, Any]:
     args: dict[str, Any] = {"disable-uvicorn-access-log": True}  # our probes would fill the log
+    args["enable-prompt-tokens-details"] = True  # cached tokens, for the usage ledger
     if request.lora:
         args["enable-lora"] = True
     if request.lora and request.is_entry:  # with more, vLLM refuses to load adapters as it runs

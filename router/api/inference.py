@@ -5,9 +5,13 @@ import asyncio
 from starlette.types import Receive, Scope, Send
 
 from router.api.dialects import error_event, error_reply
+from router.api.identify import id_among
 from router.errors import ApiError
 from router.relay.body import Body, Route
+from router.relay.call import Caller
 from router.relay.frontend import FrontEnd
+
+EPP_QUEUE_MS = b"x-llm-d-flow-queue-duration-ms"
 
 
 class _Response:
@@ -19,6 +23,8 @@ class _Response:
 
     async def start(self, headers: dict[str, str], status: int = 200) -> None:
         encoded = [(key.encode(), text.encode(errors="replace")) for key, text in headers.items()]
+        if "x-sluice-replica" in headers:
+            encoded.append((EPP_QUEUE_MS, headers.get("x-sluice-queue-ms", "0").encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
         self._started = True
 
@@ -39,8 +45,8 @@ class _Response:
 async def infer(front: FrontEnd, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
     response = _Response(send)
     try:
-        caller = front.identify(scope["headers"])
-        if (body := await _read_body(front, route, receive)) is None:
+        caller, body = await _read_request(front, route, scope, receive)
+        if body is None:
             return
         with _UntilDeparture(receive):
             await response.end(await front.serve(body, caller, response))
@@ -69,6 +75,18 @@ class _UntilDeparture:
 
     def _leave(self, _: object) -> None:
         self._left = bool(self._task and self._task.cancel())
+
+
+async def _read_request(
+    front: FrontEnd, route: Route, scope: Scope, receive: Receive
+) -> tuple[Caller, Body | None]:
+    tenant = None
+    try:
+        tenant = (caller := front.identify(scope["headers"])).tenant
+        return caller, await _read_body(front, route, receive)
+    except ApiError as error:
+        front.turn_away(error, id_among(scope["headers"]), tenant)
+        raise
 
 
 async def _read_body(front: FrontEnd, route: Route, receive: Receive) -> Body | None:

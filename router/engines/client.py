@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 
 import msgspec
 
@@ -50,8 +50,12 @@ class EngineClient:
         self._session = session
         self._auth: dict[str, str] = {}
 
-    def post(self, path: str, body: bytes, request_id: str) -> Awaitable[Response]:
+    def post(
+        self, path: str, body: bytes, request_id: str, trace: Mapping[str, str] | None = None
+    ) -> Awaitable[Response]:
         headers = {"content-type": "application/json", "x-request-id": request_id, **self._auth}
+        if trace:
+            headers |= trace
         return self._session.request("POST", self.backend.url, path, headers, body)
 
     def get(self, path: str) -> Awaitable[Response]:

@@ -284,8 +284,14 @@ class Model:
         if now >= self._diagnosed_at + DIAGNOSE_EVERY or ceiling != self._diagnosed_under:
             self._diagnosed_at, self._diagnosed_under = now, ceiling
             fits = ceiling < 1 and self.pool.with_room(ticket, able, 1.0, now)
-            self._obstacle = Cause.CEILING if fits else Cause.FULL
+            self._obstacle = Cause.CEILING if fits else self._shortage(ticket, able, now)
         return self._obstacle
+
+    def _shortage(self, ticket: Ticket, able: Sequence[Replica], now: float) -> str:
+        """Names the resource that the most replicas have run out of."""
+        each = (self.pool.pressures(replica, ticket.request, now).items() for replica in able)
+        spent = Counter(name for pressures in each for name, level in pressures if level >= 1)
+        return f"{Cause.FULL}:{spent.most_common(1)[0][0]}" if spent else Cause.FULL
 
     def rule_behind(self, ticket: Ticket, outcome: Outcome) -> Rule | None:
         if outcome in (Outcome.SATURATED, Outcome.FLOW_LIMIT):

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import functools
 import math
-import secrets
 from collections.abc import Awaitable, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from router.api.context import id_for_engine
 from router.control import Control
 from router.engines.client import COMPUTE_HERE, EngineClient
 from router.engines.http import HttpError, NoConnection, Response
@@ -53,8 +53,7 @@ class Attempt:
         self._counted_before = call.output_tokens
         self._report_at_tokens, self._report_at = 0, 0.0
         self._sent_at: float | None = None
-        # Ours, since a caller's could be the same as another tenant's.
-        self._request_id = secrets.token_hex(16)
+        self._request_id = id_for_engine(call.caller.request_id)
         self.headers = {
             "x-sluice-queue-ms": str(round(call.queued_for * 1000)),
             "x-sluice-replica": engine.backend.endpoint.name,
@@ -120,7 +119,8 @@ class Attempt:
 
     async def _prefill(self, engine: EngineClient, body: Body) -> Any:
         data = body.for_prefill(self._served_name(engine))
-        with _dropped_by(engine), await engine.post(body.route, data, self._request_id) as response:
+        post = engine.post(body.route, data, self._request_id, self._call.caller.trace)
+        with _dropped_by(engine), await post as response:
             await self._check(engine, response)
             answer = await response.read()
         try:
@@ -226,7 +226,7 @@ class Attempt:
 
     def _post(self, engine: EngineClient, body: Body, extra: dict[str, Any]) -> Awaitable[Response]:
         data = body.for_engine(self._served_name(engine), **extra)
-        return engine.post(body.route, data, self._request_id)
+        return engine.post(body.route, data, self._request_id, self._call.caller.trace)
 
     async def _check(self, engine: EngineClient, response: Response) -> None:
         if response.status != 200:

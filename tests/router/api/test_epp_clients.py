@@ -98,7 +98,7 @@ async def test_every_served_answer_says_how_long_it_queued(rig):
     answers.append(await rig.request("POST", "/tokenize", json={"model": "chat", "prompt": "Hi"}))
     for answer in answers:
         assert answer.status == 200 and answer.headers[QUEUED].isdecimal()
-        assert answer.headers[QUEUED] == answer.headers["x-sluice-queue-ms"]
+        assert answer.headers[QUEUED] == answer.headers.get("x-sluice-queue-ms", "0")
 
 
 async def epp_samples(rig, name):

@@ -41,7 +41,7 @@ def test_each_second_goes_to_whoever_had_the_turn():
     for seconds, request in zip((1, 2, 4, 8), (running, *ahead), strict=True):
         rig.wait(seconds)
         rig.finish(request)
-    expected = {"higher-band": 1, "other-tenants": 2, "own-requests": 4, "full-replicas": 8}
+    expected = {"higher-band": 1, "other-tenants": 2, "own-requests": 4, "full-replicas:slots": 8}
     assert waited(rig, last) == expected
 
 
@@ -52,7 +52,7 @@ def test_a_ceiling_is_told_from_a_full_replica():
     rig.wait(1)
     rig.finish(first)
     rig.wait(2)
-    assert waited(rig, low) == {"full-replicas": 1, "ceiling": 2}
+    assert waited(rig, low) == {"full-replicas:slots": 1, "ceiling": 2}
 
 
 def test_a_wait_for_a_replica_says_whether_one_was_starting():
@@ -87,7 +87,7 @@ def test_a_pause_and_a_failure_each_begin_a_leg():
     rig.finish(low)
     assert [(leg.after, leg.replica, leg.waited, leg.choices) for leg in legs(rig, low)] == [
         ("arrival", "a", {}, (1, 1, 1)),
-        ("pause", "a", {"full-replicas": 2}, (1, 1, 1)),
+        ("pause", "a", {"full-replicas:slots": 2}, (1, 1, 1)),
         ("failure", "b", {}, (2, 1, 1)),
     ]
 
@@ -120,7 +120,7 @@ def cause_now(rig, ticket):
         return "higher-band" if front.request.priority > own.priority else "min-share"
     if front.request.tenant != own.tenant:
         return "other-tenants"
-    return "full-replicas" if front is ticket else "own-requests"
+    return "full-replicas:slots" if front is ticket else "own-requests"
 
 
 @pytest.mark.parametrize("seed", range(20))

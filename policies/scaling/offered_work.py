@@ -42,6 +42,7 @@ class Learned:
     capacity: Capacity = field(default_factory=Capacity)
     recent: Offered = field(default_factory=lambda: Offered(RECENT))
     burst: Offered = field(default_factory=lambda: Offered(BURST))
+    fullness: Window = field(default_factory=lambda: Window(STUCK))
     queued_for: float = 0.0
     figures: dict[str, float] = field(default_factory=dict)
 
@@ -66,9 +67,11 @@ class OfferedWork(ScalingPolicy):
         to_drain = backlog / max(load.cold_start, LEAST_TIME_TO_DRAIN)
         needed = offered / USE + to_drain
         # Clients that wait for their answers offer no more than is served, however many there are.
-        stuck = state.queued_for >= STUCK and load.ready >= load.current
-        copes = surely / BUSY + to_drain <= load.current and not stuck
-        return min(needed, load.current) if copes else needed
+        stuck = state.queued_for >= STUCK and state.fullness.rate >= BUSY
+        copes = surely / BUSY + to_drain <= load.current
+        if copes and not (stuck and load.ready >= load.current):
+            return min(needed, load.current)
+        return needed
 
     def figures(self, state: Learned) -> dict[str, float]:
         return state.figures
@@ -80,6 +83,7 @@ def _observe(state: Learned, load: Load) -> None:
         state.capacity.observe(load.seconds, served, load.fullness)
     state.recent.add(load)
     state.burst.add(load)
+    state.fullness.add(load.seconds, load.fullness * load.seconds)
     state.queued_for = state.queued_for + load.seconds if load.queued else 0.0
 
 

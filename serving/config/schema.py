@@ -20,7 +20,8 @@ FAMILIES = [ref.family for base in PolicyRef.__subclasses__() for ref in base.__
 
 def file_schema() -> dict[str, Any]:
     """Serve's own keys, and other applications, are left to Serve."""
-    models = [Config, *(policy for family in FAMILIES for policy in family.built_in.values())]
+    models: list[type[BaseModel]] = [Config]
+    models += [policy for family in FAMILIES for policy in family.built_in.values()]
     _, definitions = models_json_schema(
         [(model, "validation") for model in models], schema_generator=_Generator
     )

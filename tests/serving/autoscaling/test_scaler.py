@@ -56,7 +56,8 @@ def test_a_step_up_is_ordered_once_and_comes_down_only_after_the_delay():
     downs = [at for at, decision in done.decisions if decision.after < decision.before]
     assert min(ups) > 100 and max(ups) < 130, "the order stands once the step is measured"
     assert min(downs) > max(ups) + 100
-    assert 5 <= max(counts(done)) <= 8 and counts(done)[-1] == 1
+    # 4.1 replicas' work at 80% use, and 3.1 to clear what queues during the cold start.
+    assert max(counts(done)) == 9 and counts(done)[-1] == 1
     assert all(result.completed for result in done.results)
 
 

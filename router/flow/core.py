@@ -313,7 +313,7 @@ class FlowCore:
 
     def _defer(self, model: Model, ticket: Ticket, now: float) -> None:
         self._deferred.add(ticket)
-        model.waits.move(ticket, Cause.RATE, now)
+        model.waits.set_aside(ticket, Cause.RATE, now)
 
     def _reclaim(self, model: Model, ticket: Ticket, now: float) -> None:
         size, weights = ticket.input_tokens, model.token_weights

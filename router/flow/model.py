@@ -16,7 +16,7 @@ from router.flow.queues import Queues
 from router.flow.settings import PoolSettings
 from router.flow.ticket import Ticket
 from router.flow.traffic import Meter
-from router.flow.waits import QUEUED, Cause, Waits
+from router.flow.waits import Cause, Waits
 
 # A search for victims scans the running requests, so one that finds none is not repeated at once.
 SEARCH_EVERY = 0.05
@@ -86,7 +86,7 @@ class Model:
         """Only now could another replica, or room kept free, be of use to it."""
         ticket.held = False
         self.queues.enqueue(ticket, now)
-        self.waits.move(ticket, QUEUED, now)
+        self.waits.enqueue(ticket, now)
         if not ticket.demanded:
             ticket.demanded = True
             self._headroom.saw(ticket.request.priority, now)
@@ -95,7 +95,7 @@ class Model:
     def hold(self, ticket: Ticket, now: float) -> None:
         ticket.held = True
         self.queues.park(ticket)
-        self.waits.move(ticket, Cause.CONCURRENCY, now)
+        self.waits.set_aside(ticket, Cause.CONCURRENCY, now)
 
     def reclaim(self, ticket: Ticket, claim: Claim, accounts: Accounts, now: float) -> None:
         """It was let in under other limits. What it has taken so far, it still answers for."""
@@ -131,7 +131,7 @@ class Model:
         self._headroom.saw(arrival.priority, now)
         self.tickets[arrival.id] = ticket
         self.queues.enqueue(ticket, now)
-        self.waits.move(ticket, QUEUED, now)
+        self.waits.enqueue(ticket, now)
         return ticket
 
     def resume(self, ticket: Ticket, survivor: Survivor, ids: Iterator[int], now: float) -> None:
@@ -188,7 +188,7 @@ class Model:
             self._lines.leave(ticket)
         self.queues.park(ticket)
         self.parked[ticket] = None
-        self.waits.move(ticket, Cause.NO_SUITABLE_REPLICA, now)
+        self.waits.set_aside(ticket, Cause.NO_SUITABLE_REPLICA, now)
 
     def unpark(self, now: float) -> None:
         for ticket in self.parked:

@@ -2,12 +2,12 @@
 
 At any moment one request is at the front of a model's queues, and something keeps it from going.
 Every other queued request waits on whose turn it is, which depends only on its band and its flow.
-So each band and flow has a running total of seconds by cause. A request subtracts them when it
-joins, and adds them when it leaves. One that comes and goes in the same instant never joins.
+So each band and flow has running totals of seconds. A request marks them when it joins, and
+takes the difference when it leaves. One that comes and goes in the same instant never joins.
 """
 
-import enum
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 Seconds = dict[str, float]
 
 
-class Cause(enum.StrEnum):
+class Cause:
+    """Plain strings, since an enum's members are slow to look up."""
+
     # Whose turn it was.
     HIGHER_BAND = "higher-band"
     MIN_SHARE = "min-share"
@@ -35,102 +37,141 @@ class Cause(enum.StrEnum):
     NO_SUITABLE_REPLICA = "no-suitable-replica"
 
 
-QUEUED = ""
 _STOP_ALL = {Cause.COLD_START, Cause.NO_REPLICA, Cause.LOAD_UNKNOWN}
 _ROUNDING = 1e-7
 
 
-class _Total:
-    __slots__ = ("members", "seconds")
+@dataclass(slots=True)
+class _Band:
+    members: int = 0
+    # Seconds for which the front was in a higher band, a lower one, and this one.
+    higher: float = 0.0
+    lower: float = 0.0
+    own: float = 0.0
 
-    def __init__(self) -> None:
-        self.members = 0
-        self.seconds: Seconds = defaultdict(float)
+
+@dataclass(slots=True)
+class _Flow:
+    members: int = 0
+    own: float = 0.0
+
+
+@dataclass(slots=True)
+class _Mark:
+    """The totals when a request joined."""
+
+    band: _Band
+    flow: _Flow
+    higher: float
+    lower: float
+    own_band: float
+    own_flow: float
+    stopped: Seconds
+    in_front: float = 0.0  # since then
 
 
 class Waits:
     def __init__(self) -> None:
         self._at = 0.0
         self._front: Ticket | None = None
-        self._obstacle: str = Cause.NO_REPLICA
-        self._moved: dict[Ticket, str] = {}  # where each has gone, at this instant
-        self._joined: dict[Ticket, str] = {}
-        self._bands = defaultdict[int, _Total](_Total)
-        self._flows = defaultdict[tuple[int, str], _Total](_Total)
+        self._obstacle = Cause.NO_REPLICA
+        self._joining: dict[Ticket, None] = {}  # at this instant
+        self._queued: dict[Ticket, _Mark] = {}
+        self._aside: dict[Ticket, tuple[str, float]] = {}  # why, and since when
+        self._stopped: Seconds = {}  # replaced, never changed, so that a mark need not copy it
+        self._bands = defaultdict[int, _Band](_Band)
+        self._flows = defaultdict[tuple[int, str], _Flow](_Flow)
 
-    def move(self, ticket: "Ticket", place: str, now: float) -> None:
-        """It is now `QUEUED`, or kept out of the queues by a cause."""
-        if self._moved or self._joined:
+    def enqueue(self, ticket: "Ticket", now: float) -> None:
+        if self._queued or self._joining or self._aside:
             self._advance(now)
-            self._leave(ticket)
-        self._at, self._moved[ticket] = now, place
+            self._leave(ticket, now)
+        self._at, self._joining[ticket] = now, None
+
+    def set_aside(self, ticket: "Ticket", cause: str, now: float) -> None:
+        self._advance(now)
+        self._leave(ticket, now)
+        self._aside[ticket] = cause, now
 
     def end(self, ticket: "Ticket", now: float) -> None:
         """Its wait is over, and is written in its leg."""
         if now > self._at:
             self._advance(now)
-        if self._moved.pop(ticket, None) is None:
-            self._leave(ticket)
+        self._leave(ticket, now)
         if ticket is self._front:
             self._front = None
 
     def blocked(self, front: "Ticket", obstacle: str, now: float) -> None:
-        self._advance(now)
-        self._front, self._obstacle = front, obstacle
+        if front is not self._front or obstacle != self._obstacle:
+            self._advance(now)
+            self._front, self._obstacle = front, obstacle
 
     def catch_up(self, ticket: "Ticket", now: float) -> None:
         """Writes in its leg the wait so far."""
-        self._advance(now)
-        if (place := self._joined.get(ticket)) is not None:
-            self.move(ticket, place, now)
+        if ticket in self._aside:
+            self.set_aside(ticket, self._aside[ticket][0], now)
+        elif ticket in self._queued or ticket in self._joining:
+            self.enqueue(ticket, now)
 
     def _advance(self, now: float) -> None:
-        if now <= self._at:
+        if (seconds := now - self._at) <= 0:
             return
-        for ticket, place in self._moved.items():
-            self._joined[ticket] = place
-            self._count(ticket, place, +1)
-        self._moved.clear()
-        self._credit(now - self._at)
-        self._at = now
-
-    def _credit(self, seconds: float) -> None:
-        """The front's flow, and then the front itself, correct what their band is credited with."""
-        front = self._front
-        if self._obstacle in _STOP_ALL:
-            for band in self._bands.values():
-                band.seconds[self._obstacle] += seconds
-        elif front and self._joined.get(front) == QUEUED:
-            turn = front.request.priority
+        self._at, front, obstacle = now, self._front, self._obstacle
+        while self._joining:
+            self._join(self._joining.popitem()[0])
+        if obstacle in _STOP_ALL:
+            self._stopped = self._stopped | {obstacle: self._stopped.get(obstacle, 0.0) + seconds}
+        elif front and (mark := self._queued.get(front)):
+            turn, waited = front.request.priority, front.legs[-1].waited
             for priority, band in self._bands.items():
-                other = Cause.HIGHER_BAND if priority < turn else Cause.MIN_SHARE
-                band.seconds[Cause.OTHER_TENANTS if priority == turn else other] += seconds
-            flow = self._flows[turn, front.request.tenant].seconds
-            _shift(flow, Cause.OTHER_TENANTS, Cause.OWN_REQUESTS, seconds)
-            _shift(front.legs[-1].waited, Cause.OWN_REQUESTS, self._obstacle, seconds)
+                if priority < turn:
+                    band.higher += seconds
+                elif priority > turn:
+                    band.lower += seconds
+            mark.band.own += seconds
+            mark.flow.own += seconds
+            mark.in_front += seconds
+            waited[obstacle] = waited.get(obstacle, 0.0) + seconds
 
-    def _leave(self, ticket: "Ticket") -> None:
-        if (place := self._joined.pop(ticket, None)) is not None:
-            self._count(ticket, place, -1)
-            leg = ticket.legs[-1]
-            leg.waited = {cause: s for cause, s in leg.waited.items() if s > _ROUNDING}
+    def _join(self, ticket: "Ticket") -> None:
+        request = ticket.request
+        band, flow = self._bands[request.priority], self._flows[request.priority, request.tenant]
+        band.members += 1
+        flow.members += 1
+        self._queued[ticket] = _Mark(
+            band, flow, band.higher, band.lower, band.own, flow.own, self._stopped
+        )
 
-    def _count(self, ticket: "Ticket", place: str, change: int) -> None:
-        waited, priority = ticket.legs[-1].waited, ticket.request.priority
-        if place != QUEUED:
-            waited[place] = waited.get(place, 0.0) - change * self._at
-            return
-        flow = priority, ticket.request.tenant
-        for total in (self._bands[priority], self._flows[flow]):
-            total.members += change
-            for cause, seconds in total.seconds.items():
-                waited[cause] = waited.get(cause, 0.0) - change * seconds
-        if not self._flows[flow].members:
-            del self._flows[flow]
-        if not self._bands[priority].members:
-            del self._bands[priority]
+    def _leave(self, ticket: "Ticket", now: float) -> None:
+        if ticket in self._joining:
+            del self._joining[ticket]
+        elif ticket in self._aside:
+            cause, since = self._aside.pop(ticket)
+            _add(ticket, [(cause, now - since)])
+        elif mark := self._queued.pop(ticket, None):
+            _add(ticket, self._since(mark))
+            mark.band.members -= 1
+            mark.flow.members -= 1
+            if not mark.flow.members:
+                del self._flows[ticket.request.priority, ticket.request.tenant]
+            if not mark.band.members:
+                del self._bands[ticket.request.priority]
+
+    def _since(self, mark: _Mark) -> list[tuple[str, float]]:
+        band, own_flow = mark.band, mark.flow.own - mark.own_flow
+        waited = [
+            (Cause.HIGHER_BAND, band.higher - mark.higher),
+            (Cause.MIN_SHARE, band.lower - mark.lower),
+            (Cause.OTHER_TENANTS, band.own - mark.own_band - own_flow),
+            (Cause.OWN_REQUESTS, own_flow - mark.in_front),
+        ]
+        if mark.stopped is not self._stopped:
+            waited += [(c, total - mark.stopped.get(c, 0.0)) for c, total in self._stopped.items()]
+        return waited
 
 
-def _shift(totals: Seconds, source: str, target: str, seconds: float) -> None:
-    totals[source] = totals.get(source, 0.0) - seconds
-    totals[target] = totals.get(target, 0.0) + seconds
+def _add(ticket: "Ticket", causes: list[tuple[str, float]]) -> None:
+    waited = ticket.legs[-1].waited
+    for cause, seconds in causes:
+        if seconds > _ROUNDING:
+            waited[cause] = waited.get(cause, 0.0) + seconds

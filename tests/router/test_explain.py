@@ -233,4 +233,4 @@ async def test_a_malformed_trace_stops_here(rig):
 
 
 def test_the_command_has_words_for_every_cause():
-    assert set(Cause) <= CAUSES.keys()
+    assert {word for name, word in vars(Cause).items() if name.isupper()} <= CAUSES.keys()

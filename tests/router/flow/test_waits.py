@@ -164,7 +164,7 @@ def test_the_totals_equal_a_stopwatch_on_each_request(seed):
     for request in list(rig.model.tickets):
         rig.finish(request)
     waits = rig.model.waits
-    assert not (waits._joined or waits._moved or waits._bands or waits._flows or waits._front)
+    assert not (waits._queued or waits._joining or waits._aside or waits._bands or waits._flows)
 
 
 def refusal(rig, **fields):

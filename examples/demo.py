@@ -26,6 +26,11 @@ from serving.config.file import read_app
 CONFIG = Path(__file__).parents[1] / "configs/demo.yaml"
 BIN = Path(sys.executable).parent
 START_TIMEOUT, STOP_TIMEOUT = 300, 60
+RAY_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node takes the loopback address
+    "RAY_worker_niceness": "0",  # or anything else on a busy machine would starve the actors
+}
 CYCLE = 120  # seconds, after which the story repeats
 
 
@@ -89,6 +94,7 @@ def serve_run(file: Path, log: Path) -> Iterator[subprocess.Popen[bytes]]:
     with log.open("w") as output:
         server = subprocess.Popen(
             [BIN / "serve", "run", "--address", "local", file],
+            env=os.environ | RAY_SETTINGS,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,

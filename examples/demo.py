@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 import webbrowser
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -103,8 +103,6 @@ def serve_run(file: Path, log: Path) -> Iterator[subprocess.Popen[bytes]]:
     try:
         yield server
     finally:
-        for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(stop, signal.SIG_IGN)
         server.send_signal(signal.SIGINT)
         with contextlib.suppress(OSError):  # the terminal may be gone
             print("\nStopping...", flush=True)
@@ -134,24 +132,24 @@ async def show(file: Path) -> None:
     await asyncio.gather(asyncio.to_thread(webbrowser.open, link), flood(admin.url))
 
 
-async def run(file: Path, server: subprocess.Popen[bytes]) -> None:
-    """Returns only if the server ends by itself."""
+async def run(file: Path, going: Callable[[], bool]) -> None:
     showing = asyncio.create_task(show(file))
-    while server.poll() is None:
-        if (await asyncio.wait([showing], timeout=0.5))[0]:
+    while going():
+        if (await asyncio.wait([showing], timeout=0.2))[0]:
             showing.result()
 
 
 def main() -> None:
     os.environ.pop(VARIABLE, None)  # the link is printed, so it must not hold a real app's token
+    stops: list[int] = []  # only noted, so that none can cut a start or the clearing up short
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, signal.default_int_handler)
+        signal.signal(stop, lambda number, _: stops.append(number))
     with tempfile.TemporaryDirectory(prefix="sluice-demo-") as folder:
         file, log = write_config(Path(folder)), Path(folder, "serve.log")
         print(f"Starting Ray and a simulated engine. The log is {log}", flush=True)
-        with contextlib.suppress(KeyboardInterrupt), serve_run(file, log) as server:
-            with contextlib.suppress(TimeoutError):
-                asyncio.run(run(file, server))
+        with serve_run(file, log) as server, contextlib.suppress(TimeoutError):
+            asyncio.run(run(file, lambda: not stops and server.poll() is None))
+        if not stops:
             sys.exit(f"{log.read_text(errors='replace')[-4000:]}\nSluice is not running.")
 
 

@@ -13,7 +13,7 @@ WORDS = {
     "engine-queue": ("Engine queue", "the engines' own queues are at their threshold"),
     "token-gap": ("Token gap", "tokens come slower than targetTimeBetweenTokens"),
     "saturation": ("Saturation", "the saturation controller admits no more"),
-    "ceiling": ("Band ceiling", "the room that is left is kept for a higher band"),
+    "ceiling": ("Band ceiling", "the rest is kept for a higher band"),
     "higher-band": ("Higher band", "a higher band goes first"),
     "no-replica": ("No replica", "no replica that could answer is ready"),
     "tenant-limit": ("Own limit", "the tenant is at its own limit"),

@@ -16,7 +16,7 @@ from router.flow.core import FlowCore, Model
 from router.record import Record
 from router.scheduler import now
 from router.ui.causes import Causes, pressures
-from router.ui.tally import Tally
+from router.ui.tally import Tally, bucket_of, percentile
 
 STEP = 2.0
 POINTS = 150  # for the charts
@@ -61,9 +61,9 @@ class History:
         if record.ttft is not None:
             tally.input_tokens += record.input_tokens - read
             tally.output_tokens += record.output_tokens - written
-            tally.waits.observe(record.wait)
+            tally.waits[bucket_of(record.wait)] += 1
             if record.streamed:
-                tally.ttfts.observe(record.ttft)
+                tally.ttfts[bucket_of(record.ttft)] += 1
 
     def start(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(STEP, self._on_timer)
@@ -148,7 +148,7 @@ def _point(sample: Sample, ready: int) -> Json:
         "at": round(time.time(), 3),
         "ready": ready,
         "tokens": [(tenant, rate(tally.tokens)) for tenant, tally in tenants.items()],
-        "ttft": [(name, t.ttfts.percentile(0.95)) for name, t in tenants.items() if t.ttfts],
+        "ttft": [(name, percentile(t.ttfts, 0.95)) for name, t in tenants.items() if t.ttfts],
         "queued": [(priority, tally.queued) for priority, tally in bands.items()],
         "wait": [(priority, round(tally.longest_wait, 3)) for priority, tally in bands.items()],
         "refusals": [(reason, rate(count)) for reason, count in refusals.items()],

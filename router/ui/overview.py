@@ -9,7 +9,7 @@ from router.errors import ApiError
 from router.flow.messages import Outcome, Reject
 from router.ui import causes, history
 from router.ui.history import Flows, History, Json, Past, busiest
-from router.ui.tally import Tally
+from router.ui.tally import Tally, percentile
 
 OTHERS = "all others"
 
@@ -37,7 +37,7 @@ def _model(past: Past, name: str, config: RouterConfig) -> Json:
     seconds = sum(sample.seconds for sample in past.recent)
     priorities = sorted({priority for priority, _ in flows}, reverse=True)
     return {
-        **_headline(whole, flows),
+        **_headline(whole, flows, past.recent[-1].pressures),
         **_figures(whole, seconds),
         "pressures": past.recent[-1].pressures,
         "refusals": [
@@ -99,22 +99,22 @@ def _figures(tally: Tally, seconds: float) -> Json:
         "inFlight": tally.running,
         "cause": tally.cause,
         "longestWait": round(tally.longest_wait, 3),
-        "waitP95": tally.waits.percentile(0.95),
-        "ttftP50": tally.ttfts.percentile(0.5),
-        "ttftP95": tally.ttfts.percentile(0.95),
+        "waitP95": percentile(tally.waits, 0.95),
+        "ttftP50": percentile(tally.ttfts, 0.5),
+        "ttftP95": percentile(tally.ttfts, 0.95),
         "tokensPerSecond": round(max(tally.tokens, 0) / seconds, 1),
         "refused": sum(tally.refusals.values()),
     }
 
 
-def _headline(whole: Tally, flows: Flows) -> Json:
+def _headline(whole: Tally, flows: Flows, pressures: dict[str, float]) -> Json:
     # A higher band only passes on what it waits for itself.
     own = {cause: count for cause, count in whole.waiting.items() if cause != "higher-band"}
     if not (cause := max(own, key=own.__getitem__, default=whole.cause)):
         detail = f"{_requests(whole.running)} running."
         if refused := sum(whole.refusals.values()):
             detail += f" {_requests(refused)} refused lately."
-        return {"headline": "Nobody is waiting.", "detail": detail}
+        return {"headline": "Nobody is waiting.", "detail": detail, "scarce": None}
     queued: dict[str, int] = {}
     for (_, tenant), tally in flows.items():
         if tally.queued:
@@ -122,8 +122,13 @@ def _headline(whole: Tally, flows: Flows) -> Json:
             queued[shown] = queued.get(shown, 0) + tally.queued
     most = sorted(queued, key=queued.__getitem__, reverse=True)[:3]
     who = ", ".join(f"{tenant} ({queued[tenant]:,})" for tenant in most)
+    scarce, why = cause if cause in pressures else None, causes.sentence(cause)
+    if cause == "ceiling" and pressures:
+        scarce = max(pressures, key=pressures.__getitem__)
+        why = f"{causes.label(scarce)} at {pressures[scarce]:.0%}, and {why}"
     return {
-        "headline": f"{_requests(whole.queued)} waiting: {causes.sentence(cause)}.",
+        "headline": f"{_requests(whole.queued)} waiting: {why}.",
+        "scarce": scarce,
         "detail": f"Most of all: {who}." if len(queued) > len(most) else f"Who waits: {who}.",
     }
 

@@ -1,6 +1,7 @@
 """What one flow did in a while, in a form that adds up and never grows with the traffic."""
 
-import math
+import bisect
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,28 +9,17 @@ from typing import Self, TypeVar
 
 from router.flow.messages import Outcome
 
-_BUCKETS_PER_DOUBLING = 16  # so a percentile is within 2.2%
-_SHORTEST = 0.0005
+# Durations are counted in buckets that widen with them, from a millisecond to three days.
+_WIDENING = 2 ** (1 / 16)  # so the middle of one is within 2.2% of all that it holds
+bucket_of = functools.partial(bisect.bisect, [0.001 * _WIDENING**step for step in range(448)])
 
 
-class Spread(defaultdict[int, int]):
-    """Durations, counted in buckets that widen with them."""
-
-    __slots__ = ()
-
-    def __init__(self) -> None:
-        super().__init__(int)
-
-    def observe(self, seconds: float) -> None:
-        ratio = seconds / _SHORTEST
-        self[round(math.log2(ratio) * _BUCKETS_PER_DOUBLING) if ratio > 1 else 0] += 1
-
-    def percentile(self, share: float) -> float | None:
-        left = share * sum(self.values())
-        for bucket in sorted(self):
-            if (left := left - self[bucket]) <= 0:
-                return round(_SHORTEST * 2 ** (bucket / _BUCKETS_PER_DOUBLING), 4) if bucket else 0
-        return None
+def percentile(buckets: Mapping[int, int], share: float) -> float | None:
+    left = share * sum(buckets.values())
+    for bucket in sorted(buckets):
+        if (left := left - buckets[bucket]) <= 0:
+            return round(0.001 * _WIDENING ** (bucket - 0.5), 6) if bucket else 0
+    return None
 
 
 @dataclass(slots=True)
@@ -38,8 +28,8 @@ class Tally:
     input_tokens: int = 0
     output_tokens: int = 0
     outcomes: defaultdict[Outcome, int] = field(default_factory=lambda: defaultdict(int))
-    waits: Spread = field(default_factory=Spread)
-    ttfts: Spread = field(default_factory=Spread)
+    waits: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))  # by bucket
+    ttfts: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
     # At its end:
     running: int = 0
     waiting: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by cause

@@ -11,6 +11,7 @@ const LINES = 12;
 const LONGEST_STEP = 10; // seconds between two points, beyond which the Router was away
 
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(name);
+const whole = (value) => compact(Math.round(value));
 const bandName = (priority) => `priority ${priority}`;
 
 class Chart {
@@ -118,15 +119,15 @@ class Chart {
 }
 
 export class Charts {
-  tenants = new Palette();
-  #bands = new Palette();
+  tenants = new Palette(0);
+  #bands = new Palette(8);
   #charts;
 
   constructor(parent, causeName) {
     const tenants = { palette: this.tenants, label: tenantName };
     const bands = { palette: this.#bands, label: bandName, filled: true };
     this.#charts = [
-      { key: "tokens", title: "Service", unit: "tokens a second", format: compact, ...tenants },
+      { key: "tokens", title: "Service", unit: "tokens a second", format: whole, ...tenants },
       { key: "queued", title: "Queue depth", unit: "requests", format: compact, top: 4, ...bands },
       { key: "wait", title: "Longest wait", unit: "in the queue", format: duration, ...bands },
       {
@@ -135,11 +136,11 @@ export class Charts {
       },
       {
         key: "pressures", title: "Saturation", unit: "by cause", format: percent,
-        palette: new Palette(), label: causeName, absent: null,
+        palette: new Palette(5), label: causeName, absent: null,
       },
       {
         key: "refusals", title: "Refusals", unit: "a second", format: compact, filled: true,
-        palette: new Palette(), label: reasonName, empty: "None",
+        palette: new Palette(4), label: reasonName, empty: "None",
       },
     ].map((options) => new Chart(options));
     parent.append(...this.#charts.map((chart) => chart.card));

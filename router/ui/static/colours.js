@@ -4,6 +4,12 @@ const COLOURS = 10;
 
 export class Palette {
   #slots = new Map();
+  #first;
+
+  /** Palettes begin at different colours, so that a band is not taken for a tenant. */
+  constructor(first) {
+    this.#first = first;
+  }
 
   /** Frees the colours of names that have gone, and gives each new one the least used. */
   keep(names) {
@@ -17,6 +23,6 @@ export class Palette {
 
   /** The name of a CSS variable. */
   of(name) {
-    return this.#slots.has(name) ? `--series-${this.#slots.get(name)}` : "--muted";
+    return this.#slots.has(name) ? `--series-${(this.#first + this.#slots.get(name)) % COLOURS}` : "--muted";
   }
 }

@@ -20,7 +20,7 @@ export function showTraffic(model, window, causeName, palette) {
   );
   const gauges = Object.entries(model.pressures).map(([cause, value]) =>
     el(
-      `div.gauge.${cause === model.cause || value >= 1 ? "full" : ""}`,
+      `div.gauge.${cause === model.scarce || value >= 1 ? "full" : ""}`,
       el("span", causeName(cause)),
       bar(value),
       el("b", percent(value)),

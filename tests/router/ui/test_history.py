@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 
 import pytest
 
@@ -7,7 +8,7 @@ from router.record import Record
 from router.ui import history
 from router.ui.history import History
 from router.ui.overview import overview
-from router.ui.tally import Spread
+from router.ui.tally import bucket_of, percentile
 from tests.router import rig as routers
 from tests.router.flow.harness import Rig
 
@@ -50,6 +51,13 @@ def test_it_says_who_waits_why_and_for_how_long(monkeypatch):
     shown = {n: (t["queued"], t["inFlight"], t["longestWait"]) for n, t in tenants(model).items()}
     assert shown == {"flood": (3, 1, 3), "light": (1, 0, 2)}
     assert [(r["reason"], r["count"]) for r in model["refusals"]] == [("rejected-flow-limit", 1)]
+
+
+def test_under_a_ceiling_it_names_what_is_scarce(monkeypatch):
+    rig = Watched(monkeypatch, slots=2, priorityBands=[{"priority": 0, "ceiling": 0.5}])
+    rig.send_many(2)
+    said = "1 request waiting: Slots at 50%, and the rest is kept for a higher band."
+    assert rig.look()["headline"] == said
 
 
 def test_a_stream_counts_while_it_runs_and_no_token_twice(monkeypatch):
@@ -98,10 +106,9 @@ def test_the_past_is_let_go(monkeypatch):
 
 
 def test_percentiles_are_near_the_exact_ones():
-    rng, spread = random.Random(0), Spread()
-    assert spread.percentile(0.5) is None
+    rng = random.Random(0)
+    assert percentile({}, 0.5) is None
     values = sorted(rng.lognormvariate(0, 2) for _ in range(1000))
-    for value in values:
-        spread.observe(value)
+    buckets = Counter(map(bucket_of, values))
     for share, exact in ((0.5, values[499]), (0.95, values[949])):
-        assert spread.percentile(share) == pytest.approx(exact, rel=0.023)
+        assert percentile(buckets, share) == pytest.approx(exact, rel=0.023)

@@ -107,7 +107,7 @@ class FakeCloud:
 
     def deploy(self, args):
         wait_for(lambda: "--block" in self._log.read_text(), explain=self._log.read_text)
-        ray.init(f"127.0.0.1:{self._port}")
+        ray.init(f"127.0.0.1:{self._port}", log_to_driver=False)
         http = {"host": "127.0.0.1", "port": free_port()}
         serve.start(http_options=http)
         serve.run(build(args), name="sluice")

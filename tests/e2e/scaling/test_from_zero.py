@@ -75,7 +75,7 @@ def test_from_zero_nodes_and_back(cloud, app):
     assert cloud.gpu_nodes() == 1
 
     (loading := Path.home() / "loading").touch()
-    with Load(app, clients=4):
+    with Load(app, clients=12, tokens=120):
         app.until(lambda model: states(model) == ["ready", "starting"])
     assert cloud.gpu_nodes() == 1, "the second replica is packed beside the first"
 

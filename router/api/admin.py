@@ -6,7 +6,7 @@ import msgspec
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import JSONResponse
 
-from router.api.context import request_id
+from router.api.context import known_as
 from router.api.token import is_admin
 from router.errors import ApiError
 from router.explain.recent import KEPT
@@ -51,7 +51,7 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
 
     @routes.get("/requests/{name:path}")
     async def explain(name: str) -> Response:
-        if not (found := router.recent.find(request_id(name))):
+        if not (found := router.recent.find(known_as(name))):
             kept = f"the Router keeps the last {KEPT:,} of each outcome, until it restarts"
             raise ApiError.of(404, "request_not_found", f"No request has this id; {kept}.")
         return JSONResponse({"requests": found})

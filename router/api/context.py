@@ -21,7 +21,7 @@ _TRACEPARENT = re.compile(
 _TRACESTATE = re.compile(r"[ -~]{1,512}")
 
 
-def request_id(sent: str | None) -> str:
+def known_as(sent: str | None) -> str:
     """An id that is too long or odd to keep is known by its hash, so it can still be asked for."""
     if not sent:
         return uuid.uuid4().hex
@@ -48,7 +48,7 @@ def trace_headers(headers: Mapping[str, str]) -> dict[str, str]:
 def echoing_request_id(scope: Scope, send: Send) -> Send:
     """Gives the request an id if it has none, and the answer the same one, as Serve does."""
     sent = MutableHeaders(scope=scope)
-    sent[REQUEST_ID] = name = sent.get(REQUEST_ID) or request_id(None)
+    sent[REQUEST_ID] = name = sent.get(REQUEST_ID) or known_as(None)
 
     async def send_with_id(message: Message) -> None:
         if message["type"] == "http.response.start":

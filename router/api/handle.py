@@ -1,6 +1,6 @@
 """The methods of `serve.get_app_handle("sluice")`. Only built-in types go in or come out.
 
-Each takes a body and, by keyword, `tenant`, `objective` and `ttft_ms`.
+Each takes a body and, by keyword, `tenant`, `objective`, `ttft_ms` and `request_id`.
 """
 
 import asyncio

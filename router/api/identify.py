@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from router.access.keys import hash_of
-from router.api.context import REQUEST_ID, request_id, trace_headers
+from router.api.context import REQUEST_ID, known_as, trace_headers
 from router.config import check_name
 from router.errors import ApiError
 from router.explain.settings import TTL_HEADER
@@ -37,7 +37,7 @@ def from_headers(
     else:
         tenant = owners[key_hash := _valid_key(headers, owners)]
     return Caller(
-        request_id=request_id(headers.get(REQUEST_ID)),
+        request_id=known_as(headers.get(REQUEST_ID)),
         tenant=tenant,
         objective=_header(headers, OBJECTIVE, _name),
         objective_must_exist=OBJECTIVE[0] in headers,
@@ -51,14 +51,19 @@ def from_headers(
 
 def id_among(raw: Iterable[tuple[bytes, bytes]]) -> str:
     """For a caller that could not be identified."""
-    return request_id(dict(raw).get(REQUEST_ID.encode(), b"").decode(errors="replace"))
+    return known_as(dict(raw).get(REQUEST_ID.encode(), b"").decode(errors="replace"))
 
 
 def from_arguments(
-    tenant: object = None, objective: object = None, ttft_ms: object = None
+    tenant: object = None,
+    objective: object = None,
+    ttft_ms: object = None,
+    request_id: object = None,
 ) -> Caller:
     return Caller(
-        request_id=request_id(None),
+        request_id=known_as(
+            None if request_id is None else _checked("request_id", request_id, _name)
+        ),
         tenant="default" if tenant is None else _checked("tenant", tenant, _name),
         objective=None if objective is None else _checked("objective", objective, _name),
         ttft=None if ttft_ms is None else _checked("ttft_ms", ttft_ms, _seconds),

@@ -1,5 +1,6 @@
 """The Router's memory of requests. A request pays for one encoding, and a question for the rest."""
 
+import contextlib
 import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
@@ -73,4 +74,5 @@ class Recent:
 
 def _log(request: Json) -> None:
     """In ASCII, so that no name can end the line or steer a terminal."""
-    print(json.dumps(request), flush=True)
+    with contextlib.suppress(OSError):  # a full disk must not cost a request its answer or its bill
+        print(json.dumps(request), flush=True)

@@ -15,9 +15,10 @@ from serving.cli.explain import CAUSES
 from serving.cli.main import app
 from serving.config.file import parse_args
 from tests.router.rig import ADMIN, TOKEN, config, model, until
-from tests.router.scripted import after, drop, hang, reply
+from tests.router.scripted import WHOLE, after, drop, hang, reply, usage
 
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+BODY = {"model": "chat", "prompt": "Hello"}
 ONE_PLACE = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 1}}
 
 
@@ -91,6 +92,30 @@ async def test_the_choice_of_replica_is_explained(rig):
     (failed, (began, replica, why)) = await choices("retried")
     assert (failed[1], began, replica) == ("e0", "failure", "e1")
     assert why in ("only-suitable", "only-ready")  # by whether e0 is still listed
+
+
+async def test_a_pause_is_told_of(rig, cli):
+    await rig.start(engine := await rig.scripted(), chat=model(1, [{"name": "b", "priority": -1}]))
+    engine.next.append(hang)
+    low = asyncio.create_task(rig.handle.completions(BODY, objective="b", request_id="low"))
+    await until(lambda: engine.requests)
+    await rig.complete()
+    await low
+    lines = (await cli("low")).stdout.splitlines()
+    assert lines[1:3] == [
+        "tenant default, model chat, objective b, priority -1",
+        "Sent at once to e0: the only ready replica.",
+    ]
+    assert lines[4] == "Paused, to make room for a higher band."
+    assert lines[5].startswith("Waited ")
+
+
+async def test_numbers_of_any_size_can_be_kept(rig):
+    huge = WHOLE | {"usage": usage(10**30, 10**30)}
+    await rig.start(await rig.scripted(reply(200, json.dumps(huge).encode())))
+    for fields in ({}, {"max_tokens": 10**30}, {"max_tokens": -(10**30)}, {"n": 10**30}):
+        answer = await rig.complete(**fields)
+        assert answer.status in (200, 400) and await explained(rig, answer.headers["x-request-id"])
 
 
 async def test_the_only_replica_with_room_is_named_as_that(rig):

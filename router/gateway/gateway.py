@@ -127,7 +127,9 @@ class Gateway:
                 self._wire.beat()
             else:
                 self._beats_alone += 1
-            if not self.connected:
+            if self.connected:
+                self.control.tell_untold()
+            else:
                 self._fail_questions()
             if self.given_up:
                 self.control.refuse_waiting()

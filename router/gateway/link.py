@@ -24,6 +24,7 @@ class _Open:
     arrived_at: float
     waiting_since: float | None
     endpoints: tuple[str, ...] = ()  # of its latest attempt
+    charged: tuple[int, int] = (0, 0)  # input and output, when its gateway was given up on
 
     def last_known(self) -> Record:
         if self.waiting_since is not None:
@@ -99,12 +100,20 @@ class Link:
         for request in self.requests:
             self._owners.pop(request, None)
         for request in sorted(self.requests, key=lambda r: self.requests[r].waiting_since is None):
-            self._control.scheduler.finish(request)
+            if ticket := self._control.scheduler.core.open_ticket(request, now()):
+                self._charge(self.requests[request], *ticket.used)
 
     def bury(self) -> None:
         self.free_places()
         for request in self.requests.values():
             self._control.finish(request.last_known())
+
+    def _charge(self, request: _Open, input_tokens: int, output_tokens: int) -> None:
+        """Frees its place. It may be taken back, and its tenant's limits count each token once."""
+        read, written = request.charged
+        request.charged = max(input_tokens, read), max(output_tokens, written)
+        owed = request.charged[0] - read, request.charged[1] - written
+        self._control.scheduler.finish(request.record.id, owed)
 
     def _arrived(self, news: m.Arrived) -> None:
         arrival, at = news.arrival, now()
@@ -120,7 +129,9 @@ class Link:
         self._owners[request] = self
         if request in (self._early or ()):
             return  # it came while the gateway was given up on, and is still to be judged
-        self.requests[request] = _reopened(survivor, news.record)
+        known, self.requests[request] = self.requests.get(request), _reopened(survivor, news.record)
+        if known:
+            self.requests[request].charged = known.charged
         if not self._control.scheduler.adopt(survivor) and survivor.answer:
             self._unseen.add(request)
 
@@ -151,10 +162,12 @@ class Link:
         request = news.record.id
         self._records_taken += 1
         self._owners.pop(request, None)
-        self.requests.pop(request, None)
+        known = self.requests.pop(request, None)
         self._unseen.discard(request)
         if self._early:
             self._early.pop(request, None)
+        if known and any(known.charged):
+            self._charge(known, news.record.input_tokens, news.record.output_tokens)
         self._control.finish(news.record)
 
     def _succeeded(self, news: m.Succeeded) -> None:

@@ -80,7 +80,7 @@ class RemoteControl:
 
     def arrive(self, arrival: Arrival, record: Record) -> None:
         request = self._open[arrival.id] = _Open(arrival, record, now())
-        if self._wire:
+        if self._wire and not self._wire.silent:
             request.told = True
             self._wire.send(m.Arrived(arrival, record))
         elif self._count_untold(arrival, +1) and not arrival.waits_for_room:
@@ -171,6 +171,15 @@ class RemoteControl:
         self._untold_requests.clear()
         self._untold_bytes.clear()
         wire.send(m.Present(os.getpid()))
+
+    def tell_untold(self) -> None:
+        """For a Router that hung and has woken, which calls no roll."""
+        if self._wire and not self._wire.silent and self._untold_requests:
+            for request in self._open.values():
+                if not request.told:
+                    self._introduce(request, self._wire)
+            self._untold_requests.clear()
+            self._untold_bytes.clear()
 
     def disconnect(self) -> None:
         self._wire = None

@@ -16,15 +16,17 @@ from router.relay.prompt import Prompt
 from router.relay.route import CHUNKED, GENERATING
 from router.relay.route import Route as Route
 
-# Fields with which a caller could steer the engine past the router.
+# Fields with which a caller could steer the engine past the router, or hide its output from it.
 STEERING = frozenset(
     """
     priority request_id background kv_transfer_params ec_transfer_params kv_cache_report_mode
+    stream_interval
     """.split()  # noqa: SIM905
 )
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 MAX_OBJECTS = 500_000  # reading more would hold up every stream for seconds
+MAX_SEQUENCES = 2**20  # far beyond any engine, and keeps a bill within the ledger's integers
 
 _EXTRAS = "vllm_xargs"  # vLLM merges these with some of the above
 # Some servers match names in any letter case, and would read these in place of what we checked.
@@ -56,6 +58,8 @@ class Body:
         self.model = known.model
         self.previous_response = known.previous_response_id
         self.sequences = self.prompt.count * (known.n or 1)
+        if self.sequences > MAX_SEQUENCES:
+            raise ApiError.bad_request(f"The body asks for over {MAX_SEQUENCES} sequences.")
         self.min_tokens = known.min_tokens or 0
         self.greedy: bool = known.temperature == 0
         self.wants_token_ids = bool(known.return_token_ids)

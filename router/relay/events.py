@@ -48,7 +48,29 @@ class Named(Struct):
     error: Any = None
 
 
-_DECODERS = {shape: msgspec.json.Decoder(shape).decode for shape in (Chunk, Totals, Named)}
+class Ending(Struct):
+    """How a whole answer ends, or one of the last events of a stream, in any of the APIs."""
+
+    type: str = ""
+    choices: list[Choice] | None = None
+    status: str | None = None
+    stop_reason: str | None = None
+    delta: "Ending | None" = None
+    response: "Ending | None" = None
+
+    @property
+    def aborted(self) -> bool:
+        if self.type in ("message", "message_delta"):  # Anthropic's API has no word for it
+            return (self.delta or self).stop_reason is None
+        return (self.response or self).status == "cancelled" or any_aborted(self.choices)
+
+
+def any_aborted(choices: list[Choice] | None) -> bool:
+    """A vLLM that is told to stop ends each answer where it stands, with a 200 and a `[DONE]`."""
+    return any(choice.finish_reason == "abort" for choice in choices or ())
+
+
+_DECODERS = {shape: msgspec.json.Decoder(shape).decode for shape in (Chunk, Totals, Named, Ending)}
 
 
 def read_as(shape: type[Shape], payload: bytes | Raw) -> Shape:

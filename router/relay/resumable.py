@@ -17,7 +17,7 @@ COMPLETION_MAX_TOKENS = 16  # OpenAI's default, which vLLM keeps. A chat has non
 _CARRIED = frozenset(
     """
     model stream temperature top_p top_k min_p repetition_penalty logit_bias allowed_token_ids
-    stop_token_ids ignore_eos skip_special_tokens include_stop_str_in_output stream_interval
+    stop_token_ids ignore_eos skip_special_tokens include_stop_str_in_output
     cache_salt session_id user
     """.split()  # noqa: SIM905
 )

@@ -5,9 +5,21 @@ the usage and ids that the client did not ask for. All else goes out as it came 
 import msgspec
 from msgspec import UNSET, Raw
 
+from router.errors import ApiError
+from router.flow.messages import Outcome
 from router.relay.body import UNREADABLE as UNREADABLE
 from router.relay.body import Body, Fields
-from router.relay.events import Choice, Chunk, Named, Totals, fields_of, read_as, read_token
+from router.relay.events import (
+    Choice,
+    Chunk,
+    Ending,
+    Named,
+    Totals,
+    any_aborted,
+    fields_of,
+    read_as,
+    read_token,
+)
 from router.relay.events import frame as frame
 from router.relay.events import payload_of as payload_of
 from router.relay.route import CHUNKED
@@ -21,6 +33,8 @@ END = b"data: [DONE]\n\n"
 _PREAMBLE = ("response.created", "response.in_progress", "ping")
 _CLOSING = ("message_stop", "response.completed", "response.incomplete", "response.failed")
 _SNAPSHOTS = ("message", "response")  # the answer so far, with its model and usage
+_ENDINGS = ("message_delta", "response.completed")
+_ABORTED = ApiError.of(502, Outcome.ENGINE_ERROR.value, "The engine aborted the answer.").body
 
 _encode = msgspec.json.Encoder().encode
 
@@ -74,8 +88,10 @@ class Rewriter(Tally):
             self.forgive()
 
     def whole(self, answer: bytes) -> bytes | None:
-        """None if it is not a JSON object."""
+        """None if it is not a JSON object, or was aborted."""
         if (fields := fields_of(answer)) is None:
+            return None
+        if self._writes and read_as(Ending, answer).aborted:
             return None
         self._start()
         if "usage" in fields and self._billed:
@@ -150,6 +166,8 @@ class Rewriter(Tally):
         chunk = read_as(Chunk, payload)
         if chunk.error:
             return self._fail(payload, chunk.error)
+        if any_aborted(chunk.choices):
+            return self._fail(_ABORTED, None)
         self._start()
         return self._rewrite_chunk(fields, chunk)
 
@@ -184,6 +202,8 @@ class Rewriter(Tally):
         named = read_as(Named, payload)
         if named.error or named.type == "error":
             return self._fail(payload, named.error)
+        if named.type in _ENDINGS and read_as(Ending, payload).aborted:
+            return self._fail(_ABORTED, None)
         if named.type not in _PREAMBLE:
             self._start()
         if named.usage:

@@ -5,6 +5,7 @@ import dataclasses
 
 import pytest
 
+from router.flow.limits.settings import TenantLimits
 from router.gateway import gateway, hub, wire
 from router.table import Scale
 from tests.router.pausing import BATCH, URGENT, one_place
@@ -97,6 +98,27 @@ async def test_a_frozen_gateways_places_are_freed_and_each_request_is_recorded_o
         frozen.cable.cut()
         await until(lambda: len(rig.router.gateways.links) == 1)
     assert await rig.metric("requests_total") == (4 if thaws else 3)
+
+
+async def limit(rig, engine, **limits):
+    tenants = {"default": TenantLimits.model_validate(limits)}
+    rig.offer([engine], dataclasses.replace(rig.fleet.table.config, limits=tenants))
+    await until(lambda: rig.front.config.limits)
+
+
+async def test_a_budget_counts_a_stream_once_however_often_its_gateway_is_given_up_on(rig):
+    await rig.start(engine := await rig.scripted(until_opened(opened := asyncio.Event())))
+    await limit(rig, engine, tokensPerMonth=1000)
+    request, cable = await rig.begin(stream=True), rig.gateways[0].cable
+    await until(lambda: ledger(rig, engine).tokens == 10)
+    for _ in range(2):
+        cable.freeze()
+        await until(lambda: not rig.held)
+        cable.thaw()
+        await until(lambda: rig.held)
+    opened.set()
+    assert ((await request).status, await rig.at_rest()) == (200, True)
+    assert await rig.metric("limit_used") == 3 + 9
 
 
 async def test_no_request_is_lost_with_the_router(rig):
@@ -255,3 +277,21 @@ async def test_a_router_that_hangs_does_not_hang_the_health_check(rig):
     await rig.start()
     rig.gateways[0].cable.freeze()
     assert (await rig.get("/health")).json == {"status": "waiting-for-router"}
+
+
+@pytest.mark.parametrize("wakes", [True, False])
+async def test_what_comes_while_the_router_hangs_is_bounded_and_then_limited(rig, wakes):
+    await rig.start(engine := await rig.scripted(), chat=model(maxRequests=2))
+    await limit(rig, engine, requestsPerMinute=1)
+    ingress = rig.gateways[0]
+    ingress.cable.down.clear()
+    await until(lambda: not ingress.owner.connected)
+    held = [await held_by_gateway(rig) for _ in range(2)]
+    async with asyncio.timeout(20):
+        assert (await rig.complete()).error["code"] == "rejected-saturated"
+        if wakes:
+            ingress.cable.thaw()
+        else:
+            await kill_router(rig)
+            await new_router(rig)
+        assert [each.status for each in await asyncio.gather(*held)] == [200, 429]

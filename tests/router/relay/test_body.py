@@ -3,7 +3,7 @@ import json
 import pytest
 
 from router.errors import ApiError
-from router.relay.body import MAX_OBJECTS, STEERING, Body, Route
+from router.relay.body import MAX_OBJECTS, MAX_SEQUENCES, STEERING, Body, Route
 from router.relay.prompt import TOKENS_PER_MEDIA_PART
 
 URL = "https://pictures.example/a.png"
@@ -73,6 +73,17 @@ def test_a_body_of_countless_parts_is_refused_unread():
     with pytest.raises(ApiError) as raised:
         Body(Route.CHAT, b'{"model":"m","messages":[%b{}]}' % (b"{}," * MAX_OBJECTS))
     assert raised.value.status == 413
+
+
+def test_sequences_are_bounded_over_all_prompts():
+    assert body(Route.COMPLETIONS, prompt="a", n=MAX_SEQUENCES).sequences == MAX_SEQUENCES
+    with pytest.raises(ApiError) as raised:
+        body(Route.COMPLETIONS, prompt=["a", "b"], n=MAX_SEQUENCES)
+    assert raised.value.status == 400
+
+
+def test_a_stream_cannot_hold_its_tokens_back_from_the_count():
+    assert "stream_interval" not in sent(body(messages=USER, stream=True, stream_interval=10**6))
 
 
 LINKED = {"type": "image_url", "image_url": {"url": URL}}

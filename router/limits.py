@@ -33,11 +33,11 @@ class Limits(Collector):
         self._read_for: object = None
         self._reading: asyncio.Task[None] | None = None
 
-    async def catch_up(self, load_known: bool) -> None:
-        """Reads the ledger for a new budget, and again once gateways have told of an outage."""
+    async def catch_up(self, gateway_reports: int) -> None:
+        """Reads the ledger for a new budget, and again whenever a gateway has told of an outage."""
         self._core.date_seen(time.time(), now())
         budgets = [budget for _, budget in self._core.accounts.budgets]
-        occasion, busy = (budgets, load_known), self._reading and not self._reading.done()
+        occasion, busy = (budgets, gateway_reports), self._reading and not self._reading.done()
         if self._ledger and budgets and occasion != self._read_for and not busy:
             self._reading = asyncio.create_task(self._read(self._ledger, occasion))
             await asyncio.wait([self._reading], timeout=READ_WAIT)

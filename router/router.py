@@ -110,7 +110,7 @@ class Router:
             raise ApiError.of(503, "fleet_unavailable", "The fleet did not answer.") from error
         if reply.table:
             self.apply(reply.table)
-            await self._limits.catch_up(self.gateways.load_known)
+            await self._limits.catch_up(self.gateways.reports)
             await self._until_in_force()
         return reply
 
@@ -163,4 +163,4 @@ class Router:
             # The last table stays in force: engines outlive the fleet, and so does traffic.
             logger.warning("Could not hear from the fleet: %r", error)
             await asyncio.sleep(RETRY_INTERVAL)
-        await self._limits.catch_up(self.gateways.load_known)
+        await self._limits.catch_up(self.gateways.reports)

@@ -34,6 +34,7 @@ class Hub:
     def __init__(self, control: LocalControl, expected: int) -> None:
         self.expected = expected
         self.load_known = not expected
+        self.reports = 0  # each may have brought requests that ended unseen by the core
         self.links: set[Link] = set()
         self._control = control
         self._owners: dict[int, Link] = {}
@@ -142,6 +143,7 @@ class Hub:
 
     def _present(self, link: Link, pid: int) -> None:
         link.pid, link.present, link.silent = pid, True, False
+        self.reports += 1
         if self.load_known:
             link.admit()
         elif self.count_present() >= self.expected:

@@ -134,7 +134,7 @@ class Attempt:
         if self._rewriter.started:
             raise _broken(self._engine, "did not stream the rest of the answer")
         if not (answer := self._rewriter.whole(await response.read())):
-            raise _broken(self._engine, "gave an answer that is not JSON")
+            raise _broken(self._engine, "aborted the answer, or gave one that is not JSON")
         self._report_progress()
         self._note_pace()
         await self._start({"content-length": str(len(answer))})
@@ -219,7 +219,7 @@ class Attempt:
         elif isinstance(error, asyncio.CancelledError):
             # An unstreamed answer shows nothing until its end, so go by the engine's pace.
             unseen = 0 if body.streamed or not self._sent_at else now() - self._sent_at
-            limit = math.inf if body.max_output_tokens is None else body.max_output_tokens
+            limit = 0 if body.max_output_tokens == 0 else output_limit(body) or math.inf
             rewriter.guess(int(min(unseen * self._engine.pace, limit)) * body.sequences)
         elif not isinstance(error.__cause__, NoConnection):
             rewriter.interrupted()

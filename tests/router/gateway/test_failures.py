@@ -7,6 +7,7 @@ import pytest
 
 from router.flow.limits.settings import TenantLimits
 from router.gateway import gateway, hub, wire
+from router.scheduler import now
 from router.table import Scale
 from tests.router.pausing import BATCH, URGENT, one_place
 from tests.router.rig import ADMIN, backend, config, model, until
@@ -119,6 +120,21 @@ async def test_a_budget_counts_a_stream_once_however_often_its_gateway_is_given_
     opened.set()
     assert ((await request).status, await rig.at_rest()) == (200, True)
     assert await rig.metric("limit_used") == 3 + 9
+
+
+async def test_a_budget_counts_what_ended_while_its_gateway_was_given_up_on(rig, tmp_path):
+    rig.ledger = tmp_path / "usage.db"
+    await rig.start(engine := await rig.scripted(until_opened(opened := asyncio.Event())))
+    await limit(rig, engine, tokensPerMonth=1000)
+    request, cable = await rig.begin(stream=True), rig.gateways[0].cable
+    await until(lambda: ledger(rig, engine).tokens == 10)
+    cable.freeze()
+    await until(lambda: not rig.held)
+    opened.set()
+    await request
+    cable.thaw()
+    [(_, budget)] = rig.router.scheduler.core.accounts.budgets
+    await until(lambda: budget.used(now()) == 3 + 9)
 
 
 async def test_no_request_is_lost_with_the_router(rig):

@@ -82,15 +82,18 @@ async def test_a_cancelled_stream_is_charged_to_its_last_token(rig, bills):
     assert await rig.metric("output_tokens_total") == 4
 
 
-async def test_a_cancelled_unstreamed_request_is_charged_by_the_engines_pace(rig, bills):
+@pytest.mark.parametrize(("limit", "each"), [(50, 50), (None, 16)])
+async def test_a_cancelled_unstreamed_request_is_charged_by_the_engines_pace(
+    rig, bills, limit, each
+):
     engine = await rig.scripted(hang)
     engine.next.append(reply(200, json.dumps({"usage": usage(1, 10**9)})))
     await rig.start(engine)
     await rig.complete()
-    request = await rig.begin(PROMPT, max_tokens=50, n=2)
+    request = await rig.begin(PROMPT, max_tokens=limit, n=2)
     await until(lambda: len(engine.requests) == 2)
     request.cancel()
-    assert (await rig.at_rest(), bills()[1]) == (True, (10, 0, 100, 0, True))
+    assert (await rig.at_rest(), bills()[1]) == (True, (10, 0, 2 * each, 0, True))
 
 
 async def test_an_answer_with_no_usage_is_estimated(rig, bills):

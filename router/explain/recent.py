@@ -41,8 +41,7 @@ class Recent:
     def __init__(self, core: FlowCore, open_records: Callable[[], Iterable[Record]]) -> None:
         self.logging = False
         self._core, self._open_records = core, open_records
-        self._legs: dict[int, list[Leg]] = {}
-        core.ended = self._legs
+        self._legs = core.keep_legs()
         self._ended = defaultdict[str, _Kept](_Kept)
         self._turned_away = _Kept()
 

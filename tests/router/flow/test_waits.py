@@ -10,13 +10,13 @@ from tests.router.flow.harness import MODEL, Rig, endpoint, ref
 
 def watched(*arguments, **settings):
     rig = Rig(*arguments, **settings)
-    rig.core.ended = {}
+    rig.ended = rig.core.keep_legs()
     return rig
 
 
 def legs(rig, request):
     ticket = rig.core.open_ticket(request, rig.now)
-    return ticket.legs if ticket else rig.core.ended[request]
+    return ticket.legs if ticket else rig.ended[request]
 
 
 def waited(rig, request):
@@ -159,7 +159,7 @@ def test_the_totals_equal_a_stopwatch_on_each_request(seed):
         draw.choice(steps)()
         rig.pause()
     for request, seconds in expected.items():
-        if request in rig.core.ended or request in rig.model.tickets:
+        if request in rig.ended or request in rig.model.tickets:
             assert waited(rig, request) == {cause: s for cause, s in seconds.items() if s > 1e-7}
     for request in list(rig.model.tickets):
         rig.finish(request)

@@ -13,10 +13,10 @@ applications:
           autoscaling: {minReplicas: 1, maxReplicas: 2}
           roles:
             # Small and slow, so that a laptop can flood it.
-            - {name: server, engine: simulated, engineArgs: {max-num-seqs: 8, speed: 0.25}}
-      flowControl: {maxRequestsPerFlow: 60}
+            - {name: server, engine: simulated, engineArgs: {max-num-seqs: 8, speed: 0.06}}
+      flowControl: {maxRequestsPerFlow: 30}
       objectives:
-        - {name: interactive, priority: 10, ttft: 1s}
+        - {name: interactive, priority: 10, ttft: 2s}
       tenants:
         - {name: crawler}
         - {name: reports, weight: 2}

@@ -31,23 +31,24 @@ RAY_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node takes the loopback address
     "RAY_worker_niceness": "0",  # or anything else on a busy machine would starve the actors
 }
+MOST_OPEN = 50  # for each client, so that a slow machine is not buried
 CYCLE = 120  # seconds, after which the story repeats
 
 
 @dataclass(frozen=True)
 class Client:
     tenant: str
-    rate: float  # requests a second, whether or not they are answered
+    rate: float  # requests a second
     start: float = 0  # within each cycle
     end: float = CYCLE
     objective: str | None = None
 
 
 CLIENTS = (
-    Client("support", 1, objective="interactive"),
-    Client("search", 1),
-    Client("crawler", 14, start=6, end=100),
-    Client("reports", 8, start=30, end=90),
+    Client("support", 0.5, objective="interactive"),
+    Client("search", 0.5),
+    Client("crawler", 6, start=6, end=100),
+    Client("reports", 3, start=30, end=90),
 )
 
 
@@ -55,8 +56,8 @@ async def send(http: aiohttp.ClientSession, url: str, client: Client) -> None:
     headers = {"x-sluice-tenant": client.tenant}
     if client.objective:
         headers["x-sluice-objective"] = client.objective
-    prompt = " ".join(str(random.randrange(1000)) for _ in range(100))
-    body = {"model": "chat", "prompt": prompt, "max_tokens": random.randint(30, 70), "stream": True}
+    prompt = " ".join(str(random.randrange(1000)) for _ in range(30))
+    body = {"model": "chat", "prompt": prompt, "max_tokens": random.randint(15, 35), "stream": True}
     with contextlib.suppress(aiohttp.ClientError, TimeoutError):
         async with http.post(f"{url}/v1/completions", json=body, headers=headers) as response:
             await response.read()
@@ -67,10 +68,13 @@ async def flood(url: str) -> None:
     began = time.monotonic()
 
     async def keep_sending(client: Client) -> None:
+        places = asyncio.Semaphore(MOST_OPEN)
         while True:
             await asyncio.sleep(random.expovariate(client.rate))
             if client.start <= (time.monotonic() - began) % CYCLE < client.end:
-                tasks.create_task(send(http, url, client))
+                await places.acquire()
+                request = tasks.create_task(send(http, url, client))
+                request.add_done_callback(lambda _: places.release())
 
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector) as http, asyncio.TaskGroup() as tasks:

@@ -241,6 +241,13 @@ def test_a_failing_engine_shows_its_last_lines_and_never_its_secret(served, app,
     assert SECRET not in served.output + json.dumps(model) + logs
 
 
+def test_the_page_and_an_explanation_come_through_serve(app):
+    assert "uPlot" in app.request("GET", "/ui").text
+    assert app.admin("GET", "overview").status == 200
+    [request_id] = app.chat().headers.get_all("x-request-id")
+    assert "completed" in app.cli("explain", request_id, "--json").stdout
+
+
 def test_serve_deploy_restarts_no_engine_and_begins_from_the_file(served, app):
     engines = {name: replica["pid"] for name, replica in app.replicas().items()}
     app.admin("PUT", "objectives/live", {"priority": 3})

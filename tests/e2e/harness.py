@@ -34,10 +34,10 @@ def free_port():
 
 def wait_for(condition, timeout=120, explain=lambda: ""):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.05
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still not so after {timeout} s\n{explain()}"
-        time.sleep(0.1)
+        time.sleep(pause := min(1.3 * pause, 0.5))  # a look at the status costs CPU too
     return value
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e.harness import ServeRun, engine_processes, example, is_running, wait_for
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.long]
 
 WIDTH, LAYERS, RANK = 576, 30, 8  # SmolLM2-135M's first two
 

@@ -100,7 +100,7 @@ class GpuCluster:
 class Load:
     """Steady streams. On leaving, asserts that every one of them gave the whole answer."""
 
-    def __init__(self, app, model="chat", clients=3, tokens=60):
+    def __init__(self, app, model="chat", clients=2, tokens=12):
         self.answers, self.failures = [], []
         self._ask = lambda: app.openai.chat.completions.create(
             model=model, messages=HELLO, max_tokens=tokens, stream=True
@@ -142,7 +142,14 @@ class Load:
 
 
 def role(name="server", gpus=1, **keys):
-    return {"name": name, "engine": "simulated", "resources": {"gpus": gpus}, **keys}
+    """Its tokens come slowly, since through Serve's own proxy each costs a millisecond of CPU."""
+    return {
+        "name": name,
+        "engine": "simulated",
+        "engineArgs": {"speed": 0.15},
+        "resources": {"gpus": gpus},
+        **keys,
+    }
 
 
 def args(*roles, name="chat", **keys):

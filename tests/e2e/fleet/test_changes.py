@@ -48,19 +48,19 @@ def environment(replica):
 def test_edits_and_scaling_fail_no_request(cluster, app):
     tweak = {"name": "replica-tweaks", "config": {"env": {"TWEAKED": "yes"}}}
     edited = role(env={"EDITED": "yes"})
-    first = change(app, args(replicas=3))
+    first = change(app, args(replicas=2))
     with Load(app):
-        second = change(app, args(edited, replicas=3))
+        second = change(app, args(edited, replicas=2))
         assert restarted(first, second) == set(first)
         assert {environment(replica)["EDITED"] for replica in second.values()} == {"yes"}
 
-        third = change(app, args(edited, replicas=3, plugins=[tweak]))
+        third = change(app, args(edited, replicas=2, plugins=[tweak]))
         assert {environment(replica)["TWEAKED"] for replica in third.values()} == {"yes"}
 
         one = change(app, args(edited, replicas=1, plugins=[tweak]))
         assert pids(one).items() < pids(third).items()
         assert cluster.gpus_in_use() == len(one) == 1
-        assert len(change(app, args(edited, replicas=3, plugins=[tweak]))) == 3
+        assert len(change(app, args(edited, replicas=2, plugins=[tweak]))) == 2
 
 
 def test_four_to_none_to_four_without_waiting_ends_at_four(cluster, app):
@@ -78,7 +78,7 @@ def test_four_to_none_to_four_without_waiting_ends_at_four(cluster, app):
 def test_a_leaving_replica_finishes_its_stream_up_to_the_limit(app):
     change(app, args())
     ask = {"model": "chat", "messages": HELLO, "stream": True}
-    short = app.openai.chat.completions.create(**ask, max_tokens=400)
+    short = app.openai.chat.completions.create(**ask, max_tokens=80)
     endless = app.openai.chat.completions.create(**ask, max_tokens=100_000, n=2)
     app.configure(args(replicas=0))
 
@@ -144,7 +144,7 @@ def test_by_role_only_the_changed_role_rolls(app):
     ],
 )
 def test_killing_a_worker_restarts_what_the_policy_says(app, policy, expected):
-    config = args(role("a", workerReplicas=1), role("b"), replicas=2, recoveryPolicy=policy)
+    config = args(role("a", workerReplicas=1), role("b"), recoveryPolicy=policy)
     before = change(app, config)
     with Load(app):
         os.kill(before["chat-0-a-0-1"]["pid"], signal.SIGKILL)

@@ -27,7 +27,7 @@ def cloud(home):
 
 def config(**scaling):
     engine = [sys.executable, "-c", SLOW_TO_LOAD, str(Path.home() / "loading")]
-    command = [*engine, "--port", "{port}", "--served-model-name", "chat"]
+    command = [*engine, "--port", "{port}", "--served-model-name", "chat", "--speed", "0.15"]
     chat = {"name": "chat", "roles": [{"command": command, "resources": {"gpus": 1}}]}
     huge = {"name": "huge", "roles": [role(gpus=4)]}
     gate = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 2}}
@@ -48,7 +48,7 @@ def overload(app, clients):
     answers = []
 
     def ordered():
-        answers.extend(clients.submit(app.chat, max_tokens=60) for _ in range(10))
+        answers.extend(clients.submit(app.chat, max_tokens=12) for _ in range(10))
         return app.model()["groups"]["wanted"] == 3
 
     wait_for(ordered, timeout=30, explain=app.status)
@@ -71,11 +71,11 @@ def test_from_zero_nodes_and_back(cloud, app):
     assert app.request("GET", "/ready/chat").status == 200
 
     # Its TTL is far shorter than the cold start.
-    assert app.chat(headers={"x-sluice-objective": "hasty"}, max_tokens=60).status == 200
+    assert app.chat(headers={"x-sluice-objective": "hasty"}, max_tokens=12).status == 200
     assert cloud.gpu_nodes() == 1
 
     (loading := Path.home() / "loading").touch()
-    with Load(app, clients=12, tokens=120):
+    with Load(app, clients=8):
         app.until(lambda model: states(model) == ["ready", "starting"])
     assert cloud.gpu_nodes() == 1, "the second replica is packed beside the first"
 

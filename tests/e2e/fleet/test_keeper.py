@@ -16,7 +16,7 @@ WITH_A_CHILD = {
     "command": [
         "sh",
         "-c",
-        "sleep 3600 & exec python -m serving.simulated --port {port} --model chat",
+        "sleep 3600 & exec python -m serving.simulated --host {host} --port {port} --model chat",
     ],
     "resources": {"gpus": 1},
 }

@@ -92,9 +92,11 @@ class GpuCluster:
         ]
 
     def gpus_in_use(self):
-        return sum(
-            b.get("GPU", 0) for group in self.placements() for b in group["bundles"].values()
-        )
+        return self.gpus_of("CREATED")
+
+    def gpus_of(self, state):
+        groups = [group for group in self.placements() if group["state"] == state]
+        return sum(b.get("GPU", 0) for group in groups for b in group["bundles"].values())
 
 
 class Load:

@@ -176,6 +176,7 @@ def test_a_gang_that_does_not_fit_holds_nothing_and_says_what_it_lacks(cluster, 
     assert cluster.gpus_in_use() == 5
     assert len(waiting) == 2
     assert "needs 5 GPUs" in waiting[0]["message"]
+    wait_for(lambda: cluster.gpus_of("PENDING") == 5)  # demand for an autoscaler
 
 
 def test_roles_go_to_the_nodes_that_they_ask_for(app):

@@ -21,6 +21,7 @@ _REFUSALS = {
     Outcome.RATE_LIMITED: (429, "Rate limit reached."),
     Outcome.BUDGET_SPENT: (429, "The token budget does not cover this request."),
     Outcome.NO_ENDPOINTS: (503, "No replica of this model is ready."),
+    Outcome.SHUTTING_DOWN: (503, "The server is shutting down."),
 }
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

@@ -25,6 +25,7 @@ class Outcome(enum.StrEnum):
     PAUSE_EXPIRED = "rejected-pause-expired"  # part of the answer may have gone out
     RATE_LIMITED = "rejected-rate-limit"
     BUDGET_SPENT = "rejected-budget-spent"
+    SHUTTING_DOWN = "rejected-shutting-down"  # part of the answer may have gone out
 
 
 @dataclass(frozen=True, slots=True)

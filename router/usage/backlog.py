@@ -1,8 +1,10 @@
 """What has not reached the file yet. It stays small however long the file is out of use."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterable
+from copy import copy
 
-from router.usage.rows import OTHERS, Key, Row, Totals, day_of
+from router.usage.rows import OTHERS, Key, Line, Row, Totals, day_of
 
 MAX_ROWS = 100_000
 NAMES_A_DAY = 5000  # of unlisted tenants, since a caller can make up any number
@@ -11,10 +13,10 @@ _DAY = 86_400
 
 
 class Backlog:
-    """A row is added to its day's totals at once. So one that is dropped is still billed."""
+    """A row that must be dropped is first added to `totals`, so it is still billed."""
 
     def __init__(self) -> None:
-        self.rows: deque[Row] = deque(maxlen=MAX_ROWS)
+        self.rows: deque[Row] = deque()
         self.totals: defaultdict[Key, Totals] = defaultdict(Totals)
         self.dropped = 0
         self.listed: frozenset[str] = frozenset()
@@ -22,20 +24,30 @@ class Backlog:
         self._written: set[tuple[float, str]] = set()
 
     def add(self, row: Row) -> None:
-        if (row.ended, row.request_id) in self._written:
-            return
-        self.dropped += len(self.rows) == self.rows.maxlen
         self.rows.append(row)
-        day, named = self._day(row.ended)
-        self.totals[Key(day, self._name(row.tenant, named), row.model, row.objective)].count(row)
+        if len(self.rows) > MAX_ROWS:
+            self.dropped += 1
+            self._count(self.unwritten([self.rows.popleft()]), self.totals)
+
+    def unwritten(self, rows: Iterable[Row]) -> list[Row]:
+        """Gateways offer a new Router again the records that the old one had not yet confirmed."""
+        return [row for row in rows if (row.ended, row.request_id) not in self._written]
+
+    def lines(self, rows: Iterable[Row]) -> list[Line]:
+        """`totals`, with these rows added."""
+        totals = defaultdict(Totals, {key: copy(sums) for key, sums in self.totals.items()})
+        self._count(rows, totals)
+        return list(totals.items())
 
     def recall(self, time: float, named: set[str], written: set[tuple[float, str]]) -> None:
-        """What the file has already: that day's unlisted tenants, and its last rows.
-
-        Gateways offer a new Router again the records that the old one had not yet confirmed.
-        """
+        """What the file has already: that day's unlisted tenants, and its last rows."""
         self._day(time)[1].update(named)
         self._written = written
+
+    def _count(self, rows: Iterable[Row], totals: defaultdict[Key, Totals]) -> None:
+        for row in rows:
+            day, named = self._day(row.ended)
+            totals[Key(day, self._name(row.tenant, named), row.model, row.objective)].count(row)
 
     def _day(self, time: float) -> tuple[str, set[str]]:
         if (number := time // _DAY) not in self._days:

@@ -1,7 +1,6 @@
 """Moves the backlog into the file, and keeps the file small and sound. For one thread at a time."""
 
 import contextlib
-import copy
 import itertools
 import logging
 import math
@@ -34,6 +33,7 @@ class Store:
         self._db: sqlite3.Connection | None = None
         self._opened: os.stat_result | None = None
         self._listed: frozenset[str] = frozenset()
+        self._recalled_at: int | None = None  # SQLite's `data_version`
         self._upkeep_due = -math.inf
 
     def write(self) -> None:
@@ -52,8 +52,9 @@ class Store:
         """A key may come twice: from the file, and from the backlog."""
         with self._file() as db:
             found = tables.lines(db, selection)
-        unwritten = self.backlog.totals.items()
-        return found + [(key, copy.copy(totals)) for key, totals in unwritten if key in selection]
+            self._recall(db)
+        unwritten = self.backlog.lines(self.backlog.unwritten(self.backlog.rows))
+        return found + [(key, totals) for key, totals in unwritten if key in selection]
 
     def close(self) -> None:
         if self._db:
@@ -62,14 +63,26 @@ class Store:
 
     def _write_batch(self, db: sqlite3.Connection) -> None:
         backlog = self.backlog
-        rows = list(itertools.islice(backlog.rows, BATCH))
+        batch = list(itertools.islice(backlog.rows, BATCH))
         with db:
-            tables.add_lines(db, backlog.totals.items())
+            db.execute("BEGIN IMMEDIATE")  # so that no other Router writes between look and write
+            self._recall(db)
+            rows = backlog.unwritten(batch)
+            tables.add_lines(db, backlog.lines(rows))
             tables.add_rows(db, rows)
             self._drop_rows(db)
         backlog.totals.clear()
-        for _ in rows:
+        for _ in batch:
             backlog.rows.popleft()
+
+    def _recall(self, db: sqlite3.Connection) -> None:
+        """Reads what others have written. In a redeploy, two Routers may have the file open."""
+        (version,) = db.execute("PRAGMA data_version").fetchone()
+        if version != self._recalled_at:
+            now = time.time()
+            named = tables.unlisted_tenants(db, str(day_of(now)))
+            self.backlog.recall(now, named, tables.latest(db))
+            self._recalled_at = version
 
     def _drop_rows(self, db: sqlite3.Connection) -> None:
         if kept := self.retention:
@@ -101,10 +114,7 @@ class Store:
             self.close()
         if not self._db:
             self._db = open_for_writing(self.path)
-            self._opened, self._listed = self.path.stat(), frozenset()
-            now = time.time()
-            named = tables.unlisted_tenants(self._db, str(day_of(now)))
-            self.backlog.recall(now, named, tables.latest(self._db))
+            self._opened, self._listed, self._recalled_at = self.path.stat(), frozenset(), None
         return self._db
 
     def _start_anew(self, error: LedgerError) -> None:

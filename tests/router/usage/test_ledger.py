@@ -2,6 +2,8 @@ import random
 import time
 from datetime import timedelta
 
+import pytest
+
 from router.usage import backlog, store, tables
 from router.usage.file import reading
 from router.usage.report import group
@@ -143,3 +145,21 @@ def test_a_record_that_is_offered_to_the_next_router_too_is_billed_once(open_led
     (ledger := open_ledger()).flush()
     write(ledger, [again, row(request_id="same", ended=again.ended + 0.001)])
     assert on_disk(path).requests == kept_rows(path) == 2
+
+
+@pytest.mark.parametrize("first", ["old", "new"])
+def test_it_is_billed_once_even_if_both_routers_have_the_file_open(open_ledger, path, first):
+    """In a redeploy, the old Router's last write may come after the new one has started."""
+    ledgers = {"old": open_ledger(), "new": open_ledger()}
+    for ledger in ledgers.values():
+        write(ledger, [row()])
+    again = row(request_id="same")
+    for ledger in ledgers.pop(first), *ledgers.values():
+        write(ledger, [again])
+    assert on_disk(path).requests == kept_rows(path) == 3
+
+
+def test_it_is_billed_once_even_if_it_comes_before_the_file_is_open(open_ledger, path):
+    write(open_ledger(), [again := row(request_id="same")])
+    write(open_ledger(), [again])
+    assert on_disk(path).requests == kept_rows(path) == 1

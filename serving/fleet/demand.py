@@ -24,7 +24,7 @@ LONGEST_BACK_OFF = 60.0
 @dataclass(frozen=True, slots=True)
 class Ask:
     serving: Serving
-    units: list[Unit]  # none for a rollout's next step
+    units: list[Unit]  # those that wait for its verdict
     bundles: list[Bundle]
     since: float
 
@@ -72,6 +72,9 @@ def _waiting(state: FleetState) -> Iterator[tuple[str, Ask]]:
                 bundles = [bundle for unit in units for bundle in serving.bundles(unit)]
                 key = f"{ASK}{units[0].id}-{len(units)}"
                 yield key, Ask(serving, units, bundles, units[0].created_at)
+        for unit in serving.units.values():
+            if unit.refused:
+                yield f"{ASK}{unit.id}", Ask(serving, [], [*serving.bundles(unit)], unit.created_at)
         if serving.blocked and serving.rolling:
             shapes = serving.revisions[serving.target].bundles
             gang = Counter(size_of(serving, serving.target).gang)
@@ -83,6 +86,7 @@ def _waiting(state: FleetState) -> Iterator[tuple[str, Ask]]:
 
 
 def _is_in_flux(state: FleetState, now: float) -> bool:
+    """A placement that Ray has refused before may never be granted, so nothing waits for it."""
     return any(serving.has_just_released(now) for serving in state.servings.values()) or any(
-        unit.placement and not unit.placement.granted for _, unit in state.units()
+        unit.placement and not (unit.granted or unit.refused) for _, unit in state.units()
     )

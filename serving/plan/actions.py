@@ -109,8 +109,9 @@ class Unplace(UnitAction):
         unit = self.unit
         if unit.placement and not unit.placement.granted:
             unit.refused_on = sorted({*unit.refused_on, *unit.placement.nodes})
+        else:
+            self.serving.released_at = now
         unit.placement = unit.entry_ports = None
-        self.serving.released_at = now
 
 
 @dataclass(frozen=True, slots=True)

@@ -116,6 +116,13 @@ class Unit:
         return self.placement is not None and self.placement.granted
 
     @property
+    def refused(self) -> bool:
+        """Ray did not grant the room that it counts as free, and no other has been found."""
+        if not self.refused_on or self.lacks or self.granted:
+            return False
+        return not self.placement or not set(self.placement.nodes).isdisjoint(self.refused_on)
+
+    @property
     def being_replaced(self) -> bool:
         return self.leaving is not None and self.leaving.cause == "replaced"
 

@@ -5,6 +5,7 @@ import pytest
 from router.flow.messages import Outlook
 from serving.plan.actions import Drain
 from serving.plan.competing import NODE_PATIENCE
+from serving.plan.lifecycle import GRANT_TIMEOUT
 from tests.serving.plan.world import BY_ROLE, ENTRY_START, Cloud, by_group, model, role
 
 
@@ -211,3 +212,14 @@ def test_an_outage_of_the_cloud_is_no_cold_start():
     world = Cloud(full=False).apply(scaled("a")).scale("a", 1).run(7200, tick=600)
     world.cluster.add(1)
     assert world.run(10).state.servings["a"].cold_starts == {"server": ENTRY_START}
+
+
+def test_room_that_ray_never_grants_is_demand_and_hides_no_other():
+    world = Cloud(1, full=False)
+    world.cluster.machines["n0"].grants = False
+    world.apply(scaled("a"), scaled("b", gpus=4)).scale("a", 1).scale("b", 1).run(GRANT_TIMEOUT + 5)
+    seen = world.watch(world.asked)
+    world.run(4 * GRANT_TIMEOUT)
+    assert all(asked == [[1], [4]] for asked in seen)
+    world.cluster.add(1)
+    assert world.run(2 * GRANT_TIMEOUT).counts("a") == [1] and world.asked() == [[4]]

@@ -9,7 +9,7 @@ import msgspec
 
 from router.access.keys import brief
 
-FORMAT = 1
+FORMAT = 1  # users keep these files: any change needs a new one, and a step up to it from this one
 
 
 class RecordError(Exception):
@@ -76,8 +76,11 @@ def record_path(state_dir: str, app: str) -> Path:
 def load(path: Path) -> KeyRecord:
     try:
         text = path.read_text(encoding="utf-8-sig")
-        if (version := msgspec.json.decode(text, type=_Versioned).version) != FORMAT:
-            raise ValueError(f"it has format {version}, and this Sluice reads format {FORMAT}")
+        if (version := msgspec.json.decode(text, type=_Versioned).version) > FORMAT:
+            raise RecordError(
+                f"cannot read the record of revoked keys, {path}: it has format version {version}, "
+                f"and this release reads up to {FORMAT}; upgrade Sluice"
+            )
         return msgspec.json.decode(text, type=KeyRecord)
     except FileNotFoundError:
         return KeyRecord.empty()

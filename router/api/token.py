@@ -15,7 +15,7 @@ def find_token(path: Path) -> str:
     """Empty if there is none."""
     if token := os.environ.get(VARIABLE, "").strip():
         return token
-    return path.read_text().strip() if path.exists() else ""
+    return path.read_text(encoding="utf-8-sig").strip() if path.exists() else ""
 
 
 def is_admin(authorization: str, token: str) -> bool:

@@ -13,8 +13,9 @@ from router.config import Objective
 from router.table import AdminReply
 from serving.config.file import ConfigError, parse_args
 from serving.config.root import Config
+from serving.config.show import differences
 from serving.fleet import status
-from serving.fleet.preview import preview
+from serving.fleet.preview import NO_LAUNCH, preview
 from serving.fleet.reconciler import Reconciler
 from serving.fleet.rollback import rolled_back
 from serving.keyring import newly_refused
@@ -48,14 +49,13 @@ class Admin:
             Objective.model_validate(objective := {"name": name, **fields})
         except ValidationError as error:
             return _invalid(*describe(error))
-        objectives = self._objectives() | {name: objective}
-        return await self._replace({**self._fleet.state.args, "objectives": [*objectives.values()]})
+        return await self._replace_objectives(self._objectives() | {name: objective})
 
     async def delete_objective(self, name: str) -> AdminReply:
         objectives = self._objectives()
         if objectives.pop(name, None) is None:
             return _error(404, "objective_not_found", f"There is no objective {name!r}.")
-        return await self._replace({**self._fleet.state.args, "objectives": [*objectives.values()]})
+        return await self._replace_objectives(objectives)
 
     async def rollback(self, name: str) -> AdminReply:
         serving = self._fleet.state.servings.get(name)
@@ -89,7 +89,12 @@ class Admin:
             lines = []
         return AdminReply(200, {"lines": lines, "lastFailure": unit.last_failure or None})
 
-    async def _replace(self, args: Any, dry_run: bool = False) -> AdminReply:
+    async def _replace_objectives(self, objectives: dict[str, Any]) -> AdminReply:
+        args = {**self._fleet.state.args, "objectives": [*objectives.values()]}
+        return await self._replace(args, launches=False)
+
+    async def _replace(self, args: Any, dry_run: bool = False, launches: bool = True) -> AdminReply:
+        """`launches` is whether the change could start or stop an engine."""
         fleet = self._fleet
         try:
             config = parse_args(args)
@@ -101,8 +106,11 @@ class Admin:
             return _invalid("gateways: cannot be changed live; use `serve deploy`")
         if refused := newly_refused(fleet.config, config, fleet.state.keys):
             return _invalid(*refused)
-        effects = preview(fleet.state, fleet.config, config, fleet.nodes)
-        effects["warnings"] = self._warnings(config)
+        effects = {
+            "changes": differences(fleet.config, config),
+            **(preview(fleet.state, config, fleet.nodes) if launches else NO_LAUNCH),
+            "warnings": self._warnings(config),
+        }
         if dry_run:
             return AdminReply(200, effects, _etag(fleet.state.args))
         try:

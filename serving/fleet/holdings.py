@@ -36,7 +36,7 @@ class Holdings:
             try:
                 self._keeper = await asyncio.to_thread(keeper.find_or_start, self._app)
                 self._epoch, self._saved, self._held = await self._keeper.claim.remote()
-                return msgspec.json.decode(self._saved, type=FleetState) if self._saved else None
+                return FleetState.decode(self._saved) if self._saved else None
             except RayActorError:
                 await asyncio.sleep(0.5)  # it was on its way out
 

@@ -1,12 +1,10 @@
-"""What applying a config would do."""
+"""What applying a config would do to the engines."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 from serving.config.root import Config
-from serving.config.show import differences
 from serving.fleet.state import FleetState
 from serving.plan.capacity import Capacity, Shape
 from serving.plan.groups import groups_of, size_of
@@ -15,10 +13,10 @@ from serving.plan.records import Node, Serving, Unit
 from serving.plan.scaling import surplus
 from serving.plan.shaping import Shaper
 
+NO_LAUNCH: Mapping[str, list[str]] = {"restarts": [], "unplaceable": []}
 
-def preview(
-    state: FleetState, old: Config, new: Config, nodes: Mapping[str, Node]
-) -> dict[str, Any]:
+
+def preview(state: FleetState, new: Config, nodes: Mapping[str, Node]) -> dict[str, list[str]]:
     # Configuring touches no unit, so those can be shared.
     copies = {name: replace(s, revisions=dict(s.revisions)) for name, s in state.servings.items()}
     after = replace(state, servings=copies)
@@ -28,7 +26,6 @@ def preview(
     for fate in fates:
         capacity.free(fate.serving, fate.going())
     return {
-        "changes": differences(old, new),
         "restarts": [name for fate in fates for name in fate.restarts()],
         "unplaceable": [lack for fate in fates for lack in fate.unplaceable(capacity)],
     }

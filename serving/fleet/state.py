@@ -4,10 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from router.access.record import KeyRecord
 from serving.config.root import Config
 from serving.plan.records import Replica, Serving, Unit
 from serving.plan.revision import Revision
+
+# The keeper outlives an upgrade. A new field with a default needs no new version; all else does.
+FORMAT = 1
 
 
 @dataclass
@@ -16,6 +21,16 @@ class FleetState:
     args: dict[str, Any]
     servings: dict[str, Serving] = field(default_factory=dict)
     keys: KeyRecord = field(default_factory=KeyRecord.empty)
+    version: int = FORMAT
+
+    @staticmethod
+    def decode(saved: bytes) -> "FleetState":
+        if (version := msgspec.json.decode(saved)["version"]) > FORMAT:
+            raise RuntimeError(
+                f"the running engines' records have format version {version}, and this release "
+                f"reads up to {FORMAT}; upgrade Sluice, or delete the app and deploy it again"
+            )
+        return msgspec.json.decode(saved, type=FleetState)
 
     def configure(self, args: dict[str, Any], config: Config, now: float) -> None:
         self.args = args

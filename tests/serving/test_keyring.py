@@ -9,6 +9,7 @@ from router.access.keys import hash_of
 from router.access.record import KeyRecord, RecordError, load, record_path
 from serving.config.file import parse_args
 from serving.keyring import Keyring, newly_refused
+from tests.stored import STORED
 
 A, B, C = (hash_of(key) for key in (b"a", b"b", b"c"))
 
@@ -78,7 +79,7 @@ def test_the_record_is_private_and_has_a_version(start, tmp_path):
         (lambda text: b"\xff" + text, "decode"),
         (lambda text: b'{"version": 1}', "missing"),
         (lambda text: text.replace(b'"revoked"', b'"revokd"'), "revokd"),
-        (lambda text: b'{"version": 2, "new": true}', "it has format 2"),
+        (lambda text: b'{"version": 2, "new": true}', "format version 2.*upgrade Sluice"),
     ],
 )
 def test_a_damaged_record_stops_the_start_and_is_kept(start, tmp_path, damage, words):
@@ -88,6 +89,13 @@ def test_a_damaged_record_stops_the_start_and_is_kept(start, tmp_path, damage, w
     with pytest.raises(RecordError, match=f"cannot read .*keys.json: .*{words}"):
         start()
     assert path.read_bytes() == damaged
+
+
+def test_a_record_of_version_1_is_read_whole_by_every_release(start, tmp_path):
+    (path := record_path(tmp_path, "llm")).parent.mkdir()
+    shutil.copy(STORED / "keys-1.json", path)
+    assert load(path) == KeyRecord(1, True, {A: "free"}, {B: "ads"}, {A: ["premium"]})
+    assert start(premium=[A], ads=[B, C]) == {C: "ads"}
 
 
 def test_a_record_that_an_editor_saved_is_read(start, tmp_path):

@@ -77,3 +77,9 @@ async def test_a_bad_request_never_reaches_the_fleet(rig, query, data):
     await rig.start()
     got = await rig.request("PUT", f"/admin/config{query}", data=data, headers=ADMIN)
     assert (got.status, got.error["code"], rig.fleet.calls) == (400, "invalid_request", [])
+
+
+def test_a_token_file_that_an_editor_saved_is_read(tmp_path, monkeypatch):
+    monkeypatch.delenv(VARIABLE, raising=False)
+    (path := tmp_path / "token").write_text("mine\n", encoding="utf-8-sig", newline="\r\n")
+    assert ensure_token(path) == "mine"

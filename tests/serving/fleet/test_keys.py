@@ -19,7 +19,7 @@ class Keeper:
     saved = b""
 
     async def claim(self):
-        return msgspec.json.decode(self.saved, type=FleetState) if self.saved else None
+        return FleetState.decode(self.saved) if self.saved else None
 
     async def commit(self, state, *more):
         self.saved = msgspec.json.encode(state)
@@ -108,3 +108,12 @@ async def test_a_change_that_cannot_be_recorded_is_not_made(app):
 async def test_an_open_port_with_no_keys_is_logged(app, caplog):
     await app.start("first")
     assert "NO KEYS, AND LISTENING ON 0.0.0.0" in caplog.text
+
+
+async def test_an_objective_changes_with_no_placement_preview(app, monkeypatch):
+    await app.start("first", A)
+    monkeypatch.delattr("serving.fleet.admin.preview")
+    put = await app.admin.put_objective("nightly", {"priority": -5})
+    assert put.table.config.models["chat"].objectives["nightly"].priority == -5
+    assert put.body["changes"] and put.body["restarts"] == put.body["unplaceable"] == []
+    assert not (await app.admin.delete_objective("nightly")).table.config.models["chat"].objectives

@@ -10,6 +10,7 @@ import msgspec
 
 from serving.autoscaling.counts import Counts
 from serving.config.file import parse_args
+from serving.config.show import differences
 from serving.fleet import status
 from serving.fleet.demand import Demand
 from serving.fleet.preview import preview
@@ -61,10 +62,10 @@ class World:
 
     def preview(self, *models):
         new = parse_args({"device": "gpu", "models": list(models)})
-        return preview(self.state, self.config, new, self.nodes)
+        return {"changes": differences(self.config, new), **preview(self.state, new, self.nodes)}
 
     def restart_fleet(self):
-        self.state = msgspec.json.decode(msgspec.json.encode(self.state), type=FleetState)
+        self.state = FleetState.decode(msgspec.json.encode(self.state))
         self.config = parse_args(self.state.args)
         self.state.configure(self.state.args, self.config, self.now)
 
@@ -177,7 +178,7 @@ class World:
     def _news(self):
         for serving, unit, replica in self.state.replicas():
             if unit.leaving and unit.leaving.stopping_since:
-                if replica.phase in ("starting", "ready"):
+                if replica.running:
                     stopped = self.now - unit.leaving.stopping_since >= STOP
                     replica.phase = "stopped" if stopped else replica.phase
             elif replica.phase == "starting":

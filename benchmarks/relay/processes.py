@@ -94,12 +94,21 @@ def serve_run(
     with tempfile.TemporaryDirectory(prefix="sb", ignore_cleanup_errors=True) as home:
         file = Path(home, "app.yaml")
         file.write_text(yaml.dump(document | {"http_options": {"host": "127.0.0.1", "port": port}}))
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata
-        own = {f"RAY_SERVE_HAPROXY_{key}": f"{home}/{name}" for key, name in _HAPROXY_FILES.items()}
-        own |= {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0"}
-        own |= {"RAY_raylet_start_wait_time_s": str(START_TIMEOUT), **env}
+        own = {**private_ray(Path(home)), **env}
         with started([programs / "serve", "run", "--address", "local", file], port, own) as server:
             yield server
+
+
+def private_ray(home: Path) -> dict[str, str]:
+    """The environment of a cluster that keeps all its files in this folder."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata
+    return {
+        **{f"RAY_SERVE_HAPROXY_{key}": f"{home}/{name}" for key, name in _HAPROXY_FILES.items()},
+        "HOME": str(home),
+        "RAY_TMPDIR": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_raylet_start_wait_time_s": str(START_TIMEOUT),
+    }
 
 
 def _kill_tree(root: psutil.Popen) -> None:

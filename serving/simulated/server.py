@@ -26,8 +26,8 @@ MAX_BODY_BYTES = 256 * 2**20
 SCHEDULER = web.AppKey("scheduler", Scheduler)
 
 
-def create_app(options: Options) -> web.Application:
-    engine = Engine(options.limits, options.speed)
+def create_app(options: Options, engine: Engine | None = None) -> web.Application:
+    engine = engine or Engine(options.limits, options.speed)
     app = web.Application(
         middlewares=[
             _starting(options.startup_delay),

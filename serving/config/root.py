@@ -1,13 +1,14 @@
 """The application's `args`."""
 
 import importlib.metadata
+import math
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from policies.settings import Count, KeyPath, Problem, Settings, Written, entries, repeats, suggest
-from policies.units import Limit
+from policies.units import Limit, TimeLimit
 from router.access.media import MediaHost
 from router.access.record import KeyRecord
 from router.config import Access, Alias, Monitoring, Objective, RoutedModel, RouterConfig, Tenant
@@ -19,6 +20,12 @@ from serving.config.role import Device
 
 DEFAULT_STATE_DIR = "~/.local/state/sluice"
 MAX_GATEWAYS = 64  # each is a process on the head node
+
+
+def _finite(seconds: float) -> float:
+    if seconds == math.inf:
+        raise ValueError("should be a duration, or a Router that hangs would never be stopped")
+    return seconds
 
 
 class Config(Settings):
@@ -46,6 +53,8 @@ class Config(Settings):
     """A larger request gets 413. The default holds a million tokens, or a dozen large images."""
     gateways: Annotated[Count, Field(le=MAX_GATEWAYS)] = 0
     """Above 0, that many [front ends](gateways.md) take the ingress from the Router."""
+    shutdown_timeout: Annotated[TimeLimit, AfterValidator(_finite)] = 20.0
+    """How long running requests may go on in a [shutdown or deploy](operations.md#shutdown)."""
     monitoring: Monitoring = Monitoring()
     """EPP's metric names, and the request log."""
     usage: Retention = Retention()

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic.alias_generators import to_camel
 from ray.exceptions import RayError
 
 from policies.settings import describe, suggest
@@ -19,6 +20,8 @@ from serving.fleet.preview import NO_LAUNCH, preview
 from serving.fleet.reconciler import Reconciler
 from serving.fleet.rollback import rolled_back
 from serving.keyring import newly_refused
+
+_SET_BY_DEPLOY = ("state_dir", "gateways", "shutdown_timeout")
 
 
 class Admin:
@@ -100,10 +103,9 @@ class Admin:
             config = parse_args(args)
         except ConfigError as error:
             return _invalid(*error.problems)
-        if config.state_dir != fleet.config.state_dir:
-            return _invalid("stateDir: cannot be changed live; use `serve deploy`")
-        if config.gateways != fleet.config.gateways:
-            return _invalid("gateways: cannot be changed live; use `serve deploy`")
+        for name in _SET_BY_DEPLOY:
+            if getattr(config, name) != getattr(fleet.config, name):
+                return _invalid(f"{to_camel(name)}: cannot be changed live; use `serve deploy`")
         if refused := newly_refused(fleet.config, config, fleet.state.keys):
             return _invalid(*refused)
         effects = {

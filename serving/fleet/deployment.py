@@ -31,7 +31,8 @@ class FleetDeployment:
         return reply
 
     async def __del__(self) -> None:
-        self._reconciler.close()
+        if hasattr(self, "_reconciler"):  # Serve may stop it at any point of its start
+            self._reconciler.close()
 
 
 def _listening_host() -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Iterator
 
@@ -19,6 +20,8 @@ from serving.plan.revision import Revision
 
 SYNC_WAIT = 0.5
 REPORT_LIFETIME = 5.0
+# In a deploy the new Router may be heard before the old, which still has streams to finish.
+ROLL_CALL = REPORT_LIFETIME
 
 _WEIGHT_ARGS = ("revision", "tokenizer", "tokenizer-revision", "quantization", "dtype")
 
@@ -29,6 +32,7 @@ class Publisher:
         self._config: Config | None = None
         self._published = asyncio.Event()
         self._reports: dict[str, tuple[float, Report]] = {}
+        self._all_heard_at = math.inf
 
     def publish(self, config: Config, state: FleetState) -> None:
         if config is not self._config:
@@ -46,6 +50,7 @@ class Publisher:
 
     async def sync(self, report: Report) -> Table | None:
         self._reports[report.router] = time.monotonic(), report
+        self._all_heard_at = min(self._all_heard_at, time.monotonic() + ROLL_CALL)
         if report.version > self.table.version:  # the last Fleet's clock was ahead of ours
             self.table = dataclasses.replace(self.table, version=report.version + 1)
         if report.version >= self.table.version:
@@ -56,7 +61,8 @@ class Publisher:
     def busy(self) -> set[str]:
         """An endpoint is idle only once every router has seen it withdrawn, and says so."""
         reports = self._recent()
-        heard = bool(reports) and all(report.version >= self.table.version for report in reports)
+        settled = bool(reports) and time.monotonic() >= self._all_heard_at
+        heard = settled and all(report.version >= self.table.version for report in reports)
         offered = {b.endpoint.id for b in self.table.backends if not (heard and b.draining)}
         return offered.union(*(report.busy for report in reports))
 

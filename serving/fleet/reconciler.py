@@ -50,6 +50,7 @@ class Reconciler:
         self._scalers = Scalers()
         self._demand = Demand(cluster.VERDICT_WAIT)
         self._committing = asyncio.Lock()
+        self._loop: asyncio.Task[None] | None = None
 
     async def start(self, deploy: str, args: dict[str, Any]) -> None:
         """A new deploy begins from its own args; a restart carries on from the live ones."""
@@ -61,11 +62,12 @@ class Reconciler:
         self._loop = asyncio.create_task(self._run())
 
     def check_in_charge(self) -> None:
-        if self._loop.done():
+        if self._loop and self._loop.done():
             raise Superseded
 
     def close(self) -> None:
-        self._loop.cancel()
+        if self._loop:
+            self._loop.cancel()
         self._followers.close()
 
     async def configure(self, args: dict[str, Any], config: Config) -> None:

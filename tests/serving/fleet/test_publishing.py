@@ -14,6 +14,7 @@ from tests.serving.plugins.launches import NODES, placed
 @pytest.fixture(autouse=True)
 def no_long_poll(monkeypatch):
     monkeypatch.setattr(publishing, "SYNC_WAIT", 0)
+    monkeypatch.setattr(publishing, "ROLL_CALL", 0)
 
 
 def running(device="gpu", **model):
@@ -44,6 +45,16 @@ async def test_a_draining_engine_is_busy_until_every_router_has_seen_it_go_and_i
     assert publisher.busy() == {entry.id}
     await publisher.sync(Report("old", withdrawn))
     assert publisher.busy() == set()
+
+
+async def test_a_new_fleet_leaves_time_for_a_router_that_is_stopping_to_be_heard(monkeypatch):
+    monkeypatch.setattr(publishing, "ROLL_CALL", 600)
+    state, publisher = running()
+    ((serving, unit, entry),) = state.replicas()
+    Drain(serving, unit, "removed").apply(2)
+    publisher.publish(parse_args(state.args), state)
+    await publisher.sync(Report("new", publisher.table.version))
+    assert publisher.busy() == {entry.id}
 
 
 async def test_a_waiting_router_gets_a_change_at_once_and_nothing_when_there_is_none(monkeypatch):

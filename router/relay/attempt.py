@@ -28,6 +28,7 @@ REPORT_TOKENS = 8
 REPORT_SECONDS = 0.25
 
 _JSON = "application/json"
+_KEY_REFUSED = {401, 403, 407}
 _PASSED_ON = {"content-type", "retry-after"}
 
 
@@ -238,6 +239,8 @@ class Attempt:
     def _failure(
         self, engine: EngineClient, status: int, body: bytes, headers: dict[str, str]
     ) -> Exception:
+        if status in _KEY_REFUSED:  # ours, not the client's, and its words may quote the key
+            return _broken(engine, f"refused the router's key with {status}; check its apiKey")
         headers = self.headers | {"content-type": _JSON} | headers
         if 400 <= status < 500:
             return ApiError(status, Outcome.INVALID.value, body, headers)

@@ -162,3 +162,11 @@ async def test_what_comes_while_a_reader_is_slow_goes_out_once_and_in_one_write(
     *writes, last = [Reply(200, {}, data).events for data in [*reader.writes, await served]]
     texts = ["".join(each["choices"][0]["text"] for each in events) for events in writes]
     assert (texts, last[0]["choices"][0]["text"], last[1]) == (["a", "b", "cd"], "e", "DONE")
+
+
+@pytest.mark.parametrize("status", [401, 403])
+async def test_an_engine_that_refuses_our_key_does_not_blame_the_clients(rig, status):
+    await rig.start(await rig.scripted(reply(status, b'{"error": "Wrong key: sk-engine"}')))
+    got = await rig.complete()
+    assert (got.status, b"sk-engine" in got.data) == (502, False)
+    assert f"refused the router's key with {status}".encode() in got.data

@@ -24,10 +24,15 @@ REFUSED = {
     "help": "the engine would exit",
     **dict.fromkeys(("host", "port"), "Sluice picks a free one"),
     **dict.fromkeys(
+        ("uds", "grpc", "ssl-keyfile", "ssl-certfile"), "the router reaches it by plain HTTP"
+    ),
+    **dict.fromkeys(
         ("nnodes", "node-rank", "headless", "master-addr", "master-port"),
         "it follows from `workerReplicas`",
     ),
 }
+_BACKENDS = ("distributed-executor-backend", "data-parallel-backend")
+_NOT_ON_RAY = "cannot be ray: vLLM would wait for GPUs that it already holds; use `workerReplicas`"
 
 
 def _normalise(written: dict[str, Any]) -> dict[str, Any]:
@@ -43,6 +48,8 @@ def _normalise(written: dict[str, Any]) -> dict[str, Any]:
             problems.append(((key,), f"cannot be set here: {REFUSED[name]}"))
         elif name in args:
             problems.append(((key,), f"{name} is given twice"))
+        elif name in _BACKENDS and value == "ray":
+            problems.append(((key,), _NOT_ON_RAY))
         elif name in PARALLEL_SIZES and not (type(value) is int and value > 0):
             problems.append(((key,), "should be a whole number above 0"))
         args[name] = value

@@ -7,6 +7,9 @@ from serving.plugins.interface import HookRequest, LaunchPlugin
 
 VLLM_MEMORY_SHARE = 0.9
 
+# vLLM gives its engines 10 minutes to load, and `startupTimeout` is to be the only limit.
+READY_TIMEOUT_S = 7 * 24 * 3600
+
 _CPU_ARGS = {
     "enforce-eager": True,  # compiling takes minutes
     "dtype": "float32",  # most CPUs only emulate the 16-bit types
@@ -31,6 +34,10 @@ class EngineFlags(LaunchPlugin):
             launch.command = ["python", "-m", "serving.replica.vllm_serve", str(request.model)]
             args |= _vllm_args(request) | _multi_node_args(request)
             launch.env = {**_vllm_env(request), **launch.env}
+            # An entry and its workers wait for one another, so they cannot take turns.
+            launch.loads_alone = 0 < request.gpus < 1 and request.group_size == 1
+            if not request.is_entry:  # vLLM refuses it beside `--headless`
+                launch.engine_args.pop("api-server-count", None)
         launch.engine_args = args | launch.engine_args
 
 
@@ -51,7 +58,7 @@ def _vllm_args(request: HookRequest) -> dict[str, Any]:
 def _multi_node_args(request: HookRequest) -> dict[str, Any]:
     if request.group_size == 1:
         return {}
-    return {
+    args: dict[str, Any] = {
         "nnodes": request.group_size,
         "node-rank": request.worker_index,
         "master-addr": request.entry_address,
@@ -60,13 +67,24 @@ def _multi_node_args(request: HookRequest) -> dict[str, Any]:
         "data-parallel-rpc-port": "{rpc_port}",
         "distributed-executor-backend": "mp",
     }
+    if 0 < request.gpus < request.launch.engine_args.get("tensor-parallel-size", 1):
+        # They may be placed on one host, where vLLM would look for GPUs that Ray hides from it.
+        args["disable-custom-all-reduce"] = True
+    return args
 
 
 def _vllm_env(request: HookRequest) -> dict[str, str]:
-    env = {"VLLM_HOST_IP": request.address if request.group_size > 1 else "127.0.0.1"}
+    env = {"VLLM_HOST_IP": request.address if _has_peers(request) else "127.0.0.1"}
+    env["VLLM_ENGINE_READY_TIMEOUT_S"] = str(READY_TIMEOUT_S)
     env["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = "0"  # the router can check only the first host
     if request.lora:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if request.device == "cpu":
         env |= _CPU_ENV | {"OMP_NUM_THREADS": str(math.ceil(request.cpus))}
     return env
+
+
+def _has_peers(request: HookRequest) -> bool:
+    """Workers, or a connector of the role's own, such as Mooncake, that gives out this address."""
+    flags = request.launch.engine_args
+    return request.group_size > 1 or any("-transfer-config" in flag for flag in flags)

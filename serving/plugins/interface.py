@@ -17,6 +17,7 @@ class Launch:
     engine_args: dict[str, Any] = field(default_factory=dict)
     env: dict[str, str | dict[str, str]] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
+    loads_alone: bool = False  # waits while another such engine is loading on the same GPU
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ have done. Only built-in types cross, since an actor outlives an upgrade of the 
 import asyncio
 import contextlib
 import secrets
+import socket
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ from serving.plugins import Launch
 from serving.replica.adapters import Adapters
 from serving.replica.ports import PortBlock
 from serving.replica.process import EngineProcess
+from serving.replica.turns import wait_for_turn
 
 LOOPBACK = "127.0.0.1"
 LAST_LINES = 40
@@ -45,6 +47,7 @@ class ReplicaActor:
         self._ports: PortBlock | None = None
         self._process: EngineProcess | None = None
         self._supervisor: asyncio.Task[None] | None = None
+        self._turn: socket.socket | None = None
 
     async def claim_ports(self, preferred: int | None = None) -> int:
         self._ports = self._ports or PortBlock(preferred)
@@ -76,12 +79,16 @@ class ReplicaActor:
             self._supervisor.cancel()
         if self._process:
             await self._process.stop()
+        self._end_turn()
         self._seen.phase = "stopped"
 
     async def _supervise(self, launch: Launch, host: str, entry_ports: int, entry: bool) -> None:
         if entry and host != LOOPBACK:
             self._seen.key = secrets.token_hex(32)
         try:
+            if launch.loads_alone:
+                self._seen.message = "waiting for another engine on its GPU to load"
+                self._turn = await wait_for_turn()
             self._ports = self._ports or PortBlock()
             placeholders = {"host": host, **self._ports.placeholders(entry_ports)}
             self._process = process = EngineProcess(launch, placeholders, self._seen.key)
@@ -93,7 +100,8 @@ class ReplicaActor:
             url = URL.build(scheme="http", host=host, port=self._ports.base)
             ends.append(asyncio.create_task(self._serve(process, str(url))))
         else:
-            self._seen.phase = "ready"
+            self._end_turn()
+            self._seen.phase, self._seen.message = "ready", ""
         try:
             why = await next(asyncio.as_completed(ends))
         finally:
@@ -110,6 +118,7 @@ class ReplicaActor:
             while not await _is_healthy(engine):
                 self._seen.message = process.lines[-1] if process.lines else ""
                 await asyncio.sleep(0.1)
+            self._end_turn()
             await self._converge_adapters(engine)
             self._seen.phase, self._seen.url, self._seen.message = "ready", url, ""
             loading = asyncio.create_task(self._keep_adapters(engine))
@@ -132,7 +141,12 @@ class ReplicaActor:
         self._seen.adapters = dict(self._adapters.loaded)
         self._seen.adapter_errors = self._adapters.errors
 
+    def _end_turn(self) -> None:
+        if self._turn:
+            self._turn.close()
+
     def _fail(self, why: str) -> None:
+        self._end_turn()
         self._seen.phase, self._seen.message = "failed", why
 
 

@@ -12,6 +12,7 @@ class Adapters:
     def __init__(self) -> None:
         self.wanted: dict[str, str] = {}  # name: source
         self.loaded: dict[str, str] = {}
+        self._tried: set[str] = set()  # the engine may have these, even after an error
         self._failed: dict[tuple[str, str], tuple[float, str]] = {}  # when, and why
 
     @property
@@ -21,7 +22,8 @@ class Adapters:
     async def converge(self, engine: aiohttp.ClientSession) -> None:
         for name in self.loaded.keys() - self.wanted.keys():
             del self.loaded[name]
-            await _post(engine, "unload", {"lora_name": name})
+            if not await _post(engine, "unload", {"lora_name": name}):
+                self._tried.discard(name)
         self._failed = {key: why for key, why in self._failed.items() if key in self.wanted.items()}
         for name, source in list(self.wanted.items()):
             failed = self._failed.get((name, source))
@@ -30,8 +32,9 @@ class Adapters:
                 await self._load(engine, name, source)
 
     async def _load(self, engine: aiohttp.ClientSession, name: str, source: str) -> None:
-        # In place, so that a name whose source changes is never missing.
-        body = {"lora_name": name, "lora_path": source, "load_inplace": True}
+        # In place, a name whose source changes is never missing. But see `mends.py` for its cost.
+        body = {"lora_name": name, "lora_path": source, "load_inplace": name in self._tried}
+        self._tried.add(name)
         if error := await _post(engine, "load", body):
             self._failed[name, source] = time.time(), error
         else:

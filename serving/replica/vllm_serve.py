@@ -5,10 +5,12 @@ The `vllm` command looks up a distribution named `vllm`, which the community CPU
 """
 
 import argparse
+import ipaddress
 import os
 import sys
 
 from serving.replica.guard import KEY_VARIABLE, Guard
+from serving.replica.mends import Mends
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -19,6 +21,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     serve.subparser_init(parser.add_subparsers(dest="subparser"))
     args: argparse.Namespace = parser.parse_args(["serve", *argv])
     serve.validate(args)
+    args.middleware = [_path_of(Mends), *args.middleware]
     guard(args)
     return args
 
@@ -29,7 +32,25 @@ def guard(args: argparse.Namespace) -> None:
     if int(os.environ.get("VLLM_USE_RUST_FRONTEND", "0")):
         sys.exit("VLLM_USE_RUST_FRONTEND cannot be used: it cannot run the guard on this engine")
     # The last is the outermost.
-    args.middleware = [*args.middleware, f"{Guard.__module__}.{Guard.__name__}"]
+    args.middleware = [*args.middleware, _path_of(Guard)]
+
+
+def interfaces(address: str) -> dict[str, str]:
+    """Where torch is to listen. Left alone, Gloo takes the address of the host's name, which on
+    Debian no other node can reach, and NCCL takes an outside one even for a single node.
+    """
+    import psutil
+
+    for name, entries in psutil.net_if_addrs().items():
+        if address in {entry.address for entry in entries}:
+            alone = ipaddress.ip_address(address).is_loopback
+            # Between nodes, NCCL knows best which network is the fast one.
+            return {"GLOO_SOCKET_IFNAME": name} | ({"NCCL_SOCKET_IFNAME": name} if alone else {})
+    return {}
+
+
+def _path_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
 
 
 def main() -> None:
@@ -37,6 +58,8 @@ def main() -> None:
     from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
     from vllm.logger import configure_logging_from_args
 
+    for name, value in interfaces(os.environ.get("VLLM_HOST_IP", "")).items():
+        os.environ.setdefault(name, value)
     cli_env_setup()
     args = parse(sys.argv[1:])
     configure_logging_from_args(args)

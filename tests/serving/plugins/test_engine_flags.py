@@ -8,8 +8,9 @@ import subprocess
 import sys
 
 import pytest
+from pydantic import TypeAdapter
 
-from serving.engine_args import as_flags
+from serving.engine_args import EngineArgs, as_flags
 from serving.replica.guard import KEY_VARIABLE
 from tests.serving.plugins.launches import launches
 
@@ -17,8 +18,20 @@ PARSE = """
 import json, sys
 from serving.replica.vllm_serve import parse
 parsed = {name: vars(parse(argv)) for name, argv in json.load(sys.stdin).items()}
+
+from vllm import envs
+from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
+from serving.replica.mends import Mends
+parsed["variables"], parsed["failures"] = list(envs.environment_variables), []
+Mends(None)
+for reason in (None, "stop", "length", "abort", "error"):
+    try:
+        OpenAIServingResponses._raise_if_error(None, reason, "id")
+    except Exception as error:
+        parsed["failures"].append([reason, error.status_code])
 print(json.dumps(parsed, default=lambda value: getattr(value, "__dict__", str(value))))
 """
+MENDS, GUARD = "serving.replica.mends.Mends", "serving.replica.guard.Guard"
 OWN = {
     "enforce_eager": False,
     "--max-model-len": "4k",
@@ -32,6 +45,7 @@ CASES = {
     "own": launches("cpu", roles=[{"engineArgs": OWN}]),
     "half": launches(roles=[{"resources": {"gpus": 0.5}}], adapters=[]),
     "nodes": launches(roles=[{"workerReplicas": 1, "engineArgs": {"tp": 8, "pp": 2}}]),
+    "wide": launches(roles=[{"workerReplicas": 1, "engineArgs": {"tp": 8, "api-server-count": 2}}]),
     "split": launches(roles=[{"name": "prefill"}, {"name": "decode"}]),
 }
 
@@ -74,7 +88,10 @@ def parsed():
             {"enforce_eager": False, "max_model_len": 4000, "limit_mm_per_prompt": {"image": 2}}
             | {"allowed_media_domains": ["a.example", "b.example"]},
         ),
-        ("own chat-0-server-0-0", {"middleware": ["their.Own", "serving.replica.guard.Guard"]}),
+        ("own chat-0-server-0-0", {"middleware": [MENDS, "their.Own", GUARD]}),
+        ("wide chat-0-server-0-0", {"api_server_count": 2, "disable_custom_all_reduce": True}),
+        ("wide chat-0-server-0-1", {"api_server_count": None, "disable_custom_all_reduce": True}),
+        ("nodes chat-0-server-0-1", {"disable_custom_all_reduce": False}),
         ("half chat-0-server-0-0", {"gpu_memory_utilization": 0.45, "enable_lora": True}),
         ("nodes chat-0-server-0-0", {"nnodes": 2, "node_rank": 0, "headless": False}),
         (
@@ -97,6 +114,17 @@ def test_split_roles_get_their_connector(parsed, role, kv_role):
     assert (connector["kv_connector"], connector["kv_role"]) == ("NixlConnector", kv_role)
 
 
+@pytest.mark.vllm
+def test_vllm_knows_every_variable_that_we_set(parsed):
+    ours = {name for found in CASES.values() for launch in found.values() for name in launch.env}
+    assert {name for name in ours if name.startswith("VLLM_")} <= set(parsed["variables"])
+
+
+@pytest.mark.vllm
+def test_vllm_fails_an_answer_that_it_aborts(parsed):
+    assert parsed["failures"] == [["abort", 500], ["error", 500]]
+
+
 def test_a_role_can_name_another_connector():
     own = {"kv-transfer-config": {"kv_connector": "LMCacheConnectorV1"}}
     found = launches(roles=[{"name": "prefill", "engineArgs": own}, {"name": "decode"}])
@@ -104,6 +132,30 @@ def test_a_role_can_name_another_connector():
         "kv_connector": "LMCacheConnectorV1",
         "kv_role": "kv_producer",
     }
+    addresses = {name: launch.env["VLLM_HOST_IP"] for name, launch in found.items()}
+    assert addresses == {"chat-0-prefill-0-0": "10.0.0.5", "chat-0-decode-0-0": "127.0.0.1"}
+
+
+def test_only_a_lone_engine_on_part_of_a_gpu_takes_turns_to_load():
+    gang = {"workerReplicas": 1, "engineArgs": {"dp": 2}, "resources": {"gpus": 0.5}}
+    cases = CASES | {"gang": launches(roles=[gang])}
+    alone = {case for case, found in cases.items() if any(x.loads_alone for x in found.values())}
+    assert alone == {"half"}
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"distributed_executor_backend": "ray"},
+        {"data-parallel-backend": "ray"},
+        {"uds": "/tmp/socket"},
+        {"ssl-certfile": "cert.pem"},
+        {"grpc": True},
+    ],
+)
+def test_flags_with_which_an_engine_would_never_be_ready_are_refused(args):
+    with pytest.raises(ValueError, match="cannot be"):
+        TypeAdapter(EngineArgs).validate_python(args)
 
 
 def test_cpu_settings_stay_off_a_gpu():

@@ -1,13 +1,16 @@
 """The actor's class over real processes, with no Ray."""
 
 import asyncio
+import os
 import socket
+import sys
+import uuid
 
 import psutil
 import pytest
 
 from serving.replica import actor as actor_module
-from serving.replica.ports import BLOCK, PortBlock
+from serving.replica.ports import BLOCK, SIDE_CHANNELS, PortBlock
 
 SIMULATED = ["python", "-m", "serving.simulated", "--port", "{port}"]
 
@@ -135,3 +138,32 @@ def test_a_restarted_engine_gets_its_block_back_past_closed_connections():
         server.accept()[0].close()  # the side that closes first lingers in TIME_WAIT
         client.close()
     assert PortBlock(preferred=base).base == base
+
+
+def test_the_side_channel_comes_back_to_the_same_port_and_is_never_shared():
+    def side_channel(block):
+        return block.placeholders(0)["side_channel_port"]
+
+    first, second = PortBlock(), PortBlock()
+    assert side_channel(first) == side_channel(first) != side_channel(second)
+    # Engines of other tests hold some of the lowest.
+    assert {side_channel(PortBlock()) for _ in range(10)} <= set(SIDE_CHANNELS[:40])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="so are vLLM's GPUs")
+@pytest.mark.parametrize("end", ["ready", "crash", "stop"])
+async def test_engines_that_share_a_gpu_load_one_at_a_time(start, monkeypatch, tmp_path, end):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", uuid.uuid4().hex)
+    os.mkfifo(loaded := tmp_path / "loaded")
+    then = " ".join(SIMULATED) if end == "ready" else "false"
+    first = await start(["sh", "-c", f"cat {loaded}; exec {then}"], loads_alone=True)
+    second = await start(["sleep", "600"], entry=False, loads_alone=True)
+    await asyncio.sleep(0)  # for both to ask
+    await until(second, pid=None, message="waiting for another engine on its GPU to load")
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", uuid.uuid4().hex)
+    await until(await start(["sleep", "600"], entry=False, loads_alone=True), phase="ready")
+    assert (await second.observe(None))["pid"] is None
+
+    await (first.stop() if end == "stop" else asyncio.to_thread(loaded.write_text, ""))
+    await until(second, phase="ready", message="")

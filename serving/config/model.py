@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 from pydantic.alias_generators import to_camel
 
 from policies.settings import Count, Problem, Settings, Written, entries, repeats, suggest
@@ -13,7 +13,7 @@ from router.config import Name, Objective
 from router.flow.limits.settings import TokenWeights
 from router.flow.settings import FlowControl
 from router.secrets import EnvValue
-from serving.config.autoscaling import Scalable
+from serving.config.autoscaling import Autoscaling, Scalable
 from serving.config.role import Role
 from serving.config.rollout import BUDGET_KEYS, RolloutStrategy
 from serving.plugins.ref import PluginRef
@@ -126,6 +126,12 @@ class Model(Scalable):
             for rule in (_way_to_serve, _role_names, _scopes, _gang, _rollout):
                 yield from rule(written)
 
+    @field_validator("roles")
+    @classmethod
+    def _follow_its_autoscaling(cls, roles: list[Role], info: ValidationInfo) -> list[Role]:
+        scaling = info.data.get("autoscaling")
+        return [_scaled_like(scaling, role) for role in roles] if scaling else roles
+
     @property
     def autoscaled(self) -> bool:
         return any(part.autoscaling for part in (self, *self.roles))
@@ -138,6 +144,15 @@ class Model(Scalable):
     def served_name(self) -> str:
         """What a server that we did not name ourselves is taken to call the model."""
         return self.model or self.name
+
+
+def _scaled_like(model: Autoscaling, role: Role) -> Role:
+    """A role's bounds are its own. What else it leaves unset is the model's."""
+    if not (own := role.autoscaling):
+        return role
+    keys = model.model_fields_set - own.model_fields_set - {"min_replicas", "max_replicas"}
+    inherited = own.model_copy(update={key: getattr(model, key) for key in keys})
+    return role.model_copy(update={"autoscaling": inherited})
 
 
 def _roles(written: Written) -> dict[str, Written]:

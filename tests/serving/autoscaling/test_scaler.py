@@ -114,3 +114,16 @@ def test_a_restart_or_a_silent_router_is_not_idleness():
         assert scaler.decide(spec, adopted, supplies, Traffic(seconds)) == (adopted, [])
     after, [decision] = scaler.decide(spec, adopted, supplies, Traffic(2))
     assert (after.groups, decision.reason) == (0, "idle")
+
+
+def test_a_role_takes_what_it_leaves_unset_from_its_models_autoscaling():
+    roles = [
+        ENGINE | {"name": "a", "autoscaling": {"maxReplicas": 3}},
+        ENGINE | {"name": "b", "autoscaling": {"maxReplicas": 3, "scaleDownDelay": 50}},
+    ]
+    spec, scaler = config(roles, minReplicas=1, scaleDownDelay=10).models[0], Scaler()
+    counts, supplies = Counts(1, {"a": 3, "b": 3}), {"a": Supply(3), "b": Supply(3)}
+    for seconds in (1, 11):
+        counts, _ = scaler.decide(spec, counts, supplies, Traffic(seconds))
+    assert counts == Counts(1, {"a": 1, "b": 3})
+    assert [tuple(role.range) for role in spec.roles] == [(1, 3), (1, 3)]

@@ -2,17 +2,19 @@
 
 from policies.interfaces import (
     FairnessPolicy,
+    KeyedOrdering,
     OrderingPolicy,
     ReplicaPicker,
     SaturationController,
     ScalingPolicy,
 )
-from policies.views import Attempt, Flow, Load, Reading, Replica, Request
+from policies.views import Attempt, Flow, Load, Reading, Replica, Request, Stage, Tokens
 
 __all__ = [
     "Attempt",
     "FairnessPolicy",
     "Flow",
+    "KeyedOrdering",
     "Load",
     "OrderingPolicy",
     "Reading",
@@ -21,4 +23,6 @@ __all__ = [
     "Request",
     "SaturationController",
     "ScalingPolicy",
+    "Stage",
+    "Tokens",
 ]

@@ -9,7 +9,6 @@ import contextlib
 import json
 import secrets
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -19,6 +18,7 @@ import aiohttp
 import uvicorn
 
 from benchmarks.fixed_fleet import FixedFleet
+from benchmarks.relay.processes import free_port, started
 from router.api.app import HttpApp
 from router.flow.messages import Outcome
 from router.router import Router
@@ -43,21 +43,17 @@ def workload() -> list[Request]:
     return [replace(each, max_tokens=each.output_tokens) for each in merge(flood, light)]
 
 
-@contextlib.asynccontextmanager
-async def engine(http: aiohttp.ClientSession) -> AsyncIterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+@contextlib.contextmanager
+def engine() -> Iterator[str]:
+    port = free_port()
     command = [sys.executable, "-m", "serving.simulated", f"--port={port}", *as_flags(ENGINE_ARGS)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        try:
-            await until_healthy(http, url := f"http://127.0.0.1:{port}")
-            yield url
-        finally:
-            process.terminate()
+    with started(command, port) as server:
+        server.wait_for("/health")
+        yield server.url
 
 
 @contextlib.asynccontextmanager
-async def router(http: aiohttp.ClientSession, engines: list[str]) -> AsyncIterator[str]:
+async def router(engines: list[str]) -> AsyncIterator[str]:
     await (routing := Router(FixedFleet(CONFIG, engines, "simulated"))).start()
     app = HttpApp(routing, secrets.token_hex(), "proxy")
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning", ws="none"))
@@ -65,21 +61,14 @@ async def router(http: aiohttp.ClientSession, engines: list[str]) -> AsyncIterat
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         serving = asyncio.create_task(server.serve([listener]))
         try:
-            await until_healthy(http, url := f"http://127.0.0.1:{listener.getsockname()[1]}")
-            yield url
+            async with asyncio.timeout(60):
+                while not (server.started and routing.is_ready("chat")):
+                    await asyncio.sleep(0.1)
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
             server.should_exit = True
             await serving
             await routing.close()
-
-
-async def until_healthy(http: aiohttp.ClientSession, url: str) -> None:
-    async with asyncio.timeout(60):
-        while True:
-            with contextlib.suppress(aiohttp.ClientError):
-                async with http.get(f"{url}/health", raise_for_status=True):
-                    return
-            await asyncio.sleep(0.1)
 
 
 async def send(http: aiohttp.ClientSession, url: str, request: Request, start: float) -> Result:
@@ -105,8 +94,8 @@ async def run_live(requests: list[Request]) -> list[Result]:
     async with contextlib.AsyncExitStack() as stack:
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
         http = await stack.enter_async_context(session)
-        engines = [await stack.enter_async_context(engine(http)) for _ in range(REPLICAS)]
-        url = await stack.enter_async_context(router(http, engines))
+        engines = [stack.enter_context(engine()) for _ in range(REPLICAS)]
+        url = await stack.enter_async_context(router(engines))
         start = time.monotonic()
         return await asyncio.gather(*(send(http, url, request, start) for request in requests))
 

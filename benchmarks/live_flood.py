@@ -13,10 +13,7 @@ import contextlib
 import itertools
 import os
 import random
-import signal
-import socket
 import statistics
-import subprocess
 import sys
 import time
 import uuid
@@ -27,6 +24,7 @@ from typing import Any
 import psutil
 
 from benchmarks.fixed_fleet import FixedFleet
+from benchmarks.relay.processes import free_port, started
 from router.api.handle import HandleApi
 from router.router import Router
 from serving.config.root import Config
@@ -143,21 +141,12 @@ async def measure(api: HandleApi, requests: list[Request], seconds: float) -> st
 
 @contextlib.contextmanager
 def engine(options: argparse.Namespace) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = ["--model", options.model, "--port", str(port)]
     flags += ["--max-num-batched-tokens", str(options.step_tokens)]
-    process = subprocess.Popen(
-        [sys.executable, *ENGINE, *flags],
-        env=ENGINE_ENV | os.environ,
-        stdout=sys.stderr,
-        start_new_session=True,
-    )
-    try:
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    with started([sys.executable, *ENGINE, *flags], port, ENGINE_ENV | os.environ) as server:
+        server.wait_for("/health")
+        yield server.url
 
 
 async def compare(url: str, options: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import uvloop
 
-from benchmarks.relay import endurance, real_vllm, startup
+from benchmarks.relay import long_stream, real_vllm, startup
 from benchmarks.relay.crowd import Crowd, gated_model
 from benchmarks.relay.processes import Server, prepare_to_run_servers, serve_run
 from benchmarks.relay.report import Finding
@@ -53,7 +53,7 @@ async def _on_one_cluster(options: argparse.Namespace) -> list[Finding]:
 async def _findings(
     options: argparse.Namespace, sluice: Server, engine: Server, vllm: Server | None
 ) -> AsyncIterator[Finding]:
-    long = await endurance.begin(sluice, options.seconds) if "long" in options.only else None
+    long = await long_stream.begin(sluice, options.seconds) if "long" in options.only else None
     if "open" in options.only:
         async for finding in Crowd(sluice, engine, options.requests).findings():
             yield finding

@@ -9,7 +9,11 @@ else
 VLLM ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 endif
 
+TO_SERVE := .venv/installed-$(VLLM) $(if $(filter none,$(VLLM)),,.venv/fetched-model)
+
 BIN := $(CURDIR)/.venv/bin
+# Holds what the wheel declares and nothing else, as a user's environment would.
+WHEEL_ENV := $(CURDIR)/.venv/wheel
 # Compiled now, since each Ray worker would otherwise do it as it starts.
 COMPILE ?= --compile-bytecode
 INSTALL := "$(BIN)/uv" pip install --quiet $(COMPILE) --python "$(BIN)/python" --editable
@@ -19,9 +23,9 @@ export PATH := $(BIN):$(PATH)
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo docs serve test pytest lint setup
+.PHONY: demo docs serve test pytest lint wheel setup
 
-serve: setup
+serve: $(TO_SERVE)
 	@"$(BIN)/sluice" check $(CONFIG) >/dev/null
 	@# Serve's fast front keeps its files here, and other users of this machine need it too.
 	@mkdir -p -m 1777 /tmp/haproxy-serve
@@ -30,11 +34,11 @@ serve: setup
 demo: .venv/installed-demo
 	@"$(BIN)/python" examples/demo.py
 
-test: lint pytest
+test: lint wheel pytest
 
 # Two workers: one takes the Ray clusters in turn, the other all the rest. ARGS=-n0 uses one process.
-pytest: setup
-	"$(BIN)/pytest" -n2 $(ARGS)
+pytest: wheel
+	WHEEL_ENV="$(WHEEL_ENV)" "$(BIN)/pytest" -n2 $(ARGS)
 
 lint: setup
 	"$(BIN)/ruff" check .
@@ -42,11 +46,17 @@ lint: setup
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
+# Builds dist/, the wheel from the sdist, and installs it for tests/e2e/test_wheel.py.
+wheel: setup
+	"$(BIN)/uv" build --quiet --clear --offline --no-build-isolation --python "$(BIN)/python"
+	"$(BIN)/uv" pip install --quiet --offline --no-deps --reinstall --python "$(WHEEL_ENV)" dist/*.whl
+	"$(BIN)/uv" pip check --quiet --python "$(WHEEL_ENV)"
+
 # The config's reference and schema, from its models.
 docs: setup
 	"$(BIN)/python" -m serving.config.reference docs
 
-setup: .venv/installed-$(VLLM) $(if $(filter none,$(VLLM)),,.venv/fetched-model)
+setup: $(TO_SERVE) .venv/installed-wheel
 
 .venv/bin/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Sluice needs Python 3.11 or newer: make PYTHON=python3.11")'
@@ -55,6 +65,11 @@ setup: .venv/installed-$(VLLM) $(if $(filter none,$(VLLM)),,.venv/fetched-model)
 
 .venv/installed-demo: pyproject.toml | .venv/bin/uv
 	$(INSTALL) .
+	@touch $@
+
+.venv/installed-wheel: pyproject.toml | .venv/bin/uv
+	"$(BIN)/uv" venv --quiet --clear --python "$(BIN)/python" "$(WHEEL_ENV)"
+	"$(BIN)/uv" pip install --quiet $(COMPILE) --python "$(WHEEL_ENV)" --requirements pyproject.toml
 	@touch $@
 
 .venv/installed-none: pyproject.toml | .venv/bin/uv

@@ -1,8 +1,9 @@
 """The commands."""
 
+import importlib.metadata
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
@@ -13,11 +14,13 @@ from rich.console import Console
 
 from policies.units import parse_duration
 from router.access.record import KeyRecord, RecordError
+from serving.cli import machine
 from serving.cli.client import AdminClient
 from serving.cli.explain import explain
 from serving.cli.importing import import_files, read_objectives, with_objectives
+from serving.cli.init import init
 from serving.cli.key import key
-from serving.cli.options import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error
+from serving.cli.options import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error, warn
 from serving.cli.simulate import simulate
 from serving.cli.tables import effect_lines, render_status
 from serving.cli.ui import ui
@@ -40,10 +43,23 @@ Timeout = Annotated[
 ]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("sluice", importlib.metadata.version("sluice-serve"))
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
     """Share a pool of GPUs that serve LLMs."""
     sys.path.append(str(Path.cwd()))  # `serve run` finds a user's plugins there, so we must too
+
+
+app.command()(init)
 
 
 @app.command()
@@ -54,7 +70,8 @@ def check(file: File, name: AppName = None, as_json: AsJson = False) -> None:
     print(
         json.dumps(shown, indent=2) if as_json else yaml.safe_dump(shown, sort_keys=False).strip()
     )
-    _warn(_access_warnings(app_file))
+    warn(_access_warnings(app_file))
+    warn(machine.obstacles(app_file.config, machine.wants_fast_front(read_documents(file)[0])))
 
 
 @app.command()
@@ -83,7 +100,7 @@ def status(
         print(json.dumps(reply, indent=2))
     else:
         Console().print(*render_status(reply), sep="\n")
-    _warn(reply.get("warnings", ()))
+    warn(reply.get("warnings", ()))
 
 
 @app.command()
@@ -113,7 +130,7 @@ def apply(
         print(
             json.dumps(effects, indent=2) if as_json else "\n".join(effect_lines(effects, dry_run))
         )
-        _warn(effects.get("warnings", ()))
+        warn(effects.get("warnings", ()))
         if wait and not dry_run:
             _show(follow(client, timeout))
 
@@ -164,10 +181,6 @@ def _access_warnings(file: AppFile) -> Iterator[str]:
     except RecordError as error:
         yield str(error)
     yield from keyring.warnings(file.config, record)
-
-
-def _warn(warnings: Iterable[str]) -> None:
-    _show(f"WARNING: {warning}" for warning in warnings)
 
 
 def _show(lines: Iterator[str]) -> None:

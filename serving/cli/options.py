@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +25,11 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def admin_client(config: Path | None, url: str | None, name: str | None) -> AdminClient:
     return AdminClient.find(read_app(config, name) if config else None, url, name)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"WARNING: {warning}", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -148,7 +148,7 @@ class App:
 class ServeRun:
     """`serve run`, on a Ray cluster that it starts for itself."""
 
-    def __init__(self, document):
+    def __init__(self, document, programs=BIN, cwd=ROOT):
         document["http_options"]["port"] = port = free_port()
         self.document = document
         self.app = App(f"http://127.0.0.1:{port}")
@@ -157,8 +157,8 @@ class ServeRun:
         self._log = Path.home() / "serve-run.log"
         with self._log.open("w") as log:
             self._process = psutil.Popen(
-                [BIN / "serve", "run", "--address", "local", self.file],
-                cwd=ROOT,
+                [programs / "serve", "run", "--address", "local", self.file],
+                cwd=cwd,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

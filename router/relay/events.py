@@ -1,6 +1,7 @@
 """Server-sent events, and the shapes in which they are read."""
 
-from typing import Any, Literal, TypeVar
+import codecs
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -12,6 +13,49 @@ from router.relay.tally import Usage
 Shape = TypeVar("Shape", bound=Struct)
 
 ABSENT = Raw(b"null")
+
+_FIELDS = (b"data", b"event", b"id", b"retry", b"")  # a comment has no name
+
+
+class Scanner:
+    """Finds the events in a stream, wherever it is split and however its lines end."""
+
+    __slots__ = ("_after_cr", "partial")
+
+    def __init__(self) -> None:
+        self.partial = bytearray()
+        self._after_cr = False
+
+    def events(self, data: bytes) -> list[bytes]:
+        """Those that `data` completes, with LF between their lines and nothing after."""
+        if self._after_cr and data:
+            data, self._after_cr = data.removeprefix(b"\n"), False
+        if b"\r" in data:
+            self._after_cr = data.endswith(b"\r")
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if partial := self.partial:
+            unsearched = len(partial) - 1
+            partial += data
+            if partial.find(b"\n\n", unsearched) < 0:
+                return []
+            data = bytes(partial)
+            partial.clear()
+        *events, rest = data.split(b"\n\n")
+        partial += rest
+        return [each.removeprefix(codecs.BOM_UTF8).lstrip(b"\n") for each in events if each]
+
+
+def is_well_formed(event: bytes) -> bool:
+    """A client would skip a line that is no field, and with it what that line once was."""
+    return is_text(event) and all(line.partition(b":")[0] in _FIELDS for line in event.split(b"\n"))
+
+
+def is_text(data: bytes) -> bool:
+    """The JSON decoders do not check what they skip."""
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False
 
 
 def frame(payload: bytes, name: bytes = b"") -> bytes:
@@ -33,7 +77,6 @@ class Choice(Struct):
 class Chunk(Struct):
     choices: list[Choice] | None = None
     usage: Usage | None = None
-    error: Any = None
 
 
 class Totals(Struct):
@@ -45,7 +88,6 @@ class Named(Struct):
 
     type: str = ""
     usage: Usage | None = None
-    error: Any = None
 
 
 class Ending(Struct):
@@ -88,6 +130,14 @@ def fields_of(payload: bytes | Raw) -> Fields | None:
         return read_fields(payload)
     except UNREADABLE:
         return None
+
+
+def error_in(fields: Fields) -> object:
+    """Read apart from the rest, so that no odd field beside it can hide it."""
+    try:
+        return msgspec.json.decode(fields["error"]) if "error" in fields else None
+    except UNREADABLE:
+        return True
 
 
 class RunningUsage(Struct, gc=False):

@@ -14,9 +14,13 @@ from router.relay.events import (
     Chunk,
     Ending,
     Named,
+    Scanner,
     Totals,
     any_aborted,
+    error_in,
     fields_of,
+    is_text,
+    is_well_formed,
     read_as,
     read_token,
 )
@@ -35,6 +39,8 @@ _CLOSING = ("message_stop", "response.completed", "response.incomplete", "respon
 _SNAPSHOTS = ("message", "response")  # the answer so far, with its model and usage
 _ENDINGS = ("message_delta", "response.completed")
 _ABORTED = ApiError.of(502, Outcome.ENGINE_ERROR.value, "The engine aborted the answer.").body
+_GARBLED = ApiError.of(502, Outcome.ENGINE_ERROR.value, "The engine's stream is garbled.").body
+_LF, _CR = b"\n\r"  # as numbers, which are quicker to search for
 
 _encode = msgspec.json.Encoder().encode
 
@@ -61,7 +67,7 @@ class Rewriter(Tally):
         self._owed_total: Fields | None = None
         self._output_by_choice: dict[int, int] = {}
         self._finished: dict[int, None] = {}
-        self._partial: list[bytes] = []
+        self._scanner = Scanner()
         self._preamble = b""
         self._seam: Seam | None = None
 
@@ -78,7 +84,7 @@ class Rewriter(Tally):
         return self.transcript is not None and self.transcript.can_continue and not self.complete
 
     def next_attempt(self, seam: Seam | None) -> None:
-        self._seam, self._partial, self._preamble = seam, [], b""
+        self._seam, self._scanner, self._preamble = seam, Scanner(), b""
         self.error, self.ended, self._steady = None, False, False
         self._redo()
 
@@ -89,7 +95,7 @@ class Rewriter(Tally):
 
     def whole(self, answer: bytes) -> bytes | None:
         """None if it is not a JSON object, or was aborted."""
-        if (fields := fields_of(answer)) is None:
+        if not is_text(answer) or (fields := fields_of(answer)) is None:
             return None
         if self._writes and read_as(Ending, answer).aborted:
             return None
@@ -102,20 +108,9 @@ class Rewriter(Tally):
 
     def feed(self, data: bytes) -> bytes:
         """Only whole events go out, so that an error event can follow. `closing` is not one."""
-        if not self._partial and (token := self._token(data)):
+        if not self._scanner.partial and (token := self._token(data)):
             return token
-        if self._partial:
-            self._partial.append(data)
-            if b"\n" not in data:  # a long event is joined once
-                return b""
-            data, self._partial = b"".join(self._partial), []
-        if self.transcript:
-            data = self.transcript.take_prompt(data)
-        if b"\r" in data:
-            data = data.replace(b"\r\n", b"\n")
-        *events, rest = data.split(b"\n\n")
-        if rest:
-            self._partial.append(rest)
+        events = self._scanner.events(data)
         return b"".join([self._token(event + b"\n\n") or self._rewrite(event) for event in events])
 
     def missing_total(self) -> bytes:
@@ -128,6 +123,8 @@ class Rewriter(Tally):
         """Does what `_rewrite` would in a quarter of the time, or nothing."""
         if not self._steady or event[:6] != b"data: " or event[-2:] != b"\n\n":
             return None
+        if event.find(_LF) != len(event) - 2 or _CR in event or not is_text(event):
+            return None  # it is several lines, or garbled
         try:
             token = read_token(self._seam.mend(event[6:]) if self._seam else event[6:])
         except UNREADABLE:
@@ -143,7 +140,9 @@ class Rewriter(Tally):
     def _rewrite(self, event: bytes) -> bytes:
         if self.ended:
             return b""
-        rewritten = self._rewrite_any(event)
+        if self.transcript:
+            event = self.transcript.take_prompt(event)
+        rewritten = self._rewrite_any(event) if is_well_formed(event) else self._fail(_GARBLED)
         self._steady = self._plain and self.started and not (self.ended or self.estimated)
         return rewritten
 
@@ -151,23 +150,20 @@ class Rewriter(Tally):
         payload = payload_of(event)
         if not payload:
             return event + b"\n\n" if self.started else b""
-        if payload == b"[DONE]":
+        if payload == b"[DONE]" and self._chunked:  # the other APIs end with an event of their own
             self._start()
             self.ended = True
             return b""
-        if not self._chunked:
-            return self._rewrite_named(event, payload)
         payload = self._seam.mend(payload) if self._seam else payload
         if (fields := fields_of(payload)) is None:
-            self._start()
-            if self.transcript:
-                self.transcript.spoil()
-            return event + b"\n\n"
+            return self._fail(_GARBLED)
+        if error := error_in(fields):
+            return self._fail(payload, error)
+        if not self._chunked:
+            return self._rewrite_named(event, payload)
         chunk = read_as(Chunk, payload)
-        if chunk.error:
-            return self._fail(payload, chunk.error)
         if any_aborted(chunk.choices):
-            return self._fail(_ABORTED, None)
+            return self._fail(_ABORTED)
         self._start()
         return self._rewrite_chunk(fields, chunk)
 
@@ -194,16 +190,16 @@ class Rewriter(Tally):
         self._output_guessed = usage.completion_tokens is None
         if self._one_prompt:
             self._take_input(usage)
-        if choice.finish_reason:
+        if choice.finish_reason and 0 <= choice.index < self._sequences:
             self._finished[choice.index] = None
 
     def _rewrite_named(self, event: bytes, payload: bytes) -> bytes:
         """These APIs count only at the end, so until then each delta counts as one token."""
         named = read_as(Named, payload)
-        if named.error or named.type == "error":
-            return self._fail(payload, named.error)
+        if named.type == "error":
+            return self._fail(payload)
         if named.type in _ENDINGS and read_as(Ending, payload).aborted:
-            return self._fail(_ABORTED, None)
+            return self._fail(_ABORTED)
         if named.type not in _PREAMBLE:
             self._start()
         if named.usage:
@@ -236,7 +232,7 @@ class Rewriter(Tally):
             self.started = True
             self.guess(0)
 
-    def _fail(self, payload: bytes, error: object) -> bytes:
+    def _fail(self, payload: bytes, error: object = None) -> bytes:
         """vLLM puts the status it would have sent in `code`."""
         code = error.get("code") if isinstance(error, dict) else None
         self.error_status = code if isinstance(code, int) and 400 <= code < 600 else 502

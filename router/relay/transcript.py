@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 from msgspec import UNSET, Raw
 
-from router.relay.body import Body, Fields, Route
+from router.relay.body import UNREADABLE, Body, Fields, Route
 from router.relay.events import RunningUsage, TokenChoice
 from router.relay.seam import ENVELOPE, Seam
 from router.relay.tally import Usage
@@ -62,7 +62,7 @@ class Transcript:
         try:
             [choice] = _read_choices(chunk.get("choices", _NULL))
             self._record(chunk, choice, usage or Usage())
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except UNREADABLE:
             self.spoil()
 
     def record_token(self, choice: TokenChoice, usage: RunningUsage) -> None:

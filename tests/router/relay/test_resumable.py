@@ -88,7 +88,6 @@ SPOILERS = {
     "no ids": token(token_ids=None),
     "too few ids": token(usage=usage(2, 2)),
     "no usage": token(usage=None),
-    "not json": b"data: what\n\n",
     "no choice": event({"choices": []}),
     "finished": token(finish_reason="stop"),
     "done": DONE,

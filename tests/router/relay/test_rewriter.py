@@ -4,7 +4,7 @@ import random
 import pytest
 
 from router.relay.body import Body, Route
-from router.relay.rewriter import Rewriter, frame, payload_of
+from router.relay.rewriter import Rewriter, payload_of
 from tests.router.scripted import DONE, chunk, event, usage
 
 
@@ -67,12 +67,33 @@ def test_absurd_usage_is_not_counted_and_the_name_is_still_restored(tokens):
 
 @pytest.mark.parametrize(
     "garbage",
-    [b"<html>", b"[]", b'{"\xff":1}', b'{"a":' + b"[" * 100_000],
-    ids=["html", "list", "encoding", "nesting"],
+    [b"<html>", b"[]", b'{"a":"\xff"}', b'{"a":' + b"[" * 100_000, b'{"choi', b"[DONE]]"],
+    ids=["html", "list", "encoding", "nesting", "cut", "nearly done"],
 )
-def test_an_unreadable_event_goes_out_as_it_came(garbage):
-    assert rewriter().feed(frame(garbage)) == frame(garbage)
+@pytest.mark.parametrize("field", [b"data: ", b"ata: "])
+def test_an_unreadable_event_is_an_error_whatever_follows(field, garbage):
+    subject = rewriter()
+    assert len(parsed(subject.feed(chunk() + field + garbage + b"\n\n" + chunk() + DONE))) == 1
+    assert b"garbled" in subject.error and not subject.complete
     assert rewriter().whole(garbage) is None
+
+
+def test_an_error_is_seen_beside_an_odd_field():
+    subject = rewriter()
+    subject.feed(event({"error": {"code": 503}, "usage": "odd"}) + DONE)
+    assert (subject.error_status, subject.complete) == (503, False)
+
+
+def test_a_choice_that_was_not_asked_for_finishes_nothing():
+    subject = rewriter()
+    subject.feed(chunk(index=1, finish="stop"))
+    assert not subject.complete
+
+
+def test_prompt_ids_that_are_cut_do_not_swallow_the_next_event():
+    subject = Rewriter(Body(Route.COMPLETIONS, b'{"model":"m","prompt":"a"}'), resumable=True)
+    subject.feed(b'data: {"prompt_token_ids":[1,\n\n' + chunk() + DONE)
+    assert not subject.complete
 
 
 def test_an_event_of_several_lines_stays_one_event():

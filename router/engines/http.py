@@ -184,10 +184,13 @@ class Response:
         self.headers.clear()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers[name.decode("latin-1").lower()] = value.decode(errors="replace")
+        if not self.status:  # or it is a trailer
+            self.headers[name.decode("latin-1").lower()] = value.decode(errors="replace")
 
     def on_headers_complete(self) -> None:
-        if (status := self.parser.get_status_code()) >= 200:  # the others only announce one
+        if not 100 <= (status := self.parser.get_status_code()) < 600:
+            raise HttpError("no such status")
+        if status >= 200:  # the others only announce one
             self.status = status
 
     def on_message_complete(self) -> None:

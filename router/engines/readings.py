@@ -1,32 +1,51 @@
 """Reads the few lines that matter out of vLLM's `/metrics`, which runs to 100 KB."""
 
+import contextlib
+import math
 import re
 from collections import defaultdict
 
 from policies import Reading
 
+# Of one engine. Anything beyond these was garbled on its way.
+MOST_WAITING = 2**20
+CAPACITIES = range(16, 2**32)
+
 _WAITING, _KV_USAGE = b"num_requests_waiting", b"kv_cache_usage_perc"
 _WORK = (b"prompt_tokens_total", b"generation_tokens_total", _KV_USAGE)
-_SAMPLE = re.compile(
-    rb"\nvllm:(%b)(?:\{.*\})? +(\d+\.?\d*(?:[eE][+-]?\d+)?)" % b"|".join((_WAITING, *_WORK))
-)
+_SAMPLE = re.compile(rb"\nvllm:(%b)(?:\{.*\}|(?=\s))[ \t]*(\S*)" % b"|".join((_WAITING, *_WORK)))
 _CACHE_INFO = re.compile(rb"\nvllm:cache_config_info\{(.*)\}")
-_NUMERIC_LABEL = re.compile(rb'(\w+)="(\d{1,18})"')
+_NUMERIC_LABEL = re.compile(rb'\b(\w++)="(\d{1,18})"')
 
 
 def parse_metrics(text: bytes, at: float) -> tuple[Reading | None, tuple[float, ...]]:
-    """The reading, and figures that change for as long as the engine gets any work done."""
+    """The reading, and figures that change for as long as the engine gets any work done.
+
+    One impossible figure spoils the whole reading, and the gates go by the ledger.
+    """
     text = b"\n" + text
     samples = defaultdict(list)  # a data-parallel server has a sample for each of its engines
     for name, value in _SAMPLE.findall(text):
-        if (number := float(value)) < 2**63:
-            samples[name].append(number)
-    work = tuple(sum(samples[name]) for name in _WORK)
-    if not (waiting := samples[_WAITING]):
+        samples[name].append(_number(value))
+    work = tuple(sum(n for n in samples[name] if 0 <= n < 2**63) for name in _WORK)
+    waiting, usages = samples[_WAITING], samples[_KV_USAGE]
+    possible = all(0 <= n <= MOST_WAITING for n in waiting) and all(0 <= n <= 1 for n in usages)
+    if not (waiting and possible):
         return None, work
-    kv_usage = sum(samples[_KV_USAGE]) / (len(samples[_KV_USAGE]) or 1)
-    capacity = sum(_kv_capacity(labels) for labels in _CACHE_INFO.findall(text))
-    return Reading(at, round(sum(waiting)), kv_usage, capacity or None), work
+    if not usages:  # with a capacity, the cache would be taken for empty
+        return Reading(at, round(sum(waiting)), 0.0), work
+    return Reading(at, round(sum(waiting)), sum(usages) / len(usages), _capacity(text)), work
+
+
+def _number(written: bytes) -> float:
+    with contextlib.suppress(ValueError):
+        return float(written)
+    return math.nan
+
+
+def _capacity(text: bytes) -> int | None:
+    each = [_kv_capacity(labels) for labels in _CACHE_INFO.findall(text)]
+    return sum(each) if each and all(tokens in CAPACITIES for tokens in each) else None
 
 
 def _kv_capacity(labels: bytes) -> int:

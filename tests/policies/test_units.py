@@ -24,7 +24,15 @@ def test_what_is_not_a_duration(written):
 
 @pytest.mark.parametrize(
     ("written", "amount"),
-    [(500, 500), ("1k", 1000), ("1.1k", 1100), ("2M", 2e6), ("10Gi", 10 * 2**30), ("1e3", 1000)],
+    [
+        (500, 500),
+        ("1k", 1000),
+        ("1.1k", 1100),
+        ("2M", 2e6),
+        ("10Gi", 10 * 2**30),
+        ("1e3", 1000),
+        (2**53 + 1, 2**53 + 1),
+    ],
 )
 def test_quantities(written, amount):
     assert parse_quantity(written) == amount
@@ -34,6 +42,14 @@ def test_quantities(written, amount):
 def test_what_is_not_a_quantity(written):
     with pytest.raises(ValueError, match="write one like 500"):
         parse_quantity(written)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("parse", [parse_duration, parse_quantity])
+@pytest.mark.parametrize("written", ["9" * 30, 10**400, "9" * 10**5 + "!"], ids=range(3))
+def test_an_absurd_amount_is_refused_at_once_and_never_taken_for_none(parse, written):
+    with pytest.raises(ValueError, match="write"):
+        parse(written)
 
 
 @pytest.mark.parametrize("kind", [Limit, TimeLimit])

@@ -82,6 +82,18 @@ async def test_a_cut_or_garbled_answer_is_an_error(server, reply):
         await server.get()
 
 
+async def test_a_status_that_could_not_be_passed_on_is_an_error(server):
+    server.reply = SIZED.replace(b"200", b"999")
+    with pytest.raises(HttpError):
+        await server.get()
+
+
+async def test_a_trailer_is_no_header(server):
+    server.reply = CHUNKED + b"0\r\ncontent-type: late\r\n\r\n"
+    with await server.request() as response:
+        assert (await response.read(), response.content_type) == (b"hello", "")
+
+
 async def test_a_closed_port_is_told_from_a_dropped_connection(server):
     server.listener.close()
     with pytest.raises(NoConnection, match="cannot connect"):

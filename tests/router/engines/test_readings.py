@@ -35,6 +35,21 @@ def test_capacity_follows_from_the_blocks_where_it_is_not_given():
     assert parse_metrics(older, 5)[0].kv_capacity == 182 * 128
 
 
-@pytest.mark.parametrize("value", [b"NaN", b"+Inf", b"-1", b"1e999", b"1e308", b"\xff"])
-def test_garbage_is_no_reading(value):
-    assert parse_metrics(b"vllm:num_requests_waiting %b\n" % value * 2, 5)[0] is None
+@pytest.mark.parametrize("value", [b"NaN", b"+Inf", b"-1", b"1e999", b"1e15", b"\xff", b"1x", b""])
+@pytest.mark.parametrize("figure", [b"3.0", b"0.25"])
+def test_one_impossible_figure_spoils_the_reading(figure, value):
+    assert parse_metrics(VLLM + VLLM.replace(figure, value), 5)[0] is None
+
+
+@pytest.mark.parametrize("tokens", [b"0", b"1", b"9" * 18])
+def test_an_impossible_capacity_is_unknown(tokens):
+    assert parse_metrics(VLLM.replace(b"23296", tokens), 5)[0] == Reading(5, 3, 0.25)
+
+
+def test_a_cache_whose_use_is_not_given_is_not_taken_for_empty():
+    assert parse_metrics(VLLM.replace(b"kv_cache_usage", b"other"), 5)[0].kv_capacity is None
+
+
+@pytest.mark.timeout(60)
+def test_a_long_word_does_not_stop_the_router():
+    assert parse_metrics(VLLM.replace(b"True", b"a" * 10**6), 5) == parse_metrics(VLLM, 5)

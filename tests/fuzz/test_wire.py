@@ -1,0 +1,68 @@
+"""The framing between a gateway and the Router."""
+
+import contextlib
+
+import msgspec
+
+from router.gateway.wire import Wire
+from tests.fuzz.budget import draws
+from tests.fuzz.mutations import garbled, pieces
+
+PASSWORD = b"0123456789abcdef"
+
+
+def connected():
+    heard, transport = [], Transport()
+    wire = Wire(PASSWORD, msgspec.msgpack.decode, heard.append)
+    wire.connection_made(transport)
+    return wire, transport, heard
+
+
+class Transport:
+    def __init__(self):
+        self.written, self.aborted = b"", False
+
+    def write(self, data):
+        self.written += data
+
+    def abort(self):
+        self.aborted = True
+
+    def is_closing(self):
+        return self.aborted
+
+
+def conversation(draw):
+    wire, transport, _ = connected()
+    wire.data_received(PASSWORD)
+    wire.greet(PASSWORD)
+    said = [[index, draw.randbytes(draw.choice([0, 3, 300]))] for index in range(6)]
+    for message in said:
+        wire.send_later(message)
+        for _ in range(draw.randrange(3)):
+            wire.beat()
+    wire.beat()
+    return transport.written, said
+
+
+def hear(parts):
+    wire, transport, heard = connected()
+    with contextlib.suppress(msgspec.DecodeError):  # at which asyncio closes the connection
+        for part in parts:
+            if not transport.aborted:
+                wire.data_received(part)
+    return heard
+
+
+async def test_messages_come_whole_and_in_order_however_the_bytes_are_split_or_cut():
+    for draw in draws(200):
+        data, said = conversation(draw)
+        assert hear(pieces(data, draw)) == said
+        heard = hear(pieces(data[: draw.randrange(len(data))], draw))
+        assert heard == said[: len(heard)]
+
+
+async def test_garbage_at_most_ends_the_connection_and_is_not_heard_without_the_password():
+    for draw in draws(500):
+        data = garbled(conversation(draw)[0], draw)
+        assert not hear(pieces(data, draw)) or data.startswith(PASSWORD)

@@ -10,12 +10,13 @@ import contextlib
 import gc
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from random import Random
 from types import FunctionType, ModuleType
 from typing import Any
 
+from policies.guards.guard import ABSURD
 from policies.interfaces import (
     FairnessPolicy,
     OrderingPolicy,
@@ -116,7 +117,8 @@ def _run_scaling(policy: ScalingPolicy) -> Iterator[str]:
             fullness=rng.random() if ready else 0,
         )
         wish = policy.desired(state, load, step / 2)
-        _require(isinstance(wish, int | float) and wish >= 0, "desired must give a number from 0")
+        sane = isinstance(wish, int | float) and 0 <= wish <= ABSURD
+        _require(sane, "desired must give a number from 0 to a billion")
         figures = policy.figures(state).values()
         _require(all(map(math.isfinite, figures)), "figures must be finite numbers")
         yield str(wish)
@@ -191,7 +193,7 @@ def _permit(pool: Pool, request: Request, offered: list[Replica]) -> Replica | N
     permitted = gate.should_dispatch(pool.state, request, given, now)
     _require(given == offered, "should_dispatch must not change the replicas it is given")
     _require(
-        isinstance(permitted, Sequence) and all(replica in offered for replica in permitted),
+        isinstance(permitted, list | tuple) and all(replica in offered for replica in permitted),
         "should_dispatch must return a list drawn from the replicas it is given",
     )
     _require(

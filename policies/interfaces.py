@@ -3,7 +3,7 @@
 A policy is a frozen model whose fields are its `parameters`. What it must remember lives in the
 object that `new_state` returns, which the core keeps and passes back on every call. Each point has
 one deciding method; the `on_` hooks do nothing unless overridden. All run on the router's event
-loop, so none may block.
+loop, so none may block. For one that raises, see `guards`.
 """
 
 import functools

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from policies.faults import Fault
 from router.config import RouterConfig
 from router.flow.messages import Endpoint, Outlook
 from router.flow.traffic import Traffic
@@ -42,6 +43,7 @@ class Table:
     backends: tuple[Backend, ...]
     outlooks: dict[str, Outlook] = field(default_factory=dict)
     scales: tuple[Scale, ...] = ()
+    faults: tuple[Fault, ...] = ()  # of scaling policies and launch plugins
 
 
 @dataclass(frozen=True)

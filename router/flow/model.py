@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from policies.faults import Faults
 from router.flow.forecast import FirstTokenTimes, PromptSizes
 from router.flow.headroom import Headroom
 from router.flow.ledger import Replica
@@ -32,8 +33,9 @@ class Model:
         self.name = name
         self.control, self.token_weights = settings.flow_control, settings.token_weights
         self._lines = lines
-        self.queues = Queues(settings, weights)
-        self.pool = Pool(self.control)
+        self.faults = Faults(name)
+        self.queues = Queues(settings, weights, self.faults)
+        self.pool = Pool(self.control, self.faults)
         self.tickets: dict[int, Ticket] = {}
         # Requests for an adapter or weights that no replica has. Queued, they would block others.
         self.parked: dict[Ticket, None] = {}

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from policies import Reading, Request
+from policies.faults import Faults
+from policies.guards import guarded
 from policies.interfaces import PoolPolicy
 from router.flow.ledger import Attempt, Replica
 from router.flow.messages import Endpoint
@@ -14,20 +16,21 @@ SMALL_POOL = 5
 
 
 class Pool:
-    def __init__(self, control: FlowControl) -> None:
+    def __init__(self, control: FlowControl, faults: Faults) -> None:
         self.replicas: dict[str, Replica] = {}  # the ready ones, and any that are still busy
         self.ready: list[Replica] = []
         self._split = False
-        self._gate = control.saturation_controller.policy
-        self._picker = control.replica_picker.policy
+        self._faults = faults
+        self._gate = guarded(control.saturation_controller, faults)
+        self._picker = guarded(control.replica_picker, faults)
         self._picker_name = control.replica_picker.plugin_ref
         self._gate_state = self._gate.new_state()
         self._picker_state = self._picker.new_state()
 
     def configure(self, control: FlowControl) -> None:
-        if (gate := control.saturation_controller.policy) != self._gate:
+        if (gate := guarded(control.saturation_controller, self._faults)) != self._gate:
             self._gate, self._gate_state = gate, self._introduce(gate)
-        if (picker := control.replica_picker.policy) != self._picker:
+        if (picker := guarded(control.replica_picker, self._faults)) != self._picker:
             self._picker, self._picker_state = picker, self._introduce(picker)
         self._picker_name = control.replica_picker.plugin_ref
 

@@ -4,6 +4,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from policies.faults import Faults
 from router.flow.band import MEASURES, Band, Flow, Measure, size_of
 from router.flow.drain import Drain
 from router.flow.messages import Rule
@@ -14,7 +15,10 @@ _KEYS = {"requests": "maxRequests", "bytes": "maxBytes"}
 
 
 class Queues:
-    def __init__(self, settings: PoolSettings, weights: Mapping[str, float]) -> None:
+    def __init__(
+        self, settings: PoolSettings, weights: Mapping[str, float], faults: Faults
+    ) -> None:
+        self._faults = faults
         self.bands: dict[int, Band] = {}
         self._backlogged: list[int] = []  # priorities, in rising order
         self._guaranteed: dict[int, Band] = {}  # those that are backlogged and have a `minShare`
@@ -31,14 +35,15 @@ class Queues:
         for ticket in tickets:
             by_priority[ticket.request.priority].append(ticket)
         for priority in self._named | self.bands.keys():
-            rules = self._control.rules_for(priority)
+            rules = self._control.rules_for(priority, self._faults)
             band = self.band(priority).reconfigured(rules, weights, by_priority[priority])
             self.bands[priority] = band
             self._refile(band)
 
     def band(self, priority: int) -> Band:
         if priority not in self.bands:
-            self.bands[priority] = Band(priority, self._control.rules_for(priority), self._weights)
+            rules = self._control.rules_for(priority, self._faults)
+            self.bands[priority] = Band(priority, rules, self._weights)
         return self.bands[priority]
 
     def flow(self, ticket: Ticket) -> Flow | None:

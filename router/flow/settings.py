@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 
 from policies import FairnessPolicy, OrderingPolicy
+from policies.faults import Faults
+from policies.guards import guarded
 from policies.registry import FairnessRef, OrderingRef, PickerRef, SaturationRef
 from policies.settings import Positive, Problem, Settings, Written, entries, repeats
 from policies.units import Limit, TimeLimit
@@ -106,11 +108,14 @@ class FlowControl(Settings):
     def overridden_by(self, other: Self) -> Self:
         return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
 
-    def rules_for(self, priority: int) -> BandRules:
+    def rules_for(self, priority: int, faults: Faults | None = None) -> BandRules:
+        """With `faults`, a user's policies come guarded."""
         band = self.nearest_listed(priority) or PriorityBand(priority=priority)
+        fairness = band.fairness_policy or self.fairness_policy
+        ordering = band.ordering_policy or self.ordering_policy
         return BandRules(
-            fairness=(band.fairness_policy or self.fairness_policy).policy,
-            ordering=(band.ordering_policy or self.ordering_policy).policy,
+            fairness=guarded(fairness, faults) if faults else fairness.policy,
+            ordering=guarded(ordering, faults) if faults else ordering.policy,
             bound=Bound(band.max_requests, band.max_bytes),
             flow_bound=Bound(
                 band.max_requests_per_flow or self.max_requests_per_flow,

@@ -8,6 +8,8 @@ import math
 from collections import deque
 from collections.abc import Mapping
 
+from policies.faults import Faults
+from policies.guards.scaling import GuardedScaling
 from policies.views import Load
 from router.flow.traffic import Traffic
 from serving.autoscaling.counts import Counts
@@ -23,8 +25,10 @@ IN_USE_FOR = 10.0
 
 
 class _RoleScaler:
-    def __init__(self, settings: Autoscaling, count: int, now: float) -> None:
-        self.settings, self.policy = settings, settings.scaling_policy.policy
+    def __init__(
+        self, settings: Autoscaling, policy: GuardedScaling, count: int, now: float
+    ) -> None:
+        self.settings, self.policy = settings, policy
         self.state = self.policy.new_state()
         self.wish = count
         self.begin_at(count, now)
@@ -49,7 +53,8 @@ class _RoleScaler:
 class Scaler:
     """One model's. A new one starts from the counts that it finds, with the whole delay ahead."""
 
-    def __init__(self) -> None:
+    def __init__(self, faults: Faults) -> None:
+        self._faults = faults
         self._roles: dict[str, _RoleScaler] = {}
         self._now = 0.0
         self._used_at = -math.inf
@@ -82,8 +87,11 @@ class Scaler:
 
     def _scaler(self, role: str, settings: Autoscaling, count: int) -> _RoleScaler:
         scaler = self._roles.get(role)
-        if not scaler or scaler.policy != settings.scaling_policy.policy:
-            scaler = self._roles[role] = _RoleScaler(settings, count, self._now)
+        if scaler and scaler.settings is settings:
+            return scaler
+        policy = GuardedScaling(settings.scaling_policy, self._faults)
+        if not scaler or scaler.policy != policy:
+            scaler = self._roles[role] = _RoleScaler(settings, policy, count, self._now)
         scaler.settings = settings
         return scaler
 
@@ -93,6 +101,5 @@ class Scaler:
             reason = "less-load" if self.in_use else "idle"
         scaler = self._roles[role]
         figures = {"needed": scaler.wish, **scaler.policy.figures(scaler.state)}
-        # They are saved as JSON, which has no place for numpy's numbers, nan or infinity.
-        plain = {name: round(float(n), 2) for name, n in figures.items() if math.isfinite(n)}
-        return Decision(role, before, after, reason, plain)
+        rounded = {name: round(float(n), 2) for name, n in figures.items()}
+        return Decision(role, before, after, reason, rounded)

@@ -5,30 +5,26 @@ from collections.abc import Mapping
 
 from serving.plan.records import Node, Replica, Serving, Unit
 from serving.plugins import HookRequest, Launch
-from serving.plugins.chain import Chain
+from serving.plugins.chain import Call, Chain, Hook
 
 
 class PluginPass:
     """Lasts one pass, and builds each model's chain at most once, when it is first needed."""
 
     def __init__(self, nodes: Mapping[str, Node]) -> None:
-        self._nodes = nodes
+        self.nodes = nodes
         self._chains: dict[tuple[str, str], Chain] = {}
 
-    def create(self, serving: Serving, unit: Unit, replica: Replica) -> Launch:
-        role = serving.revisions[unit.revision].roles[unit.role]
-        written = role.model_dump(by_alias=False)  # a deep copy
-        launch = Launch(written["command"] or [], written["engine_args"], written["env"])
-        if replica.index:
-            launch.env |= written["worker"]["env"]
-            if role.worker.command:
-                launch.command, launch.engine_args = list(role.worker.command), {}
-        self._chain(serving, unit).run("on_create", self._request(serving, unit, replica, launch))
-        return launch
+    def call(self, hook: Hook, serving: Serving, unit: Unit, replica: Replica) -> Call:
+        """It shares nothing with the records, so it may run in any thread."""
+        if hook == "on_create":
+            launch = _as_written(serving, unit, replica)
+        else:
+            launch = copy.deepcopy(replica.launch) or Launch()
+        return Call(self._chain(serving, unit), hook, self._request(serving, unit, replica, launch))
 
-    def announce(self, serving: Serving, unit: Unit, replica: Replica) -> None:
-        launch = copy.deepcopy(replica.launch) or Launch()
-        self._chain(serving, unit).run("on_ready", self._request(serving, unit, replica, launch))
+    def create(self, serving: Serving, unit: Unit, replica: Replica) -> Launch:
+        return self.call("on_create", serving, unit, replica).run()
 
     def _chain(self, serving: Serving, unit: Unit) -> Chain:
         # During a rollout, a replica of the old revision needs the old revision's plugins.
@@ -60,7 +56,18 @@ class PluginPass:
             cpus=bundle.cpus,
             gpus=bundle.gpus,
             lora=revision.lora,
-            address=self._nodes[nodes[replica.index]].address,
-            entry_address=self._nodes[nodes[0]].address,
+            address=self.nodes[nodes[replica.index]].address,
+            entry_address=self.nodes[nodes[0]].address,
             url=replica.url,
         )
+
+
+def _as_written(serving: Serving, unit: Unit, replica: Replica) -> Launch:
+    role = serving.revisions[unit.revision].roles[unit.role]
+    written = role.model_dump(by_alias=False)  # a deep copy
+    launch = Launch(written["command"] or [], written["engine_args"], written["env"])
+    if replica.index:
+        launch.env |= written["worker"]["env"]
+        if role.worker.command:
+            launch.command, launch.engine_args = list(role.worker.command), {}
+    return launch

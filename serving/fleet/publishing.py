@@ -12,6 +12,7 @@ from router.flow.messages import Endpoint
 from router.table import Backend, Report, Table
 from serving.config.role import stage_of
 from serving.config.root import Config
+from serving.fleet.faults import FleetFaults
 from serving.fleet.scaling import scales_of
 from serving.fleet.state import FleetState
 from serving.plan.outlook import outlook_of
@@ -29,6 +30,7 @@ _WEIGHT_ARGS = ("revision", "tokenizer", "tokenizer-revision", "quantization", "
 class Publisher:
     def __init__(self) -> None:
         self.table = Table(0, RouterConfig({}, {}, {}, 0), ())
+        self.faults = FleetFaults()
         self._config: Config | None = None
         self._published = asyncio.Event()
         self._reports: dict[str, tuple[float, Report]] = {}
@@ -41,7 +43,8 @@ class Publisher:
         backends = (*_external(config), *filter(None, (_launched(*pair) for pair in state.units())))
         outlooks = {serving.name: outlook_of(serving) for serving in servings}
         scales = tuple(scale for serving in servings for scale in scales_of(serving))
-        table = Table(self.table.version, self._routing, backends, outlooks, scales)
+        faults = self.faults.to_publish(state.servings, time.monotonic())
+        table = Table(self.table.version, self._routing, backends, outlooks, scales, faults)
         if table != self.table:
             # From the clock, so that a new Fleet's tables come after the last one's.
             self.table = dataclasses.replace(table, version=max(time.time_ns(), table.version + 1))

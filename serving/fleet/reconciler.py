@@ -2,31 +2,32 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ray.exceptions import RayActorError
 
+from policies.registry import ALREADY_CHECKED
 from router.table import Report, Table
-from serving.config.file import parse_args
 from serving.config.root import Config
 from serving.fleet import cluster
 from serving.fleet.demand import Demand
 from serving.fleet.following import Followers
 from serving.fleet.holdings import Holdings, Superseded
+from serving.fleet.hooks import Hooks
 from serving.fleet.launching import PluginPass
 from serving.fleet.narration import Narrator
 from serving.fleet.publishing import Publisher
 from serving.fleet.scaling import Scalers
 from serving.fleet.state import FleetState
 from serving.keyring import Keyring
-from serving.plan.actions import Action, Fail, Ready, Start
+from serving.plan.actions import Action, Fail
 from serving.plan.planner import plan
 from serving.plan.records import Node, Replica, Serving, Unit
-from serving.plugins.chain import PluginError
 from serving.replica.actor import Observation
 
 logger = logging.getLogger("sluice")
@@ -47,7 +48,9 @@ class Reconciler:
         self._wake = asyncio.Event()
         self._followers = Followers(self.holdings, self._wake.set)
         self._narrator = Narrator()
-        self._scalers = Scalers()
+        self._scalers = Scalers(self.publisher.faults)
+        wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._wake.set)
+        self._hooks = Hooks(self.publisher.faults, wake)
         self._demand = Demand(cluster.VERDICT_WAIT)
         self._committing = asyncio.Lock()
         self._loop: asyncio.Task[None] | None = None
@@ -58,7 +61,7 @@ class Reconciler:
         self.nodes = await asyncio.to_thread(cluster.read_nodes)
         live = self.state.args if self.state.deploy == deploy else args
         self.state.deploy = deploy
-        await self.configure(live, parse_args(live))
+        await self.configure(live, Config.model_validate(live, context=ALREADY_CHECKED))
         self._loop = asyncio.create_task(self._run())
 
     def check_in_charge(self) -> None:
@@ -100,12 +103,13 @@ class Reconciler:
         self.nodes = await asyncio.to_thread(cluster.read_nodes)
         awaiting_grants = await self._note_grants()
         refused = await self._ask_the_autoscaler()
-        plugins, now = PluginPass(self.nodes), time.time()
-        for action in itertools.chain(self._demand.verdicts(refused, now), self._news()):
-            self._apply(action, plugins, now)
+        now = time.time()
+        self._apply(itertools.chain(self._demand.verdicts(refused, now), self._news()), now)
+        plugins = PluginPass(self.nodes)
+        self._apply(self._hooks.advance(self.state, plugins, now), now)
         actions = plan(self.state.servings.values(), self.nodes, self.publisher.busy(), now)
-        for action in actions:
-            self._apply(action, plugins, now)
+        self._apply(actions, now)
+        self._apply(self._hooks.advance(self.state, plugins, now), now)  # for those just started
         self.state.forget_removed()
         self._demand.update(self.state, now)
         self._narrator.tell_progress(self.state, now)
@@ -151,25 +155,13 @@ class Reconciler:
             replica.phase = "stopped"
         elif seen.phase in ("stopped", "failed"):
             yield Fail(serving, unit, replica.index, seen.message or "was stopped")
-        elif seen.phase == "ready" and replica.phase == "starting" and self._is_staying(unit):
-            yield Ready(serving, unit, replica.index)
+        elif seen.phase == "ready" and replica.id:
+            self._hooks.engine_ready(replica.id)
 
-    def _is_staying(self, unit: Unit) -> bool:
-        nodes = unit.placement.nodes if unit.placement else ()
-        return not unit.leaving and all(node in self.nodes for node in nodes)
-
-    def _apply(self, action: Action, plugins: PluginPass, now: float) -> None:
-        try:
-            if isinstance(action, Ready):
-                plugins.announce(action.serving, action.unit, action.replica)
+    def _apply(self, actions: Iterable[Action], now: float) -> None:
+        for action in actions:
             self._narrator.tell(action, now)
             action.apply(now)
-            if isinstance(action, Start):
-                action.replica.launch = plugins.create(action.serving, action.unit, action.replica)
-        except PluginError as error:
-            assert isinstance(action, Start | Ready)
-            failure = Fail(action.serving, action.unit, action.index, f"could not start: {error}")
-            self._apply(failure, plugins, now)
 
     async def _commit(self) -> None:
         async with self._committing:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+from policies.registry import ALREADY_CHECKED
 from serving.config.model import Model
 from serving.config.role import Bundle, Device, Role
-from serving.plugins.ref import ALREADY_CHECKED
 
 _ROUTING_KEYS = {"flow_control", "objectives", "token_weights"}
 _ROLLOUT_KEYS = {"max_unavailable", "max_surge", "partition"}

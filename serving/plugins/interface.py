@@ -56,9 +56,10 @@ class HookRequest:
 
 
 class LaunchPlugin(Settings):
-    """Its fields are its `config`. It keeps no state, and must not block: the fleet waits for it.
+    """Its fields are its `config`. It keeps no state, and each call has a thread of its own.
 
-    A hook that raises fails that start, which is tried again after a back-off.
+    A hook that raises, leaves an invalid launch or takes over 30 s fails that start, which is
+    tried again after a back-off.
     """
 
     def on_create(self, request: HookRequest) -> None:

@@ -4,7 +4,7 @@ from typing import Any, Literal, cast
 
 from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
-from policies.registry import Family
+from policies.registry import ALREADY_CHECKED, Family
 from policies.settings import Settings
 from serving.plugins.interface import LaunchPlugin
 from serving.plugins.replica_labels import ReplicaLabels
@@ -15,10 +15,6 @@ PLUGINS = Family(
     "sluice.plugins",
     {"replica-labels": ReplicaLabels, "replica-tweaks": ReplicaTweaks},
 )
-
-# The validation context for a spec that was checked when it came in. Its plugin may have been
-# uninstalled since, and that must not stop the fleet from replacing its replicas.
-ALREADY_CHECKED = {"already_checked": True}
 
 
 class Scope(Settings):
@@ -51,8 +47,8 @@ class PluginRef(Settings):
     @classmethod
     def _accepted(cls, config: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         if info.context != ALREADY_CHECKED and (name := info.data.get("name")):
-            PLUGINS.find(name).model_validate(config)
+            PLUGINS.build(name, config)
         return config
 
     def build(self) -> LaunchPlugin:
-        return cast(LaunchPlugin, PLUGINS.find(self.name).model_validate(self.config))
+        return cast(LaunchPlugin, PLUGINS.build(self.name, self.config))

@@ -63,7 +63,7 @@ class Fleet:
     def autoscale(self, cold_start: float) -> None:
         self._cold_start = cold_start
         self._router.expect_replicas(Outlook(patience=self._spec.startup_timeout))
-        self._report(Scaler())
+        self._report(Scaler(self._router.faults))
 
     def _report(self, scaler: Scaler) -> None:
         supplies = {role.name: self._supply(role.name) for role in self._spec.roles}

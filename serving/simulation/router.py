@@ -5,6 +5,7 @@ from collections import Counter
 from functools import partial
 
 from policies import Reading
+from policies.faults import Faults
 from router.config import Objective, RouterConfig
 from router.engines.watch import IDLE_INTERVAL
 from router.flow.core import FlowCore
@@ -63,6 +64,10 @@ class Router:
 
     def take_traffic(self) -> Traffic:
         return self._core.take_traffic(self._name, self._clock.now)
+
+    @property
+    def faults(self) -> Faults:
+        return self._core.models[self._name].faults
 
     @property
     def in_flight(self) -> int:

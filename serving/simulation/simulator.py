@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from statistics import fmean
 
 from policies.settings import suggest
+from router.faults import describe
 from serving.config.root import Config
 from serving.simulation.clock import Clock
 from serving.simulation.engine import Engine
@@ -20,7 +21,7 @@ COLD_START = 60.0
 REPORT_EVERY = 8
 SAMPLE_EVERY = 0.5
 MAX_SAMPLES = 2000  # for the workload's own span, so that a day's trace does not fill memory
-PATIENCE = 600.0  # for a policy that holds requests with no TTL while every engine is idle
+PATIENCE = 600.0  # for requests with no TTL that no replica will ever take
 
 
 def simulate(
@@ -60,6 +61,7 @@ def simulate(
         if router.stuck_for > PATIENCE + cold_start or (stop and stop(clock.now, results)):
             break
         clock.run_until(min(until, clock.now + every))
+        _stop_on_fault(router, clock.now)
         samples.append(_sample(clock.now, router, fleet))
         on_progress(router.ended)
     duration = max(clock.now if each.ended_at is None else each.ended_at for each in results)
@@ -86,6 +88,12 @@ def check(config: Config, requests: list[Request], model: str | None) -> None:
     for name in sorted(named - objectives.keys()):
         hint = suggest(name, objectives) if objectives else "the config has none"
         raise SimulationError(f"there is no objective {name!r}; {hint}")
+
+
+def _stop_on_fault(router: Router, now: float) -> None:
+    """Live, a built-in policy would stand in. Here its figures would pass for the user's own."""
+    if faults := [f"{describe(fault)}\n{fault.trace}".rstrip() for fault in router.faults]:
+        raise SimulationError(*(f"by {now:g} s, {fault}" for fault in faults))
 
 
 def _sample(now: float, router: Router, fleet: Fleet) -> Sample:

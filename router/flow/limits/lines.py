@@ -78,7 +78,10 @@ class Lines:
     def leave(self, ticket: Ticket, to_run: bool = False) -> None:
         tenant, key = ticket.arrival.tenant, _key(ticket)
         line = self._lines[tenant][key]
-        del line.tickets[bisect.bisect_left(line.tickets, ticket.rank, key=_rank)]
+        place = bisect.bisect_left(line.tickets, ticket.rank, key=_rank)
+        if ticket not in line.tickets[place : place + 1]:  # a user's ordering is inconsistent
+            place = line.tickets.index(ticket)
+        del line.tickets[place]
         line.offered -= not ticket.held
         line.passed_over &= not to_run
         ticket.lined_up = False

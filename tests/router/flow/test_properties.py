@@ -277,18 +277,23 @@ class Events(Books):
         self.reconfigure(config)
         self.change_replicas(fleet)
 
+    def policies(self, config):
+        limit = ref("concurrency-limit", maxConcurrency=config["slots"])
+        return {
+            "saturationController": limit if config["slots"] else ref("token-budget"),
+            "fairnessPolicy": ref(config["fairness"]),
+            "orderingPolicy": ref(config["ordering"]),
+            "replicaPicker": ref(config["picker"]),
+        }
+
     @rule(config=configs)
     def reconfigure(self, config):
         self.config = config
         band = dict(zip(["maxRequests", "maxBytes"], config["band"], strict=True))
-        limit = ref("concurrency-limit", maxConcurrency=config["slots"])
         written = {
-            "saturationController": limit if config["slots"] else ref("token-budget"),
+            **self.policies(config),
             "preemption": config["preemption"],
             "maxPause": MAX_PAUSE,
-            "fairnessPolicy": ref(config["fairness"]),
-            "orderingPolicy": ref(config["ordering"]),
-            "replicaPicker": ref(config["picker"]),
             "defaultRequestTTL": DEFAULT_TTL,
             "unlistedBands": "floor",
             "priorityBands": [

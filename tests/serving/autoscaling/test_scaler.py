@@ -3,6 +3,7 @@
 import pytest
 
 from policies import ScalingPolicy
+from policies.faults import Faults
 from router.flow.traffic import Traffic
 from serving.autoscaling.counts import Counts
 from serving.autoscaling.loads import Supply
@@ -108,7 +109,7 @@ def test_a_users_policy_is_kept_within_the_limits(wish, given):
 
 
 def test_a_restart_or_a_silent_router_is_not_idleness():
-    spec, scaler = config(scaleDownDelay=10).models[0], Scaler()
+    spec, scaler = config(scaleDownDelay=10).models[0], Scaler(Faults("m"))
     adopted, supplies = Counts(5, {"server": 1}), {"server": Supply(5)}
     for seconds in (0, 1, 0, 9):
         assert scaler.decide(spec, adopted, supplies, Traffic(seconds)) == (adopted, [])
@@ -121,7 +122,7 @@ def test_a_role_takes_what_it_leaves_unset_from_its_models_autoscaling():
         ENGINE | {"name": "a", "autoscaling": {"maxReplicas": 3}},
         ENGINE | {"name": "b", "autoscaling": {"maxReplicas": 3, "scaleDownDelay": 50}},
     ]
-    spec, scaler = config(roles, minReplicas=1, scaleDownDelay=10).models[0], Scaler()
+    spec, scaler = config(roles, minReplicas=1, scaleDownDelay=10).models[0], Scaler(Faults("m"))
     counts, supplies = Counts(1, {"a": 3, "b": 3}), {"a": Supply(3), "b": Supply(3)}
     for seconds in (1, 11):
         counts, _ = scaler.decide(spec, counts, supplies, Traffic(seconds))

@@ -1,13 +1,16 @@
 import math
 
 import numpy
+import pytest
 from prometheus_client import CollectorRegistry
 
 from policies import ScalingPolicy
 from router.flow.traffic import Traffic
 from router.scaling_metrics import ScalingMetrics
 from serving.cli.tables import render_status
+from serving.fleet.faults import FleetFaults
 from serving.fleet.scaling import Scalers, scales_of
+from tests.policies.unruly import NONSENSE, RAISES, name_of, unruly
 from tests.serving.plan.world import World, model
 
 BUSY = {"m": Traffic(seconds=0.5, busy=True)}
@@ -29,7 +32,7 @@ class Odd(ScalingPolicy):
 def test_a_policys_figures_cannot_spoil_the_saved_state():
     scaling = {"maxReplicas": 2, "scalingPolicy": {"pluginRef": f"{__name__}:Odd"}}
     world = World(1).apply(model(autoscaling=scaling))
-    Scalers().hear(world.state.servings, BUSY, world.now)
+    Scalers(FleetFaults()).hear(world.state.servings, BUSY, world.now)
     world.restart_fleet()
     assert world.status()["autoscaling"]["decisions"][0]["figures"] == {"needed": 2, "mean": 1.5}
 
@@ -37,7 +40,7 @@ def test_a_policys_figures_cannot_spoil_the_saved_state():
 def test_a_decision_shows_in_status_the_log_and_the_metrics(caplog):
     world = World(1).apply(model(autoscaling={"minReplicas": 0, "maxReplicas": 2}))
     with caplog.at_level("INFO", "sluice"):
-        assert Scalers().hear(world.state.servings, BUSY, world.now)
+        assert Scalers(FleetFaults()).hear(world.state.servings, BUSY, world.now)
     world.restart_fleet()
     text = "server from 0 to 1, first-request (needed 1, offered 0, queued 0)"
     assert caplog.messages == [f"Scaling m: {text}"]
@@ -52,18 +55,43 @@ def test_a_decision_shows_in_status_the_log_and_the_metrics(caplog):
     assert registry.get_sample_value("sluice_scaling_figure", labels) == 1
 
 
-def test_a_policy_that_raises_is_reported_once_and_changes_nothing(caplog):
-    scaling = {"maxReplicas": 2, "scalingPolicy": {"pluginRef": f"{__name__}:Broken"}}
-    world, scalers = World(1).apply(model(autoscaling=scaling)), Scalers()
-    assert not any(scalers.hear(world.state.servings, BUSY, world.now) for _ in range(3))
-    assert len(caplog.records) == 1
-    assert world.status()["autoscaling"]["problem"] == "KeyError: 'oops'"
+@pytest.mark.parametrize(
+    ("method", "ways"),
+    [("new_state", RAISES), ("desired", [*RAISES, *NONSENSE, "negative", "absurd", "true"])],
+)
+def test_a_policy_that_fails_is_named_and_changes_nothing(method, ways):
+    for way in ways:
+        scaling = {"maxReplicas": 4, "scaleDownDelay": 0, **unruly("Scaling", method, way)}
+        world, faults = World(1).apply(model(replicas=2, autoscaling=scaling)), FleetFaults()
+        scalers = Scalers(faults)
+        assert not any(scalers.hear(world.state.servings, BUSY, world.now) for _ in range(3))
+        (fault,) = faults.to_publish({"m"}, now=0)
+        assert (fault.policy, fault.method) == (name_of("Scaling"), method) and fault.count >= 3
+        world.restart_fleet()
+        assert world.status()["autoscaling"]["problem"] == fault.error
+
+
+def test_a_decision_stands_without_its_figures():
+    for way in [*RAISES, *NONSENSE, "text"]:
+        scaling = {"minReplicas": 0, "maxReplicas": 2, **unruly("Scaling", "figures", way)}
+        world, faults = World(1).apply(model(autoscaling=scaling)), FleetFaults()
+        assert Scalers(faults).hear(world.state.servings, BUSY, world.now)
+        assert world.status()["autoscaling"]["decisions"][0]["figures"] == {"needed": 1}
+        assert [fault.method for fault in faults.of("m")] == ["figures"]
+
+
+def test_a_count_that_keeps_rising_makes_a_new_table_only_now_and_then():
+    faults, counts = FleetFaults(), set()
+    for tick in range(20):
+        faults.of("m").note("mine", "desired", KeyError())
+        counts |= {fault.count for fault in faults.to_publish({"m"}, now=tick / 2)}
+    assert counts == {1, 11} and not faults.to_publish({"other"}, now=10)
 
 
 def test_a_request_is_worth_one_replica_even_if_the_policy_raises():
     policy = {"pluginRef": f"{__name__}:Broken"}
     scaling = {"minReplicas": 0, "maxReplicas": 2, "scalingPolicy": policy}
-    world, scalers = World(2).apply(model(autoscaling=scaling)), Scalers()
+    world, scalers = World(2).apply(model(autoscaling=scaling)), Scalers(FleetFaults())
     assert not scalers.hear(world.state.servings, {"m": Traffic(seconds=0.5)}, world.now)
     assert scalers.hear(world.state.servings, BUSY, world.now)
     assert len(world.run(10).ready()) == 1 and world.state.servings["m"].in_use

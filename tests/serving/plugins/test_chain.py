@@ -53,7 +53,7 @@ def test_a_pass_builds_the_chain_once_and_nothing_leaks_between_replicas():
 
     for serving, unit, replica in state.replicas():
         replica.launch = one_pass.create(serving, unit, replica)
-        one_pass.announce(serving, unit, replica)
+        one_pass.call("on_ready", serving, unit, replica).run()
         name = serving.name_of(unit, replica)
         assert replica.launch.command == ["python", "-m", "serving.simulated", name]
         assert replica.launch.engine_args["nested"] == {"seen": [name]}
@@ -95,7 +95,7 @@ def test_a_plugin_reaches_only_its_scope(scope, reached):
     [
         ("on_create", "on_create: KeyError"),
         ("on_ready", "on_ready: KeyError"),
-        ("nonsense", "on_create: ValidationError"),
+        ("nonsense", "on_create: msgspec.ValidationError"),
     ],
 )
 def test_an_error_names_the_plugin_and_the_hook(fault, words):
@@ -103,7 +103,7 @@ def test_an_error_names_the_plugin_and_the_hook(fault, words):
     (where,) = state.replicas()
     with pytest.raises(PluginError, match=f"Faulty' failed in {words}"):
         PluginPass(NODES).create(*where)
-        PluginPass(NODES).announce(*where)
+        PluginPass(NODES).call("on_ready", *where).run()
 
 
 def test_replica_labels_are_those_of_a_leader_worker_set():

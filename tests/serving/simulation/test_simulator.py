@@ -21,6 +21,7 @@ from serving.simulation import (
     summarise,
 )
 from serving.simulation.sizing import Target, fewest_replicas
+from tests.policies.unruly import unruly
 from tests.serving.simulation.configs import NO_GATE, config, limit
 
 BANDS = [{"name": "high", "priority": 10}, {"name": "low", "priority": -10, "ttl": "none"}]
@@ -170,10 +171,16 @@ def test_a_run_can_be_cut_short():
     assert run.duration == 1.2
 
 
-def test_a_gate_that_never_opens_does_not_hang_the_run():
+def test_a_gate_that_never_opens_stops_the_run_by_name():
     setup = config({"pluginRef": f"{__name__}:Never"}, objectives=BANDS)
-    run = simulate(setup, [Request(0, 10, 10, objective="low")])
-    assert run.results[0].outcome is Outcome.CANCELLED
+    with pytest.raises(SimulationError, match="Never failed in should_dispatch"):
+        simulate(setup, [Request(0, 10, 10, objective="low")])
+
+
+def test_a_policy_that_raises_stops_the_run_with_its_traceback():
+    setup = config(**unruly("Picker", "pick", "raises"))
+    with pytest.raises(SimulationError, match=r"(?s)Picker failed in pick.*unruly\.py.*KeyError"):
+        simulate(setup, [Request(0, 10, 10)])
 
 
 def test_what_cannot_be_simulated_is_noted():

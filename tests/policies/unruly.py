@@ -1,0 +1,117 @@
+"""Policies that do wrong: one method in one way, or else any method in any way, by chance."""
+
+import asyncio
+import copy
+import math
+import random
+import sys
+from typing import Any
+
+from policies import OrderingPolicy
+from policies.fairness.virtual_token_count import VirtualTokenCount
+from policies.ordering.earliest_deadline_first import EarliestDeadlineFirst
+from policies.picking.least_work import LeastWork
+from policies.saturation.concurrency_limit import ConcurrencyLimit
+from policies.scaling.offered_work import OfferedWork
+
+CHANCE = random.Random(0)
+
+
+class Unspeakable(Exception):
+    def __str__(self):
+        raise RuntimeError("not even this works")
+
+
+def _raise(error):
+    raise error
+
+
+def _offered(arguments):
+    return next((each for each in arguments if isinstance(each, list)), [])
+
+
+def _lookalike(*arguments):
+    flows = [flow for each in arguments if hasattr(each, "values") for flow in each.values()]
+    return copy.copy([*flows, *_offered(arguments), object()][0])
+
+
+RAISES = {
+    "raises": lambda *_: _raise(KeyError("oops \ud800")),
+    "exits": lambda *_: sys.exit(3),
+    "cancels": lambda *_: _raise(asyncio.CancelledError()),
+    "unspeakable": lambda *_: _raise(Unspeakable()),
+}
+NONSENSE = {
+    "none": lambda *_: None,
+    "nan": lambda *_: math.nan,
+    "lookalike": _lookalike,
+    "lookalikes": lambda *arguments: [_lookalike(*arguments)],
+    "clears": lambda *arguments: _offered(arguments).clear(),
+    "odd-names": lambda *_: {1: math.nan},
+}
+# Each of these is a proper answer to some method.
+DOUBTFUL = {
+    "text": lambda *_: "a",
+    "true": lambda *_: True,
+    "negative": lambda *_: -1,
+    "absurd": lambda *_: 10**400,
+    "nothing": lambda *_: [],
+    "twice": lambda *arguments: _offered(arguments) * 2,
+    "random": lambda *_: CHANCE.uniform(-1, 1),
+    "random-names": lambda *_: {"a": CHANCE.choice([-1, math.inf, "x"])},
+}
+WAYS = RAISES | NONSENSE | DOUBTFUL
+
+POOL_HOOKS = "on_dispatched on_tokens on_finished on_reading on_replica_gone"
+FAIRNESS_HOOKS = "on_enqueued on_dequeued on_dispatched on_tokens on_finished"
+
+
+def _unruly(base, methods):
+    def spoiled(name):
+        def method(self, *arguments):
+            if self.method in (name, None) and CHANCE.random() < self.rate:
+                return WAYS[self.way or CHANCE.choice(list(WAYS))](*arguments)
+            return getattr(base, name)(self, *arguments)
+
+        return method
+
+    class Unruly(base):
+        method: Any = None
+        way: Any = None
+        rate: float = 1.0
+
+    return type("Unruly", (Unruly,), {name: spoiled(name) for name in methods.split()})
+
+
+class _ByDeadline(OrderingPolicy):
+    def compare(self, a, b):
+        return (a.deadline > b.deadline) - (a.deadline < b.deadline)
+
+
+Fairness = _unruly(VirtualTokenCount, f"new_state select_queue {FAIRNESS_HOOKS}")
+Comparing = _unruly(_ByDeadline, "compare")
+Keyed = _unruly(EarliestDeadlineFirst, "sort_key")
+Gate = _unruly(
+    ConcurrencyLimit, f"new_state should_dispatch recheck_after saturation pressures {POOL_HOOKS}"
+)
+Picker = _unruly(LeastWork, f"new_state pick shortlist {POOL_HOOKS}")
+Scaling = _unruly(OfferedWork, "new_state desired figures")
+
+KEYS = {
+    "Fairness": "fairnessPolicy",
+    "Comparing": "orderingPolicy",
+    "Keyed": "orderingPolicy",
+    "Gate": "saturationController",
+    "Picker": "replicaPicker",
+    "Scaling": "scalingPolicy",
+}
+
+
+def name_of(kind):
+    return f"{__name__}:{kind}"
+
+
+def unruly(kind, method=None, way=None, **parameters):
+    """The config key that puts it in force, with its value."""
+    parameters = {"method": method, "way": way, **parameters}
+    return {KEYS[kind]: {"pluginRef": name_of(kind), "parameters": parameters}}

@@ -1,0 +1,129 @@
+"""The manual's links lead somewhere, and its commands and examples are ones that Sluice takes."""
+
+import ast
+import functools
+import importlib.util
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer.main
+import yaml
+from markdown_it import MarkdownIt
+
+from router.access.keys import hash_of
+from serving.cli.main import app
+from serving.config.autoscaling import Autoscaling
+from serving.config.file import parse_args
+from serving.config.model import Model
+from serving.config.role import Role
+from serving.config.root import Config
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FOLDERS = "benchmarks|configs|deploy|docs|examples|policies|router|serving|tests"
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@functools.cache
+def parsed(page):
+    return MarkdownIt().enable("table").parse(page.read_text())
+
+
+def inline(page, *kinds):
+    return [each for token in parsed(page) for each in token.children or () if each.type in kinds]
+
+
+def blocks(page, *languages):
+    return [token.content for token in parsed(page) if token.info in languages]
+
+
+def links(page):
+    """Each one within the project, as a file and an anchor."""
+    for token in inline(page, "link_open", "image"):
+        path, _, anchor = (token.attrGet("href") or token.attrGet("src")).partition("#")
+        if "://" not in path:
+            yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    tokens = parsed(page)
+    titles = (tokens[i + 1].content for i, each in enumerate(tokens) if each.type == "heading_open")
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def typed(page):
+    """All that is shown as code for a shell, a line at a time."""
+    shell = "".join(blocks(page, "sh", "bash", "console")).replace("\\\n", " ")
+    return [*shell.splitlines(), *(token.content for token in inline(page, "code_inline"))]
+
+
+def calls(page, program):
+    for line in typed(page):
+        for words in re.findall(rf"(?:^|\$ |&& |\| |bin/){program} ([^|>&;]*)", line):
+            yield shlex.split(words, comments=True)
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for file, anchor in links(page):
+        assert file.exists()
+        assert not anchor or anchor in anchors(file), file
+
+
+def test_every_page_is_linked_from_another():
+    linked = {file for page in PAGES for file, _ in links(page) if file != page}
+    assert linked >= set(PAGES[1:])
+
+
+@each_page
+def test_sluice_commands_parse(page):
+    group = typer.main.get_command(app)
+    for words in calls(page, "sluice"):
+        command = group if words[0].startswith("-") else group.commands[words.pop(0)]
+        _, left_over, _ = command.make_parser(typer.Context(command)).parse_args(words)
+        assert not left_over
+
+
+@each_page
+def test_make_targets_modules_and_files_exist(page):
+    targets = re.findall(r"^([a-z]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    for words in calls(page, "make"):
+        assert {word for word in words if word.isalpha()} <= set(targets)
+    for module, *_ in calls(page, "python -m"):
+        assert importlib.util.find_spec(module), module
+    for path in re.findall(rf"(?<![\w/.-])(?:{FOLDERS})/[\w/.-]*", "\n".join(typed(page))):
+        assert (ROOT / path).exists()
+
+
+def as_args(example):
+    """An example shows only the keys that matter, at whichever level they belong."""
+
+    def fits(kind):
+        return example.keys() <= {field.alias for field in kind.model_fields.values()}
+
+    model = {"name": "chat", "model": "org/model"}
+    if fits(Config):
+        objectives = [{"name": "interactive", "priority": 10}, {"name": "batch", "priority": -10}]
+        return {"models": [model], "objectives": objectives} | example
+    if fits(Model):
+        return {"models": [model | example]}
+    if fits(Role):
+        return {"models": [model | {"roles": [example]}]}
+    assert fits(Autoscaling), example
+    return {"models": [model | {"autoscaling": {"maxReplicas": 2} | example}]}
+
+
+@each_page
+def test_examples_are_valid(page, tmp_path, monkeypatch):
+    code = blocks(page, "python")
+    for block in code:
+        ast.parse(block)
+    if code:  # a config may name the class that its page has shown
+        (tmp_path / "my_policies.py").write_text(code[0])
+        monkeypatch.syspath_prepend(tmp_path)
+    for block in blocks(page, "yaml"):
+        parse_args(as_args(yaml.safe_load(block.replace("sha256:...", hash_of(b"key")))))

@@ -19,7 +19,8 @@ def sluice(*argv, stdin=None):
 @pytest.fixture
 def check(tmp_path):
     def check(host, **settings):
-        args = {"models": [{"name": "chat", "model": "m"}], "stateDir": str(tmp_path)} | settings
+        model = {"name": "chat", "roles": [{"engine": "simulated"}]}
+        args = {"models": [model], "stateDir": str(tmp_path)} | settings
         document = {
             "http_options": {"host": host} if host else {},
             "applications": [{"name": "llm", "import_path": "serving.app:build", "args": args}],

@@ -76,6 +76,7 @@ def _multi_node_args(request: HookRequest) -> dict[str, Any]:
 def _vllm_env(request: HookRequest) -> dict[str, str]:
     env = {"VLLM_HOST_IP": request.address if _has_peers(request) else "127.0.0.1"}
     env["VLLM_ENGINE_READY_TIMEOUT_S"] = str(READY_TIMEOUT_S)
+    env["VLLM_NO_USAGE_STATS"] = "1"
     env["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = "0"  # the router can check only the first host
     if request.lora:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"

@@ -26,7 +26,7 @@ export VLLM_NO_USAGE_STATS := 1
 .PHONY: demo docs serve test pytest lint wheel setup
 
 # Despite its name, this keeps the ports of a Ray that starts here on loopback.
-serve demo: export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
+serve: export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
 
 serve: $(TO_SERVE)
 	@"$(BIN)/sluice" check $(CONFIG) >/dev/null

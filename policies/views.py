@@ -39,6 +39,7 @@ class Reading:
     waiting: int
     kv_usage: float  # 0 to 1
     kv_capacity: int | None = None  # in tokens
+    deferred: int = 0  # of the waiting, those held for an adapter, a grammar or a KV transfer
 
 
 @dataclass(frozen=True, slots=True)

@@ -353,6 +353,13 @@ async def test_metrics_have_their_names_and_labels(engine):
     assert int(cache["kv_cache_size_tokens"]) == capacity
 
 
+@pytest.mark.vllm
+async def test_vllm_says_how_many_of_the_waiting_are_deferred(vllm_url):
+    async with aiohttp.ClientSession(vllm_url) as engine:
+        found = [s for s in await samples(engine) if s.name.endswith("requests_waiting_by_reason")]
+    assert {sample.labels["reason"] for sample in found} == {"capacity", "deferred"}
+
+
 async def test_counters_count_tokens_and_requests(engine):
     added = {"prompt_tokens_total": 5, "generation_tokens_total": 3, "request_success_total": 1}
     before = {name: await metric(engine, name) for name in added}

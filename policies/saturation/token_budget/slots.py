@@ -35,4 +35,4 @@ class Slots:
 
 def _starved(replica: Replica, reading: Reading) -> bool:
     needed = reading.kv_usage + replica.prefill_tokens / (reading.kv_capacity or math.inf)
-    return reading.waiting >= replica.unanswered > 0 and needed < SPARE_BELOW
+    return reading.waiting - reading.deferred >= replica.unanswered > 0 and needed < SPARE_BELOW

@@ -52,6 +52,18 @@ def test_memory_that_others_use_counts_until_the_reading_is_stale():
     assert waiting in rig.running
 
 
+@pytest.mark.parametrize(("deferred", "more"), [(0, 0), (1, 3)])
+def test_only_a_wait_for_room_shows_the_limit_on_sequences(deferred, more):
+    rig = budget_rig()
+    running = decoding(rig, 10, max_output_tokens=100)
+    rig.send_many(1, input_tokens=10, max_output_tokens=100)
+    for written in (10, 20):
+        rig.wait(0.1)
+        rig.progress(running, 10, written)
+        rig.read("a", Reading(rig.now, 1, 0.01, 10_000, deferred))
+    assert admitted(rig, 3, 10, max_output_tokens=5) == more
+
+
 def test_it_keeps_to_the_engines_own_limit_on_sequences():
     assert admitted(budget_rig([endpoint("a", max_sequences=8)]), 9, 10, sequences=2) == 4
 

@@ -33,6 +33,12 @@ def test_a_data_parallel_servers_engines_are_added_up():
 def test_capacity_follows_from_the_blocks_where_it_is_not_given():
     older = VLLM.replace(b'kv_cache_size_tokens="23296",', b"")
     assert parse_metrics(older, 5)[0].kv_capacity == 182 * 128
+    assert parse_metrics(older * 2, 5)[0].kv_capacity == 182 * 128  # each has the sum
+
+
+def test_requests_that_wait_for_something_other_than_room_are_told_apart():
+    deferred = b'vllm:num_requests_waiting_by_reason{engine="0",reason="deferred"} 2.0\n'
+    assert parse_metrics(VLLM + deferred, 5)[0] == Reading(5, 3, 0.25, 23296, deferred=2)
 
 
 @pytest.mark.parametrize("value", [b"NaN", b"+Inf", b"-1", b"1e999", b"1e15", b"\xff", b"1x", b""])

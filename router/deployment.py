@@ -1,14 +1,17 @@
 """The router as Serve deployments: one that is the ingress, or one behind gateways."""
 
+import asyncio
 import contextlib
 import gc
 import os
 import resource
+from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from router import lifecycle
 from router.api.app import HttpApp, router_routes
 from router.api.handle import HandleApi
 from router.api.token import ensure_token, token_path
@@ -20,6 +23,10 @@ from router.log import log_to_console
 from router.router import Router
 from router.table import AdminReply, Report, Table
 from router.usage.file import ledger_path
+
+GATEWAY = "Gateway"
+# After `shutdownTimeout`, for the last errors and usage to go out. Serve then kills the replica.
+LEEWAY = 5.0
 
 
 class _FleetHandle:
@@ -33,30 +40,51 @@ class _FleetHandle:
         return cast(AdminReply, await self._handle.admin.remote(operation, *arguments))
 
 
-class RouterDeployment(HandleApi):
-    def __init__(self, fleet: DeploymentHandle[Any], state_dir: str) -> None:
+class _Stoppable:
+    """Serve may stop a replica at any point of its start, and calls `__del__` all the same."""
+
+    _draining: asyncio.Task[None] | None = None
+
+    def _stop_by(
+        self, drain: Callable[[], Awaitable[None]], close: Callable[[], Awaitable[None]]
+    ) -> None:
+        async def drain_when_told() -> None:
+            await lifecycle.told_to_stop()
+            await drain()
+
+        self._draining, self._close = asyncio.create_task(drain_when_told()), close
+
+    async def __del__(self) -> None:
+        if self._draining:
+            try:
+                await self._draining
+            finally:
+                await self._close()
+
+
+class RouterDeployment(HandleApi, _Stoppable):
+    def __init__(self, fleet: DeploymentHandle[Any], state_dir: str, timeout: float) -> None:
         _prepare_process()
         self._token = _admin_token(state_dir)
         self._router = _router(fleet, state_dir)
-        self.front = self._router.front
+        self.front, self._timeout = self._router.front, timeout
 
     async def __serve_build_asgi_app__(self) -> HttpApp:
+        self._stop_by(lambda: self.front.drain(self._timeout), self._router.close)
         await self._router.start()
         accept_eagerly()
         return HttpApp(self._router, self._token, _data_path())
 
-    async def __del__(self) -> None:
-        await self._router.close()
 
-
-class HubDeployment:
+class HubDeployment(_Stoppable):
     """The Router, when gateways take the ingress."""
 
     async def __init__(  # type: ignore[misc]
-        self, fleet: DeploymentHandle[Any], state_dir: str, gateways: int
+        self, fleet: DeploymentHandle[Any], state_dir: str, timeout: float, gateways: int
     ) -> None:
         _prepare_process()
         self._router = router = _router(fleet, state_dir, gateways)
+        self._stop_by(lambda: self._see_gateways_off(timeout + LEEWAY), router.close)
         await router.start()
         token = _admin_token(state_dir)
         self._door = await router.gateways.open(router_routes(router, token, _data_path()), token)
@@ -64,14 +92,17 @@ class HubDeployment:
     async def door(self) -> Door:
         return self._door
 
-    async def __del__(self) -> None:
-        await self._router.close()
+    async def _see_gateways_off(self, timeout: float) -> None:
+        """If they have a future, it goes at once, and they take their requests to the next one."""
+        app = serve.get_replica_context().app_name
+        if not await asyncio.to_thread(lifecycle.is_wanted, app, GATEWAY):
+            await self._router.gateways.outlast(timeout)
 
 
-class GatewayDeployment(HandleApi):
-    def __init__(self, router: DeploymentHandle[Any]) -> None:
+class GatewayDeployment(HandleApi, _Stoppable):
+    def __init__(self, router: DeploymentHandle[Any], timeout: float) -> None:
         _prepare_process()
-        self._router = router
+        self._router, self._timeout = router, timeout
         self._gateway = Gateway(self._find_router)
         self.front = self._gateway.front
 
@@ -79,12 +110,10 @@ class GatewayDeployment(HandleApi):
         return cast(Door, await self._router.door.remote())
 
     async def __serve_build_asgi_app__(self) -> GatewayApp:
+        self._stop_by(lambda: self._gateway.drain(self._timeout, LEEWAY), self._gateway.close)
         await self._gateway.start()
         accept_eagerly()
         return GatewayApp(self._gateway)
-
-    async def __del__(self) -> None:
-        await self._gateway.close()
 
 
 def _prepare_process() -> None:
@@ -98,6 +127,7 @@ def _prepare_process() -> None:
 
 
 def _router(fleet: DeploymentHandle[Any], state_dir: str, gateways: int = 0) -> Router:
+    lifecycle.close_proxies_last()
     ledger = ledger_path(state_dir, serve.get_replica_context().app_name)
     return Router(_FleetHandle(fleet), gateways, ledger)
 

@@ -98,7 +98,8 @@ class Router:
     def is_ready(self, name: str) -> bool:
         models = self.scheduler.core.models
         targets = self.front.catalog.targets(name)
-        return all(models[target.model].can_serve(target.adapter) for target in targets)
+        able = all(models[target.model].can_serve(target.adapter) for target in targets)
+        return able and not self.front.stopping
 
     async def admin(
         self, operation: str, *arguments: Any, wait: float = ADMIN_TIMEOUT

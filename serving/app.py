@@ -5,7 +5,7 @@ from typing import Any
 
 from ray import serve
 
-from router.deployment import GatewayDeployment, HubDeployment, RouterDeployment
+from router.deployment import GATEWAY, LEEWAY, GatewayDeployment, HubDeployment, RouterDeployment
 from serving.config.file import parse_args
 from serving.fleet.deployment import FleetDeployment
 from serving.fleet.keeper import ON_THE_HEAD
@@ -34,13 +34,17 @@ def build(args: dict[str, Any]) -> serve.Application:
     fleets = serve.deployment(FleetDeployment, name="Fleet", ray_actor_options=_ON_THE_HEAD, **_ALL)
     # Serve builds once a deploy, so this id tells a restarted Fleet from a redeployed one.
     fleet = fleets.bind(uuid.uuid4().hex, args)
+    timeout = config.shutdown_timeout
+
+    def bind(name: str, kind: Any, replicas: int, *arguments: Any) -> serve.Application:
+        options: dict[str, Any] = _ROUTING | {"graceful_shutdown_timeout_s": timeout + LEEWAY}
+        deployment = serve.deployment(kind, name=name, num_replicas=replicas, **options)
+        app: serve.Application = deployment.bind(*arguments)
+        return app
+
     if not config.gateways:
-        return _bind("Router", serve.ingress()(RouterDeployment), 1, fleet, config.state_dir)
-    router = _bind("Router", HubDeployment, 1, fleet, config.state_dir, config.gateways)
-    return _bind("Gateway", serve.ingress()(GatewayDeployment), config.gateways, router)
-
-
-def _bind(name: str, kind: Any, replicas: int, *arguments: Any) -> serve.Application:
-    deployment = serve.deployment(kind, name=name, num_replicas=replicas, **_ROUTING)
-    app: serve.Application = deployment.bind(*arguments)
-    return app
+        return bind(
+            "Router", serve.ingress()(RouterDeployment), 1, fleet, config.state_dir, timeout
+        )
+    router = bind("Router", HubDeployment, 1, fleet, config.state_dir, timeout, config.gateways)
+    return bind(GATEWAY, serve.ingress()(GatewayDeployment), config.gateways, router, timeout)

@@ -17,6 +17,7 @@ from router.gateway.remote import RemoteControl
 from router.gateway.tunnel import Event
 from router.gateway.wire import Door, Wire
 from router.relay.frontend import FrontEnd
+from router.scheduler import now, until
 
 logger = logging.getLogger("sluice")
 
@@ -46,6 +47,13 @@ class Gateway:
     async def start(self) -> None:
         self._tasks = [asyncio.create_task(work()) for work in (self._stay_connected, self._beat)]
         await self._configured.wait()
+
+    async def drain(self, timeout: float, leeway: float) -> None:
+        """Stays until a Router has its records, since during a deploy there may be none yet."""
+        deadline = now() + timeout + leeway
+        await self.front.drain(timeout)
+        if not await until(lambda: not self.control.unkept, deadline):
+            logger.warning("No Router took the usage of %d requests.", self.control.unkept)
 
     async def close(self) -> None:
         for task in self._tasks:

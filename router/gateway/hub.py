@@ -19,6 +19,7 @@ from router.gateway import tunnel, wire
 from router.gateway.link import Link
 from router.gateway.wire import Door, Wire
 from router.record import Record
+from router.scheduler import now, until
 from router.table import Backend
 
 logger = logging.getLogger("sluice")
@@ -55,6 +56,10 @@ class Hub:
         self._spawn(self._beat())
         self._spawn(self._bound_the_wait())
         return self._door
+
+    async def outlast(self, timeout: float) -> None:
+        """Returns once every gateway has left. For when no other Router will hear from them."""
+        await until(lambda: not self.links, now() + timeout)
 
     def close(self) -> None:
         """The gateways' requests go on, so none is recorded as ended."""

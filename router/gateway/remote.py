@@ -160,6 +160,11 @@ class RemoteControl:
         for _ in range(records):
             self._unkept.popleft()
 
+    @property
+    def unkept(self) -> int:
+        """Ended requests that the usage ledger may not have."""
+        return len(self._unkept)
+
     def report(self, wire: Wire) -> None:
         if wire is not self._wire:
             for record in self._unkept:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -23,7 +24,9 @@ from router.relay.prompt import BLOCK_TOKENS
 from router.relay.resumable import is_resumable
 from router.relay.rewriter import Rewriter
 from router.relay.route import FREE
-from router.scheduler import now
+from router.scheduler import POLL_INTERVAL, now, until
+
+logger = logging.getLogger("sluice")
 
 # One retry covers a replica that has just died. More would let a bad request visit every replica.
 RETRIES = 1
@@ -34,6 +37,7 @@ class _Running:
     attempt: int
     task: asyncio.Task[bytes]
     revoked: Revoke | None = None
+    cut_off: bool = False  # by a shutdown
 
 
 class _Paused(Exception):
@@ -47,6 +51,7 @@ class FrontEnd:
 
     def __init__(self, control: Control, first_id: int = 0) -> None:
         self.errands = Errands(control)
+        self.stopping = False
         self._control = control
         self._calls: dict[int, Call] = {}
         self._running: dict[int, _Running] = {}
@@ -109,8 +114,25 @@ class FrontEnd:
             self._control.finish(call.close_record())
             body.release()
 
+    async def drain(self, timeout: float) -> None:
+        """Refuses all that waits or comes. What runs may go on for this long, then gets an error.
+
+        The core needs no word of it: each request leaves by `finish`, as ever.
+        """
+        self.stopping = True
+        for request in self._calls.keys() - self._running.keys():
+            self.deliver(Reject(request, Outcome.SHUTTING_DOWN))
+        if not await until(lambda: not self._calls, now() + timeout):
+            logger.warning("%d requests outlasted shutdownTimeout.", len(self._calls))
+        while self._calls:
+            for running in self._running.values():
+                running.cut_off = running.cut_off or running.task.cancel()
+            await asyncio.sleep(POLL_INTERVAL)
+
     def _admit(self, body: Body, caller: Caller) -> Target:
         """A header may name another model, though an alias comes first, as EPP's rules do."""
+        if self.stopping:
+            raise _shutting_down()
         sent = body.model
         if caller.model and sent not in self.config.aliases:
             body.model = caller.model
@@ -139,6 +161,8 @@ class FrontEnd:
                 self._control.requeue(call.arrival.id, failure.engine.backend.endpoint.id)
 
     async def _wait(self, call: Call) -> Dispatch | Reject:
+        if self.stopping and not call.decision.done():
+            raise _shutting_down()
         since = now()
         try:
             return await call.decision
@@ -158,7 +182,11 @@ class FrontEnd:
         try:
             return await running.task
         except asyncio.CancelledError:
-            if not running.revoked or _caller_has_left():
+            if _caller_has_left():
+                raise
+            if running.cut_off:
+                raise _shutting_down() from None
+            if not running.revoked:
                 raise
             call.rewriter.interrupted()
             raise (_Paused() if running.revoked.pause else attempt.lost()) from None
@@ -172,7 +200,7 @@ class FrontEnd:
         running = self._running.get(revoke.request)
         if not running or running.attempt != revoke.attempt or running.revoked:
             return
-        if revoke.pause and not call.rewriter.can_continue:
+        if revoke.pause and (self.stopping or not call.rewriter.can_continue):
             self._control.keep_running(revoke.request)
         else:
             running.revoked = revoke
@@ -223,6 +251,10 @@ class FrontEnd:
             asked_for=body.model[:MAX_NAME_LENGTH],
             trace_id=caller.trace["traceparent"].split("-")[1] if caller.trace else None,
         )
+
+
+def _shutting_down() -> ApiError:
+    return ApiError.refusal(Reject(0, Outcome.SHUTTING_DOWN))
 
 
 def _caller_has_left() -> bool:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field
 from policies.settings import Count, Positive, Problem, Settings, Written, entries
 from policies.units import TimeLimit, text_or_number
 from router.access.keys import KeyHash
+from router.bounds import DEFAULT_BOUNDS, Bounds
 from router.flow.limits.settings import TenantLimits, TokenWeights
 from router.flow.settings import FlowControl, PoolSettings, Priority
 from router.usage.settings import Retention
@@ -16,10 +17,10 @@ from router.usage.settings import Retention
 MAX_NAME_LENGTH = 128
 
 
-def check_name(name: str) -> str:
-    if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and name == name.strip()):
+def check_name(name: str, longest: float = MAX_NAME_LENGTH) -> str:
+    if not (0 < len(name) <= longest and name.isprintable() and name == name.strip()):
         raise ValueError(
-            f"should be 1 to {MAX_NAME_LENGTH} printable characters, with no space at either end"
+            f"should be 1 to {longest} printable characters, with no space at either end"
         )
     return name
 
@@ -121,8 +122,12 @@ class RouterConfig:
     models: dict[str, RoutedModel]
     aliases: dict[str, Alias]
     weights: dict[str, float]
-    max_body_bytes: float
+    bounds: Bounds = DEFAULT_BOUNDS
     access: Access = field(default_factory=Access)
     limits: dict[str, TenantLimits] = field(default_factory=dict, kw_only=True)  # by tenant
     usage: Retention = field(default_factory=Retention)
     monitoring: Monitoring = field(default_factory=Monitoring)
+
+    @property
+    def max_body_bytes(self) -> float:
+        return self.bounds.max_body_bytes

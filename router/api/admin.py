@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 
 from router.api.context import known_as
 from router.api.token import is_admin
+from router.api.upload import read_admin_body
 from router.errors import ApiError
 from router.explain.recent import KEPT
 from router.router import Router
@@ -23,8 +24,7 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
             raise error
 
     async def json_body(request: Request) -> Any:
-        data = await request.body()
-        router.front.check_size(len(data))
+        data = await read_admin_body(request.scope, request.receive, router.front.config.bounds)
         try:
             return msgspec.json.decode(data)
         except (ValueError, RecursionError) as error:

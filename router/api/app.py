@@ -1,5 +1,6 @@
 """The HTTP application."""
 
+import contextlib
 import time
 from typing import Annotated, Any
 
@@ -8,11 +9,13 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router.api.admin import admin_routes
 from router.api.context import echoing_request_id
 from router.api.inference import infer
+from router.api.upload import check_head
 from router.errors import ApiError
 from router.relay.body import Route
 from router.relay.call import Caller
@@ -38,7 +41,14 @@ class FrontApp:
         if scope.get("method") == "POST" and (route := _INFERENCE.get(path)):
             return await infer(self._front, route, scope, receive, send)
         app = self.own_routes if path.startswith("/v1/") else self._rest
-        return await app(scope, receive, send)
+        try:
+            if scope["type"] == "http":
+                check_head(scope, self._front.config.bounds)
+        except ApiError as error:
+            app = Response(error.body, error.status, error.headers)
+        with contextlib.suppress(ClientDisconnect):
+            await app(scope, receive, send)
+        return None
 
 
 class HttpApp(FrontApp):

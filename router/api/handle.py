@@ -77,7 +77,9 @@ class HandleApi:
 
     def _parse(self, route: Route, body: Json, who: Json, stream: bool) -> tuple[Body, Caller]:
         """The method, not the body, says whether to stream."""
-        caller = from_arguments(**who)
+        bounds = self.front.config.bounds
+        caller = from_arguments(bounds, **who)
+        bounds.check_body(bounds.body.passed_by(body))  # `[text] * n` is small until it is written
         try:
             fields = {**body, "stream": True}
             if not stream:
@@ -85,8 +87,7 @@ class HandleApi:
             data = msgspec.json.encode(fields)
         except (TypeError, ValueError, RecursionError) as error:
             raise ApiError.bad_request(f"The body is not a dict of JSON values: {error}") from None
-        self.front.check_size(len(data))
-        return Body(route, data), caller
+        return Body(route, data, bounds), caller
 
 
 def _chunks(events: bytes) -> Iterator[Json]:

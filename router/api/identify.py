@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from router.access.keys import hash_of
 from router.api.context import REQUEST_ID, known_as, trace_headers
-from router.config import check_name
+from router.bounds import DEFAULT_BOUNDS, Bounds
+from router.config import MAX_NAME_LENGTH, check_name
 from router.errors import ApiError
 from router.explain.settings import TTL_HEADER
 from router.relay.call import Caller
@@ -28,12 +29,14 @@ _LONGEST_DURATION = 64  # characters
 
 
 def from_headers(
-    raw: Iterable[tuple[bytes, bytes]], owners: Mapping[str, str] | None = None
+    raw: Iterable[tuple[bytes, bytes]],
+    owners: Mapping[str, str] | None = None,
+    bounds: Bounds = DEFAULT_BOUNDS,
 ) -> Caller:
     """With `owners`, the key alone decides the tenant."""
     headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in raw}
     if owners is None:
-        key_hash, tenant = "", _header(headers, TENANT, _name) or "default"
+        key_hash, tenant = "", _header(headers, TENANT, _tenant(bounds)) or "default"
     else:
         tenant = owners[key_hash := _valid_key(headers, owners)]
     return Caller(
@@ -55,6 +58,8 @@ def id_among(raw: Iterable[tuple[bytes, bytes]]) -> str:
 
 
 def from_arguments(
+    bounds: Bounds,
+    /,
     tenant: object = None,
     objective: object = None,
     ttft_ms: object = None,
@@ -64,7 +69,7 @@ def from_arguments(
         request_id=known_as(
             None if request_id is None else _checked("request_id", request_id, _name)
         ),
-        tenant="default" if tenant is None else _checked("tenant", tenant, _name),
+        tenant="default" if tenant is None else _checked("tenant", tenant, _tenant(bounds)),
         objective=None if objective is None else _checked("objective", objective, _name),
         ttft=None if ttft_ms is None else _checked("ttft_ms", ttft_ms, _seconds),
         in_cluster=True,
@@ -109,10 +114,14 @@ def _checked(source: str, value: object, parse: Callable[[object], Value]) -> Va
         raise ApiError.bad_request(f"{source} {error}.", param=source) from None
 
 
-def _name(value: object) -> str:
+def _tenant(bounds: Bounds) -> Callable[[object], str]:
+    return lambda value: _name(value, bounds.max_tenant_name_length)
+
+
+def _name(value: object, longest: float = MAX_NAME_LENGTH) -> str:
     if not isinstance(value, str):
         raise ValueError("should be text")
-    return check_name(value)
+    return check_name(value, longest)
 
 
 def _go_duration(text: str) -> float | None:

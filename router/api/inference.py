@@ -1,11 +1,14 @@
 """The inference routes, in plain ASGI: they carry every token, so they skip the framework."""
 
 import asyncio
+import contextlib
 
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from router.api.dialects import error_event, error_reply
 from router.api.identify import id_among
+from router.api.upload import check_head, read_body
 from router.errors import ApiError
 from router.relay.body import Body, Route
 from router.relay.call import Caller
@@ -15,10 +18,10 @@ EPP_QUEUE_MS = b"x-llm-d-flow-queue-duration-ms"
 
 
 class _Response:
-    __slots__ = ("_send", "_started")
+    __slots__ = ("_send", "_started", "_timeout")
 
-    def __init__(self, send: Send) -> None:
-        self._send = send
+    def __init__(self, send: Send, timeout: float) -> None:
+        self._send, self._timeout = send, timeout
         self._started = False
 
     async def start(self, headers: dict[str, str], status: int = 200) -> None:
@@ -31,27 +34,31 @@ class _Response:
     async def write(self, events: bytes) -> None:
         await self._send({"type": "http.response.body", "body": events, "more_body": True})
 
-    async def end(self, rest: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": rest})
+    async def end(self, rest: bytes, head: tuple[dict[str, str], int] | None = None) -> None:
+        """If the reader never takes it, the server closes the connection on an unfinished body."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._timeout):
+                if head:
+                    await self.start(*head)
+                await self._send({"type": "http.response.body", "body": rest})
 
     async def fail(self, route: Route, error: ApiError) -> None:
         if self._started:
             return await self.end(error_event(route, error))
         headers, body = error_reply(route, error)
-        await self.start(headers | {"content-length": str(len(body))}, error.status)
-        return await self.end(body)
+        return await self.end(body, (headers | {"content-length": str(len(body))}, error.status))
 
 
 async def infer(front: FrontEnd, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
-    response = _Response(send)
+    response = _Response(send, front.config.bounds.send_timeout)
     try:
         caller, body = await _read_request(front, route, scope, receive)
-        if body is None:
-            return
         with _UntilDeparture(receive):
             await response.end(await front.serve(body, caller, response))
     except ApiError as error:
         await response.fail(route, error)
+    except ClientDisconnect:
+        pass
 
 
 class _UntilDeparture:
@@ -79,21 +86,12 @@ class _UntilDeparture:
 
 async def _read_request(
     front: FrontEnd, route: Route, scope: Scope, receive: Receive
-) -> tuple[Caller, Body | None]:
-    tenant = None
+) -> tuple[Caller, Body]:
+    tenant, bounds = None, front.config.bounds
     try:
+        check_head(scope, bounds)
         tenant = (caller := front.identify(scope["headers"])).tenant
-        return caller, await _read_body(front, route, receive)
+        return caller, Body(route, await read_body(scope, receive, bounds), bounds)
     except ApiError as error:
         front.turn_away(error, id_among(scope["headers"]), tenant)
         raise
-
-
-async def _read_body(front: FrontEnd, route: Route, receive: Receive) -> Body | None:
-    parts, size = [], 0
-    while (message := await receive())["type"] == "http.request":
-        parts.append(message.pop("body", b""))  # Serve keeps the last message until the next
-        front.check_size(size := size + len(parts[-1]))
-        if not message.get("more_body"):
-            return Body(route, b"".join(parts))
-    return None

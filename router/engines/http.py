@@ -18,6 +18,7 @@ from yarl import URL
 CONNECT_TIMEOUT = 10.0
 KEEP_ALIVE = 2.0  # under vLLM's 5 s, so that it never closes a connection under a request
 UNREAD_LIMIT = 2**16  # bytes; beyond this, a slow reader holds the engine's socket back
+READ_LIMIT = 2**26  # bytes, of an answer to one of our own questions
 
 
 class HttpError(Exception):
@@ -25,6 +26,10 @@ class HttpError(Exception):
 
 
 class NoConnection(HttpError):
+    pass
+
+
+class TooLong(HttpError):
     pass
 
 
@@ -171,12 +176,15 @@ class Response:
         self.waiter = self._loop.create_future()
         return self.waiter
 
-    async def read(self) -> bytes:
-        parts = [self.take()]
-        while not self.complete:
+    async def read(self, limit: float = READ_LIMIT) -> bytes:
+        parts, size = [self.take()], 0
+        while (size := size + len(parts[-1])) <= limit:
+            if self.complete:
+                return b"".join(parts)
             await self.more()
             parts.append(self.take())
-        return b"".join(parts)
+        parts.clear()  # the traceback would keep them
+        raise TooLong(f"the answer is over {limit} bytes")
 
     def on_message_begin(self) -> None:
         if self.complete:

@@ -5,6 +5,7 @@ import math
 from pydantic.alias_generators import to_snake
 
 from policies.units import format_duration
+from router.bounds import KEYS_BY_CODE
 from router.config import RouterConfig
 from router.errors import ApiError
 from router.flow.messages import Outcome, Rule
@@ -45,9 +46,9 @@ def of_turned_away(error: ApiError, tenant: str | None, config: RouterConfig) ->
 
 def _access_setting(code: str, tenant: str, config: RouterConfig) -> Setting | None:
     access, whose = config.access, f"tenants[name={tenant}]"
+    if key := KEYS_BY_CODE.get(code):
+        return key, config.bounds.shown(key)
     match code:
-        case "body_too_large":
-            return "maxBodyBytes", int(config.max_body_bytes)
         case "invalid_api_key":
             return "tenants[].keys", f"{len(access.owners or ())} in force"
         case "model_not_allowed":

@@ -6,6 +6,7 @@ from starlette.types import Receive, Scope, Send
 
 from router.api.app import FrontApp, route_path
 from router.api.token import is_admin
+from router.api.upload import read_admin_body
 from router.errors import ApiError
 from router.gateway import tunnel
 from router.gateway.gateway import Gateway
@@ -19,11 +20,12 @@ class GatewayApp(FrontApp):
     async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.own_routes(scope, receive, send)
-        gateway = self._gateway
+        gateway, bounds = self._gateway, self._gateway.front.config.bounds
         # Only an admin's body is of any use to the Router, so nobody else can load it with one.
         admin = is_admin(Headers(scope=scope).get("authorization", ""), gateway.admin_token)
         try:
-            return await tunnel.forward(gateway.ask, scope, receive, send, with_body=admin)
+            body = await read_admin_body(scope, receive, bounds) if admin else b""
+            return await tunnel.forward(gateway.ask, scope, body, send)
         except ApiError as error:
             response = Response(error.body, error.status, error.headers)
         # A balancer must not take out a gateway that is keeping requests for the next Router.

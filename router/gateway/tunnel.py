@@ -5,8 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from starlette.requests import Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Scope, Send
 
 from router.gateway.messages import Answer, Question
 
@@ -18,8 +17,7 @@ Ask = Callable[[dict[str, Any], bytes], Awaitable[list[Event]]]
 _CARRIED = ("type", "method", "path", "root_path", "query_string", "headers")
 
 
-async def forward(ask: Ask, scope: Scope, receive: Receive, send: Send, with_body: bool) -> None:
-    body = await Request(scope, receive).body() if with_body else b""
+async def forward(ask: Ask, scope: Scope, body: bytes, send: Send) -> None:
     for event in await ask({key: scope[key] for key in _CARRIED if key in scope}, body):
         await send(event)
 

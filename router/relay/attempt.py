@@ -13,12 +13,13 @@ import msgspec
 from router.api.context import id_for_engine
 from router.control import Control
 from router.engines.client import COMPUTE_HERE, EngineClient
-from router.engines.http import HttpError, NoConnection, Response
+from router.engines.http import HttpError, NoConnection, Response, TooLong
 from router.errors import ApiError
 from router.flow.messages import Outcome
 from router.relay.body import UNREADABLE, Body, Route
 from router.relay.call import Call
 from router.relay.resumable import continuation, output_limit
+from router.relay.silence import Silence
 from router.relay.stored import ResponseId
 from router.relay.transcript import Transcript
 from router.scheduler import now
@@ -51,6 +52,9 @@ class Attempt:
         self._call = call
         self._scheduler = scheduler
         self._rewriter = call.rewriter
+        self._bounds = call.body.bounds
+        self._silence = Silence(self._bounds.silence_timeout)
+        self._held = 0  # bytes that have come since the last event for the client
         self._counted_before = call.output_tokens
         self._report_at_tokens, self._report_at = 0, 0.0
         self._sent_at: float | None = None
@@ -62,15 +66,8 @@ class Attempt:
 
     async def run(self) -> bytes:
         """Streams events to the sink, and returns what is left to send once the place is free."""
-        body = await self._body()
         try:
-            extra = await self._extra_fields(body)
-            self._sent_at = now()
-            with _dropped_by(self._engine), await self._post(self._engine, body, extra) as response:
-                await self._check(self._engine, response)
-                self.headers["content-type"] = response.headers.get("content-type", _JSON)
-                streams = body.streamed and response.content_type == "text/event-stream"
-                rest = await (self._stream(response) if streams else self._whole(response))
+            rest = await self._answer_in_time()
         except BaseException as error:
             self._cut_short(error)
             raise
@@ -82,6 +79,29 @@ class Attempt:
         prefill = self._prefill_engine
         engine = prefill if prefill and prefill.health.lost else self._engine
         return _broken(engine, "has stopped answering")
+
+    async def _answer_in_time(self) -> bytes:
+        try:
+            async with self._silence.bounded():
+                return await self._answer()
+        except TimeoutError:
+            raise EngineFailure(self._awaited, self._bounds.refusal("silenceTimeout")) from None
+        except TooLong:  # a request can ask for that much, so it is not held against the engine
+            raise self._bounds.refusal("maxAnswerBytes") from None
+
+    async def _answer(self) -> bytes:
+        body = await self._body()
+        extra = await self._extra_fields(body)
+        self._sent_at = self._silence.since = now()
+        with _dropped_by(self._engine), await self._post(self._engine, body, extra) as response:
+            await self._check(self._engine, response)
+            self.headers["content-type"] = response.headers.get("content-type", _JSON)
+            streams = body.streamed and response.content_type == "text/event-stream"
+            return await (self._stream(response) if streams else self._whole(response))
+
+    @property
+    def _awaited(self) -> EngineClient:
+        return self._engine if self._sent_at else self._prefill_engine or self._engine
 
     async def _body(self) -> Body:
         """The client's own, or one that asks for the rest of an answer that has begun."""
@@ -123,7 +143,7 @@ class Attempt:
         post = engine.post(body.route, data, self._request_id, self._call.caller.trace)
         with _dropped_by(engine), await post as response:
             await self._check(engine, response)
-            answer = await response.read()
+            answer = await self._read(response)
         try:
             params = msgspec.json.decode(answer, type=dict[str, Any]).get("kv_transfer_params")
         except UNREADABLE:
@@ -134,7 +154,7 @@ class Attempt:
     async def _whole(self, response: Response) -> bytes:
         if self._rewriter.started:
             raise _broken(self._engine, "did not stream the rest of the answer")
-        if not (answer := self._rewriter.whole(await response.read())):
+        if not (answer := self._rewriter.whole(await self._read(response))):
             raise _broken(self._engine, "aborted the answer, or gave one that is not JSON")
         self._report_progress()
         self._note_pace()
@@ -145,7 +165,7 @@ class Attempt:
         """vLLM sends its 200 before prefill. Ours waits for an event, so it can still change."""
         call, rewriter = self._call, self._rewriter
         while True:
-            events = rewriter.feed(response.take())
+            events = self._feed(response.take())
             call.unsent += events
             if rewriter.ended or response.complete:
                 return await self._end_stream(response)
@@ -158,13 +178,22 @@ class Attempt:
     def _relay_at_once(self, data: bytes) -> bool:
         """The way of nearly every token. A slow reader, and the end, are left to `_stream`."""
         rewriter = self._rewriter
-        events = rewriter.feed(data)
+        events = self._feed(data)
         if rewriter.ended or (events and not _done_at_once(self._call.sink.write(events))):
             self._call.unsent = events
             return False
         if rewriter.output_tokens >= self._report_at_tokens or now() >= self._report_at:
             self._report_progress()
         return True
+
+    def _feed(self, data: bytes) -> bytes:
+        if events := self._rewriter.feed(data):
+            self._held = 0
+        elif (held := self._held + len(data)) > self._bounds.max_answer_bytes:
+            raise TooLong
+        else:
+            self._held = held
+        return events
 
     async def _end_stream(self, response: Response) -> bytes:
         """Clients hang up at the closing event, so it goes once the request counts as complete."""
@@ -183,7 +212,7 @@ class Attempt:
     async def _flush(self) -> None:
         await self._announce()
         if self._call.unsent:
-            await self._call.sink.write(self._call.unsent)
+            await self._to_reader(self._call.sink.write(self._call.unsent))
             self._call.unsent = b""
 
     async def _announce(self) -> None:
@@ -192,8 +221,17 @@ class Attempt:
             await self._start({"cache-control": "no-cache"})
 
     async def _start(self, headers: dict[str, str]) -> None:
-        await self._call.sink.start(self.headers | headers)
+        await self._to_reader(self._call.sink.start(self.headers | headers))
         self._call.first_byte_at = now()
+
+    async def _to_reader(self, sending: Awaitable[None]) -> None:
+        self._silence.since = math.inf  # the engine is not being listened to
+        try:
+            async with asyncio.timeout(self._bounds.send_timeout):
+                await sending
+        except TimeoutError:
+            raise self._bounds.refusal("sendTimeout") from None
+        self._silence.since = now()
 
     def _report_progress(self) -> None:
         call, counted = self._call, self._rewriter
@@ -204,7 +242,8 @@ class Attempt:
         if changed or not self._report_at:
             call.input_tokens, call.output_tokens = counted.input_tokens, output
             self._scheduler.progress(call.arrival.id, call.input_tokens, output)
-        self._report_at_tokens, self._report_at = output + REPORT_TOKENS, now() + REPORT_SECONDS
+        self._silence.since = heard = now()
+        self._report_at_tokens, self._report_at = output + REPORT_TOKENS, heard + REPORT_SECONDS
 
     def _note_pace(self) -> None:
         written = self._rewriter.output_tokens - self._counted_before
@@ -234,7 +273,10 @@ class Attempt:
             headers = {
                 name: response.headers[name] for name in _PASSED_ON & response.headers.keys()
             }
-            raise self._failure(engine, response.status, await response.read(), headers)
+            raise self._failure(engine, response.status, await self._read(response), headers)
+
+    def _read(self, response: Response) -> Awaitable[bytes]:
+        return response.read(self._bounds.max_answer_bytes)
 
     def _failure(
         self, engine: EngineClient, status: int, body: bytes, headers: dict[str, str]
@@ -260,6 +302,8 @@ def _broken(engine: EngineClient, what: str, unreachable: bool = False) -> Engin
 def _dropped_by(engine: EngineClient) -> Iterator[None]:
     try:
         yield
+    except TooLong:
+        raise
     except HttpError as error:
         what = f"dropped the connection ({type(error).__name__})"
         raise _broken(engine, what, unreachable=True) from error

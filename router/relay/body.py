@@ -8,12 +8,13 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from router.bounds import DEFAULT_BOUNDS, Bounds
 from router.errors import ApiError
 from router.relay import media
 from router.relay.known import Fields as Fields
 from router.relay.known import Known, prompt_of, read_known
 from router.relay.prompt import Prompt
-from router.relay.route import CHUNKED, GENERATING
+from router.relay.route import CHUNKED, GENERATING, TEMPLATED
 from router.relay.route import Route as Route
 
 # Fields with which a caller could steer the engine past the router, or hide its output from it.
@@ -25,12 +26,11 @@ STEERING = frozenset(
 )
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
-MAX_OBJECTS = 500_000  # reading more would hold up every stream for seconds
-MAX_SEQUENCES = 2**20  # far beyond any engine, and keeps a bill within the ledger's integers
-
 _EXTRAS = "vllm_xargs"  # vLLM merges these with some of the above
 # Some servers match names in any letter case, and would read these in place of what we checked.
-_CHECKED = STEERING | media.PROMPT_FIELDS | {*Known.__struct_fields__, _EXTRAS}
+_CHECKED = STEERING.union(
+    media.PROMPT_FIELDS, Known.__struct_fields__, [_EXTRAS], *TEMPLATED.values()
+)
 _TRUE = Raw(b"true")
 _USAGE_IN_EVERY_EVENT = {"include_usage": _TRUE, "continuous_usage_stats": _TRUE}
 
@@ -41,16 +41,16 @@ _read_extras = msgspec.json.Decoder(Fields | None).decode
 class Body:
     """Keeps only views into the bytes that came, so a queued request costs its body once."""
 
-    def __init__(self, route: Route, data: bytes) -> None:
+    def __init__(self, route: Route, data: bytes, bounds: Bounds = DEFAULT_BOUNDS) -> None:
+        bounds.check_body(bounds.body.passed_by_json(data))
+        self.bounds = bounds
         self._data = data = data.removeprefix(codecs.BOM_UTF8)
-        if len(data) > 2 * MAX_OBJECTS and data.count(b"{") > MAX_OBJECTS:
-            raise ApiError.of(413, "body_too_large", f"The body has over {MAX_OBJECTS} `{{`.")
         try:
             if not data.isascii():
                 data.decode()  # the decoders do not check what they skip
             self.fields = _harmless(read_fields(data))
             known = read_known(route, self.fields)
-            self.prompt = prompt_of(route, known)
+            self.prompt = prompt_of(route, known, self.fields)
         except UNREADABLE as error:
             raise _invalid(error) from None
         self.route = route
@@ -58,8 +58,8 @@ class Body:
         self.model = known.model
         self.previous_response = known.previous_response_id
         self.sequences = self.prompt.count * (known.n or 1)
-        if self.sequences > MAX_SEQUENCES:
-            raise ApiError.bad_request(f"The body asks for over {MAX_SEQUENCES} sequences.")
+        if self.sequences > bounds.max_sequences:
+            raise bounds.refusal("maxSequences")
         self.min_tokens = known.min_tokens or 0
         self.greedy: bool = known.temperature == 0
         self.wants_token_ids = bool(known.return_token_ids)

@@ -6,11 +6,21 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from router.errors import ApiError
-from router.relay.prompt import TOKENS_PER_MEDIA_PART, Content, Part, Prompt, Prompts
-from router.relay.route import FIELDS_READ, FREE, SCORING, Route
+from router.relay.prompt import (
+    CHARACTERS_PER_TOKEN,
+    TOKENS_PER_MEDIA_PART,
+    Content,
+    Part,
+    Prompt,
+    Prompts,
+    is_given,
+)
+from router.relay.route import FIELDS_READ, FREE, SCORING, TEMPLATED, Route
 
 Fields = dict[str, Raw]
 Size = Annotated[int, Meta(ge=0, lt=2**31)]
+
+LONGEST_MODEL = 1024  # a header can name the model, and then every event repeats whatever this was
 
 _NEEDED = {
     Route.CHAT: "messages",
@@ -23,7 +33,7 @@ _NEEDED = {
 
 
 class Known(Struct):
-    model: str
+    model: Annotated[str, Meta(max_length=LONGEST_MODEL)]
     cache_salt: str | None = None
     messages: Annotated[list[Part], Meta(min_length=1)] | None = None
     system: Content = None
@@ -32,6 +42,7 @@ class Known(Struct):
     prompt: Prompts | None = None
     prompt_embeds: Raw = Raw()
     input: str | list[str | int | list[int] | Part] | None = None
+    previous_input_messages: list[Part] | None = None
     previous_response_id: str | None = None
     # The two sides of a score go by several names.
     query: Content = None
@@ -62,15 +73,22 @@ def read_known(route: Route, fields: Fields) -> Known:
     )
 
 
-def prompt_of(route: Route, known: Known) -> Prompt:
+def prompt_of(route: Route, known: Known, fields: Fields) -> Prompt:
+    prompt = _main_prompt(route, known)
+    if characters := sum([len(fields[name]) for name in TEMPLATED[route] if name in fields]):
+        prompt = prompt.longer_by(characters // CHARACTERS_PER_TOKEN * prompt.count)
+    return prompt
+
+
+def _main_prompt(route: Route, known: Known) -> Prompt:
     if messages := known.messages or (_turns(known) if route is Route.RESPONSES else None):
         system = known.system or known.instructions
         opening = [Part(Raw(b'"system"'), content=system)] if system else []
         return Prompt.of_chat(opening + messages, known.tools)
+    if is_given(known.prompt_embeds):
+        return Prompt.of_texts(known.prompt or "").longer_by(TOKENS_PER_MEDIA_PART, has_media=True)
     if known.prompt is not None:
         return Prompt.of_texts(known.prompt)
-    if known.prompt_embeds:
-        return Prompt(TOKENS_PER_MEDIA_PART, has_media=True)
     if known.input is not None:
         return _of_input(known.input)
     if documents := known.data_2 or known.documents or known.items or known.text_2:
@@ -82,9 +100,10 @@ def prompt_of(route: Route, known: Known) -> Prompt:
 
 
 def _turns(known: Known) -> list[Part]:
+    earlier = known.previous_input_messages or []
     if isinstance(known.input, str):
-        return [Part(Raw(b'"user"'), content=known.input)]
-    return [item for item in known.input or () if isinstance(item, Part)]
+        return [*earlier, Part(Raw(b'"user"'), content=known.input)]
+    return [*earlier, *(item for item in known.input or () if isinstance(item, Part))]
 
 
 def _of_input(given: str | list[str | int | list[int] | Part]) -> Prompt:

@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Self
 
 import msgspec
@@ -17,6 +18,7 @@ BLOCK_TOKENS = 64
 MAX_BLOCKS = 1024  # prompts that agree for this long belong on one replica anyway
 
 _HASHES = "I"  # 4 bytes each while a request waits. A collision costs only a wrong guess.
+_MEDIA_LENGTH = TOKENS_PER_MEDIA_PART * CHARACTERS_PER_TOKEN
 _NULL = Raw(b"null")
 
 Prompts = str | list[str | int | list[int]]
@@ -29,18 +31,31 @@ class Part(Struct):
     text: str | None = None
     content: "Content" = None
     output: "Content" = None
-    # What the model wrote besides text.
+    # Whatever else a template writes out.
+    name: Raw = Raw()
+    tools: Raw = Raw()
     tool_calls: Raw = Raw()
+    function_call: Raw = Raw()
     arguments: Raw = Raw()
     input: Raw = Raw()
     thinking: Raw = Raw()
+    reasoning: Raw = Raw()
+    reasoning_content: Raw = Raw()
+    summary: Raw = Raw()
+    refusal: Raw = Raw()
     # Only to tell one piece of media from another.
-    image_url: Raw = _NULL
-    video_url: Raw = _NULL
-    audio_url: Raw = _NULL
-    input_audio: Raw = _NULL
-    source: Raw = _NULL
+    image_url: Raw = Raw()
+    video_url: Raw = Raw()
+    audio_url: Raw = Raw()
+    input_audio: Raw = Raw()
+    source: Raw = Raw()
 
+
+_written = attrgetter(
+    *("name", "tools", "tool_calls", "function_call", "arguments", "input"),
+    *("thinking", "reasoning", "reasoning_content", "summary", "refusal"),
+)
+_media = attrgetter("image_url", "video_url", "audio_url", "input_audio", "source")
 
 Content = str | Part | list[Part | str] | None
 
@@ -62,8 +77,8 @@ class Prompt:
         tokens, has_media, start = 0, False, []
         for piece in _laid_out(messages, tools):
             if tokens < 2 * MAX_BLOCKS * BLOCK_TOKENS:  # well past all that is hashed
-                start.append(piece)
-            tokens += tokens_in(piece)
+                start.append(piece.ljust(_MEDIA_LENGTH) if isinstance(piece, _Media) else piece)
+            tokens += _tokens_of(piece)
             has_media |= isinstance(piece, _Media)
         return cls(tokens, 1, _hash_blocks("".join(start)), has_media)
 
@@ -78,11 +93,14 @@ class Prompt:
     def of_pairs(cls, queries: Content, documents: Content) -> Self:
         """A lone query is read again with each document."""
         first, second = (
-            [sum(map(tokens_in, _pieces(each))) for each in _listed(side)]
+            [sum(map(_tokens_of, _add_pieces(each, []))) for each in _listed(side)]
             for side in (queries, documents)
         )
         repeats = len(second) if len(first) == 1 else 1
         return cls(sum(first) * repeats + sum(second), max(len(second), 1))
+
+    def longer_by(self, tokens: int, has_media: bool = False) -> Self:
+        return replace(self, tokens=self.tokens + tokens, has_media=self.has_media or has_media)
 
     def prefix_hashes(self, *namespace: object) -> Sequence[int]:
         """An engine shares no block between adapters or cache salts."""
@@ -105,11 +123,15 @@ def _hash_blocks(prompt: Prompts | list[int]) -> Sequence[int]:
     return hashes
 
 
+def is_given(raw: Raw) -> bool:
+    return bool(raw) and raw != _NULL
+
+
 def _laid_out(messages: Iterable[Part], tools: Raw) -> Iterator[str]:
     yield str(tools, "utf-8")
     for message in messages:
         yield str(message.role, "utf-8").ljust(TOKENS_PER_MESSAGE * CHARACTERS_PER_TOKEN)
-        yield from _texts(message)
+        yield from _add_texts(message, [])
 
 
 def _listed(content: Content) -> Sequence[Part | str]:
@@ -118,22 +140,26 @@ def _listed(content: Content) -> Sequence[Part | str]:
     return content if isinstance(content, list) else (content,)
 
 
-def _texts(part: Part) -> Iterator[str]:
+def _add_texts(part: Part, pieces: list[str]) -> list[str]:
     if part.text is not None:
-        yield part.text
+        pieces.append(part.text)
     for content in (part.content, part.output):
         for each in _listed(content):
-            yield from _pieces(each)
-    for raw in (part.tool_calls, part.arguments, part.input, part.thinking):
-        if raw:
-            yield str(raw, "utf-8")
+            _add_pieces(each, pieces)
+    pieces += [str(raw, "utf-8") for raw in filter(None, _written(part)) if raw != _NULL]
+    return pieces
 
 
-def _pieces(part: Part | str) -> Iterator[str]:
-    """Each is about as long as the tokens that are counted for it."""
-    texts = iter((part,)) if isinstance(part, str) else _texts(part)
-    if (first := next(texts, None)) is None:
-        digest = xxh3_128_hexdigest(msgspec.json.encode(part))
-        first = _Media(digest.ljust(TOKENS_PER_MEDIA_PART * CHARACTERS_PER_TOKEN))
-    yield first
-    yield from texts
+def _add_pieces(part: Part | str, pieces: list[str]) -> list[str]:
+    """A part with no text is taken for media."""
+    if isinstance(part, str):
+        pieces.append(part)
+        return pieces
+    before, media = len(pieces), [raw for raw in filter(None, _media(part)) if raw != _NULL]
+    if len(_add_texts(part, pieces)) == before or media:
+        pieces.append(_Media(xxh3_128_hexdigest(msgspec.json.encode(media))))
+    return pieces
+
+
+def _tokens_of(piece: str) -> int:
+    return TOKENS_PER_MEDIA_PART if isinstance(piece, _Media) else tokens_in(piece)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from router.bounds import NO_BOUNDS
 from router.relay.body import Body, Route
 from router.relay.route import CHUNKED
 
@@ -68,7 +69,7 @@ def continuation(body: Body, prompt: list[int], output: list[int], limit: int) -
     fields |= {"prompt": prompt + output, "max_tokens": limit - len(output)}
     if body.min_tokens > len(output):
         fields["min_tokens"] = body.min_tokens - len(output)
-    return Body(Route.COMPLETIONS, msgspec.json.encode(fields))
+    return Body(Route.COMPLETIONS, msgspec.json.encode(fields), NO_BOUNDS)
 
 
 def _is_off(name: str, value: Raw) -> bool:

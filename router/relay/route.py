@@ -32,7 +32,10 @@ _SAMPLING = "n max_tokens min_tokens temperature return_token_ids stream stream_
 _OWN_FIELDS = {
     Route.CHAT: f"messages tools max_completion_tokens {_SAMPLING}",
     Route.COMPLETIONS: f"prompt prompt_embeds {_SAMPLING}",
-    Route.RESPONSES: "input instructions tools max_output_tokens previous_response_id stream",
+    Route.RESPONSES: (
+        "input previous_input_messages instructions tools max_output_tokens previous_response_id"
+        " stream"
+    ),
     Route.MESSAGES: "messages system tools max_tokens stream",
     Route.EMBEDDINGS: "input messages",
     **dict.fromkeys(SCORING, "query queries documents items text_1 text_2 data_1 data_2"),
@@ -41,4 +44,16 @@ _OWN_FIELDS = {
 FIELDS_READ = {
     route: frozenset(("model", "cache_salt", *names.split()))
     for route, names in _OWN_FIELDS.items()
+}
+
+# What else may be written into each prompt. Only its length is read.
+_TEMPLATE = ("chat_template", "chat_template_kwargs")
+TEMPLATED: dict[Route, tuple[str, ...]] = {
+    Route.CHAT: ("documents", *_TEMPLATE),
+    Route.COMPLETIONS: ("suffix",),
+    Route.RESPONSES: ("chat_template_kwargs",),
+    Route.MESSAGES: ("chat_template_kwargs",),
+    Route.EMBEDDINGS: _TEMPLATE,
+    **dict.fromkeys(SCORING, ("instruction", "chat_template_kwargs")),
+    **dict.fromkeys(FREE, ()),
 }

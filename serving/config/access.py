@@ -8,7 +8,7 @@ from policies.settings import Problem, Written, entries, suggest
 def access_conflicts(written: Written) -> Iterator[Problem]:
     models = [model for _, model in entries(written, "models")]
     objectives = _names("objectives", written, *models)
-    served = [*_names("models", written), *_names("adapters", *models), *_names("aliases", written)]
+    served = _names("models", written) | _names("adapters", *models) | _names("aliases", written)
     owners: dict[str, int] = {}
     for index, tenant in entries(written, "tenants"):
         for key, noun, known in (
@@ -32,8 +32,8 @@ def access_conflicts(written: Written) -> Iterator[Problem]:
         yield ("auth",), "is none, but tenants have keys; remove one or the other"
 
 
-def _names(key: str, *sections: Written) -> list[str]:
-    return [str(item.get("name")) for section in sections for _, item in entries(section, key)]
+def _names(key: str, *sections: Written) -> dict[str, None]:
+    return {str(item.get("name")): None for each in sections for _, item in entries(each, key)}
 
 
 def _items(tenant: Written, key: str) -> Iterator[tuple[int, str]]:

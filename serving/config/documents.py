@@ -1,5 +1,7 @@
 """Reads YAML strictly, and within limits."""
 
+import functools
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,10 +9,11 @@ from typing import Any
 import yaml
 
 from router.access.keys import PLAIN_KEY
+from router.bounds import config_problem, config_shape
 from router.secrets import HIDDEN
+from router.shape import Shape
 
-MAX_BYTES = 8 * 2**20
-MAX_VALUES = 1_000_000  # with every alias written out
+_ENDLESS = 0, sys.maxsize, 0  # what an anchor comes to if it holds itself
 
 
 class ConfigError(Exception):
@@ -20,21 +23,45 @@ class ConfigError(Exception):
         super().__init__("\n".join(self.problems))
 
 
+def largest_config() -> Shape:
+    try:
+        return config_shape()
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+
+
+class Allowance:
+    """Counts what documents come to with their aliases written out, as they are read."""
+
+    def __init__(self) -> None:
+        self.most = largest_config()
+        self.size = self.values = 0
+
+    def take(self, size: int, depth: int, values: int, mark: Any) -> None:
+        self.size, self.values = self.size + size, self.values + values
+        if excess := self.most.passed_by_counts(self.size, depth, self.values):
+            problem = f"with its aliases written out, it {config_problem(excess)}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
 def read_documents(path: Path) -> list[Any]:
+    limit, data = largest_config().size, bytearray()
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            while len(data) <= limit and (more := file.read(2**20)):
+                data += more
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{path} is over {MAX_BYTES // 2**20} MiB")
-    return parse_documents(data, str(path))
+    if len(data) > limit:
+        raise ConfigError(f"{path} {config_problem('size')}")
+    return parse_documents(bytes(data), str(path))
 
 
-def parse_documents(data: bytes, origin: str) -> list[Any]:
+def parse_documents(data: bytes, origin: str, allowance: Allowance | None = None) -> list[Any]:
     """Those that are not empty."""
+    loader: Any = functools.partial(_Loader, allowance=allowance or Allowance())
     try:
-        return [document for document in yaml.load_all(data, _Loader) if document is not None]
+        return [document for document in yaml.load_all(data, loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         raise ConfigError(*(f"{origin}: {p}" for p in _syntax_problems(error, data))) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -44,11 +71,34 @@ def parse_documents(data: bytes, origin: str) -> list[Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_document(self, node: yaml.Node) -> Any:
-        if _count_values(node, {}) > MAX_VALUES:
-            problem = f"with its aliases written out, it has over {MAX_VALUES:,} values"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-        return super().construct_document(node)
+    def __init__(self, data: bytes, allowance: Allowance) -> None:
+        super().__init__(data)
+        self._allowance = allowance
+        self._depth = self._deepest = 0
+        self._anchored: dict[yaml.Node, tuple[int, int, int]] = {}  # size, depth and values
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Stops at the value that passes a limit, before any alias or merge is written out."""
+        event, allowance = self.peek_event(), self._allowance  # type: ignore[no-untyped-call]
+        if isinstance(event, yaml.AliasEvent):
+            node = super().compose_node(parent, index)
+            self._count(*self._anchored.get(node, _ENDLESS), event.start_mark)
+            return node
+        size, values, deepest = allowance.size, allowance.values, self._deepest
+        self._deepest, inward = self._depth, isinstance(event, yaml.CollectionStartEvent)
+        self._count(0 if inward else len(event.value), inward, 1, event.start_mark)
+        self._depth += inward
+        node = super().compose_node(parent, index)
+        self._depth -= inward
+        if event.anchor:
+            depth = self._deepest - self._depth
+            self._anchored[node] = allowance.size - size, depth, allowance.values - values
+        self._deepest = max(self._deepest, deepest)
+        return node
+
+    def _count(self, size: int, depth: int, values: int, mark: Any) -> None:
+        self._deepest = max(self._deepest, self._depth + depth)
+        self._allowance.take(size, self._deepest, values, mark)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """PyYAML would keep the last of two equal keys and say nothing. Merges come later."""
@@ -72,15 +122,6 @@ class _Loader(yaml.SafeLoader):
                 if read != node.value.lower():
                     problem = f"YAML reads {node.value} as {read}; put it in quotes"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-
-
-def _count_values(node: yaml.Node, counted: dict[int, int]) -> int:
-    if id(node) not in counted:
-        counted[id(node)] = MAX_VALUES  # what it comes to if it holds itself
-        items = node.value if isinstance(node, yaml.CollectionNode) else ()
-        inside = (item[1] if isinstance(item, tuple) else item for item in items)
-        counted[id(node)] = 1 + sum(_count_values(each, counted) for each in inside)
-    return counted[id(node)]
 
 
 def _syntax_problems(error: yaml.MarkedYAMLError, data: bytes) -> Iterator[str]:

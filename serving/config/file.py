@@ -8,8 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from policies.settings import describe, entries, suggest
+from router.bounds import config_problem
 from serving.config.documents import ConfigError as ConfigError
-from serving.config.documents import read_documents
+from serving.config.documents import largest_config, read_documents
 from serving.config.root import Config
 
 IMPORT_PATHS = ("serving.app:build", "serving.app.build")
@@ -39,6 +40,8 @@ class AppFile:
 
 
 def parse_args(args: object) -> Config:
+    if excess := largest_config().passed_by(args):  # `serve run` has read them with no limit
+        raise ConfigError(f"args: {config_problem(excess)}")
     try:
         return Config.model_validate(args)
     except ValidationError as error:

@@ -3,14 +3,16 @@
 import importlib.metadata
 import math
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
 from policies.settings import Count, KeyPath, Problem, Settings, Written, entries, repeats, suggest
-from policies.units import Limit, TimeLimit
+from policies.units import TimeLimit
 from router.access.media import MediaHost
 from router.access.record import KeyRecord
+from router.bounds import Bounds
 from router.config import Access, Alias, Monitoring, Objective, RoutedModel, RouterConfig, Tenant
 from router.flow.settings import FlowControl
 from router.usage.settings import Retention
@@ -20,6 +22,7 @@ from serving.config.role import Device
 
 DEFAULT_STATE_DIR = "~/.local/state/sluice"
 MAX_GATEWAYS = 64  # each is a process on the head node
+MAX_NAME_PROBLEMS = 50  # for each, every known name is searched for the nearest
 
 
 def _finite(seconds: float) -> float:
@@ -28,8 +31,8 @@ def _finite(seconds: float) -> float:
     return seconds
 
 
-class Config(Settings):
-    """The top level of `args`."""
+class _Sections(Settings):
+    """A class of its own, so that these keys are shown before the bounds."""
 
     device: Literal["auto", "gpu", "cpu"] = "auto"
     """`auto` is `gpu` if the head node has the GPU build of vLLM."""
@@ -49,8 +52,6 @@ class Config(Settings):
     """Hosts that an engine may [fetch media](keys.md#media-urls) from."""
     isolate_prefix_caches: bool = False
     """[Keeps tenants' prefix caches apart](keys.md#prefix-caches)."""
-    max_body_bytes: Limit = 64 * 2**20
-    """A larger request gets 413. The default holds a million tokens, or a dozen large images."""
     gateways: Annotated[Count, Field(le=MAX_GATEWAYS)] = 0
     """Above 0, that many [front ends](gateways.md) take the ingress from the Router."""
     shutdown_timeout: Annotated[TimeLimit, AfterValidator(_finite)] = 20.0
@@ -62,12 +63,18 @@ class Config(Settings):
     state_dir: Annotated[str, Field(min_length=1)] = DEFAULT_STATE_DIR
     """On the head node. Holds each app's admin token, record of keys and usage ledger."""
 
+
+class Config(Bounds, _Sections):
+    """The top level of `args`."""
+
     @classmethod
     def conflicts(cls, written: Written) -> Iterator[Problem]:
         yield from repeats(written, "objectives")
         yield from repeats(written, "tenants")
-        yield from _model_names(written)
-        yield from access_conflicts(written)
+        about_names = chain(_model_names(written), access_conflicts(written))
+        yield from islice(about_names, MAX_NAME_PROBLEMS)
+        if next(about_names, None):
+            yield (), f"only the first {MAX_NAME_PROBLEMS} errors in names and keys are listed"
 
     @property
     def listed_keys(self) -> dict[str, str]:
@@ -93,7 +100,7 @@ class Config(Settings):
             aliases={alias.name: alias for alias in self.aliases},
             weights={tenant.name: tenant.weight for tenant in self.tenants},
             limits={t.name: t.limits for t in self.tenants if t.limits},
-            max_body_bytes=self.max_body_bytes,
+            bounds=Bounds.model_construct(**vars(self)),
             usage=self.usage,
             monitoring=self.monitoring,
             access=self._access(self.keys_after(keys or KeyRecord.empty())),
@@ -133,7 +140,7 @@ def _model_names(written: Written) -> Iterator[Problem]:
         if name is not None and str(name) in seen:
             yield (*path, "name"), f"{name!r} already names a model, an adapter or an alias"
         seen.add(str(name))
-    known = [str(name) for _, name in served]
+    known = dict.fromkeys(str(name) for _, name in served)
     for index, alias in entries(written, "aliases"):
         for position, target in entries(alias, "targets"):
             if (name := target.get("model")) is not None and str(name) not in known:

@@ -29,7 +29,7 @@ _WEIGHT_ARGS = ("revision", "tokenizer", "tokenizer-revision", "quantization", "
 
 class Publisher:
     def __init__(self) -> None:
-        self.table = Table(0, RouterConfig({}, {}, {}, 0), ())
+        self.table = Table(0, RouterConfig({}, {}, {}), ())
         self.faults = FleetFaults()
         self._config: Config | None = None
         self._published = asyncio.Event()

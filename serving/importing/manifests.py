@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from serving.config.documents import ConfigError, parse_documents, read_documents
+from serving.config.documents import Allowance, ConfigError, parse_documents, read_documents
 from serving.importing.fields import Field, Note, Source
 
 PICKER_CONFIG = "EndpointPickerConfig"
@@ -42,6 +42,7 @@ class Manifests:
     def __init__(self, paths: Iterable[Path]) -> None:
         self._documents: list[Field] = []
         self._by_kind: defaultdict[str, list[Field]] = defaultdict(list)
+        self._embedded = Allowance()  # one for all, since a file can embed any number
         for path in paths:
             if not (documents := read_documents(path)):
                 raise ConfigError(f"{path} is empty")
@@ -99,7 +100,7 @@ class Manifests:
                 self._add_embedded(f"{origin}: {key}", text)
 
     def _add_embedded(self, origin: str, text: Field) -> None:
-        for document in parse_documents(text.text().encode(), origin):
+        for document in parse_documents(text.text().encode(), origin, self._embedded):
             self._add(origin, document, PICKER_CONFIG)
 
 

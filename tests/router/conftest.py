@@ -18,6 +18,7 @@ BOTH_WAYS = {
     "relay/test_frontend.py",
     "relay/test_resume.py",
     "relay/test_split.py",
+    "test_bounds.py",
     "test_explain.py",
     "test_limits.py",
     "test_metrics.py",

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from router.api.app import HttpApp, router_routes
 from router.api.handle import HandleApi
+from router.bounds import Bounds
 from router.config import Alias, Objective, RoutedModel, RouterConfig
 from router.flow.messages import Endpoint
 from router.flow.settings import FlowControl
@@ -44,10 +45,10 @@ def model(limit=None, objectives=(), adapters=(), stall_timeout=600, **flow_cont
     return RoutedModel(control, named, tuple(adapters), stall_timeout)
 
 
-def config(aliases=(), tenants=(), max_body_bytes=2**25, **models):
+def config(aliases=(), tenants=(), bounds=None, **models):
     aliases = {each["name"]: Alias.model_validate(each) for each in aliases}
     weights = dict.fromkeys(tenants, 1.0)
-    return RouterConfig(models or {"chat": model()}, aliases, weights, max_body_bytes)
+    return RouterConfig(models or {"chat": model()}, aliases, weights, Bounds(**bounds or {}))
 
 
 def backend(engine, model="chat", stage="whole", group="", adapters=(), **fields):

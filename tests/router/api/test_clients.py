@@ -176,7 +176,7 @@ async def test_a_tokenizer_call_waits_for_a_replica_and_is_not_billed(rig):
 
 
 async def test_our_refusals_are_in_anthropics_form(rig):
-    await rig.start(max_body_bytes=200, chat=model(defaultRequestTTL="1ms"))
+    await rig.start(bounds={"maxBodyBytes": 200}, chat=model(defaultRequestTTL="1ms"))
     good = {"model": "chat", "messages": HELLO, "max_tokens": 1}
     bodies = [{}, good | {"model": "none"}, good | {"system": "a" * 200}, good]
     replies = [await rig.request("POST", Route.MESSAGES, json=body) for body in bodies]

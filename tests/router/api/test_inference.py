@@ -18,7 +18,7 @@ async def client(rig):
 @pytest.fixture
 async def engine(rig):
     engine = await rig.scripted()
-    await rig.start(engine, max_body_bytes=500_000)
+    await rig.start(engine, bounds={"maxBodyBytes": 500_000})
     return engine
 
 
@@ -137,7 +137,6 @@ async def test_a_bad_body_gets_400(rig, engine):
         *(b'{"model":"chat","messages":%b}' % m for m in (b"[]", b'"a"', b'[{"content":1}]')),
         *(start + f for f in (b'"n":0}', b'"stream":"yes"}', b'"max_tokens":-1}', b'"a":NaN}')),
         start + b'"stream_options":[]}',
-        start + b'"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}",
         start + b'"a":"\xff"}',
         start + b'"\xff":1}',
     ]

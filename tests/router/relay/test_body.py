@@ -3,7 +3,7 @@ import json
 import pytest
 
 from router.errors import ApiError
-from router.relay.body import MAX_OBJECTS, MAX_SEQUENCES, STEERING, Body, Route
+from router.relay.body import STEERING, Body, Route
 from router.relay.prompt import TOKENS_PER_MEDIA_PART
 
 URL = "https://pictures.example/a.png"
@@ -52,6 +52,20 @@ def test_only_the_output_limit_that_the_engine_obeys_is_believed(route, limit):
         (Route.MESSAGES, {"messages": saying({"input": {"a": TEXT}}, {"thinking": TEXT})}, 2),
         (Route.RESPONSES, {"input": TEXT, "instructions": TEXT}, 2),
         (Route.RESPONSES, {"input": [*USER, {"arguments": TEXT}, {"output": TEXT}]}, 3),
+        (Route.RESPONSES, {"input": [*USER, {"summary": [{"text": TEXT}]}]}, 2),
+        (Route.RESPONSES, {"input": TEXT, "previous_input_messages": USER}, 2),
+        (Route.CHAT, {"messages": USER, "documents": [{"title": TEXT}], "chat_template": TEXT}, 3),
+        *[
+            (Route.CHAT, {"messages": [USER[0] | {field: TEXT}]}, 2)
+            for field in ("name", "reasoning", "reasoning_content", "refusal", "tools")
+        ],
+        *[
+            (route, ANY_ROUTE | {"documents": None, field: [TEXT]}, 2)
+            for route in (Route.CHAT, Route.MESSAGES, Route.RESPONSES)
+            for field in ("tools", "chat_template_kwargs")
+        ],
+        (Route.COMPLETIONS, {"prompt": [TEXT] * 2, "suffix": TEXT}, 4),
+        (Route.RERANK, {"query": "", "documents": [TEXT] * 3, "instruction": TEXT}, 6),
         (Route.EMBEDDINGS, {"input": USER}, 1),
         (Route.RERANK, {"query": TEXT, "documents": [TEXT] * 3}, 6),
         (Route.SCORE, {"text_1": [TEXT] * 2, "text_2": [TEXT] * 2}, 4),
@@ -69,17 +83,12 @@ def test_a_picture_is_not_sized_by_its_bytes():
     assert (prompt.tokens, prompt.has_media) == (TOKENS_PER_MEDIA_PART + 4, True)
 
 
-def test_a_body_of_countless_parts_is_refused_unread():
-    with pytest.raises(ApiError) as raised:
-        Body(Route.CHAT, b'{"model":"m","messages":[%b{}]}' % (b"{}," * MAX_OBJECTS))
-    assert raised.value.status == 413
-
-
-def test_sequences_are_bounded_over_all_prompts():
-    assert body(Route.COMPLETIONS, prompt="a", n=MAX_SEQUENCES).sequences == MAX_SEQUENCES
-    with pytest.raises(ApiError) as raised:
-        body(Route.COMPLETIONS, prompt=["a", "b"], n=MAX_SEQUENCES)
-    assert raised.value.status == 400
+def test_text_beside_media_does_not_hide_it():
+    pictured = body(messages=saying({"image_url": "data:,", "text": TEXT})).prompt
+    embedded = body(Route.COMPLETIONS, prompt=TEXT, prompt_embeds="AAAA").prompt
+    for prompt in (pictured, embedded):
+        assert prompt.has_media and prompt.tokens >= TOKENS_PER_MEDIA_PART + 100
+    assert not body(Route.COMPLETIONS, prompt=TEXT, prompt_embeds=None).prompt.has_media
 
 
 def test_a_stream_cannot_hold_its_tokens_back_from_the_count():

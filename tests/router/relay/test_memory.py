@@ -16,9 +16,9 @@ def bodies(monkeypatch):
     """Gives how many bodies' bytes something still refers to."""
     seen = [bytes(100)]  # nothing refers to the first
 
-    def tracked(route, data):
+    def tracked(route, data, bounds):
         seen.append(bytes(bytearray(data)))
-        return Body(route, seen[-1])
+        return Body(route, seen[-1], bounds)
 
     def held():
         unused, *counts = map(sys.getrefcount, seen)

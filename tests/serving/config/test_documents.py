@@ -1,6 +1,7 @@
 import pytest
 
-from serving.config.documents import MAX_BYTES, ConfigError, parse_documents, read_documents
+from router.bounds import CONFIG_VARIABLE
+from serving.config.documents import ConfigError, parse_documents, read_documents
 
 
 def test_documents_anchors_crlf_and_a_bom_read_as_the_clean_file():
@@ -25,18 +26,32 @@ def test_a_duplicate_key_names_its_line_in_the_file():
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("fits", "does_not", "problem"),
     [
-        "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
-        "a: &a [*a]",
+        ("a: &a " + "x" * 500 + "\nb: [*a, *a", ", *a", "is over 1,600 bytes"),
+        ("a: &a {" + "x" * 500 + ": 1}\nb: [<<: *a, <<: *a", ", <<: *a", "is over 1,600 bytes"),
+        ("a: &a [1, 2]\nb: [" + "*a, " * 31, "1", "has over 100 values"),
+        ("[1]\n---\n" * 49 + "[1", ", 1", "has over 100 values"),
+        ("[" * 64, "[]", "is nested over 64 deep"),
+        ("[&a [[], &b []], " + "[" * 61 + "*a, [*b]", ", [*a]", "is nested over 64 deep"),
+        ("&a [1", ", *a", "is nested over 64 deep"),
     ],
 )
-def test_aliases_may_not_expand_without_bound(text):
-    with pytest.raises(ConfigError, match="with its aliases written out"):
-        parse_documents(text.encode(), "f")
+def test_limits_are_on_what_the_aliases_come_to(monkeypatch, fits, does_not, problem):
+    monkeypatch.setenv(CONFIG_VARIABLE, "1.6k")
+    end = "]" * (fits.count("[") - fits.count("]"))
+    assert parse_documents(f"{fits}{end}".encode(), "f")
+    with pytest.raises(ConfigError, match=f"with its aliases written out, it {problem}"):
+        parse_documents(f"{fits}{does_not}{end}".encode(), "f")
 
 
-def test_a_file_past_the_limit_is_not_parsed(tmp_path):
-    (file := tmp_path / "big.yaml").write_bytes(b"#" * (MAX_BYTES + 1))
-    with pytest.raises(ConfigError, match="is over 8 MiB"):
-        read_documents(file)
+def test_a_file_past_the_limit_is_not_parsed_until_that_is_raised(tmp_path, monkeypatch):
+    (file := tmp_path / "big.yaml").write_bytes(b"#" * 1001)
+    for limit, problem in [("1k", "is over 1,000 bytes"), ("lots", "is not a whole quantity")]:
+        monkeypatch.setenv(CONFIG_VARIABLE, limit)
+        with pytest.raises(ConfigError, match=problem) as raised:
+            read_documents(file)
+        assert CONFIG_VARIABLE in str(raised.value)
+    for limit in ("1001", "none"):
+        monkeypatch.setenv(CONFIG_VARIABLE, limit)
+        assert read_documents(file) == []

@@ -80,7 +80,7 @@ def test_reads_a_file_however_it_was_saved(read, saved):
         (APP.replace("9000", "http"), "port: should be a number"),
         (APP.replace(": /llm", ": llm"), "should start with /"),
         (APP.encode("latin-1"), "not valid YAML"),
-        ("[" * 5000, "not valid YAML"),
+        ("[" * 5000, "is nested over 64 deep"),
     ],
 )
 def test_a_bad_file_names_its_cause(read, content, words):

@@ -78,11 +78,10 @@ class Arrival:
 
 @dataclass(frozen=True, slots=True)
 class Survivor:
-    """A request that arrived at an earlier core, and is still open."""
+    """A request that arrived at an earlier core, and is still open. Its TTL starts again."""
 
     arrival: Arrival
     age: float = 0.0  # seconds since it arrived
-    waited: float = 0.0  # seconds of its TTL that are gone; if it is paused, of this pause
     paused: bool = False  # it has been, at any time
     input_tokens: int | None = None  # once an engine has counted them
     output_tokens: int = 0  # over all attempts

@@ -126,8 +126,7 @@ class Model:
         ticket.paused, ticket.weights = survivor.paused, survivor.weights
         ticket.demanded, ticket.legs[0].after = True, "restart"
         if ticket.expires < math.inf:
-            allowed = self.control.max_pause if ticket.paused else ticket.ttl
-            ticket.expires = now + allowed - survivor.waited
+            ticket.expires = now + (self.control.max_pause if ticket.paused else ticket.ttl)
         ticket.output_tokens = survivor.carried if survivor.answer else survivor.output_tokens
         ticket.fold_output_into_prompt()
         self._headroom.saw(arrival.priority, now)

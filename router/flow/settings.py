@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -104,9 +104,6 @@ class FlowControl(Settings):
         shares = [band.get("minShare") for _, band in entries(written, "priorityBands")]
         if math.fsum(share for share in shares if isinstance(share, int | float)) > 1:
             yield ("priorityBands",), "the minShare values add up to more than 1"
-
-    def overridden_by(self, other: Self) -> Self:
-        return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
 
     def rules_for(self, priority: int, faults: Faults | None = None) -> BandRules:
         """With `faults`, a user's policies come guarded."""

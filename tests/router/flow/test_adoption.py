@@ -17,16 +17,16 @@ def test_waiting_requests_go_by_age_whatever_their_ids_and_the_bounds():
     rig = held_rig(maxRequests=1)
     fresh = rig.send()
     for request, age in ((100, 1), (300, 3), (200, 2)):
-        adopt(rig, request, age=age, waited=age)
+        adopt(rig, request, age=age)
     assert not rig.running
     rig.event("resume_dispatch")
     assert rig.drain() == [300, 200, 100, fresh]
 
 
-def test_a_waiting_request_has_what_was_left_of_its_ttl_and_a_paused_one_of_its_pause():
-    rig = held_rig(defaultRequestTTL=10, maxPause=20)
-    adopt(rig, 100, age=8, waited=8)
-    adopt(rig, 200, age=90, waited=15, paused=True, output_tokens=3)
+def test_a_waiting_request_has_its_whole_ttl_again_and_a_paused_one_its_whole_pause():
+    rig = held_rig(defaultRequestTTL=2, maxPause=5)
+    adopt(rig, 100, age=8)
+    adopt(rig, 200, age=90, paused=True, output_tokens=3)
     rig.wait(1.9)
     assert not rig.rejected
     rig.wait(3)

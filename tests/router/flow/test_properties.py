@@ -175,9 +175,9 @@ class Books(RuleBasedStateMachine):
     def survivor(self, entry):
         """A running request is known to be answering only by its output."""
         allowed = MAX_PAUSE if entry.paused else entry.arrival.ttl or DEFAULT_TTL
-        left = entry.expires - (entry.sent_at if entry.holds else self.now)
+        if entry.expires < math.inf:
+            entry.expires = self.now + allowed
         if entry.holds:
-            entry.expires = self.now + left
             entry.holds[0].answering = entry.output_tokens > entry.carried
         counted = entry.input_tokens
         if entry.holds and counted is None:
@@ -186,7 +186,6 @@ class Books(RuleBasedStateMachine):
         return Survivor(
             entry.arrival,
             age=self.now - entry.arrived,
-            waited=allowed - left if left < math.inf else 0,
             paused=entry.paused,
             input_tokens=counted,
             output_tokens=entry.output_tokens,

@@ -6,6 +6,7 @@ from functools import partial
 
 from policies import Reading
 from policies.faults import Faults
+from router.access.rights import NO_OBJECTIVE
 from router.config import Objective, RouterConfig
 from router.engines.watch import IDLE_INTERVAL
 from router.flow.core import FlowCore
@@ -28,8 +29,6 @@ from serving.simulation.prefixes import prompt_hashes
 from serving.simulation.results import Result
 from serving.simulation.workload import Request
 
-_NO_OBJECTIVE = Objective(name="none")
-
 
 class Router:
     def __init__(self, clock: Clock, config: RouterConfig, model: str) -> None:
@@ -37,6 +36,7 @@ class Router:
         self._core = FlowCore()
         self._clock = clock
         self._name, self._model = model, config.models[model]
+        self._defaults = config.access.objectives
         self._engines: dict[str, Engine] = {}
         self._results: list[Result] = []
         self._arrived = 0
@@ -107,7 +107,7 @@ class Router:
             id=number,
             model=self._name,
             tenant=request.tenant,
-            objective=request.objective,
+            objective=None if objective is NO_OBJECTIVE else objective.name,
             priority=objective.priority,
             ttft=result.target,
             ttl=objective.ttl,
@@ -123,7 +123,10 @@ class Router:
         )
 
     def _objective(self, request: Request) -> Objective:
-        return self._model.objectives[request.objective] if request.objective else _NO_OBJECTIVE
+        """With none named, its tenant's default."""
+        known = self._model.objectives
+        names = (request.objective, *self._defaults.get(request.tenant, ()))
+        return next((known[name] for name in names if name and name in known), NO_OBJECTIVE)
 
     def _carry_out(self, commands: list[Command]) -> None:
         # Never at once, since the rest of these commands come before any that this would cause.

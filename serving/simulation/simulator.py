@@ -40,8 +40,7 @@ def simulate(
     """Runs until every request has ended. At `until`, or on `stop`, the rest count as cancelled.
 
     The core hears of an answer's first token, of every `report_every`-th after it, and of its
-    last. With 1 it hears of each, as it does live, and the run is slower. `replicas` fixes the
-    number of groups, in place of any autoscaling.
+    last. `replicas` fixes the number of groups, in place of any autoscaling.
     """
     requests, spec = merge(workload), choose_model(config, model)
     check(config, requests, model)

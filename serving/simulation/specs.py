@@ -18,7 +18,7 @@ from serving.simulation.errors import SimulationError
 
 _SIMULATED_KEYS = {
     *("name", "model", "replicas", "autoscaling", "roles", "endpoints"),
-    *("flow_control", "objectives"),
+    *("flow_control", "objectives", "token_weights"),
 }
 _SIMULATED_OPTIONS = {
     *("speed", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),

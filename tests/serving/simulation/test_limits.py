@@ -22,3 +22,18 @@ def test_handle_calls_wait_for_their_objectives_rate():
     results = run(limits, in_cluster=True).results
     assert {result.outcome for result in results} == {Outcome.COMPLETED}
     assert round(results[-1].dispatched_at) == (120 - 20) * 3
+
+
+def test_a_request_with_no_objective_takes_its_tenants_first():
+    tenant = {"name": "t", "objectives": ["batch"]}
+    tenant["limits"] = {"objectives": [{"name": "batch", "requestsPerMinute": 1}]}
+    setup = config(objectives=[{"name": "batch"}], tenants=[tenant])
+    results = simulate(setup, evenly(1, 2, [(100, 10)], tenant="t")).results
+    assert [result.outcome for result in results] == [Outcome.COMPLETED, Outcome.RATE_LIMITED]
+
+
+def test_token_weights_are_simulated_and_not_said_to_be_left_out():
+    tenant = {"name": "t", "limits": {"tokensPerDay": 500}}
+    setup = config(model={"tokenWeights": {"input": 10}}, tenants=[tenant])
+    done = simulate(setup, evenly(1, 1, [(100, 10)], tenant="t"))
+    assert (done.results[0].outcome, done.notes) == (Outcome.BUDGET_SPENT, ())

@@ -42,7 +42,12 @@ class Control(Protocol):
     def engine(self, endpoint: str) -> EngineClient:
         """One that a `Dispatch` has named, or that is among the `backends`."""
 
-    def failed(self, engine: EngineClient, fingerprint: int, unreachable: bool) -> None: ...
+    def failed(
+        self, engine: EngineClient, fingerprint: int, tenant: str, unreachable: bool
+    ) -> None: ...
+
+    def blame(self, engine: EngineClient) -> None:
+        """A failure that was reported is the engine's own, and not the request's."""
 
     def free_prefill(self, decode: EngineClient, params: object) -> None: ...
 
@@ -66,6 +71,7 @@ class LocalControl:
         self.requeue = scheduler.requeue
         self.keep_running = scheduler.keep_running
         self.resumed = metrics.resumed
+        self.failed, self.blame = engines.failed, engines.blame
         self.free_prefill = engines.free_prefill
 
     def arrive(self, arrival: Arrival, record: Record) -> None:
@@ -91,6 +97,3 @@ class LocalControl:
 
     def engine(self, endpoint: str) -> EngineClient:
         return self.engines[endpoint]
-
-    def failed(self, engine: EngineClient, fingerprint: int, unreachable: bool) -> None:
-        self.engines.failed(engine, fingerprint, unreachable)

@@ -1,8 +1,9 @@
 """Whether an engine deserves requests, going by how it has treated them.
 
-An engine that fails several distinct requests in a row, or hangs, is ejected. After a pause it gets
-a trial request. Each ejection or failed trial is a strike, a real answer clears them all, and at
-`STRIKES` the engine is condemned: the fleet replaces it.
+An engine that hangs is ejected. So is one that fails several distinct requests in a row, but never
+on one tenant's word, since its requests may be such as fail anywhere. After a pause it gets a trial
+request. Each ejection or failed trial is a strike, a real answer clears them all, and at `STRIKES`
+the engine is condemned: the fleet replaces it.
 """
 
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ class Health:
     trial_at: float = 0.0
     strikes: int = 0
     _failed: set[int] = field(default_factory=set)
+    _first_tenant: str = ""  # of those failures
+    _at_fault: bool = False
 
     @property
     def usable(self) -> bool:
@@ -30,15 +33,23 @@ class Health:
     def condemned(self) -> bool:
         return self.ejected_for is not None and self.strikes >= STRIKES
 
+    @property
+    def failing(self) -> bool:
+        return self._at_fault and len(self._failed) >= DISTINCT_FAILURES
+
     def succeeded(self) -> None:
         self._failed.clear()
         self.strikes = 0
 
-    def failed(self, fingerprint: int) -> bool:
-        """Whether that was one too many."""
+    def failed(self, fingerprint: int, tenant: str) -> None:
+        if not self._failed:
+            self._first_tenant, self._at_fault = tenant, False
+        self._at_fault |= tenant != self._first_tenant
         if len(self._failed) < DISTINCT_FAILURES:
             self._failed.add(fingerprint)
-        return len(self._failed) >= DISTINCT_FAILURES
+
+    def blame(self) -> None:
+        self._at_fault = True
 
     def eject(self, why: str, now: float) -> None:
         self.ejected_for = why

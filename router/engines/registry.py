@@ -70,13 +70,17 @@ class Engines:
         self._errands.add(errand)
         errand.add_done_callback(self._errands.discard)
 
-    def failed(self, engine: EngineClient, fingerprint: int, unreachable: bool) -> None:
-        health = engine.health
+    def failed(
+        self, engine: EngineClient, fingerprint: int, tenant: str, unreachable: bool
+    ) -> None:
         if unreachable:
-            health.reachable = False
-        if health.failed(fingerprint) and not health.ejected_for and self._has_usable_peer(engine):
-            health.eject("it fails its requests", now())
-        self._publish(engine.backend.model)
+            engine.health.reachable = False
+        engine.health.failed(fingerprint, tenant)
+        self._judge(engine)
+
+    def blame(self, engine: EngineClient) -> None:
+        engine.health.blame()
+        self._judge(engine)
 
     async def close(self) -> None:
         for watch in self._watches.values():
@@ -84,6 +88,12 @@ class Engines:
         for errand in self._errands:
             errand.cancel()
         await self._session.close()
+
+    def _judge(self, engine: EngineClient) -> None:
+        health = engine.health
+        if health.failing and not health.ejected_for and self._has_usable_peer(engine):
+            health.eject("it fails its requests", now())
+        self._publish(engine.backend.model)
 
     def _track(self, backend: Backend, table: Table) -> None:
         model = table.config.models.get(backend.model)

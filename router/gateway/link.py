@@ -58,6 +58,7 @@ class Link:
             m.KeptRunning: lambda news: control.keep_running(news.request),
             m.Succeeded: self._succeeded,
             m.Failed: self._failed,
+            m.Blamed: self._blamed,
             m.Untaken: self._untaken,
         }
 
@@ -176,7 +177,11 @@ class Link:
 
     def _failed(self, news: m.Failed) -> None:
         if engine := self._control.engines.get(news.endpoint):
-            self._control.failed(engine, news.fingerprint, news.unreachable)
+            self._control.failed(engine, news.fingerprint, news.tenant, news.unreachable)
+
+    def _blamed(self, news: m.Blamed) -> None:
+        if engine := self._control.engines.get(news.endpoint):
+            self._control.blame(engine)
 
     def _untaken(self, news: m.Untaken) -> None:
         if engine := self._control.engines.get(news.endpoint):

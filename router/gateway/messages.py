@@ -77,7 +77,12 @@ class Succeeded(Message):
 class Failed(Message):
     endpoint: str
     fingerprint: int
+    tenant: str
     unreachable: bool
+
+
+class Blamed(Message):
+    endpoint: str
 
 
 class Untaken(Message):
@@ -149,6 +154,7 @@ Up = (
     | Refused
     | Succeeded
     | Failed
+    | Blamed
     | Untaken
     | Confirmed
     | Question

@@ -130,8 +130,13 @@ class RemoteControl:
     def engine(self, endpoint: str) -> EngineClient:
         return self.engines.for_attempt(endpoint)
 
-    def failed(self, engine: EngineClient, fingerprint: int, unreachable: bool) -> None:
-        self._tell(m.Failed(engine.backend.endpoint.id, fingerprint, unreachable))
+    def failed(
+        self, engine: EngineClient, fingerprint: int, tenant: str, unreachable: bool
+    ) -> None:
+        self._tell(m.Failed(engine.backend.endpoint.id, fingerprint, tenant, unreachable))
+
+    def blame(self, engine: EngineClient) -> None:
+        self._tell(m.Blamed(engine.backend.endpoint.id))
 
     def free_prefill(self, decode: EngineClient, params: object) -> None:
         self._tell(m.Untaken(decode.backend.endpoint.id, msgspec.json.encode(params)))

@@ -55,6 +55,7 @@ class FrontEnd:
         self._control = control
         self._calls: dict[int, Call] = {}
         self._running: dict[int, _Running] = {}
+        self._tenants: set[str] = set()  # the first two that it has seen
         self._ids = itertools.count(first_id)
 
     def configure(self, config: RouterConfig) -> None:
@@ -100,6 +101,8 @@ class FrontEnd:
         record = self._open_record(arrival, caller, body)
         call = Call(arrival, record, body, caller, sink, Rewriter(body, arrival.resumable), now())
         self._calls[arrival.id] = call
+        if len(self._tenants) < 2:
+            self._tenants.add(caller.tenant)
         try:
             self._control.arrive(arrival, record)
             rest = await self._attempt_until_answered(call)
@@ -142,23 +145,34 @@ class FrontEnd:
         return target
 
     async def _attempt_until_answered(self, call: Call) -> bytes:
-        errors: list[ApiError] = []
+        failures: list[EngineFailure] = []
         while True:
             decision = await self._wait(call)
             if isinstance(decision, Reject):
                 unretried = decision.outcome is Outcome.ENGINE_ERROR
-                raise errors[-1] if unretried else ApiError.refusal(decision)
+                raise failures[-1].error if unretried else ApiError.refusal(decision)
             call.decision = asyncio.Future()
             try:
-                return await self._attempt(call, decision)
+                rest = await self._attempt(call, decision)
             except _Paused:
                 self._control.paused(call.record)
             except EngineFailure as failure:
-                errors.append(failure.error)
-                self._control.failed(failure.engine, call.body.fingerprint(), failure.unreachable)
-                if not call.rewriter.can_continue or len(errors) > RETRIES:
+                failures.append(failure)
+                self._report(call, failure)
+                if not call.rewriter.can_continue or len(failures) > RETRIES:
                     raise failure.error from None
                 self._control.requeue(call.arrival.id, failure.engine.backend.endpoint.id)
+            else:
+                for earlier in failures:
+                    self._control.blame(earlier.engine)
+                return rest
+
+    def _report(self, call: Call, failure: EngineFailure) -> None:
+        engine, fingerprint = failure.engine, call.body.fingerprint()
+        self._control.failed(engine, fingerprint, call.caller.tenant, failure.unreachable)
+        # No retry and no other tenant can bear it out, but then nobody else can be hurt either.
+        if not call.rewriter.can_continue and len(self._tenants | self.config.weights.keys()) == 1:
+            self._control.blame(engine)
 
     async def _wait(self, call: Call) -> Dispatch | Reject:
         if self.stopping and not call.decision.done():

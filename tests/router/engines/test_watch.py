@@ -14,12 +14,16 @@ from tests.router.scripted import after, answer, chunk, hang, reply, stream
 
 _prompts = (str(number) for number in itertools.count())
 
+either_failure = pytest.mark.parametrize(
+    "script", [reply(500), stream(chunk())], ids=["at-once", "mid-stream"]
+)
 
-async def send_until(rig, condition):
+
+async def send_until(rig, condition, headers=None):
     for _ in range(100):
         if condition():
             return
-        await rig.complete(next(_prompts), stream=True)
+        await rig.complete(next(_prompts), headers, stream=True)
     pytest.fail("The condition never held.")
 
 
@@ -48,7 +52,29 @@ async def test_one_poisonous_request_ejects_nothing(rig):
     assert all(rig.health(engine).usable for engine in engines)
 
 
-@pytest.mark.parametrize("script", [reply(500), stream(chunk())], ids=["at-once", "mid-stream"])
+@either_failure
+async def test_one_tenants_poisonous_requests_eject_nothing(rig, script):
+    engines = [await rig.scripted(script) for _ in range(3)]
+    await rig.start(*engines, tenants=["careless", "other"])
+    headers = {"x-sluice-tenant": "careless"}
+    await asyncio.gather(*(rig.complete(next(_prompts), headers, stream=True) for _ in range(20)))
+    assert await rig.at_rest()
+    assert min(len(engine.requests) for engine in engines) >= DISTINCT_FAILURES
+    assert [rig.health(engine).strikes for engine in engines] == [0, 0, 0]
+
+
+async def test_a_second_tenant_bears_out_failures_that_no_retry_can(rig):
+    bad, good = await rig.scripted(stream(chunk())), await rig.scripted()
+    await rig.start(bad, good)
+    bad.next.append(answer)
+    await send_until(rig, lambda: bad.requests, {"x-sluice-tenant": "unlisted"})
+    bad.requests.clear()
+    await send_until(rig, lambda: len(bad.requests) > DISTINCT_FAILURES)
+    assert rig.health(bad).usable
+    await send_until(rig, lambda: rig.health(bad).ejected_for, {"x-sluice-tenant": "unlisted"})
+
+
+@either_failure
 async def test_an_engine_that_fails_distinct_requests_is_ejected(rig, script):
     bad, good = await rig.scripted(script), await rig.scripted()
     await rig.start(bad, good)
@@ -61,7 +87,8 @@ async def test_an_engine_that_fails_distinct_requests_is_ejected(rig, script):
 async def test_errors_never_take_out_the_last_replica(rig):
     first, second = [await rig.scripted(reply(500)) for _ in range(2)]
     await rig.start(first, second)
-    assert {(await rig.complete(next(_prompts))).status for _ in range(10)} == {500}
+    tenants = [{"x-sluice-tenant": name} for name in "ab" * 5]
+    assert {(await rig.complete(next(_prompts), each)).status for each in tenants} == {500}
     (ejected,) = [each for each in (first, second) if rig.health(each).ejected_for]
     await rig.publish(ejected)
     ejected.script = answer

@@ -27,6 +27,7 @@ _UNDISPATCHED = {
     Outcome.NO_ENDPOINTS: "RejectedNoEndpoints",
     Outcome.TTL_EXPIRED: "EvictedTTL",
     Outcome.SHED: "EvictedOther",
+    Outcome.SHUTTING_DOWN: "EvictedOther",
     Outcome.CANCELLED: "EvictedContextCancelled",
 }
 

@@ -6,6 +6,7 @@
 import inspect
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import ray
@@ -18,8 +19,9 @@ from ray.scripts import scripts
 from ray.serve import context
 from ray.serve._private import constants, haproxy_templates, replica
 from ray.serve._private.client import ServeControllerClient
+from ray.serve._private.controller import ServeController
 
-from router import loopback
+from router import lifecycle, loopback
 from serving.config.role import ACCELERATOR_LABEL, RUNTIME_ENV_KEYS
 from serving.fleet.cluster import NODE_ID_LABEL
 from serving.fleet.keeper import ON_THE_HEAD
@@ -39,6 +41,37 @@ ROOT = Path(__file__).parents[2]
 )
 def test_private_functions_take_no_argument(owner, name):
     inspect.signature(getattr(owner, name)).bind()
+
+
+def test_a_replica_marks_itself_as_stopping_before_it_waits_for_its_requests():
+    assert "self._replica_impl: Replica =" in inspect.getsource(replica.ReplicaActor)
+    source = inspect.getsource(replica.Replica._perform_graceful_shutdown)
+    steps = ("self._shutting_down = True", "await self._drain_", "await self.shutdown()")
+    assert (order := [source.index(step) for step in steps]) == sorted(order)
+
+
+def test_serves_controller_can_be_made_to_close_its_proxies_last(monkeypatch):
+    closed = []
+
+    class Proxies(Mock):
+        def shutdown(self):
+            closed.append(True)
+
+    serve = Mock(_shutdown_start_time=None, proxy_state_manager=Proxies())
+    serve.application_state_manager.is_ready_for_shutdown.return_value = False
+    client = Mock(_controller=Mock(__ray_call__=Mock(remote=lambda function: function(serve))))
+    monkeypatch.setattr(lifecycle, "_get_global_client", lambda: client)
+
+    def closes_them(deployments_are_gone):
+        closed.clear()
+        serve.deployment_state_manager.is_ready_for_shutdown.return_value = deployments_are_gone
+        ServeController.shutdown(serve)
+        return bool(closed)
+
+    assert closes_them(False)  # once it does not, `close_proxies_last` can go
+    for _ in range(2):
+        lifecycle.close_proxies_last()
+        assert [closes_them(False), closes_them(True)] == [False, True]
 
 
 def test_the_client_has_the_http_options():

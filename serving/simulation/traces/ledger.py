@@ -28,6 +28,7 @@ _PREFIX_TOKENS = 128
 _DEMAND = {
     *(Outcome.COMPLETED, Outcome.CANCELLED, Outcome.ENGINE_ERROR, Outcome.SATURATED, Outcome.SHED),
     *(Outcome.FLOW_LIMIT, Outcome.TTL_EXPIRED, Outcome.NO_ENDPOINTS, Outcome.PAUSE_EXPIRED),
+    Outcome.SHUTTING_DOWN,
 }
 
 

@@ -35,7 +35,7 @@ def render_fleet(model: Json) -> Iterator[RenderableType]:
         at = time.strftime("%H:%M:%S", time.localtime(decision["at"]))
         yield Text(f"{at} scaled {decision['text']}")
     yield table(
-        ("Replica", "State", "Revision", "GPUs", "In flight", "Note"),
+        ("Replica", "State", "Role revision", "GPUs", "In flight", "Note"),
         [_replica_row(replica) for replica in model["replicas"]],
     )
 

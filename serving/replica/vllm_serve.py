@@ -5,6 +5,7 @@ The `vllm` command looks up a distribution named `vllm`, which the community CPU
 """
 
 import argparse
+import importlib.util
 import ipaddress
 import os
 import sys
@@ -54,6 +55,9 @@ def _path_of(kind: type) -> str:
 
 
 def main() -> None:
+    if not importlib.util.find_spec("vllm"):
+        sys.exit(f"vLLM is not installed for {sys.executable}; see Sluice's docs/install.md")
+
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
     from vllm.logger import configure_logging_from_args

@@ -82,6 +82,8 @@ def test_a_new_users_first_commands(home):
         return done
 
     assert sluice("--version").stdout == f"sluice {PROJECT['version']}\n"
+    engine = run(BIN / "python", "-m", "serving.replica.vllm_serve", cwd=home)
+    assert (engine.returncode, engine.stderr[:21]) == (1, "vLLM is not installed")
     assert "the engine is simulated" in sluice("init").stderr
     with ServeRun(yaml.safe_load((home / "app.yaml").read_text()), BIN, home) as served:
         served.wait_until_ready()

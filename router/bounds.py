@@ -117,7 +117,8 @@ def config_shape() -> Shape:
         size = parse_quantity(os.environ.get(CONFIG_VARIABLE) or CONFIG_BYTES)
     except ValueError as error:
         raise ValueError(f"{CONFIG_VARIABLE}: {error}") from None
-    return Shape(size, CONFIG_DEPTH, values=size / CONFIG_BYTES_PER_VALUE)
+    values = size / CONFIG_BYTES_PER_VALUE
+    return Shape(size, CONFIG_DEPTH, values, parts=values)
 
 
 def config_problem(excess: str) -> str:
@@ -125,6 +126,6 @@ def config_problem(excess: str) -> str:
     if excess == "depth":
         return f"is nested over {most.depth} deep"
     over = f"is over {most.size:,} bytes"
-    if excess == "values":
+    if excess != "size":
         over = f"has over {most.values:,.0f} values"
     return f"{over}; {CONFIG_VARIABLE} raises the limit"

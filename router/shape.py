@@ -1,6 +1,5 @@
 """Measures JSON without building it, since a byte of it can become a hundred bytes of objects."""
 
-import math
 from array import array
 from collections.abc import Collection
 from itertools import accumulate, chain
@@ -22,13 +21,13 @@ class Shape(NamedTuple):
     size: float
     depth: float
     values: float  # those that hold no other
-    parts: float = math.inf  # strings, keys, lists and objects
+    parts: float  # strings, keys, lists and objects
 
     def passed_by_json(self, data: bytes) -> str | None:
         """Broken JSON is measured rightly up to its first fault, which is where a parser stops."""
         if len(data) > self.size:
             return "size"
-        marks = data.translate(None, _NOT_MARKS)  # most bodies pass with their strings' counted too
+        marks = data.translate(None, _NOT_MARKS)  # most pass even with those in their strings
         opened = marks.count(b"[") + marks.count(b"{")
         if opened <= self.depth and len(marks) < min(self.values, self.parts):
             return None
@@ -40,32 +39,29 @@ class Shape(NamedTuple):
         return self._passed_by_marks(outside, strings)
 
     def passed_by(self, value: object) -> str | None:
-        """What it holds twice counts twice. Its size is only that of its text, and no part is
-        counted, so that this never refuses what would pass as JSON."""
-        level, size, values, depth = [value], 0, 1, 0
+        """What it holds twice counts twice. It counts low, and so refuses nothing that would pass
+        as JSON: only text has a size, and only lists and objects are parts."""
+        level, size, depth, values, parts = [value], 0, 0, 1, 0
         while level:
             size += sum([len(each) for each in level if isinstance(each, str | bytes)])
             inner: list[Collection[object]] = [e for e in level if isinstance(e, _CONTAINERS)]
+            depth, parts = depth + bool(inner), parts + len(inner)
             values += sum([len(each) - 1 for each in inner if each])
-            depth += bool(inner)
-            if excess := self.passed_by_counts(size, depth, values):
+            if excess := self.passed_by_counts(size, depth, values, parts):
                 return excess
             keys = chain.from_iterable(each for each in inner if isinstance(each, dict))
             size += sum([len(key) for key in keys if isinstance(key, str)])
             level = [*chain.from_iterable(e.values() if isinstance(e, dict) else e for e in inner)]
         return None
 
-    def passed_by_counts(self, size: int, depth: int, values: int) -> str | None:
-        for name, count, most in zip(self._fields, (size, depth, values), self, strict=False):
+    def passed_by_counts(self, *counts: int) -> str | None:
+        for name, count, most in zip(self._fields, counts, self, strict=False):
             if count > most:
                 return name
         return None
 
     def _passed_by_marks(self, marks: bytes, strings: int) -> str | None:
         commas, opened = marks.count(b","), marks.count(b"[") + marks.count(b"{")
-        if commas + 1 > self.values:
-            return "values"
-        steps = array("b", marks.translate(_STEPS, b",")[: int(min(2 * self.parts, 2 * opened))])
-        if max(accumulate(steps), default=0) > self.depth:
-            return "depth"
-        return "parts" if strings + opened > self.parts else None
+        steps = array("b", marks.translate(_STEPS, b",")[: 2 * int(min(self.parts, opened))])
+        depth = max(accumulate(steps), default=0)
+        return self.passed_by_counts(0, depth, commas + 1, strings + opened)

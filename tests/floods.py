@@ -6,6 +6,7 @@ import resource
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 
@@ -32,7 +33,7 @@ def body(piece, start=b'"prompt":[', end=b"0]", size=FULL):
 
 def handle(**fields):
     api = HandleApi()
-    api.front = FrontEnd(None)
+    api.front = FrontEnd(Mock())
     api.front.configure(RouterConfig({}, {}, {}))
     api.completions({"model": "m"} | fields).send(None)
 
@@ -72,6 +73,7 @@ FLOODS = {
     "choices": (lambda: body(b'"a",', b'"n":2000000000,"prompt":[', b'""]', 99), "maxSequences"),
     "a repeated prompt": (lambda: handle(prompt=["x" * 2**20] * 10**5), "maxBodyBytes"),
     "a repeated list": (lambda: handle(prompt=[[0] * 10**5] * 10**5), "maxBodyValues"),
+    "a repeated nest": (lambda: handle(prompt=[loop()] * 400_000), "maxBodyParts"),
     "a body in itself": (lambda: handle(prompt=loop()), "maxBodyDepth"),
     "an endless file": (lambda: read_documents(Path("/dev/zero")), "is over 8,388,608 bytes"),
     "aliases": (lambda: read_documents(saved(aliases("[x]", "[@, @]", 60))), "524,288 values"),

@@ -76,18 +76,25 @@ class HandleApi:
                 answer.cancel()
 
     def _parse(self, route: Route, body: Json, who: Json, stream: bool) -> tuple[Body, Caller]:
-        """The method, not the body, says whether to stream."""
         bounds = self.front.config.bounds
         caller = from_arguments(bounds, **who)
-        bounds.check_body(bounds.body.passed_by(body))  # `[text] * n` is small until it is written
         try:
-            fields = {**body, "stream": True}
-            if not stream:
-                fields = {k: v for k, v in fields.items() if k not in ("stream", "stream_options")}
-            data = msgspec.json.encode(fields)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise ApiError.bad_request(f"The body is not a dict of JSON values: {error}") from None
-        return Body(route, data, bounds), caller
+            bounds.check_body(bounds.body.passed_by(body))  # `[text] * n` is small until written
+            return Body(route, _encode(body, stream), bounds), caller
+        except ApiError as error:
+            self.front.turn_away(error, caller.request_id, caller.tenant)
+            raise
+
+
+def _encode(body: Json, stream: bool) -> bytes:
+    """The method, not the body, says whether to stream."""
+    try:
+        fields = {**body, "stream": True}
+        if not stream:
+            fields = {k: v for k, v in fields.items() if k not in ("stream", "stream_options")}
+        return msgspec.json.encode(fields)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ApiError.bad_request(f"The body is not a dict of JSON values: {error}") from None
 
 
 def _chunks(events: bytes) -> Iterator[Json]:

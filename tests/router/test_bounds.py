@@ -79,12 +79,12 @@ async def test_a_body(rig, key, limit, status, code, at, past):
     assert (refused.status, refused.error["code"]) == (status, code)
     assert refused.error["message"].endswith(f" {key}, {limit}.")
     with pytest.raises(RuntimeError, match=key) as raised:
-        await rig.handle.completions(BODY | past)
+        await rig.handle.completions(BODY | past, request_id="r")
     assert (raised.value.status, raised.value.reason, engine.requests) == (status, code, [])
     assert (await rig.complete(**at)).status == 200
     assert await rig.handle.completions(BODY | at)
-    await until(lambda: rig.router.recent.find("r"))
-    assert rig.router.recent.find("r")[0]["refusal"]["setting"] == key
+    await until(lambda: len(rig.router.recent.find("r")) == 2)
+    assert [each["refusal"]["setting"] for each in rig.router.recent.find("r")] == [key] * 2
 
 
 @pytest.mark.parametrize(("method", "path"), [("POST", PATH), ("PUT", "/admin/config")])

@@ -11,7 +11,7 @@ JSON = st.recursive(
     st.none() | st.integers() | TEXT,
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(TEXT, inner, max_size=4),
 )
-ANY = Shape(math.inf, math.inf, math.inf)
+ANY = Shape(math.inf, math.inf, math.inf, math.inf)
 
 
 def measured(value):

@@ -127,7 +127,3 @@ class RouterConfig:
     limits: dict[str, TenantLimits] = field(default_factory=dict, kw_only=True)  # by tenant
     usage: Retention = field(default_factory=Retention)
     monitoring: Monitoring = field(default_factory=Monitoring)
-
-    @property
-    def max_body_bytes(self) -> float:
-        return self.bounds.max_body_bytes

@@ -63,11 +63,7 @@ class FrontEnd:
         self.rights = Rights(config, self.catalog)
 
     def identify(self, raw_headers: Iterable[tuple[bytes, bytes]]) -> Caller:
-        return from_headers(raw_headers, self.config.access.owners)
-
-    def check_size(self, body_bytes: int) -> None:
-        if body_bytes > (limit := self.config.max_body_bytes):
-            raise ApiError.of(413, "body_too_large", f"The body is over maxBodyBytes, {limit}.")
+        return from_headers(raw_headers, self.config.access.owners, self.config.bounds)
 
     def turn_away(self, error: ApiError, request_id: str, tenant: str | None) -> None:
         """Tells the Router of a request that will never reach a queue."""

@@ -126,13 +126,25 @@ async def test_headers_on_every_route(rig):
     assert (await rig.get("/health", {"cookie": "x" * 1500})).status == 200
 
 
+async def test_a_tenants_name(rig):
+    await rig.start(await rig.scripted(), bounds={"maxTenantNameLength": 200})
+    assert (await rig.complete(headers={"x-sluice-tenant": "x" * 200})).status == 200
+    assert await rig.handle.completions(BODY, tenant="x" * 200)
+    assert (
+        "1 to 200" in (await rig.complete(headers={"x-sluice-tenant": "x" * 201})).error["message"]
+    )
+    with pytest.raises(RuntimeError, match="1 to 200"):
+        await rig.handle.completions(BODY, tenant="x" * 201)
+
+
 async def test_a_name_that_every_event_would_repeat_is_short(rig):
     await rig.start(await rig.scripted())
     rewritten = {"x-llm-d-model-name-rewrite": "chat"}
     assert (await rig.complete(model="x" * 2000, headers=rewritten)).status == 400
 
 
-async def test_a_reader_that_stalls_loses_its_place_and_is_told(rig):
+async def test_a_reader_that_stalls_loses_its_place_and_is_told(rig, caplog):
+    caplog.set_level("CRITICAL", "uvicorn.error")  # as Serve does
     engine = await rig.scripted(endless(chunk("x" * 50_000)))
     await rig.start(engine, bounds={"sendTimeout": "100ms"})
     async with streaming(rig.url) as reader:

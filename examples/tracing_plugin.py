@@ -1,5 +1,3 @@
-"""A launch plugin of one's own; `configs/own-plugin.yaml` uses it."""
-
 from serving.plugins import HookRequest, LaunchPlugin
 
 

@@ -18,7 +18,9 @@ event in one may dispatch in another.
 from collections.abc import Iterable, Mapping
 
 from policies import Reading
+from router.flow.adoption import readmit, resume
 from router.flow.dispatcher import ENGINE_START, Dispatcher
+from router.flow.expiry import note_cold_start
 from router.flow.ledger import Replica
 from router.flow.limits.accounts import Account, Accounts
 from router.flow.limits.quotas import Period
@@ -263,7 +265,7 @@ class FlowCore:
         if not (ticket := self._tickets.get(request)):
             return []
         model, ticket.pinned = self.models[ticket.arrival.model], True
-        model.pausing.discard(ticket)
+        model.room.pausing.discard(ticket)
         return self._dispatcher.settle(now, model)
 
     def finish(
@@ -287,9 +289,9 @@ class FlowCore:
 
     def _readmit(self, model: Model, survivor: Survivor, now: float) -> Ticket:
         arrival = survivor.arrival
-        ticket = self._tickets[arrival.id] = model.readmit(survivor, now)
+        ticket = self._tickets[arrival.id] = readmit(model, survivor, now)
         if survivor.answer:
-            model.resume(ticket, survivor, self._dispatcher.attempt_ids, now)
+            resume(model, ticket, survivor, self._dispatcher.attempt_ids, now)
         elif arrival.waits_for_room and not survivor.paused:
             # It may not have been let in yet, and all such would otherwise come in at once.
             ticket.claim = self.accounts.claim_for(
@@ -302,6 +304,6 @@ class FlowCore:
         return ticket
 
     def _supply_changed(self, model: Model, now: float) -> list[Command]:
-        for ticket in model.note_cold_start(now):
+        for ticket in note_cold_start(model, now):
             self._dispatcher.review(model, ticket, now)
         return self._dispatcher.settle(now, model)

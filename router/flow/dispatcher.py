@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from policies.heap import Heap
+from router.flow.expiry import expires_at, grant_grace, retry_after, rule_behind
 from router.flow.ledger import Replica
 from router.flow.limits.accounts import Claim
 from router.flow.limits.deferred import Deferred
@@ -86,9 +87,9 @@ class Dispatcher:
     def review(self, model: Model, ticket: Ticket, now: float) -> None:
         """Ends a waiting request whose time is up, or else sets its timer."""
         if ticket.expires <= now:
-            model.grant_grace(ticket, now)
+            grant_grace(model, ticket, now)
         shed_at = give_up_at(model, ticket, now) if ticket.sheds else math.inf
-        if (expires := model.expiry(ticket)) <= now:
+        if (expires := expires_at(model, ticket)) <= now:
             expired = Outcome.PAUSE_EXPIRED if ticket.paused else Outcome.TTL_EXPIRED
             self._refuse(model, ticket, expired, now)
         elif shed_at <= now:
@@ -112,7 +113,7 @@ class Dispatcher:
         if outcome is Outcome.NO_ENDPOINTS:
             wait, why = ENGINE_START, model.outlook.why
         else:
-            wait, why = model.retry_after(ticket, now), HELD if ticket.held else ""
+            wait, why = retry_after(model, ticket, now), HELD if ticket.held else ""
         self.forget(model, ticket, now)
         allowances = ticket.claim.allowances(now) if ticket.claim else None
         self.commands.append(Reject(ticket.request.id, outcome, wait, why, allowances, rule))
@@ -191,7 +192,7 @@ class Dispatcher:
         if not ticket:
             return False
         if self.holding or not model.pool.ready:
-            cause = Cause.LOAD_UNKNOWN if self.holding else model.obstacle(ticket, (), 1.0, now)
+            cause = Cause.LOAD_UNKNOWN if self.holding else model.why_no_replica
             model.waits.blocked(ticket, cause, now)
             return False
         claim = ticket.claim
@@ -202,11 +203,9 @@ class Dispatcher:
             model.park(ticket, now)
             self.review(model, ticket, now)
             return True
-        ceiling = model.ceiling(ticket, now)
+        ceiling = model.room.ceiling(ticket, now)
         if not (replicas := model.pool.place(ticket, able, ceiling, now)):
-            cause = Cause.FULL if self.ended is None else model.obstacle(ticket, able, ceiling, now)
-            model.waits.blocked(ticket, cause, now)
-            self._seek_room(model, ticket, able, now)
+            self._seek_room(model, ticket, able, ceiling, now)
             return False
         self._expiries.discard(ticket)
         model.start(ticket, now)
@@ -229,18 +228,24 @@ class Dispatcher:
         ticket.attempts.append(attempt)
         return Reservation(attempt.id, replica.id)
 
-    def _seek_room(self, model: Model, ticket: Ticket, able: Sequence[Replica], now: float) -> None:
-        for victim in model.victims_for(ticket, able, now):
-            model.pausing.add(victim)
+    def _seek_room(
+        self, model: Model, ticket: Ticket, able: Sequence[Replica], ceiling: float, now: float
+    ) -> None:
+        room, cause = model.room, Cause.FULL
+        if self.ended is not None:  # someone reads the legs
+            cause = room.obstacle(ticket, able, ceiling, now) if able else model.why_no_replica
+        model.waits.blocked(ticket, cause, now)
+        for victim in room.victims_for(ticket, able, now):
+            room.pausing.add(victim)
             self.commands.append(Revoke(victim.request.id, victim.attempts[0].id, pause=True))
-        if (due := model.recheck_at(able, now)) < math.inf:
+        if (due := room.recheck_at(able, now)) < math.inf:
             self._rechecks.put(model, due)
             self._timer = min(self._timer, due)
 
     def _refuse(self, model: Model, ticket: Ticket, outcome: Outcome, now: float) -> None:
         """With no replica to wait for, that is the cause, whichever limit it ran into."""
         cause = outcome if model.pool.able(ticket) else Outcome.NO_ENDPOINTS
-        self.reject(model, ticket, cause, now, model.rule_behind(ticket, outcome))
+        self.reject(model, ticket, cause, now, rule_behind(model, ticket, outcome))
 
     def _drop_if_drained(self, model: Model) -> None:
         if not model.tickets:

@@ -14,7 +14,7 @@ def give_up_at(model: Model, ticket: Ticket, now: float) -> float:
     latest = request.deadline - model.first_tokens.predict(request.input_tokens - cached, now)
     if latest - now > max(_wait(model, ticket, now) / CLEARLY, TOO_SOON):
         return latest
-    if model.pausing or not able or any(not replica.busy for replica in able):
+    if model.room.pausing or not able or any(not replica.busy for replica in able):
         # Room is at hand, or nothing has been measured that could support a prediction.
         return latest if latest - now > TOO_SOON else request.deadline
     return now

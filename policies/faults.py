@@ -44,7 +44,8 @@ class Faults:
 def summarise(error: BaseException) -> str:
     """Even if its own `__str__` raises."""
     lines = [str(error)] if isinstance(error, Nonsense) else traceback.format_exception_only(error)
-    return " ".join(_text(lines).split())[:LONGEST_ERROR]
+    line = " ".join(_text(lines).split())[:LONGEST_ERROR]
+    return "".join(c if c.isprintable() else "?" for c in line)  # it may quote a client
 
 
 def _text(lines: list[str]) -> str:

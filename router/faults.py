@@ -38,12 +38,12 @@ class FaultReport(Collector):
         for key, fault in self._faults().items():
             if not (seen := known.get(key)):
                 trace = textwrap.indent(fault.trace, "    | ")
-                logger.error("%s", f"{describe(fault)}\n{trace}".rstrip())
+                logger.warning("%s", f"{describe(fault)}\n{trace}".rstrip())
                 seen = _Seen(fault, now, now, fault.count)
             elif fault != seen.fault:
                 seen.fault, seen.changed_at = fault, now
             if fault.count != seen.logged_count and now >= seen.logged_at + LOG_EVERY:
-                logger.error("%s", describe(fault))
+                logger.warning("%s", describe(fault))
                 seen.logged_at, seen.logged_count = now, fault.count
             self._seen[key] = seen
 

@@ -13,6 +13,7 @@ from router.control import LocalControl
 from router.engines.registry import Engines
 from router.errors import ApiError
 from router.explain.recent import Recent
+from router.faults import FaultReport
 from router.flow.messages import Command, Outlook
 from router.gateway.hub import Hub
 from router.limits import Limits
@@ -20,7 +21,7 @@ from router.metrics import Metrics
 from router.record import Record
 from router.relay.frontend import FrontEnd
 from router.scaling_metrics import ScalingMetrics
-from router.scheduler import Scheduler
+from router.scheduler import Scheduler, now
 from router.status import describe_models
 from router.table import AdminReply, FleetLink, Report, Table
 from router.usage.ledger import UsageLedger
@@ -53,6 +54,8 @@ class Router:
             gauge.set_function(self.gateways.count_present)
         self._scaling = ScalingMetrics()
         self.metrics.registry.register(self._scaling)
+        self._faults = FaultReport(self.scheduler.core)
+        self.metrics.registry.register(self._faults)
         self._fleet = fleet
         self._id = uuid.uuid4().hex
         self._table: Table | None = None
@@ -91,7 +94,7 @@ class Router:
             self.scheduler.configure(table.config)
         self._table = table
         self.engines.update(table)
-        self._scaling.scales = table.scales
+        self._scaling.scales, self._faults.in_fleet = table.scales, table.faults
         for name in table.config.models:
             self.scheduler.outlook_changed(name, table.outlooks.get(name, Outlook()))
 
@@ -123,7 +126,9 @@ class Router:
         models = describe_models(self.scheduler.core, self.engines, fleet["models"])
         gateways = {"gateways": self.gateways.describe()} if self.gateways.expected else {}
         usage = {"usage": self.usage.status()} if self.usage else {}
-        return {**fleet, **gateways, **usage, "limits": self._limits.describe(), "models": models}
+        warnings = [*fleet.get("warnings", ()), *self._faults.warnings(now())]
+        own = {"warnings": warnings, "limits": self._limits.describe(), "models": models}
+        return {**fleet, **gateways, **usage, **own}
 
     def _open_records(self) -> list[Record]:
         return [*self.front.open_records, *self.gateways.open_records]
@@ -156,6 +161,7 @@ class Router:
 
     async def _sync(self) -> None:
         self.engines.forget_unlisted()
+        self._faults.log(now())
         report = self._report()
         try:
             if table := await self._fleet.sync(report):

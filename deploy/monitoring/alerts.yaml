@@ -54,3 +54,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The usage ledger cannot be written, and a restart would lose what waits in memory.
+      - alert: SluicePluginFailing
+        # A series begins at its first failure, which `increase` cannot see.
+        expr: >-
+          increase(sluice_plugin_failures_total[10m]) > 0
+          or (sluice_plugin_failures_total unless sluice_plugin_failures_total offset 10m)
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.plugin }} fails in {{ $labels.method }} for {{ $labels.model }}. See `sluice status`."

@@ -63,7 +63,7 @@ def _blocking(model: Model, ticket: Ticket | None, now: float) -> str:
         return "no-replica"
     if not ticket:
         return "saturation"
-    ceiling = model.ceiling(ticket, now)
+    ceiling = model.room.ceiling(ticket, now)
     if ceiling < 1 and pool.with_room(ticket, able, 1.0, now):
         return "ceiling"
     # Each replica names what it is fullest of. Those that are full outvote those that are not.

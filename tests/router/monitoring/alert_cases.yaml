@@ -86,3 +86,16 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, tenant: a, limit: tokensPerMonth}
             exp_annotations: {summary: Tenant a has used over 90% of its tokensPerMonth.}
+  - interval: 1m
+    input_series:
+      - {series: 'sluice_plugin_failures_total{model="m", plugin="often", method="pick"}', values: 1+1x20}
+      - {series: 'sluice_plugin_failures_total{model="m", plugin="once", method="pick"}', values: _x15 1+0x5}
+      - {series: 'sluice_plugin_failures_total{model="m", plugin="long-ago", method="pick"}', values: 1+0x20}
+    alert_rule_test:
+      - alertname: SluicePluginFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, plugin: often, method: pick}
+            exp_annotations: {summary: often fails in pick for m. See `sluice status`.}
+          - exp_labels: {severity: warning, model: m, plugin: once, method: pick}
+            exp_annotations: {summary: once fails in pick for m. See `sluice status`.}

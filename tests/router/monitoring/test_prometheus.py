@@ -14,6 +14,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from policies.faults import Fault
 from router.config import Monitoring
 from router.flow.limits.settings import TenantLimits
 from router.table import Scale
@@ -56,7 +57,8 @@ async def traffic(rig, tmp_path):
     monitoring = Monitoring.model_validate({"eppMetrics": "llm_d_epp"})
     rig.offer([backend(engine)], replace(config(**models), limits=limits, monitoring=monitoring))
     scale = Scale("chat", "server", 1, {"more-load": 1}, {"needed": 1.0})
-    rig.fleet.table = replace(rig.fleet.table, scales=(scale,))
+    fault = Fault("chat", "mine:Policy", "desired", 1, "KeyError", "")
+    rig.fleet.table = replace(rig.fleet.table, scales=(scale,), faults=(fault,))
     await until(lambda: rig.front.config.limits)
     brief = {"x-llm-d-inference-ttl": "1ms"}
 

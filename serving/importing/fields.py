@@ -1,6 +1,7 @@
 """A cursor into a document that remembers what has been read, so the rest can be reported."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, TypeVar
@@ -48,7 +49,7 @@ class Field:
         return Field(self.source, self._shaped(dict, "a mapping").get(key), (*self.path, key))
 
     def entries(self) -> list[tuple[str, "Field"]]:
-        return [(str(key), self[key]) for key in self._shaped(dict, "a mapping")]
+        return [(composed(str(key)), self[key]) for key in self._shaped(dict, "a mapping")]
 
     def items(self) -> list["Field"]:
         listed = enumerate(self._shaped(list, "a list"))
@@ -60,6 +61,10 @@ class Field:
         return self.value
 
     def text(self, default: str | None = None) -> str:
+        return composed(self.verbatim(default))
+
+    def verbatim(self, default: str | None = None) -> str:
+        """For what goes to a program, where it may name a file."""
         if isinstance(self.value, dict | list):
             self.fail("should be text")
         return self._read(lambda v: str(v).lower() if isinstance(v, bool) else str(v), default)
@@ -140,6 +145,11 @@ class Field:
         note = Note(self.source.name, format_path(self.path), kind, reason)
         if note not in self.source.notes:
             self.source.notes.append(note)
+
+
+def composed(name: str) -> str:
+    """As keyboards type it, and so as clients send it. Some editors save an accent apart."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _amount(value: Any) -> float:

@@ -8,7 +8,7 @@ from serving.config.documents import ConfigError
 from serving.config.file import IMPORT_PATHS, parse_args
 from serving.importing.draft import Draft, Json
 from serving.importing.epp import picker_config, resources
-from serving.importing.fields import Note
+from serving.importing.fields import Note, composed
 from serving.importing.kthena import model_serving, routes, scaling
 from serving.importing.manifests import Manifests
 
@@ -46,7 +46,7 @@ def _add_models(manifests: Manifests, draft: Draft, choices: Choices) -> None:
                 "--model and --endpoint cannot go with a ModelServing, which says both"
             )
         model_serving.translate(manifests, draft)
-    elif not (name := choices.model):
+    elif not (name := composed(choices.model or "")):
         raise ConfigError(
             "no file has a ModelServing, so say what to serve: --model NAME for Sluice to launch "
             "it on vLLM, and --endpoint URL as well for servers that already run it"

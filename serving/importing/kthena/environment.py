@@ -36,7 +36,7 @@ class Environment:
     def _add_all(self, source: Field, manifests: Manifests) -> None:
         if data := dict(_config_map(source["configMapRef"], manifests)):
             prefix = source["prefix"].text("")
-            self.export({prefix + key: value.text() for key, value in data.items()}, source)
+            self.export({prefix + key: value.verbatim() for key, value in data.items()}, source)
         else:
             source.leave("what it holds is not in these files")
 
@@ -48,10 +48,10 @@ class Environment:
             return self._refer(name, name, entry)
         if ref := source["configMapKeyRef"]:
             found = dict(_config_map(ref, manifests)).get(ref["key"].text())
-            value = found.text() if found else UNKNOWN
+            value = found.verbatim() if found else UNKNOWN
         elif not source:
             try:
-                value = expand_kubernetes(entry["value"].text(""), self.variables)
+                value = expand_kubernetes(entry["value"].verbatim(""), self.variables)
             except ValueError as error:
                 entry.fail(str(error))
         return self._set(name, value, entry)

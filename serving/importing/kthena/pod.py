@@ -10,6 +10,7 @@ from serving.config.role import CPU_SLIVER
 from serving.importing.draft import Json, without_empty
 from serving.importing.fields import Field
 from serving.importing.kthena.environment import Environment, mounted_files
+from serving.importing.kthena.secret_flags import without_secrets
 from serving.importing.kthena.shell import UNKNOWN, Command, commands, expand_kubernetes
 from serving.importing.kthena.vllm_command import Vllm, read_vllm, vllm_arguments
 from serving.importing.manifests import Manifests
@@ -48,9 +49,8 @@ class _Container:
         field = self.field
         field["name"].take()
         env = Environment(field["env"], field["envFrom"].items(), self._manifests)
-        written = [word.text() for key in ("command", "args") for word in field[key].items()]
         try:
-            words = [expand_kubernetes(word, env.variables) for word in written]
+            words = [expand_kubernetes(word, env.variables) for word in self._written()]
             if not field["command"] and "vllm" in self.image:  # the image's own entry point
                 words = ["vllm", "serve", *words[words[:1] == ["serve"] :]]
             run = list(self._run(Command(words, {}), env.variables, MAX_NESTING))
@@ -60,6 +60,9 @@ class _Container:
         vllm = self._vllm(servers, run, env) if servers and is_entry else None
         command = self._own_command(words) if field["command"] and not servers else None
         return Pod(_resources(field["resources"]), env.settings, vllm, command)
+
+    def _written(self) -> list[str]:
+        return [word.verbatim() for key in ("command", "args") for word in self.field[key].items()]
 
     def _run(self, command: Command, variables: dict[str, str], depth: int) -> Iterator[Command]:
         """The commands that it comes to, with shells and their scripts opened."""
@@ -81,7 +84,7 @@ class _Container:
         file = mounted_files(self._pod, self.field, self._manifests).get(path)
         if not file or (words[0] in ("source", ".") and not _NAMES_VLLM.search(str(file.value))):
             return None  # what it would set for its caller is not followed, so it is left out
-        return file.text()
+        return file.verbatim()
 
     def _vllm(self, servers: list[Command], run: list[Command], env: Environment) -> Vllm:
         server = min(servers, key=lambda each: "--headless" in each.words)
@@ -100,9 +103,8 @@ class _Container:
         if UNKNOWN in line:  # kept as written, for a shell to expand
             if PurePosixPath(words[0]).name not in _SHELLS:
                 self.where.change("only a shell would fill in its variables; wrap it in sh -c")
-            words = [word.text() for key in ("command", "args") for word in self.field[key].items()]
-            words = [re.sub(r"\$\(([A-Z_][A-Z\d_]*)\)", r"${\1}", word) for word in words]
-        joined = UNKNOWN.join(words)
+            words = [re.sub(r"\$\(([A-Z_][A-Z\d_]*)\)", r"${\1}", w) for w in self._written()]
+        joined = UNKNOWN.join(without_secrets(words, self.where))
         for flag, value in (("port", r"\d+"), ("host", r"[\w.:]+")):
             joined = re.sub(rf"(--{flag}[=\s\0]+[\"']?){value}", rf"\g<1>{{{flag}}}", joined)
         return joined.split(UNKNOWN)

@@ -14,9 +14,10 @@ _PIECE = re.compile(
     rf"""'[^']*+'|"(?:\\.|{_SUBSTITUTION}|[^"\\])*+"|\\.|{_SUBSTITUTION}|{_VARIABLE}|[^\s;&|<>'"\\]""",
     re.DOTALL,
 )
+WORD = rf"(?:{_PIECE.pattern})++"
 _TOKEN = re.compile(
     rf"(?P<blank>[^\S\n]+|\\\n|\\$|\#[^\n]*)|(?P<redirect>[\d&]?[<>]+&?)|(?P<end>[;&|\n]+)"
-    rf"|(?P<word>(?:{_PIECE.pattern})++)",
+    rf"|(?P<word>{WORD})",
     re.DOTALL,
 )
 _IN_QUOTES = re.compile(rf"\\[$`\"\\\n]|{_SUBSTITUTION}|{_VARIABLE}")

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from serving.engine_args import REFUSED, SHORT_NAMES
-from serving.importing.fields import Field
+from serving.importing.fields import Field, composed
 from serving.importing.kthena.shell import UNKNOWN
 
 _SERVERS = ("vllm.entrypoints.openai.api_server", "vllm.entrypoints.cli.main")
@@ -58,7 +58,7 @@ def read_vllm(words: list[str], where: Field) -> Vllm:
         if any(UNKNOWN in value for value in values) and name not in _OURS:
             where.omit(f"--{name}", "its value is known only when the pod runs")
         elif name == "served-model-name":
-            vllm.served_names = values
+            vllm.served_names = [composed(value) for value in values]
         elif name == "lora-modules":
             vllm.adapters = dict(_adapter(value, where) for value in values)
         elif name in _OURS:
@@ -105,6 +105,6 @@ def _typed(value: str) -> Any:
 def _adapter(value: str, where: Field) -> tuple[str, str]:
     described = _typed(value)
     if isinstance(described, dict) and {"name", "path"} <= described.keys():
-        return str(described["name"]), str(described["path"])
+        return composed(str(described["name"])), str(described["path"])
     name, equals, path = value.partition("=")
-    return (name, path) if equals else where.fail("--lora-modules should be NAME=PATH")
+    return (composed(name), path) if equals else where.fail("--lora-modules should be NAME=PATH")

@@ -1,5 +1,6 @@
 """The router's part of the config."""
 
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -18,15 +19,25 @@ MAX_NAME_LENGTH = 128
 
 
 def check_name(name: str, longest: float = MAX_NAME_LENGTH) -> str:
+    """Gives it with its accents composed, so that names that look the same are the same."""
     if not (0 < len(name) <= longest and name.isprintable() and name == name.strip()):
         raise ValueError(
             f"should be 1 to {longest} printable characters, with no space at either end"
         )
+    return unicodedata.normalize("NFC", name)
+
+
+def _already_composed(name: str) -> str:
+    if check_name(name) != name:  # the rules between keys compare names as they are written
+        raise ValueError("has an accent saved apart from its letter (not NFC); type it again")
     return name
 
 
 Name = Annotated[
-    str, AfterValidator(check_name), Field(coerce_numbers_to_str=True), text_or_number("text")
+    str,
+    AfterValidator(_already_composed),
+    Field(coerce_numbers_to_str=True),
+    text_or_number("text"),
 ]
 
 

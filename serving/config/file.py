@@ -7,11 +7,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from policies.settings import describe, entries, suggest
+from policies.settings import describe, entries, format_path, suggest
 from router.bounds import config_problem
 from serving.config.documents import ConfigError as ConfigError
 from serving.config.documents import largest_config, read_documents
 from serving.config.root import Config
+from serving.config.values import unfit_values
 
 IMPORT_PATHS = ("serving.app:build", "serving.app.build")
 
@@ -42,6 +43,8 @@ class AppFile:
 def parse_args(args: object) -> Config:
     if excess := largest_config().passed_by(args):  # `serve run` has read them with no limit
         raise ConfigError(f"args: {config_problem(excess)}")
+    if unfit := [f"{format_path(path) or 'args'}: {why}" for path, why in unfit_values(args)]:
+        raise ConfigError(*unfit)
     try:
         return Config.model_validate(args)
     except ValidationError as error:

@@ -45,6 +45,11 @@ def test_the_optional_columns(read):
     ]
 
 
+def test_a_name_is_the_same_however_its_accents_are_saved(read):
+    text = HEADER.strip() + ",tenant\n0,9,1,cafe\u0301\n1,9,1,café\n"
+    assert {each.tenant for each in read(text)} == {"café"}
+
+
 def test_prefixes_are_shared_within_a_file_only(read):
     line = '{"timestamp": 0, "input_length": 600, "output_length": 1, "hash_ids": [0, %d]}\n'
     first, second = (each.prefix_ids for each in read(line % 1 + line % 2))

@@ -3,12 +3,16 @@
 import copy
 import datetime
 import math
+from pathlib import Path
+
+import yaml
 
 ODD_BYTES = (
     *(b"\n", b"\r", b"\r\n", b"\n\n", b" ", b"\t", b"\0", b"\xff", b"\xc3", b"\xef\xbb\xbf"),
     *(b'"', b"'", b"\\", b"{", b"}", b"[", b"]", b",", b":", b";", b"#", b"-", b".", b"0"),
     *(b"null", b"NaN", b"inf", b"1e999", b"9" * 30, "é\u2028\u0663".encode()),
 )
+EXTREMES = (0, 1, 3, 1000, 10**9, 2**31, 2**63 - 1, 2**64, 10**400, 5e-324, 1e-9, 1e308, "none")
 ODD_VALUES = (
     *(None, True, False, 0, 1, -1, 2, 0.5, -0.5, 1e-320, 2**31, 2**63, 10**400, 1e308),
     *(math.inf, math.nan, "", " ", "none", "0", "-1", "1e999", "9" * 400, "9" * 400 + "h", "50%"),
@@ -16,6 +20,14 @@ ODD_VALUES = (
     *("http://", "http://[", "http://127.0.0.1:99999", b"\xff", datetime.date(2024, 3, 1), {1}),
     *([], [None], [[]], ["a", "a"], [1], [{}], {}, {"a": None}, {1: 1}, {None: {}}, {"name": []}),
 )
+
+
+def seed(name):
+    return (Path(__file__).with_name("seeds") / name).read_bytes()
+
+
+def documents(name):
+    return list(yaml.safe_load_all(seed(name)))
 
 
 def garbled(data, draw, odd=ODD_BYTES):
@@ -36,7 +48,10 @@ def mutated(document, draw, odd=ODD_VALUES):
             break
         (parent, key), (other, other_key) = draw.choice(places), draw.choice(places)
         moved = copy.deepcopy(other[other_key])
-        match draw.choice(["replace"] * 5 + ["drop", "move", "add"]):
+        match draw.choice(["replace", "stretch"] * 3 + ["drop", "move", "add"]):
+            case "stretch" if amounts := [(p, k) for p, k in places if str(p[k])[:1].isdigit()]:
+                parent, key = draw.choice(amounts)
+                parent[key] = draw.choice(EXTREMES)
             case "replace":
                 parent[key] = copy.deepcopy(draw.choice(odd))
             case "drop":

@@ -1,0 +1,287 @@
+openapi: 3.1.0
+info:
+  title: Sluice
+  version: "1"
+  description: >-
+    Every route of the app. An inference body lists only the fields that the router reads; the others
+    go to the engine, which checks them. api.md has the meaning of each header and error.
+security: [{}, {key: []}, {anthropicKey: []}]
+
+paths:
+  /v1/chat/completions:
+    post: &inference
+      summary: A chat completion
+      parameters:
+        - {name: x-sluice-tenant, in: header, schema: {type: string, minLength: 1, maxLength: 128}}
+        - {name: x-sluice-objective, in: header, schema: {type: string, minLength: 1, maxLength: 128}}
+        - {name: x-sluice-ttft-ms, in: header, schema: {type: number, exclusiveMinimum: 0}}
+        - {name: x-request-id, in: header, schema: {type: string}}
+        - {name: traceparent, in: header, schema: {type: string}}
+        - {name: tracestate, in: header, schema: {type: string}}
+        - {name: x-llm-d-inference-fairness-id, in: header, schema: {type: string}}
+        - {name: x-llm-d-inference-objective, in: header, schema: {type: string}}
+        - {name: x-llm-d-inference-ttl, in: header, schema: {type: string}}
+        - {name: x-llm-d-slo-ttft-ms, in: header, schema: {type: string}}
+        - {name: x-llm-d-model-name-rewrite, in: header, schema: {type: string}}
+      requestBody: {$ref: "#/components/requestBodies/Chat"}
+      responses:
+        "200": {$ref: "#/components/responses/Answer"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/completions:
+    post: {<<: *inference, summary: A completion, requestBody: {$ref: "#/components/requestBodies/Completion"}}
+  /v1/responses:
+    post: {<<: *inference, summary: A response, requestBody: {$ref: "#/components/requestBodies/Response"}}
+  /v1/messages:
+    post: {<<: *inference, summary: "A message, in Anthropic's API"}
+  /v1/messages/count_tokens:
+    post: {<<: *inference, summary: The tokens in a message}
+  /v1/embeddings:
+    post: {<<: *inference, summary: Embeddings, requestBody: {$ref: "#/components/requestBodies/Embedding"}}
+  /score:
+    post: &score {<<: *inference, summary: Scores of pairs, requestBody: {$ref: "#/components/requestBodies/Pairs"}}
+  /v1/score: {post: *score}
+  /rerank:
+    post: &rerank {<<: *score, summary: Documents by relevance}
+  /v1/rerank: {post: *rerank}
+  /v2/rerank: {post: *rerank}
+  /tokenize:
+    post: &tokenize {<<: *inference, summary: Text to token ids, requestBody: {$ref: "#/components/requestBodies/Any"}}
+  /detokenize:
+    post: {<<: *tokenize, summary: Token ids to text}
+
+  /v1/models:
+    get:
+      summary: The models, adapters and aliases that the caller may use
+      responses: &json
+        "200": {$ref: "#/components/responses/Object"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/models/{name}:
+    get:
+      summary: One of them
+      parameters: &named [{$ref: "#/components/parameters/Name"}]
+      responses: *json
+  /v1/responses/{name}:
+    get: {summary: A stored response, parameters: *named, responses: *json}
+
+  /health:
+    get: {summary: 200 while the router runs, security: [], responses: *json}
+  /ready:
+    get: &ready
+      summary: Whether every model can serve
+      security: []
+      responses:
+        <<: *json
+        "503": {$ref: "#/components/responses/Object"}
+  /ready/{name}:
+    get: {<<: *ready, summary: Whether one can, parameters: *named}
+  /metrics:
+    get:
+      summary: Prometheus metrics
+      security: []
+      responses: {"200": {description: The text format, content: {text/plain: {}}}}
+  /ui:
+    get: &page
+      summary: The live page
+      security: []
+      responses:
+        "200": {description: A file, content: {text/html: {}, text/css: {}, text/javascript: {}, image/svg+xml: {}}}
+        "307": {description: The same without the last slash}
+        default: {$ref: "#/components/responses/Error"}
+  /ui/: {get: *page}
+  /ui/{name}:
+    get: {<<: *page, summary: One of its files, parameters: *named}
+
+  /admin/status:
+    get: &admin
+      summary: Queues and replicas
+      security: [{adminToken: []}]
+      responses: *json
+  /admin/overview:
+    get:
+      <<: *admin
+      summary: Who waits and why
+      parameters: [{name: since, in: query, description: A Unix time, schema: {type: number}}]
+  /admin/usage:
+    get:
+      <<: *admin
+      summary: Totals from the ledger
+      parameters:
+        - {name: "on", in: query, schema: &day {anyOf: [{type: string, format: date}, {type: string}]}}
+        - {name: since, in: query, schema: *day}
+        - {name: until, in: query, schema: *day}
+        - {name: tenant, in: query, schema: {type: string}}
+        - {name: model, in: query, schema: {type: string}}
+        - {name: by, in: query, schema: {type: string, default: "day,tenant,model"}}
+  /admin/requests/{name}:
+    get: {<<: *admin, summary: What became of the requests with this id, parameters: *named}
+  /admin/config:
+    get: {<<: *admin, summary: The live args}
+    put:
+      <<: *admin
+      summary: Replace them
+      parameters:
+        - {name: dryRun, in: query, schema: {type: boolean}}
+        - {name: if-match, in: header, schema: {type: string}}
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "config.schema.json#/$defs/Config"}}}
+  /admin/objectives/{name}:
+    put:
+      <<: *admin
+      summary: Add or replace an objective
+      parameters: *named
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              properties:
+                priority: {$ref: "config.schema.json#/$defs/Objective/properties/priority"}
+                ttft: {$ref: "config.schema.json#/$defs/Objective/properties/ttft"}
+                ttl: {$ref: "config.schema.json#/$defs/Objective/properties/ttl"}
+                onMiss: {$ref: "config.schema.json#/$defs/Objective/properties/onMiss"}
+    delete: {<<: *admin, summary: Remove one, parameters: *named}
+  /admin/models/{name}/rollback:
+    post: {<<: *admin, summary: Go back to the last revision that worked, parameters: *named}
+  /admin/replicas/{name}/logs:
+    get: {<<: *admin, summary: An engine's last lines, parameters: *named}
+
+components:
+  securitySchemes:
+    key: {type: http, scheme: bearer}
+    anthropicKey: {type: apiKey, in: header, name: x-api-key}
+    adminToken: {type: http, scheme: bearer}
+
+  parameters:
+    Name: {name: name, in: path, required: true, schema: {type: string, minLength: 1}}
+
+  responses:
+    Object:
+      description: A JSON object
+      content: {application/json: {schema: {type: object}}}
+    Answer:
+      description: The engine's answer, under the model name that was sent
+      content: {application/json: {schema: {type: object}}, text/event-stream: {}}
+    Error:
+      description: An error, in Anthropic's form on its two routes and in OpenAI's on the others
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [error]
+            properties:
+              error:
+                type: object
+                required: [message, type]
+                properties:
+                  message: {type: string}
+                  type: {type: string}
+                  code: {type: [string, integer, "null"]}
+                  param: {type: [string, "null"]}
+
+  requestBodies:
+    Any:
+      required: true
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [model]
+            properties: &common
+              model: {type: string}
+              cache_salt: {type: string}
+    Completion:
+      required: true
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [model, prompt]
+            properties:
+              <<: &sampling
+                <<: *common
+                n: {type: integer, minimum: 1}
+                max_tokens: &count {type: [integer, "null"], minimum: 0}
+                min_tokens: *count
+                temperature: {type: number}
+                return_token_ids: {type: boolean}
+                stream: {type: boolean}
+                stream_options:
+                  type: object
+                  properties: {include_usage: {type: boolean}, continuous_usage_stats: {type: boolean}}
+              prompt: {$ref: "#/components/schemas/Prompts"}
+    Chat:
+      required: true
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [model, messages]
+            properties:
+              <<: *sampling
+              messages: {$ref: "#/components/schemas/Messages"}
+              system: {$ref: "#/components/schemas/Content"}
+              tools: {type: array}
+              max_completion_tokens: *count
+    Response:
+      required: true
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [model, input]
+            properties:
+              <<: *common
+              input: {anyOf: [{type: string}, {$ref: "#/components/schemas/Messages"}]}
+              instructions: {type: string}
+              tools: {type: array}
+              max_output_tokens: *count
+              previous_response_id: {type: string}
+              stream: {type: boolean}
+    Embedding:
+      required: true
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [model]
+            properties:
+              <<: *common
+              input: {$ref: "#/components/schemas/Prompts"}
+              messages: {$ref: "#/components/schemas/Messages"}
+    Pairs:
+      required: true
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [model]
+            properties:
+              <<: *common
+              query: &content {$ref: "#/components/schemas/Content"}
+              documents: *content
+              text_1: *content
+              text_2: *content
+
+  schemas:
+    Prompts:
+      anyOf:
+        - {type: string}
+        - {type: array, items: {type: string}}
+        - &ids {type: array, items: {type: integer}}
+        - {type: array, items: *ids}
+    Messages:
+      type: array
+      minItems: 1
+      items: {type: object, properties: {role: {type: string}, content: *content}}
+    Content:
+      anyOf:
+        - {type: [string, "null"]}
+        - type: array
+          items:
+            type: [string, object]
+            properties:
+              type: {type: string}
+              text: {type: string}
+              image_url: {type: object, properties: {url: {type: string}}}

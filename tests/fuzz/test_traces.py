@@ -1,0 +1,37 @@
+import contextlib
+import json
+
+import pytest
+
+from serving.simulation import SimulationError, read_trace
+from serving.simulation.workload import MAX_SPAN
+from tests.fuzz.budget import draws
+from tests.fuzz.mutations import garbled, mutated
+
+ROWS = [
+    {"timestamp": 1500 * n, "input_length": 600, "output_length": 5, "hash_ids": [0, n]}
+    | {"tenant": "a", "ttft_ms": 250.5, "max_tokens": 9}
+    for n in range(2)
+]
+TABLES = [
+    b'arrival_s,input_tokens,output_tokens,tenant,ttft_ms\n0,"1,200",30,a,250\n1.5,4e1,5,b,\n',
+    b"Arrival (ms);Input Tokens;Output Tokens;hash_ids\r\n0,5;1 200;30;[1, 2]\r\n15;40;5;\r\n",
+    b"arrival,input_tokens,output_tokens\n2023-11-16T10:00:00.25Z,9,1\n2023-11-16 11:01+01:00,9,1",
+    b"TIMESTAMP,ContextTokens,GeneratedTokens\n11/16/2023 11:59:59 PM,9,1\n11/17/2023 12:00 AM,9,1",
+]
+
+
+def lines(rows):
+    return "\n".join(json.dumps(row, default=str) for row in rows).encode()
+
+
+@pytest.mark.parametrize("clean", [*TABLES, lines(ROWS), None], ids=range(6))
+def test_a_damaged_trace_is_refused_or_gives_possible_requests(clean, case, tmp_path):
+    file = tmp_path / "trace"
+    for draw in draws(200):
+        file.write_bytes(data := garbled(clean, draw) if clean else lines(mutated(ROWS, draw)))
+        with case(data), contextlib.suppress(SimulationError):
+            for request in read_trace(file):
+                assert 0 <= request.arrival <= MAX_SPAN
+                assert 0 < request.input_tokens < 2**63 and 0 < request.output_tokens < 2**63
+                assert request.ttft is None or request.ttft > 0

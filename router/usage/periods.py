@@ -12,6 +12,7 @@ DAY_LAYOUTS = (
     *("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y"),
     *("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y"),
 )
+LONGEST_DATE = 100  # characters; the patterns take quadratic time
 _MONTH_LAYOUTS = ("%Y %m", "%m %Y", "%b %Y", "%B %Y")
 _TIMED = re.compile(r"(.+?)[\s,t]+(\d\d?):(\d\d(?::\d\d(?:\.\d+)?)?)\s*([ap]m)?\s*(z|[+-][\d:]+)?")
 _AGO = re.compile(r"(\d{1,4}) ?d(?:ays?)?(?: ago)?")
@@ -47,7 +48,7 @@ class Period:
 
 
 def parse_period(text: str, now: datetime) -> Period:
-    tidy = re.sub(r"\s*\butc$", "", text.strip().lower())
+    tidy = re.sub(r"\s*\butc$", "", text.strip().lower()) if len(text) <= LONGEST_DATE else ""
     timed = _TIMED.fullmatch(tidy)
     found = set(_readings(timed[1] if timed else tidy, now))
     if len(found) > 1:

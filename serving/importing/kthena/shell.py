@@ -11,7 +11,8 @@ MAX_EXPANSION = 100_000  # characters in one word
 _SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*+\)|`[^`]*+`"
 _VARIABLE = r"\$\{[^}]*+\}|\$[A-Za-z_]\w*+|\$[@*#?$!\d]"
 _PIECE = re.compile(
-    rf"""'[^']*+'|"(?:\\.|{_SUBSTITUTION}|[^"\\])*+"|\\.|{_SUBSTITUTION}|{_VARIABLE}|[^\s;&|<>'"\\]""",
+    rf"""'[^']*+'|"(?:\\.|{_SUBSTITUTION}|[^"\\])*+"|\\.|{_SUBSTITUTION}|{_VARIABLE}"""
+    r"""|(?!\$\{)[^\s;&|<>'"\\]""",
     re.DOTALL,
 )
 WORD = rf"(?:{_PIECE.pattern})++"
@@ -70,7 +71,8 @@ def _simple_commands(script: str) -> Iterator[list[str]]:
     while position < len(script):
         if not (token := _TOKEN.match(script, position)):
             line = script.count("\n", 0, position) + 1
-            raise ValueError(f"a quote on line {line} of the script is never closed")
+            opened = "brace" if script[position] == "$" else "quote"
+            raise ValueError(f"a {opened} on line {line} of the script is never closed")
         position = token.end()
         if token.lastgroup == "end":
             yield words

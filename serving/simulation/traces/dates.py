@@ -5,7 +5,7 @@ import itertools
 import re
 from datetime import datetime
 
-from router.usage.periods import DAY_LAYOUTS
+from router.usage.periods import DAY_LAYOUTS, LONGEST_DATE
 from serving.simulation.traces.rows import Cell
 
 _ISO = "ISO 8601"
@@ -41,6 +41,8 @@ def _offsets(cells: list[Cell], dates: list[datetime]) -> list[float]:
 
 
 def _parse(text: str, layout: str) -> datetime | None:
+    if len(text) > LONGEST_DATE:
+        return None
     with contextlib.suppress(ValueError):
         if layout == _ISO:
             return datetime.fromisoformat(re.sub(r"\s*UTC$", "Z", text)) if ":" in text else None

@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -26,3 +27,9 @@ def test_any_text_gives_words_or_a_clear_error(script):
         assert all(
             isinstance(w, str) for each in commands(script, {"a": "x y"}) for w in each.words
         )
+
+
+@pytest.mark.timeout(60)
+def test_braces_that_are_never_closed_are_refused_at_once():
+    with pytest.raises(ValueError, match="a brace on line 1"):
+        list(commands("run " + "${a:-" * 10**6, {}))

@@ -106,3 +106,9 @@ def test_the_public_traces(public_traces, name, rows, span, mean_input, tenants)
     assert requests[-1].arrival == pytest.approx(span, abs=1)
     assert sum(each.input_tokens for each in requests) / rows == pytest.approx(mean_input, abs=1)
     assert len({each.tenant for each in requests}) == tenants
+
+
+@pytest.mark.timeout(60)
+def test_a_long_cell_is_refused_at_once(read):
+    with pytest.raises(SimulationError, match="no date"):
+        read(AZURE + "a:" + " " * 10**5 + "b,9,1\n")

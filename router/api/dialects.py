@@ -1,5 +1,6 @@
 """An error in the form of the API that was called. Inside the router, all are in OpenAI's."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -16,7 +17,9 @@ _ANTHROPIC_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
     503: "overloaded_error",
+    504: "timeout_error",
 }
+_SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
 
 
 def error_reply(route: Route, error: ApiError) -> tuple[dict[str, str], bytes]:
@@ -25,7 +28,7 @@ def error_reply(route: Route, error: ApiError) -> tuple[dict[str, str], bytes]:
     return error.headers | {"content-type": "application/json"}, _anthropic(error)
 
 
-def error_event(route: Route, error: ApiError) -> bytes:
+def error_event(route: Route, error: ApiError, last_events: bytes) -> bytes:
     """With no closing event after it. The official clients raise it."""
     if route in ANTHROPIC:
         return frame(_anthropic(error), b"error")
@@ -34,6 +37,7 @@ def error_event(route: Route, error: ApiError) -> bytes:
     # The API's reference has the fields at the top; OpenAI's clients look for `error`.
     details = _details(error)
     fields = {"code": error.reason, "message": details["message"], "param": details.get("param")}
+    fields["sequence_number"] = 1 + max(map(int, _SEQUENCE_NUMBER.findall(last_events)), default=-1)
     return frame(msgspec.json.encode({"type": "error", **fields, "error": details}), b"error")
 
 

@@ -18,11 +18,11 @@ EPP_QUEUE_MS = b"x-llm-d-flow-queue-duration-ms"
 
 
 class _Response:
-    __slots__ = ("_send", "_started", "_timeout")
+    __slots__ = ("_last", "_send", "_started", "_timeout")
 
     def __init__(self, send: Send, timeout: float) -> None:
         self._send, self._timeout = send, timeout
-        self._started = False
+        self._started, self._last = False, b""
 
     async def start(self, headers: dict[str, str], status: int = 200) -> None:
         encoded = [(key.encode(), text.encode(errors="replace")) for key, text in headers.items()]
@@ -33,6 +33,7 @@ class _Response:
 
     async def write(self, events: bytes) -> None:
         await self._send({"type": "http.response.body", "body": events, "more_body": True})
+        self._last = events
 
     async def end(self, rest: bytes, head: tuple[dict[str, str], int] | None = None) -> None:
         """If the reader never takes it, the server closes the connection on an unfinished body."""
@@ -44,7 +45,7 @@ class _Response:
 
     async def fail(self, route: Route, error: ApiError) -> None:
         if self._started:
-            return await self.end(error_event(route, error))
+            return await self.end(error_event(route, error, self._last))
         headers, body = error_reply(route, error)
         return await self.end(body, (headers | {"content-length": str(len(body))}, error.status))
 

@@ -11,10 +11,11 @@ import gc
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from random import Random
 from types import FunctionType, ModuleType
 from typing import Any
+
+from msgspec.structs import replace
 
 from policies.guards.guard import ABSURD
 from policies.interfaces import (

@@ -5,11 +5,12 @@ from collections.abc import Reversible, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from msgspec import Struct
+
 Stage = Literal["whole", "prefill", "decode"]
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True, gc=False):
     """A summary: neither the policies nor the flow core ever see a body."""
 
     id: int

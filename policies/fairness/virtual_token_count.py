@@ -35,6 +35,25 @@ class Counters:
         least = self.by_tenant[self.backlogged.first()] if self.backlogged else self.last_emptied
         return least.service
 
+    def charge(self, flow: Flow, cost: float) -> None:
+        self.by_tenant[flow.tenant].service += cost / flow.weight
+        if flow.queued:
+            self.file(flow)
+
+    def file(self, flow: Flow) -> None:
+        service = self.by_tenant[flow.tenant].service
+        if flow.queued:
+            head = flow.head
+            self.backlogged.put(flow.tenant, service, head.arrival, head.id)
+            return
+        self.backlogged.discard(flow.tenant)
+        if not flow.running:
+            self.idle.put(flow.tenant, service)
+            if len(self.idle) > REMEMBERED:
+                forgotten = self.idle.first()
+                self.idle.discard(forgotten)
+                del self.by_tenant[forgotten]
+
 
 class VirtualTokenCount(FairnessPolicy):
     # The paper's prices: a token costs about twice as much to write as to read.
@@ -55,36 +74,20 @@ class VirtualTokenCount(FairnessPolicy):
             counter.service = max(counter.service, state.floor)
             state.idle.discard(flow.tenant)
         if flow.queued == 1 or flow.head is request:
-            self._file(state, flow)
+            state.file(flow)
 
     def on_dequeued(self, state: Counters, flow: Flow, request: Request) -> None:
         if not flow.queued:
             state.last_emptied = state.by_tenant[flow.tenant]
-        self._file(state, flow)
+        state.file(flow)
 
     def on_dispatched(self, state: Counters, flow: Flow, request: Request) -> None:
-        self.on_tokens(state, flow, request.input_tokens, 0)
+        state.charge(flow, self.cost_per_input_token * request.input_tokens)
 
     def on_tokens(self, state: Counters, flow: Flow, input_tokens: int, output_tokens: int) -> None:
         cost = self.cost_per_input_token * input_tokens + self.cost_per_output_token * output_tokens
-        state.by_tenant[flow.tenant].service += cost / flow.weight
-        if flow.queued:
-            self._file(state, flow)
+        state.charge(flow, cost)
 
     def on_finished(self, state: Counters, flow: Flow, request: Request) -> None:
         if not flow.queued:
-            self._file(state, flow)
-
-    def _file(self, state: Counters, flow: Flow) -> None:
-        service = state.by_tenant[flow.tenant].service
-        if flow.queued:
-            head = flow.head
-            state.backlogged.put(flow.tenant, (service, head.arrival, head.id))
-            return
-        state.backlogged.discard(flow.tenant)
-        if not flow.running:
-            state.idle.put(flow.tenant, service)
-            if len(state.idle) > REMEMBERED:
-                forgotten = state.idle.first()
-                state.idle.discard(forgotten)
-                del state.by_tenant[forgotten]
+            state.file(flow)

@@ -37,11 +37,8 @@ class LeastWork(RoundRobinPicker):
 
     def pick(self, state: Turns, request: Request, replicas: Sequence[Replica]) -> Replica:
         assert isinstance(state, History)
-        if len(replicas) > 1:
-            scores = [_work(state, request, replica) for replica in replicas]
-            least = min(scores)
-            replicas = [r for r, score in zip(replicas, scores, strict=True) if score == least]
-        chosen = super().pick(state, request, replicas)
+        chosen = replicas[min(_ranked(state, request, replicas))[-1] if len(replicas) > 1 else 0]
+        state.take_turn(chosen)
         if request.adapter:
             loaded = state.adapters[chosen.id]
             if request.adapter in loaded:
@@ -54,10 +51,8 @@ class LeastWork(RoundRobinPicker):
     ) -> Sequence[Replica]:
         """In the order of `pick`, which so comes to the same choice."""
         assert isinstance(state, History)
-        turn = state.last_by_name.get
-        return sorted(replicas, key=lambda r: (_work(state, request, r), turn(r.name, -1)))[
-            :SHORTLIST
-        ]
+        best = sorted(_ranked(state, request, replicas))[:SHORTLIST]
+        return [replicas[index] for _, _, index in best]
 
     def on_replica_gone(self, state: Turns, replica: Replica) -> None:
         assert isinstance(state, History)
@@ -65,10 +60,16 @@ class LeastWork(RoundRobinPicker):
         state.adapters.pop(replica.id, None)
 
 
-def _work(state: History, request: Request, replica: Replica) -> int:
-    tokens = BASE_TOKENS + request.input_tokens - replica.cached_tokens(request)
-    if request.adapter and request.adapter not in state.adapters[replica.id]:
-        tokens += ADAPTER_TOKENS
-    return (replica.prefill_tokens + replica.unseen_tokens + OWN_WEIGHT * tokens) * (
-        replica.sequences + 1
-    )
+def _ranked(
+    state: History, request: Request, replicas: Sequence[Replica]
+) -> list[tuple[int, int, int]]:
+    """For each replica: its work, its last turn and its index."""
+    size, adapter, turns = BASE_TOKENS + request.input_tokens, request.adapter, state.last_by_name
+    ranked = []
+    for index, replica in enumerate(replicas):
+        tokens = size - replica.cached_tokens(request)
+        if adapter and adapter not in state.adapters[replica.id]:
+            tokens += ADAPTER_TOKENS
+        prefill = replica.prefill_tokens + replica.unseen_tokens + OWN_WEIGHT * tokens
+        ranked.append((prefill * (replica.sequences + 1), turns.get(replica.name, -1), index))
+    return ranked

@@ -11,6 +11,9 @@ class Turns:
     clock: Iterator[int] = field(default_factory=itertools.count)
     last_by_name: dict[str, int] = field(default_factory=dict)
 
+    def take_turn(self, replica: Replica) -> None:
+        self.last_by_name[replica.name] = next(self.clock)
+
 
 class RoundRobinPicker(ReplicaPicker):
     """The replica whose last turn is longest ago, which stays even as the permitted set changes."""
@@ -22,7 +25,7 @@ class RoundRobinPicker(ReplicaPicker):
         chosen = replicas[0]
         if len(replicas) > 1:
             chosen = min(replicas, key=lambda replica: state.last_by_name.get(replica.name, -1))
-        state.last_by_name[chosen.name] = next(state.clock)
+        state.take_turn(chosen)
         return chosen
 
     def on_replica_gone(self, state: Turns, replica: Replica) -> None:

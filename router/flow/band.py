@@ -103,10 +103,10 @@ class Band:
         if not flow.queued:
             flow.first, flow.head = ticket, request
         elif key < flow.first.rank:
-            flow.rest.put(flow.first, flow.first.rank)
+            flow.rest.put(flow.first, *flow.first.rank)
             flow.first, flow.head = ticket, request
         else:
-            flow.rest.put(ticket, key)
+            flow.rest.put(ticket, *key)
         if not flow.queued or flow.last_key < key:
             flow.last, flow.last_key = ticket, key
         flow.queued += 1
@@ -167,7 +167,7 @@ class Band:
             for by, longest in self._longest.items():
                 if flow.bounded:
                     newest = flow.newest.request
-                    longest.put(flow, (-flow.size[by], -newest.arrival, -newest.id))
+                    longest.put(flow, -flow.size[by], -newest.arrival, -newest.id)
                 else:
                     longest.discard(flow)
         return self._longest[measure].first().newest

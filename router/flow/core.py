@@ -217,9 +217,9 @@ class FlowCore:
             return []
         model, first = self.models[ticket.arrival.model], not ticket.attempts[0].answering
         model.record(ticket, input_tokens, output_tokens, now)
-        if first:
-            model.release(ticket, now, keep=1)
-        elif model.still_blocked():
+        if len(ticket.attempts) > 1 and first:
+            model.pool.release(ticket.attempts.pop(), now)
+        if not first and model.still_blocked():
             return []  # a later token frees nothing, though its cost can change whose turn it is
         return self._dispatcher.settle(now, model)
 

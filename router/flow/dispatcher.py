@@ -53,7 +53,8 @@ class Dispatcher:
 
     def settle(self, now: float, *models: Model) -> list[Command]:
         self._advance(now, models)
-        return self.take_commands()
+        commands, self.commands = self.commands, []
+        return commands
 
     def take_commands(self) -> list[Command]:
         commands, self.commands = self.commands, []
@@ -96,7 +97,8 @@ class Dispatcher:
             self._refuse(model, ticket, Outcome.SHED, now)
         elif (due := min(expires, shed_at)) < math.inf:
             self._expiries.put(ticket, due)
-            self._timer = min(self._timer, due)
+            if due < self._timer:
+                self._timer = due
         else:
             self._expiries.discard(ticket)
 
@@ -128,8 +130,9 @@ class Dispatcher:
             self.deferred.wake(ticket.arrival.tenant)
             if ticket.output_tokens and ticket.arrival.max_output_tokens is None:
                 claim.learn(ticket.output_tokens / (ticket.arrival.sequences or 1))
+        if not ticket.attempts:
+            self._expiries.discard(ticket)
         model.forget(ticket, now)
-        self._expiries.discard(ticket)
         del self.tickets[ticket.request.id]
         if self.ended is not None:
             self.ended[ticket.request.id] = ticket.legs
@@ -156,7 +159,7 @@ class Dispatcher:
                 del self._stirred[model]
 
     def _limits_moved(self, now: float) -> bool:
-        return bool(self.lines.unsettled or self._stirred or self.deferred.due <= now)
+        return self.deferred.due <= now or bool(self.lines.unsettled or self._stirred)
 
     def _release_deferred(self, now: float) -> None:
         for ticket, refusal in self.deferred.release(now):
@@ -240,7 +243,8 @@ class Dispatcher:
             self.commands.append(Revoke(victim.request.id, victim.attempts[0].id, pause=True))
         if (due := room.recheck_at(able, now)) < math.inf:
             self._rechecks.put(model, due)
-            self._timer = min(self._timer, due)
+            if due < self._timer:
+                self._timer = due
 
     def _refuse(self, model: Model, ticket: Ticket, outcome: Outcome, now: float) -> None:
         """With no replica to wait for, that is the cause, whichever limit it ran into."""

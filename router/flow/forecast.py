@@ -52,7 +52,8 @@ class FirstTokenTimes:
         self._covariance = (1 - step) * (self._covariance + step * more * longer)
 
     def _line(self, tokens: int) -> float:
+        if self._covariance <= 0:
+            return self._seconds
         # Prompts of nearly one size say nothing of the slope, so no token costs over the mean.
-        slope = max(self._covariance, 0) / (self._variance + 1)
-        slope = min(slope, self._seconds / (self._tokens + 1))
+        slope = min(self._covariance / (self._variance + 1), self._seconds / (self._tokens + 1))
         return self._seconds + slope * (tokens - self._tokens)

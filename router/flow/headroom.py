@@ -17,5 +17,7 @@ class Headroom:
     def ceiling(self, priority: int, now: float) -> float:
         if len(self._seen_at) == 1 and priority in self._seen_at:
             return CEILINGS[0]
-        above = sum(band > priority and now - at < LATELY for band, at in self._seen_at.items())
+        above = 0
+        for band, at in self._seen_at.items():
+            above += band > priority and now - at < LATELY
         return CEILINGS[min(above, len(CEILINGS) - 1)]

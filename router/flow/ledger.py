@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Reversible
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from policies import Reading, Request
 from router.flow.messages import Endpoint
 from router.flow.prefixes import ASSUMED_CAPACITY, PrefixIndex
 
 
-@dataclass(eq=False, slots=True)
-class Attempt:
+class Attempt(Struct, eq=False):
     id: int
     request: Request
     replica: "Replica"

@@ -127,30 +127,26 @@ class Leg(Struct, array_like=True, gc=False):
     most_cached: bool = False  # more than on any other with room
 
 
-# The next four are made for every request, and freezing would triple the cost of that.
-@dataclass(slots=True)
-class Allowance:
+# The next four are made for every request, and a Struct is the quickest to make.
+class Allowance(Struct, gc=False):
     limit: int
     remaining: int
     reset: float  # seconds until all of it is back
 
 
-@dataclass(slots=True)
-class Allowances:
+class Allowances(Struct, gc=False):
     """Where a tenant stands against its limits for a minute."""
 
     requests: Allowance | None = None
     tokens: Allowance | None = None
 
 
-@dataclass(slots=True)
-class Reservation:
+class Reservation(Struct, gc=False):
     attempt: int
     endpoint: str
 
 
-@dataclass(slots=True)
-class Dispatch:
+class Dispatch(Struct, gc=False):
     """Send the request. With `prefill`, send that step first; both are already reserved."""
 
     request: int

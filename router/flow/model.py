@@ -179,10 +179,6 @@ class Model:
             ticket.expires = now + self.control.max_pause
         self.enqueue(ticket, now)
 
-    def release(self, ticket: Ticket, now: float, keep: int) -> None:
-        while len(ticket.attempts) > keep:
-            self.pool.release(ticket.attempts.pop(), now)
-
     def forget(self, ticket: Ticket, now: float) -> None:
         if ticket.attempts:
             if ticket.attempts[0].answering:  # only now, since some engines count only at the end
@@ -198,7 +194,8 @@ class Model:
         del self.tickets[ticket.request.id]
 
     def _stop(self, ticket: Ticket, now: float) -> None:
-        self.release(ticket, now, keep=0)
+        while ticket.attempts:
+            self.pool.release(ticket.attempts.pop(), now)
         self.queues.stop(ticket)
         self.room.pausing.discard(ticket)
         if ticket.claim:

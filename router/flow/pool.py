@@ -57,12 +57,7 @@ class Pool:
         """Those that the request may use: not the one it failed on, unless there is no other."""
         if not (self._split or ticket.failed_on or ticket.particular):
             return self.ready
-        serving = self.serving(ticket.request.adapter)
-        if ticket.weights is not None:
-            serving = self._paired([r for r in serving if r.endpoint.weights == ticket.weights])
-        if only := ticket.arrival.endpoint:
-            serving = self._paired([r for r in serving if r.id == only or r.stage == "prefill"])
-        return (self.others(ticket, serving) or serving) if ticket.failed_on else serving
+        return self._suiting(ticket)
 
     def others(self, ticket: Ticket, among: Sequence[Replica]) -> Sequence[Replica]:
         return self._paired([r for r in among if r.endpoint.id != ticket.failed_on])
@@ -70,11 +65,9 @@ class Pool:
     def with_room(
         self, ticket: Ticket, able: Sequence[Replica], ceiling: float, now: float
     ) -> Sequence[Replica]:
-        """An idle replica is under any ceiling."""
-        gate, state = self._gate, self._gate_state
-        if ceiling < 1:
-            able = [r for r in able if not r.in_flight or gate.saturation(state, r, now) < ceiling]
-        permitted: Any = gate.should_dispatch(state, ticket.request, able, now) if able else ()
+        if not (able := self._under(ceiling, able, now) if ceiling < 1 else able):
+            return ()
+        permitted: Any = self._gate.should_dispatch(self._gate_state, ticket.request, able, now)
         with_room: Sequence[Replica] = self._paired(permitted) if self._split else permitted
         return with_room
 
@@ -82,19 +75,14 @@ class Pool:
         self, ticket: Ticket, able: Sequence[Replica], ceiling: float, now: float
     ) -> list[Replica]:
         """The replica that answers, then its prefill if it needs one; nothing if all are full."""
-        with_room = self._best_with_room(ticket, able, ceiling, now)
-        if not (with_room := with_room or self.with_room(ticket, able, ceiling, now)):
+        # One that has waited is likely to find most replicas full, so gets no short cut.
+        new = ticket.request.arrival >= now
+        best = self._best_with_room(ticket, able, ceiling, now) if new else ()
+        if not (with_room := best or self.with_room(ticket, able, ceiling, now)):
             return []
-        if not self._split:
-            return [self._pick_answer(ticket, self.ready, able, with_room)]
-        answer = self._pick_answer(ticket, *map(_answering, (self.ready, able, with_room)))
-        if answer.endpoint.stage == "whole":
-            return [answer]
-        partner = ("prefill", answer.endpoint.group)
-        prefills = [r for r in with_room if (r.endpoint.stage, r.endpoint.group) == partner]
-        prefill = self._pick(ticket, prefills)
-        ticket.legs[-1].prefill = prefill.name
-        return [answer, prefill]
+        if self._split:
+            return self._pick_pair(ticket, able, with_room)
+        return [self._pick_answer(ticket, self.ready, able, with_room)]
 
     def recheck_after(self, able: Sequence[Replica], now: float) -> float:
         return self._gate.recheck_after(self._gate_state, able, now)
@@ -154,11 +142,36 @@ class Pool:
             return 1.0
         return sum(min(gate.saturation(state, r, now), 1.0) for r in replicas) / len(replicas)
 
+    def _pick_pair(
+        self, ticket: Ticket, able: Sequence[Replica], with_room: Sequence[Replica]
+    ) -> list[Replica]:
+        answer = self._pick_answer(ticket, *map(_answering, (self.ready, able, with_room)))
+        if answer.endpoint.stage == "whole":
+            return [answer]
+        partner = ("prefill", answer.endpoint.group)
+        prefills = [r for r in with_room if (r.endpoint.stage, r.endpoint.group) == partner]
+        prefill = self._pick(ticket, prefills)
+        ticket.legs[-1].prefill = prefill.name
+        return [answer, prefill]
+
+    def _suiting(self, ticket: Ticket) -> Sequence[Replica]:
+        serving = self.serving(ticket.request.adapter)
+        if ticket.weights is not None:
+            serving = self._paired([r for r in serving if r.endpoint.weights == ticket.weights])
+        if only := ticket.arrival.endpoint:
+            serving = self._paired([r for r in serving if r.id == only or r.stage == "prefill"])
+        return (self.others(ticket, serving) or serving) if ticket.failed_on else serving
+
+    def _under(self, ceiling: float, able: Sequence[Replica], now: float) -> Sequence[Replica]:
+        """An idle replica is under any ceiling."""
+        gate, state = self._gate, self._gate_state
+        return [r for r in able if not r.in_flight or gate.saturation(state, r, now) < ceiling]
+
     def _best_with_room(
         self, ticket: Ticket, able: Sequence[Replica], ceiling: float, now: float
     ) -> Sequence[Replica]:
-        """A short cut for a newcomer. One that has waited is likely to find most replicas full."""
-        if len(able) <= SMALL_POOL or self._split or ticket.request.arrival < now:
+        """Among the picker's favourites, if that leaves it a choice."""
+        if len(able) <= SMALL_POOL or self._split:
             return ()
         best: Any = self._picker.shortlist(self._picker_state, ticket.request, able)
         with_room = self.with_room(ticket, best, ceiling, now) if len(best) < len(able) else ()
@@ -177,9 +190,7 @@ class Pool:
         leg.choices = len(ready), len(able), len(with_room)
         if request.prefix_hashes and (cached := chosen.cached_tokens(request)):
             leg.cached_tokens = cached
-            leg.most_cached = all(
-                r is chosen or r.cached_tokens(request) < cached for r in with_room
-            )
+            leg.most_cached = _has_most_cached(chosen, cached, with_room, request)
         return chosen
 
     def _pick(self, ticket: Ticket, replicas: Sequence[Replica]) -> Replica:
@@ -201,6 +212,12 @@ class Pool:
             if replica.reading:
                 policy.on_reading(state, replica)
         return state
+
+
+def _has_most_cached(
+    chosen: Replica, cached: int, among: Sequence[Replica], request: Request
+) -> bool:
+    return all(r is chosen or r.cached_tokens(request) < cached for r in among)
 
 
 def _answering(replicas: Sequence[Replica]) -> list[Replica]:

@@ -2,6 +2,7 @@
 
 import bisect
 from collections import OrderedDict
+from collections.abc import Sequence
 
 from policies import Request
 
@@ -18,18 +19,24 @@ class PrefixIndex:
         self._tokens = 0
 
     def cached_tokens(self, request: Request) -> int:
-        hashes, blocks = request.prefix_hashes, self._blocks
-        if not hashes or hashes[0] not in blocks:
+        hashes = request.prefix_hashes
+        if not hashes or hashes[0] not in self._blocks:
             return 0
-        # Hashes are chained and tails go first, so those present all come before those absent.
-        matched = bisect.bisect_left(hashes, True, key=lambda block: block not in blocks)
+        matched = self._leading(hashes)
         # The last token is always computed.
         return max(min(matched * request.prefix_block_tokens, request.input_tokens - 1), 0)
 
     def add(self, request: Request) -> None:
-        blocks, size = self._blocks, request.prefix_block_tokens
+        blocks, tokens, size = self._blocks, self._tokens, request.prefix_block_tokens
         for block in reversed(request.prefix_hashes):
-            self._tokens += size - blocks.pop(block, 0)
+            if block in blocks:
+                tokens -= blocks.pop(block)
             blocks[block] = size
-        while self._tokens > self.capacity or len(blocks) > MAX_BLOCKS:
-            self._tokens -= blocks.popitem(last=False)[1]
+            tokens += size
+        while tokens > self.capacity or len(blocks) > MAX_BLOCKS:
+            tokens -= blocks.popitem(False)[1]
+        self._tokens = tokens
+
+    def _leading(self, hashes: Sequence[int]) -> int:
+        """Hashes are chained and tails go first, so those present come before those absent."""
+        return bisect.bisect_left(hashes, True, key=lambda block: block not in self._blocks)

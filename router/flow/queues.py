@@ -41,10 +41,10 @@ class Queues:
             self._refile(band)
 
     def band(self, priority: int) -> Band:
-        if priority not in self.bands:
+        if not (band := self.bands.get(priority)):
             rules = self._control.rules_for(priority, self._faults)
-            self.bands[priority] = Band(priority, rules, self._weights)
-        return self.bands[priority]
+            band = self.bands[priority] = Band(priority, rules, self._weights)
+        return band
 
     def flow(self, ticket: Ticket) -> Flow | None:
         band = self.bands.get(ticket.request.priority)

@@ -37,9 +37,7 @@ class Room:
         # A band that is owed goes first, so a ceiling that held it back would hold back all.
         if band.owed:
             return 1.0
-        if band.rules.ceiling or not self.control.headroom:
-            return band.rules.ceiling or 1.0
-        return self.headroom.ceiling(band.priority, now)
+        return band.rules.ceiling or self.headroom.ceiling(band.priority, now)
 
     def obstacle(self, ticket: Ticket, able: Sequence[Replica], ceiling: float, now: float) -> str:
         """Why none of these replicas took it."""

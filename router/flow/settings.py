@@ -35,7 +35,7 @@ class BandRules:
     bound: Bound
     flow_bound: Bound
     ttl: float
-    ceiling: float | None
+    ceiling: float | None  # None follows the headroom
     min_share: float
 
 
@@ -119,7 +119,7 @@ class FlowControl(Settings):
                 band.max_bytes_per_flow or self.max_bytes_per_flow,
             ),
             ttl=band.default_request_ttl or self.default_request_ttl,
-            ceiling=band.ceiling,
+            ceiling=band.ceiling or (None if self.headroom else 1.0),
             min_share=band.min_share or 0.0,
         )
 

@@ -1,6 +1,8 @@
 import math
-from dataclasses import dataclass, field, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from policies import Request
 from router.flow.ledger import Attempt
@@ -13,8 +15,7 @@ MAX_RESTARTS = 2
 GRACE = 0.05  # of the TTL
 
 
-@dataclass(eq=False, slots=True)
-class Ticket:
+class Ticket(Struct, eq=False):
     """A request from its arrival to its end. It is running while it has attempts, else waiting."""
 
     arrival: Arrival
@@ -29,7 +30,7 @@ class Ticket:
     # room does not, nor does a request that has been dispatched before.
     bounded: bool = False
     output_tokens: int = 0
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[Attempt] = []
     failed_on: str | None = None
     weights: str | None = None  # those that wrote its output
     # With no TTL: the end of its wait for an adapter or weights, which may be gone for good.
@@ -49,7 +50,7 @@ class Ticket:
     def issue(
         cls, arrival: Arrival, input_tokens: int, band_ttl: float, sparse: bool, now: float
     ) -> "Ticket":
-        ttl = arrival.ttl or band_ttl
+        ttl, block = arrival.ttl or band_ttl, arrival.prefix_block_tokens
         request = Request(
             arrival.id,
             arrival.tenant,
@@ -64,7 +65,7 @@ class Ticket:
             sparse,
             arrival.adapter,
             arrival.prefix_hashes,
-            _rescaled(arrival.prefix_block_tokens, arrival.input_tokens, input_tokens),
+            block * input_tokens // arrival.input_tokens if arrival.input_tokens else block,
         )
         grace = GRACE * ttl
         if arrival.max_wait and arrival.max_wait < ttl:
@@ -109,7 +110,3 @@ class Ticket:
             sparse=False,
             resumed_at=self.output_tokens,
         )
-
-
-def _rescaled(tokens: int, estimated: int, corrected: int) -> int:
-    return tokens * corrected // estimated if estimated else tokens

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from policies import Request
+from policies.averages import Mean
 from policies.views import Stage, Tokens
 from router.flow.pool import Pool
 from router.flow.queues import Queues
@@ -42,21 +43,12 @@ class Traffic:
     busy: bool = False  # any request at all came, waits or runs
 
 
-class _Mean:
-    def __init__(self) -> None:
-        self.value, self._samples = 0.0, 0
-
-    def add(self, sample: float) -> None:
-        self._samples += 1
-        self.value += max(STEP, 1 / self._samples) * (sample - self.value)
-
-
 class Meter:
     """Counts only what another replica could take: not what a tenant's own limit holds back."""
 
     def __init__(self) -> None:
         self._since: float | None = None
-        self._prompt, self._answer = _Mean(), _Mean()
+        self._prompt, self._answer = Mean(STEP), Mean(STEP)
         self._reset()
 
     def offered(self, request: Request) -> None:

@@ -7,8 +7,9 @@ takes the difference when it leaves. One that comes and goes in the same instant
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 if TYPE_CHECKING:
     from router.flow.ticket import Ticket
@@ -41,8 +42,7 @@ _STOP_ALL = {Cause.COLD_START, Cause.NO_REPLICA, Cause.LOAD_UNKNOWN}
 _ROUNDING = 1e-7
 
 
-@dataclass(slots=True)
-class _Band:
+class _Band(Struct, gc=False):
     members: int = 0
     # Seconds for which the front was in a higher band, a lower one, and this one.
     higher: float = 0.0
@@ -50,14 +50,12 @@ class _Band:
     own: float = 0.0
 
 
-@dataclass(slots=True)
-class _Flow:
+class _Flow(Struct, gc=False):
     members: int = 0
     own: float = 0.0
 
 
-@dataclass(slots=True)
-class _Mark:
+class _Mark(Struct, gc=False):
     """The totals when a request joined."""
 
     band: _Band
@@ -85,7 +83,8 @@ class Waits:
     def enqueue(self, ticket: "Ticket", now: float) -> None:
         if self._queued or self._joining or self._aside:
             self._advance(now)
-            self._leave(ticket, now)
+            if ticket in self._queued or ticket in self._aside:
+                self._leave(ticket, now)
         self._at, self._joining[ticket] = now, None
 
     def set_aside(self, ticket: "Ticket", cause: str, now: float) -> None:
@@ -102,9 +101,9 @@ class Waits:
             self._front = None
 
     def blocked(self, front: "Ticket", obstacle: str, now: float) -> None:
-        if front is not self._front or obstacle != self._obstacle:
+        if now > self._at and (front is not self._front or obstacle != self._obstacle):
             self._advance(now)
-            self._front, self._obstacle = front, obstacle
+        self._front, self._obstacle = front, obstacle
 
     def catch_up(self, ticket: "Ticket", now: float) -> None:
         """Writes in its leg the wait so far."""
@@ -147,9 +146,9 @@ class Waits:
             del self._joining[ticket]
         elif ticket in self._aside:
             cause, since = self._aside.pop(ticket)
-            _add(ticket, [(cause, now - since)])
+            _add(ticket.legs[-1].waited, cause, now - since)
         elif mark := self._queued.pop(ticket, None):
-            _add(ticket, self._since(mark))
+            self._add_since(mark, ticket.legs[-1].waited)
             mark.band.members -= 1
             mark.flow.members -= 1
             if not mark.flow.members:
@@ -157,21 +156,18 @@ class Waits:
             if not mark.band.members:
                 del self._bands[ticket.request.priority]
 
-    def _since(self, mark: _Mark) -> list[tuple[str, float]]:
+    def _add_since(self, mark: _Mark, waited: Seconds) -> None:
         band, own_flow = mark.band, mark.flow.own - mark.own_flow
-        waited = [
-            (Cause.HIGHER_BAND, band.higher - mark.higher),
-            (Cause.MIN_SHARE, band.lower - mark.lower),
-            (Cause.OTHER_TENANTS, band.own - mark.own_band - own_flow),
-            (Cause.OWN_REQUESTS, own_flow - mark.in_front),
-        ]
+        if band.higher != mark.higher or band.lower != mark.lower:
+            _add(waited, Cause.HIGHER_BAND, band.higher - mark.higher)
+            _add(waited, Cause.MIN_SHARE, band.lower - mark.lower)
+        _add(waited, Cause.OTHER_TENANTS, band.own - mark.own_band - own_flow)
+        _add(waited, Cause.OWN_REQUESTS, own_flow - mark.in_front)
         if mark.stopped is not self._stopped:
-            waited += [(c, total - mark.stopped.get(c, 0.0)) for c, total in self._stopped.items()]
-        return waited
+            for cause, total in self._stopped.items():
+                _add(waited, cause, total - mark.stopped.get(cause, 0.0))
 
 
-def _add(ticket: "Ticket", causes: list[tuple[str, float]]) -> None:
-    waited = ticket.legs[-1].waited
-    for cause, seconds in causes:
-        if seconds > _ROUNDING:
-            waited[cause] = waited.get(cause, 0.0) + seconds
+def _add(waited: Seconds, cause: str, seconds: float) -> None:
+    if seconds > _ROUNDING:
+        waited[cause] = waited.get(cause, 0.0) + seconds

@@ -34,19 +34,20 @@ class TokenBudget(SaturationController):
     def should_dispatch(
         self, state: Learned, request: Request, replicas: Sequence[Replica], now: float
     ) -> Sequence[Replica]:
-        engines = state.engines
-        able = [
-            r
-            for r in replicas
-            if r.sequences < (r.max_sequences or engines[r.id].slots.limit(r, now))
-            and (not r.unanswered or engines[r.id].can_start(request, r, now))
-        ]
-        if target := self.target_time_between_tokens:
-            able = [r for r in able if not engines[r.id].slower_than(target)]
+        # Loops, since this is the core's hottest code and a comprehension is a call with a closure.
+        engines, gap, able = state.engines, self.target_time_between_tokens, []
+        for r in replicas:
+            if r.sequences < (r.max_sequences or engines[r.id].slots.limit(r, now)):
+                engine = engines[r.id]
+                busy = r.unanswered and not engine.can_start(request, r, now)
+                if not busy and not (gap and engine.slower_than(gap)):
+                    able.append(r)
         if not able:
             return able
-        output = request.sequences * output_to_come(state.lengths, request)
-        fitting = [r for r in able if engines[r.id].fits(request, output, r, now)]
+        output, fitting = request.sequences * output_to_come(state.lengths, request), []
+        for r in able:
+            if engines[r.id].fits(request, output, r, now):
+                fitting.append(r)
         if len(fitting) < len(able) and _is_huge(engines[able[0].id], request, output, now):
             return fitting + _to_wait_in(state, able, fitting, replicas, now)
         return fitting

@@ -36,7 +36,9 @@ class VisibleKey:
 @pytest.fixture
 def visible_keys(monkeypatch):
     put = Heap.put
-    monkeypatch.setattr(Heap, "put", lambda heap, item, key: put(heap, item, VisibleKey(key)))
+    monkeypatch.setattr(
+        Heap, "put", lambda heap, item, *key: put(heap, item, *map(VisibleKey, key))
+    )
 
 
 def count_steps(work):

@@ -21,7 +21,8 @@ Wrote {file}. Start it:
   {serve} run {file}
 
 If a Ray cluster is running, that joins it and takes over its Serve apps; add `--address local`
-to keep apart. Then, in another terminal:
+to keep apart. A new one opens Ray's own ports to the network, behind its token, unless you
+export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0. Then, in another terminal:
 
   curl localhost:8000/ready   # until it says so
   curl localhost:8000/v1/chat/completions -H 'x-sluice-tenant: search' \\

@@ -7,7 +7,7 @@ from router.engines.client import EngineClient
 from router.engines.registry import Engines
 from router.explain.recent import Recent
 from router.flow.messages import Arrival
-from router.metrics import Metrics
+from router.metrics.requests import Metrics
 from router.record import Record, TurnedAway
 from router.scheduler import Scheduler
 from router.table import Backend

@@ -9,8 +9,8 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from policies.faults import Fault
-from router.families import Labels, counter
 from router.flow.core import FlowCore
+from router.metrics.families import Labels, counter
 
 logger = logging.getLogger("sluice")
 

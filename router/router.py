@@ -17,10 +17,10 @@ from router.faults import FaultReport
 from router.flow.messages import Command, Outlook
 from router.gateway.hub import Hub
 from router.limits import Limits
-from router.metrics import Metrics
+from router.metrics.requests import Metrics
+from router.metrics.scaling import ScalingMetrics
 from router.record import Record
 from router.relay.frontend import FrontEnd
-from router.scaling_metrics import ScalingMetrics
 from router.scheduler import Scheduler, now
 from router.status import describe_models
 from router.table import AdminReply, FleetLink, Report, Table

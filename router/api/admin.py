@@ -19,9 +19,8 @@ from router.usage.route import usage_response
 def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     async def authorise(authorization: Annotated[str, Header()] = "") -> None:
         if not is_admin(authorization, token):
-            error = ApiError.of(401, "invalid_admin_token", "Send Authorization: Bearer <token>.")
-            error.headers["www-authenticate"] = "Bearer"
-            raise error
+            message = "Send Authorization: Bearer <token>."
+            raise ApiError.unauthorised("invalid_admin_token", message)
 
     async def json_body(request: Request) -> Any:
         data = await read_admin_body(request.scope, request.receive, router.front.config.bounds)

@@ -11,7 +11,7 @@ from router.api.context import REQUEST_ID, known_as, trace_headers
 from router.bounds import DEFAULT_BOUNDS, Bounds
 from router.config import MAX_NAME_LENGTH, check_name
 from router.errors import ApiError
-from router.explain.settings import TTL_HEADER
+from router.explain.refusals import TTL_HEADER
 from router.relay.call import Caller
 
 Value = TypeVar("Value")

@@ -37,10 +37,6 @@ class _Detokenized(msgspec.Struct):
     prompt: str
 
 
-def open_session() -> Session:
-    return Session()
-
-
 class EngineClient:
     def __init__(self, backend: Backend, session: Session) -> None:
         self.backend = backend
@@ -60,6 +56,10 @@ class EngineClient:
 
     def get(self, path: str) -> Awaitable[Response]:
         return self._session.request("GET", self.backend.url, path, self._auth)
+
+    def read_key(self) -> None:
+        key = self.backend.api_key
+        self._auth = {} if key is None else {"authorization": f"Bearer {read_value(key)}"}
 
     def wrote(self, tokens: float, seconds: float) -> None:
         if tokens > 0 and seconds > 0:
@@ -126,8 +126,7 @@ class EngineClient:
 
     async def _get(self, path: str) -> tuple[int, bytes]:
         """Each probe reads the key again, so a new one needs no restart."""
-        key = self.backend.api_key
-        self._auth = {} if key is None else {"authorization": f"Bearer {read_value(key)}"}
+        self.read_key()
         async with asyncio.timeout(PROBE_TIMEOUT):
             with await self.get(path) as response:
                 return response.status, await response.read()

@@ -5,7 +5,8 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
-from router.engines.client import EngineClient, open_session
+from router.engines.client import EngineClient
+from router.engines.http import Session
 from router.engines.prefills import free_prefill
 from router.engines.watch import Watch
 from router.scheduler import Scheduler, now
@@ -15,7 +16,7 @@ from router.table import Backend, Table
 class Engines:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._session = open_session()
+        self._session = Session()
         self._watches: dict[str, Watch] = {}
         self._unlisted: set[str] = set()
         self._errands: set[asyncio.Task[None]] = set()

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from router.engines.client import EngineClient, open_session
+from router.engines.client import EngineClient
 from router.engines.health import Health
+from router.engines.http import Session
 from router.gateway import messages as m
-from router.secrets import read_value
 from router.table import Backend
 
 
@@ -19,19 +19,11 @@ class _ReportedHealth(Health):
         self._tell(self._success)
 
 
-class _RemoteEngine(EngineClient):
-    def read_key(self) -> None:
-        """One that cannot be read shows in the Router's probes, which take the engine out."""
-        key = self.backend.api_key
-        with contextlib.suppress(OSError, LookupError, ValueError):
-            self._auth = {} if key is None else {"authorization": f"Bearer {read_value(key)}"}
-
-
 class RemoteEngines:
     def __init__(self, tell: Callable[[m.Message], None]) -> None:
         self._tell = tell
-        self._session = open_session()
-        self._clients: dict[str, _RemoteEngine] = {}
+        self._session = Session()
+        self._clients: dict[str, EngineClient] = {}
 
     def __contains__(self, endpoint: str) -> bool:
         return endpoint in self._clients
@@ -44,7 +36,10 @@ class RemoteEngines:
 
     def for_attempt(self, endpoint: str) -> EngineClient:
         """A gateway makes no probes, so this is when it learns of a new key."""
-        (engine := self._clients[endpoint]).read_key()
+        engine = self._clients[endpoint]
+        # One that cannot be read shows in the Router's probes, which take the engine out.
+        with contextlib.suppress(OSError, LookupError, ValueError):
+            engine.read_key()
         return engine
 
     def update(self, backends: dict[str, Backend]) -> None:
@@ -56,7 +51,7 @@ class RemoteEngines:
     async def close(self) -> None:
         await self._session.close()
 
-    def _client(self, backend: Backend) -> _RemoteEngine:
-        engine = _RemoteEngine(backend, self._session)
+    def _client(self, backend: Backend) -> EngineClient:
+        engine = EngineClient(backend, self._session)
         engine.health = _ReportedHealth(backend.endpoint.id, self._tell)
         return engine

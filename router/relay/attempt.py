@@ -44,13 +44,13 @@ class EngineFailure(Exception):
 
 class Attempt:
     def __init__(
-        self, call: Call, scheduler: Control, engine: EngineClient, prefill: EngineClient | None
+        self, call: Call, control: Control, engine: EngineClient, prefill: EngineClient | None
     ) -> None:
         self.untaken: Any = None  # the KV parameters of a prefill, until decode answers
         self._engine = engine
         self._prefill_engine = prefill
         self._call = call
-        self._scheduler = scheduler
+        self._control = control
         self._rewriter = call.rewriter
         self._bounds = call.body.bounds
         self._silence = Silence(self._bounds.silence_timeout)
@@ -135,7 +135,7 @@ class Attempt:
     async def _kv_params(self, engine: EngineClient, body: Body) -> Any:
         if body.splittable:
             self.untaken = await self._prefill(engine, body)
-        self._scheduler.prefilled(self._call.arrival.id)
+        self._control.prefilled(self._call.arrival.id)
         return self.untaken or COMPUTE_HERE
 
     async def _prefill(self, engine: EngineClient, body: Body) -> Any:
@@ -241,7 +241,7 @@ class Attempt:
         changed = (call.input_tokens, call.output_tokens) != (counted.input_tokens, output)
         if changed or not self._report_at:
             call.input_tokens, call.output_tokens = counted.input_tokens, output
-            self._scheduler.progress(call.arrival.id, call.input_tokens, output)
+            self._control.progress(call.arrival.id, call.input_tokens, output)
         self._silence.since = heard = now()
         self._report_at_tokens, self._report_at = output + REPORT_TOKENS, heard + REPORT_SECONDS
 

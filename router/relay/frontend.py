@@ -13,7 +13,7 @@ from router.catalog import Catalog, Target
 from router.config import MAX_NAME_LENGTH, Objective, RouterConfig
 from router.control import Control
 from router.errors import ApiError, rate_limit_headers
-from router.explain import settings
+from router.explain import refusals
 from router.flow.messages import Arrival, Command, Dispatch, Outcome, Reject, Revoke
 from router.record import Record, TurnedAway
 from router.relay.attempt import Attempt, EngineFailure
@@ -67,7 +67,7 @@ class FrontEnd:
 
     def turn_away(self, error: ApiError, request_id: str, tenant: str | None) -> None:
         """Tells the Router of a request that will never reach a queue."""
-        refusal = settings.of_turned_away(error, tenant, self.config)
+        refusal = refusals.of_turned_away(error, tenant, self.config)
         self._control.turned_away(TurnedAway(request_id, tenant, refusal))
 
     @property
@@ -106,7 +106,7 @@ class FrontEnd:
             return rest
         except ApiError as error:
             record.outcome = Outcome(error.reason)
-            record.refusal = settings.of_admitted(error, record, self.config)
+            record.refusal = refusals.of_admitted(error, record, self.config)
             raise
         finally:
             del self._calls[arrival.id]

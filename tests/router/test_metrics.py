@@ -1,8 +1,8 @@
 from prometheus_client import Histogram
 
-from router.families import UNLISTED_VALUES
 from router.flow.core import FlowCore
-from router.metrics import _SECONDS, Metrics
+from router.metrics.families import UNLISTED_VALUES
+from router.metrics.requests import _SECONDS, Metrics
 from router.record import Record
 from tests.router.rig import model
 from tests.router.scripted import hang

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry
 
 from policies import ScalingPolicy
 from router.flow.traffic import Traffic
-from router.scaling_metrics import ScalingMetrics
+from router.metrics.scaling import ScalingMetrics
 from serving.cli.tables import render_status
 from serving.fleet.faults import FleetFaults
 from serving.fleet.scaling import Scalers, scales_of

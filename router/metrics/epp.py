@@ -8,10 +8,10 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from router.config import RouterConfig
-from router.families import BoundedLabel, Histogram, Labels, counter, gauge, histogram
 from router.flow.band import MEASURES, Measure
 from router.flow.core import FlowCore
 from router.flow.messages import Leg, Outcome
+from router.metrics.families import BoundedLabel, Histogram, Labels, counter, gauge, histogram
 from router.record import Record
 from router.scheduler import now
 

@@ -1,4 +1,4 @@
-"""The router's Prometheus metrics."""
+"""The metrics of requests and queues, and the registry that holds all the others too."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,10 +10,10 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from router.config import RouterConfig
-from router.epp_metrics import EppMetrics
-from router.families import BoundedLabel, Histogram, Labels, counter, gauge, histogram
 from router.flow.core import FlowCore
 from router.flow.messages import Leg
+from router.metrics.epp import EppMetrics
+from router.metrics.families import BoundedLabel, Histogram, Labels, counter, gauge, histogram
 from router.record import Record, Refusal
 from router.scheduler import now
 

@@ -87,7 +87,6 @@ class Named(Struct):
     """An event of the Responses API or of Anthropic's."""
 
     type: str = ""
-    usage: Usage | None = None
 
 
 class Ending(Struct):

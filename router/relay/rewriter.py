@@ -161,7 +161,8 @@ class Rewriter(Tally):
             return self._fail(payload, error)
         if not self._chunked:
             return self._rewrite_named(event, payload)
-        chunk = read_as(Chunk, payload)
+        if not (chunk := read_as(Chunk, payload)).choices:  # odd usage must not hide an abort
+            chunk.choices = read_as(Ending, payload).choices
         if any_aborted(chunk.choices):
             return self._fail(_ABORTED)
         self._start()
@@ -186,7 +187,7 @@ class Rewriter(Tally):
         before = self._output_by_choice.get(choice.index, 0)
         after = before + 1 if usage.completion_tokens is None else usage.completion_tokens
         self._output_by_choice[choice.index] = after
-        self.output_tokens += after - before
+        self.output_tokens = max(self.output_tokens + after - before, 0)
         self._output_guessed = usage.completion_tokens is None
         if self._one_prompt:
             self._take_input(usage)
@@ -202,8 +203,8 @@ class Rewriter(Tally):
             return self._fail(_ABORTED)
         if named.type not in _PREAMBLE:
             self._start()
-        if named.usage:
-            self._take_totals(named.usage)
+        if usage := read_as(Totals, payload).usage:
+            self._take_totals(usage)
         elif named.type.endswith("delta"):
             self.output_tokens, self._output_guessed = self.output_tokens + 1, True
         else:

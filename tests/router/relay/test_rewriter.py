@@ -84,6 +84,23 @@ def test_an_error_is_seen_beside_an_odd_field():
     assert (subject.error_status, subject.complete) == (503, False)
 
 
+def test_odd_usage_hides_neither_an_abort_nor_the_end():
+    subject = rewriter()
+    subject.feed(chunk(finish="abort", usage="odd") + DONE)
+    assert b"aborted" in subject.error
+    subject = Rewriter(Body(Route.RESPONSES, b'{"model":"m","input":"a"}'))
+    assert not subject.feed(event({"type": "response.incomplete", "usage": "odd"}))
+    assert subject.complete
+
+
+def test_counts_that_go_backwards_never_make_a_negative_bill():
+    subject = rewriter()
+    subject.feed(
+        chunk(usage=usage(5, 9)) + event({"usage": usage(5, 0)}) + chunk(usage=usage(5, 1))
+    )
+    assert subject.output_tokens == 0
+
+
 def test_a_choice_that_was_not_asked_for_finishes_nothing():
     subject = rewriter()
     subject.feed(chunk(index=1, finish="stop"))

@@ -120,15 +120,15 @@ def test_an_inconsistent_compare_gives_way_to_the_deadlines(way):
     assert failures(rig) == {(name_of("Comparing"), "compare")}
 
 
-class Cyclic(OrderingPolicy):
+class Intransitive(OrderingPolicy):
     """Each pair is consistent, so it cannot be caught out."""
 
     def compare(self, a, b):
-        return [0, 1, -1][(a.id - b.id) % 3]
+        return (a.id - b.id) * (1 if (a.id * b.id) % 7 < 3 else -1)
 
 
 def test_an_intransitive_order_loses_nobody_from_a_tenants_line():
-    rig = Rig(orderingPolicy=ref(f"{__name__}:Cyclic"))
+    rig = Rig(orderingPolicy=ref(f"{__name__}:Intransitive"))
     rig.event("limits_changed", {"t": TenantLimits.model_validate({"concurrency": 1})})
     sent = rig.send_many(30)
     for request in sent[1::2]:

@@ -7,6 +7,7 @@ from serving.simulation import SimulationError, read_trace
 from serving.simulation.workload import MAX_SPAN
 from tests.fuzz.budget import draws
 from tests.fuzz.mutations import garbled, mutated
+from tests.router.usage.ledgers import row, saved
 
 ROWS = [
     {"timestamp": 1500 * n, "input_length": 600, "output_length": 5, "hash_ids": [0, n]}
@@ -35,3 +36,15 @@ def test_a_damaged_trace_is_refused_or_gives_possible_requests(clean, case, tmp_
                 assert 0 <= request.arrival <= MAX_SPAN
                 assert 0 < request.input_tokens < 2**63 and 0 < request.output_tokens < 2**63
                 assert request.ttft is None or request.ttft > 0
+
+
+def test_a_damaged_ledger_is_refused_or_read(case, tmp_path):
+    rows = [row("marked", ended=1.7e9 + n, duration=0.5, max_tokens=9) for n in range(3)]
+    clean, file = saved(tmp_path / "usage.db", rows).read_bytes(), tmp_path / "damaged.db"
+    for draw in draws(200):
+        data = bytearray(clean)
+        at = draw.choice([draw.randrange(len(data)), data.find(b"marked") + draw.randint(-40, 40)])
+        data[at] = draw.choice([0, 1, 7, 12, 13, draw.randrange(256)])
+        file.write_bytes(data)
+        with case((at, data[at])), contextlib.suppress(SimulationError):
+            assert all(each.arrival >= 0 for each in read_trace(file))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
+import msgspec
 import xxhash
 
 from policies.settings import suggest
@@ -57,10 +58,12 @@ def read_ledger(path: Path, excerpt: Excerpt) -> list[Request]:
     start, end = excerpt.period.start.timestamp(), excerpt.period.end.timestamp()
     try:
         with reading(path) as db:
-            rows = _of_one_model(list(tables.rows(db, start, end)), excerpt.model, path)
+            rows = _of_one_model([*map(_sound, tables.rows(db, start, end))], excerpt.model, path)
             gone = _rolled_up(db, excerpt)
     except LedgerError as error:
         raise SimulationError(f"cannot read the ledger: {error}") from None
+    except (msgspec.ValidationError, UnicodeDecodeError):
+        raise SimulationError(f"cannot read the ledger: {path} is damaged") from None
     demand = [row for row in rows if row.outcome in _DEMAND and not _is_free(row)]
     if not demand:
         raise SimulationError(f"{path} has no requests to replay{gone and '; '}{gone}")
@@ -72,6 +75,11 @@ def read_ledger(path: Path, excerpt: Excerpt) -> list[Request]:
     )
     lengths, first = _Lengths(demand), min(row.ended - row.duration for row in demand)
     return merge(each for row in demand for each in _requests(row, first, lengths.output(row)))
+
+
+def _sound(row: Row) -> Row:
+    """SQLite checks neither its pages nor the types in a row."""
+    return msgspec.convert(msgspec.structs.astuple(row), Row, strict=False)
 
 
 def _of_one_model(rows: list[Row], model: str | None, path: Path) -> list[Row]:

@@ -53,3 +53,13 @@ async def test_an_aborted_stream_is_continued_on_another_replica(rig):
     *chunks, last = (await rig.complete(stream=True)).events
     choices = [(each["choices"][0]["text"], each["choices"][0]["finish_reason"]) for each in chunks]
     assert (choices, last) == ([("a", None), ("b", None), ("z", "stop")], "DONE")
+
+
+@pytest.mark.parametrize("route", STREAMED)
+async def test_a_stream_with_a_cut_event_ends_in_an_error_whatever_follows(rig, route):
+    first = STREAMED[route].partition(b"\n\n")[0] + b"\n\n"
+    await rig.start(await rig.scripted(stream(first, first[:20] + b"\n\n", first, DONE)))
+    got = await rig.request("POST", route, json=BODY | {"stream": True})
+    _, last, _ = got.data.split(b"\n\n")
+    assert b"garbled" in last
+    assert await rig.metric("requests_total", outcome="engine-error") == 1

@@ -118,3 +118,8 @@ def test_the_command_replays_yesterday_for_the_configs_model(path):
     assert "1 requests to chat" in done.stderr
     assert "need a usage ledger" in run("--on", "yesterday").stderr
     assert "is not a date" in run(str(path), "--since", "soon").stderr
+
+
+def test_a_row_that_was_damaged_is_an_error(path):
+    with pytest.raises(SimulationError, match="is damaged"):
+        read_trace(saved(path, [row(max_tokens="many")]))

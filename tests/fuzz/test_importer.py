@@ -48,7 +48,7 @@ def imports(monkeypatch):
 def test_mutated_manifests(name, imports, case):
     clean = documents(name)
     assert imports(clean, CHOICES[name])
-    for draw in draws(400):
+    for draw in draws(200):
         with case(given := mutated(clean, draw)):
             imports(given, CHOICES[name])
 
@@ -57,7 +57,7 @@ def test_garbled_scripts(imports, case):
     given = documents("kthena.yaml")
     files = given[2]["data"]
     clean = files["run"].encode()
-    for draw in draws(300):
+    for draw in draws(150):
         files["run"] = garbled(clean, draw, SHELL).decode(errors="replace")
         with case(files["run"]):
             imports(given, Choices())

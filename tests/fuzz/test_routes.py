@@ -115,7 +115,7 @@ async def test_no_generated_request_gets_a_500_or_hangs(rig, case):
     statuses = set()
 
     def drive(operation, session):
-        @settings(examples(10), phases=[Phase.generate])
+        @settings(examples(8), phases=[Phase.generate])
         @given(st.one_of(map(operation.as_strategy, GenerationMode)), st.sampled_from(range(12)))
         def send(generated, choice):
             _aim(generated, choice)

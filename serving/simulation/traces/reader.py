@@ -73,7 +73,7 @@ def _targets(rows: list[Row]) -> list[float | None]:
     cells = [cell for row in rows if (cell := _given(row, "ttft_ms"))]
     targets = dict(zip(cells, amounts(cells), strict=True))
     for cell, milliseconds in targets.items():
-        if not milliseconds:
+        if not milliseconds / 1000:
             raise cell.error("for no target, leave it empty")
     return [targets[cell] / 1000 if (cell := _given(row, "ttft_ms")) else None for row in rows]
 

@@ -118,12 +118,8 @@ def as_args(example):
 
 
 @each_page
-def test_examples_are_valid(page, tmp_path, monkeypatch):
-    code = blocks(page, "python")
-    for block in code:
+def test_examples_are_valid(page):
+    for block in blocks(page, "python"):
         ast.parse(block)
-    if code:  # a config may name the class that its page has shown
-        (tmp_path / "my_policies.py").write_text(code[0])
-        monkeypatch.syspath_prepend(tmp_path)
     for block in blocks(page, "yaml"):
         parse_args(as_args(yaml.safe_load(block.replace("sha256:...", hash_of(b"key")))))

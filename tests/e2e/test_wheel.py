@@ -62,7 +62,7 @@ def test_the_sdist_has_what_make_needs_and_no_stray_file():
         files = {name.removeprefix(f"{NAME}/") for name in sdist.getnames()}
 
     assert files >= {"Makefile", "LICENSE", *source_files("configs", "docs", "examples", "tests")}
-    assert not [name for name in files if re.search(r"\.venv|_cache|__pycache__|^dist/", name)]
+    assert not [name for name in files if re.search(r"(^|/)(\.\w+|__pycache__|dist)/", name)]
 
 
 def test_every_package_that_is_imported_is_declared_and_no_other():

@@ -16,8 +16,9 @@ import yaml
 from router.api.identify import from_headers
 from router.api.upload import read_body
 from router.bounds import DEFAULT_BOUNDS
-from router.relay.body import Body, Route
+from router.relay.body import Body
 from router.relay.rewriter import Rewriter
+from router.relay.route import Route
 from serving.config.documents import ConfigError, parse_documents
 from serving.config.file import parse_args
 

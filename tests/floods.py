@@ -14,8 +14,9 @@ from router.api.handle import HandleApi
 from router.bounds import DEFAULT_BOUNDS
 from router.config import RouterConfig
 from router.errors import ApiError
-from router.relay.body import Body, Route
+from router.relay.body import Body
 from router.relay.frontend import FrontEnd
+from router.relay.route import Route
 from serving.config.documents import ConfigError, read_documents
 from serving.config.file import parse_args
 from serving.importing.manifests import Manifests

@@ -17,9 +17,9 @@ from router.api.context import echoing_request_id
 from router.api.inference import infer
 from router.api.upload import check_head
 from router.errors import ApiError
-from router.relay.body import Route
 from router.relay.call import Caller
 from router.relay.frontend import FrontEnd
+from router.relay.route import Route
 from router.router import Router
 from router.ui.page import page_routes
 

@@ -13,10 +13,12 @@ import msgspec
 from router.api.identify import from_arguments
 from router.errors import ApiError
 from router.flow.messages import Outcome
-from router.relay.body import Body, Route
+from router.relay.body import UNREADABLE, Body
 from router.relay.call import Caller
+from router.relay.events import payload_of
 from router.relay.frontend import FrontEnd
-from router.relay.rewriter import END, UNREADABLE, payload_of
+from router.relay.rewriter import END
+from router.relay.route import Route
 
 Json = dict[str, Any]
 

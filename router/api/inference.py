@@ -10,9 +10,10 @@ from router.api.dialects import error_event, error_reply
 from router.api.identify import id_among
 from router.api.upload import check_head, read_body
 from router.errors import ApiError
-from router.relay.body import Body, Route
+from router.relay.body import Body
 from router.relay.call import Caller
 from router.relay.frontend import FrontEnd
+from router.relay.route import Route
 
 EPP_QUEUE_MS = b"x-llm-d-flow-queue-duration-ms"
 

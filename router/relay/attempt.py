@@ -16,9 +16,10 @@ from router.engines.client import COMPUTE_HERE, EngineClient
 from router.engines.http import HttpError, NoConnection, Response, TooLong
 from router.errors import ApiError
 from router.flow.messages import Outcome
-from router.relay.body import UNREADABLE, Body, Route
+from router.relay.body import UNREADABLE, Body
 from router.relay.call import Call
 from router.relay.resumable import continuation, output_limit
+from router.relay.route import Route
 from router.relay.silence import Silence
 from router.relay.stored import ResponseId
 from router.relay.transcript import Transcript

@@ -11,11 +11,9 @@ from msgspec import Raw
 from router.bounds import DEFAULT_BOUNDS, Bounds
 from router.errors import ApiError
 from router.relay import media
-from router.relay.known import Fields as Fields
-from router.relay.known import Known, prompt_of, read_known
+from router.relay.known import Fields, Known, prompt_of, read_known
 from router.relay.prompt import Prompt
-from router.relay.route import CHUNKED, GENERATING, TEMPLATED
-from router.relay.route import Route as Route
+from router.relay.route import CHUNKED, GENERATING, TEMPLATED, Route
 
 # Fields with which a caller could steer the engine past the router, or hide its output from it.
 STEERING = frozenset(

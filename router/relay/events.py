@@ -6,8 +6,8 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from router.relay.body import UNREADABLE, Fields, read_fields
-from router.relay.known import Size
+from router.relay.body import UNREADABLE, read_fields
+from router.relay.known import Fields, Size
 from router.relay.tally import Usage
 
 Shape = TypeVar("Shape", bound=Struct)

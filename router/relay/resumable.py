@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Raw
 
 from router.bounds import NO_BOUNDS
-from router.relay.body import Body, Route
-from router.relay.route import CHUNKED
+from router.relay.body import Body
+from router.relay.route import CHUNKED, Route
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default, which vLLM keeps. A chat has none.
 

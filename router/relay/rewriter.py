@@ -7,8 +7,7 @@ from msgspec import UNSET, Raw
 
 from router.errors import ApiError
 from router.flow.messages import Outcome
-from router.relay.body import UNREADABLE as UNREADABLE
-from router.relay.body import Body, Fields
+from router.relay.body import UNREADABLE, Body
 from router.relay.events import (
     Choice,
     Chunk,
@@ -19,13 +18,14 @@ from router.relay.events import (
     any_aborted,
     error_in,
     fields_of,
+    frame,
     is_text,
     is_well_formed,
+    payload_of,
     read_as,
     read_token,
 )
-from router.relay.events import frame as frame
-from router.relay.events import payload_of as payload_of
+from router.relay.known import Fields
 from router.relay.route import CHUNKED
 from router.relay.seam import Seam
 from router.relay.tally import Tally, Usage, estimate_output

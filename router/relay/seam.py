@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from router.relay.body import Fields
+from router.relay.known import Fields
 
 ENVELOPE = ("id", "object", "created")
 

@@ -5,8 +5,10 @@ from collections.abc import Awaitable, Callable
 import msgspec
 from msgspec import UNSET, Raw
 
-from router.relay.body import UNREADABLE, Body, Fields, Route
+from router.relay.body import UNREADABLE, Body
 from router.relay.events import RunningUsage, TokenChoice
+from router.relay.known import Fields
+from router.relay.route import Route
 from router.relay.seam import ENVELOPE, Seam
 from router.relay.tally import Usage
 

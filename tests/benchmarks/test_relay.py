@@ -16,8 +16,9 @@ from benchmarks.relay.meter import Meter, Usage
 from benchmarks.relay.report import Report, spread
 from benchmarks.relay.rows import Loop, Result, Streams, Subject, gaps_within, percentile
 from router.engines.readings import parse_metrics
-from router.relay.body import Body, Route
+from router.relay.body import Body
 from router.relay.resumable import is_resumable
+from router.relay.route import Route
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's CPU clocks")
 

@@ -11,8 +11,9 @@ from aiohttp import web
 from router.bounds import CONFIG_VARIABLE
 from router.errors import ApiError
 from router.relay import attempt, silence
-from router.relay.body import Body, Route
+from router.relay.body import Body
 from router.relay.call import Caller
+from router.relay.route import Route
 from tests.router.rig import ADMIN, TOKEN, until
 from tests.router.scripted import DONE, SSE, after, chunk, hang, stream
 

@@ -8,9 +8,8 @@ import anthropic
 import openai
 import pytest
 
-from router.relay.body import Route
 from router.relay.errands import AT_ONCE
-from router.relay.route import SCORING
+from router.relay.route import SCORING, Route
 from router.relay.stored import ResponseId
 from tests.engines import backend_at
 from tests.router.rig import HELLO, backend, model, until

@@ -5,8 +5,9 @@ import asyncio
 import openai
 import pytest
 
-from router.relay.body import Body, Route
+from router.relay.body import Body
 from router.relay.call import Caller
+from router.relay.route import Route
 from tests.router.rig import HELLO, Reply, model, until
 from tests.router.scripted import (
     DONE,

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from router.errors import ApiError
-from router.relay.body import STEERING, Body, Route
+from router.relay.body import STEERING, Body
 from router.relay.prompt import TOKENS_PER_MEDIA_PART
+from router.relay.route import Route
 
 URL = "https://pictures.example/a.png"
 TEXT = "four" * 100

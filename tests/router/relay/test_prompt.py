@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from router.relay.body import Body, Route
+from router.relay.body import Body
 from router.relay.prompt import BLOCK_TOKENS, MAX_BLOCKS
+from router.relay.route import Route
 from tests.router.rig import model
 
 LONG = "Il était une fois. " * 100

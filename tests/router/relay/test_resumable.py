@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from router.relay.body import Body, Route
+from router.relay.body import Body
 from router.relay.resumable import is_resumable
 from router.relay.rewriter import Rewriter
+from router.relay.route import Route
 from tests.router.rig import HELLO
 from tests.router.scripted import DONE, event, usage
 

@@ -5,8 +5,9 @@ import json
 
 import pytest
 
-from router.relay.body import Body, Route
+from router.relay.body import Body
 from router.relay.call import Caller
+from router.relay.route import Route
 from tests.router.pausing import BATCH, URGENT, counts, interrupted, one_place, text_of
 from tests.router.rig import ADMIN, HELLO, Reply, backend, model, until
 from tests.router.scripted import DONE, after, answer, drop, event, hang, reply, stream, usage

@@ -3,8 +3,10 @@ import random
 
 import pytest
 
-from router.relay.body import Body, Route
-from router.relay.rewriter import Rewriter, payload_of
+from router.relay.body import Body
+from router.relay.events import payload_of
+from router.relay.rewriter import Rewriter
+from router.relay.route import Route
 from tests.router.scripted import DONE, chunk, event, usage
 
 

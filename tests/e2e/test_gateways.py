@@ -1,4 +1,4 @@
-"""`serve run` with two gateways, of which one is killed under load, and then the Router."""
+"""`serve run` with two gateways, of which one is killed under load, then the Router, then all."""
 
 import contextlib
 import http.client
@@ -7,8 +7,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import yaml
 
-from tests.e2e.harness import HELLO, ServeRun, example, wait_for
+from tests.e2e.harness import HELLO, ServeRun, example, run, wait_for
+from tests.e2e.stopping import ONE_PLACE, REASON, Busy, last_billed
 
 PLACES, CLIENTS = 4, 8
 GATE = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": PLACES}}
@@ -58,10 +60,23 @@ def gateways(app):
     return {each["pid"]: each["requests"] for each in app.status()["gateways"]["connected"]}
 
 
+def delete_while_busy(served, args):
+    """Serve stops the Router along with the gateways, and it must stay for their last usage."""
+    app = served.app
+    app.configure(args | {"models": [args["models"][0] | {"flowControl": ONE_PLACE}]})
+    served.file.write_text(yaml.safe_dump(served.document | {"applications": []}))
+    with Busy(app, "chat") as busy:
+        assert run("serve", "deploy", served.file, "--address", served.dashboard).returncode == 0
+        busy.assert_queue_is_refused()
+        busy.assert_stream_is_cut_off()
+    wait_for(lambda: last_billed(app, 2) == [(REASON, False), (REASON, True)], timeout=20)
+
+
 def test_a_dead_gateway_frees_its_places_and_a_dead_router_loses_no_request():
     document = example("gateways.yaml")
     args = document["applications"][0]["args"]
     args["models"][0] |= {"replicas": 1, "flowControl": {"saturationController": GATE}}
+    args["shutdownTimeout"] = "2s"
     with ServeRun(document) as served:
         served.wait_until_ready(timeout=240)
         app = served.app
@@ -89,3 +104,5 @@ def test_a_dead_gateway_frees_its_places_and_a_dead_router_loses_no_request():
         app.until(lambda model: model["inFlight"] == 0)
         assert app.replicas()["chat-0-server-0-0"]["pid"] == engine
         assert "sluice_gateways 2.0" in app.request("GET", "/metrics").text
+
+        delete_while_busy(served, args)

@@ -16,11 +16,9 @@ from router.access.keys import hash_of
 from serving.simulated import text
 from tests.e2e.flood import QUEUE, SMALL_QUEUE, Flood
 from tests.e2e.harness import HELLO, ServeRun, engine_processes, example, is_running, run, wait_for
+from tests.e2e.stopping import ONE_PLACE, REASON, Busy, last_billed
 
 SECRET = "hf_never_to_be_shown"
-ONE_PLACE = {
-    "saturationController": {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 1}}
-}
 BROKEN_ENGINE = "import os, sys; print('token', os.environ['HF_TOKEN']); sys.exit('out of memory')"
 MODELS = [
     {
@@ -38,7 +36,7 @@ def served(home):
     (home / "token").write_text(SECRET + "\n")
     document = example("app.yaml")
     args = document["applications"][0]["args"]
-    args["models"] = MODELS
+    args["models"], args["shutdownTimeout"] = MODELS, "3m"
     args["objectives"].append({"name": "hasty", "ttl": "100ms"})
     with ServeRun(document) as served:
         served.wait_until_ready("/ready/chat")
@@ -248,18 +246,23 @@ def test_the_page_and_an_explanation_come_through_serve(app):
     assert "completed" in app.cli("explain", request_id, "--json").stdout
 
 
-def test_serve_deploy_restarts_no_engine_and_begins_from_the_file(served, app):
+def test_serve_deploy_restarts_no_engine_spares_a_stream_and_begins_from_the_file(served, app):
     engines = {name: replica["pid"] for name, replica in app.replicas().items()}
     app.admin("PUT", "objectives/live", {"priority": 3})
-    document = yaml.safe_load(served.file.read_text())
-    args = document["applications"][0]["args"]
-    args["models"].append({"name": "added", "roles": [{"engine": "simulated"}]})
+    args = served.document["applications"][0]["args"]
+    args["models"] = [MODELS[0], MODELS[1] | {"name": "added"}]
+    args["shutdownTimeout"] = "2s"
     args["flowControl"] = {"fairnessPolicy": {"pluginRef": "round-robin"}}
-    (file := served.file.with_name("next.yaml")).write_text(yaml.safe_dump(document))
+    served.file.write_text(yaml.safe_dump(served.document))
 
-    deployed = run("serve", "deploy", file, "--address", served.dashboard)
-    assert deployed.returncode == 0, deployed.stderr
-    app.settled("added")
+    with Busy(app, "narrow") as busy:
+        deployed = run("serve", "deploy", served.file, "--address", served.dashboard)
+        assert deployed.returncode == 0, deployed.stderr
+        busy.assert_queue_is_refused()
+        app.settled("added")
+        assert [each["state"] for each in app.replicas("narrow").values()] == ["draining"]
+        busy.assert_stream_goes_on()
+    wait_for(lambda: "narrow" not in app.status()["models"])
 
     assert {name: replica["pid"] for name, replica in app.replicas().items()} == engines
     assert app.admin("GET", "config").json == args
@@ -286,8 +289,13 @@ def test_a_revoked_key_stays_revoked_through_a_deploy_of_an_old_file(served, app
     assert usage["tenants"]["a"]["requests"] >= 4
 
 
-def test_ctrl_c_leaves_no_engine_process(served):
+def test_ctrl_c_answers_every_request_and_leaves_no_engine_process(served):
     engines = engine_processes()
     assert engines
-    served.interrupt()
+    with Busy(served.app, "added") as busy:
+        interrupted = busy.meanwhile(served.interrupt)
+        busy.assert_queue_is_refused()
+        busy.assert_stream_is_cut_off()
+    interrupted.result()
+    assert last_billed(served.app, 2) == [(REASON, False), (REASON, True)]
     wait_for(lambda: not any(map(is_running, engines)), timeout=10)

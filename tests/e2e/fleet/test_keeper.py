@@ -10,6 +10,7 @@ from ray import serve
 
 from tests.e2e.fleet.cluster import Load, args, pids
 from tests.e2e.harness import App, engine_processes, is_running, wait_for
+from tests.e2e.stopping import ONE_PLACE, Busy
 
 # An engine with a child of its own, as vLLM has.
 WITH_A_CHILD = {
@@ -121,7 +122,13 @@ def test_another_app_that_takes_the_name_frees_the_engines(cluster, apps):
     wait_for(lambda: len(cluster.actors("Keeper")) == len(cluster.placements()) == 1)
 
 
-def test_shutting_serve_down_leaves_nothing(cluster, apps):
-    serve.shutdown()
+def test_shutting_serve_down_spares_a_stream_through_its_proxy_and_leaves_nothing(cluster, apps):
+    app = App(cluster.url("/three"), "three")
+    app.configure(args(flowControl=ONE_PLACE))
+    with Busy(app, "chat") as busy:
+        shut_down = busy.meanwhile(serve.shutdown)
+        busy.assert_queue_is_refused()
+        busy.assert_stream_goes_on()
+    shut_down.result()
     wait_for(lambda: not (cluster.actors("Keeper") or cluster.actors("ReplicaActor")))
     wait_for(lambda: not (cluster.placements() or engine_processes()))

@@ -292,6 +292,7 @@ def test_a_revoked_key_stays_revoked_through_a_deploy_of_an_old_file(served, app
 def test_ctrl_c_answers_every_request_and_leaves_no_engine_process(served):
     engines = engine_processes()
     assert engines
+    served.app.configure(served.document["applications"][0]["args"] | {"auth": "none"})
     with Busy(served.app, "added") as busy:
         interrupted = busy.meanwhile(served.interrupt)
         busy.assert_queue_is_refused()

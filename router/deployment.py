@@ -20,6 +20,7 @@ from router.gateway.gateway import Gateway
 from router.gateway.wire import Door
 from router.listener import accept_eagerly
 from router.log import log_to_console
+from router.loopback import keep_to_loopback
 from router.router import Router
 from router.table import AdminReply, Report, Table
 from router.usage.file import ledger_path
@@ -119,6 +120,7 @@ class GatewayDeployment(HandleApi, _Stoppable):
 def _prepare_process() -> None:
     """Each stream takes two sockets, and Ray raises the limit only where `ray.init` starts it."""
     log_to_console()
+    keep_to_loopback()
     # Every stream stands still during a collection, and Ray's modules would be most of each.
     gc.freeze()
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -7,6 +7,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from router.log import log_to_console
+from router.loopback import keep_to_loopback
 from router.table import AdminReply, Report, Table
 from serving.fleet.admin import Admin
 from serving.fleet.reconciler import Reconciler
@@ -16,6 +17,7 @@ from serving.keyring import Keyring
 class FleetDeployment:
     async def __init__(self, deploy: str, args: dict[str, Any]) -> None:  # type: ignore[misc]
         log_to_console()
+        keep_to_loopback()
         app = serve.get_replica_context().app_name
         self._reconciler = Reconciler(app, Keyring(app, await asyncio.to_thread(_listening_host)))
         self._admin = Admin(self._reconciler)

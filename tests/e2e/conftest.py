@@ -21,6 +21,7 @@ def home():
         "VLLM_CACHE_ROOT": os.environ.get("VLLM_CACHE_ROOT", Path.home() / ".cache/vllm"),
         "HOME": folder,
         "RAY_TMPDIR": folder,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # loopback only, as under `make serve`
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": 20,  # the other tests keep the machine busy
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": folder / "haproxy.cfg",
         "RAY_SERVE_HAPROXY_SOCKET_PATH": folder / "admin.sock",

@@ -10,6 +10,7 @@ import psutil
 import yaml
 
 from tests.e2e.harness import HELLO, ServeRun, example, run, wait_for
+from tests.e2e.listening import open_to_others
 from tests.e2e.stopping import ONE_PLACE, REASON, Busy, last_billed
 
 PLACES, CLIENTS = 4, 8
@@ -81,6 +82,7 @@ def test_a_dead_gateway_frees_its_places_and_a_dead_router_loses_no_request():
         served.wait_until_ready(timeout=240)
         app = served.app
         wait_for(lambda: len(gateways(app)) == 2)
+        assert not open_to_others(served)
         assert app.admin("PUT", "config", args | {"gateways": 3}).status == 422
 
         with load(app) as answered:

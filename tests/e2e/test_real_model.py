@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from tests.e2e.harness import HELLO, ServeRun, engine_processes, example, is_running, wait_for
+from tests.e2e.listening import open_to_others
 
 pytestmark = pytest.mark.vllm
 
@@ -19,6 +20,10 @@ def served(home):
 
 def test_says_what_it_is_waiting_for_while_the_model_loads(served):
     assert "Waiting for chat-0-server-0-0 to load" in served.output
+
+
+def test_neither_vllm_nor_sluice_listens_beyond_loopback(served):
+    assert not open_to_others(served)
 
 
 def test_a_streamed_answer_equals_an_unstreamed_one(served):

@@ -8,7 +8,6 @@ import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import yaml
 
@@ -16,6 +15,7 @@ from router.access.keys import hash_of
 from serving.simulated import text
 from tests.e2e.flood import QUEUE, SMALL_QUEUE, Flood
 from tests.e2e.harness import HELLO, ServeRun, engine_processes, example, is_running, run, wait_for
+from tests.e2e.listening import open_to_others
 from tests.e2e.stopping import ONE_PLACE, REASON, Busy, last_billed
 
 SECRET = "hf_never_to_be_shown"
@@ -84,11 +84,8 @@ def test_readiness_is_by_model(app):
     assert [app.request("GET", path).status for path in paths] == [200, 200, 503, 503, 404]
 
 
-def test_the_front_and_the_engines_listen_on_loopback(served):
-    ports = {int(served.app.url.rsplit(":", 1)[1])}
-    ports.add(int(served.app.replicas()["chat-0-server-0-0"]["url"].rsplit(":", 1)[1]))
-    listening = [c.laddr for c in psutil.net_connections() if c.status == "LISTEN"]
-    assert {address.ip for address in listening if address.port in ports} == {"127.0.0.1"}
+def test_nothing_of_ours_listens_beyond_loopback(served):
+    assert not open_to_others(served)
 
 
 def test_the_admin_routes_need_the_private_token(app):

@@ -1,0 +1,23 @@
+"""What a `serve run` has opened to other machines."""
+
+import contextlib
+import ipaddress
+import os
+
+import psutil
+
+
+def open_to_others(served):
+    """All but Serve's port for HAProxy's metrics, whose address cannot be set."""
+    root, found = served._process, set()
+    for process in (root, *root.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            listening = [c.laddr for c in process.net_connections("tcp") if c.status == "LISTEN"]
+            found |= {(*at, process.name()) for at in listening if not _is_loopback(at.ip)}
+    unavoidable = {at for at in found if at[1] == int(os.environ["RAY_SERVE_HAPROXY_METRICS_PORT"])}
+    assert unavoidable, "docs/security.md lists a port that is no longer open"
+    return found - unavoidable
+
+
+def _is_loopback(ip):
+    return ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback

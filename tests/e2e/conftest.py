@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.relay.processes import private_ray
 from tests.e2e.harness import free_port
 
 
@@ -13,22 +14,13 @@ def home():
     """A home and a Ray folder of our own, so that no test can find or disturb another cluster."""
     # Not pytest's temporary folder, whose path is too long for Ray's sockets.
     folder = Path(tempfile.mkdtemp(prefix="sl", dir="/tmp"))
-    # Without this file, a head node asks the cloud providers' metadata addresses where it runs.
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
     env = {
         "HF_HOME": os.environ.get("HF_HOME", Path.home() / ".cache/huggingface"),
         # Without what it has cached, vLLM imports itself once more at each start.
         "VLLM_CACHE_ROOT": os.environ.get("VLLM_CACHE_ROOT", Path.home() / ".cache/vllm"),
-        "HOME": folder,
-        "RAY_TMPDIR": folder,
+        **private_ray(folder),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # loopback only, as under `make serve`
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": 20,  # the other tests keep the machine busy
-        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": folder / "haproxy.cfg",
-        "RAY_SERVE_HAPROXY_SOCKET_PATH": folder / "admin.sock",
-        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": folder / "exporter.sock",
-        "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": folder / "metrics.sock",
-        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": folder,
-        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": folder / "server-state",
         "RAY_SERVE_HAPROXY_STATS_PORT": free_port(),
         "RAY_SERVE_HAPROXY_METRICS_PORT": free_port(),
     }

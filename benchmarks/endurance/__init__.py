@@ -1,0 +1,1 @@
+"""The fault run and the soak. See docs/reliability.md."""

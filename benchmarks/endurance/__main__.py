@@ -1,0 +1,83 @@
+"""python -m benchmarks.endurance: the fault run and the soak. See docs/reliability.md."""
+
+import argparse
+import asyncio
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+
+import aiohttp
+
+from benchmarks.endurance import report
+from benchmarks.endurance.app import App
+from benchmarks.endurance.cluster import LocalCluster
+from benchmarks.endurance.fault_run import FaultRun, Findings
+from benchmarks.endurance.faults import faults_for
+from benchmarks.endurance.soak import soak
+from benchmarks.relay.processes import prepare_to_run_servers
+
+PROBLEMS_SHOWN = 40
+
+
+def main() -> None:
+    options = _parser().parse_args()
+    prepare_to_run_servers()
+    with contextlib.ExitStack() as stack:
+        home = options.keep or stack.enter_context(tempfile.TemporaryDirectory(prefix="se"))
+        cluster = LocalCluster(Path(home), fast_front=not options.proxy)
+        stack.enter_context(cluster.running())
+        problems = asyncio.run(_run(cluster, options))
+    print(f"\n{len(problems)} problems", *problems[:PROBLEMS_SHOWN], sep="\n")
+    sys.exit(bool(problems))
+
+
+async def _run(cluster: LocalCluster, options: argparse.Namespace) -> list[str]:
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    async with aiohttp.ClientSession(connector=connector) as http:
+
+        async def fault_runs() -> list[str]:
+            runs: list[Findings] = []
+            for nth, gateways in enumerate(options.gateways):
+                app = App(f"faults{nth}", cluster, http)
+                run = FaultRun(app, gateways, options.seed + nth, options.only)
+                shares = (
+                    -(-n // len(options.gateways)) for n in (options.faults, options.requests)
+                )
+                runs.append(await run.run(*shares))
+                if app.name in cluster.apps:  # it got stuck, and holds the GPUs
+                    break
+            print(*report.of_faults(runs), sep="\n")
+            return [problem for run in runs for problem in run.problems]
+
+        async def soaking() -> list[str]:
+            soaked = await soak(App("soak", cluster, http), options.minutes, options.seed)
+            print(*report.of_soak(soaked), sep="\n")
+            return soaked.problems
+
+        runs = {"faults": fault_runs, "soak": soaking}
+        found = await asyncio.gather(*(runs[name]() for name in set(options.runs)))
+        return [problem for problems in found for problem in problems]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.endurance")
+    add = parser.add_argument
+    add("runs", nargs="+", choices=["faults", "soak"], help="both run side by side")
+    add("--seed", type=int, default=0)
+    add("--faults", type=int, default=200, help="at least this many")
+    add("--requests", type=int, default=100_000, help="at least this many")
+    add("--gateways", type=int, nargs="+", default=[2, 0], help="an app for each, in turn")
+    add("--only", nargs="+", choices=[f.name for f in faults_for(1)], default=[], metavar="FAULT")
+    add("--minutes", type=float, default=30, help="of the soak")
+    add("--proxy", action="store_true", help="through Serve's Python proxy, not HAProxy")
+    add(
+        "--keep",
+        type=Path,
+        help="an empty folder with a short path, for Ray's logs and the records",
+    )
+    return parser
+
+
+if __name__ == "__main__":
+    main()

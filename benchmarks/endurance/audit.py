@@ -1,0 +1,84 @@
+"""Holds what the clients saw against what the engines wrote down. Each check yields its findings."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from benchmarks.endurance.asks import Ending
+from benchmarks.endurance.faults import Fault
+from benchmarks.endurance.load import Result
+from benchmarks.endurance.witness import Attempt
+
+_NEVER = (Ending.WRONG, Ending.CUT_SILENTLY, Ending.HUNG)
+
+
+@dataclass(frozen=True)
+class Episode:
+    fault: Fault
+    start: float
+    recovery: float  # from the end of the harm
+    end: float  # when every request that it could have touched had ended
+
+    def failures(self, results: Iterable[Result]) -> list[Result]:
+        return [r for r in results if r.failed and self.start <= r.end <= self.end]
+
+    def explains(self, result: Result) -> bool:
+        broken = result.ending is Ending.BROKEN
+        allowed = self.fault.may_break_connections if broken else self.fault.may_fail_requests
+        return allowed and self.start <= result.end <= self.end
+
+
+def tenant_of(request: str) -> str:
+    return request.partition(".")[0]
+
+
+def check_endings(results: Iterable[Result], episodes: Sequence[Episode]) -> Iterator[str]:
+    for result in results:
+        excused = not result.failed or any(episode.explains(result) for episode in episodes)
+        if result.ending in _NEVER or not excused:
+            before = [episode.fault.name for episode in episodes if episode.start <= result.end]
+            cause = before[-1] if before else "no fault"
+            yield f"{result.name}: {result.ending}, after '{cause}': {result.detail[:300]}"
+
+
+def check_attempts(results: Iterable[Result], attempts: Sequence[Attempt]) -> Iterator[str]:
+    made = _grouped(attempts, lambda attempt: attempt.request)
+    for result in results:
+        own = made.pop(result.name, [])
+        if result.ending is Ending.WHOLE and not any(attempt.finished for attempt in own):
+            yield f"{result.name} was answered whole, but no engine finished it"
+        if result.ending is Ending.REFUSED and own:
+            yield f"{result.name} was refused, but ran"
+        if peak(own) > 1:
+            yield f"{result.name} ran twice at once: {own}"
+        if result.ending is not Ending.LEFT and any(a.start > result.end for a in own):
+            yield f"{result.name} ran again after it had ended as {result.ending}"
+    yield from (f"{name} ran, but never ended for its client" for name in made)
+
+
+def peaks(attempts: Iterable[Attempt], key: Callable[[Attempt], str]) -> dict[str, int]:
+    return {name: peak(group) for name, group in _grouped(attempts, key).items()}
+
+
+def check_limit(peaks: Mapping[str, int], prefix: str, limit: int) -> Iterator[str]:
+    for name, most in peaks.items():
+        if name.startswith(prefix) and most > limit:
+            yield f"{name} ran {most} at once, over its limit of {limit}"
+
+
+def peak(attempts: Iterable[Attempt]) -> int:
+    """The most that ran at once."""
+    steps = (step for a in attempts if a.end > a.start for step in ((a.start, 1), (a.end, -1)))
+    running = most = 0
+    for _, step in sorted(steps):
+        most = max(most, running := running + step)
+    return most
+
+
+def _grouped(
+    attempts: Iterable[Attempt], key: Callable[[Attempt], str]
+) -> dict[str, list[Attempt]]:
+    groups = defaultdict(list)
+    for attempt in attempts:
+        groups[key(attempt)].append(attempt)
+    return groups

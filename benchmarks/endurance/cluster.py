@@ -1,0 +1,135 @@
+"""A Ray cluster of three nodes on this machine, and an account of every process on it."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+import yaml
+from ray import serve
+from ray.cluster_utils import Cluster
+from ray.util.placement_group import placement_group_table
+
+from benchmarks.relay.processes import BIN, ROOT, free_port, private_ray
+from benchmarks.relay.systems import shipped
+
+NODES = 2
+GPUS_A_NODE = 3  # counted only. One node cannot hold all the engines
+ON_THE_HEAD = {"node": "head"}
+
+_SMALL = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
+
+
+class LocalCluster:
+    def __init__(self, home: Path, fast_front: bool) -> None:
+        self.home = home
+        self.nodes: dict[str, Any] = {}
+        self._document = shipped() if fast_front else {}
+        self._document["http_options"] = {"host": "127.0.0.1", "port": (port := free_port())}
+        self.url = f"http://127.0.0.1:{port}"
+        self.apps: dict[str, object] = {}
+        self._seen: set[psutil.Process] = set()
+        self._deploying = asyncio.Lock()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold the count to it
+        os.environ.update(private_ray(self.home), PYTHONPATH=str(ROOT), RAY_worker_niceness="0")
+        head = {"num_gpus": 0, "include_dashboard": False, "labels": ON_THE_HEAD}
+        self._ray = Cluster(True, head_node_args=_SMALL | head | {"node_ip_address": "127.0.0.1"})
+        try:
+            ray.init(self._ray.address, namespace="endurance", log_to_driver=False)
+            for _ in range(NODES):
+                self.add_node()
+            yield
+        finally:
+            left = self.processes()
+            ray.shutdown()
+            self._ray.shutdown()
+            for process in left:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()  # psutil refuses a process id that has been reused
+
+    def add_node(self) -> None:
+        # Not the head's address, so that its engines need their keys.
+        options = _SMALL | {"num_gpus": GPUS_A_NODE, "node_ip_address": "127.0.0.2"}
+        node = self._ray.add_node(wait=False, **options)
+        self.nodes[node.node_id] = node
+
+    def kill_node(self, node: str) -> None:
+        self._ray.remove_node(self.nodes.pop(node), allow_graceful=False)
+
+    async def deploy(self, name: str, args: object) -> None:
+        """Submits the file, as `serve deploy` would on a cluster with a dashboard."""
+        app = {"import_path": "serving.app:build", "route_prefix": f"/{name}", "args": args}
+        async with self._deploying:
+            self.apps[name] = {"name": name, **app}
+            whole = {"applications": list(self.apps.values()), "proxy_location": "HeadOnly"}
+            (file := self.home / "app.yaml").write_text(yaml.safe_dump(self._document | whole))
+            argv = [BIN / "serve", "run", "--non-blocking", "--address", self._ray.address, file]
+            await asyncio.to_thread(
+                subprocess.run, argv, check=True, capture_output=True, start_new_session=True
+            )
+
+    async def delete(self, name: str) -> None:
+        async with self._deploying:
+            del self.apps[name]
+            await asyncio.to_thread(serve.delete, name)
+
+    def processes(self) -> set[psutil.Process]:
+        """Ours, with those that were ours once and have lost their parent."""
+        self._seen |= set(psutil.Process().children(recursive=True))
+        self._seen = set(filter(_is_running, self._seen))
+        return self._seen
+
+    def process(self, pid: int) -> psutil.Process | None:
+        return next((process for process in self.processes() if process.pid == pid), None)
+
+    def actors(self, app: str) -> dict[int, dict[str, Any]]:
+        """Its live actors by pid, each with a `Kind`."""
+        live = [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
+        kinds = ((self._kind(actor, app), actor) for actor in live)
+        return {actor["Pid"]: actor | {"Kind": kind} for kind, actor in kinds if kind}
+
+    def census(self, app: str) -> Counter[str]:
+        """What an app that runs on the GPU nodes holds."""
+        held = Counter(f"{actor['Kind']} actors" for actor in self.actors(app).values())
+        for group in placement_group_table().values():
+            if group["state"] != "REMOVED" and "GPU" in group["bundles"][0]:
+                held["placement groups"] += 1
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if kind := self._process_kind(process, app):
+                    held[f"{kind} processes"] += 1
+        return held
+
+    def _kind(self, actor: dict[str, Any], app: str) -> str | None:
+        if actor["Name"] == f"keeper:{app}":
+            return "keeper"
+        if actor["ActorClassName"].startswith(f"ServeReplica:{app}:"):
+            return str(actor["ActorClassName"].rpartition(":")[2])
+        on_the_head = actor["Address"]["NodeID"] == self._ray.head_node.node_id
+        return "replica" if actor["ActorClassName"] == "ReplicaActor" and not on_the_head else None
+
+    def _process_kind(self, process: psutil.Process, app: str) -> str | None:
+        command = " ".join(process.cmdline())
+        if f"{app}-records" in command:
+            return "engine"  # each has a watcher too
+        if command.startswith(f"ray::ServeReplica:{app}:"):
+            return "Serve replica"
+        parent = process.parent()
+        head = self._ray.head_node.all_processes["raylet"][0].process.pid
+        off_the_head = not parent or parent.pid != head
+        return "replica" if command.startswith("ray::ReplicaActor") and off_the_head else None
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

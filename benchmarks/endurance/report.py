@@ -1,0 +1,46 @@
+"""The tables of docs/reliability.md."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from benchmarks.endurance.asks import Ending
+from benchmarks.endurance.fault_run import Findings
+from benchmarks.endurance.load import Result
+from benchmarks.endurance.soak import Sample, Soaked, medians
+
+
+def of_faults(runs: Sequence[Findings]) -> Iterator[str]:
+    for run in runs:
+        counts = f"{len(run.episodes)} faults, {run.configs} configs applied meanwhile"
+        yield f"With {run.gateways} gateways: {counts}; {_endings(run.results)}."
+        yield f"The engines recorded {len(run.attempts):,} attempts; the ledger {run.billed:,} requests.\n"
+    yield "| Fault | Times | Median recovery | Longest | Requests failed, each time |"
+    yield "|---|---:|---:|---:|---:|"
+    rows = defaultdict(list)
+    for run in runs:
+        failures = [result for result in run.results if result.failed]
+        for episode in run.episodes:
+            differs = episode.fault.may_restart_router
+            name = episode.fault.name + differs * (", with gateways" if run.gateways else "")
+            rows[name].append((episode.recovery, len(episode.failures(failures))))
+    for name, episodes in sorted(rows.items()):
+        times, failed = zip(*episodes, strict=True)
+        recovery = f"{statistics.median(times):.1f} s | {max(times):.1f} s"
+        yield f"| {name.capitalize()} | {len(times)} | {recovery} | {statistics.mean(failed):.1f} |"
+
+
+def of_soak(soaked: Soaked) -> Iterator[str]:
+    yield f"\nSoak of {soaked.minutes:g} minutes: {soaked.rollouts} rollouts; {_endings(soaked.results)}.\n"
+    yield f"| Process | {' | '.join(map(str.capitalize, Sample._fields))} |"
+    yield "|---|---|---|---|"
+    for name, samples in sorted(soaked.samples.items()):
+        columns = zip(*medians(samples), strict=True)
+        cells = (", ".join(f"{value:.0f}" for value in column) for column in columns)
+        yield f"| {name} | {' | '.join(cells)} |"
+
+
+def _endings(results: Iterable[Result]) -> str:
+    endings = Counter(result.ending for result in results)
+    each = ", ".join(f"{endings[ending]:,} {ending}" for ending in Ending)
+    return f"{endings.total():,} requests: {each}"

@@ -1,4 +1,4 @@
-"""Holds what the clients saw against what the engines wrote down. Each check yields its findings."""
+"""Holds what the clients saw against what the engines wrote down. A check yields problems."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import subprocess
 from collections import Counter
@@ -41,9 +42,11 @@ class LocalCluster:
     def running(self) -> Iterator[None]:
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold the count to it
         os.environ.update(private_ray(self.home), PYTHONPATH=str(ROOT), RAY_worker_niceness="0")
-        head = {"num_gpus": 0, "include_dashboard": False, "labels": ON_THE_HEAD}
-        self._ray = Cluster(True, head_node_args=_SMALL | head | {"node_ip_address": "127.0.0.1"})
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        head = {"num_gpus": 0, "include_dashboard": False, "node_ip_address": "127.0.0.1"}
+        self._ray = Cluster(shutdown_at_exit=False)  # or only the main thread could add a node
         try:
+            self._ray.add_node(labels=ON_THE_HEAD, **_SMALL, **head)
             ray.init(self._ray.address, namespace="endurance", log_to_driver=False)
             for _ in range(NODES):
                 self.add_node()

@@ -14,7 +14,7 @@ def of_faults(runs: Sequence[Findings]) -> Iterator[str]:
     for run in runs:
         counts = f"{len(run.episodes)} faults, {run.configs} configs applied meanwhile"
         yield f"With {run.gateways} gateways: {counts}; {_endings(run.results)}."
-        yield f"The engines recorded {len(run.attempts):,} attempts; the ledger {run.billed:,} requests.\n"
+        yield f"{len(run.attempts):,} attempts on engines, {run.billed:,} requests in the ledger.\n"
     yield "| Fault | Times | Median recovery | Longest | Requests failed, each time |"
     yield "|---|---:|---:|---:|---:|"
     rows = defaultdict(list)
@@ -31,7 +31,8 @@ def of_faults(runs: Sequence[Findings]) -> Iterator[str]:
 
 
 def of_soak(soaked: Soaked) -> Iterator[str]:
-    yield f"\nSoak of {soaked.minutes:g} minutes: {soaked.rollouts} rollouts; {_endings(soaked.results)}.\n"
+    counts = f"{soaked.minutes:g} minutes, {soaked.rollouts} rollouts"
+    yield f"\nSoak: {counts}; {_endings(soaked.results)}.\n"
     yield f"| Process | {' | '.join(map(str.capitalize, Sample._fields))} |"
     yield "|---|---|---|---|"
     for name, samples in sorted(soaked.samples.items()):

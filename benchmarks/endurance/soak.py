@@ -1,4 +1,4 @@
-"""Steady load in which nothing repeats, with departures and rollouts. Does anything keep growing?"""
+"""Steady load in which nothing repeats, with departures and rollouts. Does anything grow?"""
 
 import asyncio
 import contextlib

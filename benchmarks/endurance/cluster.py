@@ -44,7 +44,7 @@ class LocalCluster:
         os.environ.update(private_ray(self.home), PYTHONPATH=str(ROOT), RAY_worker_niceness="0")
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         head = {"num_gpus": 0, "include_dashboard": False, "node_ip_address": "127.0.0.1"}
-        self._ray = Cluster(shutdown_at_exit=False)  # or only the main thread could add a node
+        self._ray: Any = Cluster(shutdown_at_exit=False)  # or no other thread could add a node
         try:
             self._ray.add_node(labels=ON_THE_HEAD, **_SMALL, **head)
             ray.init(self._ray.address, namespace="endurance", log_to_driver=False)
@@ -76,9 +76,7 @@ class LocalCluster:
             whole = {"applications": list(self.apps.values()), "proxy_location": "HeadOnly"}
             (file := self.home / "app.yaml").write_text(yaml.safe_dump(self._document | whole))
             argv = [BIN / "serve", "run", "--non-blocking", "--address", self._ray.address, file]
-            await asyncio.to_thread(
-                subprocess.run, argv, check=True, capture_output=True, start_new_session=True
-            )
+            await asyncio.to_thread(_run, argv)
 
     async def delete(self, name: str) -> None:
         async with self._deploying:
@@ -130,6 +128,10 @@ class LocalCluster:
         head = self._ray.head_node.all_processes["raylet"][0].process.pid
         off_the_head = not parent or parent.pid != head
         return "replica" if command.startswith("ray::ReplicaActor") and off_the_head else None
+
+
+def _run(argv: list[Any]) -> None:
+    subprocess.run(argv, check=True, stdout=subprocess.DEVNULL, start_new_session=True)
 
 
 def _is_running(process: psutil.Process) -> bool:

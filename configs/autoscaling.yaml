@@ -13,7 +13,7 @@ controller_options:
       RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n  no option splice-request\n  no option splice-response"
       RAY_SERVE_HAPROXY_MAXCONN: "0"  # as many connections as `ulimit -Hn` allows, not 4,096
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"  # or a reload would cut streams after 2 minutes
-      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"  # or Ctrl-C would take 30 s
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "3"  # for HAProxy to reload; at 30, Ctrl-C is slow
       RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"  # or a busy machine fails to start
       RAY_worker_niceness: "0"  # at Ray's 15, any other busy process starves the relay
 

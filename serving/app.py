@@ -17,10 +17,10 @@ _ON_THE_HEAD = {"num_cpus": 0, "resources": ON_THE_HEAD}
 _ALL: dict[str, Any] = {
     "max_ongoing_requests": MAX_ONGOING_REQUESTS,
     "graceful_shutdown_wait_loop_s": 0.2,
+    "health_check_period_s": 1,  # only a check finds that a replica has died, and the default is 10
     "logging_config": {"log_level": "WARNING", "enable_access_log": False},
 }
 _ROUTING: dict[str, Any] = _ALL | {
-    "health_check_period_s": 1,  # only a check finds that a replica has died, and the default is 10
     "ray_actor_options": _ON_THE_HEAD
     | {
         # Saves a thread hop for every chunk. The router never blocks.

@@ -44,7 +44,7 @@ async def _run(cluster: LocalCluster, options: argparse.Namespace) -> list[str]:
                 shares = (
                     -(-n // len(options.gateways)) for n in (options.faults, options.requests)
                 )
-                runs.append(await run.run(*shares))
+                runs.append(await run.run(*shares, rate=options.rate))
                 if app.name in cluster.apps:  # it got stuck, and holds the GPUs
                     break
             print(*report.of_faults(runs), sep="\n")
@@ -67,7 +67,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0)
     add("--faults", type=int, default=200, help="at least this many")
     add("--requests", type=int, default=100_000, help="at least this many")
-    add("--gateways", type=int, nargs="+", default=[2, 0], help="an app for each, in turn")
+    add("--rate", type=float, default=55, help="requests a second, under faults")
+    add("--gateways", type=int, nargs="+", default=[0, 2], help="an app for each, in turn")
     add("--only", nargs="+", choices=[f.name for f in faults_for(1)], default=[], metavar="FAULT")
     add("--minutes", type=float, default=30, help="of the soak")
     add("--proxy", action="store_true", help="through Serve's Python proxy, not HAProxy")

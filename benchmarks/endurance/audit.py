@@ -19,13 +19,16 @@ class Episode:
     recovery: float  # from the end of the harm
     end: float  # when every request that it could have touched had ended
 
+    def covers(self, moment: float) -> bool:
+        return self.start <= moment <= self.end
+
     def failures(self, results: Iterable[Result]) -> list[Result]:
-        return [r for r in results if r.failed and self.start <= r.end <= self.end]
+        return [result for result in results if result.failed and self.covers(result.end)]
 
     def explains(self, result: Result) -> bool:
         broken = result.ending is Ending.BROKEN
         allowed = self.fault.may_break_connections if broken else self.fault.may_fail_requests
-        return allowed and self.start <= result.end <= self.end
+        return allowed and self.covers(result.end)
 
 
 def tenant_of(request: str) -> str:

@@ -17,7 +17,7 @@ from ray import serve
 from ray.cluster_utils import Cluster
 from ray.util.placement_group import placement_group_table
 
-from benchmarks.relay.processes import BIN, ROOT, free_port, private_ray
+from benchmarks.relay.processes import BIN, ROOT, StartError, free_port, private_ray
 from benchmarks.relay.systems import shipped
 
 NODES = 2
@@ -131,7 +131,9 @@ class LocalCluster:
 
 
 def _run(argv: list[Any]) -> None:
-    subprocess.run(argv, check=True, stdout=subprocess.DEVNULL, start_new_session=True)
+    done = subprocess.run(argv, capture_output=True, text=True, start_new_session=True)
+    if done.returncode:
+        raise StartError(done.stderr)
 
 
 def _is_running(process: psutil.Process) -> bool:

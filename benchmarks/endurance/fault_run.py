@@ -18,7 +18,6 @@ from benchmarks.endurance.faults import Fault, faults_for
 from benchmarks.endurance.load import Load, Result, in_any_form
 from benchmarks.endurance.witness import Attempt, read_attempts
 
-RATE = 55.0
 PLACES = 4  # on each engine of `code`. `chat` has the default gate
 CAPPED = 3  # the concurrency of the tenant `capped`
 METERED = 60  # the requests a minute of the tenant `metered`
@@ -73,11 +72,11 @@ class FaultRun:
         self._app, self._seed, self._random = app, seed, random.Random(seed)
         self._kinds = [f for f in faults_for(gateways) if not only or f.name in only]
 
-    async def run(self, faults: int, requests: int) -> Findings:
+    async def run(self, faults: int, requests: int, rate: float) -> Findings:
         app, found = self._app, self.findings
         try:
             await app.start(args_for(app, found.gateways))
-            await self._inflict(faults, requests)
+            await self._inflict(faults, requests, rate)
             await until(app.is_idle, "the counts to be zero")
             await self._until_holding(self._needed())
             await self._audit()
@@ -97,9 +96,9 @@ class FaultRun:
                 due = [fault for fault in self._kinds if fault.a_round > nth]
                 yield from self._random.sample(due, len(due))
 
-    async def _inflict(self, faults: int, requests: int) -> None:
+    async def _inflict(self, faults: int, requests: int, rate: float) -> None:
         found = self.findings
-        async with Load(self._app, draw, RATE, self._seed) as load:
+        async with Load(self._app, draw, rate, self._seed) as load:
             found.results = load.results
             applying = asyncio.create_task(self._keep_applying())
             try:
@@ -107,7 +106,7 @@ class FaultRun:
                     if len(found.episodes) >= faults and len(found.results) >= requests:
                         break
                     found.episodes.append(episode := await self._suffer(fault, load))
-                    failed = Counter(str(r.ending) for r in episode.failures(found.results))
+                    failed = Counter(r.summary for r in episode.failures(found.results))
                     progress = f"{len(found.episodes)} faults, {len(found.results)} requests"
                     print(
                         f"{progress}: {fault.name}, {episode.recovery:.1f} s {dict(failed)}",
@@ -140,7 +139,7 @@ class FaultRun:
         rng = random.Random(self._seed)
         while True:
             await asyncio.sleep(rng.uniform(0, 4))
-            self._app.args["objectives"][1]["priority"] = rng.randrange(-5, 20)
+            self._app.args["objectives"][1]["priority"] = rng.randrange(-5, 10)
             self._app.args["tenants"][1]["weight"] = rng.uniform(0.5, 4)
             self.findings.configs += bool(await self._app.admin("PUT", "config", self._app.args))
 
@@ -170,8 +169,10 @@ class FaultRun:
     async def _audit(self) -> None:
         found = self.findings
         found.attempts = attempts = read_attempts(self._app.records)
-        by_tenant = audit.peaks(attempts, lambda attempt: audit.tenant_of(attempt.request))
         found.problems += audit.check_attempts(found.results, attempts)
+        exempt = [episode for episode in found.episodes if episode.fault.may_pass_limits]
+        attempts = [a for a in attempts if not any(e.covers(a.start) for e in exempt)]
+        by_tenant = audit.peaks(attempts, lambda attempt: audit.tenant_of(attempt.request))
         found.problems += audit.check_limit(by_tenant, "capped", CAPPED)
         found.problems += audit.check_limit(audit.peaks(attempts, _engine), "code", PLACES)
         found.problems += self._check_rate()
@@ -201,7 +202,7 @@ class FaultRun:
         ):
             since = time.monotonic()
             asks = [
-                Ask(tenant, next(numbers), model, "standard", f"{n} {since}", 150)
+                Ask(tenant, next(numbers), model, "interactive", f"{n} {since}", 150)
                 for n in range(count)
             ]
             endings = Counter(ending for ending, _ in await asyncio.gather(*map(app.ask, asks)))

@@ -25,6 +25,7 @@ class Fault:
     may_fail_requests: bool = True
     may_break_connections: bool = False
     may_restart_router: bool = False
+    may_pass_limits: bool = False  # while the old Router's streams finish beside the new one's
 
 
 def faults_for(gateways: int) -> list[Fault]:
@@ -46,7 +47,7 @@ def faults_for(gateways: int) -> list[Fault]:
         Fault("cut streams mid-chunk", _ordering("cut"), 3),
         harmless("apply a rollout", roll),
         harmless("apply another count", _scale),
-        Fault("deploy again", _redeploy, may_restart_router=True),
+        fatal("deploy again", _redeploy, may_restart_router=True, may_pass_limits=True),
         fatal("two at once", _two_at_once, 2, may_restart_router=True),
     ]
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -28,6 +29,12 @@ class Result:
     @property
     def failed(self) -> bool:
         return self.ending not in (Ending.WHOLE, Ending.LEFT, Ending.REFUSED)
+
+    @property
+    def summary(self) -> str:
+        """Its ending, with Sluice's code for the error or else how the error begins."""
+        code = re.search(r"engine-error|rejected-[a-z-]+", self.detail)
+        return f"{self.ending} {code[0] if code else self.detail[:24]}"
 
 
 def in_any_form(ask: Ask, rng: random.Random, leaving: float) -> Ask:

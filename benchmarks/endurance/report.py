@@ -27,7 +27,7 @@ def of_faults(runs: Sequence[Findings]) -> Iterator[str]:
     for name, episodes in sorted(rows.items()):
         times, failed = zip(*episodes, strict=True)
         recovery = f"{statistics.median(times):.1f} s | {max(times):.1f} s"
-        yield f"| {name.capitalize()} | {len(times)} | {recovery} | {statistics.mean(failed):.1f} |"
+        yield f"| {name[0].upper()}{name[1:]} | {len(times)} | {recovery} | {statistics.mean(failed):.1f} |"
 
 
 def of_soak(soaked: Soaked) -> Iterator[str]:

@@ -18,7 +18,7 @@ import aiohttp
 import uvicorn
 
 from benchmarks.fixed_fleet import FixedFleet
-from benchmarks.relay.processes import free_port, started
+from benchmarks.processes import free_port, started
 from router.api.app import HttpApp
 from router.flow.messages import Outcome
 from router.router import Router

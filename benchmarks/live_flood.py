@@ -24,7 +24,7 @@ from typing import Any
 import psutil
 
 from benchmarks.fixed_fleet import FixedFleet
-from benchmarks.relay.processes import free_port, started
+from benchmarks.processes import free_port, started
 from router.api.handle import HandleApi
 from router.router import Router
 from serving.config.root import Config

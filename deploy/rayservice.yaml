@@ -39,7 +39,7 @@ spec:
           RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n  no option splice-request\n  no option splice-response"
           RAY_SERVE_HAPROXY_MAXCONN: "0"
           RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
-          RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"
+          RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "3"
           RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"
           RAY_worker_niceness: "0"
     applications:

@@ -15,7 +15,7 @@ from benchmarks.endurance.cluster import LocalCluster
 from benchmarks.endurance.fault_run import FaultRun, Findings
 from benchmarks.endurance.faults import faults_for
 from benchmarks.endurance.soak import soak
-from benchmarks.relay.processes import prepare_to_run_servers
+from benchmarks.processes import prepare_to_run_servers
 
 PROBLEMS_SHOWN = 40
 

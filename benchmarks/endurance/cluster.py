@@ -17,7 +17,7 @@ from ray import serve
 from ray.cluster_utils import Cluster
 from ray.util.placement_group import placement_group_table
 
-from benchmarks.relay.processes import BIN, ROOT, StartError, free_port, private_ray
+from benchmarks.processes import BIN, ROOT, StartError, free_port, private_ray
 from benchmarks.relay.systems import shipped
 
 NODES = 2

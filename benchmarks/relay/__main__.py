@@ -5,9 +5,9 @@ import dataclasses
 import json
 from pathlib import Path
 
+from benchmarks.processes import prepare_to_run_servers
 from benchmarks.relay import peers
 from benchmarks.relay.compare import Run, compare
-from benchmarks.relay.processes import prepare_to_run_servers
 from benchmarks.relay.report import Report
 from benchmarks.relay.rows import ROWS
 from benchmarks.relay.systems import ENVIRONMENTS, SYSTEMS

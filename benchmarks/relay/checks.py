@@ -12,9 +12,9 @@ from typing import Any
 
 import uvloop
 
+from benchmarks.processes import Server, prepare_to_run_servers, serve_run
 from benchmarks.relay import long_stream, real_vllm, startup
 from benchmarks.relay.crowd import Crowd, gated_model
-from benchmarks.relay.processes import Server, prepare_to_run_servers, serve_run
 from benchmarks.relay.report import Finding
 from benchmarks.relay.systems import paced_engine, shipped
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import uvloop
 
+from benchmarks.processes import Server, StartError
 from benchmarks.relay.meter import Meter, Usage
-from benchmarks.relay.processes import Server, StartError
 from benchmarks.relay.rows import ROWS, Loop, Result, Subject
 from benchmarks.relay.systems import SYSTEMS, paced_engine
 

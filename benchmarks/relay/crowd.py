@@ -9,9 +9,9 @@ from typing import Any
 
 import psutil
 
+from benchmarks.processes import Server
 from benchmarks.relay.load import LARGE, SMALL, Exchange, send
 from benchmarks.relay.meter import Meter
-from benchmarks.relay.processes import Server
 from benchmarks.relay.report import Finding
 from benchmarks.relay.rows import LONGEST, at_most, cancel, faults, spread, until
 

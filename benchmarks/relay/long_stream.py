@@ -4,9 +4,9 @@ import asyncio
 import subprocess
 import sys
 
+from benchmarks.processes import ROOT, START_TIMEOUT, Server
 from benchmarks.relay.load import Exchange, send
 from benchmarks.relay.meter import Meter
-from benchmarks.relay.processes import ROOT, START_TIMEOUT, Server
 from benchmarks.relay.report import Finding
 from benchmarks.relay.rows import at_most, until
 

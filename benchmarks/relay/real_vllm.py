@@ -8,7 +8,7 @@ import sys
 import uuid
 from contextlib import AbstractContextManager
 
-from benchmarks.relay.processes import Server, free_port, started
+from benchmarks.processes import Server, free_port, started
 from benchmarks.relay.report import Finding, spread
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.relay.processes import serve_run
+from benchmarks.processes import serve_run
 from benchmarks.relay.report import Finding, spread
 from benchmarks.relay.systems import shipped
 

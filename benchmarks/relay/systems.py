@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
+from benchmarks.processes import ROOT, Server, free_port, serve_run, started
 from benchmarks.relay import peers
-from benchmarks.relay.processes import ROOT, Server, free_port, serve_run, started
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.relay.processes import private_ray
+from benchmarks.processes import private_ray
 from tests.e2e.harness import free_port
 
 

@@ -106,6 +106,8 @@ class FaultRun:
                     if len(found.episodes) >= faults and len(found.results) >= requests:
                         break
                     found.episodes.append(episode := await self._suffer(fault, load))
+                    for problem in audit.check_endings(episode.failures(found.results), [episode]):
+                        print(problem, file=sys.stderr)
                     failed = Counter(r.summary for r in episode.failures(found.results))
                     progress = f"{len(found.episodes)} faults, {len(found.results)} requests"
                     print(

@@ -15,19 +15,22 @@ def of_faults(runs: Sequence[Findings]) -> Iterator[str]:
         counts = f"{len(run.episodes)} faults, {run.configs} configs applied meanwhile"
         yield f"With {run.gateways} gateways: {counts}; {_endings(run.results)}."
         yield f"{len(run.attempts):,} attempts on engines, {run.billed:,} requests in the ledger.\n"
-    yield "| Fault | Times | Median recovery | Longest | Requests failed, each time |"
-    yield "|---|---:|---:|---:|---:|"
-    rows = defaultdict(list)
+    yield "| Fault | Times | Median recovery | Longest | Errors | Broken connections |"
+    yield "|---|---:|---:|---:|---:|---:|"
+    times: dict[str, list[float]] = defaultdict(list)
+    endings: dict[str, Counter[Ending]] = defaultdict(Counter)
     for run in runs:
         failures = [result for result in run.results if result.failed]
         for episode in run.episodes:
-            differs = episode.fault.may_restart_router
-            name = episode.fault.name + differs * (", with gateways" if run.gateways else "")
-            rows[name].append((episode.recovery, len(episode.failures(failures))))
-    for name, episodes in sorted(rows.items()):
-        times, failed = zip(*episodes, strict=True)
-        recovery = f"{statistics.median(times):.1f} s | {max(times):.1f} s"
-        yield f"| {name[0].upper()}{name[1:]} | {len(times)} | {recovery} | {statistics.mean(failed):.1f} |"
+            name = episode.fault.name[0].upper() + episode.fault.name[1:]
+            if run.gateways and episode.fault.may_restart_router:
+                name += ", with gateways"
+            times[name].append(episode.recovery)
+            endings[name].update(result.ending for result in episode.failures(failures))
+    for name, taken in sorted(times.items()):
+        recovery = f"{statistics.median(taken):.1f} s | {max(taken):.1f} s"
+        lost = f"{endings[name][Ending.ERROR]} | {endings[name][Ending.BROKEN]}"
+        yield f"| {name} | {len(taken)} | {recovery} | {lost} |"
 
 
 def of_soak(soaked: Soaked) -> Iterator[str]:

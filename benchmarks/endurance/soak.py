@@ -102,7 +102,8 @@ async def _sample(app: App, samples: dict[str, list[Sample]]) -> None:
             handle: Any = ray.get_actor(actor["Name"], _NAMESPACES.get(actor["Kind"], "serve"))
             tasks = await handle.__ray_call__.remote(count_tasks)
             with contextlib.suppress(psutil.NoSuchProcess):
-                sample = Sample(process.memory_full_info().uss / 1e6, process.num_fds(), tasks)
+                memory = process.memory_info()
+                sample = Sample((memory.rss - memory.shared) / 1e6, process.num_fds(), tasks)
                 samples[actor["Kind"]].append(sample)
     print("soak:", {kind: tuple(map(round, s[-1])) for kind, s in samples.items()}, file=sys.stderr)
 

@@ -54,9 +54,9 @@ def show_notes(notes: Iterable[Note]) -> None:
         print(f"  {dataclasses.replace(note, source='')}", file=sys.stderr)
 
 
-def read_objectives(file: Path) -> dict[str, int]:
+def objectives_in(documents: list[Any], file: Path) -> dict[str, int]:
     """Each one's priority."""
-    manifests = Manifests([file])
+    manifests = Manifests([file], read=lambda _: documents)
     if not (found := objectives(manifests, pool=None)):
         raise ConfigError(
             f"{file} is neither a Serve config nor InferenceObjectives; try sluice import"

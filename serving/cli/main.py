@@ -17,7 +17,7 @@ from router.access.record import KeyRecord, RecordError
 from serving.cli import machine
 from serving.cli.client import AdminClient
 from serving.cli.explain import explain
-from serving.cli.importing import import_files, read_objectives, with_objectives
+from serving.cli.importing import import_files, objectives_in, with_objectives
 from serving.cli.init import init
 from serving.cli.key import key
 from serving.cli.options import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error, warn
@@ -28,7 +28,7 @@ from serving.cli.usage import usage
 from serving.cli.waiting import follow
 from serving.cli.watch import watch
 from serving.config.documents import read_documents
-from serving.config.file import AppFile, is_serve_config, read_app
+from serving.config.file import AppFile, app_in, is_serve_config, read_app
 from serving.config.schema import file_schema
 from serving.config.show import effective
 from serving.keyring import Keyring
@@ -71,7 +71,7 @@ def check(file: File, name: AppName = None, as_json: AsJson = False) -> None:
         json.dumps(shown, indent=2) if as_json else yaml.safe_dump(shown, sort_keys=False).strip()
     )
     warn(_access_warnings(app_file))
-    warn(machine.obstacles(app_file.config, machine.wants_fast_front(read_documents(file)[0])))
+    warn(machine.obstacles(app_file.config, machine.wants_fast_front(app_file.document)))
 
 
 @app.command()
@@ -119,12 +119,12 @@ def apply(
     """Change a running app to match a config, keeping every request."""
     with exit_on_error():
         path = f"config?dryRun={dry_run}"
-        if any(map(is_serve_config, read_documents(file))):
-            app_file = read_app(file, name)
+        if any(map(is_serve_config, documents := read_documents(file))):
+            app_file = app_in(documents, file, name)
             client = AdminClient.find(read_app(config, name) if config else app_file, url, name)
             effects = client.call("PUT", path, app_file.args)
         else:
-            priorities, client = read_objectives(file), admin_client(config, url, name)
+            priorities, client = objectives_in(documents, file), admin_client(config, url, name)
             live, etag = client.exchange("GET", "config")
             effects, _ = client.exchange("PUT", path, with_objectives(live, priorities), etag)
         print(

@@ -38,6 +38,7 @@ class AppFile:
     url: str
     args: dict[str, Any]
     config: Config
+    document: dict[str, Any]  # the whole file
 
 
 def parse_args(args: object) -> Config:
@@ -52,7 +53,12 @@ def parse_args(args: object) -> Config:
 
 
 def read_app(path: Path, name: str | None = None) -> AppFile:
-    document = _load(path)
+    return app_in(read_documents(path), path, name)
+
+
+def app_in(documents: list[Any], path: Path, name: str | None) -> AppFile:
+    """For a file that has been read already, since a pipe can be read only once."""
+    document = _serve_config(documents, path)
     app = _find_app(document, name)
     http = document.get("http_options") or {}
     problems = [
@@ -67,15 +73,15 @@ def read_app(path: Path, name: str | None = None) -> AppFile:
         problems += error.problems
     if problems:
         raise ConfigError(*problems)
-    return AppFile(str(app.get("name", "default")), _host(http), _url(http, app), args, config)
+    name = str(app.get("name", "default"))
+    return AppFile(name, _host(http), _url(http, app), args, config, document)
 
 
 def is_serve_config(document: object) -> bool:
     return isinstance(document, dict) and isinstance(document.get("applications"), list)
 
 
-def _load(path: Path) -> dict[str, Any]:
-    documents = read_documents(path)
+def _serve_config(documents: list[Any], path: Path) -> dict[str, Any]:
     if not any(map(is_serve_config, documents)):
         raise ConfigError("applications: is required; this should be a Ray Serve config file")
     if len(documents) > 1:

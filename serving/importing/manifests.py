@@ -2,8 +2,9 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from serving.config.documents import Allowance, ConfigError, parse_documents, read_documents
 from serving.importing.fields import Field, Note, Source
@@ -39,12 +40,14 @@ _REASONS = {
 
 
 class Manifests:
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(
+        self, paths: Iterable[Path], read: Callable[[Path], list[Any]] = read_documents
+    ) -> None:
         self._documents: list[Field] = []
         self._by_kind: defaultdict[str, list[Field]] = defaultdict(list)
         self._embedded = Allowance()  # one for all, since a file can embed any number
         for path in paths:
-            if not (documents := read_documents(path)):
+            if not (documents := read(path)):
                 raise ConfigError(f"{path} is empty")
             for document in documents:
                 self._add(str(path), document)

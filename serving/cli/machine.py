@@ -53,6 +53,8 @@ def _need_vllm(config: Config) -> str:
 
 
 def _shadows() -> Iterator[str]:
+    if Path("serving/cli/machine.py").exists():
+        return  # a checkout, as after `pip install .`: its packages are Sluice's too
     for name in PACKAGES:
         here = PathFinder.find_spec(name, [str(Path.cwd())])
         if here and here.origin and not Path(here.origin).samefile(str(sys.modules[name].__file__)):

@@ -133,3 +133,14 @@ def test_a_users_module_with_the_name_of_one_of_ours_is_warned_of(monkeypatch):
 
     monkeypatch.chdir(ROOT)
     assert sluice("check", EXAMPLE).stderr == ""
+
+
+def test_a_checkout_that_pip_has_installed_a_copy_of_is_not_warned_of():
+    for name in machine.PACKAGES:
+        Path(name).mkdir()
+        Path(name, "__init__.py").touch()
+    assert len(sluice("init").stderr.splitlines()) == 3
+
+    Path("serving/cli").mkdir()
+    Path("serving/cli/machine.py").touch()
+    assert sluice("check", FILE).stderr == ""

@@ -95,6 +95,8 @@ class Followers:
             ports = await actor.claim_ports.remote(unit.entry_ports)
             unit.entry_ports = unit.entry_ports or ports
         while unit.entry_ports is None:  # a worker meets its entry on the entry's ports
+            if unit.stopping:  # its entry has failed first
+                return
             await asyncio.sleep(0.05)
         launch = msgspec.to_builtins(replica.launch)
         await actor.start.remote(launch, host, unit.entry_ports, replica.index == 0)

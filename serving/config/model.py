@@ -151,7 +151,9 @@ def _scaled_like(model: Autoscaling, role: Role) -> Role:
     if not (own := role.autoscaling):
         return role
     keys = model.model_fields_set - own.model_fields_set - {"min_replicas", "max_replicas"}
-    inherited = own.model_copy(update={key: getattr(model, key) for key in keys})
+    values = dict(own) | {key: getattr(model, key) for key in keys}
+    # They do not count as set, or a rollback would write them into the role.
+    inherited = Autoscaling.model_construct(own.model_fields_set, **values)
     return role.model_copy(update={"autoscaling": inherited})
 
 

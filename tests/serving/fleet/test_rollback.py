@@ -51,3 +51,11 @@ def test_a_scale_up_since_is_kept():
     (model,) = there_and_back(FIRST, FIRST | gang | {"roles": [{"replicas": 4}]}).models
     assert (model.roles[0].replicas, model.gang_policy.min_role_replicas) == (4, {"server": 2})
     assert list(model.roles[0].env) == ["KEY"]
+
+
+def test_a_role_goes_on_following_the_models_autoscaling():
+    scaled = {"autoscaling": {"maxReplicas": 2, "scaleDownDelay": "1m"}}
+    first = FIRST | scaled | {"roles": [{"autoscaling": {"maxReplicas": 3}}]}
+    (model,) = there_and_back(first, first | {"model": "org/other"}).models
+    scaling = model.roles[0].autoscaling
+    assert (scaling.scale_down_delay, scaling.model_fields_set) == (60, {"max_replicas"})

@@ -82,6 +82,8 @@ def _vllm_env(request: HookRequest) -> dict[str, str]:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if request.device == "cpu":
         env |= _CPU_ENV | {"OMP_NUM_THREADS": str(math.ceil(request.cpus))}
+    else:
+        env["OMP_NUM_THREADS"] = ""  # in place of Ray's, so that vLLM chooses
     return env
 
 

@@ -50,6 +50,12 @@ def interfaces(address: str) -> dict[str, str]:
     return {}
 
 
+def leave_threads_to_vllm() -> None:
+    """It loads weights on many threads and serves on one, but only if the variable is absent."""
+    if os.environ.get("OMP_NUM_THREADS") == "":
+        del os.environ["OMP_NUM_THREADS"]
+
+
 def _path_of(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
@@ -57,6 +63,7 @@ def _path_of(kind: type) -> str:
 def main() -> None:
     if not importlib.util.find_spec("vllm"):
         sys.exit(f"vLLM is not installed for {sys.executable}; see Sluice's docs/install.md")
+    leave_threads_to_vllm()  # before torch is imported
 
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.serve.utils.api_utils import cli_env_setup

@@ -163,7 +163,6 @@ def test_cpu_settings_stay_off_a_gpu():
     assert set(on_cpu.env) - set(on_gpu.env) == {
         "VLLM_CPU_KVCACHE_SPACE",
         "VLLM_CPU_OMP_THREADS_BIND",
-        "OMP_NUM_THREADS",
     }
 
 

@@ -1,5 +1,6 @@
 """What is done around vLLM, checked without it."""
 
+import os
 from types import SimpleNamespace
 
 import aiohttp
@@ -12,7 +13,8 @@ from starlette.testclient import TestClient
 
 from serving.replica import mends
 from serving.replica.adapters import Adapters
-from serving.replica.vllm_serve import interfaces
+from serving.replica.vllm_serve import interfaces, leave_threads_to_vllm
+from tests.serving.plugins.launches import launches
 
 
 @pytest.mark.parametrize(
@@ -28,6 +30,17 @@ def test_torch_listens_on_the_interface_of_the_engines_address(monkeypatch, addr
     entries = {name: [SimpleNamespace(address=each)] for name, each in known.items()}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: entries)
     assert interfaces(address) == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "env", "threads"),
+    [("gpu", {}, None), ("gpu", {"OMP_NUM_THREADS": "4"}, "4"), ("cpu", {}, "1")],
+)
+def test_on_a_gpu_vllm_chooses_its_threads_unless_the_role_does(monkeypatch, device, env, threads):
+    (launch,) = launches(device, roles=[{"env": env}]).values()
+    monkeypatch.setenv("OMP_NUM_THREADS", launch.env["OMP_NUM_THREADS"])
+    leave_threads_to_vllm()
+    assert os.environ.get("OMP_NUM_THREADS") == threads
 
 
 async def test_an_adapter_is_loaded_in_place_only_over_an_earlier_one():

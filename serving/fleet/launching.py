@@ -23,9 +23,6 @@ class PluginPass:
             launch = copy.deepcopy(replica.launch) or Launch()
         return Call(self._chain(serving, unit), hook, self._request(serving, unit, replica, launch))
 
-    def create(self, serving: Serving, unit: Unit, replica: Replica) -> Launch:
-        return self.call("on_create", serving, unit, replica).run()
-
     def _chain(self, serving: Serving, unit: Unit) -> Chain:
         # During a rollout, a replica of the old revision needs the old revision's plugins.
         plugins = serving.revisions[unit.revision].spec.plugins

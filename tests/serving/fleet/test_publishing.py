@@ -21,7 +21,9 @@ def running(device="gpu", **model):
     state = placed(device, **model)
     for serving, unit, replica in list(state.replicas()):
         (start := Start(serving, unit, replica.index)).apply(1)
-        start.replica.launch = PluginPass(NODES).create(serving, unit, start.replica)
+        start.replica.launch = (
+            PluginPass(NODES).call("on_create", serving, unit, start.replica).run()
+        )
         start.replica.url = "http://engine"
         Ready(serving, unit, replica.index).apply(1)
     publisher = Publisher()

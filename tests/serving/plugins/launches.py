@@ -23,6 +23,6 @@ def placed(device="gpu", **model):
 def launches(device="gpu", **model):
     plugins = PluginPass(NODES)
     return {
-        serving.name_of(unit, replica): plugins.create(serving, unit, replica)
+        serving.name_of(unit, replica): plugins.call("on_create", serving, unit, replica).run()
         for serving, unit, replica in placed(device, **model).replicas()
     }

@@ -52,7 +52,7 @@ def test_a_pass_builds_the_chain_once_and_nothing_leaks_between_replicas():
     assert not CALLS
 
     for serving, unit, replica in state.replicas():
-        replica.launch = one_pass.create(serving, unit, replica)
+        replica.launch = one_pass.call("on_create", serving, unit, replica).run()
         one_pass.call("on_ready", serving, unit, replica).run()
         name = serving.name_of(unit, replica)
         assert replica.launch.command == ["python", "-m", "serving.simulated", name]
@@ -102,7 +102,7 @@ def test_an_error_names_the_plugin_and_the_hook(fault, words):
     state = placed(plugins=[{"name": f"{__name__}:Faulty", "config": {"fault": fault}}])
     (where,) = state.replicas()
     with pytest.raises(PluginError, match=f"Faulty' failed in {words}"):
-        PluginPass(NODES).create(*where)
+        PluginPass(NODES).call("on_create", *where).run()
         PluginPass(NODES).call("on_ready", *where).run()
 
 

@@ -97,6 +97,7 @@ class Replica:
     stage: Stage = "whole"
     restarts: int = 0
     cached: set[int] = field(default_factory=set)  # prefix hashes
+    group: str = ""
 
     @property
     def id(self) -> str:

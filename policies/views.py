@@ -146,6 +146,10 @@ class Replica(Protocol):
     def stage(self) -> Stage: ...
 
     @property
+    def group(self) -> str:
+        """A split request needs a prefill and a decode replica of one group."""
+
+    @property
     def in_flight(self) -> int: ...
 
     @property

@@ -1,5 +1,6 @@
 """How large and how slow one request, one answer or one config may be."""
 
+import math
 import os
 from typing import Annotated, NamedTuple
 
@@ -94,7 +95,8 @@ class Bounds(Settings):
         )
 
     def shown(self, key: str) -> int | str:
-        value = getattr(self, to_snake(key))
+        if (value := getattr(self, to_snake(key))) == math.inf:
+            return "none"
         return format_duration(value) if key.endswith("Timeout") else int(value)
 
     def refusal(self, key: str) -> ApiError:
@@ -108,7 +110,7 @@ class Bounds(Settings):
 
 DEFAULT_BOUNDS = Bounds()
 # For a body of our own making, from one that has been let in.
-NO_BOUNDS = Bounds.model_validate({"maxBodyBytes": "none", "maxBodyValues": "none"})
+NO_BOUNDS = Bounds.model_validate(dict.fromkeys(_KEYS_OF_SHAPE.values(), "none"))
 
 
 def config_shape() -> Shape:

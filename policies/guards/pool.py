@@ -8,6 +8,7 @@ from typing import Any
 
 from policies.faults import Nonsense
 from policies.guards.guard import Guard, States, amount, by_name, nonsense, number
+from policies.pairs import paired
 from policies.views import Attempt, Replica, Request
 
 # How long a gate may keep a request from replicas that are all idle. No finish can come to help.
@@ -60,10 +61,11 @@ class GuardedGate(_GuardedPoolPolicy):
     ) -> Sequence[Replica]:
         check = partial(_some_of, replicas)
         permitted = self._ask("should_dispatch", check, states, request, list(replicas), now)
-        if permitted == []:
-            return self._if_stuck(states, replicas, now)
-        states.shut_since, states.stuck = math.inf, False
-        if permitted and not states.spoiled:
+        if paired(replicas):  # or it was asked about one stage, where no answer starts a request
+            if permitted is not None and not paired(permitted):
+                return self._if_stuck(states, replicas, now)
+            states.shut_since, states.stuck = math.inf, False
+        if permitted is not None and not (permitted and states.spoiled):
             return permitted
         # With a spoiled state it may count too little, so the stand-in must agree.
         return list(
@@ -96,7 +98,7 @@ class GuardedGate(_GuardedPoolPolicy):
             all_idle = len(idle) == len(replicas)
             states.shut_since = min(states.shut_since, now) if all_idle else math.inf
             states.stuck = now >= states.shut_since + PATIENCE
-        if not (states.stuck and idle):
+        if not (states.stuck and paired(idle)):
             return []
         error = Nonsense(f"has let nothing in for {PATIENCE:g} s, though the replicas were idle")
         self._failed("should_dispatch", error)

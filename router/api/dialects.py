@@ -7,7 +7,7 @@ import msgspec
 
 from router.errors import ApiError
 from router.relay.body import UNREADABLE
-from router.relay.events import frame
+from router.relay.events import error_in, fields_of, frame
 from router.relay.route import ANTHROPIC, Route
 
 _ANTHROPIC_TYPES = {
@@ -33,12 +33,19 @@ def error_event(route: Route, error: ApiError, last_events: bytes) -> bytes:
     if route in ANTHROPIC:
         return frame(_anthropic(error), b"error")
     if route is not Route.RESPONSES:
-        return frame(error.body)
+        return frame(_openai(error))
     # The API's reference has the fields at the top; OpenAI's clients look for `error`.
     details = _details(error)
     fields = {"code": error.reason, "message": details["message"], "param": details.get("param")}
     fields["sequence_number"] = 1 + max(map(int, _SEQUENCE_NUMBER.findall(last_events)), default=-1)
     return frame(msgspec.json.encode({"type": "error", **fields, "error": details}), b"error")
+
+
+def _openai(error: ApiError) -> bytes:
+    """A client takes an event with no `error` for one more chunk, and the stream for finished."""
+    if error_in(fields_of(error.body) or {}):
+        return error.body.replace(b"\r", b"")  # which would end the event's line
+    return msgspec.json.encode({"error": {"code": error.reason} | _details(error)})
 
 
 def _anthropic(error: ApiError) -> bytes:

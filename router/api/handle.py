@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from router.api.context import known_as
 from router.api.identify import from_arguments
 from router.errors import ApiError
 from router.flow.messages import Outcome
@@ -78,13 +79,14 @@ class HandleApi:
                 answer.cancel()
 
     def _parse(self, route: Route, body: Json, who: Json, stream: bool) -> tuple[Body, Caller]:
-        bounds = self.front.config.bounds
-        caller = from_arguments(bounds, **who)
+        tenant, bounds = None, self.front.config.bounds
         try:
+            tenant = (caller := from_arguments(bounds, **who)).tenant
             bounds.check_body(bounds.body.passed_by(body))  # `[text] * n` is small until written
             return Body(route, _encode(body, stream), bounds), caller
         except ApiError as error:
-            self.front.turn_away(error, caller.request_id, caller.tenant)
+            sent = who.get("request_id")
+            self.front.turn_away(error, known_as(sent if isinstance(sent, str) else None), tenant)
             raise
 
 

@@ -49,7 +49,7 @@ class Replica:
     def describe(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.id, self.name, self.stage = endpoint.id, endpoint.name, endpoint.stage
-        self.max_sequences = endpoint.max_sequences
+        self.group, self.max_sequences = endpoint.group, endpoint.max_sequences
 
     def reserve(self, attempt_id: int, request: Request, now: float) -> Attempt:
         attempt = Attempt(attempt_id, request, self, now, request.input_tokens)

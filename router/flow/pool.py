@@ -7,6 +7,7 @@ from policies import Reading, Request
 from policies.faults import Faults
 from policies.guards import guarded
 from policies.interfaces import PoolPolicy
+from policies.pairs import paired
 from router.flow.ledger import Attempt, Replica
 from router.flow.messages import Endpoint
 from router.flow.settings import FlowControl
@@ -197,12 +198,7 @@ class Pool:
         return cast("Replica", self._picker.pick(self._picker_state, ticket.request, replicas))
 
     def _paired(self, replicas: Sequence[Replica]) -> Sequence[Replica]:
-        """Leaves out each prefill or decode replica whose group has none of the other kind."""
-        if not self._split:
-            return replicas
-        present = {(replica.endpoint.group, replica.endpoint.stage) for replica in replicas}
-        partner = {"whole": "whole", "prefill": "decode", "decode": "prefill"}
-        return [r for r in replicas if (r.endpoint.group, partner[r.endpoint.stage]) in present]
+        return paired(replicas) if self._split else replicas
 
     def _introduce(self, policy: PoolPolicy) -> Any:
         state = policy.new_state()

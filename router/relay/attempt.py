@@ -114,6 +114,8 @@ class Attempt:
             body = await self._continuation(rewriter.transcript)
         except (HttpError, *UNREADABLE) as error:
             raise _broken(self._engine, "could not continue the answer") from error
+        except ApiError:  # as when its context is shorter than the last one's; it is not at fault
+            raise _broken(self._engine, "has no room for the rest of the answer").error from None
         rewriter.next_attempt(rewriter.transcript.seam())
         return body
 

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Iterator
 import msgspec
 from msgspec import Raw
 
+from router.bounds import Bounds
 from router.catalog import Catalog, Target
 from router.control import Control
 from router.engines.http import HttpError, Response
@@ -39,7 +40,8 @@ class Errands:
         data = body.for_engine(target.adapter or backend.served_name)
         self._tokenizing += 1
         try:
-            status, answer = await _reply(engine.post(body.route, data, secrets.token_hex(16)))
+            post = engine.post(body.route, data, secrets.token_hex(16))
+            status, answer = await _reply(post, body.bounds)
         finally:
             self._tokenizing -= 1
         if status != 200:
@@ -60,10 +62,12 @@ class Errands:
         message = "A stored response can be continued only with the model that wrote it."
         raise ApiError.bad_request(message, param="previous_response_id")
 
-    async def stored_response(self, response: str, tenant: str, catalog: Catalog) -> bytes:
+    async def stored_response(
+        self, response: str, tenant: str, catalog: Catalog, bounds: Bounds
+    ) -> bytes:
         backend = self._holder(response, tenant)
         engine = self._control.engine(backend.endpoint.id)
-        status, answer = await _reply(engine.get(f"/v1/responses/{response}"))
+        status, answer = await _reply(engine.get(f"/v1/responses/{response}"), bounds)
         if status == 404:
             raise not_found(response)
         if status != 200 or (fields := fields_of(answer)) is None:
@@ -88,9 +92,9 @@ class Errands:
                 yield backend
 
 
-async def _reply(request: Awaitable[Response]) -> tuple[int | None, bytes]:
+async def _reply(request: Awaitable[Response], bounds: Bounds) -> tuple[int | None, bytes]:
     with contextlib.suppress(HttpError, TimeoutError):
         async with asyncio.timeout(TIMEOUT):
             with await request as response:
-                return response.status, await response.read()
+                return response.status, await response.read(bounds.max_answer_bytes)
     return None, b""

@@ -8,6 +8,7 @@ import socket
 import pytest
 from aiohttp import web
 
+from router.api.inference import infer
 from router.bounds import CONFIG_VARIABLE
 from router.errors import ApiError
 from router.relay import attempt, silence
@@ -15,7 +16,7 @@ from router.relay.body import Body
 from router.relay.call import Caller
 from router.relay.route import Route
 from tests.router.rig import ADMIN, TOKEN, until
-from tests.router.scripted import DONE, SSE, after, chunk, hang, stream
+from tests.router.scripted import DONE, SSE, after, chunk, hang, reply, stream
 
 PATH = "/v1/completions"
 BODY = {"model": "chat", "prompt": "Hello"}
@@ -135,7 +136,22 @@ async def test_a_tenants_name(rig):
         "1 to 200" in (await rig.complete(headers={"x-sluice-tenant": "x" * 201})).error["message"]
     )
     with pytest.raises(RuntimeError, match="1 to 200"):
-        await rig.handle.completions(BODY, tenant="x" * 201)
+        await rig.handle.completions(BODY, tenant="x" * 201, request_id="r")
+    await until(lambda: rig.router.recent.find("r"))
+    assert await rig.metric("turned_away_total", code="invalid_request") == 2
+
+
+async def test_a_bound_that_is_lifted_during_an_upload_still_refuses_it_clearly(rig):
+    await rig.start(bounds={"maxBodyBytes": 9})
+
+    async def receive():
+        await rig.publish(bounds={"maxBodyBytes": "none"})
+        await until(lambda: rig.front.config.bounds.max_body_bytes > 9)
+        return {"type": "http.request", "body": b" " * 10}
+
+    scope, sent = {"path": PATH, "query_string": b"", "headers": []}, asyncio.Queue()
+    await infer(rig.front, Route.COMPLETIONS, scope, receive, sent.put)
+    assert sent.get_nowait()["status"] == 413
 
 
 async def test_a_name_that_every_event_would_repeat_is_short(rig):
@@ -244,6 +260,12 @@ async def test_an_endless_answer_is_cut_and_the_engine_is_not_blamed(rig, script
     assert b"over maxAnswerBytes, 100000" in (await rig.complete(stream=streamed)).data
     assert await rig.at_rest()
     assert sum(len(engine.requests) for engine in engines) == 1
+
+
+async def test_an_answer_that_skips_the_queues_is_bounded_too(rig):
+    engine = await rig.scripted(reply(200, json.dumps({"tokens": [1] * 999}).encode()))
+    await rig.start(engine, bounds={"maxAnswerBytes": "1k"})
+    assert b"over maxAnswerBytes" in (await rig.request("POST", "/tokenize", json=BODY)).data
 
 
 async def test_a_stream_may_be_longer_than_an_answer(rig):

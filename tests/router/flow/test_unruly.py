@@ -166,6 +166,27 @@ def test_a_gate_that_never_opens_is_overruled_for_idle_replicas_only():
     assert rig.drain() == sent
 
 
+class Only(SaturationController):
+    names: list[str]
+
+    def should_dispatch(self, state, request, replicas, now):
+        return [replica for replica in replicas if replica.name in self.names]
+
+
+@pytest.mark.parametrize("names", [["p0"], ["d0", "d1"], ["p0", "d1"]])
+def test_a_gate_that_permits_no_pair_of_a_split_pool_is_overruled(names):
+    stages = ("prefill", "decode")
+    pool = [endpoint(stage[0] + n, stage=stage, group=n) for stage in stages for n in "01"]
+    rig = Rig(pool, saturationController=ref(f"{__name__}:Only", names=names))
+    sent = rig.send_many(3, ttl=math.inf)
+    for _ in range(round(PATIENCE) + 1):
+        assert rig.now >= PATIENCE or not rig.running
+        rig.core.take_traffic(MODEL, rig.now)  # which asks the gate about one stage at a time
+        rig.wait(1)
+    assert list(rig.running) == sent[:2]
+    assert failures(rig) == {(f"{__name__}:Only", "should_dispatch")}
+
+
 def test_a_gate_may_stay_shut_while_a_replica_works_for_us_or_for_others():
     ours = Rig("ab")
     ours.send()

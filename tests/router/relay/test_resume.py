@@ -259,11 +259,31 @@ async def test_a_stream_whose_replica_fails_goes_on_elsewhere(rig, ending):
     assert {(each["id"], each["created"]) for each in events[:-1]} == {("cmpl-3", 3)}
 
 
-@pytest.mark.parametrize("script", [drop, reply(400), reply(200, b"{}")])
+@pytest.mark.parametrize(
+    "script",
+    [drop, reply(400), reply(200, b"{}"), reply(404, b'{"detail": "No"}'), reply(503, b"")],
+    ids=["drop", "refusal", "whole", "another form", "empty"],
+)
 async def test_a_continuation_that_fails_is_an_error_event(rig, script):
     *text, last = await dying_replica(rig, drop, await rig.scripted(script))
-    assert (text_of(text), list(last)) == ("ab", ["error"])
+    assert (text_of(text), list(last)) == ("ab", ["error"]) and last["error"]["message"]
     assert await rig.at_rest()
+
+
+async def test_an_answer_that_is_past_its_limit_cannot_be_continued(rig):
+    engine = await rig.scripted(stream(START, drop))
+    await rig.start(engine, await rig.scripted(stream(START, drop)), chat=one_place())
+    *text, last = await events_of(await batch_stream(rig, max_tokens=1))
+    assert (text_of(text), last["error"]["code"]) == ("ab", "engine-error")
+    assert await rig.at_rest()
+
+
+async def test_a_continuation_is_not_held_to_the_default_bounds(rig):
+    engine = await rig.scripted(rest)
+    engine.next.append(stream(START, event({"error": {"code": 500}})))
+    await rig.start(engine, chat=one_place(), bounds={"maxBodyDepth": "none"})
+    response = await batch_stream(rig, user=json.loads("[" * 200 + "]" * 200))
+    assert text_of(await events_of(response)) == "abz"
 
 
 async def test_a_stream_whose_replica_is_withdrawn_waits_for_the_next(rig):

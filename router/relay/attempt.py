@@ -1,11 +1,9 @@
 """One try at an answer: the prefill step if there is one, then the relay."""
 
 import asyncio
-import contextlib
 import functools
 import math
-from collections.abc import Awaitable, Coroutine, Iterator
-from dataclasses import dataclass
+from collections.abc import Awaitable, Coroutine
 from typing import Any
 
 import msgspec
@@ -15,9 +13,9 @@ from router.control import Control
 from router.engines.client import COMPUTE_HERE, EngineClient
 from router.engines.http import HttpError, NoConnection, Response, TooLong
 from router.errors import ApiError
-from router.flow.messages import Outcome
 from router.relay.body import UNREADABLE, Body
 from router.relay.call import Call
+from router.relay.failures import EngineFailure, answered, broken, dropped_by
 from router.relay.resumable import continuation, output_limit
 from router.relay.route import Route
 from router.relay.silence import Silence
@@ -30,17 +28,7 @@ REPORT_TOKENS = 8
 REPORT_SECONDS = 0.25
 
 _JSON = "application/json"
-_KEY_REFUSED = {401, 403, 407}
 _PASSED_ON = {"content-type", "retry-after"}
-
-
-@dataclass(eq=False)
-class EngineFailure(Exception):
-    """The engine's fault, not the request's, as far as can be told."""
-
-    engine: EngineClient
-    error: ApiError
-    unreachable: bool = False
 
 
 class Attempt:
@@ -79,7 +67,7 @@ class Attempt:
         """The failure of an attempt that was revoked."""
         prefill = self._prefill_engine
         engine = prefill if prefill and prefill.health.lost else self._engine
-        return _broken(engine, "has stopped answering")
+        return broken(engine, "has stopped answering")
 
     async def _answer_in_time(self) -> bytes:
         try:
@@ -94,7 +82,7 @@ class Attempt:
         body = await self._body()
         extra = await self._extra_fields(body)
         self._sent_at = self._silence.since = now()
-        with _dropped_by(self._engine), await self._post(self._engine, body, extra) as response:
+        with dropped_by(self._engine), await self._post(self._engine, body, extra) as response:
             await self._check(self._engine, response)
             self.headers["content-type"] = response.headers.get("content-type", _JSON)
             streams = body.streamed and response.content_type == "text/event-stream"
@@ -113,9 +101,9 @@ class Attempt:
         try:
             body = await self._continuation(rewriter.transcript)
         except (HttpError, *UNREADABLE) as error:
-            raise _broken(self._engine, "could not continue the answer") from error
+            raise broken(self._engine, "could not continue the answer") from error
         except ApiError:  # as when its context is shorter than the last one's; it is not at fault
-            raise _broken(self._engine, "has no room for the rest of the answer").error from None
+            raise broken(self._engine, "has no room for the rest of the answer").error from None
         rewriter.next_attempt(rewriter.transcript.seam())
         return body
 
@@ -144,21 +132,21 @@ class Attempt:
     async def _prefill(self, engine: EngineClient, body: Body) -> Any:
         data = body.for_prefill(self._served_name(engine))
         post = engine.post(body.route, data, self._request_id, self._call.caller.trace)
-        with _dropped_by(engine), await post as response:
+        with dropped_by(engine), await post as response:
             await self._check(engine, response)
             answer = await self._read(response)
         try:
             params = msgspec.json.decode(answer, type=dict[str, Any]).get("kv_transfer_params")
         except UNREADABLE:
-            raise _broken(engine, "gave a prefill answer that is not JSON") from None
+            raise broken(engine, "gave a prefill answer that is not JSON") from None
         engine.health.succeeded()
         return params
 
     async def _whole(self, response: Response) -> bytes:
         if self._rewriter.started:
-            raise _broken(self._engine, "did not stream the rest of the answer")
+            raise broken(self._engine, "did not stream the rest of the answer")
         if not (answer := self._rewriter.whole(await self._read(response))):
-            raise _broken(self._engine, "aborted the answer, or gave one that is not JSON")
+            raise broken(self._engine, "aborted the answer, or gave one that is not JSON")
         self._report_progress()
         self._note_pace()
         await self._start({"content-length": str(len(answer))})
@@ -205,8 +193,8 @@ class Attempt:
             if call.unsent:
                 await self._flush()
             if rewriter.error:
-                raise self._failure(self._engine, rewriter.error_status, rewriter.error, {})
-            raise _broken(self._engine, "ended its stream before the answer was finished")
+                raise answered(self._engine, rewriter.error_status, rewriter.error, self.headers)
+            raise broken(self._engine, "ended its stream before the answer was finished")
         response.skip_rest()
         self._note_pace()
         await self._announce()
@@ -276,40 +264,14 @@ class Attempt:
             headers = {
                 name: response.headers[name] for name in _PASSED_ON & response.headers.keys()
             }
-            raise self._failure(engine, response.status, await self._read(response), headers)
+            body = await self._read(response)
+            raise answered(engine, response.status, body, self.headers, headers)
 
     def _read(self, response: Response) -> Awaitable[bytes]:
         return response.read(self._bounds.max_answer_bytes)
 
-    def _failure(
-        self, engine: EngineClient, status: int, body: bytes, headers: dict[str, str]
-    ) -> Exception:
-        if status in _KEY_REFUSED:  # ours, not the client's, and its words may quote the key
-            return _broken(engine, f"refused the router's key with {status}; check its apiKey")
-        headers = self.headers | {"content-type": _JSON} | headers
-        if 400 <= status < 500:
-            return ApiError(status, Outcome.INVALID.value, body, headers)
-        status = status if status >= 500 else 502
-        return EngineFailure(engine, ApiError(status, Outcome.ENGINE_ERROR.value, body, headers))
-
     def _served_name(self, engine: EngineClient) -> str:
         return self._call.arrival.adapter or engine.backend.served_name
-
-
-def _broken(engine: EngineClient, what: str, unreachable: bool = False) -> EngineFailure:
-    message = f"The engine {engine.backend.endpoint.name} {what}."
-    return EngineFailure(engine, ApiError.of(502, Outcome.ENGINE_ERROR.value, message), unreachable)
-
-
-@contextlib.contextmanager
-def _dropped_by(engine: EngineClient) -> Iterator[None]:
-    try:
-        yield
-    except TooLong:
-        raise
-    except HttpError as error:
-        what = f"dropped the connection ({type(error).__name__})"
-        raise _broken(engine, what, unreachable=True) from error
 
 
 def _done_at_once(write: Coroutine[Any, Any, None]) -> bool:

@@ -3,27 +3,26 @@
 import asyncio
 import itertools
 import logging
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from router.access.rights import NO_OBJECTIVE, Rights
+from router.access.rights import Rights
 from router.api.identify import from_headers
 from router.catalog import Catalog, Target
-from router.config import MAX_NAME_LENGTH, Objective, RouterConfig
+from router.config import RouterConfig
 from router.control import Control
 from router.errors import ApiError, rate_limit_headers
 from router.explain import refusals
-from router.flow.messages import Arrival, Command, Dispatch, Outcome, Reject, Revoke
+from router.flow.messages import Command, Dispatch, Outcome, Reject, Revoke
 from router.record import Record, TurnedAway
-from router.relay.attempt import Attempt, EngineFailure
+from router.relay.attempt import Attempt
 from router.relay.body import Body
 from router.relay.call import Call, Caller, Sink
 from router.relay.errands import Errands
-from router.relay.prompt import BLOCK_TOKENS
-from router.relay.resumable import is_resumable
+from router.relay.failures import EngineFailure
 from router.relay.rewriter import Rewriter
 from router.relay.route import FREE
+from router.relay.summary import open_record, summarise
 from router.scheduler import POLL_INTERVAL, now, until
 
 logger = logging.getLogger("sluice")
@@ -93,8 +92,9 @@ class FrontEnd:
             raise
         if body.route in FREE and (answer := await self.errands.tokenize(body, target, sink)):
             return answer
-        arrival = self._summarise(body, caller, target, objective)
-        record = self._open_record(arrival, caller, body)
+        ttft = self.rights.ttft(target.model, objective, caller)
+        arrival = summarise(next(self._ids), body, caller, target, objective, ttft)
+        record = open_record(arrival, caller, body)
         call = Call(arrival, record, body, caller, sink, Rewriter(body, arrival.resumable), now())
         self._calls[arrival.id] = call
         if len(self._tenants) < 2:
@@ -215,52 +215,6 @@ class FrontEnd:
         else:
             running.revoked = revoke
             running.task.cancel()
-
-    def _summarise(
-        self, body: Body, caller: Caller, target: Target, objective: Objective
-    ) -> Arrival:
-        return Arrival(
-            id=next(self._ids),
-            model=target.model,
-            tenant=caller.tenant,
-            priority=objective.priority,
-            ttft=self.rights.ttft(target.model, objective, caller),
-            ttl=objective.ttl,
-            max_wait=caller.max_wait,
-            waits_for_room=caller.in_cluster and objective.ttl == math.inf,
-            adapter=target.adapter,
-            endpoint=target.endpoint,
-            objective=None if objective is NO_OBJECTIVE else objective.name,
-            input_tokens=body.prompt.tokens,
-            max_output_tokens=body.max_output_tokens,
-            sequences=body.sequences,
-            body_bytes=body.size,
-            streamed=body.streamed,
-            resumable=is_resumable(body),
-            sheds_on_miss=objective.on_miss == "shed",
-            prefix_hashes=body.take_prefix_hashes(target.model, target.adapter),
-            prefix_block_tokens=BLOCK_TOKENS,
-        )
-
-    def _open_record(self, arrival: Arrival, caller: Caller, body: Body) -> Record:
-        return Record(
-            id=arrival.id,
-            request_id=caller.request_id,
-            model=arrival.model,
-            tenant=arrival.tenant,
-            objective=arrival.objective,
-            priority=arrival.priority,
-            streamed=arrival.streamed,
-            adapter=arrival.adapter,
-            prompt_tokens=arrival.input_tokens,
-            max_tokens=arrival.max_output_tokens,
-            sequences=arrival.sequences,
-            ttft_target=caller.ttft,
-            resumable=arrival.resumable,
-            in_cluster=caller.in_cluster,
-            asked_for=body.model[:MAX_NAME_LENGTH],
-            trace_id=caller.trace["traceparent"].split("-")[1] if caller.trace else None,
-        )
 
 
 def _shutting_down() -> ApiError:

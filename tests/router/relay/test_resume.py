@@ -271,17 +271,17 @@ async def test_a_continuation_that_fails_is_an_error_event(rig, script):
 
 
 async def test_an_answer_that_is_past_its_limit_cannot_be_continued(rig):
-    engine = await rig.scripted(stream(START, drop))
-    await rig.start(engine, await rig.scripted(stream(START, drop)), chat=one_place())
+    engines = [await rig.scripted(stream(START, drop)) for _ in range(2)]
+    await rig.start(*engines, chat=one_place())
     *text, last = await events_of(await batch_stream(rig, max_tokens=1))
-    assert (text_of(text), last["error"]["code"]) == ("ab", "engine-error")
+    assert text_of(text) == "ab" and "no room for the rest" in last["error"]["message"]
     assert await rig.at_rest()
 
 
 async def test_a_continuation_is_not_held_to_the_default_bounds(rig):
-    engine = await rig.scripted(rest)
-    engine.next.append(stream(START, event({"error": {"code": 500}})))
-    await rig.start(engine, chat=one_place(), bounds={"maxBodyDepth": "none"})
+    scripts = [rest, stream(START, drop)]
+    engines = [await rig.scripted(lambda request: scripts.pop()(request)) for _ in range(2)]
+    await rig.start(*engines, chat=one_place(), bounds={"maxBodyDepth": "none"})
     response = await batch_stream(rig, user=json.loads("[" * 200 + "]" * 200))
     assert text_of(await events_of(response)) == "abz"
 

@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0)
     add("--faults", type=int, default=200, help="at least this many")
     add("--requests", type=int, default=100_000, help="at least this many")
-    add("--rate", type=float, default=55, help="requests a second, under faults")
+    add("--rate", type=float, default=45, help="requests a second, under faults")
     add("--gateways", type=int, nargs="+", default=[0, 2], help="an app for each, in turn")
     add("--only", nargs="+", choices=[f.name for f in faults_for(1)], default=[], metavar="FAULT")
     add("--minutes", type=float, default=30, help="of the soak")

@@ -116,7 +116,8 @@ class App:
         except aiohttp.ClientError as error:
             return Ending.BROKEN, repr(error)
         if reply.status != 200:
-            return asks.judge_error(f"{reply.status} {data.decode(errors='replace')}")
+            reason = reply.headers.get("x-llm-d-request-dropped-reason", "")
+            return asks.judge_error(f"{reply.status} {reason} {data.decode(errors='replace')}")
         if ask.streamed:
             return asks.judge_stream(ask, asks.events_of(data))
         return asks.judge_whole(ask, msgspec.json.decode(data))

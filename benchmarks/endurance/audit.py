@@ -9,6 +9,8 @@ from benchmarks.endurance.faults import Fault
 from benchmarks.endurance.load import Result
 from benchmarks.endurance.witness import Attempt
 
+IN_TRANSIT = 5.0  # from a client to the Router, at the worst
+
 _NEVER = (Ending.WRONG, Ending.CUT_SILENTLY, Ending.HUNG)
 
 
@@ -29,10 +31,6 @@ class Episode:
         broken = result.ending is Ending.BROKEN
         allowed = self.fault.may_break_connections if broken else self.fault.may_fail_requests
         return allowed and self.covers(result.end)
-
-
-def tenant_of(request: str) -> str:
-    return request.partition(".")[0]
 
 
 def check_endings(results: Iterable[Result], episodes: Sequence[Episode]) -> Iterator[str]:
@@ -67,6 +65,16 @@ def check_limit(peaks: Mapping[str, int], prefix: str, limit: int) -> Iterator[s
     for name, most in peaks.items():
         if name.startswith(prefix) and most > limit:
             yield f"{name} ran {most} at once, over its limit of {limit}"
+
+
+def check_rate(sent: Sequence[float], episodes: Iterable[Episode], a_minute: int) -> Iterator[str]:
+    """Between restarts of the Router, since each begins with a full allowance."""
+    restarts = (at for e in episodes if e.fault.may_restart_router for at in (e.start, e.end))
+    edges = [min(sent, default=0), *restarts, max(sent, default=0)]
+    for start, end in zip(edges[::2], edges[1::2], strict=True):
+        taken = sum(start <= at <= end for at in sent)
+        if taken > a_minute * (1 + (max(end - start, 0) + IN_TRANSIT) / 60):
+            yield f"{taken} requests ran in {end - start:.0f} s, at a limit of {a_minute} a minute"
 
 
 def peak(attempts: Iterable[Attempt]) -> int:

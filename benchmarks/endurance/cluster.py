@@ -44,9 +44,11 @@ class LocalCluster:
         os.environ.update(private_ray(self.home), PYTHONPATH=str(ROOT), RAY_worker_niceness="0")
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         head = {"num_gpus": 0, "include_dashboard": False, "node_ip_address": "127.0.0.1"}
-        self._ray: Any = Cluster(shutdown_at_exit=False)  # or no other thread could add a node
+        self._ray: Any = Cluster()
         try:
             self._ray.add_node(labels=ON_THE_HEAD, **_SMALL, **head)
+            # The head dies with us, and the rest with it. Only the main thread can arrange that.
+            self._ray._shutdown_at_exit = False
             ray.init(self._ray.address, namespace="endurance", log_to_driver=False)
             for _ in range(NODES):
                 self.add_node()

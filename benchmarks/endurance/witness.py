@@ -19,6 +19,10 @@ class Attempt:
     end: float
     finished: bool = False
 
+    @property
+    def tenant(self) -> str:
+        return self.request.partition(".")[0]
+
 
 class Witness:
     def __init__(self, file: Path) -> None:

@@ -91,6 +91,12 @@ def test_a_limit_counts_what_runs_at_once():
     assert list(audit.check_limit(peaks, "code", 2))
 
 
+def test_a_rate_limit_begins_anew_only_with_a_new_router():
+    sent = [*range(10), *range(20, 30)]
+    assert list(audit.check_rate(sent, [Episode(FAULTS["kill the Fleet"], 12, 1, 15)], 10))
+    assert not list(audit.check_rate(sent, [Episode(FAULTS["kill the Router"], 12, 1, 15)], 10))
+
+
 def test_an_attempt_whose_connection_has_closed_does_not_overlap_the_next(tmp_path):
     witness = Witness(tmp_path / "engine")
     (first, first_peer), (second, second_peer) = socket.socketpair(), socket.socketpair()

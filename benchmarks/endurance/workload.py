@@ -1,0 +1,58 @@
+"""The app that the faults are done to, its traffic, and what it should hold when at rest."""
+
+import random
+from collections import Counter
+
+from benchmarks.endurance.app import App
+from benchmarks.endurance.asks import Ask, Json
+from benchmarks.endurance.load import in_any_form
+
+PLACES = 4  # on each engine of `code`. `chat` has the default gate
+CAPPED = 3  # the concurrency of the tenant `capped`
+METERED = 60  # the requests a minute of the tenant `metered`
+TENANTS = {"search": 40, "flood": 40, "ads": 10, "capped": 6, "metered": 4}
+
+
+def args_for(app: App, gateways: int) -> Json:
+    gate = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": PLACES}}
+    code = {"flowControl": {"saturationController": gate}}
+    return {
+        "gateways": gateways,
+        "models": [
+            app.model("chat", 2, {"gpus": 1}, stallTimeout=6),
+            app.model("code", 2, {"gpus": 1}, stallTimeout=6, **code),
+        ],
+        "objectives": [
+            {"name": "interactive", "priority": 10, "ttft": "1s"},
+            {"name": "standard"},
+            {"name": "batch", "priority": -10, "ttl": "none"},
+        ],
+        "tenants": [
+            {"name": "search", "weight": 2},
+            {"name": "capped", "limits": {"concurrency": CAPPED}},
+            {"name": "metered", "limits": {"requestsPerMinute": METERED}},
+        ],
+    }
+
+
+def draw(rng: random.Random, number: int) -> Ask:
+    (tenant,) = rng.choices(list(TENANTS), list(TENANTS.values()))
+    objective = {"search": "interactive", "flood": "batch"}.get(tenant, "standard")
+    model = "code" if rng.random() < 0.35 else "chat"
+    prompt = f"{tenant} asks. " * rng.randrange(1, 200) + rng.randbytes(8).hex()
+    tokens = 100 if rng.random() < 0.02 else rng.randrange(1, 14)
+    return in_any_form(Ask(tenant, number, model, objective, prompt, tokens), rng, leaving=0.05)
+
+
+def actors_for(args: Json) -> Counter[str]:
+    engines = sum(model["replicas"] for model in args["models"])
+    return +Counter(Router=1, Fleet=1, keeper=1, Gateway=args["gateways"], replica=engines)
+
+
+def census_for(args: Json) -> Counter[str]:
+    actors = actors_for(args)
+    held = Counter({f"{kind} actors": count for kind, count in actors.items()})
+    held["placement groups"] = held["replica processes"] = actors["replica"]
+    held["engine processes"] = 2 * actors["replica"]
+    held["Serve replica processes"] = actors["Router"] + actors["Fleet"] + actors["Gateway"]
+    return held

@@ -1,0 +1,23 @@
+"""The fault run in short: each of the quick faults once. Other tests lose a node, and roll."""
+
+from tests.e2e.harness import run
+
+FAULTS = [
+    "kill an engine",
+    "kill a replica actor",
+    "kill a gateway",
+    "kill the Router",
+    "kill the Fleet",
+    "kill the keeper",
+    "freeze an engine, and thaw it",
+    "garble an engine's metrics",
+    "cut streams mid-chunk",
+]
+
+
+def test_the_engines_records_bear_out_every_request_and_nothing_leaks():
+    size = ["--faults", len(FAULTS), "--requests", 500, "--rate", 20, "--gateways", 2]
+    argv = ["python", "-m", "benchmarks.endurance", "faults", *size, "--only", *FAULTS]
+    done = run(*argv, timeout=540)
+    assert done.returncode == 0, done.stdout + done.stderr[-8000:]
+    assert all(fault[1:] in done.stdout for fault in FAULTS)

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -38,13 +39,12 @@ async def _run(cluster: LocalCluster, options: argparse.Namespace) -> list[str]:
 
         async def fault_runs() -> list[str]:
             runs: list[Findings] = []
+            faults = math.ceil(options.faults / len(options.gateways))
+            requests = math.ceil(options.requests / len(options.gateways))
             for nth, gateways in enumerate(options.gateways):
                 app = App(f"faults{nth}", cluster, http)
                 run = FaultRun(app, gateways, options.seed + nth, options.only)
-                shares = (
-                    -(-n // len(options.gateways)) for n in (options.faults, options.requests)
-                )
-                runs.append(await run.run(*shares, rate=options.rate))
+                runs.append(await run.run(faults, requests, options.rate))
                 if app.name in cluster.apps:  # it got stuck, and holds the GPUs
                     break
             print(*report.of_faults(runs), sep="\n")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import os
 import subprocess
@@ -24,7 +25,7 @@ NODES = 2
 GPUS_A_NODE = 3  # counted only. One node cannot hold all the engines
 ON_THE_HEAD = {"node": "head"}
 
-_SMALL = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
+_SMALL: dict[str, Any] = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
 
 
 class LocalCluster:
@@ -43,10 +44,10 @@ class LocalCluster:
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold the count to it
         os.environ.update(private_ray(self.home), PYTHONPATH=str(ROOT), RAY_worker_niceness="0")
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        head = {"num_gpus": 0, "include_dashboard": False, "node_ip_address": "127.0.0.1"}
+        head = _SMALL | {"num_gpus": 0, "include_dashboard": False, "node_ip_address": "127.0.0.1"}
         self._ray: Any = Cluster()
         try:
-            self._ray.add_node(labels=ON_THE_HEAD, **_SMALL, **head)
+            self._ray.add_node(labels=ON_THE_HEAD, **head)
             # The head dies with us, and the rest with it. Only the main thread can arrange that.
             self._ray._shutdown_at_exit = False
             ray.init(self._ray.address, namespace="endurance", log_to_driver=False)
@@ -74,7 +75,8 @@ class LocalCluster:
         """Submits the file, as `serve deploy` would on a cluster with a dashboard."""
         app = {"import_path": "serving.app:build", "route_prefix": f"/{name}", "args": args}
         async with self._deploying:
-            self.apps[name] = {"name": name, **app}
+            # A copy, or a live change to one app would restart it with the next deploy of another.
+            self.apps[name] = copy.deepcopy({"name": name, **app})
             whole = {"applications": list(self.apps.values()), "proxy_location": "HeadOnly"}
             (file := self.home / "app.yaml").write_text(yaml.safe_dump(self._document | whole))
             argv = [BIN / "serve", "run", "--non-blocking", "--address", self._ray.address, file]

@@ -43,6 +43,7 @@ class Soaked:
     minutes: float
     results: list[Result] = field(default_factory=list)
     samples: dict[str, list[Sample]] = field(default_factory=lambda: defaultdict(list))
+    pids: dict[str, int] = field(default_factory=dict)
     rollouts: int = 0
     problems: list[str] = field(default_factory=list)
 
@@ -64,7 +65,7 @@ async def soak(app: App, minutes: float, seed: int) -> Soaked:
             soaked.results, start = load.results, time.monotonic()
             for nth in range(1, SAMPLES + 1):
                 await asyncio.sleep(start + nth * minutes * 60 / SAMPLES - time.monotonic())
-                await _sample(app, soaked.samples)
+                await _sample(app, soaked)
                 if nth % SAMPLES_A_ROLLOUT == 0 and await app.is_healthy():
                     await faults.roll(app, rng)
                     soaked.rollouts += 1
@@ -93,12 +94,16 @@ def check_level(samples: Sequence[Sample]) -> Iterator[str]:
             yield f"{name} still grew, from {was:.0f} to {now:.0f}"
 
 
-async def _sample(app: App, samples: dict[str, list[Sample]]) -> None:
+async def _sample(app: App, soaked: Soaked) -> None:
+    samples = soaked.samples
+
     def count_tasks(_: object) -> int:  # nested, so that Ray sends its code
         return sum(isinstance(each, asyncio.Task) for each in gc.get_objects())
 
     for pid, actor in app.cluster.actors(app.name).items():
         if actor["Kind"] != "replica" and (process := app.cluster.process(pid)):
+            if soaked.pids.setdefault(actor["Kind"], pid) != pid:
+                raise Stuck(f"The soak's {actor['Kind']} has restarted, which would hide a leak.")
             handle: Any = ray.get_actor(actor["Name"], _NAMESPACES.get(actor["Kind"], "serve"))
             tasks = await handle.__ray_call__.remote(count_tasks)
             with contextlib.suppress(psutil.NoSuchProcess):

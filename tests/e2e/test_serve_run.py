@@ -227,7 +227,8 @@ def test_a_failing_engine_shows_its_last_lines_and_never_its_secret(served, app,
         "command": ["python", "-c", BROKEN_ENGINE],
         "env": {"HF_TOKEN": {"fromFile": "~/token"}},
     }
-    app.configure({"models": [*MODELS, {"name": "broken", "roles": [role]}]})
+    args = served.document["applications"][0]["args"]
+    app.configure(args | {"models": [*MODELS, {"name": "broken", "roles": [role]}]})
     model = app.until(lambda m: any(r.get("failures") for r in m["replicas"]), "broken")
     logs = app.cli("logs", "broken-0-server-0-0").stdout
     wait_for(lambda: "| out of memory" in served.output)

@@ -26,6 +26,7 @@ GPUS_A_NODE = 3  # counted only. One node cannot hold all the engines
 ON_THE_HEAD = {"node": "head"}
 
 _SMALL: dict[str, Any] = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
+_HEAD: dict[str, Any] = {"num_gpus": 0, "include_dashboard": False, "node_ip_address": "127.0.0.1"}
 
 
 class LocalCluster:
@@ -44,10 +45,9 @@ class LocalCluster:
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold the count to it
         os.environ.update(private_ray(self.home), PYTHONPATH=str(ROOT), RAY_worker_niceness="0")
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        head = _SMALL | {"num_gpus": 0, "include_dashboard": False, "node_ip_address": "127.0.0.1"}
         self._ray: Any = Cluster()
         try:
-            self._ray.add_node(labels=ON_THE_HEAD, **head)
+            self._ray.add_node(labels=ON_THE_HEAD, **_SMALL, **_HEAD)
             # The head dies with us, and the rest with it. Only the main thread can arrange that.
             self._ray._shutdown_at_exit = False
             ray.init(self._ray.address, namespace="endurance", log_to_driver=False)

@@ -43,8 +43,8 @@ class Watch:
         return replica is not None and replica.busy
 
     def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        while self._tasks:  # let go of each, since its traceback would hold us in a cycle
+            self._tasks.pop().cancel()
 
     async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
         while True:

@@ -1,6 +1,8 @@
 """Backends that come and go."""
 
 import asyncio
+import gc
+import weakref
 
 import pytest
 
@@ -31,6 +33,18 @@ async def test_requests_on_a_vanished_backend_move_and_it_is_forgotten(rig):
     await rig.publish(new)
     assert (await request).headers["x-sluice-replica"] == new.name
     await until(lambda: len(list(rig.router.engines)) == 1)
+
+
+async def test_a_backend_that_has_gone_is_freed_without_a_collection(rig):
+    old, new = await rig.scripted(), await rig.scripted()
+    await rig.start(old)
+    client = weakref.ref(rig.router.engines[old.name])
+    gc.disable()  # a Router's full collections are many minutes apart
+    try:
+        await rig.publish(new)
+        await until(lambda: client() is None)
+    finally:
+        gc.enable()
 
 
 async def test_a_backend_that_is_listed_again_at_once_is_used_again(rig, quick_trials):

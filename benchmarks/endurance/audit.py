@@ -52,7 +52,7 @@ def check_attempts(results: Iterable[Result], attempts: Sequence[Attempt]) -> It
             yield f"{result.name} was refused, but ran"
         if peak(own) > 1:
             yield f"{result.name} ran twice at once: {own}"
-        if result.ending is not Ending.LEFT and any(a.start > result.end for a in own):
+        if result.ending is not Ending.LEFT and any(a.ran and a.start > result.end for a in own):
             yield f"{result.name} ran again after it had ended as {result.ending}"
     yield from (f"{name} ran, but never ended for its client" for name in made)
 

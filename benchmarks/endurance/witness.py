@@ -20,6 +20,11 @@ class Attempt:
     finished: bool = False
 
     @property
+    def ran(self) -> bool:
+        """An engine that thaws reads requests whose connections were closed long before."""
+        return self.finished or self.end > self.start
+
+    @property
     def tenant(self) -> str:
         return self.request.partition(".")[0]
 

@@ -67,6 +67,8 @@ def test_a_failure_needs_a_fault_that_explains_it(fault, ending, at, excused):
     ("ending", "spans", "problem"),
     [
         (Ending.WHOLE, [(1, 2, False), (2, 3, True)], None),
+        (Ending.WHOLE, [(1, 2, True), (6, 6, False)], None),
+        (Ending.WHOLE, [(1, 2, True), (6, 6, True)], "ran again after it had ended"),
         (Ending.WHOLE, [(1, 2, False)], "no engine finished it"),
         (Ending.WHOLE, [(1, 3, False), (2, 4, True)], "ran twice at once"),
         (Ending.REFUSED, [(1, 2, True)], "was refused, but ran"),

@@ -1,5 +1,6 @@
 """`sluice import` on damaged manifests, and its reader of scripts against `shlex`."""
 
+import functools
 import json
 import shlex
 
@@ -8,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serving.config.file import ConfigError, parse_args
-from serving.importing import manifests
 from serving.importing.kthena.shell import commands
+from serving.importing.manifests import Manifests
 from serving.importing.translate import Choices, translate
 from tests.fuzz.budget import draws, examples
 from tests.fuzz.mutations import ODD_BYTES, documents, garbled, mutated
@@ -33,7 +34,8 @@ CHOICES = {"kthena.yaml": Choices(), "epp.yaml": Choices("base", ["http://127.0.
 def imports(monkeypatch):
     def run(given, choices):
         """Whether it was taken. What is printed must then be a config that loads."""
-        monkeypatch.setattr(manifests, "read_documents", lambda _: given)  # PyYAML is slow
+        unparsed = functools.partial(Manifests, read=lambda _: given)  # PyYAML is slow
+        monkeypatch.setattr("serving.importing.translate.Manifests", unparsed)
         try:
             document, notes = translate(["given.yaml"], choices)
         except ConfigError:

@@ -111,6 +111,12 @@ def private_ray(home: Path) -> dict[str, str]:
     }
 
 
+def is_running(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def _kill_tree(root: psutil.Popen) -> None:
     tree = [root, *root.children(recursive=True)] if root.poll() is None else []
     for process in tree:

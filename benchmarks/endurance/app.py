@@ -17,6 +17,7 @@ from benchmarks.endurance.asks import Ask, Ending, Json, Verdict
 from benchmarks.endurance.cluster import LocalCluster
 from benchmarks.endurance.engine import FAULT_PATH
 from router.api.token import token_path
+from serving.config.root import DEFAULT_STATE_DIR
 
 PATIENCE = 180.0
 
@@ -61,7 +62,7 @@ class App:
     async def admin(self, method: str, path: str, body: object = None) -> Json | None:
         """None if it does not succeed, as it need not while an actor restarts."""
         with contextlib.suppress(aiohttp.ClientError, OSError):
-            token = token_path("~/.local/state/sluice", self.name).read_text().strip()
+            token = token_path(DEFAULT_STATE_DIR, self.name).read_text().strip()
             url, headers = f"{self._url}/admin/{path}", {"authorization": f"Bearer {token}"}
             async with self._http.request(method, url, json=body, headers=headers) as reply:
                 return dict(await reply.json()) if reply.status == 200 else None

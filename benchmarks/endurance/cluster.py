@@ -18,7 +18,7 @@ from ray import serve
 from ray.cluster_utils import Cluster
 from ray.util.placement_group import placement_group_table
 
-from benchmarks.processes import BIN, ROOT, StartError, free_port, private_ray
+from benchmarks.processes import BIN, ROOT, StartError, free_port, is_running, private_ray
 from benchmarks.relay.systems import shipped
 
 NODES = 2
@@ -90,7 +90,7 @@ class LocalCluster:
     def processes(self) -> set[psutil.Process]:
         """Ours, with those that were ours once and have lost their parent."""
         self._seen |= set(psutil.Process().children(recursive=True))
-        self._seen = set(filter(_is_running, self._seen))
+        self._seen = set(filter(is_running, self._seen))
         return self._seen
 
     def process(self, pid: int) -> psutil.Process | None:
@@ -138,9 +138,3 @@ def _run(argv: list[Any]) -> None:
     done = subprocess.run(argv, capture_output=True, text=True, start_new_session=True)
     if done.returncode:
         raise StartError(done.stderr)
-
-
-def _is_running(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False

@@ -21,6 +21,7 @@ from benchmarks.endurance.asks import Ask
 from benchmarks.endurance.cluster import ON_THE_HEAD
 from benchmarks.endurance.load import Load, Result, in_any_form
 from benchmarks.endurance.witness import read_attempts
+from serving.fleet import keeper
 
 RATE = 25.0
 SAMPLES = 60
@@ -104,13 +105,11 @@ async def _sample(app: App, soaked: Soaked) -> None:
         if actor["Kind"] != "replica" and (process := app.cluster.process(pid)):
             if soaked.pids.setdefault(actor["Kind"], pid) != pid:
                 raise Stuck(f"The soak's {actor['Kind']} has restarted, which would hide a leak.")
-            handle: Any = ray.get_actor(actor["Name"], _NAMESPACES.get(actor["Kind"], "serve"))
+            namespace = keeper.NAMESPACE if actor["Kind"] == "keeper" else "serve"
+            handle: Any = ray.get_actor(actor["Name"], namespace)
             tasks = await handle.__ray_call__.remote(count_tasks)
             with contextlib.suppress(psutil.NoSuchProcess):
                 memory = process.memory_info()
                 sample = Sample((memory.rss - memory.shared) / 1e6, process.num_fds(), tasks)
                 samples[actor["Kind"]].append(sample)
     print("soak:", {kind: tuple(map(round, s[-1])) for kind, s in samples.items()}, file=sys.stderr)
-
-
-_NAMESPACES = {"keeper": "sluice"}

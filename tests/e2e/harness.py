@@ -17,6 +17,7 @@ import openai
 import psutil
 import yaml
 
+from benchmarks.processes import is_running
 from serving.replica.ports import PortBlock
 
 ROOT = Path(__file__).parents[2]
@@ -43,12 +44,6 @@ def wait_for(condition, timeout=120, explain=lambda: ""):
 
 def example(name):
     return yaml.safe_load((ROOT / "configs" / name).read_text())
-
-
-def is_running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def engine_processes():

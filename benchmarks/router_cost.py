@@ -29,8 +29,8 @@ from router.api.app import router_routes
 from router.flow.core import FlowCore
 from router.flow.messages import Arrival, Command, Dispatch, Outcome
 from router.gateway.gateway import Gateway
-from router.gateway.wire import Door
-from router.record import Record
+from router.gateway.wire import RouterAddress
+from router.record import RequestRecord
 from router.router import Router
 from serving.config.root import Config
 
@@ -134,7 +134,7 @@ class Requests:
     def __init__(self, gateway: Gateway, load: Load, first_id: int) -> None:
         self._control, self._load = gateway.control, load
         self._ids, self._draw = itertools.count(first_id), random.Random(first_id)
-        self._records: dict[int, Record] = {}
+        self._records: dict[int, RequestRecord] = {}
         self._later = asyncio.get_running_loop().call_later
         vars(gateway.front)["deliver"] = self._deliver
 
@@ -157,7 +157,9 @@ class Requests:
             prefix_hashes=hashes,
             prefix_block_tokens=BLOCK,
         )
-        self._records[request] = Record(request, f"{request:032x}", "chat", tenant, None, 0, True)
+        self._records[request] = RequestRecord(
+            request, f"{request:032x}", "chat", tenant, None, 0, True
+        )
         self._control.arrive(arrival, self._records[request])
 
     def _deliver(self, command: Command) -> None:
@@ -188,7 +190,9 @@ async def _start_engines(count: int) -> list[str]:
     return [f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}" for server in servers]
 
 
-async def _start_router(urls: list[str], policies: str, folder: Path) -> tuple[Router, Door]:
+async def _start_router(
+    urls: list[str], policies: str, folder: Path
+) -> tuple[Router, RouterAddress]:
     model = {"name": "chat", "endpoints": urls, "flowControl": POLICIES[policies]}
     config = Config.model_validate({"models": [model]})
     router = Router(FixedFleet(config, urls, "chat"), GATEWAYS, folder / "usage.sqlite")
@@ -196,8 +200,8 @@ async def _start_router(urls: list[str], policies: str, folder: Path) -> tuple[R
     return router, await router.gateways.open(router_routes(router, "-", "proxy"), "-")
 
 
-async def _send(load: Load, door: Door) -> None:
-    async def find_router() -> Door:
+async def _send(load: Load, door: RouterAddress) -> None:
+    async def find_router() -> RouterAddress:
         return door
 
     gateways = [Gateway(find_router) for _ in range(GATEWAYS)]

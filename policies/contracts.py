@@ -25,20 +25,20 @@ from policies.interfaces import (
     SaturationController,
     ScalingPolicy,
 )
-from policies.rehearsal import Band, Flow, Pool, Replica
+from policies.rehearsal import FakeBand, FakeFlow, FakePool, FakeReplica
 from policies.views import Load, Reading, Request, Tokens
 
 STEPS = 600
 # A policy may remember up to this many tenants that have left.
 TENANTS = 2000
 
-Decide = Callable[[Pool, Request, list[Replica]], Replica | None]
+Decide = Callable[[FakePool, Request, list[FakeReplica]], FakeReplica | None]
 
 
 def check_fairness(policy: FairnessPolicy) -> None:
     with _blaming(policy):
-        _check_repeatable(lambda: list(_run_band(Band(policy))))
-        band = Band(policy)
+        _check_repeatable(lambda: list(_run_band(FakeBand(policy))))
+        band = FakeBand(policy)
         _check_lets_go(band.state, lambda request: _pass_through_band(band, request))
 
 
@@ -57,13 +57,13 @@ def check_ordering(policy: OrderingPolicy) -> None:
 def check_saturation(policy: SaturationController) -> None:
     with _blaming(policy):
         _require(0 < policy.metrics_interval < math.inf, "metrics_interval must be above 0")
-        _check_pool_policy(lambda: Pool(policy), _permit)
-        _check_idle_pool_admits(Pool(policy))
+        _check_pool_policy(lambda: FakePool(policy), _permit)
+        _check_idle_pool_admits(FakePool(policy))
 
 
 def check_picker(policy: ReplicaPicker) -> None:
     with _blaming(policy):
-        _check_pool_policy(lambda: Pool(policy), _pick)
+        _check_pool_policy(lambda: FakePool(policy), _pick)
 
 
 def check_scaling(policy: ScalingPolicy) -> None:
@@ -83,7 +83,7 @@ def footprint(root: object) -> int:
     return references
 
 
-def _run_band(band: Band) -> Iterator[str]:
+def _run_band(band: FakeBand) -> Iterator[str]:
     """The tenants chosen, over a seeded mix of events."""
     rng, running = Random(0), []
     for request in itertools.islice(_requests(rng), STEPS):
@@ -125,7 +125,7 @@ def _run_scaling(policy: ScalingPolicy) -> Iterator[str]:
         yield str(wish)
 
 
-def _pass_through_band(band: Band, request: Request) -> None:
+def _pass_through_band(band: FakeBand, request: Request) -> None:
     flow = band.enqueue(request)
     if request.id % 2:
         band.cancel(flow, request)
@@ -133,7 +133,7 @@ def _pass_through_band(band: Band, request: Request) -> None:
         band.finish(band.start(_select(band)), 10)
 
 
-def _select(band: Band) -> Flow:
+def _select(band: FakeBand) -> FakeFlow:
     flows = band.backlogged
     chosen: Any = band.policy.select_queue(band.state, flows)
     _require(flows == band.backlogged, "select_queue must not change the flows it is given")
@@ -154,13 +154,13 @@ def _check_pair(policy: OrderingPolicy, a: Request, b: Request, ab: float, ba: f
     _require(agrees, "sort_key must give the same order as compare")
 
 
-def _check_pool_policy(new_pool: Callable[[], Pool], decide: Decide) -> None:
+def _check_pool_policy(new_pool: Callable[[], FakePool], decide: Decide) -> None:
     _check_repeatable(lambda: list(_run_pool(new_pool(), decide)))
     pool = new_pool()
     _check_lets_go(pool.state, lambda request: _pass_through_pool(pool, decide, request))
 
 
-def _run_pool(pool: Pool, decide: Decide) -> Iterator[str]:
+def _run_pool(pool: FakePool, decide: Decide) -> Iterator[str]:
     """The replicas chosen, over a seeded mix of events."""
     rng = Random(0)
     for request in itertools.islice(_requests(rng), STEPS):
@@ -179,7 +179,7 @@ def _run_pool(pool: Pool, decide: Decide) -> Iterator[str]:
             pool.restart(offered[0], now)
 
 
-def _pass_through_pool(pool: Pool, decide: Decide, request: Request) -> None:
+def _pass_through_pool(pool: FakePool, decide: Decide, request: Request) -> None:
     if replica := decide(pool, request, pool.replicas):
         attempt = pool.start(request, replica, request.arrival)
         pool.advance(attempt, 10, request.arrival)
@@ -188,7 +188,7 @@ def _pass_through_pool(pool: Pool, decide: Decide, request: Request) -> None:
             pool.restart(replica, request.arrival)
 
 
-def _permit(pool: Pool, request: Request, offered: list[Replica]) -> Replica | None:
+def _permit(pool: FakePool, request: Request, offered: list[FakeReplica]) -> FakeReplica | None:
     gate, given, now = pool.policy, list(offered), request.arrival
     assert isinstance(gate, SaturationController)
     permitted = gate.should_dispatch(pool.state, request, given, now)
@@ -207,7 +207,7 @@ def _permit(pool: Pool, request: Request, offered: list[Replica]) -> Replica | N
     return next((replica for replica in offered if replica in permitted), None)
 
 
-def _check_idle_pool_admits(pool: Pool) -> None:
+def _check_idle_pool_admits(pool: FakePool) -> None:
     """No finish is coming that could unblock it, so what it refuses would wait for ever."""
     list(_run_pool(pool, _permit))
     for attempt in pool.attempts:
@@ -225,7 +225,7 @@ def _check_idle_pool_admits(pool: Pool) -> None:
         )
 
 
-def _pick(pool: Pool, request: Request, offered: list[Replica]) -> Replica:
+def _pick(pool: FakePool, request: Request, offered: list[FakeReplica]) -> FakeReplica:
     picker, given = pool.policy, list(offered)
     assert isinstance(picker, ReplicaPicker)
     chosen = picker.pick(pool.state, request, given)

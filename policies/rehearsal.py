@@ -8,7 +8,7 @@ from policies.views import Reading, Request, Stage
 
 
 @dataclass(eq=False)
-class Flow:
+class FakeFlow:
     tenant: str
     weight: float
     running: int = 0
@@ -27,27 +27,27 @@ class Flow:
         return self.head.id
 
 
-class Band:
+class FakeBand:
     def __init__(self, policy: FairnessPolicy) -> None:
         self.policy, self.state = policy, policy.new_state()
-        self.flows: dict[str, Flow] = {}
+        self.flows: dict[str, FakeFlow] = {}
 
     @property
-    def backlogged(self) -> dict[str, Flow]:
+    def backlogged(self) -> dict[str, FakeFlow]:
         return {tenant: flow for tenant, flow in self.flows.items() if flow.queued}
 
-    def enqueue(self, request: Request, weight: float = 1.0) -> Flow:
-        flow = self.flows.setdefault(request.tenant, Flow(request.tenant, weight))
+    def enqueue(self, request: Request, weight: float = 1.0) -> FakeFlow:
+        flow = self.flows.setdefault(request.tenant, FakeFlow(request.tenant, weight))
         flow.queue.append(request)
         self.policy.on_enqueued(self.state, flow, request)
         return flow
 
-    def cancel(self, flow: Flow, request: Request) -> None:
+    def cancel(self, flow: FakeFlow, request: Request) -> None:
         flow.queue.remove(request)
         self.policy.on_dequeued(self.state, flow, request)
         self._drop_if_idle(flow)
 
-    def start(self, flow: Flow) -> Request:
+    def start(self, flow: FakeFlow) -> Request:
         request = flow.queue.popleft()
         flow.running += 1
         self.policy.on_dequeued(self.state, flow, request)
@@ -62,15 +62,15 @@ class Band:
         self.policy.on_finished(self.state, flow, request)
         self._drop_if_idle(flow)
 
-    def _drop_if_idle(self, flow: Flow) -> None:
+    def _drop_if_idle(self, flow: FakeFlow) -> None:
         if not flow.queued and not flow.running:
             del self.flows[flow.tenant]
 
 
 @dataclass(eq=False)
-class Attempt:
+class FakeAttempt:
     request: Request
-    replica: "Replica"
+    replica: "FakeReplica"
     sent_at: float
     input_tokens: int
     output_tokens: int = 0
@@ -89,11 +89,11 @@ class Attempt:
 
 
 @dataclass(eq=False)
-class Replica:
+class FakeReplica:
     name: str
     max_sequences: int | None = None
     reading: Reading | None = None
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[FakeAttempt] = field(default_factory=list)
     stage: Stage = "whole"
     restarts: int = 0
     cached: set[int] = field(default_factory=set)  # prefix hashes
@@ -132,38 +132,42 @@ class Replica:
         return min(blocks * request.prefix_block_tokens, request.input_tokens)
 
 
-class Pool:
+class FakePool:
     def __init__(self, policy: PoolPolicy) -> None:
         self.policy, self.state = policy, policy.new_state()
-        self.replicas = [Replica("a"), Replica("b", max_sequences=2), Replica("c", max_sequences=8)]
+        self.replicas = [
+            FakeReplica("a"),
+            FakeReplica("b", max_sequences=2),
+            FakeReplica("c", max_sequences=8),
+        ]
 
     @property
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[FakeAttempt]:
         return [attempt for replica in self.replicas for attempt in replica.attempts]
 
-    def start(self, request: Request, replica: Replica, now: float) -> Attempt:
-        replica.attempts.append(attempt := Attempt(request, replica, now, request.input_tokens))
+    def start(self, request: Request, replica: FakeReplica, now: float) -> FakeAttempt:
+        replica.attempts.append(attempt := FakeAttempt(request, replica, now, request.input_tokens))
         replica.cached = set(request.prefix_hashes)
         self.policy.on_dispatched(self.state, attempt)
         return attempt
 
-    def advance(self, attempt: Attempt, output_tokens: int, now: float) -> None:
+    def advance(self, attempt: FakeAttempt, output_tokens: int, now: float) -> None:
         attempt.output_tokens += output_tokens
         attempt.answering = True
         self.policy.on_tokens(self.state, attempt, now)
 
-    def finish(self, attempt: Attempt, now: float) -> None:
+    def finish(self, attempt: FakeAttempt, now: float) -> None:
         attempt.replica.attempts.remove(attempt)
         self.policy.on_finished(self.state, attempt, now)
 
-    def read(self, replica: Replica, reading: Reading) -> None:
+    def read(self, replica: FakeReplica, reading: Reading) -> None:
         replica.reading = reading
         self.policy.on_reading(self.state, replica)
 
-    def restart(self, replica: Replica, now: float) -> None:
+    def restart(self, replica: FakeReplica, now: float) -> None:
         for attempt in list(replica.attempts):
             attempt.interrupted = True
             self.finish(attempt, now)
         self.policy.on_replica_gone(self.state, replica)
-        again = Replica(replica.name, replica.max_sequences, restarts=replica.restarts + 1)
+        again = FakeReplica(replica.name, replica.max_sequences, restarts=replica.restarts + 1)
         self.replicas[self.replicas.index(replica)] = again

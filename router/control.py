@@ -5,21 +5,21 @@ from typing import Protocol
 
 from router.engines.client import EngineClient
 from router.engines.registry import Engines
-from router.explain.recent import Recent
+from router.explain.recent import RecentRequests
 from router.flow.messages import Arrival
 from router.metrics.requests import Metrics
-from router.record import Record, TurnedAway
-from router.scheduler import Scheduler
+from router.record import EarlyRejection, RequestRecord
+from router.scheduler import CoreDriver
 from router.table import Backend
 from router.ui.history import History
 from router.usage.ledger import UsageLedger
-from router.usage.rows import Row
+from router.usage.rows import UsageRow
 
 
 class Control(Protocol):
     """No call waits. The core's commands come back through `FrontEnd.deliver`."""
 
-    def arrive(self, arrival: Arrival, record: Record) -> None: ...
+    def arrive(self, arrival: Arrival, record: RequestRecord) -> None: ...
 
     def prefilled(self, request: int) -> None: ...
 
@@ -27,15 +27,15 @@ class Control(Protocol):
 
     def requeue(self, request: int, failed_on: str) -> None: ...
 
-    def paused(self, record: Record) -> None: ...
+    def paused(self, record: RequestRecord) -> None: ...
 
-    def resumed(self, record: Record) -> None: ...
+    def resumed(self, record: RequestRecord) -> None: ...
 
     def keep_running(self, request: int) -> None: ...
 
-    def finish(self, record: Record) -> None: ...
+    def finish(self, record: RequestRecord) -> None: ...
 
-    def turned_away(self, request: TurnedAway) -> None: ...
+    def turned_away(self, request: EarlyRejection) -> None: ...
 
     def backends(self) -> Iterable[Backend]: ...
 
@@ -57,10 +57,10 @@ class LocalControl:
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: CoreDriver,
         engines: Engines,
         metrics: Metrics,
-        recent: Recent,
+        recent: RecentRequests,
         usage: UsageLedger | None,
     ) -> None:
         self._recent, self._usage = recent, usage
@@ -74,21 +74,21 @@ class LocalControl:
         self.failed, self.blame = engines.failed, engines.blame
         self.free_prefill = engines.free_prefill
 
-    def arrive(self, arrival: Arrival, record: Record) -> None:
+    def arrive(self, arrival: Arrival, record: RequestRecord) -> None:
         self.scheduler.arrive(arrival)
 
-    def paused(self, record: Record) -> None:
+    def paused(self, record: RequestRecord) -> None:
         self.metrics.paused(record)
         self.scheduler.paused(record.id)
 
-    def finish(self, record: Record) -> None:
+    def finish(self, record: RequestRecord) -> None:
         self.scheduler.finish(record.id, (record.input_tokens, record.output_tokens))
         self.metrics.record(record, self._recent.ended(record))
         self.history.record(record)
         if self._usage:
-            self._usage.record(Row.of(record))
+            self._usage.record(UsageRow.of(record))
 
-    def turned_away(self, request: TurnedAway) -> None:
+    def turned_away(self, request: EarlyRejection) -> None:
         self.metrics.turned_away(request.refusal)
         self._recent.turned_away(request)
 

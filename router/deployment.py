@@ -17,7 +17,7 @@ from router.api.handle import HandleApi
 from router.api.token import ensure_token, token_path
 from router.gateway.app import GatewayApp
 from router.gateway.gateway import Gateway
-from router.gateway.wire import Door
+from router.gateway.wire import RouterAddress
 from router.listener import accept_eagerly
 from router.log import log_to_console
 from router.loopback import keep_to_loopback
@@ -90,7 +90,7 @@ class HubDeployment(_Stoppable):
         token = _admin_token(state_dir)
         self._door = await router.gateways.open(router_routes(router, token, _data_path()), token)
 
-    async def door(self) -> Door:
+    async def door(self) -> RouterAddress:
         return self._door
 
     async def _see_gateways_off(self, timeout: float) -> None:
@@ -107,8 +107,8 @@ class GatewayDeployment(HandleApi, _Stoppable):
         self._gateway = Gateway(self._find_router)
         self.front = self._gateway.front
 
-    async def _find_router(self) -> Door:
-        return cast(Door, await self._router.door.remote())
+    async def _find_router(self) -> RouterAddress:
+        return cast(RouterAddress, await self._router.door.remote())
 
     async def __serve_build_asgi_app__(self) -> GatewayApp:
         self._stop_by(lambda: self._gateway.drain(self._timeout, LEEWAY), self._gateway.close)

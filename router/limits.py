@@ -27,7 +27,7 @@ READ_WAIT = 10.0  # a disk that hangs does not stop serving
 Json = dict[str, Any]
 
 
-class Limits(Collector):
+class LimitReport(Collector):
     def __init__(self, core: FlowCore, ledger: UsageLedger | None) -> None:
         self._core, self._ledger = core, ledger
         self._read_for: object = None

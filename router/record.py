@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from router.flow.messages import Outcome
 
 
-class Refusal(Struct, array_like=True, gc=False):
+class Rejection(Struct, array_like=True, gc=False):
     """The error that a request got."""
 
     status: int
@@ -17,16 +17,16 @@ class Refusal(Struct, array_like=True, gc=False):
     value: int | str | list[str] | None = None
 
 
-class TurnedAway(Struct, array_like=True, gc=False):
-    """A request that was refused before it had a `Record`."""
+class EarlyRejection(Struct, array_like=True, gc=False):
+    """A request that was refused before it had a `RequestRecord`."""
 
     request_id: str
     tenant: str | None
-    refusal: Refusal
+    refusal: Rejection
     arrived: float = field(default_factory=time.time)
 
 
-class Record(Struct, array_like=True, gc=False):
+class RequestRecord(Struct, array_like=True, gc=False):
     """Opened when the request arrives, so that the Router has it should a gateway die."""
 
     id: int  # the `Arrival`'s
@@ -56,4 +56,4 @@ class Record(Struct, array_like=True, gc=False):
     in_cluster: bool = False
     asked_for: str = ""  # the model's name as it was sent
     trace_id: str | None = None
-    refusal: Refusal | None = None
+    refusal: Rejection | None = None

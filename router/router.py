@@ -12,16 +12,16 @@ from prometheus_client import Gauge
 from router.control import LocalControl
 from router.engines.registry import Engines
 from router.errors import ApiError
-from router.explain.recent import Recent
+from router.explain.recent import RecentRequests
 from router.faults import FaultReport
 from router.flow.messages import Command, Outlook
 from router.gateway.hub import Hub
-from router.limits import Limits
+from router.limits import LimitReport
 from router.metrics.requests import Metrics
 from router.metrics.scaling import ScalingMetrics
-from router.record import Record
+from router.record import RequestRecord
 from router.relay.frontend import FrontEnd
-from router.scheduler import Scheduler, now
+from router.scheduler import CoreDriver, now
 from router.status import describe_models
 from router.table import AdminReply, FleetLink, Report, Table
 from router.usage.ledger import UsageLedger
@@ -35,14 +35,14 @@ ADMIN_TIMEOUT = 60.0
 
 class Router:
     def __init__(self, fleet: FleetLink, gateways: int = 0, ledger: Path | None = None) -> None:
-        self.scheduler = Scheduler(self._deliver)
+        self.scheduler = CoreDriver(self._deliver)
         self.engines = Engines(self.scheduler)
         self.metrics = Metrics(self.scheduler.core, self._open_records)
-        self.recent = Recent(self.scheduler.core, self._open_records)
+        self.recent = RecentRequests(self.scheduler.core, self._open_records)
         self.usage = UsageLedger(ledger) if ledger else None
         if self.usage:
             self.metrics.registry.register(self.usage)
-        self._limits = Limits(self.scheduler.core, self.usage)
+        self._limits = LimitReport(self.scheduler.core, self.usage)
         self.metrics.registry.register(self._limits)
         control = LocalControl(self.scheduler, self.engines, self.metrics, self.recent, self.usage)
         self.history = control.history
@@ -130,7 +130,7 @@ class Router:
         own = {"warnings": warnings, "limits": self._limits.describe(), "models": models}
         return {**fleet, **gateways, **usage, **own}
 
-    def _open_records(self) -> list[Record]:
+    def _open_records(self) -> list[RequestRecord]:
         return [*self.front.open_records, *self.gateways.open_records]
 
     def _deliver(self, command: Command) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from policies import Reading
 from router.config import RouterConfig
 from router.flow.core import FlowCore
-from router.flow.messages import Arrival, Command, Endpoint, Outlook, Survivor
+from router.flow.messages import Arrival, Command, Endpoint, Outlook, RecoveredRequest
 from router.flow.traffic import Traffic
 
 now = time.monotonic
@@ -23,7 +23,7 @@ async def until(condition: Callable[[], bool], deadline: float) -> bool:
     return condition()
 
 
-class Scheduler:
+class CoreDriver:
     def __init__(self, deliver: Callable[[Command], None]) -> None:
         self.core = FlowCore()
         self._deliver = deliver
@@ -54,7 +54,7 @@ class Scheduler:
     def arrive(self, arrival: Arrival) -> None:
         self._carry_out(self.core.arrive(arrival, now()))
 
-    def adopt(self, survivor: Survivor) -> bool:
+    def adopt(self, survivor: RecoveredRequest) -> bool:
         """Whether the core now counts it as running."""
         attempt, commands = self.core.adopt(survivor, now())
         self._carry_out(commands)

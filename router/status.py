@@ -6,7 +6,7 @@ from typing import Any
 from router.engines.client import EngineClient
 from router.engines.registry import Engines
 from router.flow.band import Band
-from router.flow.core import FlowCore, Model
+from router.flow.core import FlowCore, ModelQueue
 from router.scheduler import now
 
 TENANTS_SHOWN = 20
@@ -39,7 +39,7 @@ def describe_models(core: FlowCore, engines: Engines, fleet: dict[str, Json]) ->
     return described
 
 
-def _queues(model: Model) -> Json:
+def _queues(model: ModelQueue) -> Json:
     running = sum(bool(ticket.attempts) for ticket in model.tickets.values())
     bands = sorted(model.queues.bands.values(), key=lambda band: -band.priority)
     return {

@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from benchmarks.endurance.witness import Witness
-from serving.simulated.engine import Engine
+from serving.simulated.engine import RealTimeEngine
 from serving.simulated.options import Options
 from serving.simulated.sequence import Sequence
 from serving.simulated.server import create_app
@@ -33,7 +33,7 @@ _NONSENSE = (b"NaN", b"+Inf", b"-7", b"1e308", b"", b"0x1f", b"\xff\xfe", b"9" *
 _socket: ContextVar[int] = ContextVar("socket")
 
 
-class FaultyEngine(Engine):
+class FaultyEngine(RealTimeEngine):
     def __init__(self, options: Options, witness: Witness) -> None:
         super().__init__(options.limits, options.speed)
         self._witness = witness

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from benchmarks.targets.figures import Figure, relative
 from benchmarks.targets.setups import FCFS, NO_GATE, Setup
-from serving.simulated.scheduler import Limits
+from serving.simulated.scheduler import SchedulerLimits
 from serving.simulation import (
     Request,
     Run,
@@ -146,7 +146,10 @@ def _flood(
     bench: Bench, trace: str, name: str, slower: int, kv_share: float, target: float
 ) -> Iterator[Figure]:
     duration, lengths = 100 * slower, bench.lengths(f"{trace}.csv")
-    engine = {"speed": 1 / slower, "num-gpu-blocks-override": int(Limits.num_blocks * kv_share)}
+    engine = {
+        "speed": 1 / slower,
+        "num-gpu-blocks-override": int(SchedulerLimits.num_blocks * kv_share),
+    }
     heavy = poisson(170 / slower, duration, lengths, seed=bench.seed, tenant="heavy")
     light = poisson(2 / slower, duration, [(300, 100)], seed=bench.seed + 1, tenant="light")
 

@@ -9,12 +9,12 @@ from typing import Any, cast
 
 from policies.faults import Faults
 from policies.guards.fairness import GuardedFairness
-from policies.guards.guard import Guard
+from policies.guards.guard import PolicyGuard
 from policies.guards.ordering import GuardedOrdering
 from policies.guards.pool import GuardedGate, GuardedPicker
 from policies.registry import FairnessRef, OrderingRef, PickerRef, Plugin, PolicyRef, SaturationRef
 
-_GUARDS: dict[type[PolicyRef[Any]], type[Guard]] = {
+_GUARDS: dict[type[PolicyRef[Any]], type[PolicyGuard]] = {
     FairnessRef: GuardedFairness,
     OrderingRef: GuardedOrdering,
     SaturationRef: GuardedGate,

@@ -2,11 +2,11 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-from policies.guards.guard import Guard, States, nonsense
+from policies.guards.guard import PolicyGuard, States, nonsense
 from policies.views import Flow, Request
 
 
-class GuardedFairness(Guard):
+class GuardedFairness(PolicyGuard):
     def select_queue(self, states: States, flows: Mapping[str, Flow]) -> Flow:
         def offered(answer: Any) -> Flow:
             if (flow := flows.get(getattr(answer, "tenant", ""))) and flow is answer:

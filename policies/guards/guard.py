@@ -23,14 +23,14 @@ class States:
     spoiled: bool = False  # a hook has failed, so `own` may have missed an event
 
 
-class Guard:
+class PolicyGuard:
     def __init__(self, ref: PolicyRef[Any], faults: Faults) -> None:
         self._ref, self._faults = ref, faults
         self._policy = ref.policy
         self._stand_in: Any = ref.family.stand_in()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Guard) and self._terms == other._terms
+        return isinstance(other, PolicyGuard) and self._terms == other._terms
 
     @property
     def _terms(self) -> object:

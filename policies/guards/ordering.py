@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from policies.faults import Nonsense
-from policies.guards.guard import Guard, nonsense, number
+from policies.guards.guard import PolicyGuard, nonsense, number
 from policies.interfaces import OrderingPolicy
 from policies.views import Request
 
@@ -14,32 +14,34 @@ _FAILED = object()
 
 @functools.total_ordering
 @dataclass(eq=False, slots=True)
-class Key:
+class GuardedKey:
     guard: "GuardedOrdering"
     request: Request
     own: Any  # the policy's own sort key, if it has such
 
-    def __lt__(self, other: "Key") -> bool:
+    def __lt__(self, other: "GuardedKey") -> bool:
         if order := self.guard.order(self, other):
             return order < 0
         return (self.request.arrival, self.request.id) < (other.request.arrival, other.request.id)
 
 
-class GuardedOrdering(Guard):
+class GuardedOrdering(PolicyGuard):
     @functools.cached_property
     def _keyed(self) -> bool:
         return type(self._policy).sort_key is not OrderingPolicy.sort_key
 
-    def sort_key(self, request: Request) -> Key:
+    def sort_key(self, request: Request) -> GuardedKey:
         if error := self._ref.load_error:
             self._failed("load", error)
         try:
-            return Key(self, request, self._policy.sort_key(request) if self._keyed else None)
+            return GuardedKey(
+                self, request, self._policy.sort_key(request) if self._keyed else None
+            )
         except BaseException as error:
             self._failed("sort_key", error)
-            return Key(self, request, _FAILED)
+            return GuardedKey(self, request, _FAILED)
 
-    def order(self, a: Key, b: Key) -> int:
+    def order(self, a: GuardedKey, b: GuardedKey) -> int:
         if a.own is not _FAILED and b.own is not _FAILED:
             try:
                 return _by_key(a.own, b.own) if self._keyed else self._compare(a.request, b.request)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from policies.faults import Nonsense
-from policies.guards.guard import Guard, States, amount, by_name, nonsense, number
+from policies.guards.guard import PolicyGuard, States, amount, by_name, nonsense, number
 from policies.pairs import paired
 from policies.views import Attempt, Replica, Request
 
@@ -16,7 +16,7 @@ PATIENCE = 10.0
 FRESH_FOR = 5.0  # for so long, a reading can show that other clients are using an engine
 
 
-class _GuardedPoolPolicy(Guard):
+class _GuardedPoolPolicy(PolicyGuard):
     def on_dispatched(self, states: States, attempt: Attempt) -> None:
         self._tell("on_dispatched", states, attempt)
 

@@ -3,11 +3,11 @@ import numbers
 from functools import partial
 from typing import Any
 
-from policies.guards.guard import Guard, States, amount, by_name, number
+from policies.guards.guard import PolicyGuard, States, amount, by_name, number
 from policies.views import Load
 
 
-class GuardedScaling(Guard):
+class GuardedScaling(PolicyGuard):
     """Where the policy fails, the count stays: another policy's guess could cost GPUs."""
 
     def desired(self, states: States, load: Load, now: float) -> float:

@@ -23,7 +23,7 @@ LOADED_ADAPTERS = 4  # the last few that a replica was sent are taken to be load
 
 
 @dataclass
-class History(Turns):
+class PickHistory(Turns):
     adapters: defaultdict[str, deque[str]] = field(
         default_factory=lambda: defaultdict(lambda: deque(maxlen=LOADED_ADAPTERS))
     )
@@ -32,11 +32,11 @@ class History(Turns):
 class LeastWork(RoundRobinPicker):
     """Equals take turns, so that unrelated requests sent one at a time reach every replica."""
 
-    def new_state(self) -> History:
-        return History()
+    def new_state(self) -> PickHistory:
+        return PickHistory()
 
     def pick(self, state: Turns, request: Request, replicas: Sequence[Replica]) -> Replica:
-        assert isinstance(state, History)
+        assert isinstance(state, PickHistory)
         chosen = replicas[min(_ranked(state, request, replicas))[-1] if len(replicas) > 1 else 0]
         state.take_turn(chosen)
         if request.adapter:
@@ -50,18 +50,18 @@ class LeastWork(RoundRobinPicker):
         self, state: Turns, request: Request, replicas: Sequence[Replica]
     ) -> Sequence[Replica]:
         """In the order of `pick`, which so comes to the same choice."""
-        assert isinstance(state, History)
+        assert isinstance(state, PickHistory)
         best = sorted(_ranked(state, request, replicas))[:SHORTLIST]
         return [replicas[index] for _, _, index in best]
 
     def on_replica_gone(self, state: Turns, replica: Replica) -> None:
-        assert isinstance(state, History)
+        assert isinstance(state, PickHistory)
         super().on_replica_gone(state, replica)
         state.adapters.pop(replica.id, None)
 
 
 def _ranked(
-    state: History, request: Request, replicas: Sequence[Replica]
+    state: PickHistory, request: Request, replicas: Sequence[Replica]
 ) -> list[tuple[int, int, int]]:
     """For each replica: its work, its last turn and its index."""
     size, adapter, turns = BASE_TOKENS + request.input_tokens, request.adapter, state.last_by_name

@@ -17,7 +17,7 @@ ASSUMED_CROWDING, MOST_CROWDING = 0.8, 0.95
 TRUST = 0.05
 
 
-class Capacity:
+class ReplicaThroughput:
     def __init__(self) -> None:
         self.per_replica: float | None = None
         self._seconds = self._work = self._fullness = 0.0  # of the sample being taken

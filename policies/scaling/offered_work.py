@@ -2,7 +2,7 @@ import math
 from dataclasses import dataclass, field
 
 from policies.interfaces import ScalingPolicy
-from policies.scaling.capacity import Capacity
+from policies.scaling.capacity import ReplicaThroughput
 from policies.scaling.window import Window
 from policies.views import Load, Stage, Tokens
 
@@ -38,8 +38,8 @@ class Offered:
 
 
 @dataclass(slots=True)
-class Learned:
-    capacity: Capacity = field(default_factory=Capacity)
+class OfferedWorkState:
+    capacity: ReplicaThroughput = field(default_factory=ReplicaThroughput)
     recent: Offered = field(default_factory=lambda: Offered(RECENT))
     burst: Offered = field(default_factory=lambda: Offered(BURST))
     fullness: Window = field(default_factory=lambda: Window(STUCK))
@@ -50,10 +50,10 @@ class Learned:
 class OfferedWork(ScalingPolicy):
     """Enough replicas for the work that is offered, and to clear what queues while they start."""
 
-    def new_state(self) -> Learned:
-        return Learned()
+    def new_state(self) -> OfferedWorkState:
+        return OfferedWorkState()
 
-    def desired(self, state: Learned, load: Load, now: float) -> float:
+    def desired(self, state: OfferedWorkState, load: Load, now: float) -> float:
         _observe(state, load)
         state.figures = {"offered": state.recent.work.rate, "queued": load.queued}
         if not (capacity := state.capacity.per_replica):
@@ -73,11 +73,11 @@ class OfferedWork(ScalingPolicy):
             return min(needed, load.current)
         return needed
 
-    def figures(self, state: Learned) -> dict[str, float]:
+    def figures(self, state: OfferedWorkState) -> dict[str, float]:
         return state.figures
 
 
-def _observe(state: Learned, load: Load) -> None:
+def _observe(state: OfferedWorkState, load: Load) -> None:
     if load.ready:
         served = _work(load.served, load.stage) / load.ready
         state.capacity.observe(load.seconds, served, load.fullness)

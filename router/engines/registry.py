@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from router.engines.client import EngineClient
 from router.engines.http import Session
 from router.engines.prefills import free_prefill
-from router.engines.watch import Watch
-from router.scheduler import Scheduler, now
+from router.engines.watch import EngineMonitor
+from router.scheduler import CoreDriver, now
 from router.table import Backend, Table
 
 
 class Engines:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: CoreDriver) -> None:
         self._scheduler = scheduler
         self._session = Session()
-        self._watches: dict[str, Watch] = {}
+        self._watches: dict[str, EngineMonitor] = {}
         self._unlisted: set[str] = set()
         self._errands: set[asyncio.Task[None]] = set()
 
@@ -103,7 +103,9 @@ class Engines:
         elif model:
             engine = EngineClient(backend, self._session)
             publish = functools.partial(self._publish, backend.model)
-            self._watches[backend.endpoint.id] = Watch(engine, model, self._scheduler, publish)
+            self._watches[backend.endpoint.id] = EngineMonitor(
+                engine, model, self._scheduler, publish
+            )
 
     def _publish(self, model: str) -> None:
         if model not in self._scheduler.core.models:

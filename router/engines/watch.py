@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from router.config import RoutedModel
 from router.engines.client import EngineClient
 from router.engines.readings import parse_metrics
-from router.scheduler import Scheduler, now
+from router.scheduler import CoreDriver, now
 
 logger = logging.getLogger("sluice")
 
@@ -18,12 +18,12 @@ OUT_INTERVAL = 0.25
 TRIAL_TIMEOUT = 10.0
 
 
-class Watch:
+class EngineMonitor:
     def __init__(
         self,
         engine: EngineClient,
         model: RoutedModel,
-        scheduler: Scheduler,
+        scheduler: CoreDriver,
         on_change: Callable[[], None],
     ) -> None:
         self.engine = engine

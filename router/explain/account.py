@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from router.flow.messages import Leg
-from router.record import Record, TurnedAway
+from router.flow.messages import WaitSpan
+from router.record import EarlyRejection, RequestRecord
 
 ELSEWHERE = "elsewhere"  # than in this Router's queues
 NOTICEABLE = 0.001
@@ -16,7 +16,7 @@ NOTICEABLE = 0.001
 Json = dict[str, Any]
 
 
-def of_turned_away(request: TurnedAway) -> Json:
+def of_turned_away(request: EarlyRejection) -> Json:
     return {
         "requestId": request.request_id,
         "arrived": _date(request.arrived),
@@ -26,12 +26,12 @@ def of_turned_away(request: TurnedAway) -> Json:
     }
 
 
-def of_open(record: Record, legs: Sequence[Leg]) -> Json:
+def of_open(record: RequestRecord, legs: Sequence[WaitSpan]) -> Json:
     state = "running" if legs and legs[-1].replica else "waiting"
     return {**_identity(record), "outcome": state, **_waits(legs, 0.0)}
 
 
-def of_ended(record: Record, legs: Sequence[Leg]) -> Json:
+def of_ended(record: RequestRecord, legs: Sequence[WaitSpan]) -> Json:
     return {
         **_identity(record),
         "outcome": record.outcome.value,
@@ -44,7 +44,7 @@ def of_ended(record: Record, legs: Sequence[Leg]) -> Json:
     }
 
 
-def _identity(record: Record) -> Json:
+def _identity(record: RequestRecord) -> Json:
     return {
         "requestId": record.request_id,
         "arrived": _date(record.arrived),
@@ -57,7 +57,7 @@ def _identity(record: Record) -> Json:
     }
 
 
-def _waits(legs: Sequence[Leg], felt: float) -> Json:
+def _waits(legs: Sequence[WaitSpan], felt: float) -> Json:
     """`felt` is the front end's measure, which includes the way to the core and back."""
     total = defaultdict[str, float](float)
     for leg in legs:
@@ -70,7 +70,7 @@ def _waits(legs: Sequence[Leg], felt: float) -> Json:
     return {"wait": _rounded(max(felt, queued)), "waitedOn": _longest(total), "attempts": attempts}
 
 
-def _attempt(leg: Leg) -> Json:
+def _attempt(leg: WaitSpan) -> Json:
     attempt = {"after": leg.after, "waitedOn": _longest(leg.waited), "replica": leg.replica}
     if not leg.picker:
         return attempt
@@ -84,7 +84,7 @@ def _attempt(leg: Leg) -> Json:
     }
 
 
-def _why(leg: Leg) -> str:
+def _why(leg: WaitSpan) -> str:
     ready, suitable, with_room = leg.choices
     if with_room == 1:
         return "only-ready" if ready == 1 else "only-suitable" if suitable == 1 else "only-room"

@@ -10,16 +10,16 @@ import msgspec
 from router.explain import account
 from router.explain.account import Json
 from router.flow.core import FlowCore
-from router.flow.messages import Leg
-from router.record import Record, TurnedAway
+from router.flow.messages import WaitSpan
+from router.record import EarlyRejection, RequestRecord
 from router.scheduler import now
 
 KEPT = 20_000  # of each outcome, so that a flood of refusals does not push out the rest
 SHOWN = 20  # of those that share an id
 
 _encode = msgspec.msgpack.Encoder().encode
-_read_ended = msgspec.msgpack.Decoder(tuple[Record, list[Leg]]).decode
-_read_turned_away = msgspec.msgpack.Decoder(TurnedAway).decode
+_read_ended = msgspec.msgpack.Decoder(tuple[RequestRecord, list[WaitSpan]]).decode
+_read_turned_away = msgspec.msgpack.Decoder(EarlyRejection).decode
 
 
 class _Kept:
@@ -37,22 +37,22 @@ class _Kept:
         return [packed for each, packed in pairs if each == request_id][-SHOWN:]
 
 
-class Recent:
-    def __init__(self, core: FlowCore, open_records: Callable[[], Iterable[Record]]) -> None:
+class RecentRequests:
+    def __init__(self, core: FlowCore, open_records: Callable[[], Iterable[RequestRecord]]) -> None:
         self.logging = False
         self._core, self._open_records = core, open_records
         self._legs = core.keep_legs()
         self._ended = defaultdict[str, _Kept](_Kept)
         self._turned_away = _Kept()
 
-    def ended(self, record: Record) -> Sequence[Leg]:
+    def ended(self, record: RequestRecord) -> Sequence[WaitSpan]:
         legs = self._legs.pop(record.id, ())
         self._ended[record.outcome].add(record.request_id, (record, legs))
         if self.logging:
             _log(account.of_ended(record, legs))
         return legs
 
-    def turned_away(self, request: TurnedAway) -> None:
+    def turned_away(self, request: EarlyRejection) -> None:
         self._turned_away.add(request.request_id, request)
         if self.logging:
             _log(account.of_turned_away(request))
@@ -66,7 +66,7 @@ class Recent:
             found.append(account.of_turned_away(_read_turned_away(each)))
         return sorted(found, key=lambda each: each["arrived"], reverse=True)[:SHOWN]
 
-    def _open(self, record: Record) -> Json:
+    def _open(self, record: RequestRecord) -> Json:
         ticket = self._core.open_ticket(record.id, now())
         return account.of_open(record, ticket.legs if ticket else self._legs.get(record.id, ()))
 

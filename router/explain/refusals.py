@@ -9,7 +9,7 @@ from router.bounds import KEYS_BY_CODE
 from router.config import RouterConfig
 from router.errors import ApiError
 from router.flow.messages import Outcome, Rule
-from router.record import Record, Refusal
+from router.record import Rejection, RequestRecord
 
 TTL_HEADER = "x-llm-d-inference-ttl"
 LONGEST_MESSAGE = 400
@@ -29,19 +29,19 @@ _BAND_FIELDS = {
 Setting = tuple[str, int | str | list[str]]
 
 
-def of_admitted(error: ApiError, record: Record, config: RouterConfig) -> Refusal:
+def of_admitted(error: ApiError, record: RequestRecord, config: RouterConfig) -> Rejection:
     """An engine's own message is left out, since it may quote the prompt."""
     if error.reason in (Outcome.INVALID, Outcome.ENGINE_ERROR):
-        return Refusal(error.status, error.reason, "")
-    refusal = Refusal(error.status, error.reason, error.message[:LONGEST_MESSAGE])
+        return Rejection(error.status, error.reason, "")
+    refusal = Rejection(error.status, error.reason, error.message[:LONGEST_MESSAGE])
     if error.rule and record.model in config.models:
         refusal.setting, refusal.value = _path(error.rule, record, config), _value(error.rule)
     return refusal
 
 
-def of_turned_away(error: ApiError, tenant: str | None, config: RouterConfig) -> Refusal:
+def of_turned_away(error: ApiError, tenant: str | None, config: RouterConfig) -> Rejection:
     setting = _access_setting(error.reason, tenant or "", config) or (None, None)
-    return Refusal(error.status, error.reason, error.message[:LONGEST_MESSAGE], *setting)
+    return Rejection(error.status, error.reason, error.message[:LONGEST_MESSAGE], *setting)
 
 
 def _access_setting(code: str, tenant: str, config: RouterConfig) -> Setting | None:
@@ -62,7 +62,7 @@ def _access_setting(code: str, tenant: str, config: RouterConfig) -> Setting | N
     return None
 
 
-def _path(rule: Rule, record: Record, config: RouterConfig) -> str:
+def _path(rule: Rule, record: RequestRecord, config: RouterConfig) -> str:
     model, key = config.models[record.model], rule.key
 
     def under(written: str, overrides: frozenset[str], path: str) -> str:

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from router.flow.messages import Survivor
-from router.flow.model import Model
+from router.flow.messages import RecoveredRequest
+from router.flow.model import ModelQueue
 from router.flow.ticket import Ticket
 
 
-def readmit(model: Model, survivor: Survivor, now: float) -> Ticket:
+def readmit(model: ModelQueue, survivor: RecoveredRequest, now: float) -> Ticket:
     """Into the queue. It is no new demand."""
     arrival, counted = survivor.arrival, survivor.input_tokens
     size = model.prompt_sizes.corrected(arrival) if counted is None else counted
@@ -27,7 +27,7 @@ def readmit(model: Model, survivor: Survivor, now: float) -> Ticket:
 
 
 def resume(
-    model: Model, ticket: Ticket, survivor: Survivor, ids: Iterator[int], now: float
+    model: ModelQueue, ticket: Ticket, survivor: RecoveredRequest, ids: Iterator[int], now: float
 ) -> None:
     """It is running already, so no gate is asked."""
     model.start(ticket, now)

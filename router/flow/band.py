@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from policies import Request
 from policies.heap import Heap
-from router.flow.drain import Drain
+from router.flow.drain import DepartureRate
 from router.flow.settings import BandRules
 from router.flow.ticket import Ticket
 
@@ -18,7 +18,7 @@ def size_of(ticket: Ticket, measure: Measure) -> int:
     return 1 if measure == "requests" else ticket.request.body_bytes
 
 
-class Flow:
+class FlowQueue:
     __slots__ = (
         *("bounded", "drain", "first", "head", "last", "last_key", "queued"),
         *("ranked", "rest", "running", "size", "tenant", "weight"),
@@ -36,7 +36,7 @@ class Flow:
         # Oldest first. A plain dict would scan past its deleted entries to find the newest.
         self.bounded: OrderedDict[Ticket, None] = OrderedDict()
         self.size: dict[Measure, int] = {"requests": 0, "bytes": 0}
-        self.drain: Drain | None = None
+        self.drain: DepartureRate | None = None
         self.ranked = False  # by its length, at any time
         # The request that sorts after all that have joined since the queue was empty.
         self.last: Ticket | None = None
@@ -58,15 +58,15 @@ class Band:
     def __init__(self, priority: int, rules: BandRules, weights: Mapping[str, float]) -> None:
         self.priority = priority
         self.rules = rules
-        self.flows: dict[str, Flow] = {}
-        self.backlogged: dict[str, Flow] = {}
+        self.flows: dict[str, FlowQueue] = {}
+        self.backlogged: dict[str, FlowQueue] = {}
         self.size = dict.fromkeys(MEASURES, 0)  # of what counts against the bounds
         self.credit = 0.0  # tokens short of its `minShare`
         self._weights = weights
         self._state = rules.fairness.new_state()
         # Ranked only when a bound is hit, so that the usual path pays nothing for it.
-        self._longest: dict[Measure, Heap[Flow]] = {measure: Heap() for measure in MEASURES}
-        self._unranked: set[Flow] = set()
+        self._longest: dict[Measure, Heap[FlowQueue]] = {measure: Heap() for measure in MEASURES}
+        self._unranked: set[FlowQueue] = set()
 
     @property
     def owed(self) -> bool:
@@ -95,7 +95,7 @@ class Band:
         chosen = self.rules.fairness.select_queue(self._state, self.backlogged)
         return self.backlogged[chosen.tenant].first
 
-    def enqueue(self, ticket: Ticket) -> Flow:
+    def enqueue(self, ticket: Ticket) -> FlowQueue:
         request = ticket.request
         flow = self.flows.get(request.tenant) or self._open(request.tenant)
         self.backlogged[flow.tenant] = flow
@@ -147,7 +147,7 @@ class Band:
         self.rules.fairness.on_finished(self._state, flow, ticket.request)
         self._drop_if_idle(flow)
 
-    def count(self, ticket: Ticket) -> Flow:
+    def count(self, ticket: Ticket) -> FlowQueue:
         flow = self.flows.get(ticket.request.tenant) or self._open(ticket.request.tenant)
         flow.bounded[ticket] = None
         self._resize(flow, ticket, +1)
@@ -172,11 +172,11 @@ class Band:
                     longest.discard(flow)
         return self._longest[measure].first().newest
 
-    def _open(self, tenant: str) -> Flow:
-        flow = self.flows[tenant] = Flow(tenant, self._weights.get(tenant, 1.0))
+    def _open(self, tenant: str) -> FlowQueue:
+        flow = self.flows[tenant] = FlowQueue(tenant, self._weights.get(tenant, 1.0))
         return flow
 
-    def _dequeue(self, flow: Flow, ticket: Ticket) -> None:
+    def _dequeue(self, flow: FlowQueue, ticket: Ticket) -> None:
         flow.queued -= 1
         if not flow.queued:
             del self.backlogged[flow.tenant]
@@ -190,7 +190,7 @@ class Band:
             flow.rest.discard(ticket)
         self.rules.fairness.on_dequeued(self._state, flow, ticket.request)
 
-    def _resize(self, flow: Flow, ticket: Ticket, sign: int) -> None:
+    def _resize(self, flow: FlowQueue, ticket: Ticket, sign: int) -> None:
         size, own, whole = sign * ticket.request.body_bytes, flow.size, self.size
         own["requests"] += sign
         own["bytes"] += size
@@ -198,7 +198,7 @@ class Band:
         whole["bytes"] += size
         self._unranked.add(flow)
 
-    def _drop_if_idle(self, flow: Flow) -> None:
+    def _drop_if_idle(self, flow: FlowQueue) -> None:
         if not (flow.queued or flow.running or flow.bounded):
             del self.flows[flow.tenant]
             self._unranked.discard(flow)

@@ -21,7 +21,7 @@ from policies import Reading
 from router.flow.adoption import readmit, resume
 from router.flow.dispatcher import ENGINE_START, Dispatcher
 from router.flow.expiry import note_cold_start
-from router.flow.ledger import Replica
+from router.flow.ledger import ReplicaLoad
 from router.flow.limits.accounts import Account, Accounts
 from router.flow.limits.quotas import Period
 from router.flow.limits.settings import TenantLimits
@@ -29,20 +29,20 @@ from router.flow.messages import (
     Arrival,
     Command,
     Endpoint,
-    Leg,
     Outcome,
     Outlook,
+    RecoveredRequest,
     Reject,
     Revoke,
     Spent,
-    Survivor,
+    WaitSpan,
 )
-from router.flow.model import Model
+from router.flow.model import ModelQueue
 from router.flow.settings import PoolSettings
 from router.flow.ticket import Ticket
 from router.flow.traffic import Traffic
 
-__all__ = ["FlowCore", "Model"]
+__all__ = ["FlowCore", "ModelQueue"]
 
 
 class FlowCore:
@@ -58,12 +58,12 @@ class FlowCore:
         """When `timer_due` should next be called."""
         return self._dispatcher.next_timer
 
-    def keep_legs(self) -> dict[int, list[Leg]]:
+    def keep_legs(self) -> dict[int, list[WaitSpan]]:
         """From now on, each request that ends leaves its legs here, for the caller to take."""
         self._dispatcher.ended = {}
         return self._dispatcher.ended
 
-    def replica(self, name: str, endpoint: str) -> Replica | None:
+    def replica(self, name: str, endpoint: str) -> ReplicaLoad | None:
         model = self.models.get(name)
         return model.pool.replicas.get(endpoint) if model else None
 
@@ -85,7 +85,7 @@ class FlowCore:
             if model := self.models.get(name):
                 model.configure(settings, weights, now)
             else:
-                self.models[name] = Model(name, settings, weights, self.lines)
+                self.models[name] = ModelQueue(name, settings, weights, self.lines)
         for name in self.models.keys() - pools.keys():
             self._dispatcher.remove_model(self.models[name], now)
         return self._dispatcher.settle(now, *self.models.values())
@@ -185,7 +185,7 @@ class FlowCore:
         self._dispatcher.holding = False
         return self._dispatcher.settle(now, *self.models.values())
 
-    def adopt(self, survivor: Survivor, now: float) -> tuple[int | None, list[Command]]:
+    def adopt(self, survivor: RecoveredRequest, now: float) -> tuple[int | None, list[Command]]:
         """Also gives the attempt that a `Revoke` would name, if the request is running.
 
         It replaces any request of the same id. If its model is gone, one that runs is left to
@@ -281,13 +281,13 @@ class FlowCore:
         self._dispatcher.forget(model, ticket, now, billed)
         return self._dispatcher.settle(now, model)
 
-    def _reclaim(self, model: Model, ticket: Ticket, now: float) -> None:
+    def _reclaim(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
         size, weights = ticket.input_tokens, model.token_weights
         if claim := ticket.claim or self.accounts.claim_for(ticket.arrival, size, weights):
             model.reclaim(ticket, claim, self.accounts, now)
             self._dispatcher.deferred.wake(ticket.arrival.tenant)
 
-    def _readmit(self, model: Model, survivor: Survivor, now: float) -> Ticket:
+    def _readmit(self, model: ModelQueue, survivor: RecoveredRequest, now: float) -> Ticket:
         arrival = survivor.arrival
         ticket = self._tickets[arrival.id] = readmit(model, survivor, now)
         if survivor.answer:
@@ -303,7 +303,7 @@ class FlowCore:
         self._reclaim(model, ticket, now)
         return ticket
 
-    def _supply_changed(self, model: Model, now: float) -> list[Command]:
+    def _supply_changed(self, model: ModelQueue, now: float) -> list[Command]:
         for ticket in note_cold_start(model, now):
             self._dispatcher.review(model, ticket, now)
         return self._dispatcher.settle(now, model)

@@ -6,21 +6,21 @@ from collections.abc import Iterable, Sequence
 
 from policies.heap import Heap
 from router.flow.expiry import expires_at, grant_grace, retry_after, rule_behind
-from router.flow.ledger import Replica
-from router.flow.limits.accounts import Claim
+from router.flow.ledger import ReplicaLoad
+from router.flow.limits.accounts import QuotaCharge
 from router.flow.limits.deferred import Deferred
 from router.flow.limits.lines import Lines
 from router.flow.messages import (
     Command,
     Dispatch,
-    Leg,
     Outcome,
     Reject,
     Reservation,
     Revoke,
     Rule,
+    WaitSpan,
 )
-from router.flow.model import Model
+from router.flow.model import ModelQueue
 from router.flow.shedding import give_up_at
 from router.flow.ticket import Ticket
 from router.flow.waits import Cause
@@ -31,18 +31,18 @@ HELD = "It was held by its tenant's own limits."
 
 class Dispatcher:
     def __init__(self) -> None:
-        self.models: dict[str, Model] = {}
+        self.models: dict[str, ModelQueue] = {}
         self.tickets: dict[int, Ticket] = {}
         self.lines = Lines()
         self.deferred = Deferred()
         self.attempt_ids = itertools.count()
         self.commands: list[Command] = []
         self.holding = False
-        self.ended: dict[int, list[Leg]] | None = None
-        self._stirred: dict[Model, None] = {}  # a tenant's limit has changed their queues
+        self.ended: dict[int, list[WaitSpan]] | None = None
+        self._stirred: dict[ModelQueue, None] = {}  # a tenant's limit has changed their queues
         # When a waiting request may have to end, and when a blocked model should be tried again.
         self._expiries: Heap[Ticket] = Heap()
-        self._rechecks: Heap[Model] = Heap()
+        self._rechecks: Heap[ModelQueue] = Heap()
         self._timer = math.inf  # never later than the first of either
 
     @property
@@ -51,7 +51,7 @@ class Dispatcher:
         recheck = self._rechecks.first_key() if self._rechecks else math.inf
         return min(expiry, recheck, self.deferred.due)
 
-    def settle(self, now: float, *models: Model) -> list[Command]:
+    def settle(self, now: float, *models: ModelQueue) -> list[Command]:
         self._advance(now, models)
         commands, self.commands = self.commands, []
         return commands
@@ -60,12 +60,14 @@ class Dispatcher:
         commands, self.commands = self.commands, []
         return commands
 
-    def advance_if_changed(self, model: Model, now: float) -> None:
+    def advance_if_changed(self, model: ModelQueue, now: float) -> None:
         """A longer queue makes no room, so the gate need not be asked about the same request."""
         if self._limits_moved(now) or not model.still_blocked():
             self._advance(now, [model])
 
-    def try_limited(self, model: Model, ticket: Ticket, claim: Claim, now: float) -> None:
+    def try_limited(
+        self, model: ModelQueue, ticket: Ticket, claim: QuotaCharge, now: float
+    ) -> None:
         """One that has a place and no rival for it needs a line only if it must wait."""
         tenant, places = ticket.arrival.tenant, claim.free_places
         if ticket.arrival.waits_for_room:
@@ -81,11 +83,11 @@ class Dispatcher:
                 self.lines.join(model, ticket, now)
         self.advance_if_changed(model, now)
 
-    def defer(self, model: Model, ticket: Ticket, now: float) -> None:
+    def defer(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
         self.deferred.add(ticket)
         model.waits.set_aside(ticket, Cause.RATE, now)
 
-    def review(self, model: Model, ticket: Ticket, now: float) -> None:
+    def review(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
         """Ends a waiting request whose time is up, or else sets its timer."""
         if ticket.expires <= now:
             grant_grace(model, ticket, now)
@@ -102,7 +104,7 @@ class Dispatcher:
         else:
             self._expiries.discard(ticket)
 
-    def enforce_bounds(self, model: Model, newcomer: Ticket, now: float) -> None:
+    def enforce_bounds(self, model: ModelQueue, newcomer: Ticket, now: float) -> None:
         if not model.queues.count(newcomer):
             self._refuse(model, newcomer, Outcome.FLOW_LIMIT, now)
             return
@@ -110,7 +112,12 @@ class Dispatcher:
             self._refuse(model, ticket, Outcome.SATURATED, now)
 
     def reject(
-        self, model: Model, ticket: Ticket, outcome: Outcome, now: float, rule: Rule | None = None
+        self,
+        model: ModelQueue,
+        ticket: Ticket,
+        outcome: Outcome,
+        now: float,
+        rule: Rule | None = None,
     ) -> None:
         if outcome is Outcome.NO_ENDPOINTS:
             wait, why = ENGINE_START, model.outlook.why
@@ -121,7 +128,7 @@ class Dispatcher:
         self.commands.append(Reject(ticket.request.id, outcome, wait, why, allowances, rule))
 
     def forget(
-        self, model: Model, ticket: Ticket, now: float, billed: tuple[int, int] | None = None
+        self, model: ModelQueue, ticket: Ticket, now: float, billed: tuple[int, int] | None = None
     ) -> None:
         if ticket.deferred:
             self.deferred.remove(ticket)
@@ -139,14 +146,14 @@ class Dispatcher:
         if model.removed:
             self._drop_if_drained(model)
 
-    def remove_model(self, model: Model, now: float) -> None:
+    def remove_model(self, model: ModelQueue, now: float) -> None:
         for ticket in [ticket for ticket in model.tickets.values() if not ticket.attempts]:
             self.reject(model, ticket, Outcome.NO_ENDPOINTS, now)
         model.removed = True
         model.pool.set_ready(())
         self._drop_if_drained(model)
 
-    def _advance(self, now: float, models: Iterable[Model]) -> None:
+    def _advance(self, now: float, models: Iterable[ModelQueue]) -> None:
         if self._timer <= now:
             models = dict.fromkeys((*self._run_timers(now), *models))
         for model in models:
@@ -174,7 +181,7 @@ class Dispatcher:
     def _settle_lines(self, now: float) -> None:
         self._stirred.update(dict.fromkeys(self.lines.settle(now)))
 
-    def _run_timers(self, now: float) -> list[Model]:
+    def _run_timers(self, now: float) -> list[ModelQueue]:
         """The models that may be able to move as a result."""
         affected = []
         while self._expiries and self._expiries.first_key() <= now:
@@ -187,7 +194,7 @@ class Dispatcher:
         self._timer = self.next_timer
         return affected
 
-    def _dispatch_next(self, model: Model, now: float) -> bool:
+    def _dispatch_next(self, model: ModelQueue, now: float) -> bool:
         """Nothing passes a request that does not fit, or large ones would starve."""
         if self.lines.unsettled:
             self._settle_lines(now)
@@ -218,7 +225,9 @@ class Dispatcher:
         self.commands.append(Dispatch(ticket.request.id, answer, prefill, allowances))
         return True
 
-    def _refuse_if_overspent(self, model: Model, ticket: Ticket, claim: Claim, now: float) -> bool:
+    def _refuse_if_overspent(
+        self, model: ModelQueue, ticket: Ticket, claim: QuotaCharge, now: float
+    ) -> bool:
         """Others may have outgrown what they had set aside, while it waited."""
         if ticket.paused or not (refusal := claim.spent_budget(ticket.arrival.id, 0, now)):
             return False
@@ -226,13 +235,20 @@ class Dispatcher:
         self.commands.append(refusal)
         return True
 
-    def _reserve(self, model: Model, ticket: Ticket, replica: Replica, now: float) -> Reservation:
+    def _reserve(
+        self, model: ModelQueue, ticket: Ticket, replica: ReplicaLoad, now: float
+    ) -> Reservation:
         attempt = model.pool.reserve(replica, next(self.attempt_ids), ticket.request, now)
         ticket.attempts.append(attempt)
         return Reservation(attempt.id, replica.id)
 
     def _seek_room(
-        self, model: Model, ticket: Ticket, able: Sequence[Replica], ceiling: float, now: float
+        self,
+        model: ModelQueue,
+        ticket: Ticket,
+        able: Sequence[ReplicaLoad],
+        ceiling: float,
+        now: float,
     ) -> None:
         room, cause = model.room, Cause.FULL
         if self.ended is not None:  # someone reads the legs
@@ -246,12 +262,12 @@ class Dispatcher:
             if due < self._timer:
                 self._timer = due
 
-    def _refuse(self, model: Model, ticket: Ticket, outcome: Outcome, now: float) -> None:
+    def _refuse(self, model: ModelQueue, ticket: Ticket, outcome: Outcome, now: float) -> None:
         """With no replica to wait for, that is the cause, whichever limit it ran into."""
         cause = outcome if model.pool.able(ticket) else Outcome.NO_ENDPOINTS
         self.reject(model, ticket, cause, now, rule_behind(model, ticket, outcome))
 
-    def _drop_if_drained(self, model: Model) -> None:
+    def _drop_if_drained(self, model: ModelQueue) -> None:
         if not model.tickets:
             del self.models[model.name]
             self._rechecks.discard(model)

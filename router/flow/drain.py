@@ -2,10 +2,10 @@
 
 WINDOW = 30.0
 # Departures granted on trust, so that a young backlog is never judged slow.
-BENEFIT = 3
+ASSUMED_DEPARTURES = 3
 
 
-class Drain:
+class DepartureRate:
     """It is measured, not derived, so it holds for any fairness policy and any bands above."""
 
     __slots__ = ("_served", "_since")
@@ -19,4 +19,4 @@ class Drain:
         self._served += 1
 
     def seconds_for(self, requests: int, now: float) -> float:
-        return requests * (now - self._since) / (self._served + BENEFIT)
+        return requests * (now - self._since) / (self._served + ASSUMED_DEPARTURES)

@@ -3,13 +3,13 @@
 import math
 
 from router.flow.messages import Outcome, Rule
-from router.flow.model import Model
+from router.flow.model import ModelQueue
 from router.flow.ticket import Ticket
 
 MIN_RETRY_AFTER, MAX_RETRY_AFTER = 1.0, 60.0
 
 
-def expires_at(model: Model, ticket: Ticket) -> float:
+def expires_at(model: ModelQueue, ticket: Ticket) -> float:
     if model.outlook.hopeless and not model.pool.serving(None):
         return -math.inf
     if model.cold_since < math.inf:
@@ -17,7 +17,7 @@ def expires_at(model: Model, ticket: Ticket) -> float:
     return min(ticket.expires, ticket.stranded_until) if ticket in model.parked else ticket.expires
 
 
-def note_cold_start(model: Model, now: float) -> list[Ticket]:
+def note_cold_start(model: ModelQueue, now: float) -> list[Ticket]:
     """The wait for a first replica does not count against a TTL. Returns whom this affects."""
     cold = bool(model.outlook.patience) and not model.pool.serving(None)
     if model.pool.serving(None) and model.cold_since == math.inf:
@@ -32,7 +32,7 @@ def note_cold_start(model: Model, now: float) -> list[Ticket]:
     return waiting
 
 
-def grant_grace(model: Model, ticket: Ticket, now: float) -> None:
+def grant_grace(model: ModelQueue, ticket: Ticket, now: float) -> None:
     """Lets the request whose turn has come outlast its TTL a little, if the queue is moving.
 
     In a long overload every turn comes just before the TTL. Without this, only small requests
@@ -42,7 +42,7 @@ def grant_grace(model: Model, ticket: Ticket, now: float) -> None:
         ticket.expires, ticket.grace = ticket.expires + ticket.grace, 0.0
 
 
-def rule_behind(model: Model, ticket: Ticket, outcome: Outcome) -> Rule | None:
+def rule_behind(model: ModelQueue, ticket: Ticket, outcome: Outcome) -> Rule | None:
     if outcome in (Outcome.SATURATED, Outcome.FLOW_LIMIT):
         return ticket.over
     if outcome is Outcome.SHED:
@@ -54,7 +54,7 @@ def rule_behind(model: Model, ticket: Ticket, outcome: Outcome) -> Rule | None:
     return ticket.ttl_rule
 
 
-def retry_after(model: Model, ticket: Ticket, now: float) -> float:
+def retry_after(model: ModelQueue, ticket: Ticket, now: float) -> float:
     flow = model.queues.flow(ticket)
     wait = flow.drain.seconds_for(flow.queued, now) if flow and flow.drain else 0.0
     return min(max(wait, MIN_RETRY_AFTER), MAX_RETRY_AFTER)

@@ -10,10 +10,10 @@ from router.flow.messages import Endpoint
 from router.flow.prefixes import ASSUMED_CAPACITY, PrefixIndex
 
 
-class Attempt(Struct, eq=False):
+class AttemptLoad(Struct, eq=False):
     id: int
     request: Request
-    replica: "Replica"
+    replica: "ReplicaLoad"
     sent_at: float
     input_tokens: int
     output_tokens: int = 0
@@ -25,7 +25,7 @@ class Attempt(Struct, eq=False):
     holds_slot: bool = True
 
 
-class Replica:
+class ReplicaLoad:
     """Its totals are always the sum over its attempts."""
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -34,12 +34,12 @@ class Replica:
         self.updates = 0  # moves whenever the engine is heard from
         self.in_flight = self.sequences = self.unanswered = 0
         self.tokens = self.prefill_tokens = self.unseen_tokens = 0
-        self._attempts: dict[int, Attempt] = {}
+        self._attempts: dict[int, AttemptLoad] = {}
         self._prefixes = PrefixIndex()
         self.cached_tokens: Callable[[Request], int] = self._prefixes.cached_tokens
 
     @property
-    def attempts(self) -> Reversible[Attempt]:
+    def attempts(self) -> Reversible[AttemptLoad]:
         return self._attempts.values()
 
     @property
@@ -51,8 +51,8 @@ class Replica:
         self.id, self.name, self.stage = endpoint.id, endpoint.name, endpoint.stage
         self.group, self.max_sequences = endpoint.group, endpoint.max_sequences
 
-    def reserve(self, attempt_id: int, request: Request, now: float) -> Attempt:
-        attempt = Attempt(attempt_id, request, self, now, request.input_tokens)
+    def reserve(self, attempt_id: int, request: Request, now: float) -> AttemptLoad:
+        attempt = AttemptLoad(attempt_id, request, self, now, request.input_tokens)
         attempt.prefill_tokens = max(request.input_tokens - self.cached_tokens(request), 1)
         if self.stage != "prefill":
             shows_first_token = request.streamed or request.max_output_tokens in (0, 1)
@@ -63,7 +63,7 @@ class Replica:
         self._count(attempt, +1)
         return attempt
 
-    def advance(self, attempt: Attempt, input_tokens: int, output_tokens: int) -> None:
+    def advance(self, attempt: AttemptLoad, input_tokens: int, output_tokens: int) -> None:
         self.tokens += input_tokens + output_tokens - attempt.input_tokens - attempt.output_tokens
         attempt.input_tokens, attempt.output_tokens = input_tokens, output_tokens
         if not attempt.answering:
@@ -72,12 +72,12 @@ class Replica:
             self._end_prefill(attempt)
         self.updates += 1
 
-    def free_slot(self, attempt: Attempt) -> None:
+    def free_slot(self, attempt: AttemptLoad) -> None:
         self._count(attempt, -1)
         attempt.holds_slot = False
         self._count(attempt, +1)
 
-    def release(self, attempt: Attempt) -> None:
+    def release(self, attempt: AttemptLoad) -> None:
         del self._attempts[attempt.id]
         self._count(attempt, -1)
 
@@ -92,7 +92,7 @@ class Replica:
                     self._end_prefill(attempt)
 
     @contextlib.contextmanager
-    def without(self, attempt: Attempt) -> Iterator[None]:
+    def without(self, attempt: AttemptLoad) -> Iterator[None]:
         """The totals as they would be if the attempt had ended."""
         self._count(attempt, -1)
         try:
@@ -100,11 +100,11 @@ class Replica:
         finally:
             self._count(attempt, +1)
 
-    def _end_prefill(self, attempt: Attempt) -> None:
+    def _end_prefill(self, attempt: AttemptLoad) -> None:
         self._count_prefill(attempt, -1)
         attempt.prefill_tokens = 0
 
-    def _count(self, attempt: Attempt, sign: int) -> None:
+    def _count(self, attempt: AttemptLoad, sign: int) -> None:
         self.tokens += sign * (attempt.input_tokens + attempt.output_tokens)
         if attempt.holds_slot:
             self.in_flight += sign
@@ -113,7 +113,7 @@ class Replica:
             self.unanswered += sign
             self._count_prefill(attempt, sign)
 
-    def _count_prefill(self, attempt: Attempt, sign: int) -> None:
+    def _count_prefill(self, attempt: AttemptLoad, sign: int) -> None:
         if attempt.watched:
             self.prefill_tokens += sign * attempt.prefill_tokens
         else:

@@ -77,7 +77,7 @@ class Arrival:
 
 
 @dataclass(frozen=True, slots=True)
-class Survivor:
+class RecoveredRequest:
     """A request that arrived at an earlier core, and is still open. Its TTL starts again."""
 
     arrival: Arrival
@@ -112,7 +112,7 @@ class Rule(NamedTuple):
     value: float | str
 
 
-class Leg(Struct, array_like=True, gc=False):
+class WaitSpan(Struct, array_like=True, gc=False):
     """One wait in the queue, and where the request went after it."""
 
     after: Literal["arrival", "pause", "failure", "restart"] = "arrival"

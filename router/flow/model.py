@@ -6,19 +6,19 @@ from collections.abc import Mapping
 
 from policies.faults import Faults
 from router.flow.forecast import FirstTokenTimes, PromptSizes
-from router.flow.limits.accounts import Accounts, Claim
+from router.flow.limits.accounts import Accounts, QuotaCharge
 from router.flow.limits.lines import Lines
-from router.flow.messages import Arrival, Leg, Outlook
+from router.flow.messages import Arrival, Outlook, WaitSpan
 from router.flow.pool import Pool
 from router.flow.queues import Queues
-from router.flow.room import Room
+from router.flow.room import Preemptor
 from router.flow.settings import PoolSettings
 from router.flow.ticket import Ticket
 from router.flow.traffic import Meter
 from router.flow.waits import Cause, Waits
 
 
-class Model:
+class ModelQueue:
     def __init__(
         self, name: str, settings: PoolSettings, weights: Mapping[str, float], lines: Lines
     ) -> None:
@@ -31,7 +31,7 @@ class Model:
         self.tickets: dict[int, Ticket] = {}
         # Requests for an adapter or weights that no replica has. Queued, they would block others.
         self.parked: dict[Ticket, None] = {}
-        self.room = Room(self.control, self.queues, self.pool, self.tickets)
+        self.room = Preemptor(self.control, self.queues, self.pool, self.tickets)
         self.blocked: Ticket | None = None  # the next to go, for which there was no room
         self.removed = False
         self.outlook = Outlook()
@@ -55,7 +55,7 @@ class Model:
             self.enqueue(ticket, now)
         self.pool.configure(self.control)
 
-    def issue(self, arrival: Arrival, size: int, claim: Claim | None, now: float) -> Ticket:
+    def issue(self, arrival: Arrival, size: int, claim: QuotaCharge | None, now: float) -> Ticket:
         band = self.queues.band(arrival.priority)
         sparse = arrival.tenant not in band.backlogged
         if claim and arrival.tenant in self._lines and self._lines.held(claim.accounts[-1]):
@@ -86,7 +86,7 @@ class Model:
         self.queues.park(ticket)
         self.waits.set_aside(ticket, Cause.CONCURRENCY, now)
 
-    def reclaim(self, ticket: Ticket, claim: Claim, accounts: Accounts, now: float) -> None:
+    def reclaim(self, ticket: Ticket, claim: QuotaCharge, accounts: Accounts, now: float) -> None:
         """It was let in under other limits. What it has taken so far, it still answers for."""
         if ticket.lined_up:
             self._lines.leave(ticket)
@@ -173,7 +173,7 @@ class Model:
         self._stop(ticket, now)
         ticket.fold_output_into_prompt()
         ticket.paused |= not failed or ticket.output_tokens > 0
-        ticket.legs.append(Leg("failure" if failed else "pause"))
+        ticket.legs.append(WaitSpan("failure" if failed else "pause"))
         ticket.expires += now - answer.sent_at  # the TTL limits waiting, and it was not waiting
         if ticket.paused and ticket.expires < math.inf:
             ticket.expires = now + self.control.max_pause

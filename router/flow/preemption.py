@@ -7,14 +7,14 @@ this works with any gate that reads the ledger, and nobody is paused in vain.
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from router.flow.ledger import Replica
+from router.flow.ledger import ReplicaLoad
 from router.flow.ticket import Ticket
 
-Fits = Callable[[Replica], bool]
+Fits = Callable[[ReplicaLoad], bool]
 
 
 def fewest_victims(
-    priority: int, replicas: Iterable[Replica], tickets: Mapping[int, Ticket], fits: Fits
+    priority: int, replicas: Iterable[ReplicaLoad], tickets: Mapping[int, Ticket], fits: Fits
 ) -> list[Ticket]:
     """From the lowest bands that will do; then the fewest; then those with the least to redo."""
     plans = []
@@ -31,13 +31,13 @@ def fewest_victims(
     return min(plans, key=_cost, default=[])
 
 
-def _overflowing(replica: Replica) -> bool:
+def _overflowing(replica: ReplicaLoad) -> bool:
     """The engine has set its newest aside, and would give them any room that the others left."""
     reading = replica.reading
     return bool(reading and reading.kv_capacity and replica.tokens > reading.kv_capacity)
 
 
-def _enough(candidates: Sequence[Ticket], replica: Replica, fits: Fits) -> list[Ticket]:
+def _enough(candidates: Sequence[Ticket], replica: ReplicaLoad, fits: Fits) -> list[Ticket]:
     with contextlib.ExitStack() as restore:
         for count, ticket in enumerate(candidates, start=1):
             _leave_out(ticket, restore)
@@ -46,7 +46,7 @@ def _enough(candidates: Sequence[Ticket], replica: Replica, fits: Fits) -> list[
     return []
 
 
-def _trimmed(victims: list[Ticket], replica: Replica, fits: Fits) -> list[Ticket]:
+def _trimmed(victims: list[Ticket], replica: ReplicaLoad, fits: Fits) -> list[Ticket]:
     """The last was needed, and with it fewer of the others may do."""
     with contextlib.ExitStack() as restore:
         _leave_out(last := victims[-1], restore)

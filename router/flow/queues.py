@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from policies.faults import Faults
-from router.flow.band import MEASURES, Band, Flow, Measure, size_of
-from router.flow.drain import Drain
+from router.flow.band import MEASURES, Band, FlowQueue, Measure, size_of
+from router.flow.drain import DepartureRate
 from router.flow.messages import Rule
 from router.flow.settings import Bound, PoolSettings
 from router.flow.ticket import Ticket
@@ -46,7 +46,7 @@ class Queues:
             band = self.bands[priority] = Band(priority, rules, self._weights)
         return band
 
-    def flow(self, ticket: Ticket) -> Flow | None:
+    def flow(self, ticket: Ticket) -> FlowQueue | None:
         band = self.bands.get(ticket.request.priority)
         return band.flows.get(ticket.request.tenant) if band else None
 
@@ -60,7 +60,7 @@ class Queues:
         band = self.band(ticket.request.priority)
         flow = band.enqueue(ticket)
         if not flow.drain:
-            flow.drain = Drain(now)
+            flow.drain = DepartureRate(now)
         if flow.queued == 1 == len(band.backlogged):
             self._refile(band)
 

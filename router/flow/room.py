@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from router.flow.headroom import Headroom
-from router.flow.ledger import Replica
+from router.flow.ledger import ReplicaLoad
 from router.flow.pool import Pool
 from router.flow.preemption import fewest_victims
 from router.flow.queues import Queues
@@ -19,7 +19,7 @@ DIAGNOSE_EVERY = 0.05  # likewise, for what the replicas are short of
 MIN_RECHECK = 0.001
 
 
-class Room:
+class Preemptor:
     def __init__(
         self, control: FlowControl, queues: Queues, pool: Pool, tickets: Mapping[int, Ticket]
     ) -> None:
@@ -39,7 +39,9 @@ class Room:
             return 1.0
         return band.rules.ceiling or self.headroom.ceiling(band.priority, now)
 
-    def obstacle(self, ticket: Ticket, able: Sequence[Replica], ceiling: float, now: float) -> str:
+    def obstacle(
+        self, ticket: Ticket, able: Sequence[ReplicaLoad], ceiling: float, now: float
+    ) -> str:
         """Why none of these replicas took it."""
         if now >= self._diagnosed_at + DIAGNOSE_EVERY or ceiling != self._diagnosed_under:
             self._diagnosed_at, self._diagnosed_under = now, ceiling
@@ -47,7 +49,7 @@ class Room:
             self._obstacle = Cause.CEILING if fits else self._shortage(ticket, able, now)
         return self._obstacle
 
-    def victims_for(self, ticket: Ticket, able: Sequence[Replica], now: float) -> list[Ticket]:
+    def victims_for(self, ticket: Ticket, able: Sequence[ReplicaLoad], now: float) -> list[Ticket]:
         """One set at a time: until those have stopped, their room would be counted twice."""
         self._search_put_off = False
         outranks = self.sheddable and ticket.request.priority > min(self.sheddable)
@@ -60,28 +62,28 @@ class Room:
             self._next_search = now + SEARCH_EVERY
         return victims
 
-    def recheck_at(self, able: Sequence[Replica], now: float) -> float:
+    def recheck_at(self, able: Sequence[ReplicaLoad], now: float) -> float:
         """When time alone may make room."""
         wait = self._pool.recheck_after(able, now)
         due = now + (wait if wait > MIN_RECHECK else MIN_RECHECK)
         return min(due, self._next_search) if self._search_put_off else due
 
-    def _search(self, ticket: Ticket, able: Sequence[Replica], now: float) -> list[Ticket]:
+    def _search(self, ticket: Ticket, able: Sequence[ReplicaLoad], now: float) -> list[Ticket]:
         ceiling = self.ceiling(ticket, now)
 
-        def fits(replica: Replica) -> bool:
+        def fits(replica: ReplicaLoad) -> bool:
             return replica in self._pool.with_room(ticket, _team(replica, able), ceiling, now)
 
         return fewest_victims(ticket.request.priority, able, self._tickets, fits)
 
-    def _shortage(self, ticket: Ticket, able: Sequence[Replica], now: float) -> str:
+    def _shortage(self, ticket: Ticket, able: Sequence[ReplicaLoad], now: float) -> str:
         """Names the resource that the most replicas have run out of."""
         each = (self._pool.pressures(replica, ticket.request, now).items() for replica in able)
         spent = Counter(name for pressures in each for name, level in pressures if level >= 1)
         return f"{Cause.FULL}:{spent.most_common(1)[0][0]}" if spent else Cause.FULL
 
 
-def _team(replica: Replica, able: Sequence[Replica]) -> list[Replica]:
+def _team(replica: ReplicaLoad, able: Sequence[ReplicaLoad]) -> list[ReplicaLoad]:
     """The replica, and any that could do the other half of a split request."""
     if replica.stage == "whole":
         return [replica]

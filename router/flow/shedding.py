@@ -1,13 +1,13 @@
 """When a waiting request with `onMiss: shed` should be given up."""
 
-from router.flow.model import Model
+from router.flow.model import ModelQueue
 from router.flow.ticket import Ticket
 
 CLEARLY = 1.25  # a drain rate is only a guess at the future
 TOO_SOON = 0.001
 
 
-def give_up_at(model: Model, ticket: Ticket, now: float) -> float:
+def give_up_at(model: ModelQueue, ticket: Ticket, now: float) -> float:
     """The last moment at which a dispatch would still bring its first token in time."""
     request, able = ticket.request, model.pool.able(ticket)
     cached = max((replica.cached_tokens(request) for replica in able), default=0)
@@ -20,7 +20,7 @@ def give_up_at(model: Model, ticket: Ticket, now: float) -> float:
     return now
 
 
-def _wait(model: Model, ticket: Ticket, now: float) -> float:
+def _wait(model: ModelQueue, ticket: Ticket, now: float) -> float:
     """Known only for the last in its queue. Counting those ahead of any other would take a scan."""
     flow = model.queues.flow(ticket)
     if flow and flow.last is ticket and flow.drain:

@@ -5,9 +5,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from policies import Request
-from router.flow.ledger import Attempt
-from router.flow.limits.accounts import Claim
-from router.flow.messages import Arrival, Leg, Rule
+from router.flow.ledger import AttemptLoad
+from router.flow.limits.accounts import QuotaCharge
+from router.flow.messages import Arrival, Rule, WaitSpan
 
 # A pause that comes before any output throws the attempt's work away. After this many, the request
 # is left to finish.
@@ -25,12 +25,12 @@ class Ticket(Struct, eq=False):
     input_tokens: int
     grace: float  # seconds that it may yet be given beyond its TTL
     ttl: float
-    legs: list[Leg]
+    legs: list[WaitSpan]
     # Whether it counts against the queue bounds, and so can be displaced. A caller that waits for
     # room does not, nor does a request that has been dispatched before.
     bounded: bool = False
     output_tokens: int = 0
-    attempts: list[Attempt] = []
+    attempts: list[AttemptLoad] = []
     failed_on: str | None = None
     weights: str | None = None  # those that wrote its output
     # With no TTL: the end of its wait for an adapter or weights, which may be gone for good.
@@ -40,7 +40,7 @@ class Ticket(Struct, eq=False):
     restarts: int = 0
     rank: Any = None  # its place in the order of its queue
     demanded: bool = False  # it has been counted as demand
-    claim: Claim | None = None  # if its tenant has limits
+    claim: QuotaCharge | None = None  # if its tenant has limits
     lined_up: bool = False  # it is waiting, under a concurrency limit
     deferred: bool = False  # it is waiting for a rate limit to let it in
     held: bool = False  # by either, out of the queue
@@ -70,7 +70,7 @@ class Ticket(Struct, eq=False):
         grace = GRACE * ttl
         if arrival.max_wait and arrival.max_wait < ttl:
             ttl, grace = arrival.max_wait, 0.0
-        return cls(arrival, request, now + ttl, input_tokens, grace, ttl, [Leg()])
+        return cls(arrival, request, now + ttl, input_tokens, grace, ttl, [WaitSpan()])
 
     @property
     def ttl_rule(self) -> Rule:

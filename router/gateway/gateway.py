@@ -15,7 +15,7 @@ from router.gateway import messages as m
 from router.gateway import wire
 from router.gateway.remote import RemoteControl
 from router.gateway.tunnel import Event
-from router.gateway.wire import Door, Wire
+from router.gateway.wire import RouterAddress, Wire
 from router.relay.frontend import FrontEnd
 from router.scheduler import now, until
 
@@ -32,7 +32,7 @@ _decode = msgspec.msgpack.Decoder(m.Down).decode
 class Gateway:
     admin_token: str
 
-    def __init__(self, find_router: Callable[[], Awaitable[Door]]) -> None:
+    def __init__(self, find_router: Callable[[], Awaitable[RouterAddress]]) -> None:
         self.control = RemoteControl(lambda command: self.front.deliver(command))
         # Far apart by chance, so that no two gateways need to agree on ids.
         self.front: FrontEnd = FrontEnd(self.control, first_id=secrets.randbits(62))
@@ -92,7 +92,7 @@ class Gateway:
                 control.revoked(news.command, news.lost)
             case m.Kept():
                 control.kept(news.records)
-            case m.RollCall():
+            case m.Resync():
                 control.report(self._wire)
             case m.Setup():
                 self._set_up(news.contents)

@@ -16,9 +16,9 @@ from router.control import LocalControl
 from router.flow.messages import Command
 from router.gateway import messages as m
 from router.gateway import tunnel, wire
-from router.gateway.link import Link
-from router.gateway.wire import Door, Wire
-from router.record import Record
+from router.gateway.link import GatewayLink
+from router.gateway.wire import RouterAddress, Wire
+from router.record import RequestRecord
 from router.scheduler import now, until
 from router.table import Backend
 
@@ -36,9 +36,9 @@ class Hub:
         self.expected = expected
         self.load_known = not expected
         self.reports = 0  # each may have brought requests that ended unseen by the core
-        self.links: set[Link] = set()
+        self.links: set[GatewayLink] = set()
         self._control = control
-        self._owners: dict[int, Link] = {}
+        self._owners: dict[int, GatewayLink] = {}
         self._wires: set[Wire] = set()
         self._serial = 0
         self._offered: tuple[RouterConfig, dict[str, Backend]] | None = None
@@ -48,11 +48,11 @@ class Hub:
         if expected:
             control.scheduler.core.hold_dispatch()
 
-    async def open(self, routes: ASGIApp, admin_token: str) -> Door:
+    async def open(self, routes: ASGIApp, admin_token: str) -> RouterAddress:
         self._routes, self._admin_token = routes, admin_token
         self._server = await asyncio.get_running_loop().create_server(self._accept, wire.HOST, 0)
         port = self._server.sockets[0].getsockname()[1]
-        self._door = Door(port, secrets.token_bytes(32), secrets.token_bytes(32))
+        self._door = RouterAddress(port, secrets.token_bytes(32), secrets.token_bytes(32))
         self._spawn(self._beat())
         self._spawn(self._bound_the_wait())
         return self._door
@@ -76,7 +76,7 @@ class Hub:
         return {endpoint for link in self.links for endpoint in link.busy}
 
     @property
-    def open_records(self) -> list[Record]:
+    def open_records(self) -> list[RequestRecord]:
         return [request.record for link in self.links for request in link.requests.values()]
 
     def describe(self) -> dict[str, Any]:
@@ -131,22 +131,22 @@ class Hub:
         return accepted
 
     def _welcome(self, accepted: Wire) -> dict[type, Callable[..., None]]:
-        self.links.add(link := Link(accepted, self._control, self._owners))
+        self.links.add(link := GatewayLink(accepted, self._control, self._owners))
         accepted.closed.add_done_callback(lambda _: self._lose(link))
         accepted.greet(self._door.routers_password)
         self._send_setup([link])
-        accepted.send(m.RollCall())
+        accepted.send(m.Resync())
         return link.handlers | {
             m.Present: lambda news: self._present(link, news.pid),
             m.Confirmed: lambda news: self._confirmed(link, news.serial),
             m.Question: lambda question: self._spawn(self._answer(link, question)),
         }
 
-    def _send_setup(self, links: Iterable[Link]) -> None:
+    def _send_setup(self, links: Iterable[GatewayLink]) -> None:
         for link in links:
             link.wire.send(m.Setup(self._serial, pickle.dumps((self._admin_token, self._offered))))
 
-    def _present(self, link: Link, pid: int) -> None:
+    def _present(self, link: GatewayLink, pid: int) -> None:
         link.pid, link.present, link.silent = pid, True, False
         self.reports += 1
         if self.load_known:
@@ -154,14 +154,14 @@ class Hub:
         elif self.count_present() >= self.expected:
             self._stop_waiting()
 
-    def _confirmed(self, link: Link, serial: int) -> None:
+    def _confirmed(self, link: GatewayLink, serial: int) -> None:
         link.confirmed = serial
         self._changed.set()
 
-    async def _answer(self, link: Link, question: m.Question) -> None:
+    async def _answer(self, link: GatewayLink, question: m.Question) -> None:
         link.wire.send(await tunnel.answer(self._routes, question))
 
-    def _lose(self, link: Link) -> None:
+    def _lose(self, link: GatewayLink) -> None:
         if link in self.links:
             self.links.remove(link)
             if link.requests:
@@ -169,12 +169,12 @@ class Hub:
             link.bury()
             self._changed.set()
 
-    def _give_up_on(self, link: Link) -> None:
+    def _give_up_on(self, link: GatewayLink) -> None:
         """Its records wait, since it may yet come back and finish its requests."""
         logger.warning("Gateway %s is silent. Its places are freed.", link.pid)
         link.silent = True
         link.free_places()
-        link.wire.send(m.RollCall())
+        link.wire.send(m.Resync())
         self._changed.set()
 
     def _stop_waiting(self) -> None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import msgspec
 
 from router.control import LocalControl
-from router.flow.messages import Arrival, Command, Dispatch, Outcome, Reject, Survivor
+from router.flow.messages import Arrival, Command, Dispatch, Outcome, RecoveredRequest, Reject
 from router.gateway import messages as m
 from router.gateway.wire import Wire
-from router.record import Record
+from router.record import RequestRecord
 from router.scheduler import now
 
 # A gateway keeps a record until the usage ledger has had time to write it. The ledger knows one
@@ -20,20 +20,20 @@ WRITE_BEATS = 3
 
 @dataclass(slots=True)
 class _Open:
-    record: Record
+    record: RequestRecord
     arrived_at: float
     waiting_since: float | None
     endpoints: tuple[str, ...] = ()  # of its latest attempt
     charged: tuple[int, int] = (0, 0)  # input and output, when its gateway was given up on
 
-    def last_known(self) -> Record:
+    def last_known(self) -> RequestRecord:
         if self.waiting_since is not None:
             self.record.wait += now() - self.waiting_since
         return self.record
 
 
-class Link:
-    def __init__(self, wire: Wire, control: LocalControl, owners: dict[int, "Link"]) -> None:
+class GatewayLink:
+    def __init__(self, wire: Wire, control: LocalControl, owners: dict[int, "GatewayLink"]) -> None:
         self.wire = wire
         self.pid = 0  # until it has reported
         self.present = False  # whether the core holds its requests
@@ -188,7 +188,7 @@ class Link:
             self._control.free_prefill(engine, msgspec.json.decode(news.params))
 
 
-def _reopened(survivor: Survivor, record: Record) -> _Open:
+def _reopened(survivor: RecoveredRequest, record: RequestRecord) -> _Open:
     endpoints = tuple(each.id for each in (survivor.answer, survivor.prefill) if each)
     record.input_tokens, record.output_tokens = survivor.input_tokens or 0, survivor.output_tokens
     if record.ttft is None and survivor.output_tokens:

@@ -3,7 +3,7 @@
     Router:   Setup, RollCall          Dispatched            Kept
     gateway:     Confirmed, Survived..., Present, Arrived    Progressed..., Ended
 
-A gateway tells of its open requests only in answer to a `RollCall`. One comes on each new
+A gateway tells of its open requests only in answer to a `Resync`. One comes on each new
 connection, and again after the Router has given up on a silent gateway.
 """
 
@@ -11,8 +11,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from router.flow.messages import Arrival, Dispatch, Reject, Revoke, Survivor
-from router.record import Record, TurnedAway
+from router.flow.messages import Arrival, Dispatch, RecoveredRequest, Reject, Revoke
+from router.record import EarlyRejection, RequestRecord
 
 
 class Message(Struct, array_like=True, tag=True, gc=False):
@@ -21,12 +21,12 @@ class Message(Struct, array_like=True, tag=True, gc=False):
 
 class Arrived(Message):
     arrival: Arrival
-    record: Record
+    record: RequestRecord
 
 
 class Survived(Message):
-    survivor: Survivor
-    record: Record
+    survivor: RecoveredRequest
+    record: RequestRecord
 
 
 class Present(Message):
@@ -63,11 +63,11 @@ class KeptRunning(Message):
 
 
 class Ended(Message):
-    record: Record
+    record: RequestRecord
 
 
 class Refused(Message):
-    request: TurnedAway
+    request: EarlyRejection
 
 
 class Succeeded(Message):
@@ -112,7 +112,7 @@ class Setup(Message):
     contents: bytes
 
 
-class RollCall(Message):
+class Resync(Message):
     pass
 
 
@@ -159,4 +159,4 @@ Up = (
     | Confirmed
     | Question
 )
-Down = Setup | RollCall | Dispatched | Rejected | Revoked | Kept | Answer
+Down = Setup | Resync | Dispatched | Rejected | Revoked | Kept | Answer

@@ -10,11 +10,19 @@ import msgspec
 
 from router.config import RouterConfig
 from router.engines.client import EngineClient
-from router.flow.messages import Arrival, Command, Dispatch, Outcome, Reject, Revoke, Survivor
+from router.flow.messages import (
+    Arrival,
+    Command,
+    Dispatch,
+    Outcome,
+    RecoveredRequest,
+    Reject,
+    Revoke,
+)
 from router.gateway import messages as m
 from router.gateway.engines import RemoteEngines
 from router.gateway.wire import Wire
-from router.record import Record, TurnedAway
+from router.record import EarlyRejection, RequestRecord
 from router.scheduler import now
 from router.table import Backend
 
@@ -28,7 +36,7 @@ _AWAY = "The Router is restarting."
 @dataclass(slots=True)
 class _Open:
     arrival: Arrival
-    record: Record
+    record: RequestRecord
     arrived_at: float
     told: bool = False  # some Router has heard of it
     paused: bool = False
@@ -51,9 +59,9 @@ class _Open:
     def engines(self) -> list[EngineClient]:
         return [engine for engine in (self.answer, self.prefill) if engine]
 
-    def survivor(self) -> Survivor:
+    def survivor(self) -> RecoveredRequest:
         """Its TTL starts again, since the wait for a Router was no wait for room."""
-        return Survivor(
+        return RecoveredRequest(
             self.arrival,
             age=now() - self.arrived_at,
             paused=self.paused,
@@ -73,12 +81,12 @@ class RemoteControl:
         self._deliver = deliver
         self._wire: Wire | None = None  # to a Router that knows of our requests
         self._open: dict[int, _Open] = {}
-        self._unkept: deque[Record] = deque()
+        self._unkept: deque[RequestRecord] = deque()
         self._untold_requests, self._untold_bytes = Counter[str](), Counter[str]()
 
     # What the front end says.
 
-    def arrive(self, arrival: Arrival, record: Record) -> None:
+    def arrive(self, arrival: Arrival, record: RequestRecord) -> None:
         request = self._open[arrival.id] = _Open(arrival, record, now())
         if self._wire and not self._wire.silent:
             request.told = True
@@ -102,18 +110,18 @@ class RemoteControl:
         running.paused |= running.output_tokens > 0
         self._tell(m.Requeued(request, failed_on))
 
-    def paused(self, record: Record) -> None:
+    def paused(self, record: RequestRecord) -> None:
         self._stop(running := self._open[record.id])
         running.paused = True
         self._tell(m.Paused(record.id))
 
-    def resumed(self, record: Record) -> None:
+    def resumed(self, record: RequestRecord) -> None:
         self._tell(m.Resumed(record.id))
 
     def keep_running(self, request: int) -> None:
         self._tell(m.KeptRunning(request))
 
-    def finish(self, record: Record) -> None:
+    def finish(self, record: RequestRecord) -> None:
         self._tell_progress(request := self._open.pop(record.id))
         if not request.told:
             self._count_untold(request.arrival, -1)
@@ -121,7 +129,7 @@ class RemoteControl:
             self._unkept.append(record)
         self._tell(m.Ended(record))
 
-    def turned_away(self, request: TurnedAway) -> None:
+    def turned_away(self, request: EarlyRejection) -> None:
         self._tell(m.Refused(request))
 
     def backends(self) -> Iterable[Backend]:

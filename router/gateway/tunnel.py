@@ -5,7 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from starlette.types import ASGIApp, Message, Scope, Send
+from starlette.types import ASGIApp, Scope, Send
+from starlette.types import Message as AsgiMessage
 
 from router.gateway.messages import Answer, Question
 
@@ -23,13 +24,13 @@ async def forward(ask: Ask, scope: Scope, body: bytes, send: Send) -> None:
 
 
 async def answer(app: ASGIApp, question: Question) -> Answer:
-    unread: list[Message] = [{"type": "http.request", "body": question.body}]
+    unread: list[AsgiMessage] = [{"type": "http.request", "body": question.body}]
     events: list[Event] = []
 
-    async def receive() -> Message:
+    async def receive() -> AsgiMessage:
         return unread.pop() if unread else await asyncio.Future()
 
-    async def send(event: Message) -> None:
+    async def send(event: AsgiMessage) -> None:
         events.append(dict(event))
 
     try:

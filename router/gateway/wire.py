@@ -24,7 +24,7 @@ _split = msgspec.msgpack.Decoder(list[Raw]).decode
 
 
 @dataclass(frozen=True)
-class Door:
+class RouterAddress:
     """The way to one Router. It is given out only through Ray."""
 
     port: int

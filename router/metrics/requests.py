@@ -11,10 +11,10 @@ from prometheus_client.registry import Collector
 
 from router.config import RouterConfig
 from router.flow.core import FlowCore
-from router.flow.messages import Leg
+from router.flow.messages import WaitSpan
 from router.metrics.epp import EppMetrics
 from router.metrics.families import BoundedLabel, Histogram, Labels, counter, gauge, histogram
-from router.record import Record, Refusal
+from router.record import Rejection, RequestRecord
 from router.scheduler import now
 
 FLOW = ("model", "tenant", "priority")
@@ -46,7 +46,7 @@ class _Totals:
 
 
 class Metrics(Collector):
-    def __init__(self, core: FlowCore, open_records: Callable[[], Iterable[Record]]) -> None:
+    def __init__(self, core: FlowCore, open_records: Callable[[], Iterable[RequestRecord]]) -> None:
         self._core = core
         self._tenant, self._priority = BoundedLabel(), BoundedLabel()
         self._totals: defaultdict[Labels, _Totals] = defaultdict(_Totals)
@@ -60,17 +60,17 @@ class Metrics(Collector):
         self._tenant.listed = {"default", *config.weights}
         self._epp.configure(config)
 
-    def paused(self, record: Record) -> None:
+    def paused(self, record: RequestRecord) -> None:
         self._of(record).pauses += 1
         self._epp.paused(record)
 
-    def resumed(self, record: Record) -> None:
+    def resumed(self, record: RequestRecord) -> None:
         self._of(record).resumes += 1
 
-    def turned_away(self, refusal: Refusal) -> None:
+    def turned_away(self, refusal: Rejection) -> None:
         self._turned_away[str(refusal.status), refusal.code] += 1
 
-    def record(self, record: Record, legs: Sequence[Leg]) -> None:
+    def record(self, record: RequestRecord, legs: Sequence[WaitSpan]) -> None:
         self._epp.record(record, legs)
         totals = self._of(record)
         totals.requests[record.outcome] += 1
@@ -129,7 +129,7 @@ class Metrics(Collector):
         )
         yield gauge("sluice_ready_replicas", "Replicas that take requests.", ("model",), ready)
 
-    def _of(self, record: Record) -> _Totals:
+    def _of(self, record: RequestRecord) -> _Totals:
         return self._totals[self._labels(record.model, record.tenant, record.priority)]
 
     def _labels(self, model: str, tenant: str, priority: int) -> Labels:

@@ -14,7 +14,7 @@ from router.engines.client import COMPUTE_HERE, EngineClient
 from router.engines.http import HttpError, NoConnection, Response, TooLong
 from router.errors import ApiError
 from router.relay.body import UNREADABLE, Body
-from router.relay.call import Call
+from router.relay.call import OpenRequest
 from router.relay.failures import EngineFailure, answered, broken, dropped_by
 from router.relay.resumable import continuation, output_limit
 from router.relay.route import Route
@@ -31,9 +31,13 @@ _JSON = "application/json"
 _PASSED_ON = {"content-type", "retry-after"}
 
 
-class Attempt:
+class EngineCall:
     def __init__(
-        self, call: Call, control: Control, engine: EngineClient, prefill: EngineClient | None
+        self,
+        call: OpenRequest,
+        control: Control,
+        engine: EngineClient,
+        prefill: EngineClient | None,
     ) -> None:
         self.untaken: Any = None  # the KV parameters of a prefill, until decode answers
         self._engine = engine

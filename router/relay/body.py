@@ -11,7 +11,7 @@ from msgspec import Raw
 from router.bounds import DEFAULT_BOUNDS, Bounds
 from router.errors import ApiError
 from router.relay import media
-from router.relay.known import Fields, Known, prompt_of, read_known
+from router.relay.known import BodyFields, Fields, prompt_of, read_known
 from router.relay.prompt import Prompt
 from router.relay.route import CHUNKED, GENERATING, TEMPLATED, Route
 
@@ -27,7 +27,7 @@ UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _EXTRAS = "vllm_xargs"  # vLLM merges these with some of the above
 # Some servers match names in any letter case, and would read these in place of what we checked.
 _CHECKED = STEERING.union(
-    media.PROMPT_FIELDS, Known.__struct_fields__, [_EXTRAS], *TEMPLATED.values()
+    media.PROMPT_FIELDS, BodyFields.__struct_fields__, [_EXTRAS], *TEMPLATED.values()
 )
 _TRUE = Raw(b"true")
 _USAGE_IN_EVERY_EVENT = {"include_usage": _TRUE, "continuous_usage_stats": _TRUE}

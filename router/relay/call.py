@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from router.flow.messages import Arrival, Dispatch, Outcome, Reject
-from router.record import Record
+from router.record import RequestRecord
 from router.relay.body import Body
 from router.relay.rewriter import Rewriter
 from router.scheduler import now
@@ -37,9 +37,9 @@ class Sink(Protocol):
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class OpenRequest:
     arrival: Arrival
-    record: Record
+    record: RequestRecord
     body: Body
     caller: Caller
     sink: Sink
@@ -52,7 +52,7 @@ class Call:
     input_tokens: int = 0
     output_tokens: int = 0
 
-    def close_record(self) -> Record:
+    def close_record(self) -> RequestRecord:
         record, tally = self.record, self.rewriter
         if self.first_byte_at is None and record.outcome is not Outcome.CANCELLED:
             tally.forgive()  # refused or failed, with nothing to show for the work

@@ -25,7 +25,7 @@ AT_ONCE = 16  # tokenizer calls; any more take their turn in the queues, so a fl
 TIMEOUT = 10.0
 
 
-class Errands:
+class UnqueuedCalls:
     def __init__(self, control: Control) -> None:
         self._control = control
         self._tokenizing = 0

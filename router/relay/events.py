@@ -79,7 +79,7 @@ class Chunk(Struct):
     usage: Usage | None = None
 
 
-class Totals(Struct):
+class TotalsChunk(Struct):
     usage: Usage | None = None
 
 
@@ -111,7 +111,9 @@ def any_aborted(choices: list[Choice] | None) -> bool:
     return any(choice.finish_reason == "abort" for choice in choices or ())
 
 
-_DECODERS = {shape: msgspec.json.Decoder(shape).decode for shape in (Chunk, Totals, Named, Ending)}
+_DECODERS = {
+    shape: msgspec.json.Decoder(shape).decode for shape in (Chunk, TotalsChunk, Named, Ending)
+}
 
 
 def read_as(shape: type[Shape], payload: bytes | Raw) -> Shape:

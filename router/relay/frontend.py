@@ -14,11 +14,11 @@ from router.control import Control
 from router.errors import ApiError, rate_limit_headers
 from router.explain import refusals
 from router.flow.messages import Command, Dispatch, Outcome, Reject, Revoke
-from router.record import Record, TurnedAway
-from router.relay.attempt import Attempt
+from router.record import EarlyRejection, RequestRecord
+from router.relay.attempt import EngineCall
 from router.relay.body import Body
-from router.relay.call import Call, Caller, Sink
-from router.relay.errands import Errands
+from router.relay.call import Caller, OpenRequest, Sink
+from router.relay.errands import UnqueuedCalls
 from router.relay.failures import EngineFailure
 from router.relay.rewriter import Rewriter
 from router.relay.route import FREE
@@ -49,10 +49,10 @@ class FrontEnd:
     rights: Rights
 
     def __init__(self, control: Control, first_id: int = 0) -> None:
-        self.errands = Errands(control)
+        self.errands = UnqueuedCalls(control)
         self.stopping = False
         self._control = control
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, OpenRequest] = {}
         self._running: dict[int, _Running] = {}
         self._tenants: set[str] = set()  # the first two that it has seen
         self._ids = itertools.count(first_id)
@@ -67,10 +67,10 @@ class FrontEnd:
     def turn_away(self, error: ApiError, request_id: str, tenant: str | None) -> None:
         """Tells the Router of a request that will never reach a queue."""
         refusal = refusals.of_turned_away(error, tenant, self.config)
-        self._control.turned_away(TurnedAway(request_id, tenant, refusal))
+        self._control.turned_away(EarlyRejection(request_id, tenant, refusal))
 
     @property
-    def open_records(self) -> list[Record]:
+    def open_records(self) -> list[RequestRecord]:
         return [call.record for call in self._calls.values()]
 
     def deliver(self, command: Command) -> None:
@@ -95,7 +95,9 @@ class FrontEnd:
         ttft = self.rights.ttft(target.model, objective, caller)
         arrival = summarise(next(self._ids), body, caller, target, objective, ttft)
         record = open_record(arrival, caller, body)
-        call = Call(arrival, record, body, caller, sink, Rewriter(body, arrival.resumable), now())
+        call = OpenRequest(
+            arrival, record, body, caller, sink, Rewriter(body, arrival.resumable), now()
+        )
         self._calls[arrival.id] = call
         if len(self._tenants) < 2:
             self._tenants.add(caller.tenant)
@@ -140,7 +142,7 @@ class FrontEnd:
         body.model = sent  # which the answer shows
         return target
 
-    async def _attempt_until_answered(self, call: Call) -> bytes:
+    async def _attempt_until_answered(self, call: OpenRequest) -> bytes:
         failures: list[EngineFailure] = []
         while True:
             decision = await self._wait(call)
@@ -163,14 +165,14 @@ class FrontEnd:
                     self._control.blame(earlier.engine)
                 return rest
 
-    def _report(self, call: Call, failure: EngineFailure) -> None:
+    def _report(self, call: OpenRequest, failure: EngineFailure) -> None:
         engine, fingerprint = failure.engine, call.body.fingerprint()
         self._control.failed(engine, fingerprint, call.caller.tenant, failure.unreachable)
         # No retry and no other tenant can bear it out, but then nobody else can be hurt either.
         if not call.rewriter.can_continue and len(self._tenants | self.config.weights.keys()) == 1:
             self._control.blame(engine)
 
-    async def _wait(self, call: Call) -> Dispatch | Reject:
+    async def _wait(self, call: OpenRequest) -> Dispatch | Reject:
         if self.stopping and not call.decision.done():
             raise _shutting_down()
         since = now()
@@ -179,10 +181,10 @@ class FrontEnd:
         finally:
             call.queued_for += now() - since
 
-    async def _attempt(self, call: Call, dispatch: Dispatch) -> bytes:
+    async def _attempt(self, call: OpenRequest, dispatch: Dispatch) -> bytes:
         prefill = self._control.engine(dispatch.prefill.endpoint) if dispatch.prefill else None
         engine = self._control.engine(dispatch.answer.endpoint)
-        attempt = Attempt(call, self._control, engine, prefill)
+        attempt = EngineCall(call, self._control, engine, prefill)
         if dispatch.allowances:
             attempt.headers |= rate_limit_headers(dispatch.allowances)
         if call.rewriter.started:
@@ -205,7 +207,7 @@ class FrontEnd:
             if attempt.untaken:
                 self._control.free_prefill(engine, attempt.untaken)
 
-    def _revoke(self, call: Call, revoke: Revoke) -> None:
+    def _revoke(self, call: OpenRequest, revoke: Revoke) -> None:
         """Decided and done in one step, so that no event can go out in between."""
         running = self._running.get(revoke.request)
         if not running or running.attempt != revoke.attempt or running.revoked:

@@ -32,7 +32,7 @@ _NEEDED = {
 }
 
 
-class Known(Struct):
+class BodyFields(Struct):
     model: Annotated[str, Meta(max_length=LONGEST_MODEL)]
     cache_salt: str | None = None
     messages: Annotated[list[Part], Meta(min_length=1)] | None = None
@@ -64,23 +64,23 @@ class Known(Struct):
     stream_options: Fields | None = None
 
 
-_read = msgspec.json.Decoder(Known).decode
+_read = msgspec.json.Decoder(BodyFields).decode
 
 
-def read_known(route: Route, fields: Fields) -> Known:
+def read_known(route: Route, fields: Fields) -> BodyFields:
     return _read(
         msgspec.json.encode({name: fields[name] for name in FIELDS_READ[route] & {*fields}})
     )
 
 
-def prompt_of(route: Route, known: Known, fields: Fields) -> Prompt:
+def prompt_of(route: Route, known: BodyFields, fields: Fields) -> Prompt:
     prompt = _main_prompt(route, known)
     if characters := sum([len(fields[name]) for name in TEMPLATED[route] if name in fields]):
         prompt = prompt.longer_by(characters // CHARACTERS_PER_TOKEN * prompt.count)
     return prompt
 
 
-def _main_prompt(route: Route, known: Known) -> Prompt:
+def _main_prompt(route: Route, known: BodyFields) -> Prompt:
     if messages := known.messages or (_turns(known) if route is Route.RESPONSES else None):
         system = known.system or known.instructions
         opening = [Part(Raw(b'"system"'), content=system)] if system else []
@@ -99,7 +99,7 @@ def _main_prompt(route: Route, known: Known) -> Prompt:
     raise ApiError.bad_request(f"The body needs `{_NEEDED[route]}`.", param=_NEEDED[route])
 
 
-def _turns(known: Known) -> list[Part]:
+def _turns(known: BodyFields) -> list[Part]:
     earlier = known.previous_input_messages or []
     if isinstance(known.input, str):
         return [*earlier, Part(Raw(b'"user"'), content=known.input)]

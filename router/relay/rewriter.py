@@ -14,7 +14,7 @@ from router.relay.events import (
     Ending,
     Named,
     Scanner,
-    Totals,
+    TotalsChunk,
     any_aborted,
     error_in,
     fields_of,
@@ -28,7 +28,7 @@ from router.relay.events import (
 from router.relay.known import Fields
 from router.relay.route import CHUNKED
 from router.relay.seam import Seam
-from router.relay.tally import Tally, Usage, estimate_output
+from router.relay.tally import TokenCount, Usage, estimate_output
 from router.relay.transcript import Transcript
 
 END = b"data: [DONE]\n\n"
@@ -45,7 +45,7 @@ _LF, _CR = b"\n\r"  # as numbers, which are quicker to search for
 _encode = msgspec.json.Encoder().encode
 
 
-class Rewriter(Tally):
+class Rewriter(TokenCount):
     """Once it has `started`, it serves every later attempt at the same answer."""
 
     def __init__(self, body: Body, resumable: bool = False) -> None:
@@ -101,7 +101,9 @@ class Rewriter(Tally):
             return None
         self._start()
         if "usage" in fields and self._billed:
-            self._take_totals(read_as(Totals, _encode({"usage": fields["usage"]})).usage or Usage())
+            self._take_totals(
+                read_as(TotalsChunk, _encode({"usage": fields["usage"]})).usage or Usage()
+            )
         if self._output_guessed:
             self.output_tokens = estimate_output(answer)
         return self._renamed(fields)
@@ -203,7 +205,7 @@ class Rewriter(Tally):
             return self._fail(_ABORTED)
         if named.type not in _PREAMBLE:
             self._start()
-        if usage := read_as(Totals, payload).usage:
+        if usage := read_as(TotalsChunk, payload).usage:
             self._take_totals(usage)
         elif named.type.endswith("delta"):
             self.output_tokens, self._output_guessed = self.output_tokens + 1, True
@@ -222,7 +224,7 @@ class Rewriter(Tally):
         fields = fields_of(payload) or {}
         for name in _SNAPSHOTS:
             if name in fields and (snapshot := fields_of(fields[name])):
-                self._take_totals(read_as(Totals, fields[name]).usage or Usage())
+                self._take_totals(read_as(TotalsChunk, fields[name]).usage or Usage())
                 fields[name] = Raw(self._renamed(snapshot))
                 others = [line for line in event.split(b"\n") if not line.startswith(b"data:")]
                 return b"\n".join([*others, frame(_encode(fields))[:-2]])

@@ -6,7 +6,7 @@ from router.access.rights import NO_OBJECTIVE
 from router.catalog import Target
 from router.config import MAX_NAME_LENGTH, Objective
 from router.flow.messages import Arrival
-from router.record import Record
+from router.record import RequestRecord
 from router.relay.body import Body
 from router.relay.call import Caller
 from router.relay.prompt import BLOCK_TOKENS
@@ -45,8 +45,8 @@ def summarise(
     )
 
 
-def open_record(arrival: Arrival, caller: Caller, body: Body) -> Record:
-    return Record(
+def open_record(arrival: Arrival, caller: Caller, body: Body) -> RequestRecord:
+    return RequestRecord(
         id=arrival.id,
         request_id=caller.request_id,
         model=arrival.model,

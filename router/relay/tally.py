@@ -46,7 +46,7 @@ class Usage(Struct):
         return self.output_tokens if self.completion_tokens is None else self.completion_tokens
 
 
-class Tally:
+class TokenCount:
     """All 0 until an engine has worked on the request. Right at any moment, however it ends."""
 
     # Past 30 attributes in its dict, each waiting request's rewriter would take a kilobyte more.

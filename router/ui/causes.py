@@ -2,7 +2,7 @@
 
 from statistics import fmean, mode
 
-from router.flow.core import Model
+from router.flow.core import ModelQueue
 from router.flow.ticket import Ticket
 
 # The first five are the built-in gates' pressures. Another gate's are shown by their own names.
@@ -31,7 +31,7 @@ def sentence(cause: str) -> str:
 class Causes:
     """One model's, at one moment. Nothing passes the request that is next, so all wait with it."""
 
-    def __init__(self, model: Model, now: float) -> None:
+    def __init__(self, model: ModelQueue, now: float) -> None:
         self._model = model
         self._next = model.blocked
         self._shared = _blocking(model, model.blocked, now)
@@ -45,7 +45,7 @@ class Causes:
         return "higher-band" if outranked and self._shared != "no-replica" else self._shared
 
 
-def pressures(model: Model, now: float) -> dict[str, float]:
+def pressures(model: ModelQueue, now: float) -> dict[str, float]:
     """The mean over the ready replicas; with split roles, over those of the fuller one."""
     seen: dict[tuple[str, str], list[float]] = {}
     for replica in model.pool.ready:
@@ -57,7 +57,7 @@ def pressures(model: Model, now: float) -> dict[str, float]:
     return highest
 
 
-def _blocking(model: Model, ticket: Ticket | None, now: float) -> str:
+def _blocking(model: ModelQueue, ticket: Ticket | None, now: float) -> str:
     pool = model.pool
     if not (able := pool.able(ticket) if ticket else pool.ready):
         return "no-replica"

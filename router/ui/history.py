@@ -12,11 +12,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from router.flow.core import FlowCore, Model
-from router.record import Record
+from router.flow.core import FlowCore, ModelQueue
+from router.record import RequestRecord
 from router.scheduler import now
 from router.ui.causes import Causes, pressures
-from router.ui.tally import Tally, bucket_of, percentile
+from router.ui.tally import FlowStats, bucket_of, percentile
 
 STEP = 2.0
 POINTS = 150  # for the charts
@@ -26,11 +26,11 @@ FLOWS_SHOWN = 10  # the busiest, and as many again of listed tenants
 
 Json = dict[str, Any]
 FlowKey = tuple[int, str | None]  # priority and tenant; None stands for all that are not named
-Flows = dict[FlowKey, Tally]
+Flows = dict[FlowKey, FlowStats]
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class HistorySample:
     seconds: float
     flows: Flows
     pressures: dict[str, float]
@@ -41,7 +41,7 @@ class Past:
 
     def __init__(self) -> None:
         self.open: Flows = {}
-        self.recent: deque[Sample] = deque(maxlen=RECENT)
+        self.recent: deque[HistorySample] = deque(maxlen=RECENT)
         self.points: deque[Json] = deque(maxlen=POINTS)
 
 
@@ -54,7 +54,7 @@ class History:
         self._sampled_at = now()
         self._timer: asyncio.TimerHandle | None = None
 
-    def record(self, record: Record) -> None:
+    def record(self, record: RequestRecord) -> None:
         tally = self._tally(self.models[record.model].open, record.priority, record.tenant)
         tally.outcomes[record.outcome] += 1
         read, written = self._counted.pop(record.id, (0, 0))
@@ -85,12 +85,12 @@ class History:
             past = self.models[name]
             flows, past.open = past.open, {}
             self._count_open(model, flows, counted, at)
-            sample = Sample(seconds, busiest(flows, self.listed), pressures(model, at))
+            sample = HistorySample(seconds, busiest(flows, self.listed), pressures(model, at))
             past.recent.append(sample)
             past.points.append(_point(sample, len(model.pool.ready)))
 
     def _count_open(
-        self, model: Model, flows: Flows, counted: Mapping[int, tuple[int, int]], at: float
+        self, model: ModelQueue, flows: Flows, counted: Mapping[int, tuple[int, int]], at: float
     ) -> None:
         causes = Causes(model, at)
         for key, ticket in model.tickets.items():
@@ -109,12 +109,12 @@ class History:
                 tally.output_tokens += ticket.output_tokens - written
                 self._counted[key] = ticket.input_tokens, ticket.output_tokens
 
-    def _tally(self, flows: Flows, priority: int, tenant: str) -> Tally:
+    def _tally(self, flows: Flows, priority: int, tenant: str) -> FlowStats:
         if tally := flows.get((priority, tenant)):
             return tally
         named = len(flows) < FLOWS_COUNTED or tenant in self.listed
         key = priority, tenant if named else None
-        return flows.get(key) or flows.setdefault(key, Tally())
+        return flows.get(key) or flows.setdefault(key, FlowStats())
 
 
 def busiest(flows: Flows, listed: Collection[str]) -> Flows:
@@ -128,18 +128,18 @@ def busiest(flows: Flows, listed: Collection[str]) -> Flows:
     groups = defaultdict(list)
     for key, tally in flows.items():
         groups[key if key in shown else (key[0], None)].append(tally)
-    return {key: Tally.total(group) for key, group in groups.items()}
+    return {key: FlowStats.total(group) for key, group in groups.items()}
 
 
-def _point(sample: Sample, ready: int) -> Json:
+def _point(sample: HistorySample, ready: int) -> Json:
     """Names are values, never keys, since a page must not find `__proto__` among those."""
     by_band, by_tenant = defaultdict(list), defaultdict(list)
     for (priority, tenant), tally in sample.flows.items():
         by_band[priority].append(tally)
         by_tenant[tenant].append(tally)
-    bands = {priority: Tally.total(group) for priority, group in by_band.items()}
-    tenants = {tenant: Tally.total(group) for tenant, group in by_tenant.items()}
-    refusals = Tally.total(bands.values()).refusals
+    bands = {priority: FlowStats.total(group) for priority, group in by_band.items()}
+    tenants = {tenant: FlowStats.total(group) for tenant, group in by_tenant.items()}
+    refusals = FlowStats.total(bands.values()).refusals
 
     def rate(count: int) -> float:
         return round(max(count, 0) / sample.seconds, 2)

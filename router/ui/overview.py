@@ -9,7 +9,7 @@ from router.errors import ApiError
 from router.flow.messages import Outcome, Reject
 from router.ui import causes, history
 from router.ui.history import Flows, History, Json, Past, busiest
-from router.ui.tally import Tally, percentile
+from router.ui.tally import FlowStats, percentile
 
 OTHERS = "all others"
 
@@ -33,7 +33,7 @@ def overview(kept: History, config: RouterConfig, since: float) -> Json:
 
 def _model(past: Past, name: str, config: RouterConfig) -> Json:
     flows = busiest(_recent(past), config.weights)
-    whole = Tally.total(flows.values())
+    whole = FlowStats.total(flows.values())
     seconds = sum(sample.seconds for sample in past.recent)
     priorities = sorted({priority for priority, _ in flows}, reverse=True)
     return {
@@ -51,10 +51,10 @@ def _model(past: Past, name: str, config: RouterConfig) -> Json:
 def _recent(past: Past) -> Flows:
     """Each flow as it is now, with what it did in the earlier samples added."""
     *earlier, last = past.recent
-    flows = {key: Tally.total([tally]) for key, tally in last.flows.items()}
+    flows = {key: FlowStats.total([tally]) for key, tally in last.flows.items()}
     for sample in earlier:
         for key, tally in sample.flows.items():
-            (flows.get(key) or flows.setdefault(key, Tally())).add_past(tally)
+            (flows.get(key) or flows.setdefault(key, FlowStats())).add_past(tally)
     return flows
 
 
@@ -80,12 +80,12 @@ def _band(priority: int, flows: Flows, seconds: float, name: str, config: Router
     return {
         "priority": priority,
         "objectives": [key for key, each in model.objectives.items() if each.priority == priority],
-        **_figures(Tally.total(tallies.values()), seconds),
+        **_figures(FlowStats.total(tallies.values()), seconds),
         "tenants": tenants,
     }
 
 
-def _service(tally: Tally, fairness: object) -> float:
+def _service(tally: FlowStats, fairness: object) -> float:
     """Priced as the band's policy prices it, or a fair split would not look like one."""
     if not isinstance(fairness, VirtualTokenCount):
         return max(tally.tokens, 0)
@@ -93,7 +93,7 @@ def _service(tally: Tally, fairness: object) -> float:
     return max(read + fairness.cost_per_output_token * tally.output_tokens, 0)
 
 
-def _figures(tally: Tally, seconds: float) -> Json:
+def _figures(tally: FlowStats, seconds: float) -> Json:
     return {
         "queued": tally.queued,
         "inFlight": tally.running,
@@ -107,7 +107,7 @@ def _figures(tally: Tally, seconds: float) -> Json:
     }
 
 
-def _headline(whole: Tally, flows: Flows, pressures: dict[str, float]) -> Json:
+def _headline(whole: FlowStats, flows: Flows, pressures: dict[str, float]) -> Json:
     # A higher band only passes on what it waits for itself.
     own = {cause: count for cause, count in whole.waiting.items() if cause != "higher-band"}
     if not (cause := max(own, key=own.__getitem__, default=whole.cause)):

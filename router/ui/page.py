@@ -3,7 +3,8 @@
 from importlib.resources import files
 from pathlib import PurePath
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, Response
+from starlette.exceptions import HTTPException
 from fastapi.responses import RedirectResponse
 
 _TYPES = {

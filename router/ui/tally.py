@@ -23,7 +23,7 @@ def percentile(buckets: Mapping[int, int], share: float) -> float | None:
 
 
 @dataclass(slots=True)
-class Tally:
+class FlowStats:
     # Over the while:
     input_tokens: int = 0
     output_tokens: int = 0
@@ -36,7 +36,7 @@ class Tally:
     longest_wait: float = 0.0
 
     @classmethod
-    def total(cls, tallies: Iterable["Tally"]) -> Self:
+    def total(cls, tallies: Iterable["FlowStats"]) -> Self:
         """Of several flows in the same while."""
         total = cls()
         for tally in tallies:
@@ -46,7 +46,7 @@ class Tally:
             _add(total.waiting, tally.waiting)
         return total
 
-    def add_past(self, other: "Tally") -> None:
+    def add_past(self, other: "FlowStats") -> None:
         self.input_tokens += other.input_tokens
         self.output_tokens += other.output_tokens
         _add(self.outcomes, other.outcomes)

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from copy import copy
 
-from router.usage.rows import OTHERS, Key, Line, Row, Totals, day_of
+from router.usage.rows import OTHERS, Line, Totals, TotalsKey, UsageRow, day_of
 
 MAX_ROWS = 100_000
 NAMES_A_DAY = 5000  # of unlisted tenants, since a caller can make up any number
@@ -16,24 +16,24 @@ class Backlog:
     """A row that must be dropped is first added to `totals`, so it is still billed."""
 
     def __init__(self) -> None:
-        self.rows: deque[Row] = deque()
-        self.totals: defaultdict[Key, Totals] = defaultdict(Totals)
+        self.rows: deque[UsageRow] = deque()
+        self.totals: defaultdict[TotalsKey, Totals] = defaultdict(Totals)
         self.dropped = 0
         self.listed: frozenset[str] = frozenset()
         self._days: dict[float, tuple[str, set[str]]] = {}  # the latest, with their names
         self._written: set[tuple[float, str]] = set()
 
-    def add(self, row: Row) -> None:
+    def add(self, row: UsageRow) -> None:
         self.rows.append(row)
         if len(self.rows) > MAX_ROWS:
             self.dropped += 1
             self._count(self.unwritten([self.rows.popleft()]), self.totals)
 
-    def unwritten(self, rows: Iterable[Row]) -> list[Row]:
+    def unwritten(self, rows: Iterable[UsageRow]) -> list[UsageRow]:
         """Gateways offer a new Router again the records that the old one had not yet confirmed."""
         return [row for row in rows if (row.ended, row.request_id) not in self._written]
 
-    def lines(self, rows: Iterable[Row]) -> list[Line]:
+    def lines(self, rows: Iterable[UsageRow]) -> list[Line]:
         """`totals`, with these rows added."""
         totals = defaultdict(Totals, {key: copy(sums) for key, sums in self.totals.items()})
         self._count(rows, totals)
@@ -44,10 +44,12 @@ class Backlog:
         self._day(time)[1].update(named)
         self._written = written
 
-    def _count(self, rows: Iterable[Row], totals: defaultdict[Key, Totals]) -> None:
+    def _count(self, rows: Iterable[UsageRow], totals: defaultdict[TotalsKey, Totals]) -> None:
         for row in rows:
             day, named = self._day(row.ended)
-            totals[Key(day, self._name(row.tenant, named), row.model, row.objective)].count(row)
+            totals[TotalsKey(day, self._name(row.tenant, named), row.model, row.objective)].count(
+                row
+            )
 
     def _day(self, time: float) -> tuple[str, set[str]]:
         if (number := time // _DAY) not in self._days:

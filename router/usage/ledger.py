@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from router.usage.backlog import MAX_ROWS
 from router.usage.file import Corrupt, LedgerError
 from router.usage.report import group
-from router.usage.rows import Line, Row, Totals
+from router.usage.rows import Line, Totals, UsageRow
 from router.usage.settings import Retention
 from router.usage.store import Store
 from router.usage.tables import Selection
@@ -32,7 +32,7 @@ class UsageLedger(Collector):
     def __init__(self, path: Path) -> None:
         self.problem: str | None = None
         self._store = Store(path)
-        self._inbox: deque[Row] = deque()
+        self._inbox: deque[UsageRow] = deque()
         self._unbilled = 0
         self._config: tuple[Retention | None, frozenset[str]] = None, frozenset()
         self._lock = threading.Lock()
@@ -51,7 +51,7 @@ class UsageLedger(Collector):
         if self._thread.is_alive():
             self._thread.join(CLOSE_WAIT)
 
-    def record(self, row: Row) -> None:
+    def record(self, row: UsageRow) -> None:
         if len(self._inbox) < MAX_ROWS:
             self._inbox.append(row)
         else:  # only if the disk hangs, and the thread with it

@@ -22,7 +22,7 @@ _FIRST, _LAST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UT
 
 
 @dataclass(frozen=True)
-class Period:
+class DateRange:
     start: datetime = _FIRST
     end: datetime = _LAST  # not included
 
@@ -47,7 +47,7 @@ class Period:
         return self.start.date(), (self.end - _DAY).date()
 
 
-def parse_period(text: str, now: datetime) -> Period:
+def parse_period(text: str, now: datetime) -> DateRange:
     tidy = re.sub(r"\s*\butc$", "", text.strip().lower()) if len(text) <= LONGEST_DATE else ""
     timed = _TIMED.fullmatch(tidy)
     found = set(_readings(timed[1] if timed else tidy, now))
@@ -59,7 +59,7 @@ def parse_period(text: str, now: datetime) -> Period:
     raise ValueError(f"{text[:60]!r} is not a date; {_ADVICE}")
 
 
-def _readings(text: str, now: datetime) -> Iterator[Period]:
+def _readings(text: str, now: datetime) -> Iterator[DateRange]:
     words = re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", re.sub(r"[-/.,_\s]+", " ", text)).strip()
     words = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3", words)
     words = {"today": "0d", "yesterday": "1d"}.get(words, words)
@@ -75,17 +75,17 @@ def _readings(text: str, now: datetime) -> Iterator[Period]:
                     yield whole(at)
 
 
-def _day(start: datetime) -> Period:
-    return Period(start, start + _DAY)
+def _day(start: datetime) -> DateRange:
+    return DateRange(start, start + _DAY)
 
 
-def _month(within: datetime) -> Period:
+def _month(within: datetime) -> DateRange:
     start = within.replace(day=1)
-    return Period(start, (start + 31 * _DAY).replace(day=1))
+    return DateRange(start, (start + 31 * _DAY).replace(day=1))
 
 
-def _moment(day: datetime, hour: str, rest: str, half: str, zone: str) -> Period:
+def _moment(day: datetime, hour: str, rest: str, half: str, zone: str) -> DateRange:
     hours = datetime.strptime(hour + half, "%I%p").hour if half else int(hour)
     clock = time.fromisoformat(f"{hours:02}:{rest}{zone.upper() or 'Z'}")
     moment = datetime.combine(day, clock).astimezone(UTC)
-    return Period(moment, moment)
+    return DateRange(moment, moment)

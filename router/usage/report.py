@@ -10,8 +10,8 @@ import msgspec
 from msgspec.structs import astuple
 
 from policies.settings import suggest
-from router.usage.periods import Period
-from router.usage.rows import Key, Line, Totals
+from router.usage.periods import DateRange
+from router.usage.rows import Line, Totals, TotalsKey
 from router.usage.tables import Selection
 
 DEFAULT_GROUPS = "day,tenant,model"
@@ -19,7 +19,7 @@ _PARAMETERS = ("on", "since", "until", "tenant", "model", "by")
 
 
 @dataclass(frozen=True)
-class Query:
+class UsageQuery:
     selection: Selection
     by: tuple[str, ...]
 
@@ -28,7 +28,7 @@ class Query:
         """A misspelt filter is an error, or it would bill one month for all of them."""
         for name in asked.keys() - _PARAMETERS:
             raise ValueError(f"there is no parameter {name[:60]!r}; {suggest(name, _PARAMETERS)}")
-        days = Period.chosen(asked.get("on"), asked.get("since"), asked.get("until")).days()
+        days = DateRange.chosen(asked.get("on"), asked.get("since"), asked.get("until")).days()
         selection = Selection(*days, asked.get("tenant"), asked.get("model"))
         return cls(selection, _groups(asked.get("by") or DEFAULT_GROUPS))
 
@@ -51,7 +51,7 @@ class Query:
 
 
 def group(lines: Iterable[Line], by: Sequence[str]) -> dict[tuple[str, ...], Totals]:
-    places = [Key._fields.index(name) for name in by]
+    places = [TotalsKey._fields.index(name) for name in by]
     members = defaultdict(list)
     for key, totals in lines:
         members[tuple(key[place] for place in places)].append(astuple(totals))
@@ -61,8 +61,8 @@ def group(lines: Iterable[Line], by: Sequence[str]) -> dict[tuple[str, ...], Tot
 def _groups(text: str) -> tuple[str, ...]:
     names = [name.removesuffix("s") for name in re.findall(r"[^\s,]+", text.lower())]
     for name in names or [""]:
-        if name not in Key._fields:
-            raise ValueError(f"cannot group by {name[:60]!r}; {suggest(name, Key._fields)}")
+        if name not in TotalsKey._fields:
+            raise ValueError(f"cannot group by {name[:60]!r}; {suggest(name, TotalsKey._fields)}")
     return tuple(dict.fromkeys(names))
 
 

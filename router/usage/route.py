@@ -3,13 +3,13 @@
 import asyncio
 
 import msgspec
-from starlette.requests import Request
-from starlette.responses import Response
+from fastapi import Request
+from fastapi import Response
 
 from router.errors import ApiError
 from router.usage.file import LedgerError
 from router.usage.ledger import UsageLedger
-from router.usage.report import Query
+from router.usage.report import UsageQuery
 
 
 async def usage_response(ledger: UsageLedger | None, request: Request) -> Response:
@@ -18,7 +18,7 @@ async def usage_response(ledger: UsageLedger | None, request: Request) -> Respon
     if len(request.query_params.multi_items()) > len(request.query_params):
         raise ApiError.bad_request("Give each parameter only once.")
     try:
-        query = Query.parse(request.query_params)
+        query = UsageQuery.parse(request.query_params)
     except ValueError as error:
         raise ApiError.bad_request(str(error)) from None
     try:
@@ -29,6 +29,6 @@ async def usage_response(ledger: UsageLedger | None, request: Request) -> Respon
         raise ApiError.of(503, "ledger_unavailable", f"Cannot read the ledger: {error}") from None
 
 
-def _answer(ledger: UsageLedger, query: Query) -> bytes:
+def _answer(ledger: UsageLedger, query: UsageQuery) -> bytes:
     report = query.report(ledger.lines(query.selection))
     return msgspec.json.encode(report | {"problem": ledger.problem})

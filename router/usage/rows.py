@@ -7,12 +7,12 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from router.record import Record
+from router.record import RequestRecord
 
 OTHERS = "(others)"  # the tenant of totals that have lost their own name
 
 
-class Row(Struct, array_like=True, gc=False):
+class UsageRow(Struct, array_like=True, gc=False):
     """One request that has ended. Times are seconds."""
 
     ended: float  # Unix time
@@ -41,7 +41,7 @@ class Row(Struct, array_like=True, gc=False):
     in_cluster: bool = False
 
     @classmethod
-    def of(cls, record: Record) -> Self:
+    def of(cls, record: RequestRecord) -> Self:
         """One that was never closed has only the counts last heard from a gateway that died."""
         duration = time.time() - record.arrived if record.duration is None else record.duration
         return cls(
@@ -70,7 +70,7 @@ class Row(Struct, array_like=True, gc=False):
         )
 
 
-class Key(NamedTuple):
+class TotalsKey(NamedTuple):
     day: str  # UTC, as 2026-03-01
     tenant: str
     model: str
@@ -89,7 +89,7 @@ class Totals(Struct, rename="camel", gc=False):
     output_tokens: int = 0
     redone_tokens: int = 0
 
-    def count(self, row: Row) -> None:
+    def count(self, row: UsageRow) -> None:
         self.requests += 1
         if row.outcome == "completed":
             self.completed += 1
@@ -109,7 +109,7 @@ class Totals(Struct, rename="camel", gc=False):
         return type(self)(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
-Line = tuple[Key, Totals]
+Line = tuple[TotalsKey, Totals]
 
 
 def day_of(moment: float) -> date:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from router.usage.file import connect
-from router.usage.rows import Key, Totals
+from router.usage.rows import Totals, TotalsKey
 from router.usage.tables import as_line
 
-_COLUMNS = ", ".join((*Key._fields, *Totals.__struct_fields__))
-_TYPES = [str] * len(Key._fields) + [int] * len(Totals.__struct_fields__)
+_COLUMNS = ", ".join((*TotalsKey._fields, *Totals.__struct_fields__))
+_TYPES = [str] * len(TotalsKey._fields) + [int] * len(Totals.__struct_fields__)
 
 
 def set_aside(path: Path) -> Path:
@@ -23,9 +23,9 @@ def set_aside(path: Path) -> Path:
     return aside
 
 
-def salvage(path: Path) -> tuple[dict[Key, Totals], set[str]]:
+def salvage(path: Path) -> tuple[dict[TotalsKey, Totals], set[str]]:
     """The totals, and the tenants that were listed."""
-    found = _from_both_ends(path, f"SELECT {_COLUMNS} FROM days", Key._fields)
+    found = _from_both_ends(path, f"SELECT {_COLUMNS} FROM days", TotalsKey._fields)
     totals = dict(as_line(row) for row in found if list(map(type, row)) == _TYPES)
     listed = _from_both_ends(path, "SELECT tenant FROM listed", ("tenant",))
     return totals, {name for (name,) in listed if isinstance(name, str)}

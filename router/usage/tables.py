@@ -16,14 +16,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple
 
-from router.usage.rows import OTHERS, Key, Line, Row, Totals
+from router.usage.rows import OTHERS, Line, Totals, TotalsKey, UsageRow
 
 BATCH = 5000  # the most rows in one transaction, so that none takes long
 
 _LONGEST_RUN = 256
-_ROW = Row.__struct_fields__
+_ROW = UsageRow.__struct_fields__
 _SUMS = Totals.__struct_fields__
-_LINE = (*Key._fields, *_SUMS)
+_LINE = (*TotalsKey._fields, *_SUMS)
 _ADDING = "ON CONFLICT (day, tenant, model, objective) DO UPDATE SET " + ", ".join(
     f"{column} = {column} + excluded.{column}" for column in _SUMS
 )
@@ -39,12 +39,12 @@ class Selection:
     tenant: str | None = None
     model: str | None = None
 
-    def __contains__(self, key: Key) -> bool:
+    def __contains__(self, key: TotalsKey) -> bool:
         within = str(self.since) <= key.day <= str(self.until)
         return within and self.tenant in (None, key.tenant) and self.model in (None, key.model)
 
 
-def add_rows(db: sqlite3.Connection, rows: Sequence[Row]) -> None:
+def add_rows(db: sqlite3.Connection, rows: Sequence[UsageRow]) -> None:
     _insert(db, f"requests ({', '.join(_ROW)})", [astuple(row) for row in rows])
 
 
@@ -69,7 +69,7 @@ def lines(db: sqlite3.Connection, selection: Selection) -> list[Line]:
 
 
 def as_line(values: Sequence[Any]) -> Line:
-    return Key(*values[: len(Key._fields)]), Totals(*values[len(Key._fields) :])
+    return TotalsKey(*values[: len(TotalsKey._fields)]), Totals(*values[len(TotalsKey._fields) :])
 
 
 def unlisted_tenants(db: sqlite3.Connection, day: str) -> set[str]:
@@ -83,10 +83,10 @@ def latest(db: sqlite3.Connection) -> set[tuple[float, str]]:
     return set(db.execute(query, [_one(db, "SELECT ifnull(max(id), 0) FROM requests") - BATCH]))
 
 
-def rows(db: sqlite3.Connection, start: float, end: float) -> Iterator[Row]:
+def rows(db: sqlite3.Connection, start: float, end: float) -> Iterator[UsageRow]:
     """Those that arrived from `start` up to `end`. One at a time, so not for the router."""
     query = f"SELECT {', '.join(_ROW)} FROM requests WHERE ended - duration >= ?"
-    return (Row(*row) for row in db.execute(f"{query} AND ended - duration < ?", (start, end)))
+    return (UsageRow(*row) for row in db.execute(f"{query} AND ended - duration < ?", (start, end)))
 
 
 def rolled_up_before(db: sqlite3.Connection) -> float | None:

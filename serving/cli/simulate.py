@@ -109,7 +109,7 @@ def simulate(
     from serving.simulation import report, sources
     from serving.simulation.comparison import MAX_REPLICAS, Comparison
     from serving.simulation.simulator import COLD_START, DELAY
-    from serving.simulation.sizing import Target
+    from serving.simulation.sizing import SizingTarget
     from serving.simulation.specs import choose_model
     from serving.simulation.traces.ledger import Excerpt
     from serving.simulation.workload import multiply
@@ -136,8 +136,8 @@ def simulate(
             COLD_START if cold_start is None else cold_start,
         )
         if target_ttft:
-            percent = target_percent or Target.percent
-            target = Target(target_ttft, percent, tuple(target_tenant or ()))
+            percent = target_percent or SizingTarget.percent
+            target = SizingTarget(target_ttft, percent, tuple(target_tenant or ()))
             sizings = comparison.size(target, max_replicas or MAX_REPLICAS)
             runs = {name: sizing.run for name, sizing in sizings.items()}
         else:

@@ -17,7 +17,7 @@ from rich.text import Text
 
 from router.usage import tables
 from router.usage.file import FILE_NAME, LedgerError, reading
-from router.usage.report import DEFAULT_GROUPS, Query
+from router.usage.report import DEFAULT_GROUPS, UsageQuery
 from serving.cli.client import AdminClient, AdminError
 from serving.cli.options import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error
 from serving.config.file import ConfigError
@@ -76,7 +76,7 @@ def usage(
                 "--file names the ledger, so it goes with no --config, --url or --app"
             )
         try:
-            query = Query.parse(asked)
+            query = UsageQuery.parse(asked)
         except ValueError as error:
             raise ConfigError(str(error)) from None
         if file:
@@ -94,7 +94,7 @@ def usage(
         Console(width=None if sys.stdout.isatty() else 500).print(*_render(report, query), sep="\n")
 
 
-def _ask(client: AdminClient, query: Query, elsewhere: bool) -> Json:
+def _ask(client: AdminClient, query: UsageQuery, elsewhere: bool) -> Json:
     """An app that is down has left its file, unless it runs `elsewhere`."""
     try:
         report: Json = client.call("GET", f"usage?{urlencode(query.parameters())}")
@@ -109,7 +109,7 @@ def _ask(client: AdminClient, query: Query, elsewhere: bool) -> Json:
         return _read(file, query)
 
 
-def _read(file: Path, query: Query) -> Json:
+def _read(file: Path, query: UsageQuery) -> Json:
     try:
         with reading(file.expanduser()) as db:
             return query.report(tables.lines(db, query.selection))
@@ -128,7 +128,7 @@ def as_spreadsheet(report: Json, by: tuple[str, ...]) -> bytes:
     return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")
 
 
-def _render(report: Json, query: Query) -> list[Table | Text]:
+def _render(report: Json, query: UsageQuery) -> list[Table | Text]:
     if not report["rows"]:
         return [Text("No request was recorded for that choice.")]
     table, total = Table(box=None, pad_edge=False), report["total"]

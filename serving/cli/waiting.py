@@ -16,7 +16,7 @@ def follow(client: AdminClient, timeout: float, only: str | None = None) -> Iter
     said: list[str] = []
     while time.monotonic() < deadline:
         if (models := _launched_models(client, only)) is not None:
-            lines = [line for name, model in models.items() for line in _lines(name, model)]
+            lines = [line for name, model in models.items() for line in _progress_lines(name, model)]
             yield from (line for line in lines if line not in said)
             said = lines
             if problems := [p for name, model in models.items() for p in _problems(name, model)]:
@@ -39,7 +39,7 @@ def _launched_models(client: AdminClient, only: str | None) -> dict[str, Json] |
     return {n: m for n, m in status["models"].items() if "rollout" in m and only in (None, n)}
 
 
-def _lines(name: str, model: Json) -> Iterator[str]:
+def _progress_lines(name: str, model: Json) -> Iterator[str]:
     for replica in model["replicas"]:
         if replica["state"] != "ready":
             why = note(replica) if replica["state"] != "starting" else ""

@@ -30,7 +30,7 @@ def largest_config() -> Shape:
         raise ConfigError(str(error)) from None
 
 
-class Allowance:
+class ParseAllowance:
     """Counts what documents come to with their aliases written out, as they are read."""
 
     def __init__(self) -> None:
@@ -57,9 +57,9 @@ def read_documents(path: Path) -> list[Any]:
     return parse_documents(bytes(data), str(path))
 
 
-def parse_documents(data: bytes, origin: str, allowance: Allowance | None = None) -> list[Any]:
+def parse_documents(data: bytes, origin: str, allowance: ParseAllowance | None = None) -> list[Any]:
     """Those that are not empty."""
-    loader: Any = functools.partial(_Loader, allowance=allowance or Allowance())
+    loader: Any = functools.partial(_Loader, allowance=allowance or ParseAllowance())
     try:
         return [document for document in yaml.load_all(data, loader) if document is not None]
     except yaml.MarkedYAMLError as error:
@@ -71,7 +71,7 @@ def parse_documents(data: bytes, origin: str, allowance: Allowance | None = None
 
 
 class _Loader(yaml.SafeLoader):
-    def __init__(self, data: bytes, allowance: Allowance) -> None:
+    def __init__(self, data: bytes, allowance: ParseAllowance) -> None:
         super().__init__(data)
         self._allowance = allowance
         self._depth = self._deepest = 0

@@ -25,7 +25,7 @@ Share = Annotated[int | str, PlainValidator(_parse_share, json_schema_input_type
 
 
 @dataclass(frozen=True, slots=True)
-class Budget:
+class RolloutBudget:
     unavailable: int
     surge: int
     partition: int
@@ -49,14 +49,16 @@ class RollingUpdate(Settings):
         if written.get("maxUnavailable") in (0, "0%") and written.get("maxSurge", 0) in (0, "0%"):
             yield ("maxUnavailable",), "cannot be 0 unless maxSurge is above 0"
 
-    def budget(self, replicas: int) -> Budget:
+    def budget(self, replicas: int) -> RolloutBudget:
         partition = math.ceil(_amount(self.partition, replicas))
         if self.max_unavailable is None and self.max_surge is None:
-            return Budget(1, 1, partition, cautious=True)
+            return RolloutBudget(1, 1, partition, cautious=True)
         surge = math.ceil(_amount(self.max_surge or 0, replicas))
         given = 1 if self.max_unavailable is None else self.max_unavailable
         # A percentage may round down to 0, which with no surge would never move.
-        return Budget(max(math.floor(_amount(given, replicas)), int(not surge)), surge, partition)
+        return RolloutBudget(
+            max(math.floor(_amount(given, replicas)), int(not surge)), surge, partition
+        )
 
 
 class RolloutStrategy(Settings):

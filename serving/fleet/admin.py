@@ -32,7 +32,7 @@ class Admin:
 
     async def status(self) -> AdminReply:
         servings, nodes = self._fleet.state.servings, self._fleet.nodes
-        models = {name: status.describe(serving, nodes) for name, serving in servings.items()}
+        models = {name: status.describe_model(serving, nodes) for name, serving in servings.items()}
         warnings = self._warnings(self._fleet.config)
         return AdminReply(200, {"models": models, "warnings": warnings})
 

@@ -14,7 +14,7 @@ from serving.fleet.state import FleetState
 from serving.plan.actions import Action, Verdict
 from serving.plan.groups import groups_of, size_of
 from serving.plan.placing import requests_of
-from serving.plan.records import RELEASE_LAG, Serving, Unit
+from serving.plan.records import RELEASE_LAG, ModelState, RoleReplica
 
 ASK = "ask-"
 MOST_ASKS = 256  # the longest waits
@@ -23,13 +23,13 @@ LONGEST_BACK_OFF = 60.0
 
 @dataclass(frozen=True, slots=True)
 class Ask:
-    serving: Serving
-    units: list[Unit]  # those that wait for its verdict
+    serving: ModelState
+    units: list[RoleReplica]  # those that wait for its verdict
     bundles: list[Bundle]
     since: float
 
 
-class Demand:
+class NodeDemand:
     def __init__(self, verdict_wait: float) -> None:
         self._verdict_wait = verdict_wait
         self.asks: dict[str, Ask] = {}

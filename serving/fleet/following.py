@@ -12,7 +12,7 @@ from ray.exceptions import ActorUnavailableError, RayError
 
 from serving.fleet.holdings import Holdings
 from serving.fleet.state import FleetState
-from serving.plan.records import Node, Replica, Serving, Unit
+from serving.plan.records import EngineProcessState, ModelState, Node, RoleReplica
 from serving.replica.actor import Observation
 
 
@@ -51,9 +51,9 @@ class Followers:
 
     def _instruct(
         self,
-        serving: Serving,
-        unit: Unit,
-        replica: Replica,
+        serving: ModelState,
+        unit: RoleReplica,
+        replica: EngineProcessState,
         actor: ActorHandle[Any],
         nodes: Mapping[str, Node],
     ) -> None:
@@ -74,7 +74,12 @@ class Followers:
             actor.stop.remote()
 
     async def _follow(
-        self, unit: Unit, replica: Replica, key: str, actor: ActorHandle[Any], host: str
+        self,
+        unit: RoleReplica,
+        replica: EngineProcessState,
+        key: str,
+        actor: ActorHandle[Any],
+        host: str,
     ) -> None:
         seen = None
         while True:
@@ -89,7 +94,7 @@ class Followers:
                 return self._report(key, Observation("failed", message=f"lost its actor\n{error}"))
 
     async def _start(
-        self, unit: Unit, replica: Replica, actor: ActorHandle[Any], host: str
+        self, unit: RoleReplica, replica: EngineProcessState, actor: ActorHandle[Any], host: str
     ) -> None:
         if replica.index == 0:
             ports = await actor.claim_ports.remote(unit.entry_ports)

@@ -15,7 +15,7 @@ from serving.fleet import keeper
 from serving.fleet.cluster import NODE_ID_LABEL
 from serving.fleet.demand import ASK, Ask
 from serving.fleet.state import FleetState
-from serving.plan.records import Replica, Serving, Unit
+from serving.plan.records import EngineProcessState, ModelState, RoleReplica
 
 
 class Superseded(Exception):
@@ -64,14 +64,14 @@ class Holdings:
         self._saved = encoded
         self._held = {key: held for key, held in self._held.items() if key in wanted} | created
 
-    def actor(self, replica: Replica) -> ActorHandle[Any] | None:
+    def actor(self, replica: EngineProcessState) -> ActorHandle[Any] | None:
         return cast(ActorHandle[Any] | None, self._held.get(replica.id or ""))
 
     def placements(self, keys: Iterable[str]) -> dict[str, PlacementGroup]:
         return {key: cast(PlacementGroup, self._held[key]) for key in keys if key in self._held}
 
     def _actor_spec(
-        self, serving: Serving, unit: Unit, replica: Replica, placement: str
+        self, serving: ModelState, unit: RoleReplica, replica: EngineProcessState, placement: str
     ) -> dict[str, Any]:
         bundle = serving.bundles(unit)[replica.index]
         # In full: the actor would otherwise inherit the keeper's, which is the first deploy's.

@@ -9,8 +9,8 @@ from serving.fleet.faults import FleetFaults
 from serving.fleet.launching import PluginPass
 from serving.fleet.state import FleetState
 from serving.plan.actions import Action, Fail, Ready
-from serving.plan.records import Node, Replica, Serving, Unit
-from serving.plugins.chain import Call, Hook, PluginError
+from serving.plan.records import EngineProcessState, ModelState, Node, RoleReplica
+from serving.plugins.chain import Hook, HookCall, PluginError
 
 TIMEOUT = 30.0  # for one hook of a whole chain
 MOST_ABANDONED = 100  # for each model: a thread cannot be stopped
@@ -18,7 +18,7 @@ MOST_ABANDONED = 100  # for each model: a thread cannot be stopped
 
 @dataclass(slots=True)
 class _Job:
-    call: Call
+    call: HookCall
     since: float
     error: PluginError | None = None
     done: bool = False
@@ -53,7 +53,12 @@ class Hooks:
         return actions
 
     def _step(
-        self, plugins: PluginPass, serving: Serving, unit: Unit, replica: Replica, now: float
+        self,
+        plugins: PluginPass,
+        serving: ModelState,
+        unit: RoleReplica,
+        replica: EngineProcessState,
+        now: float,
     ) -> Iterator[Action]:
         assert replica.id
         hook: Hook = "on_ready" if replica.launch else "on_create"
@@ -100,6 +105,6 @@ def _overdue(job: _Job, now: float) -> PluginError | None:
     return PluginError(*job.call.at, Nonsense(f"it did not return within {TIMEOUT:g} s"))
 
 
-def _is_staying(unit: Unit, nodes: Mapping[str, Node]) -> bool:
+def _is_staying(unit: RoleReplica, nodes: Mapping[str, Node]) -> bool:
     used = unit.placement.nodes if unit.placement else ()
     return not unit.leaving and all(node in nodes for node in used)

@@ -3,9 +3,9 @@
 import copy
 from collections.abc import Mapping
 
-from serving.plan.records import Node, Replica, Serving, Unit
+from serving.plan.records import EngineProcessState, ModelState, Node, RoleReplica
 from serving.plugins import HookRequest, Launch
-from serving.plugins.chain import Call, Chain, Hook
+from serving.plugins.chain import Chain, Hook, HookCall
 
 
 class PluginPass:
@@ -15,15 +15,19 @@ class PluginPass:
         self.nodes = nodes
         self._chains: dict[tuple[str, str], Chain] = {}
 
-    def call(self, hook: Hook, serving: Serving, unit: Unit, replica: Replica) -> Call:
+    def call(
+        self, hook: Hook, serving: ModelState, unit: RoleReplica, replica: EngineProcessState
+    ) -> HookCall:
         """It shares nothing with the records, so it may run in any thread."""
         if hook == "on_create":
             launch = _as_written(serving, unit, replica)
         else:
             launch = copy.deepcopy(replica.launch) or Launch()
-        return Call(self._chain(serving, unit), hook, self._request(serving, unit, replica, launch))
+        return HookCall(
+            self._chain(serving, unit), hook, self._request(serving, unit, replica, launch)
+        )
 
-    def _chain(self, serving: Serving, unit: Unit) -> Chain:
+    def _chain(self, serving: ModelState, unit: RoleReplica) -> Chain:
         # During a rollout, a replica of the old revision needs the old revision's plugins.
         plugins = serving.revisions[unit.revision].spec.plugins
         key = serving.name, repr(plugins)
@@ -32,7 +36,7 @@ class PluginPass:
         return self._chains[key]
 
     def _request(
-        self, serving: Serving, unit: Unit, replica: Replica, launch: Launch
+        self, serving: ModelState, unit: RoleReplica, replica: EngineProcessState, launch: Launch
     ) -> HookRequest:
         assert unit.placement
         revision = serving.revisions[unit.revision]
@@ -59,7 +63,7 @@ class PluginPass:
         )
 
 
-def _as_written(serving: Serving, unit: Unit, replica: Replica) -> Launch:
+def _as_written(serving: ModelState, unit: RoleReplica, replica: EngineProcessState) -> Launch:
     role = serving.revisions[unit.revision].roles[unit.role]
     written = role.model_dump(by_alias=False)  # a deep copy
     launch = Launch(written["command"] or [], written["engine_args"], written["env"])

@@ -9,7 +9,7 @@ from serving.fleet.state import FleetState
 from serving.plan.capacity import Capacity, Shape
 from serving.plan.groups import groups_of, size_of
 from serving.plan.lacking import lacking
-from serving.plan.records import Node, Serving, Unit
+from serving.plan.records import ModelState, Node, RoleReplica
 from serving.plan.scaling import surplus
 from serving.plan.shaping import Shaper
 
@@ -34,7 +34,7 @@ def preview(state: FleetState, new: Config, nodes: Mapping[str, Node]) -> dict[s
 class _Fate:
     """What would become of one model's units."""
 
-    def __init__(self, serving: Serving) -> None:
+    def __init__(self, serving: ModelState) -> None:
         self.serving = serving
         self._groups = groups_of(serving)
         shaper = Shaper(serving, self._groups, now=0)
@@ -48,7 +48,7 @@ class _Fate:
             if unit.id in self._outdated and unit.id not in self._removed and unit.placement:
                 yield from (self.serving.name_of(unit, replica) for replica in unit.replicas)
 
-    def going(self) -> list[Unit]:
+    def going(self) -> list[RoleReplica]:
         return [unit for unit in self.serving.units.values() if not self._stays(unit)]
 
     def unplaceable(self, capacity: Capacity) -> Iterator[str]:
@@ -62,19 +62,19 @@ class _Fate:
         for lack, groups in Counter(lacks).items():
             yield f"{serving.name}: {groups} of {serving.wanted} groups; each {lack}"
 
-    def _missing(self) -> Iterator[tuple[list[Unit], list[Shape]]]:
+    def _missing(self) -> Iterator[tuple[list[RoleReplica], list[Shape]]]:
         """For each group of the end state, the units that it has and the shapes that it lacks."""
         kept = {}
         for group in self._groups:
             if staying := [unit for unit in group.live if self._stays(unit)]:
                 kept[group.index] = group.revision, staying
-        new: list[tuple[str, list[Unit]]] = [(self.serving.aim, [])]
+        new: list[tuple[str, list[RoleReplica]]] = [(self.serving.aim, [])]
         for revision, staying in [*kept.values(), *new * (self.serving.wanted - len(kept))]:
             wanted = Counter(size_of(self.serving, revision).wanted)
             roles = wanted - Counter(unit.role for unit in staying)
             bundles = self.serving.revisions[revision].bundles
             yield staying, [bundles[role] for role in roles.elements()]
 
-    def _stays(self, unit: Unit) -> bool:
+    def _stays(self, unit: RoleReplica) -> bool:
         going = unit.id in self._removed or unit.id in self._outdated
         return unit.live and unit.placement is not None and not going

@@ -16,7 +16,7 @@ from serving.fleet.faults import FleetFaults
 from serving.fleet.scaling import scales_of
 from serving.fleet.state import FleetState
 from serving.plan.outlook import outlook_of
-from serving.plan.records import Serving, Unit
+from serving.plan.records import ModelState, RoleReplica
 from serving.plan.revision import Revision
 
 SYNC_WAIT = 0.5
@@ -87,7 +87,7 @@ def _external(config: Config) -> Iterator[Backend]:
             )
 
 
-def _launched(serving: Serving, unit: Unit) -> Backend | None:
+def _launched(serving: ModelState, unit: RoleReplica) -> Backend | None:
     entry = unit.replicas[0]
     if entry.phase != "ready" or unit.stopping or not (entry.id and entry.url and entry.launch):
         return None

@@ -15,7 +15,7 @@ from policies.registry import ALREADY_CHECKED
 from router.table import Report, Table
 from serving.config.root import Config
 from serving.fleet import cluster
-from serving.fleet.demand import Demand
+from serving.fleet.demand import NodeDemand
 from serving.fleet.following import Followers
 from serving.fleet.holdings import Holdings, Superseded
 from serving.fleet.hooks import Hooks
@@ -27,7 +27,7 @@ from serving.fleet.state import FleetState
 from serving.keyring import Keyring
 from serving.plan.actions import Action, Fail
 from serving.plan.planner import plan
-from serving.plan.records import Node, Replica, Serving, Unit
+from serving.plan.records import EngineProcessState, ModelState, Node, RoleReplica
 from serving.replica.actor import Observation
 
 logger = logging.getLogger("sluice")
@@ -51,7 +51,7 @@ class Reconciler:
         self._scalers = Scalers(self.publisher.faults)
         wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._wake.set)
         self._hooks = Hooks(self.publisher.faults, wake)
-        self._demand = Demand(cluster.VERDICT_WAIT)
+        self._demand = NodeDemand(cluster.VERDICT_WAIT)
         self._committing = asyncio.Lock()
         self._loop: asyncio.Task[None] | None = None
 
@@ -146,7 +146,7 @@ class Reconciler:
                     yield from self._take_in(serving, unit, replica, seen)
 
     def _take_in(
-        self, serving: Serving, unit: Unit, replica: Replica, seen: Observation
+        self, serving: ModelState, unit: RoleReplica, replica: EngineProcessState, seen: Observation
     ) -> Iterator[Action]:
         replica.url, replica.pid, replica.message = seen.url, seen.pid, seen.message
         replica.adapters, replica.adapter_errors = seen.adapters, seen.adapter_errors

@@ -3,7 +3,7 @@
 from typing import Any
 
 from serving.config.role import Role
-from serving.plan.records import Serving
+from serving.plan.records import ModelState
 from serving.plan.revision import Revision
 
 # The last two are no part of a revision, but must agree with the roles that are.
@@ -11,7 +11,7 @@ _RESTORED = ("model", "roles", "plugins", "gangPolicy", "rolloutStrategy")
 _COUNTS = {"replicas", "autoscaling"}
 
 
-def rolled_back(written: dict[str, Any], serving: Serving, revision: str) -> dict[str, Any]:
+def rolled_back(written: dict[str, Any], serving: ModelState, revision: str) -> dict[str, Any]:
     old, new = serving.revisions[revision], serving.revisions[serving.target]
     # Adapters change on their own, unless they belong to another base model or turned LoRA on.
     tied = (old.spec.model, old.lora) != (new.spec.model, new.lora)

@@ -8,7 +8,7 @@ from router.table import Scale
 from serving.autoscaling.loads import ASSUMED_COLD_START, Supply
 from serving.autoscaling.scaler import Scaler
 from serving.fleet.faults import FleetFaults
-from serving.plan.records import Serving
+from serving.plan.records import ModelState
 
 logger = logging.getLogger("sluice")
 
@@ -21,7 +21,7 @@ class Scalers:
         self._scalers: dict[str, Scaler] = {}
 
     def hear(
-        self, servings: Mapping[str, Serving], heard: Mapping[str, Traffic], now: float
+        self, servings: Mapping[str, ModelState], heard: Mapping[str, Traffic], now: float
     ) -> bool:
         """Whether any count has changed."""
         scaled = {name: s for name, s in servings.items() if s.scaled and not s.removed}
@@ -29,7 +29,7 @@ class Scalers:
         changes = [self._decide(scaled[name], heard[name], now) for name in heard if name in scaled]
         return any(changes)
 
-    def _decide(self, serving: Serving, traffic: Traffic, now: float) -> bool:
+    def _decide(self, serving: ModelState, traffic: Traffic, now: float) -> bool:
         assert serving.scaled
         scaler, before = self._scalers[serving.name], serving.scaled
         supplies = {role.name: _supply(serving, role.name, now) for role in serving.spec.roles}
@@ -44,7 +44,7 @@ class Scalers:
         return serving.scaled != before
 
 
-def scales_of(serving: Serving) -> Iterator[Scale]:
+def scales_of(serving: ModelState) -> Iterator[Scale]:
     if serving.scaled and not serving.removed:
         log = serving.scaling_log
         for role in serving.scaled.roles:
@@ -52,7 +52,7 @@ def scales_of(serving: Serving) -> Iterator[Scale]:
             yield Scale(serving.name, role, serving.scaled.total(role), counts, figures)
 
 
-def _supply(serving: Serving, role: str, now: float) -> Supply:
+def _supply(serving: ModelState, role: str, now: float) -> Supply:
     units = [unit for unit in serving.units.values() if unit.role == role and unit.live]
     coming = [u for u in units if not u.ready and (u.placement or not u.no_node_coming)]
     return Supply(

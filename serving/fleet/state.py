@@ -8,7 +8,7 @@ import msgspec
 
 from router.access.record import KeyRecord
 from serving.config.root import Config
-from serving.plan.records import Replica, Serving, Unit
+from serving.plan.records import EngineProcessState, ModelState, RoleReplica
 from serving.plan.revision import Revision
 
 # The keeper outlives an upgrade. A new field with a default needs no new version; all else does.
@@ -19,7 +19,7 @@ FORMAT = 1
 class FleetState:
     deploy: str  # which deploy `args` began from
     args: dict[str, Any]
-    servings: dict[str, Serving] = field(default_factory=dict)
+    servings: dict[str, ModelState] = field(default_factory=dict)
     keys: KeyRecord = field(default_factory=KeyRecord.empty)
     version: int = FORMAT
 
@@ -43,19 +43,19 @@ class FleetState:
             if serving:
                 serving.retarget(revision, now)
             else:
-                self.servings[name] = Serving.of(name, revision)
+                self.servings[name] = ModelState.of(name, revision)
         for name in self.servings.keys() - launched.keys():
             self.servings[name].removed = True
 
     def forget_removed(self) -> None:
         self.servings = {n: s for n, s in self.servings.items() if s.units or not s.removed}
 
-    def units(self) -> Iterator[tuple[Serving, Unit]]:
+    def units(self) -> Iterator[tuple[ModelState, RoleReplica]]:
         for serving in self.servings.values():
             for unit in serving.units.values():
                 yield serving, unit
 
-    def replicas(self) -> Iterator[tuple[Serving, Unit, Replica]]:
+    def replicas(self) -> Iterator[tuple[ModelState, RoleReplica, EngineProcessState]]:
         for serving, unit in self.units():
             for replica in unit.replicas:
                 yield serving, unit, replica

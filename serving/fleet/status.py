@@ -8,12 +8,12 @@ from typing import Any
 from serving.autoscaling.counts import Counts
 from serving.plan.groups import groups_of
 from serving.plan.planner import is_settled
-from serving.plan.records import Node, Replica, Serving, Unit
+from serving.plan.records import EngineProcessState, ModelState, Node, RoleReplica
 
 Json = dict[str, Any]
 
 
-def describe(serving: Serving, nodes: Mapping[str, Node]) -> Json:
+def describe_model(serving: ModelState, nodes: Mapping[str, Node]) -> Json:
     units = sorted(serving.units.values(), key=lambda u: (u.group_index, u.role, u.index))
     return {
         "groups": {
@@ -31,7 +31,7 @@ def describe(serving: Serving, nodes: Mapping[str, Node]) -> Json:
     }
 
 
-def _autoscaling(serving: Serving, counts: Counts) -> Json:
+def _autoscaling(serving: ModelState, counts: Counts) -> Json:
     roles = {
         role.name: {
             "desired": counts.total(role.name),
@@ -45,7 +45,7 @@ def _autoscaling(serving: Serving, counts: Counts) -> Json:
     return {"roles": roles, "decisions": decisions, "problem": serving.scaling_log.problem}
 
 
-def _rollout_state(serving: Serving, nodes: Mapping[str, Node]) -> str:
+def _rollout_state(serving: ModelState, nodes: Mapping[str, Node]) -> str:
     if serving.halted:
         return "stopped"
     loaded = all(
@@ -56,7 +56,9 @@ def _rollout_state(serving: Serving, nodes: Mapping[str, Node]) -> str:
     return "complete" if loaded and is_settled(serving, nodes, time.time()) else "progressing"
 
 
-def _replica(serving: Serving, unit: Unit, replica: Replica, nodes: Mapping[str, Node]) -> Json:
+def _replica(
+    serving: ModelState, unit: RoleReplica, replica: EngineProcessState, nodes: Mapping[str, Node]
+) -> Json:
     node = nodes.get(unit.placement.nodes[replica.index]) if unit.placement else None
     described = {
         "id": replica.id or f"{unit.id}-{replica.index}",
@@ -85,7 +87,7 @@ def _replica(serving: Serving, unit: Unit, replica: Replica, nodes: Mapping[str,
     return {key: value for key, value in described.items() if value not in (None, "", [], {})}
 
 
-def _state(unit: Unit, replica: Replica) -> str:
+def _state(unit: RoleReplica, replica: EngineProcessState) -> str:
     if unit.leaving and replica.phase != "failed":
         return "stopping" if unit.stopping else "draining"
     if not unit.placement:

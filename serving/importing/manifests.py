@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from serving.config.documents import Allowance, ConfigError, parse_documents, read_documents
+from serving.config.documents import ConfigError, ParseAllowance, parse_documents, read_documents
 from serving.importing.fields import Field, Note, Source
 
 PICKER_CONFIG = "EndpointPickerConfig"
@@ -45,7 +45,7 @@ class Manifests:
     ) -> None:
         self._documents: list[Field] = []
         self._by_kind: defaultdict[str, list[Field]] = defaultdict(list)
-        self._embedded = Allowance()  # one for all, since a file can embed any number
+        self._embedded = ParseAllowance()  # one for all, since a file can embed any number
         for path in paths:
             if not (documents := read(path)):
                 raise ConfigError(f"{path} is empty")

@@ -26,10 +26,10 @@ class Choices:
 def translate(paths: Sequence[Path], choices: Choices) -> tuple[Json, list[Note]]:
     manifests, draft = Manifests(dict.fromkeys(paths)), Draft()
     _add_models(manifests, draft, choices)
-    scaling.translate(manifests, draft)
-    routes.translate(manifests, draft)
-    resources.translate(manifests, draft, choices.pool)
-    picker_config.translate(manifests, draft, choices.picker_config)
+    scaling.translate_autoscaling(manifests, draft)
+    routes.translate_routes(manifests, draft)
+    resources.translate_pool(manifests, draft, choices.pool)
+    picker_config.translate_picker_config(manifests, draft, choices.picker_config)
     try:
         parse_args(args := draft.args())
     except ConfigError as error:
@@ -45,7 +45,7 @@ def _add_models(manifests: Manifests, draft: Draft, choices: Choices) -> None:
             raise ConfigError(
                 "--model and --endpoint cannot go with a ModelServing, which says both"
             )
-        model_serving.translate(manifests, draft)
+        model_serving.translate_model_servings(manifests, draft)
     elif not (name := composed(choices.model or "")):
         raise ConfigError(
             "no file has a ModelServing, so say what to serve: --model NAME for Sluice to launch "

@@ -4,7 +4,15 @@ import uuid
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from serving.plan.records import Cause, Claim, Leaving, Placement, Replica, Serving, Unit
+from serving.plan.records import (
+    Cause,
+    EngineProcessState,
+    Leaving,
+    ModelState,
+    NodeReservation,
+    Placement,
+    RoleReplica,
+)
 from serving.plan.room import Spot
 
 LONGEST_BACK_OFF = 60.0
@@ -18,7 +26,7 @@ def _new_id() -> str:
 
 @dataclass(frozen=True, slots=True)
 class Action:
-    serving: Serving
+    serving: ModelState
 
     def apply(self, now: float) -> None:
         raise NotImplementedError
@@ -26,7 +34,7 @@ class Action:
 
 @dataclass(frozen=True, slots=True)
 class UnitAction(Action):
-    unit: Unit
+    unit: RoleReplica
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +42,7 @@ class ReplicaAction(UnitAction):
     index: int
 
     @property
-    def replica(self) -> Replica:
+    def replica(self) -> EngineProcessState:
         return self.unit.replicas[self.index]
 
 
@@ -42,7 +50,7 @@ class NewUnit(NamedTuple):
     role: str
     ordinal: int
     revision: str
-    claim: Claim | None
+    claim: NodeReservation | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +63,10 @@ class Create(Action):
         group = self.group or _new_id()
         for role, index, revision, claim in self.units:
             size = len(self.serving.revisions[revision].bundles[role])
-            replicas = [Replica(position) for position in range(size)]
-            unit = Unit(_new_id(), group, self.group_index, role, index, revision, now, replicas)
+            replicas = [EngineProcessState(position) for position in range(size)]
+            unit = RoleReplica(
+                _new_id(), group, self.group_index, role, index, revision, now, replicas
+            )
             unit.claim, unit.ordered_at = claim, now
             self.serving.units[unit.id] = unit
 
@@ -117,7 +127,7 @@ class Unplace(UnitAction):
 @dataclass(frozen=True, slots=True)
 class Start(ReplicaAction):
     def apply(self, now: float) -> None:
-        self.unit.replicas[self.index] = Replica(self.index, _new_id(), "starting", now)
+        self.unit.replicas[self.index] = EngineProcessState(self.index, _new_id(), "starting", now)
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +166,7 @@ class Reset(ReplicaAction):
     """Clears one failed replica, to be started again while the rest of its unit runs on."""
 
     def apply(self, now: float) -> None:
-        self.unit.replicas[self.index] = Replica(self.index)
+        self.unit.replicas[self.index] = EngineProcessState(self.index)
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,7 +208,7 @@ class Release(UnitAction):
     def apply(self, now: float) -> None:
         unit = self.unit
         if unit.live:
-            unit.replicas = [Replica(replica.index) for replica in unit.replicas]
+            unit.replicas = [EngineProcessState(replica.index) for replica in unit.replicas]
             unit.leaving = unit.troubled_since = unit.entry_ports = None
             return
         del self.serving.units[unit.id]

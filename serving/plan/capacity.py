@@ -14,8 +14,8 @@ from functools import cached_property, partial
 
 from serving.config.model import NetworkTopology, TopologyPolicy
 from serving.config.role import Bundle
-from serving.plan.records import Node, Serving, Unit
-from serving.plan.room import Room, Spot
+from serving.plan.records import ModelState, Node, RoleReplica
+from serving.plan.room import NodeResources, Spot
 
 Shape = Sequence[Bundle]  # one unit's
 Packing = list[list[Spot]]  # for each shape, a spot for each bundle
@@ -24,14 +24,14 @@ Packing = list[list[Spot]]  # for each shape, a spot for each bundle
 class Capacity:
     """What is free, less what this pass has promised so far."""
 
-    def __init__(self, nodes: Collection[Node], servings: Iterable[Serving]) -> None:
+    def __init__(self, nodes: Collection[Node], servings: Iterable[ModelState]) -> None:
         self._nodes, self._servings = nodes, servings
-        self._journal: list[tuple[Room, Bundle, int, int]] = []
+        self._journal: list[tuple[NodeResources, Bundle, int, int]] = []
 
     @cached_property
-    def _rooms(self) -> dict[str, Room]:
+    def _rooms(self) -> dict[str, NodeResources]:
         """Counted when first needed, which at rest is never."""
-        rooms = {node.id: Room(node) for node in self._nodes if not node.draining}
+        rooms = {node.id: NodeResources(node) for node in self._nodes if not node.draining}
         for serving in self._servings:
             for room, bundle, device in _held(rooms, serving, serving.units.values()):
                 room.use(bundle, device, +1)
@@ -53,7 +53,11 @@ class Capacity:
         return self.take(shapes, topology, domain) if packing is None and avoid else packing
 
     def take_in_place_of(
-        self, serving: Serving, units: Iterable[Unit], shapes: Sequence[Shape], domain: str | None
+        self,
+        serving: ModelState,
+        units: Iterable[RoleReplica],
+        shapes: Sequence[Shape],
+        domain: str | None,
     ) -> Packing | None:
         mark = len(self._journal)
         self.free(serving, units)
@@ -77,7 +81,7 @@ class Capacity:
         yield
         self._undo(mark)
 
-    def free(self, serving: Serving, units: Iterable[Unit]) -> None:
+    def free(self, serving: ModelState, units: Iterable[RoleReplica]) -> None:
         for room, bundle, device in _held(self._rooms, serving, units):
             self._use(room, bundle, device, -1)
 
@@ -86,7 +90,7 @@ class Capacity:
             if room := self._rooms.get(node):
                 room.close()
 
-    def domain_of(self, units: Iterable[Unit], topology: NetworkTopology) -> str | None:
+    def domain_of(self, units: Iterable[RoleReplica], topology: NetworkTopology) -> str | None:
         """The value of the group policy's label where these units are, which others must join."""
         if policy := topology.group_policy:
             for unit in units:
@@ -94,12 +98,12 @@ class Capacity:
                     return room.node.labels.get(policy.highest_tier_name)
         return None
 
-    def rooms(self, nodes: Iterable[str] | None = None) -> Collection[Room]:
+    def rooms(self, nodes: Iterable[str] | None = None) -> Collection[NodeResources]:
         known = self._rooms
         return known.values() if nodes is None else [known[n] for n in nodes if n in known]
 
     def _pack_units(
-        self, shapes: Sequence[Shape], policy: TopologyPolicy | None, rooms: list[Room]
+        self, shapes: Sequence[Shape], policy: TopologyPolicy | None, rooms: list[NodeResources]
     ) -> Packing | None:
         if not policy:
             return self._pack_bundles(shapes, rooms)
@@ -111,7 +115,7 @@ class Capacity:
             packing[position] = one[0]
         return packing
 
-    def _pack_bundles(self, shapes: Sequence[Shape], rooms: list[Room]) -> Packing | None:
+    def _pack_bundles(self, shapes: Sequence[Shape], rooms: list[NodeResources]) -> Packing | None:
         counts = Counter(bundle for shape in shapes for bundle in shape)
         spots = {}
         for bundle in sorted(counts, key=_ease):
@@ -121,7 +125,7 @@ class Capacity:
             spots[bundle] = iter(taken)
         return [[next(spots[bundle]) for bundle in shape] for shape in shapes]
 
-    def _fill(self, bundle: Bundle, rooms: list[Room]) -> Iterator[Spot]:
+    def _fill(self, bundle: Bundle, rooms: list[NodeResources]) -> Iterator[Spot]:
         """Takes one spot for each that is asked of it."""
         for room in sorted((room for room in rooms if room.fits(bundle)), key=_tightness):
             while room.fits(bundle):
@@ -129,7 +133,9 @@ class Capacity:
                 yield Spot(room.node.id, device)
 
     def _first_to_fit(
-        self, domains: Iterable[list[Room]], pack: Callable[[list[Room]], Packing | None]
+        self,
+        domains: Iterable[list[NodeResources]],
+        pack: Callable[[list[NodeResources]], Packing | None],
     ) -> Packing | None:
         mark = len(self._journal)
         for rooms in domains:
@@ -138,7 +144,7 @@ class Capacity:
             self._undo(mark)
         return None
 
-    def _use(self, room: Room, bundle: Bundle, device: int, sign: int) -> None:
+    def _use(self, room: NodeResources, bundle: Bundle, device: int, sign: int) -> None:
         room.use(bundle, device, sign)
         self._journal.append((room, bundle, device, sign))
 
@@ -149,8 +155,8 @@ class Capacity:
 
 
 def _held(
-    rooms: dict[str, Room], serving: Serving, units: Iterable[Unit]
-) -> Iterator[tuple[Room, Bundle, int]]:
+    rooms: dict[str, NodeResources], serving: ModelState, units: Iterable[RoleReplica]
+) -> Iterator[tuple[NodeResources, Bundle, int]]:
     for unit in units:
         if placement := unit.placement:
             for position, bundle in enumerate(serving.bundles(unit)):
@@ -159,8 +165,8 @@ def _held(
 
 
 def _domains(
-    rooms: list[Room], policy: TopologyPolicy | None, only: str | None = None
-) -> Iterator[list[Room]]:
+    rooms: list[NodeResources], policy: TopologyPolicy | None, only: str | None = None
+) -> Iterator[list[NodeResources]]:
     if policy:
         by_value = defaultdict(list)
         for room in rooms:
@@ -177,6 +183,6 @@ def _ease(bundle: Bundle) -> tuple[float, ...]:
     return -len(bundle.labels), -bundle.gpus, -bundle.cpus
 
 
-def _tightness(room: Room) -> tuple[float, ...]:
+def _tightness(room: NodeResources) -> tuple[float, ...]:
     """The tightest fit leaves whole nodes for large gangs, and GPU nodes for GPU work."""
     return room.node.gpus > 0, room.gpus, room.cpus

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from serving.plan.actions import Action, Drain, Hold
 from serving.plan.capacity import Capacity, Packing
 from serving.plan.groups import Group
-from serving.plan.records import Serving, Unit
+from serving.plan.records import ModelState, RoleReplica
 
 # A node that the autoscaler has not brought by now may never come: clouds run out of GPUs.
 NODE_PATIENCE = 300.0
@@ -20,8 +20,8 @@ SEARCHES_PER_PASS = 4
 
 
 class Holder(NamedTuple):
-    serving: Serving
-    units: Sequence[Unit]
+    serving: ModelState
+    units: Sequence[RoleReplica]
 
     @property
     def nodes(self) -> set[str]:
@@ -32,7 +32,7 @@ def _gpus(holder: Holder) -> float:
     return sum(bundle.gpus for unit in holder.units for bundle in holder.serving.bundles(unit))
 
 
-def beyond_minimum(serving: Serving, groups: Iterable[Group]) -> Iterator[list[Unit]]:
+def beyond_minimum(serving: ModelState, groups: Iterable[Group]) -> Iterator[list[RoleReplica]]:
     """Whole groups, and single units of the others. What is placed or serving is the minimum."""
     if not serving.scaled:
         return
@@ -49,7 +49,7 @@ def beyond_minimum(serving: Serving, groups: Iterable[Group]) -> Iterator[list[U
             yield group.live
 
 
-def _extra_units(serving: Serving, group: Group) -> Iterator[Unit]:
+def _extra_units(serving: ModelState, group: Group) -> Iterator[RoleReplica]:
     for role in serving.spec.roles:
         if role.autoscaling:
             units = [unit for unit in group.live if unit.role == role.name]
@@ -64,14 +64,14 @@ class Contest:
     """Lasts one pass. It is told of those that found no room, the most deserving first."""
 
     def __init__(
-        self, capacity: Capacity, servings: Collection[Serving], spare: list[Holder], now: float
+        self, capacity: Capacity, servings: Collection[ModelState], spare: list[Holder], now: float
     ) -> None:
         self._capacity, self._servings, self._now = capacity, servings, now
         self._spare = [holder for holder in spare if holder.nodes]
         self._searches = 0
 
     def make_way(
-        self, serving: Serving, units: list[Unit], domain: str | None, entitled: bool
+        self, serving: ModelState, units: list[RoleReplica], domain: str | None, entitled: bool
     ) -> Iterator[Action]:
         """Holds the nodes where it will fit, and if it is entitled, drains what is in its way."""
         nodes, victims = units[0].held, list[Holder]()
@@ -88,7 +88,7 @@ class Contest:
             )
 
     def _search(
-        self, serving: Serving, units: list[Unit], domain: str | None, may_evict: bool
+        self, serving: ModelState, units: list[RoleReplica], domain: str | None, may_evict: bool
     ) -> tuple[list[str], list[Holder]]:
         others = [h for h in self._spare if h.serving is not serving] if may_evict else []
         if not (others or self._leaving) or self._searches >= SEARCHES_PER_PASS:
@@ -111,7 +111,7 @@ class Contest:
         nodes = {spot.node for spots in packing or () for spot in spots}
         return sorted(nodes), [victim for victim in victims if victim.nodes & nodes]
 
-    def _most_gpus(self, serving: Serving, may_evict: bool) -> float:
+    def _most_gpus(self, serving: ModelState, may_evict: bool) -> float:
         free = sum(max(room.gpus, 0) for room in self._capacity.rooms()) + self._leaving_gpus
         others = (gpus for name, gpus in self._spare_gpus.items() if name != serving.name)
         return free + (sum(others) if may_evict else 0)
@@ -121,7 +121,7 @@ class Contest:
         free = sum(room.gpus for room in self._capacity.rooms(holder.nodes))
         return -free, sorted(holder.nodes), any(unit.ready for unit in holder.units)
 
-    def _out_of_patience(self, unit: Unit) -> bool:
+    def _out_of_patience(self, unit: RoleReplica) -> bool:
         return unit.no_node_coming or self._now - unit.created_at > NODE_PATIENCE
 
     @cached_property

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-from serving.plan.records import Serving, Unit
+from serving.plan.records import ModelState, RoleReplica
 
 SPLIT_ROLES = frozenset({"prefill", "decode"})
 
@@ -23,7 +23,7 @@ class Size(NamedTuple):
     slots: list[tuple[str, int]]  # each wanted unit's role and number, sorted
 
 
-def size_of(serving: Serving, revision: str) -> Size:
+def size_of(serving: ModelState, revision: str) -> Size:
     """Counts are not part of a revision, so an older group follows the newest spec too."""
     newest, least = serving.revisions[serving.target].roles, serving.spec.gang_policy
     scaled = serving.scaled.roles if serving.scaled else {}
@@ -41,7 +41,9 @@ def size_of(serving: Serving, revision: str) -> Size:
 class Group:
     """As it is in one pass."""
 
-    def __init__(self, units: list[Unit], live: list[Unit], revision: str, size: Size) -> None:
+    def __init__(
+        self, units: list[RoleReplica], live: list[RoleReplica], revision: str, size: Size
+    ) -> None:
         self.units, self.live, self.revision, self.size = units, live, revision, size
         self.id, self.index = units[0].group, units[0].group_index
         up, coming = [], False
@@ -69,7 +71,7 @@ class Group:
         placements = (unit.placement for unit in self.live)
         return min((p.since for p in placements if p and not p.granted), default=None)
 
-    def unplaced_gang(self) -> list[Unit]:
+    def unplaced_gang(self) -> list[RoleReplica]:
         short = dict(self.size.gang)
         for unit in self.live:
             if unit.placement and unit.role in short:
@@ -85,8 +87,8 @@ class Group:
         return all(roles.count(role) >= least for role, least in self.size.gang.items())
 
 
-def groups_of(serving: Serving) -> list[Group]:
-    by_id: dict[str, list[Unit]] = {}
+def groups_of(serving: ModelState) -> list[Group]:
+    by_id: dict[str, list[RoleReplica]] = {}
     for unit in serving.units.values():
         by_id.setdefault(unit.group, []).append(unit)
     sizes = {revision: size_of(serving, revision) for revision in serving.revisions}

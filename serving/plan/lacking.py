@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from serving.config.model import NetworkTopology
 from serving.config.role import Bundle
 from serving.plan.capacity import Capacity, Shape
-from serving.plan.room import Room
+from serving.plan.room import NodeResources
 
 
 def lacking(capacity: Capacity, shapes: Sequence[Shape], topology: NetworkTopology) -> str:
@@ -21,14 +21,14 @@ def lacking(capacity: Capacity, shapes: Sequence[Shape], topology: NetworkTopolo
     return f"{', '.join([needs, *within])}; {has}"
 
 
-def _gpus(bundles: list[Bundle], rooms: list[Room]) -> tuple[str, str]:
+def _gpus(bundles: list[Bundle], rooms: list[NodeResources]) -> tuple[str, str]:
     needs = _needs([bundle.gpus for bundle in bundles], "GPUs")
     if (cpus := sum(bundle.cpus for bundle in bundles)) >= 1:
         needs += f", and {cpus:g} CPUs"
     return needs, _has([room.gpus for room in rooms], [room.largest_share() for room in rooms])
 
 
-def _cpus(bundles: list[Bundle], rooms: list[Room]) -> tuple[str, str]:
+def _cpus(bundles: list[Bundle], rooms: list[NodeResources]) -> tuple[str, str]:
     free = [room.cpus for room in rooms]
     return _needs([bundle.cpus for bundle in bundles], "CPUs"), _has(free, free)
 

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping
 from serving.plan import recovery
 from serving.plan.actions import Action, Release, Start, Stop, Unplace
 from serving.plan.groups import Group
-from serving.plan.records import Leaving, Node, Serving, Unit
+from serving.plan.records import Leaving, ModelState, Node, RoleReplica
 
 # Ray grants a placement in well under a second, unless someone else took the room first.
 GRANT_TIMEOUT = 15.0
@@ -13,7 +13,7 @@ STOP_TIMEOUT = 20.0
 
 
 def advance(
-    serving: Serving, group: Group, nodes: Mapping[str, Node], busy: Container[str], now: float
+    serving: ModelState, group: Group, nodes: Mapping[str, Node], busy: Container[str], now: float
 ) -> Iterator[Action]:
     uprooted = {unit.id for unit in group.live if _is_uprooted(unit, nodes)}
     for unit in group.units:
@@ -32,12 +32,12 @@ def advance(
                 yield from _start(serving, group, unit, now)
 
 
-def _is_uprooted(unit: Unit, nodes: Mapping[str, Node]) -> bool:
+def _is_uprooted(unit: RoleReplica, nodes: Mapping[str, Node]) -> bool:
     used = unit.placement.nodes if unit.placement else ()
     return any(node not in nodes or nodes[node].draining for node in used)
 
 
-def _start(serving: Serving, group: Group, unit: Unit, now: float) -> Iterator[Action]:
+def _start(serving: ModelState, group: Group, unit: RoleReplica, now: float) -> Iterator[Action]:
     """Nothing starts until Ray has granted the whole gang, and a gang gives up as a whole."""
     if unit.granted and group.may_start:
         idle = [replica.index for replica in unit.replicas if replica.phase == "idle"]
@@ -48,7 +48,7 @@ def _start(serving: Serving, group: Group, unit: Unit, now: float) -> Iterator[A
 
 
 def _leave(
-    serving: Serving, unit: Unit, leaving: Leaving, busy: Container[str], now: float
+    serving: ModelState, unit: RoleReplica, leaving: Leaving, busy: Container[str], now: float
 ) -> Iterator[Action]:
     if leaving.stopping_since is None:
         entry = unit.replicas[0]

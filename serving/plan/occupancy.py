@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
-from serving.plan.records import Serving, Unit
+from serving.plan.records import ModelState, RoleReplica
 
 
 class Occupancy:
     """Lasts one pass."""
 
-    def __init__(self, servings: Collection[Serving]) -> None:
+    def __init__(self, servings: Collection[ModelState]) -> None:
         self._servings = servings
 
-    def around(self, units: Iterable[Unit]) -> tuple[float, str]:
+    def around(self, units: Iterable[RoleReplica]) -> tuple[float, str]:
         """The least goes first. The node's id keeps ties on one node."""
         nodes = {node for unit in units if unit.placement for node in unit.placement.nodes}
         return max(((self._held[node], node) for node in nodes), default=(0, ""))

@@ -2,11 +2,11 @@
 
 from router.flow.messages import Outlook
 from serving.plan.groups import can_answer
-from serving.plan.records import Serving, Unit
+from serving.plan.records import ModelState, RoleReplica
 from serving.plan.rollout import FAILED_STARTS
 
 
-def outlook_of(serving: Serving) -> Outlook:
+def outlook_of(serving: ModelState) -> Outlook:
     live = [unit for unit in serving.units.values() if unit.live]
     stuck = [unit for unit in live if _is_stuck(serving, unit)]
     why = next(filter(None, (_trouble(serving, unit) for unit in (*stuck, *live))), "")
@@ -20,13 +20,13 @@ def outlook_of(serving: Serving) -> Outlook:
     return Outlook(hopeless=all(unit.too_large or unit.placement for unit in stuck), why=why)
 
 
-def _may_grow(serving: Serving) -> bool:
+def _may_grow(serving: ModelState) -> bool:
     """A fixed `replicas: 0` stops a model, whatever else of it is autoscaled."""
     spec = serving.spec
     return spec.range.most > 0 and can_answer(role.name for role in spec.roles if role.range.most)
 
 
-def _is_stuck(serving: Serving, unit: Unit) -> bool:
+def _is_stuck(serving: ModelState, unit: RoleReplica) -> bool:
     if unit.placement:
         # A new revision that never starts makes way for the one that worked.
         on_trial = serving.stable and not (unit.has_worked or serving.runs(unit, serving.stable))
@@ -34,7 +34,7 @@ def _is_stuck(serving: Serving, unit: Unit) -> bool:
     return unit.no_node_coming and not unit.held
 
 
-def _trouble(serving: Serving, unit: Unit) -> str:
+def _trouble(serving: ModelState, unit: RoleReplica) -> str:
     """For any caller to read, so without what the engine printed."""
     if unit.placement:
         return f"{unit.last_failure.splitlines()[0]}." if unit.failures and not unit.ready else ""

@@ -12,30 +12,30 @@ from serving.plan.capacity import Capacity
 from serving.plan.competing import Contest, Holder, beyond_minimum
 from serving.plan.groups import Group
 from serving.plan.lacking import lacking
-from serving.plan.records import Serving, Unit
+from serving.plan.records import ModelState, RoleReplica
 from serving.plan.recovery import vacate
 
 # Ray starts actors no faster, and it keeps a pass linear in the size of the fleet.
 PLACEMENTS_PER_PASS = 32
 
 
-class Request(NamedTuple):
-    serving: Serving
+class PlacementRequest(NamedTuple):
+    serving: ModelState
     group: Group
-    units: list[Unit]
+    units: list[RoleReplica]
     is_gang: bool
 
 
 class Placer:
     """Lasts one pass."""
 
-    def __init__(self, capacity: Capacity, servings: Collection[Serving], now: float) -> None:
+    def __init__(self, capacity: Capacity, servings: Collection[ModelState], now: float) -> None:
         self._capacity, self._servings, self._now = capacity, servings, now
         self._placed: set[str] = set()
         self._refusals: dict[object, tuple[str, bool]] = {}  # it will not fit later either
-        self._half_placed: dict[str, Request] = {}  # each model's youngest
+        self._half_placed: dict[str, PlacementRequest] = {}  # each model's youngest
 
-    def place(self, models: Sequence[tuple[Serving, Sequence[Group]]]) -> Iterator[Action]:
+    def place(self, models: Sequence[tuple[ModelState, Sequence[Group]]]) -> Iterator[Action]:
         requests = [r for s, groups in models for group in groups for r in requests_of(s, group)]
         asking = models if requests else ()
         spare = [Holder(s, units) for s, groups in asking for units in beyond_minimum(s, groups)]
@@ -50,16 +50,16 @@ class Placer:
         for request in self._half_placed.values():
             yield from self._break_up(request.serving, request.group)
 
-    def _is_due(self, request: Request) -> bool:
+    def _is_due(self, request: PlacementRequest) -> bool:
         return request.units[0].id not in self._spare
 
-    def _serve(self, requests: Iterable[Request]) -> Iterator[Action]:
+    def _serve(self, requests: Iterable[PlacementRequest]) -> Iterator[Action]:
         for request in requests:
             if len(self._placed) >= PLACEMENTS_PER_PASS:
                 return
             yield from self._try(request)
 
-    def _try(self, request: Request) -> Iterator[Action]:
+    def _try(self, request: PlacementRequest) -> Iterator[Action]:
         serving, group, units, is_gang = request
         capacity, topology = self._capacity, serving.spec.network_topology
         domain = capacity.domain_of(group.live, topology)
@@ -88,26 +88,26 @@ class Placer:
             if serving.name not in asking:
                 self._capacity.close(node for unit in serving.units.values() for node in unit.held)
 
-    def _hold_claims(self, serving: Serving) -> None:
+    def _hold_claims(self, serving: ModelState) -> None:
         """Room comes free bit by bit, and nothing else may take the first bits."""
         waiting = (unit for unit in serving.units.values() if unit.claim and not unit.placement)
         claims = [unit.claim for unit in waiting if unit.claim and unit.id not in self._placed]
         if claims and serving.is_freeing(self._now):
             self._capacity.close(node for claim in claims for node in claim.nodes)
 
-    def _break_up(self, serving: Serving, group: Group) -> Iterator[Action]:
+    def _break_up(self, serving: ModelState, group: Group) -> Iterator[Action]:
         """What is left of it cannot answer, and may hold just what another broken group needs."""
         if not serving.is_freeing(self._now):
             yield from (vacate(serving, u) for u in group.live if u.placement and not u.leaving)
 
 
-def requests_of(serving: Serving, group: Group) -> list[Request]:
+def requests_of(serving: ModelState, group: Group) -> list[PlacementRequest]:
     waiting = [unit for unit in group.live if not unit.placement]
     if not waiting:
         return []
     gang = [] if group.established else group.unplaced_gang()
     return [
-        Request(serving, group, units, bool(gang))
+        PlacementRequest(serving, group, units, bool(gang))
         for units in ([gang] if gang else ([unit] for unit in waiting))
         if not any(map(serving.awaits_predecessor, units))
     ]

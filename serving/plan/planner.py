@@ -19,13 +19,13 @@ from serving.plan.groups import Group, groups_of
 from serving.plan.lifecycle import advance
 from serving.plan.occupancy import Occupancy
 from serving.plan.placing import Placer
-from serving.plan.records import Node, Serving, out_of_reach
+from serving.plan.records import ModelState, Node, out_of_reach
 from serving.plan.rollout import judge
 from serving.plan.shaping import Shaper
 
 
 def plan(
-    servings: Collection[Serving], nodes: Mapping[str, Node], busy: Container[str], now: float
+    servings: Collection[ModelState], nodes: Mapping[str, Node], busy: Container[str], now: float
 ) -> list[Action]:
     """`busy` holds the ids of the entries that may have a request running."""
     actions, calm, occupancy = [], [], Occupancy(servings)
@@ -45,7 +45,7 @@ def plan(
     return actions
 
 
-def is_settled(serving: Serving, nodes: Mapping[str, Node], now: float) -> bool:
+def is_settled(serving: ModelState, nodes: Mapping[str, Node], now: float) -> bool:
     """Whether it is up as its spec says. What is beyond a gang or a minimum may never fit."""
     shaper = Shaper(serving, groups_of(serving), now)
     spare = {unit.id for units in beyond_minimum(serving, shaper.groups) for unit in units}

@@ -24,7 +24,7 @@ NO_NODE_TYPE = "no node is large enough, nor any node type that the cluster may 
 
 
 @dataclass(slots=True)
-class Replica:
+class EngineProcessState:
     index: int
     id: str | None = None  # of this start
     phase: Phase = "idle"
@@ -54,7 +54,7 @@ class Placement:
 
 
 @dataclass(slots=True)
-class Claim:
+class NodeReservation:
     """A successor's right to the room that was counted on when it was decided to make it."""
 
     nodes: list[str]
@@ -69,7 +69,7 @@ class Leaving:
 
 
 @dataclass(slots=True)
-class Unit:
+class RoleReplica:
     id: str
     group: str
     group_index: int
@@ -77,14 +77,14 @@ class Unit:
     index: int
     revision: str
     created_at: float
-    replicas: list[Replica]
+    replicas: list[EngineProcessState]
     placement: Placement | None = None
     lacks: str = ""  # why it has no placement
     too_large: bool = False  # for the nodes that there are, even if they were empty
     no_node_coming: bool = False  # as Ray's autoscaler has said, or there is none
     held: list[str] = field(default_factory=list)  # nodes kept for it while they come free
     refused_on: list[str] = field(default_factory=list)  # nodes where Ray did not grant it one
-    claim: Claim | None = None  # until it is first ready
+    claim: NodeReservation | None = None  # until it is first ready
     leaving: Leaving | None = None
     ordered_at: float = 0.0  # its cold start is timed from here
     entry_ports: int | None = None
@@ -131,13 +131,13 @@ class Unit:
         return any(replica.id for replica in self.replicas)
 
 
-def out_of_reach(units: Sequence[Unit]) -> bool:
+def out_of_reach(units: Sequence[RoleReplica]) -> bool:
     """Whether they have no room, and no node will be added for them."""
     return any(unit.no_node_coming for unit in units) and not any(u.placement for u in units)
 
 
 @dataclass(slots=True)
-class Serving:
+class ModelState:
     """One model's units, and how far its rollout has come."""
 
     name: str
@@ -150,14 +150,14 @@ class Serving:
     blocked: str = ""  # why it cannot take its next step
     released_at: float = 0.0
     removed: bool = False
-    units: dict[str, Unit] = field(default_factory=dict)
+    units: dict[str, RoleReplica] = field(default_factory=dict)
     scaled: Counts | None = None  # if it is autoscaled
     in_use: bool = False
     cold_starts: dict[str, float] = field(default_factory=dict)  # by role
     scaling_log: DecisionLog = field(default_factory=DecisionLog)
 
     @classmethod
-    def of(cls, name: str, revision: Revision) -> "Serving":
+    def of(cls, name: str, revision: Revision) -> "ModelState":
         scaled = Counts.first(revision.spec) if revision.spec.autoscaled else None
         return cls(name, {revision.hash: revision}, revision.hash, scaled=scaled)
 
@@ -189,13 +189,13 @@ class Serving:
         used = {self.target, self.stable, self.previous, *(u.revision for u in self.units.values())}
         self.revisions = {key: kept for key, kept in self.revisions.items() if key in used}
 
-    def bundles(self, unit: Unit) -> tuple[Bundle, ...]:
+    def bundles(self, unit: RoleReplica) -> tuple[Bundle, ...]:
         return self.revisions[unit.revision].bundles[unit.role]
 
     def role_hash(self, revision: str | None, role: str) -> str | None:
         return self.revisions[revision].role_hashes.get(role) if revision else None
 
-    def runs(self, unit: Unit, revision: str | None) -> bool:
+    def runs(self, unit: RoleReplica, revision: str | None) -> bool:
         """Whether a rollout to that revision would leave the unit alone."""
         return unit.revision == revision or (
             self.spec.rolls_by_role
@@ -209,10 +209,10 @@ class Serving:
         """Whether room that it has held is about to show as free."""
         return self.has_just_released(now) or any(not u.live for u in self.units.values())
 
-    def awaits_predecessor(self, unit: Unit) -> bool:
+    def awaits_predecessor(self, unit: RoleReplica) -> bool:
         return unit.claim is not None and any(key in self.units for key in unit.claim.after)
 
-    def wait_of(self, unit: Unit) -> str:
+    def wait_of(self, unit: RoleReplica) -> str:
         """Why it has no room yet, if there is more to say than that it has only just asked."""
         if self.awaits_predecessor(unit):
             return "waits for the replica that it replaces to finish"
@@ -224,7 +224,7 @@ class Serving:
             return f"{unit.lacks}; {NO_NODE_TYPE if unit.too_large else 'no node can be added'}"
         return unit.lacks
 
-    def adapters_for(self, unit: Unit) -> dict[str, str]:
+    def adapters_for(self, unit: RoleReplica) -> dict[str, str]:
         """The newest adapters, unless they were made for another base model."""
         own = self.revisions[unit.revision]
         if own.roles[unit.role].kind == "vllm" and not own.lora:
@@ -232,7 +232,7 @@ class Serving:
         spec = self.spec if self.spec.model == own.spec.model else own.spec
         return {adapter.name: adapter.source for adapter in spec.adapters}
 
-    def name_of(self, unit: Unit, replica: Replica) -> str:
+    def name_of(self, unit: RoleReplica, replica: EngineProcessState) -> str:
         return f"{self.name}-{unit.group_index}-{unit.role}-{unit.index}-{replica.index}"
 
 

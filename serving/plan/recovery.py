@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from policies.units import format_duration
 from serving.plan.actions import Action, Drain, Fail, Move, Reset, Unplace
 from serving.plan.groups import Group
-from serving.plan.records import Node, Serving, Unit
+from serving.plan.records import ModelState, Node, RoleReplica
 
 
-def recover(serving: Serving, group: Group, unit: Unit, now: float) -> list[Action]:
+def recover(serving: ModelState, group: Group, unit: RoleReplica, now: float) -> list[Action]:
     spec = serving.spec
     since, grace = unit.troubled_since, spec.restart_grace_period_seconds
     if since is not None and now - since >= grace and spec.recovery_policy != "None":
@@ -19,12 +19,12 @@ def recover(serving: Serving, group: Group, unit: Unit, now: float) -> list[Acti
     return _fail_late(serving, unit, now)
 
 
-def is_due(serving: Serving, group: Group, unit: Unit, now: float) -> bool:
+def is_due(serving: ModelState, group: Group, unit: RoleReplica, now: float) -> bool:
     """Whether its back-off is over, and all that restarts with it has stopped."""
     return all(now >= u.not_before and not u.leaving for u in _fate_sharers(serving, group, unit))
 
 
-def fail_lost(serving: Serving, unit: Unit, nodes: Mapping[str, Node]) -> list[Action]:
+def fail_lost(serving: ModelState, unit: RoleReplica, nodes: Mapping[str, Node]) -> list[Action]:
     assert unit.placement
     return [
         Fail(serving, unit, replica.index, "lost its node")
@@ -33,18 +33,18 @@ def fail_lost(serving: Serving, unit: Unit, nodes: Mapping[str, Node]) -> list[A
     ]
 
 
-def evacuate(serving: Serving, group: Group, unit: Unit) -> list[Action]:
+def evacuate(serving: ModelState, group: Group, unit: RoleReplica) -> list[Action]:
     """A placement cannot lose one bundle, so the whole unit goes, whatever the policy."""
     if any(replica.phase == "failed" for replica in unit.replicas):
         return _restart(serving, group, unit)
     return [vacate(serving, unit)]
 
 
-def vacate(serving: Serving, unit: Unit) -> Action:
+def vacate(serving: ModelState, unit: RoleReplica) -> Action:
     return Move(serving, unit) if unit.started else Unplace(serving, unit)
 
 
-def _restart(serving: Serving, group: Group, unit: Unit) -> list[Action]:
+def _restart(serving: ModelState, group: Group, unit: RoleReplica) -> list[Action]:
     return [
         Drain(serving, other, "restarted")
         for other in _fate_sharers(serving, group, unit)
@@ -52,11 +52,11 @@ def _restart(serving: Serving, group: Group, unit: Unit) -> list[Action]:
     ]
 
 
-def _fate_sharers(serving: Serving, group: Group, unit: Unit) -> list[Unit]:
+def _fate_sharers(serving: ModelState, group: Group, unit: RoleReplica) -> list[RoleReplica]:
     return group.live if serving.spec.recovery_policy == "ServingGroupRecreate" else [unit]
 
 
-def _fail_late(serving: Serving, unit: Unit, now: float) -> list[Action]:
+def _fail_late(serving: ModelState, unit: RoleReplica, now: float) -> list[Action]:
     timeout = serving.spec.startup_timeout
     failures: list[Action] = []
     for replica in unit.replicas:

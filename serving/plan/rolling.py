@@ -5,8 +5,8 @@ import heapq
 from serving.plan.actions import Action
 from serving.plan.capacity import Capacity, Packing
 from serving.plan.lacking import lacking
-from serving.plan.records import Claim
-from serving.plan.rows import Member, Row
+from serving.plan.records import NodeReservation
+from serving.plan.rows import Member, ReplicaSet
 
 # Each try looks at every node, so this keeps a pass linear in the size of the fleet.
 TRIES_PER_PASS = 32
@@ -15,7 +15,7 @@ TRIES_PER_PASS = 32
 class Roller:
     """Lasts one pass over one row."""
 
-    def __init__(self, row: Row, capacity: Capacity) -> None:
+    def __init__(self, row: ReplicaSet, capacity: Capacity) -> None:
         self._row, self._capacity = row, capacity
         self._topology = row.serving.spec.network_topology
         self._domain = capacity.domain_of(row.neighbours, self._topology)
@@ -54,7 +54,7 @@ class Roller:
         if packing is None:
             return []
         self._surge_left -= 1
-        return list(self._row.create(old.index, Claim(_nodes(packing), after=[])))
+        return list(self._row.create(old.index, NodeReservation(_nodes(packing), after=[])))
 
     def _replace(self, old: Member) -> list[Action]:
         row = self._row

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from policies.units import format_duration
 from serving.plan.actions import Action, Halt, Promote
 from serving.plan.groups import Group
-from serving.plan.records import Serving, Unit
+from serving.plan.records import ModelState, RoleReplica
 
 # An engine that exits as it starts need not use up the whole `startupTimeout`.
 FAILED_STARTS = 3
 
 
-def judge(serving: Serving, groups: Sequence[Group], now: float) -> list[Action]:
+def judge(serving: ModelState, groups: Sequence[Group], now: float) -> list[Action]:
     if serving.halted:
         return []
     if _has_rolled_out(serving, groups):
@@ -21,7 +21,7 @@ def judge(serving: Serving, groups: Sequence[Group], now: float) -> list[Action]
     return []
 
 
-def _has_rolled_out(serving: Serving, groups: Sequence[Group]) -> bool:
+def _has_rolled_out(serving: ModelState, groups: Sequence[Group]) -> bool:
     units, target = [unit for group in groups for unit in group.live], serving.target
     if serving.stable == target and all(unit.revision == target for unit in units):
         return False
@@ -29,7 +29,7 @@ def _has_rolled_out(serving: Serving, groups: Sequence[Group]) -> bool:
     return updated and any(group.ready for group in groups)
 
 
-def _reasons_to_halt(serving: Serving, groups: Sequence[Group], now: float) -> Iterator[str]:
+def _reasons_to_halt(serving: ModelState, groups: Sequence[Group], now: float) -> Iterator[str]:
     timeout = serving.spec.startup_timeout
     not_placed = f"it was not placed within startupTimeout, {format_duration(timeout)}"
     # While an old unit drains, the GPUs that the new one waits for may be about to come free.
@@ -45,7 +45,7 @@ def _reasons_to_halt(serving: Serving, groups: Sequence[Group], now: float) -> I
         yield f"{not_placed}: {serving.blocked}"
 
 
-def _on_trial(serving: Serving, groups: Sequence[Group]) -> Iterator[tuple[Group, Unit]]:
+def _on_trial(serving: ModelState, groups: Sequence[Group]) -> Iterator[tuple[Group, RoleReplica]]:
     """Units that have yet to work, and run something that the stable revision did not."""
     for group in groups:
         for unit in group.live:
@@ -54,6 +54,6 @@ def _on_trial(serving: Serving, groups: Sequence[Group]) -> Iterator[tuple[Group
                 yield group, unit
 
 
-def _keeps_failing(unit: Unit, timeout: float, now: float) -> bool:
+def _keeps_failing(unit: RoleReplica, timeout: float, now: float) -> bool:
     out_of_time = unit.placement is not None and now - unit.placement.since > timeout
     return unit.failures >= (1 if out_of_time else FAILED_STARTS)

@@ -15,7 +15,7 @@ class Spot(NamedTuple):
     device: int
 
 
-class Room:
+class NodeResources:
     """A fraction must come from one GPU, so two of 0.6 leave no room for 0.8 on a node of two."""
 
     __slots__ = ("_shared", "_unused", "cpus", "gpus", "node")

@@ -8,19 +8,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from serving.config.rollout import Budget, RollingUpdate
+from serving.config.rollout import RollingUpdate, RolloutBudget
 from serving.plan.actions import Action, Create, Drain, NewUnit
 from serving.plan.capacity import Shape
 from serving.plan.groups import Group, size_of
-from serving.plan.records import Cause, Claim, Serving, Unit, out_of_reach
+from serving.plan.records import Cause, ModelState, NodeReservation, RoleReplica, out_of_reach
 
-_NO_ROLLOUT = Budget(unavailable=0, surge=0, partition=0)
+_NO_ROLLOUT = RolloutBudget(unavailable=0, surge=0, partition=0)
 
 
 @dataclass(slots=True, eq=False)
 class Member:
     index: int
-    units: Sequence[Unit]
+    units: Sequence[RoleReplica]
     serving: bool  # it answers requests
     ready: bool  # and is complete enough to take over from another
     outdated: bool = False
@@ -30,12 +30,12 @@ class Member:
         return any(unit.placement for unit in self.units)
 
 
-class Row(ABC):
-    neighbours: Sequence[Unit] = ()  # a new member joins their topology domain
+class ReplicaSet(ABC):
+    neighbours: Sequence[RoleReplica] = ()  # a new member joins their topology domain
 
     def __init__(
         self,
-        serving: Serving,
+        serving: ModelState,
         wanted: int,
         least: int,  # what autoscaling may bring it down to
         limits: RollingUpdate | None,  # None where the rollout goes by the other kind of row
@@ -54,7 +54,7 @@ class Row(ABC):
             self.slots.setdefault(member.index, []).append(member)
 
     @abstractmethod
-    def create(self, index: int, claim: Claim | None = None) -> Iterator[Action]: ...
+    def create(self, index: int, claim: NodeReservation | None = None) -> Iterator[Action]: ...
 
     @abstractmethod
     def needs(self) -> list[Shape]:
@@ -76,7 +76,7 @@ class Row(ABC):
         for claim in filter(None, (unit.claim for unit in old.units)):  # it was a successor itself
             nodes = [*nodes, *claim.nodes]
             after.update(key for key in claim.after if key in self.serving.units)
-        handed_on = Claim(sorted(set(nodes)), sorted(after)) if nodes else None
+        handed_on = NodeReservation(sorted(set(nodes)), sorted(after)) if nodes else None
         return [*self.retire([old], "replaced"), *self.create(old.index, handed_on)]
 
     def fewest_available(self) -> int:
@@ -107,8 +107,8 @@ class Row(ABC):
         return not all(serving.runs(unit, serving.target) for unit in member.units)
 
 
-class GroupRow(Row):
-    def __init__(self, serving: Serving, groups: Sequence[Group], freeing: bool) -> None:
+class GroupSet(ReplicaSet):
+    def __init__(self, serving: ModelState, groups: Sequence[Group], freeing: bool) -> None:
         # Groups whose every role is scaled to 0 are no groups.
         wanted = serving.wanted if size_of(serving, serving.aim).slots else 0
         spec = serving.spec
@@ -118,7 +118,7 @@ class GroupRow(Row):
         draining = sum(any(unit.being_replaced for unit in group.units) for group in gone)
         super().__init__(serving, wanted, spec.range.least, limits, members, draining, freeing)
 
-    def create(self, index: int, claim: Claim | None = None) -> Iterator[Action]:
+    def create(self, index: int, claim: NodeReservation | None = None) -> Iterator[Action]:
         serving = self.serving
         revision = serving.stable if serving.stable and index < self.partition else serving.aim
         size = size_of(serving, revision)
@@ -135,8 +135,8 @@ class GroupRow(Row):
         return [bundles[role] for role, least in gang.items() for _ in range(least)]
 
 
-class RoleRow(Row):
-    def __init__(self, serving: Serving, group: Group, role: str, freeing: bool) -> None:
+class RoleSet(ReplicaSet):
+    def __init__(self, serving: ModelState, group: Group, role: str, freeing: bool) -> None:
         self.group, self.role, self.neighbours = group, role, group.live
         wanted = group.size.wanted[role]
         members = [Member(u.index, [u], u.ready, u.ready) for u in group.live if u.role == role]
@@ -146,7 +146,7 @@ class RoleRow(Row):
         least = spec.range.least if serving.scaled else wanted
         super().__init__(serving, wanted, least, limits, members, draining, freeing)
 
-    def create(self, index: int, claim: Claim | None = None) -> Iterator[Action]:
+    def create(self, index: int, claim: NodeReservation | None = None) -> Iterator[Action]:
         group = self.group
         unit = _new_unit(self.serving, group.revision, self.role, index, claim)
         yield Create(self.serving, group.id, group.index, [unit])
@@ -159,7 +159,7 @@ class RoleRow(Row):
 
 
 def _new_unit(
-    serving: Serving, revision: str, role: str, index: int, claim: Claim | None
+    serving: ModelState, revision: str, role: str, index: int, claim: NodeReservation | None
 ) -> NewUnit:
     """Of its group's revision, unless its role's own partition holds it back."""
     stable = serving.stable

@@ -5,10 +5,10 @@ import itertools
 
 from serving.plan.actions import Action
 from serving.plan.occupancy import Occupancy
-from serving.plan.rows import Member, Row
+from serving.plan.rows import Member, ReplicaSet
 
 
-def scale(row: Row, occupancy: Occupancy | None) -> list[Action]:
+def scale(row: ReplicaSet, occupancy: Occupancy | None) -> list[Action]:
     return (
         row.retire(surplus(row, occupancy), "removed")
         or row.retire(_superseded(row), "replaced")
@@ -17,7 +17,7 @@ def scale(row: Row, occupancy: Occupancy | None) -> list[Action]:
     )
 
 
-def surplus(row: Row, occupancy: Occupancy | None = None) -> list[Member]:
+def surplus(row: ReplicaSet, occupancy: Occupancy | None = None) -> list[Member]:
     """Starting ones go before serving ones; then those on the emptiest node, or highest number."""
 
     def worth(m: Member) -> tuple[object, ...]:
@@ -37,7 +37,7 @@ def surplus(row: Row, occupancy: Occupancy | None = None) -> list[Member]:
     return [member for slot in slots for member in slot]
 
 
-def _superseded(row: Row) -> list[Member]:
+def _superseded(row: ReplicaSet) -> list[Member]:
     superseded = []
     for slot in row.slots.values():
         if len(slot) > 1:
@@ -46,7 +46,7 @@ def _superseded(row: Row) -> list[Member]:
     return superseded
 
 
-def _survivors(row: Row, slot: list[Member]) -> list[Member]:
+def _survivors(row: ReplicaSet, slot: list[Member]) -> list[Member]:
     """Two share a slot only while a successor is on its way."""
     ranked = sorted(slot, key=lambda member: (member.serving, member.ready, row.is_proven(member)))
     best = {member.outdated: member for member in ranked}
@@ -59,7 +59,7 @@ def _survivors(row: Row, slot: list[Member]) -> list[Member]:
     return [old] if row.is_stuck(new) else [old, new]
 
 
-def _replace_useless(row: Row) -> list[Action]:
+def _replace_useless(row: ReplicaSet) -> list[Action]:
     actions = []
     for old in row.members:
         if old.outdated and _is_useless(row, old):
@@ -68,12 +68,12 @@ def _replace_useless(row: Row) -> list[Action]:
     return actions
 
 
-def _is_useless(row: Row, old: Member) -> bool:
+def _is_useless(row: ReplicaSet, old: Member) -> bool:
     """One that is down is still worth recovering if its revision has worked and it has room."""
     return not old.serving and (row.is_stuck(old) or not row.is_proven(old))
 
 
-def _fill(row: Row) -> list[Action]:
+def _fill(row: ReplicaSet) -> list[Action]:
     if (empty := row.wanted - len(row.slots)) <= 0:
         return []
     free = (index for index in itertools.count() if index not in row.slots)

@@ -7,9 +7,9 @@ from serving.plan.actions import Action, Block, Drain
 from serving.plan.capacity import Capacity
 from serving.plan.groups import Group
 from serving.plan.occupancy import Occupancy
-from serving.plan.records import Serving, Unit
+from serving.plan.records import ModelState, RoleReplica
 from serving.plan.rolling import Roller
-from serving.plan.rows import GroupRow, RoleRow, Row
+from serving.plan.rows import GroupSet, ReplicaSet, RoleSet
 from serving.plan.scaling import scale
 
 
@@ -18,7 +18,7 @@ class Shaper:
 
     def __init__(
         self,
-        serving: Serving,
+        serving: ModelState,
         groups: Sequence[Group],
         now: float,
         occupancy: Occupancy | None = None,
@@ -43,29 +43,29 @@ class Shaper:
             actions.append(Block(self.serving, blocked))
         return actions
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[ReplicaSet]:
         """Without the rows of roles that are as they should be."""
         return [self._group_row, *self._role_rows]
 
-    def dropped(self) -> Iterator[tuple[Group, Unit]]:
+    def dropped(self) -> Iterator[tuple[Group, RoleReplica]]:
         """Units of roles that the spec no longer has. By group, they go with their group."""
         for group in self.groups if self._by_role else ():
             yield from ((group, u) for u in group.live if u.role not in group.size.wanted)
 
     @cached_property
-    def _group_row(self) -> GroupRow:
-        return GroupRow(self.serving, self.groups, self._freeing)
+    def _group_row(self) -> GroupSet:
+        return GroupSet(self.serving, self.groups, self._freeing)
 
     @cached_property
-    def _role_rows(self) -> list[RoleRow]:
+    def _role_rows(self) -> list[RoleSet]:
         return [
-            RoleRow(self.serving, group, role, self._freeing)
+            RoleSet(self.serving, group, role, self._freeing)
             for group in self.groups
             if group.live and not self._is_in_shape(group)
             for role in group.size.wanted
         ]
 
-    def _rows_to_scale(self) -> list[RoleRow]:
+    def _rows_to_scale(self) -> list[RoleSet]:
         """Roles that grow into one more group are spread thinner, but only once that one is up."""
         rows = self._role_rows
         if rows and self.serving.scaled and any(map(_is_on_its_way, self.groups)):
@@ -88,7 +88,7 @@ class Shaper:
                 actions.append(Drain(serving, unit, "removed"))
         return actions
 
-    def _rows_to_roll(self) -> Sequence[Row]:
+    def _rows_to_roll(self) -> Sequence[ReplicaSet]:
         """By role, one group rolls at a time, so that the others are whole meanwhile."""
         if not self._by_role:
             return [self._group_row] if self._group_row.outdated() else []

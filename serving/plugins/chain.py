@@ -48,7 +48,7 @@ class Chain:
             return self._built[index]
 
 
-class Call:
+class HookCall:
     """One hook of a whole chain, for one entry or worker."""
 
     def __init__(self, chain: Chain, hook: Hook, request: HookRequest) -> None:

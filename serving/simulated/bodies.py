@@ -8,7 +8,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from serving.simulated import text
-from serving.simulated.errors import ApiError, MalformedBody
+from serving.simulated.errors import MalformedBody, VllmError
 
 MEDIA_TOKENS = 256  # for an image or a sound, however many bytes it has
 
@@ -77,7 +77,7 @@ class Completion(Generation, kw_only=True):
         return _encode_each(self.prompt)
 
 
-class Message(Struct):
+class ChatMessage(Struct):
     role: str
     content: str | list[str | dict[str, Any]] | None = None
     tool_calls: list[Any] | None = None
@@ -89,7 +89,7 @@ class Message(Struct):
 
 
 class Chat(Generation, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     tools: list[Any] | None = None
     max_completion_tokens: Count | None = None
     add_generation_prompt: bool = True
@@ -100,9 +100,11 @@ class Chat(Generation, kw_only=True):
 
     def prompts(self) -> list[bytes]:
         if self.continue_final_message and self.add_generation_prompt:
-            raise ApiError("continue_final_message needs add_generation_prompt to be false.")
+            raise VllmError("continue_final_message needs add_generation_prompt to be false.")
         turns = (
-            [*self.messages, Message("assistant")] if self.add_generation_prompt else self.messages
+            [*self.messages, ChatMessage("assistant")]
+            if self.add_generation_prompt
+            else self.messages
         )
         return [_render_json(self.tools) + b"\n".join(turn.render() for turn in turns)]
 
@@ -111,20 +113,20 @@ class Messages(Chat, kw_only=True):
     system: str | list[str | dict[str, Any]] | None = None
 
     def prompts(self) -> list[bytes]:
-        opening = [Message("system", self.system)] if self.system else []
+        opening = [ChatMessage("system", self.system)] if self.system else []
         return Chat(messages=opening + self.messages, tools=self.tools).prompts()
 
 
 class Responses(Generation, kw_only=True):
-    input: str | list[Message]
+    input: str | list[ChatMessage]
     instructions: str | None = None
     max_output_tokens: Count | None = None
     previous_response_id: str | None = None
     request_id: str = msgspec.field(default_factory=lambda: f"resp_{uuid.uuid4().hex}")
     store: bool | None = True
 
-    def turns(self) -> list[Message]:
-        return [Message("user", self.input)] if isinstance(self.input, str) else self.input
+    def turns(self) -> list[ChatMessage]:
+        return [ChatMessage("user", self.input)] if isinstance(self.input, str) else self.input
 
     def output_limit(self) -> int | None:
         return self.max_output_tokens
@@ -138,7 +140,7 @@ class Responses(Generation, kw_only=True):
 
 class Tokenize(Prompted, kw_only=True):
     prompt: str = ""
-    messages: list[Message] | None = None
+    messages: list[ChatMessage] | None = None
 
     def prompts(self) -> list[bytes]:
         return Chat(messages=self.messages).prompts() if self.messages else [self.prompt.encode()]
@@ -158,7 +160,7 @@ class Detokenize(Struct):
     model: str | None = None
 
 
-class Adapter(Struct):
+class AdapterBody(Struct):
     lora_name: str
     lora_path: str = ""
     load_inplace: bool = False

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
-from serving.simulated.scheduler import Limits, Scheduler
+from serving.simulated.scheduler import Scheduler, SchedulerLimits
 from serving.simulated.sequence import Sequence
 from serving.simulated.timing import FRONT_END_MS
 
@@ -12,8 +12,8 @@ from serving.simulated.timing import FRONT_END_MS
 MAX_CATCH_UP_SECONDS = 0.05
 
 
-class Engine:
-    def __init__(self, limits: Limits, speed: float) -> None:
+class RealTimeEngine:
+    def __init__(self, limits: SchedulerLimits, speed: float) -> None:
         self.scheduler = Scheduler(limits)
         self._seconds_per_ms = 0.001 / speed
         self._listeners: dict[Sequence, Callable[[], None]] = {}

@@ -3,7 +3,7 @@
 from aiohttp import web
 
 
-class ApiError(Exception):
+class VllmError(Exception):
     status = 400
     type = "BadRequestError"
 
@@ -16,14 +16,14 @@ class ApiError(Exception):
         return web.json_response({"error": error}, status=self.status)
 
 
-class MalformedBody(ApiError):
+class MalformedBody(VllmError):
     type = "Bad Request"
 
 
-class InvalidAdapter(ApiError):
+class InvalidAdapter(VllmError):
     type = "InvalidUserInput"
 
 
-class NotFound(ApiError):
+class NotFound(VllmError):
     status = 404
     type = "NotFoundError"

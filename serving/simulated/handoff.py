@@ -18,8 +18,8 @@ from yarl import URL
 
 from serving.simulated import text
 from serving.simulated.bodies import KvTransferParams
-from serving.simulated.engine import Engine
-from serving.simulated.errors import ApiError, NotFound
+from serving.simulated.engine import RealTimeEngine
+from serving.simulated.errors import NotFound, VllmError
 from serving.simulated.options import KvTransferConfig
 from serving.simulated.sequence import Sequence
 
@@ -37,7 +37,7 @@ class Lease:
 class Leases:
     """The prefill engine's side."""
 
-    def __init__(self, engine: Engine, config: KvTransferConfig) -> None:
+    def __init__(self, engine: RealTimeEngine, config: KvTransferConfig) -> None:
         self._engine = engine
         self._engine_id = config.engine_id or str(uuid.uuid4())
         self._seconds = config.kv_connector_extra_config.kv_lease_duration
@@ -86,4 +86,4 @@ async def take_prefill(params: KvTransferParams) -> int:
             reply.raise_for_status()
             return int(await reply.text())
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        raise ApiError("These params match no held prefill.", "kv_transfer_params") from error
+        raise VllmError("These params match no held prefill.", "kv_transfer_params") from error

@@ -8,12 +8,12 @@ from aiohttp import web
 
 from serving.simulated import bodies, replies, text
 from serving.simulated.dialects import MessageReply, ResponseReply
-from serving.simulated.engine import Engine
-from serving.simulated.errors import ApiError, NotFound
+from serving.simulated.engine import RealTimeEngine
+from serving.simulated.errors import NotFound, VllmError
 from serving.simulated.handoff import Leases, take_prefill
 from serving.simulated.models import Models
 from serving.simulated.options import Options
-from serving.simulated.replies import ChatReply, Choice, Json, Reply
+from serving.simulated.replies import ChatReply, Json, Reply, ReplyChoice
 from serving.simulated.sequence import Sequence
 
 DEFAULT_OUTPUT_TOKENS = 16
@@ -21,14 +21,16 @@ STORED_RESPONSES = 1000
 
 
 class Inference:
-    def __init__(self, options: Options, engine: Engine, models: Models, leases: Leases) -> None:
+    def __init__(
+        self, options: Options, engine: RealTimeEngine, models: Models, leases: Leases
+    ) -> None:
         self._engine = engine
         self._models = models
         self._leases = leases
         self._block_size = options.block_size
         self._context_length = options.context_length
         self._only_decodes = options.kv_transfer.kv_role == "kv_consumer"
-        self._stored: dict[str, tuple[list[bodies.Message], Reply]] = {}
+        self._stored: dict[str, tuple[list[bodies.ChatMessage], Reply]] = {}
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -57,7 +59,7 @@ class Inference:
         body = await bodies.read(request, bodies.Responses)
         if body.previous_response_id:
             turns, reply = self._recall(body.previous_response_id)
-            said = bodies.Message("assistant", reply.choices[0].text)
+            said = bodies.ChatMessage("assistant", reply.choices[0].text)
             body.input = [*turns, said, *body.turns()]
         return await self._generate(request, body, ResponseReply)
 
@@ -107,7 +109,7 @@ class Inference:
         if len(self._stored) > STORED_RESPONSES:
             del self._stored[next(iter(self._stored))]
 
-    def _recall(self, response: str) -> tuple[list[bodies.Message], Reply]:
+    def _recall(self, response: str) -> tuple[list[bodies.ChatMessage], Reply]:
         if response not in self._stored:
             raise NotFound(f"No response has the id '{response}'.", "response_id")
         return self._stored[response]
@@ -117,23 +119,23 @@ class Inference:
         if params.do_remote_prefill:
             return await take_prefill(params)
         if self._only_decodes and not params.compute_here:
-            raise ApiError("This engine only decodes: prefill first.", "kv_transfer_params")
+            raise VllmError("This engine only decodes: prefill first.", "kv_transfer_params")
         return None
 
     def _check(self, body: bodies.Generation) -> None:
         if body.stream_options and not body.stream:
-            raise ApiError("stream_options needs stream to be true.", "stream_options")
+            raise VllmError("stream_options needs stream to be true.", "stream_options")
         if (body.output_limit() or 0) > self._context_length:
-            raise ApiError(
+            raise VllmError(
                 f"max_tokens is over max_model_len={self._context_length}.", "max_tokens"
             )
 
-    def _choices(self, body: bodies.Generation, prefilled: int | None) -> list[Choice]:
+    def _choices(self, body: bodies.Generation, prefilled: int | None) -> list[ReplyChoice]:
         prompts = body.prompts()
         if prefilled not in (None, text.checksum(prompts[0])):
-            raise ApiError("The prefill was of another prompt.", "kv_transfer_params")
+            raise VllmError("The prefill was of another prompt.", "kv_transfer_params")
         choices = [
-            Choice(prompt, self._sequence(body, prompt, self._output_tokens(body, prompt)))
+            ReplyChoice(prompt, self._sequence(body, prompt, self._output_tokens(body, prompt)))
             for prompt in prompts
             for _ in range(body.n or 1)
         ]
@@ -156,9 +158,9 @@ class Inference:
         prompt_tokens = text.count_tokens(prompt)
         room = self._context_length - prompt_tokens
         if not prompt:
-            raise ApiError("The prompt is empty.")
+            raise VllmError("The prompt is empty.")
         if room < 1:
-            raise ApiError(
+            raise VllmError(
                 f"The maximum context length is {self._context_length} tokens, "
                 f"and the prompt has {prompt_tokens}.",
                 "input_tokens",

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from serving.simulated.scheduler import Scheduler
 
 
-class Metrics(Collector):
+class EngineMetrics(Collector):
     def __init__(self, scheduler: Scheduler, model_name: str) -> None:
         self._scheduler = scheduler
         self._labels = {"engine": "0", "model_name": model_name}

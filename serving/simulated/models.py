@@ -26,7 +26,7 @@ class Models:
         return web.json_response({"object": "list", "data": cards})
 
     async def load_adapter(self, request: web.Request) -> web.Response:
-        adapter = await bodies.read(request, bodies.Adapter)
+        adapter = await bodies.read(request, bodies.AdapterBody)
         name = adapter.lora_name
         if not name or not adapter.lora_path:
             raise InvalidAdapter("An adapter needs a lora_name and a lora_path.")
@@ -38,7 +38,7 @@ class Models:
         return web.Response(text=f"Success: loaded the adapter '{name}'.")
 
     async def unload_adapter(self, request: web.Request) -> web.Response:
-        name = (await bodies.read(request, bodies.Adapter)).lora_name
+        name = (await bodies.read(request, bodies.AdapterBody)).lora_name
         if self._adapters.pop(name, None) is None:
             raise NotFound(f"The adapter '{name}' is not loaded.")
         return web.Response(text=f"Success: unloaded the adapter '{name}'.")

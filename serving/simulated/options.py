@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from serving.simulated.scheduler import Limits
+from serving.simulated.scheduler import SchedulerLimits
 
 
 class ConnectorConfig(msgspec.Struct, frozen=True):
@@ -28,11 +28,11 @@ class Options:
     model: str = "simulated"
     served_model_name: str | None = None
     max_model_len: int = 131_072
-    max_num_seqs: int = Limits.max_num_seqs
-    max_num_batched_tokens: int = Limits.max_num_batched_tokens
-    block_size: int = Limits.block_size
+    max_num_seqs: int = SchedulerLimits.max_num_seqs
+    max_num_batched_tokens: int = SchedulerLimits.max_num_batched_tokens
+    block_size: int = SchedulerLimits.block_size
     num_gpu_blocks_override: int | None = None
-    enable_prefix_caching: bool = Limits.prefix_caching
+    enable_prefix_caching: bool = SchedulerLimits.prefix_caching
     kv_transfer_config: dict[str, Any] = field(default_factory=dict)
     headless: bool = False
     speed: float = 1.0
@@ -44,10 +44,10 @@ class Options:
         return self.served_model_name or self.model
 
     @property
-    def limits(self) -> Limits:
+    def limits(self) -> SchedulerLimits:
         # Another block size cuts up the same memory differently.
-        blocks = self.num_gpu_blocks_override or Limits().kv_tokens // self.block_size
-        return Limits(
+        blocks = self.num_gpu_blocks_override or SchedulerLimits().kv_tokens // self.block_size
+        return SchedulerLimits(
             max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self.max_num_batched_tokens,
             block_size=self.block_size,

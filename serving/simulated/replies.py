@@ -17,7 +17,7 @@ Json = dict[str, Any]
 EMBEDDING_DIMENSIONS = 32
 
 
-class Choice:
+class ReplyChoice:
     """One sequence, and how much of its text the client has been given."""
 
     def __init__(self, prompt: bytes, sequence: Sequence) -> None:
@@ -47,7 +47,7 @@ class Reply:
     end: ClassVar = b"data: [DONE]\n\n"
 
     def __init__(
-        self, request_id: str, model: str, body: bodies.Generation, choices: list[Choice]
+        self, request_id: str, model: str, body: bodies.Generation, choices: list[ReplyChoice]
     ) -> None:
         self.choices = choices
         self._body = body

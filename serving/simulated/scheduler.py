@@ -23,7 +23,7 @@ from serving.simulated.timing import step_ms
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerLimits:
     """The defaults are vLLM's on an H100 80 GB, with the KV memory that Llama-3.1-8B leaves."""
 
     max_num_seqs: int = 1024
@@ -50,7 +50,7 @@ class Step:
 
 
 @dataclass(slots=True)
-class Totals:
+class SchedulerTotals:
     prompt_tokens: int = 0
     generated_tokens: int = 0
     finished: int = 0
@@ -60,12 +60,12 @@ class Totals:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
         self.pool = BlockPool(limits.num_blocks, limits.block_size, limits.prefix_caching)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self.totals = Totals()
+        self.totals = SchedulerTotals()
 
     def add(self, sequence: Sequence) -> None:
         if not 0 < sequence.prompt_tokens < sequence.max_length <= self.limits.kv_tokens:

@@ -10,11 +10,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from serving.replica.guard import KEY_VARIABLE, OPEN_PATH, bears
-from serving.simulated.engine import Engine
-from serving.simulated.errors import ApiError
+from serving.simulated.engine import RealTimeEngine
+from serving.simulated.errors import VllmError
 from serving.simulated.handoff import TAKE_PATH, Leases
 from serving.simulated.inference import Inference
-from serving.simulated.metrics import Metrics
+from serving.simulated.metrics import EngineMetrics
 from serving.simulated.models import Models
 from serving.simulated.options import Options
 from serving.simulated.scheduler import Scheduler
@@ -26,8 +26,8 @@ MAX_BODY_BYTES = 256 * 2**20
 SCHEDULER = web.AppKey("scheduler", Scheduler)
 
 
-def create_app(options: Options, engine: Engine | None = None) -> web.Application:
-    engine = engine or Engine(options.limits, options.speed)
+def create_app(options: Options, engine: RealTimeEngine | None = None) -> web.Application:
+    engine = engine or RealTimeEngine(options.limits, options.speed)
     app = web.Application(
         middlewares=[
             _starting(options.startup_delay),
@@ -46,13 +46,13 @@ def create_app(options: Options, engine: Engine | None = None) -> web.Applicatio
     return app
 
 
-def _routes(options: Options, engine: Engine) -> list[web.RouteDef]:
+def _routes(options: Options, engine: RealTimeEngine) -> list[web.RouteDef]:
     models = Models(options)
     leases = Leases(engine, options.kv_transfer)
     inference = Inference(options, engine, models, leases)
     return [
         web.get("/health", _health),
-        web.get("/metrics", Metrics(engine.scheduler, options.name).scrape),
+        web.get("/metrics", EngineMetrics(engine.scheduler, options.name).scrape),
         web.get("/v1/models", models.list),
         web.post("/v1/load_lora_adapter", models.load_adapter),
         web.post("/v1/unload_lora_adapter", models.unload_adapter),
@@ -61,7 +61,7 @@ def _routes(options: Options, engine: Engine) -> list[web.RouteDef]:
     ]
 
 
-async def _run_engine(engine: Engine, _: web.Application) -> AsyncIterator[None]:
+async def _run_engine(engine: RealTimeEngine, _: web.Application) -> AsyncIterator[None]:
     task = asyncio.create_task(engine.run())
     yield
     task.cancel()
@@ -98,7 +98,7 @@ def _locked(key: str | None, covers: Callable[[str], bool]) -> Middleware:
 async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except ApiError as error:
+    except VllmError as error:
         return error.response()
     except web.HTTPNotFound:
         return web.json_response({"detail": "Not Found"}, status=404)

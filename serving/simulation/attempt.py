@@ -3,20 +3,22 @@
 from collections.abc import Callable
 
 from serving.simulated.sequence import Sequence
-from serving.simulation.engine import Engine, Listener
+from serving.simulation.engine import Listener, VirtualEngine
 from serving.simulation.prefixes import shared_hashes
 from serving.simulation.workload import Request
 
 
-class Attempt:
-    def __init__(self, id: int, request: Request, engine: Engine, before: "Attempt | None") -> None:
+class VirtualCall:
+    def __init__(
+        self, id: int, request: Request, engine: VirtualEngine, before: "VirtualCall | None"
+    ) -> None:
         """It goes on from the output that the client got from `before`."""
         self.id = id
         self.earlier_output: int = before.delivered if before else 0
         self.delivered: int = self.earlier_output
         self._request = request
         self._engine = engine
-        self._prefill: tuple[Engine, Sequence] | None = None
+        self._prefill: tuple[VirtualEngine, Sequence] | None = None
         self._sent = False
         room = engine.context_length - request.input_tokens
         output = max(1, min(request.output_tokens, request.max_tokens or room, room))
@@ -33,7 +35,7 @@ class Attempt:
         """Its client has the tokens since the last report too, but not a last one on its way."""
         return self.sequence.generated - self.sequence.ended
 
-    def prefill(self, engine: Engine, then: Callable[[], None]) -> None:
+    def prefill(self, engine: VirtualEngine, then: Callable[[], None]) -> None:
         sequence = self._sequence(engine, 1)
         sequence.keep_blocks = self.sequence.prefilled = True
         self._prefill = engine, sequence
@@ -54,6 +56,6 @@ class Attempt:
         if self._prefill:
             self._prefill[0].abort(self._prefill[1])
 
-    def _sequence(self, engine: Engine, output_tokens: int) -> Sequence:
+    def _sequence(self, engine: VirtualEngine, output_tokens: int) -> Sequence:
         hashes = shared_hashes(self._request, engine.scheduler.limits.block_size)
         return Sequence(self._request.input_tokens + self.earlier_output, output_tokens, hashes)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Clock:
+class VirtualClock:
     """Events at the same time run in the order they were set, so every run is the same."""
 
     def __init__(self) -> None:

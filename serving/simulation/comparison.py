@@ -10,7 +10,7 @@ from serving.config.root import Config
 from serving.simulation.errors import SimulationError
 from serving.simulation.results import Run
 from serving.simulation.simulator import check, simulate
-from serving.simulation.sizing import Sizing, Target, fewest_replicas
+from serving.simulation.sizing import Sizing, SizingTarget, fewest_replicas
 from serving.simulation.workload import Request
 
 MAX_REPLICAS = 64
@@ -35,7 +35,7 @@ class Comparison:
     def run(self, replicas: int | None) -> dict[str, Run]:
         return {name: self._run(name, replicas) for name in self.configs}
 
-    def size(self, target: Target, most: int) -> dict[str, Sizing]:
+    def size(self, target: SizingTarget, most: int) -> dict[str, Sizing]:
         target.check({request.tenant for request in self.workload})
         return {
             name: fewest_replicas(partial(self._run, name), target, most) for name in self.configs

@@ -7,15 +7,17 @@ from serving.simulated.options import Options
 from serving.simulated.scheduler import Scheduler, Step
 from serving.simulated.sequence import Sequence
 from serving.simulated.timing import FRONT_END_MS
-from serving.simulation.clock import Clock
+from serving.simulation.clock import VirtualClock
 
 Listener = Callable[[int, bool], None]  # the tokens so far, and whether they are all
 
 
-class Engine:
+class VirtualEngine:
     """Whatever goes to it or comes from it takes `delay` seconds."""
 
-    def __init__(self, clock: Clock, options: Options, delay: float, report_every: int) -> None:
+    def __init__(
+        self, clock: VirtualClock, options: Options, delay: float, report_every: int
+    ) -> None:
         self.scheduler = Scheduler(options.limits)
         self.context_length = options.context_length
         self._clock = clock

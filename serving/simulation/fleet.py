@@ -10,9 +10,9 @@ from serving.autoscaling.loads import Supply
 from serving.autoscaling.scaler import Scaler
 from serving.config.model import Model
 from serving.simulated.options import Options
-from serving.simulation.clock import Clock
-from serving.simulation.engine import Engine
-from serving.simulation.router import Router
+from serving.simulation.clock import VirtualClock
+from serving.simulation.engine import VirtualEngine
+from serving.simulation.router import VirtualFrontEnd
 from serving.simulation.specs import engine_of
 
 REPORT_EVERY = 0.5  # as the live router does
@@ -23,24 +23,24 @@ Slot = tuple[int, str, int]  # a group, a role, and a number within it
 @dataclass(frozen=True, slots=True)
 class _Replica:
     endpoint: Endpoint
-    engine: Engine
+    engine: VirtualEngine
     ordered_at: float
     ready_at: float
 
 
-class Fleet:
+class VirtualFleet:
     """Those that it starts with are ready at once. A replica is paid for from order to release."""
 
     def __init__(
         self,
-        clock: Clock,
-        router: Router,
+        clock: VirtualClock,
+        router: VirtualFrontEnd,
         spec: Model,
         counts: Counts,
-        new_engine: Callable[[Options], Engine],
+        new_engine: Callable[[Options], VirtualEngine],
     ) -> None:
         self.decisions: list[tuple[float, Decision]] = []
-        self.engines: list[Engine] = []  # all that there have been
+        self.engines: list[VirtualEngine] = []  # all that there have been
         self._clock, self._router, self._spec = clock, router, spec
         self._counts, self._new_engine = counts, new_engine
         self._slots: dict[Slot, _Replica] = {}
@@ -49,7 +49,7 @@ class Fleet:
         self._follow()
 
     @property
-    def ready(self) -> list[Engine]:
+    def ready(self) -> list[VirtualEngine]:
         return [r.engine for r in self._slots.values() if r.ready_at <= self._clock.now]
 
     @property

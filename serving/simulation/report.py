@@ -12,7 +12,7 @@ from rich.text import Text
 
 from router.flow.messages import Outcome
 from serving.simulation.results import Result, Run
-from serving.simulation.sizing import Sizing, Target
+from serving.simulation.sizing import Sizing, SizingTarget
 from serving.simulation.summary import Summary, by_tenant, summarise
 
 _EXPLAINED = {
@@ -43,7 +43,7 @@ def render(runs: Mapping[str, Run]) -> Iterator[RenderableType]:
             yield Text(f"{name}: {note}", "dim")
 
 
-def render_sizing(name: str, sizing: Sizing, target: Target) -> Text:
+def render_sizing(name: str, sizing: Sizing, target: SizingTarget) -> Text:
     whose = f"the requests of {', '.join(target.tenants) or 'each tenant'}"
     goal = f"{target.percent:g}% of {whose} a first token within {target.ttft:g} s"
     tried = ", ".join(f"{count}: {_down(percent)}" for count, percent in sizing.reached.items())

@@ -22,33 +22,33 @@ from router.flow.messages import (
 )
 from router.flow.traffic import Traffic
 from router.relay.prompt import BLOCK_TOKENS, CHARACTERS_PER_TOKEN, MAX_BLOCKS
-from serving.simulation.attempt import Attempt
-from serving.simulation.clock import Clock
-from serving.simulation.engine import Engine
+from serving.simulation.attempt import VirtualCall
+from serving.simulation.clock import VirtualClock
+from serving.simulation.engine import VirtualEngine
 from serving.simulation.prefixes import prompt_hashes
 from serving.simulation.results import Result
 from serving.simulation.workload import Request
 
 
-class Router:
-    def __init__(self, clock: Clock, config: RouterConfig, model: str) -> None:
+class VirtualFrontEnd:
+    def __init__(self, clock: VirtualClock, config: RouterConfig, model: str) -> None:
         self.ended = 0
         self._core = FlowCore()
         self._clock = clock
         self._name, self._model = model, config.models[model]
         self._defaults = config.access.objectives
-        self._engines: dict[str, Engine] = {}
+        self._engines: dict[str, VirtualEngine] = {}
         self._results: list[Result] = []
         self._arrived = 0
-        self._running: dict[int, Attempt] = {}
-        self._paused: dict[int, Attempt] = {}
+        self._running: dict[int, VirtualCall] = {}
+        self._paused: dict[int, VirtualCall] = {}
         self._served: tuple[Counter[str], Counter[str]] = Counter(), Counter()
         self._timer_due = math.inf
         self._moved_at = 0.0
         self._carry_out(self._core.configure({model: self._model.pool_settings}, config.weights, 0))
         self._carry_out(self._core.limits_changed(config.limits, 0))
 
-    def use(self, ready: dict[Endpoint, Engine]) -> None:
+    def use(self, ready: dict[Endpoint, VirtualEngine]) -> None:
         self._carry_out(self._core.replicas_changed(self._name, ready, self._clock.now))
         for endpoint, engine in ready.items():
             if endpoint.id not in self._engines:
@@ -164,7 +164,9 @@ class Router:
         ):
             self._end(number, Outcome.INVALID)
             return
-        attempt = Attempt(dispatch.answer.attempt, request, engine, self._paused.pop(number, None))
+        attempt = VirtualCall(
+            dispatch.answer.attempt, request, engine, self._paused.pop(number, None)
+        )
         self._running[number] = attempt
         if prefill:
             attempt.prefill(prefill, then=partial(self._prefilled, number, attempt))
@@ -186,17 +188,17 @@ class Router:
         self._paused[number] = self._running.pop(number)
         self._carry_out(self._core.paused(number, self._clock.now))
 
-    def _prefilled(self, number: int, attempt: Attempt) -> None:
+    def _prefilled(self, number: int, attempt: VirtualCall) -> None:
         self._carry_out(self._core.prefilled(number, self._clock.now))
         attempt.answer(partial(self._on_tokens, number, attempt))
 
-    def _on_tokens(self, number: int, attempt: Attempt, generated: int, ended: bool) -> None:
+    def _on_tokens(self, number: int, attempt: VirtualCall, generated: int, ended: bool) -> None:
         if ended or self._results[number].request.streamed:
             self._report(number, attempt, generated)
         if ended:
             self._end(number, Outcome.COMPLETED)
 
-    def _report(self, number: int, attempt: Attempt, generated: int) -> None:
+    def _report(self, number: int, attempt: VirtualCall, generated: int) -> None:
         result, now = self._results[number], self._clock.now
         request, total = result.request, attempt.earlier_output + generated
         if result.first_token_at is None:

@@ -7,12 +7,12 @@ from statistics import fmean
 from policies.settings import suggest
 from router.faults import describe
 from serving.config.root import Config
-from serving.simulation.clock import Clock
-from serving.simulation.engine import Engine
+from serving.simulation.clock import VirtualClock
+from serving.simulation.engine import VirtualEngine
 from serving.simulation.errors import SimulationError
-from serving.simulation.fleet import Fleet
+from serving.simulation.fleet import VirtualFleet
 from serving.simulation.results import Result, Run, Sample
-from serving.simulation.router import Router
+from serving.simulation.router import VirtualFrontEnd
 from serving.simulation.specs import choose_model, first_counts, left_out
 from serving.simulation.workload import MAX_SPAN, Request, merge
 
@@ -44,10 +44,10 @@ def simulate(
     """
     requests, spec = merge(workload), choose_model(config, model)
     check(config, requests, model)
-    clock, counts = Clock(), first_counts(spec, replicas)
-    router = Router(clock, config.routing(), spec.name)
-    fleet = Fleet(
-        clock, router, spec, counts, lambda each: Engine(clock, each, delay, report_every)
+    clock, counts = VirtualClock(), first_counts(spec, replicas)
+    router = VirtualFrontEnd(clock, config.routing(), spec.name)
+    fleet = VirtualFleet(
+        clock, router, spec, counts, lambda each: VirtualEngine(clock, each, delay, report_every)
     )
     if autoscaled := spec.autoscaled and replicas is None:
         fleet.autoscale(cold_start)
@@ -89,13 +89,13 @@ def check(config: Config, requests: list[Request], model: str | None) -> None:
         raise SimulationError(f"there is no objective {name!r}; {hint}")
 
 
-def _stop_on_fault(router: Router, now: float) -> None:
+def _stop_on_fault(router: VirtualFrontEnd, now: float) -> None:
     """Live, a built-in policy would stand in. Here its figures would pass for the user's own."""
     if faults := [f"{describe(fault)}\n{fault.trace}".rstrip() for fault in router.faults]:
         raise SimulationError(*(f"by {now:g} s, {fault}" for fault in faults))
 
 
-def _sample(now: float, router: Router, fleet: Fleet) -> Sample:
+def _sample(now: float, router: VirtualFrontEnd, fleet: VirtualFleet) -> Sample:
     (input_tokens, output_tokens), engines = router.take_service(), fleet.ready
     return Sample(
         time=now,

@@ -10,7 +10,7 @@ from serving.simulation.summary import by_tenant
 
 
 @dataclass(frozen=True)
-class Target:
+class SizingTarget:
     """Of each tenant's requests, `percent` complete with a first token within `ttft`.
 
     A refusal is a miss, so shedding cannot meet it.
@@ -44,7 +44,7 @@ class Sizing:
     reached: dict[int, float]  # by each count that was tried
 
 
-def fewest_replicas(run_with: Callable[[int], Run], target: Target, most: int) -> Sizing:
+def fewest_replicas(run_with: Callable[[int], Run], target: SizingTarget, most: int) -> Sizing:
     """Doubles until it is met, then bisects, taking it that more replicas are never worse."""
     reached: dict[int, float] = {}
     too_few, best = 0, None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from policies.settings import suggest
 from router.config import check_name
-from router.usage.periods import Period
+from router.usage.periods import DateRange
 from serving.simulated.options import positive_number
 from serving.simulation.errors import SimulationError
 from serving.simulation.traces import read_trace
@@ -15,43 +15,45 @@ from serving.simulation.workload import Request, assign, merge, poisson, speed_u
 
 
 @dataclass(frozen=True)
-class Source:
+class WorkloadSource:
     names: tuple[str, ...]  # what an option may call it
     requests: list[Request]
 
 
-def from_files(paths: list[Path], excerpt: Excerpt = WHOLE) -> list[Source]:
+def from_files(paths: list[Path], excerpt: Excerpt = WHOLE) -> list[WorkloadSource]:
     for path in paths:
         if path.suffix in (".yaml", ".yml"):
             raise SimulationError(f"{path} is not a trace; for a config, write --compare {path}")
     return [
-        Source((path.name, path.stem, str(path), str(position)), read_trace(path, excerpt))
+        WorkloadSource((path.name, path.stem, str(path), str(position)), read_trace(path, excerpt))
         for position, path in enumerate(paths, start=1)
     ]
 
 
-def period_of(paths: list[Path], on: str | None, since: str | None, until: str | None) -> Period:
+def period_of(paths: list[Path], on: str | None, since: str | None, until: str | None) -> DateRange:
     # A file that is missing gets its own error when it is read.
     if (on or since or until) and not any(is_ledger(path) or not path.exists() for path in paths):
         raise SimulationError("--on, --since and --until need a usage ledger among the traces")
     try:
-        return Period.chosen(on, since, until)
+        return DateRange.chosen(on, since, until)
     except ValueError as error:
         raise SimulationError(str(error)) from None
 
 
-def built_in() -> list[Source]:
+def built_in() -> list[WorkloadSource]:
     """A minute of two light tenants, into which a third sends more than two H100s can take."""
     tenants = {
         "bulk": poisson(100, 15, [(600, 150), (1200, 250), (1700, 300)], start=10, seed=1),
         "chat": poisson(4, 60, [(100, 150), (400, 250), (900, 200)], seed=2),
         "search": poisson(8, 60, [(300, 30), (500, 60)], seed=3),
     }
-    return [Source((name,), assign(requests, tenant=name)) for name, requests in tenants.items()]
+    return [
+        WorkloadSource((name,), assign(requests, tenant=name)) for name, requests in tenants.items()
+    ]
 
 
 def combine(
-    sources: list[Source],
+    sources: list[WorkloadSource],
     tenants: list[str],
     objectives: list[str],
     speeds: list[str],
@@ -67,7 +69,7 @@ def combine(
     return [request for request in merge(*workloads) if request.arrival < duration]
 
 
-def _per_source(sources: list[Source], flag: str, options: list[str]) -> dict[int, str]:
+def _per_source(sources: list[WorkloadSource], flag: str, options: list[str]) -> dict[int, str]:
     values: dict[int, str] = {}
     for option in sorted(options, key=lambda option: "=" in option):
         name, named, value = option.rpartition("=")

@@ -3,7 +3,7 @@ from prometheus_client import Histogram
 from router.flow.core import FlowCore
 from router.metrics.families import UNLISTED_VALUES
 from router.metrics.requests import _SECONDS, Metrics
-from router.record import Record
+from router.record import RequestRecord
 from tests.router.rig import model
 from tests.router.scripted import hang
 
@@ -55,7 +55,7 @@ def test_a_histogram_has_the_samples_that_the_library_would_give():
     metrics, flow = Metrics(FlowCore(), list), {"model": "chat", "tenant": "a", "priority": "0"}
     theirs = Histogram("sluice_queue_wait_seconds", "", flow, registry=None, buckets=_SECONDS)
     for wait in (0, 0.005, 0.0051, 1, 7, 301):
-        metrics.record(Record(1, "id", "chat", "a", None, 0, True, wait=wait), ())
+        metrics.record(RequestRecord(1, "id", "chat", "a", None, 0, True, wait=wait), ())
         theirs.labels(**flow).observe(wait)
     (ours,) = (each for each in metrics.collect() if each.name == "sluice_queue_wait_seconds")
     assert ours.samples == [s for s in theirs.collect()[0].samples if "created" not in s.name]

@@ -17,7 +17,7 @@ UNSEEN_SHARE, UNSEEN_GROWTH = 0.125, 1.5
 GAP_STEPS = 32  # the time between tokens is a mean over about this many
 
 
-class Engine:
+class EngineEstimate:
     def __init__(self) -> None:
         self.pace = Pace()
         self.memory = Memory()

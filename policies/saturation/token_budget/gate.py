@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from policies.averages import TenantAverages
 from policies.interfaces import SaturationController
-from policies.saturation.token_budget.engine import Engine
+from policies.saturation.token_budget.engine import EngineEstimate
 from policies.saturation.token_budget.memory import output_to_come
 from policies.units import TimeLimit
 from policies.views import Attempt, Replica, Request
@@ -17,8 +17,10 @@ CHECKS_PER_LATENCY = 4
 
 
 @dataclass(slots=True)
-class Learned:
-    engines: defaultdict[str, Engine] = field(default_factory=lambda: defaultdict(Engine))
+class TokenBudgetState:
+    engines: defaultdict[str, EngineEstimate] = field(
+        default_factory=lambda: defaultdict(EngineEstimate)
+    )
     lengths: TenantAverages = field(default_factory=TenantAverages)  # of answers
 
 
@@ -28,11 +30,11 @@ class TokenBudget(SaturationController):
     target_time_between_tokens: TimeLimit | None = None
     """A replica whose streams are slower than this takes no more."""
 
-    def new_state(self) -> Learned:
-        return Learned()
+    def new_state(self) -> TokenBudgetState:
+        return TokenBudgetState()
 
     def should_dispatch(
-        self, state: Learned, request: Request, replicas: Sequence[Replica], now: float
+        self, state: TokenBudgetState, request: Request, replicas: Sequence[Replica], now: float
     ) -> Sequence[Replica]:
         # Loops, since this is the core's hottest code and a comprehension is a call with a closure.
         engines, gap, able = state.engines, self.target_time_between_tokens, []
@@ -52,18 +54,20 @@ class TokenBudget(SaturationController):
             return fitting + _to_wait_in(state, able, fitting, replicas, now)
         return fitting
 
-    def recheck_after(self, state: Learned, replicas: Sequence[Replica], now: float) -> float:
+    def recheck_after(
+        self, state: TokenBudgetState, replicas: Sequence[Replica], now: float
+    ) -> float:
         soonest = self.target_time_between_tokens or math.inf
         for replica in replicas:
             if replica.prefill_tokens and (pace := state.engines[replica.id].pace).draining(now):
                 soonest = min(soonest, pace.latency / CHECKS_PER_LATENCY)
         return soonest
 
-    def saturation(self, state: Learned, replica: Replica, now: float) -> float:
+    def saturation(self, state: TokenBudgetState, replica: Replica, now: float) -> float:
         return state.engines[replica.id].saturation(replica, now)
 
     def pressures(
-        self, state: Learned, replica: Replica, waiting: Request | None, now: float
+        self, state: TokenBudgetState, replica: Replica, waiting: Request | None, now: float
     ) -> dict[str, float]:
         engine = state.engines[replica.id]
         slots, memory, *prefill = engine.fullness(replica, now)
@@ -78,37 +82,37 @@ class TokenBudget(SaturationController):
             pressures["token-gap"] = float(engine.slower_than(target))
         return pressures
 
-    def on_dispatched(self, state: Learned, attempt: Attempt) -> None:
+    def on_dispatched(self, state: TokenBudgetState, attempt: Attempt) -> None:
         state.engines[attempt.replica.id].sent(attempt, state.lengths)
 
-    def on_tokens(self, state: Learned, attempt: Attempt, now: float) -> None:
+    def on_tokens(self, state: TokenBudgetState, attempt: Attempt, now: float) -> None:
         engine = state.engines[attempt.replica.id]
         engine.pace.answered(attempt, now)
         if self.target_time_between_tokens and attempt.watched and attempt.output_tokens:
             engine.time_tokens(attempt, now)
 
-    def on_finished(self, state: Learned, attempt: Attempt, now: float) -> None:
+    def on_finished(self, state: TokenBudgetState, attempt: Attempt, now: float) -> None:
         state.engines[attempt.replica.id].ended(attempt)
         if attempt.output_tokens > 0 and not attempt.interrupted:
             request = attempt.request
             written = attempt.output_tokens / (request.sequences or 1)
             state.lengths.add(request.tenant, request.resumed_at + written)
 
-    def on_reading(self, state: Learned, replica: Replica) -> None:
+    def on_reading(self, state: TokenBudgetState, replica: Replica) -> None:
         if replica.reading:
             state.engines[replica.id].read(replica, replica.reading, state.lengths)
 
-    def on_replica_gone(self, state: Learned, replica: Replica) -> None:
+    def on_replica_gone(self, state: TokenBudgetState, replica: Replica) -> None:
         state.engines.pop(replica.id, None)
 
 
-def _is_huge(engine: Engine, request: Request, output: float, now: float) -> bool:
+def _is_huge(engine: EngineEstimate, request: Request, output: float, now: float) -> bool:
     size = max(request.input_tokens, output)
     return size > HUGE_SHARE * engine.capacity and now > request.arrival + HUGE_WAIT
 
 
 def _to_wait_in(
-    state: Learned,
+    state: TokenBudgetState,
     able: list[Replica],
     fitting: list[Replica],
     offered: Sequence[Replica],

@@ -47,7 +47,7 @@ class Account:
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
+class QuotaCharge:
     accounts: tuple[Account, ...]
     weights: TokenWeights
     # In weighted tokens. They differ by a guess at the answer's length, which refuses nobody.
@@ -195,7 +195,9 @@ class Accounts:
     def of(self, tenant: str, objective: str | None) -> tuple[Account, ...]:
         return self._applying.get((tenant, objective)) or self._applying.get((tenant, None), ())
 
-    def claim_for(self, arrival: Arrival, input_tokens: int, weights: TokenWeights) -> Claim | None:
+    def claim_for(
+        self, arrival: Arrival, input_tokens: int, weights: TokenWeights
+    ) -> QuotaCharge | None:
         """It has taken nothing yet."""
         if not (accounts := self.of(arrival.tenant, arrival.objective)):
             return None
@@ -204,7 +206,7 @@ class Accounts:
         output = min(max(each * arrival.sequences, 0), LONGEST)
         expected = round(weights.cost(input_tokens, output))
         asked = expected if known else round(weights.cost(input_tokens, 0))
-        return Claim(accounts, weights, asked, expected)
+        return QuotaCharge(accounts, weights, asked, expected)
 
     def seed(
         self,

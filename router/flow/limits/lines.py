@@ -17,14 +17,14 @@ from router.flow.limits.accounts import Account
 from router.flow.ticket import Ticket
 
 if TYPE_CHECKING:
-    from router.flow.model import Model
+    from router.flow.model import ModelQueue
 
 _rank = attrgetter("rank")
 
 
 @dataclass(eq=False, slots=True)
 class Line:
-    model: "Model"
+    model: "ModelQueue"
     accounts: tuple[Account, ...] = ()
     tickets: list[Ticket] = field(default_factory=list)  # in the order of their queue
     offered: int = 0  # so many at the front are not held
@@ -58,7 +58,7 @@ class Lines:
     def __contains__(self, tenant: str) -> bool:
         return tenant in self._lines
 
-    def join(self, model: "Model", ticket: Ticket, now: float) -> None:
+    def join(self, model: "ModelQueue", ticket: Ticket, now: float) -> None:
         """The ticket comes held, unless it is its tenant's only one."""
         assert ticket.claim
         lines, key = self._lines.setdefault(ticket.arrival.tenant, {}), _key(ticket)
@@ -98,7 +98,7 @@ class Lines:
     def stir_all(self) -> None:
         self.unsettled = dict.fromkeys(self._lines)
 
-    def settle(self, now: float) -> list["Model"]:
+    def settle(self, now: float) -> list["ModelQueue"]:
         """Returns the models whose queues have changed."""
         changed = []
         while self.unsettled:

@@ -10,7 +10,7 @@ from serving.importing.manifests import PICKER_CONFIG, Manifests
 _OFF = "EPP's flowControl gate is off, but Sluice always queues: it will use its own defaults"
 
 
-def translate(manifests: Manifests, draft: Draft, chosen: str | None) -> None:
+def translate_picker_config(manifests: Manifests, draft: Draft, chosen: str | None) -> None:
     """Of several, any will do if they all come to the same."""
     configs = manifests[PICKER_CONFIG]
     names = "; ".join(config.source.name for config in configs)

@@ -11,7 +11,7 @@ from serving.importing.manifests import Manifests, name_of
 _CRITICALITY = {"Standard": 0, "Critical": 1, "Sheddable": -1}
 
 
-def translate(manifests: Manifests, draft: Draft, pool: str | None) -> None:
+def translate_pool(manifests: Manifests, draft: Draft, pool: str | None) -> None:
     pool = _choose_pool(manifests, pool)
     draft.objectives = objectives(manifests, pool)
     rewrites = _of_pool(manifests, "InferenceModelRewrite", pool)

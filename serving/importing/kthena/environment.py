@@ -11,7 +11,7 @@ from serving.importing.manifests import Manifests
 
 FROM_KTHENA = dict.fromkeys(("GROUP_SIZE", "WORKER_INDEX", "ENTRY_ADDRESS"), UNKNOWN)
 
-_OURS = {
+_OWN_VARIABLES = {
     *(*FROM_KTHENA, "VLLM_HOST_IP", "VLLM_API_KEY", "SLUICE_ENGINE_KEY", "CUDA_VISIBLE_DEVICES"),
     *("VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"),
 }
@@ -43,7 +43,7 @@ class Environment:
     def _add_entry(self, entry: Field, manifests: Manifests) -> None:
         name, source = entry["name"].text(), entry["valueFrom"]
         value = UNKNOWN
-        if source.take() and source["secretKeyRef"] and name not in _OURS:
+        if source.take() and source["secretKeyRef"] and name not in _OWN_VARIABLES:
             self.variables[name] = UNKNOWN
             return self._refer(name, name, entry)
         if ref := source["configMapKeyRef"]:
@@ -59,7 +59,7 @@ class Environment:
     def _set(self, name: str, value: str, where: Field) -> None:
         self.variables[name] = FROM_KTHENA.get(name, value)
         self.settings.pop(name, None)
-        if name in _OURS:
+        if name in _OWN_VARIABLES:
             where.omit(name, "Sluice sets it for each engine")
         elif UNKNOWN in value:
             where.omit(name, "its value is known only when the pod runs")

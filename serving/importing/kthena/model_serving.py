@@ -14,7 +14,7 @@ from serving.importing.manifests import Manifests, name_of
 MOST_ROLES = 4
 
 
-def translate(manifests: Manifests, draft: Draft) -> None:
+def translate_model_servings(manifests: Manifests, draft: Draft) -> None:
     for serving in manifests["ModelServing"]:
         if (name := name_of(serving)) in draft.models:
             serving["metadata"]["name"].fail("another ModelServing has this name")

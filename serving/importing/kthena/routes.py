@@ -6,7 +6,7 @@ from serving.importing.kthena.labels import PREFIX, selected_roles
 from serving.importing.manifests import Manifests, name_of
 
 
-def translate(manifests: Manifests, draft: Draft) -> None:
+def translate_routes(manifests: Manifests, draft: Draft) -> None:
     for route in manifests["ModelRoute"]:
         name_of(route)
         spec = route["spec"]

@@ -18,7 +18,7 @@ _METRICS = {
 }
 
 
-def translate(manifests: Manifests, draft: Draft) -> None:
+def translate_autoscaling(manifests: Manifests, draft: Draft) -> None:
     for each in manifests["AutoscalingPolicy"]:
         bindings = [binding["spec"] for binding in manifests["AutoscalingPolicyBinding"]]
         bound = [spec for spec in bindings if spec["policyRef"]["name"].text() == name_of(each)]

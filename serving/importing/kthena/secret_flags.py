@@ -6,7 +6,7 @@ from router.secrets import SECRET_NAME
 from serving.importing.fields import Field
 from serving.importing.kthena.shell import WORD
 
-_FLAG = re.compile(
+_SECRET_FLAG = re.compile(
     r"--(?:[a-z]+[-_])*(?:api[-_]?keys?|(?:hf|hub|api|auth|access)[-_]token|secret|password)"
 )
 _IN_SCRIPT = re.compile(rf"(?<!\S)({_FLAG.pattern})(?:=|(?:[^\S\n]|\\\n)++(?!--))({WORD})", re.S)
@@ -37,7 +37,7 @@ def without_secrets(words: list[str], where: Field) -> list[str]:
     while rest:
         flag, equals, value = (word := rest.pop()).partition("=")
         has_value = equals or (rest and not rest[-1].startswith("--"))
-        if _FLAG.fullmatch(flag) and has_value and drops(flag, value if equals else rest[-1]):
+        if _SECRET_FLAG.fullmatch(flag) and has_value and drops(flag, value if equals else rest[-1]):
             del rest[len(rest) - (not equals) :]
             continue
         shown = _IN_SCRIPT.sub(lambda match: "" if drops(*match.groups()) else match[0], word)

@@ -16,8 +16,8 @@ from policies.settings import suggest
 from router.flow.messages import Outcome
 from router.usage import tables
 from router.usage.file import LedgerError, reading
-from router.usage.periods import Period
-from router.usage.rows import Row, day_of
+from router.usage.periods import DateRange
+from router.usage.rows import UsageRow, day_of
 from serving.simulation.errors import SimulationError
 from serving.simulation.workload import Request, merge
 
@@ -37,7 +37,7 @@ _DEMAND = {
 class Excerpt:
     """The part of a ledger to replay. With no model, it must hold only one."""
 
-    period: Period = field(default_factory=Period)
+    period: DateRange = field(default_factory=DateRange)
     model: str | None = None
     note: Callable[[str], None] = lambda text: None
 
@@ -77,12 +77,12 @@ def read_ledger(path: Path, excerpt: Excerpt) -> list[Request]:
     return merge(each for row in demand for each in _requests(row, first, lengths.output(row)))
 
 
-def _sound(row: Row) -> Row:
+def _sound(row: UsageRow) -> UsageRow:
     """SQLite checks neither its pages nor the types in a row."""
-    return msgspec.convert(msgspec.structs.astuple(row), Row, strict=False)
+    return msgspec.convert(msgspec.structs.astuple(row), UsageRow, strict=False)
 
 
-def _of_one_model(rows: list[Row], model: str | None, path: Path) -> list[Row]:
+def _of_one_model(rows: list[UsageRow], model: str | None, path: Path) -> list[UsageRow]:
     models = Counter(row.model for row in rows)
     if model is None and len(models) > 1:
         raise SimulationError(
@@ -104,12 +104,12 @@ def _rolled_up(db: sqlite3.Connection, excerpt: Excerpt) -> str:
     return f"rows up to {day_of(kept_from)} have been rolled up (usage.keepDays, usage.maxRows)"
 
 
-def _is_free(row: Row) -> bool:
+def _is_free(row: UsageRow) -> bool:
     """Such as a call to the tokenizer."""
     return row.outcome == Outcome.COMPLETED and not row.input_tokens
 
 
-def _has_its_length(row: Row) -> bool:
+def _has_its_length(row: UsageRow) -> bool:
     """A caller that hung up on an answer wanted only that much of it."""
     cut_short = row.outcome == Outcome.CANCELLED and row.output_tokens > 0
     return cut_short or row.outcome == Outcome.COMPLETED
@@ -118,7 +118,7 @@ def _has_its_length(row: Row) -> bool:
 class _Lengths:
     """An unanswered request takes the length of a completed one, of its own tenant if it can."""
 
-    def __init__(self, rows: list[Row]) -> None:
+    def __init__(self, rows: list[UsageRow]) -> None:
         self._draw = random.Random(0)
         self._seen: defaultdict[str | None, list[int]] = defaultdict(list)
         for row in rows:
@@ -126,7 +126,7 @@ class _Lengths:
                 for tenant in (row.tenant, None):
                     self._seen[tenant].append(row.output_tokens // _sequences(row))
 
-    def output(self, row: Row) -> int:
+    def output(self, row: UsageRow) -> int:
         """Of each sequence."""
         given = row.output_tokens // _sequences(row)
         if _has_its_length(row):
@@ -135,7 +135,7 @@ class _Lengths:
         return max(given, likely if row.max_tokens is None else min(likely, row.max_tokens))
 
 
-def _requests(row: Row, first: float, output_tokens: int) -> Iterator[Request]:
+def _requests(row: UsageRow, first: float, output_tokens: int) -> Iterator[Request]:
     """One for each sequence. What was cached is a prefix that the tenant's prompts share."""
     sequences, blocks = _sequences(row), row.cached_tokens // _sequences(row) // _PREFIX_TOKENS
     request = Request(
@@ -155,5 +155,5 @@ def _requests(row: Row, first: float, output_tokens: int) -> Iterator[Request]:
     yield from [request] * sequences
 
 
-def _sequences(row: Row) -> int:
+def _sequences(row: UsageRow) -> int:
     return max(1, row.sequences)

@@ -141,8 +141,8 @@ async def test_an_engine_that_is_already_out_can_still_be_found_hung(rig):
 
 
 async def test_a_long_silent_answer_is_no_hang_while_trials_are_answered(rig, monkeypatch):
-    trial = watch.Watch._trial
-    monkeypatch.setattr(watch.Watch, "_trial", lambda self, _: trial(self, 20))
+    trial = watch.EngineMonitor._trial
+    monkeypatch.setattr(watch.EngineMonitor, "_trial", lambda self, _: trial(self, 20))
     finished, engine = asyncio.Event(), await rig.scripted()
     engine.next.append(after(finished))
     await rig.start(engine, chat=model(stall_timeout=0.05))

@@ -1,9 +1,11 @@
-from router.flow.messages import Arrival, Outcome, Reject, Revoke, Survivor
+from router.flow.messages import Arrival, Outcome, RecoveredRequest, Reject, Revoke
 from tests.router.flow.harness import MODEL, Rig, endpoint
 
 
 def adopt(rig, request, model=MODEL, **fields):
-    attempt, commands = rig.core.adopt(Survivor(Arrival(request, model, "t"), **fields), rig.now)
+    attempt, commands = rig.core.adopt(
+        RecoveredRequest(Arrival(request, model, "t"), **fields), rig.now
+    )
     return commands or attempt
 
 

@@ -11,8 +11,8 @@ from router.flow.messages import (
     Arrival,
     Outcome,
     Outlook,
+    RecoveredRequest,
     Spent,
-    Survivor,
 )
 from router.flow.settings import FlowControl, PoolSettings
 from tests.router.flow.harness import MODEL, Client, Load, Rig, endpoint, ref
@@ -246,7 +246,7 @@ class TestRates:
     def test_an_adopted_request_has_its_place_and_its_budget_but_has_paid_its_rates(self):
         rig = limited(concurrency=1, requestsPerMinute=1, tokensPerDay=100)
         arrival = Arrival(100, MODEL, "t", input_tokens=10, max_output_tokens=20)
-        rig.core.adopt(Survivor(arrival, answer=endpoint("a")), rig.now)
+        rig.core.adopt(RecoveredRequest(arrival, answer=endpoint("a")), rig.now)
         assert used(rig, "tokensPerDay") == 30
         request = rig.send(max_output_tokens=1)
         assert request not in rig.running

@@ -14,7 +14,15 @@ from policies import Reading
 from policies.registry import FairnessRef, OrderingRef, PickerRef
 from router.flow.core import FlowCore
 from router.flow.limits.settings import TenantLimits
-from router.flow.messages import Arrival, Dispatch, Outcome, Reject, Reservation, Revoke, Survivor
+from router.flow.messages import (
+    Arrival,
+    Dispatch,
+    Outcome,
+    RecoveredRequest,
+    Reject,
+    Reservation,
+    Revoke,
+)
 from router.flow.settings import FlowControl, PoolSettings
 from tests.router.flow.harness import MODEL, endpoint, ref
 
@@ -183,7 +191,7 @@ class Books(RuleBasedStateMachine):
         if entry.holds and counted is None:
             counted = entry.input_tokens = entry.holds[0].input_tokens
         answer, prefill = [*(ENDPOINTS[hold.endpoint] for hold in entry.holds), None, None][:2]
-        return Survivor(
+        return RecoveredRequest(
             entry.arrival,
             age=self.now - entry.arrived,
             paused=entry.paused,

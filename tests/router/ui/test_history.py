@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from router.flow.messages import Outcome
-from router.record import Record
+from router.record import RequestRecord
 from router.ui import history
 from router.ui.history import History
 from router.ui.overview import overview
@@ -24,7 +24,9 @@ class Watched(Rig):
 
     def end(self, tenant, request=-1, outcome=Outcome.COMPLETED, **fields):
         self.finish(request)
-        self.history.record(Record(request, "", "chat", tenant, None, 0, True, outcome, **fields))
+        self.history.record(
+            RequestRecord(request, "", "chat", tenant, None, 0, True, outcome, **fields)
+        )
 
     def look(self):
         self.wait(2)

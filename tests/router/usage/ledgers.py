@@ -4,7 +4,7 @@ import time
 from router.usage.file import reading
 from router.usage.ledger import UsageLedger
 from router.usage.report import group
-from router.usage.rows import Row, Totals
+from router.usage.rows import Totals, UsageRow
 from router.usage.settings import Retention
 from router.usage.tables import Selection, lines
 
@@ -13,7 +13,7 @@ DAY = 86_400
 
 def row(tenant="search", ago=0, **fields):
     defaults = {"model": "chat", "input_tokens": 10, "output_tokens": 3}
-    return Row(**{"ended": time.time() - ago, "tenant": tenant} | defaults | fields)
+    return UsageRow(**{"ended": time.time() - ago, "tenant": tenant} | defaults | fields)
 
 
 def write(ledger, rows):

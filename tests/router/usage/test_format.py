@@ -6,7 +6,7 @@ from datetime import date
 
 from router.usage import tables
 from router.usage.file import reading
-from router.usage.rows import Row, Totals
+from router.usage.rows import Totals, UsageRow
 from tests.router.usage.ledgers import on_disk, row, write
 from tests.stored import STORED
 
@@ -17,7 +17,7 @@ def test_a_file_of_version_1_is_read_and_added_to(open_ledger, path):
         db.executescript((STORED / "usage-1.sql").read_text())
     with reading(path) as db:
         assert list(tables.rows(db, 0, 2e9)) == [
-            Row(
+            UsageRow(
                 *(1709316946.5, "search", "chat", "batch", "completed", 310, 256, 42, False, 17),
                 *(0.25, 0.5, 2.0, "abc", None, 310, 64, 1, None, True, True, False),
             )

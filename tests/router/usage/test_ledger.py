@@ -7,17 +7,17 @@ import pytest
 from router.usage import backlog, store, tables
 from router.usage.file import reading
 from router.usage.report import group
-from router.usage.rows import OTHERS, Row, Totals, day_of
+from router.usage.rows import OTHERS, Totals, UsageRow, day_of
 from router.usage.tables import Selection
 from tests.router.usage.ledgers import DAY, kept_rows, on_disk, row, select, write
 
 
 def test_a_row_comes_back_as_it_went_in(open_ledger, path):
-    full = Row(
+    full = UsageRow(
         *(1e10 + 0.25, 'O\'Neil "研究" \\ ;--', "chat", "batch", "cancelled", 10, 4, 3, True, 7),
         *(0.5, 0.75, 2.0, "id-1", "support", 11, 64, 2, 1.5, True, True, True),
     )
-    write(open_ledger(), [full, bare := Row(1e10, "007", "1e3")])
+    write(open_ledger(), [full, bare := UsageRow(1e10, "007", "1e3")])
     with reading(path) as db:
         assert list(tables.rows(db, 0, 2e10)) == [full, bare]
     assert path.stat().st_mode & 0o777 == 0o600

@@ -2,7 +2,7 @@ from datetime import UTC, date, datetime
 
 import pytest
 
-from router.usage.periods import Period, parse_period
+from router.usage.periods import DateRange, parse_period
 
 NOW = datetime(2024, 3, 14, 0, 30, tzinfo=UTC)
 
@@ -33,7 +33,7 @@ def test_a_month_is_all_its_days(text):
 )
 def test_a_moment_is_utc_unless_it_says_otherwise(text):
     moment = datetime(2024, 3, 13, 18, 5, tzinfo=UTC)
-    assert parse_period(text, NOW) == Period(moment, moment)
+    assert parse_period(text, NOW) == DateRange(moment, moment)
 
 
 @pytest.mark.parametrize(
@@ -52,15 +52,15 @@ def test_a_moment_is_utc_unless_it_says_otherwise(text):
 )
 def test_what_is_unclear_is_refused_with_the_cause(choice, cause):
     with pytest.raises(ValueError, match=cause):
-        Period.chosen(*choice).days()
+        DateRange.chosen(*choice).days()
 
 
 def test_since_and_until_take_in_all_that_they_name():
-    days = Period.chosen(None, "2023-12", "2024-01").days()
+    days = DateRange.chosen(None, "2023-12", "2024-01").days()
     assert days == (date(2023, 12, 1), date(2024, 1, 31))
 
 
 @pytest.mark.timeout(60)
 def test_a_long_text_is_refused_at_once():
     with pytest.raises(ValueError, match="is not a date"):
-        Period.chosen("a" + ", " * 10**6 + "b", None, None)
+        DateRange.chosen("a" + ", " * 10**6 + "b", None, None)

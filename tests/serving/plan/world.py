@@ -12,7 +12,7 @@ from serving.autoscaling.counts import Counts
 from serving.config.file import parse_args
 from serving.config.show import differences
 from serving.fleet import status
-from serving.fleet.demand import Demand
+from serving.fleet.demand import NodeDemand
 from serving.fleet.preview import preview
 from serving.fleet.state import FleetState
 from serving.plan.actions import Fail, Ready, Start, Stop
@@ -146,7 +146,7 @@ class World:
         return {name for name, key in self.ids().items() if key != ids.get(name)}
 
     def status(self, name="m"):
-        return status.describe(self.state.servings[name], self.nodes)
+        return status.describe_model(self.state.servings[name], self.nodes)
 
     def rollout(self, name="m"):
         return self.status(name)["rollout"]["state"]
@@ -219,7 +219,7 @@ class Cloud(World):
 
     def __init__(self, *gpus, full=True):
         super().__init__(*gpus)
-        self.full, self.demand = full, Demand(verdict_wait=2)
+        self.full, self.demand = full, NodeDemand(verdict_wait=2)
 
     def step(self):
         for verdict in self.demand.verdicts(self.demand.asks if self.full else (), self.now):

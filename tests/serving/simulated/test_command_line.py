@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 
 from serving.simulated.options import Options, parser
-from serving.simulated.scheduler import Limits
+from serving.simulated.scheduler import SchedulerLimits
 
 
 def parse(line):
@@ -16,7 +16,7 @@ def parse(line):
 
 
 def test_the_defaults_are_the_h100s():
-    assert parse("").limits == Limits(1024, 8192, 16, 29_205, prefix_caching=True)
+    assert parse("").limits == SchedulerLimits(1024, 8192, 16, 29_205, prefix_caching=True)
 
 
 def test_flags_set_the_schedulers_limits():
@@ -24,7 +24,7 @@ def test_flags_set_the_schedulers_limits():
         "--max-num-seqs 2 --max-num-batched-tokens 64 --block-size 8 "
         "--num-gpu-blocks-override 10 --no-enable-prefix-caching"
     )
-    assert options.limits == Limits(2, 64, 8, 10, prefix_caching=False)
+    assert options.limits == SchedulerLimits(2, 64, 8, 10, prefix_caching=False)
     assert options.context_length == 80
 
 

@@ -3,12 +3,12 @@ from collections import Counter
 
 import pytest
 
-from serving.simulated.scheduler import Limits, Scheduler
+from serving.simulated.scheduler import Scheduler, SchedulerLimits
 from serving.simulated.sequence import Sequence
 
 
 def scheduler_with(*sequences, **limits):
-    scheduler = Scheduler(Limits(**{"block_size": 4} | limits))
+    scheduler = Scheduler(SchedulerLimits(**{"block_size": 4} | limits))
     for sequence in sequences:
         scheduler.add(sequence)
     return scheduler

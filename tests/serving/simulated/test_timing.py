@@ -5,7 +5,7 @@ from statistics import mean
 
 import pytest
 
-from serving.simulated.scheduler import Limits, Scheduler
+from serving.simulated.scheduler import Scheduler, SchedulerLimits
 from serving.simulated.sequence import Sequence
 from serving.simulated.timing import FRONT_END_MS
 
@@ -39,12 +39,14 @@ def test_steady_load(per_second, prompt_tokens, output_tokens, measured_ms):
         hashes = [(number % 45, block) for block in range(prompt_tokens // 16)]
         return number * 1000 / per_second, Sequence(prompt_tokens, output_tokens, hashes)
 
-    scheduler = Scheduler(Limits(max_num_seqs=128, max_num_batched_tokens=2048))
+    scheduler = Scheduler(SchedulerLimits(max_num_seqs=128, max_num_batched_tokens=2048))
     latencies = latencies_ms(scheduler, [request(number) for number in range(600)])
     assert mean(latencies[300:450]) == pytest.approx(measured_ms, rel=0.1)
 
 
 def test_a_burst_of_cold_prompts():
     """Argonne's LLM-Inference-Bench: 16 prompts of 1,024 tokens, on an older and slower vLLM."""
-    latencies = latencies_ms(Scheduler(Limits()), [(0, Sequence(1024, 1)) for _ in range(16)])
+    latencies = latencies_ms(
+        Scheduler(SchedulerLimits()), [(0, Sequence(1024, 1)) for _ in range(16)]
+    )
     assert max(latencies) == pytest.approx(426, rel=0.2)

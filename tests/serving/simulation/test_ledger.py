@@ -4,7 +4,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from router.usage.periods import Period
+from router.usage.periods import DateRange
 from serving.cli.main import app
 from serving.simulation import Request, simulate
 from serving.simulation.errors import SimulationError
@@ -75,7 +75,7 @@ def test_a_period_and_a_model_are_chosen(path):
         row("last", ended=MARCH_1 + DAY + 1, duration=2),
         row("late", ended=MARCH_1 + DAY),
     ]
-    day = Period.chosen("2024-03-01", None, None)
+    day = DateRange.chosen("2024-03-01", None, None)
     requests = read_trace(saved(path, rows), Excerpt(day, "chat"))
     assert [(each.tenant, each.arrival) for each in requests] == [("first", 0), ("last", DAY - 1)]
     with pytest.raises(SimulationError, match="choose with --model: chat, big"):
@@ -89,7 +89,7 @@ def test_rows_that_have_been_rolled_up_are_not_missed_in_silence(path):
 
     def note(day):
         notes = []
-        read_trace(path, Excerpt(Period.chosen(day, None, None), note=notes.append))
+        read_trace(path, Excerpt(DateRange.chosen(day, None, None), note=notes.append))
         return notes[0]
 
     assert "rolled up" in note("2024-03-02") and "rolled up" not in note("2024-03-03")

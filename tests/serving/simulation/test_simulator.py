@@ -20,7 +20,7 @@ from serving.simulation import (
     simulate,
     summarise,
 )
-from serving.simulation.sizing import Target, fewest_replicas
+from serving.simulation.sizing import SizingTarget, fewest_replicas
 from tests.policies.unruly import unruly
 from tests.serving.simulation.configs import NO_GATE, config, limit
 
@@ -219,7 +219,7 @@ def test_the_fewest_replicas(most, fewest):
     def run_with(replicas):
         return simulate(config(limit(1)), [Request(0, 10, 100)] * 5, replicas=replicas)
 
-    sizing = fewest_replicas(run_with, Target(ttft=0.1), most)
+    sizing = fewest_replicas(run_with, SizingTarget(ttft=0.1), most)
     assert (sizing.fewest, sizing.run.replicas, sizing.reached[4]) == (fewest, fewest or most, 80)
 
 

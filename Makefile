@@ -57,7 +57,7 @@ wheel: setup
 
 # The config's reference and schema, from its models.
 docs: setup
-	"$(BIN)/python" -m serving.config.reference docs
+	"$(BIN)/python" -m serving.config.schema docs
 
 setup: $(TO_SERVE) .venv/installed-wheel
 

@@ -1,5 +1,5 @@
 # A Ray cluster on AWS: a CPU head, and GPU workers that exist only while Sluice needs them.
-# docs/cluster.md has the steps. Run `ray up cluster.yaml` from this folder.
+# docs/deploying.md has the steps. Run `ray up cluster.yaml` from this folder.
 cluster_name: sluice
 max_workers: 6
 idle_timeout_minutes: 2  # counted from when Sluice has emptied a node

@@ -19,12 +19,12 @@ import uvicorn
 
 from benchmarks.fixed_fleet import FixedFleet
 from benchmarks.processes import free_port, started
-from router.api.app import HttpApp
-from router.flow.messages import Outcome
+from router.api.server import HttpApp
+from router.flow.events import Outcome
 from router.router import Router
 from serving.config.file import parse_args
 from serving.engine_args import as_flags
-from serving.simulated.text import TOKEN_BYTES
+from serving.simulated.protocol import TOKEN_BYTES
 from serving.simulation import Request, Result, by_tenant, merge, poisson, simulate, summarise
 
 MARGIN = 0.15

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from router.flow.messages import Endpoint
+from router.flow.events import Endpoint
 from router.table import AdminReply, Backend, Report, Table
 from serving.config.root import Config
 

@@ -13,14 +13,12 @@ from typing import Any
 
 import yaml
 
-from router.api.identify import from_headers
-from router.api.upload import read_body
-from router.bounds import DEFAULT_BOUNDS
-from router.relay.body import Body
+from router.api.inference import read_body
+from router.config.bounds import DEFAULT_BOUNDS
 from router.relay.rewriter import Rewriter
-from router.relay.route import Route
-from serving.config.documents import ConfigError, parse_documents
-from serving.config.file import parse_args
+from router.request.body import Body, Route
+from router.request.caller import from_headers
+from serving.config.file import ConfigError, parse_args, parse_documents
 
 Work = Callable[[], object]
 

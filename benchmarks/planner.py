@@ -14,9 +14,9 @@ from typing import Any
 from serving.config.file import parse_args
 from serving.fleet.state import FleetState
 from serving.plan.actions import Place, Ready, Start
+from serving.plan.capacity import Spot
 from serving.plan.planner import plan
 from serving.plan.records import Node
-from serving.plan.room import Spot
 
 SMALL, LARGE = 1_000, 10_000
 MOST_MS, MOST_GROWTH = 50, 12

@@ -25,12 +25,12 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from benchmarks.fixed_fleet import FixedFleet
-from router.api.app import router_routes
+from router.api.server import router_routes
+from router.control.wire import RouterAddress
 from router.flow.core import FlowCore
-from router.flow.messages import Arrival, Command, Dispatch, Outcome
-from router.gateway.gateway import Gateway
-from router.gateway.wire import RouterAddress
-from router.record import RequestRecord
+from router.flow.events import Arrival, Command, Dispatch, Outcome
+from router.gateway import Gateway
+from router.request.record import RequestRecord
 from router.router import Router
 from serving.config.root import Config
 

@@ -35,8 +35,8 @@ import uvloop
 from aiohttp import web
 
 from benchmarks.fixed_fleet import FixedFleet
-from router.access.keys import hash_of
-from router.api.app import HttpApp
+from router.api.server import HttpApp
+from router.config.keys import hash_of
 from router.router import Router
 from serving.config.root import Config
 

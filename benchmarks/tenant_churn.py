@@ -24,9 +24,9 @@ from aiohttp import web
 from starlette.types import Message
 
 from benchmarks.fixed_fleet import FixedFleet
-from router.api.app import HttpApp
+from router.api.server import HttpApp
 from router.router import Router
-from router.usage.file import ledger_path
+from router.usage.database import ledger_path
 from serving.config.root import Config
 
 CLIENTS = 32

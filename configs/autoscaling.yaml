@@ -1,4 +1,4 @@
-# Two models on the GPU nodes of cluster.yaml, from no replica and back. See docs/cluster.md.
+# Two models on the GPU nodes of cluster.yaml, from no replica and back. See docs/deploying.md.
 # Only the head itself, and so an SSH tunnel, reaches this address.
 http_options: {host: 127.0.0.1, port: 8000}
 proxy_location: HeadOnly  # a proxy on a GPU node would keep it from ever being idle

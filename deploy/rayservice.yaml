@@ -1,4 +1,4 @@
-# Sluice on Kubernetes, with KubeRay 1.7. docs/cluster.md has the steps.
+# Sluice on Kubernetes, with KubeRay 1.7. docs/deploying.md has the steps.
 # Change the image (built from deploy/Dockerfile), the node selector and the storage class.
 apiVersion: v1
 kind: PersistentVolumeClaim

@@ -18,9 +18,9 @@ from pathlib import Path
 import aiohttp
 import yaml
 
-from router.api.token import VARIABLE
+from router.config.admin_token import VARIABLE
 from serving.cli.client import AdminClient
-from serving.cli.ui import page_link
+from serving.cli.main import page_link
 from serving.config.file import read_app
 
 CONFIG = Path(__file__).parents[1] / "configs/demo.yaml"

@@ -12,9 +12,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 from pydantic import Field, ValidationError, ValidationInfo, field_serializer, field_validator
 
-from policies.fairness.global_strict import GlobalStrict
-from policies.fairness.round_robin import RoundRobin
-from policies.fairness.virtual_token_count import VirtualTokenCount
+from policies.fairness import GlobalStrict, RoundRobin, VirtualTokenCount
 from policies.faults import summarise
 from policies.interfaces import (
     FairnessPolicy,
@@ -23,18 +21,12 @@ from policies.interfaces import (
     SaturationController,
     ScalingPolicy,
 )
-from policies.ordering.earliest_deadline_first import EarliestDeadlineFirst
-from policies.ordering.fcfs import FirstComeFirstServed
-from policies.picking.fewest_in_flight import FewestInFlight
-from policies.picking.least_work import LeastWork
-from policies.picking.round_robin import RoundRobinPicker
-from policies.saturation.concurrency_limit import ConcurrencyLimit
-from policies.saturation.none import NoGate
-from policies.saturation.static_threshold import StaticThreshold
-from policies.saturation.token_budget import TokenBudget
-from policies.scaling.offered_work import OfferedWork
-from policies.scaling.target_metric import TargetMetric
+from policies.ordering import EarliestDeadlineFirst, FirstComeFirstServed
+from policies.picking import FewestInFlight, LeastWork, RoundRobinPicker
+from policies.saturation import ConcurrencyLimit, NoGate, StaticThreshold
+from policies.scaling import OfferedWork, TargetMetric
 from policies.settings import Settings, suggest
+from policies.token_budget import TokenBudget
 
 Plugin = TypeVar("Plugin", bound=Settings)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Reversible, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -185,3 +185,18 @@ class Replica(Protocol):
 
     def cached_tokens(self, request: Request) -> int:
         """How much of the prompt is probably in its prefix cache, going by what it was sent."""
+
+
+# MERGED pairs:
+# MERGED Which replicas of a split pool can serve a request together.
+
+
+Each = TypeVar("Each", bound=Replica)
+
+_PARTNER = {"whole": "whole", "prefill": "decode", "decode": "prefill"}
+
+
+def paired(replicas: Sequence[Each]) -> list[Each]:
+    """Leaves out each prefill or decode replica whose group has none of the other kind."""
+    present = {(replica.group, replica.stage) for replica in replicas}
+    return [r for r in replicas if (r.group, _PARTNER[r.stage]) in present]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import os
 import resource
 from collections.abc import Awaitable, Callable
@@ -11,19 +12,26 @@ from typing import Any, cast
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from router import lifecycle
-from router.api.app import HttpApp, router_routes
+from router import ray_compat
 from router.api.handle import HandleApi
-from router.api.token import ensure_token, token_path
-from router.gateway.app import GatewayApp
-from router.gateway.gateway import Gateway
-from router.gateway.wire import RouterAddress
-from router.listener import accept_eagerly
-from router.log import log_to_console
-from router.loopback import keep_to_loopback
+from router.api.server import HttpApp, router_routes
+from router.config.admin_token import ensure_token, token_path
+from router.control.wire import RouterAddress
+from router.gateway import Gateway, GatewayApp
+from router.ray_compat import accept_eagerly, keep_to_loopback
 from router.router import Router
 from router.table import AdminReply, Report, Table
-from router.usage.file import ledger_path
+from router.usage.database import ledger_path
+
+
+def log_to_console() -> None:
+    """Ray forwards an actor's stderr to `serve run`, whatever level Serve's own log is set to."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("sluice: %(message)s"))
+    logger = logging.getLogger("sluice")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+
 
 GATEWAY = "Gateway"
 # After `shutdownTimeout`, for the last errors and usage to go out. Serve then kills the replica.
@@ -50,7 +58,7 @@ class _Stoppable:
         self, drain: Callable[[], Awaitable[None]], close: Callable[[], Awaitable[None]]
     ) -> None:
         async def drain_when_told() -> None:
-            await lifecycle.told_to_stop()
+            await ray_compat.told_to_stop()
             await drain()
 
         self._draining, self._close = asyncio.create_task(drain_when_told()), close
@@ -96,7 +104,7 @@ class HubDeployment(_Stoppable):
     async def _see_gateways_off(self, timeout: float) -> None:
         """If they have a future, it goes at once, and they take their requests to the next one."""
         app = serve.get_replica_context().app_name
-        if not await asyncio.to_thread(lifecycle.is_wanted, app, GATEWAY):
+        if not await asyncio.to_thread(ray_compat.is_wanted, app, GATEWAY):
             await self._router.gateways.outlast(timeout)
 
 
@@ -129,7 +137,7 @@ def _prepare_process() -> None:
 
 
 def _router(fleet: DeploymentHandle[Any], state_dir: str, gateways: int = 0) -> Router:
-    lifecycle.close_proxies_last()
+    ray_compat.close_proxies_last()
     ledger = ledger_path(state_dir, serve.get_replica_context().app_name)
     return Router(_FleetHandle(fleet), gateways, ledger)
 

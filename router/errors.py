@@ -6,7 +6,7 @@ from typing import Self
 
 import msgspec
 
-from router.flow.messages import Allowances, Outcome, Reject, Rule
+from router.flow.events import Allowances, Outcome, Reject, Rule
 
 # Statuses are EPP's.
 _REFUSALS = {

@@ -9,21 +9,19 @@ from typing import Any
 
 from prometheus_client import Gauge
 
-from router.control import LocalControl
-from router.engines.registry import Engines
+from router.clock import now
+from router.control.hub import Hub
+from router.control.local import LocalControl
+from router.driver import CoreDriver
+from router.engines.monitor import Engines
 from router.errors import ApiError
-from router.explain.recent import RecentRequests
-from router.faults import FaultReport
-from router.flow.messages import Command, Outlook
-from router.gateway.hub import Hub
-from router.limits import LimitReport
-from router.metrics.requests import Metrics
-from router.metrics.scaling import ScalingMetrics
-from router.record import RequestRecord
+from router.flow.events import Command, Outlook
 from router.relay.frontend import FrontEnd
-from router.scheduler import CoreDriver, now
-from router.status import describe_models
+from router.request.record import RequestRecord
 from router.table import AdminReply, FleetLink, Report, Table
+from router.telemetry.explain import RecentRequests
+from router.telemetry.metrics import Metrics, ScalingMetrics
+from router.telemetry.status import FaultReport, LimitReport, describe_models
 from router.usage.ledger import UsageLedger
 
 logger = logging.getLogger("sluice")

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from policies.faults import Fault
-from router.config import RouterConfig
-from router.flow.messages import Endpoint, Outlook
+from router.config.routing import RouterConfig
+from router.config.secrets import SecretRef
+from router.flow.events import Endpoint, Outlook
 from router.flow.traffic import Traffic
-from router.secrets import SecretRef
 
 
 @dataclass(frozen=True)

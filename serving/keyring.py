@@ -5,8 +5,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from router.access.keys import brief
-from router.access.record import KeyRecord, load, record_path, save
+from router.config.keys import KeyRecord, brief, load, record_path, save
 from serving.config.root import Config
 
 logger = logging.getLogger("sluice")

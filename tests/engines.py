@@ -15,9 +15,9 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from router.flow.messages import Endpoint
+from router.flow.events import Endpoint
 from router.table import Backend
-from serving.replica.ports import PortBlock
+from serving.replica.process import PortBlock
 
 MAX_MODEL_LEN = 2048
 API_KEY = "contract-key"

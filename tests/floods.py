@@ -11,15 +11,13 @@ from unittest.mock import Mock
 import psutil
 
 from router.api.handle import HandleApi
-from router.bounds import DEFAULT_BOUNDS
-from router.config import RouterConfig
+from router.config.bounds import DEFAULT_BOUNDS
+from router.config.routing import RouterConfig
 from router.errors import ApiError
-from router.relay.body import Body
 from router.relay.frontend import FrontEnd
-from router.relay.route import Route
-from serving.config.documents import ConfigError, read_documents
-from serving.config.file import parse_args
-from serving.importing.manifests import Manifests
+from router.request.body import Body, Route
+from serving.config.file import ConfigError, parse_args, read_documents
+from serving.importing.source import Manifests
 
 MEMORY = 400 * 2**20  # beyond the imports'
 SECONDS = 30  # of CPU, for all of them

@@ -12,12 +12,11 @@ import typer.main
 import yaml
 from markdown_it import MarkdownIt
 
-from router.access.keys import hash_of
+from router.config.keys import hash_of
 from serving.cli.main import app
-from serving.config.autoscaling import Autoscaling
 from serving.config.file import parse_args
 from serving.config.model import Model
-from serving.config.role import Role
+from serving.config.role import Autoscaling, Role
 from serving.config.root import Config
 
 ROOT = Path(__file__).parents[1]

@@ -1,1 +1,1 @@
-"""The fault run and the soak. See docs/reliability.md."""
+"""The fault run and the soak. See docs/benchmarks.md."""

@@ -1,4 +1,4 @@
-"""python -m benchmarks.endurance: the fault run and the soak. See docs/reliability.md."""
+"""python -m benchmarks.endurance: the fault run and the soak. See docs/benchmarks.md."""
 
 import argparse
 import asyncio

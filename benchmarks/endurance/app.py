@@ -16,7 +16,7 @@ from benchmarks.endurance import asks
 from benchmarks.endurance.asks import Ask, Ending, Json, Verdict
 from benchmarks.endurance.cluster import LocalCluster
 from benchmarks.endurance.engine import FAULT_PATH
-from router.api.token import token_path
+from router.config.admin_token import token_path
 from serving.config.root import DEFAULT_STATE_DIR
 
 PATIENCE = 180.0

@@ -8,15 +8,15 @@ from typing import Any
 
 import msgspec
 
-from serving.simulated import bodies, text
+from serving.simulated import protocol
 
 Json = dict[str, Any]
 
-_SHAPES: dict[str, type[bodies.Generation]] = {
-    "chat/completions": bodies.Chat,
-    "completions": bodies.Completion,
-    "messages": bodies.Messages,
-    "responses": bodies.Responses,
+_SHAPES: dict[str, type[protocol.Generation]] = {
+    "chat/completions": protocol.Chat,
+    "completions": protocol.Completion,
+    "messages": protocol.Messages,
+    "responses": protocol.Responses,
 }
 DONE: Json = {"type": "[DONE]"}
 _CLOSING = ("[DONE]", "message_stop", "response.completed", "response.incomplete")
@@ -69,7 +69,7 @@ class Ask:
     @property
     def answer(self) -> str:
         (prompt,) = msgspec.convert(self.body, _SHAPES[self.route]).prompts()
-        return "".join(itertools.islice(text.continuation(prompt), self.tokens))
+        return "".join(itertools.islice(protocol.continuation(prompt), self.tokens))
 
 
 def events_of(stream: bytes) -> list[Json]:

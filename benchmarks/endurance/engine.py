@@ -15,7 +15,7 @@ from aiohttp.typedefs import Handler
 from benchmarks.endurance.witness import Witness
 from serving.simulated.engine import RealTimeEngine
 from serving.simulated.options import Options
-from serving.simulated.sequence import Sequence
+from serving.simulated.scheduler import Sequence
 from serving.simulated.server import create_app
 
 FAULT_PATH = "/fault"

@@ -1,4 +1,4 @@
-"""The tables of docs/reliability.md."""
+"""The tables of docs/benchmarks.md."""
 
 import statistics
 from collections import Counter, defaultdict

@@ -1,1 +1,1 @@
-"""What the relay costs, measured beside its peers. See docs/speed.md."""
+"""What the relay costs, measured beside its peers. See docs/benchmarks.md."""

@@ -1,4 +1,4 @@
-"""python -m benchmarks.relay: the same loads through Sluice and its peers. See docs/speed.md."""
+"""python -m benchmarks.relay: the same loads through Sluice and its peers (docs/benchmarks.md)."""
 
 import argparse
 import dataclasses

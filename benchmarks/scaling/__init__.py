@@ -1,1 +1,1 @@
-"""Autoscaling policies side by side, in the simulator. docs/autoscaling.md has the method."""
+"""Autoscaling policies side by side, in the simulator. docs/benchmarks.md has the method."""

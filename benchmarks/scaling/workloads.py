@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from serving.simulated.timing import STEP_MS, step_ms
+from serving.simulated.scheduler import STEP_MS, step_ms
 from serving.simulation.traces import read_trace
 from serving.simulation.workload import Request, multiply, poisson
 

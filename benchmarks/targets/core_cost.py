@@ -10,9 +10,9 @@ from benchmarks.targets.figures import Figure
 from benchmarks.targets.setups import Setup
 from benchmarks.targets.workloads import Bench
 from policies import Reading
+from router.flow.config import TenantLimits
 from router.flow.core import FlowCore
-from router.flow.limits.settings import TenantLimits
-from router.flow.messages import Arrival, Command, Dispatch, Endpoint
+from router.flow.events import Arrival, Command, Dispatch, Endpoint
 
 REPLICAS, SLOTS, KV_TOKENS = 8, 64, 467_280
 PROMPT, OUTPUT, BLOCK = 1024, 200, 256

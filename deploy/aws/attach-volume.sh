@@ -19,7 +19,7 @@ attach() {
   volume=$(aws ec2 describe-volumes --output text --query 'Volumes[].VolumeId' \
     --filters "Name=tag:Name,Values=$name" "Name=availability-zone,Values=$zone")
   if [[ ! $volume =~ ^vol-[0-9a-f]+$ ]]; then
-    echo "need one EBS volume named $name in $zone, found: ${volume:-none}; see docs/cluster.md" >&2
+    echo "need one EBS volume named $name in $zone, found: ${volume:-none}; see docs/deploying.md" >&2
     exit 1
   fi
 

@@ -1,19 +1,47 @@
 """The admin routes. A config can run commands, so all of them need the token."""
 
+import asyncio
 from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import JSONResponse
 
-from router.api.context import known_as
-from router.api.token import is_admin
-from router.api.upload import read_admin_body
+from router.api.inference import read_admin_body
+from router.config.admin_token import is_admin
 from router.errors import ApiError
-from router.explain.recent import KEPT
+from router.request.caller import known_as
 from router.router import Router
-from router.ui.overview import overview
-from router.usage.route import usage_response
+from router.telemetry.explain import KEPT
+from router.telemetry.overview import overview
+from router.usage.database import LedgerError
+from router.usage.ledger import UsageLedger
+from router.usage.report import UsageQuery
+
+# MERGED route:
+# MERGED `GET /admin/usage`.
+
+
+async def usage_response(ledger: UsageLedger | None, request: Request) -> Response:
+    if not ledger:
+        raise ApiError.of(404, "no_ledger", "This router keeps no usage ledger.")
+    if len(request.query_params.multi_items()) > len(request.query_params):
+        raise ApiError.bad_request("Give each parameter only once.")
+    try:
+        query = UsageQuery.parse(request.query_params)
+    except ValueError as error:
+        raise ApiError.bad_request(str(error)) from None
+    try:
+        return Response(
+            await asyncio.to_thread(_answer, ledger, query), media_type="application/json"
+        )
+    except LedgerError as error:
+        raise ApiError.of(503, "ledger_unavailable", f"Cannot read the ledger: {error}") from None
+
+
+def _answer(ledger: UsageLedger, query: UsageQuery) -> bytes:
+    report = query.report(ledger.lines(query.selection))
+    return msgspec.json.encode(report | {"problem": ledger.problem})
 
 
 def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:

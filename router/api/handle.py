@@ -10,16 +10,13 @@ from typing import Any
 
 import msgspec
 
-from router.api.context import known_as
-from router.api.identify import from_arguments
 from router.errors import ApiError
-from router.flow.messages import Outcome
-from router.relay.body import UNREADABLE, Body
-from router.relay.call import Caller
-from router.relay.events import payload_of
+from router.flow.events import Outcome
 from router.relay.frontend import FrontEnd
 from router.relay.rewriter import END
-from router.relay.route import Route
+from router.relay.stream import payload_of
+from router.request.body import UNREADABLE, Body, Route
+from router.request.caller import Caller, from_arguments, known_as
 
 Json = dict[str, Any]
 

@@ -2,18 +2,127 @@
 
 import asyncio
 import contextlib
+import re
+from typing import Any
 
+import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from router.api.dialects import error_event, error_reply
-from router.api.identify import id_among
-from router.api.upload import check_head, read_body
+from router.config.bounds import Bounds, config_problem, config_shape
 from router.errors import ApiError
-from router.relay.body import Body
-from router.relay.call import Caller
 from router.relay.frontend import FrontEnd
-from router.relay.route import Route
+from router.relay.stream import error_in, fields_of, frame
+from router.request.body import ANTHROPIC, UNREADABLE, Body, Route
+from router.request.caller import Caller, id_among
+
+# MERGED upload:
+# MERGED Takes in an HTTP request, within its bounds.
+
+
+def check_head(scope: Scope, bounds: Bounds) -> None:
+    size = len(scope["path"]) + len(scope["query_string"])
+    size += sum([len(name) + len(value) for name, value in scope["headers"]])
+    if size > bounds.max_header_bytes:
+        raise bounds.refusal("maxHeaderBytes")
+
+
+async def read_body(scope: Scope, receive: Receive, bounds: Bounds) -> bytes:
+    if (data := await _read(scope, receive, bounds.max_body_bytes, bounds)) is None:
+        raise bounds.refusal("maxBodyBytes")
+    return data
+
+
+async def read_admin_body(scope: Scope, receive: Receive, bounds: Bounds) -> bytes:
+    """It has a config's limits, so that a low `maxBodyBytes` can always be raised again."""
+    most = config_shape()
+    data = await _read(scope, receive, most.size, bounds)
+    if excess := "size" if data is None else most.passed_by_json(data):
+        raise ApiError.of(413, "config_too_large", f"The body {config_problem(excess)}.")
+    return data or b""
+
+
+async def _read(scope: Scope, receive: Receive, limit: float, bounds: Bounds) -> bytes | None:
+    """None if it is over the limit. The server drops the rest, so the client can read our reply."""
+    declared = dict(scope["headers"]).get(b"content-length", b"")
+    if declared.isdigit() and float(declared) > limit:
+        return None
+    parts, size = [], 0
+    try:
+        async with asyncio.timeout(bounds.upload_timeout):
+            while (message := await receive())["type"] == "http.request":
+                parts.append(message.pop("body", b""))  # Serve holds on to the last message
+                if (size := size + len(parts[-1])) > limit:
+                    return None
+                if not message.get("more_body"):
+                    return b"".join(parts)
+    except TimeoutError:
+        error = bounds.refusal("uploadTimeout")
+        error.headers["connection"] = "close"
+        raise error from None
+    raise ClientDisconnect
+
+
+# MERGED dialects:
+# MERGED An error in the form of the API that was called. Inside the router, all are in OpenAI's.
+
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+_SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
+
+
+def error_reply(route: Route, error: ApiError) -> tuple[dict[str, str], bytes]:
+    if route not in ANTHROPIC:
+        return error.headers, error.body
+    return error.headers | {"content-type": "application/json"}, _anthropic(error)
+
+
+def error_event(route: Route, error: ApiError, last_events: bytes) -> bytes:
+    """With no closing event after it. The official clients raise it."""
+    if route in ANTHROPIC:
+        return frame(_anthropic(error), b"error")
+    if route is not Route.RESPONSES:
+        return frame(_openai(error))
+    # The API's reference has the fields at the top; OpenAI's clients look for `error`.
+    details = _details(error)
+    fields = {"code": error.reason, "message": details["message"], "param": details.get("param")}
+    fields["sequence_number"] = 1 + max(map(int, _SEQUENCE_NUMBER.findall(last_events)), default=-1)
+    return frame(msgspec.json.encode({"type": "error", **fields, "error": details}), b"error")
+
+
+def _openai(error: ApiError) -> bytes:
+    """A client takes an event with no `error` for one more chunk, and the stream for finished."""
+    if error_in(fields_of(error.body) or {}):
+        return error.body.replace(b"\r", b"")  # which would end the event's line
+    return msgspec.json.encode({"error": {"code": error.reason} | _details(error)})
+
+
+def _anthropic(error: ApiError) -> bytes:
+    other = "api_error" if error.status >= 500 else "invalid_request_error"
+    kind = _ANTHROPIC_TYPES.get(error.status, other)
+    details = {"type": kind, "message": _details(error)["message"]}
+    return msgspec.json.encode({"type": "error", "error": details})
+
+
+def _details(error: ApiError) -> dict[str, Any]:
+    """An engine's own error may be anything."""
+    try:
+        body = msgspec.json.decode(error.body, type=dict[str, Any])
+    except UNREADABLE:
+        body = {}
+    details = body.get("error", body)
+    if isinstance(details, dict) and isinstance(details.get("message"), str):
+        return details
+    return {"message": error.body.decode(errors="replace") or f"Status {error.status}."}
+
 
 EPP_QUEUE_MS = b"x-llm-d-flow-queue-duration-ms"
 

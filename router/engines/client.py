@@ -2,14 +2,83 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import msgspec
 
-from router.engines.health import Health
-from router.engines.http import HttpError, NoConnection, Response, Session
-from router.secrets import read_value
+from router.config.secrets import read_value
+from router.engines.connection import HttpError, NoConnection, Response, Session
 from router.table import Backend
+
+# MERGED health:
+# MERGED Whether an engine deserves requests, going by how it has treated them.
+# MERGED
+# MERGED An engine that hangs is ejected. So is one that fails several distinct requests in a row,
+# but never
+# MERGED on one tenant's word, since its requests may be such as fail anywhere. After a pause it
+# gets a trial
+# MERGED request. Each ejection or failed trial is a strike, a real answer clears them all, and at
+# `STRIKES`
+# MERGED the engine is condemned: the fleet replaces it.
+
+
+DISTINCT_FAILURES = 3  # so that one poisonous request, however often it is sent, ejects nothing
+STRIKES = 3
+FIRST_PAUSE = 2.0
+LONGEST_PAUSE = 60.0
+
+
+@dataclass
+class Health:
+    reachable: bool
+    lost: bool = False  # hung or stopped: what it holds will never finish
+    ejected_for: str | None = None
+    trial_at: float = 0.0
+    strikes: int = 0
+    _failed: set[int] = field(default_factory=set)
+    _first_tenant: str = ""  # of those failures
+    _at_fault: bool = False
+
+    @property
+    def usable(self) -> bool:
+        return self.reachable and not self.ejected_for
+
+    @property
+    def condemned(self) -> bool:
+        return self.ejected_for is not None and self.strikes >= STRIKES
+
+    @property
+    def failing(self) -> bool:
+        return self._at_fault and len(self._failed) >= DISTINCT_FAILURES
+
+    def succeeded(self) -> None:
+        self._failed.clear()
+        self.strikes = 0
+
+    def failed(self, fingerprint: int, tenant: str) -> None:
+        if not self._failed:
+            self._first_tenant, self._at_fault = tenant, False
+        self._at_fault |= tenant != self._first_tenant
+        if len(self._failed) < DISTINCT_FAILURES:
+            self._failed.add(fingerprint)
+
+    def blame(self) -> None:
+        self._at_fault = True
+
+    def eject(self, why: str, now: float) -> None:
+        self.ejected_for = why
+        self.trial_at = now + min(FIRST_PAUSE * 2 ** min(self.strikes, 16), LONGEST_PAUSE)
+        self.strikes += 1
+
+    def lose(self, why: str, now: float) -> None:
+        self.lost = True
+        self.eject(why, now)
+
+    def reinstate(self) -> None:
+        self.ejected_for, self.lost = None, False
+        self._failed.clear()
+
 
 PROBE_TIMEOUT = 5.0
 PACE_WEIGHT = 0.1
@@ -130,3 +199,35 @@ class EngineClient:
         async with asyncio.timeout(PROBE_TIMEOUT):
             with await self.get(path) as response:
                 return response.status, await response.read()
+
+
+# MERGED prefills:
+# MERGED Frees the KV blocks of a prefill that no decode took. Only a decode engine can ask for
+# that.
+
+
+LEASE = 30.0  # after which vLLM frees them by itself
+RETRY_INTERVAL = 0.5
+
+
+async def free_prefill(
+    engines: Iterable[EngineClient], meant: EngineClient, params: object
+) -> None:
+    """`meant` is the decode engine that should have taken it."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(LEASE):
+            while True:
+                for engine in _decoders(engines, meant):
+                    if await engine.refuse_prefill(params):
+                        return
+                await asyncio.sleep(RETRY_INTERVAL)
+
+
+def _decoders(engines: Iterable[EngineClient], meant: EngineClient) -> list[EngineClient]:
+    """Its peers come first, as it may just have failed."""
+    able = [e for e in engines if _place(e) == _place(meant) and e.health.reachable]
+    return sorted(able, key=lambda engine: (engine.health.lost, engine is meant))
+
+
+def _place(engine: EngineClient) -> tuple[str, str, str]:
+    return engine.backend.model, engine.backend.endpoint.group, engine.backend.endpoint.stage

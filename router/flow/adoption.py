@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from router.flow.messages import RecoveredRequest
-from router.flow.model import ModelQueue
+from router.flow.events import RecoveredRequest
+from router.flow.model_queue import ModelQueue
 from router.flow.ticket import Ticket
 
 

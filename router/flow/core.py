@@ -19,13 +19,9 @@ from collections.abc import Iterable, Mapping
 
 from policies import Reading
 from router.flow.adoption import readmit, resume
+from router.flow.config import PoolSettings, TenantLimits
 from router.flow.dispatcher import ENGINE_START, Dispatcher
-from router.flow.expiry import note_cold_start
-from router.flow.ledger import ReplicaLoad
-from router.flow.limits.accounts import Account, Accounts
-from router.flow.limits.quotas import Period
-from router.flow.limits.settings import TenantLimits
-from router.flow.messages import (
+from router.flow.events import (
     Arrival,
     Command,
     Endpoint,
@@ -37,8 +33,9 @@ from router.flow.messages import (
     Spent,
     WaitSpan,
 )
-from router.flow.model import ModelQueue
-from router.flow.settings import PoolSettings
+from router.flow.model_queue import ModelQueue, note_cold_start
+from router.flow.quotas import Account, Accounts, Period
+from router.flow.replica_load import ReplicaLoad
 from router.flow.ticket import Ticket
 from router.flow.traffic import Traffic
 

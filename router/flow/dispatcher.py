@@ -5,12 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from policies.heap import Heap
-from router.flow.expiry import expires_at, grant_grace, retry_after, rule_behind
-from router.flow.ledger import ReplicaLoad
-from router.flow.limits.accounts import QuotaCharge
-from router.flow.limits.deferred import Deferred
-from router.flow.limits.lines import Lines
-from router.flow.messages import (
+from router.flow.events import (
     Command,
     Dispatch,
     Outcome,
@@ -20,8 +15,17 @@ from router.flow.messages import (
     Rule,
     WaitSpan,
 )
-from router.flow.model import ModelQueue
-from router.flow.shedding import give_up_at
+from router.flow.model_queue import (
+    ModelQueue,
+    expires_at,
+    give_up_at,
+    grant_grace,
+    retry_after,
+    rule_behind,
+)
+from router.flow.quotas import QuotaCharge
+from router.flow.replica_load import ReplicaLoad
+from router.flow.throttle import Deferred, Lines
 from router.flow.ticket import Ticket
 from router.flow.waits import Cause
 

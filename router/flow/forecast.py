@@ -3,7 +3,7 @@
 import math
 
 from policies.averages import TenantAverages
-from router.flow.messages import Arrival
+from router.flow.events import Arrival
 
 # Added to both counts, so that the chat template around a short prompt is not taken for a ratio.
 PADDING = 256

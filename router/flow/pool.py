@@ -7,10 +7,10 @@ from policies import Reading, Request
 from policies.faults import Faults
 from policies.guards import guarded
 from policies.interfaces import PoolPolicy
-from policies.pairs import paired
-from router.flow.ledger import AttemptLoad, ReplicaLoad
-from router.flow.messages import Endpoint
-from router.flow.settings import FlowControl
+from policies.views import paired
+from router.flow.config import FlowControl
+from router.flow.events import Endpoint
+from router.flow.replica_load import AttemptLoad, ReplicaLoad
 from router.flow.ticket import Ticket
 
 SMALL_POOL = 5

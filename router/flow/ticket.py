@@ -5,9 +5,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from policies import Request
-from router.flow.ledger import AttemptLoad
-from router.flow.limits.accounts import QuotaCharge
-from router.flow.messages import Arrival, Rule, WaitSpan
+from router.flow.events import Arrival, Rule, WaitSpan
+from router.flow.quotas import QuotaCharge
+from router.flow.replica_load import AttemptLoad
 
 # A pause that comes before any output throws the attempt's work away. After this many, the request
 # is left to finish.

@@ -6,24 +6,20 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from router.access.rights import Rights
-from router.api.identify import from_headers
-from router.catalog import Catalog, Target
-from router.config import RouterConfig
-from router.control import Control
+from router.clock import POLL_INTERVAL, now, until
+from router.config.routing import RouterConfig
+from router.control.interface import Control
 from router.errors import ApiError, rate_limit_headers
-from router.explain import refusals
-from router.flow.messages import Command, Dispatch, Outcome, Reject, Revoke
-from router.record import EarlyRejection, RequestRecord
-from router.relay.attempt import EngineCall
-from router.relay.body import Body
-from router.relay.call import Caller, OpenRequest, Sink
-from router.relay.errands import UnqueuedCalls
-from router.relay.failures import EngineFailure
+from router.flow.events import Command, Dispatch, Outcome, Reject, Revoke
+from router.relay.engine_call import EngineCall, EngineFailure, OpenRequest, Sink
 from router.relay.rewriter import Rewriter
-from router.relay.route import FREE
-from router.relay.summary import open_record, summarise
-from router.scheduler import POLL_INTERVAL, now, until
+from router.relay.unqueued import UnqueuedCalls
+from router.request import rejections
+from router.request.access import Catalog, Rights, Target
+from router.request.arrival import open_record, summarise
+from router.request.body import FREE, Body
+from router.request.caller import Caller, from_headers
+from router.request.record import EarlyRejection, RequestRecord
 
 logger = logging.getLogger("sluice")
 
@@ -66,7 +62,7 @@ class FrontEnd:
 
     def turn_away(self, error: ApiError, request_id: str, tenant: str | None) -> None:
         """Tells the Router of a request that will never reach a queue."""
-        refusal = refusals.of_turned_away(error, tenant, self.config)
+        refusal = rejections.of_turned_away(error, tenant, self.config)
         self._control.turned_away(EarlyRejection(request_id, tenant, refusal))
 
     @property
@@ -108,7 +104,7 @@ class FrontEnd:
             return rest
         except ApiError as error:
             record.outcome = Outcome(error.reason)
-            record.refusal = refusals.of_admitted(error, record, self.config)
+            record.refusal = rejections.of_admitted(error, record, self.config)
             raise
         finally:
             del self._calls[arrival.id]

@@ -6,9 +6,9 @@ import msgspec
 from msgspec import UNSET, Raw
 
 from router.errors import ApiError
-from router.flow.messages import Outcome
-from router.relay.body import UNREADABLE, Body
-from router.relay.events import (
+from router.flow.events import Outcome
+from router.relay.resume import Seam, Transcript
+from router.relay.stream import (
     Choice,
     Chunk,
     Ending,
@@ -25,11 +25,8 @@ from router.relay.events import (
     read_as,
     read_token,
 )
-from router.relay.known import Fields
-from router.relay.route import CHUNKED
-from router.relay.seam import Seam
-from router.relay.tally import TokenCount, Usage, estimate_output
-from router.relay.transcript import Transcript
+from router.relay.token_count import TokenCount, Usage, estimate_output
+from router.request.body import CHUNKED, UNREADABLE, Body, Fields
 
 END = b"data: [DONE]\n\n"
 

@@ -1,9 +1,16 @@
 """The ledger as the router uses it: `record` costs an append, and a thread does the rest."""
 
+import contextlib
+import itertools
 import logging
+import math
+import os
+import sqlite3
 import threading
-from collections import deque
+import time
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
+from copy import copy
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -11,15 +18,211 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from router.usage.backlog import MAX_ROWS
-from router.usage.file import Corrupt, LedgerError
+from router.config.routing import Retention
+from router.usage import database
+from router.usage.database import (
+    BATCH,
+    OTHERS,
+    Corrupt,
+    LedgerError,
+    Line,
+    Selection,
+    Totals,
+    TotalsKey,
+    UsageRow,
+    day_of,
+    explained,
+    open_for_writing,
+    salvage,
+    set_aside,
+)
 from router.usage.report import group
-from router.usage.rows import Line, Totals, UsageRow
-from router.usage.settings import Retention
-from router.usage.store import Store
-from router.usage.tables import Selection
+
+# MERGED backlog:
+# MERGED What has not reached the file yet. It stays small however long the file is out of use.
+
+
+MAX_ROWS = 100_000
+NAMES_A_DAY = 5000  # of unlisted tenants, since a caller can make up any number
+
+_DAY = 86_400
+
+
+class Backlog:
+    """A row that must be dropped is first added to `totals`, so it is still billed."""
+
+    def __init__(self) -> None:
+        self.rows: deque[UsageRow] = deque()
+        self.totals: defaultdict[TotalsKey, Totals] = defaultdict(Totals)
+        self.dropped = 0
+        self.listed: frozenset[str] = frozenset()
+        self._days: dict[float, tuple[str, set[str]]] = {}  # the latest, with their names
+        self._written: set[tuple[float, str]] = set()
+
+    def add(self, row: UsageRow) -> None:
+        self.rows.append(row)
+        if len(self.rows) > MAX_ROWS:
+            self.dropped += 1
+            self._count(self.unwritten([self.rows.popleft()]), self.totals)
+
+    def unwritten(self, rows: Iterable[UsageRow]) -> list[UsageRow]:
+        """Gateways offer a new Router again the records that the old one had not yet confirmed."""
+        return [row for row in rows if (row.ended, row.request_id) not in self._written]
+
+    def lines(self, rows: Iterable[UsageRow]) -> list[Line]:
+        """`totals`, with these rows added."""
+        totals = defaultdict(Totals, {key: copy(sums) for key, sums in self.totals.items()})
+        self._count(rows, totals)
+        return list(totals.items())
+
+    def recall(self, time: float, named: set[str], written: set[tuple[float, str]]) -> None:
+        """What the file has already: that day's unlisted tenants, and its last rows."""
+        self._day(time)[1].update(named)
+        self._written = written
+
+    def _count(self, rows: Iterable[UsageRow], totals: defaultdict[TotalsKey, Totals]) -> None:
+        for row in rows:
+            day, named = self._day(row.ended)
+            totals[TotalsKey(day, self._name(row.tenant, named), row.model, row.objective)].count(
+                row
+            )
+
+    def _day(self, time: float) -> tuple[str, set[str]]:
+        if (number := time // _DAY) not in self._days:
+            self._days = dict(list(self._days.items())[-1:])
+            self._days[number] = str(day_of(number * _DAY)), set()
+        return self._days[number]
+
+    def _name(self, tenant: str, named: set[str]) -> str:
+        """The first to come keep their names, so a name's totals are those of its whole day."""
+        if tenant in self.listed:
+            return tenant
+        if len(named) < NAMES_A_DAY:
+            named.add(tenant)
+        return tenant if tenant in named else OTHERS
+
+
+# MERGED store:
+# MERGED Moves the backlog into the file, and keeps the file small and sound. For one thread at a
+# time.
+
 
 logger = logging.getLogger("sluice")
+
+UPKEEP_INTERVAL = 60.0
+MAX_UNLISTED_LINES = 100_000
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.backlog = Backlog()
+        self.retention: Retention | None = None  # nothing is dropped before the config is known
+        self.set_aside: list[Path] = []
+        self._db: sqlite3.Connection | None = None
+        self._opened: os.stat_result | None = None
+        self._listed: frozenset[str] = frozenset()
+        self._recalled_at: int | None = None  # SQLite's `data_version`
+        self._upkeep_due = -math.inf
+
+    def write(self) -> None:
+        backlog = self.backlog
+        with self._file() as db:
+            if self._listed != backlog.listed:
+                with db:
+                    database.add_listed(db, backlog.listed)
+                self._listed = backlog.listed
+            while backlog.rows or backlog.totals:
+                self._write_batch(db)
+            if self.retention and time.monotonic() >= self._upkeep_due:
+                self._upkeep(db)
+
+    def lines(self, selection: Selection) -> list[Line]:
+        """A key may come twice: from the file, and from the backlog."""
+        with self._file() as db:
+            found = database.lines(db, selection)
+            self._recall(db)
+        unwritten = self.backlog.lines(self.backlog.unwritten(self.backlog.rows))
+        return found + [(key, totals) for key, totals in unwritten if key in selection]
+
+    def close(self) -> None:
+        if self._db:
+            self._db.close()
+        self._db = None
+
+    def _write_batch(self, db: sqlite3.Connection) -> None:
+        backlog = self.backlog
+        batch = list(itertools.islice(backlog.rows, BATCH))
+        with db:
+            db.execute("BEGIN IMMEDIATE")  # so that no other Router writes between look and write
+            self._recall(db)
+            rows = backlog.unwritten(batch)
+            database.add_lines(db, backlog.lines(rows))
+            database.add_rows(db, rows)
+            self._drop_rows(db)
+        backlog.totals.clear()
+        for _ in batch:
+            backlog.rows.popleft()
+
+    def _recall(self, db: sqlite3.Connection) -> None:
+        """Reads what others have written. In a redeploy, two Routers may have the file open."""
+        (version,) = db.execute("PRAGMA data_version").fetchone()
+        if version != self._recalled_at:
+            now = time.time()
+            named = database.unlisted_tenants(db, str(day_of(now)))
+            self.backlog.recall(now, named, database.latest(db))
+            self._recalled_at = version
+
+    def _drop_rows(self, db: sqlite3.Connection) -> None:
+        if kept := self.retention:
+            database.drop_rows(db, time.time() - kept.keep_days * 86_400, kept.max_rows)
+
+    def _upkeep(self, db: sqlite3.Connection) -> None:
+        db.execute("PRAGMA shrink_memory")  # so that damage on the disk is met, not read around
+        changes = db.total_changes
+        with db:
+            database.fold_names(db, MAX_UNLISTED_LINES)
+            self._drop_rows(db)
+        db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        if db.total_changes - changes < BATCH:  # or there is more to drop
+            self._upkeep_due = time.monotonic() + UPKEEP_INTERVAL
+
+    @contextlib.contextmanager
+    def _file(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with explained(self.path):
+                yield self._connection()
+        except Corrupt as error:
+            with explained(self.path):
+                self._start_anew(error)
+            raise
+
+    def _connection(self) -> sqlite3.Connection:
+        """SQLite would go on writing to a file that has been deleted or replaced."""
+        if self._db and self._opened and not _is_at(self._opened, self.path):
+            self.close()
+        if not self._db:
+            self._db = open_for_writing(self.path)
+            self._opened, self._listed, self._recalled_at = self.path.stat(), frozenset(), None
+        return self._db
+
+    def _start_anew(self, error: LedgerError) -> None:
+        self.close()
+        self.set_aside.append(aside := set_aside(self.path))
+        totals, listed = salvage(aside)
+        self.backlog.listed |= listed
+        for key, saved in totals.items():
+            self.backlog.totals[key] += saved
+        logger.error(
+            "The usage ledger is corrupt (%s). It is now %s, and a new one starts with the %d "
+            "daily totals that could still be read.",
+            *(error, aside.name, len(totals)),
+        )
+
+
+def _is_at(opened: os.stat_result, path: Path) -> bool:
+    return path.exists() and os.path.samestat(opened, path.stat())
+
 
 WRITE_INTERVAL = 0.4  # with the write itself, well within the second that a SIGKILL may lose
 RETRY_INTERVAL = 1.0

@@ -10,9 +10,8 @@ import msgspec
 from msgspec.structs import astuple
 
 from policies.settings import suggest
-from router.usage.periods import DateRange
-from router.usage.rows import Line, Totals, TotalsKey
-from router.usage.tables import Selection
+from router.usage.database import Line, Selection, Totals, TotalsKey
+from router.usage.dates import DateRange
 
 DEFAULT_GROUPS = "day,tenant,model"
 _PARAMETERS = ("on", "since", "until", "tenant", "model", "by")

@@ -1,15 +1,20 @@
 """Calls the admin routes of a running app."""
 
+import contextlib
 import json
 import os
+import sys
 import urllib.error
 import urllib.request
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from router.api.token import VARIABLE, find_token, token_path
-from serving.config.file import AppFile
+import typer
+
+from router.config.admin_token import VARIABLE, find_token, token_path
+from serving.config.file import AppFile, ConfigError, read_app
 from serving.config.root import DEFAULT_STATE_DIR
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -74,3 +79,38 @@ class AdminClient:
             return list(details.get("problems") or [details["message"]])
         except (ValueError, KeyError, TypeError):
             return [f"{self.url} answered {error.code}: {text[:200]}"]
+
+
+# MERGED options:
+# MERGED What the commands that talk to an app have in common.
+
+
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option("--config", "-c", help="The app's file, for its address and admin token."),
+]
+Url = Annotated[
+    str | None,
+    typer.Option(help="The app's address, with its route prefix."),
+]
+AppName = Annotated[str | None, typer.Option("--app", help="The Serve application's name.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def admin_client(config: Path | None, url: str | None, name: str | None) -> AdminClient:
+    return AdminClient.find(read_app(config, name) if config else None, url, name)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"WARNING: {warning}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def exit_on_error() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, AdminError) as error:
+        for problem in error.problems:
+            print(f"error: {problem}", file=sys.stderr)
+        raise typer.Exit(1) from None

@@ -10,11 +10,10 @@ from typing import Annotated, Any
 import typer
 import yaml
 
-from serving.cli.options import AsJson, exit_on_error
-from serving.config.documents import ConfigError
-from serving.importing.epp.resources import objectives
-from serving.importing.fields import Note
-from serving.importing.manifests import Manifests
+from serving.cli.client import AsJson, exit_on_error
+from serving.config.file import ConfigError
+from serving.importing.epp import objectives
+from serving.importing.source import Manifests, Note
 from serving.importing.translate import Choices, translate
 
 WIDTH = 120

@@ -1,8 +1,11 @@
 """The commands."""
 
+import codecs
 import importlib.metadata
 import json
+import re
 import sys
+import webbrowser
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -12,26 +15,98 @@ import typer
 import yaml
 from rich.console import Console
 
-from policies.units import parse_duration
-from router.access.record import KeyRecord, RecordError
-from serving.cli import machine
-from serving.cli.client import AdminClient
-from serving.cli.explain import explain
+from policies.settings import parse_duration
+from router.config.admin_token import find_token
+from router.config.keys import KeyRecord, RecordError, hash_of, new_key
+from serving.cli import init as machine
+from serving.cli.client import (
+    AdminClient,
+    AppName,
+    AsJson,
+    ConfigFile,
+    Url,
+    admin_client,
+    exit_on_error,
+    warn,
+)
 from serving.cli.importing import import_files, objectives_in, with_objectives
 from serving.cli.init import init
-from serving.cli.key import key
-from serving.cli.options import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error, warn
 from serving.cli.simulate import simulate
-from serving.cli.tables import effect_lines, render_status
-from serving.cli.ui import ui
+from serving.cli.terminal import effect_lines, explain, follow, render_status, watch
 from serving.cli.usage import usage
-from serving.cli.waiting import follow
-from serving.cli.watch import watch
-from serving.config.documents import read_documents
-from serving.config.file import AppFile, app_in, is_serve_config, read_app
+from serving.config.file import AppFile, app_in, is_serve_config, read_app, read_documents
 from serving.config.schema import file_schema
 from serving.config.show import effective
 from serving.keyring import Keyring
+
+# MERGED key:
+# MERGED `sluice key`.
+
+
+_SENDABLE = re.compile(rb"[!-~]+")
+
+
+def key(
+    from_stdin: Annotated[
+        bool, typer.Option("--stdin", help="Hash a key that you have, read from standard input.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Make an API key, and print it with the hash that goes in the config."""
+    if from_stdin:
+        shown = {"hash": hash_of(_read_key())}
+    else:
+        shown = {"key": (made := new_key()), "hash": hash_of(made.encode())}
+    if as_json:
+        print(json.dumps(shown, indent=2))
+        return
+    print("\n".join(f"{name}: {value}" for name, value in shown.items()))
+    if not from_stdin:
+        print(
+            "Give the key to its user; it is stored nowhere. Add the hash to a tenant's `keys`, "
+            "then run `sluice apply`.",
+            file=sys.stderr,
+        )
+
+
+def _read_key() -> bytes:
+    given = sys.stdin.buffer.read().removeprefix(codecs.BOM_UTF8).strip()
+    if not _SENDABLE.fullmatch(given):
+        print("error: expected one key, in printable ASCII with no spaces", file=sys.stderr)
+        raise typer.Exit(1)
+    return given
+
+
+# MERGED ui:
+# MERGED `sluice ui`: opens the live page.
+
+
+def ui(
+    config: ConfigFile = None,
+    url: Url = None,
+    name: AppName = None,
+    only_print: Annotated[
+        bool, typer.Option("--print", help="Only print the link, which holds the admin token.")
+    ] = False,
+) -> None:
+    """Open the live page of a running app: who waits, and why."""
+    with exit_on_error():
+        client = admin_client(config, url, name)
+        client.call("GET", "overview?since=inf")  # a wrong address or token is best told here
+    link = page_link(client)
+    if only_print:
+        print(link)
+    elif webbrowser.open(link):
+        print(f"Opened {link.partition('#')[0]}")
+    else:
+        print("There is no browser here. `sluice ui --print` gives a link to open elsewhere.")
+        raise typer.Exit(1)
+
+
+def page_link(client: AdminClient) -> str:
+    """A browser never sends a fragment, so the token reaches no log."""
+    return f"{client.url.rstrip('/')}/ui#token={quote(find_token(client.token_file), safe='')}"
+
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from policies.units import parse_duration
+from policies.settings import parse_duration
 from serving.config.file import ConfigError, read_app
 from serving.config.root import Config
 
@@ -106,12 +106,11 @@ def simulate(
     ] = None,
 ) -> None:
     """Replay traces through a config's flow control on simulated H100s, with no cluster."""
-    from serving.simulation import report, sources
-    from serving.simulation.comparison import MAX_REPLICAS, Comparison
+    from serving.simulation import experiments, tables
+    from serving.simulation.experiments import MAX_REPLICAS, Comparison, SizingTarget
+    from serving.simulation.replay import Excerpt
     from serving.simulation.simulator import COLD_START, DELAY
-    from serving.simulation.sizing import SizingTarget
-    from serving.simulation.specs import choose_model
-    from serving.simulation.traces.ledger import Excerpt
+    from serving.simulation.virtual_fleet import choose_model
     from serving.simulation.workload import multiply
 
     try:
@@ -123,11 +122,11 @@ def simulate(
         if plots:
             _prepare_plots(plots)
         configs = _read_configs([config, *(compare or ())], app)
-        period = sources.period_of(traces or [], on, since, until)
+        period = experiments.period_of(traces or [], on, since, until)
         excerpt = Excerpt(period, choose_model(next(iter(configs.values())), model).name, _note)
-        given = sources.from_files(traces, excerpt) if traces else sources.built_in()
+        given = experiments.from_files(traces, excerpt) if traces else experiments.built_in()
         limit = math.inf if duration is None else duration
-        workload = sources.combine(given, tenant or [], objective or [], speed or [], limit)
+        workload = experiments.combine(given, tenant or [], objective or [], speed or [], limit)
         comparison = Comparison(
             configs,
             multiply(workload, copies) if copies else workload,
@@ -143,11 +142,11 @@ def simulate(
         else:
             sizings, runs = {}, comparison.run(replicas)
         if as_json:
-            print(json.dumps(report.as_json(runs, sizings), indent=2))
+            print(json.dumps(tables.as_json(runs, sizings), indent=2))
         else:
-            verdicts = [report.render_sizing(*each, target) for each in sizings.items()]
+            verdicts = [tables.render_sizing(*each, target) for each in sizings.items()]
             Console(width=None if sys.stdout.isatty() else 200).print(
-                *report.render(runs), *verdicts, sep="\n"
+                *tables.render(runs), *verdicts, sep="\n"
             )
         if plots:
             from serving.simulation.plots import draw

@@ -15,11 +15,19 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from router.usage import tables
-from router.usage.file import FILE_NAME, LedgerError, reading
+from router.usage import database
+from router.usage.database import FILE_NAME, LedgerError, reading
 from router.usage.report import DEFAULT_GROUPS, UsageQuery
-from serving.cli.client import AdminClient, AdminError
-from serving.cli.options import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error
+from serving.cli.client import (
+    AdminClient,
+    AdminError,
+    AppName,
+    AsJson,
+    ConfigFile,
+    Url,
+    admin_client,
+    exit_on_error,
+)
 from serving.config.file import ConfigError
 
 Json = dict[str, Any]
@@ -112,7 +120,7 @@ def _ask(client: AdminClient, query: UsageQuery, elsewhere: bool) -> Json:
 def _read(file: Path, query: UsageQuery) -> Json:
     try:
         with reading(file.expanduser()) as db:
-            return query.report(tables.lines(db, query.selection))
+            return query.report(database.lines(db, query.selection))
     except LedgerError as error:
         raise ConfigError(f"cannot read the ledger: {error}") from None
 

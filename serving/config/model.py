@@ -7,15 +7,21 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 from pydantic.alias_generators import to_camel
 
-from policies.settings import Count, Problem, Settings, Written, entries, repeats, suggest
-from policies.units import Duration, TimeLimit
-from router.config import Name, Objective
-from router.flow.limits.settings import TokenWeights
-from router.flow.settings import FlowControl
-from router.secrets import EnvValue
-from serving.config.autoscaling import Autoscaling, Scalable
-from serving.config.role import Role
-from serving.config.rollout import BUDGET_KEYS, RolloutStrategy
+from policies.settings import (
+    Count,
+    Duration,
+    Problem,
+    Settings,
+    TimeLimit,
+    Written,
+    entries,
+    repeats,
+    suggest,
+)
+from router.config.routing import Name, Objective
+from router.config.secrets import EnvValue
+from router.flow.config import FlowControl, TokenWeights
+from serving.config.role import BUDGET_KEYS, Autoscaling, Role, RolloutStrategy, Scalable
 from serving.plugins.ref import PluginRef
 
 KEYS_FOR_ENDPOINTS = {

@@ -1,31 +1,178 @@
 """A role: one kind of engine in a group, as an entry and its workers."""
 
 import argparse
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
-    AfterValidator,
     Field,
     JsonValue,
+    PlainValidator,
     ValidationInfo,
+    field_serializer,
     field_validator,
     model_validator,
 )
 
-from policies.settings import Positive, Problem, Settings, Written, suggest, validation_error
-from policies.units import text_or_number
+from policies.registry import ScalingRef
+from policies.settings import (
+    Count,
+    Duration,
+    Positive,
+    Problem,
+    Settings,
+    Written,
+    suggest,
+    validation_error,
+)
 from policies.views import Stage
-from router.secrets import EnvValue
-from serving.config.autoscaling import Replicas, Scalable
-from serving.config.rollout import RollingUpdate
 from serving.engine_args import EngineArgs, as_flags, world_size
+from serving.plugins.interface import Env, Text
 from serving.simulated.options import parser as simulated_parser
 
+# MERGED rollout:
+# MERGED How many groups, or replicas of a role, a rollout may change at once.
+
+
+BUDGET_KEYS = ("maxUnavailable", "maxSurge", "partition")
+
+
+def _parse_share(value: Any) -> int | str:
+    if type(value) is int and value >= 0:
+        return value
+    if isinstance(value, str) and re.fullmatch(r"(100|\d\d?)%", value):
+        return value
+    raise ValueError("should be a count from 0, or a percentage such as 25%")
+
+
+Share = Annotated[int | str, PlainValidator(_parse_share, json_schema_input_type=int | str)]
+
+
+@dataclass(frozen=True, slots=True)
+class RolloutBudget:
+    unavailable: int
+    surge: int
+    partition: int
+    # One at a time, going unavailable only where a surge cannot be placed.
+    cautious: bool = False
+
+
+class RollingUpdate(Settings):
+    """Kthena's defaults and rounding. With neither limit given, the rollout is cautious."""
+
+    max_unavailable: Share | None = None
+    """How many may be down at once in a [rollout](fleet.md#rollouts); on a role, only with
+    `RoleRollingUpdate`."""
+    max_surge: Share | None = None
+    """How many extra may run in a rollout."""
+    partition: Share = 0
+    """Ordinals below it keep their revision."""
+
+    @classmethod
+    def conflicts(cls, written: Written) -> Iterator[Problem]:
+        if written.get("maxUnavailable") in (0, "0%") and written.get("maxSurge", 0) in (0, "0%"):
+            yield ("maxUnavailable",), "cannot be 0 unless maxSurge is above 0"
+
+    def budget(self, replicas: int) -> RolloutBudget:
+        partition = math.ceil(_amount(self.partition, replicas))
+        if self.max_unavailable is None and self.max_surge is None:
+            return RolloutBudget(1, 1, partition, cautious=True)
+        surge = math.ceil(_amount(self.max_surge or 0, replicas))
+        given = 1 if self.max_unavailable is None else self.max_unavailable
+        # A percentage may round down to 0, which with no surge would never move.
+        return RolloutBudget(
+            max(math.floor(_amount(given, replicas)), int(not surge)), surge, partition
+        )
+
+
+class RolloutStrategy(Settings):
+    type: Literal["ServingGroupRollingUpdate", "RoleRollingUpdate"] = "ServingGroupRollingUpdate"
+    """Whole groups, or only the roles that changed."""
+    rolling_update_configuration: RollingUpdate = RollingUpdate()
+    """For `ServingGroupRollingUpdate`."""
+
+    @classmethod
+    def conflicts(cls, written: Written) -> Iterator[Problem]:
+        if written.get("type") == "RoleRollingUpdate" and "rollingUpdateConfiguration" in written:
+            yield ("rollingUpdateConfiguration",), "with RoleRollingUpdate, set these on each role"
+
+
+def _amount(share: int | str, replicas: int) -> float:
+    return share if isinstance(share, int) else int(share[:-1]) * replicas / 100
+
+
+# MERGED autoscaling:
+# MERGED The `autoscaling` section, of a model or of a role.
+
+
+# Far above any real fleet, and low enough that a slip of the finger cannot exhaust the Fleet.
+Replicas = Annotated[Count, Field(le=10_000)]
+
+
+class Autoscaling(Settings):
+    min_replicas: Replicas = 1
+    """0 scales to zero."""
+    max_replicas: Annotated[Replicas, Field(ge=1)]
+    """Groups for a model; for a role, replicas in each group."""
+    scale_down_delay: Duration | None = None
+    """How long a replica must have been surplus. Default: 5m, or three cold starts if longer."""
+    scale_for_sheddable: bool = False
+    """Whether requests below priority 0 count as load."""
+    scaling_policy: ScalingRef = ScalingRef.named("offered-work")
+    """How many are needed."""
+
+    @classmethod
+    def conflicts(cls, written: Written) -> Iterator[Problem]:
+        least, most = written.get("minReplicas"), written.get("maxReplicas")
+        if type(least) is type(most) is int and least > most:
+            yield ("minReplicas",), f"is more than maxReplicas, {most}"
+
+
+class Range(NamedTuple):
+    least: int
+    most: int
+
+    def clamp(self, count: int) -> int:
+        return min(max(count, self.least), self.most)
+
+
+class Scalable(Settings):
+    """A model counts its groups, and a role its replicas in each group."""
+
+    replicas: Replicas = 1
+    """A model's groups, or a role's replicas in each. With `autoscaling`, only the count to start
+    at, and by default the minimum."""
+    autoscaling: Autoscaling | None = None
+    """Lets that count [follow the load](autoscaling.md)."""
+
+    @classmethod
+    def conflicts(cls, written: Written) -> Iterator[Problem]:
+        yield from super().conflicts(written)
+        count, scaling = written.get("replicas"), written.get("autoscaling")
+        if type(count) is int and isinstance(scaling, Mapping):
+            least, most = scaling.get("minReplicas", 1), scaling.get("maxReplicas")
+            if type(least) is type(most) is int and not least <= count <= most and least <= most:
+                yield ("replicas",), f"is the count to start at, so it should be {least} to {most}"
+
+    @property
+    def range(self) -> Range:
+        if scaling := self.autoscaling:
+            return Range(scaling.min_replicas, scaling.max_replicas)
+        return Range(self.replicas, self.replicas)
+
+    @property
+    def first_count(self) -> int:
+        return self.replicas if "replicas" in self.model_fields_set else self.range.least
+
+    @field_serializer("replicas")
+    def _as_in_force(self, replicas: int) -> int:
+        return self.first_count
+
+
 Device = Literal["gpu", "cpu"]
-Text = Annotated[str, Field(coerce_numbers_to_str=True), text_or_number("text")]
 Argv = Annotated[list[Text], Field(min_length=1)]
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
@@ -43,18 +190,6 @@ _STAGES: dict[str, Stage] = {"prefill": "prefill", "decode": "decode"}
 
 def stage_of(role: str) -> Stage:
     return _STAGES.get(role, "whole")
-
-
-def _open_to_the_router(env: dict[str, Any]) -> dict[str, Any]:
-    if keys := [name for name in ("VLLM_API_KEY", "SLUICE_ENGINE_KEY") if name in env]:
-        raise validation_error([((keys[0],), "would lock the router out of its own engine")])
-    return env
-
-
-Env = Annotated[
-    dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], EnvValue],
-    AfterValidator(_open_to_the_router),
-]
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from router.access.keys import brief
-from router.config import RoutedModel
-from router.secrets import HIDDEN, SECRET_NAME
+from router.config.keys import brief
+from router.config.routing import RoutedModel
+from router.config.secrets import HIDDEN, SECRET_NAME
 from serving.config.model import KEYS_FOR_ENDPOINTS, Model
 from serving.config.root import Config
 

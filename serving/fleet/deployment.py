@@ -6,10 +6,10 @@ from typing import Any
 from ray import serve
 from ray.serve.context import _get_global_client
 
-from router.log import log_to_console
-from router.loopback import keep_to_loopback
+from router.deployment import log_to_console
+from router.ray_compat import keep_to_loopback
 from router.table import AdminReply, Report, Table
-from serving.fleet.admin import Admin
+from serving.fleet.operations import Admin
 from serving.fleet.reconciler import Reconciler
 from serving.keyring import Keyring
 

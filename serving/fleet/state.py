@@ -6,10 +6,9 @@ from typing import Any
 
 import msgspec
 
-from router.access.record import KeyRecord
+from router.config.keys import KeyRecord
 from serving.config.root import Config
-from serving.plan.records import EngineProcessState, ModelState, RoleReplica
-from serving.plan.revision import Revision
+from serving.plan.records import EngineProcessState, ModelState, Revision, RoleReplica
 
 # The keeper outlives an upgrade. A new field with a default needs no new version; all else does.
 FORMAT = 1

@@ -4,13 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from serving.config.documents import ConfigError
-from serving.config.file import IMPORT_PATHS, parse_args
-from serving.importing.draft import Draft, Json
-from serving.importing.epp import picker_config, resources
-from serving.importing.fields import Note, composed
-from serving.importing.kthena import model_serving, routes, scaling
-from serving.importing.manifests import Manifests
+from serving.config.file import IMPORT_PATHS, ConfigError, parse_args
+from serving.importing import epp, kthena
+from serving.importing.source import Draft, Json, Manifests, Note, composed
 
 
 @dataclass(frozen=True)
@@ -26,10 +22,10 @@ class Choices:
 def translate(paths: Sequence[Path], choices: Choices) -> tuple[Json, list[Note]]:
     manifests, draft = Manifests(dict.fromkeys(paths)), Draft()
     _add_models(manifests, draft, choices)
-    scaling.translate_autoscaling(manifests, draft)
-    routes.translate_routes(manifests, draft)
-    resources.translate_pool(manifests, draft, choices.pool)
-    picker_config.translate_picker_config(manifests, draft, choices.picker_config)
+    kthena.translate_autoscaling(manifests, draft)
+    kthena.translate_routes(manifests, draft)
+    epp.translate_pool(manifests, draft, choices.pool)
+    epp.translate_picker_config(manifests, draft, choices.picker_config)
     try:
         parse_args(args := draft.args())
     except ConfigError as error:
@@ -45,7 +41,7 @@ def _add_models(manifests: Manifests, draft: Draft, choices: Choices) -> None:
             raise ConfigError(
                 "--model and --endpoint cannot go with a ModelServing, which says both"
             )
-        model_serving.translate_model_servings(manifests, draft)
+        kthena.translate_model_servings(manifests, draft)
     elif not (name := composed(choices.model or "")):
         raise ConfigError(
             "no file has a ModelServing, so say what to serve: --model NAME for Sluice to launch "

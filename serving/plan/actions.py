@@ -4,6 +4,7 @@ import uuid
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from serving.plan.capacity import Spot
 from serving.plan.records import (
     Cause,
     EngineProcessState,
@@ -13,7 +14,6 @@ from serving.plan.records import (
     Placement,
     RoleReplica,
 )
-from serving.plan.room import Spot
 
 LONGEST_BACK_OFF = 60.0
 # A unit that stays up this long has recovered, and its next failure counts as its first.

@@ -7,15 +7,83 @@ and all-or-nothing is decided here too.
 
 import contextlib
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from serving.config.model import NetworkTopology, TopologyPolicy
 from serving.config.role import Bundle
 from serving.plan.records import ModelState, Node, RoleReplica
-from serving.plan.room import NodeResources, Spot
+
+# MERGED room:
+# MERGED What is free on one node.
+
+
+_EPSILON = 1e-6
+
+
+class Spot(NamedTuple):
+    node: str
+    device: int
+
+
+class NodeResources:
+    """A fraction must come from one GPU, so two of 0.6 leave no room for 0.8 on a node of two."""
+
+    __slots__ = ("_shared", "_unused", "cpus", "gpus", "node")
+
+    def __init__(self, node: Node) -> None:
+        self.node, self.cpus, self.gpus = node, node.cpus, node.gpus
+        self._unused = node.gpus
+        self._shared: dict[int, float] = {}  # how much of each partly used GPU is taken
+
+    def matches(self, bundle: Bundle) -> bool:
+        return all(self.node.labels.get(key) == value for key, value in bundle.labels)
+
+    def fits(self, bundle: Bundle) -> bool:
+        if self.gpus < bundle.gpus - _EPSILON or self.cpus < bundle.cpus - _EPSILON:
+            return False
+        if bundle.labels and not self.matches(bundle):
+            return False
+        return self._unused >= bundle.gpus or bool(self._shared_with_room(bundle))
+
+    def device_for(self, bundle: Bundle) -> int:
+        """The fullest GPU that has room, as Ray chooses."""
+        if shared := self._shared_with_room(bundle):
+            return max(shared, key=self._shared.__getitem__)
+        return next(device for device in itertools.count() if device not in self._shared)
+
+    def use(self, bundle: Bundle, device: int, sign: int) -> None:
+        """A sign of -1 gives it back."""
+        self.cpus -= sign * bundle.cpus
+        self.gpus -= sign * bundle.gpus
+        if not 0 < bundle.gpus < 1:
+            self._unused -= sign * bundle.gpus
+            return
+        self._unused += device in self._shared
+        if (taken := self._shared.pop(device, 0) + sign * bundle.gpus) > _EPSILON:
+            self._shared[device] = taken
+            self._unused -= 1
+
+    def heed_ray(self) -> None:
+        """Ray's own count includes other users of the cluster, but lags our reservations."""
+        self.cpus = min(self.cpus, self.node.free_cpus)
+        self.gpus = min(self.gpus, self.node.free_gpus)
+
+    def close(self) -> None:
+        self.cpus = self.gpus = -math.inf
+
+    def largest_share(self) -> float:
+        """The most GPU that one bundle could have."""
+        partly_used = (1 - taken for taken in self._shared.values())
+        return max(min(self.gpus, max([self._unused, *partly_used])), 0)
+
+    def _shared_with_room(self, bundle: Bundle) -> list[int]:
+        return [d for d, taken in self._shared.items() if taken + bundle.gpus <= 1 + _EPSILON]
+
 
 Shape = Sequence[Bundle]  # one unit's
 Packing = list[list[Spot]]  # for each shape, a spot for each bundle
@@ -186,3 +254,69 @@ def _ease(bundle: Bundle) -> tuple[float, ...]:
 def _tightness(room: NodeResources) -> tuple[float, ...]:
     """The tightest fit leaves whole nodes for large gangs, and GPU nodes for GPU work."""
     return room.node.gpus > 0, room.gpus, room.cpus
+
+
+# MERGED occupancy:
+# MERGED Which nodes are nearest to being empty, so that scaling down lets Ray's autoscaler remove
+# one.
+
+
+class Occupancy:
+    """Lasts one pass."""
+
+    def __init__(self, servings: Collection[ModelState]) -> None:
+        self._servings = servings
+
+    def around(self, units: Iterable[RoleReplica]) -> tuple[float, str]:
+        """The least goes first. The node's id keeps ties on one node."""
+        nodes = {node for unit in units if unit.placement for node in unit.placement.nodes}
+        return max(((self._held[node], node) for node in nodes), default=(0, ""))
+
+    @cached_property
+    def _held(self) -> Counter[str]:
+        held = Counter[str]()
+        for serving in self._servings:
+            # A node with a model of fixed size will not empty, whatever the others do.
+            weight = 1 if serving.scaled else 1000
+            for unit in serving.units.values():
+                if unit.live and unit.placement:
+                    held.update(dict.fromkeys(unit.placement.nodes, weight))
+        return held
+
+
+# MERGED lacking:
+# MERGED Says why something could not be placed.
+
+
+def lacking(capacity: Capacity, shapes: Sequence[Shape], topology: NetworkTopology) -> str:
+    bundles = [bundle for shape in shapes for bundle in shape]
+    for bundle in dict.fromkeys(bundles):
+        if bundle.labels and not any(room.matches(bundle) for room in capacity.rooms()):
+            return "no node has " + ", ".join(f"{key}={value}" for key, value in bundle.labels)
+    needy = {bundle for bundle in bundles if bundle.gpus} or set(bundles)
+    rooms = [room for room in capacity.rooms() if any(map(room.matches, needy))]
+    needs, has = (_gpus if any(bundle.gpus for bundle in needy) else _cpus)(bundles, rooms)
+    policies = topology.group_policy, topology.role_policy
+    within = [f"within one {p.highest_tier_name}" for p in policies if p and p.mode == "hard"]
+    return f"{', '.join([needs, *within])}; {has}"
+
+
+def _gpus(bundles: list[Bundle], rooms: list[NodeResources]) -> tuple[str, str]:
+    needs = _needs([bundle.gpus for bundle in bundles], "GPUs")
+    if (cpus := sum(bundle.cpus for bundle in bundles)) >= 1:
+        needs += f", and {cpus:g} CPUs"
+    return needs, _has([room.gpus for room in rooms], [room.largest_share() for room in rooms])
+
+
+def _cpus(bundles: list[Bundle], rooms: list[NodeResources]) -> tuple[str, str]:
+    free = [room.cpus for room in rooms]
+    return _needs([bundle.cpus for bundle in bundles], "CPUs"), _has(free, free)
+
+
+def _needs(sizes: list[float], what: str) -> str:
+    return f"needs {sum(sizes):g} {what}, up to {max(sizes):g} on one node"
+
+
+def _has(free: list[float], pieces: list[float]) -> str:
+    total, largest = sum(amount for amount in free if amount > 0), max([0, *pieces])
+    return f"{round(total, 4):g} are free, at most {round(largest, 4):g} in one piece"

@@ -4,16 +4,95 @@ A model has groups; a group has units, which Kthena calls role replicas; a unit 
 entry and its workers. Only units are recorded: a group is the units that share its id.
 """
 
-from collections.abc import Sequence
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Self
 
-from serving.autoscaling.counts import Counts
-from serving.autoscaling.decisions import DecisionLog
+from policies.registry import ALREADY_CHECKED
+from serving.autoscaler import Counts, DecisionLog
 from serving.config.model import Model
-from serving.config.role import Bundle
-from serving.plan.revision import Revision
+from serving.config.role import Bundle, Device, Role
 from serving.plugins import Launch
+
+# MERGED revision:
+# MERGED A version of a model's launch spec, known by a hash of what the user wrote.
+
+
+_ROUTING_KEYS = {"flow_control", "objectives", "token_weights"}
+_ROLLOUT_KEYS = {"max_unavailable", "max_surge", "partition"}
+# Resources are hashed as bundles: a default may be spelled out, or inherited by a worker.
+_NOT_IN_THE_HASH = {"replicas", "autoscaling", "resources", "worker", *_ROLLOUT_KEYS}
+
+
+@dataclass(frozen=True)
+class Revision:
+    written: dict[str, Any]
+    device: Device
+    lora: bool  # vLLM takes adapters only if it was started for them
+
+    @classmethod
+    def of(cls, spec: Model, device: Device, stable: Self | None = None) -> Self:
+        """LoRA stays on once it has worked, so that removing the last adapter restarts nothing."""
+        written = spec.model_dump(mode="json", exclude_unset=True, exclude=_ROUTING_KEYS)
+        still_on = stable is not None and stable.lora and stable.spec.model == spec.model
+        asked = any(role.engine_args.get("enable-lora") for role in spec.roles)
+        return cls(written, device, "adapters" in spec.model_fields_set or asked or still_on)
+
+    @cached_property
+    def spec(self) -> Model:
+        return Model.model_validate(self.written, context=ALREADY_CHECKED)
+
+    @cached_property
+    def roles(self) -> dict[str, Role]:
+        return {role.name: role for role in self.spec.roles}
+
+    @cached_property
+    def bundles(self) -> dict[str, tuple[Bundle, ...]]:
+        return {name: role.bundles(self.device) for name, role in self.roles.items()}
+
+    @cached_property
+    def role_hashes(self) -> dict[str, str]:
+        return {name: _digest(self._launch_spec(role)) for name, role in self.roles.items()}
+
+    @cached_property
+    def hash(self) -> str:
+        return _digest(self.role_hashes)
+
+    @property
+    def terms(self) -> object:
+        """How it is to be rolled out."""
+        by_role = [role.model_dump(include=_ROLLOUT_KEYS) for role in self.spec.roles]
+        return self.spec.startup_timeout, self.spec.rollout_strategy, by_role
+
+    def _launch_spec(self, role: Role) -> dict[str, Any]:
+        """Defaults are left out, so that a key added by an upgrade changes no hash."""
+        members = [True, False] if role.worker_replicas else [True]
+        launch: dict[str, Any] = {
+            "model": self.spec.model,
+            "role": role.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_IN_THE_HASH),
+            "worker": role.worker.model_dump(
+                mode="json", exclude_defaults=True, exclude={"resources"}
+            ),
+            "bundles": [
+                [float(bundle.cpus), float(bundle.gpus), dict(bundle.labels)]
+                for bundle in self.bundles[role.name]
+            ],
+            "plugins": [
+                [[p.name, p.config] for p in self.spec.plugins if p.scope.covers(role.name, entry)]
+                for entry in members
+            ],
+        }
+        if role.kind == "vllm":
+            launch.update(device=self.device, lora=self.lora)
+        return launch
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+
 
 Phase = Literal["idle", "starting", "ready", "failed", "stopped"]
 Cause = Literal["removed", "replaced", "moved", "restarted"]
@@ -246,3 +325,103 @@ class Node:
     free_gpus: float
     labels: dict[str, str]
     draining: bool = False
+
+
+# MERGED groups:
+# MERGED Groups, read off their units.
+
+
+SPLIT_ROLES = frozenset({"prefill", "decode"})
+
+
+def can_answer(roles: Iterable[str]) -> bool:
+    """Whether units of these roles are enough to answer a request."""
+    present = set(roles)
+    return present == SPLIT_ROLES or not present <= SPLIT_ROLES
+
+
+class Size(NamedTuple):
+    """How many units of each role a group should have, and the fewest that it can start with."""
+
+    wanted: dict[str, int]
+    gang: dict[str, int]
+    slots: list[tuple[str, int]]  # each wanted unit's role and number, sorted
+
+
+def size_of(serving: ModelState, revision: str) -> Size:
+    """Counts are not part of a revision, so an older group follows the newest spec too."""
+    newest, least = serving.revisions[serving.target].roles, serving.spec.gang_policy
+    scaled = serving.scaled.roles if serving.scaled else {}
+    wanted, gang = {}, {}
+    for name, role in serving.revisions[revision].roles.items():
+        spec = newest.get(name, role)
+        wanted[name] = count = scaled.get(name, spec.first_count)
+        fewest = least.min_role_replicas.get(name, spec.range.least)
+        gang[name] = min(max(fewest, name in SPLIT_ROLES), count)
+    if not any(gang.values()) and any(wanted.values()):
+        gang[next(name for name in wanted if wanted[name])] = 1
+    return Size(wanted, gang, [(role, i) for role in sorted(wanted) for i in range(wanted[role])])
+
+
+class Group:
+    """As it is in one pass."""
+
+    def __init__(
+        self, units: list[RoleReplica], live: list[RoleReplica], revision: str, size: Size
+    ) -> None:
+        self.units, self.live, self.revision, self.size = units, live, revision, size
+        self.id, self.index = units[0].group, units[0].group_index
+        up, coming = [], False
+        for unit in live:
+            if unit.ready:
+                up.append(unit.role)
+            elif not unit.lacks and unit.role in size.wanted:
+                coming = True
+        # Units beyond the gang that have found no room do not hold a group back.
+        self.ready = bool(up) and not coming and self._covers_gang(up)
+        self.serving = self.ready or can_answer(up)
+
+    @cached_property
+    def established(self) -> bool:
+        """What has worked and still has its room can answer, so it carries on without its gang."""
+        return can_answer(unit.role for unit in self.live if unit.has_worked and unit.granted)
+
+    @cached_property
+    def may_start(self) -> bool:
+        return self.established or self._covers_gang([u.role for u in self.live if u.granted])
+
+    @cached_property
+    def asking_since(self) -> float | None:
+        """When the oldest placement that Ray has yet to grant was asked for."""
+        placements = (unit.placement for unit in self.live)
+        return min((p.since for p in placements if p and not p.granted), default=None)
+
+    def unplaced_gang(self) -> list[RoleReplica]:
+        short = dict(self.size.gang)
+        for unit in self.live:
+            if unit.placement and unit.role in short:
+                short[unit.role] -= 1
+        missing = []
+        for unit in self.live:
+            if not unit.placement and short.get(unit.role, 0) > 0:
+                short[unit.role] -= 1
+                missing.append(unit)
+        return missing
+
+    def _covers_gang(self, roles: list[str]) -> bool:
+        return all(roles.count(role) >= least for role, least in self.size.gang.items())
+
+
+def groups_of(serving: ModelState) -> list[Group]:
+    by_id: dict[str, list[RoleReplica]] = {}
+    for unit in serving.units.values():
+        by_id.setdefault(unit.group, []).append(unit)
+    sizes = {revision: size_of(serving, revision) for revision in serving.revisions}
+    # Where roles roll on their own, a group has no revision but the one that it is heading for.
+    shared = serving.aim if serving.spec.rolls_by_role else None
+    groups = []
+    for units in by_id.values():
+        live = [unit for unit in units if unit.live]
+        revision = shared or (live or units)[0].revision
+        groups.append(Group(units, live, revision, sizes[revision]))
+    return groups

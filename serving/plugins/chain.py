@@ -9,12 +9,10 @@ from typing import Literal
 import msgspec
 
 from policies.faults import Nonsense, summarise
-from router.secrets import SecretRef
+from router.config.secrets import SecretRef
 from serving.engine_args import PARALLEL_SIZES, as_flags
-from serving.plugins.engine_flags import EngineFlags
-from serving.plugins.identity import Identity
+from serving.plugins.builtin import EngineFlags, Identity, KvConnector
 from serving.plugins.interface import HookRequest, Launch, LaunchPlugin
-from serving.plugins.kv_connector import KvConnector
 from serving.plugins.ref import PLUGINS, PluginRef, Scope
 
 Hook = Literal["on_create", "on_ready"]

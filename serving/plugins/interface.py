@@ -1,7 +1,31 @@
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from policies.settings import Settings
+from pydantic import (
+    AfterValidator,
+    Field,
+)
+
+from policies.settings import (
+    Settings,
+    text_or_number,
+    validation_error,
+)
+from router.config.secrets import EnvValue
+
+Text = Annotated[str, Field(coerce_numbers_to_str=True), text_or_number("text")]
+
+
+def _open_to_the_router(env: dict[str, Any]) -> dict[str, Any]:
+    if keys := [name for name in ("VLLM_API_KEY", "SLUICE_ENGINE_KEY") if name in env]:
+        raise validation_error([((keys[0],), "would lock the router out of its own engine")])
+    return env
+
+
+Env = Annotated[
+    dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], EnvValue],
+    AfterValidator(_open_to_the_router),
+]
 
 
 @dataclass

@@ -6,9 +6,8 @@ from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
 from policies.registry import ALREADY_CHECKED, Family
 from policies.settings import Settings
+from serving.plugins.builtin import ReplicaLabels, ReplicaTweaks
 from serving.plugins.interface import LaunchPlugin
-from serving.plugins.replica_labels import ReplicaLabels
-from serving.plugins.replica_tweaks import ReplicaTweaks
 
 PLUGINS = Family(
     LaunchPlugin,

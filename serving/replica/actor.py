@@ -6,6 +6,8 @@ have done. Only built-in types cross, since an actor outlives an upgrade of the 
 
 import asyncio
 import contextlib
+import errno
+import os
 import secrets
 import socket
 import time
@@ -17,10 +19,92 @@ import msgspec
 from yarl import URL
 
 from serving.plugins import Launch
-from serving.replica.adapters import Adapters
-from serving.replica.ports import PortBlock
-from serving.replica.process import EngineProcess
-from serving.replica.turns import wait_for_turn
+from serving.replica.process import EngineProcess, PortBlock
+
+# MERGED adapters:
+# MERGED Loads and unloads a running engine's LoRA adapters, by vLLM's routes.
+
+
+RETRY_AFTER = 30.0
+LOAD_TIMEOUT = aiohttp.ClientTimeout(total=600)  # it may have to be downloaded
+
+
+class Adapters:
+    def __init__(self) -> None:
+        self.wanted: dict[str, str] = {}  # name: source
+        self.loaded: dict[str, str] = {}
+        self._tried: set[str] = set()  # the engine may have these, even after an error
+        self._failed: dict[tuple[str, str], tuple[float, str]] = {}  # when, and why
+
+    @property
+    def errors(self) -> dict[str, str]:
+        return {source: why for (_, source), (_, why) in self._failed.items()}
+
+    async def converge(self, engine: aiohttp.ClientSession) -> None:
+        for name in self.loaded.keys() - self.wanted.keys():
+            del self.loaded[name]
+            if not await _post(engine, "unload", {"lora_name": name}):
+                self._tried.discard(name)
+        self._failed = {key: why for key, why in self._failed.items() if key in self.wanted.items()}
+        for name, source in list(self.wanted.items()):
+            failed = self._failed.get((name, source))
+            due = not failed or time.time() > failed[0] + RETRY_AFTER
+            if due and self.loaded.get(name) != source:
+                await self._load(engine, name, source)
+
+    async def _load(self, engine: aiohttp.ClientSession, name: str, source: str) -> None:
+        # In place, a name whose source changes is never missing. But see `mends.py` for its cost.
+        body = {"lora_name": name, "lora_path": source, "load_inplace": name in self._tried}
+        self._tried.add(name)
+        if error := await _post(engine, "load", body):
+            self._failed[name, source] = time.time(), error
+        else:
+            self._failed.pop((name, source), None)
+            self.loaded[name] = source
+
+
+async def _post(engine: aiohttp.ClientSession, verb: str, body: object) -> str | None:
+    try:
+        async with engine.post(
+            f"/v1/{verb}_lora_adapter", json=body, timeout=LOAD_TIMEOUT
+        ) as reply:
+            return None if reply.ok else f"{reply.status} {(await reply.text())[:500]}"
+    except (aiohttp.ClientError, TimeoutError) as error:
+        return f"{type(error).__name__}: {error}"  # its repr would show the engine's key
+
+
+# MERGED turns:
+# MERGED Lets the engines that share a GPU load one at a time.
+# MERGED
+# MERGED vLLM sizes its cache by how far the whole GPU's free memory falls while it loads. It would
+# count a
+# MERGED neighbour that loads beside it as its own weights, and then take too small a cache, or
+# fail.
+
+
+RETRY_INTERVAL = 0.2
+
+
+async def wait_for_turn() -> socket.socket:
+    """The turn lasts until the socket is closed, or this process ends. Linux only."""
+    name = f"\0sluice-gpu-{os.environ.get('CUDA_VISIBLE_DEVICES', '')}"  # Ray sets it
+    with contextlib.ExitStack() as unless_it_comes:
+        turn = unless_it_comes.enter_context(socket.socket(socket.AF_UNIX))
+        while not _bound(turn, name):
+            await asyncio.sleep(RETRY_INTERVAL)
+        unless_it_comes.pop_all()
+        return turn
+
+
+def _bound(turn: socket.socket, name: str) -> bool:
+    try:
+        turn.bind(name)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return False
+    return True
+
 
 LOOPBACK = "127.0.0.1"
 LAST_LINES = 40

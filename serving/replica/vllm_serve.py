@@ -62,7 +62,7 @@ def _path_of(kind: type) -> str:
 
 def main() -> None:
     if not importlib.util.find_spec("vllm"):
-        sys.exit(f"vLLM is not installed for {sys.executable}; see Sluice's docs/install.md")
+        sys.exit(f"vLLM is not installed for {sys.executable}; see Sluice's docs/start.md")
     leave_threads_to_vllm()  # before torch is imported
 
     from vllm.entrypoints.cli.serve import ServeSubcommand

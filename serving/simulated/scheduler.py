@@ -14,12 +14,188 @@ The caller keeps the time: `begin_step`, let `step.ms` pass, `end_step`. It may 
 sequences at any point.
 """
 
-from collections import deque
+from collections import Counter, OrderedDict, deque
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from serving.simulated.blocks import BlockPool
-from serving.simulated.sequence import Sequence
-from serving.simulated.timing import step_ms
+# MERGED sequence:
+# MERGED One prompt and its output, as lengths.
+
+
+class Sequence:
+    """`block_hashes` name the prompt's leading full blocks, each hash standing for the whole
+    prefix up to there. Blocks that it does not name are shared with no other sequence.
+    """
+
+    __slots__ = (
+        "block_hashes",
+        "blocks",
+        "cached_blocks",
+        "cached_tokens",
+        "computed",
+        "ended",
+        "keep_blocks",
+        "length",
+        "max_length",
+        "prefilled",
+        "prompt_tokens",
+    )
+
+    def __init__(
+        self,
+        prompt_tokens: int,
+        output_tokens: int,
+        block_hashes: Iterable[Hashable] = (),
+        *,
+        prefilled: bool = False,
+        keep_blocks: bool = False,
+    ) -> None:
+        self.prompt_tokens = prompt_tokens
+        self.max_length = prompt_tokens + output_tokens
+        self.block_hashes = list(block_hashes)
+        self.prefilled = prefilled  # another engine has computed the prompt's KV
+        self.keep_blocks = keep_blocks  # past the last token, for another engine to read
+
+        self.length = prompt_tokens  # the prompt and the output so far
+        self.computed = 0  # tokens whose KV is in its blocks
+        self.blocks = 0  # how many it holds
+        self.cached_blocks = 0  # how many of those, from the first, are in the prefix cache
+        self.cached_tokens: int | None = None  # its prefix cache hit, when first admitted
+        self.ended = False
+
+    @property
+    def generated(self) -> int:
+        return self.length - self.prompt_tokens
+
+
+# MERGED blocks:
+# MERGED KV memory and the prefix cache.
+
+
+class BlockPool:
+    """A block is empty, private to one sequence, or full and cached under its hash.
+
+    A cached block that nobody holds is idle: it counts as free, and can be hit until it is evicted.
+    Blocks with no hash are all alike, so they are only counted.
+    """
+
+    def __init__(self, capacity: int, block_size: int, prefix_caching: bool) -> None:
+        self.capacity = capacity
+        self.block_size = block_size
+        self.prefix_caching = prefix_caching
+        self._empty = capacity
+        self._references: dict[Hashable, int] = {}
+        self._idle: OrderedDict[Hashable, None] = OrderedDict()  # least recently used first
+
+    @property
+    def free(self) -> int:
+        return self._empty + len(self._idle)
+
+    @property
+    def usage(self) -> float:
+        return 1 - self.free / self.capacity
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Give it its cached prefix, if there is room for all the rest of it too."""
+        hits = self._cached_prefix(sequence)
+        already_held = sum(block in self._references for block in hits)
+        if self.blocks_for(sequence.length) - already_held > self.free:
+            return False
+        for block in hits:
+            self._hold(block)
+        sequence.blocks = sequence.cached_blocks = len(hits)
+        return True
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Make it hold the blocks for its first `tokens`, if there is room."""
+        lacking = self.blocks_for(tokens) - sequence.blocks
+        if lacking > self.free:
+            return False
+        for _ in range(lacking - self._empty):
+            self._idle.popitem(last=False)
+        self._empty = max(0, self._empty - lacking)
+        sequence.blocks += lacking
+        if self.prefix_caching:
+            self._cache(sequence, tokens // self.block_size)
+        return True
+
+    def release(self, sequence: Sequence) -> None:
+        # Tail first, so that the head, which more prompts share, is evicted last.
+        for block in reversed(sequence.block_hashes[: sequence.cached_blocks]):
+            self._references[block] -= 1
+            if not self._references[block]:
+                del self._references[block]
+                self._idle[block] = None
+        self._empty += sequence.blocks - sequence.cached_blocks
+        sequence.blocks = sequence.cached_blocks = 0
+
+    def check_integrity(self, holders: Iterable[Sequence]) -> None:
+        """Check the books against the sequences that hold blocks."""
+        references: Counter[Hashable] = Counter()
+        private = 0
+        for sequence in holders:
+            references.update(sequence.block_hashes[: sequence.cached_blocks])
+            private += sequence.blocks - sequence.cached_blocks
+        assert references == self._references
+        assert self._idle.keys().isdisjoint(references)
+        assert private + len(references) + self.free == self.capacity
+
+    def _cached_prefix(self, sequence: Sequence) -> list[Hashable]:
+        hits = []
+        # The last token is always computed, because that is what yields the next one.
+        for block in sequence.block_hashes[: (sequence.length - 1) // self.block_size]:
+            if not self._is_cached(block):
+                break
+            hits.append(block)
+        return hits
+
+    def _cache(self, sequence: Sequence, full_blocks: int) -> None:
+        hashes = sequence.block_hashes
+        while len(hashes) < full_blocks:
+            hashes.append(object())  # only this sequence can hit it, after a preemption
+        for block in hashes[sequence.cached_blocks : full_blocks]:
+            if self._is_cached(block):
+                self._empty += 1  # one copy is enough
+            self._hold(block)
+        sequence.cached_blocks = full_blocks
+
+    def _is_cached(self, block: Hashable) -> bool:
+        return block in self._references or block in self._idle
+
+    def _hold(self, block: Hashable) -> None:
+        self._idle.pop(block, None)
+        self._references[block] = self._references.get(block, 0) + 1
+
+
+# MERGED timing:
+# MERGED How long vLLM takes to serve Llama-3.1-8B, in 16 bits, on one H100 80 GB.
+# MERGED
+# MERGED The costs of a token follow from the hardware. The two fixed costs were matched by hand to
+# MERGED published runs (github.com/inference-sim/sim-to-real-accuracy-validation, runs 16 and 46).
+
+
+STEP_MS = 7.0
+# 14 GFLOP a token, at about 670 TFLOP/s.
+TOKEN_MS = 0.021
+# 128 KiB of KV a token, read at 3.3 TB/s.
+CONTEXT_TOKEN_MS = 4.0e-5
+# 0.52 MFLOP a pair of tokens, at about 500 TFLOP/s. No measurement checks this one.
+TOKEN_PAIR_MS = 1.0e-6
+# HTTP and tokenising: once a request, before the scheduler sees it.
+FRONT_END_MS = 14.0
+
+
+def step_ms(tokens: int, decode_context: int, prefill_pairs: float) -> float:
+    """A step pays for each token computed, the KV its decodes read, and its prefills' attention."""
+    return (
+        STEP_MS
+        + TOKEN_MS * tokens
+        + CONTEXT_TOKEN_MS * decode_context
+        + TOKEN_PAIR_MS * prefill_pairs
+    )
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,26 @@ run = simulate(read_app(path).config, workload)
 summarise(run.results).ttft_p99
 """
 
-from serving.simulation.errors import SimulationError
-from serving.simulation.results import Result, Run, Sample
+from serving.simulation.results import (
+    Result,
+    Run,
+    Sample,
+    Summary,
+    by_tenant,
+    percentile,
+    summarise,
+)
 from serving.simulation.simulator import simulate
-from serving.simulation.summary import Summary, by_tenant, percentile, summarise
 from serving.simulation.traces import read_trace
-from serving.simulation.workload import Request, assign, evenly, merge, poisson, speed_up
+from serving.simulation.workload import (
+    Request,
+    SimulationError,
+    assign,
+    evenly,
+    merge,
+    poisson,
+    speed_up,
+)
 
 __all__ = [
     "Request",

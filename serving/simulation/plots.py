@@ -10,8 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullFormatter
 
-from serving.simulation.results import OUTPUT_WEIGHT, Run
-from serving.simulation.summary import by_tenant, summarise
+from serving.simulation.results import OUTPUT_WEIGHT, Run, by_tenant, summarise
 
 Runs = Mapping[str, Run]
 

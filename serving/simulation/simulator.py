@@ -5,16 +5,14 @@ from collections.abc import Callable, Iterable
 from statistics import fmean
 
 from policies.settings import suggest
-from router.faults import describe
+from router.telemetry.status import describe
 from serving.config.root import Config
-from serving.simulation.clock import VirtualClock
-from serving.simulation.engine import VirtualEngine
-from serving.simulation.errors import SimulationError
-from serving.simulation.fleet import VirtualFleet
 from serving.simulation.results import Result, Run, Sample
-from serving.simulation.router import VirtualFrontEnd
-from serving.simulation.specs import choose_model, first_counts, left_out
-from serving.simulation.workload import MAX_SPAN, Request, merge
+from serving.simulation.virtual_clock import VirtualClock
+from serving.simulation.virtual_engine import VirtualEngine
+from serving.simulation.virtual_fleet import VirtualFleet, choose_model, first_counts, left_out
+from serving.simulation.virtual_frontend import VirtualFrontEnd
+from serving.simulation.workload import MAX_SPAN, Request, SimulationError, merge
 
 DELAY = 0.001  # each way: the relay's own cost, and a hop in a data centre
 COLD_START = 60.0

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from serving.config.file import ConfigError
+
 Lengths = tuple[int, int]  # input and output tokens
 
 SPREAD = 30.0
@@ -83,3 +85,7 @@ def multiply(workload: Iterable[Request], copies: float, seed: int = 0) -> list[
 
 def merge(*workloads: Iterable[Request]) -> list[Request]:
     return sorted(itertools.chain(*workloads), key=lambda request: request.arrival)
+
+
+class SimulationError(ConfigError):
+    """The config, the workload or an option cannot be simulated as it is."""

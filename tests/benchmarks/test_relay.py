@@ -15,10 +15,9 @@ from benchmarks.relay.load import LARGE, Exchange, send
 from benchmarks.relay.meter import Meter, Usage
 from benchmarks.relay.report import Report, spread
 from benchmarks.relay.rows import Loop, Result, Streams, Subject, gaps_within, percentile
-from router.engines.readings import parse_metrics
-from router.relay.body import Body
-from router.relay.resumable import is_resumable
-from router.relay.route import Route
+from router.engines.monitor import parse_metrics
+from router.request.body import Body, Route
+from router.request.resumable import is_resumable
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's CPU clocks")
 

@@ -18,7 +18,7 @@ import psutil
 import yaml
 
 from benchmarks.processes import is_running
-from serving.replica.ports import PortBlock
+from serving.replica.process import PortBlock
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent

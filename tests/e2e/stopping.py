@@ -6,8 +6,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
-from router.usage import tables
-from router.usage.file import ledger_path, reading
+from router.usage import database
+from router.usage.database import ledger_path, reading
 from serving.config.root import DEFAULT_STATE_DIR
 from tests.e2e.harness import HELLO, wait_for
 
@@ -72,5 +72,5 @@ class Busy:
 def last_billed(app, count):
     """Each request's outcome, and whether it had any output."""
     with reading(ledger_path(DEFAULT_STATE_DIR, app.name)) as db:
-        rows = list(tables.rows(db, 0, 2e10))
+        rows = list(database.rows(db, 0, 2e10))
     return sorted((row.outcome, row.output_tokens > 0) for row in rows[-count:])

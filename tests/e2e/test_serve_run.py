@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from router.access.keys import hash_of
-from serving.simulated import text
+from router.config.keys import hash_of
+from serving.simulated import protocol
 from tests.e2e.flood import QUEUE, SMALL_QUEUE, Flood
 from tests.e2e.harness import HELLO, ServeRun, engine_processes, example, is_running, run, wait_for
 from tests.e2e.listening import open_to_others
@@ -172,7 +172,7 @@ def test_the_handle_serves_another_serve_app(served):
 
 
 def simulated_answer(question, tokens):
-    words = text.continuation(f"user:{question}\nassistant:".encode())
+    words = protocol.continuation(f"user:{question}\nassistant:".encode())
     return "".join(next(words) for _ in range(tokens))
 
 

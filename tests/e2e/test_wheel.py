@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from serving.cli.machine import PACKAGES
+from serving.cli.init import PACKAGES
 from tests.e2e.harness import ROOT, ServeRun, run
 
 pytestmark = pytest.mark.skipif("WHEEL_ENV" not in os.environ, reason="`make test` runs these")
@@ -91,5 +91,5 @@ def test_a_new_users_first_commands(home):
         assert re.search("chat-0-server-0-0 +ready", sluice("status", "-c", served.file).stdout)
 
         assert "page.js" in served.app.request("GET", "/ui").text
-        for file in (ROOT / "router/ui/static").glob("*.*s"):  # scripts and styles
+        for file in (ROOT / "router/telemetry/static").glob("*.*s"):  # scripts and styles
             assert served.app.request("GET", f"/ui/{file.name}").text == file.read_text()

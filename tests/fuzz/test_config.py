@@ -9,8 +9,8 @@ import yaml
 
 from serving.config.file import IMPORT_PATHS, ConfigError, parse_args, read_app
 from serving.config.show import differences, effective
-from serving.fleet.preview import preview
-from serving.fleet.publishing import Publisher
+from serving.fleet.operations import preview
+from serving.fleet.publisher import Publisher
 from serving.fleet.state import FleetState
 from serving.plan.planner import plan
 from tests.fuzz.budget import draws

@@ -5,8 +5,8 @@ import contextlib
 
 import h11
 
-from router.engines import http
-from router.engines.http import HttpError, Session
+from router.engines import connection as http
+from router.engines.connection import HttpError, Session
 from tests.fuzz.budget import draws
 from tests.fuzz.mutations import ODD_BYTES, garbled, pieces
 

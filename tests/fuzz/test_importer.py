@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serving.config.file import ConfigError, parse_args
-from serving.importing.kthena.shell import commands
-from serving.importing.manifests import Manifests
+from serving.importing.shell import commands
+from serving.importing.source import Manifests
 from serving.importing.translate import Choices, translate
 from tests.fuzz.budget import draws, examples
 from tests.fuzz.mutations import ODD_BYTES, documents, garbled, mutated

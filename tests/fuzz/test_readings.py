@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.engines.readings import parse_metrics
+from router.engines.monitor import parse_metrics
 from tests.fuzz.budget import draws, examples
 from tests.fuzz.mutations import garbled
 from tests.router.engines.test_readings import VLLM

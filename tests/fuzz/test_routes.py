@@ -22,12 +22,12 @@ from hypothesis import strategies as st
 from schemathesis import GenerationMode
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
-from router.api.app import HttpApp, router_routes
-from router.engines.http import NoConnection, Session
-from router.relay.route import CHUNKED, Route
-from router.secrets import SecretRef
+from router.api.server import HttpApp, router_routes
+from router.config.secrets import SecretRef
+from router.engines.connection import NoConnection, Session
+from router.request.body import CHUNKED, Route
 from serving.fleet import reconciler
-from serving.fleet.admin import Admin
+from serving.fleet.operations import Admin
 from serving.keyring import Keyring
 from serving.plan.planner import plan
 from tests.fuzz.budget import draws, examples

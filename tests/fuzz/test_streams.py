@@ -7,10 +7,9 @@ import re
 import pytest
 from openai._streaming import SSEDecoder
 
-from router.relay.body import Body
-from router.relay.events import frame
 from router.relay.rewriter import Rewriter
-from router.relay.route import Route
+from router.relay.stream import frame
+from router.request.body import Body, Route
 from tests.fuzz.budget import draws
 from tests.fuzz.mutations import ODD_BYTES, garbled, mutated, pieces
 from tests.router.scripted import DONE, usage

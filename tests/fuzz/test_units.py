@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
-from policies.units import Duration, Limit, parse_duration, parse_quantity
+from policies.settings import Duration, Limit, parse_duration, parse_quantity
 from tests.fuzz.budget import examples
 from tests.fuzz.mutations import ODD_VALUES
 

@@ -4,7 +4,7 @@ import contextlib
 
 import msgspec
 
-from router.gateway.wire import Wire
+from router.control.wire import Wire
 from tests.fuzz.budget import draws
 from tests.fuzz.mutations import garbled, pieces
 

@@ -19,7 +19,7 @@ from policies.interfaces import (
     SaturationController,
     ScalingPolicy,
 )
-from policies.scaling.target_metric import TargetMetric
+from policies.scaling import TargetMetric
 from tests.policies.own_policies import Alphabetical, LastByName, ShortestFirst, TokenCap
 
 CHECKS = {

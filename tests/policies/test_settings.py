@@ -1,8 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from policies.settings import Count, Settings, describe, repeats, suggest
-from policies.units import Limit
+from policies.settings import Count, Limit, Settings, describe, repeats, suggest
 
 
 class Shelf(Settings):

@@ -3,7 +3,7 @@ import math
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
-from policies.units import Duration, Limit, TimeLimit, parse_duration, parse_quantity
+from policies.settings import Duration, Limit, TimeLimit, parse_duration, parse_quantity
 
 
 @pytest.mark.parametrize(

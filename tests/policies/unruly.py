@@ -8,11 +8,11 @@ import sys
 from typing import Any
 
 from policies import OrderingPolicy
-from policies.fairness.virtual_token_count import VirtualTokenCount
-from policies.ordering.earliest_deadline_first import EarliestDeadlineFirst
-from policies.picking.least_work import LeastWork
-from policies.saturation.concurrency_limit import ConcurrencyLimit
-from policies.scaling.offered_work import OfferedWork
+from policies.fairness import VirtualTokenCount
+from policies.ordering import EarliestDeadlineFirst
+from policies.picking import LeastWork
+from policies.saturation import ConcurrencyLimit
+from policies.scaling import OfferedWork
 
 CHANCE = random.Random(0)
 

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from router.engines import health, prefills, watch
-from router.gateway import gateway, remote, wire
+from router import gateway
+from router.control import remote, wire
+from router.engines import client, monitor
 from tests.router.rig import Rig
 
 # Where the front end and the Router meet. These run once more, through a gateway.
@@ -39,15 +40,15 @@ def gateways():
 @pytest.fixture
 async def rig(monkeypatch, caplog, gateways):
     """Also fails a test in which the server or a background task logged an error."""
-    monkeypatch.setattr(watch, "IDLE_INTERVAL", 0.02)
-    monkeypatch.setattr(watch, "OUT_INTERVAL", 0.02)
-    monkeypatch.setattr(prefills, "RETRY_INTERVAL", 0.02)
+    monkeypatch.setattr(monitor, "IDLE_INTERVAL", 0.02)
+    monkeypatch.setattr(monitor, "OUT_INTERVAL", 0.02)
+    monkeypatch.setattr(client, "RETRY_INTERVAL", 0.02)
     monkeypatch.setattr("policies.SaturationController.metrics_interval", 0.05)
     monkeypatch.setattr(wire, "BEAT", 0.02)
     monkeypatch.setattr(gateway, "PATIENCE_BEATS", 10**6)
     monkeypatch.setattr(gateway, "RETRY_INTERVAL", 0.01)
     monkeypatch.setattr(remote, "PROGRESS_INTERVAL", 0.02)
-    monkeypatch.setattr(health, "FIRST_PAUSE", health.LONGEST_PAUSE)  # see `quick_trials`
+    monkeypatch.setattr(client, "FIRST_PAUSE", client.LONGEST_PAUSE)  # see `quick_trials`
     async with AsyncExitStack() as stack:
         yield Rig(stack, gateways)
     errors = [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
@@ -56,4 +57,4 @@ async def rig(monkeypatch, caplog, gateways):
 
 @pytest.fixture
 def quick_trials(rig, monkeypatch):
-    monkeypatch.setattr(health, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(client, "FIRST_PAUSE", 0.01)

@@ -13,14 +13,13 @@ import uvicorn
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.api.app import HttpApp, router_routes
 from router.api.handle import HandleApi
-from router.bounds import Bounds
-from router.config import Alias, Objective, RoutedModel, RouterConfig
-from router.flow.messages import Endpoint
-from router.flow.settings import FlowControl
-from router.gateway.app import GatewayApp
-from router.gateway.gateway import Gateway
+from router.api.server import HttpApp, router_routes
+from router.config.bounds import Bounds
+from router.config.routing import Alias, Objective, RoutedModel, RouterConfig
+from router.flow.config import FlowControl
+from router.flow.events import Endpoint
+from router.gateway import Gateway, GatewayApp
 from router.router import Router
 from router.table import AdminReply, Backend, Table
 from serving.simulated.server import SCHEDULER, Options, create_app

@@ -9,12 +9,11 @@ import pytest
 from aiohttp import web
 
 from router.api.inference import infer
-from router.bounds import CONFIG_VARIABLE
+from router.config.bounds import CONFIG_VARIABLE
 from router.errors import ApiError
-from router.relay import attempt, silence
-from router.relay.body import Body
-from router.relay.call import Caller
-from router.relay.route import Route
+from router.relay import engine_call
+from router.request.body import Body, Route
+from router.request.caller import Caller
 from tests.router.rig import ADMIN, TOKEN, until
 from tests.router.scripted import DONE, SSE, after, chunk, hang, reply, stream
 
@@ -55,9 +54,9 @@ def endless(piece, headers=SSE, status=200):
 @pytest.fixture
 def start_clock(monkeypatch):
     """No silence is timed before it is called, so that a busy machine cannot cause one."""
-    clock = silence.now
-    monkeypatch.setattr(silence, "now", lambda: 0.0)
-    return lambda: monkeypatch.setattr(silence, "now", clock)
+    clock = engine_call.now
+    monkeypatch.setattr(engine_call, "now", lambda: 0.0)
+    return lambda: monkeypatch.setattr(engine_call, "now", clock)
 
 
 def nested(depth):
@@ -235,9 +234,9 @@ async def test_each_event_puts_the_silence_off(rig, monkeypatch):
         ticks[0] += 0.004
         await asyncio.sleep(0.02)
 
-    for module in (silence, attempt):
+    for module in (engine_call,):
         monkeypatch.setattr(module, "now", lambda: ticks[0])
-    monkeypatch.setattr(attempt, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(engine_call, "REPORT_SECONDS", 0)
     engine = await rig.scripted(stream(*[chunk(), tick] * 10, DONE))
     await rig.start(engine, bounds={"silenceTimeout": "20ms"})
     assert (await rig.complete(stream=True)).events[10] == "DONE"

@@ -7,11 +7,11 @@ import openai
 import pytest
 from rich.console import Console
 
-from router.api.app import HttpApp
+from router.api.server import HttpApp
 from router.errors import rate_limit_headers
-from router.flow.limits.settings import TenantLimits, TokenWeights
-from router.flow.messages import Allowance, Allowances
-from serving.cli.tables import render_status
+from router.flow.config import TenantLimits, TokenWeights
+from router.flow.events import Allowance, Allowances
+from serving.cli.terminal import render_status
 from tests.router.rig import ADMIN, HELLO, TOKEN, config, model, until
 from tests.router.scripted import after, chunk, hang, reply, stream
 

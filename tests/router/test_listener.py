@@ -6,8 +6,8 @@ import pytest
 import uvicorn
 import uvloop
 
-from router import listener
-from router.listener import Listener, accept_eagerly
+from router import ray_compat
+from router.ray_compat import Listener, accept_eagerly
 
 REQUEST = b"GET / HTTP/1.1\r\nhost: x\r\nconnection: close\r\n\r\n"
 
@@ -69,7 +69,7 @@ async def test_the_kernels_queue_is_emptied_before_the_first_connection_is_opene
 
 
 async def test_it_accepts_again_after_running_out_of_files(monkeypatch):
-    monkeypatch.setattr(listener, "OUT_OF_FILES_PAUSE", 0.01)
+    monkeypatch.setattr(ray_compat, "OUT_OF_FILES_PAUSE", 0.01)
     errors, opened = [OSError(errno.EMFILE, "Too many open files")], asyncio.Event()
 
     class Exhausted(socket.socket):

@@ -5,12 +5,12 @@ import dataclasses
 
 import pytest
 
-from router.flow.limits.settings import TenantLimits
-from router.gateway.gateway import Gateway
+from router.flow.config import TenantLimits
+from router.gateway import Gateway
 from router.router import Router
-from router.usage import tables
-from router.usage.file import reading
-from tests.router.gateway.test_failures import held_by_gateway, kill_router, new_router
+from router.usage import database
+from router.usage.database import reading
+from tests.router.control.test_failures import held_by_gateway, kill_router, new_router
 from tests.router.pausing import BATCH, URGENT, one_place, past_some_text
 from tests.router.rig import Reply, config, model, until
 from tests.router.scripted import DONE, after, chunk, drop, hang, stream, usage
@@ -36,7 +36,7 @@ def assert_refused(reply):
 
 def billed(rig):
     with reading(rig.ledger) as db:
-        return sorted((row.outcome, row.output_tokens) for row in tables.rows(db, 0, 2e10))
+        return sorted((row.outcome, row.output_tokens) for row in database.rows(db, 0, 2e10))
 
 
 @both_ways

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.access.keys import hash_of
-from router.access.record import KeyRecord, RecordError, load, record_path
+from router.config.keys import KeyRecord, RecordError, hash_of, load, record_path
 from serving.config.file import parse_args
 from serving.keyring import Keyring, newly_refused
 from tests.stored import STORED

@@ -21,11 +21,11 @@ from ray.serve._private import constants, haproxy_templates, replica
 from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.controller import ServeController
 
-from router import lifecycle, loopback
+from router import ray_compat
 from serving.config.role import ACCELERATOR_LABEL, RUNTIME_ENV_KEYS
 from serving.fleet.cluster import NODE_ID_LABEL
 from serving.fleet.keeper import ON_THE_HEAD
-from serving.replica.ports import BLOCKS, SIDE_CHANNELS
+from serving.replica.process import BLOCKS, SIDE_CHANNELS
 
 ROOT = Path(__file__).parents[2]
 
@@ -60,7 +60,7 @@ def test_serves_controller_can_be_made_to_close_its_proxies_last(monkeypatch):
     serve = Mock(_shutdown_start_time=None, proxy_state_manager=Proxies())
     serve.application_state_manager.is_ready_for_shutdown.return_value = False
     client = Mock(_controller=Mock(__ray_call__=Mock(remote=lambda function: function(serve))))
-    monkeypatch.setattr(lifecycle, "_get_global_client", lambda: client)
+    monkeypatch.setattr(ray_compat, "_get_global_client", lambda: client)
 
     def closes_them(deployments_are_gone):
         closed.clear()
@@ -70,7 +70,7 @@ def test_serves_controller_can_be_made_to_close_its_proxies_last(monkeypatch):
 
     assert closes_them(False)  # once it does not, `close_proxies_last` can go
     for _ in range(2):
-        lifecycle.close_proxies_last()
+        ray_compat.close_proxies_last()
         assert [closes_them(False), closes_them(True)] == [False, True]
 
 
@@ -120,5 +120,5 @@ def test_a_replicas_grpc_port_is_on_loopback_if_its_node_is(monkeypatch, node, b
     assert 'add_port_to_grpc_server(self._server, "[::]:0")' in inspect.getsource(replica)
     monkeypatch.setattr(replica, "add_port_to_grpc_server", replica.add_port_to_grpc_server)
     monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: node)
-    loopback.keep_to_loopback()
+    ray_compat.keep_to_loopback()
     assert replica.add_port_to_grpc_server(Server(), "[::]:0") == bound

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from policies.fairness.virtual_token_count import REMEMBERED
+from policies.fairness import REMEMBERED
 from tests.router.flow.harness import Client, Load, Rig, busy_rig, ref
 
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from policies.scaling.capacity import PERIOD, ReplicaThroughput
+from policies.scaling import PERIOD, ReplicaThroughput
 
 
 @pytest.mark.parametrize("crowding", [0, 0.5, 0.9])

@@ -1,4 +1,4 @@
-from policies.scaling.offered_work import OfferedWork
+from policies.scaling import OfferedWork
 from policies.views import Load, Tokens
 
 

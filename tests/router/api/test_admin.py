@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from router.api.token import VARIABLE, ensure_token, token_path
+from router.config.admin_token import VARIABLE, ensure_token, token_path
 from router.table import AdminReply
 from tests.router.rig import ADMIN, TOKEN, config, model
 from tests.router.scripted import hang

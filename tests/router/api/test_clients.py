@@ -8,9 +8,9 @@ import anthropic
 import openai
 import pytest
 
-from router.relay.errands import AT_ONCE
-from router.relay.route import SCORING, Route
-from router.relay.stored import ResponseId
+from router.relay.response_id import ResponseId
+from router.relay.unqueued import AT_ONCE
+from router.request.body import SCORING, Route
 from tests.engines import backend_at
 from tests.router.rig import HELLO, backend, model, until
 from tests.router.scripted import drop, hang, reply, stream

@@ -7,10 +7,10 @@ import openai.types
 import pytest
 from openai.types.responses import ResponseErrorEvent
 
-from router.api.dialects import error_reply
+from router.api.inference import error_reply
 from router.errors import ApiError
-from router.relay.events import payload_of
-from router.relay.route import Route
+from router.relay.stream import payload_of
+from router.request.body import Route
 from tests.router.api.test_clients import named
 from tests.router.scripted import drop, stream
 

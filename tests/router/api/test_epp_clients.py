@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.api.identify import from_headers
-from router.config import Access, Monitoring
+from router.config.routing import Access, Monitoring
+from router.request.caller import from_headers
 from tests.router.rig import ADMIN, backend, model, until
 from tests.router.scripted import hang
 

@@ -4,7 +4,7 @@ from collections import Counter
 import openai
 import pytest
 
-from router.relay.body import STEERING
+from router.request.body import STEERING
 from tests.router.rig import HELLO, backend, model
 from tests.router.scripted import reply
 

@@ -3,8 +3,8 @@ import contextlib
 
 import pytest
 
-from router.engines import http
-from router.engines.http import HttpError, NoConnection, Session
+from router.engines import connection
+from router.engines.connection import HttpError, NoConnection, Session
 from tests.router.rig import until
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -101,7 +101,7 @@ async def test_a_closed_port_is_told_from_a_dropped_connection(server):
 
 
 async def test_an_https_address_is_never_spoken_to_in_the_clear(server, monkeypatch):
-    monkeypatch.setattr(http, "CONNECT_TIMEOUT", 0.1)
+    monkeypatch.setattr(connection, "CONNECT_TIMEOUT", 0.1)
     server.url = server.url.replace("http", "https")
     with pytest.raises(NoConnection):
         await server.get()
@@ -129,7 +129,7 @@ async def test_leaving_early_hangs_up_unless_the_answer_is_whole(server):
 
 
 async def test_an_idle_connection_is_closed(server, monkeypatch):
-    monkeypatch.setattr(http, "KEEP_ALIVE", 0.01)
+    monkeypatch.setattr(connection, "KEEP_ALIVE", 0.01)
     await server.get()
     await until(lambda: not server.open)
     assert (await server.get(), len(server.writers)) == ((200, b"hello"), 2)
@@ -139,7 +139,7 @@ async def test_a_reader_that_stops_holds_the_engine_back(server):
     size = 2**25
     server.reply = OK + b"content-length: %d\r\n\r\n" % size + bytes(size)
     with await server.request() as response:
-        await until(lambda: response.unread > http.UNREAD_LIMIT)
+        await until(lambda: response.unread > connection.UNREAD_LIMIT)
         for _ in range(200):
             await asyncio.sleep(0)
         assert response.unread < 2**20

@@ -1,7 +1,7 @@
 import pytest
 
 from policies import Reading
-from router.engines.readings import parse_metrics
+from router.engines.monitor import parse_metrics
 
 # From vLLM 0.32, with most of the cache's labels left out.
 VLLM = b"""\

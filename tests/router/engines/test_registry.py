@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from router.secrets import SecretRef
+from router.config.secrets import SecretRef
 from tests.router.rig import ADMIN, backend, model, until
 from tests.router.scripted import DONE, after, chunk, hang, reply, stream
 

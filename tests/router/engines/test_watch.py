@@ -6,9 +6,8 @@ import itertools
 import pytest
 from aiohttp import web
 
-from router.engines import watch
-from router.engines.client import COMPUTE_HERE
-from router.engines.health import DISTINCT_FAILURES
+from router.engines import monitor
+from router.engines.client import COMPUTE_HERE, DISTINCT_FAILURES
 from tests.router.rig import backend, model, until
 from tests.router.scripted import after, answer, chunk, hang, reply, stream
 
@@ -38,7 +37,7 @@ async def test_a_busy_engines_metrics_reach_the_ledger(rig):
 
 async def test_a_watch_outlives_an_error(rig, monkeypatch, caplog):
     with monkeypatch.context() as broken:
-        broken.setattr(watch, "parse_metrics", None)
+        broken.setattr(monitor, "parse_metrics", None)
         await rig.start(engine := await rig.simulated())
         await until(lambda: "Could not check on e0" in caplog.text)
     await until(lambda: rig.router.scheduler.core.replica("chat", engine.name).reading)
@@ -141,8 +140,8 @@ async def test_an_engine_that_is_already_out_can_still_be_found_hung(rig):
 
 
 async def test_a_long_silent_answer_is_no_hang_while_trials_are_answered(rig, monkeypatch):
-    trial = watch.EngineMonitor._trial
-    monkeypatch.setattr(watch.EngineMonitor, "_trial", lambda self, _: trial(self, 20))
+    trial = monitor.EngineMonitor._trial
+    monkeypatch.setattr(monitor.EngineMonitor, "_trial", lambda self, _: trial(self, 20))
     finished, engine = asyncio.Event(), await rig.scripted()
     engine.next.append(after(finished))
     await rig.start(engine, chat=model(stall_timeout=0.05))

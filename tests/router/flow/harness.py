@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from policies import Reading
+from router.flow.config import FlowControl, PoolSettings
 from router.flow.core import FlowCore
-from router.flow.messages import Arrival, Dispatch, Endpoint, Reject, Revoke
-from router.flow.settings import FlowControl, PoolSettings
+from router.flow.events import Arrival, Dispatch, Endpoint, Reject, Revoke
 
 MODEL = "chat"
 

@@ -1,4 +1,4 @@
-from router.flow.messages import Arrival, Outcome, RecoveredRequest, Reject, Revoke
+from router.flow.events import Arrival, Outcome, RecoveredRequest, Reject, Revoke
 from tests.router.flow.harness import MODEL, Rig, endpoint
 
 

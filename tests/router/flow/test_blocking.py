@@ -3,7 +3,7 @@
 import math
 
 from policies import Reading
-from router.flow.messages import Outcome
+from router.flow.events import Outcome
 from tests.router.flow.harness import Rig, budget_rig, decoding, endpoint
 
 WITH_ADAPTER = endpoint("a", adapters=frozenset({"x"}))

@@ -3,7 +3,7 @@
 import math
 
 from policies.views import Tokens
-from router.flow.messages import Outcome, Outlook
+from router.flow.events import Outcome, Outlook
 from tests.router.flow.harness import MODEL, Rig, busy_rig, endpoint
 
 

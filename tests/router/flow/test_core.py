@@ -3,8 +3,8 @@ import math
 import pytest
 
 from policies import Reading
-from router.flow.messages import Arrival, Outcome, Reject, Revoke
-from router.flow.settings import FlowControl, PoolSettings
+from router.flow.config import FlowControl, PoolSettings
+from router.flow.events import Arrival, Outcome, Reject, Revoke
 from tests.router.flow.harness import MODEL, Rig, busy_rig, endpoint, ref
 
 TOKEN_CAP = ref("tests.policies.own_policies:TokenCap", maxTokens=100)

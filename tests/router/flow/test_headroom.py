@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from router.flow.settings import FlowControl
+from router.flow.config import FlowControl
 from tests.router.flow.harness import Client, Load, Rig
 
 

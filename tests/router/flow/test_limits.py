@@ -5,16 +5,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from router.flow.limits.settings import TenantLimits, TokenWeights
-from router.flow.messages import (
-    Allowance,
-    Arrival,
-    Outcome,
-    Outlook,
-    RecoveredRequest,
-    Spent,
-)
-from router.flow.settings import FlowControl, PoolSettings
+from router.flow.config import FlowControl, PoolSettings, TenantLimits, TokenWeights
+from router.flow.events import Allowance, Arrival, Outcome, Outlook, RecoveredRequest, Spent
 from tests.router.flow.harness import MODEL, Client, Load, Rig, endpoint, ref
 
 OTHER = "other"

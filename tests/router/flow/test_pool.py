@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.flow.messages import Outcome, Revoke
+from router.flow.events import Outcome, Revoke
 from tests.router.flow.harness import MODEL, Rig, endpoint, ref
 
 WITH_ADAPTER = endpoint("b", adapters=frozenset({"lora"}))

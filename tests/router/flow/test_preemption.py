@@ -1,7 +1,7 @@
 import pytest
 
 from policies import Reading
-from router.flow.messages import Outcome
+from router.flow.events import Outcome
 from tests.router.flow.harness import Rig, budget_rig, decoding, endpoint, ref
 
 BATCH = {"priority": -1, "resumable": True}

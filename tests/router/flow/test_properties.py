@@ -12,9 +12,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from policies import Reading
 from policies.registry import FairnessRef, OrderingRef, PickerRef
+from router.flow.config import FlowControl, PoolSettings, TenantLimits
 from router.flow.core import FlowCore
-from router.flow.limits.settings import TenantLimits
-from router.flow.messages import (
+from router.flow.events import (
     Arrival,
     Dispatch,
     Outcome,
@@ -23,7 +23,6 @@ from router.flow.messages import (
     Reservation,
     Revoke,
 )
-from router.flow.settings import FlowControl, PoolSettings
 from tests.router.flow.harness import MODEL, endpoint, ref
 
 LORA = frozenset({"lora"})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.flow.messages import Outcome
+from router.flow.events import Outcome
 from tests.router.flow.harness import Client, Load, Rig, busy_rig, ref
 
 

@@ -4,7 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from policies.settings import describe
-from router.flow.settings import FlowControl
+from router.flow.config import FlowControl
 from tests.router.flow.harness import ref
 
 LISTED = [{"priority": -10, "maxRequests": 1}, {"priority": 10, "maxRequests": 2}]

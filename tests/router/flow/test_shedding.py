@@ -1,6 +1,6 @@
 import pytest
 
-from router.flow.messages import Outcome
+from router.flow.events import Outcome
 from tests.router.flow.harness import Rig, busy_rig, endpoint
 
 SHEDS = {"sheds_on_miss": True}

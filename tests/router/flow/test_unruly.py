@@ -13,11 +13,9 @@ from pydantic import PrivateAttr, ValidationError
 
 from policies import OrderingPolicy, Reading, SaturationController
 from policies.faults import Faults
-from policies.guards import guarded
-from policies.guards.pool import PATIENCE
+from policies.guards import PATIENCE, guarded
 from policies.registry import FairnessRef, OrderingRef, PickerRef, SaturationRef
-from router.flow.limits.settings import TenantLimits
-from router.flow.settings import FlowControl, PoolSettings
+from router.flow.config import FlowControl, PoolSettings, TenantLimits
 from tests.policies import unruly as bad
 from tests.policies.unruly import name_of, unruly
 from tests.router.flow import test_properties as properties

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from router.flow.limits.settings import TenantLimits
-from router.flow.messages import Outcome, Outlook, Rule
+from router.flow.config import TenantLimits
+from router.flow.events import Outcome, Outlook, Rule
 from tests.router.flow.harness import MODEL, Rig, endpoint, ref
 
 

@@ -15,8 +15,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from policies.faults import Fault
-from router.config import Monitoring
-from router.flow.limits.settings import TenantLimits
+from router.config.routing import Monitoring
+from router.flow.config import TenantLimits
 from router.table import Scale
 from tests.e2e.harness import free_port
 from tests.router.rig import backend, config, model, until

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from router.relay.route import Route
+from router.request.body import Route
 from tests.router.relay.test_resume import START, rest, tokens
 from tests.router.rig import HELLO
 from tests.router.scripted import DONE, chunk, event, reply, stream

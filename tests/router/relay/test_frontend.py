@@ -5,9 +5,8 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from router.relay.body import Body
-from router.relay.call import Caller
-from router.relay.route import Route
+from router.request.body import Body, Route
+from router.request.caller import Caller
 from tests.router.rig import model, until
 from tests.router.scripted import SSE, after, chunk, hang
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from router.api import inference
-from router.relay.body import Body
+from router.request.body import Body
 from tests.router.rig import model, until
 from tests.router.scripted import answer, chunk, drop, hang, reply, stream
 

@@ -5,9 +5,8 @@ import json
 
 import pytest
 
-from router.relay.body import Body
-from router.relay.call import Caller
-from router.relay.route import Route
+from router.request.body import Body, Route
+from router.request.caller import Caller
 from tests.router.pausing import BATCH, URGENT, counts, interrupted, one_place, text_of
 from tests.router.rig import ADMIN, HELLO, Reply, backend, model, until
 from tests.router.scripted import DONE, after, answer, drop, event, hang, reply, stream, usage

@@ -3,10 +3,9 @@ import random
 
 import pytest
 
-from router.relay.body import Body
-from router.relay.events import payload_of
 from router.relay.rewriter import Rewriter
-from router.relay.route import Route
+from router.relay.stream import payload_of
+from router.request.body import Body, Route
 from tests.router.scripted import DONE, chunk, event, usage
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from router.relay import frontend
 from router.relay.rewriter import Rewriter
-from router.relay.route import Route
+from router.request.body import Route
 from tests.router.pausing import BATCH, URGENT, interrupted, one_place
 from tests.router.rig import HELLO, until
 from tests.router.scripted import DONE, answer, chunk, drop, hang, reply, stream, usage

@@ -1,7 +1,7 @@
 import pytest
 
+from router.config.routing import Retention
 from router.usage.ledger import UsageLedger
-from router.usage.settings import Retention
 
 
 @pytest.fixture

@@ -1,12 +1,10 @@
 import contextlib
 import time
 
-from router.usage.file import reading
+from router.config.routing import Retention
+from router.usage.database import Selection, Totals, UsageRow, lines, reading
 from router.usage.ledger import UsageLedger
 from router.usage.report import group
-from router.usage.rows import Totals, UsageRow
-from router.usage.settings import Retention
-from router.usage.tables import Selection, lines
 
 DAY = 86_400
 

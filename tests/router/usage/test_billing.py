@@ -7,9 +7,9 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from router.engines import health
-from router.usage import file, tables
-from router.usage.file import reading
+from router.engines import client
+from router.usage import database
+from router.usage.database import reading
 from tests.router.pausing import URGENT, one_place
 from tests.router.rig import ADMIN, model, until
 from tests.router.scripted import chunk, drop, hang, reply, stream, usage
@@ -37,7 +37,7 @@ async def rows(rig, count):
         while (await report(rig))["total"]["requests"] < count:
             await asyncio.sleep(0.005)
     with reading(rig.ledger) as db:
-        return list(tables.rows(db, 0, 2e10))
+        return list(database.rows(db, 0, 2e10))
 
 
 async def report(rig, query=""):
@@ -79,7 +79,7 @@ async def send(rig, kind, way, tenant, begun):
 
 @pytest.mark.parametrize("kind", WORK)
 async def test_the_same_work_is_billed_the_same_whatever_befalls_it(rig, kind, monkeypatch):
-    monkeypatch.setattr(health, "DISTINCT_FAILURES", 99)
+    monkeypatch.setattr(client, "DISTINCT_FAILURES", 99)
     engine, held = await rig.simulated(speed=1000), asyncio.Event()
     path, body = WORK[kind]
     async with aiohttp.request("POST", engine.url + path, json=body | {"max_tokens": 30}) as direct:
@@ -213,7 +213,7 @@ async def test_the_admin_route_has_the_request_that_has_just_ended(rig):
 
 
 async def test_serving_goes_on_while_the_file_cannot_be_written(rig, caplog, monkeypatch):
-    monkeypatch.setattr(file, "LOCK_WAIT", 0.01)
+    monkeypatch.setattr(database, "LOCK_WAIT", 0.01)
     await rig.start(await rig.scripted())
     await report(rig)
     with locked(rig.ledger):

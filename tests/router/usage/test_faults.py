@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from router.usage import backlog, file
+from router.usage import database
+from router.usage import ledger as backlog
 from router.usage import ledger as ledger_module
-from router.usage.file import LedgerError
+from router.usage.database import LedgerError, Selection
 from router.usage.report import group
-from router.usage.tables import Selection
 from tests.router.usage.ledgers import DAY, kept_rows, on_disk, row, select, write
 
 BUSY_ROUTER = """
@@ -39,7 +39,7 @@ while True:
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(file, "LOCK_WAIT", 0.01)
+    monkeypatch.setattr(database, "LOCK_WAIT", 0.01)
 
 
 def metric(ledger, name):

@@ -4,9 +4,8 @@ import contextlib
 import sqlite3
 from datetime import date
 
-from router.usage import tables
-from router.usage.file import reading
-from router.usage.rows import Totals, UsageRow
+from router.usage import database
+from router.usage.database import Totals, UsageRow, reading
 from tests.router.usage.ledgers import on_disk, row, write
 from tests.stored import STORED
 
@@ -16,7 +15,7 @@ def test_a_file_of_version_1_is_read_and_added_to(open_ledger, path):
     with contextlib.closing(sqlite3.connect(path)) as db:
         db.executescript((STORED / "usage-1.sql").read_text())
     with reading(path) as db:
-        assert list(tables.rows(db, 0, 2e9)) == [
+        assert list(database.rows(db, 0, 2e9)) == [
             UsageRow(
                 *(1709316946.5, "search", "chat", "batch", "completed", 310, 256, 42, False, 17),
                 *(0.25, 0.5, 2.0, "abc", None, 310, 64, 1, None, True, True, False),

@@ -4,11 +4,11 @@ from datetime import timedelta
 
 import pytest
 
-from router.usage import backlog, store, tables
-from router.usage.file import reading
+from router.usage import database
+from router.usage import ledger as backlog
+from router.usage import ledger as store
+from router.usage.database import OTHERS, Selection, Totals, UsageRow, day_of, reading
 from router.usage.report import group
-from router.usage.rows import OTHERS, Totals, UsageRow, day_of
-from router.usage.tables import Selection
 from tests.router.usage.ledgers import DAY, kept_rows, on_disk, row, select, write
 
 
@@ -19,7 +19,7 @@ def test_a_row_comes_back_as_it_went_in(open_ledger, path):
     )
     write(open_ledger(), [full, bare := UsageRow(1e10, "007", "1e3")])
     with reading(path) as db:
-        assert list(tables.rows(db, 0, 2e10)) == [full, bare]
+        assert list(database.rows(db, 0, 2e10)) == [full, bare]
     assert path.stat().st_mode & 0o777 == 0o600
 
 

@@ -2,7 +2,7 @@ from datetime import UTC, date, datetime
 
 import pytest
 
-from router.usage.periods import DateRange, parse_period
+from router.usage.dates import DateRange, parse_period
 
 NOW = datetime(2024, 3, 14, 0, 30, tzinfo=UTC)
 

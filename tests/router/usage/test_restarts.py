@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from router.gateway import wire
-from tests.router.gateway.test_failures import kill_router, new_router
+from router.control import wire
+from tests.router.control.test_failures import kill_router, new_router
 from tests.router.rig import until
 from tests.router.scripted import chunk, hang, stream, usage
 from tests.router.usage.test_billing import rows

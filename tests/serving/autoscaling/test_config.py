@@ -1,6 +1,6 @@
 import pytest
 
-from serving.autoscaling.counts import Counts
+from serving.autoscaler import Counts
 from serving.config.file import ConfigError, parse_args
 from serving.config.show import effective
 

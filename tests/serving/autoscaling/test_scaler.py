@@ -5,9 +5,7 @@ import pytest
 from policies import ScalingPolicy
 from policies.faults import Faults
 from router.flow.traffic import Traffic
-from serving.autoscaling.counts import Counts
-from serving.autoscaling.loads import Supply
-from serving.autoscaling.scaler import Scaler
+from serving.autoscaler import Counts, Scaler, Supply
 from serving.config.file import parse_args
 from serving.simulation.simulator import simulate
 from serving.simulation.workload import Request, evenly, merge, poisson

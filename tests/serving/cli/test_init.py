@@ -8,7 +8,7 @@ import yaml
 from ray.serve._private import constants
 from ray.serve.schema import ServeDeploySchema
 
-from serving.cli import machine
+from serving.cli import init
 from serving.config.file import read_app
 from tests.serving.cli.test_main import EXAMPLE, sluice
 
@@ -21,8 +21,8 @@ def linux_with_vllm(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])  # each command adds its folder
     monkeypatch.setattr(sys, "platform", "linux")
-    monkeypatch.setattr(machine, "has_vllm", lambda: True)
-    monkeypatch.setattr(machine, "HAPROXY_FOLDER", tmp_path / "haproxy-serve")
+    monkeypatch.setattr(init, "has_vllm", lambda: True)
+    monkeypatch.setattr(init, "HAPROXY_FOLDER", tmp_path / "haproxy-serve")
 
 
 def written():
@@ -42,13 +42,13 @@ def test_by_default_it_writes_the_example_that_is_tested_on_vllm():
 def test_every_copy_of_the_fast_front_is_the_same():
     sluice("init", "--simulated")
     documents = [yaml.safe_load(file.read_text()) for file in ROOT.glob("configs/*.yaml")]
-    copies = [each["controller_options"] for each in documents if machine.wants_fast_front(each)]
+    copies = [each["controller_options"] for each in documents if init.wants_fast_front(each)]
     assert len(copies) > 1
     assert copies == [written()[0]["controller_options"]] * len(copies)
 
 
 def test_without_vllm_the_default_is_simulated_and_a_named_model_is_warned_of(monkeypatch):
-    monkeypatch.setattr(machine, "has_vllm", lambda: False)
+    monkeypatch.setattr(init, "has_vllm", lambda: False)
 
     assert "vLLM is not installed, so the engine is simulated" in sluice("init").stderr
     assert written()[1].roles[0].kind == "simulated"
@@ -105,8 +105,8 @@ def on_macos(monkeypatch):
 
 
 def after_another_user(monkeypatch):
-    machine.HAPROXY_FOLDER.mkdir()
-    monkeypatch.setattr(machine.os, "access", lambda path, _: path != machine.HAPROXY_FOLDER)
+    init.HAPROXY_FOLDER.mkdir()
+    monkeypatch.setattr(init.os, "access", lambda path, _: path != init.HAPROXY_FOLDER)
     return "belongs to another user"
 
 
@@ -122,7 +122,7 @@ def test_where_the_fast_front_cannot_start_it_is_left_out_or_warned_of(situation
 
 def test_the_folder_that_is_checked_is_serves(monkeypatch):
     monkeypatch.undo()
-    assert Path(constants.RAY_SERVE_HAPROXY_CONFIG_FILE_LOC).parent == machine.HAPROXY_FOLDER
+    assert Path(constants.RAY_SERVE_HAPROXY_CONFIG_FILE_LOC).parent == init.HAPROXY_FOLDER
 
 
 def test_a_users_module_with_the_name_of_one_of_ours_is_warned_of(monkeypatch):
@@ -136,7 +136,7 @@ def test_a_users_module_with_the_name_of_one_of_ours_is_warned_of(monkeypatch):
 
 
 def test_a_checkout_that_pip_has_installed_a_copy_of_is_not_warned_of():
-    for name in machine.PACKAGES:
+    for name in init.PACKAGES:
         Path(name).mkdir()
         Path(name, "__init__.py").touch()
     assert len(sluice("init").stderr.splitlines()) == 3

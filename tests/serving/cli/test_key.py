@@ -5,8 +5,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from router.access.keys import hash_of
-from router.access.record import KeyRecord, record_path, save
+from router.config.keys import KeyRecord, hash_of, record_path, save
 from serving.cli.main import app
 
 A = hash_of(b"a")

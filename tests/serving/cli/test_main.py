@@ -14,8 +14,7 @@ from typer.testing import CliRunner
 
 from serving.cli.client import AdminError
 from serving.cli.main import app
-from serving.cli.tables import render_status
-from serving.cli.waiting import follow
+from serving.cli.terminal import follow, render_status
 from tests.e2e.harness import free_port, run
 
 EXAMPLE = Path(__file__).parents[3] / "configs/app.yaml"

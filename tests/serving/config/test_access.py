@@ -1,6 +1,6 @@
 import pytest
 
-from router.access.keys import hash_of, new_key
+from router.config.keys import hash_of, new_key
 from serving.config.file import ConfigError, parse_args
 from serving.config.show import differences
 

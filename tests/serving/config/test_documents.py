@@ -1,7 +1,7 @@
 import pytest
 
-from router.bounds import CONFIG_VARIABLE
-from serving.config.documents import ConfigError, parse_documents, read_documents
+from router.config.bounds import CONFIG_VARIABLE
+from serving.config.file import ConfigError, parse_documents, read_documents
 
 
 def test_documents_anchors_crlf_and_a_bom_read_as_the_clean_file():

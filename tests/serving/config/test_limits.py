@@ -3,7 +3,7 @@ from pydantic import ValidationError
 
 from policies.settings import describe
 from serving.config.root import Config
-from serving.plan.revision import Revision
+from serving.plan.records import Revision
 
 MODEL = {"name": "chat", "model": "org/chat"}
 

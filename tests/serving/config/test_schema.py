@@ -7,7 +7,7 @@ import yaml
 from typer.testing import CliRunner
 
 from serving.cli.main import app
-from serving.config.reference import files
+from serving.config.schema import files
 
 ROOT = Path(__file__).parents[3]
 SCHEMA = json.loads((ROOT / "docs/config.schema.json").read_text())

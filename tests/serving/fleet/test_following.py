@@ -3,14 +3,14 @@
 import asyncio
 from unittest.mock import AsyncMock, Mock
 
-from serving.fleet import following
+from serving.fleet import actors
 from serving.plan.actions import Drain, Start, Stop
 from tests.serving.plugins.launches import NODES, placed
 
 
 async def test_a_worker_whose_entry_never_started_is_heard_to_stop(monkeypatch):
     """As when a plugin fails for the entry alone."""
-    monkeypatch.setattr(following.ray.util, "get_node_ip_address", lambda: "10.0.0.5")
+    monkeypatch.setattr(actors.ray.util, "get_node_ip_address", lambda: "10.0.0.5")
     state = placed(roles=[{"engine": "simulated", "workerReplicas": 1}])
     ((serving, unit),) = state.units()
     Start(serving, unit, 1).apply(0)
@@ -20,7 +20,7 @@ async def test_a_worker_whose_entry_never_started_is_heard_to_stop(monkeypatch):
 
     actor = Mock(start=AsyncMock(), observe=Mock(remote=observe))
     heard = asyncio.Event()
-    followers = following.Followers(Mock(actor=lambda _: actor), heard.set)
+    followers = actors.Followers(Mock(actor=lambda _: actor), heard.set)
     followers.update(state, NODES)
     await asyncio.sleep(0)
     Drain(serving, unit, "restarted").apply(0)

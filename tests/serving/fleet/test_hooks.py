@@ -9,9 +9,7 @@ import pytest
 from policies.registry import ALREADY_CHECKED
 from serving.config.root import Config
 from serving.fleet import hooks
-from serving.fleet.faults import FleetFaults
-from serving.fleet.hooks import TIMEOUT, Hooks
-from serving.fleet.launching import PluginPass
+from serving.fleet.hooks import TIMEOUT, FleetFaults, Hooks, PluginPass
 from serving.fleet.state import FleetState
 from serving.plan.actions import Drain, Start, Stop
 from serving.plugins import LaunchPlugin

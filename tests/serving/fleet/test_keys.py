@@ -5,10 +5,9 @@ from unittest.mock import Mock
 import msgspec
 import pytest
 
-from router.access.keys import hash_of
-from router.access.record import load, record_path
+from router.config.keys import hash_of, load, record_path
 from serving.fleet import reconciler
-from serving.fleet.admin import Admin
+from serving.fleet.operations import Admin
 from serving.fleet.state import FleetState
 from serving.keyring import Keyring
 
@@ -112,7 +111,7 @@ async def test_an_open_port_with_no_keys_is_logged(app, caplog):
 
 async def test_an_objective_changes_with_no_placement_preview(app, monkeypatch):
     await app.start("first", A)
-    monkeypatch.delattr("serving.fleet.admin.preview")
+    monkeypatch.delattr("serving.fleet.operations.preview")
     put = await app.admin.put_objective("nightly", {"priority": -5})
     assert put.table.config.models["chat"].objectives["nightly"].priority == -5
     assert put.body["changes"] and put.body["restarts"] == put.body["unplaceable"] == []

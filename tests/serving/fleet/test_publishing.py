@@ -4,9 +4,9 @@ import pytest
 
 from router.table import Report
 from serving.config.file import parse_args
-from serving.fleet import publishing
-from serving.fleet.launching import PluginPass
-from serving.fleet.publishing import Publisher
+from serving.fleet import publisher as publishing
+from serving.fleet.hooks import PluginPass
+from serving.fleet.publisher import Publisher
 from serving.plan.actions import Drain, Ready, Start
 from tests.serving.plugins.launches import NODES, placed
 

@@ -1,7 +1,7 @@
 import pytest
 
 from serving.config.file import parse_args
-from serving.fleet.rollback import rolled_back
+from serving.fleet.operations import rolled_back
 from serving.fleet.state import FleetState
 
 FIRST = {"name": "chat", "model": "org/m", "roles": [{"env": {"KEY": {"fromEnv": "K"}}}]}

@@ -6,10 +6,10 @@ from prometheus_client import CollectorRegistry
 
 from policies import ScalingPolicy
 from router.flow.traffic import Traffic
-from router.metrics.scaling import ScalingMetrics
-from serving.cli.tables import render_status
-from serving.fleet.faults import FleetFaults
-from serving.fleet.scaling import Scalers, scales_of
+from router.telemetry.metrics import ScalingMetrics
+from serving.cli.terminal import render_status
+from serving.fleet.hooks import FleetFaults
+from serving.fleet.scalers import Scalers, scales_of
 from tests.policies.unruly import NONSENSE, RAISES, name_of, unruly
 from tests.serving.plan.world import World, model
 

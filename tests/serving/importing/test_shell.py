@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serving.importing.kthena.shell import commands
+from serving.importing.shell import commands
 
 quick = settings(max_examples=300, derandomize=True, deadline=None)
 AWKWARD = st.text(st.sampled_from("ab1 \n\\'\"$(){}`;&|<>#=:-*"), max_size=30)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from serving.autoscaling.counts import Counts
+from serving.autoscaler import Counts
 from serving.plan.actions import LONGEST_BACK_OFF, Drain, Place, Start
 from serving.plan.records import RELEASE_LAG
 from tests.serving.plan.world import BY_ROLE, Cloud, World, by_group, model, role

@@ -2,10 +2,10 @@
 
 import pytest
 
-from router.flow.messages import Outlook
+from router.flow.events import Outlook
 from serving.plan.actions import Drain
-from serving.plan.competing import NODE_PATIENCE
 from serving.plan.lifecycle import GRANT_TIMEOUT
+from serving.plan.placement import NODE_PATIENCE
 from tests.serving.plan.world import BY_ROLE, ENTRY_START, Cloud, by_group, model, role
 
 

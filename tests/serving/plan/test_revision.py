@@ -1,7 +1,7 @@
 import pytest
 
 from serving.config.model import Model
-from serving.plan.revision import Revision
+from serving.plan.records import Revision
 from tests.serving.plan.world import BY_ROLE, World, by_group, model, role
 
 ADAPTER = {"name": "support", "source": "org/support"}

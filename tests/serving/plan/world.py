@@ -8,16 +8,16 @@ from collections import Counter
 
 import msgspec
 
-from serving.autoscaling.counts import Counts
+from serving.autoscaler import Counts
 from serving.config.file import parse_args
 from serving.config.show import differences
-from serving.fleet import status
-from serving.fleet.demand import NodeDemand
-from serving.fleet.preview import preview
+from serving.fleet import operations
+from serving.fleet.cluster import NodeDemand
+from serving.fleet.operations import preview
 from serving.fleet.state import FleetState
 from serving.plan.actions import Fail, Ready, Start, Stop
-from serving.plan.outlook import outlook_of
 from serving.plan.planner import plan
+from serving.plan.rollout import outlook_of
 from tests.serving.plan.cluster import Cluster
 
 ENTRY_START, WORKER_START, CRASH, STOP = 5.0, 1.0, 2.0, 1.0
@@ -146,7 +146,7 @@ class World:
         return {name for name, key in self.ids().items() if key != ids.get(name)}
 
     def status(self, name="m"):
-        return status.describe_model(self.state.servings[name], self.nodes)
+        return operations.describe_model(self.state.servings[name], self.nodes)
 
     def rollout(self, name="m"):
         return self.status(name)["rollout"]["state"]

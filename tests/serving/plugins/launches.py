@@ -1,7 +1,7 @@
 """Puts a model's replicas through the plugin chain, as one pass of the fleet does."""
 
 from serving.config.file import parse_args
-from serving.fleet.launching import PluginPass
+from serving.fleet.hooks import PluginPass
 from serving.fleet.state import FleetState
 from serving.plan.planner import plan
 from serving.plan.records import Node

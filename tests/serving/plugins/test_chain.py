@@ -4,7 +4,7 @@ from typing import Literal
 
 import pytest
 
-from serving.fleet.launching import PluginPass
+from serving.fleet.hooks import PluginPass
 from serving.plugins import LaunchPlugin
 from serving.plugins.chain import PluginError
 from tests.serving.plugins.launches import NODES, launches, placed

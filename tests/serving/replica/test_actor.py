@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from serving.replica import actor as actor_module
-from serving.replica.ports import BLOCK, SIDE_CHANNELS, PortBlock
+from serving.replica.process import BLOCK, SIDE_CHANNELS, PortBlock
 
 SIMULATED = ["python", "-m", "serving.simulated", "--port", "{port}"]
 

@@ -15,7 +15,7 @@ from starlette.websockets import WebSocketDisconnect
 from serving.replica import vllm_serve
 from serving.replica.actor import Observation
 from serving.replica.guard import KEY_VARIABLE
-from serving.simulated.handoff import TAKE_PATH
+from serving.simulated.engine import TAKE_PATH
 from serving.simulated.server import Options, create_app
 from tests.serving.replica.test_actor import SIMULATED, until
 

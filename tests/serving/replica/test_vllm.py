@@ -12,7 +12,7 @@ from fastapi import FastAPI
 from starlette.testclient import TestClient
 
 from serving.replica import mends
-from serving.replica.adapters import Adapters
+from serving.replica.actor import Adapters
 from serving.replica.vllm_serve import interfaces, leave_threads_to_vllm
 from tests.serving.plugins.launches import launches
 

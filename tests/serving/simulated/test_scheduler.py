@@ -3,8 +3,7 @@ from collections import Counter
 
 import pytest
 
-from serving.simulated.scheduler import Scheduler, SchedulerLimits
-from serving.simulated.sequence import Sequence
+from serving.simulated.scheduler import Scheduler, SchedulerLimits, Sequence
 
 
 def scheduler_with(*sequences, **limits):

@@ -8,7 +8,7 @@ import math
 import openai
 import pytest
 
-from serving.simulated.bodies import MEDIA_TOKENS
+from serving.simulated.protocol import MEDIA_TOKENS
 
 
 def client_for(engine):

@@ -5,9 +5,7 @@ from statistics import mean
 
 import pytest
 
-from serving.simulated.scheduler import Scheduler, SchedulerLimits
-from serving.simulated.sequence import Sequence
-from serving.simulated.timing import FRONT_END_MS
+from serving.simulated.scheduler import FRONT_END_MS, Scheduler, SchedulerLimits, Sequence
 
 
 def latencies_ms(scheduler, arrivals):

@@ -4,12 +4,12 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from router.usage.periods import DateRange
+from router.usage.dates import DateRange
 from serving.cli.main import app
 from serving.simulation import Request, simulate
-from serving.simulation.errors import SimulationError
+from serving.simulation.replay import Excerpt
 from serving.simulation.traces import read_trace
-from serving.simulation.traces.ledger import Excerpt
+from serving.simulation.workload import SimulationError
 from tests.router.usage.ledgers import DAY, row, saved
 from tests.serving.simulation.configs import args, config
 

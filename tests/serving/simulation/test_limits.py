@@ -1,6 +1,6 @@
 from collections import Counter
 
-from router.flow.messages import Outcome
+from router.flow.events import Outcome
 from serving.simulation import evenly, simulate
 from tests.serving.simulation.configs import config
 

@@ -5,9 +5,9 @@ import pytest
 
 from policies import SaturationController
 from router.flow.core import FlowCore
-from router.flow.messages import Outcome
+from router.flow.events import Outcome
 from serving.config.file import parse_args
-from serving.simulated.timing import FRONT_END_MS, step_ms
+from serving.simulated.scheduler import FRONT_END_MS, step_ms
 from serving.simulation import (
     Request,
     SimulationError,
@@ -20,7 +20,7 @@ from serving.simulation import (
     simulate,
     summarise,
 )
-from serving.simulation.sizing import SizingTarget, fewest_replicas
+from serving.simulation.experiments import SizingTarget, fewest_replicas
 from tests.policies.unruly import unruly
 from tests.serving.simulation.configs import NO_GATE, config, limit
 

@@ -1,1 +1,0 @@
-"""Which flow of a band goes next."""

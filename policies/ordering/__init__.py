@@ -1,1 +1,0 @@
-"""Which request of a flow goes first."""

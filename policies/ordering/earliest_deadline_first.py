@@ -1,9 +1,0 @@
-from policies.interfaces import KeyedOrdering
-from policies.views import Request
-
-
-class EarliestDeadlineFirst(KeyedOrdering):
-    """The deadline is the request's TTFT target, else its TTL. With neither, it goes last."""
-
-    def sort_key(self, request: Request) -> float:
-        return request.deadline

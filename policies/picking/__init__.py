@@ -1,1 +1,0 @@
-"""Which of the permitted replicas takes a request."""

@@ -1,1 +1,0 @@
-"""Whether a request may go now, and to which replicas."""

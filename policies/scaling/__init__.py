@@ -1,1 +1,0 @@
-"""How many replicas a role should have."""

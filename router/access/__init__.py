@@ -1,1 +1,0 @@
-"""Who may call, and what each tenant may ask for."""

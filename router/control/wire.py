@@ -1,0 +1,321 @@
+"""One connection between a gateway and the Router: a password each way, then batches."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import msgspec
+from msgspec import Raw, Struct
+from starlette.types import ASGIApp, Scope, Send
+from starlette.types import Message as AsgiMessage
+
+from router.flow.events import Arrival, Dispatch, RecoveredRequest, Reject, Revoke
+from router.request.record import EarlyRejection, RequestRecord
+
+# MERGED messages:
+# MERGED What a gateway and the Router say to each other. Neither bodies nor tokens are among it.
+# MERGED
+# MERGED     Router:   Setup, RollCall          Dispatched            Kept
+# MERGED     gateway:     Confirmed, Survived..., Present, Arrived    Progressed..., Ended
+# MERGED
+# MERGED A gateway tells of its open requests only in answer to a `Resync`. One comes on each new
+# MERGED connection, and again after the Router has given up on a silent gateway.
+
+
+class Message(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Arrived(Message):
+    arrival: Arrival
+    record: RequestRecord
+
+
+class Survived(Message):
+    survivor: RecoveredRequest
+    record: RequestRecord
+
+
+class Present(Message):
+    """Every `Survived` has been sent."""
+
+    pid: int
+
+
+class Prefilled(Message):
+    request: int
+
+
+class Progressed(Message):
+    request: int
+    input_tokens: int
+    output_tokens: int
+
+
+class Requeued(Message):
+    request: int
+    failed_on: str
+
+
+class Paused(Message):
+    request: int
+
+
+class Resumed(Message):
+    request: int
+
+
+class KeptRunning(Message):
+    request: int
+
+
+class Ended(Message):
+    record: RequestRecord
+
+
+class Refused(Message):
+    request: EarlyRejection
+
+
+class Succeeded(Message):
+    endpoint: str
+
+
+class Failed(Message):
+    endpoint: str
+    fingerprint: int
+    tenant: str
+    unreachable: bool
+
+
+class Blamed(Message):
+    endpoint: str
+
+
+class Untaken(Message):
+    """A prefill that this decode engine should have taken."""
+
+    endpoint: str
+    params: bytes  # JSON
+
+
+class Confirmed(Message):
+    """The `Setup` with this serial is in force."""
+
+    serial: int
+
+
+class Question(Message):
+    """An HTTP request for one of the Router's own routes."""
+
+    id: int
+    scope: dict[str, Any]
+    body: bytes
+
+
+class Setup(Message):
+    serial: int
+    # The admin token, the config and the backends. Pickled, since a config holds users' policies.
+    contents: bytes
+
+
+class Resync(Message):
+    pass
+
+
+class Dispatched(Message):
+    command: Dispatch
+
+
+class Rejected(Message):
+    command: Reject
+
+
+class Revoked(Message):
+    command: Revoke
+    lost: list[str]  # those of the attempt's engines that have hung or stopped
+
+
+class Kept(Message):
+    """This many more records have been taken, and need not be offered to the next Router."""
+
+    records: int
+
+
+class Answer(Message):
+    id: int
+    events: list[dict[str, Any]]  # ASGI's
+
+
+Up = (
+    Arrived
+    | Survived
+    | Present
+    | Prefilled
+    | Progressed
+    | Requeued
+    | Paused
+    | Resumed
+    | KeptRunning
+    | Ended
+    | Refused
+    | Succeeded
+    | Failed
+    | Blamed
+    | Untaken
+    | Confirmed
+    | Question
+)
+Down = Setup | Resync | Dispatched | Rejected | Revoked | Kept | Answer
+
+
+logger = logging.getLogger("sluice")
+
+HOST = "127.0.0.1"
+BEAT = 0.25  # each side sends a batch at least this often, if only an empty one
+SILENT_BEATS = 20
+
+_LENGTH_BYTES = 4
+_encode = msgspec.msgpack.Encoder(enc_hook=list).encode  # for the array of prefix hashes
+_split = msgspec.msgpack.Decoder(list[Raw]).decode
+
+
+@dataclass(frozen=True)
+class RouterAddress:
+    """The way to one Router. It is given out only through Ray."""
+
+    port: int
+    gateways_password: bytes = field(repr=False)
+    routers_password: bytes = field(repr=False)
+
+
+class Wire(asyncio.Protocol):
+    """What is sent in one turn of the event loop goes out in one write."""
+
+    def __init__(
+        self,
+        expected: bytes,
+        decode: Callable[[Raw], Any],
+        on_message: Callable[[Any], None],
+        on_trusted: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.trusted = False
+        # Counted in our own beats, so that a pause of this process is not blamed on the other.
+        self.silent_beats = 0
+        self._loop = asyncio.get_running_loop()
+        self.closed: asyncio.Future[None] = self._loop.create_future()
+        self._expected, self._decode = expected, decode
+        self._on_message, self._on_trusted = on_message, on_trusted
+        self._inbox = bytearray()
+        self._outbox: list[Raw] = []
+        self._flush_due = False
+        self._transport: asyncio.Transport | None = None
+
+    @property
+    def silent(self) -> bool:
+        return self.silent_beats >= SILENT_BEATS
+
+    def greet(self, password: bytes) -> None:
+        if self._transport:
+            self._transport.write(password)
+
+    def send(self, message: Message) -> None:
+        self._outbox.append(Raw(_encode(message)))
+        if not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def send_later(self, message: Message) -> None:
+        """With the next message or beat."""
+        self._outbox.append(Raw(_encode(message)))
+
+    def beat(self) -> None:
+        self.silent_beats += 1
+        self._flush()
+        if self.silent and not self.trusted:
+            self.abort()
+
+    def close(self) -> None:
+        self._flush()
+        if self._transport:
+            self._transport.close()
+
+    def abort(self) -> None:
+        if self._transport:
+            self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if not self.closed.done():
+            self.closed.set_result(None)
+
+    def data_received(self, data: bytes) -> None:
+        inbox = self._inbox
+        inbox += data
+        if not (self.trusted or self._check_password()):
+            return
+        self.silent_beats = 0
+        while inbox:
+            end = _LENGTH_BYTES + int.from_bytes(inbox[:_LENGTH_BYTES])
+            if len(inbox) < end:
+                return
+            batch = _split(inbox[_LENGTH_BYTES:end])
+            del inbox[:end]
+            for message in batch:
+                try:
+                    self._on_message(self._decode(message))
+                except Exception:  # as in one process, it must not take other requests with it
+                    logger.exception("A message between a gateway and the Router failed")
+
+    def _check_password(self) -> bool:
+        if len(self._inbox) < (size := len(self._expected)):
+            return False
+        self.trusted = secrets.compare_digest(self._inbox[:size], self._expected)
+        del self._inbox[:size]
+        if self.trusted:
+            self._on_trusted()
+        else:
+            self.abort()
+        return self.trusted
+
+    def _flush(self) -> None:
+        batch, self._outbox, self._flush_due = _encode(self._outbox), [], False
+        if self.trusted and self._transport and not self._transport.is_closing():
+            self._transport.write(len(batch).to_bytes(_LENGTH_BYTES) + batch)
+
+
+# MERGED tunnel:
+# MERGED Carries a request for one of the Router's own routes there, and the answer back.
+
+
+Event = dict[str, Any]
+Ask = Callable[[dict[str, Any], bytes], Awaitable[list[Event]]]
+
+_CARRIED = ("type", "method", "path", "root_path", "query_string", "headers")
+
+
+async def forward(ask: Ask, scope: Scope, body: bytes, send: Send) -> None:
+    for event in await ask({key: scope[key] for key in _CARRIED if key in scope}, body):
+        await send(event)
+
+
+async def answer(app: ASGIApp, question: Question) -> Answer:
+    unread: list[AsgiMessage] = [{"type": "http.request", "body": question.body}]
+    events: list[Event] = []
+
+    async def receive() -> AsgiMessage:
+        return unread.pop() if unread else await asyncio.Future()
+
+    async def send(event: AsgiMessage) -> None:
+        events.append(dict(event))
+
+    try:
+        await app(question.scope, receive, send)
+    except Exception:  # it has answered 500 by now
+        logger.exception("%s failed", question.scope["path"])
+    return Answer(question.id, events)

@@ -1,1 +1,0 @@
-"""Each tenant's own limits, over all models: `accounts` has the quotas, `lines` the concurrency."""

@@ -1,1 +1,0 @@
-"""What `/metrics` serves. The limits, the usage ledger and plugins' faults add their own."""

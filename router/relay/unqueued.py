@@ -1,0 +1,100 @@
+"""What an engine gives without running its model, so in no queue: token ids, stored responses."""
+
+import asyncio
+import contextlib
+import random
+import secrets
+from collections.abc import Awaitable, Iterator
+
+import msgspec
+from msgspec import Raw
+
+from router.config.bounds import Bounds
+from router.control.interface import Control
+from router.engines.connection import HttpError, Response
+from router.errors import ApiError
+from router.flow.events import Outcome
+from router.relay.engine_call import Sink
+from router.relay.response_id import ResponseId, not_found
+from router.relay.stream import fields_of
+from router.request.access import Catalog, Target
+from router.request.body import Body
+from router.table import Backend
+
+AT_ONCE = 16  # tokenizer calls; any more take their turn in the queues, so a flood harms nobody
+TIMEOUT = 10.0
+
+
+class UnqueuedCalls:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._tokenizing = 0
+
+    async def tokenize(self, body: Body, target: Target, sink: Sink) -> bytes | None:
+        """None leaves it to the queues, which wait, retry and refuse."""
+        backends = list(self._serving(target))
+        if not backends or self._tokenizing >= AT_ONCE:
+            return None
+        backend = random.choice(backends)
+        engine = self._control.engine(backend.endpoint.id)
+        data = body.for_engine(target.adapter or backend.served_name)
+        self._tokenizing += 1
+        try:
+            post = engine.post(body.route, data, secrets.token_hex(16))
+            status, answer = await _reply(post, body.bounds)
+        finally:
+            self._tokenizing -= 1
+        if status != 200:
+            return None
+        headers = {"content-type": "application/json", "content-length": str(len(answer))}
+        await sink.start(headers | {"x-sluice-replica": backend.endpoint.name})
+        return answer
+
+    def destination(self, body: Body, tenant: str, catalog: Catalog) -> Target:
+        """A request that continues a stored response goes where that is."""
+        if body.previous_response is None:
+            return catalog.draw(body.model)
+        if (backend := self._holder(body.previous_response, tenant)).draining:
+            raise not_found(body.previous_response)
+        for target in catalog.targets(body.model):
+            if target.model == backend.model:
+                return Target(target.model, target.adapter, backend.endpoint.id)
+        message = "A stored response can be continued only with the model that wrote it."
+        raise ApiError.bad_request(message, param="previous_response_id")
+
+    async def stored_response(
+        self, response: str, tenant: str, catalog: Catalog, bounds: Bounds
+    ) -> bytes:
+        backend = self._holder(response, tenant)
+        engine = self._control.engine(backend.endpoint.id)
+        status, answer = await _reply(engine.get(f"/v1/responses/{response}"), bounds)
+        if status == 404:
+            raise not_found(response)
+        if status != 200 or (fields := fields_of(answer)) is None:
+            message = f"The engine {backend.endpoint.name} did not give the response."
+            raise ApiError.of(502, Outcome.ENGINE_ERROR.value, message)
+        names = filter(ResponseId.owned(response, tenant).is_of, catalog.names)
+        fields["model"] = Raw(msgspec.json.encode(next(names, backend.model)))
+        return msgspec.json.encode(fields)
+
+    def _holder(self, response: str, tenant: str) -> Backend:
+        """A response is gone with the engine that stored it."""
+        stored = ResponseId.owned(response, tenant)
+        for backend in self._control.backends():
+            if stored.is_on(backend.endpoint.id):
+                return backend
+        raise not_found(response)
+
+    def _serving(self, target: Target) -> Iterator[Backend]:
+        for backend in self._control.backends():
+            has_it = not target.adapter or target.adapter in backend.endpoint.adapters
+            if backend.model == target.model and has_it and not backend.draining:
+                yield backend
+
+
+async def _reply(request: Awaitable[Response], bounds: Bounds) -> tuple[int | None, bytes]:
+    with contextlib.suppress(HttpError, TimeoutError):
+        async with asyncio.timeout(TIMEOUT):
+            with await request as response:
+                return response.status, await response.read(bounds.max_answer_bytes)
+    return None, b""

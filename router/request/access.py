@@ -1,0 +1,183 @@
+"""What a caller may ask for, once it is known who it is."""
+
+import math
+import random
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from policies.fairness import RoundRobin, VirtualTokenCount
+from policies.settings import suggest
+from router.config.routing import Objective, RouterConfig
+from router.errors import ApiError
+from router.request.body import Body
+from router.request.caller import Caller
+
+# MERGED media:
+# MERGED Which URLs in a prompt an engine may fetch.
+# MERGED
+# MERGED vLLM reads a URL with urllib3, and then fetches it with aiohttp or requests. Parsers
+# disagree on
+# MERGED odd URLs, so only a host written plainly is accepted: no user name, escape or backslash.
+
+
+ANY_HOST = "*"
+
+_HOST = r"[a-z0-9_.-]+|\[[0-9a-f:]+\]"
+_URL = re.compile(rf"https?://({_HOST})(:[0-9]{{1,5}})?([/?#]|\Z)", re.ASCII | re.IGNORECASE)
+
+
+def host_of(url: str) -> str | None:
+    return match[1].lower() if (match := _URL.match(url)) else None
+
+
+def check_media(urls: Iterable[str], allowed: Collection[str]) -> None:
+    for url in urls:
+        if url[:5].lower() == "data:":
+            continue
+        if not (host := host_of(url)):
+            raise _refusal("A media URL should begin with data:, or with http(s):// and a host.")
+        if host not in allowed and ANY_HOST not in allowed:
+            raise _refusal(
+                f"Media is not fetched from {host[:253]}, which is not in allowedMediaDomains. "
+                "Send it as a data: URL."
+            )
+
+
+def _refusal(message: str) -> ApiError:
+    return ApiError.of(403, "media_not_allowed", message)
+
+
+def _check_host(written: str) -> str:
+    if (host := written.strip().lower()) != ANY_HOST and not re.fullmatch(_HOST, host):
+        raise ValueError(
+            "should be one host in ASCII, such as images.example.com, with no scheme, port or "
+            'path; or "*" alone, for any host'
+        )
+    return host
+
+
+MediaHost = Annotated[str, AfterValidator(_check_host)]
+
+
+# MERGED catalog:
+# MERGED The names that clients may send as `model`.
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    model: str
+    adapter: str | None = None
+    endpoint: str | None = None  # if only one will do
+
+
+class Catalog:
+    def __init__(self, config: RouterConfig) -> None:
+        served = {name: Target(name) for name in config.models} | {
+            adapter: Target(name, adapter)
+            for name, model in config.models.items()
+            for adapter in model.adapters
+        }
+        self._choices = {name: ([target], [1]) for name, target in served.items()}
+        for name, alias in config.aliases.items():
+            drawn = [target for target in alias.targets if target.weight]
+            self._choices[name] = [served[t.model] for t in drawn], [t.weight for t in drawn]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._choices)
+
+    def targets(self, name: str) -> list[Target]:
+        if name not in self._choices:
+            message = f"The model {name[:200]!r} does not exist. Known: {', '.join(self.names)}."
+            raise ApiError.of(404, "model_not_found", message, param="model")
+        return self._choices[name][0]
+
+    def draw(self, name: str) -> Target:
+        targets = self.targets(name)
+        if len(targets) == 1:
+            return targets[0]
+        return random.choices(targets, self._choices[name][1])[0]
+
+
+NO_OBJECTIVE = Objective(name="none")
+
+# Any other policy may compare the deadlines of different tenants.
+_BLIND_TO_DEADLINES = (VirtualTokenCount, RoundRobin)
+
+
+class Rights:
+    def __init__(self, config: RouterConfig, catalog: Catalog) -> None:
+        self._access = config.access
+        self._models = config.models
+        self._catalog = catalog
+
+    def admit(self, body: Body, caller: Caller) -> None:
+        """Raises if the body asks for what the caller may not have; else marks it as its own."""
+        owners = self._access.owners or {}
+        if self._needs_key(caller) and owners.get(caller.key_hash) != caller.tenant:
+            # Or a caller could keep connections waiting, to use after its key is revoked.
+            message = "The keys changed while the body was being read."
+            raise ApiError.unauthorised("invalid_api_key", message)
+        self.check_model(caller.tenant, body.model)
+        check_media(body.media_urls, self._access.media_hosts)
+        if self._access.isolate_prefix_caches:
+            body.salt_with(caller.tenant)
+
+    def models(self, tenant: str) -> list[str]:
+        listed = self._access.models.get(tenant)
+        return [name for name in self._catalog.names if listed is None or name in listed]
+
+    def check_model(self, tenant: str, name: str) -> None:
+        """By the name sent: a model does not bring its adapters, nor an alias its targets."""
+        listed = self._access.models.get(tenant)
+        if listed is None or name in listed:
+            return
+        choice = f"Tenant {tenant!r} may use: {', '.join(listed) or 'none'}."
+        if name in self._catalog.names:
+            message = f"The model {name!r} is not allowed. {choice}"
+            raise ApiError.of(403, "model_not_allowed", message, param="model")
+        message = f"The model {name[:200]!r} does not exist. {choice}"
+        raise ApiError.of(404, "model_not_found", message, param="model")
+
+    def objective(self, model: str, caller: Caller) -> Objective:
+        objectives, asked = self._models[model].objectives, caller.objective
+        listed = self._access.objectives.get(caller.tenant)
+        if listed is None and not self._needs_key(caller):
+            allowed = list(objectives)
+        else:
+            allowed = [name for name in listed or () if name in objectives]
+        if asked in allowed:
+            return objectives[asked]
+        if asked in objectives:
+            raise _objective_refusal(f"The objective {asked!r} is not allowed", caller, allowed)
+        if asked is not None and caller.objective_must_exist:
+            hint = suggest(asked, allowed) if allowed else "none is configured for this tenant"
+            raise ApiError.bad_request(f"Unknown objective {asked!r}; {hint}")
+        if not listed:
+            return NO_OBJECTIVE
+        if not allowed:  # priority 0 could be above all that it has been given
+            raise _objective_refusal("This model has none of the tenant's objectives", caller, [])
+        return objectives[allowed[0]]
+
+    def ttft(self, model: str, objective: Objective, caller: Caller) -> float | None:
+        """A caller may reorder its own requests, but never overtake another tenant's."""
+        target = objective.ttft if objective.ttft != math.inf else None
+        if caller.ttft is None or not self._needs_key(caller):
+            return caller.ttft or target
+        rules = self._models[model].flow_control.rules_for(objective.priority)
+        if type(rules.fairness) in _BLIND_TO_DEADLINES:
+            return caller.ttft
+        return caller.ttft if caller.ttft > (target or objective.ttl or rules.ttl) else target
+
+    def _needs_key(self, caller: Caller) -> bool:
+        """Any other caller is trusted, or could simply name another tenant."""
+        return self._access.owners is not None and not caller.in_cluster
+
+
+def _objective_refusal(what: str, caller: Caller, allowed: list[str]) -> ApiError:
+    message = f"{what}. Tenant {caller.tenant!r} may use: {', '.join(allowed) or 'none'}."
+    return ApiError.of(403, "objective_not_allowed", message)

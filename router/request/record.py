@@ -1,0 +1,59 @@
+"""How one request went, as plain data. Each ends with one, and the Router accounts by it."""
+
+import time
+
+from msgspec import Struct, field
+
+from router.flow.events import Outcome
+
+
+class Rejection(Struct, array_like=True, gc=False):
+    """The error that a request got."""
+
+    status: int
+    code: str
+    message: str
+    setting: str | None = None  # the path of the one that governs it
+    value: int | str | list[str] | None = None
+
+
+class EarlyRejection(Struct, array_like=True, gc=False):
+    """A request that was refused before it had a `RequestRecord`."""
+
+    request_id: str
+    tenant: str | None
+    refusal: Rejection
+    arrived: float = field(default_factory=time.time)
+
+
+class RequestRecord(Struct, array_like=True, gc=False):
+    """Opened when the request arrives, so that the Router has it should a gateway die."""
+
+    id: int  # the `Arrival`'s
+    request_id: str
+    model: str
+    tenant: str
+    objective: str | None
+    priority: int
+    streamed: bool
+    outcome: Outcome = Outcome.CANCELLED
+    wait: float = 0.0  # seconds in the queue, over all attempts
+    ttft: float | None = None  # seconds from arrival to the answer's first byte, if one was sent
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0  # among the input
+    redone_tokens: int = 0  # after a pause or a failure; not billed
+    estimated: bool = False  # whether any of these counts is not the engine's
+    duration: float | None = None  # None unless its front end has closed it
+    arrived: float = field(default_factory=time.time)
+    # What it asked for, from which it can be replayed.
+    adapter: str | None = None
+    prompt_tokens: int = 0  # an estimate
+    max_tokens: int | None = None
+    sequences: int = 1
+    ttft_target: float | None = None  # its own, not its objective's
+    resumable: bool = False
+    in_cluster: bool = False
+    asked_for: str = ""  # the model's name as it was sent
+    trace_id: str | None = None
+    refusal: Rejection | None = None

@@ -1,0 +1,308 @@
+"""The last minutes of every model, in bounded memory.
+
+A request adds to its flow's tally as it ends. Every `STEP` the open requests are counted in, with
+the tokens that they have had so far, and the tallies become a sample.
+"""
+
+import asyncio
+import bisect
+import functools
+import heapq
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from statistics import fmean, mode
+from typing import Any, Self, TypeVar
+
+from router.clock import now
+from router.flow.core import FlowCore, ModelQueue
+from router.flow.events import Outcome
+from router.flow.ticket import Ticket
+from router.request.record import RequestRecord
+
+# MERGED tally:
+# MERGED What one flow did in a while, in a form that adds up and never grows with the traffic.
+
+
+# Durations are counted in buckets that widen with them, from a millisecond to three days.
+_WIDENING = 2 ** (1 / 16)  # so the middle of one is within 2.2% of all that it holds
+bucket_of = functools.partial(bisect.bisect, [0.001 * _WIDENING**step for step in range(448)])
+
+
+# The first five are the built-in gates' pressures. Another gate's are shown by their own names.
+WORDS = {
+    "slots": ("Slots", "every slot is taken"),
+    "kv-memory": ("KV memory", "the KV cache is full"),
+    "prefill": ("Prefill", "the engines have all the prompts that they can read"),
+    "engine-queue": ("Engine queue", "the engines' own queues are at their threshold"),
+    "token-gap": ("Token gap", "tokens come slower than targetTimeBetweenTokens"),
+    "saturation": ("Saturation", "the saturation controller admits no more"),
+    "ceiling": ("Band ceiling", "the rest is kept for a higher band"),
+    "higher-band": ("Higher band", "a higher band goes first"),
+    "no-replica": ("No replica", "no replica that could answer is ready"),
+    "tenant-limit": ("Own limit", "the tenant is at its own limit"),
+}
+
+
+def label(cause: str) -> str:
+    return WORDS[cause][0] if cause in WORDS else cause
+
+
+def sentence(cause: str) -> str:
+    return WORDS[cause][1] if cause in WORDS else f"the replicas are full ({cause})"
+
+
+class Causes:
+    """One model's, at one moment. Nothing passes the request that is next, so all wait with it."""
+
+    def __init__(self, model: ModelQueue, now: float) -> None:
+        self._model = model
+        self._next = model.blocked
+        self._shared = _blocking(model, model.blocked, now)
+
+    def of(self, ticket: Ticket) -> str:
+        if ticket in self._model.parked:
+            return "no-replica"
+        if ticket.held:
+            return "tenant-limit"
+        outranked = self._next and ticket.request.priority < self._next.request.priority
+        return "higher-band" if outranked and self._shared != "no-replica" else self._shared
+
+
+def pressures(model: ModelQueue, now: float) -> dict[str, float]:
+    """The mean over the ready replicas; with split roles, over those of the fuller one."""
+    seen: dict[tuple[str, str], list[float]] = {}
+    for replica in model.pool.ready:
+        for name, value in model.pool.pressures(replica, None, now).items():
+            seen.setdefault((name, replica.stage), []).append(value)
+    highest: dict[str, float] = {}
+    for (name, _), values in seen.items():
+        highest[name] = max(highest.get(name, 0.0), round(fmean(values), 3))
+    return highest
+
+
+def _blocking(model: ModelQueue, ticket: Ticket | None, now: float) -> str:
+    pool = model.pool
+    if not (able := pool.able(ticket) if ticket else pool.ready):
+        return "no-replica"
+    if not ticket:
+        return "saturation"
+    ceiling = model.room.ceiling(ticket, now)
+    if ceiling < 1 and pool.with_room(ticket, able, 1.0, now):
+        return "ceiling"
+    # Each replica names what it is fullest of. Those that are full outvote those that are not.
+    each = [pool.pressures(replica, ticket.request, now) for replica in able]
+    fullest = [max(p.items(), key=lambda item: min(item[1], 1)) for p in each if p]
+    full = [name for name, value in fullest if value >= 1]
+    return mode(full or [name for name, _ in fullest] or ["saturation"])
+
+
+def percentile(buckets: Mapping[int, int], share: float) -> float | None:
+    left = share * sum(buckets.values())
+    for bucket in sorted(buckets):
+        if (left := left - buckets[bucket]) <= 0:
+            return round(0.001 * _WIDENING ** (bucket - 0.5), 6) if bucket else 0
+    return None
+
+
+@dataclass(slots=True)
+class FlowStats:
+    # Over the while:
+    input_tokens: int = 0
+    output_tokens: int = 0
+    outcomes: defaultdict[Outcome, int] = field(default_factory=lambda: defaultdict(int))
+    waits: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))  # by bucket
+    ttfts: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
+    # At its end:
+    running: int = 0
+    waiting: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by cause
+    longest_wait: float = 0.0
+
+    @classmethod
+    def total(cls, tallies: Iterable["FlowStats"]) -> Self:
+        """Of several flows in the same while."""
+        total = cls()
+        for tally in tallies:
+            total.add_past(tally)
+            total.running += tally.running
+            total.longest_wait = max(total.longest_wait, tally.longest_wait)
+            _add(total.waiting, tally.waiting)
+        return total
+
+    def add_past(self, other: "FlowStats") -> None:
+        self.input_tokens += other.input_tokens
+        self.output_tokens += other.output_tokens
+        _add(self.outcomes, other.outcomes)
+        _add(self.waits, other.waits)
+        _add(self.ttfts, other.ttfts)
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    @property
+    def queued(self) -> int:
+        return sum(self.waiting.values())
+
+    @property
+    def requests(self) -> int:
+        return self.running + self.queued + sum(self.outcomes.values())
+
+    @property
+    def cause(self) -> str | None:
+        """What most of its waiting requests wait for."""
+        return max(self.waiting, key=self.waiting.__getitem__, default=None)
+
+    @property
+    def refusals(self) -> dict[str, int]:
+        """The commonest first. What an engine failed is counted too."""
+        counts = Counter(self.outcomes).most_common()
+        return {outcome.value: count for outcome, count in counts if outcome not in _NO_REFUSAL}
+
+
+_NO_REFUSAL = (Outcome.COMPLETED, Outcome.CANCELLED, Outcome.INVALID)
+_Key = TypeVar("_Key")
+
+
+def _add(total: defaultdict[_Key, int], more: Mapping[_Key, int]) -> None:
+    for key, count in more.items():
+        total[key] += count
+
+
+STEP = 2.0
+POINTS = 150  # for the charts
+RECENT = 15  # samples, for the figures
+FLOWS_COUNTED = 500  # of a model, between two samples; listed tenants are counted beyond that
+FLOWS_SHOWN = 10  # the busiest, and as many again of listed tenants
+
+Json = dict[str, Any]
+FlowKey = tuple[int, str | None]  # priority and tenant; None stands for all that are not named
+Flows = dict[FlowKey, FlowStats]
+
+
+@dataclass(frozen=True, slots=True)
+class HistorySample:
+    seconds: float
+    flows: Flows
+    pressures: dict[str, float]
+
+
+class Past:
+    """One model's."""
+
+    def __init__(self) -> None:
+        self.open: Flows = {}
+        self.recent: deque[HistorySample] = deque(maxlen=RECENT)
+        self.points: deque[Json] = deque(maxlen=POINTS)
+
+
+class History:
+    def __init__(self, core: FlowCore) -> None:
+        self.models: defaultdict[str, Past] = defaultdict(Past)
+        self.listed: Collection[str] = ()
+        self._core = core
+        self._counted: dict[int, tuple[int, int]] = {}  # open requests' tokens in past samples
+        self._sampled_at = now()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def record(self, record: RequestRecord) -> None:
+        tally = self._tally(self.models[record.model].open, record.priority, record.tenant)
+        tally.outcomes[record.outcome] += 1
+        read, written = self._counted.pop(record.id, (0, 0))
+        if record.ttft is not None:
+            tally.input_tokens += record.input_tokens - read
+            tally.output_tokens += record.output_tokens - written
+            tally.waits[bucket_of(record.wait)] += 1
+            if record.streamed:
+                tally.ttfts[bucket_of(record.ttft)] += 1
+
+    def start(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(STEP, self._on_timer)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _on_timer(self) -> None:
+        self.start()  # first, since a sample calls the gate, which may be a user's and may raise
+        self.sample(now())
+
+    def sample(self, at: float) -> None:
+        seconds, self._sampled_at = at - self._sampled_at, at
+        counted, self._counted = self._counted, {}
+        for name in self.models.keys() - self._core.models.keys():
+            del self.models[name]
+        for name, model in self._core.models.items():
+            past = self.models[name]
+            flows, past.open = past.open, {}
+            self._count_open(model, flows, counted, at)
+            sample = HistorySample(seconds, busiest(flows, self.listed), pressures(model, at))
+            past.recent.append(sample)
+            past.points.append(_point(sample, len(model.pool.ready)))
+
+    def _count_open(
+        self, model: ModelQueue, flows: Flows, counted: Mapping[int, tuple[int, int]], at: float
+    ) -> None:
+        causes = Causes(model, at)
+        for key, ticket in model.tickets.items():
+            request = ticket.request
+            tally = self._tally(flows, request.priority, request.tenant)
+            if ticket.attempts:
+                tally.running += 1
+            else:
+                tally.waiting[causes.of(ticket)] += 1
+                # A paused request has spent some of its time running.
+                if at - request.arrival > tally.longest_wait and not ticket.paused:
+                    tally.longest_wait = at - request.arrival
+            if ticket.output_tokens:
+                read, written = counted.get(key, (0, 0))
+                tally.input_tokens += ticket.input_tokens - read
+                tally.output_tokens += ticket.output_tokens - written
+                self._counted[key] = ticket.input_tokens, ticket.output_tokens
+
+    def _tally(self, flows: Flows, priority: int, tenant: str) -> FlowStats:
+        if tally := flows.get((priority, tenant)):
+            return tally
+        named = len(flows) < FLOWS_COUNTED or tenant in self.listed
+        key = priority, tenant if named else None
+        return flows.get(key) or flows.setdefault(key, FlowStats())
+
+
+def busiest(flows: Flows, listed: Collection[str]) -> Flows:
+    """The rest of each band become one. A crowd of unknown names cannot hide a listed tenant."""
+    named = {key: tally.requests for key, tally in flows.items() if key[1] is not None}
+    shown = {
+        key
+        for among in (named, [key for key in named if key[1] in listed])
+        for key in heapq.nlargest(FLOWS_SHOWN, among, key=named.__getitem__)
+    }
+    groups = defaultdict(list)
+    for key, tally in flows.items():
+        groups[key if key in shown else (key[0], None)].append(tally)
+    return {key: FlowStats.total(group) for key, group in groups.items()}
+
+
+def _point(sample: HistorySample, ready: int) -> Json:
+    """Names are values, never keys, since a page must not find `__proto__` among those."""
+    by_band, by_tenant = defaultdict(list), defaultdict(list)
+    for (priority, tenant), tally in sample.flows.items():
+        by_band[priority].append(tally)
+        by_tenant[tenant].append(tally)
+    bands = {priority: FlowStats.total(group) for priority, group in by_band.items()}
+    tenants = {tenant: FlowStats.total(group) for tenant, group in by_tenant.items()}
+    refusals = FlowStats.total(bands.values()).refusals
+
+    def rate(count: int) -> float:
+        return round(max(count, 0) / sample.seconds, 2)
+
+    return {
+        "at": round(time.time(), 3),
+        "ready": ready,
+        "tokens": [(tenant, rate(tally.tokens)) for tenant, tally in tenants.items()],
+        "ttft": [(name, percentile(t.ttfts, 0.95)) for name, t in tenants.items() if t.ttfts],
+        "queued": [(priority, tally.queued) for priority, tally in bands.items()],
+        "wait": [(priority, round(tally.longest_wait, 3)) for priority, tally in bands.items()],
+        "refusals": [(reason, rate(count)) for reason, count in refusals.items()],
+        "pressures": list(sample.pressures.items()),
+    }

@@ -1,1 +1,0 @@
-"""The live page, and the last minutes that it and `sluice status --watch` show."""

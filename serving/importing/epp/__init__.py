@@ -1,1 +1,0 @@
-"""EPP: its picker config, and the Kubernetes resources around it."""

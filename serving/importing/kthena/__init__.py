@@ -1,1 +1,0 @@
-"""Kthena: ModelServing, its autoscaling and its routes."""

@@ -1,0 +1,90 @@
+"""The step model in virtual time, at the far end of a connection."""
+
+from collections.abc import Callable
+
+from policies import Reading
+from serving.simulated.options import Options
+from serving.simulated.scheduler import FRONT_END_MS, Scheduler, Sequence, Step
+from serving.simulation.virtual_clock import VirtualClock
+
+Listener = Callable[[int, bool], None]  # the tokens so far, and whether they are all
+
+
+class VirtualEngine:
+    """Whatever goes to it or comes from it takes `delay` seconds."""
+
+    def __init__(
+        self, clock: VirtualClock, options: Options, delay: float, report_every: int
+    ) -> None:
+        self.scheduler = Scheduler(options.limits)
+        self.context_length = options.context_length
+        self._clock = clock
+        self._delay = delay
+        self._report_every = report_every
+        self._seconds_per_ms = 0.001 / options.speed
+        self._listeners: dict[Sequence, Listener] = {}
+        self._inbound: set[Sequence] = set()
+        self._stepping = False
+
+    def takes(self, tokens: int) -> bool:
+        return tokens <= self.context_length
+
+    def submit(self, sequence: Sequence, listener: Listener) -> None:
+        self._listeners[sequence] = listener
+        self._inbound.add(sequence)
+        self._clock.after(self._delay + FRONT_END_MS * self._seconds_per_ms, self._add, sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        """Its listener hears no more, though the engine goes on until it gets the news."""
+        self._listeners.pop(sequence, None)
+        self._clock.after(self._delay, self._drop, sequence)
+
+    def read_metrics(self, reply: Callable[[Reading], None]) -> None:
+        self._clock.after(self._delay, self._send_metrics, self._clock.now, reply)
+
+    def _send_metrics(self, asked_at: float, reply: Callable[[Reading], None]) -> None:
+        engine = self.scheduler
+        reading = Reading(asked_at, len(engine.waiting), engine.pool.usage, engine.limits.kv_tokens)
+        self._clock.after(self._delay, reply, reading)
+
+    def _add(self, sequence: Sequence) -> None:
+        if sequence in self._inbound:
+            self._inbound.remove(sequence)
+            self.scheduler.add(sequence)
+            self._wake()
+
+    def _drop(self, sequence: Sequence) -> None:
+        if sequence in self._inbound:
+            self._inbound.remove(sequence)
+        else:
+            self.scheduler.abort(sequence)
+            self._wake()
+
+    def _wake(self) -> None:
+        if not self._stepping:
+            self._stepping = True
+            self._clock.after(0, self._begin_step)  # after all that comes at this same moment
+
+    def _begin_step(self) -> None:
+        if step := self.scheduler.begin_step():
+            self._clock.after(step.ms * self._seconds_per_ms, self._end_step, step)
+        else:
+            self._stepping = False
+
+    def _end_step(self, step: Step) -> None:
+        every = self._report_every
+        reports = [
+            (sequence, sequence.generated, sequence.ended)
+            for sequence in self.scheduler.end_step(step)
+            if (sequence.length - sequence.prompt_tokens - 1) % every == 0 or sequence.ended
+        ]
+        if reports:
+            self._clock.after(self._delay, self._deliver, reports)
+        self._begin_step()
+
+    def _deliver(self, reports: list[tuple[Sequence, int, bool]]) -> None:
+        for sequence, generated, ended in reports:
+            if listener := self._listeners.get(sequence):
+                if ended:
+                    del self._listeners[sequence]
+                listener(generated, ended)

@@ -1,0 +1,314 @@
+"""A gateway that dies or freezes, and a Router that is replaced."""
+
+import asyncio
+import dataclasses
+
+import pytest
+
+from router import gateway
+from router.clock import now
+from router.control import hub, wire
+from router.flow.config import TenantLimits
+from router.table import Scale
+from tests.router.pausing import BATCH, URGENT, one_place
+from tests.router.rig import ADMIN, backend, config, model, until
+from tests.router.scripted import DONE, after, chunk, hang, stream, usage
+
+
+def tokens(count, **fields):
+    return chunk(usage=usage(3, count), **fields)
+
+
+def until_opened(gate):
+    return stream(tokens(7), gate, tokens(9, finish="stop"), DONE)
+
+
+async def kill_router(rig):
+    """It gets no last word, and a gateway finds the next one only once it is plugged in."""
+    for ingress in rig.gateways:
+        ingress.cable.freeze()
+    await rig.router.close()
+    for ingress in rig.gateways:
+        ingress.cable.cut()
+    await until(lambda: not any(ingress.owner.connected for ingress in rig.gateways))
+
+
+async def report(rig, *ingresses):
+    present = rig.router.gateways.count_present()
+    for ingress in ingresses:
+        ingress.cable.plugged_in = True
+    await until(lambda: rig.router.gateways.count_present() == present + len(ingresses))
+
+
+async def new_router(rig):
+    await rig.start_router()
+    await report(rig, *rig.gateways)
+
+
+async def held_by_gateway(rig, *arguments, **fields):
+    before = len(rig.front._calls)
+    task = asyncio.create_task(rig.complete(*arguments, **fields))
+    await until(lambda: len(rig.front._calls) > before)
+    return task
+
+
+def offer(rig, *backends, **settings):
+    rig.offer(backends, config(**settings) if settings else rig.fleet.table.config)
+
+
+def ledger(rig, engine):
+    return rig.router.scheduler.core.replica("chat", engine.name)
+
+
+async def test_a_dead_gateways_places_are_freed_and_its_requests_recorded(rig):
+    engine = await rig.scripted()
+    engine.next.append(stream(tokens(7), hang))
+    await rig.start(engine, chat=model(limit=1))
+    doomed, other = rig.gateways
+    await rig.begin("running", stream=True)
+    await rig.begin("waiting")
+    await until(lambda: ledger(rig, engine).tokens == 10)
+    survivor = await rig.through(other).begin("survivor")
+    doomed.cable.cut()
+    assert (await survivor).status == 200
+    assert await rig.at_rest()
+    assert engine.prompts == ["running", "survivor"]
+    assert await rig.metric("requests_total", outcome="cancelled") == 2
+    assert (await rig.metric("output_tokens_total"), await rig.metric("gateways")) == (7 + 2, 1)
+
+
+@pytest.mark.parametrize("thaws", [True, False])
+async def test_a_frozen_gateways_places_are_freed_and_each_request_is_recorded_once(rig, thaws):
+    engine = await rig.scripted()
+    engine.next.append(until_opened(opened := asyncio.Event()))
+    await rig.start(engine, chat=model(limit=1))
+    frozen, other = rig.gateways
+    requests = [await rig.begin(stream=True), await rig.begin()]
+    await until(lambda: engine.requests)
+    frozen.cable.freeze()
+    requests.append(await held_by_gateway(rig))
+    assert (await rig.through(other).complete()).status == 200
+    assert await rig.metric("requests_total") == 1
+    if thaws:
+        frozen.cable.thaw()
+        await until(lambda: rig.held == 3)
+        assert (await rig.metric("in_flight"), await rig.metric("queue_size")) == (1, 2)
+        opened.set()
+        assert {each.status for each in await asyncio.gather(*requests)} == {200}
+        assert await rig.at_rest()
+    else:
+        frozen.cable.cut()
+        await until(lambda: len(rig.router.gateways.links) == 1)
+    assert await rig.metric("requests_total") == (4 if thaws else 3)
+
+
+async def limit(rig, engine, **limits):
+    tenants = {"default": TenantLimits.model_validate(limits)}
+    rig.offer([engine], dataclasses.replace(rig.fleet.table.config, limits=tenants))
+    await until(lambda: rig.front.config.limits)
+
+
+async def test_a_budget_counts_a_stream_once_however_often_its_gateway_is_given_up_on(rig):
+    await rig.start(engine := await rig.scripted(until_opened(opened := asyncio.Event())))
+    await limit(rig, engine, tokensPerMonth=1000)
+    request, cable = await rig.begin(stream=True), rig.gateways[0].cable
+    await until(lambda: ledger(rig, engine).tokens == 10)
+    for _ in range(2):
+        cable.freeze()
+        await until(lambda: not rig.held)
+        cable.thaw()
+        await until(lambda: rig.held)
+    opened.set()
+    assert ((await request).status, await rig.at_rest()) == (200, True)
+    assert await rig.metric("limit_used") == 3 + 9
+
+
+async def test_a_budget_counts_what_ended_while_its_gateway_was_given_up_on(rig, tmp_path):
+    rig.ledger = tmp_path / "usage.db"
+    await rig.start(engine := await rig.scripted(until_opened(opened := asyncio.Event())))
+    await limit(rig, engine, tokensPerMonth=1000)
+    request, cable = await rig.begin(stream=True), rig.gateways[0].cable
+    await until(lambda: ledger(rig, engine).tokens == 10)
+    cable.freeze()
+    await until(lambda: not rig.held)
+    opened.set()
+    await request
+    cable.thaw()
+    [(_, budget)] = rig.router.scheduler.core.accounts.budgets
+    await until(lambda: budget.used(now()) == 3 + 9)
+
+
+async def test_no_request_is_lost_with_the_router(rig):
+    early, late = asyncio.Event(), asyncio.Event()
+    engine = await rig.scripted()
+    engine.next.extend([until_opened(early), until_opened(late)])
+    await rig.start(engine, chat=model(limit=2))
+    ends_meanwhile = await rig.begin("ends meanwhile", stream=True)
+    await until(lambda: engine.requests)
+    requests = [await rig.begin("runs on", stream=True), await rig.begin("waits")]
+    leaves = await rig.through(rig.gateways[1]).begin("leaves")
+    await until(lambda: ledger(rig, engine).tokens == 20)
+
+    await kill_router(rig)
+    early.set()
+    assert (await ends_meanwhile).events[-1] == "DONE"
+    leaves.cancel()
+    await until(lambda: not rig.front._calls)
+    requests.append(await held_by_gateway(rig, "comes meanwhile"))
+    offer(rig, engine, chat=model(limit=1))
+    await new_router(rig)
+
+    assert (await rig.metric("in_flight"), await rig.metric("queue_size")) == (1, 2)
+    assert ledger(rig, engine).tokens == 10
+    late.set()
+    assert {each.status for each in await asyncio.gather(*requests)} == {200}
+    assert engine.prompts == ["ends meanwhile", "runs on", "waits", "comes meanwhile"]
+    assert await rig.at_rest()
+    assert await rig.metric("requests_total", outcome="completed") == 4
+    assert await rig.metric("requests_total", outcome="cancelled") == 1
+    assert await rig.metric("output_tokens_total") == 9 + 9 + 2 + 2
+
+
+async def test_a_dispatch_or_a_record_that_dies_with_the_router_is_made_up_for(rig, monkeypatch):
+    monkeypatch.setattr(wire, "SILENT_BEATS", 10**6)
+    engine = await rig.scripted()
+    engine.next.append(after(opened := asyncio.Event()))
+    await rig.start(engine)
+    assert (await rig.through(rig.gateways[1]).get("/health")).status == 200
+    unrecorded = await rig.begin()
+    await until(lambda: engine.requests)
+    (cable := rig.gateways[1].cable).down.clear()
+    undispatched = await rig.begin()
+    cable.freeze()
+    opened.set()
+    await unrecorded
+    await kill_router(rig)
+    await new_router(rig)
+    assert (await undispatched).status == 200
+    assert (await rig.metric("requests_total"), len(engine.requests)) == (2, 2)
+
+
+async def test_a_record_that_was_kept_is_not_offered_again(rig):
+    await rig.start(await rig.scripted())
+    await rig.complete()
+    await until(lambda: not rig.gateways[0].owner.control._unkept)
+    await kill_router(rig)
+    await new_router(rig)
+    assert await rig.metric("requests_total") == 0
+
+
+async def test_load_is_unknown_until_every_gateway_has_reported(rig):
+    engine, idle = await rig.scripted(hang), await rig.scripted()
+    await rig.start(engine, chat=model(limit=1, maxRequests=1))
+    first, second = rig.gateways
+    await rig.through(second).begin("running")
+    await until(lambda: engine.requests)
+    await kill_router(rig)
+    await held_by_gateway(rig.through(first), "waiting")
+    offer(rig, engine, backend(idle, draining=True))
+    rig.fleet.table = dataclasses.replace(rig.fleet.table, scales=(Scale("chat", "r", 1, {}, {}),))
+
+    await rig.start_router()
+    await report(rig, first)
+    await until(lambda: rig.fleet.report.version == rig.fleet.table.version)
+    assert (rig.fleet.report.busy, rig.fleet.report.traffic) == ({engine.name, idle.name}, {})
+    assert not (await rig.get("/admin/status", ADMIN)).json["gateways"]["loadKnown"]
+
+    await report(rig, second)
+    await until(lambda: rig.fleet.report.traffic)
+    assert rig.fleet.report.busy == {engine.name}
+    assert (engine.prompts, await rig.metric("queue_size")) == (["running"], 1)
+
+
+async def test_a_new_router_does_not_wait_for_ever_and_adopts_a_latecomer(rig, monkeypatch):
+    engine = await rig.scripted()
+    engine.next.append(hang)
+    await rig.start(engine)
+    first, late = rig.gateways
+    await rig.through(late).begin()
+    await until(lambda: engine.requests)
+    await kill_router(rig)
+    monkeypatch.setattr(hub, "REPORT_WAIT", 0.05)
+    await rig.start_router()
+    await report(rig, first)
+    assert (await rig.through(first).complete()).status == 200
+    await report(rig, late)
+    assert await rig.metric("in_flight") == 1
+
+
+async def test_a_new_router_can_pause_a_request_that_the_last_one_began(rig):
+    await rig.start(engine := await rig.scripted(), chat=one_place())
+    await rig.complete("first")  # so that the two Routers number the next attempt differently
+    engine.next.append(hang)
+    batch = await rig.begin("batch", BATCH)
+    await until(lambda: len(engine.requests) == 2)
+    await kill_router(rig)
+    await new_router(rig)
+    await rig.through(rig.gateways[1]).complete("urgent", URGENT)
+    assert ((await batch).status, await rig.metric("pauses_total")) == (200, 1)
+    assert engine.prompts == ["first", "batch", "urgent", "batch"]
+
+
+async def test_a_request_leaves_an_engine_that_stopped_while_there_was_no_router(rig):
+    await rig.start(stopped := await rig.scripted(hang))
+    request = await rig.begin()
+    await until(lambda: stopped.requests)
+    await kill_router(rig)
+    offer(rig, successor := await rig.scripted())
+    await new_router(rig)
+    assert ((await request).status, len(successor.requests)) == (200, 1)
+
+
+async def test_an_engine_of_a_removed_model_stays_busy_until_its_stream_ends(rig):
+    engine = await rig.scripted(until_opened(opened := asyncio.Event()))
+    await rig.start(engine)
+    request = await rig.begin(stream=True)
+    await until(lambda: engine.requests)
+    await kill_router(rig)
+    offer(rig, backend(engine, draining=True), other=model())
+    await new_router(rig)
+    rig.fleet.report = None
+    await until(lambda: rig.fleet.report)
+    assert rig.fleet.report.busy == {engine.name}
+    opened.set()
+    assert (await request).events[-1] == "DONE"
+    await until(lambda: not rig.fleet.report.busy)
+
+
+async def test_with_no_router_a_gateway_holds_a_bounded_queue_for_a_bounded_time(rig, monkeypatch):
+    await rig.start(await rig.scripted(), chat=model(maxRequests=1))
+    await kill_router(rig)
+    held = await held_by_gateway(rig)
+    assert (await rig.complete()).error["code"] == "rejected-saturated"
+    paths = ("/health", "/v1/models", "/ready", "/metrics")
+    assert [(await rig.get(path)).status for path in paths] == [200, 200, 503, 503]
+    with monkeypatch.context() as impatient:
+        impatient.setattr(gateway, "PATIENCE_BEATS", 0)
+        assert ((await held).status, (await rig.get("/health")).status) == (503, 503)
+    await new_router(rig)
+    assert (await rig.complete()).status == 200
+    assert await rig.metric("requests_total") == 3
+
+
+async def test_a_router_that_hangs_does_not_hang_the_health_check(rig):
+    await rig.start()
+    rig.gateways[0].cable.freeze()
+    assert (await rig.get("/health")).json == {"status": "waiting-for-router"}
+
+
+@pytest.mark.parametrize("wakes", [True, False])
+async def test_what_comes_while_the_router_hangs_is_bounded_and_then_limited(rig, wakes):
+    await rig.start(engine := await rig.scripted(), chat=model(maxRequests=2))
+    await limit(rig, engine, requestsPerMinute=1)
+    ingress = rig.gateways[0]
+    ingress.cable.down.clear()
+    await until(lambda: not ingress.owner.connected)
+    held = [await held_by_gateway(rig) for _ in range(2)]
+    async with asyncio.timeout(20):
+        assert (await rig.complete()).error["code"] == "rejected-saturated"
+        if wakes:
+            ingress.cable.thaw()
+        else:
+            await kill_router(rig)
+            await new_router(rig)
+        assert [each.status for each in await asyncio.gather(*held)] == [200, 429]

@@ -1,0 +1,60 @@
+from prometheus_client import Histogram
+
+from router.flow.core import FlowCore
+from router.request.record import RequestRecord
+from router.telemetry.metrics import _SECONDS, UNLISTED_VALUES, Metrics
+from tests.router.rig import model
+from tests.router.scripted import hang
+
+
+async def test_answered_requests_are_counted(rig):
+    await rig.start(await rig.simulated())
+    for streamed in (False, True):
+        await rig.complete([1, 2, 3], {"x-sluice-tenant": "a"}, max_tokens=5, stream=streamed)
+    expected = {
+        "requests_total": 2,
+        "input_tokens_total": 6,
+        "output_tokens_total": 10,
+        "queue_wait_seconds_count": 2,
+        "ttft_seconds_count": 1,
+    }
+    flow = {"model": "chat", "tenant": "a", "priority": "0"}
+    assert {name: await rig.metric(name, **flow) for name in expected} == expected
+
+
+async def test_gauges_follow_the_queue_and_return_to_zero(rig):
+    await rig.start(await rig.scripted(hang), chat=model(limit=1))
+    requests = [await rig.begin() for _ in range(3)]
+    gauges = ("queue_size", "in_flight", "saturation", "ready_replicas")
+    assert [await rig.metric(name) for name in gauges] == [2, 1, 1, 1]
+    assert await rig.metric("queue_bytes") == 2 * len('{"model": "chat", "prompt": "Hello"}')
+    for request in requests:
+        request.cancel()
+    await rig.at_rest()
+    assert [(await rig.samples(name))[0].value for name in gauges] == [0, 0, 0, 1]
+
+
+async def test_tenant_labels_are_bounded_but_listed_tenants_keep_their_names(rig):
+    await rig.start(await rig.scripted(), tenants=["listed"])
+    for name in [*map(str, range(UNLISTED_VALUES + 5)), "listed", "default"]:
+        await rig.complete(headers={"x-sluice-tenant": name})
+    counts = {each.labels["tenant"]: each.value for each in await rig.samples("requests_total")}
+    assert len(counts) == UNLISTED_VALUES + 3
+    assert (counts["other"], counts["listed"], counts["default"]) == (5, 1, 1)
+
+
+async def test_a_hostile_tenant_name_stays_text(rig):
+    await rig.start(await rig.scripted())
+    name = 'a"} 1\\nsluice_forged{é="\\'
+    await rig.complete(headers={"x-sluice-tenant": name})
+    assert [each.labels["tenant"] for each in await rig.samples("requests_total")] == [name]
+
+
+def test_a_histogram_has_the_samples_that_the_library_would_give():
+    metrics, flow = Metrics(FlowCore(), list), {"model": "chat", "tenant": "a", "priority": "0"}
+    theirs = Histogram("sluice_queue_wait_seconds", "", flow, registry=None, buckets=_SECONDS)
+    for wait in (0, 0.005, 0.0051, 1, 7, 301):
+        metrics.record(RequestRecord(1, "id", "chat", "a", None, 0, True, wait=wait), ())
+        theirs.labels(**flow).observe(wait)
+    (ours,) = (each for each in metrics.collect() if each.name == "sluice_queue_wait_seconds")
+    assert ours.samples == [s for s in theirs.collect()[0].samples if "created" not in s.name]

@@ -1,0 +1,145 @@
+"""The page in a real Chromium, over a real router and simulated engines."""
+
+import shutil
+from urllib.parse import quote
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from router.table import AdminReply
+from router.telemetry import history
+from tests.router.rig import ADMIN, TOKEN, model, until
+
+FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+    *("--disable-component-update", "--disable-sync"),
+]
+MARKUP = "<img/src=x/onerror=alert(1)>"
+REPLICA = {"id": "x", "name": "chat-0-server-0-0", "group": 0, "role": "server", "revision": "b2"}
+DECISION = {"at": 0, "role": "server", "before": 1, "after": 2, "reason": "more-load"}
+FLEET = {
+    "groups": {"wanted": 2, "ready": 1},
+    "rollout": {"state": "stopped", "revision": "b2", "stableRevision": "a1", "message": None},
+    "replicas": [REPLICA | {"state": "failed", "lastFailure": "out of memory"}],
+    "autoscaling": {
+        "roles": {"server": {"desired": 2, "min": 1, "max": 4}},
+        "decisions": [DECISION | {"figures": {"queued": 7}}],
+        "problem": None,
+    },
+}
+# How many pixels of a chart have the colour of its first line.
+PAINTED = """(chart) => {
+  const colour = getComputedStyle(chart.querySelector(".swatch")).backgroundColor.match(/\\d+/g);
+  const canvas = chart.querySelector("canvas");
+  const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+  const near = (at) => data[at + 3] > 128 && colour.every((c, i) => Math.abs(data[at + i] - c) < 8);
+  return data.filter((_, at) => at % 4 === 0 && near(at)).length;
+}"""
+
+
+@pytest.fixture(autouse=True)
+def quick_samples(monkeypatch):
+    monkeypatch.setattr(history, "STEP", 0.1)
+    monkeypatch.setattr(history, "POINTS", 3000)
+    monkeypatch.setattr(history, "RECENT", 3000)
+
+
+@pytest.fixture
+async def page():
+    """Also fails a test in which a script failed or broke the content security policy."""
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("there is no chromium on PATH")
+    expect.set_options(timeout=30_000)
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        page, errors = await browser.new_page(), []
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        page.on("console", lambda line: line.type == "error" and errors.append(line.text))
+        yield page
+        await browser.close()
+    assert not [error for error in errors if "401" not in error and "net::ERR" not in error]
+
+
+async def behind_a_prefix(page, rig, prefix):
+    """As Serve's proxy does it: what is outside the prefix is not the app's."""
+    asked = []
+
+    async def proxy(route):
+        asked.append(url := route.request.url)
+        if not url.startswith(rig.url + prefix):
+            return await route.abort()
+        return await route.continue_(url=url.replace(prefix, "", 1))
+
+    await page.route("**/*", proxy)
+    return asked
+
+
+@pytest.mark.parametrize("gateways", [1])
+async def test_a_flood_is_shown_through_a_gateway_and_under_a_prefix(rig, page):
+    rig.fleet.reply = AdminReply(200, {"models": {"chat": FLEET}})
+    models = {"chat": model(limit=1, maxRequestsPerFlow=2), "idle": model()}
+    await rig.start(await rig.simulated(speed=0.2), root_path="/llm", **models)
+    await rig.complete(headers={"x-sluice-tenant": "__proto__"}, max_tokens=2, stream=True)
+    for _ in range(3):
+        await rig.begin(headers={"x-sluice-tenant": MARKUP}, max_tokens=50_000, stream=True)
+    assert (await rig.complete(headers={"x-sluice-tenant": MARKUP})).status == 429
+    before = len(points := rig.router.history.models["chat"].points)
+    await until(lambda: len(points) > before + 10)
+
+    asked = await behind_a_prefix(page, rig, "/llm")
+    await page.goto(f"{rig.url}/llm/ui#token={quote(TOKEN)}")
+    await expect(page.locator("#headline")).to_have_text("2 requests waiting: every slot is taken.")
+    assert page.url == f"{rig.url}/llm/ui"
+    await expect(page.locator(".tenant th")).to_have_text([MARKUP, "__proto__"])
+    flood = page.locator(".tenant").first
+    for label, text in {"Waiting": "2", "Waits for": "Slots", "Refused": "1"}.items():
+        await expect(flood.locator(f"[data-label='{label}']")).to_have_text(text)
+    for where, text in {
+        "#refusals": "maxRequestsPerFlow",
+        "#groups": "out of memory",
+        "#scaling": "server 1 → 2",
+        "#chart-ttft": "__proto__",
+    }.items():
+        await expect(page.locator(where)).to_contain_text(text)
+    assert await page.locator("#chart-queued").evaluate(PAINTED) > 0
+
+    background = "getComputedStyle(document.body).backgroundColor"
+    light = await page.evaluate(background)
+    await page.emulate_media(color_scheme="dark")
+    await page.set_viewport_size({"width": 340, "height": 700})
+    assert await page.evaluate(background) != light
+    assert await page.evaluate("document.documentElement.scrollWidth") == 340
+
+    await page.get_by_role("button", name="idle").click()
+    await expect(page.locator("#headline")).to_have_text("Nobody is waiting.")
+    assert all(url.startswith(f"{rig.url}/llm/") and TOKEN not in url for url in asked)
+    await page.close()
+
+
+async def test_it_says_when_the_token_is_missing_or_refused_and_when_the_app_is_away(rig, page):
+    await rig.start()
+    await page.goto(f"{rig.url}/ui/")
+    for state, token in (("needs the admin token", "wrong"), ("was refused", TOKEN)):
+        await expect(page.locator("#sign-in")).to_contain_text(state)
+        await page.get_by_label("Admin token").fill(token)
+        await page.keyboard.press("Enter")
+    await expect(page.locator("#pressures")).to_have_text("No replica is ready.")
+    await page.reload()
+    await expect(page.locator("#link")).to_have_text("Live")
+
+    await page.context.set_offline(True)
+    await expect(page.locator("#notices")).to_contain_text("The app is not answering")
+    rig.fleet.down = True
+    await page.context.set_offline(False)
+    await expect(page.locator("#notices")).to_contain_text("The Fleet is not answering")
+    await page.close()
+
+
+async def test_only_the_pages_own_files_are_served_without_the_token(rig):
+    await rig.start()
+    assert "default-src 'none'" in (await rig.get("/ui")).headers["content-security-policy"]
+    assert (await rig.get("/ui/..%2Fpage.py")).status == 404
+    assert (await rig.get("/admin/overview")).status == 401
+    await until(lambda: rig.router.history.models)
+    assert (await rig.get("/admin/overview", ADMIN)).json["models"]["chat"]["history"]
+    assert not (await rig.get("/admin/overview?since=inf", ADMIN)).json["models"]["chat"]["history"]

@@ -23,7 +23,7 @@ export PATH := $(BIN):$(PATH)
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo docs serve test pytest lint wheel setup
+.PHONY: demo docs serve test test-quick pytest lint wheel setup
 
 # Despite its name, this keeps the ports of a Ray that starts here on loopback.
 serve: export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
@@ -38,6 +38,11 @@ demo: .venv/installed-demo
 	@"$(BIN)/python" examples/demo.py
 
 test: lint wheel pytest
+
+# For the edit loop: no Ray, vLLM or browser, and none of the tests that are marked slow.
+test-quick: $(TO_SERVE)
+	"$(BIN)/ruff" check .
+	"$(BIN)/pytest" -n2 -q -m 'not (long or vllm or slow)' --ignore tests/e2e --ignore tests/fuzz $(ARGS)
 
 # Two workers: one takes the Ray clusters in turn, the other all the rest. ARGS=-n0 uses one process.
 pytest: wheel

@@ -50,7 +50,7 @@ def page_routes() -> APIRouter:
     routes = APIRouter(prefix="/ui")
     packaged = {
         file.name: (file.read_bytes(), kind)
-        for file in (files("router.ui") / "static").iterdir()
+        for file in (files("router.telemetry") / "static").iterdir()
         if (kind := _TYPES.get(PurePath(file.name).suffix))
     }
 

@@ -20,9 +20,9 @@ BOTH_WAYS = {
     "relay/test_resume.py",
     "relay/test_split.py",
     "test_bounds.py",
-    "test_explain.py",
+    "telemetry/test_explain.py",
     "test_limits.py",
-    "test_metrics.py",
+    "telemetry/test_metrics.py",
 }
 
 

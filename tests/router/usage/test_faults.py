@@ -22,8 +22,8 @@ BUSY_ROUTER = """
 import os, sys, time
 from pathlib import Path
 from router.usage.ledger import UsageLedger
-from router.usage.rows import Row
-from router.usage.settings import Retention
+from router.usage.database import UsageRow
+from router.config.routing import Retention
 
 ledger = UsageLedger(Path(sys.argv[1]))
 ledger.configure(Retention(), [])
@@ -31,7 +31,7 @@ ledger.flush()
 ledger.start()
 while True:
     for _ in range(20):
-        ledger.record(Row(time.time(), "search", "chat", input_tokens=7))
+        ledger.record(UsageRow(time.time(), "search", "chat", input_tokens=7))
     os.write(1, b".")
     time.sleep(0.005)
 """

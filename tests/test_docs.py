@@ -20,10 +20,10 @@ from serving.config.role import Autoscaling, Role
 from serving.config.root import Config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")])
 FOLDERS = "benchmarks|configs|deploy|docs|examples|policies|router|serving|tests"
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 @functools.cache
@@ -40,7 +40,7 @@ def blocks(page, *languages):
 
 
 def links(page):
-    """Each one within the project, as a file and an anchor."""
+    """The page's links within the project, each as a file and an anchor."""
     for token in inline(page, "link_open", "image"):
         path, _, anchor = (token.attrGet("href") or token.attrGet("src")).partition("#")
         if "://" not in path:
@@ -48,14 +48,14 @@ def links(page):
 
 
 def anchors(page):
-    """As GitHub makes them."""
+    """The anchors of the page's headings, as GitHub makes them."""
     tokens = parsed(page)
     titles = (tokens[i + 1].content for i, each in enumerate(tokens) if each.type == "heading_open")
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
 def typed(page):
-    """All that is shown as code for a shell, a line at a time."""
+    """The page's shell lines and inline code."""
     shell = "".join(blocks(page, "sh", "bash", "console")).replace("\\\n", " ")
     return [*shell.splitlines(), *(token.content for token in inline(page, "code_inline"))]
 
@@ -75,7 +75,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_page_is_linked_from_another():
     linked = {file for page in PAGES for file, _ in links(page) if file != page}
-    assert linked >= set(PAGES[1:])
+    assert linked >= set(PAGES) - {ROOT / "README.md"}
 
 
 @each_page
@@ -89,9 +89,9 @@ def test_sluice_commands_parse(page):
 
 @each_page
 def test_make_targets_modules_and_files_exist(page):
-    targets = re.findall(r"^([a-z]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     for words in calls(page, "make"):
-        assert {word for word in words if word.isalpha()} <= set(targets)
+        assert {word for word in words if re.fullmatch("[a-z][a-z-]*", word)} <= set(targets)
     for module, *_ in calls(page, "python -m"):
         assert importlib.util.find_spec(module), module
     for path in re.findall(rf"(?<![\w/.-])(?:{FOLDERS})/[\w/.-]*", "\n".join(typed(page))):
@@ -99,7 +99,9 @@ def test_make_targets_modules_and_files_exist(page):
 
 
 def as_args(example):
-    """An example shows only the keys that matter, at whichever level they belong."""
+    """Complete an example, which is a whole Serve file or a few keys from any level of `args`."""
+    if "applications" in example:
+        return example["applications"][0]["args"]
 
     def fits(kind):
         return example.keys() <= {field.alias for field in kind.model_fields.values()}
@@ -121,4 +123,5 @@ def test_examples_are_valid(page):
     for block in blocks(page, "python"):
         ast.parse(block)
     for block in blocks(page, "yaml"):
-        parse_args(as_args(yaml.safe_load(block.replace("sha256:...", hash_of(b"key")))))
+        filled = re.sub(r"sha256:\.\.\.", lambda at: hash_of(b"key %d" % at.start()), block)
+        parse_args(as_args(yaml.safe_load(filled)))

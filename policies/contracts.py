@@ -1,6 +1,7 @@
-"""The rules that the flow core relies on, as one check for each family of policy.
+"""Checks that a policy keeps the rules that Sluice relies on. There is one for each family.
 
-Call the check from any test runner; it raises AssertionError, naming the rule that was broken:
+A check runs the policy through a seeded series of events. Call it from any test runner. If the
+policy fails, it raises an AssertionError that names the rule that was broken:
 
     def test_my_policy():
         check_fairness(MyPolicy())
@@ -10,213 +11,42 @@ import contextlib
 import gc
 import itertools
 import math
-from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from random import Random
 from types import FunctionType, ModuleType
 from typing import Any
 
-from msgspec.structs import replace
-
-from policies.guards import ABSURD
+from policies.fakes import FakeBand, FakeFlow, FakePool, FakeReplica
+from policies.guards import MAX_AMOUNT
 from policies.interfaces import (
     FairnessPolicy,
     OrderingPolicy,
-    PoolPolicy,
     ReplicaPicker,
     SaturationController,
     ScalingPolicy,
 )
-from policies.views import Load, Reading, Request, Stage, Tokens
+from policies.views import Load, Reading, Request, Tokens
 
-# MERGED rehearsal:
-# MERGED Stand-ins for a band and a pool, which call a policy's hooks as the flow core does.
+STEPS = 600  # the length of each random run
+# A policy may remember up to this many tenants that have left, but must then stop growing.
+PASSING_TENANTS = 2000
 
-
-@dataclass(eq=False)
-class FakeFlow:
-    tenant: str
-    weight: float
-    running: int = 0
-    queue: deque[Request] = field(default_factory=deque)
-
-    @property
-    def queued(self) -> int:
-        return len(self.queue)
-
-    @property
-    def head(self) -> Request:
-        return self.queue[0]
-
-    @property
-    def head_key(self) -> int:
-        return self.head.id
-
-
-class FakeBand:
-    def __init__(self, policy: FairnessPolicy) -> None:
-        self.policy, self.state = policy, policy.new_state()
-        self.flows: dict[str, FakeFlow] = {}
-
-    @property
-    def backlogged(self) -> dict[str, FakeFlow]:
-        return {tenant: flow for tenant, flow in self.flows.items() if flow.queued}
-
-    def enqueue(self, request: Request, weight: float = 1.0) -> FakeFlow:
-        flow = self.flows.setdefault(request.tenant, FakeFlow(request.tenant, weight))
-        flow.queue.append(request)
-        self.policy.on_enqueued(self.state, flow, request)
-        return flow
-
-    def cancel(self, flow: FakeFlow, request: Request) -> None:
-        flow.queue.remove(request)
-        self.policy.on_dequeued(self.state, flow, request)
-        self._drop_if_idle(flow)
-
-    def start(self, flow: FakeFlow) -> Request:
-        request = flow.queue.popleft()
-        flow.running += 1
-        self.policy.on_dequeued(self.state, flow, request)
-        self.policy.on_dispatched(self.state, flow, request)
-        return request
-
-    def finish(self, request: Request, output_tokens: int) -> None:
-        flow = self.flows[request.tenant]
-        # The engine's count of the input corrects the estimate.
-        self.policy.on_tokens(self.state, flow, -(request.input_tokens // 10), output_tokens)
-        flow.running -= 1
-        self.policy.on_finished(self.state, flow, request)
-        self._drop_if_idle(flow)
-
-    def _drop_if_idle(self, flow: FakeFlow) -> None:
-        if not flow.queued and not flow.running:
-            del self.flows[flow.tenant]
-
-
-@dataclass(eq=False)
-class FakeAttempt:
-    request: Request
-    replica: "FakeReplica"
-    sent_at: float
-    input_tokens: int
-    output_tokens: int = 0
-    answering: bool = False
-    interrupted: bool = False
-
-    @property
-    def watched(self) -> bool:
-        return self.replica.stage == "prefill" or (
-            self.request.streamed and self.replica.stage == "whole"
-        )
-
-    @property
-    def prefill_tokens(self) -> int:
-        return 0 if self.answering else self.input_tokens
-
-
-@dataclass(eq=False)
-class FakeReplica:
-    name: str
-    max_sequences: int | None = None
-    reading: Reading | None = None
-    attempts: list[FakeAttempt] = field(default_factory=list)
-    stage: Stage = "whole"
-    restarts: int = 0
-    cached: set[int] = field(default_factory=set)  # prefix hashes
-    group: str = ""
-
-    @property
-    def id(self) -> str:
-        return f"{self.name}.{self.restarts}"
-
-    @property
-    def in_flight(self) -> int:
-        return len(self.attempts)
-
-    @property
-    def sequences(self) -> int:
-        return sum(attempt.request.sequences for attempt in self.attempts)
-
-    @property
-    def unanswered(self) -> int:
-        return sum(not attempt.answering for attempt in self.attempts)
-
-    @property
-    def prefill_tokens(self) -> int:
-        return sum(attempt.prefill_tokens for attempt in self.attempts if attempt.watched)
-
-    @property
-    def unseen_tokens(self) -> int:
-        return sum(attempt.prefill_tokens for attempt in self.attempts if not attempt.watched)
-
-    @property
-    def tokens(self) -> int:
-        return sum(attempt.input_tokens + attempt.output_tokens for attempt in self.attempts)
-
-    def cached_tokens(self, request: Request) -> int:
-        blocks = len(self.cached.intersection(request.prefix_hashes))
-        return min(blocks * request.prefix_block_tokens, request.input_tokens)
-
-
-class FakePool:
-    def __init__(self, policy: PoolPolicy) -> None:
-        self.policy, self.state = policy, policy.new_state()
-        self.replicas = [
-            FakeReplica("a"),
-            FakeReplica("b", max_sequences=2),
-            FakeReplica("c", max_sequences=8),
-        ]
-
-    @property
-    def attempts(self) -> list[FakeAttempt]:
-        return [attempt for replica in self.replicas for attempt in replica.attempts]
-
-    def start(self, request: Request, replica: FakeReplica, now: float) -> FakeAttempt:
-        replica.attempts.append(attempt := FakeAttempt(request, replica, now, request.input_tokens))
-        replica.cached = set(request.prefix_hashes)
-        self.policy.on_dispatched(self.state, attempt)
-        return attempt
-
-    def advance(self, attempt: FakeAttempt, output_tokens: int, now: float) -> None:
-        attempt.output_tokens += output_tokens
-        attempt.answering = True
-        self.policy.on_tokens(self.state, attempt, now)
-
-    def finish(self, attempt: FakeAttempt, now: float) -> None:
-        attempt.replica.attempts.remove(attempt)
-        self.policy.on_finished(self.state, attempt, now)
-
-    def read(self, replica: FakeReplica, reading: Reading) -> None:
-        replica.reading = reading
-        self.policy.on_reading(self.state, replica)
-
-    def restart(self, replica: FakeReplica, now: float) -> None:
-        for attempt in list(replica.attempts):
-            attempt.interrupted = True
-            self.finish(attempt, now)
-        self.policy.on_replica_gone(self.state, replica)
-        again = FakeReplica(replica.name, replica.max_sequences, restarts=replica.restarts + 1)
-        self.replicas[self.replicas.index(replica)] = again
-
-
-STEPS = 600
-# A policy may remember up to this many tenants that have left.
-TENANTS = 2000
-
+# Asks a pool's policy where a request goes, and checks the answer. None means that it waits.
 Decide = Callable[[FakePool, Request, list[FakeReplica]], FakeReplica | None]
 
 
 def check_fairness(policy: FairnessPolicy) -> None:
-    with _blaming(policy):
+    """Check that a fairness policy chooses an offered flow, repeatably and in bounded memory."""
+    with _naming_failures(policy):
         _check_repeatable(lambda: list(_run_band(FakeBand(policy))))
         band = FakeBand(policy)
-        _check_lets_go(band.state, lambda request: _pass_through_band(band, request))
+        _check_state_is_bounded(band.state, lambda request: _pass_through_band(band, request))
 
 
 def check_ordering(policy: OrderingPolicy) -> None:
-    with _blaming(policy):
-        requests = list(itertools.islice(_requests(Random(0)), 24))
+    """Check that an ordering policy gives a consistent order, and that its sort keys agree."""
+    with _naming_failures(policy):
+        requests = list(itertools.islice(_random_requests(Random(0)), 24))
         pairs = list(itertools.product(requests, repeat=2))
         order = {(a.id, b.id): _sign(policy.compare(a, b)) for a, b in pairs}
         for a, b in pairs:
@@ -227,25 +57,33 @@ def check_ordering(policy: OrderingPolicy) -> None:
 
 
 def check_saturation(policy: SaturationController) -> None:
-    with _blaming(policy):
+    """Check that a gate permits only offered replicas, repeatably and in bounded memory.
+
+    It must also let any request onto an idle replica that has no fresh reading.
+    """
+    with _naming_failures(policy):
         _require(0 < policy.metrics_interval < math.inf, "metrics_interval must be above 0")
-        _check_pool_policy(lambda: FakePool(policy), _permit)
+        _check_pool_policy(lambda: FakePool(policy), _checked_permit)
         _check_idle_pool_admits(FakePool(policy))
 
 
 def check_picker(policy: ReplicaPicker) -> None:
-    with _blaming(policy):
-        _check_pool_policy(lambda: FakePool(policy), _pick)
+    """Check that a picker chooses an offered replica, repeatably and in bounded memory."""
+    with _naming_failures(policy):
+        _check_pool_policy(lambda: FakePool(policy), _checked_pick)
 
 
 def check_scaling(policy: ScalingPolicy) -> None:
-    with _blaming(policy):
+    """Check that a scaling policy gives a usable count and finite figures, repeatably."""
+    with _naming_failures(policy):
         _check_repeatable(lambda: list(_run_scaling(policy)))
 
 
 def footprint(root: object) -> int:
-    """The references held by everything that `root` reaches, code and classes aside."""
-    seen, pending, references = {id(root)}, [root], 0
+    """Measure an object's size, as the number of references in all the data that it reaches."""
+    seen = {id(root)}
+    pending = [root]
+    references = 0
     while pending:
         for held in gc.get_referents(pending.pop()):
             references += 1
@@ -256,24 +94,29 @@ def footprint(root: object) -> int:
 
 
 def _run_band(band: FakeBand) -> Iterator[str]:
-    """The tenants chosen, over a seeded mix of events."""
-    rng, running = Random(0), []
-    for request in itertools.islice(_requests(rng), STEPS):
+    """Put a band through a seeded mix of events, and yield each tenant that is chosen."""
+    rng = Random(0)
+    running = []
+    for request in itertools.islice(_random_requests(rng), STEPS):
         if rng.random() < 0.5:
             band.enqueue(request, weight=1.0 + int(request.tenant[-1]))
         if band.backlogged and rng.random() < 0.1:
             flow = rng.choice(list(band.backlogged.values()))
             band.cancel(flow, rng.choice(flow.queue))
         if band.backlogged and rng.random() < 0.45:
-            running.append(band.start(_select(band)))
+            running.append(band.start(_checked_select(band)))
             yield running[-1].tenant
         if running and rng.random() < 0.45:
             band.finish(running.pop(rng.randrange(len(running))), rng.randrange(200))
 
 
 def _run_scaling(policy: ScalingPolicy) -> Iterator[str]:
-    """The counts wished for, over seeded loads, with no replica and with no request among them."""
-    rng, state = Random(0), policy.new_state()
+    """Yield the count that a policy wants for each of a seeded series of loads.
+
+    Some of the loads have no replica, and some have no request.
+    """
+    rng = Random(0)
+    state = policy.new_state()
     for step in range(STEPS):
         ready, arrivals, queued = (rng.choice([0, 0, 1, 7]) for _ in range(3))
         load = Load(
@@ -289,23 +132,25 @@ def _run_scaling(policy: ScalingPolicy) -> Iterator[str]:
             served=Tokens(50 * ready, 5 * ready),
             fullness=rng.random() if ready else 0,
         )
-        wish = policy.desired(state, load, step / 2)
-        sane = isinstance(wish, int | float) and 0 <= wish <= ABSURD
+        count = policy.desired(state, load, step / 2)
+        sane = isinstance(count, int | float) and 0 <= count <= MAX_AMOUNT
         _require(sane, "desired must give a number from 0 to a billion")
         figures = policy.figures(state).values()
         _require(all(map(math.isfinite, figures)), "figures must be finite numbers")
-        yield str(wish)
+        yield str(count)
 
 
 def _pass_through_band(band: FakeBand, request: Request) -> None:
+    """Queue a request, and then either cancel it or run it to its end."""
     flow = band.enqueue(request)
     if request.id % 2:
         band.cancel(flow, request)
     else:
-        band.finish(band.start(_select(band)), 10)
+        band.finish(band.start(_checked_select(band)), 10)
 
 
-def _select(band: FakeBand) -> FakeFlow:
+def _checked_select(band: FakeBand) -> FakeFlow:
+    """Ask the band's fairness policy for a flow, and check its answer."""
     flows = band.backlogged
     chosen: Any = band.policy.select_queue(band.state, flows)
     _require(flows == band.backlogged, "select_queue must not change the flows it is given")
@@ -318,6 +163,7 @@ def _select(band: FakeBand) -> FakeFlow:
 
 
 def _check_pair(policy: OrderingPolicy, a: Request, b: Request, ab: float, ba: float) -> None:
+    """Check the order of two requests. `ab` and `ba` are the signs of `compare`, each way round.
     _require(a is not b or ab == 0, "compare must give 0 for a request and itself")
     _require(ab == -ba, "compare(a, b) and compare(b, a) must have opposite signs")
     _require(_sign(policy.compare(a, b)) == ab, "compare must give the same answer every time")
@@ -327,16 +173,18 @@ def _check_pair(policy: OrderingPolicy, a: Request, b: Request, ab: float, ba: f
 
 
 def _check_pool_policy(new_pool: Callable[[], FakePool], decide: Decide) -> None:
+    """Check that a gate or a picker decides repeatably and in bounded memory."""
     _check_repeatable(lambda: list(_run_pool(new_pool(), decide)))
     pool = new_pool()
-    _check_lets_go(pool.state, lambda request: _pass_through_pool(pool, decide, request))
+    _check_state_is_bounded(pool.state, lambda request: _pass_through_pool(pool, decide, request))
 
 
 def _run_pool(pool: FakePool, decide: Decide) -> Iterator[str]:
-    """The replicas chosen, over a seeded mix of events."""
+    """Put a pool through a seeded mix of events, and yield the name of each replica chosen."""
     rng = Random(0)
-    for request in itertools.islice(_requests(rng), STEPS):
-        now, offered = request.arrival, rng.sample(pool.replicas, rng.randint(1, 3))
+    for request in itertools.islice(_random_requests(rng), STEPS):
+        now = request.arrival
+        offered = rng.sample(pool.replicas, rng.randint(1, 3))
         if replica := decide(pool, request, offered):
             pool.start(request, replica, now)
             yield replica.name
@@ -352,6 +200,7 @@ def _run_pool(pool: FakePool, decide: Decide) -> Iterator[str]:
 
 
 def _pass_through_pool(pool: FakePool, decide: Decide, request: Request) -> None:
+    """Run a request to its end if it is admitted. Restart the replica after every other one."""
     if replica := decide(pool, request, pool.replicas):
         attempt = pool.start(request, replica, request.arrival)
         pool.advance(attempt, 10, request.arrival)
@@ -360,9 +209,14 @@ def _pass_through_pool(pool: FakePool, decide: Decide, request: Request) -> None
             pool.restart(replica, request.arrival)
 
 
-def _permit(pool: FakePool, request: Request, offered: list[FakeReplica]) -> FakeReplica | None:
-    gate, given, now = pool.policy, list(offered), request.arrival
+def _checked_permit(
+    pool: FakePool, request: Request, offered: list[FakeReplica]
+) -> FakeReplica | None:
+    """Ask the pool's gate about a request, check its answers, and return a permitted replica."""
+    gate = pool.policy
     assert isinstance(gate, SaturationController)
+    given = list(offered)
+    now = request.arrival
     permitted = gate.should_dispatch(pool.state, request, given, now)
     _require(given == offered, "should_dispatch must not change the replicas it is given")
     _require(
@@ -380,26 +234,32 @@ def _permit(pool: FakePool, request: Request, offered: list[FakeReplica]) -> Fak
 
 
 def _check_idle_pool_admits(pool: FakePool) -> None:
-    """No finish is coming that could unblock it, so what it refuses would wait for ever."""
-    list(_run_pool(pool, _permit))
+    """Check that a gate lets a request of any size onto an idle replica with no fresh reading.
+
+    No request is running whose end could open the gate, so one that is kept out would wait for
+    ever.
+    """
+    list(_run_pool(pool, _checked_permit))
     for attempt in pool.attempts:
         pool.finish(attempt, STEPS)
-    long_ago = Reading(STEPS, waiting=1000, kv_usage=1.0, kv_capacity=100_000)
-    for reading, size in itertools.product((None, long_ago), (1, 10**7)):
+    stale = Reading(STEPS, waiting=1000, kv_usage=1.0, kv_capacity=100_000)
+    for reading, size in itertools.product((None, stale), (1, 10**7)):
         replica = pool.replicas[0]
         replica.reading = None
         if reading:
             pool.read(replica, reading)
         request = Request(STEPS, "late", arrival=STEPS + 3600, input_tokens=size)
         _require(
-            _permit(pool, request, [replica]) is replica,
+            _checked_permit(pool, request, [replica]) is replica,
             "an idle replica with stale or no metrics must take a request, however large",
         )
 
 
-def _pick(pool: FakePool, request: Request, offered: list[FakeReplica]) -> FakeReplica:
-    picker, given = pool.policy, list(offered)
+def _checked_pick(pool: FakePool, request: Request, offered: list[FakeReplica]) -> FakeReplica:
+    """Ask the pool's picker for a replica, and check its answer."""
+    picker = pool.policy
     assert isinstance(picker, ReplicaPicker)
+    given = list(offered)
     chosen = picker.pick(pool.state, request, given)
     _require(given == offered, "pick must not change the replicas it is given")
     _require(chosen in offered, "pick must return one of the replicas it is given")
@@ -414,20 +274,30 @@ def _check_repeatable(run: Callable[[], list[str]]) -> None:
     )
 
 
-def _check_lets_go(state: object, pass_through: Callable[[Request], None]) -> None:
+def _check_state_is_bounded(state: object, pass_through: Callable[[Request], None]) -> None:
+    """Check that a policy's state stops growing while new tenants keep coming and going."""
     sizes = []
-    for first in (0, TENANTS):
-        for number in range(first, first + TENANTS):
-            own = Request(number, f"tenant-{number}", arrival=number, input_tokens=100)
-            pass_through(replace(own, adapter="a", prefix_hashes=(number,), prefix_block_tokens=64))
+    for first in (0, PASSING_TENANTS):
+        for number in range(first, first + PASSING_TENANTS):
+            request = Request(
+                id=number,
+                tenant=f"tenant-{number}",
+                arrival=number,
+                input_tokens=100,
+                adapter="a",
+                prefix_hashes=(number,),
+                prefix_block_tokens=64,
+            )
+            pass_through(request)
         sizes.append(footprint(state))
     _require(
-        sizes[1] - sizes[0] < TENANTS / 4,
+        sizes[1] - sizes[0] < PASSING_TENANTS / 4,
         "its state must not grow with the tenants, requests or replicas that have come and gone",
     )
 
 
-def _requests(rng: Random) -> Iterator[Request]:
+def _random_requests(rng: Random) -> Iterator[Request]:
+    """Yield an endless series of varied requests from five tenants."""
     for number in itertools.count():
         arrival = number // 2 * 0.05  # in pairs, so that there are ties
         yield Request(
@@ -449,17 +319,20 @@ def _requests(rng: Random) -> Iterator[Request]:
 
 
 def _sign(number: float) -> float:
-    """NaN, which `inf - inf` gives, stays NaN and so equals nothing."""
-    return 1 if number > 0 else -1 if number < 0 else number
+    """Return -1, 0 or 1. A nan, as from `inf - inf`, stays nan and so equals nothing."""
+    if number > 0:
+        return 1
+    return -1 if number < 0 else number
 
 
-def _require(kept: bool, rule: str) -> None:
-    if not kept:
+def _require(holds: bool, rule: str) -> None:
+    if not holds:
         raise AssertionError(rule)
 
 
 @contextlib.contextmanager
-def _blaming(policy: object) -> Iterator[None]:
+def _naming_failures(policy: object) -> Iterator[None]:
+    """Turn any exception into an AssertionError that names the policy."""
     name = type(policy).__name__
     try:
         yield

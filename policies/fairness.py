@@ -1,4 +1,13 @@
-"""Which flow of a band goes next."""
+"""The built-in fairness policies, which choose the tenant that goes next within a band.
+
+The default, `VirtualTokenCount`, follows Sheng et al., "Fairness in Serving Large Language Models"
+(OSDI 2024). Each tenant has a counter of the service that it has had, divided by its weight, and
+the tenant with the lowest counter goes next. When a tenant starts to queue, its counter is lifted
+to the lowest among those already queued, so that idle time earns no credit.
+
+There is one departure from the paper, to bound memory. Of the idle tenants, only those with the
+highest counters are remembered. The others return as newcomers, which would be lifted anyway.
+"""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -9,47 +18,41 @@ from policies.interfaces import FairnessPolicy
 from policies.settings import Positive
 from policies.views import Flow, Request
 
-# MERGED virtual_token_count:
-# MERGED Fair shares of tokens, after Sheng et al., "Fairness in Serving Large Language Models"
-# (2024).
-# MERGED
-# MERGED Each tenant has a counter of the service it has had, divided by its weight, and the least
-# goes next.
-# MERGED A tenant that joins the backlog is lifted to the least counter there, so idle time earns no
-# credit.
-# MERGED
-# MERGED One departure from the paper, to bound memory: the counters of idle tenants are kept only
-# for the
-# MERGED `REMEMBERED` that are furthest ahead. The others return as newcomers, which are lifted
-# anyway.
-
-
-REMEMBERED = 1024
+REMEMBERED = 1024  # the most idle tenants whose counters are kept
 
 
 @dataclass(slots=True)
-class Counter:
+class ServiceCounter:
+    """The cost of the tokens that one tenant has been served, divided by its weight."""
+
     service: float = 0.0
 
 
 @dataclass(slots=True)
-class Counters:
-    by_tenant: dict[str, Counter] = field(default_factory=dict)
-    backlogged: Heap[str] = field(default_factory=Heap)
-    idle: Heap[str] = field(default_factory=Heap)
-    last_emptied: Counter = field(default_factory=Counter)
+class ServiceCounters:
+    """The state of `VirtualTokenCount`: the tenants' counters in one band, kept in order."""
+
+    by_tenant: dict[str, ServiceCounter] = field(default_factory=dict)
+    backlogged: Heap[str] = field(default_factory=Heap)  # tenants with a request queued
+    idle: Heap[str] = field(default_factory=Heap)  # tenants with nothing queued or running
+    last_emptied: ServiceCounter = field(default_factory=ServiceCounter)
 
     @property
     def floor(self) -> float:
-        least = self.by_tenant[self.backlogged.first()] if self.backlogged else self.last_emptied
-        return least.service
+        """The service to which a tenant is lifted when it starts to queue.
+
+        That is the lowest among the queued tenants, or else that of the last one to have queued.
+        """
+        lowest = self.by_tenant[self.backlogged.first()] if self.backlogged else self.last_emptied
+        return lowest.service
 
     def charge(self, flow: Flow, cost: float) -> None:
         self.by_tenant[flow.tenant].service += cost / flow.weight
         if flow.queued:
-            self.file(flow)
+            self.reposition(flow)
 
-    def file(self, flow: Flow) -> None:
+    def reposition(self, flow: Flow) -> None:
+        """Put a tenant in its place among the backlogged or the idle, after a change to it."""
         service = self.by_tenant[flow.tenant].service
         if flow.queued:
             head = flow.head
@@ -65,48 +68,54 @@ class Counters:
 
 
 class VirtualTokenCount(FairnessPolicy):
+    """Serves the tenant that has had the fewest tokens for its weight."""
+
     # The paper's prices: a token costs about twice as much to write as to read.
     cost_per_input_token: Positive = 1.0
-    """Charged at dispatch."""
+    """What an input token counts for. It is charged at dispatch."""
     cost_per_output_token: Positive = 2.0
-    """Charged as it streams."""
+    """What an output token counts for. It is charged as the answer streams."""
 
-    def new_state(self) -> Counters:
-        return Counters()
+    def new_state(self) -> ServiceCounters:
+        return ServiceCounters()
 
-    def select_queue(self, state: Counters, flows: Mapping[str, Flow]) -> Flow:
+    def select_queue(self, state: ServiceCounters, flows: Mapping[str, Flow]) -> Flow:
         return flows[state.backlogged.first()]
 
-    def on_enqueued(self, state: Counters, flow: Flow, request: Request) -> None:
-        if flow.queued == 1:
-            counter = state.by_tenant[flow.tenant] = state.by_tenant.get(flow.tenant) or Counter()
+    def on_enqueued(self, state: ServiceCounters, flow: Flow, request: Request) -> None:
+        starts_to_queue = flow.queued == 1
+        if starts_to_queue:
+            counter = state.by_tenant.get(flow.tenant) or ServiceCounter()
+            state.by_tenant[flow.tenant] = counter
             counter.service = max(counter.service, state.floor)
             state.idle.discard(flow.tenant)
-        if flow.queued == 1 or flow.head is request:
-            state.file(flow)
+        if starts_to_queue or flow.head is request:
+            state.reposition(flow)
 
-    def on_dequeued(self, state: Counters, flow: Flow, request: Request) -> None:
+    def on_dequeued(self, state: ServiceCounters, flow: Flow, request: Request) -> None:
         if not flow.queued:
             state.last_emptied = state.by_tenant[flow.tenant]
-        state.file(flow)
+        state.reposition(flow)
 
-    def on_dispatched(self, state: Counters, flow: Flow, request: Request) -> None:
+    def on_dispatched(self, state: ServiceCounters, flow: Flow, request: Request) -> None:
         state.charge(flow, self.cost_per_input_token * request.input_tokens)
 
-    def on_tokens(self, state: Counters, flow: Flow, input_tokens: int, output_tokens: int) -> None:
+    def on_tokens(
+        self, state: ServiceCounters, flow: Flow, input_tokens: int, output_tokens: int
+    ) -> None:
         cost = self.cost_per_input_token * input_tokens + self.cost_per_output_token * output_tokens
         state.charge(flow, cost)
 
-    def on_finished(self, state: Counters, flow: Flow, request: Request) -> None:
+    def on_finished(self, state: ServiceCounters, flow: Flow, request: Request) -> None:
         if not flow.queued:
-            state.file(flow)
+            state.reposition(flow)
 
 
-Ring = OrderedDict[str, None]
+Ring = OrderedDict[str, None]  # the tenants with a request queued, in the order of their turns
 
 
 class RoundRobin(FairnessPolicy):
-    """One request a turn, whatever its size or its tenant's weight."""
+    """Serves the tenants in turn, one request each, whatever its size or its tenant's weight."""
 
     def new_state(self) -> Ring:
         return OrderedDict()
@@ -127,7 +136,7 @@ class RoundRobin(FairnessPolicy):
 
 
 class GlobalStrict(FairnessPolicy):
-    """One order over the whole band, whoever sent what. It does not isolate tenants."""
+    """Serves the whole band in the order of the ordering policy, so tenants are not isolated."""
 
     def new_state(self) -> Heap[str]:
         return Heap()

@@ -6,21 +6,23 @@ from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
 
-# Outdated entries stay where they are until they outnumber the live ones by this many.
+# The heap is rebuilt once its outdated entries outnumber the live ones by this many.
 SLACK = 8
 
 
 class Heap(Generic[Item]):
-    """The least key comes first; of equal keys, the one put first.
+    """A set of items ordered by key: the least key first, and of equal keys the one put first.
 
-    An entry is flat, `(*key, serial, item)`, since nested tuples take twice as long to compare.
+    Moving or removing an item leaves its old entry in the heap, to be dealt with when it reaches
+    the top. An entry is the flat tuple `(*key, serial, item)`, since nested tuples take twice as
+    long to compare.
     """
 
     __slots__ = ("_entries", "_live", "_serial")
 
     def __init__(self) -> None:
-        self._entries: list[tuple[Any, ...]] = []
-        self._live: dict[Item, tuple[Any, ...]] = {}
+        self._entries: list[tuple[Any, ...]] = []  # the heap, outdated entries included
+        self._live: dict[Item, tuple[Any, ...]] = {}  # each item's current entry
         self._serial = 0
 
     def __len__(self) -> int:
@@ -30,36 +32,43 @@ class Heap(Generic[Item]):
         return item in self._live
 
     def put(self, item: Item, *key: Any) -> None:
-        """Adds the item, or gives it a new key, of one part or several."""
-        before = self._live.get(item)
+        """Add an item, or give it a new key. A key may have several parts."""
+        old_entry = self._live.get(item)
         self._serial += 1
         entry = self._live[item] = key + (self._serial, item)  # noqa: RUF005
-        if before and before < entry:
-            return  # the usual move, which can wait until its old entry comes to the top
+        if old_entry and old_entry < entry:
+            # Most moves are towards the back. `first` makes those when it meets the old entry.
+            return
         heapq.heappush(self._entries, entry)
         if len(self._entries) > 2 * len(self._live) + SLACK:
-            self._compact()
+            self._rebuild()
 
     def discard(self, item: Item) -> None:
+        """Remove an item, if it is there."""
         if self._live.pop(item, None):
             if self._entries[0][-1] == item:
                 heapq.heappop(self._entries)
             elif len(self._entries) > 2 * len(self._live) + SLACK:
-                self._compact()
+                self._rebuild()
 
     def first(self) -> Item:
-        entries, live = self._entries, self._live
-        while (entry := live.get(item := entries[0][-1])) is not entries[0]:
-            if entry:
-                heapq.heapreplace(entries, entry)
-            else:
+        """Return the item with the least key, without removing it. There must be one."""
+        entries = self._entries
+        while True:
+            top = entries[0]
+            item: Item = top[-1]
+            current = self._live.get(item)
+            if current is top:
+                return item
+            if current:  # the item has been moved
+                heapq.heapreplace(entries, current)
+            else:  # the item has been removed
                 heapq.heappop(entries)
-        return item  # type: ignore[no-any-return]
 
     def first_key(self) -> Any:
-        """Its first part."""
+        """Return the first part of the least key."""
         return self._live[self.first()][0]
 
-    def _compact(self) -> None:
+    def _rebuild(self) -> None:
         self._entries = list(self._live.values())
         heapq.heapify(self._entries)

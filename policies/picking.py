@@ -1,4 +1,12 @@
-"""Which of the permitted replicas takes a request."""
+"""The built-in pickers, which choose a replica for a request among those that have room.
+
+The default, `LeastWork`, follows LMetric (Zhang et al., OSDI 2026). It weighs a hit in a replica's
+prefix cache against that replica's load, by taking the replica with the least
+
+    (queued prefill + 2 x (uncached input + 256)) x (sequences + 1)
+
+The 2 and the 256 are departures from the paper, and are explained below.
+"""
 
 import itertools
 from collections import defaultdict, deque
@@ -8,18 +16,35 @@ from dataclasses import dataclass, field
 from policies.interfaces import ReplicaPicker
 from policies.views import Replica, Request
 
+# Prefill that is already queued delays this request. Its own prefill delays it too, and then
+# delays whatever follows it, so that counts double.
+OWN_PREFILL_WEIGHT = 2
+# Every request costs this many tokens more than its prompt. Otherwise a prompt that is nearly all
+# cached would score next to nothing, and all that share a system prompt would go to one replica.
+BASE_TOKENS = 256
+# Loading an adapter takes about as long as prefilling this many tokens.
+ADAPTER_LOAD_TOKENS = 2048
+# A replica is assumed to have loaded the last this many adapters that it was sent.
+LOADED_ADAPTERS = 4
+SHORTLIST_LENGTH = 3
+
 
 @dataclass
 class Turns:
-    clock: Iterator[int] = field(default_factory=itertools.count)
+    """The order in which the replicas were last picked."""
+
+    counter: Iterator[int] = field(default_factory=itertools.count)
     last_by_name: dict[str, int] = field(default_factory=dict)
 
     def take_turn(self, replica: Replica) -> None:
-        self.last_by_name[replica.name] = next(self.clock)
+        self.last_by_name[replica.name] = next(self.counter)
 
 
 class RoundRobinPicker(ReplicaPicker):
-    """The replica whose last turn is longest ago, which stays even as the permitted set changes."""
+    """Picks the replica that was picked longest ago.
+
+    Unlike stepping through a list, this stays even when the set of replicas with room changes.
+    """
 
     def new_state(self) -> Turns:
         return Turns()
@@ -36,48 +61,39 @@ class RoundRobinPicker(ReplicaPicker):
 
 
 class FewestInFlight(RoundRobinPicker):
-    """Equals take turns, so that requests sent one at a time reach every replica."""
+    """Picks the replica with the fewest requests in flight.
+
+    Equals take turns, so that requests sent one at a time reach every replica.
+    """
 
     def pick(self, state: Turns, request: Request, replicas: Sequence[Replica]) -> Replica:
         fewest = min(replica.in_flight for replica in replicas)
         return super().pick(state, request, [r for r in replicas if r.in_flight == fewest])
 
 
-# MERGED least_work:
-# MERGED Prefix-aware picking, after LMetric (Zhang et al., OSDI 2026).
-# MERGED
-# MERGED The least of (prefill that is queued, plus this prompt less what is cached) x (batch size +
-# 1) wins.
-# MERGED The two constants that follow are departures from the paper.
-
-
-# Every request also costs this much. Otherwise a prompt that is nearly all cached scores next to
-# nothing, and one shared system prompt would pile up on one replica.
-BASE_TOKENS = 256
-# Queued prefill delays this request. Its own delays it too, and then whatever follows it.
-OWN_WEIGHT = 2
-# Swapping an adapter in takes about as long as this much prefill.
-ADAPTER_TOKENS = 2048
-SHORTLIST = 3
-LOADED_ADAPTERS = 4  # the last few that a replica was sent are taken to be loaded
-
-
 @dataclass
 class PickHistory(Turns):
+    """The state of `LeastWork`: the turns, and each replica's latest adapters by its id."""
+
     adapters: defaultdict[str, deque[str]] = field(
         default_factory=lambda: defaultdict(lambda: deque(maxlen=LOADED_ADAPTERS))
     )
 
 
-class LeastWork(RoundRobinPicker):
-    """Equals take turns, so that unrelated requests sent one at a time reach every replica."""
+class LeastWork(ReplicaPicker):
+    """Picks the replica with the least work, allowing for what it has cached of the prompt.
+
+    Equals take turns, so that unrelated requests sent one at a time reach every replica.
+    """
 
     def new_state(self) -> PickHistory:
         return PickHistory()
 
-    def pick(self, state: Turns, request: Request, replicas: Sequence[Replica]) -> Replica:
-        assert isinstance(state, PickHistory)
-        chosen = replicas[min(_ranked(state, request, replicas))[-1] if len(replicas) > 1 else 0]
+    def pick(self, state: PickHistory, request: Request, replicas: Sequence[Replica]) -> Replica:
+        chosen = replicas[0]
+        if len(replicas) > 1:
+            _, _, index = min(_scores(state, request, replicas))
+            chosen = replicas[index]
         state.take_turn(chosen)
         if request.adapter:
             loaded = state.adapters[chosen.id]
@@ -87,29 +103,29 @@ class LeastWork(RoundRobinPicker):
         return chosen
 
     def shortlist(
-        self, state: Turns, request: Request, replicas: Sequence[Replica]
+        self, state: PickHistory, request: Request, replicas: Sequence[Replica]
     ) -> Sequence[Replica]:
-        """In the order of `pick`, which so comes to the same choice."""
-        assert isinstance(state, PickHistory)
-        best = sorted(_ranked(state, request, replicas))[:SHORTLIST]
+        """Return the best few by the scores that `pick` uses, so that the choice is the same."""
+        best = sorted(_scores(state, request, replicas))[:SHORTLIST_LENGTH]
         return [replicas[index] for _, _, index in best]
 
-    def on_replica_gone(self, state: Turns, replica: Replica) -> None:
-        assert isinstance(state, PickHistory)
-        super().on_replica_gone(state, replica)
+    def on_replica_gone(self, state: PickHistory, replica: Replica) -> None:
+        state.last_by_name.pop(replica.name, None)
         state.adapters.pop(replica.id, None)
 
 
-def _ranked(
+def _scores(
     state: PickHistory, request: Request, replicas: Sequence[Replica]
 ) -> list[tuple[int, int, int]]:
-    """For each replica: its work, its last turn and its index."""
-    size, adapter, turns = BASE_TOKENS + request.input_tokens, request.adapter, state.last_by_name
-    ranked = []
+    """Return each replica's (work, last turn, index in `replicas`). The least is the best."""
+    size = BASE_TOKENS + request.input_tokens
+    adapter = request.adapter
+    turns = state.last_by_name
+    scores = []
     for index, replica in enumerate(replicas):
-        tokens = size - replica.cached_tokens(request)
+        uncached = size - replica.cached_tokens(request)
         if adapter and adapter not in state.adapters[replica.id]:
-            tokens += ADAPTER_TOKENS
-        prefill = replica.prefill_tokens + replica.unseen_tokens + OWN_WEIGHT * tokens
-        ranked.append((prefill * (replica.sequences + 1), turns.get(replica.name, -1), index))
-    return ranked
+            uncached += ADAPTER_LOAD_TOKENS
+        prefill = replica.prefill_tokens + replica.unseen_tokens + OWN_PREFILL_WEIGHT * uncached
+        scores.append((prefill * (replica.sequences + 1), turns.get(replica.name, -1), index))
+    return scores

@@ -1,4 +1,7 @@
-"""Turns a `pluginRef` into a policy: a built-in name, an entry point's name, or `module:Class`."""
+"""Loads the policy that a config names in a `pluginRef`, and lists the built-in ones.
+
+A `pluginRef` is a built-in name, the name of an installed entry point, or `module:Class`.
+"""
 
 import contextlib
 import inspect
@@ -28,30 +31,33 @@ from policies.scaling import OfferedWork, TargetMetric
 from policies.settings import Settings, suggest
 from policies.token_budget import TokenBudget
 
-Plugin = TypeVar("Plugin", bound=Settings)
+Policy = TypeVar("Policy", bound=Settings)
 
-# The validation context for a config that was checked when it came in. A policy or plugin in it may
-# have been uninstalled since, and that must not stop the fleet.
+# Pass this as pydantic's validation context to read a config again without loading its policies
+# and plugins. One may have been uninstalled since it was checked, which must not stop the fleet.
 ALREADY_CHECKED = {"already_checked": True}
 
 
 @dataclass(frozen=True)
 class Family:
+    """One kind of policy or plugin: its base class, and the places to look for one by name."""
+
     base: type[Settings]
     entry_point_group: str
     built_in: dict[str, type[Settings]]
-    stand_in: type[Settings] = Settings  # decides where a user's policy has failed to
+    stand_in: type[Settings] = Settings  # the built-in that decides when a user's policy fails
 
     def find(self, ref: str) -> type[Settings]:
+        """Return the class that `ref` names. Raise ValueError if there is none that can be used."""
         if ref in self.built_in:
             return self.built_in[ref]
         points = () if ":" in ref else entry_points(group=self.entry_point_group)
         installed = {point.name: point.value for point in points}
-        if ":" not in (path := installed.get(ref, ref)):
-            raise ValueError(
-                f"unknown plugin {ref!r}; {suggest(ref, [*self.built_in, *installed])}"
-            )
-        with _loading(ref):
+        path = installed.get(ref, ref)
+        if ":" not in path:
+            hint = suggest(ref, [*self.built_in, *installed])
+            raise ValueError(f"unknown plugin {ref!r}; {hint}")
+        with _as_load_error(ref):
             found = pkgutil.resolve_name(path)
         if not (isinstance(found, type) and issubclass(found, self.base)):
             raise ValueError(f"{ref!r} is not a subclass of {self.base.__name__}")
@@ -63,14 +69,18 @@ class Family:
         return found
 
     def build(self, ref: str, settings: dict[str, Any]) -> Any:
+        """Return an instance of the class that `ref` names, with these settings."""
         found = self.find(ref)
-        with _loading(ref, unless=ValidationError):
+        with _as_load_error(ref, unless=ValidationError):
             return found.model_validate(settings)
 
 
 @contextlib.contextmanager
-def _loading(ref: str, unless: type[BaseException] = KeyboardInterrupt) -> Iterator[None]:
-    """A user's module or constructor can raise anything, or exit."""
+def _as_load_error(ref: str, unless: type[BaseException] = KeyboardInterrupt) -> Iterator[None]:
+    """Turn any exception but `unless` into a ValueError that names `ref`.
+
+    A user's module or constructor can raise anything, or even exit.
+    """
     try:
         yield
     except (KeyboardInterrupt, unless):
@@ -79,7 +89,9 @@ def _loading(ref: str, unless: type[BaseException] = KeyboardInterrupt) -> Itera
         raise ValueError(f"cannot load {ref!r}: {summarise(error)}") from error
 
 
-class PolicyRef(Settings, Generic[Plugin]):
+class PolicyRef(Settings, Generic[Policy]):
+    """A config's choice of a policy, with its parameters. Validating it loads the policy."""
+
     family: ClassVar[Family]
 
     plugin_ref: str
@@ -89,30 +101,33 @@ class PolicyRef(Settings, Generic[Plugin]):
 
     @classmethod
     def named(cls, ref: str) -> Self:
+        """Return a reference to a policy with its default parameters."""
         return cls.model_validate({"pluginRef": ref})
 
     @field_validator("plugin_ref")
     @classmethod
-    def _exists(cls, ref: str, info: ValidationInfo) -> str:
+    def _check_exists(cls, ref: str, info: ValidationInfo) -> str:
         if info.context != ALREADY_CHECKED:
             cls.family.find(ref)
         return ref
 
     @field_validator("parameters")
     @classmethod
-    def _accepted(cls, parameters: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        if info.context != ALREADY_CHECKED and (ref := info.data.get("plugin_ref")):
+    def _check_parameters(cls, parameters: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        ref = info.data.get("plugin_ref")  # absent if it was invalid
+        if ref and info.context != ALREADY_CHECKED:
             policy = cls.family.build(ref, parameters)
-            with _loading(ref):
+            with _as_load_error(ref):
                 _check_constants(policy)
         return parameters
 
     @field_serializer("parameters")
     def _with_defaults(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Write the parameters out with the policy's defaults filled in."""
         return parameters if self.load_error else _as_json(self.policy)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Each process loads the policy for itself, since a user's may not survive pickling."""
+        """Pickle the reference without the loaded policy, since a user's may not survive that."""
         fields = {name: getattr(self, name) for name in type(self).model_fields}
         return super().__getstate__() | {"__dict__": fields}
 
@@ -121,20 +136,21 @@ class PolicyRef(Settings, Generic[Plugin]):
         return self.plugin_ref in self.family.built_in
 
     @property
-    def policy(self) -> Plugin:
-        """The family's stand-in, if it could be loaded when it was checked but cannot be now."""
+    def policy(self) -> Policy:
+        """The policy, or the family's stand-in if the policy can no longer be loaded."""
         return self._loaded[0]
 
     @property
     def load_error(self) -> ValueError | None:
+        """Why the policy can no longer be loaded, or None if it can."""
         return self._loaded[1]
 
     @cached_property
-    def _loaded(self) -> tuple[Plugin, ValueError | None]:
+    def _loaded(self) -> tuple[Policy, ValueError | None]:
         try:
             return self.family.build(self.plugin_ref, self.parameters), None
         except ValueError as error:
-            return cast(Plugin, self.family.stand_in()), error
+            return cast(Policy, self.family.stand_in()), error
 
 
 def _as_json(policy: Settings) -> dict[str, Any]:
@@ -142,13 +158,18 @@ def _as_json(policy: Settings) -> dict[str, Any]:
 
 
 def _check_constants(policy: Settings) -> None:
-    """A policy is frozen, so these need no guard if they are right once."""
+    """Check that a policy's settings can be written as JSON, and a gate's `metrics_interval`.
+
+    A policy is frozen, so if these are right once they need no guard later.
+    """
     _as_json(policy)
     if isinstance(policy, SaturationController) and not 0 < policy.metrics_interval < math.inf:
         raise ValueError("metrics_interval must be a number above 0")
 
 
 class FairnessRef(PolicyRef[FairnessPolicy]):
+    """The choice of a fairness policy, which says which tenant goes next."""
+
     family = Family(
         FairnessPolicy,
         "sluice.fairness",
@@ -157,20 +178,24 @@ class FairnessRef(PolicyRef[FairnessPolicy]):
             "round-robin": RoundRobin,
             "global-strict": GlobalStrict,
         },
-        VirtualTokenCount,
+        stand_in=VirtualTokenCount,
     )
 
 
 class OrderingRef(PolicyRef[OrderingPolicy]):
+    """The choice of an ordering policy, which says which of a tenant's requests goes first."""
+
     family = Family(
         OrderingPolicy,
         "sluice.ordering",
         {"earliest-deadline-first": EarliestDeadlineFirst, "fcfs": FirstComeFirstServed},
-        EarliestDeadlineFirst,
+        stand_in=EarliestDeadlineFirst,
     )
 
 
 class SaturationRef(PolicyRef[SaturationController]):
+    """The choice of a gate, which says whether a replica has room for a request."""
+
     family = Family(
         SaturationController,
         "sluice.saturation",
@@ -180,11 +205,13 @@ class SaturationRef(PolicyRef[SaturationController]):
             "static-threshold": StaticThreshold,
             "none": NoGate,
         },
-        ConcurrencyLimit,  # a hard limit, even for an engine with no metrics
+        stand_in=ConcurrencyLimit,  # it is a hard limit, even for an engine with no metrics
     )
 
 
 class PickerRef(PolicyRef[ReplicaPicker]):
+    """The choice of a picker, which says which of the replicas with room takes a request."""
+
     family = Family(
         ReplicaPicker,
         "sluice.pickers",
@@ -193,14 +220,16 @@ class PickerRef(PolicyRef[ReplicaPicker]):
             "fewest-in-flight": FewestInFlight,
             "round-robin": RoundRobinPicker,
         },
-        LeastWork,
+        stand_in=LeastWork,
     )
 
 
 class ScalingRef(PolicyRef[ScalingPolicy]):
+    """The choice of a scaling policy, which says how many replicas a role should have."""
+
     family = Family(
         ScalingPolicy,
         "sluice.scaling",
         {"offered-work": OfferedWork, "target-metric": TargetMetric},
-        OfferedWork,
+        stand_in=OfferedWork,
     )

@@ -1,6 +1,9 @@
-"""Whether a request may go now, and to which replicas."""
+"""The simple built-in gates, which say whether a replica has room for a request.
 
-import itertools
+The default gate is in `token_budget`. EPP, whose defaults these borrow, is the endpoint picker of
+Kubernetes' Gateway API Inference Extension.
+"""
+
 import math
 from collections.abc import Sequence
 from typing import Annotated
@@ -11,9 +14,11 @@ from policies.interfaces import SaturationController
 from policies.settings import Limit, Positive, TimeLimit
 from policies.views import Reading, Replica, Request
 
+DEFAULT_CONCURRENCY = 100  # for an engine whose own limit is not known; it is EPP's default
+
 
 class NoGate(SaturationController):
-    """Everything goes at once and waits inside the engine, where no policy reaches it."""
+    """Sends every request at once. It then waits inside the engine, out of any policy's reach."""
 
     def should_dispatch(
         self, state: None, request: Request, replicas: Sequence[Replica], now: float
@@ -21,15 +26,12 @@ class NoGate(SaturationController):
         return replicas
 
 
-EPP_DEFAULT = 100
-
-
 class ConcurrencyLimit(SaturationController):
-    """A hard limit on the requests in flight on each replica."""
+    """Sets a hard limit on the requests in flight on each replica."""
 
     # Unset, it follows the engine's own limit: anything more would only queue inside the engine.
     max_concurrency: Limit | None = None
-    """On each replica. Default: the role's `max-num-seqs`, else 100."""
+    """The most requests in flight on a replica. Default: the role's `max-num-seqs`, else 100."""
 
     def should_dispatch(
         self, state: None, request: Request, replicas: Sequence[Replica], now: float
@@ -37,7 +39,8 @@ class ConcurrencyLimit(SaturationController):
         return [replica for replica in replicas if self.saturation(state, replica, now) < 1]
 
     def saturation(self, state: None, replica: Replica, now: float) -> float:
-        return replica.in_flight / (self.max_concurrency or replica.max_sequences or EPP_DEFAULT)
+        limit = self.max_concurrency or replica.max_sequences or DEFAULT_CONCURRENCY
+        return replica.in_flight / limit
 
     def pressures(
         self, state: None, replica: Replica, waiting: Request | None, now: float
@@ -46,21 +49,21 @@ class ConcurrencyLimit(SaturationController):
 
 
 class StaticThreshold(SaturationController):
-    """A replica is full once its engine's queue or KV cache passes a threshold.
+    """Counts a replica as full once its engine's queue or KV cache reaches a threshold.
 
-    What was sent since the last reading is added to it, so a burst cannot pass between two. With
-    no fresh reading the ledger stands in, and every attempt with no first token counts as queued.
-    The names and defaults are those of EPP's utilization detector.
+    What was sent since the last reading is added to it, so a burst cannot slip in between two
+    readings. With no fresh reading, the router's own counts stand in, and every attempt with no
+    first token counts as queued. The names and defaults are those of EPP's utilization detector.
     """
 
     queue_depth_threshold: Limit = 5
-    """Requests waiting in the engine."""
+    """A replica is full when this many requests wait in its engine."""
     kv_cache_util_threshold: Annotated[Positive, Field(le=1)] = 0.8
-    """The share of its KV cache in use."""
+    """A replica is full when this share of its KV cache is in use."""
     metrics_staleness_threshold: TimeLimit = 0.2
-    """An older reading is not used."""
+    """A reading that is older than this is not used."""
     max_concurrency: Limit | None = None
-    """Requests in flight: a third way to be full."""
+    """If set, a replica is also full with this many requests in flight."""
 
     @property
     def metrics_interval(self) -> float:
@@ -82,11 +85,13 @@ class StaticThreshold(SaturationController):
         return limited | {"kv-memory": memory, "engine-queue": queue}
 
     def _fullness(self, replica: Replica, now: float) -> tuple[float, float, float]:
+        """Return the engine's queue, its KV use and its requests, each over its threshold."""
         reading = replica.reading
         if reading and now - reading.at <= self.metrics_staleness_threshold:
-            waiting, kv_usage = _read_plus_sent(replica, reading)
+            waiting, kv_usage = _reading_plus_sent_since(replica, reading)
         else:
-            waiting, kv_usage = replica.unanswered, _kv_share(replica.tokens, reading)
+            waiting = replica.unanswered
+            kv_usage = _kv_share(replica.tokens, reading)
         return (
             waiting / self.queue_depth_threshold,
             kv_usage / self.kv_cache_util_threshold,
@@ -94,13 +99,19 @@ class StaticThreshold(SaturationController):
         )
 
 
-def _read_plus_sent(replica: Replica, reading: Reading) -> tuple[int, float]:
-    waiting, tokens = reading.waiting, 0
-    for sent in itertools.takewhile(lambda a: a.sent_at >= reading.at, reversed(replica.attempts)):
-        waiting += not sent.answering
-        tokens += sent.input_tokens + sent.output_tokens
+def _reading_plus_sent_since(replica: Replica, reading: Reading) -> tuple[int, float]:
+    """Return a reading's (waiting requests, KV usage), with what was sent after it added."""
+    waiting = reading.waiting
+    tokens = 0
+    for attempt in reversed(replica.attempts):
+        if attempt.sent_at < reading.at:
+            break
+        if not attempt.answering:
+            waiting += 1
+        tokens += attempt.input_tokens + attempt.output_tokens
     return waiting, reading.kv_usage + _kv_share(tokens, reading)
 
 
 def _kv_share(tokens: int, reading: Reading | None) -> float:
+    """Return `tokens` as a share of the KV cache, or 0 if the cache's size is not known."""
     return tokens / reading.kv_capacity if reading and reading.kv_capacity else 0.0

@@ -1,4 +1,22 @@
-"""How many replicas a role should have."""
+"""The built-in scaling policies, which say how many replicas a role should have.
+
+The default, `OfferedWork`, divides the work that clients offer by what one replica can do:
+
+    replicas = offered work / (80% of one replica's capacity) + enough to clear the backlog
+
+- Offered work is the tokens of every request that arrives, served or not. Unlike a queue's length,
+  it shows a shortage before anyone waits, and it shows a surplus too.
+- Capacity is learned from the running replicas, which need never have been full; see
+  `ReplicaThroughput`.
+- The backlog is what will be queued by the time that a new replica is ready.
+
+No replica is added while those already ordered would be under 90% used, unless a queue will not
+clear. The gap between 80% and 90% keeps a steady load from flapping.
+
+`TargetMetric` is the simpler rule of Kthena and Ray Serve: a metric's total over its target.
+
+The constants were chosen on the loads of `benchmarks.scaling`, in the simulator.
+"""
 
 import math
 from collections import deque
@@ -12,191 +30,239 @@ from policies.interfaces import ScalingPolicy
 from policies.settings import Duration, Positive, Settings
 from policies.views import Load, Stage, Tokens
 
+TARGET_USE = 0.8  # the share of their capacity at which the replicas should run
+SCALE_UP_USE = 0.9  # the share above which more are added
+RECENT_SECONDS = 30.0  # the offered work is a mean over this long
+BURST_SECONDS = 5.0  # or over this long, if that was busier than chance explains
+CHANCE_DEVIATIONS = 2.0  # chance explains this many standard deviations of a count of arrivals
+BACKLOG_SECONDS = 3.0  # a queue that has stood this long is a backlog, not a clump of arrivals
+STUCK_SECONDS = 10.0  # a queue that has stood this long is not going to clear by itself
+MIN_DRAIN_SECONDS = 60.0  # a backlog is cleared in this long, or in one cold start if longer
 
-class Window:
-    """A rate over the last `span` seconds, or over as many as there have been."""
+# The work in one token, measured in input tokens. Capacity is learned in the same unit, so an error
+# here matters only while the mix of requests is changing.
+_TOKEN_COSTS: dict[Stage, Tokens] = {
+    "whole": Tokens(input=1, output=3),
+    "prefill": Tokens(input=1, output=0),
+    "decode": Tokens(input=0, output=1),
+}
+
+
+class OfferedWork(ScalingPolicy):
+    """Asks for enough replicas to do the offered work, and to clear what queues as they start."""
+
+    def new_state(self) -> "OfferedWorkState":
+        return OfferedWorkState()
+
+    def desired(self, state: "OfferedWorkState", load: Load, now: float) -> float:
+        state.observe(load)
+        state.figures = {"offered": state.recent.rate, "queued": load.queued}
+        capacity = state.throughput.per_replica
+        if not capacity:
+            return load.current if state.recent.rate else 0
+
+        # From here on, rates are in replicas, and the backlog is in replica-seconds.
+        surely_offered = max(state.recent.lower_bound, state.burst.lower_bound) / capacity
+        offered = max(state.recent.rate / capacity, surely_offered)
+        backlog = 0.0
+        if state.queued_for >= BACKLOG_SECONDS:
+            backlog_now = _work(load.backlog, load.stage) / capacity
+            backlog = _backlog_after_cold_start(backlog_now, offered, load)
+        state.figures |= {"capacity": capacity, "backlog": backlog, "coldStart": load.cold_start}
+        for_backlog = backlog / max(load.cold_start, MIN_DRAIN_SECONDS)
+        needed = offered / TARGET_USE + for_backlog
+
+        has_enough = surely_offered / SCALE_UP_USE + for_backlog <= load.current
+        # Clients that wait for each answer offer no more than is served, however many there are.
+        # Only a standing queue at full replicas shows that they need more.
+        stuck = state.queued_for >= STUCK_SECONDS and state.fullness.rate >= SCALE_UP_USE
+        none_starting = load.ready >= load.current
+        if has_enough and not (stuck and none_starting):
+            return min(needed, load.current)
+        return needed
+
+    def figures(self, state: "OfferedWorkState") -> dict[str, float]:
+        return state.figures
+
+
+class OfferedWorkState:
+    """What `OfferedWork` has measured of one role."""
+
+    def __init__(self) -> None:
+        self.throughput = ReplicaThroughput()
+        self.recent = OfferedRate(RECENT_SECONDS)
+        self.burst = OfferedRate(BURST_SECONDS)
+        self.fullness = RateWindow(STUCK_SECONDS)
+        self.queued_for = 0.0  # the seconds since the queue was last empty
+        self.figures: dict[str, float] = {}
+
+    def observe(self, load: Load) -> None:
+        if load.ready:
+            served = _work(load.served, load.stage) / load.ready
+            self.throughput.observe(load.seconds, served, load.fullness)
+        self.recent.add(load)
+        self.burst.add(load)
+        self.fullness.add(load.seconds, load.fullness * load.seconds)
+        self.queued_for = self.queued_for + load.seconds if load.queued else 0.0
+
+
+def _work(tokens: Tokens, stage: Stage) -> float:
+    """Return the work that these tokens are for a replica of this stage."""
+    cost = _TOKEN_COSTS[stage]
+    return tokens.input * cost.input + tokens.output * cost.output
+
+
+def _backlog_after_cold_start(backlog: float, offered: float, load: Load) -> float:
+    """Return the backlog that there will be when a replica that is ordered now is ready.
+
+    The replicas that are already starting clear some of it before then.
+    """
+    cleared = sum(max(load.cold_start - wait, 0) for wait in load.starting)
+    return max(backlog + (offered - load.ready) * load.cold_start - cleared, 0)
+
+
+class OfferedRate:
+    """The work that clients offered each second, over the last `span` seconds."""
 
     def __init__(self, span: float) -> None:
-        self._span = span
-        self._periods: deque[tuple[float, float]] = deque()
-        self._seconds = self.amount = 0.0
+        self._work = RateWindow(span)
+        self._arrivals = RateWindow(span)
 
     @property
     def rate(self) -> float:
-        return self.amount / self._seconds if self._seconds else 0.0
+        return self._work.rate
+
+    @property
+    def lower_bound(self) -> float:
+        """The rate, less the part that chance could explain. Fewer arrivals leave more doubt."""
+        doubt = CHANCE_DEVIATIONS / math.sqrt(self._arrivals.total or 1)
+        return self._work.rate * max(1 - doubt, 0)
+
+    def add(self, load: Load) -> None:
+        self._work.add(load.seconds, _work(load.offered, load.stage))
+        self._arrivals.add(load.seconds, load.arrivals)
+
+
+class RateWindow:
+    """An amount for each second, over the last `span` seconds or as many as there have been."""
+
+    def __init__(self, span: float) -> None:
+        self.total = 0.0
+        self._span = span
+        self._seconds = 0.0
+        self._periods: deque[tuple[float, float]] = deque()  # each is (seconds, amount)
+
+    @property
+    def rate(self) -> float:
+        return self.total / self._seconds if self._seconds else 0.0
 
     def add(self, seconds: float, amount: float) -> None:
+        """Add the newest period, and drop those that the span no longer needs."""
         self._periods.append((seconds, amount))
         self._seconds += seconds
         while len(self._periods) > 1 and self._seconds - self._periods[0][0] >= self._span:
             self._seconds -= self._periods.popleft()[0]
-        # Summed afresh, as a running total would never quite come back to 0.
-        self.amount = sum(amount for _, amount in self._periods)
+        # Sum afresh, since rounding would keep a running total from ever coming back to 0.
+        self.total = sum(amount for _, amount in self._periods)
 
 
-# MERGED capacity:
-# MERGED How much work one replica can do, learned without having to fill one.
-# MERGED
-# MERGED An engine batches, so it slows as it fills, and half full is far more than half its
-# throughput. The
-# MERGED time that work spends in it grows in a line with its fullness. So does fullness over
-# throughput, by
-# MERGED Little's law. That line's shape is learned slowly, and its height from the last minute or
-# so.
-
-
-PERIOD = 10.0  # of one sample: longer than most answers, so that work in and work out agree
-SHAPE_MEMORY = 180  # samples
-HEIGHT_MEMORY = 6  # samples
-# The share of a full replica's slowness that comes from being full. It is 0 for one that runs
-# requests side by side at no cost, and about 0.9 for a GPU limited by its KV cache.
-ASSUMED_CROWDING, MOST_CROWDING = 0.8, 0.95
-# The assumption counts for as much as this sum of squared differences in fullness.
-TRUST = 0.05
+SAMPLE_SECONDS = 10.0  # longer than most answers, so that the work begun and the work done agree
+CROWDING_MEMORY_SAMPLES = 180  # half an hour
+CAPACITY_MEMORY_SAMPLES = 6  # a minute
+ASSUMED_CROWDING = 0.8  # until the samples show otherwise
+MAX_CROWDING = 0.95
+# The assumption counts for as much as samples with this sum of squared differences in fullness.
+ASSUMPTION_WEIGHT = 0.05
 
 
 class ReplicaThroughput:
+    """Learns how much work one full replica does each second, without having to fill one.
+
+    An engine batches, so it slows as it fills, and half full gives far more than half of its
+    throughput. The time that work spends in it grows in a straight line with its fullness. By
+    Little's law, so does its slowness, which is fullness over throughput. That gives
+
+        throughput = capacity x fullness / (1 - crowding + crowding x fullness)
+
+    Crowding is the share of a full replica's slowness that comes from being full. It is 0 for an
+    engine that runs requests side by side at no cost, and about 0.9 for a GPU that is limited by
+    its KV cache. It is learned slowly, by fitting the line. Capacity follows from the last minute.
+    """
+
     def __init__(self) -> None:
-        self.per_replica: float | None = None
-        self._seconds = self._work = self._fullness = 0.0  # of the sample being taken
-        self._recent_work = self._recent_use = 0.0
-        self._weight = self._mean_fullness = self._mean_slowness = 0.0
-        self._variance = self._covariance = 0.0
+        self.per_replica: float | None = None  # the capacity, once there has been a sample
+        self._start_sample()
+        # The capacity is the ratio of these two sums, in which old samples fade.
+        self._recent_work = 0.0
+        self._recent_use = 0.0
+        # These are the terms of a least-squares fit of slowness to fullness, which fade too.
+        self._weight = 0.0
+        self._mean_fullness = 0.0
+        self._mean_slowness = 0.0
+        self._variance = 0.0
+        self._covariance = 0.0
 
     def observe(self, seconds: float, work: float, fullness: float) -> None:
-        """`work` is what one replica did in that time."""
+        """Add a period in which one replica, at this `fullness`, did this much `work`."""
         self._seconds += seconds
         self._work += work
-        self._fullness += fullness * seconds
-        if self._seconds >= PERIOD and self._work > 0:
-            self._learn(self._work / self._seconds, self._fullness / self._seconds)
-        if self._seconds >= PERIOD and (self._work > 0 or not fullness):
-            self._seconds = self._work = self._fullness = 0.0
+        self._fullness_seconds += fullness * seconds
+        if self._seconds < SAMPLE_SECONDS:
+            return
+        if self._work > 0:
+            self._learn(self._work / self._seconds, self._fullness_seconds / self._seconds)
+            self._start_sample()
+        elif not fullness:
+            self._start_sample()
+        # Otherwise the sample goes on: unstreamed answers show their work only when they end.
 
-    def _learn(self, rate: float, fullness: float) -> None:
+    def _start_sample(self) -> None:
+        self._seconds = 0.0
+        self._work = 0.0
+        self._fullness_seconds = 0.0
+
+    def _learn(self, throughput: float, fullness: float) -> None:
+        """Update the crowding and the capacity from one sample."""
         if fullness <= 0:
             return
-        self._fit(fullness, fullness / rate)
+        self._add_to_fit(fullness, slowness=fullness / throughput)
         crowding = self._crowding()
-        use = fullness / (1 - crowding + crowding * fullness)
-        kept = math.exp(-1 / HEIGHT_MEMORY)
-        self._recent_work = kept * self._recent_work + rate
+        use = fullness / (1 - crowding + crowding * fullness)  # as a share of the capacity
+        kept = math.exp(-1 / CAPACITY_MEMORY_SAMPLES)
+        self._recent_work = kept * self._recent_work + throughput
         self._recent_use = kept * self._recent_use + use
         self.per_replica = self._recent_work / self._recent_use
 
-    def _fit(self, fullness: float, slowness: float) -> None:
-        kept = math.exp(-1 / SHAPE_MEMORY)
+    def _add_to_fit(self, fullness: float, slowness: float) -> None:
+        """Update the fit's means, variance and covariance, by Welford's method."""
+        kept = math.exp(-1 / CROWDING_MEMORY_SAMPLES)
         self._weight = kept * self._weight + 1
-        fuller, slower = fullness - self._mean_fullness, slowness - self._mean_slowness
+        fuller = fullness - self._mean_fullness
+        slower = slowness - self._mean_slowness
         self._mean_fullness += fuller / self._weight
         self._mean_slowness += slower / self._weight
         self._variance = kept * self._variance + fuller * (fullness - self._mean_fullness)
         self._covariance = kept * self._covariance + slower * (fullness - self._mean_fullness)
 
     def _crowding(self) -> float:
+        """Return the fitted line's slope over its height at a full replica.
+
+        Samples of much the same fullness say little about the slope, so it then stays near the
+        assumed one.
+        """
         fullness, slowness = self._mean_fullness, self._mean_slowness
-        assumed = slowness * ASSUMED_CROWDING / (1 - ASSUMED_CROWDING * (1 - fullness))
-        slope = max(self._covariance + TRUST * assumed, 0) / (self._variance + TRUST)
-        return min(slope / (slowness + slope * (1 - fullness)), MOST_CROWDING)
-
-
-# What a token costs, in input tokens. Capacity is measured in the same units, so an error here
-# matters only while the mix of requests is changing.
-_COSTS: dict[Stage, Tokens] = {
-    "whole": Tokens(1, 3),
-    "prefill": Tokens(1, 0),
-    "decode": Tokens(0, 1),
-}
-
-USE = 0.8  # of the capacity, at the recent load
-BUSY = 0.9  # no replica is added below this, so that a steady load near a step does not flap
-RECENT, BURST = 30.0, 5.0  # seconds
-CHANCE = 2.0  # standard deviations of a count of arrivals
-STANDING = 3.0  # seconds that tell a backlog from a clump of arrivals
-STUCK = 10.0  # and that show a queue is not going to clear by itself
-LEAST_TIME_TO_DRAIN = 60.0
-
-
-class Offered:
-    def __init__(self, span: float) -> None:
-        self.work, self._arrivals = Window(span), Window(span)
-
-    def add(self, load: Load) -> None:
-        self.work.add(load.seconds, _work(load.offered, load.stage))
-        self._arrivals.add(load.seconds, load.arrivals)
-
-    @property
-    def at_least(self) -> float:
-        """The rate, less what chance could explain."""
-        return self.work.rate * max(1 - CHANCE / math.sqrt(self._arrivals.amount or 1), 0)
-
-
-@dataclass(slots=True)
-class OfferedWorkState:
-    capacity: ReplicaThroughput = field(default_factory=ReplicaThroughput)
-    recent: Offered = field(default_factory=lambda: Offered(RECENT))
-    burst: Offered = field(default_factory=lambda: Offered(BURST))
-    fullness: Window = field(default_factory=lambda: Window(STUCK))
-    queued_for: float = 0.0
-    figures: dict[str, float] = field(default_factory=dict)
-
-
-class OfferedWork(ScalingPolicy):
-    """Enough replicas for the work that is offered, and to clear what queues while they start."""
-
-    def new_state(self) -> OfferedWorkState:
-        return OfferedWorkState()
-
-    def desired(self, state: OfferedWorkState, load: Load, now: float) -> float:
-        _observe(state, load)
-        state.figures = {"offered": state.recent.work.rate, "queued": load.queued}
-        if not (capacity := state.capacity.per_replica):
-            return load.current if state.recent.work.rate else 0
-        # From here on, work is in replicas and replica-seconds.
-        surely = max(state.recent.at_least, state.burst.at_least) / capacity
-        offered, backlog = max(state.recent.work.rate / capacity, surely), 0.0
-        if state.queued_for >= STANDING:
-            backlog = _backlog_ahead(_work(load.backlog, load.stage) / capacity, offered, load)
-        state.figures |= {"capacity": capacity, "backlog": backlog, "coldStart": load.cold_start}
-        to_drain = backlog / max(load.cold_start, LEAST_TIME_TO_DRAIN)
-        needed = offered / USE + to_drain
-        # Clients that wait for their answers offer no more than is served, however many there are.
-        stuck = state.queued_for >= STUCK and state.fullness.rate >= BUSY
-        copes = surely / BUSY + to_drain <= load.current
-        if copes and not (stuck and load.ready >= load.current):
-            return min(needed, load.current)
-        return needed
-
-    def figures(self, state: OfferedWorkState) -> dict[str, float]:
-        return state.figures
-
-
-def _observe(state: OfferedWorkState, load: Load) -> None:
-    if load.ready:
-        served = _work(load.served, load.stage) / load.ready
-        state.capacity.observe(load.seconds, served, load.fullness)
-    state.recent.add(load)
-    state.burst.add(load)
-    state.fullness.add(load.seconds, load.fullness * load.seconds)
-    state.queued_for = state.queued_for + load.seconds if load.queued else 0.0
-
-
-def _work(tokens: Tokens, stage: Stage) -> float:
-    return tokens.input * _COSTS[stage].input + tokens.output * _COSTS[stage].output
-
-
-def _backlog_ahead(backlog: float, offered: float, load: Load) -> float:
-    """What will be queued when a replica ordered now is ready. Those on their way do their part."""
-    coming = sum(max(load.cold_start - wait, 0) for wait in load.starting)
-    return max(backlog + (offered - load.ready) * load.cold_start - coming, 0)
+        assumed_slope = slowness * ASSUMED_CROWDING / (1 - ASSUMED_CROWDING * (1 - fullness))
+        covariance = max(self._covariance + ASSUMPTION_WEIGHT * assumed_slope, 0)
+        slope = covariance / (self._variance + ASSUMPTION_WEIGHT)
+        return min(slope / (slowness + slope * (1 - fullness)), MAX_CROWDING)
 
 
 MetricName = Literal[
     "ongoing", "queued", "running", "engine-waiting", "kv-usage", "saturation", "request-rate"
 ]
 
-# Each is a total over the role's replicas.
-_TOTALS: dict[MetricName, Callable[[Load], float]] = {
+# How to read each metric, as a total over the role's replicas.
+_METRIC_TOTALS: dict[MetricName, Callable[[Load], float]] = {
     "ongoing": lambda load: load.queued + load.running,
     "queued": lambda load: load.queued,
     "running": lambda load: load.running,
@@ -208,44 +274,48 @@ _TOTALS: dict[MetricName, Callable[[Load], float]] = {
 
 
 class Metric(Settings):
+    """A metric to scale on, and its target."""
+
     name: MetricName
-    """`ongoing` is `queued` and `running`. `request-rate` is a second. `kv-usage` and `saturation`
-    are 0 to 1."""
+    """`ongoing` is `queued` plus `running`. `request-rate` is in requests a second. `kv-usage` and
+    `saturation` go from 0 to 1."""
     target_value: Positive
-    """For each replica."""
+    """The value that the metric should have for each replica."""
 
 
 @dataclass(slots=True)
-class Seen:
-    means: dict[MetricName, Window] = field(default_factory=dict)
-    short_since: float = math.inf
+class TargetMetricState:
+    """What `TargetMetric` has measured of one role."""
+
+    means: dict[MetricName, RateWindow] = field(default_factory=dict)
+    short_since: float = math.inf  # since when the role has had too few replicas
 
 
 class TargetMetric(ScalingPolicy):
-    """As many replicas as bring each metric down to its target, as Kthena and Ray Serve scale."""
+    """Asks for enough replicas to bring each metric to its target, as Kthena and Ray Serve do."""
 
     metrics: Annotated[list[Metric], Field(min_length=1)]
-    """The one that needs the most replicas wins."""
+    """The metrics to scale on. The one that needs the most replicas wins."""
     tolerance_percent: Annotated[float, Field(strict=True, ge=0, le=100)] = 10
-    """No change while the metric is this close to its target."""
+    """The count does not change while the metric is this close to its target."""
     look_back: Annotated[Duration, Field(le=1800)] = 30.0
-    """The metric is a mean over this time."""
+    """Each metric is a mean over this time."""
     scale_up_delay: Duration = 0.0
-    """How long it must stay above."""
+    """How long a metric must stay above its target before replicas are added."""
 
-    def new_state(self) -> Seen:
-        return Seen({metric.name: Window(self.look_back) for metric in self.metrics})
+    def new_state(self) -> TargetMetricState:
+        return TargetMetricState({m.name: RateWindow(self.look_back) for m in self.metrics})
 
-    def desired(self, state: Seen, load: Load, now: float) -> float:
+    def desired(self, state: TargetMetricState, load: Load, now: float) -> float:
         for name, mean in state.means.items():
-            mean.add(load.seconds, _TOTALS[name](load) * load.seconds)
+            mean.add(load.seconds, _METRIC_TOTALS[name](load) * load.seconds)
         needed = max(state.means[m.name].rate / m.target_value for m in self.metrics)
         if abs(needed - load.current) <= load.current * self.tolerance_percent / 100:
             needed = load.current
         state.short_since = min(state.short_since, now) if needed > load.current else math.inf
-        return (
-            needed if now - state.short_since >= self.scale_up_delay else min(needed, load.current)
-        )
+        if now - state.short_since >= self.scale_up_delay:
+            return needed
+        return min(needed, load.current)
 
-    def figures(self, state: Seen) -> dict[str, float]:
+    def figures(self, state: TargetMetricState) -> dict[str, float]:
         return {name: mean.rate for name, mean in state.means.items()}

@@ -1,4 +1,9 @@
-"""The base of every piece of config: camelCase keys, none unknown, and all errors at once."""
+"""The base class of every section of the config, and the types of its values.
+
+`Settings` gives each section camelCase keys, rejects unknown ones, and reports all errors at once.
+`Duration`, `TimeLimit` and `Limit` read values with units, where `none` means no limit and is read
+as infinity. This is in `policies`, the lowest layer, because a policy is a section too.
+"""
 
 import difflib
 import math
@@ -23,16 +28,32 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
-KeyPath = tuple[str | int, ...]
-Problem = tuple[KeyPath, str]
-Written = Mapping[str, Any]
+KeyPath = tuple[str | int, ...]  # the place of a key in a config, such as ("models", 0, "name")
+Problem = tuple[KeyPath, str]  # a key, and what is wrong with it
+Written = Mapping[str, Any]  # a section as the user wrote it, before validation
 
-# Strict, or YAML's `yes` would be read as 1.
+# These are strict, or YAML's `yes` would be read as 1.
 Count = Annotated[int, Field(strict=True, ge=0)]
 Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 
+MAX_SECONDS = 1e10  # above any duration that Go can write, so an imported one fits
+MAX_QUANTITY = 2**63 - 1
+
+_NUMBER = r"(?:\d{1,40}+(?:\.\d*+)?|\.\d++)"
+_UNIT_SECONDS = {"ms": Decimal("0.001"), "s": Decimal(1), "m": Decimal(60), "h": Decimal(3600)}
+_DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|s|m|h)\s*")
+_DURATION = re.compile(rf"(?:{_DURATION_PART.pattern})+")
+_SUFFIX_SCALES = {"": 1, "K": 1000} | {
+    suffix: base**power
+    for base, suffixes in ((1000, "k M G T P E"), (1024, "Ki Mi Gi Ti Pi Ei"))
+    for power, suffix in enumerate(suffixes.split(), start=1)
+}
+_QUANTITY = re.compile(rf"({_NUMBER}(?:[eE]\+?\d\d?)?)\s*([A-Za-z]*)")
+
 
 class Settings(BaseModel):
+    """One frozen section of the config, such as a tenant or a policy's parameters."""
+
     model_config = ConfigDict(
         alias_generator=to_camel,
         serialize_by_alias=True,
@@ -44,19 +65,24 @@ class Settings(BaseModel):
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterable[Problem]:
-        """Rules between keys. They read the keys as written, so they run beside other errors."""
+        """Return the problems that involve several keys. Override this to add such rules.
+
+        The rules see the keys as written, so they can be reported along with any other errors.
+        """
         return ()
 
     def overridden_by(self, other: Self) -> Self:
+        """Return a copy that takes from `other` each key that was explicitly set there."""
         return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
 
     @model_validator(mode="wrap")
     @classmethod
-    def _report_everything(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _report_all_problems(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Validate a section, and raise one error with its fields' problems and its conflicts."""
         if not isinstance(data, Mapping):
             return validate(data)
-        # A key left empty in YAML means its default.
         known = [field.alias or name for name, field in cls.model_fields.items()]
+        # A key left empty in YAML means its default.
         written = {
             key: value for key, value in data.items() if value is not None or key not in known
         }
@@ -64,14 +90,17 @@ class Settings(BaseModel):
         try:
             settings = validate(written)
         except ValidationError as error:
-            problems[:0] = [_reword(detail, known) for detail in error.errors()]
+            problems = [_reword(detail, known) for detail in error.errors()] + problems
         if problems:
             raise validation_error(problems)
         return settings
 
 
 def validation_error(problems: Iterable[Problem]) -> ValidationError:
-    """Raised inside a validator, its paths are appended to that validator's own."""
+    """Return a pydantic error that lists these problems.
+
+    If it is raised inside a validator, its paths are appended to that validator's own.
+    """
     details = [
         InitErrorDetails(
             type=PydanticCustomError("config", "{message}", {"message": message}),
@@ -84,16 +113,18 @@ def validation_error(problems: Iterable[Problem]) -> ValidationError:
 
 
 def describe(error: ValidationError) -> list[str]:
-    """One line an error: `models[0].name: is required`."""
+    """Return one line for each problem in an error, such as `models[0].name: is required`."""
     problems = (_reword(detail, ()) for detail in error.errors())
     return [f"{format_path(path)}: {message}" if path else message for path, message in problems]
 
 
 def format_path(path: KeyPath) -> str:
+    """Return a key's path as text, such as `models[0].name`."""
     return "".join(f"[{k}]" if isinstance(k, int) else f".{k}" for k in path).removeprefix(".")
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
+    """Return a hint for an unknown name: the closest of the `known` names, or else all of them."""
     by_lower = {option.lower(): option for option in known}
     if close := difflib.get_close_matches(str(name).lower(), by_lower, n=1):
         return f"did you mean {by_lower[close[0]]!r}?"
@@ -101,7 +132,10 @@ def suggest(name: object, known: Iterable[str]) -> str:
 
 
 def entries(written: Written, key: str) -> Iterator[tuple[int, Written]]:
-    """The well-formed items of a list; its field reports the others."""
+    """Yield each mapping in the list under `key`, with its index.
+
+    Anything else is skipped, since the field's own validation reports it.
+    """
     items = written.get(key)
     for index, item in enumerate(items if isinstance(items, list) else ()):
         if isinstance(item, Mapping):
@@ -109,6 +143,7 @@ def entries(written: Written, key: str) -> Iterator[tuple[int, Written]]:
 
 
 def repeats(written: Written, key: str, identity: str = "name") -> Iterator[Problem]:
+    """Yield a problem for each item under `key` whose `identity` an earlier item has too."""
     seen = set()
     for index, item in entries(written, key):
         value = item.get(identity)
@@ -119,6 +154,7 @@ def repeats(written: Written, key: str, identity: str = "name") -> Iterator[Prob
 
 
 def _reword(detail: ErrorDetails, known: Iterable[str]) -> Problem:
+    """Turn one of pydantic's errors into a problem in a config's own words."""
     path = detail["loc"]
     match detail["type"]:
         case "extra_forbidden":
@@ -130,48 +166,31 @@ def _reword(detail: ErrorDetails, known: Iterable[str]) -> Problem:
     return path, detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
 
 
-# MERGED units:
-# MERGED Durations and quantities as the config spells them. `none`, no limit, is read as infinity.
-
-
-LONGEST = 1e10  # seconds, which is more than Go can write
-LARGEST = 2**63 - 1
-
-_NUMBER = r"(?:\d{1,40}+(?:\.\d*+)?|\.\d++)"
-_SECONDS = {"ms": Decimal("0.001"), "s": Decimal(1), "m": Decimal(60), "h": Decimal(3600)}
-_DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|s|m|h)\s*")
-_DURATION = re.compile(rf"(?:{_DURATION_PART.pattern})+")
-_SCALES = {"": 1, "K": 1000} | {
-    suffix: base**power
-    for base, suffixes in ((1000, "k M G T P E"), (1024, "Ki Mi Gi Ti Pi Ei"))
-    for power, suffix in enumerate(suffixes.split(), start=1)
-}
-_QUANTITY = re.compile(rf"({_NUMBER}(?:[eE]\+?\d\d?)?)\s*([A-Za-z]*)")
-
-
 def parse_duration(value: object) -> float:
+    """Return the seconds in a duration such as `200ms`, `1m30s`, `90` or `none`."""
     text = str(value).strip().lower()
     if _is_none(value):
         return math.inf
-    if _is_amount(value) or re.fullmatch(_NUMBER, text):
-        seconds = abs(float(text))  # -0.0 could not be read back
+    if _is_plain_number(value) or re.fullmatch(_NUMBER, text):
+        seconds = abs(float(text))  # a -0.0 would be written out in a form that is rejected
     elif _DURATION.fullmatch(text):
         parts = _DURATION_PART.findall(text)
-        seconds = float(sum(Decimal(amount) * _SECONDS[unit] for amount, unit in parts))
+        seconds = float(sum(Decimal(amount) * _UNIT_SECONDS[unit] for amount, unit in parts))
     else:
         raise ValueError(f"{value!r:.60} is not a duration; write one like 200ms, 1m30s or 90")
-    if seconds > LONGEST:
+    if seconds > MAX_SECONDS:
         raise ValueError("is over 300 years; for no limit, write none")
     return seconds
 
 
 def parse_quantity(value: object) -> float:
+    """Return the whole number in a quantity such as `500`, `1k` or `10Gi`. `none` is infinity."""
     if _is_none(value):
         return math.inf
     match = _QUANTITY.fullmatch(str(value).strip())
-    if match and match[2] in _SCALES:
-        amount = round(Fraction(match[1]) * _SCALES[match[2]], 6)
-        if amount > LARGEST:
+    if match and match[2] in _SUFFIX_SCALES:
+        amount = round(Fraction(match[1]) * _SUFFIX_SCALES[match[2]], 6)
+        if amount > MAX_QUANTITY:
             raise ValueError("is 8Ei or more; for no limit, write none")
         if amount.denominator == 1:
             return int(amount)
@@ -179,12 +198,13 @@ def parse_quantity(value: object) -> float:
 
 
 def format_duration(seconds: float) -> str:
+    """Return seconds as text that `parse_duration` reads back exactly."""
     if seconds == math.inf:
         return "none"
     return f"{Decimal(str(seconds)).normalize():f}s"
 
 
-def _is_amount(value: object) -> bool:
+def _is_plain_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
 
 
@@ -199,16 +219,20 @@ def _not_zero(value: float) -> float:
 
 
 def text_or_number(kind: str) -> WithJsonSchema:
+    """Return the JSON Schema of a value that may be written either way, titled `kind`."""
     return WithJsonSchema({"type": ["string", "number"], "title": kind})
 
 
+# Seconds, written like 200ms, 1m30s or 90.
 Duration = Annotated[
     float,
     PlainValidator(parse_duration),
     PlainSerializer(format_duration),
     text_or_number("duration"),
 ]
+# A duration above 0.
 TimeLimit = Annotated[Duration, AfterValidator(_not_zero)]
+# A whole quantity above 0, written like 500, 1k or 10Gi.
 Limit = Annotated[
     float,
     PlainValidator(parse_quantity),

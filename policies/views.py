@@ -1,4 +1,15 @@
-"""What a policy may look at. Times are seconds on the router's clock; `inf` means never."""
+"""The read-only views that a policy decides from.
+
+    Request   A summary of one request.
+    Flow      One tenant's queue in one priority band.
+    Replica   One engine, with totals of the work that it has been sent.
+    Attempt   One request's run on one replica.
+    Reading   What an engine's `/metrics` last said.
+    Load      A role's recent traffic, for a scaling policy.
+
+Times are in seconds on the router's clock, and `inf` means never. To prefill is to process a
+prompt, which an engine does before it can write the first token of the answer.
+"""
 
 import math
 from collections.abc import Reversible, Sequence
@@ -8,69 +19,43 @@ from typing import Any, Literal, Protocol, TypeVar
 from msgspec import Struct
 
 Stage = Literal["whole", "prefill", "decode"]
+"""The part of a request that a replica runs: all of it, or one half if the model splits them."""
 
 
 class Request(Struct, frozen=True, gc=False):
-    """A summary: neither the policies nor the flow core ever see a body."""
+    """A summary of one request. Neither the policies nor the flow core ever see its body."""
 
     id: int
     tenant: str
+    """The team or service that sent it."""
     priority: int = 0
+    """Its band. Higher goes first, and below 0 it is sheddable."""
     arrival: float = 0.0
-    deadline: float = math.inf  # for the first token: the TTFT target, else the TTL
-    input_tokens: int = 0  # an estimate, over all of its prompts
-    max_output_tokens: int | None = None  # for each sequence
+    """When it reached the router."""
+    deadline: float = math.inf
+    """When its first token is due: by its TTFT target, or else by its TTL."""
+    input_tokens: int = 0
+    """An estimate of the tokens in all of its prompts."""
+    max_output_tokens: int | None = None
+    """The client's limit on the output of each sequence, if it set one."""
     sequences: int = 1
+    """How many answers it asks for: more than one with `n`, or with a list of prompts."""
     body_bytes: int = 0
-    streamed: bool = True  # if not, its first token is never seen
-    sparse: bool = False  # it found nothing of its tenant's waiting in its band
+    streamed: bool = True
+    """Whether the answer is streamed. If not, the router never sees its first token."""
+    sparse: bool = False
+    """Whether its tenant had nothing else waiting in the band when it arrived."""
     adapter: str | None = None
-    prefix_hashes: Sequence[int] = ()  # chained, one for each leading full block of the prompt
+    """The LoRA adapter that it asks for."""
+    prefix_hashes: Sequence[int] = ()
+    """A hash for each leading full block of the prompt, covering that block and all before it."""
     prefix_block_tokens: int = 0
-    # When it continues an answer: the output so far, which `input_tokens` then includes and
-    # `max_output_tokens` no longer does.
+    """The tokens in one such block."""
     resumed_at: int = 0
+    """The output tokens already written, if it continues an answer that was interrupted.
 
-
-@dataclass(frozen=True, slots=True)
-class Reading:
-    """What an engine's `/metrics` said."""
-
-    at: float  # when it was asked for, so it may not include anything sent later
-    waiting: int
-    kv_usage: float  # 0 to 1
-    kv_capacity: int | None = None  # in tokens
-    deferred: int = 0  # of the waiting, those held for an adapter, a grammar or a KV transfer
-
-
-@dataclass(frozen=True, slots=True)
-class Tokens:
-    input: float = 0.0
-    output: float = 0.0
-
-
-@dataclass(frozen=True, slots=True)
-class Load:
-    """One role's replicas and traffic over the last `seconds`, which is about half a second.
-
-    Sheddable requests are left out of `arrivals` to `running`, unless the config counts them.
+    They have been added to `input_tokens`, and taken off `max_output_tokens`.
     """
-
-    seconds: float
-    stage: Stage = "whole"
-    current: int = 0  # the replicas that have been asked for, ready or not
-    ready: int = 0
-    starting: tuple[float, ...] = ()  # seconds until each that is on its way should be ready
-    cold_start: float = 0.0  # from ordering a replica until it is ready, as measured
-    arrivals: float = 0.0  # those that were refused too, but not for a tenant's own limit
-    offered: Tokens = Tokens()  # by them; the output is an estimate
-    queued: float = 0.0
-    backlog: Tokens = Tokens()
-    running: float = 0.0
-    served: Tokens = Tokens()
-    fullness: float = 0.0  # the mean saturation, and 1 while the next request finds no room
-    engine_waiting: float = 0.0
-    kv_usage: float = 0.0  # the mean, 0 to 1
 
 
 class Flow(Protocol):
@@ -80,123 +65,212 @@ class Flow(Protocol):
     def tenant(self) -> str: ...
 
     @property
-    def weight(self) -> float: ...
+    def weight(self) -> float:
+        """The tenant's configured weight. Twice the weight should get twice the service."""
 
     @property
-    def queued(self) -> int: ...
+    def queued(self) -> int:
+        """How many of its requests are waiting."""
 
     @property
-    def running(self) -> int: ...
+    def running(self) -> int:
+        """How many of its requests have been dispatched and have not finished."""
 
     @property
     def head(self) -> Request:
-        """The request that would go next. There is one only while `queued` is above 0."""
+        """The queued request that would go next. Read it only while `queued` is above 0."""
 
     @property
     def head_key(self) -> Any:
-        """The ordering policy's sort key for `head`; it compares with other flows' keys."""
+        """The ordering policy's sort key for `head`, which can be compared with other flows'."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What an engine's `/metrics` said at one moment."""
+
+    at: float
+    """When the router asked. The reading may leave out any request that was sent after this."""
+    waiting: int
+    """The requests in the engine's own queue."""
+    kv_usage: float
+    """The share of the KV cache that is in use, from 0 to 1."""
+    kv_capacity: int | None = None
+    """The size of the KV cache in tokens, if the engine reports it."""
+    deferred: int = 0
+    """How many of `waiting` wait for an adapter, a grammar or a KV transfer, and not for room."""
+
+
+class Replica(Protocol):
+    """One engine, with totals of the work that the router has sent it and that has not ended.
+
+    The router updates the totals as it dispatches, so unlike `reading` they never lag. They leave
+    out any other clients of the engine.
+    """
+
+    @property
+    def id(self) -> str:
+        """Identifies one run of the engine. A restarted replica gets a new id."""
+
+    @property
+    def name(self) -> str:
+        """The name that operators see. A restarted replica keeps it."""
+
+    @property
+    def stage(self) -> Stage:
+        """Whether it runs whole requests, only their prefill, or only their decode."""
+
+    @property
+    def group(self) -> str:
+        """The group that it is in. A split request's two replicas must be in the same one."""
+
+    @property
+    def in_flight(self) -> int:
+        """How many requests are running on it, or waiting inside it."""
+
+    @property
+    def sequences(self) -> int:
+        """The sum of `Request.sequences` over the requests in flight."""
+
+    @property
+    def unanswered(self) -> int:
+        """How many of its attempts have had no first token yet."""
+
+    @property
+    def prefill_tokens(self) -> int:
+        """The tokens that its `watched` attempts have yet to prefill."""
+
+    @property
+    def unseen_tokens(self) -> int:
+        """The tokens that its other attempts have yet to prefill.
+
+        Their first tokens cannot be seen, so each counts until a reading shows that it has begun.
+        """
+
+    @property
+    def tokens(self) -> int:
+        """The input tokens of all its attempts, plus their output so far."""
+
+    @property
+    def attempts(self) -> Reversible["Attempt"]:
+        """The attempts that have not ended, oldest first."""
+
+    @property
+    def max_sequences(self) -> int | None:
+        """The most sequences that it runs at once, if Sluice launched it with `max-num-seqs`."""
+
+    @property
+    def reading(self) -> Reading | None:
+        """Its latest reading, however old, or None if there has been none."""
+
+    def cached_tokens(self, request: Request) -> int:
+        """Return how many tokens of the prompt are probably in the replica's prefix cache.
+
+        This is a guess from the prompts that the replica has been sent.
+        """
 
 
 class Attempt(Protocol):
-    """One request's reservation on one replica."""
+    """One request's run on one replica.
+
+    A request that is retried or resumed gets a new attempt. A split request has one on its prefill
+    replica and one on its decode replica.
+    """
 
     @property
     def request(self) -> Request: ...
 
     @property
-    def replica(self) -> "Replica": ...
+    def replica(self) -> Replica: ...
 
     @property
-    def sent_at(self) -> float: ...
+    def sent_at(self) -> float:
+        """When it was dispatched."""
 
     @property
     def answering(self) -> bool:
         """Whether its first token has come. An unstreamed answer shows none until it ends."""
 
     @property
-    def input_tokens(self) -> int: ...
+    def input_tokens(self) -> int:
+        """The size of its prompt: an estimate, until the engine reports its own count."""
 
     @property
-    def output_tokens(self) -> int: ...
+    def output_tokens(self) -> int:
+        """The tokens that it has written so far, over all of its sequences."""
 
     @property
     def prefill_tokens(self) -> int:
-        """Its input less what is probably cached, and 0 once its prefill is known to be done."""
+        """Its input less what is probably cached, or 0 once its prefill is known to be done."""
 
     @property
     def watched(self) -> bool:
-        """Whether the end of its prefill is seen: not if it is unstreamed, or done elsewhere."""
+        """Whether the router will see its prefill end.
+
+        It will not if the answer is unstreamed, or if another replica does the prefill.
+        """
 
     @property
     def interrupted(self) -> bool:
         """Whether it ended early, for another attempt to take over."""
 
 
-class Replica(Protocol):
-    """One engine, by the router's own ledger, which moves at dispatch and so never lags."""
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """An amount of input and output tokens."""
 
-    @property
-    def id(self) -> str:
-        """A restarted replica keeps its name and gets a new id."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def stage(self) -> Stage: ...
-
-    @property
-    def group(self) -> str:
-        """A split request needs a prefill and a decode replica of one group."""
-
-    @property
-    def in_flight(self) -> int: ...
-
-    @property
-    def sequences(self) -> int:
-        """Of the requests in flight: one with `n`, or with a list of prompts, has several."""
-
-    @property
-    def unanswered(self) -> int:
-        """Attempts with no first token yet."""
-
-    @property
-    def prefill_tokens(self) -> int:
-        """What the `watched` attempts have to prefill."""
-
-    @property
-    def unseen_tokens(self) -> int:
-        """What the others have to prefill, until a reading shows that they have begun."""
-
-    @property
-    def tokens(self) -> int:
-        """Input and output so far, over all attempts."""
-
-    @property
-    def attempts(self) -> Reversible[Attempt]:
-        """Oldest first."""
-
-    @property
-    def max_sequences(self) -> int | None:
-        """How many the engine runs at once, if Sluice launched it with `max-num-seqs`."""
-
-    @property
-    def reading(self) -> Reading | None: ...
-
-    def cached_tokens(self, request: Request) -> int:
-        """How much of the prompt is probably in its prefix cache, going by what it was sent."""
+    input: float = 0.0
+    output: float = 0.0
 
 
-# MERGED pairs:
-# MERGED Which replicas of a split pool can serve a request together.
+@dataclass(frozen=True, slots=True)
+class Load:
+    """One role's replicas and traffic over one short period, for a scaling policy.
+
+    The fields from `arrivals` to `running` leave out sheddable requests, unless the config sets
+    `scaleForSheddable`.
+    """
+
+    seconds: float
+    """The length of the period, which is about half a second."""
+    stage: Stage = "whole"
+    current: int = 0
+    """The replicas that have been asked for, whether they are ready or not."""
+    ready: int = 0
+    """The replicas that can take requests."""
+    starting: tuple[float, ...] = ()
+    """For each replica that is on its way, the seconds until it should be ready."""
+    cold_start: float = 0.0
+    """The measured seconds from ordering a replica until it is ready."""
+    arrivals: float = 0.0
+    """The requests that arrived. Rejected ones count, unless a tenant's own limit was the cause."""
+    offered: Tokens = Tokens()
+    """The tokens of those arrivals. The output is an estimate."""
+    queued: float = 0.0
+    """The requests that are waiting in the router."""
+    backlog: Tokens = Tokens()
+    """The tokens of those queued requests."""
+    running: float = 0.0
+    """The requests that are in flight on the replicas."""
+    served: Tokens = Tokens()
+    """The tokens that the replicas processed in the period."""
+    fullness: float = 0.0
+    """The replicas' mean saturation, or 1 while the next request finds no room."""
+    engine_waiting: float = 0.0
+    """The requests in the engines' own queues."""
+    kv_usage: float = 0.0
+    """The mean share of the replicas' KV caches that is in use, from 0 to 1."""
 
 
-Each = TypeVar("Each", bound=Replica)
+_AnyReplica = TypeVar("_AnyReplica", bound=Replica)
 
-_PARTNER = {"whole": "whole", "prefill": "decode", "decode": "prefill"}
+_PARTNER_STAGE = {"whole": "whole", "prefill": "decode", "decode": "prefill"}
 
 
-def paired(replicas: Sequence[Each]) -> list[Each]:
-    """Leaves out each prefill or decode replica whose group has none of the other kind."""
+def paired(replicas: Sequence[_AnyReplica]) -> list[_AnyReplica]:
+    """Return the replicas that can serve a request, alone or together with another of `replicas`.
+
+    That leaves out a prefill replica with no decode replica in its group, and the reverse.
+    """
     present = {(replica.group, replica.stage) for replica in replicas}
-    return [r for r in replicas if (r.group, _PARTNER[r.stage]) in present]
+    return [r for r in replicas if (r.group, _PARTNER_STAGE[r.stage]) in present]

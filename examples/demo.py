@@ -1,4 +1,8 @@
-"""`make demo`: simulated engines, tenants that flood them, a light one, and the live page."""
+"""`make demo`: runs Sluice on simulated engines, floods it, and opens the live page.
+
+Two tenants send a little all the time, and two others flood in turn. The page shows that the light
+tenants are still served quickly.
+"""
 
 import asyncio
 import contextlib
@@ -31,15 +35,17 @@ RAY_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node takes the loopback address
     "RAY_worker_niceness": "0",  # or anything else on a busy machine would starve the actors
 }
-MOST_OPEN = 50  # for each client, so that a slow machine is not buried
-CYCLE = 120  # seconds, after which the story repeats
+MOST_OPEN = 50  # requests for each client, so that a slow machine is not swamped
+CYCLE = 120  # seconds, after which the traffic repeats
 
 
 @dataclass(frozen=True)
 class Client:
+    """One tenant's traffic, which is sent from `start` to `end` seconds into each cycle."""
+
     tenant: str
     rate: float  # requests a second
-    start: float = 0  # within each cycle
+    start: float = 0
     end: float = CYCLE
     objective: str | None = None
 
@@ -53,6 +59,7 @@ CLIENTS = (
 
 
 async def send(http: aiohttp.ClientSession, url: str, client: Client) -> None:
+    """Send one streamed completion and read its answer. A failure is ignored."""
     headers = {"x-sluice-tenant": client.tenant}
     if client.objective:
         headers["x-sluice-objective"] = client.objective
@@ -64,17 +71,17 @@ async def send(http: aiohttp.ClientSession, url: str, client: Client) -> None:
 
 
 async def flood(url: str) -> None:
-    """Until it is cancelled."""
+    """Send every client's traffic until cancelled."""
     began = time.monotonic()
 
     async def keep_sending(client: Client) -> None:
-        places = asyncio.Semaphore(MOST_OPEN)
+        open_slots = asyncio.Semaphore(MOST_OPEN)
         while True:
             await asyncio.sleep(random.expovariate(client.rate))
             if client.start <= (time.monotonic() - began) % CYCLE < client.end:
-                await places.acquire()
+                await open_slots.acquire()
                 request = tasks.create_task(send(http, url, client))
-                request.add_done_callback(lambda _: places.release())
+                request.add_done_callback(lambda _: open_slots.release())
 
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector) as http, asyncio.TaskGroup() as tasks:
@@ -83,18 +90,23 @@ async def flood(url: str) -> None:
 
 
 def write_config(folder: Path) -> Path:
-    """With its own port and state, so that it can run beside a real app."""
+    """Write the demo's config with its own port and state, so it can run beside a real app."""
     document = yaml.safe_load(CONFIG.read_text())
     with socket.create_server(("127.0.0.1", 0)) as probe:
         document["http_options"]["port"] = probe.getsockname()[1]
     document["applications"][0]["args"]["stateDir"] = str(folder / "state")
-    (file := folder / "app.yaml").write_text(yaml.safe_dump(document))
+    file = folder / "app.yaml"
+    file.write_text(yaml.safe_dump(document))
     return file
 
 
 @contextlib.contextmanager
 def serve_run(file: Path, log: Path) -> Iterator[subprocess.Popen[bytes]]:
-    """In a session of its own, so that it gets one Ctrl-C, from us, and has time to clear up."""
+    """Run `serve run` for as long as the block lasts.
+
+    It has a session of its own, so that it gets just one Ctrl-C, from here, and has time to clean
+    up.
+    """
     with log.open("w") as output:
         server = subprocess.Popen(
             [BIN / "serve", "run", "--address", "local", file],
@@ -127,6 +139,7 @@ async def until_ready(url: str) -> None:
 
 
 async def show(file: Path) -> None:
+    """Wait for Sluice to be ready, then open the live page and start the traffic."""
     admin = AdminClient.find(read_app(file), None, None)
     await until_ready(admin.url)
     link = page_link(admin)
@@ -136,16 +149,19 @@ async def show(file: Path) -> None:
     await asyncio.gather(asyncio.to_thread(webbrowser.open, link), flood(admin.url))
 
 
-async def run(file: Path, going: Callable[[], bool]) -> None:
+async def run(file: Path, keep_going: Callable[[], bool]) -> None:
+    """Run the demo for as long as `keep_going()` is true."""
     showing = asyncio.create_task(show(file))
-    while going():
-        if (await asyncio.wait([showing], timeout=0.2))[0]:
-            showing.result()
+    while keep_going():
+        done, _ = await asyncio.wait([showing], timeout=0.2)
+        if done:
+            showing.result()  # raises if it has failed
 
 
 def main() -> None:
     os.environ.pop(VARIABLE, None)  # the link is printed, so it must not hold a real app's token
-    stops: list[int] = []  # only noted, so that none can cut a start or the clearing up short
+    # A signal is only noted, so that it cannot cut the start or the clean-up short.
+    stops: list[int] = []
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, lambda number, _: stops.append(number))
     with tempfile.TemporaryDirectory(prefix="sluice-demo-") as folder:

@@ -3,8 +3,8 @@
     python examples/ray_data_batch.py questions.jsonl answers/
 
 Each input line is `{"question": "..."}`. Run it beside `serve run configs/app.yaml`, whose `batch`
-objective has a priority below 0 and `ttl: none`. Such calls wait for room in place of being
-refused, and make way when a higher band needs it, so the job needs no retries and no rate limit.
+objective has a priority below 0 and `ttl: none`. Such calls wait for room instead of being
+rejected, and make way when a higher band needs it, so the job needs no retries and no rate limit.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from ray import serve
 
 
 def answer(batch, model, max_tokens):
+    """Send a batch's questions to Sluice all at once, and return it with an `answer` column."""
     sluice = serve.get_app_handle("sluice")
     calls = [
         sluice.chat.remote(
@@ -36,13 +37,13 @@ def main():
     flags.add_argument("answers", help="the folder to write to")
     flags.add_argument("--model", default="chat")
     flags.add_argument("--max-tokens", type=int, default=64)
-    flags.add_argument("--address", default="auto", help="of the Ray cluster")
+    flags.add_argument("--address", default="auto", help="the address of the Ray cluster")
     options = flags.parse_args()
 
     ray.init(address=options.address)
-    asking = {"model": options.model, "max_tokens": options.max_tokens}
+    arguments = {"model": options.model, "max_tokens": options.max_tokens}
     rows = ray.data.read_json(options.questions, lines=True)
-    rows.map_batches(answer, batch_size=64, fn_kwargs=asking).write_json(options.answers)
+    rows.map_batches(answer, batch_size=64, fn_kwargs=arguments).write_json(options.answers)
 
 
 if __name__ == "__main__":

@@ -163,7 +163,7 @@ def _checked_select(band: FakeBand) -> FakeFlow:
 
 
 def _check_pair(policy: OrderingPolicy, a: Request, b: Request, ab: float, ba: float) -> None:
-    """Check the order of two requests. `ab` and `ba` are the signs of `compare`, each way round.
+    """Check the order of two requests, given the sign of `compare` for each way round."""
     _require(a is not b or ab == 0, "compare must give 0 for a request and itself")
     _require(ab == -ba, "compare(a, b) and compare(b, a) must have opposite signs")
     _require(_sign(policy.compare(a, b)) == ab, "compare must give the same answer every time")

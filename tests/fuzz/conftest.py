@@ -1,25 +1,28 @@
+"""Fixtures for all the fuzz tests."""
+
 import contextlib
+import pkgutil
 import traceback
-from types import SimpleNamespace
 
 import pytest
-
-from policies import registry
 
 
 @pytest.fixture(autouse=True)
 def no_plugin_is_imported(monkeypatch):
-    """A fuzzed config may name any module."""
+    """Make every `module:Class` fail to load, since a fuzzed config may name any module."""
 
     def refuse(path):
         raise ImportError(path)
 
-    monkeypatch.setattr(registry, "pkgutil", SimpleNamespace(resolve_name=refuse))
+    monkeypatch.setattr(pkgutil, "resolve_name", refuse)
 
 
 @pytest.fixture
 def case():
-    """`with case(given):` goes on after a failure, so one run shows every place that fails."""
+    """Give a context manager, `with case(given):`, that notes a failure and lets the test go on.
+
+    The test fails at its end, so that one run shows every place that raised, each with an input.
+    """
     failures = {}
 
     @contextlib.contextmanager

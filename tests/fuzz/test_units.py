@@ -1,6 +1,9 @@
+"""Durations and quantities are read exactly or rejected, whatever is written."""
+
 import math
 from fractions import Fraction
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
@@ -19,9 +22,10 @@ WRITTEN = st.one_of(
 KINDS = [TypeAdapter(Duration), TypeAdapter(Limit)]
 
 
+@pytest.mark.slow
 @examples(400)
 @given(WRITTEN)
-def test_anything_is_refused_or_reads_back_the_same(written):
+def test_anything_is_rejected_or_reads_back_the_same(written):
     for kind in KINDS:
         try:
             value = kind.validate_python(written)

@@ -1,3 +1,5 @@
+"""The contract checks pass every sound policy, and name the rule that a broken one breaks."""
+
 import itertools
 import math
 import re
@@ -34,6 +36,7 @@ BUILT_IN = [policy for family in FAMILIES for policy in family.built_in.values()
 
 
 def broken_rule(policy):
+    """Run the check of the policy's family, and return its complaint, or None if it passes."""
     [check] = [check for base, check in CHECKS.items() if isinstance(policy, base)]
     try:
         check(policy)
@@ -57,10 +60,13 @@ def test_a_scaling_policy_must_give_a_count():
 
 
 def variant(base, **methods):
+    """Return a policy named `Broken`, which is `base` with these methods replaced."""
     return type("Broken", (base,), {"__module__": __name__, **methods})()
 
 
 def hoarder(base, hook):
+    """Return a policy that remembers every tenant that `hook` is told of."""
+
     def remember(self, state, subject, *_):
         state.add(getattr(subject, "request", subject).tenant)
 
@@ -71,22 +77,25 @@ def nth(items, number):
     return list(items)[number % len(items)]
 
 
-def leaky(base, method, decide):
-    """Its decisions depend on how many states were made before."""
+def unrepeatable(base, method, decide):
+    """Return a policy whose state is the number of states that were made before it."""
     states = itertools.count()
     return variant(base, new_state=lambda self: next(states), **{method: decide})
 
 
 def rotating(base, method, decide):
+    """Return a policy whose state is a counter, so that it can answer differently each time."""
     return variant(base, new_state=lambda self: itertools.count(), **{method: decide})
 
 
 def changes_its_mind():
+    """Return an ordering that finds all requests equal after its first 600 comparisons."""
     calls = itertools.count()
     return variant(ShortestFirst, compare=lambda _, a, b: (a.id - b.id) * (next(calls) < 600))
 
 
 def gate(decide):
+    """Return a gate that permits `decide(request, replicas)`."""
     return variant(TokenCap, should_dispatch=lambda _, s, request, rs, now: decide(request, rs))
 
 
@@ -101,7 +110,10 @@ BROKEN = [
         "choosing must cost nothing",
         rotating(Alphabetical, "select_queue", lambda _, s, f: nth(f.values(), next(s))),
     ),
-    ("same decisions", leaky(Alphabetical, "select_queue", lambda _, s, f: nth(f.values(), s))),
+    (
+        "same decisions",
+        unrepeatable(Alphabetical, "select_queue", lambda _, s, f: nth(f.values(), s)),
+    ),
     ("must not grow", hoarder(Alphabetical, "on_enqueued")),
     ("must not raise.*KeyError", variant(Alphabetical, select_queue=lambda _, s, f: f["gone"])),
     ("and itself", variant(ShortestFirst, compare=lambda _, a, b: -1)),
@@ -117,7 +129,10 @@ BROKEN = [
         "asking must cost nothing",
         rotating(TokenCap, "should_dispatch", lambda _, s, r, rs, now: rs[: next(s) % 2]),
     ),
-    ("same decisions", leaky(TokenCap, "should_dispatch", lambda _, s, r, rs, now: [nth(rs, s)])),
+    (
+        "same decisions",
+        unrepeatable(TokenCap, "should_dispatch", lambda _, s, r, rs, now: [nth(rs, s)]),
+    ),
     ("an idle replica", gate(stale_is_full)),
     ("an idle replica", gate(lambda request, replicas: [r for r in replicas if r.reading])),
     ("an idle replica", gate(lambda request, rs: rs if request.input_tokens < 10**6 else [])),
@@ -126,7 +141,10 @@ BROKEN = [
     ("must not grow", hoarder(TokenCap, "on_dispatched")),
     ("one of the replicas", variant(LastByName, pick=lambda _, s, r, replicas: replicas[0].name)),
     ("not change the replicas", variant(LastByName, pick=lambda _, s, r, replicas: replicas.pop())),
-    ("same decisions", leaky(LastByName, "pick", lambda _, s, r, replicas: nth(replicas, s))),
+    (
+        "same decisions",
+        unrepeatable(LastByName, "pick", lambda _, s, r, replicas: nth(replicas, s)),
+    ),
     ("must not grow", hoarder(LastByName, "on_finished")),
 ]
 

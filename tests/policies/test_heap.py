@@ -1,10 +1,12 @@
+"""The priority queue whose items can be moved or removed."""
+
 from random import Random
 
 from policies.contracts import footprint
 from policies.heap import Heap
 
 
-def test_it_agrees_with_a_plain_minimum_and_breaks_ties_by_age():
+def test_the_heap_agrees_with_a_plain_minimum_and_breaks_ties_by_age():
     rng, heap, keys = Random(0), Heap(), {}
     for step in range(3000):
         item = rng.randrange(30)

@@ -1,3 +1,5 @@
+"""The built-in ordering policies, run in the flow core. Request 0 fills `busy_rig`'s replica."""
+
 import math
 
 from tests.router.flow.harness import busy_rig, ref

@@ -1,3 +1,5 @@
+"""Loading built-in policies and users' own from a `pluginRef`."""
+
 import itertools
 import pickle
 
@@ -90,7 +92,7 @@ def test_a_reference_written_out_or_pickled_gives_an_equal_policy(kind, name):
     assert pickle.loads(pickle.dumps(reference)) == kind.named(name)
 
 
-def test_it_is_written_out_with_its_defaults():
+def test_a_reference_is_written_out_with_its_defaults():
     assert SaturationRef.named("static-threshold").model_dump()["parameters"] == {
         "queueDepthThreshold": 5,
         "kvCacheUtilThreshold": 0.8,

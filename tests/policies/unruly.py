@@ -1,4 +1,8 @@
-"""Policies that do wrong: one method in one way, or else any method in any way, by chance."""
+"""Policies that fail on purpose, for testing the guards.
+
+Each is a sound policy with three more parameters: the `method` that fails, the `way` in which it
+fails, and the `rate` at which it does. With no `method` all fail, and with no `way` it is random.
+"""
 
 import asyncio
 import copy
@@ -17,7 +21,7 @@ from policies.scaling import OfferedWork
 CHANCE = random.Random(0)
 
 
-class Unspeakable(Exception):
+class UnprintableError(Exception):
     def __str__(self):
         raise RuntimeError("not even this works")
 
@@ -27,20 +31,24 @@ def _raise(error):
 
 
 def _offered(arguments):
+    """Return the list of replicas among a method's arguments, or an empty list."""
     return next((each for each in arguments if isinstance(each, list)), [])
 
 
 def _lookalike(*arguments):
+    """Return a copy of an offered flow or replica, which is not the one that was offered."""
     flows = [flow for each in arguments if hasattr(each, "values") for flow in each.values()]
     return copy.copy([*flows, *_offered(arguments), object()][0])
 
 
+# The ways to fail, by name. Each is called with the arguments of the method that it replaces.
 RAISES = {
     "raises": lambda *_: _raise(KeyError("oops \ud800")),
     "exits": lambda *_: sys.exit(3),
     "cancels": lambda *_: _raise(asyncio.CancelledError()),
-    "unspeakable": lambda *_: _raise(Unspeakable()),
+    "unspeakable": lambda *_: _raise(UnprintableError()),
 }
+# None of these is a proper answer to any method that must give one.
 NONSENSE = {
     "none": lambda *_: None,
     "nan": lambda *_: math.nan,
@@ -49,7 +57,7 @@ NONSENSE = {
     "clears": lambda *arguments: _offered(arguments).clear(),
     "odd-names": lambda *_: {1: math.nan},
 }
-# Each of these is a proper answer to some method.
+# Each of these is a proper answer to some method, and wrong for the others.
 DOUBTFUL = {
     "text": lambda *_: "a",
     "true": lambda *_: True,
@@ -66,8 +74,10 @@ POOL_HOOKS = "on_dispatched on_tokens on_finished on_reading on_replica_gone"
 FAIRNESS_HOOKS = "on_enqueued on_dequeued on_dispatched on_tokens on_finished"
 
 
-def _unruly(base, methods):
-    def spoiled(name):
+def _unruly_subclass(base, methods):
+    """Return a subclass of `base` in which each of the named methods can be made to fail."""
+
+    def unruly_method(name):
         def method(self, *arguments):
             if self.method in (name, None) and CHANCE.random() < self.rate:
                 return WAYS[self.way or CHANCE.choice(list(WAYS))](*arguments)
@@ -80,7 +90,7 @@ def _unruly(base, methods):
         way: Any = None
         rate: float = 1.0
 
-    return type("Unruly", (Unruly,), {name: spoiled(name) for name in methods.split()})
+    return type("Unruly", (Unruly,), {name: unruly_method(name) for name in methods.split()})
 
 
 class _ByDeadline(OrderingPolicy):
@@ -88,14 +98,14 @@ class _ByDeadline(OrderingPolicy):
         return (a.deadline > b.deadline) - (a.deadline < b.deadline)
 
 
-Fairness = _unruly(VirtualTokenCount, f"new_state select_queue {FAIRNESS_HOOKS}")
-Comparing = _unruly(_ByDeadline, "compare")
-Keyed = _unruly(EarliestDeadlineFirst, "sort_key")
-Gate = _unruly(
+Fairness = _unruly_subclass(VirtualTokenCount, f"new_state select_queue {FAIRNESS_HOOKS}")
+Comparing = _unruly_subclass(_ByDeadline, "compare")
+Keyed = _unruly_subclass(EarliestDeadlineFirst, "sort_key")
+Gate = _unruly_subclass(
     ConcurrencyLimit, f"new_state should_dispatch recheck_after saturation pressures {POOL_HOOKS}"
 )
-Picker = _unruly(LeastWork, f"new_state pick shortlist {POOL_HOOKS}")
-Scaling = _unruly(OfferedWork, "new_state desired figures")
+Picker = _unruly_subclass(LeastWork, f"new_state pick shortlist {POOL_HOOKS}")
+Scaling = _unruly_subclass(OfferedWork, "new_state desired figures")
 
 KEYS = {
     "Fairness": "fairnessPolicy",
@@ -108,10 +118,11 @@ KEYS = {
 
 
 def name_of(kind):
+    """Return the `pluginRef` of one of the policies here."""
     return f"{__name__}:{kind}"
 
 
 def unruly(kind, method=None, way=None, **parameters):
-    """The config key that puts it in force, with its value."""
+    """Return the piece of config that puts one of the policies here in force."""
     parameters = {"method": method, "way": way, **parameters}
     return {KEYS[kind]: {"pluginRef": name_of(kind), "parameters": parameters}}

@@ -1,9 +1,16 @@
+"""The built-in fairness policies, run in the flow core.
+
+In an order of tenants, `_` is the request with which `busy_rig` fills the replica.
+"""
+
 from random import Random
 
 import pytest
 
 from policies.fairness import REMEMBERED
 from tests.router.flow.harness import Client, Load, Rig, busy_rig, ref
+
+# virtual-token-count
 
 
 @pytest.mark.parametrize(
@@ -77,7 +84,7 @@ def test_idle_time_earns_no_burst():
     assert load.run(100)["late"] == pytest.approx(0.5, abs=0.05)
 
 
-def test_the_lift_also_applies_when_nobody_is_backlogged():
+def test_a_newcomers_counter_is_lifted_even_when_nobody_is_queued():
     rig = Rig()
     rig.send("a", input_tokens=10_000)
     rig.send_many(3, "b", input_tokens=10)
@@ -111,3 +118,45 @@ def test_backlogged_tenants_stay_within_the_papers_bound(policy, holds):
         service = [load.service[tenant] / weight for tenant, weight in weights.items()]
         spreads.append(max(service) - min(service))
     assert (max(spreads) <= 2 * most_in_flight / min(weights.values())) == holds
+
+
+# round-robin
+
+
+@pytest.mark.parametrize(("policy", "share"), [("round-robin", 0.5), ("global-strict", 0.9)])
+def test_a_flood_gets_one_turn_like_anyone(policy, share):
+    rig = Rig(slots=2, fairnessPolicy=ref(policy), weights={"flood": 5})
+    shares = Load(rig, Client("flood", threads=90), Client("light", threads=10)).run(2500)
+    assert shares["flood"] == pytest.approx(share, abs=0.02)
+
+
+def test_a_flow_that_empties_takes_no_more_turns():
+    rig = busy_rig(fairnessPolicy=ref("round-robin"))
+    for tenant in "aaabcc":
+        rig.send(tenant)
+    assert rig.tenants(rig.drain()) == "_abcaca"
+
+
+def test_a_cancel_does_not_use_up_a_turn():
+    rig = busy_rig(fairnessPolicy=ref("round-robin"))
+    cancelled, *_ = [rig.send(tenant) for tenant in "aab"]
+    rig.finish(cancelled)
+    assert rig.tenants(rig.drain()) == "_ab"
+
+
+# global-strict
+
+
+def test_global_strict_with_fcfs_serves_in_order_of_arrival():
+    rig = busy_rig(fairnessPolicy=ref("global-strict"), orderingPolicy=ref("fcfs"))
+    for tenant in "aaabac":
+        rig.send(tenant)
+    assert rig.tenants(rig.drain()) == "_aaabac"
+
+
+def test_deadlines_compete_across_tenants_as_heads_change():
+    rig = busy_rig(fairnessPolicy=ref("global-strict"))
+    last, third = rig.send("a", ttft=9), rig.send("b", ttft=5)
+    first, second = rig.send("a", ttft=2), rig.send("c", ttft=3)
+    rig.finish(rig.send("b", ttft=1))
+    assert rig.drain() == [0, first, second, third, last]

@@ -1,4 +1,4 @@
-"""The rules one by one on the core, and then the whole over engines of very different speeds."""
+"""The default gate: each rule in the flow core, then all of them over simulated engines."""
 
 import pytest
 
@@ -9,13 +9,14 @@ from tests.router.flow.harness import budget_rig, decoding, endpoint, ref
 
 
 def admitted(rig, count, size, **fields):
+    """Send `count` requests with prompts of `size` tokens, and return how many were admitted."""
     before = len(rig.running)
     for _ in range(count):
         decoding(rig, size, **fields)
     return len(rig.running) - before
 
 
-def test_it_admits_what_fits_in_the_kv_cache_and_more_once_it_has_learned_the_lengths():
+def test_the_gate_admits_what_fits_in_the_kv_cache_and_more_once_answers_prove_short():
     rig = budget_rig()
     assert admitted(rig, 9, 1000, max_output_tokens=900) == 5
     rig = budget_rig()
@@ -64,7 +65,7 @@ def test_only_a_wait_for_room_shows_the_limit_on_sequences(deferred, more):
     assert admitted(rig, 3, 10, max_output_tokens=5) == more
 
 
-def test_it_keeps_to_the_engines_own_limit_on_sequences():
+def test_the_gate_keeps_to_the_engines_own_limit_on_sequences():
     assert admitted(budget_rig([endpoint("a", max_sequences=8)]), 9, 10, sequences=2) == 4
 
 
@@ -114,6 +115,7 @@ def test_a_huge_request_closes_one_replica_and_not_the_pool():
 
 
 def run(flow_control, roles, workload, until):
+    """Simulate a workload, and return the run and a summary of the light tenant's requests."""
     config = parse_args({"models": [{"name": "m", "roles": roles}], "flowControl": flow_control})
     result = simulate(config, workload, until=until)
     light = [each for each in result.results if each.request.tenant == "light"]
@@ -137,6 +139,7 @@ CPU = {"max-num-seqs": 8, "num-gpu-blocks-override": 1437}
     ],
     ids=["h100", "large-model", "cpu", "split"],
 )
+@pytest.mark.slow
 def test_one_default_keeps_any_engine_fed_and_a_light_tenant_quick(slower, roles):
     seconds = 15 * slower
     workload = [
@@ -144,12 +147,12 @@ def test_one_default_keeps_any_engine_fed_and_a_light_tenant_quick(slower, roles
         *poisson(2 / slower, seconds, [(100, 5)], tenant="light", seed=1),
     ]
     gated, light = run({}, roles, workload, seconds)
-    ungated, drowned = run({"saturationController": ref("none")}, roles, workload, seconds)
-    assert light.ttft_p99 < 0.35 * slower < drowned.ttft_p50 / 3
+    ungated, light_ungated = run({"saturationController": ref("none")}, roles, workload, seconds)
+    assert light.ttft_p99 < 0.35 * slower < light_ungated.ttft_p50 / 3
     assert gated.tokens_per_second(3 * slower) > 0.9 * ungated.tokens_per_second(3 * slower)
 
 
-def test_it_can_hold_a_time_between_tokens():
+def test_the_gate_holds_a_target_time_between_tokens():
     def mean_gap(**parameters):
         gate = {"saturationController": ref("token-budget", **parameters)}
         result, _ = run(gate, [role()], poisson(60, 12, [(1000, 100)]), until=12)

@@ -1,1 +1,12 @@
-"""The usage ledger: a row for each request, and totals for each day, in one SQLite file."""
+"""The usage ledger: a row for each request, and totals for each day, in one SQLite file.
+
+A request is billed once, when it ends. The Router makes a `billing.UsageRow` of the request's
+record and passes it to `ledger.UsageLedger.record`. A thread then writes the row, and adds it to
+its day's totals, in one transaction.
+
+    billing   what a request is billed, and how requests add up
+    ledger    takes rows from the Router and gets them into the file, whatever the disk does
+    database  the file's format, and the SQL that reads and writes it
+    report    totals as `/admin/usage` and `sluice usage` give them
+    dates     the date parser of those two, which trace files use too
+"""

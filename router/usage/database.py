@@ -1,4 +1,11 @@
-"""The ledger's file: its format, and how it is opened."""
+"""The file usage.db: its format, how it is opened, and the SQL that reads and writes it.
+
+The table `requests` has a row for each request, until retention drops it. `days` has the daily
+totals, which are kept for good. `listed` has every tenant that the config has ever listed.
+
+Many rows go in with one statement, and come out as one JSON text. That is because Python's sqlite3
+gives up the GIL at each step, and beside a busy event loop may wait 5 ms each time to get it back.
+"""
 
 import contextlib
 import math
@@ -6,22 +13,24 @@ import sqlite3
 import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import astuple
 
-from router.request.record import RequestRecord
+from router.usage.billing import OTHERS, DailyTotals, Selection, Totals, TotalsKey
+from router.usage.billing import UsageRow as UsageRow
 
 FILE_NAME = "usage.db"
 VERSION = 1
-APPLICATION = int.from_bytes(b"SLUI")
-LOCK_WAIT = 0.5
+LOCK_WAIT = 0.5  # seconds to wait for a file that another process has locked
+BATCH_ROWS = 5000  # the most rows in one transaction, so that none takes long
+
+_APPLICATION_ID = int.from_bytes(b"SLUI")
+_MAX_ROWS_PER_INSERT = 256
 
 # Users keep these files. Any change needs a new VERSION, and a step up to it from this one.
 _SCHEMA = f"""
@@ -42,82 +51,103 @@ CREATE TABLE IF NOT EXISTS days (
     PRIMARY KEY (day, tenant, model, objective)
 ) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS listed (tenant TEXT PRIMARY KEY) WITHOUT ROWID;
-PRAGMA application_id = {APPLICATION};
+PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
 
-# A commit then outlives the process at once, and the machine from the next checkpoint.
-_WRITING = """
+# With these, a commit survives a crash of the process at once, and a loss of power from the next
+# checkpoint on. The write-ahead log needs a local disk: it does not work over NFS.
+_WRITER_SETTINGS = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 PRAGMA journal_size_limit = 8388608;
 """
 
+_REQUEST_COLUMNS = ", ".join(UsageRow.__struct_fields__)
+_SUM_FIELDS = Totals.__struct_fields__
+_DAY_COLUMNS = ", ".join((*TotalsKey._fields, *_SUM_FIELDS))
+_DAY_COLUMN_TYPES = [str] * len(TotalsKey._fields) + [int] * len(_SUM_FIELDS)
+_ADD_ON_CONFLICT = "ON CONFLICT (day, tenant, model, objective) DO UPDATE SET " + ", ".join(
+    f"{column} = {column} + excluded.{column}" for column in _SUM_FIELDS
+)
+_IS_UNLISTED = f"tenant NOT IN listed AND tenant != '{OTHERS}'"
+
 
 class LedgerError(Exception):
-    """The file cannot be used, for the reason given."""
+    """The ledger's file cannot be used. The message says why."""
 
 
-class Corrupt(LedgerError):
-    pass
+class CorruptLedger(LedgerError):
+    """The ledger's file is damaged, or is no database at all."""
 
 
 def ledger_path(state_dir: str, app: str) -> Path:
     return Path(state_dir).expanduser() / app / FILE_NAME
 
 
-@contextlib.contextmanager
-def explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.Error as error:
-        code = getattr(error, "sqlite_errorname", "")
-        corrupt = code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
-        raise (Corrupt if corrupt else LedgerError)(f"{path}: {error}") from error
-    except OSError as error:
-        raise LedgerError(f"{path}: {error.strerror}") from error
+def day_of(unix_time: float) -> date:
+    """Return the UTC day of a moment. A request is billed to the day on which it ends."""
+    return datetime.fromtimestamp(unix_time, UTC).date()
+
+
+# Opening the file
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """Safe beside a running app, and after one that was killed."""
-    with explained(path):
+    """Open a ledger read-only. This is safe beside a running app, and after one that was killed."""
+    with as_ledger_errors(path):
         if stat.S_ISDIR(path.stat().st_mode):
             raise LedgerError(f"{path} is a folder; name the {FILE_NAME} of an app")
-        with contextlib.closing(connect(path, "ro")) as db:
+        with contextlib.closing(_connect(path, "ro")) as db:
             if not _has_tables(db, path):
                 raise LedgerError(f"{path} is empty")
             yield db
 
 
-def open_for_writing(path: Path) -> sqlite3.Connection:
+def open_for_writing(path: Path, lock_wait: float) -> sqlite3.Connection:
+    """Open a ledger to write to it, and create it if there is none."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not path.exists():
         path.touch(mode=0o600)
-    # A file that is not ours to write is never opened for it, as even that may change it. But
-    # only a writer can undo the journal of a first start that was killed.
-    interrupted = Path(f"{path}-journal").exists()
-    with contextlib.closing(connect(path, "rw" if interrupted else "ro")) as db:
-        script = _WRITING if _has_tables(db, path) else _SCHEMA + _WRITING
+    # The format is checked read-only, since merely opening a file for writing may change it. The
+    # exception is a first start that was killed: only a writer can roll its journal back.
+    mode = "rw" if Path(f"{path}-journal").exists() else "ro"
+    with contextlib.closing(_connect(path, mode, lock_wait)) as db:
+        script = _WRITER_SETTINGS if _has_tables(db, path) else _SCHEMA + _WRITER_SETTINGS
     with contextlib.ExitStack() as on_error:
-        db = on_error.enter_context(contextlib.closing(connect(path, "rw")))
+        db = on_error.enter_context(contextlib.closing(_connect(path, "rw", lock_wait)))
         db.executescript(script)
         on_error.pop_all()
     return db
 
 
-def connect(path: Path, mode: str) -> sqlite3.Connection:
+@contextlib.contextmanager
+def as_ledger_errors(path: Path) -> Iterator[None]:
+    """Turn the errors of SQLite and of the system into a `LedgerError` that names the file."""
+    try:
+        yield
+    except sqlite3.Error as error:
+        code = getattr(error, "sqlite_errorname", "")
+        corrupt = code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+        raise (CorruptLedger if corrupt else LedgerError)(f"{path}: {error}") from error
+    except OSError as error:
+        raise LedgerError(f"{path}: {error.strerror}") from error
+
+
+def _connect(path: Path, mode: str, lock_wait: float = LOCK_WAIT) -> sqlite3.Connection:
     address = f"{path.absolute().as_uri()}?mode={mode}"
-    return sqlite3.connect(address, timeout=LOCK_WAIT, uri=True, check_same_thread=False)
+    return sqlite3.connect(address, timeout=lock_wait, uri=True, check_same_thread=False)
 
 
 def _has_tables(db: sqlite3.Connection, path: Path) -> bool:
+    """Return whether the ledger is set up. Raises for another program's or a newer file."""
     application, version, tables = db.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master)"
         " FROM pragma_application_id, pragma_user_version"
     ).fetchone()
-    if application != APPLICATION and (tables or application or version):
+    if application != _APPLICATION_ID and (tables or application or version):
         raise LedgerError(f"{path} is a database, but not a usage ledger")
     if version > VERSION:
         raise LedgerError(
@@ -127,253 +157,133 @@ def _has_tables(db: sqlite3.Connection, path: Path) -> bool:
     return bool(tables)
 
 
-# MERGED rows:
-# MERGED What the ledger holds. The fields are the file's columns, and none is a prompt or a key.
-
-
-OTHERS = "(others)"  # the tenant of totals that have lost their own name
-
-
-class UsageRow(Struct, array_like=True, gc=False):
-    """One request that has ended. Times are seconds."""
-
-    ended: float  # Unix time
-    tenant: str
-    model: str
-    objective: str = ""
-    outcome: str = "completed"
-    # Billed. The cached tokens are among the input.
-    input_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    estimated: bool = False
-    redone_tokens: int = 0  # not billed
-    wait: float = 0.0
-    ttft: float | None = None
-    duration: float = 0.0
-    request_id: str = ""
-    adapter: str | None = None
-    # What was asked for, so that even a refused request can be replayed.
-    prompt_tokens: int = 0
-    max_tokens: int | None = None
-    sequences: int = 1
-    ttft_target: float | None = None
-    streamed: bool = False
-    resumable: bool = False
-    in_cluster: bool = False
-
-    @classmethod
-    def of(cls, record: RequestRecord) -> Self:
-        """One that was never closed has only the counts last heard from a gateway that died."""
-        duration = time.time() - record.arrived if record.duration is None else record.duration
-        return cls(
-            ended=record.arrived + duration,
-            tenant=record.tenant,
-            model=record.model,
-            objective=record.objective or "",
-            outcome=record.outcome.value,
-            input_tokens=record.input_tokens,
-            cached_tokens=record.cached_tokens,
-            output_tokens=record.output_tokens,
-            estimated=record.estimated or (record.duration is None and record.input_tokens > 0),
-            redone_tokens=record.redone_tokens,
-            wait=record.wait,
-            ttft=record.ttft,
-            duration=duration,
-            request_id=record.request_id,
-            adapter=record.adapter,
-            prompt_tokens=record.prompt_tokens,
-            max_tokens=record.max_tokens,
-            sequences=record.sequences,
-            ttft_target=record.ttft_target,
-            streamed=record.streamed,
-            resumable=record.resumable,
-            in_cluster=record.in_cluster,
-        )
-
-
-class TotalsKey(NamedTuple):
-    day: str  # UTC, as 2026-03-01
-    tenant: str
-    model: str
-    objective: str
-
-
-class Totals(Struct, rename="camel", gc=False):
-    requests: int = 0
-    completed: int = 0
-    cancelled: int = 0
-    failed: int = 0
-    refused: int = 0
-    estimated: int = 0  # requests whose tokens are an estimate
-    input_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    redone_tokens: int = 0
-
-    def count(self, row: UsageRow) -> None:
-        self.requests += 1
-        if row.outcome == "completed":
-            self.completed += 1
-        elif row.outcome == "cancelled":
-            self.cancelled += 1
-        elif row.outcome.startswith("rejected") and row.ttft is None:
-            self.refused += 1
-        else:  # also one that was paused for good in the middle of its answer
-            self.failed += 1
-        self.estimated += row.estimated
-        self.input_tokens += row.input_tokens
-        self.cached_tokens += row.cached_tokens
-        self.output_tokens += row.output_tokens
-        self.redone_tokens += row.redone_tokens
-
-    def __add__(self, other: Self) -> Self:
-        return type(self)(*map(sum, zip(astuple(self), astuple(other), strict=True)))
-
-
-Line = tuple[TotalsKey, Totals]
-
-
-def day_of(moment: float) -> date:
-    return datetime.fromtimestamp(moment, UTC).date()
-
-
-# MERGED tables:
-# MERGED Every read and write of the tables.
-# MERGED
-# MERGED Many rows go in with one statement, and come out as one JSON text. Python's sqlite3 gives
-# up the GIL
-# MERGED at each step, and beside a busy event loop it may wait 5 ms each time to get it back.
-
-
-BATCH = 5000  # the most rows in one transaction, so that none takes long
-
-_LONGEST_RUN = 256
-_ROW = UsageRow.__struct_fields__
-_SUMS = Totals.__struct_fields__
-_LINE = (*TotalsKey._fields, *_SUMS)
-_ADDING = "ON CONFLICT (day, tenant, model, objective) DO UPDATE SET " + ", ".join(
-    f"{column} = {column} + excluded.{column}" for column in _SUMS
-)
-_UNLISTED = f"tenant NOT IN listed AND tenant != '{OTHERS}'"
-
-
-@dataclass(frozen=True)
-class Selection:
-    """The days are UTC, and both are included."""
-
-    since: date = date.min
-    until: date = date.max
-    tenant: str | None = None
-    model: str | None = None
-
-    def __contains__(self, key: TotalsKey) -> bool:
-        within = str(self.since) <= key.day <= str(self.until)
-        return within and self.tenant in (None, key.tenant) and self.model in (None, key.model)
+# Writing
 
 
 def add_rows(db: sqlite3.Connection, rows: Sequence[UsageRow]) -> None:
-    _insert(db, f"requests ({', '.join(_ROW)})", [astuple(row) for row in rows])
+    _insert(db, f"requests ({_REQUEST_COLUMNS})", [astuple(row) for row in rows])
 
 
-def add_lines(db: sqlite3.Connection, lines: Iterable[Line]) -> None:
-    values = [(*key, *astuple(totals)) for key, totals in lines]
-    _insert(db, f"days ({', '.join(_LINE)})", values, _ADDING)
+def add_totals(db: sqlite3.Connection, daily: Iterable[DailyTotals]) -> None:
+    """Add to the daily totals that the file has already."""
+    values = [(*key, *astuple(totals)) for key, totals in daily]
+    _insert(db, f"days ({_DAY_COLUMNS})", values, _ADD_ON_CONFLICT)
 
 
 def add_listed(db: sqlite3.Connection, tenants: Iterable[str]) -> None:
-    """For good, so that a tenant that leaves the config can still be billed."""
+    """Mark tenants as listed for good, so that one that leaves the config can still be billed."""
     _insert(db, "listed", [(tenant,) for tenant in tenants], "ON CONFLICT DO NOTHING")
 
 
-def lines(db: sqlite3.Connection, selection: Selection) -> list[Line]:
-    found = _one(
+def drop_old_rows(db: sqlite3.Connection, ended_before: float, max_rows: float) -> None:
+    """Delete the oldest requests, if they are too old or too many, up to two batches at a time.
+
+    The totals do not change, since a request is added to them when it is first written.
+    """
+    first_id = _value(db, "SELECT min(id) FROM requests")
+    if first_id is None:
+        return
+    last_id = _value(db, "SELECT max(id) FROM requests")
+    stop_id = first_id + 2 * BATCH_ROWS
+    query = "SELECT min(id) FROM requests WHERE id < ? AND ended >= ?"
+    first_recent_id = _value(db, query, stop_id, ended_before) or math.inf
+    first_kept_id = max(first_recent_id, last_id + 1 - max_rows)
+    if first_kept_id > first_id:
+        db.execute("DELETE FROM requests WHERE id < ?", [min(first_kept_id, stop_id)])
+
+
+def merge_unlisted_totals(db: sqlite3.Connection, keep: int) -> None:
+    """Merge unlisted tenants' totals into `OTHERS`, oldest day first, until at most `keep` stay."""
+    query = f"SELECT day FROM days WHERE {_IS_UNLISTED} ORDER BY day DESC LIMIT 1 OFFSET ?"
+    last_day = db.execute(query, [keep]).fetchone()
+    if not last_day:
+        return
+    merged = f"FROM days WHERE day <= ? AND {_IS_UNLISTED}"
+    sums = ", ".join(f"sum({column})" for column in _SUM_FIELDS)
+    db.execute(
+        f"INSERT INTO days ({_DAY_COLUMNS}) SELECT day, '{OTHERS}', model, objective, {sums}"
+        f" {merged} GROUP BY day, model, objective {_ADD_ON_CONFLICT}",
+        last_day,
+    )
+    db.execute(f"DELETE {merged}", last_day)
+
+
+def _insert(
+    db: sqlite3.Connection, into: str, rows: list[tuple[Any, ...]], on_conflict: str = ""
+) -> None:
+    """Insert rows in chunks of a power of two, so that only a few statements are ever compiled."""
+    done = 0
+    while left := len(rows) - done:
+        size = min(_MAX_ROWS_PER_INSERT, 2 ** (left.bit_length() - 1))
+        chunk = rows[done : done + size]
+        marks = ",".join([f"({','.join('?' * len(chunk[0]))})"] * size)
+        values = list(chain.from_iterable(chunk))
+        db.execute(f"INSERT INTO {into} VALUES {marks} {on_conflict}", values)
+        done += size
+
+
+# Reading
+
+
+def read_totals(db: sqlite3.Connection, selection: Selection) -> list[DailyTotals]:
+    found = _value(
         db,
-        f"SELECT json_group_array(json_array({', '.join(_LINE)})) FROM days"
+        f"SELECT json_group_array(json_array({_DAY_COLUMNS})) FROM days"
         " WHERE day BETWEEN ? AND ? AND tenant = ifnull(?, tenant) AND model = ifnull(?, model)",
         *(str(selection.since), str(selection.until), selection.tenant, selection.model),
     )
-    return [as_line(values) for values in msgspec.json.decode(found)]
-
-
-def as_line(values: Sequence[Any]) -> Line:
-    return TotalsKey(*values[: len(TotalsKey._fields)]), Totals(*values[len(TotalsKey._fields) :])
-
-
-def unlisted_tenants(db: sqlite3.Connection, day: str) -> set[str]:
-    query = f"SELECT json_group_array(tenant) FROM days WHERE day = ? AND {_UNLISTED}"
-    return set(msgspec.json.decode(_one(db, query, day)))
-
-
-def latest(db: sqlite3.Connection) -> set[tuple[float, str]]:
-    """The end and the id of the last requests. Not through JSON, which would round the times."""
-    query = "SELECT ended, request_id FROM requests WHERE request_id != '' AND id > ?"
-    return set(db.execute(query, [_one(db, "SELECT ifnull(max(id), 0) FROM requests") - BATCH]))
+    return [_as_daily_totals(values) for values in msgspec.json.decode(found)]
 
 
 def rows(db: sqlite3.Connection, start: float, end: float) -> Iterator[UsageRow]:
-    """Those that arrived from `start` up to `end`. One at a time, so not for the router."""
-    query = f"SELECT {', '.join(_ROW)} FROM requests WHERE ended - duration >= ?"
+    """Return the requests that arrived from `start` up to `end`, in Unix time.
+
+    They are fetched one at a time, which is too slow beside the Router's event loop.
+    """
+    query = f"SELECT {_REQUEST_COLUMNS} FROM requests WHERE ended - duration >= ?"
     return (UsageRow(*row) for row in db.execute(f"{query} AND ended - duration < ?", (start, end)))
 
 
-def rolled_up_before(db: sqlite3.Connection) -> float | None:
-    """When the oldest row ended, if there were requests before it."""
-    if not _one(db, "SELECT (SELECT total(requests) FROM days) > (SELECT count(*) FROM requests)"):
+def unlisted_tenants(db: sqlite3.Connection, day: str) -> set[str]:
+    """Return the unlisted tenants that have totals under their own names on that day."""
+    query = f"SELECT json_group_array(tenant) FROM days WHERE day = ? AND {_IS_UNLISTED}"
+    return set(msgspec.json.decode(_value(db, query, day)))
+
+
+def latest_requests(db: sqlite3.Connection) -> set[tuple[float, str]]:
+    """Return the end time and the request id of the last `BATCH_ROWS` requests.
+
+    These do not come out as JSON, which would round the times.
+    """
+    last_id = _value(db, "SELECT ifnull(max(id), 0) FROM requests")
+    query = "SELECT ended, request_id FROM requests WHERE request_id != '' AND id > ?"
+    return set(db.execute(query, [last_id - BATCH_ROWS]))
+
+
+def rows_dropped_before(db: sqlite3.Connection) -> float | None:
+    """Return the time before which requests are only in the totals, or None if none was dropped."""
+    query = "SELECT (SELECT total(requests) FROM days) > (SELECT count(*) FROM requests)"
+    if not _value(db, query):
         return None
     oldest = db.execute("SELECT ended FROM requests ORDER BY id LIMIT 1").fetchone()
     return float(oldest[0]) if oldest else time.time()
 
 
-def drop_rows(db: sqlite3.Connection, before: float, keep: float) -> None:
-    """The oldest, up to a batch. They have been in their days' totals from the start."""
-    if (first := _one(db, "SELECT min(id) FROM requests")) is None:
-        return
-    last, limit = _one(db, "SELECT max(id) FROM requests"), first + 2 * BATCH
-    query = "SELECT min(id) FROM requests WHERE id < ? AND ended >= ?"
-    kept_from = max(_one(db, query, limit, before) or math.inf, last + 1 - keep)
-    if kept_from > first:
-        db.execute("DELETE FROM requests WHERE id < ?", [min(kept_from, limit)])
-
-
-def fold_names(db: sqlite3.Connection, keep: int) -> None:
-    """Gives unlisted tenants' totals to OTHERS, in the oldest days, until few enough are left."""
-    query = f"SELECT day FROM days WHERE {_UNLISTED} ORDER BY day DESC LIMIT 1 OFFSET ?"
-    if not (newest := db.execute(query, [keep]).fetchone()):
-        return
-    folded = f"FROM days WHERE day <= ? AND {_UNLISTED}"
-    sums = ", ".join(f"sum({column})" for column in _SUMS)
-    db.execute(
-        f"INSERT INTO days ({', '.join(_LINE)}) SELECT day, '{OTHERS}', model, objective, {sums}"
-        f" {folded} GROUP BY day, model, objective {_ADDING}",
-        newest,
-    )
-    db.execute(f"DELETE {folded}", newest)
-
-
-def _one(db: sqlite3.Connection, query: str, *parameters: object) -> Any:
+def _value(db: sqlite3.Connection, query: str, *parameters: object) -> Any:
+    """Run a query that gives a single value, and return that."""
     return db.execute(query, parameters).fetchone()[0]
 
 
-def _insert(db: sqlite3.Connection, into: str, rows: list[tuple[Any, ...]], then: str = "") -> None:
-    """In runs of a power of two, so that only a few statements are ever compiled."""
-    done = 0
-    while left := len(rows) - done:
-        run = rows[done : done + min(_LONGEST_RUN, 2 ** (left.bit_length() - 1))]
-        marks = ",".join([f"({','.join('?' * len(run[0]))})"] * len(run))
-        db.execute(f"INSERT INTO {into} VALUES {marks} {then}", [*chain.from_iterable(run)])
-        done += len(run)
+def _as_daily_totals(values: Sequence[Any]) -> DailyTotals:
+    key_length = len(TotalsKey._fields)
+    return TotalsKey(*values[:key_length]), Totals(*values[key_length:])
 
 
-# MERGED salvage:
-# MERGED Sets a corrupt file aside, and reads what it can of its totals.
-
-
-_COLUMNS = ", ".join((*TotalsKey._fields, *Totals.__struct_fields__))
-_TYPES = [str] * len(TotalsKey._fields) + [int] * len(Totals.__struct_fields__)
+# Recovering from a corrupt file
 
 
 def set_aside(path: Path) -> Path:
+    """Rename a corrupt ledger, with SQLite's side files, and return its new path."""
     aside = Path(f"{path}.corrupt-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}")
     for suffix in ("-wal", "-shm", "-journal", ""):
         with contextlib.suppress(FileNotFoundError):
@@ -382,17 +292,21 @@ def set_aside(path: Path) -> Path:
 
 
 def salvage(path: Path) -> tuple[dict[TotalsKey, Totals], set[str]]:
-    """The totals, and the tenants that were listed."""
-    found = _from_both_ends(path, f"SELECT {_COLUMNS} FROM days", TotalsKey._fields)
-    totals = dict(as_line(row) for row in found if list(map(type, row)) == _TYPES)
-    listed = _from_both_ends(path, "SELECT tenant FROM listed", ("tenant",))
+    """Return the daily totals and the listed tenants that can still be read from a corrupt file."""
+    days = _scan_from_both_ends(path, f"SELECT {_DAY_COLUMNS} FROM days", TotalsKey._fields)
+    sound = (values for values in days if list(map(type, values)) == _DAY_COLUMN_TYPES)
+    totals = dict(map(_as_daily_totals, sound))
+    listed = _scan_from_both_ends(path, "SELECT tenant FROM listed", ("tenant",))
     return totals, {name for (name,) in listed if isinstance(name, str)}
 
 
-def _from_both_ends(path: Path, query: str, key: tuple[str, ...]) -> Iterator[Any]:
-    """A scan stops at the first bad page, so one from each end loses only what lies between."""
+def _scan_from_both_ends(path: Path, query: str, key: tuple[str, ...]) -> Iterator[Any]:
+    """Yield a query's rows in rising and then in falling order of `key`.
+
+    A scan stops at the first bad page, so the two together lose only what lies between bad pages.
+    """
     for direction in ("ASC", "DESC"):
         order = ", ".join(f"{column} {direction}" for column in key)
-        with contextlib.suppress(sqlite3.Error), contextlib.closing(connect(path, "ro")) as db:
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(_connect(path, "ro")) as db:
             db.execute("PRAGMA writable_schema = ON")  # or a truncated file is refused whole
             yield from db.execute(f"{query} ORDER BY {order}")

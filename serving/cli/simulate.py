@@ -108,7 +108,7 @@ def simulate(
     """Replay traces through a config's flow control on simulated H100s, with no cluster."""
     from serving.simulation import experiments, tables
     from serving.simulation.experiments import MAX_REPLICAS, Comparison, SizingTarget
-    from serving.simulation.replay import Excerpt
+    from serving.simulation.replay import LedgerExcerpt
     from serving.simulation.simulator import COLD_START, DELAY
     from serving.simulation.virtual_fleet import choose_model
     from serving.simulation.workload import multiply
@@ -123,7 +123,9 @@ def simulate(
             _prepare_plots(plots)
         configs = _read_configs([config, *(compare or ())], app)
         period = experiments.period_of(traces or [], on, since, until)
-        excerpt = Excerpt(period, choose_model(next(iter(configs.values())), model).name, _note)
+        excerpt = LedgerExcerpt(
+            period, choose_model(next(iter(configs.values())), model).name, _note
+        )
         given = experiments.from_files(traces, excerpt) if traces else experiments.built_in()
         limit = math.inf if duration is None else duration
         workload = experiments.combine(given, tenant or [], objective or [], speed or [], limit)

@@ -1,4 +1,4 @@
-"""`sluice usage`."""
+"""`sluice usage`: shows what the usage ledger has billed, as a table, as JSON or as CSV."""
 
 import csv
 import io
@@ -32,6 +32,7 @@ from serving.config.file import ConfigError
 
 Json = dict[str, Any]
 
+_PIPE_WIDTH = 500  # columns, so that a table that is piped on is not folded
 _HEADINGS = {
     "requests": "Requests",
     "cancelled": "Cancelled",
@@ -43,23 +44,26 @@ _HEADINGS = {
     "redoneTokens": "Redone",
 }
 
-# Where a spreadsheet could begin a formula: in some locales a semicolon starts a cell, quoted or
-# not. And before a name that it would turn into a different number.
-_NOT_TEXT = re.compile(
+# The places in a name that need a ' to keep a spreadsheet from changing it. One is wherever a
+# formula could begin: at the start, or after a semicolon, which in some locales starts a cell even
+# inside quotes. The other is before a name that would become a different number, such as 007.
+_NEEDS_QUOTE = re.compile(
     r"""(?:^|(?<=;))(?=[\s"]*[-=+@'\uff1d\uff0b\uff0d\uff20])|^(?=(?:0\d+|\d{16,}|\d+[eE]\d+)$)"""
 )
 
 
-def _when(text: str) -> object:
+def _date_option(text: str) -> object:
     return typer.Option(metavar="DATE", help=text)
 
 
 def usage(
     on: Annotated[
-        str | None, _when("One UTC day or month: 2024-03-01, 2024-03, yesterday.")
+        str | None, _date_option("One UTC day or month: 2024-03-01, 2024-03, yesterday.")
     ] = None,
-    since: Annotated[str | None, _when("The first day or month; or 7d, for a week ago.")] = None,
-    until: Annotated[str | None, _when("The last day or month, which is included.")] = None,
+    since: Annotated[
+        str | None, _date_option("The first day or month; or 7d, for a week ago.")
+    ] = None,
+    until: Annotated[str | None, _date_option("The last day or month, which is included.")] = None,
     tenant: Annotated[str | None, typer.Option(help="Only this tenant.")] = None,
     model: Annotated[str | None, typer.Option(help="Only this model.")] = None,
     by: Annotated[
@@ -88,58 +92,62 @@ def usage(
         except ValueError as error:
             raise ConfigError(str(error)) from None
         if file:
-            report = _read(file, query)
+            report = _read_file(file, query)
         else:
-            elsewhere = bool(url or (not config and os.environ.get("SLUICE_URL")))
-            report = _ask(admin_client(config, url, name), query, elsewhere)
+            is_remote = bool(url or (not config and os.environ.get("SLUICE_URL")))
+            report = _ask_app(admin_client(config, url, name), query, is_remote)
     if report.get("problem"):
         print(f"warning: the ledger is not being written: {report['problem']}", file=sys.stderr)
     if as_json:
         print(json.dumps(report, indent=2))
     elif as_csv:
-        sys.stdout.buffer.write(as_spreadsheet(report, query.by))
+        sys.stdout.buffer.write(_as_csv(report, query.by))
     else:
-        Console(width=None if sys.stdout.isatty() else 500).print(*_render(report, query), sep="\n")
+        console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+        console.print(*_as_table(report, query), sep="\n")
 
 
-def _ask(client: AdminClient, query: UsageQuery, elsewhere: bool) -> Json:
-    """An app that is down has left its file, unless it runs `elsewhere`."""
+def _ask_app(client: AdminClient, query: UsageQuery, is_remote: bool) -> Json:
+    """Ask the app for the report. If a local app is down, read the ledger that it left."""
     try:
         report: Json = client.call("GET", f"usage?{urlencode(query.parameters())}")
         return report
     except AdminError as error:
         file = client.token_file.with_name(FILE_NAME)
-        if elsewhere or not error.passing:
+        if is_remote or not error.passing:
             raise
         if not file.exists():
             raise AdminError(*error.problems, f"and there is no ledger at {file}") from None
         print(f"note: {error.problems[0]}; reading {file}", file=sys.stderr)
-        return _read(file, query)
+        return _read_file(file, query)
 
 
-def _read(file: Path, query: UsageQuery) -> Json:
+def _read_file(file: Path, query: UsageQuery) -> Json:
     try:
         with reading(file.expanduser()) as db:
-            return query.report(database.lines(db, query.selection))
+            return query.report(database.read_totals(db, query.selection))
     except LedgerError as error:
         raise ConfigError(f"cannot read the ledger: {error}") from None
 
 
-def as_spreadsheet(report: Json, by: tuple[str, ...]) -> bytes:
+def _as_csv(report: Json, by: tuple[str, ...]) -> bytes:
+    """Return the report's rows as CSV in which a spreadsheet takes every name for text."""
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow([*by, *report["total"]])
     for row in report["rows"]:
-        names = [_NOT_TEXT.sub("'", row[key]) for key in by]
+        names = [_NEEDS_QUOTE.sub("'", row[key]) for key in by]
         writer.writerow([*names, *(row[key] for key in report["total"])])
-    # Excel takes a file for UTF-8 only if it has the mark, which trips some programs.
+    # Excel reads UTF-8 only after a BOM. That trips some programs, so plain ASCII gets none.
     return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")
 
 
-def _render(report: Json, query: UsageQuery) -> list[Table | Text]:
+def _as_table(report: Json, query: UsageQuery) -> list[Table | Text]:
+    """Lay the report out for a terminal. A column of zeros is left out, unless it is billed."""
     if not report["rows"]:
         return [Text("No request was recorded for that choice.")]
-    table, total = Table(box=None, pad_edge=False), report["total"]
+    table = Table(box=None, pad_edge=False)
+    total = report["total"]
     for key in query.by:
         table.add_column(key.capitalize(), overflow="fold", no_wrap=key == "day")
     shown = [key for key in _HEADINGS if total[key] or key in ("inputTokens", "outputTokens")]

@@ -14,7 +14,7 @@ from router.config.routing import check_name
 from router.usage.dates import DateRange
 from serving.config.root import Config
 from serving.simulated.options import positive_number
-from serving.simulation.replay import WHOLE, Excerpt, is_ledger
+from serving.simulation.replay import WHOLE_LEDGER, LedgerExcerpt, is_ledger
 from serving.simulation.results import Result, Run, by_tenant
 from serving.simulation.simulator import check, simulate
 from serving.simulation.traces import read_trace
@@ -129,7 +129,7 @@ class WorkloadSource:
     requests: list[Request]
 
 
-def from_files(paths: list[Path], excerpt: Excerpt = WHOLE) -> list[WorkloadSource]:
+def from_files(paths: list[Path], excerpt: LedgerExcerpt = WHOLE_LEDGER) -> list[WorkloadSource]:
     for path in paths:
         if path.suffix in (".yaml", ".yml"):
             raise SimulationError(f"{path} is not a trace; for a config, write --compare {path}")
@@ -144,7 +144,7 @@ def period_of(paths: list[Path], on: str | None, since: str | None, until: str |
     if (on or since or until) and not any(is_ledger(path) or not path.exists() for path in paths):
         raise SimulationError("--on, --since and --until need a usage ledger among the traces")
     try:
-        return DateRange.chosen(on, since, until)
+        return DateRange.parse(on, since, until)
     except ValueError as error:
         raise SimulationError(str(error)) from None
 

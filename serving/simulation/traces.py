@@ -1,9 +1,13 @@
-"""Reads a trace file into a workload."""
+"""Reads a trace file into a workload: CSV, JSON lines, or an app's usage ledger.
 
-import contextlib
+A text file is first cut into rows of `_Cell`s under our own column names, whatever its format,
+separator and headings. The cells are then read as numbers, dates and names. A file as a person or
+a spreadsheet saves it gives the same requests as a clean one. Where a value is ambiguous, the
+error names its line.
+"""
+
 import csv
 import io
-import itertools
 import json
 import math
 import re
@@ -13,16 +17,12 @@ from datetime import datetime
 from pathlib import Path
 
 from router.config.routing import check_name
-from router.usage.dates import DAY_LAYOUTS, LONGEST_DATE
-from serving.simulation.replay import WHOLE, Excerpt, is_ledger, read_ledger
+from router.usage.dates import parse_timestamp
+from serving.simulation.replay import WHOLE_LEDGER, LedgerExcerpt, is_ledger, read_ledger
 from serving.simulation.workload import MAX_SPAN, Request, SimulationError, merge
 
-# MERGED rows:
-# MERGED A file's rows as text under our own column names, whether it is CSV or JSON lines.
-
-
-# In order: ours, Mooncake's, Azure's, and those of OpenAI's usage.
-_SPELLINGS = {
+# The headings that each column may have: ours, then Mooncake's, Azure's and OpenAI's.
+_HEADINGS = {
     "arrival": ("arrival_s", "arrival_ms", "arrival", "timestamp"),
     "input_tokens": ("input_tokens", "input_length", "ContextTokens", "prompt_tokens"),
     "output_tokens": ("output_tokens", "output_length", "GeneratedTokens", "completion_tokens"),
@@ -30,39 +30,186 @@ _SPELLINGS = {
 }
 _REQUIRED = ("arrival", "input_tokens", "output_tokens")
 _SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 50  # lines
+_HEADER_WITHIN_LINES = 50
+
+_MIN_UNIX_TIME = 1e9  # seconds: the year 2001, or else a trace that lasts 31 years
+_DATE_ADVICE = "write it as 2024-03-01 18:15:46.68"
+
+_THOUSANDS_GAP = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")  # as in 1 200 and 1'200
+# 1200, 1200.0 or 1,200. Not 1.200, whose point could mark decimals or thousands.
+_WHOLE_NUMBER = re.compile(
+    r"(\d{1,15})(?:[.,]0{1,2})?|([1-9]\d{0,2}(?:,\d{3}){1,4})(?:\.0+)?", re.ASCII
+)
+_EXPONENT = re.compile(r"\d(\.\d+)?[eE]\+?0?\d")
+_MAYBE_COMMA_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_POINT_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d*)?")
 
 
-class LineError(ValueError):
+class _LineError(ValueError):
+    """A mistake on one line of a trace file."""
+
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(f"line {line}: {problem}")
 
 
 @dataclass(frozen=True, slots=True)
-class Cell:
+class _Cell:
+    """One value of a trace file, as text, with where it was found."""
+
     line: int
-    heading: str  # as written
+    heading: str  # as the file spells it
     text: str
 
-    def error(self, problem: str) -> LineError:
-        return LineError(self.line, f"{self.heading} is {self.text[:60]!r}; {problem}")
+    def error(self, problem: str) -> _LineError:
+        return _LineError(self.line, f"{self.heading} is {self.text[:60]!r}; {problem}")
 
 
-Row = dict[str, Cell]
+_Row = dict[str, _Cell]  # by our name for each column
+_Columns = dict[str, tuple[int, str]]  # by our name: the column's index, and its heading
 
 
-def simplify(heading: str) -> str:
+def read_trace(path: Path, excerpt: LedgerExcerpt = WHOLE_LEDGER) -> list[Request]:
+    """Return a trace's requests in order of arrival. Raises `SimulationError` for a bad file.
+
+    A request with no tenant gets the file's name. `excerpt` applies only to a usage ledger.
+    """
+    if is_ledger(path):
+        return read_ledger(path, excerpt)
+    try:
+        rows = _read_rows(path.read_text(encoding="utf-8-sig"))
+        requests = _requests(rows, default_tenant=path.stem) if rows else []
+    except OSError as error:
+        raise SimulationError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SimulationError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
+    except _LineError as error:
+        raise SimulationError(f"{path}, {error}") from None
+    if not requests:
+        raise SimulationError(f"{path} has no requests")
+    return merge(requests)
+
+
+# What each column means
+
+
+def _requests(rows: list[_Row], default_tenant: str) -> list[Request]:
+    columns = zip(rows, _arrivals(rows), _ttft_targets(rows), _prefix_ids(rows), strict=True)
+    return [
+        Request(
+            arrival=arrival,
+            input_tokens=max(1, _whole_number(row["input_tokens"])),
+            output_tokens=max(1, _whole_number(row["output_tokens"])),
+            tenant=_name(row, "tenant") or default_tenant,
+            objective=_name(row, "objective"),
+            ttft=target,
+            max_tokens=_max_tokens(row),
+            prefix_ids=prefix_ids,
+        )
+        for row, arrival, target, prefix_ids in columns
+    ]
+
+
+def _arrivals(rows: list[_Row]) -> list[float]:
+    """Return each row's arrival in seconds. Dates and Unix times count from the earliest."""
+    cells = [row["arrival"] for row in rows]
+    if any(":" in cell.text for cell in cells):
+        seconds = _seconds_from_earliest(cells)
+    else:
+        numbers = zip(rows, _decimal_numbers(cells), strict=True)
+        seconds = [number / _units_per_second(row) for row, number in numbers]
+    start = min(seconds) if min(seconds) >= _MIN_UNIX_TIME else 0
+    for cell, arrival in zip(cells, seconds, strict=True):
+        if arrival - start > MAX_SPAN:
+            raise cell.error("that is over a year into the trace; check its unit")
+    return [arrival - start for arrival in seconds]
+
+
+def _units_per_second(row: _Row) -> int:
+    """Return 1000 if the row's arrival is in milliseconds, and 1 if it is in seconds.
+
+    The unit of a number under `timestamp` is known only in Mooncake's format: milliseconds.
+    """
+    heading = _simplify(row["arrival"].heading)
+    if heading == "timestamp" and _simplify(row["input_tokens"].heading) != "inputlength":
+        raise row["arrival"].error("name the column arrival_s or arrival_ms, to give its unit")
+    return 1000 if heading in ("arrivalms", "timestamp") else 1
+
+
+def _ttft_targets(rows: list[_Row]) -> list[float | None]:
+    """Return each row's own TTFT target in seconds, or None where it has none."""
+    cells = [_optional(row, "ttft_ms") for row in rows]
+    given = [cell for cell in cells if cell]
+    targets = {cell: ms / 1000 for cell, ms in zip(given, _decimal_numbers(given), strict=True)}
+    for cell, target in targets.items():
+        if target == 0:
+            raise cell.error("for no target, leave it empty")
+    return [targets[cell] if cell else None for cell in cells]
+
+
+def _prefix_ids(rows: list[_Row]) -> list[tuple[int, ...]]:
+    """Return each row's `hash_ids`, changed so that they match no other file's.
+
+    It is enough to change the first id, since prompts share a prefix only from their start.
+    """
+    prefixes = [_hash_ids(row) for row in rows]
+    file_id = hash(frozenset(prefixes))
+    return [(hash((file_id, ids[0])), *ids[1:]) if ids else () for ids in prefixes]
+
+
+def _hash_ids(row: _Row) -> tuple[int, ...]:
+    cell = _optional(row, "hash_ids")
+    if not cell:
+        return ()
+    try:
+        return tuple(map(int, re.findall(r"[^\s,;\[\]']+", cell.text)))
+    except ValueError:
+        raise cell.error("write a list of whole numbers") from None
+
+
+def _max_tokens(row: _Row) -> int | None:
+    """Return the client's limit on the output. An empty cell and 0 both mean that it has none."""
+    cell = _optional(row, "max_tokens")
+    if not cell:
+        return None
+    return _whole_number(cell) or None
+
+
+def _name(row: _Row, column: str) -> str | None:
+    cell = _optional(row, column)
+    if not cell:
+        return None
+    try:
+        return check_name(cell.text)
+    except ValueError as error:
+        raise cell.error(f"it {error}") from None
+
+
+def _optional(row: _Row, column: str) -> _Cell | None:
+    """Return the row's cell in that column, or None if it is missing or empty."""
+    return row[column] if column in row and row[column].text else None
+
+
+# From a file's text to rows of cells
+
+
+def _simplify(heading: str) -> str:
+    """Make "Arrival (s)" and "arrival_s" alike, by dropping case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", heading).lower()
 
 
-_COLUMNS = {simplify(each): name for name, spellings in _SPELLINGS.items() for each in spellings}
+_COLUMN_BY_HEADING = {
+    _simplify(heading): name for name, headings in _HEADINGS.items() for heading in headings
+}
 
 
-def read_rows(text: str) -> list[Row]:
-    return list(_json_rows(text) if text.lstrip().startswith(("{", "[")) else _csv_rows(text))
+def _read_rows(text: str) -> list[_Row]:
+    if not text.strip():
+        return []
+    is_json = text.lstrip().startswith(("{", "["))
+    return list(_json_rows(text) if is_json else _csv_rows(text))
 
 
-def _json_rows(text: str) -> Iterator[Row]:
+def _json_rows(text: str) -> Iterator[_Row]:
     for line, written in enumerate(text.split("\n"), start=1):
         if not written.strip():
             continue
@@ -71,93 +218,90 @@ def _json_rows(text: str) -> Iterator[Row]:
         except (ValueError, RecursionError):
             record = None
         if not isinstance(record, dict):
-            raise LineError(line, "should be one whole JSON object, as every line of this format")
+            raise _LineError(line, "should be one whole JSON object, as every line of this format")
         values = ["" if value is None else str(value) for value in record.values()]
-        yield _row(line, _locate(line, list(record)), values)
+        yield _row(line, _find_columns(line, list(record)), values)
 
 
-def _csv_rows(text: str) -> Iterator[Row]:
+def _csv_rows(text: str) -> Iterator[_Row]:
     lines = io.StringIO(text).readlines()
-    if not text.strip():
-        return
     skipped, separator = _find_header(lines)
     reader = csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True)
     try:
         headings = next(reader)
-        places = _locate(skipped + 1, headings)
+        columns = _find_columns(skipped + 1, headings)
         for values in reader:
             line = skipped + reader.line_num
             if "".join(values[len(headings) :]).strip():
-                raise LineError(line, f"has {len(values)} values for {len(headings)} columns")
+                raise _LineError(line, f"has {len(values)} values for {len(headings)} columns")
             if "".join(values).strip() and values != headings:  # joined files repeat the header
-                yield _row(line, places, values + [""] * len(headings))
+                yield _row(line, columns, values + [""] * len(headings))
     except csv.Error as error:
-        raise LineError(skipped + reader.line_num, f"is not valid CSV: {error}") from None
+        raise _LineError(skipped + reader.line_num, f"is not valid CSV: {error}") from None
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
-    """The line, and the separator, that give the most known columns. Titles may be above it."""
+    """Return the header's index among the lines, and the separator. Titles may be above it.
+
+    They are the pair that gives the most known columns.
+    """
     known = {
-        (index, separator): len(_known(line.split(separator)))
-        for index, line in enumerate(lines[:_HEADER_WITHIN])
+        (index, separator): _count_known(line.split(separator))
+        for index, line in enumerate(lines[:_HEADER_WITHIN_LINES])
         for separator in _SEPARATORS
     }
     return max(known, key=known.__getitem__)
 
 
-def _known(headings: Iterable[str]) -> set[str]:
-    return {_COLUMNS[key] for key in map(simplify, headings) if key in _COLUMNS}
+def _count_known(headings: Iterable[str]) -> int:
+    keys = map(_simplify, headings)
+    return len({_COLUMN_BY_HEADING[key] for key in keys if key in _COLUMN_BY_HEADING})
 
 
-def _locate(line: int, headings: list[str]) -> dict[str, tuple[int, str]]:
-    """Each known column's place and heading."""
-    places: dict[str, tuple[int, str]] = {}
+def _find_columns(line: int, headings: list[str]) -> _Columns:
+    """Find our columns among a file's headings. Raises if one is there twice, or is missing."""
+    columns: _Columns = {}
     for index, heading in enumerate(map(str.strip, headings)):
-        if (name := _COLUMNS.get(simplify(heading))) in places:
-            raise LineError(line, f"{places[name][1]} and {heading} are the same column; drop one")
+        name = _COLUMN_BY_HEADING.get(_simplify(heading))
+        if name in columns:
+            _, earlier = columns[name]
+            raise _LineError(line, f"{earlier} and {heading} are the same column; drop one")
         if name:
-            places[name] = index, heading
-    if missing := [_SPELLINGS[name][0] for name in _REQUIRED if name not in places]:
+            columns[name] = index, heading
+    if missing := [_HEADINGS[name][0] for name in _REQUIRED if name not in columns]:
         found = ", ".join(headings)[:100]
-        raise LineError(line, f"there is no column for {', '.join(missing)} among: {found}")
-    return places
+        raise _LineError(line, f"there is no column for {', '.join(missing)} among: {found}")
+    return columns
 
 
-def _row(line: int, places: dict[str, tuple[int, str]], values: list[str]) -> Row:
-    return {name: Cell(line, heading, values[i].strip()) for name, (i, heading) in places.items()}
+def _row(line: int, columns: _Columns, values: list[str]) -> _Row:
+    return {name: _Cell(line, heading, values[i].strip()) for name, (i, heading) in columns.items()}
 
 
-# MERGED numbers:
-# MERGED Numbers as people and spreadsheets write them.
+# Numbers and dates, as people and spreadsheets write them
 
 
-_BLANKS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")  # between thousands
-_WHOLE = re.compile(r"(\d{1,15})(?:[.,]0{1,2})?|([1-9]\d{0,2}(?:,\d{3}){1,4})(?:\.0+)?", re.ASCII)
-_EXPONENT = re.compile(r"\d(\.\d+)?[eE]\+?0?\d")
-_COMMA_MAY_GROUP = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
-_POINT_GROUPS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d*)?")
-
-
-def count(cell: Cell) -> int:
+def _whole_number(cell: _Cell) -> int:
     if _EXPONENT.fullmatch(cell.text) and float(cell.text).is_integer():
         return int(float(cell.text))
-    if not (match := _WHOLE.fullmatch(_BLANKS.sub("", cell.text))):
+    match = _WHOLE_NUMBER.fullmatch(_THOUSANDS_GAP.sub("", cell.text))
+    if not match:
         raise cell.error("write a whole number, in digits alone")
     return int(match[1] or match[2].replace(",", ""))
 
 
-def amounts(cells: list[Cell]) -> list[float]:
-    """A whole column, since only its other values can tell what the comma in 1,250 is."""
+def _decimal_numbers(cells: list[_Cell]) -> list[float]:
+    """Read a whole column of numbers. Only the other values can tell what 1,250 means."""
     with_comma = [cell for cell in cells if "," in cell.text]
-    decimal_comma = any(not _COMMA_MAY_GROUP.fullmatch(cell.text) for cell in with_comma)
+    decimal_comma = any(not _MAYBE_COMMA_THOUSANDS.fullmatch(cell.text) for cell in with_comma)
     if with_comma and not decimal_comma and not any("." in cell.text for cell in cells):
         raise with_comma[0].error("the comma could mark decimals or thousands; write it without")
-    return [_amount(cell, decimal_comma) for cell in cells]
+    return [_decimal_number(cell, decimal_comma) for cell in cells]
 
 
-def _amount(cell: Cell, decimal_comma: bool) -> float:
-    text = _BLANKS.sub("", cell.text)
-    if decimal_comma and "." in text and not _POINT_GROUPS.fullmatch(text):
+def _decimal_number(cell: _Cell, decimal_comma: bool) -> float:
+    text = _THOUSANDS_GAP.sub("", cell.text)
+    if decimal_comma and "." in text and not _POINT_THOUSANDS.fullmatch(text):
         raise cell.error("other rows have a decimal comma; use the same mark in all")
     thousands = "." if decimal_comma else ","
     try:
@@ -169,148 +313,30 @@ def _amount(cell: Cell, decimal_comma: bool) -> float:
     return value
 
 
-# MERGED dates:
-# MERGED Dates as people and spreadsheets write them. Only the time between them matters.
+def _seconds_from_earliest(cells: list[_Cell]) -> list[float]:
+    """Read a whole column of dates, and return the seconds from the earliest to each.
+
+    Only the time between them matters. So several layouts may fit the column, as long as they all
+    give the same answer.
+    """
+    readings = [parse_timestamp(cell.text) for cell in cells]
+    layouts = list(readings[0])
+    for cell, reading in zip(cells, readings, strict=True):
+        layouts = [layout for layout in layouts if layout in reading]
+        if not layouts:
+            raise cell.error(f"that is no date and time in the layout of the rest; {_DATE_ADVICE}")
+    offsets, *alternatives = (
+        _seconds_from_first(cells, [reading[layout] for reading in readings]) for layout in layouts
+    )
+    for cell, offset, *other_offsets in zip(cells, offsets, *alternatives, strict=True):
+        if any(other != offset for other in other_offsets):
+            raise cell.error(f"the day or the month could come first; {_DATE_ADVICE}")
+    earliest = min(offsets)
+    return [round(offset - earliest, 6) for offset in offsets]
 
 
-_ISO = "ISO 8601"
-_TIMES = ("%H:%M:%S.%f", "%I:%M:%S.%f %p")
-_LAYOUTS = (_ISO, *(f"{day} {time}" for day, time in itertools.product(DAY_LAYOUTS, _TIMES)))
-_PARTS = re.compile(r"(.+?)[\s,T]+(\d\d?:\d\d)(:\d\d)?(?:[.,](\d{1,6})\d*)?\s*([AP]M)?", re.I)
-_ADVICE = "write it as 2024-03-01 18:15:46.68"
-
-
-def seconds_from_first(cells: list[Cell]) -> list[float]:
-    """Every layout that fits the whole column must give the same answer."""
-    readings: dict[str, list[datetime]] = {layout: [] for layout in _LAYOUTS}
-    for cell in cells:
-        parsed = {layout: date for layout in readings if (date := _parse(cell.text, layout))}
-        if not parsed:
-            raise cell.error(f"that is no date and time in the layout of the rest; {_ADVICE}")
-        readings = {layout: readings[layout] for layout in parsed}
-        for layout, date in parsed.items():
-            readings[layout].append(date)
-    first, *others = (_offsets(cells, dates) for dates in readings.values())
-    for cell, offset, *alternatives in zip(cells, first, *others, strict=True):
-        if any(alternative != offset for alternative in alternatives):
-            raise cell.error(f"the day or the month could come first; {_ADVICE}")
-    earliest = min(first)
-    return [round(offset - earliest, 6) for offset in first]
-
-
-def _offsets(cells: list[Cell], dates: list[datetime]) -> list[float]:
+def _seconds_from_first(cells: list[_Cell], dates: list[datetime]) -> list[float]:
     for cell, date in zip(cells, dates, strict=True):
         if (date.tzinfo is None) != (dates[0].tzinfo is None):
             raise cell.error("give a time zone in every row or in none")
     return [(date - dates[0]).total_seconds() for date in dates]
-
-
-def _parse(text: str, layout: str) -> datetime | None:
-    if len(text) > LONGEST_DATE:
-        return None
-    with contextlib.suppress(ValueError):
-        if layout == _ISO:
-            return datetime.fromisoformat(re.sub(r"\s*UTC$", "Z", text)) if ":" in text else None
-        if parts := _PARTS.fullmatch(text):
-            day, minute, second, fraction, half = parts.groups("")
-            tidy = f"{re.sub(r'[-/., ]+', ' ', day)} {minute}{second or ':00'}.{fraction or 0}"
-            return datetime.strptime(f"{tidy} {half}".strip(), layout)
-    return None
-
-
-# MERGED reader:
-# MERGED What each column means.
-
-
-UNIX_TIME = 1e9  # seconds: 2001, or a trace of 31 years
-
-
-def read_trace(path: Path, excerpt: Excerpt = WHOLE) -> list[Request]:
-    """In order of arrival. A request with no tenant gets the file's name."""
-    if is_ledger(path):
-        return read_ledger(path, excerpt)
-    try:
-        rows = read_rows(path.read_text(encoding="utf-8-sig"))
-        requests = _requests(rows, default_tenant=path.stem) if rows else []
-    except OSError as error:
-        raise SimulationError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SimulationError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
-    except LineError as error:
-        raise SimulationError(f"{path}, {error}") from None
-    if not requests:
-        raise SimulationError(f"{path} has no requests")
-    return merge(requests)
-
-
-def _requests(rows: list[Row], default_tenant: str) -> list[Request]:
-    columns = zip(rows, _arrivals(rows), _targets(rows), _prefixes(rows), strict=True)
-    return [
-        Request(
-            arrival=arrival,
-            input_tokens=max(1, count(row["input_tokens"])),
-            output_tokens=max(1, count(row["output_tokens"])),
-            tenant=_name(row, "tenant") or default_tenant,
-            objective=_name(row, "objective"),
-            ttft=target,
-            max_tokens=count(limit) or None if (limit := _given(row, "max_tokens")) else None,
-            prefix_ids=prefix_ids,
-        )
-        for row, arrival, target, prefix_ids in columns
-    ]
-
-
-def _arrivals(rows: list[Row]) -> list[float]:
-    cells = [row["arrival"] for row in rows]
-    if any(":" in cell.text for cell in cells):
-        seconds = seconds_from_first(cells)
-    else:
-        seconds = [each / _per_second(row) for row, each in zip(rows, amounts(cells), strict=True)]
-    start = min(seconds) if min(seconds) >= UNIX_TIME else 0
-    for cell, each in zip(cells, seconds, strict=True):
-        if each - start > MAX_SPAN:
-            raise cell.error("that is over a year into the trace; check its unit")
-    return [each - start for each in seconds]
-
-
-def _per_second(row: Row) -> int:
-    heading = simplify(row["arrival"].heading)
-    if heading == "timestamp" and simplify(row["input_tokens"].heading) != "inputlength":
-        raise row["arrival"].error("name the column arrival_s or arrival_ms, to give its unit")
-    return 1000 if heading in ("arrivalms", "timestamp") else 1  # the latter is Mooncake's
-
-
-def _targets(rows: list[Row]) -> list[float | None]:
-    cells = [cell for row in rows if (cell := _given(row, "ttft_ms"))]
-    targets = dict(zip(cells, amounts(cells), strict=True))
-    for cell, milliseconds in targets.items():
-        if not milliseconds / 1000:
-            raise cell.error("for no target, leave it empty")
-    return [targets[cell] / 1000 if (cell := _given(row, "ttft_ms")) else None for row in rows]
-
-
-def _prefixes(rows: list[Row]) -> list[tuple[int, ...]]:
-    """Ids mean nothing across files, so the first, which the rest hang on, is made the file's."""
-    prefixes = [_ids(cell) if (cell := _given(row, "hash_ids")) else () for row in rows]
-    file = hash(frozenset(prefixes))
-    return [(hash((file, ids[0])), *ids[1:]) if ids else () for ids in prefixes]
-
-
-def _ids(cell: Cell) -> tuple[int, ...]:
-    try:
-        return tuple(map(int, re.findall(r"[^\s,;\[\]']+", cell.text)))
-    except ValueError:
-        raise cell.error("write a list of whole numbers") from None
-
-
-def _name(row: Row, column: str) -> str | None:
-    if not (cell := _given(row, column)):
-        return None
-    try:
-        return check_name(cell.text)
-    except ValueError as error:
-        raise cell.error(f"it {error}") from None
-
-
-def _given(row: Row, column: str) -> Cell | None:
-    return row[column] if column in row and row[column].text else None

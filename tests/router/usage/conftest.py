@@ -11,14 +11,15 @@ def path(tmp_path):
 
 @pytest.fixture
 def open_ledger(path):
-    """With no thread, so that a test says when it is written."""
+    """Open ledgers on `path`. Their threads are not started, so a test says when they write."""
     opened = []
 
-    def open_ledger(listed=("search",), **retention):
-        opened.append(ledger := UsageLedger(path))
-        ledger.configure(Retention.model_validate(retention), listed)
+    def open_ledger(listed=("search",), retention=None, **options):
+        ledger = UsageLedger(path, lock_wait=0.01, **options)
+        ledger.configure(Retention.model_validate(retention or {}), listed)
+        opened.append(ledger)
         return ledger
 
     yield open_ledger
     for ledger in opened:
-        ledger._store.close()
+        ledger.close()

@@ -1,15 +1,19 @@
+"""Helpers that write usage ledgers and read them back."""
+
 import contextlib
 import time
 
 from router.config.routing import Retention
-from router.usage.database import Selection, Totals, UsageRow, lines, reading
+from router.usage.billing import Selection, Totals, UsageRow, sum_by
+from router.usage.database import read_totals, reading
 from router.usage.ledger import UsageLedger
-from router.usage.report import group
 
 DAY = 86_400
+KEEP_EVERY_ROW = {"keepDays": "none", "maxRows": "none"}
 
 
 def row(tenant="search", ago=0, **fields):
+    """Return the row of a completed request that ended `ago` seconds ago."""
     defaults = {"model": "chat", "input_tokens": 10, "output_tokens": 3}
     return UsageRow(**{"ended": time.time() - ago, "tenant": tenant} | defaults | fields)
 
@@ -21,7 +25,7 @@ def write(ledger, rows):
 
 
 def saved(path, rows, **retention):
-    """A file as an app that has stopped leaves it."""
+    """Write the rows to a ledger at `path`, and leave it as an app that has stopped does."""
     ledger = UsageLedger(path)
     ledger.configure(Retention.model_validate({"keepDays": "none"} | retention), [])
     for each in rows:
@@ -32,8 +36,9 @@ def saved(path, rows, **retention):
 
 
 def on_disk(path, *by):
+    """Return the file's totals grouped by the fields in `by`, or with none, their sum."""
     with reading(path) as db:
-        totals = group(lines(db, Selection()), by)
+        totals = sum_by(read_totals(db, Selection()), by)
     return totals if by else totals.get((), Totals())
 
 

@@ -1,4 +1,4 @@
-"""Whatever becomes of the file or the process."""
+"""The ledger through a killed process, and a disk or a file that fails."""
 
 import contextlib
 import os
@@ -6,23 +6,22 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
-from router.usage import database
-from router.usage import ledger as backlog
-from router.usage import ledger as ledger_module
-from router.usage.database import LedgerError, Selection
-from router.usage.report import group
-from tests.router.usage.ledgers import DAY, kept_rows, on_disk, row, select, write
+from router.usage.billing import Selection, sum_by
+from router.usage.database import LedgerError
+from router.usage.ledger import LedgerCaps
+from tests.router.usage.ledgers import DAY, KEEP_EVERY_ROW, kept_rows, on_disk, row, select, write
 
 BUSY_ROUTER = """
 import os, sys, time
 from pathlib import Path
 from router.usage.ledger import UsageLedger
-from router.usage.database import UsageRow
+from router.usage.billing import UsageRow
 from router.config.routing import Retention
 
 ledger = UsageLedger(Path(sys.argv[1]))
@@ -37,9 +36,18 @@ while True:
 """
 
 
-@pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr(database, "LOCK_WAIT", 0.01)
+@pytest.fixture
+def connections(monkeypatch):
+    """Every SQLite connection that is opened during the test, in order."""
+    opened = []
+    connect = sqlite3.connect
+
+    def connect_and_keep(*args, **options):
+        opened.append(connect(*args, **options))
+        return opened[-1]
+
+    monkeypatch.setattr(sqlite3, "connect", connect_and_keep)
+    return opened
 
 
 def metric(ledger, name):
@@ -48,7 +56,7 @@ def metric(ledger, name):
 
 
 def requests(ledger):
-    return group(ledger.lines(Selection()), ())[()].requests
+    return sum_by(ledger.lines(Selection()), ())[()].requests
 
 
 @contextlib.contextmanager
@@ -59,15 +67,17 @@ def locked(path):
 
 
 @contextlib.contextmanager
-def full_disk(ledger):
-    """SQLite's own limit gives the error that a full disk does."""
-    ledger._store._db.execute("PRAGMA max_page_count = 1")
+def full_disk(db):
+    """Make a connection fail as on a full disk, through SQLite's own limit on the file's size."""
+    db.execute("PRAGMA max_page_count = 1")
     yield
-    ledger._store._db.execute("PRAGMA max_page_count = 1000000")
+    db.execute("PRAGMA max_page_count = 1000000")
 
 
+@pytest.mark.slow
 def test_a_sigkill_loses_at_most_the_last_second_and_corrupts_nothing(path, open_ledger):
-    command, root = [sys.executable, "-c", BUSY_ROUTER, path], Path(__file__).parents[3]
+    command = [sys.executable, "-c", BUSY_ROUTER, path]
+    root = Path(__file__).parents[3]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=root) as child:
         try:
             assert len(child.stdout.read(300)) == 300
@@ -76,17 +86,20 @@ def test_a_sigkill_loses_at_most_the_last_second_and_corrupts_nothing(path, open
     assert child.returncode == -signal.SIGKILL
     assert select(path, "PRAGMA integrity_check") == [("ok",)]
     kept = kept_rows(path)
-    assert kept >= 20 * (300 - 190)  # a second in its own steps, which a busy machine stretches
+    # A second is counted as 190 of the child's steps, since a busy machine stretches real time.
+    assert kept >= 20 * (300 - 190)
     assert on_disk(path).input_tokens == 7 * kept
     write(open_ledger(), [row()])
     assert on_disk(path).requests == kept + 1
 
 
 @pytest.mark.parametrize("cause", ["disk is full", "is locked"])
-def test_an_outage_is_reported_once_and_loses_nothing(open_ledger, path, caplog, cause):
+def test_an_outage_is_reported_once_and_loses_nothing(
+    open_ledger, path, connections, caplog, cause
+):
     caplog.set_level("INFO", "sluice")
     write(ledger := open_ledger(), [row()])
-    with full_disk(ledger) if "full" in cause else locked(path):
+    with full_disk(connections[-1]) if "full" in cause else locked(path):
         write(ledger, [row()] * 500)
         write(ledger, [row()] * 500)
         assert cause in ledger.status()["problem"]
@@ -99,24 +112,37 @@ def test_an_outage_is_reported_once_and_loses_nothing(open_ledger, path, caplog,
     assert cause in failed and "written again" in recovered
 
 
-def test_a_long_outage_drops_rows_but_bills_them_all(open_ledger, path, monkeypatch):
-    monkeypatch.setattr(backlog, "MAX_ROWS", 50)
-    (ledger := open_ledger()).flush()
+def test_a_long_outage_drops_rows_but_bills_them_all(open_ledger, path):
+    ledger = open_ledger(caps=LedgerCaps(waiting_rows=50))
+    ledger.flush()
     with locked(path):
-        write(ledger, [row()] * 200)
+        for _ in range(4):
+            write(ledger, [row()] * 50)
     ledger.flush()
     assert (kept_rows(path), on_disk(path).input_tokens) == (50, 2000)
     assert metric(ledger, "dropped_rows_total") == 150
 
 
 def test_a_disk_that_hangs_holds_up_no_request_and_fills_no_memory(open_ledger, monkeypatch):
-    monkeypatch.setattr(ledger_module, "MAX_ROWS", 50)
-    ledger = open_ledger()
-    with ledger._lock:
+    hanging, released = threading.Event(), threading.Event()
+
+    def hang(*args, **options):
+        hanging.set()
+        released.wait()
+        raise sqlite3.OperationalError("disk I/O error")
+
+    monkeypatch.setattr(sqlite3, "connect", hang)
+    ledger = open_ledger(caps=LedgerCaps(waiting_rows=50))
+    ledger.start()
+    try:
+        assert hanging.wait(20)
         for _ in range(80):
             ledger.record(row())
         assert "does not answer" in ledger.status()["problem"]
         assert (metric(ledger, "unwritten"), metric(ledger, "lost_requests_total")) == (50, 30)
+    finally:
+        released.set()
+        ledger.close()
 
 
 def test_a_folder_that_cannot_be_made_is_tried_again(open_ledger, path):
@@ -147,9 +173,9 @@ def test_a_file_of_garbage_is_set_aside_and_serving_is_recorded(open_ledger, pat
 
 @pytest.mark.parametrize("damage", ["a page of totals", "the end"])
 def test_the_totals_of_a_damaged_file_are_carried_over(open_ledger, path, damage):
-    first = open_ledger(maxRows="none", keepDays="none")
+    first = open_ledger(retention=KEEP_EVERY_ROW)
     write(first, [row(ago=days * DAY) for days in range(999, -1, -1)])
-    first._store.close()
+    first.close()
     data = path.read_bytes()
     if damage == "the end":
         os.truncate(path, len(data) - 8192)
@@ -169,10 +195,11 @@ def test_the_totals_of_a_damaged_file_are_carried_over(open_ledger, path, damage
     ("change", "cause"),
     [("user_version = 2", "format version 2"), ("application_id = 5", "not a usage ledger")],
 )
-def test_a_file_that_is_not_ours_to_write_is_left_untouched(open_ledger, path, change, cause):
+def test_a_file_that_is_newer_or_foreign_is_left_untouched(open_ledger, path, change, cause):
     write(first := open_ledger(), [row()])
-    first._store._db.execute(f"PRAGMA {change}")
-    first._store.close()
+    first.close()
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.execute(f"PRAGMA {change}")
     before = path.read_bytes()
     write(ledger := open_ledger(), [row(), row()])
     assert cause in ledger.problem

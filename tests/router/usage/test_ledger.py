@@ -1,3 +1,5 @@
+"""What the ledger keeps, what it drops, and that it bills each request once."""
+
 import random
 import time
 from datetime import timedelta
@@ -5,11 +7,10 @@ from datetime import timedelta
 import pytest
 
 from router.usage import database
-from router.usage import ledger as backlog
-from router.usage import ledger as store
-from router.usage.database import OTHERS, Selection, Totals, UsageRow, day_of, reading
-from router.usage.report import group
-from tests.router.usage.ledgers import DAY, kept_rows, on_disk, row, select, write
+from router.usage.billing import OTHERS, Selection, Totals, UsageRow, sum_by
+from router.usage.database import day_of, reading
+from router.usage.ledger import LedgerCaps
+from tests.router.usage.ledgers import DAY, KEEP_EVERY_ROW, kept_rows, on_disk, row, select, write
 
 
 def test_a_row_comes_back_as_it_went_in(open_ledger, path):
@@ -39,7 +40,8 @@ def test_a_new_ledger_knows_what_was_spent_since_a_day(open_ledger):
         row(ended=midnight + 1, objective="batch", model="big"),
     ]
     write(open_ledger(), rows)
-    later, today = open_ledger(), day_of(midnight)
+    later = open_ledger()
+    today = day_of(midnight)
     spent = later.spent_since(today)
     assert {
         key: (t.input_tokens, t.cached_tokens, t.output_tokens) for key, t in spent.items()
@@ -78,33 +80,38 @@ def test_two_routers_of_a_redeploy_add_up(open_ledger, path):
     assert (kept_rows(path), on_disk(path).input_tokens) == (3, 30)
 
 
-def test_rows_go_by_age_and_by_count_and_their_totals_stay(open_ledger, path):
-    write(open_ledger(keepDays=2), [row(ago=days * DAY + 60) for days in (40, 3, 2, 1, 0)])
+def test_rows_are_dropped_by_age_and_by_count_and_their_totals_stay(open_ledger, path):
+    write(
+        open_ledger(retention={"keepDays": 2}),
+        [row(ago=days * DAY + 60) for days in (40, 3, 2, 1, 0)],
+    )
     assert (kept_rows(path), len(on_disk(path, "day"))) == (2, 5)
-    write(open_ledger(maxRows=3), [row(request_id=str(n)) for n in range(10)])
+    write(open_ledger(retention={"maxRows": 3}), [row(request_id=str(n)) for n in range(10)])
     assert select(path, "SELECT request_id FROM requests") == [("7",), ("8",), ("9",)]
     assert on_disk(path).input_tokens == 150
 
 
-def test_none_keeps_every_row(open_ledger, path):
-    write(open_ledger(keepDays="none", maxRows="none"), [row(ago=900 * DAY), row()])
+def test_a_retention_of_none_keeps_every_row(open_ledger, path):
+    write(open_ledger(retention=KEEP_EVERY_ROW), [row(ago=900 * DAY), row()])
     assert kept_rows(path) == 2
 
 
 def test_a_lower_limit_shrinks_the_file_of_an_idle_app(open_ledger, path):
     write(open_ledger(), [row()] * 25_000)
-    before, ledger = path.stat().st_size, open_ledger(maxRows=10)
+    before = path.stat().st_size
+    ledger = open_ledger(retention={"maxRows": 10})
     for _ in range(3):
         ledger.flush()
     assert kept_rows(path) == 10
     assert path.stat().st_size < before / 10
 
 
-def test_the_size_is_bounded_when_every_request_has_a_new_tenant(open_ledger, path, monkeypatch):
-    monkeypatch.setattr(backlog, "NAMES_A_DAY", 100)
-    monkeypatch.setattr(store, "MAX_UNLISTED_LINES", 300)
-    monkeypatch.setattr(store, "UPKEEP_INTERVAL", 0)
-    ledger, draw, sizes, expected = open_ledger(maxRows=500), random.Random(1), [], Totals()
+def test_the_size_is_bounded_when_every_request_has_a_new_tenant(open_ledger, path):
+    caps = LedgerCaps(unlisted_tenants_per_day=100, unlisted_totals=300)
+    ledger = open_ledger(retention={"maxRows": 500}, caps=caps, upkeep_interval=0)
+    draw = random.Random(1)
+    sizes = []
+    expected = Totals()
     noon = time.time() // DAY * DAY + DAY / 2
     for ago in range(20, 0, -1):
         names = [*(f"{ago:02}-{n:03}" for n in range(500)), "search"]
@@ -112,7 +119,7 @@ def test_the_size_is_bounded_when_every_request_has_a_new_tenant(open_ledger, pa
         write(ledger, rows)
         sizes.append(path.stat().st_size)
         for each in rows:
-            expected.count(each)
+            expected.add_request(each)
     tenants = on_disk(path, "tenant")
     assert on_disk(path) == expected
     assert (len(tenants), tenants["search",].requests) == (302, 20)
@@ -121,22 +128,20 @@ def test_the_size_is_bounded_when_every_request_has_a_new_tenant(open_ledger, pa
     assert sizes[-1] <= sizes[5] * 1.1
 
 
-def test_a_tenant_that_was_ever_listed_keeps_its_name(open_ledger, path, monkeypatch):
+def test_a_tenant_that_was_ever_listed_keeps_its_name(open_ledger, path):
     write(open_ledger(listed=["left"]), [row(n, ago=DAY) for n in ("left", "joined", "passing")])
-    monkeypatch.setattr(store, "MAX_UNLISTED_LINES", 0)
-    open_ledger(listed=["joined"]).flush()
+    open_ledger(listed=["joined"], caps=LedgerCaps(unlisted_totals=0)).flush()
     assert list(on_disk(path, "tenant")) == [(OTHERS,), ("joined",), ("left",)]
 
 
-def test_a_restart_does_not_begin_the_days_names_again(open_ledger, monkeypatch):
-    monkeypatch.setattr(backlog, "NAMES_A_DAY", 2)
+def test_the_daily_cap_on_unlisted_tenants_holds_across_a_restart(open_ledger):
     now = time.time()
-    monkeypatch.setattr(time, "time", lambda: now)
-    write(open_ledger(), [row("a"), row("b")])
-    ledger = open_ledger()
+    options = {"clock": lambda: now, "caps": LedgerCaps(unlisted_tenants_per_day=2)}
+    write(open_ledger(**options), [row("a", ended=now), row("b", ended=now)])
+    ledger = open_ledger(**options)
     ledger.flush()
-    write(ledger, [row("c"), row("a")])
-    totals = group(ledger.lines(Selection()), ["tenant"])
+    write(ledger, [row("c", ended=now), row("a", ended=now)])
+    totals = sum_by(ledger.lines(Selection()), ["tenant"])
     assert {key: each.requests for (key,), each in totals.items()} == {OTHERS: 1, "a": 2, "b": 1}
 
 
@@ -148,7 +153,7 @@ def test_a_record_that_is_offered_to_the_next_router_too_is_billed_once(open_led
 
 
 @pytest.mark.parametrize("first", ["old", "new"])
-def test_it_is_billed_once_even_if_both_routers_have_the_file_open(open_ledger, path, first):
+def test_a_record_is_billed_once_even_if_both_routers_have_the_file_open(open_ledger, path, first):
     """In a redeploy, the old Router's last write may come after the new one has started."""
     ledgers = {"old": open_ledger(), "new": open_ledger()}
     for ledger in ledgers.values():
@@ -159,7 +164,7 @@ def test_it_is_billed_once_even_if_both_routers_have_the_file_open(open_ledger, 
     assert on_disk(path).requests == kept_rows(path) == 3
 
 
-def test_it_is_billed_once_even_if_it_comes_before_the_file_is_open(open_ledger, path):
+def test_a_record_is_billed_once_even_if_it_comes_before_the_file_is_open(open_ledger, path):
     write(open_ledger(), [again := row(request_id="same")])
     write(open_ledger(), [again])
     assert on_disk(path).requests == kept_rows(path) == 1

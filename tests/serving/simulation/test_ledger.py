@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from router.usage.dates import DateRange
 from serving.cli.main import app
 from serving.simulation import Request, simulate
-from serving.simulation.replay import Excerpt
+from serving.simulation.replay import LedgerExcerpt
 from serving.simulation.traces import read_trace
 from serving.simulation.workload import SimulationError
 from tests.router.usage.ledgers import DAY, row, saved
@@ -47,7 +47,7 @@ def test_demand_that_was_not_met_is_replayed_with_a_likely_length(path):
         row("a", outcome="invalid", **UNBILLED),
     ]
     notes = []
-    requests = read_trace(saved(path, rows), Excerpt(note=notes.append))
+    requests = read_trace(saved(path, rows), LedgerExcerpt(note=notes.append))
     lengths = [(10, 40), (99, 40), (99, 7), (99, 40), (10, 5), (10, 40), (99, 40)]
     assert [request.lengths for request in requests] == lengths
     assert "7 requests to chat, 5 of them unanswered" in notes[0] and "; 1 invalid" in notes[0]
@@ -75,13 +75,13 @@ def test_a_period_and_a_model_are_chosen(path):
         row("last", ended=MARCH_1 + DAY + 1, duration=2),
         row("late", ended=MARCH_1 + DAY),
     ]
-    day = DateRange.chosen("2024-03-01", None, None)
-    requests = read_trace(saved(path, rows), Excerpt(day, "chat"))
+    day = DateRange.parse("2024-03-01", None, None)
+    requests = read_trace(saved(path, rows), LedgerExcerpt(day, "chat"))
     assert [(each.tenant, each.arrival) for each in requests] == [("first", 0), ("last", DAY - 1)]
     with pytest.raises(SimulationError, match="choose with --model: chat, big"):
         read_trace(path)
     with pytest.raises(SimulationError, match="did you mean 'chat'"):
-        read_trace(path, Excerpt(model="chatt"))
+        read_trace(path, LedgerExcerpt(model="chatt"))
 
 
 def test_rows_that_have_been_rolled_up_are_not_missed_in_silence(path):
@@ -89,7 +89,7 @@ def test_rows_that_have_been_rolled_up_are_not_missed_in_silence(path):
 
     def note(day):
         notes = []
-        read_trace(path, Excerpt(DateRange.chosen(day, None, None), note=notes.append))
+        read_trace(path, LedgerExcerpt(DateRange.parse(day, None, None), note=notes.append))
         return notes[0]
 
     assert "rolled up" in note("2024-03-02") and "rolled up" not in note("2024-03-03")

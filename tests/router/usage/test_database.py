@@ -5,7 +5,8 @@ import sqlite3
 from datetime import date
 
 from router.usage import database
-from router.usage.database import Totals, UsageRow, reading
+from router.usage.billing import Totals, UsageRow
+from router.usage.database import reading
 from tests.router.usage.ledgers import on_disk, row, write
 from tests.stored import STORED
 

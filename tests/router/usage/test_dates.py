@@ -52,15 +52,15 @@ def test_a_moment_is_utc_unless_it_says_otherwise(text):
 )
 def test_what_is_unclear_is_refused_with_the_cause(choice, cause):
     with pytest.raises(ValueError, match=cause):
-        DateRange.chosen(*choice).days()
+        DateRange.parse(*choice).days()
 
 
 def test_since_and_until_take_in_all_that_they_name():
-    days = DateRange.chosen(None, "2023-12", "2024-01").days()
+    days = DateRange.parse(None, "2023-12", "2024-01").days()
     assert days == (date(2023, 12, 1), date(2024, 1, 31))
 
 
 @pytest.mark.timeout(60)
 def test_a_long_text_is_refused_at_once():
     with pytest.raises(ValueError, match="is not a date"):
-        DateRange.chosen("a" + ", " * 10**6 + "b", None, None)
+        DateRange.parse("a" + ", " * 10**6 + "b", None, None)

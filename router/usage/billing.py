@@ -1,0 +1,153 @@
+"""What a request is billed, and how requests add up to a day's totals.
+
+A request is billed its prompt once, and the output that its caller got, however often it was
+paused or retried. The relay counts those tokens into the `RequestRecord`, and `UsageRow.of` makes
+the bill from that. The fields here are the columns of usage.db. None holds a prompt or a key.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import NamedTuple, Self
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from router.request.record import RequestRecord
+
+OTHERS = "(others)"  # stands for the unlisted tenants that are too many to keep by name
+
+
+class UsageRow(Struct, array_like=True, gc=False):
+    """The bill of one request that has ended: a row of the `requests` table. Times are seconds."""
+
+    ended: float  # Unix time
+    tenant: str
+    model: str
+    objective: str = ""
+    outcome: str = "completed"
+    # What is billed. The cached tokens are a part of the input tokens.
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    estimated: bool = False
+    redone_tokens: int = 0  # computed again after a pause or a failure, and not billed
+    wait: float = 0.0
+    ttft: float | None = None
+    duration: float = 0.0
+    request_id: str = ""
+    adapter: str | None = None
+    # What was asked for, so that even a rejected request can be replayed.
+    prompt_tokens: int = 0
+    max_tokens: int | None = None
+    sequences: int = 1
+    ttft_target: float | None = None
+    streamed: bool = False
+    resumable: bool = False
+    in_cluster: bool = False
+
+    @classmethod
+    def of(cls, record: RequestRecord) -> Self:
+        """Bill a request from its record.
+
+        A record that was never closed is from a gateway that died. It has only the counts that the
+        Router last heard, so they are marked as an estimate.
+        """
+        never_closed = record.duration is None
+        duration = time.time() - record.arrived if record.duration is None else record.duration
+        return cls(
+            ended=record.arrived + duration,
+            tenant=record.tenant,
+            model=record.model,
+            objective=record.objective or "",
+            outcome=record.outcome.value,
+            input_tokens=record.input_tokens,
+            cached_tokens=record.cached_tokens,
+            output_tokens=record.output_tokens,
+            estimated=record.estimated or (never_closed and record.input_tokens > 0),
+            redone_tokens=record.redone_tokens,
+            wait=record.wait,
+            ttft=record.ttft,
+            duration=duration,
+            request_id=record.request_id,
+            adapter=record.adapter,
+            prompt_tokens=record.prompt_tokens,
+            max_tokens=record.max_tokens,
+            sequences=record.sequences,
+            ttft_target=record.ttft_target,
+            streamed=record.streamed,
+            resumable=record.resumable,
+            in_cluster=record.in_cluster,
+        )
+
+
+class TotalsKey(NamedTuple):
+    """What totals are kept for: one tenant's use of one model and objective on one day."""
+
+    day: str  # UTC, as 2026-03-01
+    tenant: str
+    model: str
+    objective: str
+
+
+class Totals(Struct, rename="camel", gc=False):
+    """The sums over some requests: how they ended, and the tokens that they were billed."""
+
+    requests: int = 0
+    completed: int = 0
+    cancelled: int = 0
+    failed: int = 0
+    refused: int = 0
+    estimated: int = 0  # requests whose tokens are an estimate
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    redone_tokens: int = 0
+
+    def add_request(self, row: UsageRow) -> None:
+        self.requests += 1
+        if row.outcome == "completed":
+            self.completed += 1
+        elif row.outcome == "cancelled":
+            self.cancelled += 1
+        elif row.outcome.startswith("rejected") and row.ttft is None:
+            self.refused += 1
+        else:  # this includes a request that was rejected after its answer had begun
+            self.failed += 1
+        if row.estimated:
+            self.estimated += 1
+        self.input_tokens += row.input_tokens
+        self.cached_tokens += row.cached_tokens
+        self.output_tokens += row.output_tokens
+        self.redone_tokens += row.redone_tokens
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+
+DailyTotals = tuple[TotalsKey, Totals]  # one line of the `days` table
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A filter for daily totals. The days are UTC, and the first and last are both included."""
+
+    since: date = date.min
+    until: date = date.max
+    tenant: str | None = None
+    model: str | None = None
+
+    def __contains__(self, key: TotalsKey) -> bool:
+        within = str(self.since) <= key.day <= str(self.until)
+        return within and self.tenant in (None, key.tenant) and self.model in (None, key.model)
+
+
+def sum_by(daily: Iterable[DailyTotals], by: Sequence[str]) -> dict[tuple[str, ...], Totals]:
+    """Add up daily totals that agree in the `TotalsKey` fields named in `by`, in sorted order."""
+    places = [TotalsKey._fields.index(name) for name in by]
+    groups = defaultdict(list)
+    for key, totals in daily:
+        groups[tuple(key[place] for place in places)].append(astuple(totals))
+    return {key: Totals(*map(sum, zip(*groups[key], strict=True))) for key in sorted(groups)}

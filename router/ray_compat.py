@@ -1,22 +1,172 @@
-"""How Serve stops an application. It has no hook for any of this, so these reach inside it."""
+"""Every use that Sluice makes of Ray's private or unstable API.
+
+Each use says why it is needed, and when it can be removed. `tests/router/test_ray_compat.py` fails
+when Ray changes one of them, or when another module reaches past Ray's stable API. To move to a new
+Ray, start here. A function blocks unless it is `async`.
+"""
 
 import asyncio
 import contextlib
+import json
+import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray import serve
 from ray._common.tls_utils import add_port_to_grpc_server
-from ray.serve._private import replica
-from ray.serve.context import _get_global_client
+from ray._private import state as ray_state
+from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
+from ray.core.generated import autoscaler_pb2
+from ray.experimental import internal_kv
+from ray.serve import context as serve_context
+from ray.serve._private import replica as serve_replica
+from ray.util.placement_group import PlacementGroup, placement_group_table
+from starlette.types import ASGIApp
 
 from router.clock import POLL_INTERVAL
 
+LOOPBACK = "127.0.0.1"
+GCS_TIMEOUT = 10  # seconds, for a call to Ray's control store
 
-async def told_to_stop() -> None:
-    """Serve calls `__del__` only once every request has ended, which a queued one never might."""
+ON_THE_HEAD = {"node:__internal_head__": 0.001}
+"""The `resources` that put an actor on the head node.
+
+Why: only this internal resource marks the head.
+Remove when: Ray gives the head node a public label.
+"""
+
+ONE_THREAD_ENV = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
+"""The variable that runs a deployment's code on Serve's own event loop.
+
+Why: it saves a hop between threads for every chunk. It suits code that never blocks.
+Remove when: that is Serve's default, or an option of a deployment.
+"""
+
+
+# What Serve knows of an application
+
+
+@dataclass(frozen=True, slots=True)
+class AppStatus:
+    """The state of a Serve application, and the names of its deployments."""
+
+    running: bool  # it is fully deployed, and healthy
+    deleting: bool
+    deployments: frozenset[str]
+
+
+def app_status(app: str) -> AppStatus | None:
+    """Return an application's status, or None if Serve has no such application.
+
+    Why: `serve.status` is an alpha API.
+    Remove when: it is stable.
+    """
+    found = serve.status().applications.get(app)
+    if found is None:
+        return None
+    return AppStatus(
+        running=found.status == "RUNNING",
+        deleting=found.status == "DELETING",
+        deployments=frozenset(found.deployments),
+    )
+
+
+def app_name() -> str:
+    """Return the name of the application that this Serve replica belongs to.
+
+    Why: `serve.get_replica_context` is a developer API, which any release may change.
+    Remove when: it is stable.
+    """
+    return serve.get_replica_context().app_name
+
+
+def forget_controller() -> None:
+    """Make the next call to Serve look its controller up afresh.
+
+    Why: Serve keeps the handle of a controller that has died, so every later call would fail.
+    Remove when: `serve.status` finds a new controller by itself.
+    """
+    serve_context._disconnect()
+
+
+def http_host() -> str:
+    """Return the address on which Serve listens for HTTP.
+
+    Why: only Serve's private client knows it. Our config does not, since Serve may have been
+    started from another file.
+    Remove when: Serve's public API gives its HTTP options.
+    """
+    client: Any = serve_context._get_global_client()
+    return str(client.http_config.host)
+
+
+def data_path() -> str:
+    """Return how HTTP reaches this Serve replica: `haproxy`, `direct-ingress` or `proxy`.
+
+    Why: that is settled when Serve's controller starts, perhaps by another application, and shows
+    only in the variables that a replica inherits.
+    Remove when: Serve reports it, or has only one way.
+    """
+
+    def is_on(variable: str) -> bool:
+        return os.environ.get(variable) == "1"
+
+    if is_on("RAY_SERVE_ENABLE_HA_PROXY"):
+        return "haproxy"
+    if is_on("RAY_SERVE_ENABLE_DIRECT_INGRESS") or is_on("RAY_SERVE_THROUGHPUT_OPTIMIZED"):
+        return "direct-ingress"
+    return "proxy"
+
+
+# How a Serve replica starts and stops
+
+
+class Ingress:
+    """The base of a deployment whose HTTP application is built once its replica is running.
+
+    Why: `serve.ingress(app)` wants the application before there is a replica, and ours needs the
+    replica's own router. Serve offers only a method with a special name for building it later.
+    Remove when: Serve has an ordinary hook for that.
+    """
+
+    async def __serve_build_asgi_app__(self) -> ASGIApp:
+        app = await self._start_http_app()
+        accept_eagerly()
+        return app
+
+    async def _start_http_app(self) -> ASGIApp:
+        """Start whatever the HTTP application needs, and return the application."""
+        raise NotImplementedError
+
+
+def keep_to_loopback() -> None:
+    """Keep this Serve replica's gRPC port on loopback, if the rest of its Ray node is there.
+
+    Call it in a deployment's constructor, which runs before Serve opens the port.
+
+    Why: Serve opens the port, which other deployments call, on every address. The callers only ever
+    use the node's own address.
+    Remove when: Serve binds the node's address, or has a setting for it.
+    """
+
+    def add_port_on_loopback(server: Any, address: str) -> int:
+        port: int = add_port_to_grpc_server(server, address.replace("[::]", LOOPBACK))
+        return port
+
+    if ray.util.get_node_ip_address() == LOOPBACK:
+        serve_replica.add_port_to_grpc_server = add_port_on_loopback  # type: ignore[attr-defined]
+
+
+async def wait_until_told_to_stop() -> None:
+    """Return once Serve has begun to stop this replica.
+
+    Why: Serve's only hook is `__del__`, which it calls after every request has ended. A queued
+    request might never end unless we reject it first.
+    Remove when: Serve has a hook for the start of a replica's shutdown.
+    """
     worker: Any = ray._private.worker.global_worker
     replica = worker.actors[worker.actor_id]._replica_impl
     while not replica._shutting_down:
@@ -24,54 +174,162 @@ async def told_to_stop() -> None:
 
 
 def close_proxies_last() -> None:
-    """Serve's own shutdown kills its proxies first, and with them every answer on its way out."""
+    """Make Serve's shutdown keep its proxies until every deployment has stopped.
 
-    def in_the_controller(controller: Any) -> None:
-        def shutdown() -> None:  # called on each turn of its loop, until all has stopped
+    This patches Serve's controller, which other applications on the cluster share.
+
+    Why: Serve kills its proxies first, and with them every answer that is on its way out.
+    Remove when: Serve stops its deployments before its proxies.
+    """
+
+    def patch(controller: Any) -> None:  # nested, so that Ray sends the controller its code
+        def shutdown() -> None:  # the controller calls it again and again, until all has stopped
             if controller.deployment_state_manager.is_ready_for_shutdown():
                 type(proxies).shutdown(proxies)
 
         if proxies := controller.proxy_state_manager:
             proxies.shutdown = shutdown
 
-    client: Any = _get_global_client()
-    client._controller.__ray_call__.remote(in_the_controller)
+    client: Any = serve_context._get_global_client()
+    client._controller.__ray_call__.remote(patch)
 
 
-def is_wanted(app: str, deployment: str) -> bool:
-    """False from the moment that it is deleted, alone or with its application. This blocks."""
-    status = serve.status().applications.get(app)
-    return status is not None and status.status != "DELETING" and deployment in status.deployments
+# The cluster's nodes, and its autoscaler. Only the Fleet needs the autoscaler's modules, so they
+# are imported where they are used, and no other actor's start pays for them.
 
 
-# MERGED listener:
-# MERGED Keeps a burst of new connections from overflowing the kernel's queue.
-# MERGED
-# MERGED uvloop accepts one connection for each turn of the loop, and Serve fixes the backlog at
-# 2,048. Linux
-# MERGED resets some of the connections that do not fit. So all are accepted at once, and wait here
-# instead.
+@dataclass(frozen=True, slots=True)
+class RayNode:
+    """A live node of the Ray cluster."""
 
+    id: str
+    address: str
+    resources: Mapping[str, float]
+    free: Mapping[str, float]  # a resource that is used up is left out
+    labels: dict[str, str]
+    draining: bool  # Ray is about to remove it
+
+
+def live_nodes() -> list[RayNode]:
+    """Return the nodes that are alive.
+
+    Why: Ray has no public view of each node's free resources, or of draining, so this reads the two
+    private ones that Serve reads. `ray.nodes` is a developer API.
+    Remove when: a stable API gives all three.
+    """
+    free = ray_state.available_resources_per_node()
+    draining = ray_state.state.get_draining_nodes()
+    return [
+        RayNode(
+            id=node["NodeID"],
+            address=node["NodeManagerAddress"],
+            resources=node["Resources"],
+            free=free.get(node["NodeID"], {}),
+            labels=node["Labels"],
+            draining=node["NodeID"] in draining,
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+def is_granted(group: PlacementGroup) -> bool:
+    """Return whether Ray has reserved the resources of a placement group.
+
+    Why: the group's own methods wait for the grant, and the table that merely reports it is a
+    developer API.
+    Remove when: a stable API gives a group's state.
+    """
+    return bool(placement_group_table(group).get("state") == "CREATED")
+
+
+def autoscaler_interval() -> float:
+    """Return the seconds between two rounds of Ray's autoscaler.
+
+    Why: the autoscaler does not say when it has considered a placement group, so we wait for it.
+    Remove when: `groups_with_no_node_coming` is removed.
+    """
+    from ray.autoscaler._private.constants import AUTOSCALER_UPDATE_INTERVAL_S
+
+    return float(AUTOSCALER_UPDATE_INTERVAL_S)
+
+
+def groups_with_no_node_coming(pending: Mapping[str, PlacementGroup]) -> set[str]:
+    """Return the keys of the pending placement groups for which no node will be added.
+
+    Why: only the autoscaler's internal report tells a group that waits for a node from one that
+    will wait for ever.
+    Remove when: a placement group's public state says that it is infeasible.
+    """
+    from ray.autoscaler.v2.utils import is_autoscaler_v2
+
+    gcs = internal_kv.internal_kv_get_gcs_client()
+    if is_autoscaler_v2():
+        reply = gcs.get_cluster_status(timeout_s=GCS_TIMEOUT)
+        status = autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]
+        gangs = status.autoscaling_state.infeasible_gang_resource_requests
+        infeasible = {gang.details.partition(":")[0] for gang in gangs}
+        return {key for key, group in pending.items() if group.id.hex() in infeasible}
+    # The older autoscaler, which also watches a cluster of fixed size, says only what it launches.
+    written = gcs.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None, GCS_TIMEOUT)
+    report = json.loads(written or "{}").get("autoscaler_report", {})
+    if report.get("pending_nodes") or report.get("pending_launches"):
+        return set()
+    return set(pending)
+
+
+# How a Serve replica accepts connections
 
 BACKLOG = 65_535  # the kernel lowers this to its own limit
-AT_A_TIME = 8  # connections opened in one turn, so that running streams get theirs
+OPENED_AT_ONCE = 8  # connections in one turn of the loop, so that running streams get their turn
 OUT_OF_FILES_PAUSE = 0.1
 
-NewProtocol = Callable[[], asyncio.Protocol]
+ProtocolFactory = Callable[[], asyncio.Protocol]
 
 
-class Listener:
-    """As much of `asyncio.Server` as uvicorn uses."""
+def accept_eagerly() -> None:
+    """Give an `EagerListener` to the HTTP server that Serve is about to start on this loop.
 
-    def __init__(self, new: NewProtocol, sock: socket.socket) -> None:
-        self._new, self._sock = new, sock
+    Why: uvloop accepts one connection in each turn of the loop, and Serve leaves the backlog at
+    2,048. In a larger burst, Linux resets some of the connections that do not fit. Serve has no
+    hook for its server, so this replaces the loop's `create_server`.
+    Remove when: Serve lets us set the backlog, and uvloop empties it in one turn.
+    """
+    loop = asyncio.get_running_loop()
+    create_usual_server = loop.create_server
+
+    async def create_server(factory: ProtocolFactory, *address: Any, **options: Any) -> object:
+        # A slow TLS handshake would hold up the connections behind it.
+        if options.get("sock") and not options.get("ssl"):
+            return EagerListener(factory, options["sock"])
+        return await create_usual_server(factory, *address, **options)
+
+    loop.create_server = create_server  # type: ignore[assignment]
+
+
+class EagerListener:
+    """A server that accepts every waiting connection at once, and then opens a few at a time.
+
+    A burst then waits in this process, where it cannot overflow the kernel's queue. The class has
+    only as much of `asyncio.Server` as uvicorn uses.
+    """
+
+    def __init__(
+        self,
+        factory: ProtocolFactory,
+        sock: socket.socket,
+        out_of_files_pause: float = OUT_OF_FILES_PAUSE,
+    ) -> None:
+        self._factory = factory
+        self._sock = sock
+        self._out_of_files_pause = out_of_files_pause
         self._loop = asyncio.get_running_loop()
         self._accepted: asyncio.Queue[socket.socket] = asyncio.Queue()
         self._pause: asyncio.TimerHandle | None = None
         sock.setblocking(False)
         sock.listen(BACKLOG)
-        self._openers = [asyncio.create_task(self._open()) for _ in range(AT_A_TIME)]
-        self._watch()
+        self._openers = [asyncio.create_task(self._keep_opening()) for _ in range(OPENED_AT_ONCE)]
+        self._watch_socket()
 
     def close(self) -> None:
         self._loop.remove_reader(self._sock)
@@ -85,7 +343,7 @@ class Listener:
     async def wait_closed(self) -> None:
         await asyncio.wait(self._openers)
 
-    def _watch(self) -> None:
+    def _watch_socket(self) -> None:
         self._loop.add_reader(self._sock, self._accept_all)
 
     def _accept_all(self) -> None:
@@ -94,48 +352,12 @@ class Listener:
                 self._accepted.put_nowait(self._sock.accept()[0])
         except (BlockingIOError, ConnectionAbortedError):
             pass
-        except OSError:
+        except OSError:  # out of files: the socket stays readable, so watching it would spin
             self._loop.remove_reader(self._sock)
-            self._pause = self._loop.call_later(OUT_OF_FILES_PAUSE, self._watch)
+            self._pause = self._loop.call_later(self._out_of_files_pause, self._watch_socket)
 
-    async def _open(self) -> None:
+    async def _keep_opening(self) -> None:
         while True:
             connection = await self._accepted.get()
             with contextlib.suppress(OSError):
-                await self._loop.connect_accepted_socket(self._new, connection)
-
-
-def accept_eagerly() -> None:
-    """For the server that Serve is about to start on this loop. Serve has no hook for that."""
-    loop = asyncio.get_running_loop()
-    usual = loop.create_server
-
-    async def create_server(new: NewProtocol, *address: Any, **options: Any) -> object:
-        # A slow TLS handshake would hold up the connections behind it.
-        if options.get("sock") and not options.get("ssl"):
-            return Listener(new, options["sock"])
-        return await usual(new, *address, **options)
-
-    loop.create_server = create_server  # type: ignore[assignment]
-
-
-# MERGED loopback:
-# MERGED Keeps a Serve replica on loopback where the rest of its Ray node is.
-# MERGED
-# MERGED Serve gives each replica a gRPC port for other deployments' calls, on every address, and
-# has no
-# MERGED setting for it. Callers only ever use the node's own address.
-
-
-LOOPBACK = "127.0.0.1"
-
-
-def keep_to_loopback() -> None:
-    """For a deployment's constructor, which runs before Serve opens that port."""
-    if ray.util.get_node_ip_address() == LOOPBACK:
-        replica.add_port_to_grpc_server = _add_on_loopback  # type: ignore[attr-defined]
-
-
-def _add_on_loopback(server: Any, address: str) -> int:
-    port: int = add_port_to_grpc_server(server, address.replace("[::]", LOOPBACK))
-    return port
+                await self._loop.connect_accepted_socket(self._factory, connection)

@@ -1,50 +1,58 @@
-"""The Serve application: `import_path: serving.app:build`."""
+"""Builds the Serve application from a config: this is `import_path: serving.app:build`."""
 
 import uuid
 from typing import Any
 
 from ray import serve
 
-from router.deployment import GATEWAY, LEEWAY, GatewayDeployment, HubDeployment, RouterDeployment
+from router.deployment import (
+    GATEWAY,
+    SHUTDOWN_LEEWAY,
+    GatewayDeployment,
+    HubDeployment,
+    RouterDeployment,
+)
+from router.ray_compat import ON_THE_HEAD, ONE_THREAD_ENV
 from serving.config.file import parse_args
 from serving.fleet.deployment import FleetDeployment
-from serving.fleet.keeper import ON_THE_HEAD
+from serving.fleet.keeper import FLEET
 
 # Serve's default is 5, and the rest would wait in its own queue, blind to priority and tenant.
 MAX_ONGOING_REQUESTS = 1_000_000
 
-_ON_THE_HEAD = {"num_cpus": 0, "resources": ON_THE_HEAD}
-_ALL: dict[str, Any] = {
+_ACTOR_OPTIONS: dict[str, Any] = {"num_cpus": 0, "resources": ON_THE_HEAD}
+_DEPLOYMENT_OPTIONS: dict[str, Any] = {
     "max_ongoing_requests": MAX_ONGOING_REQUESTS,
     "graceful_shutdown_wait_loop_s": 0.2,
     "health_check_period_s": 1,  # only a check finds that a replica has died, and the default is 10
     "logging_config": {"log_level": "WARNING", "enable_access_log": False},
 }
-_ROUTING: dict[str, Any] = _ALL | {
-    "ray_actor_options": _ON_THE_HEAD
-    | {
-        # Saves a thread hop for every chunk. The router never blocks.
-        "runtime_env": {"env_vars": {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}},
-    },
-}
 
 
 def build(args: dict[str, Any]) -> serve.Application:
+    """Return the Fleet, the Router and any gateways as one application. All run on the head."""
     config = parse_args(args)
-    fleets = serve.deployment(FleetDeployment, name="Fleet", ray_actor_options=_ON_THE_HEAD, **_ALL)
-    # Serve builds once a deploy, so this id tells a restarted Fleet from a redeployed one.
-    fleet = fleets.bind(uuid.uuid4().hex, args)
     timeout = config.shutdown_timeout
+    # Serve builds once for each deploy, so this id tells a restarted Fleet from a redeployed one.
+    deploy_id = uuid.uuid4().hex
+    fleet = serve.deployment(
+        FleetDeployment, name=FLEET, ray_actor_options=_ACTOR_OPTIONS, **_DEPLOYMENT_OPTIONS
+    ).bind(deploy_id, args)
 
-    def bind(name: str, kind: Any, replicas: int, *arguments: Any) -> serve.Application:
-        options: dict[str, Any] = _ROUTING | {"graceful_shutdown_timeout_s": timeout + LEEWAY}
-        deployment = serve.deployment(kind, name=name, num_replicas=replicas, **options)
-        app: serve.Application = deployment.bind(*arguments)
+    def bind(name: str, cls: Any, *arguments: Any, replicas: int = 1) -> serve.Application:
+        """Bind a deployment that is on the requests' path."""
+        app: serve.Application = serve.deployment(
+            cls,
+            name=name,
+            num_replicas=replicas,
+            ray_actor_options=_ACTOR_OPTIONS | {"runtime_env": {"env_vars": ONE_THREAD_ENV}},
+            graceful_shutdown_timeout_s=timeout + SHUTDOWN_LEEWAY,
+            **_DEPLOYMENT_OPTIONS,
+        ).bind(*arguments)
         return app
 
+    ingress = serve.ingress()
     if not config.gateways:
-        return bind(
-            "Router", serve.ingress()(RouterDeployment), 1, fleet, config.state_dir, timeout
-        )
-    router = bind("Router", HubDeployment, 1, fleet, config.state_dir, timeout, config.gateways)
-    return bind(GATEWAY, serve.ingress()(GatewayDeployment), config.gateways, router, timeout)
+        return bind("Router", ingress(RouterDeployment), fleet, config.state_dir, timeout)
+    router = bind("Router", HubDeployment, fleet, config.state_dir, timeout, config.gateways)
+    return bind(GATEWAY, ingress(GatewayDeployment), router, timeout, replicas=config.gateways)

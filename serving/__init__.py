@@ -1,1 +1,1 @@
-"""An engine's life, and what joins it to the router: the app, the config root and the CLI."""
+"""Runs the engines, and joins them to the router: the Serve app, its config and the CLI."""

@@ -1,4 +1,4 @@
-"""`engineArgs`: a mapping in the config, flags on the engine's command line."""
+"""A role's `engineArgs`: how the mapping in the config is checked, and turned into flags."""
 
 import json
 import math
@@ -16,6 +16,7 @@ PARALLEL_SIZES = (
     "prefill-context-parallel-size",
 )
 SHORT_NAMES = dict(zip(("tp", "pp", "dp", "pcp"), PARALLEL_SIZES, strict=True))
+# The flags that a role may not set, each with the reason.
 REFUSED = {
     "model": "set the model's own `model`",
     "served-model-name": "it is the model's `name`",
@@ -36,7 +37,10 @@ _NOT_ON_RAY = "cannot be ray: vLLM would wait for GPUs that it already holds; us
 
 
 def _normalise(written: dict[str, Any]) -> dict[str, Any]:
-    """vLLM takes `--max_model_len` and `--max-model-len` alike, so we do."""
+    """Return the arguments under their full names with dashes, or raise for those not allowed.
+
+    vLLM takes `--max_model_len` and `--max-model-len` alike, so we do too.
+    """
     args: dict[str, Any] = {}
     problems: list[Problem] = []
     for key, value in written.items():
@@ -62,10 +66,12 @@ EngineArgs = Annotated[dict[str, JsonValue], AfterValidator(_normalise)]
 
 
 def world_size(args: Mapping[str, Any]) -> int:
+    """Return how many devices an engine with these arguments runs on."""
     return math.prod(int(args.get(name, 1)) for name in PARALLEL_SIZES)
 
 
 def as_flags(args: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the arguments as the words of a command line."""
     for name, value in args.items():
         if isinstance(value, bool):
             yield f"--no-{name}" if value is False else f"--{name}"

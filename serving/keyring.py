@@ -1,4 +1,4 @@
-"""Keeps the record of keys in step with the config, and says what the user should know of both."""
+"""Keeps an app's record of API keys in step with its config, and warns of what is unsafe."""
 
 import ipaddress
 import logging
@@ -13,25 +13,36 @@ logger = logging.getLogger("sluice")
 
 @dataclass(frozen=True)
 class Keyring:
-    """`known` is the running app's own copy, which outlasts a lost file or a new `stateDir`."""
+    """One app's access to `keys.json`, the record of the keys that are in force or revoked.
+
+    In each method, `known` is the running app's own copy of the record. It outlasts a lost file or
+    a new `stateDir`.
+    """
 
     app: str
     host: str  # where Serve listens
 
     def read(self, config: Config, known: KeyRecord) -> KeyRecord:
+        """Return the record on disk, joined with the known one."""
         return known.joined(load(record_path(config.state_dir, self.app)))
 
     def settle(self, config: Config, known: KeyRecord) -> KeyRecord:
-        """The config may be put in force only once this has returned."""
-        stored = load(path := record_path(config.state_dir, self.app))
+        """Save and return the record as it is once this config is in force, and log any warnings.
+
+        The config may be put in force only after this has returned.
+        """
+        path = record_path(config.state_dir, self.app)
+        stored = load(path)
         before = known.joined(stored)
-        if (record := config.keys_after(before)) != stored:
+        record = config.keys_after(before)
+        if record != stored:
             save(path, record)
         for warning in self.warnings(config, before):
             logger.warning("WARNING: %s", warning)
         return record
 
     def warnings(self, config: Config, before: KeyRecord) -> Iterator[str]:
+        """Yield what the user should know about the keys before this config is put in force."""
         after = config.keys_after(before)
         for key, tenant in config.listed_keys.items():
             if key not in after.in_force:
@@ -54,9 +65,13 @@ class Keyring:
 
 
 def newly_refused(old: Config, new: Config, record: KeyRecord) -> list[str]:
-    """One that a deploy brought in must not block every later change."""
+    """Return a problem for each key that the new config adds and the record forbids.
+
+    A forbidden key that the old config also lists is left out: a deploy may have brought it in, and
+    it must not block every later change.
+    """
     added = sorted(new.listed_keys.items() - old.listed_keys.items())
-    return [record.why_refused(*grant) for grant in added if record.refuses(*grant)]
+    return [record.why_refused(key, tenant) for key, tenant in added if record.refuses(key, tenant)]
 
 
 def _is_loopback(host: str) -> bool:

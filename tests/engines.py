@@ -61,6 +61,7 @@ def backend_at(url):
 
 @contextmanager
 def _running(module):
+    """Run an engine's module as a process, and give its URL once it is healthy."""
     ports = PortBlock()
     command = [sys.executable, "-m", *module.split(), *FLAGS, "--port", str(ports.base)]
     process = subprocess.Popen(command, env=os.environ | ENVIRONMENT, start_new_session=True)

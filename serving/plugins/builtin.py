@@ -1,4 +1,8 @@
-"""The command lines of the two engines that Sluice knows. A role's own settings win."""
+"""Sluice's own launch plugins.
+
+`Identity`, `EngineFlags` and `KvConnector` run at the start of every chain. `ReplicaLabels` and
+`ReplicaTweaks` run only for a model that lists them.
+"""
 
 import hashlib
 import math
@@ -9,7 +13,7 @@ from pydantic import field_validator
 from serving.engine_args import PARALLEL_SIZES, EngineArgs
 from serving.plugins.interface import Env, HookRequest, LaunchPlugin, Text
 
-VLLM_MEMORY_SHARE = 0.9
+VLLM_MEMORY_SHARE = 0.9  # of its part of a GPU, for an engine that shares one
 
 # vLLM gives its engines 10 minutes to load, and `startupTimeout` is to be the only limit.
 READY_TIMEOUT_S = 7 * 24 * 3600
@@ -20,9 +24,12 @@ _CPU_ARGS = {
     "max-num-seqs": 8,  # a CPU gains little from more, and the rest should wait in our queues
 }
 _CPU_ENV = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+_KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
 class EngineFlags(LaunchPlugin):
+    """Writes the command line of vLLM or of the simulated engine. A role's own settings win."""
+
     def on_create(self, request: HookRequest) -> None:
         launch = request.launch
         if request.engine == "command":
@@ -60,6 +67,7 @@ def _vllm_args(request: HookRequest) -> dict[str, Any]:
 
 
 def _multi_node_args(request: HookRequest) -> dict[str, Any]:
+    """Return the flags that join an entry and its workers into one engine."""
     if request.group_size == 1:
         return {}
     args: dict[str, Any] = {
@@ -72,7 +80,7 @@ def _multi_node_args(request: HookRequest) -> dict[str, Any]:
         "distributed-executor-backend": "mp",
     }
     if 0 < request.gpus < request.launch.engine_args.get("tensor-parallel-size", 1):
-        # They may be placed on one host, where vLLM would look for GPUs that Ray hides from it.
+        # The processes may share a host, where vLLM would look for GPUs that Ray hides from it.
         args["disable-custom-all-reduce"] = True
     return args
 
@@ -87,18 +95,24 @@ def _vllm_env(request: HookRequest) -> dict[str, str]:
     if request.device == "cpu":
         env |= _CPU_ENV | {"OMP_NUM_THREADS": str(math.ceil(request.cpus))}
     else:
-        env["OMP_NUM_THREADS"] = ""  # in place of Ray's, so that vLLM chooses
+        env["OMP_NUM_THREADS"] = ""  # replaces Ray's value, and `vllm_serve` then removes it
     return env
 
 
 def _has_peers(request: HookRequest) -> bool:
-    """Workers, or a connector of the role's own, such as Mooncake, that gives out this address."""
+    """Return whether other nodes must reach this engine's own address.
+
+    Workers must. So must the peers of a connector that the role sets itself, such as Mooncake.
+    """
     flags = request.launch.engine_args
     return request.group_size > 1 or any("-transfer-config" in flag for flag in flags)
 
 
 class Identity(LaunchPlugin):
-    """Tells every process who it is, under Kthena's names. These replace the role's own values."""
+    """Tells each process who it is, in labels and in Kthena's variables.
+
+    These replace the role's own values.
+    """
 
     def on_create(self, request: HookRequest) -> None:
         request.launch.env.update(
@@ -115,9 +129,6 @@ class Identity(LaunchPlugin):
         )
 
 
-_KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
-
-
 class KvConnector(LaunchPlugin):
     """Joins prefill to decode with vLLM's NIXL connector, unless the role names another."""
 
@@ -132,7 +143,7 @@ class KvConnector(LaunchPlugin):
 
 
 class ReplicaLabels(LaunchPlugin):
-    """The four labels of a Kubernetes LeaderWorkerSet, for tools that go by them."""
+    """Adds the four labels of a Kubernetes LeaderWorkerSet, for tools that go by them."""
 
     def on_create(self, request: HookRequest) -> None:
         request.launch.labels.update(
@@ -146,7 +157,7 @@ class ReplicaLabels(LaunchPlugin):
 
 
 class ReplicaTweaks(LaunchPlugin):
-    """Adds env, labels and engine arguments, over whatever is there."""
+    """Adds variables, labels and engine arguments, replacing any of the same name."""
 
     env: Env = {}
     labels: dict[str, Text] = {}
@@ -154,7 +165,7 @@ class ReplicaTweaks(LaunchPlugin):
 
     @field_validator("engine_args")
     @classmethod
-    def _leaves_the_gpus_alone(cls, args: EngineArgs) -> EngineArgs:
+    def _reject_parallel_sizes(cls, args: EngineArgs) -> EngineArgs:
         if sizes := [name for name in PARALLEL_SIZES if name in args]:
             raise ValueError(
                 f"{sizes[0]} belongs on the role: GPUs are reserved before plugins run"

@@ -1,4 +1,4 @@
-"""Runs the built-in plugins, then a model's own in list order, each within its scope."""
+"""Runs launch plugins: three built-in ones, then a model's own in order, each within its scope."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ from serving.plugins.ref import PLUGINS, PluginRef, Scope
 
 Hook = Literal["on_create", "on_ready"]
 
-_HEAD: list[tuple[str, Scope, LaunchPlugin]] = [
+_ALWAYS_FIRST: list[tuple[str, Scope, LaunchPlugin]] = [
     ("identity", Scope(), Identity()),
     ("engine-flags", Scope(), EngineFlags()),
     ("kv-connector", Scope(roles=["prefill", "decode"]), KvConnector()),
@@ -25,13 +25,17 @@ _HEAD: list[tuple[str, Scope, LaunchPlugin]] = [
 
 
 class PluginError(Exception):
+    """A plugin has failed. The message names the plugin and the hook."""
+
     def __init__(self, plugin: str, hook: str, cause: BaseException) -> None:
         super().__init__(f"plugin {plugin!r} failed in {hook}: {summarise(cause)}")
-        self.plugin, self.hook, self.cause = plugin, hook, cause
+        self.plugin = plugin
+        self.hook = hook
+        self.cause = cause
 
 
 class Chain:
-    """Each plugin is built once, by the first call that reaches it."""
+    """The plugins that a model lists. Each is built once, by the first call that reaches it."""
 
     def __init__(self, refs: Iterable[PluginRef]) -> None:
         self.refs = list(refs)
@@ -47,37 +51,43 @@ class Chain:
 
 
 class HookCall:
-    """One hook of a whole chain, for one entry or worker."""
+    """A call of one hook through a whole chain, for one engine process."""
 
     def __init__(self, chain: Chain, hook: Hook, request: HookRequest) -> None:
-        self.chain, self.hook, self.request = chain, hook, request
-        self.at: tuple[str, str] = _HEAD[0][0], hook  # the plugin that is running, and in what
+        self.chain = chain
+        self.hook = hook
+        self.request = request
+        # The plugin that is running, and its hook or `load`. It takes the blame for a timeout.
+        self.at: tuple[str, str] = _ALWAYS_FIRST[0][0], hook
 
     def run(self) -> Launch:
-        for name, scope, plugin in _HEAD:
-            if self._is_within(scope):
+        """Call the hook of each plugin in scope, and return the launch. Raises `PluginError`."""
+        for name, scope, plugin in _ALWAYS_FIRST:
+            if self._in_scope(scope):
                 with self._blamed_on(name, self.hook):
                     getattr(plugin, self.hook)(self.request)
         for index, ref in enumerate(self.chain.refs):
-            if self._is_within(ref.scope):
+            if self._in_scope(ref.scope):
                 with self._blamed_on(ref.name, "load"):
                     plugin = self.chain.plugin(index)
-                self._pass_through(ref.name, plugin)
+                self._run_listed_plugin(ref.name, plugin)
         return self.request.launch
 
-    def _is_within(self, scope: Scope) -> bool:
+    def _in_scope(self, scope: Scope) -> bool:
         return scope.covers(self.request.role, self.request.is_entry)
 
-    def _pass_through(self, name: str, plugin: LaunchPlugin) -> None:
+    def _run_listed_plugin(self, name: str, plugin: LaunchPlugin) -> None:
+        """Call a plugin that the model lists, and check the launch that it leaves."""
         with self._blamed_on(name, self.hook):
             getattr(plugin, self.hook)(self.request)
             if self.hook == "on_create":
-                launch = _as_stored(self.request.launch)
-                _check(launch)
+                launch = _copy_through_json(self.request.launch)
+                _check_launch(launch)
                 self.request = dataclasses.replace(self.request, launch=launch)
 
     @contextlib.contextmanager
     def _blamed_on(self, plugin: str, hook: str) -> Iterator[None]:
+        """Turn whatever the block raises into a `PluginError` that names this plugin."""
         self.at = plugin, hook
         try:
             yield
@@ -85,17 +95,18 @@ class HookCall:
             raise PluginError(plugin, hook, error) from error
 
 
-def _as_stored(launch: Launch) -> Launch:
-    """A copy through JSON: a wrong type fails here, and nothing of the plugin's own is kept."""
+def _copy_through_json(launch: Launch) -> Launch:
+    """Return a copy of a launch that shares nothing with the plugin. A wrong type raises here."""
     return msgspec.json.decode(msgspec.json.encode(launch), type=Launch)
 
 
-def _check(launch: Launch) -> None:
-    """What would otherwise fail later, where its author is no longer known."""
+def _check_launch(launch: Launch) -> None:
+    """Raise if a launch could not be started. Later, the plugin at fault would not be known."""
     if not launch.command:
         raise Nonsense("it left the command empty")
     for name in PARALLEL_SIZES:
-        if not (type(size := launch.engine_args.get(name, 1)) is int and size > 0):
+        size = launch.engine_args.get(name, 1)
+        if type(size) is not int or size <= 0:
             raise Nonsense(f"it left {name} at {size!r}, which is not a whole number above 0")
     words = [*launch.command, *as_flags(launch.engine_args), *launch.env]
     for name, value in launch.env.items():

@@ -1,30 +1,27 @@
+"""What the author of a launch plugin works with: the base class, and what its hooks are given."""
+
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    Field,
-)
+from pydantic import AfterValidator, Field
 
-from policies.settings import (
-    Settings,
-    text_or_number,
-    validation_error,
-)
+from policies.settings import Settings, text_or_number, validation_error
 from router.config.secrets import EnvValue
 
+# A config value that is text, though YAML may have read it as a number.
 Text = Annotated[str, Field(coerce_numbers_to_str=True), text_or_number("text")]
 
 
-def _open_to_the_router(env: dict[str, Any]) -> dict[str, Any]:
+def _reject_engine_keys(env: dict[str, Any]) -> dict[str, Any]:
     if keys := [name for name in ("VLLM_API_KEY", "SLUICE_ENGINE_KEY") if name in env]:
         raise validation_error([((keys[0],), "would lock the router out of its own engine")])
     return env
 
 
+# An engine's environment variables, as the config gives them.
 Env = Annotated[
     dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], EnvValue],
-    AfterValidator(_open_to_the_router),
+    AfterValidator(_reject_engine_keys),
 ]
 
 
@@ -46,22 +43,25 @@ class Launch:
 
 @dataclass(frozen=True)
 class HookRequest:
-    """One entry or worker. Its `launch` is its own copy, for `on_create` to change."""
+    """What a hook is told about one engine process, which is an entry or a worker.
+
+    `launch` is this process's own copy, for `on_create` to change.
+    """
 
     launch: Launch
-    model_name: str
-    model: str | None  # what the engine loads
+    model_name: str  # what clients call the model
+    model: str | None  # the weights that the engine loads
     revision: str
     group_index: int
     role: str
     role_index: int
     worker_index: int  # 0 is the entry
-    group_size: int  # the entry and its workers
+    group_size: int  # how many processes: the entry and its workers
     engine: Literal["vllm", "simulated", "command"]
     device: Literal["gpu", "cpu"]
     cpus: float
     gpus: float
-    lora: bool
+    lora: bool  # whether the engine is to take LoRA adapters
     address: str  # of its node
     entry_address: str
     url: str | None = None  # an entry's, once it is ready
@@ -80,14 +80,18 @@ class HookRequest:
 
 
 class LaunchPlugin(Settings):
-    """Its fields are its `config`. It keeps no state, and each call has a thread of its own.
+    """The base of a plugin that changes how engines start, or acts once they are ready.
 
-    A hook that raises, leaves an invalid launch or takes over 30 s fails that start, which is
-    tried again after a back-off.
+    Its fields are its `config`. It keeps no state, and each call has a thread of its own. A hook
+    that raises, leaves an invalid launch or takes over 30 s fails that start, which is tried again
+    after a back-off.
     """
 
     def on_create(self, request: HookRequest) -> None:
-        """Before the process starts. It sees what earlier plugins have changed."""
+        """Change `request.launch` before the process starts. Earlier plugins have run."""
 
     def on_ready(self, request: HookRequest) -> None:
-        """Once for each start, before the replica gets a request. Changes are not kept."""
+        """Act once the process is ready, before it gets a request.
+
+        This is called once for each start. Changes to `request.launch` are not kept.
+        """

@@ -1,4 +1,4 @@
-"""One item of a model's `plugins`."""
+"""How a model's config names a launch plugin, and says where it applies."""
 
 from typing import Any, Literal, cast
 
@@ -17,10 +17,12 @@ PLUGINS = Family(
 
 
 class Scope(Settings):
+    """The engine processes that a plugin applies to."""
+
     roles: list[str] = []
-    """With none listed, all."""
+    """The roles that the plugin applies to. With none listed, it applies to all."""
     target: Literal["All", "Entry", "Worker"] = "All"
-    """Which of a role's processes."""
+    """Which of a role's processes the plugin applies to."""
 
     def covers(self, role: str, is_entry: bool) -> bool:
         target = "Entry" if is_entry else "Worker"
@@ -28,24 +30,27 @@ class Scope(Settings):
 
 
 class PluginRef(Settings):
+    """One item of a model's `plugins`: a plugin's name, its settings and its scope."""
+
     name: str
     """`replica-labels`, `replica-tweaks`, an entry point's name or `module:Class`."""
     config: dict[str, JsonValue] = Field(default={}, validate_default=True)
     """The plugin's own settings."""
     scope: Scope = Scope()
-    """Where it applies."""
+    """The engine processes that the plugin applies to."""
 
     @field_validator("name")
     @classmethod
-    def _exists(cls, name: str, info: ValidationInfo) -> str:
+    def _check_name(cls, name: str, info: ValidationInfo) -> str:
         if info.context != ALREADY_CHECKED:
             PLUGINS.find(name)
         return name
 
     @field_validator("config")
     @classmethod
-    def _accepted(cls, config: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        if info.context != ALREADY_CHECKED and (name := info.data.get("name")):
+    def _check_config(cls, config: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        name = info.data.get("name")  # missing if it failed its own check
+        if name and info.context != ALREADY_CHECKED:
             PLUGINS.build(name, config)
         return config
 

@@ -1,8 +1,4 @@
-"""Supervises one engine process, once: a restart is a new actor.
-
-Every method can be called again with no harm, since a new Fleet repeats what the last one may
-have done. Only built-in types cross, since an actor outlives an upgrade of the Fleet.
-"""
+"""The replica actor: it starts one engine process, watches its health and loads its adapters."""
 
 import asyncio
 import contextlib
@@ -12,7 +8,7 @@ import secrets
 import socket
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
@@ -21,196 +17,154 @@ from yarl import URL
 from serving.plugins import Launch
 from serving.replica.process import EngineProcess, PortBlock
 
-# MERGED adapters:
-# MERGED Loads and unloads a running engine's LoRA adapters, by vLLM's routes.
-
-
-RETRY_AFTER = 30.0
-LOAD_TIMEOUT = aiohttp.ClientTimeout(total=600)  # it may have to be downloaded
-
-
-class Adapters:
-    def __init__(self) -> None:
-        self.wanted: dict[str, str] = {}  # name: source
-        self.loaded: dict[str, str] = {}
-        self._tried: set[str] = set()  # the engine may have these, even after an error
-        self._failed: dict[tuple[str, str], tuple[float, str]] = {}  # when, and why
-
-    @property
-    def errors(self) -> dict[str, str]:
-        return {source: why for (_, source), (_, why) in self._failed.items()}
-
-    async def converge(self, engine: aiohttp.ClientSession) -> None:
-        for name in self.loaded.keys() - self.wanted.keys():
-            del self.loaded[name]
-            if not await _post(engine, "unload", {"lora_name": name}):
-                self._tried.discard(name)
-        self._failed = {key: why for key, why in self._failed.items() if key in self.wanted.items()}
-        for name, source in list(self.wanted.items()):
-            failed = self._failed.get((name, source))
-            due = not failed or time.time() > failed[0] + RETRY_AFTER
-            if due and self.loaded.get(name) != source:
-                await self._load(engine, name, source)
-
-    async def _load(self, engine: aiohttp.ClientSession, name: str, source: str) -> None:
-        # In place, a name whose source changes is never missing. But see `mends.py` for its cost.
-        body = {"lora_name": name, "lora_path": source, "load_inplace": name in self._tried}
-        self._tried.add(name)
-        if error := await _post(engine, "load", body):
-            self._failed[name, source] = time.time(), error
-        else:
-            self._failed.pop((name, source), None)
-            self.loaded[name] = source
-
-
-async def _post(engine: aiohttp.ClientSession, verb: str, body: object) -> str | None:
-    try:
-        async with engine.post(
-            f"/v1/{verb}_lora_adapter", json=body, timeout=LOAD_TIMEOUT
-        ) as reply:
-            return None if reply.ok else f"{reply.status} {(await reply.text())[:500]}"
-    except (aiohttp.ClientError, TimeoutError) as error:
-        return f"{type(error).__name__}: {error}"  # its repr would show the engine's key
-
-
-# MERGED turns:
-# MERGED Lets the engines that share a GPU load one at a time.
-# MERGED
-# MERGED vLLM sizes its cache by how far the whole GPU's free memory falls while it loads. It would
-# count a
-# MERGED neighbour that loads beside it as its own weights, and then take too small a cache, or
-# fail.
-
-
-RETRY_INTERVAL = 0.2
-
-
-async def wait_for_turn() -> socket.socket:
-    """The turn lasts until the socket is closed, or this process ends. Linux only."""
-    name = f"\0sluice-gpu-{os.environ.get('CUDA_VISIBLE_DEVICES', '')}"  # Ray sets it
-    with contextlib.ExitStack() as unless_it_comes:
-        turn = unless_it_comes.enter_context(socket.socket(socket.AF_UNIX))
-        while not _bound(turn, name):
-            await asyncio.sleep(RETRY_INTERVAL)
-        unless_it_comes.pop_all()
-        return turn
-
-
-def _bound(turn: socket.socket, name: str) -> bool:
-    try:
-        turn.bind(name)
-    except OSError as error:
-        if error.errno != errno.EADDRINUSE:
-            raise
-        return False
-    return True
-
-
 LOOPBACK = "127.0.0.1"
-LAST_LINES = 40
+LINES_IN_FAILURE = 40  # of the engine's last output
 HEALTH_INTERVAL = 2.0
-HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)
+HEALTH_TIMEOUT = 10.0
 HEALTH_FAILURES = 3  # in a row, as for a Kubernetes probe
+# How long `observe` waits when nothing changes. The first is how often a loading engine's last line
+# is passed on.
+OBSERVE_TIMEOUT_WHILE_STARTING = 5.0
+OBSERVE_TIMEOUT = 60.0
+ADAPTER_RETRY_INTERVAL = 30.0
+ADAPTER_TIMEOUT = aiohttp.ClientTimeout(total=600)  # an adapter may have to be downloaded
+GPU_LOCK_INTERVAL = 0.2
 
 
 @dataclass
 class Observation:
-    phase: str = "starting"  # then ready; at last failed or stopped
+    """What a replica actor reports about its engine."""
+
+    phase: str = "starting"  # then `ready`, and in the end `failed` or `stopped`
     url: str | None = None
     pid: int | None = None
-    message: str = ""  # while it starts, its last line; once it has failed, why
-    adapters: dict[str, str] = field(default_factory=dict)
-    adapter_errors: dict[str, str] = field(default_factory=dict)
+    message: str = ""  # while the engine starts, its last line; once it has failed, why
+    adapters: dict[str, str] = field(default_factory=dict)  # the source of each that is loaded
+    adapter_errors: dict[str, str] = field(default_factory=dict)  # by source
     key: str | None = field(default=None, repr=False)  # of an entry that listens beyond loopback
 
 
 class ReplicaActor:
-    def __init__(self) -> None:
-        self._seen = Observation()
+    """The Ray actor that holds one engine process's GPUs and supervises it.
+
+    It starts its engine only once: a restart is a new actor. Every method can be called again with
+    no harm, since a new Fleet repeats what the last one may have done.
+
+    An actor outlives an upgrade of Sluice, so its public methods take and return only built-in
+    types. Do not rename a method, even a private one, or move a class that a signature names: a
+    running keeper has stored this class as references to them all.
+    """
+
+    def __init__(
+        self, health_interval: float = HEALTH_INTERVAL, health_timeout: float = HEALTH_TIMEOUT
+    ) -> None:
+        self._health_interval = health_interval
+        self._health_timeout = health_timeout
+        self._observation = Observation()
         self._adapters = Adapters()
         self._ports: PortBlock | None = None
         self._process: EngineProcess | None = None
         self._supervisor: asyncio.Task[None] | None = None
-        self._turn: socket.socket | None = None
+        self._gpu_lock: socket.socket | None = None
 
     async def claim_ports(self, preferred: int | None = None) -> int:
+        """Reserve a block of ports, the preferred one if it is free, and return its first port."""
         self._ports = self._ports or PortBlock(preferred)
         return self._ports.base
 
     async def set_adapters(self, sources: dict[str, str]) -> None:
+        """Say which LoRA adapters the engine should have: the source of each, by name."""
         self._adapters.wanted = sources
 
     async def start(self, launch: dict[str, Any], host: str, entry_ports: int, entry: bool) -> None:
-        if not self._supervisor and self._seen.phase == "starting":
+        """Start the engine on `host`, as an entry or as a worker, and return without waiting.
+
+        `entry_ports` is the first port of the entry's block, which its workers need too.
+        """
+        if not self._supervisor and self._observation.phase == "starting":
             spec = msgspec.convert(launch, Launch)
             self._supervisor = asyncio.create_task(self._supervise(spec, host, entry_ports, entry))
 
     async def observe(self, known: dict[str, Any] | None) -> dict[str, Any]:
-        """Waits for news. The last line of a loading engine counts as news only now and then."""
-        deadline = time.monotonic() + (5 if self._seen.phase == "starting" else 60)
+        """Return the `Observation` as a dict, once it differs from `known` or some time has passed.
+
+        A new message alone does not end the wait, since a loading engine writes many lines.
+        """
+        starting = self._observation.phase == "starting"
+        timeout = OBSERVE_TIMEOUT_WHILE_STARTING if starting else OBSERVE_TIMEOUT
+        deadline = time.monotonic() + timeout
         while True:
-            seen: dict[str, Any] = msgspec.to_builtins(self._seen)
-            changed = not known or seen | {"message": ""} != known | {"message": ""}
+            current: dict[str, Any] = msgspec.to_builtins(self._observation)
+            changed = not known or current | {"message": ""} != known | {"message": ""}
             if changed or time.monotonic() > deadline:
-                return seen
+                return current
             await asyncio.sleep(0.1)
 
     async def logs(self) -> list[str]:
+        """Return the engine's last lines of output."""
         return list(self._process.lines) if self._process else []
 
     async def stop(self) -> None:
+        """Stop the engine, and return when it has exited."""
         if self._supervisor:
             self._supervisor.cancel()
         if self._process:
             await self._process.stop()
         self._end_turn()
-        self._seen.phase = "stopped"
+        self._observation.phase = "stopped"
 
     async def _supervise(self, launch: Launch, host: str, entry_ports: int, entry: bool) -> None:
+        """Run the engine until it exits or stops answering, and then report why."""
+        observation = self._observation
         if entry and host != LOOPBACK:
-            self._seen.key = secrets.token_hex(32)
+            observation.key = secrets.token_hex(32)
         try:
             if launch.loads_alone:
-                self._seen.message = "waiting for another engine on its GPU to load"
-                self._turn = await wait_for_turn()
+                observation.message = "waiting for another engine on its GPU to load"
+                self._gpu_lock = await _lock_gpu()
             self._ports = self._ports or PortBlock()
             placeholders = {"host": host, **self._ports.placeholders(entry_ports)}
-            self._process = process = EngineProcess(launch, placeholders, self._seen.key)
+            self._process = process = EngineProcess(launch, placeholders, observation.key)
         except (OSError, LookupError, ValueError) as error:
             return self._fail(f"could not be started: {error}")
-        self._seen.pid = process.pid
-        ends = [asyncio.create_task(process.wait())]
+        observation.pid = process.pid
+        watchers = [asyncio.create_task(process.wait())]
         if entry:
             url = URL.build(scheme="http", host=host, port=self._ports.base)
-            ends.append(asyncio.create_task(self._serve(process, str(url))))
-        else:
+            watchers.append(asyncio.create_task(self._serve(process, str(url))))
+        else:  # a worker has no HTTP server, so it is ready while it runs
             self._end_turn()
-            self._seen.phase, self._seen.message = "ready", ""
+            observation.phase = "ready"
+            observation.message = ""
         try:
-            why = await next(asyncio.as_completed(ends))
+            why = await next(asyncio.as_completed(watchers))
         finally:
-            for end in ends:
-                end.cancel()
+            for watcher in watchers:
+                watcher.cancel()
         await process.stop(grace=0)
-        return self._fail("\n".join([why, *list(process.lines)[-LAST_LINES:]]))
+        return self._fail("\n".join([why, *list(process.lines)[-LINES_IN_FAILURE:]]))
 
     async def _serve(self, process: EngineProcess, url: str) -> str:
-        """Returns only when the engine has gone bad."""
+        """Mark an entry ready once it is healthy. Return the reason when it stops being so."""
+        observation = self._observation
         connector = aiohttp.TCPConnector(force_close=True)
-        headers = {"authorization": f"Bearer {self._seen.key}"} if self._seen.key else {}
+        headers = {"authorization": f"Bearer {observation.key}"} if observation.key else {}
         async with aiohttp.ClientSession(url, connector=connector, headers=headers) as engine:
-            while not await _is_healthy(engine):
-                self._seen.message = process.lines[-1] if process.lines else ""
+            while not await _is_healthy(engine, self._health_timeout):
+                observation.message = process.lines[-1] if process.lines else ""
                 await asyncio.sleep(0.1)
             self._end_turn()
             await self._converge_adapters(engine)
-            self._seen.phase, self._seen.url, self._seen.message = "ready", url, ""
+            observation.phase = "ready"
+            observation.url = url
+            observation.message = ""
             loading = asyncio.create_task(self._keep_adapters(engine))
             try:
                 failures = 0
                 while failures < HEALTH_FAILURES:
-                    await asyncio.sleep(HEALTH_INTERVAL)
-                    failures = 0 if await _is_healthy(engine) else failures + 1
+                    await asyncio.sleep(self._health_interval)
+                    healthy = await _is_healthy(engine, self._health_timeout)
+                    failures = 0 if healthy else failures + 1
             finally:
                 loading.cancel()
         return f"failed {HEALTH_FAILURES} health checks in a row"
@@ -222,20 +176,106 @@ class ReplicaActor:
 
     async def _converge_adapters(self, engine: aiohttp.ClientSession) -> None:
         await self._adapters.converge(engine)
-        self._seen.adapters = dict(self._adapters.loaded)
-        self._seen.adapter_errors = self._adapters.errors
+        self._observation.adapters = dict(self._adapters.loaded)
+        self._observation.adapter_errors = self._adapters.errors
 
     def _end_turn(self) -> None:
-        if self._turn:
-            self._turn.close()
+        """Let the next engine on this GPU load."""
+        if self._gpu_lock:
+            self._gpu_lock.close()
 
     def _fail(self, why: str) -> None:
         self._end_turn()
-        self._seen.phase, self._seen.message = "failed", why
+        self._observation.phase = "failed"
+        self._observation.message = why
 
 
-async def _is_healthy(engine: aiohttp.ClientSession) -> bool:
+async def _is_healthy(engine: aiohttp.ClientSession, timeout: float) -> bool:
     with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-        async with engine.get("/health", timeout=HEALTH_TIMEOUT) as reply:
+        async with engine.get("/health", timeout=aiohttp.ClientTimeout(total=timeout)) as reply:
             return reply.status == 200
     return False
+
+
+class _LoadFailure(NamedTuple):
+    at: float
+    error: str
+
+
+class Adapters:
+    """The LoRA adapters of one running engine, which are loaded and unloaded by vLLM's routes."""
+
+    def __init__(self) -> None:
+        self.wanted: dict[str, str] = {}  # the source of each, by name
+        self.loaded: dict[str, str] = {}
+        self._tried: set[str] = set()  # the engine may have these names, even after an error
+        self._failures: dict[tuple[str, str], _LoadFailure] = {}  # by name and source
+
+    @property
+    def errors(self) -> dict[str, str]:
+        """The last error of each source that failed to load."""
+        return {source: failure.error for (_, source), failure in self._failures.items()}
+
+    async def converge(self, engine: aiohttp.ClientSession) -> None:
+        """Unload the adapters that are no longer wanted, and load those that are missing."""
+        for name in self.loaded.keys() - self.wanted.keys():
+            del self.loaded[name]
+            error = await _post_adapter(engine, "unload", {"lora_name": name})
+            if not error:
+                self._tried.discard(name)
+        self._failures = {
+            key: failure for key, failure in self._failures.items() if key in self.wanted.items()
+        }
+        for name, source in list(self.wanted.items()):
+            failure = self._failures.get((name, source))
+            due = failure is None or time.time() > failure.at + ADAPTER_RETRY_INTERVAL
+            if due and self.loaded.get(name) != source:
+                await self._load(engine, name, source)
+
+    async def _load(self, engine: aiohttp.ClientSession, name: str, source: str) -> None:
+        # Loading in place means that a name whose source changes is never missing. It is only for
+        # a name that the engine may have, since it has a cost in a vLLM without `mends.py`.
+        body = {"lora_name": name, "lora_path": source, "load_inplace": name in self._tried}
+        self._tried.add(name)
+        if error := await _post_adapter(engine, "load", body):
+            self._failures[name, source] = _LoadFailure(time.time(), error)
+        else:
+            self._failures.pop((name, source), None)
+            self.loaded[name] = source
+
+
+async def _post_adapter(engine: aiohttp.ClientSession, verb: str, body: object) -> str | None:
+    """Ask the engine to `load` or `unload` an adapter. Return the error, or None if it did."""
+    path = f"/v1/{verb}_lora_adapter"
+    try:
+        async with engine.post(path, json=body, timeout=ADAPTER_TIMEOUT) as reply:
+            return None if reply.ok else f"{reply.status} {(await reply.text())[:500]}"
+    except (aiohttp.ClientError, TimeoutError) as error:
+        return f"{type(error).__name__}: {error}"  # its repr would show the engine's key
+
+
+async def _lock_gpu() -> socket.socket:
+    """Wait until no other engine is loading on this GPU, and return the lock that keeps them out.
+
+    vLLM sizes its cache by how far the whole GPU's free memory falls while it loads. It would count
+    a neighbour that loads beside it as its own weights, and then take too small a cache, or fail.
+
+    The lock is a named socket, so it lasts until it is closed or this process ends. Linux only.
+    """
+    name = f"\0sluice-gpu-{os.environ.get('CUDA_VISIBLE_DEVICES', '')}"  # Ray sets the variable
+    with contextlib.ExitStack() as close_on_error:
+        lock = close_on_error.enter_context(socket.socket(socket.AF_UNIX))
+        while not _try_to_bind(lock, name):
+            await asyncio.sleep(GPU_LOCK_INTERVAL)
+        close_on_error.pop_all()
+        return lock
+
+
+def _try_to_bind(lock: socket.socket, name: str) -> bool:
+    try:
+        lock.bind(name)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return False
+    return True

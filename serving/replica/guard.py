@@ -1,7 +1,7 @@
-"""Keeps all but the router out of an engine that other machines can reach.
+"""Keeps everyone but the router out of an engine that other machines can reach.
 
 vLLM's own key guards only `/v1` and three more prefixes, and leaves `/invocations`, `/score`,
-`/tokenize` and others open. So this lists what is open, and closes the rest.
+`/tokenize` and others open. This guard leaves `/health` open, and closes everything else.
 """
 
 import os
@@ -14,13 +14,17 @@ OPEN_PATH = "/health"
 
 
 def bears(authorization: str, key: str) -> bool:
+    """Return whether an `Authorization` header has the key as its bearer token."""
     scheme, _, token = authorization.partition(" ")
     matches = secrets.compare_digest(token.encode(errors="replace"), key.encode())
     return matches and scheme.lower() == "bearer"
 
 
 class Guard:
-    """ASGI middleware, for vLLM's `--middleware`."""
+    """ASGI middleware that rejects a request without the engine's key, if the engine has one.
+
+    vLLM loads it through `--middleware`.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""One engine's process group, and the end of its output with the secrets taken out."""
+"""An engine as a process on its node: its environment, its output and its ports."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO
 
-from router.config.admin_token import VARIABLE as ADMIN_TOKEN
+from router.config.admin_token import VARIABLE as ADMIN_TOKEN_VARIABLE
 from router.config.secrets import HIDDEN, SECRET_NAME, SecretRef
 from serving.engine_args import as_flags
 from serving.plugins import Launch
@@ -26,20 +26,35 @@ from serving.replica.guard import KEY_VARIABLE
 
 LINES_KEPT = 2000
 LONGEST_LINE = 2000
-STOP_GRACE = 10.0
+STOP_GRACE = 10.0  # seconds between SIGTERM and SIGKILL
+SHORTEST_SECRET = 8  # hiding a shorter value that only looks like a secret would garble the log
 
-# With the second, a `command` that runs vLLM as it comes guards at least its API.
+# The first port of each block, in ranges that neither the kernel nor Ray hands out.
+BLOCK_SIZE = 3
+BLOCKS = range(20_000, 22_000 - BLOCK_SIZE, BLOCK_SIZE)
+SIDE_CHANNEL_SIZE = 35  # a port for each data-parallel rank
+SIDE_CHANNELS = range(22_000, 29_500 - SIDE_CHANNEL_SIZE, SIDE_CHANNEL_SIZE)
+
+# vLLM reads the second, so a `command` that runs it without our guard still protects its API.
 _KEY_VARIABLES = (KEY_VARIABLE, "VLLM_API_KEY")
-_NOT_INHERITED = (ADMIN_TOKEN, *_KEY_VARIABLES)  # someone else's key would lock the router out
+_NOT_INHERITED = (
+    ADMIN_TOKEN_VARIABLE,
+    *_KEY_VARIABLES,
+)  # someone else's key would lock the router out
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 class EngineProcess:
+    """A running engine and its children, with its last lines of output.
+
+    Secrets are taken out of the lines. The process is started through `tether`, so that it ends
+    when this one does.
+    """
+
     def __init__(self, launch: Launch, placeholders: Mapping[str, object], key: str | None) -> None:
         env, self._secrets = _environment(launch, placeholders, key)
-        argv = [
-            _fill(word, placeholders) for word in (*launch.command, *as_flags(launch.engine_args))
-        ]
+        words = [*launch.command, *as_flags(launch.engine_args)]
+        argv = [_fill(word, placeholders) for word in words]
         self.lines: deque[str] = deque(maxlen=LINES_KEPT)
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", tether.__file__, *argv],
@@ -59,23 +74,27 @@ class EngineProcess:
         return self._process.pid
 
     async def wait(self) -> str:
-        """How it ended. By then its children are dead too, and its last words have been read."""
+        """Wait until the engine exits, and return how it ended.
+
+        By then its children are dead too, and its last output has been read.
+        """
         code = await asyncio.to_thread(self._process.wait)
-        self._signal(signal.SIGKILL)
+        self._signal_group(signal.SIGKILL)
         await asyncio.to_thread(self._reader.join, 2)
         return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
 
     async def stop(self, grace: float = STOP_GRACE) -> None:
+        """Ask the engine and its children to exit, and kill them after `grace` seconds."""
         if self._process.poll() is None:
-            self._signal(signal.SIGTERM)
+            self._signal_group(signal.SIGTERM)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 await asyncio.to_thread(self._process.wait, grace)
-            self._signal(signal.SIGKILL)
+            self._signal_group(signal.SIGKILL)
             await asyncio.to_thread(self._process.wait)
         assert self._process.stdin
         self._process.stdin.close()
 
-    def _signal(self, number: signal.Signals) -> None:
+    def _signal_group(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, number)
 
@@ -91,6 +110,7 @@ class EngineProcess:
 def _environment(
     launch: Launch, placeholders: Mapping[str, object], key: str | None
 ) -> tuple[dict[str, str], list[str]]:
+    """Return the engine's environment, and the texts to hide in its output, longest first."""
     env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     # `python` is this interpreter, whether or not its environment was activated.
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env.get('PATH', os.defpath)}"
@@ -104,37 +124,31 @@ def _environment(
             secrets.append(env[name])
     if key:
         env |= dict.fromkeys(_KEY_VARIABLES, key)
-    # Hiding a short value that only looks like a secret would garble the log.
-    secrets += [value for name, value in env.items() if SECRET_NAME.search(name) and len(value) > 7]
+    for name, value in env.items():
+        if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET:
+            secrets.append(value)
     lines = {line for secret in secrets for line in secret.splitlines() if line}
     return env, sorted(lines, key=len, reverse=True)
 
 
 def _fill(text: str, placeholders: Mapping[str, object]) -> str:
-    """Not `str.format`: arguments are often JSON, and full of braces."""
+    """Replace each known `{name}` in the text. `str.format` would fail on arguments in JSON."""
     return re.sub(r"\{(\w+)\}", lambda match: str(placeholders.get(match[1], match[0])), text)
 
 
-# MERGED ports:
-# MERGED Ports for an engine, which no other engine on the host can take while this one loads.
-# MERGED
-# MERGED An engine binds its ports minutes after they are chosen. So they come from a range that
-# neither the
-# MERGED kernel nor Ray hands out, in blocks, and a block is claimed by holding its first port over
-# UDP.
-
-
-BLOCK = 3
-BLOCKS = range(20_000, 22_000 - BLOCK, BLOCK)
-SIDE_CHANNELS = range(22_000, 29_500 - 35, 35)  # a port for each data-parallel rank
-
-
 class PortBlock:
+    """Ports for one engine, which no other engine on the host can take while this object lives.
+
+    An engine binds its ports minutes after they are chosen. So a block is reserved meanwhile by
+    holding its first port over UDP, which leaves all its TCP ports free for the engine.
+    """
+
     def __init__(self, preferred: int | None = None) -> None:
         bases = random.sample(BLOCKS, len(BLOCKS))
-        self.base = self._claim_first([preferred, *bases] if preferred else bases, BLOCKS)
+        self.base = self._claim_first_free([preferred, *bases] if preferred else bases, BLOCKS)
 
     def placeholders(self, entry_base: int) -> dict[str, int]:
+        """Return the port for each placeholder of a launch. Two come from the entry's block."""
         return {
             "port": self.base,
             "master_port": entry_base + 1,
@@ -144,23 +158,28 @@ class PortBlock:
 
     @functools.cached_property
     def _side_channel(self) -> int:
-        """The lowest: it is in the key of vLLM's compile cache, so each new one costs minutes."""
-        return self._claim_first(SIDE_CHANNELS, SIDE_CHANNELS)
+        """The first port of the lowest free block for vLLM's KV connector.
 
-    def _claim_first(self, bases: Iterable[int], blocks: range) -> int:
+        The port is in the key of vLLM's compile cache, so each new one costs minutes.
+        """
+        return self._claim_first_free(SIDE_CHANNELS, SIDE_CHANNELS)
+
+    def _claim_first_free(self, bases: Iterable[int], blocks: range) -> int:
+        """Reserve the first free block that begins at one of `bases`, and return that port."""
         for base in bases:
-            claim = socket.socket(type=socket.SOCK_DGRAM)
+            reservation = socket.socket(type=socket.SOCK_DGRAM)
             with contextlib.suppress(OSError):
-                claim.bind(("127.0.0.1", base))
+                reservation.bind(("127.0.0.1", base))
                 for port in range(base, base + blocks.step):
-                    _probe(port)
-                weakref.finalize(self, claim.close)
+                    _check_free(port)
+                weakref.finalize(self, reservation.close)
                 return base
-            claim.close()
+            reservation.close()
         raise OSError(f"no free ports from {blocks.start} to {blocks.stop}")
 
 
-def _probe(port: int) -> None:
+def _check_free(port: int) -> None:
+    """Raise `OSError` if a server could not listen on the port."""
     with socket.socket() as probe:
         # As a server would, so that the last engine's closed connections do not count.
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

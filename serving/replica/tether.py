@@ -1,7 +1,8 @@
 """Runs a command whose whole process group is killed when standard input closes.
 
-The actor holds the other end, so however it dies, its engine and the engine's children do too. The
-watcher is a child of the engine, not of the actor, because Ray kills an actor's own children first.
+The replica actor holds the other end of that pipe. So however the actor dies, its engine and the
+engine's children die too. The process that watches the pipe is a child of the engine, not of the
+actor, because Ray kills an actor's own children first.
 """
 
 import os
@@ -10,6 +11,7 @@ import sys
 
 
 def main(argv: list[str]) -> None:
+    """Fork the watcher, and then become the command."""
     if os.fork() == 0:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         os.closerange(1, 3)

@@ -1,3 +1,5 @@
+"""The record of API keys, across starts of an app: what is revoked stays revoked."""
+
 import json
 import shutil
 
@@ -26,7 +28,7 @@ def config(state_dir="unused", auth="auto", **keys):
 
 @pytest.fixture
 def start(tmp_path):
-    """Starts the app with nothing in memory, and gives the keys that then work."""
+    """A function that starts the app with nothing in memory, and returns the keys that work."""
 
     def start(app="llm", **keys):
         written = config(tmp_path, **keys)
@@ -84,14 +86,16 @@ def test_the_record_is_private_and_has_a_version(start, tmp_path):
 def test_a_damaged_record_stops_the_start_and_is_kept(start, tmp_path, damage, words):
     start(t=[A])
     path = record_path(tmp_path, "llm")
-    path.write_bytes(damaged := damage(path.read_bytes()))
+    damaged = damage(path.read_bytes())
+    path.write_bytes(damaged)
     with pytest.raises(RecordError, match=f"cannot read .*keys.json: .*{words}"):
         start()
     assert path.read_bytes() == damaged
 
 
 def test_a_record_of_version_1_is_read_whole_by_every_release(start, tmp_path):
-    (path := record_path(tmp_path, "llm")).parent.mkdir()
+    path = record_path(tmp_path, "llm")
+    path.parent.mkdir()
     shutil.copy(STORED / "keys-1.json", path)
     assert load(path) == KeyRecord(1, True, {A: "free"}, {B: "ads"}, {A: ["premium"]})
     assert start(premium=[A], ads=[B, C]) == {C: "ads"}
@@ -99,7 +103,8 @@ def test_a_record_of_version_1_is_read_whole_by_every_release(start, tmp_path):
 
 def test_a_record_that_an_editor_saved_is_read(start, tmp_path):
     start(t=[A])
-    before = load(path := record_path(tmp_path, "llm"))
+    path = record_path(tmp_path, "llm")
+    before = load(path)
     path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert load(path) == before
 
@@ -132,6 +137,7 @@ def test_only_a_change_that_adds_a_revoked_key_is_refused():
     assert not newly_refused(config(t=[A, B]), config(t=[A, B, C]), record)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.dictionaries(st.sampled_from([A, B, C]), st.sampled_from("xy")), max_size=8))
 def test_whatever_the_configs_a_grant_that_has_ended_never_returns(history):

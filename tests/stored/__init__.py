@@ -1,4 +1,4 @@
-"""What each format version left on disk or in the keeper. These files are never edited."""
+"""A sample of each stored format, as a release wrote it. Never edit the samples."""
 
 from pathlib import Path
 

@@ -10,7 +10,7 @@ NODES = {"n": Node("n", "10.0.0.5", 64, 64, 64, 64, {"ray.io/accelerator-type": 
 
 
 def placed(device="gpu", **model):
-    """A fleet whose units all have their nodes, and have started nothing."""
+    """Return the state of a fleet whose replicas are all placed, and have started nothing."""
     args = {"device": device, "models": [{"name": "chat", "model": "org/m", **model}]}
     state = FleetState("deploy", args)
     state.configure(args, parse_args(args), now=0)
@@ -21,8 +21,9 @@ def placed(device="gpu", **model):
 
 
 def launches(device="gpu", **model):
+    """Return the launch of each of a model's engine processes, by its name."""
     plugins = PluginPass(NODES)
     return {
-        serving.name_of(unit, replica): plugins.call("on_create", serving, unit, replica).run()
-        for serving, unit, replica in placed(device, **model).replicas()
+        owner.name_of(replica, process): plugins.call("on_create", owner, replica, process).run()
+        for owner, replica, process in placed(device, **model).replicas()
     }

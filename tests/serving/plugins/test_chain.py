@@ -1,3 +1,5 @@
+"""The order, scope and errors of a chain of launch plugins."""
+
 import hashlib
 from collections import Counter
 from typing import Literal
@@ -51,13 +53,13 @@ def test_a_pass_builds_the_chain_once_and_nothing_leaks_between_replicas():
     one_pass = PluginPass(NODES)
     assert not CALLS
 
-    for serving, unit, replica in state.replicas():
-        replica.launch = one_pass.call("on_create", serving, unit, replica).run()
-        one_pass.call("on_ready", serving, unit, replica).run()
-        name = serving.name_of(unit, replica)
-        assert replica.launch.command == ["python", "-m", "serving.simulated", name]
-        assert replica.launch.engine_args["nested"] == {"seen": [name]}
-        assert "late" not in replica.launch.labels
+    for model, replica, process in state.replicas():
+        process.launch = one_pass.call("on_create", model, replica, process).run()
+        one_pass.call("on_ready", model, replica, process).run()
+        name = model.name_of(replica, process)
+        assert process.launch.command == ["python", "-m", "serving.simulated", name]
+        assert process.launch.engine_args["nested"] == {"seen": [name]}
+        assert "late" not in process.launch.labels
 
     assert dict(CALLS) == {"built": 1, "entry": 6, "worker": 12, "ready": 18}
 

@@ -5,10 +5,12 @@ from serving.replica.actor import ReplicaActor
 
 @pytest.fixture
 async def start():
+    """A function that starts a command under a replica actor, which is stopped after the test."""
     actors = []
 
-    async def start(command, entry=True, adapters=None, host="127.0.0.1", **launch):
-        actors.append(actor := ReplicaActor())
+    async def start(command, entry=True, adapters=None, host="127.0.0.1", actor=None, **launch):
+        actor = actor or ReplicaActor()
+        actors.append(actor)
         await actor.set_adapters(adapters or {})
         await actor.start({"command": command, **launch}, host, await actor.claim_ports(), entry)
         return actor

@@ -1,21 +1,24 @@
-"""The actor's class over real processes, with no Ray."""
+"""The replica actor as a plain object, over real processes and with no Ray."""
 
 import asyncio
 import os
-import socket
 import sys
 import uuid
+from pkgutil import resolve_name
 
+import aiohttp
 import psutil
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
-from serving.replica import actor as actor_module
-from serving.replica.process import BLOCK, SIDE_CHANNELS, PortBlock
+from serving.replica.actor import Adapters, ReplicaActor
 
 SIMULATED = ["python", "-m", "serving.simulated", "--port", "{port}"]
 
 
 async def until(actor, **expected):
+    """Wait until the actor's observation has the expected fields, and return it."""
     seen = None
     async with asyncio.timeout(60):
         while not seen or not expected.items() <= seen.items():
@@ -25,6 +28,8 @@ async def until(actor, **expected):
 
 
 async def gone(processes):
+    """Wait until all the processes have exited."""
+
     def running(process):
         try:
             return process.status() != psutil.STATUS_ZOMBIE
@@ -63,11 +68,9 @@ async def test_starting_twice_starts_one_engine(start):
     assert await actor.observe(None) == first
 
 
-async def test_an_engine_that_stops_answering_is_killed(start, monkeypatch):
-    monkeypatch.setattr(actor_module, "HEALTH_INTERVAL", 0.01)
-    actor = await start(SIMULATED)
+async def test_an_engine_that_stops_answering_is_killed(start):
+    actor = await start(SIMULATED, actor=ReplicaActor(health_interval=0.01, health_timeout=0.4))
     engine = psutil.Process((await until(actor, phase="ready"))["pid"])
-    monkeypatch.setattr(actor_module, "HEALTH_TIMEOUT", actor_module.aiohttp.ClientTimeout(0.05))
     engine.suspend()
     assert "health checks" in (await until(actor, phase="failed"))["message"]
     assert await gone([engine])
@@ -119,38 +122,9 @@ async def test_a_worker_is_ready_while_it_runs(start):
     assert (await until(actor, phase="ready"))["url"] is None
 
 
-def test_a_block_of_ports_is_not_given_twice_even_before_it_is_bound():
-    first = PortBlock()
-    assert PortBlock(preferred=first.base).base != first.base
-
-
-def test_a_block_with_a_port_in_use_is_passed_over():
-    base = PortBlock().base  # and released at once
-    assert PortBlock(preferred=base).base == base
-    with socket.create_server(("127.0.0.1", base + BLOCK - 1)):
-        assert PortBlock(preferred=base).base != base
-
-
-def test_a_restarted_engine_gets_its_block_back_past_closed_connections():
-    base = PortBlock().base
-    with socket.create_server(("127.0.0.1", base)) as server:
-        client = socket.create_connection(("127.0.0.1", base))
-        server.accept()[0].close()  # the side that closes first lingers in TIME_WAIT
-        client.close()
-    assert PortBlock(preferred=base).base == base
-
-
-def test_the_side_channel_comes_back_to_the_same_port_and_is_never_shared():
-    def side_channel(block):
-        return block.placeholders(0)["side_channel_port"]
-
-    first, second = PortBlock(), PortBlock()
-    assert side_channel(first) == side_channel(first) != side_channel(second)
-    # Engines of other tests hold some of the lowest.
-    assert {side_channel(PortBlock()) for _ in range(10)} <= set(SIDE_CHANNELS[:40])
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="so are vLLM's GPUs")
+@pytest.mark.skipif(
+    sys.platform != "linux", reason="the lock is for Linux only, as vLLM on a GPU is"
+)
 @pytest.mark.parametrize("end", ["ready", "crash", "stop"])
 async def test_engines_that_share_a_gpu_load_one_at_a_time(start, monkeypatch, tmp_path, end):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", uuid.uuid4().hex)
@@ -158,7 +132,7 @@ async def test_engines_that_share_a_gpu_load_one_at_a_time(start, monkeypatch, t
     then = " ".join(SIMULATED) if end == "ready" else "false"
     first = await start(["sh", "-c", f"cat {loaded}; exec {then}"], loads_alone=True)
     second = await start(["sleep", "600"], entry=False, loads_alone=True)
-    await asyncio.sleep(0)  # for both to ask
+    await asyncio.sleep(0)  # so that both try the lock
     await until(second, pid=None, message="waiting for another engine on its GPU to load")
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", uuid.uuid4().hex)
@@ -167,3 +141,31 @@ async def test_engines_that_share_a_gpu_load_one_at_a_time(start, monkeypatch, t
 
     await (first.stop() if end == "stop" else asyncio.to_thread(loaded.write_text, ""))
     await until(second, phase="ready", message="")
+
+
+async def test_an_adapter_is_loaded_in_place_only_over_an_earlier_one():
+    in_place = []
+
+    async def answer(request):
+        in_place.append((await request.json()).get("load_inplace", "unloaded"))
+        return web.Response()
+
+    app, adapters = web.Application(), Adapters()
+    app.router.add_post("/v1/{verb}", answer)
+    async with TestServer(app) as server, aiohttp.ClientSession(server.make_url("")) as engine:
+        for adapters.wanted in ({"a": "one"}, {"a": "two"}, {}, {"a": "two"}):
+            await adapters.converge(engine)
+    assert in_place == [False, True, "unloaded", False]
+
+
+def test_what_a_running_keeper_refers_to_is_still_there():
+    """Ray stores an actor's class as references by name, which outlive an upgrade of Sluice."""
+    stored = {
+        "serving.fleet.keeper:Keeper": "claim commit _create _outlive _release",
+        "serving.replica.actor:ReplicaActor": """claim_ports logs observe set_adapters start stop
+            _converge_adapters _end_turn _fail _keep_adapters _serve _supervise""",
+        "serving.replica:process": "EngineProcess",
+        "serving.plugins:interface": "Launch",
+    }
+    for owner, names in stored.items():
+        assert set(names.split()) <= set(dir(resolve_name(owner)))

@@ -1,4 +1,4 @@
-"""Every command line that we make is read back by vLLM's own parser."""
+"""What the built-in plugins give an engine. vLLM's own parser reads back every command line."""
 
 import importlib.util
 import json
@@ -52,6 +52,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def parsed():
+    """What vLLM makes of each case's command line, with the variables that it knows."""
     if not importlib.util.find_spec("vllm"):
         pytest.skip("vLLM is not installed")
     argvs = {

@@ -25,7 +25,7 @@ SHOW_KEYS = "import os; print(os.getenv('SLUICE_ENGINE_KEY'), os.getenv('VLLM_AP
 
 @pytest.fixture
 def elsewhere():
-    """Stands for the address of another node."""
+    """A second loopback address, which stands for that of another node."""
     try:
         socket.create_server(("127.0.0.2", 0)).close()
     except OSError:
@@ -84,7 +84,8 @@ async def test_an_adapters_error_does_not_show_the_key(start, elsewhere):
 
 
 def middleware_of_vllm():
-    vllm_serve.guard(args := argparse.Namespace(middleware=["their.Own"]))
+    args = argparse.Namespace(middleware=["their.Own"])
+    vllm_serve.add_guard(args)
     return args.middleware
 
 

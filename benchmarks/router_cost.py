@@ -28,7 +28,7 @@ from benchmarks.fixed_fleet import FixedFleet
 from router.api.server import router_routes
 from router.control.wire import RouterAddress
 from router.flow.core import FlowCore
-from router.flow.events import Arrival, Command, Dispatch, Outcome
+from router.flow.events import Arrival, Command, Dispatch, Outcome, Progressed
 from router.gateway import Gateway
 from router.request.record import RequestRecord
 from router.router import Router
@@ -160,17 +160,18 @@ class Requests:
         self._records[request] = RequestRecord(
             request, f"{request:032x}", "chat", tenant, None, 0, True
         )
-        self._control.arrive(arrival, self._records[request])
+        self._control.open(arrival, self._records[request])
 
     def _deliver(self, command: Command) -> None:
         if isinstance(command, Dispatch):
             self._later(FIRST_TOKEN, self._write, command, 0.0)
         else:
-            self._control.finish(self._records.pop(command.request))
+            self._control.close(self._records.pop(command.request))
 
     def _write(self, dispatch: Dispatch, elapsed: float) -> None:
         seconds = self._load.seconds
-        self._control.progress(dispatch.request, PROMPT, max(int(OUTPUT * elapsed / seconds), 1))
+        progress = Progressed(dispatch.request, PROMPT, max(int(OUTPUT * elapsed / seconds), 1))
+        self._control.report(progress, self._records[dispatch.request])
         if step := min(REPORT_EVERY, seconds - elapsed):
             self._later(step, self._write, dispatch, elapsed + step)
             return
@@ -178,7 +179,7 @@ class Requests:
         record.outcome, record.ttft, record.duration = Outcome.COMPLETED, FIRST_TOKEN, seconds
         record.input_tokens, record.output_tokens = PROMPT, OUTPUT
         self._control.engine(dispatch.answer.endpoint).health.succeeded()
-        self._control.finish(record)
+        self._control.close(record)
 
 
 async def _start_engines(count: int) -> list[str]:
@@ -215,8 +216,7 @@ class CoreTimer:
 
     def __init__(self, core: FlowCore) -> None:
         self.seconds = 0.0
-        for name in ("arrive", "progress", "finish", "metrics_seen", "timer_due"):
-            setattr(core, name, functools.partial(self._time, getattr(core, name)))
+        core.handle = functools.partial(self._time, core.handle)  # type: ignore[method-assign]
 
     def _time(self, event: Callable[..., Result], *arguments: Any) -> Result:
         began = time.thread_time()
@@ -246,7 +246,7 @@ def measure(load: Load, seconds: int, folder: Path) -> str:
         router, door = world.run(world.router, _start_router(urls, load.policies, folder))
         sending = world.rest.create_task(_send(load, door))
         world.run(world.rest, asyncio.sleep(load.seconds + WARM_UP))
-        timer = CoreTimer(router.scheduler.core)
+        timer = CoreTimer(router.driver._core)
         # The cheapest, since other work on the machine can only add.
         cpu, core, done = min(_one_second(world, router, timer) for _ in range(seconds))
         sending.cancel()

@@ -118,8 +118,7 @@ async def measure(churn: bool, requests: int, samples: int) -> list[Sample]:
     taken, step, core = [], requests // samples, Stopwatch()
     async with running_router() as router:
         app = HttpApp(router, "unused", "none")
-        for event in ("arrive", "progress", "finish"):
-            core.attach(router.scheduler.core, event)
+        core.attach(router.driver, "handle")
         for done in range(step, requests + 1, step):
             core.seconds, numbers = 0.0, iter(range(done - step, done))
             await asyncio.gather(*(client(numbers) for _ in range(CLIENTS)))

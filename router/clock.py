@@ -1,17 +1,52 @@
-"""The clock that the router reads."""
+"""The live clock, and the interface that lets the simulator's virtual clock stand in for it."""
 
 import asyncio
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 now = time.monotonic
-
 
 POLL_INTERVAL = 0.05
 
 
+class Timer(Protocol):
+    """A call that a clock will make later."""
+
+    def cancel(self) -> None: ...
+
+
+class Clock(Protocol):
+    """A source of time and timers. The Router has a live one, and the simulator a virtual one."""
+
+    @property
+    def now(self) -> float:
+        """Seconds since some fixed moment. It never goes back."""
+
+    @property
+    def unix_time(self) -> float: ...
+
+    def call_at(self, when: float, action: Callable[[], None], /) -> Timer: ...
+
+
+class LiveClock:
+    """The machine's clock, with timers on the running event loop."""
+
+    @property
+    def now(self) -> float:
+        return now()
+
+    @property
+    def unix_time(self) -> float:
+        return time.time()
+
+    def call_at(self, when: float, action: Callable[[], None]) -> Timer:
+        # The loop's own clock need not be `now`: uvloop's counts whole milliseconds.
+        return asyncio.get_running_loop().call_later(when - self.now, action)
+
+
 async def until(condition: Callable[[], bool], deadline: float) -> bool:
-    """Whether it came true in time. It polls, so it is for shutdown and not for requests."""
+    """Wait for a condition, and return whether it came in time. It polls, so is for shutdown."""
     while not condition() and now() < deadline:
         await asyncio.sleep(POLL_INTERVAL)
     return condition()

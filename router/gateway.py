@@ -22,6 +22,7 @@ from router.control import wire as m
 from router.control.remote import RemoteControl
 from router.control.wire import Event, RouterAddress, Wire
 from router.errors import ApiError
+from router.flow.events import Dispatch, Reject
 from router.relay.frontend import FrontEnd
 
 logger = logging.getLogger("sluice")
@@ -89,16 +90,16 @@ class Gateway:
         control = self.control
         assert self._wire
         match news:
-            case m.Dispatched():
-                control.dispatched(news.command)
-            case m.Rejected():
-                self.front.deliver(news.command)
+            case Dispatch():
+                control.dispatched(news)
+            case Reject():
+                self.front.deliver(news)
             case m.Revoked():
                 control.revoked(news.command, news.lost)
             case m.Kept():
                 control.kept(news.records)
             case m.Resync():
-                control.report(self._wire)
+                control.resync(self._wire)
             case m.Setup():
                 self._set_up(news.contents)
                 self._wire.send(m.Confirmed(news.serial))

@@ -9,19 +9,22 @@ from typing import Any
 
 from prometheus_client import Gauge
 
-from router.clock import now
+from router.clock import LiveClock, now
 from router.control.hub import Hub
 from router.control.local import LocalControl
 from router.driver import CoreDriver
 from router.engines.monitor import Engines
 from router.errors import ApiError
-from router.flow.events import Command, Outlook
+from router.flow.core import FlowCore
+from router.flow.events import Command, Outlook, OutlookChanged
 from router.relay.frontend import FrontEnd
 from router.request.record import RequestRecord
 from router.table import AdminReply, FleetLink, Report, Table
 from router.telemetry.explain import RecentRequests
+from router.telemetry.history import History
 from router.telemetry.metrics import Metrics, ScalingMetrics
 from router.telemetry.status import FaultReport, LimitReport, describe_models
+from router.usage.budgets import BudgetLoader
 from router.usage.ledger import UsageLedger
 
 logger = logging.getLogger("sluice")
@@ -33,17 +36,21 @@ ADMIN_TIMEOUT = 60.0
 
 class Router:
     def __init__(self, fleet: FleetLink, gateways: int = 0, ledger: Path | None = None) -> None:
-        self.scheduler = CoreDriver(self._deliver)
-        self.engines = Engines(self.scheduler)
-        self.metrics = Metrics(self.scheduler.core, self._open_records)
-        self.recent = RecentRequests(self.scheduler.core, self._open_records)
+        self.driver = CoreDriver(FlowCore(explains=True), LiveClock(), self._deliver)
+        self.snapshots = snapshots = self.driver.snapshots
+        self.engines = Engines(self.driver)
+        self.metrics = Metrics(snapshots, self._open_records)
+        self.recent = RecentRequests(snapshots, self._open_records)
+        self.history = History(snapshots)
         self.usage = UsageLedger(ledger) if ledger else None
         if self.usage:
             self.metrics.registry.register(self.usage)
-        self._limits = LimitReport(self.scheduler.core, self.usage)
+        self._budgets = BudgetLoader(self.driver, self.usage)
+        self._limits = LimitReport(snapshots)
         self.metrics.registry.register(self._limits)
-        control = LocalControl(self.scheduler, self.engines, self.metrics, self.recent, self.usage)
-        self.history = control.history
+        control = LocalControl(
+            self.driver, self.engines, self.metrics, self.recent, self.history, self.usage
+        )
         self.front = FrontEnd(control)
         self.gateways = Hub(control, gateways)
         if gateways:
@@ -52,7 +59,7 @@ class Router:
             gauge.set_function(self.gateways.count_present)
         self._scaling = ScalingMetrics()
         self.metrics.registry.register(self._scaling)
-        self._faults = FaultReport(self.scheduler.core)
+        self._faults = FaultReport(snapshots)
         self.metrics.registry.register(self._faults)
         self._fleet = fleet
         self._id = uuid.uuid4().hex
@@ -89,17 +96,16 @@ class Router:
             self.recent.logging = table.config.monitoring.request_log
             if self.usage:
                 self.usage.configure(table.config.usage, table.config.weights)
-            self.scheduler.configure(table.config)
+            self.driver.configure(table.config)
         self._table = table
         self.engines.update(table)
         self._scaling.scales, self._faults.in_fleet = table.scales, table.faults
         for name in table.config.models:
-            self.scheduler.outlook_changed(name, table.outlooks.get(name, Outlook()))
+            self.driver.handle(OutlookChanged(name, table.outlooks.get(name, Outlook())))
 
     def is_ready(self, name: str) -> bool:
-        models = self.scheduler.core.models
         targets = self.front.catalog.targets(name)
-        able = all(models[target.model].can_serve(target.adapter) for target in targets)
+        able = all(self.snapshots.can_serve(target.model, target.adapter) for target in targets)
         return able and not self.front.stopping
 
     async def admin(
@@ -112,7 +118,7 @@ class Router:
             raise ApiError.of(503, "fleet_unavailable", "The fleet did not answer.") from error
         if reply.table:
             self.apply(reply.table)
-            await self._limits.catch_up(self.gateways.reports)
+            await self._budgets.catch_up(self.gateways.reports)
             await self._until_in_force()
         return reply
 
@@ -121,7 +127,7 @@ class Router:
             fleet = (await self.admin("status", wait=STATUS_TIMEOUT)).body
         except ApiError:
             fleet = {"fleet": "unreachable", "models": {}}
-        models = describe_models(self.scheduler.core, self.engines, fleet["models"])
+        models = describe_models(self.snapshots, self.engines, fleet["models"])
         gateways = {"gateways": self.gateways.describe()} if self.gateways.expected else {}
         usage = {"usage": self.usage.status()} if self.usage else {}
         warnings = [*fleet.get("warnings", ()), *self._faults.warnings(now())]
@@ -153,7 +159,7 @@ class Router:
             every = frozenset(backend.endpoint.id for backend in self._table.backends)
             return Report(self._id, self._table.version, busy=every)
         scaled = {scale.model for scale in self._scaling.scales}
-        traffic = {name: self.scheduler.take_traffic(name) for name in scaled}
+        traffic = {name: self.driver.take_traffic(name) for name in scaled}
         busy = self.engines.busy | self.gateways.busy
         return Report(self._id, self._table.version, busy, self.engines.condemned, traffic)
 
@@ -168,4 +174,4 @@ class Router:
             # The last table stays in force: engines outlive the fleet, and so does traffic.
             logger.warning("Could not hear from the fleet: %r", error)
             await asyncio.sleep(RETRY_INTERVAL)
-        await self._limits.catch_up(self.gateways.reports)
+        await self._budgets.catch_up(self.gateways.reports)

@@ -12,7 +12,18 @@ from benchmarks.targets.workloads import Bench
 from policies import Reading
 from router.flow.config import TenantLimits
 from router.flow.core import FlowCore
-from router.flow.events import Arrival, Command, Dispatch, Endpoint
+from router.flow.events import (
+    Arrival,
+    Command,
+    Configured,
+    Dispatch,
+    Endpoint,
+    Finished,
+    LimitsChanged,
+    MetricsSeen,
+    Progressed,
+    ReplicasChanged,
+)
 
 REPLICAS, SLOTS, KV_TOKENS = 8, 64, 467_280
 PROMPT, OUTPUT, BLOCK = 1024, 200, 256
@@ -57,15 +68,15 @@ class Load:
         self._arrivals = _arrivals(tenants, seed)
         roomy = Setup(setup.name, setup.flow_control | {"maxRequests": "1M"})
         pool = roomy.config(REPLICAS).routing().models["chat"].pool_settings
-        self._core.configure({"chat": pool}, {}, 0.0)
+        self._core.handle(Configured({"chat": pool}, {}), 0.0)
         if limits:
-            self._core.limits_changed({f"tenant-{n}": limits for n in range(tenants)}, 0.0)
+            self._core.handle(LimitsChanged({f"tenant-{n}": limits for n in range(tenants)}), 0.0)
         replicas = [Endpoint(str(n), str(n), max_sequences=SLOTS) for n in range(REPLICAS)]
-        self._core.replicas_changed("chat", replicas, 0.0)
+        self._core.handle(ReplicasChanged("chat", replicas), 0.0)
         for replica in replicas:
-            self._core.metrics_seen("chat", replica.id, Reading(0.0, 0, 0.0, KV_TOKENS), 0.0)
+            self._core.handle(MetricsSeen("chat", replica.id, Reading(0.0, 0, 0.0, KV_TOKENS)), 0.0)
         for arrival in itertools.islice(self._arrivals, queued + REPLICAS * SLOTS):
-            self._note(self._core.arrive(arrival, 0.0))
+            self._note(self._core.handle(arrival, 0.0))
         while self._starting:
             self._answer()
 
@@ -74,15 +85,15 @@ class Load:
         began = time.process_time()
         for arrival in arrivals:
             self._now += TICK
-            self._note(self._core.arrive(arrival, self._now))
-            self._note(self._core.finish(self._running.popleft(), self._now))
+            self._note(self._core.handle(arrival, self._now))
+            self._note(self._core.handle(Finished(self._running.popleft()), self._now))
             while self._starting:
                 self._answer()
         return (time.process_time() - began) / ROUNDS * 1e6
 
     def _answer(self) -> None:
         self._running.append(request := self._starting.popleft())
-        self._note(self._core.progress(request, PROMPT, OUTPUT, self._now))
+        self._note(self._core.handle(Progressed(request, PROMPT, OUTPUT), self._now))
 
     def _note(self, commands: list[Command]) -> None:
         for command in commands:

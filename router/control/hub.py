@@ -8,7 +8,7 @@ import secrets
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from starlette.types import ASGIApp
@@ -18,9 +18,23 @@ from router.config.routing import RouterConfig
 from router.control import wire
 from router.control import wire as m
 from router.control import wire as tunnel
+from router.control.interface import Notice, RequestNews
 from router.control.local import LocalControl
 from router.control.wire import RouterAddress, Wire
-from router.flow.events import Arrival, Command, Dispatch, Outcome, RecoveredRequest, Reject
+from router.flow.events import (
+    Arrival,
+    AttemptFailed,
+    Command,
+    Dispatch,
+    Finished,
+    LoadKnown,
+    LoadUnknown,
+    Outcome,
+    Paused,
+    Progressed,
+    RecoveredRequest,
+    Reject,
+)
 from router.request.record import RequestRecord
 from router.table import Backend
 
@@ -61,20 +75,10 @@ class GatewayLink:
         self._records_taken = 0
         self._unwritten = deque([0] * WRITE_BEATS)
         self.handlers: dict[type, Callable[..., None]] = {
-            m.Arrived: self._arrived,
-            m.Survived: self._survived,
-            m.Progressed: self._progressed,
-            m.Ended: self._ended,
-            m.Refused: lambda news: control.turned_away(news.request),
-            m.Requeued: self._requeued,
-            m.Paused: self._paused,
-            m.Resumed: lambda news: control.resumed(self.requests[news.request].record),
-            m.Prefilled: lambda news: control.prefilled(news.request),
-            m.KeptRunning: lambda news: control.keep_running(news.request),
-            m.Succeeded: self._succeeded,
-            m.Failed: self._failed,
-            m.Blamed: self._blamed,
-            m.Untaken: self._untaken,
+            m.Opened: self._opened,
+            m.Closed: self._closed,
+            **dict.fromkeys(get_args(RequestNews), self._reported),
+            **dict.fromkeys(get_args(Notice), control.notify),
         }
 
     @property
@@ -89,9 +93,9 @@ class GatewayLink:
             request.endpoints = (answer, prefill.endpoint) if prefill else (answer,)
             request.last_known()
             request.waiting_since = None
-            self.wire.send(m.Dispatched(command))
+            self.wire.send(command)
         elif isinstance(command, Reject):
-            self.wire.send(m.Rejected(command))
+            self.wire.send(command)
         else:
             engines = filter(None, map(self._control.engines.get, request.endpoints))
             lost = [engine.backend.endpoint.id for engine in engines if engine.health.lost]
@@ -101,7 +105,7 @@ class GatewayLink:
         """Lets its new requests into the core, from now on."""
         early, self._early = self._early or {}, None
         for arrival in early.values():
-            self._control.arrive(arrival, self.requests[arrival.id].record)
+            self._control.open(arrival, self.requests[arrival.id].record)
 
     def acknowledge(self) -> None:
         """On each beat, the records that were taken `WRITE_BEATS` ago."""
@@ -116,56 +120,59 @@ class GatewayLink:
         for request in self.requests:
             self._owners.pop(request, None)
         for request in sorted(self.requests, key=lambda r: self.requests[r].waiting_since is None):
-            if ticket := self._control.scheduler.core.open_ticket(request, now()):
-                self._charge(self.requests[request], *ticket.used)
+            if known := self._control.driver.snapshots.request(request):
+                self._charge(self.requests[request], known.input_tokens, known.output_tokens)
 
-    def bury(self) -> None:
+    def close_requests(self) -> None:
         self.free_places()
         for request in self.requests.values():
-            self._control.finish(request.last_known())
+            self._control.close(request.last_known())
 
     def _charge(self, request: _Open, input_tokens: int, output_tokens: int) -> None:
         """Frees its place. It may be taken back, and its tenant's limits count each token once."""
         read, written = request.charged
         request.charged = max(input_tokens, read), max(output_tokens, written)
         owed = request.charged[0] - read, request.charged[1] - written
-        self._control.scheduler.finish(request.record.id, owed)
+        self._control.driver.handle(Finished(request.record.id, owed))
 
-    def _arrived(self, news: m.Arrived) -> None:
-        arrival, at = news.arrival, now()
-        self.requests[arrival.id] = _Open(news.record, at, at)
-        self._owners[arrival.id] = self
+    def _opened(self, news: m.Opened) -> None:
+        self._owners[news.record.id] = self
+        if isinstance(news.event, Arrival):
+            self._arrived(news.event, news.record)
+        else:
+            self._recovered(news.event, news.record)
+
+    def _arrived(self, arrival: Arrival, record: RequestRecord) -> None:
+        at = now()
+        self.requests[arrival.id] = _Open(record, at, at)
         if self._early is None:
-            self._control.arrive(arrival, news.record)
+            self._control.open(arrival, record)
         else:
             self._early[arrival.id] = arrival
 
-    def _survived(self, news: m.Survived) -> None:
-        survivor, request = news.survivor, news.record.id
-        self._owners[request] = self
+    def _recovered(self, recovered: RecoveredRequest, record: RequestRecord) -> None:
+        request = record.id
         if request in (self._early or ()):
             return  # it came while the gateway was given up on, and is still to be judged
-        known, self.requests[request] = self.requests.get(request), _reopened(survivor, news.record)
+        known = self.requests.get(request)
+        self.requests[request] = _reopened(recovered, record)
         if known:
             self.requests[request].charged = known.charged
-        if not self._control.scheduler.adopt(survivor) and survivor.answer:
+        self._control.driver.handle(recovered)
+        if recovered.answer and not self._control.driver.snapshots.request(request):
             self._unseen.add(request)
 
-    def _progressed(self, news: m.Progressed) -> None:
+    def _reported(self, news: RequestNews) -> None:
         request = self.requests[news.request]
         record = request.record
-        record.input_tokens, record.output_tokens = news.input_tokens, news.output_tokens
-        if record.ttft is None:
-            record.ttft = now() - request.arrived_at
-        self._control.progress(news.request, news.input_tokens, news.output_tokens)
-
-    def _requeued(self, news: m.Requeued) -> None:
-        self._back_in_queue(news.request)
-        self._control.requeue(news.request, news.failed_on)
-
-    def _paused(self, news: m.Paused) -> None:
-        self._back_in_queue(news.request)
-        self._control.paused(self.requests[news.request].record)
+        if isinstance(news, Progressed):
+            record.input_tokens = news.input_tokens
+            record.output_tokens = news.output_tokens
+            if record.ttft is None:
+                record.ttft = now() - request.arrived_at
+        elif isinstance(news, AttemptFailed | Paused):
+            self._back_in_queue(news.request)
+        self._control.report(news, record)
 
     def _back_in_queue(self, request: int) -> None:
         self.requests[request].waiting_since = now()
@@ -173,7 +180,7 @@ class GatewayLink:
             self._unseen.remove(request)
             self.deliver(Reject(request, Outcome.NO_ENDPOINTS))
 
-    def _ended(self, news: m.Ended) -> None:
+    def _closed(self, news: m.Closed) -> None:
         """Also of a request that ended while there was no Router."""
         request = news.record.id
         self._records_taken += 1
@@ -184,23 +191,7 @@ class GatewayLink:
             self._early.pop(request, None)
         if known and any(known.charged):
             self._charge(known, news.record.input_tokens, news.record.output_tokens)
-        self._control.finish(news.record)
-
-    def _succeeded(self, news: m.Succeeded) -> None:
-        if engine := self._control.engines.get(news.endpoint):
-            engine.health.succeeded()
-
-    def _failed(self, news: m.Failed) -> None:
-        if engine := self._control.engines.get(news.endpoint):
-            self._control.failed(engine, news.fingerprint, news.tenant, news.unreachable)
-
-    def _blamed(self, news: m.Blamed) -> None:
-        if engine := self._control.engines.get(news.endpoint):
-            self._control.blame(engine)
-
-    def _untaken(self, news: m.Untaken) -> None:
-        if engine := self._control.engines.get(news.endpoint):
-            self._control.free_prefill(engine, msgspec.json.decode(news.params))
+        self._control.close(news.record)
 
 
 def _reopened(survivor: RecoveredRequest, record: RequestRecord) -> _Open:
@@ -235,7 +226,7 @@ class Hub:
         self._tasks: set[asyncio.Task[None]] = set()
         self._server: asyncio.Server | None = None
         if expected:
-            control.scheduler.core.hold_dispatch()
+            control.driver.handle(LoadUnknown())
 
     async def open(self, routes: ASGIApp, admin_token: str) -> RouterAddress:
         self._routes, self._admin_token = routes, admin_token
@@ -355,7 +346,7 @@ class Hub:
             self.links.remove(link)
             if link.requests:
                 logger.warning("Gateway %s ended with %d requests.", link.pid, len(link.requests))
-            link.bury()
+            link.close_requests()
             self._changed.set()
 
     def _give_up_on(self, link: GatewayLink) -> None:
@@ -368,7 +359,7 @@ class Hub:
 
     def _stop_waiting(self) -> None:
         self.load_known = True
-        self._control.scheduler.resume_dispatch()
+        self._control.driver.handle(LoadKnown())
         for link in self.links:
             if link.present:
                 link.admit()

@@ -1,45 +1,79 @@
-"""All that a front end tells the Router and asks of it."""
+"""What a front end tells the Router, and what it asks of it.
+
+A front end reports the flow core's own events (`router.flow.events`), and the notices below, which
+concern the metrics and the engines' health. `local` passes them on by a direct call, and `remote`
+over a gateway's socket.
+"""
 
 from collections.abc import Iterable
 from typing import Protocol
 
 from router.engines.client import EngineClient
-from router.flow.events import Arrival
+from router.flow.events import Arrival, AttemptEvent, Message
 from router.request.record import EarlyRejection, RequestRecord
 from router.table import Backend
 
 
+class Resumed(Message, frozen=True):
+    """A stream that had begun is being continued by a new attempt."""
+
+    request: int
+
+
+class RejectedEarly(Message, frozen=True):
+    """A request was rejected before it reached the flow core."""
+
+    request: EarlyRejection
+
+
+class EngineSucceeded(Message, frozen=True):
+    """An engine has answered a request in full."""
+
+    endpoint: str
+
+
+class EngineFailed(Message, frozen=True):
+    """An engine has failed a request, through its own fault or the request's."""
+
+    endpoint: str
+    fingerprint: int  # of the request's body, so that one request sent many times counts once
+    tenant: str
+    unreachable: bool
+
+
+class EngineBlamed(Message, frozen=True):
+    """A failure that was reported has proved to be the engine's fault, and not the request's."""
+
+    endpoint: str
+
+
+class PrefillAbandoned(Message, frozen=True):
+    """A decode engine did not take the prefill that was made for it, whose memory must be freed."""
+
+    endpoint: str  # the decode engine's
+    kv_transfer_params: bytes  # JSON
+
+
+RequestNews = AttemptEvent | Resumed
+Notice = RejectedEarly | EngineSucceeded | EngineFailed | EngineBlamed | PrefillAbandoned
+
+
 class Control(Protocol):
-    """No call waits. The core's commands come back through `FrontEnd.deliver`."""
+    """A front end's link to the Router. No call waits; commands come back by `FrontEnd.deliver`."""
 
-    def arrive(self, arrival: Arrival, record: RequestRecord) -> None: ...
+    def open(self, arrival: Arrival, record: RequestRecord) -> None:
+        """Queue a new request."""
 
-    def prefilled(self, request: int) -> None: ...
+    def report(self, news: RequestNews, record: RequestRecord) -> None:
+        """Tell the Router what has happened to an open request."""
 
-    def progress(self, request: int, input_tokens: int, output_tokens: int) -> None: ...
+    def close(self, record: RequestRecord) -> None:
+        """End a request: free its room, count it and bill it."""
 
-    def requeue(self, request: int, failed_on: str) -> None: ...
-
-    def paused(self, record: RequestRecord) -> None: ...
-
-    def resumed(self, record: RequestRecord) -> None: ...
-
-    def keep_running(self, request: int) -> None: ...
-
-    def finish(self, record: RequestRecord) -> None: ...
-
-    def turned_away(self, request: EarlyRejection) -> None: ...
+    def notify(self, notice: Notice) -> None:
+        """Tell the Router something that concerns no open request."""
 
     def backends(self) -> Iterable[Backend]: ...
 
     def engine(self, endpoint: str) -> EngineClient:
-        """One that a `Dispatch` has named, or that is among the `backends`."""
-
-    def failed(
-        self, engine: EngineClient, fingerprint: int, tenant: str, unreachable: bool
-    ) -> None: ...
-
-    def blame(self, engine: EngineClient) -> None:
-        """A failure that was reported is the engine's own, and not the request's."""
-
-    def free_prefill(self, decode: EngineClient, params: object) -> None: ...
+        """Return the client for an endpoint that a `Dispatch` has named, or one of `backends`."""

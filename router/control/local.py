@@ -1,12 +1,24 @@
-"""All that a front end tells the Router and asks of it, and how that goes in one process."""
+"""Hands what front ends report to the flow core, the telemetry and the usage ledger."""
 
 from collections.abc import Iterable
 
+import msgspec
+
+from router.control.interface import (
+    EngineBlamed,
+    EngineFailed,
+    EngineSucceeded,
+    Notice,
+    PrefillAbandoned,
+    RejectedEarly,
+    RequestNews,
+    Resumed,
+)
 from router.driver import CoreDriver
 from router.engines.client import EngineClient
 from router.engines.monitor import Engines
-from router.flow.events import Arrival
-from router.request.record import EarlyRejection, RequestRecord
+from router.flow.events import Arrival, Finished, Paused
+from router.request.record import RequestRecord
 from router.table import Backend
 from router.telemetry.explain import RecentRequests
 from router.telemetry.history import History
@@ -16,44 +28,62 @@ from router.usage.ledger import UsageLedger
 
 
 class LocalControl:
-    """What gateways report comes through here too, so both ways have one effect."""
+    """The `Control` inside the Router. What gateways report also ends up here."""
 
     def __init__(
         self,
-        scheduler: CoreDriver,
+        driver: CoreDriver,
         engines: Engines,
         metrics: Metrics,
         recent: RecentRequests,
+        history: History,
         usage: UsageLedger | None,
     ) -> None:
-        self._recent, self._usage = recent, usage
-        self.scheduler, self.engines, self.metrics = scheduler, engines, metrics
-        self.history = History(scheduler.core)
-        self.prefilled = scheduler.prefilled
-        self.progress = scheduler.progress
-        self.requeue = scheduler.requeue
-        self.keep_running = scheduler.keep_running
-        self.resumed = metrics.resumed
-        self.failed, self.blame = engines.failed, engines.blame
-        self.free_prefill = engines.free_prefill
+        self.driver = driver
+        self.engines = engines
+        self._metrics = metrics
+        self._recent = recent
+        self._history = history
+        self._usage = usage
 
-    def arrive(self, arrival: Arrival, record: RequestRecord) -> None:
-        self.scheduler.arrive(arrival)
+    def open(self, arrival: Arrival, record: RequestRecord) -> None:
+        self.driver.handle(arrival)
 
-    def paused(self, record: RequestRecord) -> None:
-        self.metrics.paused(record)
-        self.scheduler.paused(record.id)
+    def report(self, news: RequestNews, record: RequestRecord) -> None:
+        if isinstance(news, Resumed):
+            self._metrics.resumed(record)
+            return
+        if isinstance(news, Paused):
+            self._metrics.paused(record)
+        self.driver.handle(news)
 
-    def finish(self, record: RequestRecord) -> None:
-        self.scheduler.finish(record.id, (record.input_tokens, record.output_tokens))
-        self.metrics.record(record, self._recent.ended(record))
-        self.history.record(record)
+    def close(self, record: RequestRecord) -> None:
+        """Free a request's room, count it, and bill it. Every request with a record ends here."""
+        self.driver.handle(Finished(record.id, (record.input_tokens, record.output_tokens)))
+        spans = self.driver.take_wait_spans(record.id)
+        self._recent.ended(record, spans)
+        self._metrics.record(record, spans)
+        self._history.record(record)
         if self._usage:
             self._usage.record(UsageRow.of(record))
 
-    def turned_away(self, request: EarlyRejection) -> None:
-        self.metrics.turned_away(request.refusal)
-        self._recent.turned_away(request)
+    def notify(self, notice: Notice) -> None:
+        if isinstance(notice, RejectedEarly):
+            self._metrics.turned_away(notice.request.refusal)
+            self._recent.turned_away(notice.request)
+            return
+        engine = self.engines.get(notice.endpoint)
+        if not engine:
+            return
+        match notice:
+            case EngineSucceeded():
+                engine.health.succeeded()
+            case EngineFailed():
+                self.engines.failed(engine, notice.fingerprint, notice.tenant, notice.unreachable)
+            case EngineBlamed():
+                self.engines.blame(engine)
+            case PrefillAbandoned():
+                self.engines.free_prefill(engine, msgspec.json.decode(notice.kv_transfer_params))
 
     def backends(self) -> Iterable[Backend]:
         return (engine.backend for engine in self.engines)

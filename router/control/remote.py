@@ -5,18 +5,32 @@ import math
 import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import msgspec
+from msgspec.structs import replace
 
 from router.clock import now
 from router.config.routing import RouterConfig
 from router.control import wire as m
+from router.control.interface import EngineSucceeded, Notice, RequestNews
 from router.control.wire import Wire
 from router.engines.client import EngineClient, Health
 from router.engines.connection import Session
-from router.flow.events import Arrival, Command, Dispatch, Outcome, RecoveredRequest, Reject, Revoke
-from router.request.record import EarlyRejection, RequestRecord
+from router.flow.events import (
+    Arrival,
+    AttemptFailed,
+    Command,
+    Dispatch,
+    Message,
+    Outcome,
+    Paused,
+    Prefilled,
+    Progressed,
+    RecoveredRequest,
+    Reject,
+    Revoke,
+)
+from router.request.record import RequestRecord
 from router.table import Backend
 
 # MERGED engines:
@@ -24,16 +38,16 @@ from router.table import Backend
 
 
 class _ReportedHealth(Health):
-    def __init__(self, endpoint: str, tell: Callable[[m.Message], None]) -> None:
+    def __init__(self, endpoint: str, tell: Callable[[Message], None]) -> None:
         super().__init__(reachable=True)
-        self._success, self._tell = m.Succeeded(endpoint), tell
+        self._success, self._tell = EngineSucceeded(endpoint), tell
 
     def succeeded(self) -> None:
         self._tell(self._success)
 
 
 class RemoteEngines:
-    def __init__(self, tell: Callable[[m.Message], None]) -> None:
+    def __init__(self, tell: Callable[[Message], None]) -> None:
         self._tell = tell
         self._session = Session()
         self._clients: dict[str, EngineClient] = {}
@@ -85,7 +99,7 @@ class _Open:
     told: bool = False  # some Router has heard of it
     paused: bool = False
     weights: str | None = None
-    tokens: tuple[int, int] | None = None  # input and output, once an engine has counted them
+    progress: Progressed | None = None  # the latest
     untold_tokens: bool = False
     progress_due: float = -math.inf
     # While it runs:
@@ -97,7 +111,7 @@ class _Open:
 
     @property
     def output_tokens(self) -> int:
-        return self.tokens[1] if self.tokens else 0
+        return self.progress.output_tokens if self.progress else 0
 
     @property
     def engines(self) -> list[EngineClient]:
@@ -108,14 +122,14 @@ class _Open:
         return RecoveredRequest(
             self.arrival,
             age=now() - self.arrived_at,
-            paused=self.paused,
-            input_tokens=self.tokens[0] if self.tokens else None,
+            was_paused=self.paused,
+            input_tokens=self.progress.input_tokens if self.progress else None,
             output_tokens=self.output_tokens,
-            weights=self.weights,
+            weights_id=self.weights,
             answer=self.answer.backend.endpoint if self.answer else None,
             prefill=self.prefill.backend.endpoint if self.prefill else None,
             prefilled=self.prefilled,
-            carried=self.carried,
+            earlier_output=self.carried,
         )
 
 
@@ -130,68 +144,46 @@ class RemoteControl:
 
     # What the front end says.
 
-    def arrive(self, arrival: Arrival, record: RequestRecord) -> None:
+    def open(self, arrival: Arrival, record: RequestRecord) -> None:
         request = self._open[arrival.id] = _Open(arrival, record, now())
         if self._wire and not self._wire.silent:
             request.told = True
-            self._wire.send(m.Arrived(arrival, record))
+            self._wire.send(m.Opened(arrival, record))
         elif self._count_untold(arrival, +1) and not arrival.waits_for_room:
             self._deliver(Reject(arrival.id, Outcome.SATURATED, detail=_AWAY))
 
-    def prefilled(self, request: int) -> None:
-        self._open[request].prefilled = True
-        self._tell(m.Prefilled(request))
+    def report(self, news: RequestNews, record: RequestRecord) -> None:
+        request = self._open[news.request]
+        match news:
+            case Progressed():
+                self._note_progress(request, news)
+                return
+            case Prefilled():
+                request.prefilled = True
+            case AttemptFailed():
+                self._stop(request)
+                request.paused |= request.output_tokens > 0
+            case Paused():
+                self._stop(request)
+                request.paused = True
+        self._tell(news)
 
-    def progress(self, request: int, input_tokens: int, output_tokens: int) -> None:
-        running = self._open[request]
-        running.tokens, running.untold_tokens = (input_tokens, output_tokens), True
-        if (at := now()) >= running.progress_due:
-            self._tell_progress(running)
-            running.progress_due, running.prefill = at + PROGRESS_INTERVAL, None
-
-    def requeue(self, request: int, failed_on: str) -> None:
-        self._stop(running := self._open[request])
-        running.paused |= running.output_tokens > 0
-        self._tell(m.Requeued(request, failed_on))
-
-    def paused(self, record: RequestRecord) -> None:
-        self._stop(running := self._open[record.id])
-        running.paused = True
-        self._tell(m.Paused(record.id))
-
-    def resumed(self, record: RequestRecord) -> None:
-        self._tell(m.Resumed(record.id))
-
-    def keep_running(self, request: int) -> None:
-        self._tell(m.KeptRunning(request))
-
-    def finish(self, record: RequestRecord) -> None:
+    def close(self, record: RequestRecord) -> None:
         self._tell_progress(request := self._open.pop(record.id))
         if not request.told:
             self._count_untold(request.arrival, -1)
         if self._wire or len(self._unkept) < MAX_UNDELIVERED_RECORDS:
             self._unkept.append(record)
-        self._tell(m.Ended(record))
+        self._tell(m.Closed(record))
 
-    def turned_away(self, request: EarlyRejection) -> None:
-        self._tell(m.Refused(request))
+    def notify(self, notice: Notice) -> None:
+        self._tell(notice)
 
     def backends(self) -> Iterable[Backend]:
         return (engine.backend for engine in self.engines)
 
     def engine(self, endpoint: str) -> EngineClient:
         return self.engines.for_attempt(endpoint)
-
-    def failed(
-        self, engine: EngineClient, fingerprint: int, tenant: str, unreachable: bool
-    ) -> None:
-        self._tell(m.Failed(engine.backend.endpoint.id, fingerprint, tenant, unreachable))
-
-    def blame(self, engine: EngineClient) -> None:
-        self._tell(m.Blamed(engine.backend.endpoint.id))
-
-    def free_prefill(self, decode: EngineClient, params: object) -> None:
-        self._tell(m.Untaken(decode.backend.endpoint.id, msgspec.json.encode(params)))
 
     # What the Router says, and its comings and goings.
 
@@ -222,10 +214,10 @@ class RemoteControl:
         """Ended requests that the usage ledger may not have."""
         return len(self._unkept)
 
-    def report(self, wire: Wire) -> None:
+    def resync(self, wire: Wire) -> None:
         if wire is not self._wire:
             for record in self._unkept:
-                wire.send(m.Ended(record))
+                wire.send(m.Closed(record))
         self._wire = wire
         # The running first, so that a Router that no longer waits for us does not overfill.
         for request in sorted(self._open.values(), key=lambda request: not request.answer):
@@ -255,9 +247,9 @@ class RemoteControl:
     def _introduce(self, request: _Open, wire: Wire) -> None:
         if not request.told:
             request.told = True
-            return wire.send(m.Arrived(request.arrival, request.record))
+            return wire.send(m.Opened(request.arrival, request.record))
         request.untold_tokens = False
-        wire.send(m.Survived(request.survivor(), request.record))
+        wire.send(m.Opened(request.survivor(), request.record))
         backends = (engine.backend for engine in request.engines)
         # One that stopped while there was no Router may never close its connections.
         if gone := [b.endpoint.id for b in backends if self._has_stopped(b)]:
@@ -284,13 +276,21 @@ class RemoteControl:
         request.answer = request.prefill = None
         request.prefilled, request.progress_due = False, -math.inf
 
+    def _note_progress(self, request: _Open, progress: Progressed) -> None:
+        request.progress = progress
+        request.untold_tokens = True
+        if (at := now()) >= request.progress_due:
+            self._tell_progress(request)
+            request.progress_due = at + PROGRESS_INTERVAL
+            request.prefill = None
+
     def _tell_progress(self, request: _Open) -> None:
         """An attempt's first token makes room at once. The rest can wait for company."""
-        if self._wire and request.tokens and request.untold_tokens:
+        if self._wire and request.progress and request.untold_tokens:
             send = self._wire.send if request.progress_due < 0 else self._wire.send_later
-            send(m.Progressed(request.arrival.id, *request.tokens))
+            send(request.progress)
             request.untold_tokens = False
 
-    def _tell(self, message: m.Message) -> None:
+    def _tell(self, message: Message) -> None:
         if self._wire:
             self._wire.send(message)

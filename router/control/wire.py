@@ -8,107 +8,50 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 from starlette.types import ASGIApp, Scope, Send
 from starlette.types import Message as AsgiMessage
 
-from router.flow.events import Arrival, Dispatch, RecoveredRequest, Reject, Revoke
-from router.request.record import EarlyRejection, RequestRecord
+from router.control.interface import Notice, RequestNews
+from router.flow.events import Arrival, Dispatch, Message, RecoveredRequest, Reject, Revoke
+from router.request.record import RequestRecord
 
-# MERGED messages:
-# MERGED What a gateway and the Router say to each other. Neither bodies nor tokens are among it.
-# MERGED
-# MERGED     Router:   Setup, RollCall          Dispatched            Kept
-# MERGED     gateway:     Confirmed, Survived..., Present, Arrived    Progressed..., Ended
-# MERGED
-# MERGED A gateway tells of its open requests only in answer to a `Resync`. One comes on each new
-# MERGED connection, and again after the Router has given up on a silent gateway.
-
-
-class Message(Struct, array_like=True, tag=True, gc=False):
-    pass
+# A gateway and the Router exchange the flow core's events and commands, the notices of `interface`,
+# and the messages below. Neither bodies nor tokens are among them.
+#
+#     Router:   Setup, Resync                            Dispatch                 Kept
+#     gateway:     Confirmed, Opened..., Present, Opened          Progressed..., Closed
+#
+# A gateway reports its open requests only in answer to a `Resync`. One comes on each new
+# connection, and again after the Router has given up on a silent gateway.
 
 
-class Arrived(Message):
-    arrival: Arrival
+class Opened(Message, frozen=True):
+    """A request that the Router does not have yet, with a record to bill should the gateway die."""
+
+    event: Arrival | RecoveredRequest
     record: RequestRecord
 
 
-class Survived(Message):
-    survivor: RecoveredRequest
+class Closed(Message, frozen=True):
+    """A request has ended with this record."""
+
     record: RequestRecord
 
 
-class Present(Message):
-    """Every `Survived` has been sent."""
+class Present(Message, frozen=True):
+    """The gateway has reported every open request, in answer to a `Resync`."""
 
     pid: int
 
 
-class Prefilled(Message):
-    request: int
-
-
-class Progressed(Message):
-    request: int
-    input_tokens: int
-    output_tokens: int
-
-
-class Requeued(Message):
-    request: int
-    failed_on: str
-
-
-class Paused(Message):
-    request: int
-
-
-class Resumed(Message):
-    request: int
-
-
-class KeptRunning(Message):
-    request: int
-
-
-class Ended(Message):
-    record: RequestRecord
-
-
-class Refused(Message):
-    request: EarlyRejection
-
-
-class Succeeded(Message):
-    endpoint: str
-
-
-class Failed(Message):
-    endpoint: str
-    fingerprint: int
-    tenant: str
-    unreachable: bool
-
-
-class Blamed(Message):
-    endpoint: str
-
-
-class Untaken(Message):
-    """A prefill that this decode engine should have taken."""
-
-    endpoint: str
-    params: bytes  # JSON
-
-
-class Confirmed(Message):
+class Confirmed(Message, frozen=True):
     """The `Setup` with this serial is in force."""
 
     serial: int
 
 
-class Question(Message):
+class Question(Message, frozen=True):
     """An HTTP request for one of the Router's own routes."""
 
     id: int
@@ -116,60 +59,34 @@ class Question(Message):
     body: bytes
 
 
-class Setup(Message):
+class Setup(Message, frozen=True):
     serial: int
     # The admin token, the config and the backends. Pickled, since a config holds users' policies.
     contents: bytes
 
 
-class Resync(Message):
+class Resync(Message, frozen=True):
     pass
 
 
-class Dispatched(Message):
-    command: Dispatch
-
-
-class Rejected(Message):
-    command: Reject
-
-
-class Revoked(Message):
+class Revoked(Message, frozen=True):
     command: Revoke
     lost: list[str]  # those of the attempt's engines that have hung or stopped
 
 
-class Kept(Message):
+class Kept(Message, frozen=True):
     """This many more records have been taken, and need not be offered to the next Router."""
 
     records: int
 
 
-class Answer(Message):
+class Answer(Message, frozen=True):
     id: int
     events: list[dict[str, Any]]  # ASGI's
 
 
-Up = (
-    Arrived
-    | Survived
-    | Present
-    | Prefilled
-    | Progressed
-    | Requeued
-    | Paused
-    | Resumed
-    | KeptRunning
-    | Ended
-    | Refused
-    | Succeeded
-    | Failed
-    | Blamed
-    | Untaken
-    | Confirmed
-    | Question
-)
-Down = Setup | Resync | Dispatched | Rejected | Revoked | Kept | Answer
+Up = Opened | RequestNews | Closed | Notice | Present | Confirmed | Question
+Down = Setup | Resync | Dispatch | Reject | Revoked | Kept | Answer
 
 
 logger = logging.getLogger("sluice")

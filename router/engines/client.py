@@ -108,6 +108,7 @@ class _Detokenized(msgspec.Struct):
 
 class EngineClient:
     def __init__(self, backend: Backend, session: Session) -> None:
+        self.id = backend.endpoint.id
         self.backend = backend
         self.health = Health(reachable=not backend.external and backend.api_key is None)
         self.problem: str | None = None  # why it cannot be reached

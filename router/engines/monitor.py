@@ -16,6 +16,7 @@ from router.config.routing import RoutedModel
 from router.driver import CoreDriver
 from router.engines.client import EngineClient, free_prefill
 from router.engines.connection import Session
+from router.flow.events import MetricsSeen, ReplicaLost, ReplicasChanged
 from router.table import Backend, Table
 
 # MERGED readings:
@@ -91,12 +92,12 @@ class EngineMonitor:
         self,
         engine: EngineClient,
         model: RoutedModel,
-        scheduler: CoreDriver,
+        driver: CoreDriver,
         on_change: Callable[[], None],
     ) -> None:
         self.engine = engine
         self.model = model
-        self._scheduler = scheduler
+        self._driver = driver
         self._on_change = on_change
         self._key = engine.backend.model, engine.backend.endpoint.id
         self._read_at = -math.inf
@@ -107,7 +108,7 @@ class EngineMonitor:
 
     @property
     def busy(self) -> bool:
-        replica = self._scheduler.core.replica(*self._key)
+        replica = self._driver.snapshots.replica(*self._key)
         return replica is not None and replica.busy
 
     def stop(self) -> None:
@@ -160,7 +161,7 @@ class EngineMonitor:
             self.engine.health.reachable = False
             self._on_change()
         reading, work = parse_metrics(text or b"", self._read_at)
-        self._scheduler.metrics_seen(*self._key, reading)
+        self._driver.handle(MetricsSeen(*self._key, reading))
         before, self._work = self._work, (work, self._updates())
         return self._work != before
 
@@ -170,7 +171,7 @@ class EngineMonitor:
         if not answered and not await self._work_has_moved():
             self.engine.health.lose("it hangs", now())
             self._on_change()
-            self._scheduler.replica_lost(*self._key)
+            self._driver.handle(ReplicaLost(*self._key))
         self._silence = 0.0
 
     async def _trial(self, timeout: float) -> int | None:
@@ -179,13 +180,13 @@ class EngineMonitor:
         return None
 
     def _updates(self) -> int:
-        replica = self._scheduler.core.replica(*self._key)
+        replica = self._driver.snapshots.replica(*self._key)
         return replica.updates if replica else 0
 
 
 class Engines:
-    def __init__(self, scheduler: CoreDriver) -> None:
-        self._scheduler = scheduler
+    def __init__(self, driver: CoreDriver) -> None:
+        self._driver = driver
         self._session = Session()
         self._watches: dict[str, EngineMonitor] = {}
         self._unlisted: set[str] = set()
@@ -226,7 +227,7 @@ class Engines:
         for engine in gone:
             if not engine.backend.external:
                 engine.health.lose("it has stopped", now())
-                self._scheduler.replica_lost(engine.backend.model, engine.backend.endpoint.id)
+                self._driver.handle(ReplicaLost(engine.backend.model, engine.backend.endpoint.id))
         self.forget_unlisted()
 
     def forget_unlisted(self) -> None:
@@ -273,12 +274,10 @@ class Engines:
         elif model:
             engine = EngineClient(backend, self._session)
             publish = functools.partial(self._publish, backend.model)
-            self._watches[backend.endpoint.id] = EngineMonitor(
-                engine, model, self._scheduler, publish
-            )
+            self._watches[backend.endpoint.id] = EngineMonitor(engine, model, self._driver, publish)
 
     def _publish(self, model: str) -> None:
-        if model not in self._scheduler.core.models:
+        if model not in self._driver.snapshots.model_names():
             return
         engines = self._serving(model)
         covered = {engine.backend.endpoint.stage for engine in engines if engine.health.usable}
@@ -289,7 +288,7 @@ class Engines:
             if engine.health.reachable and not engine.health.lost
             if engine.health.usable or engine.backend.endpoint.stage not in covered
         ]
-        self._scheduler.replicas_changed(model, ready)
+        self._driver.handle(ReplicasChanged(model, ready))
 
     def _serving(self, model: str) -> list[EngineClient]:
         return [e for e in self if e.backend.model == model and not e.backend.draining]

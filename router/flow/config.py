@@ -89,7 +89,7 @@ Share = Annotated[Positive, Field(le=1)]
 
 
 @dataclass(frozen=True, slots=True)
-class Bound:
+class QueueCapacity:
     requests: float
     bytes: float
 
@@ -101,8 +101,8 @@ class Bound:
 class BandRules:
     fairness: FairnessPolicy
     ordering: OrderingPolicy
-    bound: Bound
-    flow_bound: Bound
+    capacity: QueueCapacity
+    flow_capacity: QueueCapacity
     ttl: float
     ceiling: float | None  # None follows the headroom
     min_share: float
@@ -182,8 +182,8 @@ class FlowControl(Settings):
         return BandRules(
             fairness=guarded(fairness, faults) if faults else fairness.policy,
             ordering=guarded(ordering, faults) if faults else ordering.policy,
-            bound=Bound(band.max_requests, band.max_bytes),
-            flow_bound=Bound(
+            capacity=QueueCapacity(band.max_requests, band.max_bytes),
+            flow_capacity=QueueCapacity(
                 band.max_requests_per_flow or self.max_requests_per_flow,
                 band.max_bytes_per_flow or self.max_bytes_per_flow,
             ),

@@ -1,306 +1,521 @@
-"""Every transition of every request: events in, commands out.
+"""The flow core's one entry point: an event goes in, and commands come out.
 
-    arrive ──▶ waiting ──Dispatch──▶ running ──finish──▶ ended
-                │  ▲                    │
-                │  └─requeue, or paused─┘
-                └──Reject, or finish──▶ ended
+`FlowCore.handle` applies an event, then dispatches requests until the next one does not fit, and
+returns what the front ends must now do. Asking the gate, picking a replica and reserving room are
+one step, so a burst cannot get past the gate before the count moves.
 
-Each method that returns commands is one event. It takes the time as an argument, applies the event,
-dispatches until the pool is blocked, and returns what the caller must now do. Gate, choice and
-reservation are one step, so a burst cannot pass before the count moves. Only `finish`, `requeue`
-and `paused` free a running request's place, never a timer or a reading. An event about a request
-that has ended is ignored, so a cancel may cross a dispatch or a refusal.
+Only `Finished`, `AttemptFailed` and `Paused` free a running request's room; a timer or a reading
+never does. An event about a request that has ended is ignored, so a cancellation may cross a
+dispatch or a rejection. Tenants' limits span all models, so an event in one model may dispatch a
+request in another.
 
-A tenant's own limits come before all that: see `limits`. They join the models to each other, so an
-event in one may dispatch in another.
+This module decides when a request changes state. `state_machine` makes each change.
 """
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from policies import Reading
-from router.flow.adoption import readmit, resume
-from router.flow.config import PoolSettings, TenantLimits
-from router.flow.dispatcher import ENGINE_START, Dispatcher
+from policies.heap import Heap
+from router.flow import events
+from router.flow.config import TenantLimits
 from router.flow.events import (
-    Arrival,
     Command,
-    Endpoint,
+    Dispatch,
     Outcome,
-    Outlook,
-    RecoveredRequest,
     Reject,
+    Reservation,
     Revoke,
-    Spent,
+    Rule,
     WaitSpan,
 )
-from router.flow.model_queue import ModelQueue, note_cold_start
-from router.flow.quotas import Account, Accounts, Period
+from router.flow.model_queue import ModelQueue
+from router.flow.quotas import QuotaCharge
 from router.flow.replica_load import ReplicaLoad
+from router.flow.snapshots import Snapshots
+from router.flow.state_machine import ENDED, QUEUED, StateMachine
 from router.flow.ticket import Ticket
 from router.flow.traffic import Traffic
+from router.flow.waits import Cause
 
-__all__ = ["FlowCore", "ModelQueue"]
+NO_REPLICA_RETRY_AFTER = 5.0  # no engine starts sooner than this
+THROTTLED_DETAIL = "It was held by its tenant's own limits."
 
 
 class FlowCore:
-    def __init__(self) -> None:
-        self._dispatcher = Dispatcher()
-        self.models, self.lines = self._dispatcher.models, self._dispatcher.lines
-        self.accounts = Accounts()
-        self._tickets = self._dispatcher.tickets
+    """Decides which request goes next, when, and to which replica.
+
+    With `explains`, it also finds out why each request waits, and keeps an ended request's waits
+    until `take_wait_spans` collects them.
+    """
+
+    def __init__(self, explains: bool = False) -> None:
+        self._machine = machine = StateMachine()
+        self._models = machine.models
+        self._tickets = machine.tickets
+        self._concurrency_throttle = machine.concurrency_throttle
+        self._rate_throttle = machine.rate_throttle
+        self._explains = explains
+        self._ended_spans: dict[int, list[WaitSpan]] = {}
+        self.snapshots = Snapshots(machine, self._ended_spans)
+
         self._limits: Mapping[str, TenantLimits] = {}
+        self._load_known = True
+        self._commands: list[Command] = []
+        self._changed_by_throttles: dict[ModelQueue, None] = {}  # an ordered set
+        self._expiries: Heap[Ticket] = Heap()  # when each waiting request may have to end
+        self._rechecks: Heap[ModelQueue] = Heap()  # when each blocked model should try again
+        self._earliest_timer = math.inf  # never later than the first entry of either heap
+
+    def handle(self, event: events.Event, now: float) -> list[Command]:
+        """Apply one event, and return the commands that follow from it."""
+        _HANDLERS[type(event)](self, event, now)
+        commands = self._commands
+        self._commands = []
+        return commands
 
     @property
     def next_timer(self) -> float:
-        """When `timer_due` should next be called."""
-        return self._dispatcher.next_timer
-
-    def keep_legs(self) -> dict[int, list[WaitSpan]]:
-        """From now on, each request that ends leaves its legs here, for the caller to take."""
-        self._dispatcher.ended = {}
-        return self._dispatcher.ended
-
-    def replica(self, name: str, endpoint: str) -> ReplicaLoad | None:
-        model = self.models.get(name)
-        return model.pool.replicas.get(endpoint) if model else None
-
-    def open_ticket(self, request: int, now: float) -> Ticket | None:
-        """With its legs brought up to date."""
-        if ticket := self._tickets.get(request):
-            self.models[ticket.arrival.model].waits.catch_up(ticket, now)
-        return ticket
-
-    def held(self, account: Account) -> int:
-        """Requests that wait on their tenant's own limits."""
-        return self.lines.held(account) + self._dispatcher.deferred.held(account)
-
-    def configure(
-        self, pools: Mapping[str, PoolSettings], weights: Mapping[str, float], now: float
-    ) -> list[Command]:
-        """Requests keep their place, unless their model is gone. Then only the running go on."""
-        for name, settings in pools.items():
-            if model := self.models.get(name):
-                model.configure(settings, weights, now)
-            else:
-                self.models[name] = ModelQueue(name, settings, weights, self.lines)
-        for name in self.models.keys() - pools.keys():
-            self._dispatcher.remove_model(self.models[name], now)
-        return self._dispatcher.settle(now, *self.models.values())
-
-    def limits_changed(self, limits: Mapping[str, TenantLimits], now: float) -> list[Command]:
-        """What has been used still counts, and what is running counts against a new limit."""
-        if limits == self._limits:
-            return []
-        self._limits, limited = limits, self.accounts.tenants
-        self.accounts.configure(limits, now)
-        limited |= self.accounts.tenants
-        for ticket in self._tickets.values():
-            if ticket.arrival.tenant in limited:
-                self._reclaim(self.models[ticket.arrival.model], ticket, now)
-        return self._dispatcher.settle(now, *self.models.values())
-
-    def date_seen(self, unix_time: float, now: float) -> None:
-        self.accounts.calendar.offset = unix_time - now
-
-    def spending_seen(self, period: Period, spent: Iterable[Spent], now: float) -> None:
-        """All of this UTC day or month so far. It can only raise what a budget has counted."""
-        weights = {name: model.token_weights for name, model in self.models.items()}
-        self.accounts.seed(period, spent, weights, now)
-
-    def replicas_changed(self, name: str, ready: Iterable[Endpoint], now: float) -> list[Command]:
-        model = self.models.get(name)
-        if not model or model.removed:
-            return []
-        model.pool.set_ready(ready)
-        model.unpark(now)
-        self.lines.stir_all()
-        return self._supply_changed(model, now)
-
-    def outlook_changed(self, name: str, outlook: Outlook, now: float) -> list[Command]:
-        model = self.models.get(name)
-        if not model or model.removed or outlook == model.outlook:
-            return []
-        model.outlook = outlook
-        return self._supply_changed(model, now)
+        """The time at which the core next needs a `TimerDue`."""
+        expiry = self._expiries.first_key() if self._expiries else math.inf
+        recheck = self._rechecks.first_key() if self._rechecks else math.inf
+        return min(expiry, recheck, self._rate_throttle.due)
 
     def take_traffic(self, name: str, now: float) -> Traffic:
-        """Since the last call."""
-        model = self.models[name]
+        """Return a model's traffic since the last call, for the autoscaler."""
+        model = self._models[name]
         return model.meter.take(model.queues, model.pool, model.blocked, now)
 
-    def replica_lost(self, name: str, endpoint: str, now: float) -> list[Command]:
-        """It is dead or hung, which its connections may never show."""
-        replica = self.replica(name, endpoint)
-        for attempt in replica.attempts if replica else ():
-            if attempt.holds_slot:
-                answer = self._tickets[attempt.request.id].attempts[0]
-                self._dispatcher.commands.append(Revoke(attempt.request.id, answer.id))
-        return self._dispatcher.settle(now)
+    def take_wait_spans(self, request: int) -> Sequence[WaitSpan]:
+        """Return the waits of a request that has ended, and forget them."""
+        return self._ended_spans.pop(request, ())
 
-    def metrics_seen(
-        self, name: str, endpoint: str, reading: Reading | None, now: float
-    ) -> list[Command]:
-        """A failed reading is an event too: the last one may have gone stale since."""
-        if not (replica := self.replica(name, endpoint)):
-            return []
-        if reading:
-            self.models[name].pool.observe(replica, reading)
-        return self._dispatcher.settle(now, self.models[name])
+    # Events about one request.
 
-    def timer_due(self, now: float) -> list[Command]:
-        return self._dispatcher.settle(now)
-
-    def arrive(self, arrival: Arrival, now: float) -> list[Command]:
-        model = self.models.get(arrival.model)
+    def _on_arrival(self, arrival: events.Arrival, now: float) -> None:
+        model = self._models.get(arrival.model)
         if not model or model.removed:
-            return [Reject(arrival.id, Outcome.NO_ENDPOINTS, ENGINE_START)]
-        size, claim = model.prompt_sizes.corrected(arrival), None
-        if arrival.tenant in self.accounts.tenants:
-            claim = self.accounts.claim_for(arrival, size, model.token_weights)
-        if claim and not arrival.waits_for_room and (refusal := claim.admit(arrival.id, now)):
-            return [refusal]
-        ticket = self._tickets[arrival.id] = model.issue(arrival, size, claim, now)
-        # Shedding and the bounds are for what must wait, so first see whether it can go at once.
-        if claim:
-            self._dispatcher.try_limited(model, ticket, claim, now)
+            self._commands.append(Reject(arrival.id, Outcome.NO_ENDPOINTS, NO_REPLICA_RETRY_AFTER))
+            return
+        machine = self._machine
+        size = model.prompt_sizes.corrected(arrival)
+        charge = None
+        if arrival.tenant in machine.accounts.tenants:
+            charge = machine.accounts.charge_for(arrival, size, model.token_weights)
+        if charge and not arrival.waits_for_room and (rejection := charge.admit(arrival.id, now)):
+            self._commands.append(rejection)
+            return
+        ticket = machine.issue(model, arrival, size, charge, now)
+        if charge:
+            self._queue_under_limits(model, ticket, charge, now)
         else:
-            model.offer(ticket, now)
-            self._dispatcher.advance_if_changed(model, now)
-        if not ticket.attempts and arrival.id in model.tickets:
-            self._dispatcher.review(model, ticket, now)
-            if not arrival.waits_for_room and arrival.id in model.tickets:
-                self._dispatcher.enforce_bounds(model, ticket, now)
-            if self._dispatcher.commands:
-                self._dispatcher.advance_if_changed(model, now)
-        return self._dispatcher.take_commands()
+            machine.queue(model, ticket, now)
+            self._advance_if_changed(model, now)
+        # Shedding and the queues' capacity apply only to a request that could not go at once.
+        if not ticket.attempts and ticket.state is not ENDED:
+            self._check_expiry(model, ticket, now)
+            if not arrival.waits_for_room and ticket.state is not ENDED:
+                self._enforce_capacity(model, ticket, now)
+            if self._commands:
+                self._advance_if_changed(model, now)
 
-    def hold_dispatch(self) -> None:
-        """Until every `adopt` is in, the ledger shows room that is taken. TTLs still run."""
-        self._dispatcher.holding = True
-
-    def resume_dispatch(self, now: float) -> list[Command]:
-        self._dispatcher.holding = False
-        return self._dispatcher.settle(now, *self.models.values())
-
-    def adopt(self, survivor: RecoveredRequest, now: float) -> tuple[int | None, list[Command]]:
-        """Also gives the attempt that a `Revoke` would name, if the request is running.
-
-        It replaces any request of the same id. If its model is gone, one that runs is left to
-        finish unseen.
-        """
-        arrival = survivor.arrival
+    def _on_recovered(self, recovered: events.RecoveredRequest, now: float) -> None:
+        """Take over a request in place of any with its id. One of a removed model is not kept."""
+        arrival = recovered.arrival
         if known := self._tickets.get(arrival.id):
-            self._dispatcher.forget(self.models[known.arrival.model], known, now, billed=(0, 0))
-        model = self.models.get(arrival.model)
-        if not model or model.removed:
-            if not survivor.answer:
-                self._dispatcher.commands.append(
-                    Reject(arrival.id, Outcome.NO_ENDPOINTS, ENGINE_START)
-                )
-            return None, self._dispatcher.settle(now)
-        ticket = self._readmit(model, survivor, now)
-        if not survivor.answer:
-            self._dispatcher.review(model, ticket, now)
-        return ticket.attempts[0].id if ticket.attempts else None, self._dispatcher.settle(
-            now, model
-        )
+            self._end(self._models[known.arrival.model], known, now, billed=(0, 0))
+        model = self._models.get(arrival.model)
+        if model and not model.removed:
+            ticket = self._machine.recover(model, recovered, now)
+            if not recovered.answer:
+                self._check_expiry(model, ticket, now)
+            self._advance(now, model)
+            return
+        if not recovered.answer:
+            self._commands.append(Reject(arrival.id, Outcome.NO_ENDPOINTS, NO_REPLICA_RETRY_AFTER))
+        self._advance(now)
 
-    def progress(
-        self, request: int, input_tokens: int, output_tokens: int, now: float
-    ) -> list[Command]:
-        """The request's totals so far. Its first token also shows that any prefill was taken."""
-        ticket = self._tickets.get(request)
+    def _on_prefilled(self, event: events.Prefilled, now: float) -> None:
+        ticket = self._tickets.get(event.request)
+        if ticket and len(ticket.attempts) > 1:
+            model = self._models[ticket.arrival.model]
+            model.pool.free_slot(ticket.attempts[1], now)
+            self._advance(now, model)
+
+    def _on_progressed(self, event: events.Progressed, now: float) -> None:
+        ticket = self._tickets.get(event.request)
         if not ticket or not ticket.attempts:
-            return []
-        model, first = self.models[ticket.arrival.model], not ticket.attempts[0].answering
-        model.record(ticket, input_tokens, output_tokens, now)
-        if len(ticket.attempts) > 1 and first:
+            return
+        model = self._models[ticket.arrival.model]
+        first_token = not ticket.attempts[0].answering
+        model.count_progress(ticket, event.input_tokens, event.output_tokens, now)
+        if first_token and len(ticket.attempts) > 1:  # the decode replica has taken the prefill
             model.pool.release(ticket.attempts.pop(), now)
-        if not first and model.still_blocked():
-            return []  # a later token frees nothing, though its cost can change whose turn it is
-        return self._dispatcher.settle(now, model)
+        # A later token frees no room, though its cost can change whose turn it is.
+        if first_token or not model.still_blocked():
+            self._advance(now, model)
 
-    def prefilled(self, request: int, now: float) -> list[Command]:
-        ticket = self._tickets.get(request)
-        if not ticket or len(ticket.attempts) < 2:
-            return []
-        model = self.models[ticket.arrival.model]
-        model.pool.free_slot(ticket.attempts[1], now)
-        return self._dispatcher.settle(now, model)
-
-    def requeue(self, request: int, failed_on: str, now: float) -> list[Command]:
-        """Back to its old place in the queue, to run or be continued on another replica."""
-        ticket = self._tickets.get(request)
+    def _on_attempt_failed(self, event: events.AttemptFailed, now: float) -> None:
+        ticket = self._tickets.get(event.request)
         if not ticket or not ticket.attempts:
-            return []
-        model, ticket.failed_on = self.models[ticket.arrival.model], failed_on
-        model.put_back(ticket, now, failed=True)
+            return
+        model = self._models[ticket.arrival.model]
+        self._machine.requeue(model, ticket, event.endpoint, now)
         # A replica that is still ready has answered with an error, and would only repeat it.
         able = model.pool.able(ticket)
         if model.removed or (able and not model.pool.others(ticket, able)):
-            self._dispatcher.reject(model, ticket, Outcome.ENGINE_ERROR, now)
+            self._reject(model, ticket, Outcome.ENGINE_ERROR, now)
         else:
-            self._dispatcher.review(model, ticket, now)
-        return self._dispatcher.settle(now, model)
+            self._check_expiry(model, ticket, now)
+        self._advance(now, model)
 
-    def paused(self, request: int, now: float) -> list[Command]:
-        """Its attempt has been aborted. Back to its old place in the queue, to be continued."""
-        ticket = self._tickets.get(request)
+    def _on_paused(self, event: events.Paused, now: float) -> None:
+        ticket = self._tickets.get(event.request)
         if not ticket or not ticket.attempts:
-            return []
-        model = self.models[ticket.arrival.model]
-        ticket.restarts += not ticket.attempts[0].output_tokens
-        model.put_back(ticket, now, failed=False)
+            return
+        model = self._models[ticket.arrival.model]
+        self._machine.requeue(model, ticket, None, now)
         if model.removed:
-            self._dispatcher.reject(model, ticket, Outcome.NO_ENDPOINTS, now)
+            self._reject(model, ticket, Outcome.NO_ENDPOINTS, now)
         else:
-            self._dispatcher.review(model, ticket, now)
-        return self._dispatcher.settle(now, model)
+            self._check_expiry(model, ticket, now)
+        self._advance(now, model)
 
-    def keep_running(self, request: int, now: float) -> list[Command]:
-        """It could not be paused faithfully after all."""
-        if not (ticket := self._tickets.get(request)):
-            return []
-        model, ticket.pinned = self.models[ticket.arrival.model], True
-        model.room.pausing.discard(ticket)
-        return self._dispatcher.settle(now, model)
+    def _on_pause_declined(self, event: events.PauseDeclined, now: float) -> None:
+        if ticket := self._tickets.get(event.request):
+            model = self._models[ticket.arrival.model]
+            self._machine.keep_running(model, ticket)
+            self._advance(now, model)
 
-    def finish(
-        self, request: int, now: float, billed: tuple[int, int] | None = None
-    ) -> list[Command]:
-        """The request is over, waiting or running: answered, failed or cancelled.
+    def _on_finished(self, event: events.Finished, now: float) -> None:
+        if ticket := self._tickets.get(event.request):
+            model = self._models[ticket.arrival.model]
+            self._end(model, ticket, now, event.billed)
+            self._advance(now, model)
 
-        Its tenant's limits count the input and output that were `billed`, else those last reported.
+    # Events about the config, the replicas and the time.
+
+    def _on_configured(self, event: events.Configured, now: float) -> None:
+        for name, settings in event.pools.items():
+            if model := self._models.get(name):
+                self._machine.reconfigure(model, settings, event.tenant_weights, now)
+            else:
+                self._models[name] = ModelQueue(name, settings, event.tenant_weights)
+        for name in self._models.keys() - event.pools.keys():
+            self._remove_model(self._models[name], now)
+        self._advance(now, *self._models.values())
+
+    def _on_limits_changed(self, event: events.LimitsChanged, now: float) -> None:
+        if event.limits == self._limits:
+            return
+        self._limits = event.limits
+        accounts = self._machine.accounts
+        limited_before = accounts.tenants
+        accounts.configure(event.limits, now)
+        affected = limited_before | accounts.tenants
+        for ticket in self._tickets.values():
+            if ticket.arrival.tenant in affected:
+                self._machine.apply_new_limits(self._models[ticket.arrival.model], ticket, now)
+        self._advance(now, *self._models.values())
+
+    def _on_date_seen(self, event: events.DateSeen, now: float) -> None:
+        self._machine.accounts.calendar.offset = event.unix_time - now
+
+    def _on_spending_seen(self, event: events.SpendingSeen, now: float) -> None:
+        token_weights = {name: model.token_weights for name, model in self._models.items()}
+        self._machine.accounts.seed(event.period, event.spent, token_weights, now)
+
+    def _on_replicas_changed(self, event: events.ReplicasChanged, now: float) -> None:
+        model = self._models.get(event.model)
+        if model and not model.removed:
+            model.pool.set_ready(event.ready)
+            self._machine.unpark_all(model, now)
+            self._concurrency_throttle.mark_all_changed()
+            self._follow_supply(model, now)
+
+    def _on_outlook_changed(self, event: events.OutlookChanged, now: float) -> None:
+        model = self._models.get(event.model)
+        if model and not model.removed and event.outlook != model.outlook:
+            model.outlook = event.outlook
+            self._follow_supply(model, now)
+
+    def _on_replica_lost(self, event: events.ReplicaLost, now: float) -> None:
+        model = self._models.get(event.model)
+        replica = model.pool.replicas.get(event.endpoint) if model else None
+        for attempt in replica.attempts if replica else ():
+            if attempt.holds_slot:
+                answer = self._tickets[attempt.request.id].attempts[0]
+                self._commands.append(Revoke(attempt.request.id, answer.id))
+        self._advance(now)
+
+    def _on_metrics_seen(self, event: events.MetricsSeen, now: float) -> None:
+        model = self._models.get(event.model)
+        if model and (replica := model.pool.replicas.get(event.endpoint)):
+            if event.reading:
+                model.pool.observe(replica, event.reading)
+            self._advance(now, model)
+
+    def _on_load_unknown(self, event: events.LoadUnknown, now: float) -> None:
+        self._load_known = False
+
+    def _on_load_known(self, event: events.LoadKnown, now: float) -> None:
+        self._load_known = True
+        self._advance(now, *self._models.values())
+
+    def _on_timer_due(self, event: events.TimerDue, now: float) -> None:
+        self._advance(now)
+
+    def _follow_supply(self, model: ModelQueue, now: float) -> None:
+        """Recheck a model's waiting requests, now that its replicas or its outlook have changed."""
+        for ticket in model.track_cold_start(now):
+            self._check_expiry(model, ticket, now)
+        self._advance(now, model)
+
+    def _remove_model(self, model: ModelQueue, now: float) -> None:
+        """Reject a model's waiting requests. The model itself goes once its running ones end."""
+        for ticket in model.waiting():
+            self._reject(model, ticket, Outcome.NO_ENDPOINTS, now)
+        model.removed = True
+        model.pool.set_ready(())
+        self._drop_if_empty(model)
+
+    # Queueing and dispatching.
+
+    def _queue_under_limits(
+        self, model: ModelQueue, ticket: Ticket, charge: QuotaCharge, now: float
+    ) -> None:
+        """Queue or throttle a new request whose tenant has limits."""
+        tenant = ticket.arrival.tenant
+        places = charge.free_places
+        if ticket.arrival.waits_for_room:
+            self._machine.throttle_by_rate(model, ticket, now)
+        elif places < 1 or tenant in self._concurrency_throttle or tenant in self._rate_throttle:
+            self._machine.queue_or_throttle(model, ticket, now)
+        else:
+            # A shortcut: it has a place and no rival, so the throttle tracks it only if it waits.
+            self._machine.queue(model, ticket, now)
+            self._advance_if_changed(model, now)
+            if ticket.attempts or places == math.inf:
+                return
+            if ticket.state is QUEUED:
+                self._concurrency_throttle.add(ticket)
+        self._advance_if_changed(model, now)
+
+    def _advance(self, now: float, *models: ModelQueue) -> None:
+        """Run the timers that are due, and dispatch all that fits in these models or any other."""
+        if self._earliest_timer <= now:
+            models = tuple(dict.fromkeys((*self._run_timers(now), *models)))
+        for model in models:
+            while self._dispatch_next(model, now):
+                pass
+        while self._throttles_changed(now):
+            self._release_rate_throttled(now)
+            self._rebalance_concurrency(now)
+            if self._changed_by_throttles:
+                model = next(iter(self._changed_by_throttles))
+                if not self._dispatch_next(model, now):
+                    del self._changed_by_throttles[model]
+
+    def _advance_if_changed(self, model: ModelQueue, now: float) -> None:
+        """Advance, unless the request that was blocked is still next: nothing has made room."""
+        if self._throttles_changed(now) or not model.still_blocked():
+            self._advance(now, model)
+
+    def _dispatch_next(self, model: ModelQueue, now: float) -> bool:
+        """Dispatch, park or reject the request whose turn it is. Return False if it must wait.
+
+        No request may pass one that does not fit, or large requests would starve.
         """
-        if not (ticket := self._tickets.get(request)):
-            return []
-        model = self.models[ticket.arrival.model]
-        self._dispatcher.forget(model, ticket, now, billed)
-        return self._dispatcher.settle(now, model)
+        if self._concurrency_throttle.changed:
+            self._rebalance_concurrency(now)
+        ticket = model.blocked = model.queues.next()
+        if not ticket:
+            return False
+        if not (self._load_known and model.pool.ready):
+            cause = model.why_no_replica if self._load_known else Cause.LOAD_UNKNOWN
+            model.waits.blocked(ticket, cause, now)
+            return False
+        charge = ticket.charge
+        if (
+            charge
+            and charge.made_at < now
+            and self._reject_if_overspent(model, ticket, charge, now)
+        ):
+            return True
+        able = model.pool.able(ticket)
+        if not able and ticket.needs_specific_replica:
+            self._machine.park(model, ticket, now)
+            self._check_expiry(model, ticket, now)
+            return True
+        ceiling = model.preemptor.ceiling(ticket, now)
+        replicas = model.pool.place(ticket, able, ceiling, now)
+        if not replicas:
+            self._wait_or_preempt(model, ticket, able, ceiling, now)
+            return False
+        self._expiries.discard(ticket)
+        self._machine.start(model, ticket, replicas, now)
+        attempts = ticket.attempts
+        answer = Reservation(attempts[0].id, replicas[0].id)
+        prefill = Reservation(attempts[1].id, replicas[1].id) if len(replicas) > 1 else None
+        allowances = charge.allowances(now) if charge else None
+        self._commands.append(Dispatch(ticket.request.id, answer, prefill, allowances))
+        return True
 
-    def _reclaim(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
-        size, weights = ticket.input_tokens, model.token_weights
-        if claim := ticket.claim or self.accounts.claim_for(ticket.arrival, size, weights):
-            model.reclaim(ticket, claim, self.accounts, now)
-            self._dispatcher.deferred.wake(ticket.arrival.tenant)
+    def _wait_or_preempt(
+        self,
+        model: ModelQueue,
+        ticket: Ticket,
+        able: Sequence[ReplicaLoad],
+        ceiling: float,
+        now: float,
+    ) -> None:
+        """Note why the next request does not fit, and preempt lower bands if that makes room."""
+        preemptor = model.preemptor
+        cause = Cause.FULL
+        if self._explains:
+            cause = preemptor.obstacle(ticket, able, ceiling, now) if able else model.why_no_replica
+        model.waits.blocked(ticket, cause, now)
+        for victim in preemptor.victims_for(ticket, able, now):
+            self._machine.preempt(model, victim)
+            self._commands.append(Revoke(victim.request.id, victim.attempts[0].id, pause=True))
+        due = preemptor.recheck_at(able, now)
+        if due < math.inf:
+            self._rechecks.put(model, due)
+            if due < self._earliest_timer:
+                self._earliest_timer = due
 
-    def _readmit(self, model: ModelQueue, survivor: RecoveredRequest, now: float) -> Ticket:
-        arrival = survivor.arrival
-        ticket = self._tickets[arrival.id] = readmit(model, survivor, now)
-        if survivor.answer:
-            resume(model, ticket, survivor, self._dispatcher.attempt_ids, now)
-        elif arrival.waits_for_room and not survivor.paused:
-            # It may not have been let in yet, and all such would otherwise come in at once.
-            ticket.claim = self.accounts.claim_for(
-                arrival, ticket.input_tokens, model.token_weights
-            )
-            if ticket.claim:
-                model.hold(ticket, now)
-                self._dispatcher.defer(model, ticket, now)
-        self._reclaim(model, ticket, now)
-        return ticket
+    def _throttles_changed(self, now: float) -> bool:
+        return self._rate_throttle.due <= now or bool(
+            self._concurrency_throttle.changed or self._changed_by_throttles
+        )
 
-    def _supply_changed(self, model: ModelQueue, now: float) -> list[Command]:
-        for ticket in note_cold_start(model, now):
-            self._dispatcher.review(model, ticket, now)
-        return self._dispatcher.settle(now, model)
+    def _release_rate_throttled(self, now: float) -> None:
+        for ticket, rejection in self._rate_throttle.ready(now):
+            model = self._models[ticket.arrival.model]
+            if rejection:
+                self._end(model, ticket, now)
+                self._commands.append(rejection)
+            else:
+                self._machine.queue_or_throttle(model, ticket, now)
+                self._changed_by_throttles[model] = None
+
+    def _rebalance_concurrency(self, now: float) -> None:
+        for model in self._machine.rebalance_concurrency(now):
+            self._changed_by_throttles[model] = None
+
+    def _run_timers(self, now: float) -> list[ModelQueue]:
+        """Run the timers that are due, and return the models that may be able to dispatch now."""
+        affected = []
+        while self._expiries and self._expiries.first_key() <= now:
+            ticket = self._expiries.first()
+            model = self._models[ticket.arrival.model]
+            affected.append(model)
+            self._check_expiry(model, ticket, now)
+        while self._rechecks and self._rechecks.first_key() <= now:
+            model = self._rechecks.first()
+            affected.append(model)
+            self._rechecks.discard(model)
+        self._earliest_timer = self.next_timer
+        return affected
+
+    # Rejecting and ending.
+
+    def _check_expiry(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
+        """Reject a waiting request whose time is up, or else set its timer."""
+        if ticket.expires <= now:
+            model.grant_grace(ticket, now)
+        shed_at = model.shed_at(ticket, now) if ticket.sheds else math.inf
+        expires_at = model.expires_at(ticket)
+        if expires_at <= now:
+            expired = Outcome.PAUSE_EXPIRED if ticket.was_paused else Outcome.TTL_EXPIRED
+            self._reject_by_rule(model, ticket, expired, now)
+        elif shed_at <= now:
+            self._reject_by_rule(model, ticket, Outcome.SHED, now)
+        elif (due := min(expires_at, shed_at)) < math.inf:
+            self._expiries.put(ticket, due)
+            if due < self._earliest_timer:
+                self._earliest_timer = due
+        else:
+            self._expiries.discard(ticket)
+
+    def _enforce_capacity(self, model: ModelQueue, newcomer: Ticket, now: float) -> None:
+        """Count a new request against the queues' capacity, and reject what no longer fits."""
+        if not model.queues.count(newcomer):
+            self._reject_by_rule(model, newcomer, Outcome.FLOW_LIMIT, now)
+            return
+        for ticket in model.queues.make_room(newcomer):
+            self._reject_by_rule(model, ticket, Outcome.SATURATED, now)
+
+    def _reject_if_overspent(
+        self, model: ModelQueue, ticket: Ticket, charge: QuotaCharge, now: float
+    ) -> bool:
+        """Reject a request if its tenant's other requests used up a budget while it waited."""
+        rejection = None if ticket.was_paused else charge.spent_budget(ticket.arrival.id, 0, now)
+        if rejection:
+            self._end(model, ticket, now)
+            self._commands.append(rejection)
+        return rejection is not None
+
+    def _reject_by_rule(
+        self, model: ModelQueue, ticket: Ticket, outcome: Outcome, now: float
+    ) -> None:
+        """Reject a request for a TTL or a capacity. If no replica suits it, it is told that."""
+        told = outcome if model.pool.able(ticket) else Outcome.NO_ENDPOINTS
+        self._reject(model, ticket, told, now, model.rule_behind(ticket, outcome))
+
+    def _reject(
+        self,
+        model: ModelQueue,
+        ticket: Ticket,
+        outcome: Outcome,
+        now: float,
+        rule: Rule | None = None,
+    ) -> None:
+        if outcome is Outcome.NO_ENDPOINTS:
+            wait = NO_REPLICA_RETRY_AFTER
+            detail = model.outlook.why
+        else:
+            wait = model.retry_after(ticket, now)
+            detail = THROTTLED_DETAIL if ticket.throttled else ""
+        self._end(model, ticket, now)
+        allowances = ticket.charge.allowances(now) if ticket.charge else None
+        self._commands.append(Reject(ticket.request.id, outcome, wait, detail, allowances, rule))
+
+    def _end(
+        self, model: ModelQueue, ticket: Ticket, now: float, billed: tuple[int, int] | None = None
+    ) -> None:
+        if not ticket.attempts:
+            self._expiries.discard(ticket)
+        self._machine.end(model, ticket, billed, now)
+        if self._explains:
+            self._ended_spans[ticket.request.id] = ticket.spans
+        if model.removed:
+            self._drop_if_empty(model)
+
+    def _drop_if_empty(self, model: ModelQueue) -> None:
+        if not model.tickets:
+            del self._models[model.name]
+            self._rechecks.discard(model)
+
+
+_HANDLERS: dict[type[events.Event], Callable[[FlowCore, Any, float], None]] = {
+    events.Arrival: FlowCore._on_arrival,
+    events.RecoveredRequest: FlowCore._on_recovered,
+    events.Prefilled: FlowCore._on_prefilled,
+    events.Progressed: FlowCore._on_progressed,
+    events.AttemptFailed: FlowCore._on_attempt_failed,
+    events.Paused: FlowCore._on_paused,
+    events.PauseDeclined: FlowCore._on_pause_declined,
+    events.Finished: FlowCore._on_finished,
+    events.Configured: FlowCore._on_configured,
+    events.LimitsChanged: FlowCore._on_limits_changed,
+    events.DateSeen: FlowCore._on_date_seen,
+    events.SpendingSeen: FlowCore._on_spending_seen,
+    events.ReplicasChanged: FlowCore._on_replicas_changed,
+    events.OutlookChanged: FlowCore._on_outlook_changed,
+    events.ReplicaLost: FlowCore._on_replica_lost,
+    events.MetricsSeen: FlowCore._on_metrics_seen,
+    events.LoadUnknown: FlowCore._on_load_unknown,
+    events.LoadKnown: FlowCore._on_load_known,
+    events.TimerDue: FlowCore._on_timer_due,
+}

@@ -1,17 +1,25 @@
-"""The plain data that enters and leaves the core."""
+"""The events that enter the flow core, the commands that leave it, and the data in both.
+
+Each is defined here alone. The Router's direct calls, a gateway's socket and the simulator all
+carry these same objects.
+"""
 
 import enum
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from policies import Reading
 from policies.views import Stage as Stage
+from router.flow.config import PoolSettings, TenantLimits
+
+Period = Literal["day", "month"]
 
 
 class Outcome(enum.StrEnum):
-    """Every way that a request can end. The refusals that EPP has too have its names."""
+    """The ways in which a request can end. A rejection that EPP also has takes EPP's name."""
 
     COMPLETED = "completed"
     CANCELLED = "cancelled"
@@ -30,7 +38,7 @@ class Outcome(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    """One start of one engine. A restarted replica keeps its name and gets a new id."""
+    """A replica as the core knows it. A restarted replica keeps its name and gets a new id."""
 
     id: str
     name: str
@@ -38,27 +46,91 @@ class Endpoint:
     group: str = ""  # prefill and decode pair up only within a group
     adapters: frozenset[str] = frozenset()
     max_sequences: int | None = None
-    weights: str = ""  # an answer may continue only where this is the same
+    weights: str = ""  # names the model's weights; an answer continues only on the same ones
 
 
 @dataclass(frozen=True, slots=True)
 class Outlook:
-    """What to expect of a model while it has no ready replica."""
+    """What a request should expect from a model that has no ready replica."""
 
-    patience: float = 0.0  # one is on its way, or would be: the TTL stands still for this long
-    hopeless: bool = False  # none can come, so nothing should wait
-    why: str = ""  # what keeps one from coming
+    patience: float = 0.0  # seconds that a request may wait for a cold start, beyond its TTL
+    hopeless: bool = False  # no replica can start, so no request should wait
+    why: str = ""  # what keeps a replica from starting
 
 
 @dataclass(frozen=True, slots=True)
-class Arrival:
-    id: int  # ours, and unique; of those that arrive at one instant, the least counts as first
+class Spent:
+    """The tokens that the usage ledger has billed to one tenant, objective and model."""
+
+    tenant: str
+    objective: str | None
+    model: str
+    input_tokens: int
+    output_tokens: int
+
+
+class Rule(NamedTuple):
+    """The setting that caused a rejection, and its value at that time."""
+
+    scope: Literal["model", "band", "objective", "tenant", "tenant-objective", "caller"]
+    key: str
+    value: float | str
+
+
+class WaitSpan(Struct, array_like=True, gc=False):
+    """One of a request's waits in the queue, and the replica that it went to afterwards."""
+
+    after: Literal["arrival", "pause", "failure", "restart"] = "arrival"
+    waited: dict[str, float] = {}  # seconds, by `waits.Cause`
+    replica: str | None = None
+    prefill: str | None = None
+    # How many replicas were ready, how many of those suited it, and how many of those had room.
+    choices: tuple[int, int, int] = (0, 0, 0)
+    picker: str = ""
+    in_flight: int = 0  # the requests that the chosen replica already had
+    cached_tokens: int = 0  # the prompt's tokens that were probably in that replica's cache
+    most_cached: bool = False  # whether no other replica with room had as many
+
+
+class Allowance(Struct, gc=False):
+    """What is left of one per-minute limit, for the `x-ratelimit-` headers."""
+
+    limit: int
+    remaining: int
+    reset: float  # seconds until all of it is back
+
+
+class Allowances(Struct, gc=False):
+    """What is left of a tenant's requests and tokens per minute."""
+
+    requests: Allowance | None = None
+    tokens: Allowance | None = None
+
+
+class Reservation(Struct, gc=False):
+    """The room that one attempt holds on one replica."""
+
+    attempt: int
+    endpoint: str
+
+
+class Message(Struct, array_like=True, tag=True, gc=False, frozen=True):
+    """The base of events and commands. The tag lets a gateway's socket carry them as they are."""
+
+
+# Events about one request, which come from a front end.
+
+
+class Arrival(Message, frozen=True):
+    """A request has arrived. This summary is all that the core learns of its body."""
+
+    id: int  # unique; of those that arrive at one instant, the lowest counts as first
     model: str
     tenant: str
     priority: int = 0
     ttft: float | None = None
     ttl: float | None = None  # None takes the band's
-    waits_for_room: bool = False
+    waits_for_room: bool = False  # it waits where a full queue or a rate limit would reject others
     adapter: str | None = None
     input_tokens: int = 0
     max_output_tokens: int | None = None
@@ -70,84 +142,164 @@ class Arrival:
     resumable: bool = False
     sheds_on_miss: bool = False
     prefix_hashes: Sequence[int] = ()  # chained, one for each leading full block of the prompt
-    prefix_block_tokens: int = 0  # the estimated tokens in each
+    prefix_block_tokens: int = 0  # the estimated tokens in each block
     objective: str | None = None
     endpoint: str | None = None  # the only one that may answer, as it has the conversation so far
     max_wait: float | None = None  # shortens the TTL, but not the deadline by which it is ordered
 
 
-@dataclass(frozen=True, slots=True)
-class RecoveredRequest:
-    """A request that arrived at an earlier core, and is still open. Its TTL starts again."""
+class RecoveredRequest(Message, frozen=True):
+    """A gateway still has a request that arrived at an earlier Router. Its TTL starts again."""
 
     arrival: Arrival
     age: float = 0.0  # seconds since it arrived
-    paused: bool = False  # it has been, at any time
-    input_tokens: int | None = None  # once an engine has counted them
+    was_paused: bool = False
+    input_tokens: int | None = None  # None until an engine has counted them
     output_tokens: int = 0  # over all attempts
-    weights: str | None = None  # those that wrote its output, if it is waiting
-    # If it is running:
+    weights_id: str | None = None  # the weights that wrote its output, if it is waiting
+    # The rest is set only if it is running.
     answer: Endpoint | None = None
     prefill: Endpoint | None = None  # until the first token
     prefilled: bool = False
-    carried: int = 0  # the output of its earlier attempts
+    earlier_output: int = 0  # the tokens that its earlier attempts wrote
 
 
-@dataclass(frozen=True, slots=True)
-class Spent:
-    """What the usage ledger has billed."""
+class Prefilled(Message, frozen=True):
+    """The prefill step of a split request is done, which frees its slot on the prefill replica."""
 
-    tenant: str
-    objective: str | None
-    model: str
+    request: int
+
+
+class Progressed(Message, frozen=True):
+    """A running request has got more tokens. The counts are its totals over all attempts."""
+
+    request: int
     input_tokens: int
     output_tokens: int
 
 
-class Rule(NamedTuple):
-    """The setting by which a request was refused, and its value then."""
+class AttemptFailed(Message, frozen=True):
+    """A request's attempt has failed on this endpoint, and the request should be tried again."""
 
-    scope: Literal["model", "band", "objective", "tenant", "tenant-objective", "caller"]
-    key: str
-    value: float | str
-
-
-class WaitSpan(Struct, array_like=True, gc=False):
-    """One wait in the queue, and where the request went after it."""
-
-    after: Literal["arrival", "pause", "failure", "restart"] = "arrival"
-    waited: dict[str, float] = {}  # seconds, by `Cause`
-    replica: str | None = None
-    prefill: str | None = None
-    # The replicas that were ready, those of them that it could use, and those of them with room.
-    choices: tuple[int, int, int] = (0, 0, 0)
-    picker: str = ""
-    in_flight: int = 0  # on that replica, before it
-    cached_tokens: int = 0  # probably
-    most_cached: bool = False  # more than on any other with room
-
-
-# The next four are made for every request, and a Struct is the quickest to make.
-class Allowance(Struct, gc=False):
-    limit: int
-    remaining: int
-    reset: float  # seconds until all of it is back
-
-
-class Allowances(Struct, gc=False):
-    """Where a tenant stands against its limits for a minute."""
-
-    requests: Allowance | None = None
-    tokens: Allowance | None = None
-
-
-class Reservation(Struct, gc=False):
-    attempt: int
+    request: int
     endpoint: str
 
 
-class Dispatch(Struct, gc=False):
-    """Send the request. With `prefill`, send that step first; both are already reserved."""
+class Paused(Message, frozen=True):
+    """The front end has aborted a request's attempt, as a `Revoke` with `pause` asked it to."""
+
+    request: int
+
+
+class PauseDeclined(Message, frozen=True):
+    """A request that was told to pause goes on running, since it could not be continued later."""
+
+    request: int
+
+
+class Finished(Message, frozen=True):
+    """A waiting or running request is over: it was answered, it failed, or it was cancelled."""
+
+    request: int
+    # The input and output tokens that its tenant's limits count. None takes the last progress.
+    billed: tuple[int, int] | None = None
+
+
+# Events about the config, the replicas and the time, which come from the Router itself.
+
+
+class Configured(Message, frozen=True):
+    """The config now has these models. Of a model that is gone, only running requests go on."""
+
+    pools: Mapping[str, PoolSettings]
+    tenant_weights: Mapping[str, float]
+
+
+class LimitsChanged(Message, frozen=True):
+    """The tenants now have these limits. Past usage and running requests count against them."""
+
+    limits: Mapping[str, TenantLimits]
+
+
+class DateSeen(Message, frozen=True):
+    """The wall clock shows this Unix time, by which daily and monthly budgets renew."""
+
+    unix_time: float
+
+
+class SpendingSeen(Message, frozen=True):
+    """The usage ledger has billed this much in the current UTC day or month."""
+
+    period: Period
+    spent: Iterable[Spent]
+
+
+class ReplicasChanged(Message, frozen=True):
+    """These are now the replicas of a model that take new requests."""
+
+    model: str
+    ready: Iterable[Endpoint]
+
+
+class OutlookChanged(Message, frozen=True):
+    """The fleet has news of whether a model's first replica is coming."""
+
+    model: str
+    outlook: Outlook
+
+
+class ReplicaLost(Message, frozen=True):
+    """A replica is dead or hung, though its connections may never close."""
+
+    model: str
+    endpoint: str
+
+
+class MetricsSeen(Message, frozen=True):
+    """A replica's metrics were read. A failed read counts too: the last may have gone stale."""
+
+    model: str
+    endpoint: str
+    reading: Reading | None
+
+
+class LoadUnknown(Message, frozen=True):
+    """Gateways may have running requests that the core has not heard of, so dispatch must wait."""
+
+
+class LoadKnown(Message, frozen=True):
+    """Every gateway has reported its requests or has been given up on, so dispatch may go on."""
+
+
+class TimerDue(Message, frozen=True):
+    """The time that `FlowCore.next_timer` asked for has come."""
+
+
+AttemptEvent = Prefilled | Progressed | AttemptFailed | Paused | PauseDeclined
+Event = (
+    Arrival
+    | RecoveredRequest
+    | AttemptEvent
+    | Finished
+    | Configured
+    | LimitsChanged
+    | DateSeen
+    | SpendingSeen
+    | ReplicasChanged
+    | OutlookChanged
+    | ReplicaLost
+    | MetricsSeen
+    | LoadUnknown
+    | LoadKnown
+    | TimerDue
+)
+
+
+# Commands, which the front end that holds the request must obey.
+
+
+class Dispatch(Message, frozen=True):
+    """Send the request to `answer`. If `prefill` is set, send the prefill step there first."""
 
     request: int
     answer: Reservation
@@ -155,27 +307,23 @@ class Dispatch(Struct, gc=False):
     allowances: Allowances | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Reject:
-    """The request has ended without an answer, or without the rest of it."""
+class Reject(Message, frozen=True):
+    """End the request with an error. The core has already forgotten it."""
 
     request: int
     outcome: Outcome
-    # Seconds until what is queued ahead of a retry should have drained, at the recent rate; or
-    # until a limit lets a retry in.
-    retry_after: float = field(default=1.0, compare=False)
-    detail: str = field(default="", compare=False)
-    allowances: Allowances | None = field(default=None, compare=False)
-    rule: Rule | None = field(default=None, compare=False)
+    # Seconds until the queue ahead of a retry should have cleared, or a limit would let it in.
+    retry_after: float = 1.0
+    detail: str = ""
+    allowances: Allowances | None = None
+    rule: Rule | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Revoke:
-    """Abandon the running attempt, then report `requeue` or `finish`, which frees its place.
+class Revoke(Message, frozen=True):
+    """Abort the request's running attempt. Its room stays reserved until the front end replies.
 
-    With `pause` the replica is sound, and a higher band needs the place. Report `paused`, and
-    continue the answer on the next `Dispatch`; or `finish`; or, if it cannot be continued
-    faithfully after all, leave it running and report `keep_running`.
+    Without `pause` the replica is lost, and the reply is `AttemptFailed` or `Finished`. With
+    `pause` a higher band needs the room, and the reply is `Paused`, `PauseDeclined` or `Finished`.
     """
 
     request: int

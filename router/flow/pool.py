@@ -56,7 +56,7 @@ class Pool:
 
     def able(self, ticket: Ticket) -> Sequence[ReplicaLoad]:
         """Those that the request may use: not the one it failed on, unless there is no other."""
-        if not (self._split or ticket.failed_on or ticket.particular):
+        if not (self._split or ticket.failed_on or ticket.needs_specific_replica):
             return self.ready
         return self._suiting(ticket)
 
@@ -160,13 +160,13 @@ class Pool:
         partner = ("prefill", answer.endpoint.group)
         prefills = [r for r in with_room if (r.endpoint.stage, r.endpoint.group) == partner]
         prefill = self._pick(ticket, prefills)
-        ticket.legs[-1].prefill = prefill.name
+        ticket.spans[-1].prefill = prefill.name
         return [answer, prefill]
 
     def _suiting(self, ticket: Ticket) -> Sequence[ReplicaLoad]:
         serving = self.serving(ticket.request.adapter)
-        if ticket.weights is not None:
-            serving = self._paired([r for r in serving if r.endpoint.weights == ticket.weights])
+        if ticket.weights_id is not None:
+            serving = self._paired([r for r in serving if r.endpoint.weights == ticket.weights_id])
         if only := ticket.arrival.endpoint:
             serving = self._paired([r for r in serving if r.id == only or r.stage == "prefill"])
         return (self.others(ticket, serving) or serving) if ticket.failed_on else serving
@@ -196,7 +196,7 @@ class Pool:
         with_room: Sequence[ReplicaLoad],
     ) -> ReplicaLoad:
         """Also writes in the ticket's leg what there was to choose from."""
-        chosen, leg, request = self._pick(ticket, with_room), ticket.legs[-1], ticket.request
+        chosen, leg, request = self._pick(ticket, with_room), ticket.spans[-1], ticket.request
         leg.replica, leg.picker, leg.in_flight = chosen.name, self._picker_name, chosen.in_flight
         leg.choices = len(ready), len(able), len(with_room)
         if request.prefix_hashes and (cached := chosen.cached_tokens(request)):

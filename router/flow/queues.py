@@ -8,7 +8,7 @@ from typing import Any, Literal
 from policies import Request
 from policies.faults import Faults
 from policies.heap import Heap
-from router.flow.config import BandRules, Bound, PoolSettings
+from router.flow.config import BandRules, PoolSettings, QueueCapacity
 from router.flow.events import Rule
 from router.flow.ticket import Ticket
 
@@ -52,7 +52,7 @@ def size_of(ticket: Ticket, measure: Measure) -> int:
 
 class FlowQueue:
     __slots__ = (
-        *("bounded", "drain", "first", "head", "last", "last_key", "queued"),
+        *("bounded", "departures", "first", "head", "last", "last_key", "queued"),
         *("ranked", "rest", "running", "size", "tenant", "weight"),
     )
 
@@ -68,7 +68,7 @@ class FlowQueue:
         # Oldest first. A plain dict would scan past its deleted entries to find the newest.
         self.bounded: OrderedDict[Ticket, None] = OrderedDict()
         self.size: dict[Measure, int] = {"requests": 0, "bytes": 0}
-        self.drain: DepartureRate | None = None
+        self.departures: DepartureRate | None = None
         self.ranked = False  # by its length, at any time
         # The request that sorts after all that have joined since the queue was empty.
         self.last: Ticket | None = None
@@ -115,9 +115,9 @@ class Band:
             return self
         band = Band(self.priority, rules, weights)
         for ticket in tickets:
-            if ticket.bounded:
+            if ticket.takes_capacity:
                 band.count(ticket)
-            if not ticket.held:
+            if not ticket.throttled:
                 band.enqueue(ticket)
             if ticket.attempts:
                 band.start(ticket)
@@ -145,7 +145,7 @@ class Band:
         self.rules.fairness.on_enqueued(self._state, flow, request)
         return flow
 
-    def park(self, ticket: Ticket) -> None:
+    def set_aside(self, ticket: Ticket) -> None:
         """Out of the queue, but it still takes up room, so it still counts against the bounds."""
         request = ticket.request
         if (flow := self.flows.get(request.tenant)) and ticket in flow:
@@ -163,9 +163,9 @@ class Band:
     def start(self, ticket: Ticket) -> None:
         flow = self.flows[ticket.request.tenant]
         flow.running += 1
-        if ticket.bounded:
+        if ticket.takes_capacity:
             self.uncount(ticket)
-            ticket.bounded = False
+            ticket.takes_capacity = False
         self._dequeue(flow, ticket)
         self.rules.fairness.on_dispatched(self._state, flow, ticket.request)
 
@@ -212,7 +212,7 @@ class Band:
         flow.queued -= 1
         if not flow.queued:
             del self.backlogged[flow.tenant]
-            flow.drain = flow.last = None
+            flow.departures = flow.last = None
             del flow.first, flow.head
         elif ticket is flow.first:
             flow.first = flow.rest.first()
@@ -287,14 +287,14 @@ class Queues:
     def enqueue(self, ticket: Ticket, now: float) -> None:
         band = self.band(ticket.request.priority)
         flow = band.enqueue(ticket)
-        if not flow.drain:
-            flow.drain = DepartureRate(now)
+        if not flow.departures:
+            flow.departures = DepartureRate(now)
         if flow.queued == 1 == len(band.backlogged):
             self._refile(band)
 
-    def park(self, ticket: Ticket) -> None:
+    def set_aside(self, ticket: Ticket) -> None:
         band = self.band(ticket.request.priority)
-        band.park(ticket)
+        band.set_aside(ticket)
         self._refile(band)
 
     def remove(self, ticket: Ticket) -> None:
@@ -304,7 +304,7 @@ class Queues:
 
     def start(self, ticket: Ticket, now: float) -> None:
         band = self.bands[ticket.request.priority]
-        if drain := band.flows[ticket.request.tenant].drain:
+        if drain := band.flows[ticket.request.tenant].departures:
             drain.served(now)
         if band.credit < 0:
             band.credit = 0.0  # room that nobody above it wanted is no debt
@@ -328,27 +328,27 @@ class Queues:
 
     def count(self, newcomer: Ticket) -> bool:
         """Against the bounds, from now on. Returns whether its own flow is within its bound."""
-        band, newcomer.bounded = self.band(newcomer.request.priority), True
-        bound, size = band.rules.flow_bound, band.count(newcomer).size
+        band, newcomer.takes_capacity = self.band(newcomer.request.priority), True
+        bound, size = band.rules.flow_capacity, band.count(newcomer).size
         if bound.holds(size):
             return True
         measure = "requests" if size["requests"] > bound.requests else "bytes"
-        newcomer.over = Rule("band", f"{_KEYS[measure]}PerFlow", getattr(bound, measure))
+        newcomer.exceeded = Rule("band", f"{_KEYS[measure]}PerFlow", getattr(bound, measure))
         return False
 
     def make_room(self, newcomer: Ticket) -> list[Ticket]:
         """Who must be removed now that `newcomer` is queued: others, or else itself alone."""
         band = self.bands[newcomer.request.priority]
-        if band.rules.bound.holds(band.size) and self._within_shared_bound():
+        if band.rules.capacity.holds(band.size) and self._within_shared_bound():
             return []
-        shared = Bound(self._control.max_requests, self._control.max_bytes)
+        shared = QueueCapacity(self._control.max_requests, self._control.max_bytes)
         victims: list[Ticket] = []
-        for bands, bound in (([band], band.rules.bound), (list(self.bands.values()), shared)):
+        for bands, bound in (([band], band.rules.capacity), (list(self.bands.values()), shared)):
             for measure in MEASURES:
                 limit, before = getattr(bound, measure), len(victims)
                 _shed(bands, measure, limit, newcomer, victims)
                 for victim in victims[before:]:
-                    victim.over = Rule(
+                    victim.exceeded = Rule(
                         "model" if bound is shared else "band", _KEYS[measure], limit
                     )
         if newcomer not in victims:
@@ -396,6 +396,6 @@ def _shed(
     while excess > 0 and newcomer not in victims[-1:]:
         # What waits on its tenant's own limit must displace nobody, whatever its priority.
         newest = {band.newest_of_longest(measure): band for band in bands if band.size[measure]}
-        victims.append(victim := min(newest, key=lambda t: (not t.held, t.request.priority)))
+        victims.append(victim := min(newest, key=lambda t: (not t.throttled, t.request.priority)))
         newest[victim].uncount(victim)
         excess -= size_of(victim, measure)

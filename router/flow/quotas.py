@@ -9,10 +9,9 @@ import math
 from calendar import timegm
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from router.flow.config import Limits, TenantLimits, TokenWeights
-from router.flow.events import Allowance, Allowances, Arrival, Outcome, Reject, Rule, Spent
+from router.flow.events import Allowance, Allowances, Arrival, Outcome, Period, Reject, Rule, Spent
 
 # MERGED quotas:
 # MERGED The two kinds of allowance: one that comes back steadily, and one that comes back on a
@@ -21,8 +20,6 @@ from router.flow.events import Allowance, Allowances, Arrival, Outcome, Reject, 
 
 MINUTE, DAY = 60.0, 86_400.0
 SLACK = 1e-6  # of a request or a token, for rounding
-
-Period = Literal["day", "month"]
 
 
 class Rate:
@@ -307,7 +304,7 @@ class Accounts:
     def of(self, tenant: str, objective: str | None) -> tuple[Account, ...]:
         return self._applying.get((tenant, objective)) or self._applying.get((tenant, None), ())
 
-    def claim_for(
+    def charge_for(
         self, arrival: Arrival, input_tokens: int, weights: TokenWeights
     ) -> QuotaCharge | None:
         """It has taken nothing yet."""

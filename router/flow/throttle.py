@@ -1,193 +1,203 @@
-"""Concurrency: which of a tenant's waiting requests the queues may see.
+"""Keeps a tenant's requests out of the queues while its own limits do not allow them.
 
-A tenant's requests for one model, priority and objective form a line. The queue is offered only as
-many from its front as the tenant has places free. The rest are held: they take up room, but are in
-no selection, are no demand, and make nobody pause. Every line is offered the same free places, so
-that a full model does not keep the tenant from an idle one. But a line that has once been left with
-none keeps one against the lines behind it, or a faster model would take each place as it came free.
+A throttled request cannot be dispatched, is no reason to add a replica, and preempts nobody. The
+throttles only say which requests should move; `state_machine` moves them.
 """
 
 import bisect
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from policies.heap import Heap
 from router.flow.events import Outcome, Reject
 from router.flow.quotas import Account
 from router.flow.ticket import Ticket
 
-if TYPE_CHECKING:
-    from router.flow.model_queue import ModelQueue
+SHORTEST_WAIT = 0.001
 
+_LineKey = tuple[str, int, str | None]  # model, priority and objective
 _rank = attrgetter("rank")
 
 
 @dataclass(eq=False, slots=True)
-class Line:
-    model: "ModelQueue"
+class _Line:
+    """One tenant's waiting requests for one model, priority and objective."""
+
+    model: str
     accounts: tuple[Account, ...] = ()
     tickets: list[Ticket] = field(default_factory=list)  # in the order of their queue
-    offered: int = 0  # so many at the front are not held
-    passed_over: bool = False
+    queued: int = 0  # this many at the front are queued, and the rest are throttled
+    passed_over: bool = False  # it has been left with no place since one of its requests last ran
 
     @property
     def turn(self) -> tuple[int, float, int]:
         first = self.tickets[0].request
         return -first.priority, first.arrival, first.id
 
-    def offer(self, count: int, now: float) -> bool:
-        """Returns whether that changed anything."""
-        count, before = min(count, len(self.tickets)), self.offered
-        for ticket in self.tickets[count:before]:
-            self.model.hold(ticket, now)
-        for ticket in self.tickets[before:count]:
-            self.model.offer(ticket, now)
-        self.offered = count
-        return count != before
 
+class ConcurrencyThrottle:
+    """Lets as many of a tenant's requests into a queue as its `concurrency` has places free.
 
-class Lines:
+    A tenant has a line for each model, priority and objective. Every line may use the same free
+    places, so that a full model does not keep the tenant from an idle one. But a line that has been
+    passed over reserves one place, or a faster model would take each place as it came free.
+    """
+
     def __init__(self) -> None:
-        self._lines: dict[str, dict[tuple[str, int, str | None], Line]] = {}  # by tenant
-        self.unsettled: dict[str, None] = {}  # tenants whose lines or free places have changed
-
-    def held(self, account: Account) -> int:
-        lines = self._lines.get(account.tenant, {}).values()
-        return sum(len(line.tickets) - line.offered for line in lines if account in line.accounts)
+        self.changed: dict[str, None] = {}  # the tenants that need a `rebalance`, in order
+        self._lines: dict[str, dict[_LineKey, _Line]] = {}  # by tenant
+        self._line_of: dict[Ticket, _Line] = {}
 
     def __contains__(self, tenant: str) -> bool:
         return tenant in self._lines
 
-    def join(self, model: "ModelQueue", ticket: Ticket, now: float) -> None:
-        """The ticket comes held, unless it is its tenant's only one."""
-        assert ticket.claim
-        lines, key = self._lines.setdefault(ticket.arrival.tenant, {}), _key(ticket)
-        if not (line := lines.get(key)):
-            line = lines[key] = Line(model)
-        line.accounts = ticket.claim.accounts
-        place = bisect.bisect(line.tickets, ticket.rank, key=_rank)
-        line.tickets.insert(place, ticket)
-        ticket.lined_up = True
-        if not ticket.held:
-            line.offered += 1
-        elif place < line.offered:
-            line.offered += 1
-            model.offer(ticket, now)
-        self.unsettled[ticket.arrival.tenant] = None
+    def tracks(self, ticket: Ticket) -> bool:
+        return ticket in self._line_of
 
-    def leave(self, ticket: Ticket, to_run: bool = False) -> None:
-        tenant, key = ticket.arrival.tenant, _key(ticket)
-        line = self._lines[tenant][key]
-        place = bisect.bisect_left(line.tickets, ticket.rank, key=_rank)
-        if ticket not in line.tickets[place : place + 1]:  # a user's ordering is inconsistent
-            place = line.tickets.index(ticket)
-        del line.tickets[place]
-        line.offered -= not ticket.held
-        line.passed_over &= not to_run
-        ticket.lined_up = False
+    def count(self, account: Account) -> int:
+        """Return the number of an account's requests that are throttled here."""
+        lines = self._lines.get(account.tenant, {}).values()
+        return sum(len(line.tickets) - line.queued for line in lines if account in line.accounts)
+
+    def add(self, ticket: Ticket) -> bool:
+        """Track a waiting ticket. Return True if it is throttled but sorts ahead of a queued one.
+
+        The caller must then queue it. A ticket may come already queued only as its tenant's first.
+        """
+        assert ticket.charge
+        lines = self._lines.setdefault(ticket.arrival.tenant, {})
+        key = _line_key(ticket)
+        line = lines.get(key) or lines.setdefault(key, _Line(ticket.arrival.model))
+        line.accounts = ticket.charge.accounts
+        index = bisect.bisect(line.tickets, ticket.rank, key=_rank)
+        line.tickets.insert(index, ticket)
+        self._line_of[ticket] = line
+        self.changed[ticket.arrival.tenant] = None
+        overtakes = ticket.throttled and index < line.queued
+        if overtakes or not ticket.throttled:
+            line.queued += 1
+        return overtakes
+
+    def discard(self, ticket: Ticket, to_run: bool = False) -> None:
+        """Stop tracking a ticket, if it is tracked."""
+        line = self._line_of.pop(ticket, None)
+        if not line:
+            return
+        index = bisect.bisect_left(line.tickets, ticket.rank, key=_rank)
+        if ticket not in line.tickets[index : index + 1]:  # a user's ordering is inconsistent
+            index = line.tickets.index(ticket)
+        del line.tickets[index]
+        if not ticket.throttled:
+            line.queued -= 1
+        if to_run:
+            line.passed_over = False
+        tenant = ticket.arrival.tenant
         if not line.tickets:
-            del self._lines[tenant][key]
+            del self._lines[tenant][_line_key(ticket)]
             if not self._lines[tenant]:
                 del self._lines[tenant]
-        self.stir(tenant)
+        self.mark_changed(tenant)
 
-    def stir(self, tenant: str) -> None:
+    def mark_changed(self, tenant: str) -> None:
         if tenant in self._lines:
-            self.unsettled[tenant] = None
+            self.changed[tenant] = None
 
-    def stir_all(self) -> None:
-        self.unsettled = dict.fromkeys(self._lines)
+    def mark_all_changed(self) -> None:
+        self.changed = dict.fromkeys(self._lines)
 
-    def settle(self, now: float) -> list["ModelQueue"]:
-        """Returns the models whose queues have changed."""
-        changed = []
-        while self.unsettled:
-            lines = self._lines.get(self.unsettled.popitem()[0], {}).values()
-            kept = defaultdict[Account, int](int)
-            for line in sorted(lines, key=attrgetter("turn")):
-                free = min(a.concurrency - a.running - kept[a] for a in line.accounts)
-                if line.offer(max(int(free), 0), now):
-                    changed.append(line.model)
-                if not line.offered:
+    def rebalance(self, has_replica: Callable[[str], bool]) -> Iterator[tuple[Ticket, bool]]:
+        """Yield each ticket that must move, with True if it has gained a place and False if not."""
+        while self.changed:
+            tenant, _ = self.changed.popitem()
+            reserved = defaultdict[Account, int](int)
+            for line in sorted(self._lines.get(tenant, {}).values(), key=attrgetter("turn")):
+                free = min(a.concurrency - a.running - reserved[a] for a in line.accounts)
+                before = line.queued
+                line.queued = min(max(int(free), 0), len(line.tickets))
+                for ticket in line.tickets[line.queued : before]:
+                    yield ticket, False
+                for ticket in line.tickets[before : line.queued]:
+                    yield ticket, True
+                if not line.queued:
                     line.passed_over = True
-                elif line.passed_over and line.model.pool.serving(None):
+                elif line.passed_over and has_replica(line.model):
                     for account in line.accounts:
-                        kept[account] += 1
-        return changed
+                        reserved[account] += 1
 
 
-def _key(ticket: Ticket) -> tuple[str, int, str | None]:
-    arrival = ticket.arrival
-    return arrival.model, arrival.priority, arrival.objective
+class RateThrottle:
+    """Holds requests that wait for room until their tenant's per-minute limits allow them.
 
-
-# MERGED deferred:
-# MERGED Requests that wait for room in place of being refused, until their tenant's rates allow
-# them.
-
-
-SOONEST = 0.001
-
-
-class Deferred:
-    """In order of arrival, for each tenant and objective. They have taken no quota yet."""
+    Any other request over such a limit is rejected at once. These go in order of arrival, within
+    each tenant and objective.
+    """
 
     def __init__(self) -> None:
-        self.due = math.inf  # never later than the first timer
+        self.due = math.inf  # when `ready` should next be called; never too late
         self._waiting: dict[str, dict[str | None, OrderedDict[Ticket, None]]] = {}
-        self._timers: Heap[str] = Heap()
+        self._timers: Heap[str] = Heap()  # of tenants
 
     def __contains__(self, tenant: str) -> bool:
         return tenant in self._waiting
 
-    def held(self, account: Account) -> int:
+    def count(self, account: Account) -> int:
+        """Return the number of an account's requests that are throttled here."""
         queues = self._waiting.get(account.tenant, {}).items()
         return sum(len(queue) for name, queue in queues if account.objective in (None, name))
 
     def add(self, ticket: Ticket) -> None:
-        tenant, objective = ticket.arrival.tenant, ticket.arrival.objective
-        self._waiting.setdefault(tenant, {}).setdefault(objective, OrderedDict())[ticket] = None
-        ticket.deferred = ticket.held = True
-        self.wake(tenant)
+        queues = self._waiting.setdefault(ticket.arrival.tenant, {})
+        queues.setdefault(ticket.arrival.objective, OrderedDict())[ticket] = None
+        self.wake(ticket.arrival.tenant)
 
     def remove(self, ticket: Ticket) -> None:
-        queues, objective = self._waiting[ticket.arrival.tenant], ticket.arrival.objective
+        tenant = ticket.arrival.tenant
+        objective = ticket.arrival.objective
+        queues = self._waiting[tenant]
         del queues[objective][ticket]
-        ticket.deferred = False
         if not queues[objective]:
             del queues[objective]
         if not queues:
-            del self._waiting[ticket.arrival.tenant]
-            self._timers.discard(ticket.arrival.tenant)
+            del self._waiting[tenant]
+            self._timers.discard(tenant)
             self.due = -math.inf
 
     def wake(self, tenant: str) -> None:
-        """Some of its quota may have come back early."""
+        """Check a tenant's requests again at once, since some of its quota may have come back."""
         if tenant in self._waiting:
             self.due = -math.inf
             self._timers.put(tenant, self.due)
 
-    def release(self, now: float) -> Iterator[tuple[Ticket, Reject | None]]:
-        """Each whose wait is over: it has taken its share, unless a budget refuses it."""
+    def ready(self, now: float) -> Iterator[tuple[Ticket, Reject | None]]:
+        """Yield each ticket that has now taken its quota, or that a spent budget rejects.
+
+        The caller must `remove` each one before it asks for the next.
+        """
         while self._timers and self._timers.first_key() <= now:
-            self._timers.discard(tenant := self._timers.first())
-            yield from self._release_next(tenant, now)
+            tenant = self._timers.first()
+            self._timers.discard(tenant)
+            if found := self._next_ready(tenant, now):
+                self.wake(tenant)
+                yield found
         self.due = self._timers.first_key() if self._timers else math.inf
 
-    def _release_next(self, tenant: str, now: float) -> Iterator[tuple[Ticket, Reject | None]]:
+    def _next_ready(self, tenant: str, now: float) -> tuple[Ticket, Reject | None] | None:
+        """Return the tenant's first ticket whose wait is over, or else set the tenant's timer."""
         heads = [next(iter(queue)) for queue in self._waiting[tenant].values()]
         soonest = math.inf
         for ticket in sorted(heads, key=lambda t: (-t.request.priority, t.request.arrival)):
-            assert ticket.claim
-            refusal = ticket.claim.admit(ticket.arrival.id, now)
-            if not refusal or refusal.outcome is not Outcome.RATE_LIMITED:
-                self.remove(ticket)
-                self.wake(tenant)
-                yield ticket, refusal
-                return
-            soonest = min(soonest, refusal.retry_after)
-        self._timers.put(tenant, now + max(soonest, SOONEST))
+            assert ticket.charge
+            rejection = ticket.charge.admit(ticket.arrival.id, now)
+            if not rejection or rejection.outcome is not Outcome.RATE_LIMITED:
+                return ticket, rejection
+            soonest = min(soonest, rejection.retry_after)
+        self._timers.put(tenant, now + max(soonest, SHORTEST_WAIT))
+        return None
+
+
+def _line_key(ticket: Ticket) -> _LineKey:
+    arrival = ticket.arrival
+    return arrival.model, arrival.priority, arrival.objective

@@ -1,3 +1,6 @@
+"""What the flow core keeps for one request, and the states that a request can be in."""
+
+import enum
 import math
 from typing import Any
 
@@ -12,45 +15,64 @@ from router.flow.replica_load import AttemptLoad
 # A pause that comes before any output throws the attempt's work away. After this many, the request
 # is left to finish.
 MAX_RESTARTS = 2
-GRACE = 0.05  # of the TTL
+GRACE_SHARE = 0.05  # of the TTL; see `ModelQueue.grant_grace`
+
+
+class State(enum.StrEnum):
+    """Where a request is in its life. `state_machine` has every move between these states."""
+
+    NEW = "new"  # only while its arrival is being handled
+    RATE_THROTTLED = "rate-throttled"  # waits for its tenant's per-minute limits to allow it
+    CONCURRENCY_THROTTLED = "concurrency-throttled"  # waits for one of its tenant's requests to end
+    QUEUED = "queued"  # waits for its turn, and for room on a replica
+    PARKED = "parked"  # waits for a replica with the adapter, weights or conversation that it needs
+    RUNNING = "running"  # holds room on a replica
+    PAUSING = "pausing"  # still holds that room, but has been told to give it to a higher band
+    ENDED = "ended"
+
+
+THROTTLED = frozenset({State.RATE_THROTTLED, State.CONCURRENCY_THROTTLED})
+ON_A_REPLICA = frozenset({State.RUNNING, State.PAUSING})
 
 
 class Ticket(Struct, eq=False):
-    """A request from its arrival to its end. It is running while it has attempts, else waiting."""
+    """The core's record of one request, from its arrival to its end."""
 
     arrival: Arrival
-    request: Request  # as its next or current attempt will be
-    expires: float
-    # The request's own totals, over all attempts. The input is an estimate until the engine counts.
-    input_tokens: int
-    grace: float  # seconds that it may yet be given beyond its TTL
+    request: Request  # what policies see of its current or next attempt
+    expires: float  # when it is rejected, if it is still waiting
+    input_tokens: int  # an estimate, until an engine has counted them
+    grace: float  # the seconds that it may yet be given beyond its TTL
     ttl: float
-    legs: list[WaitSpan]
-    # Whether it counts against the queue bounds, and so can be displaced. A caller that waits for
-    # room does not, nor does a request that has been dispatched before.
-    bounded: bool = False
-    output_tokens: int = 0
+    spans: list[WaitSpan]
+    state: State = State.NEW
+    output_tokens: int = 0  # over all attempts
+    # While it is on a replica: the attempt that answers, and then any on a prefill replica.
     attempts: list[AttemptLoad] = []
+    charge: QuotaCharge | None = None  # if its tenant has limits
+    rank: Any = None  # its sort key within its queue
+
+    # Whether it counts against the queues' capacity, and so can be displaced. A caller that waits
+    # for room does not count, nor does a request that has been dispatched before.
+    takes_capacity: bool = False
+    exceeded: Rule | None = None  # the capacity for which it was last chosen to be displaced
+    counted_as_demand: bool = False
+
+    # What its earlier attempts have left.
+    was_paused: bool = False  # by a higher band, or by a failure after its answer had begun
+    restarts_left: int = MAX_RESTARTS  # at 0, it is never told to pause
     failed_on: str | None = None
-    weights: str | None = None  # those that wrote its output
-    # With no TTL: the end of its wait for an adapter or weights, which may be gone for good.
-    stranded_until: float = math.inf
-    paused: bool = False
-    pinned: bool = False  # it must not be paused
-    restarts: int = 0
-    rank: Any = None  # its place in the order of its queue
-    demanded: bool = False  # it has been counted as demand
-    claim: QuotaCharge | None = None  # if its tenant has limits
-    lined_up: bool = False  # it is waiting, under a concurrency limit
-    deferred: bool = False  # it is waiting for a rate limit to let it in
-    held: bool = False  # by either, out of the queue
-    over: Rule | None = None  # the bound on the queues that it last had to make way for
+    weights_id: str | None = None  # the weights that wrote its output
+    # Bounds the parking of a request with no TTL, since what it needs may be gone for good.
+    parked_until: float = math.inf
 
     @classmethod
     def issue(
         cls, arrival: Arrival, input_tokens: int, band_ttl: float, sparse: bool, now: float
     ) -> "Ticket":
-        ttl, block = arrival.ttl or band_ttl, arrival.prefix_block_tokens
+        """Make the ticket for an arrival. `sparse` says that its tenant has nothing waiting."""
+        ttl = arrival.ttl or band_ttl
+        block = arrival.prefix_block_tokens
         request = Request(
             arrival.id,
             arrival.tenant,
@@ -67,13 +89,20 @@ class Ticket(Struct, eq=False):
             arrival.prefix_hashes,
             block * input_tokens // arrival.input_tokens if arrival.input_tokens else block,
         )
-        grace = GRACE * ttl
+        grace = GRACE_SHARE * ttl
         if arrival.max_wait and arrival.max_wait < ttl:
-            ttl, grace = arrival.max_wait, 0.0
+            ttl = arrival.max_wait
+            grace = 0.0
         return cls(arrival, request, now + ttl, input_tokens, grace, ttl, [WaitSpan()])
 
     @property
+    def throttled(self) -> bool:
+        """Whether its tenant's own limits keep it out of the queue."""
+        return self.state in THROTTLED
+
+    @property
     def ttl_rule(self) -> Rule:
+        """The setting that its TTL came from."""
         if self.ttl == self.arrival.max_wait:
             return Rule("caller", "ttl", self.ttl)
         if self.arrival.ttl:
@@ -81,27 +110,29 @@ class Ticket(Struct, eq=False):
         return Rule("band", "defaultRequestTTL", self.ttl)
 
     @property
-    def particular(self) -> bool:
-        """Whether it needs something that only some replicas have."""
-        return bool(self.request.adapter or self.weights is not None or self.arrival.endpoint)
+    def needs_specific_replica(self) -> bool:
+        """Whether it needs an adapter, weights or a conversation that only some replicas have."""
+        return bool(self.request.adapter or self.weights_id is not None or self.arrival.endpoint)
 
     @property
     def sheds(self) -> bool:
-        return self.arrival.sheds_on_miss and not self.paused
+        """Whether it should be rejected once it cannot get its first token in time."""
+        return self.arrival.sheds_on_miss and not self.was_paused
 
     @property
     def pausable(self) -> bool:
-        if self.pinned or self.restarts >= MAX_RESTARTS:
+        """Whether this running request may be paused, and could be continued afterwards."""
+        if self.restarts_left <= 0:
             return False
         return self.arrival.resumable or not (self.output_tokens or self.attempts[0].answering)
 
     @property
-    def used(self) -> tuple[int, int]:
-        """Input and output. A prompt counts while an engine has it, and once it has an answer."""
+    def used_tokens(self) -> tuple[int, int]:
+        """Its input and output so far. The input counts while it runs, and once it has output."""
         return self.input_tokens if self.attempts or self.output_tokens else 0, self.output_tokens
 
     def fold_output_into_prompt(self) -> None:
-        """What the next attempt must read, and may still write."""
+        """Describe the next attempt, which reads the output so far as part of its prompt."""
         limit = self.arrival.max_output_tokens
         self.request = replace(
             self.request,

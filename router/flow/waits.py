@@ -121,7 +121,7 @@ class Waits:
         if obstacle in _STOP_ALL:
             self._stopped = self._stopped | {obstacle: self._stopped.get(obstacle, 0.0) + seconds}
         elif front and (mark := self._queued.get(front)):
-            turn, waited = front.request.priority, front.legs[-1].waited
+            turn, waited = front.request.priority, front.spans[-1].waited
             for priority, band in self._bands.items():
                 if priority < turn:
                     band.higher += seconds
@@ -146,9 +146,9 @@ class Waits:
             del self._joining[ticket]
         elif ticket in self._aside:
             cause, since = self._aside.pop(ticket)
-            _add(ticket.legs[-1].waited, cause, now - since)
+            _add(ticket.spans[-1].waited, cause, now - since)
         elif mark := self._queued.pop(ticket, None):
-            self._add_since(mark, ticket.legs[-1].waited)
+            self._add_since(mark, ticket.spans[-1].waited)
             mark.band.members -= 1
             mark.flow.members -= 1
             if not mark.flow.members:

@@ -15,7 +15,7 @@ from router.control.interface import Control
 from router.engines.client import COMPUTE_HERE, EngineClient
 from router.engines.connection import HttpError, NoConnection, Response, TooLong
 from router.errors import ApiError
-from router.flow.events import Arrival, Dispatch, Outcome, Reject
+from router.flow.events import Arrival, Dispatch, Outcome, Prefilled, Progressed, Reject
 from router.relay.response_id import ResponseId
 from router.relay.resume import Transcript
 from router.relay.rewriter import Rewriter
@@ -254,7 +254,7 @@ class EngineCall:
     async def _kv_params(self, engine: EngineClient, body: Body) -> Any:
         if body.splittable:
             self.untaken = await self._prefill(engine, body)
-        self._control.prefilled(self._call.arrival.id)
+        self._control.report(Prefilled(self._call.arrival.id), self._call.record)
         return self.untaken or COMPUTE_HERE
 
     async def _prefill(self, engine: EngineClient, body: Body) -> Any:
@@ -360,7 +360,9 @@ class EngineCall:
         changed = (call.input_tokens, call.output_tokens) != (counted.input_tokens, output)
         if changed or not self._report_at:
             call.input_tokens, call.output_tokens = counted.input_tokens, output
-            self._control.progress(call.arrival.id, call.input_tokens, output)
+            self._control.report(
+                Progressed(call.arrival.id, call.input_tokens, output), call.record
+            )
         self._silence.since = heard = now()
         self._report_at_tokens, self._report_at = output + REPORT_TOKENS, heard + REPORT_SECONDS
 

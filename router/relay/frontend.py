@@ -6,17 +6,35 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import msgspec
+
 from router.clock import POLL_INTERVAL, now, until
 from router.config.routing import RouterConfig
-from router.control.interface import Control
+from router.control.interface import (
+    Control,
+    EngineBlamed,
+    EngineFailed,
+    PrefillAbandoned,
+    RejectedEarly,
+    Resumed,
+)
 from router.errors import ApiError, rate_limit_headers
-from router.flow.events import Command, Dispatch, Outcome, Reject, Revoke
+from router.flow.events import (
+    AttemptFailed,
+    Command,
+    Dispatch,
+    Outcome,
+    Paused,
+    PauseDeclined,
+    Reject,
+    Revoke,
+)
 from router.relay.engine_call import EngineCall, EngineFailure, OpenRequest, Sink
 from router.relay.rewriter import Rewriter
 from router.relay.unqueued import UnqueuedCalls
 from router.request import rejections
 from router.request.access import Catalog, Rights, Target
-from router.request.arrival import open_record, summarise
+from router.request.arrival import open_record, summarise, work_in
 from router.request.body import FREE, Body
 from router.request.caller import Caller, from_headers
 from router.request.record import EarlyRejection, RequestRecord
@@ -63,7 +81,7 @@ class FrontEnd:
     def turn_away(self, error: ApiError, request_id: str, tenant: str | None) -> None:
         """Tells the Router of a request that will never reach a queue."""
         refusal = rejections.of_turned_away(error, tenant, self.config)
-        self._control.turned_away(EarlyRejection(request_id, tenant, refusal))
+        self._control.notify(RejectedEarly(EarlyRejection(request_id, tenant, refusal)))
 
     @property
     def open_records(self) -> list[RequestRecord]:
@@ -89,7 +107,7 @@ class FrontEnd:
         if body.route in FREE and (answer := await self.errands.tokenize(body, target, sink)):
             return answer
         ttft = self.rights.ttft(target.model, objective, caller)
-        arrival = summarise(next(self._ids), body, caller, target, objective, ttft)
+        arrival = summarise(next(self._ids), work_in(body, target), caller, target, objective, ttft)
         record = open_record(arrival, caller, body)
         call = OpenRequest(
             arrival, record, body, caller, sink, Rewriter(body, arrival.resumable), now()
@@ -98,7 +116,7 @@ class FrontEnd:
         if len(self._tenants) < 2:
             self._tenants.add(caller.tenant)
         try:
-            self._control.arrive(arrival, record)
+            self._control.open(arrival, record)
             rest = await self._attempt_until_answered(call)
             record.outcome = Outcome.COMPLETED
             return rest
@@ -108,7 +126,7 @@ class FrontEnd:
             raise
         finally:
             del self._calls[arrival.id]
-            self._control.finish(call.close_record())
+            self._control.close(call.close_record())
             body.release()
 
     async def drain(self, timeout: float) -> None:
@@ -149,24 +167,26 @@ class FrontEnd:
             try:
                 rest = await self._attempt(call, decision)
             except _Paused:
-                self._control.paused(call.record)
+                self._control.report(Paused(call.arrival.id), call.record)
             except EngineFailure as failure:
                 failures.append(failure)
                 self._report(call, failure)
                 if not call.rewriter.can_continue or len(failures) > RETRIES:
                     raise failure.error from None
-                self._control.requeue(call.arrival.id, failure.engine.backend.endpoint.id)
+                self._control.report(AttemptFailed(call.arrival.id, failure.engine.id), call.record)
             else:
                 for earlier in failures:
-                    self._control.blame(earlier.engine)
+                    self._control.notify(EngineBlamed(earlier.engine.id))
                 return rest
 
     def _report(self, call: OpenRequest, failure: EngineFailure) -> None:
-        engine, fingerprint = failure.engine, call.body.fingerprint()
-        self._control.failed(engine, fingerprint, call.caller.tenant, failure.unreachable)
+        endpoint, fingerprint = failure.engine.id, call.body.fingerprint()
+        self._control.notify(
+            EngineFailed(endpoint, fingerprint, call.caller.tenant, failure.unreachable)
+        )
         # No retry and no other tenant can bear it out, but then nobody else can be hurt either.
         if not call.rewriter.can_continue and len(self._tenants | self.config.weights.keys()) == 1:
-            self._control.blame(engine)
+            self._control.notify(EngineBlamed(endpoint))
 
     async def _wait(self, call: OpenRequest) -> Dispatch | Reject:
         if self.stopping and not call.decision.done():
@@ -184,7 +204,7 @@ class FrontEnd:
         if dispatch.allowances:
             attempt.headers |= rate_limit_headers(dispatch.allowances)
         if call.rewriter.started:
-            self._control.resumed(call.record)
+            self._control.report(Resumed(call.arrival.id), call.record)
         running = _Running(dispatch.answer.attempt, asyncio.create_task(attempt.run()))
         self._running[call.arrival.id] = running
         try:
@@ -201,7 +221,9 @@ class FrontEnd:
         finally:
             del self._running[call.arrival.id]
             if attempt.untaken:
-                self._control.free_prefill(engine, attempt.untaken)
+                self._control.notify(
+                    PrefillAbandoned(engine.id, msgspec.json.encode(attempt.untaken))
+                )
 
     def _revoke(self, call: OpenRequest, revoke: Revoke) -> None:
         """Decided and done in one step, so that no event can go out in between."""
@@ -209,7 +231,7 @@ class FrontEnd:
         if not running or running.attempt != revoke.attempt or running.revoked:
             return
         if revoke.pause and (self.stopping or not call.rewriter.can_continue):
-            self._control.keep_running(revoke.request)
+            self._control.report(PauseDeclined(revoke.request), call.record)
         else:
             running.revoked = revoke
             running.task.cancel()

@@ -3,7 +3,7 @@
 import math
 import random
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -150,32 +150,55 @@ class Rights:
             allowed = list(objectives)
         else:
             allowed = [name for name in listed or () if name in objectives]
-        if asked in allowed:
-            return objectives[asked]
-        if asked in objectives:
-            raise _objective_refusal(f"The objective {asked!r} is not allowed", caller, allowed)
-        if asked is not None and caller.objective_must_exist:
-            hint = suggest(asked, allowed) if allowed else "none is configured for this tenant"
-            raise ApiError.bad_request(f"Unknown objective {asked!r}; {hint}")
-        if not listed:
-            return NO_OBJECTIVE
-        if not allowed:  # priority 0 could be above all that it has been given
-            raise _objective_refusal("This model has none of the tenant's objectives", caller, [])
-        return objectives[allowed[0]]
+        if asked not in allowed:
+            _check_fallback(objectives, caller, listed, allowed)
+        return choose_objective(objectives, asked, listed or ())
 
     def ttft(self, model: str, objective: Objective, caller: Caller) -> float | None:
         """A caller may reorder its own requests, but never overtake another tenant's."""
-        target = objective.ttft if objective.ttft != math.inf else None
         if caller.ttft is None or not self._needs_key(caller):
-            return caller.ttft or target
+            return choose_ttft(objective, caller.ttft)
         rules = self._models[model].flow_control.rules_for(objective.priority)
         if type(rules.fairness) in _BLIND_TO_DEADLINES:
             return caller.ttft
+        target = choose_ttft(objective, None)
         return caller.ttft if caller.ttft > (target or objective.ttl or rules.ttl) else target
 
     def _needs_key(self, caller: Caller) -> bool:
         """Any other caller is trusted, or could simply name another tenant."""
         return self._access.owners is not None and not caller.in_cluster
+
+
+def choose_objective(
+    objectives: Mapping[str, Objective], asked: str | None, tenants_own: Sequence[str]
+) -> Objective:
+    """Return the objective that was asked for, or else the tenant's first that the model has."""
+    for name in (asked, *tenants_own):
+        if name and name in objectives:
+            return objectives[name]
+    return NO_OBJECTIVE
+
+
+def choose_ttft(objective: Objective, asked: float | None) -> float | None:
+    """Return the target for the first token: the one that was asked for, or the objective's."""
+    return asked or (None if objective.ttft == math.inf else objective.ttft)
+
+
+def _check_fallback(
+    objectives: Mapping[str, Objective],
+    caller: Caller,
+    listed: list[str] | None,
+    allowed: list[str],
+) -> None:
+    """Raise unless a request that names no allowed objective may take its tenant's default."""
+    asked = caller.objective
+    if asked in objectives:
+        raise _objective_refusal(f"The objective {asked!r} is not allowed", caller, allowed)
+    if asked is not None and caller.objective_must_exist:
+        hint = suggest(asked, allowed) if allowed else "none is configured for this tenant"
+        raise ApiError.bad_request(f"Unknown objective {asked!r}; {hint}")
+    if listed and not allowed:  # priority 0 could be above all that it has been given
+        raise _objective_refusal("This model has none of the tenant's objectives", caller, [])
 
 
 def _objective_refusal(what: str, caller: Caller, allowed: list[str]) -> ApiError:

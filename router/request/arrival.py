@@ -1,6 +1,9 @@
-"""What is told of a request, in place of its body: to the core, and for the record."""
+"""Summarises a request for the flow core, and opens the record by which it is billed."""
 
 import math
+from collections.abc import Sequence
+
+from msgspec import Struct
 
 from router.config.routing import MAX_NAME_LENGTH, Objective
 from router.flow.events import Arrival
@@ -12,14 +15,39 @@ from router.request.record import RequestRecord
 from router.request.resumable import is_resumable
 
 
+class Work(Struct, gc=False):
+    """What a request asks an engine to do. It is read off a body, or off a simulated workload."""
+
+    input_tokens: int
+    max_output_tokens: int | None
+    sequences: int
+    body_bytes: int
+    streamed: bool
+    resumable: bool
+    prefix_hashes: Sequence[int]
+
+
+def work_in(body: Body, target: Target) -> Work:
+    return Work(
+        input_tokens=body.prompt.tokens,
+        max_output_tokens=body.max_output_tokens,
+        sequences=body.sequences,
+        body_bytes=body.size,
+        streamed=body.streamed,
+        resumable=is_resumable(body),
+        prefix_hashes=body.take_prefix_hashes(target.model, target.adapter),
+    )
+
+
 def summarise(
     request: int,
-    body: Body,
+    work: Work,
     caller: Caller,
     target: Target,
     objective: Objective,
     ttft: float | None,
 ) -> Arrival:
+    """Return the event by which the flow core learns of a request, live or simulated."""
     return Arrival(
         id=request,
         model=target.model,
@@ -32,14 +60,14 @@ def summarise(
         adapter=target.adapter,
         endpoint=target.endpoint,
         objective=None if objective is NO_OBJECTIVE else objective.name,
-        input_tokens=body.prompt.tokens,
-        max_output_tokens=body.max_output_tokens,
-        sequences=body.sequences,
-        body_bytes=body.size,
-        streamed=body.streamed,
-        resumable=is_resumable(body),
+        input_tokens=work.input_tokens,
+        max_output_tokens=work.max_output_tokens,
+        sequences=work.sequences,
+        body_bytes=work.body_bytes,
+        streamed=work.streamed,
+        resumable=work.resumable,
         sheds_on_miss=objective.on_miss == "shed",
-        prefix_hashes=body.take_prefix_hashes(target.model, target.adapter),
+        prefix_hashes=work.prefix_hashes,
         prefix_block_tokens=BLOCK_TOKENS,
     )
 

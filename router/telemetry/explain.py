@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from router.clock import now
-from router.flow.core import FlowCore
 from router.flow.events import WaitSpan
+from router.flow.snapshots import Snapshots
 from router.request.record import EarlyRejection, RequestRecord
 
 # MERGED account:
@@ -34,16 +34,16 @@ def of_turned_away(request: EarlyRejection) -> Json:
     }
 
 
-def of_open(record: RequestRecord, legs: Sequence[WaitSpan]) -> Json:
-    state = "running" if legs and legs[-1].replica else "waiting"
-    return {**_identity(record), "outcome": state, **_waits(legs, 0.0)}
+def of_open(record: RequestRecord, spans: Sequence[WaitSpan]) -> Json:
+    state = "running" if spans and spans[-1].replica else "waiting"
+    return {**_identity(record), "outcome": state, **_waits(spans, 0.0)}
 
 
-def of_ended(record: RequestRecord, legs: Sequence[WaitSpan]) -> Json:
+def of_ended(record: RequestRecord, spans: Sequence[WaitSpan]) -> Json:
     return {
         **_identity(record),
         "outcome": record.outcome.value,
-        **_waits(legs, record.wait),
+        **_waits(spans, record.wait),
         "ttft": _rounded(record.ttft),
         "duration": _rounded(record.duration),
         "inputTokens": record.input_tokens,
@@ -65,39 +65,39 @@ def _identity(record: RequestRecord) -> Json:
     }
 
 
-def _waits(legs: Sequence[WaitSpan], felt: float) -> Json:
+def _waits(spans: Sequence[WaitSpan], felt: float) -> Json:
     """`felt` is the front end's measure, which includes the way to the core and back."""
     total = defaultdict[str, float](float)
-    for leg in legs:
-        for cause, seconds in leg.waited.items():
+    for span in spans:
+        for cause, seconds in span.waited.items():
             total[cause] += seconds
     queued = sum(total.values())
     if felt - queued >= NOTICEABLE:
         total[ELSEWHERE] = felt - queued
-    attempts = [_attempt(leg) for leg in legs]
+    attempts = [_attempt(span) for span in spans]
     return {"wait": _rounded(max(felt, queued)), "waitedOn": _longest(total), "attempts": attempts}
 
 
-def _attempt(leg: WaitSpan) -> Json:
-    attempt = {"after": leg.after, "waitedOn": _longest(leg.waited), "replica": leg.replica}
-    if not leg.picker:
+def _attempt(span: WaitSpan) -> Json:
+    attempt = {"after": span.after, "waitedOn": _longest(span.waited), "replica": span.replica}
+    if not span.picker:
         return attempt
     return attempt | {
-        "prefill": leg.prefill,
-        "why": _why(leg),
-        "picker": leg.picker,
-        "replicas": dict(zip(("ready", "suitable", "withRoom"), leg.choices, strict=True)),
-        "inFlight": leg.in_flight,
-        "cachedTokens": leg.cached_tokens,
+        "prefill": span.prefill,
+        "why": _why(span),
+        "picker": span.picker,
+        "replicas": dict(zip(("ready", "suitable", "withRoom"), span.choices, strict=True)),
+        "inFlight": span.in_flight,
+        "cachedTokens": span.cached_tokens,
     }
 
 
-def _why(leg: WaitSpan) -> str:
-    ready, suitable, with_room = leg.choices
+def _why(span: WaitSpan) -> str:
+    ready, suitable, with_room = span.choices
     if with_room == 1:
         return "only-ready" if ready == 1 else "only-suitable" if suitable == 1 else "only-room"
-    if leg.picker == "least-work":
-        return "cached-prefix" if leg.most_cached else "least-work"
+    if span.picker == "least-work":
+        return "cached-prefix" if span.most_cached else "least-work"
     return "picker"
 
 
@@ -137,19 +137,18 @@ class _Kept:
 
 
 class RecentRequests:
-    def __init__(self, core: FlowCore, open_records: Callable[[], Iterable[RequestRecord]]) -> None:
+    def __init__(
+        self, snapshots: Snapshots, open_records: Callable[[], Iterable[RequestRecord]]
+    ) -> None:
         self.logging = False
-        self._core, self._open_records = core, open_records
-        self._legs = core.keep_legs()
+        self._snapshots, self._open_records = snapshots, open_records
         self._ended = defaultdict[str, _Kept](_Kept)
         self._turned_away = _Kept()
 
-    def ended(self, record: RequestRecord) -> Sequence[WaitSpan]:
-        legs = self._legs.pop(record.id, ())
-        self._ended[record.outcome].add(record.request_id, (record, legs))
+    def ended(self, record: RequestRecord, spans: Sequence[WaitSpan]) -> None:
+        self._ended[record.outcome].add(record.request_id, (record, spans))
         if self.logging:
-            _log(of_ended(record, legs))
-        return legs
+            _log(of_ended(record, spans))
 
     def turned_away(self, request: EarlyRejection) -> None:
         self._turned_away.add(request.request_id, request)
@@ -166,8 +165,7 @@ class RecentRequests:
         return sorted(found, key=lambda each: each["arrived"], reverse=True)[:SHOWN]
 
     def _open(self, record: RequestRecord) -> Json:
-        ticket = self._core.open_ticket(record.id, now())
-        return of_open(record, ticket.legs if ticket else self._legs.get(record.id, ()))
+        return of_open(record, self._snapshots.wait_spans(record.id, now()))
 
 
 def _log(request: Json) -> None:

@@ -12,13 +12,11 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from statistics import fmean, mode
 from typing import Any, Self, TypeVar
 
 from router.clock import now
-from router.flow.core import FlowCore, ModelQueue
 from router.flow.events import Outcome
-from router.flow.ticket import Ticket
+from router.flow.snapshots import CongestionSnapshot, RequestSnapshot, Snapshots, State
 from router.request.record import RequestRecord
 
 # MERGED tally:
@@ -53,49 +51,16 @@ def sentence(cause: str) -> str:
     return WORDS[cause][1] if cause in WORDS else f"the replicas are full ({cause})"
 
 
-class Causes:
-    """One model's, at one moment. Nothing passes the request that is next, so all wait with it."""
-
-    def __init__(self, model: ModelQueue, now: float) -> None:
-        self._model = model
-        self._next = model.blocked
-        self._shared = _blocking(model, model.blocked, now)
-
-    def of(self, ticket: Ticket) -> str:
-        if ticket in self._model.parked:
-            return "no-replica"
-        if ticket.held:
-            return "tenant-limit"
-        outranked = self._next and ticket.request.priority < self._next.request.priority
-        return "higher-band" if outranked and self._shared != "no-replica" else self._shared
-
-
-def pressures(model: ModelQueue, now: float) -> dict[str, float]:
-    """The mean over the ready replicas; with split roles, over those of the fuller one."""
-    seen: dict[tuple[str, str], list[float]] = {}
-    for replica in model.pool.ready:
-        for name, value in model.pool.pressures(replica, None, now).items():
-            seen.setdefault((name, replica.stage), []).append(value)
-    highest: dict[str, float] = {}
-    for (name, _), values in seen.items():
-        highest[name] = max(highest.get(name, 0.0), round(fmean(values), 3))
-    return highest
-
-
-def _blocking(model: ModelQueue, ticket: Ticket | None, now: float) -> str:
-    pool = model.pool
-    if not (able := pool.able(ticket) if ticket else pool.ready):
+def _cause_of_wait(request: RequestSnapshot, congestion: CongestionSnapshot) -> str:
+    """Name what a request waits for. None may pass the one that is next, so most wait with it."""
+    if request.state is State.PARKED:
         return "no-replica"
-    if not ticket:
-        return "saturation"
-    ceiling = model.room.ceiling(ticket, now)
-    if ceiling < 1 and pool.with_room(ticket, able, 1.0, now):
-        return "ceiling"
-    # Each replica names what it is fullest of. Those that are full outvote those that are not.
-    each = [pool.pressures(replica, ticket.request, now) for replica in able]
-    fullest = [max(p.items(), key=lambda item: min(item[1], 1)) for p in each if p]
-    full = [name for name, value in fullest if value >= 1]
-    return mode(full or [name for name, _ in fullest] or ["saturation"])
+    if request.throttled:
+        return "tenant-limit"
+    turn = congestion.next_priority
+    if turn is not None and request.priority < turn and congestion.bottleneck != "no-replica":
+        return "higher-band"
+    return congestion.bottleneck
 
 
 def percentile(buckets: Mapping[int, int], share: float) -> float | None:
@@ -198,10 +163,10 @@ class Past:
 
 
 class History:
-    def __init__(self, core: FlowCore) -> None:
+    def __init__(self, snapshots: Snapshots) -> None:
         self.models: defaultdict[str, Past] = defaultdict(Past)
         self.listed: Collection[str] = ()
-        self._core = core
+        self._snapshots = snapshots
         self._counted: dict[int, tuple[int, int]] = {}  # open requests' tokens in past samples
         self._sampled_at = now()
         self._timer: asyncio.TimerHandle | None = None
@@ -231,35 +196,40 @@ class History:
     def sample(self, at: float) -> None:
         seconds, self._sampled_at = at - self._sampled_at, at
         counted, self._counted = self._counted, {}
-        for name in self.models.keys() - self._core.models.keys():
+        names = self._snapshots.model_names()
+        for name in self.models.keys() - names:
             del self.models[name]
-        for name, model in self._core.models.items():
+        for name in names:
             past = self.models[name]
             flows, past.open = past.open, {}
-            self._count_open(model, flows, counted, at)
-            sample = HistorySample(seconds, busiest(flows, self.listed), pressures(model, at))
+            congestion = self._snapshots.congestion(name, at)
+            self._count_open(self._snapshots.requests(name), congestion, flows, counted, at)
+            sample = HistorySample(seconds, busiest(flows, self.listed), congestion.pressures)
             past.recent.append(sample)
-            past.points.append(_point(sample, len(model.pool.ready)))
+            past.points.append(_point(sample, congestion.ready_replicas))
 
     def _count_open(
-        self, model: ModelQueue, flows: Flows, counted: Mapping[int, tuple[int, int]], at: float
+        self,
+        requests: Iterable[RequestSnapshot],
+        congestion: CongestionSnapshot,
+        flows: Flows,
+        counted: Mapping[int, tuple[int, int]],
+        at: float,
     ) -> None:
-        causes = Causes(model, at)
-        for key, ticket in model.tickets.items():
-            request = ticket.request
+        for request in requests:
             tally = self._tally(flows, request.priority, request.tenant)
-            if ticket.attempts:
+            if request.running:
                 tally.running += 1
             else:
-                tally.waiting[causes.of(ticket)] += 1
+                tally.waiting[_cause_of_wait(request, congestion)] += 1
                 # A paused request has spent some of its time running.
-                if at - request.arrival > tally.longest_wait and not ticket.paused:
-                    tally.longest_wait = at - request.arrival
-            if ticket.output_tokens:
-                read, written = counted.get(key, (0, 0))
-                tally.input_tokens += ticket.input_tokens - read
-                tally.output_tokens += ticket.output_tokens - written
-                self._counted[key] = ticket.input_tokens, ticket.output_tokens
+                if at - request.arrived_at > tally.longest_wait and not request.was_paused:
+                    tally.longest_wait = at - request.arrived_at
+            if request.output_tokens:
+                read, written = counted.get(request.id, (0, 0))
+                tally.input_tokens += request.input_tokens - read
+                tally.output_tokens += request.output_tokens - written
+                self._counted[request.id] = request.input_tokens, request.output_tokens
 
     def _tally(self, flows: Flows, priority: int, tenant: str) -> FlowStats:
         if tally := flows.get((priority, tenant)):

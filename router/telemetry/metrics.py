@@ -19,9 +19,8 @@ from prometheus_client.registry import Collector
 
 from router.clock import now
 from router.config.routing import RouterConfig
-from router.flow.core import FlowCore
 from router.flow.events import Outcome, WaitSpan
-from router.flow.queues import MEASURES, Measure
+from router.flow.snapshots import ModelSnapshot, Snapshots
 from router.request.record import Rejection, RequestRecord
 from router.table import Scale
 
@@ -121,9 +120,11 @@ _UNDISPATCHED = {
 
 
 class EppMetrics(Collector):
-    def __init__(self, core: FlowCore, open_records: Callable[[], Iterable[RequestRecord]]) -> None:
+    def __init__(
+        self, snapshots: Snapshots, open_records: Callable[[], Iterable[RequestRecord]]
+    ) -> None:
         self.prefix: str | None = None  # while there is none, nothing is counted or served
-        self._core, self._open_records = core, open_records
+        self._snapshots, self._open_records = snapshots, open_records
         self._tenant, self._priority, self._name = BoundedLabel(), BoundedLabel(), BoundedLabel()
         self._requests, self._revoked = Counter[Labels](), Counter[Labels]()
         self._queued_for = defaultdict[Labels, Histogram](lambda: Histogram(_EPP_SECONDS))
@@ -139,9 +140,9 @@ class EppMetrics(Collector):
         if self.prefix:
             self._revoked[self._priority(str(record.priority)), record.model] += 1
 
-    def record(self, record: RequestRecord, legs: Sequence[WaitSpan]) -> None:
+    def record(self, record: RequestRecord, spans: Sequence[WaitSpan]) -> None:
         if self.prefix:
-            flow, outcome = self._flow(record), _outcome(record, legs)
+            flow, outcome = self._flow(record), _outcome(record, spans)
             self._requests[outcome, flow[1], record.model] += 1
             self._queued_for[*flow, outcome].observe(record.wait)
 
@@ -153,38 +154,25 @@ class EppMetrics(Collector):
         yield counter(f"{prefix}_revocations_issued", "Requests paused.", band, self._revoked)
         yield histogram(waits, "Time spent in the queue.", (*EPP_FLOW, "outcome"), self._queued_for)
         yield from self._queues(prefix)
-        for measure in MEASURES:
-            yield from self._utilization(prefix, measure)
-        models = self._core.models.items()
-        full = {(name, "effective"): model.pool.saturation(now()) for name, model in models}
+        models = self._snapshots.models(now())
+        for measure in ("requests", "bytes"):
+            yield from _utilization(models, prefix, measure)
+        full = {(model.name, "effective"): model.saturation for model in models}
         yield gauge(f"{prefix}_pool_saturation", "Mean fullness.", (POOL, "stage"), full)
 
     def _queues(self, prefix: str) -> Iterator[Metric]:
         # An autoscaler should read 0 from an idle pool, in place of finding no series.
-        idle = {(DEFAULT_FLOW, "0", name, name, name): 0 for name in self._core.models}
+        idle = {(DEFAULT_FLOW, "0", name, name, name): 0 for name in self._snapshots.model_names()}
         queued, size = Counter[Labels](idle), Counter[Labels](idle)
         for record in self._open_records():
-            model = self._core.models.get(record.model)
-            if model and (ticket := model.tickets.get(record.id)) and not ticket.attempts:
+            request = self._snapshots.request(record.id)
+            if request and not request.running:
                 # What waits on its tenant's own limit is no reason to add a replica.
-                queued[flow := self._flow(record)] += not ticket.held
-                size[flow] += 0 if ticket.held else ticket.arrival.body_bytes
+                flow = self._flow(record)
+                queued[flow] += 0 if request.throttled else 1
+                size[flow] += 0 if request.throttled else request.body_bytes
         yield gauge(f"{prefix}_queue_size", "Requests waiting.", EPP_FLOW, queued)
         yield gauge(f"{prefix}_queue_bytes", "Their bodies' size.", EPP_FLOW, size)
-
-    def _utilization(self, prefix: str, measure: Measure) -> Iterator[Metric]:
-        of_band: dict[Labels, float] = {}
-        of_all: dict[Labels, float] = {}
-        for name, model in self._core.models.items():
-            shared, bands = getattr(model.control, f"max_{measure}"), model.queues.bands.values()
-            if shared < math.inf:
-                of_all[name,] = sum(band.size[measure] for band in bands) / shared
-            for band in bands:
-                if (limit := min(getattr(band.rules.bound, measure), shared)) < math.inf:
-                    of_band[str(band.priority), name] = band.size[measure] / limit
-        meaning, name = "The share of the bound in use.", f"capacity_utilization_{measure}"
-        yield gauge(f"{prefix}_{name}", meaning, ("priority", POOL), of_band)
-        yield gauge(f"{prefix}_global_{name}", meaning, (POOL,), of_all)
 
     def _flow(self, record: RequestRecord) -> Labels:
         tenant = self._tenant(DEFAULT_FLOW if record.tenant == "default" else record.tenant)
@@ -192,10 +180,25 @@ class EppMetrics(Collector):
         return tenant, priority, record.model, self._name(record.asked_for), target
 
 
-def _outcome(record: RequestRecord, legs: Sequence[WaitSpan]) -> str:
-    if any(leg.replica for leg in legs):
+def _utilization(models: list[ModelSnapshot], prefix: str, measure: str) -> Iterator[Metric]:
+    of_band: dict[Labels, float] = {}
+    of_all: dict[Labels, float] = {}
+    for model in models:
+        shared = getattr(model.capacity, measure)
+        if shared < math.inf:
+            of_all[model.name,] = sum(getattr(band.size, measure) for band in model.bands) / shared
+        for band in model.bands:
+            if (capacity := min(getattr(band.capacity, measure), shared)) < math.inf:
+                of_band[str(band.priority), model.name] = getattr(band.size, measure) / capacity
+    meaning, name = "The share of the bound in use.", f"capacity_utilization_{measure}"
+    yield gauge(f"{prefix}_{name}", meaning, ("priority", POOL), of_band)
+    yield gauge(f"{prefix}_global_{name}", meaning, (POOL,), of_all)
+
+
+def _outcome(record: RequestRecord, spans: Sequence[WaitSpan]) -> str:
+    if any(span.replica for span in spans):
         return "Dispatched"
-    if record.outcome is Outcome.NO_ENDPOINTS and any(leg.waited for leg in legs):
+    if record.outcome is Outcome.NO_ENDPOINTS and any(span.waited for span in spans):
         return "EvictedNoEndpoints"
     return _UNDISPATCHED.get(record.outcome, "Dispatched")
 
@@ -229,12 +232,14 @@ class _Totals:
 
 
 class Metrics(Collector):
-    def __init__(self, core: FlowCore, open_records: Callable[[], Iterable[RequestRecord]]) -> None:
-        self._core = core
+    def __init__(
+        self, snapshots: Snapshots, open_records: Callable[[], Iterable[RequestRecord]]
+    ) -> None:
+        self._snapshots = snapshots
         self._tenant, self._priority = BoundedLabel(), BoundedLabel()
         self._totals: defaultdict[Labels, _Totals] = defaultdict(_Totals)
         self._turned_away = Counter[Labels]()
-        self._epp = EppMetrics(core, open_records)
+        self._epp = EppMetrics(snapshots, open_records)
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self.registry.register(self._epp)
@@ -253,13 +258,13 @@ class Metrics(Collector):
     def turned_away(self, refusal: Rejection) -> None:
         self._turned_away[str(refusal.status), refusal.code] += 1
 
-    def record(self, record: RequestRecord, legs: Sequence[WaitSpan]) -> None:
-        self._epp.record(record, legs)
+    def record(self, record: RequestRecord, spans: Sequence[WaitSpan]) -> None:
+        self._epp.record(record, spans)
         totals = self._of(record)
         totals.requests[record.outcome] += 1
         totals.queue_wait_seconds.observe(record.wait)
-        for leg in legs:
-            for cause, seconds in leg.waited.items():
+        for span in spans:
+            for cause, seconds in span.waited.items():
                 totals.waited[cause] += seconds
         if record.ttft is not None:
             totals.input_tokens += max(record.input_tokens, 0)
@@ -291,19 +296,19 @@ class Metrics(Collector):
     def _gauges(self) -> Iterator[Metric]:
         """Read from the core at each scrape, so they cannot drift from it."""
         queued, size, running = (Counter[Labels]() for _ in range(3))
-        for name, model in self._core.models.items():
-            for band in model.queues.bands.values():
+        models = self._snapshots.models(now())
+        for model in models:
+            for band in model.bands:
                 # So that an idle band reads 0 in place of having no series.
                 for tally in (queued, size, running):
-                    tally[self._labels(name, "default", band.priority)] += 0
-                for flow in band.flows.values():
-                    labels = self._labels(name, flow.tenant, band.priority)
+                    tally[self._labels(model.name, "default", band.priority)] += 0
+                for flow in band.flows:
+                    labels = self._labels(model.name, flow.tenant, band.priority)
                     queued[labels] += flow.queued
-                    size[labels] += flow.size["bytes"]
+                    size[labels] += flow.body_bytes
                     running[labels] += flow.running
-        models = self._core.models.items()
-        saturation = {(name,): model.pool.saturation(now()) for name, model in models}
-        ready = {(name,): len(model.pool.ready) for name, model in models}
+        saturation = {(model.name,): model.saturation for model in models}
+        ready = {(model.name,): model.ready_replicas for model in models}
         yield gauge("sluice_queue_size", "Requests waiting.", FLOW, queued)
         yield gauge("sluice_queue_bytes", "Body bytes that count against maxBytes.", FLOW, size)
         yield gauge("sluice_in_flight", "Requests running.", FLOW, running)

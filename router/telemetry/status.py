@@ -1,14 +1,11 @@
 """What `/admin/status` says: the router's queues and ledger, laid over the fleet's replicas."""
 
-import asyncio
 import heapq
 import logging
 import math
 import textwrap
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import date
 from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -18,26 +15,29 @@ from policies.faults import Fault
 from router.clock import now
 from router.engines.client import EngineClient
 from router.engines.monitor import Engines
-from router.flow.core import FlowCore, ModelQueue
-from router.flow.events import Spent
-from router.flow.queues import Band
-from router.flow.quotas import Account, Budget, Period
+from router.flow.snapshots import (
+    AccountSnapshot,
+    BandSnapshot,
+    ModelSnapshot,
+    RequestSnapshot,
+    Snapshots,
+)
 from router.telemetry.metrics import Labels, counter
-from router.usage.database import LedgerError, day_of
-from router.usage.ledger import UsageLedger
 
 TENANTS_SHOWN = 20
 
 Json = dict[str, Any]
 
 
-def describe_models(core: FlowCore, engines: Engines, fleet: dict[str, Json]) -> dict[str, Json]:
+def describe_models(
+    snapshots: Snapshots, engines: Engines, fleet: dict[str, Json]
+) -> dict[str, Json]:
     described: dict[str, Json] = {
         name: {"queued": 0, "paused": 0, "inFlight": 0, "bands": []} | fleet[name] for name in fleet
     }
-    for name, model in core.models.items():
-        if not model.removed or model.tickets:
-            described[name] = {"replicas": []} | described.get(name, {}) | _queues(model)
+    for model in snapshots.models(now()):
+        queues = _queues(model, snapshots.requests(model.name))
+        described[model.name] = {"replicas": []} | described.get(model.name, {}) | queues
     listed = {replica["id"]: replica for model in fleet.values() for replica in model["replicas"]}
     for engine in engines:
         backend = engine.backend
@@ -52,24 +52,24 @@ def describe_models(core: FlowCore, engines: Engines, fleet: dict[str, Json]) ->
             }
             described[backend.model]["replicas"].append(replica)
         if replica:
-            _overlay(replica, engine, core)
+            _overlay(replica, engine, snapshots)
     return described
 
 
-def _queues(model: ModelQueue) -> Json:
-    running = sum(bool(ticket.attempts) for ticket in model.tickets.values())
-    bands = sorted(model.queues.bands.values(), key=lambda band: -band.priority)
+def _queues(model: ModelSnapshot, requests: list[RequestSnapshot]) -> Json:
+    waiting = [request for request in requests if not request.running]
+    bands = sorted(model.bands, key=lambda band: -band.priority)
     return {
-        "queued": len(model.tickets) - running,
-        "paused": sum(t.paused and not t.attempts for t in model.tickets.values()),
-        "inFlight": running,
-        "saturation": round(model.pool.saturation(now()), 3),
+        "queued": len(waiting),
+        "paused": sum(request.was_paused for request in waiting),
+        "inFlight": len(requests) - len(waiting),
+        "saturation": round(model.saturation, 3),
         "bands": [_band(band) for band in bands],
     }
 
 
-def _band(band: Band) -> Json:
-    flows = band.flows.values()
+def _band(band: BandSnapshot) -> Json:
+    flows = band.flows
     busiest = heapq.nlargest(TENANTS_SHOWN, flows, key=lambda flow: flow.queued + flow.running)
     return {
         "priority": band.priority,
@@ -80,10 +80,10 @@ def _band(band: Band) -> Json:
     }
 
 
-def _overlay(replica: Json, engine: EngineClient, core: FlowCore) -> None:
-    ledger = core.replica(engine.backend.model, engine.backend.endpoint.id)
-    replica["inFlight"] = ledger.in_flight if ledger else 0
-    replica["tokens"] = ledger.tokens if ledger else 0
+def _overlay(replica: Json, engine: EngineClient, snapshots: Snapshots) -> None:
+    load = snapshots.replica(engine.backend.model, engine.backend.endpoint.id)
+    replica["inFlight"] = load.in_flight if load else 0
+    replica["tokens"] = load.tokens if load else 0
     if replica["state"] != "ready":
         return
     if engine.health.ejected_for:
@@ -111,9 +111,9 @@ class _Seen:
 
 
 class FaultReport(Collector):
-    def __init__(self, core: FlowCore) -> None:
+    def __init__(self, snapshots: Snapshots) -> None:
         self.in_fleet: tuple[Fault, ...] = ()
-        self._core = core
+        self._snapshots = snapshots
         self._seen: dict[Labels, _Seen] = {}
 
     def log(self, now: float) -> None:
@@ -141,7 +141,7 @@ class FaultReport(Collector):
         yield counter("sluice_plugin_failures", meaning, ("model", "plugin", "method"), counts)
 
     def _faults(self) -> dict[Labels, Fault]:
-        here = (fault for model in self._core.models.values() for fault in model.faults)
+        here = self._snapshots.faults()
         return {(f.model, f.policy, f.method): f for f in (*here, *self.in_fleet)}
 
 
@@ -154,31 +154,17 @@ def describe(fault: Fault) -> str:
 # MERGED What surrounds the core's limits: the ledger behind the budgets, status and metrics.
 
 
-READ_WAIT = 10.0  # a disk that hangs does not stop serving
-
-
 class LimitReport(Collector):
-    def __init__(self, core: FlowCore, ledger: UsageLedger | None) -> None:
-        self._core, self._ledger = core, ledger
-        self._read_for: object = None
-        self._reading: asyncio.Task[None] | None = None
-
-    async def catch_up(self, gateway_reports: int) -> None:
-        """Reads the ledger for a new budget, and again whenever a gateway has told of an outage."""
-        self._core.date_seen(time.time(), now())
-        budgets = [budget for _, budget in self._core.accounts.budgets]
-        occasion, busy = (budgets, gateway_reports), self._reading and not self._reading.done()
-        if self._ledger and budgets and occasion != self._read_for and not busy:
-            self._reading = asyncio.create_task(self._read(self._ledger, occasion))
-            await asyncio.wait([self._reading], timeout=READ_WAIT)
+    def __init__(self, snapshots: Snapshots) -> None:
+        self._snapshots = snapshots
 
     def describe(self) -> dict[str, Json]:
         tenants: dict[str, Json] = {}
-        for account in self._core.accounts:
+        for account in self._snapshots.accounts(now()):
             entry = tenants.setdefault(account.tenant, {})
             if account.objective:
                 entry = entry.setdefault("objectives", {}).setdefault(account.objective, {})
-            entry.update(held=self._core.held(account), **_uses(account))
+            entry.update(held=account.throttled, **_uses(account))
         return tenants
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -186,39 +172,19 @@ class LimitReport(Collector):
         limit = GaugeMetricFamily("sluice_limit", "A tenant's own limit.", labels=labels)
         used = GaugeMetricFamily("sluice_limit_used", "How much of it is in use.", labels=labels)
         held = GaugeMetricFamily("sluice_held", "Requests that wait on it.", labels=labels[:2])
-        for account in self._core.accounts:
+        for account in self._snapshots.accounts(now()):
             whose = [account.tenant, account.objective or ""]
-            held.add_metric(whose, self._core.held(account))
+            held.add_metric(whose, account.throttled)
             for name, use in _uses(account).items():
                 limit.add_metric([*whose, name], use["limit"])
                 used.add_metric([*whose, name], use["used"])
         yield from (limit, used, held)
 
-    async def _read(self, ledger: UsageLedger, occasion: object) -> None:
-        today = day_of(time.time())
-        starts: dict[Period, date] = {"day": today, "month": today.replace(day=1)}
-        for period, start in starts.items():
-            try:
-                totals = await asyncio.to_thread(ledger.spent_since, start)
-            except LedgerError as error:
-                logger.warning("Budgets do not yet count what was spent before: %s", error)
-                return
-            if day_of(time.time()) != today:
-                return
-            spent = [
-                Spent(tenant, objective or None, model, each.input_tokens, each.output_tokens)
-                for (tenant, objective, model), each in totals.items()
-            ]
-            self._core.spending_seen(period, spent, now())
-        self._read_for = occasion
 
-
-def _uses(account: Account) -> dict[str, Json]:
+def _uses(account: AccountSnapshot) -> dict[str, Json]:
     uses: dict[str, Json] = {}
-    if account.concurrency < math.inf:
-        uses["concurrency"] = {"limit": account.concurrency, "used": account.running}
-    for name, quota in account.quotas.items():
-        uses[name] = {"limit": quota.limit, "used": round(quota.used(now()))}
-        if isinstance(quota, Budget):
-            uses[name]["renewsIn"] = math.ceil(quota.renews_in(now()))
+    for name, each in account.limits.items():
+        uses[name] = {"limit": each.limit, "used": round(each.used)}
+        if each.renews_in is not None:
+            uses[name]["renewsIn"] = math.ceil(each.renews_in)
     return uses

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from statistics import fmean
 
 from policies.settings import suggest
+from router.relay.engine_call import REPORT_TOKENS
 from router.telemetry.status import describe
 from serving.config.root import Config
 from serving.simulation.results import Result, Run, Sample
@@ -16,7 +17,6 @@ from serving.simulation.workload import MAX_SPAN, Request, SimulationError, merg
 
 DELAY = 0.001  # each way: the relay's own cost, and a hop in a data centre
 COLD_START = 60.0
-REPORT_EVERY = 8
 SAMPLE_EVERY = 0.5
 MAX_SAMPLES = 2000  # for the workload's own span, so that a day's trace does not fill memory
 PATIENCE = 600.0  # for requests with no TTL that no replica will ever take
@@ -31,7 +31,7 @@ def simulate(
     until: float = math.inf,
     delay: float = DELAY,
     cold_start: float = COLD_START,
-    report_every: int = REPORT_EVERY,
+    report_every: int = REPORT_TOKENS,
     on_progress: Callable[[int], None] = lambda ended: None,
     stop: Callable[[float, list[Result]], bool] | None = None,
 ) -> Run:

@@ -6,6 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 
+class _Timer:
+    """A call that can be cancelled. It then stays in the clock's heap, and does nothing."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action: Callable[[], None] | None = action
+
+    def cancel(self) -> None:
+        self._action = None
+
+    def __call__(self) -> None:
+        if self._action:
+            self._action()
+
+
 class VirtualClock:
     """Events at the same time run in the order they were set, so every run is the same."""
 
@@ -13,6 +27,16 @@ class VirtualClock:
         self.now = 0.0
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = itertools.count()
+
+    @property
+    def unix_time(self) -> float:
+        """A run begins at midnight on the first of a month, so its budgets begin whole."""
+        return self.now
+
+    def call_at(self, time: float, action: Callable[[], None]) -> _Timer:
+        timer = _Timer(action)
+        self.at(time, timer)
+        return timer
 
     def at(self, time: float, action: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self._events, (max(time, self.now), next(self._order), action, arguments))

@@ -131,7 +131,7 @@ class VirtualFleet:
     def autoscale(self, cold_start: float) -> None:
         self._cold_start = cold_start
         self._router.expect_replicas(Outlook(patience=self._spec.startup_timeout))
-        self._report(Scaler(self._router.faults))
+        self._report(Scaler(self._router.scaling_faults))
 
     def _report(self, scaler: Scaler) -> None:
         supplies = {role.name: self._supply(role.name) for role in self._spec.roles}

@@ -4,11 +4,13 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from policies import Reading
-from policies.faults import Faults
+from policies.faults import Fault, Faults
 from router.config.routing import Objective, RouterConfig
+from router.driver import CoreDriver
 from router.engines.monitor import IDLE_INTERVAL
 from router.flow.core import FlowCore
 from router.flow.events import (
@@ -16,13 +18,23 @@ from router.flow.events import (
     Command,
     Dispatch,
     Endpoint,
+    Finished,
+    MetricsSeen,
     Outcome,
     Outlook,
+    OutlookChanged,
+    Paused,
+    PauseDeclined,
+    Prefilled,
+    Progressed,
     Reject,
+    ReplicasChanged,
     Revoke,
 )
 from router.flow.traffic import Traffic
-from router.request.access import NO_OBJECTIVE
+from router.request.access import Target, choose_objective, choose_ttft
+from router.request.arrival import Work, summarise
+from router.request.caller import Caller
 from router.request.prompt import BLOCK_TOKENS, CHARACTERS_PER_TOKEN, MAX_BLOCKS
 from serving.simulated.scheduler import Sequence
 from serving.simulation.results import Result
@@ -113,7 +125,10 @@ class VirtualCall:
 class VirtualFrontEnd:
     def __init__(self, clock: VirtualClock, config: RouterConfig, model: str) -> None:
         self.ended = 0
-        self._core = FlowCore()
+        # A command is obeyed in its own turn of the clock, as on the live event loop.
+        self._driver = CoreDriver(FlowCore(), clock, partial(clock.after, 0, self._obey))
+        self._snapshots = self._driver.snapshots
+        self.scaling_faults = Faults(model)
         self._clock = clock
         self._name, self._model = model, config.models[model]
         self._defaults = config.access.objectives
@@ -123,31 +138,29 @@ class VirtualFrontEnd:
         self._running: dict[int, VirtualCall] = {}
         self._paused: dict[int, VirtualCall] = {}
         self._served: tuple[Counter[str], Counter[str]] = Counter(), Counter()
-        self._timer_due = math.inf
         self._moved_at = 0.0
-        self._carry_out(self._core.configure({model: self._model.pool_settings}, config.weights, 0))
-        self._carry_out(self._core.limits_changed(config.limits, 0))
+        self._driver.configure(replace(config, models={model: self._model}))
 
     def use(self, ready: dict[Endpoint, VirtualEngine]) -> None:
-        self._carry_out(self._core.replicas_changed(self._name, ready, self._clock.now))
+        self._driver.handle(ReplicasChanged(self._name, ready))
         for endpoint, engine in ready.items():
             if endpoint.id not in self._engines:
                 self._engines[endpoint.id] = engine
                 self._watch(endpoint.id, read_at=-math.inf)
 
     def uses(self, endpoint: Endpoint) -> bool:
-        replica = self._core.replica(self._name, endpoint.id)
+        replica = self._snapshots.replica(self._name, endpoint.id)
         return replica is not None and replica.busy
 
     def expect_replicas(self, outlook: Outlook) -> None:
-        self._carry_out(self._core.outlook_changed(self._name, outlook, self._clock.now))
+        self._driver.handle(OutlookChanged(self._name, outlook))
 
     def take_traffic(self) -> Traffic:
-        return self._core.take_traffic(self._name, self._clock.now)
+        return self._driver.take_traffic(self._name)
 
     @property
-    def faults(self) -> Faults:
-        return self._core.models[self._name].faults
+    def faults(self) -> list[Fault]:
+        return [*self._snapshots.faults(), *self.scaling_faults]
 
     @property
     def in_flight(self) -> int:
@@ -160,13 +173,12 @@ class VirtualFrontEnd:
     @property
     def stuck_for(self) -> float:
         """How long requests have waited with nothing running, to come, or due."""
-        going = self._running or self._arrived < len(self._results) or self._timer_due < math.inf
+        going = self._running or self._arrived < len(self._results) or self._driver.timer_set
         return 0.0 if going else self._clock.now - self._moved_at
 
     def expect(self, request: Request) -> Result:
         """Its result is filled in as the clock runs."""
-        ttft = self._objective(request).ttft
-        result = Result(request, target=request.ttft or (None if ttft == math.inf else ttft))
+        result = Result(request, target=choose_ttft(self._objective(request), request.ttft))
         self._clock.at(request.arrival, self._arrive, len(self._results))
         self._results.append(result)
         return result
@@ -178,48 +190,27 @@ class VirtualFrontEnd:
 
     def _arrive(self, number: int) -> None:
         self._arrived += 1
-        self._carry_out(self._core.arrive(self._summarise(number), self._clock.now))
+        self._driver.handle(self._summarise(number))
 
     def _summarise(self, number: int) -> Arrival:
         result = self._results[number]
-        request, objective = result.request, self._objective(result.request)
-        return Arrival(
-            id=number,
-            model=self._name,
-            tenant=request.tenant,
-            objective=None if objective is NO_OBJECTIVE else objective.name,
-            priority=objective.priority,
-            ttft=result.target,
-            ttl=objective.ttl,
-            waits_for_room=request.in_cluster and objective.ttl == math.inf,
+        request = result.request
+        work = Work(
             input_tokens=request.input_tokens,
             max_output_tokens=request.max_tokens,
+            sequences=1,
             body_bytes=request.input_tokens * CHARACTERS_PER_TOKEN,
             streamed=request.streamed,
             resumable=request.resumable and request.streamed,
-            sheds_on_miss=objective.on_miss == "shed",
             prefix_hashes=prompt_hashes(request, number, BLOCK_TOKENS)[:MAX_BLOCKS],
-            prefix_block_tokens=BLOCK_TOKENS,
         )
+        caller = Caller(str(number), request.tenant, in_cluster=request.in_cluster)
+        objective = self._objective(request)
+        return summarise(number, work, caller, Target(self._name), objective, result.target)
 
     def _objective(self, request: Request) -> Objective:
-        """With none named, its tenant's default."""
-        known = self._model.objectives
-        names = (request.objective, *self._defaults.get(request.tenant, ()))
-        return next((known[name] for name in names if name and name in known), NO_OBJECTIVE)
-
-    def _carry_out(self, commands: list[Command]) -> None:
-        # Never at once, since the rest of these commands come before any that this would cause.
-        for command in commands:
-            self._clock.after(0, self._obey, command)
-        if (due := self._core.next_timer) < self._timer_due:
-            self._timer_due = due
-            self._clock.at(due, self._on_timer, due)
-
-    def _on_timer(self, due: float) -> None:
-        if due == self._timer_due:
-            self._timer_due = math.inf
-            self._carry_out(self._core.timer_due(self._clock.now))
+        tenants_own = self._defaults.get(request.tenant, ())
+        return choose_objective(self._model.objectives, request.objective, tenants_own)
 
     def _obey(self, command: Command) -> None:
         self._moved_at = self._clock.now
@@ -259,17 +250,17 @@ class VirtualFrontEnd:
             return
         result = self._results[number]
         if attempt.delivered and not result.request.resumable:
-            self._carry_out(self._core.keep_running(number, self._clock.now))
+            self._driver.handle(PauseDeclined(number))
             return
         if attempt.delivered > attempt.earlier_output:
             self._report(number, attempt, attempt.kept_on_pause)
         attempt.abort()
         result.pauses += 1
         self._paused[number] = self._running.pop(number)
-        self._carry_out(self._core.paused(number, self._clock.now))
+        self._driver.handle(Paused(number))
 
     def _prefilled(self, number: int, attempt: VirtualCall) -> None:
-        self._carry_out(self._core.prefilled(number, self._clock.now))
+        self._driver.handle(Prefilled(number))
         attempt.answer(partial(self._on_tokens, number, attempt))
 
     def _on_tokens(self, number: int, attempt: VirtualCall, generated: int, ended: bool) -> None:
@@ -286,8 +277,7 @@ class VirtualFrontEnd:
             self._served[0][request.tenant] += request.input_tokens
         self._served[1][request.tenant] += total - result.output_tokens
         result.output_tokens = attempt.delivered = total
-        if commands := self._core.progress(number, request.input_tokens, total, now):
-            self._carry_out(commands)
+        self._driver.handle(Progressed(number, request.input_tokens, total))
 
     def _end(self, number: int, outcome: Outcome) -> None:
         result = self._results[number]
@@ -297,14 +287,14 @@ class VirtualFrontEnd:
         self._running.pop(number, None)
         self._paused.pop(number, None)
         billed = (0, 0) if outcome is Outcome.INVALID else None
-        self._carry_out(self._core.finish(number, self._clock.now, billed))
+        self._driver.handle(Finished(number, billed))
 
     def _watch(self, endpoint: str, read_at: float) -> None:
         interval = self._model.flow_control.saturation_controller.policy.metrics_interval
         self._clock.after(interval, self._read_if_due, endpoint, read_at)
 
     def _read_if_due(self, endpoint: str, read_at: float) -> None:
-        if not (replica := self._core.replica(self._name, endpoint)):
+        if not (replica := self._snapshots.replica(self._name, endpoint)):
             return  # it has been scaled away
         if replica.busy or self._clock.now >= read_at + IDLE_INTERVAL:
             self._engines[endpoint].read_metrics(partial(self._on_reading, endpoint))
@@ -312,5 +302,5 @@ class VirtualFrontEnd:
             self._watch(endpoint, read_at)
 
     def _on_reading(self, endpoint: str, reading: Reading) -> None:
-        self._carry_out(self._core.metrics_seen(self._name, endpoint, reading, self._clock.now))
+        self._driver.handle(MetricsSeen(self._name, endpoint, reading))
         self._watch(endpoint, reading.at)

@@ -234,7 +234,8 @@ class Rig:
 
     @property
     def _tickets(self):
-        return {id for each in self.router.scheduler.core.models.values() for id in each.tickets}
+        snapshots = self.router.snapshots
+        return {each.id for name in snapshots.model_names() for each in snapshots.requests(name)}
 
     async def at_rest(self):
         await until(lambda: not self.held)

@@ -141,7 +141,7 @@ async def test_a_batch_call_by_handle_waits_for_its_rate(rig):
     engine = await start(rig, requestsPerMinute=1)
     assert await by_handle(rig, BODY, "batch") == 200
     waiting = asyncio.create_task(by_handle(rig, BODY, "batch"))
-    await until(lambda: rig.router.scheduler.core.next_timer < float("inf"))
+    await until(lambda: rig.router.driver.timer_set)
     await change(rig, engine, limited(requestsPerMinute=2))
     assert await waiting == 200
 

@@ -168,8 +168,8 @@ async def test_another_gateway_keeps_its_queue_and_cannot_pause_a_last_stream(ri
         await past_some_text(response.content)
         draining = await stopping(rig)
         urgent = await rig.through(rig.gateways[1]).begin(headers=URGENT, max_tokens=1)
-        tickets = rig.router.scheduler.core.models["chat"].tickets
-        await until(lambda: any(ticket.pinned for ticket in tickets.values()))
+        tickets = rig.router.driver._core._tickets
+        await until(lambda: any(not ticket.restarts_left for ticket in tickets.values()))
         assert not draining.done()
     assert (await urgent).status == 200
 

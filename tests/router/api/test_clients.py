@@ -215,7 +215,9 @@ async def test_a_response_that_was_only_announced_is_retried(rig):
 
 
 async def test_both_clients_wait_as_long_as_our_retry_after_says(rig, claude, monkeypatch):
-    monkeypatch.setattr("router.flow.core.ENGINE_START", 1.0)  # their own first wait is 0.5 s
+    monkeypatch.setattr(
+        "router.flow.core.NO_REPLICA_RETRY_AFTER", 1.0
+    )  # their own first wait is 0.5 s
     await rig.start(aliases=[ALIAS], chat=model(defaultRequestTTL="1ms"))
 
     async def seconds_until_refused_again(call):

@@ -57,7 +57,7 @@ def offer(rig, *backends, **settings):
 
 
 def ledger(rig, engine):
-    return rig.router.scheduler.core.replica("chat", engine.name)
+    return rig.router.snapshots.replica("chat", engine.name)
 
 
 async def test_a_dead_gateways_places_are_freed_and_its_requests_recorded(rig):
@@ -134,7 +134,7 @@ async def test_a_budget_counts_what_ended_while_its_gateway_was_given_up_on(rig,
     opened.set()
     await request
     cable.thaw()
-    [(_, budget)] = rig.router.scheduler.core.accounts.budgets
+    [(_, budget)] = rig.router.driver._core._machine.accounts.budgets
     await until(lambda: budget.used(now()) == 3 + 9)
 
 

@@ -30,7 +30,7 @@ async def test_a_busy_engines_metrics_reach_the_ledger(rig):
     engine = await rig.simulated(speed=1, num_gpu_blocks_override=10_000, block_size=16)
     await rig.start(engine)
     await rig.begin(max_tokens=100_000)
-    replica = rig.router.scheduler.core.replica("chat", engine.name)
+    replica = rig.router.driver._core._models["chat"].pool.replicas[engine.name]
     await until(lambda: replica.reading and replica.reading.kv_usage > 0)
     assert replica.reading.kv_capacity == 160_000
 
@@ -40,7 +40,7 @@ async def test_a_watch_outlives_an_error(rig, monkeypatch, caplog):
         broken.setattr(monitor, "parse_metrics", None)
         await rig.start(engine := await rig.simulated())
         await until(lambda: "Could not check on e0" in caplog.text)
-    await until(lambda: rig.router.scheduler.core.replica("chat", engine.name).reading)
+    await until(lambda: rig.router.driver._core._models["chat"].pool.replicas[engine.name].reading)
     caplog.clear()
 
 

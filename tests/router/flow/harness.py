@@ -7,7 +7,21 @@ from dataclasses import dataclass, field
 from policies import Reading
 from router.flow.config import FlowControl, PoolSettings
 from router.flow.core import FlowCore
-from router.flow.events import Arrival, Dispatch, Endpoint, Reject, Revoke
+from router.flow.events import (
+    Arrival,
+    AttemptFailed,
+    Configured,
+    Dispatch,
+    Endpoint,
+    Finished,
+    MetricsSeen,
+    Paused,
+    Progressed,
+    Reject,
+    ReplicasChanged,
+    Revoke,
+    TimerDue,
+)
 
 MODEL = "chat"
 
@@ -23,8 +37,8 @@ def endpoint(name, **fields):
 class Rig:
     """One model. Extra keywords are `flowControl` keys; `slots` is each replica's concurrency."""
 
-    def __init__(self, replicas=("a",), **settings):
-        self.core, self.now = FlowCore(), 0.0
+    def __init__(self, replicas=("a",), explains=False, **settings):
+        self.core, self.now = FlowCore(explains), 0.0
         self.arrivals = {}
         self.running = {}  # request: its Dispatch, oldest first
         self.started = []
@@ -37,20 +51,20 @@ class Rig:
 
     @property
     def model(self):
-        return self.core.models[MODEL]
+        return self.core._models[MODEL]
 
     @property
     def bands(self):
         return self.model.queues.bands
 
     def replica(self, name):
-        return self.core.replica(MODEL, name)
+        return self.model.pool.replicas.get(name)
 
     def where(self, request):
         return self.running[request].answer.endpoint
 
-    def event(self, name, *arguments):
-        commands = getattr(self.core, name)(*arguments, self.now)
+    def event(self, event):
+        commands = self.core.handle(event, self.now)
         for command in commands:
             if isinstance(command, Dispatch):
                 self.running[command.request] = command
@@ -66,30 +80,30 @@ class Rig:
         gate = {"saturationController": ref("concurrency-limit", maxConcurrency=slots)}
         control = FlowControl.model_validate(gate | flow_control)
         pools = {MODEL: PoolSettings(control, frozenset(priorities))}
-        return self.event("configure", pools, weights or {})
+        return self.event(Configured(pools, weights or {}))
 
     def set_replicas(self, *replicas):
         ready = [endpoint(each) if isinstance(each, str) else each for each in replicas]
-        return self.event("replicas_changed", MODEL, ready)
+        return self.event(ReplicasChanged(MODEL, ready))
 
     def send(self, tenant="t", model=MODEL, **fields):
         arrival = Arrival(next(self._ids), model, tenant, **fields)
         self.arrivals[arrival.id] = arrival
-        self.event("arrive", arrival)
+        self.event(arrival)
         return arrival.id
 
     def send_many(self, count, tenant="t", **fields):
         return [self.send(tenant, **fields) for _ in range(count)]
 
     def progress(self, request, input_tokens=0, output_tokens=1):
-        return self.event("progress", request, input_tokens, output_tokens)
+        return self.event(Progressed(request, input_tokens, output_tokens))
 
     def read(self, replica, reading):
-        return self.event("metrics_seen", MODEL, replica, reading)
+        return self.event(MetricsSeen(MODEL, replica, reading))
 
     def requeue(self, request, failed_on=None):
         failed = self.running.pop(request)
-        return self.event("requeue", request, failed_on or failed.answer.endpoint)
+        return self.event(AttemptFailed(request, failed_on or failed.answer.endpoint))
 
     def pause(self):
         """Obeys every order to pause, and gives the requests that were."""
@@ -97,19 +111,19 @@ class Rig:
         while self.pausing:
             paused.append(self.pausing.pop(0))
             del self.running[paused[-1]]
-            self.event("paused", paused[-1])
+            self.event(Paused(paused[-1]))
         return paused
 
     def finish(self, request):
         self.running.pop(request, None)
-        return self.event("finish", request)
+        return self.event(Finished(request))
 
     def wait(self, seconds):
         """Fires the timer only when the core asked for it."""
         until = self.now + seconds
         while self.core.next_timer <= until:
             self.now = self.core.next_timer
-            self.event("timer_due")
+            self.event(TimerDue())
         self.now = until
 
     def drain(self):

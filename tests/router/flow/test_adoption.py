@@ -1,17 +1,23 @@
-from router.flow.events import Arrival, Outcome, RecoveredRequest, Reject, Revoke
+from router.flow.events import (
+    Arrival,
+    LoadKnown,
+    LoadUnknown,
+    Outcome,
+    RecoveredRequest,
+    Reject,
+    ReplicaLost,
+    Revoke,
+)
 from tests.router.flow.harness import MODEL, Rig, endpoint
 
 
 def adopt(rig, request, model=MODEL, **fields):
-    attempt, commands = rig.core.adopt(
-        RecoveredRequest(Arrival(request, model, "t"), **fields), rig.now
-    )
-    return commands or attempt
+    return rig.event(RecoveredRequest(Arrival(request, model, "t"), **fields))
 
 
 def held_rig(**settings):
     rig = Rig(**settings)
-    rig.core.hold_dispatch()
+    rig.event(LoadUnknown())
     return rig
 
 
@@ -21,14 +27,14 @@ def test_waiting_requests_go_by_age_whatever_their_ids_and_the_bounds():
     for request, age in ((100, 1), (300, 3), (200, 2)):
         adopt(rig, request, age=age)
     assert not rig.running
-    rig.event("resume_dispatch")
+    rig.event(LoadKnown())
     assert rig.drain() == [300, 200, 100, fresh]
 
 
 def test_a_waiting_request_has_its_whole_ttl_again_and_a_paused_one_its_whole_pause():
     rig = held_rig(defaultRequestTTL=2, maxPause=5)
     adopt(rig, 100, age=8)
-    adopt(rig, 200, age=90, paused=True, output_tokens=3)
+    adopt(rig, 200, age=90, was_paused=True, output_tokens=3)
     rig.wait(1.9)
     assert not rig.rejected
     rig.wait(3)
@@ -40,12 +46,13 @@ def test_a_waiting_request_has_its_whole_ttl_again_and_a_paused_one_its_whole_pa
 def test_running_requests_pass_no_gate_and_fill_a_replica_that_is_not_yet_known():
     rig = Rig(replicas=())
     running = {"answer": endpoint("a"), "input_tokens": 10, "output_tokens": 5}
-    attempts = {request: adopt(rig, request, **running) for request in (100, 200)}
+    for request in (100, 200):
+        assert adopt(rig, request, **running) == []
     rig.set_replicas("a")
     assert (rig.replica("a").in_flight, rig.replica("a").tokens) == (2, 30)
     rig.send()
     assert not rig.running
-    assert rig.event("replica_lost", MODEL, "a") == [Revoke(*each) for each in attempts.items()]
+    assert rig.event(ReplicaLost(MODEL, "a")) == [Revoke(100, 0), Revoke(200, 1)]
 
 
 def test_a_request_that_is_reported_twice_has_one_place():
@@ -57,5 +64,6 @@ def test_a_request_that_is_reported_twice_has_one_place():
 
 def test_of_a_model_that_is_gone_only_the_running_go_on():
     rig = Rig()
-    assert adopt(rig, 100, model="gone") == [Reject(100, Outcome.NO_ENDPOINTS)]
-    assert adopt(rig, 200, model="gone", answer=endpoint("a")) is None
+    assert adopt(rig, 100, model="gone") == [Reject(100, Outcome.NO_ENDPOINTS, retry_after=5)]
+    assert adopt(rig, 200, model="gone", answer=endpoint("a")) == []
+    assert rig.core.snapshots.request(200) is None

@@ -3,13 +3,17 @@
 import math
 
 from policies.views import Tokens
-from router.flow.events import Outcome, Outlook
+from router.flow.events import (
+    Outcome,
+    Outlook,
+    OutlookChanged,
+)
 from tests.router.flow.harness import MODEL, Rig, busy_rig, endpoint
 
 
 def cold_rig(outlook, **settings):
     rig = Rig(replicas=(), defaultRequestTTL=10, **settings)
-    rig.event("outlook_changed", MODEL, outlook)
+    rig.event(OutlookChanged(MODEL, outlook))
     return rig
 
 
@@ -41,7 +45,7 @@ def test_the_ttl_runs_again_once_no_replica_is_on_its_way():
     rig = cold_rig(Outlook(patience=600))
     request = rig.send()
     rig.wait(100)
-    rig.event("outlook_changed", MODEL, Outlook(why="No room."))
+    rig.event(OutlookChanged(MODEL, Outlook(why="No room.")))
     rig.wait(9)
     assert not rig.rejected and not rig.model.can_serve(None)
     rig.wait(2)
@@ -52,7 +56,7 @@ def test_if_none_can_come_every_caller_is_told_why_at_once():
     rig = cold_rig(Outlook(patience=600))
     rig.send(ttl=math.inf)
     assert rig.model.can_serve(None)
-    [reject] = rig.event("outlook_changed", MODEL, Outlook(hopeless=True, why="Too large."))
+    [reject] = rig.event(OutlookChanged(MODEL, Outlook(hopeless=True, why="Too large.")))
     assert (reject.outcome, reject.detail) == (Outcome.NO_ENDPOINTS, "Too large.")
     assert rig.send() in rig.rejected
     assert traffic(rig).firm.arrivals == 2

@@ -4,7 +4,20 @@ import pytest
 
 from policies import Reading
 from router.flow.config import FlowControl, PoolSettings
-from router.flow.events import Arrival, Outcome, Reject, Revoke
+from router.flow.events import (
+    Arrival,
+    AttemptFailed,
+    Configured,
+    Finished,
+    MetricsSeen,
+    Outcome,
+    Prefilled,
+    Progressed,
+    Reject,
+    ReplicaLost,
+    ReplicasChanged,
+    Revoke,
+)
 from tests.router.flow.harness import MODEL, Rig, busy_rig, endpoint, ref
 
 TOKEN_CAP = ref("tests.policies.own_policies:TokenCap", maxTokens=100)
@@ -26,7 +39,8 @@ def test_an_expired_request_is_not_dispatched_when_the_timer_is_late():
     rig = busy_rig()
     late = rig.send(ttl=1)
     rig.now = 1
-    assert rig.finish(0) == [Reject(late, Outcome.TTL_EXPIRED)]
+    [reject] = rig.finish(0)
+    assert (reject.request, reject.outcome) == (late, Outcome.TTL_EXPIRED)
 
 
 def test_no_timer_frees_a_running_requests_place():
@@ -71,15 +85,15 @@ def test_events_about_what_has_ended_or_never_was_are_ignored():
     rig.finish(ended := rig.send())
     rig.send_many(2)
     events = [
-        ("finish", ended),
-        ("progress", ended, 1, 1),
-        ("prefilled", ended),
-        ("requeue", ended, "a"),
-        ("replica_lost", MODEL, "unknown"),
-        ("metrics_seen", "unknown", "a", Reading(0, 0, 0)),
-        ("replicas_changed", "unknown", [endpoint("a")]),
+        Finished(ended),
+        Progressed(ended, 1, 1),
+        Prefilled(ended),
+        AttemptFailed(ended, "a"),
+        ReplicaLost(MODEL, "unknown"),
+        MetricsSeen("unknown", "a", Reading(0, 0, 0)),
+        ReplicasChanged("unknown", [endpoint("a")]),
     ]
-    assert [rig.event(*event) for event in events] == [[]] * len(events)
+    assert [rig.event(event) for event in events] == [[]] * len(events)
     assert rig.replica("a").in_flight == 1
 
 
@@ -126,7 +140,7 @@ def test_a_lost_replicas_attempts_are_revoked_but_hold_their_place_until_reporte
     rig = Rig("ab", slots=2)
     lost = [request for request in rig.send_many(4) if rig.where(request) == "a"]
     rig.set_replicas("b")
-    revoked = rig.event("replica_lost", MODEL, "a")
+    revoked = rig.event(ReplicaLost(MODEL, "a"))
     assert revoked == [Revoke(request, rig.running[request].answer.attempt) for request in lost]
     assert rig.replica("a").in_flight == 2
     rig.requeue(lost[0])
@@ -137,8 +151,8 @@ def test_a_lost_replicas_attempts_are_revoked_but_hold_their_place_until_reporte
 def test_models_share_no_queue():
     rig = busy_rig()
     control = FlowControl.model_validate({"maxRequests": 1})
-    rig.event("configure", dict.fromkeys([MODEL, "other"], PoolSettings(control)), {})
-    rig.event("arrive", Arrival(100, "other", "t"))
+    rig.event(Configured(dict.fromkeys([MODEL, "other"], PoolSettings(control)), {}))
+    rig.event(Arrival(100, "other", "t"))
     request = rig.send()
     assert (rig.started, rig.rejected) == ([0, request], {})
 
@@ -146,7 +160,7 @@ def test_models_share_no_queue():
 def test_removing_a_model_refuses_what_waits_and_lets_the_rest_finish():
     rig = busy_rig()
     waiting = rig.send()
-    rig.event("configure", {}, {})
+    rig.event(Configured({}, {}))
     late = rig.send()
     assert rig.rejected == dict.fromkeys([waiting, late], Outcome.NO_ENDPOINTS)
     rig.progress(0, 3, 4)
@@ -156,14 +170,14 @@ def test_removing_a_model_refuses_what_waits_and_lets_the_rest_finish():
 @pytest.mark.parametrize("end", [Rig.finish, Rig.requeue])
 def test_a_removed_model_is_forgotten_with_its_last_request(end):
     rig = busy_rig()
-    rig.event("configure", {}, {})
+    rig.event(Configured({}, {}))
     end(rig, 0)
-    assert rig.core.models == {}
+    assert rig.core._models == {}
 
 
 def test_a_model_that_is_put_back_still_counts_what_is_running():
     rig = busy_rig()
-    rig.event("configure", {}, {})
+    rig.event(Configured({}, {}))
     rig.configure()
     rig.set_replicas("a")
     request = rig.send()

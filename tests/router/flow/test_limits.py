@@ -6,7 +6,21 @@ from datetime import UTC, datetime
 import pytest
 
 from router.flow.config import FlowControl, PoolSettings, TenantLimits, TokenWeights
-from router.flow.events import Allowance, Arrival, Outcome, Outlook, RecoveredRequest, Spent
+from router.flow.events import (
+    Allowance,
+    Arrival,
+    Configured,
+    DateSeen,
+    Finished,
+    LimitsChanged,
+    Outcome,
+    Outlook,
+    OutlookChanged,
+    RecoveredRequest,
+    ReplicasChanged,
+    SpendingSeen,
+    Spent,
+)
 from tests.router.flow.harness import MODEL, Client, Load, Rig, endpoint, ref
 
 OTHER = "other"
@@ -14,7 +28,7 @@ WAITS = {"waits_for_room": True, "ttl": math.inf}
 
 
 def limit(rig, **limits):
-    rig.event("limits_changed", {"t": TenantLimits.model_validate(limits)})
+    rig.event(LimitsChanged({"t": TenantLimits.model_validate(limits)}))
     return rig
 
 
@@ -27,8 +41,8 @@ def two_models(slots=100, weights=None, **limits):
     gate = {"saturationController": ref("concurrency-limit", maxConcurrency=slots)}
     pool = PoolSettings(FlowControl.model_validate(gate))
     other = replace(pool, token_weights=TokenWeights(**weights or {}))
-    rig.event("configure", {MODEL: pool, OTHER: other}, {})
-    rig.event("replicas_changed", OTHER, [endpoint("z")])
+    rig.event(Configured({MODEL: pool, OTHER: other}, {}))
+    rig.event(ReplicasChanged(OTHER, [endpoint("z")]))
     return rig
 
 
@@ -42,11 +56,11 @@ def answer(rig, input_tokens, output_tokens, **fields):
 
 
 def used(rig, name):
-    return next(iter(rig.core.accounts)).quotas[name].used(rig.now)
+    return next(iter(rig.core._machine.accounts)).quotas[name].used(rig.now)
 
 
 def set_date(rig, *date):
-    rig.core.date_seen(datetime(*date, tzinfo=UTC).timestamp(), rig.now)
+    rig.event(DateSeen(datetime(*date, tzinfo=UTC).timestamp()))
 
 
 class TestConcurrency:
@@ -105,7 +119,7 @@ class TestConcurrency:
     def test_what_is_held_outlasts_a_cold_start(self):
         rig = limited(concurrency=1)
         rig.set_replicas()
-        rig.event("outlook_changed", MODEL, Outlook(patience=600))
+        rig.event(OutlookChanged(MODEL, Outlook(patience=600)))
         requests = rig.send_many(2)
         rig.wait(300)
         rig.set_replicas("a")
@@ -198,7 +212,7 @@ class TestRates:
     def test_an_absurd_max_tokens_leaves_nothing_behind(self):
         rig = limited(tokensPerMinute=1000, tokensPerDay="1T")
         request = rig.send(max_output_tokens=10**400, sequences=10**400)
-        rig.core.finish(request, rig.now, billed=(0, 0))
+        rig.core.handle(Finished(request, billed=(0, 0)), rig.now)
         assert used(rig, "tokensPerMinute") == used(rig, "tokensPerDay") == 0
 
     @pytest.mark.parametrize("replicas", ["", "a"])
@@ -238,7 +252,7 @@ class TestRates:
     def test_an_adopted_request_has_its_place_and_its_budget_but_has_paid_its_rates(self):
         rig = limited(concurrency=1, requestsPerMinute=1, tokensPerDay=100)
         arrival = Arrival(100, MODEL, "t", input_tokens=10, max_output_tokens=20)
-        rig.core.adopt(RecoveredRequest(arrival, answer=endpoint("a")), rig.now)
+        rig.core.handle(RecoveredRequest(arrival, answer=endpoint("a")), rig.now)
         assert used(rig, "tokensPerDay") == 30
         request = rig.send(max_output_tokens=1)
         assert request not in rig.running
@@ -275,9 +289,9 @@ class TestBudgets:
         batch = {"name": "batch", "tokensPerMonth": 1000}
         rig = two_models(weights={"input": 2, "output": 5}, tokensPerMonth=1000, objectives=[batch])
         spent = [Spent("t", "batch", OTHER, 10, 10), Spent("t", None, "gone", 1, 1)]
-        rig.core.spending_seen("month", [*spent, Spent("u", None, MODEL, 9, 9)], rig.now)
+        rig.event(SpendingSeen("month", [*spent, Spent("u", None, MODEL, 9, 9)]))
         answer(rig, 1, 1, model=OTHER)
-        assert [a.quotas["tokensPerMonth"].used(0) for a in rig.core.accounts] == [79, 70]
+        assert [a.quotas["tokensPerMonth"].used(0) for a in rig.core._machine.accounts] == [79, 70]
 
     def test_work_redone_after_a_pause_is_not_charged(self):
         rig = limited(slots=1, tokensPerDay=1000)
@@ -294,8 +308,8 @@ class TestBudgets:
 def test_a_tenant_with_no_limits_has_no_state():
     rig = limited()
     requests = [rig.send(tenant) for tenant in "tu"]
-    assert not list(rig.core.accounts)
-    assert not any(rig.model.tickets[request].claim for request in requests)
+    assert not list(rig.core._machine.accounts)
+    assert not any(rig.model.tickets[request].charge for request in requests)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -306,7 +320,7 @@ def test_under_any_traffic_over_two_models_the_limits_hold_and_nothing_is_left(s
     )
     served = 0
     for _ in range(300):
-        live = [r for r in rig.arrivals if any(r in m.tickets for m in rig.core.models.values())]
+        live = [r for r in rig.arrivals if any(r in m.tickets for m in rig.core._models.values())]
         step, running = draw.random(), list(rig.running)
         if step < 0.45:
             fields = {"objective": draw.choice([None, "batch"]), "priority": draw.randint(-1, 1)}
@@ -327,7 +341,8 @@ def test_under_any_traffic_over_two_models_the_limits_hold_and_nothing_is_left(s
         assert served <= 600 + 10 * rig.now
     while rig.drain() or rig.core.next_timer < math.inf:
         rig.wait(1)
-    assert not any(model.tickets for model in rig.core.models.values())
-    assert not any(account.running or rig.core.held(account) for account in rig.core.accounts)
-    budget = next(iter(rig.core.accounts)).quotas["tokensPerDay"]
+    assert not any(model.tickets for model in rig.core._models.values())
+    assert not any(account.running for account in rig.core._machine.accounts)
+    assert not any(account.throttled for account in rig.core.snapshots.accounts(rig.now))
+    budget = next(iter(rig.core._machine.accounts)).quotas["tokensPerDay"]
     assert budget.used(rig.now) == budget.spent(rig.now) >= served > 0

@@ -2,7 +2,12 @@
 
 import pytest
 
-from router.flow.events import Outcome, Revoke
+from router.flow.events import (
+    Outcome,
+    Prefilled,
+    ReplicaLost,
+    Revoke,
+)
 from tests.router.flow.harness import MODEL, Rig, endpoint, ref
 
 WITH_ADAPTER = endpoint("b", adapters=frozenset({"lora"}))
@@ -81,7 +86,7 @@ def test_prefill_frees_its_slot_when_done_and_its_tokens_when_decode_answers():
     rig = Rig([prefill("p"), decode("d1"), decode("d2")])
     first, second = rig.send(input_tokens=100), rig.send(input_tokens=7)
     assert (rig.started, rig.replica("d2").in_flight) == ([first], 0)
-    rig.event("prefilled", first)
+    rig.event(Prefilled(first))
     assert pair(rig, second) == ("p", "d2")
     assert books(rig.replica("p")) == (1, 1, 7, 107)
     rig.progress(first, 100, 1)
@@ -99,8 +104,8 @@ def test_a_failed_prefill_frees_both_and_is_retried_on_another():
 def test_losing_a_prefill_replica_revokes_only_what_it_is_still_working_on():
     rig = Rig([prefill("p"), decode("d")], slots=2)
     done, working = rig.send_many(2)
-    rig.event("prefilled", done)
-    revoked = rig.event("replica_lost", MODEL, "p")
+    rig.event(Prefilled(done))
+    revoked = rig.event(ReplicaLost(MODEL, "p"))
     assert revoked == [Revoke(working, rig.running[working].answer.attempt)]
 
 

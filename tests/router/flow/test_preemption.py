@@ -1,7 +1,10 @@
 import pytest
 
 from policies import Reading
-from router.flow.events import Outcome
+from router.flow.events import (
+    Outcome,
+    PauseDeclined,
+)
 from tests.router.flow.harness import Rig, budget_rig, decoding, endpoint, ref
 
 BATCH = {"priority": -1, "resumable": True}
@@ -94,7 +97,7 @@ def test_a_victim_that_keeps_running_is_not_picked_again():
     rig = Rig(slots=2)
     oldest, newest = (decoding(rig, 10, **BATCH) for _ in range(2))
     rig.send_many(2)
-    rig.event("keep_running", rig.pausing.pop())
+    rig.event(PauseDeclined(rig.pausing.pop()))
     assert rig.pause() == [oldest] and newest in rig.running
 
 

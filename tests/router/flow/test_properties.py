@@ -16,12 +16,26 @@ from router.flow.config import FlowControl, PoolSettings, TenantLimits
 from router.flow.core import FlowCore
 from router.flow.events import (
     Arrival,
+    AttemptFailed,
+    Configured,
     Dispatch,
+    Finished,
+    LimitsChanged,
+    LoadKnown,
+    LoadUnknown,
+    MetricsSeen,
     Outcome,
+    Paused,
+    PauseDeclined,
+    Prefilled,
+    Progressed,
     RecoveredRequest,
     Reject,
+    ReplicaLost,
+    ReplicasChanged,
     Reservation,
     Revoke,
+    TimerDue,
 )
 from tests.router.flow.harness import MODEL, endpoint, ref
 
@@ -176,8 +190,8 @@ class Books(RuleBasedStateMachine):
                 totals[scope, 1, where[:depth]] += arrival.body_bytes
         return totals
 
-    def event(self, name, *arguments):
-        return self.obey(getattr(self.core, name)(*arguments, self.now), name)
+    def event(self, event):
+        return self.obey(self.core.handle(event, self.now), type(event))
 
     def survivor(self, entry):
         """A running request is known to be answering only by its output."""
@@ -193,14 +207,14 @@ class Books(RuleBasedStateMachine):
         return RecoveredRequest(
             entry.arrival,
             age=self.now - entry.arrived,
-            paused=entry.paused,
+            was_paused=entry.paused,
             input_tokens=counted,
             output_tokens=entry.output_tokens,
-            weights=entry.weights,
+            weights_id=entry.weights,
             answer=answer,
             prefill=prefill,
             prefilled=bool(prefill) and not entry.holds[1].slot,
-            carried=entry.carried,
+            earlier_output=entry.carried,
         )
 
     def obey(self, commands, name):
@@ -218,7 +232,7 @@ class Books(RuleBasedStateMachine):
         assert not self.config["slots"] or self.has_room(route, entry), "a limit was passed"
         assert self.in_turn(entry), "it passed a higher band"
         assert self.has_place(entry), "its tenant's limit was passed"
-        size = self.core.models[MODEL].tickets[entry.arrival.id].request.input_tokens
+        size = self.core._models[MODEL].tickets[entry.arrival.id].request.input_tokens
         if entry.input_tokens is None:
             assert entry.arrival.input_tokens / 4 <= size <= entry.arrival.input_tokens * 4
         else:
@@ -246,13 +260,13 @@ class Books(RuleBasedStateMachine):
         elif reject.outcome is Outcome.ENGINE_ERROR:
             assert all(entry.failed_on in route for route in self.routes_for(entry))
         elif self.now < entry.expires:
-            assert event == "arrive" and entry.bounded, "lost for no reason"
+            assert event is Arrival and entry.bounded, "lost for no reason"
         del self.live[reject.request]
 
     def revoked(self, entry, revoke, event):
         assert revoke.attempt == entry.dispatch.answer.attempt
         if not revoke.pause:
-            assert event == "replica_lost"
+            assert event is ReplicaLost
             return
         assert self.config["preemption"] and not entry.pinned and not entry.pausing
         assert entry.arrival.priority < min(0, max(each.arrival.priority for each in self.waiting))
@@ -270,11 +284,11 @@ class Books(RuleBasedStateMachine):
     def retry(self, entry, failed_on):
         self.put_back(entry, paused=entry.output_tokens > 0)
         entry.failed_on = failed_on
-        self.event("requeue", entry.arrival.id, failed_on)
+        self.event(AttemptFailed(entry.arrival.id, failed_on))
 
     def end(self, request):
         self.live.pop(request, None)
-        self.event("finish", request)
+        self.event(Finished(request))
 
 
 class Events(Books):
@@ -310,19 +324,19 @@ class Events(Books):
             **dict(zip(["maxRequestsPerFlow", "maxBytesPerFlow"], config["flow"], strict=True)),
         }
         pool = PoolSettings(FlowControl.model_validate(written), config["priorities"])
-        self.event("configure", {MODEL: pool}, {"x": config["weight"]})
+        self.event(Configured({MODEL: pool}, {"x": config["weight"]}))
         self.places = config["places"]
         limits = {
             "concurrency": self.places.get(None),
             "objectives": [{"name": "o", "concurrency": self.places.get("o")}],
             "tokensPerDay": "1G" if self.places else None,
         }
-        self.event("limits_changed", {"x": TenantLimits.model_validate(limits)})
+        self.event(LimitsChanged({"x": TenantLimits.model_validate(limits)}))
 
     @rule(fleet=fleets)
     def change_replicas(self, fleet):
         self.ready = fleet.split()
-        self.event("replicas_changed", MODEL, [ENDPOINTS[name] for name in self.ready])
+        self.event(ReplicasChanged(MODEL, [ENDPOINTS[name] for name in self.ready]))
 
     @rule(burst=st.lists(requests, min_size=1, max_size=6))
     def arrive(self, burst):
@@ -332,7 +346,7 @@ class Events(Books):
             deadline = self.now + arrival.ttft if arrival.ttft else expires
             bounded = not arrival.waits_for_room
             self.live[arrival.id] = Entry(arrival, expires, bounded, deadline, self.now)
-            self.event("arrive", arrival)
+            self.event(arrival)
             # A queue that is over a limit lowered since may stay so, but may not grow.
             for key, size in self.queue_sizes().items():
                 assert size <= max(self.config[key[0]][key[1]], before[key]), f"{key} is over"
@@ -346,21 +360,22 @@ class Events(Books):
     def restart(self, replicas_first, backwards):
         """A new core hears of every open request, before or after it hears of the replicas."""
         self.core, fleet = FlowCore(), " ".join(self.ready)
-        self.core.hold_dispatch()
+        self.event(LoadUnknown())
         self.reconfigure(self.config)
         self.change_replicas(fleet if replicas_first else "")
         for entry in list(self.live.values())[:: -1 if backwards else 1]:
             entry.bounded = entry.pausing = entry.pinned = False
             entry.failed_on = None
-            attempt, commands = self.core.adopt(self.survivor(entry), self.now)
-            assert (attempt is not None) == bool(entry.holds)
+            commands = self.core.handle(self.survivor(entry), self.now)
+            ticket = self.core._tickets.get(entry.arrival.id)
+            assert bool(ticket and ticket.attempts) == bool(entry.holds)
             assert all(isinstance(command, Reject) for command in commands)
-            self.obey(commands, "adopt")
+            self.obey(commands, RecoveredRequest)
             if entry.holds:
-                answer = Reservation(attempt, entry.holds[0].endpoint)
+                answer = Reservation(ticket.attempts[0].id, entry.holds[0].endpoint)
                 entry.dispatch, entry.sent_at = Dispatch(entry.arrival.id, answer), self.now
         self.change_replicas(fleet)
-        self.event("resume_dispatch")
+        self.event(LoadKnown())
 
     @rule(request=picks)
     def cancel(self, request):
@@ -380,7 +395,7 @@ class Events(Books):
             entry.input_tokens, entry.output_tokens = input_tokens, entry.output_tokens + tokens
             held = input_tokens + entry.carried, entry.output_tokens - entry.carried
             entry.holds = [Hold(entry.holds[0].endpoint, *held, answering=True)]
-            self.event("progress", entry.arrival.id, input_tokens, entry.output_tokens)
+            self.event(Progressed(entry.arrival.id, input_tokens, entry.output_tokens))
 
     @precondition(lambda self: any(entry.pausing for entry in self.running))
     @rule(pick=picks, can=one_of([True, True, False]))
@@ -390,7 +405,7 @@ class Events(Books):
             self.put_back(entry, paused=True)
         else:
             entry.pausing, entry.pinned = False, True
-        self.event("paused" if can else "keep_running", entry.arrival.id)
+        self.event((Paused if can else PauseDeclined)(entry.arrival.id))
 
     @precondition(lambda self: self.running)
     @rule(pick=picks)
@@ -398,7 +413,7 @@ class Events(Books):
         entry = nth(self.running, pick)
         for hold in entry.holds[1:]:
             hold.slot, hold.answering = False, True
-        self.event("prefilled", entry.arrival.id)
+        self.event(Prefilled(entry.arrival.id))
 
     @precondition(lambda self: self.running)
     @rule(pick=picks, side=picks)
@@ -412,7 +427,7 @@ class Events(Books):
         lost = nth(self.ready, pick)
         self.change_replicas(" ".join(name for name in self.ready if name != lost))
         hit = {e for e in self.running if any(h.slot and h.endpoint == lost for h in e.holds)}
-        commands = self.event("replica_lost", MODEL, lost)
+        commands = self.event(ReplicaLost(MODEL, lost))
         revoked = [self.live[c.request] for c in commands if isinstance(c, Revoke) and not c.pause]
         assert Counter(revoked) == Counter(hit)
         for entry in revoked:
@@ -424,24 +439,24 @@ class Events(Books):
         """Time may have passed with no timer, as on a busy event loop."""
         self.now += late_by
         reading = None if waiting is None else Reading(self.now, waiting, 0.5, 1000)
-        self.event("metrics_seen", MODEL, nth(self.ready, pick), reading)
+        self.event(MetricsSeen(MODEL, nth(self.ready, pick), reading))
 
     @rule(seconds=st.integers(1, 3))
     def pass_time(self, seconds):
         self.now += seconds
         if self.core.next_timer <= self.now:
-            self.event("timer_due")
+            self.event(TimerDue())
 
     @invariant()
     def the_core_has_the_same_requests_and_the_timer_is_set_for_the_first_to_expire(self):
-        assert self.core.models[MODEL].tickets.keys() == self.live.keys()
+        assert self.core._models[MODEL].tickets.keys() == self.live.keys()
         first = min((entry.expires for entry in self.waiting), default=math.inf)
         assert self.now < self.core.next_timer <= first
 
     @invariant()
     def the_ledger_is_the_sum_over_live_attempts(self):
         for name in ENDPOINTS:
-            holds, replica = self.holds_on(name), self.core.replica(MODEL, name)
+            holds, replica = self.holds_on(name), self.core._models[MODEL].pool.replicas.get(name)
             unanswered = [hold for hold in holds if not hold.answering]
             expected = {
                 "in_flight": sum(hold.slot for hold in holds),
@@ -461,28 +476,28 @@ class Events(Books):
         servable = [e for e in self.waiting if self.routes_for(e) and self.has_place(e)]
         if servable:
             # Whose turn it is within a band is the policies' to say.
-            head = self.live[self.core.models[MODEL].queues.next().request.id]
+            head = self.live[self.core._models[MODEL].queues.next().request.id]
             assert self.in_turn(head) and head in servable
             assert not any(self.has_room(route, head) for route in self.routes_for(head))
 
     @invariant()
     def a_tenant_has_only_the_places_of_its_running_requests(self):
         own = [e.arrival.objective for e in self.running if e.arrival.tenant == "x"]
-        for account in self.core.accounts:
+        for account in self.core._machine.accounts:
             assert account.running == (own.count("o") if account.objective else len(own))
 
     def teardown(self):
-        if sys.exception() or not self.core.models:
+        if sys.exception() or not self.core._models:
             return
         while self.live:
             self.end(next(iter(self.live)))
         self.the_ledger_is_the_sum_over_live_attempts()
-        for account in self.core.accounts:
-            assert not account.running and not self.core.lines.held(account)
+        for account in self.core._machine.accounts:
+            assert not account.running and not self.core._concurrency_throttle.count(account)
             assert all(b.used(self.now) == b.spent(self.now) for b in account.quotas.values())
         self.now += 60
-        assert self.event("timer_due") == [] and self.core.next_timer == math.inf
-        bands = self.core.models[MODEL].queues.bands
+        assert self.event(TimerDue()) == [] and self.core.next_timer == math.inf
+        bands = self.core._models[MODEL].queues.bands
         assert bands.keys() == {-9, 0, *self.config["priorities"]}
         assert not any(band.flows or any(band.size.values()) for band in bands.values())
 

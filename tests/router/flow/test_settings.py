@@ -20,14 +20,14 @@ LISTED = [{"priority": -10, "maxRequests": 1}, {"priority": 10, "maxRequests": 2
 )
 def test_an_unlisted_band_takes_the_defaults_or_its_neighbours_settings(unlisted, bounds):
     control = FlowControl.model_validate({"priorityBands": LISTED, "unlistedBands": unlisted})
-    assert [control.rules_for(p).bound.requests for p in (-11, -10, -9, 9, 10, 11)] == bounds
+    assert [control.rules_for(p).capacity.requests for p in (-11, -10, -9, 9, 10, 11)] == bounds
 
 
 def test_a_band_follows_flow_control_unless_it_says_otherwise():
     bands = [{"priority": 1, "defaultRequestTTL": "none"}]
     written = {"defaultRequestTTL": 5, "maxRequestsPerFlow": 7, "priorityBands": bands}
     rules = FlowControl.model_validate(written).rules_for(1)
-    assert (rules.ttl, rules.flow_bound.requests) == (math.inf, 7)
+    assert (rules.ttl, rules.flow_capacity.requests) == (math.inf, 7)
 
 
 def test_a_model_overrides_key_by_key():

@@ -16,6 +16,10 @@ from policies.faults import Faults
 from policies.guards import PATIENCE, guarded
 from policies.registry import FairnessRef, OrderingRef, PickerRef, SaturationRef
 from router.flow.config import FlowControl, PoolSettings, TenantLimits
+from router.flow.events import (
+    Configured,
+    LimitsChanged,
+)
 from tests.policies import unruly as bad
 from tests.policies.unruly import name_of, unruly
 from tests.router.flow import test_properties as properties
@@ -47,7 +51,7 @@ def failures(rig):
 
 def serve_a_backlog(rig):
     """Calls on every method of every family. No replica ever holds more than its slots."""
-    rig.core.keep_legs()
+    rig.core._explains = True
     sent = [rig.send("xy"[n % 2], ttl=math.inf, ttft=40 - n) for n in range(24)]
     rig.read("a", Reading(rig.now, 0, 0.0))
     for _ in range(100):
@@ -78,7 +82,7 @@ def test_everything_is_served_while_every_policy_misbehaves_at_random(seed):
     kinds = ["Fairness", ["Comparing", "Keyed"][seed % 2], "Picker", "Gate"]
     policies = {k: v for kind in kinds for k, v in unruly(kind, rate=0.3).items()}
     rig = Rig([endpoint(each.name) for each in REPLICAS], **policies)
-    rig.event("limits_changed", {"x": TenantLimits.model_validate({"concurrency": 2})})
+    rig.event(LimitsChanged({"x": TenantLimits.model_validate({"concurrency": 2})}))
     sent = [rig.send("xy"[n % 2], ttl=math.inf, ttft=1 + n % 7) for n in range(60)]
     for _ in range(60):
         rig.drain()
@@ -127,7 +131,7 @@ class Intransitive(OrderingPolicy):
 
 def test_an_intransitive_order_loses_nobody_from_a_tenants_line():
     rig = Rig(orderingPolicy=ref(f"{__name__}:Intransitive"))
-    rig.event("limits_changed", {"t": TenantLimits.model_validate({"concurrency": 1})})
+    rig.event(LimitsChanged({"t": TenantLimits.model_validate({"concurrency": 1})}))
     sent = rig.send_many(30)
     for request in sent[1::2]:
         rig.finish(request)
@@ -212,7 +216,7 @@ def test_a_policy_need_not_survive_pickling_or_comparing():
     rig = busy_rig(orderingPolicy=ref(f"{__name__}:Locked"))
     sent, control = rig.send_many(3), rig.model.control
     assert pickle.loads(pickle.dumps(control)) == control
-    rig.event("configure", {MODEL: PoolSettings(pickle.loads(pickle.dumps(control)))}, {})
+    rig.event(Configured({MODEL: PoolSettings(pickle.loads(pickle.dumps(control)))}, {}))
     assert rig.drain()[1:] == sent[::-1]
 
 
@@ -222,7 +226,7 @@ def test_a_policy_that_has_been_uninstalled_is_stood_in_for(kind, monkeypatch):
     sent = pickle.dumps(FlowControl.model_validate(gate | unruly(kind, rate=0)))
     monkeypatch.delattr(bad, kind)
     rig = Rig(REPLICAS)
-    rig.event("configure", {MODEL: PoolSettings(pickle.loads(sent))}, {})
+    rig.event(Configured({MODEL: PoolSettings(pickle.loads(sent))}, {}))
     serve_a_backlog(rig)
     assert failures(rig) == {(name_of(kind), "load")}
 
@@ -280,7 +284,7 @@ class UnrulyEvents(properties.Events):
     @invariant()
     def what_is_next_does_not_fit(self):
         """Such policies need not repeat themselves. But all that reads the gate must work."""
-        model = self.core.models[MODEL]
+        model = self.core._models[MODEL]
         assert 0 <= model.pool.saturation(self.now) < math.inf
         assert all(
             use.fullness <= 1 for use in self.core.take_traffic(MODEL, self.now).stages.values()

@@ -4,19 +4,24 @@ from collections import Counter
 import pytest
 
 from router.flow.config import TenantLimits
-from router.flow.events import Outcome, Outlook, Rule
+from router.flow.events import (
+    LimitsChanged,
+    Outcome,
+    Outlook,
+    OutlookChanged,
+    Rule,
+    TimerDue,
+)
+from router.flow.ticket import State
 from tests.router.flow.harness import MODEL, Rig, endpoint, ref
 
 
 def watched(*arguments, **settings):
-    rig = Rig(*arguments, **settings)
-    rig.ended = rig.core.keep_legs()
-    return rig
+    return Rig(*arguments, explains=True, **settings)
 
 
 def legs(rig, request):
-    ticket = rig.core.open_ticket(request, rig.now)
-    return ticket.legs if ticket else rig.ended[request]
+    return rig.core.snapshots.wait_spans(request, rig.now)
 
 
 def waited(rig, request):
@@ -24,7 +29,7 @@ def waited(rig, request):
 
 
 def limit(rig, **limits):
-    rig.event("limits_changed", {"t": TenantLimits.model_validate(limits)})
+    rig.event(LimitsChanged({"t": TenantLimits.model_validate(limits)}))
 
 
 def test_a_request_that_goes_at_once_has_waited_on_nothing():
@@ -59,7 +64,7 @@ def test_a_wait_for_a_replica_says_whether_one_was_starting():
     rig = watched(replicas=())
     requests = rig.send_many(2)
     rig.wait(1)
-    rig.event("outlook_changed", MODEL, Outlook(patience=100))
+    rig.event(OutlookChanged(MODEL, Outlook(patience=100)))
     rig.wait(2)
     assert [waited(rig, each) for each in requests] == [{"no-replica": 1, "cold-start": 2}] * 2
 
@@ -110,8 +115,8 @@ def test_a_split_request_counts_only_those_that_could_answer():
 def cause_now(rig, ticket):
     """Worked out afresh, from the state of the queues."""
     front, own = rig.model.queues.next(), ticket.request
-    if ticket.held:
-        return "tenant-rate" if ticket.deferred else "tenant-concurrency"
+    if ticket.throttled:
+        return "tenant-rate" if ticket.state is State.RATE_THROTTLED else "tenant-concurrency"
     if ticket in rig.model.parked:
         return "no-suitable-replica"
     if not rig.model.pool.ready:
@@ -141,7 +146,7 @@ def test_the_totals_equal_a_stopwatch_on_each_request(seed):
             if not ticket.attempts:
                 expected[request][cause_now(rig, ticket)] += seconds
         rig.now += seconds
-        rig.event("timer_due")
+        rig.event(TimerDue())
 
     def on_any(requests, action):
         return lambda: requests and action(draw.choice(list(requests)))
@@ -159,7 +164,7 @@ def test_the_totals_equal_a_stopwatch_on_each_request(seed):
         draw.choice(steps)()
         rig.pause()
     for request, seconds in expected.items():
-        if request in rig.ended or request in rig.model.tickets:
+        if legs(rig, request):
             assert waited(rig, request) == {cause: s for cause, s in seconds.items() if s > 1e-7}
     for request in list(rig.model.tickets):
         rig.finish(request)

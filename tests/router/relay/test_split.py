@@ -25,7 +25,7 @@ def group(prefiller, *decoders, name="g"):
 
 
 def ledger(rig, engine):
-    return rig.router.scheduler.core.replica("chat", engine.name)
+    return rig.router.snapshots.replica("chat", engine.name)
 
 
 async def test_a_split_request_gives_the_answer_of_a_whole_one(rig, prefiller, decoder):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from router.flow.events import Arrival
 from router.request.body import Body, Route
 from router.request.prompt import BLOCK_TOKENS, MAX_BLOCKS
 from tests.router.rig import model
@@ -68,8 +69,12 @@ def test_a_huge_prompt_has_a_bounded_chain():
 
 async def test_the_core_is_told_of_no_block_shared_across_adapters_or_salts(rig, monkeypatch):
     await rig.start(chat=model(adapters=["lora"], defaultRequestTTL="1ms"))
-    arrivals, arrive = [], rig.router.scheduler.arrive
-    monkeypatch.setattr(rig.router.scheduler, "arrive", lambda a: arrivals.append(a) or arrive(a))
+    arrivals, arrive = [], rig.router.driver.handle
+    monkeypatch.setattr(
+        rig.router.driver,
+        "handle",
+        lambda a: (isinstance(a, Arrival) and arrivals.append(a)) or arrive(a),
+    )
     for fields in [{}, {}, {"model": "lora"}, {"cache_salt": "a"}, {"cache_salt": "b"}]:
         await rig.complete(LONG, **fields)
     first, again, *others = [set(arrival.prefix_hashes) for arrival in arrivals]

@@ -4,13 +4,18 @@ import pytest
 
 from policies import Reading, SaturationController
 from router.flow.config import TenantLimits
-from router.telemetry.history import WORDS, Causes, pressures, sentence
+from router.flow.events import (
+    LimitsChanged,
+)
+from router.telemetry.history import WORDS, _cause_of_wait, sentence
 from tests.router.flow.harness import Rig, budget_rig, decoding, endpoint, ref
 
 
 def cause(rig, request):
     assert request not in rig.running
-    found = Causes(rig.model, rig.now).of(rig.model.tickets[request])
+    found = _cause_of_wait(
+        rig.core.snapshots.request(request), rig.core.snapshots.congestion("chat", rig.now)
+    )
     assert found in WORDS
     return found
 
@@ -24,7 +29,11 @@ def test_slots(gate):
     rig = Rig([endpoint("a", max_sequences=2)], saturationController=gate)
     requests = [decoding(rig, 10) for _ in range(3)]
     assert cause(rig, requests[-1]) == "slots"
-    assert max(pressures(rig.model, 0).values()) == rig.model.pool.saturation(0) == 1
+    assert (
+        max(rig.core.snapshots.congestion("chat", 0).pressures.values())
+        == rig.model.pool.saturation(0)
+        == 1
+    )
 
 
 def test_memory_is_blamed_for_a_large_request_though_the_slots_are_fuller():
@@ -32,7 +41,7 @@ def test_memory_is_blamed_for_a_large_request_though_the_slots_are_fuller():
     for _ in range(3):
         decoding(rig, 1000, max_output_tokens=2)
     large = rig.send(input_tokens=8000, max_output_tokens=2)
-    shown = pressures(rig.model, rig.now)
+    shown = rig.core.snapshots.congestion("chat", rig.now).pressures
     assert shown["kv-memory"] < shown["slots"] < 1
     assert cause(rig, large) == "kv-memory"
 
@@ -80,7 +89,7 @@ def test_no_replica_at_all_or_none_with_the_adapter():
 
 def test_a_tenants_own_limit():
     rig = Rig(slots=2)
-    rig.event("limits_changed", {"a": TenantLimits.model_validate({"concurrency": 1})})
+    rig.event(LimitsChanged({"a": TenantLimits.model_validate({"concurrency": 1})}))
     limited, other = rig.send_many(2, "a")[-1], rig.send_many(2, "b")[-1]
     assert (cause(rig, limited), cause(rig, other)) == ("tenant-limit", "slots")
 

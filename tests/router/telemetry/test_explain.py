@@ -72,7 +72,7 @@ async def test_a_request_is_explained_while_it_waits_while_it_runs_and_after(rig
     assert "it was next, and no replica had room for it (slots)" in text
     assert "Sent to e0: the only ready replica." in text
     assert json.loads((await cli("mine", "--json")).stdout) == {"requests": [ended]}
-    assert not rig.router.scheduler.core._dispatcher.ended
+    assert not rig.router.driver._core._ended_spans
 
 
 async def test_the_choice_of_replica_is_explained(rig):

@@ -24,7 +24,7 @@ async def test_failures_here_and_in_the_fleet_are_named_while_traffic_flows(rig,
 
 def test_the_log_has_one_traceback_and_then_a_line_a_minute_and_the_warning_lapses(caplog):
     rig = Rig(**unruly("Picker", "pick", "raises"))
-    report, end = FaultReport(rig.core), 2.5 * LOG_EVERY
+    report, end = FaultReport(rig.core.snapshots), 2.5 * LOG_EVERY
     while rig.now < end:
         rig.finish(rig.send())
         report.log(rig.now)

@@ -3,7 +3,10 @@ from collections import Counter
 
 import pytest
 
-from router.flow.events import Outcome
+from router.flow.events import (
+    Configured,
+    Outcome,
+)
 from router.request.record import RequestRecord
 from router.telemetry import history
 from router.telemetry.history import History, bucket_of, percentile
@@ -18,7 +21,7 @@ class Watched(Rig):
         monkeypatch.setattr(history, "now", lambda: self.now)
         self.config = routers.config()
         self.config.weights.update(weights or {})
-        self.history = History(self.core)
+        self.history = History(self.core.snapshots)
         self.history.listed = self.config.weights
 
     def end(self, tenant, request=-1, outcome=Outcome.COMPLETED, **fields):
@@ -101,7 +104,7 @@ def test_the_past_is_let_go(monkeypatch):
     for _ in range(history.POINTS + 1):
         model = rig.look()
     assert (model["bands"], len(model["history"])) == ([], history.POINTS)
-    rig.event("configure", {}, {})
+    rig.event(Configured({}, {}))
     rig.history.sample(rig.now + 2)
     assert not rig.history.models
 

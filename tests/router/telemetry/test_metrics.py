@@ -51,7 +51,10 @@ async def test_a_hostile_tenant_name_stays_text(rig):
 
 
 def test_a_histogram_has_the_samples_that_the_library_would_give():
-    metrics, flow = Metrics(FlowCore(), list), {"model": "chat", "tenant": "a", "priority": "0"}
+    metrics, flow = (
+        Metrics(FlowCore().snapshots, list),
+        {"model": "chat", "tenant": "a", "priority": "0"},
+    )
     theirs = Histogram("sluice_queue_wait_seconds", "", flow, registry=None, buckets=_SECONDS)
     for wait in (0, 0.005, 0.0051, 1, 7, 301):
         metrics.record(RequestRecord(1, "id", "chat", "a", None, 0, True, wait=wait), ())

@@ -39,7 +39,7 @@ async def test_a_dead_gateways_stream_is_billed_by_an_estimate(rig, path):
     rig.ledger = path
     await rig.start(await rig.scripted(stream(chunk(usage=usage(3, 7)), hang)))
     await rig.begin(stream=True)
-    await until(lambda: rig.router.scheduler.core.replica("chat", "e0").tokens == 10)
+    await until(lambda: rig.router.snapshots.replica("chat", "e0").tokens == 10)
     rig.gateways[0].cable.cut()
     (row,) = await rows(rig.through(rig.gateways[1]), 1)
     assert (row.outcome, row.input_tokens, row.output_tokens, row.estimated) == (

@@ -5,7 +5,7 @@ import pytest
 
 from policies import SaturationController
 from router.flow.core import FlowCore
-from router.flow.events import Outcome
+from router.flow.events import Arrival, MetricsSeen, Outcome, Progressed
 from serving.config.file import parse_args
 from serving.simulated.scheduler import FRONT_END_MS, step_ms
 from serving.simulation import (
@@ -35,12 +35,18 @@ class Never(SaturationController):
 
 @pytest.fixture
 def heard(monkeypatch):
-    """The arguments of each call to one of the core's methods."""
+    """The events of one kind that the core is given, each with its time."""
 
-    def listen(method):
-        calls, real = [], getattr(FlowCore, method)
-        monkeypatch.setattr(FlowCore, method, lambda *a: calls.append(a[1:]) or real(*a))
-        return calls
+    def listen(kind):
+        events, handle = [], FlowCore.handle
+
+        def spy(core, event, now):
+            if isinstance(event, kind):
+                events.append((event, now))
+            return handle(core, event, now)
+
+        monkeypatch.setattr(FlowCore, "handle", spy)
+        return events
 
     return listen
 
@@ -71,7 +77,7 @@ def test_every_token_is_served_once_through_pauses(model):
 
 
 def test_a_paused_answer_goes_on_from_where_it_was(heard):
-    progress = heard("progress")
+    progress = heard(Progressed)
     low, high = Request(0, 1000, 200, objective="low"), Request(1, 100, 10, objective="high")
     alone = simulate(config(limit(1), objectives=BANDS), [low]).results[0]
     progress.clear()
@@ -79,7 +85,7 @@ def test_a_paused_answer_goes_on_from_where_it_was(heard):
     assert (paused.pauses, paused.ttft) == (1, alone.ttft)
     assert urgent.ttft < 0.05
     assert paused.latency == pytest.approx(alone.latency + urgent.latency, abs=0.03)
-    totals = [call[1:3] for call in progress if call[0] == 0]
+    totals = [(e.input_tokens, e.output_tokens) for e, _ in progress if e.request == 0]
     assert totals == sorted(totals)
     assert (totals[0], totals[-1]) == ((1000, 1), (1000, 200))
 
@@ -92,7 +98,7 @@ def test_the_delay_is_paid_both_ways_and_does_not_scale(delay, speed):
 
 
 def test_the_core_is_told_the_clients_limit_and_not_the_length(heard):
-    arrivals = heard("arrive")
+    arrivals = heard(Arrival)
     run = simulate(config(), [Request(0, 10, 50), Request(1, 10, 50, max_tokens=20)])
     assert [arrival.max_output_tokens for arrival, _ in arrivals] == [None, 20]
     assert [each.output_tokens for each in run.results] == [50, 20]
@@ -103,13 +109,13 @@ def test_the_core_is_told_the_clients_limit_and_not_the_length(heard):
     [(8, True, [1, 9, 12]), (1, True, list(range(1, 13))), (1, False, [12])],
 )
 def test_what_the_core_hears_of_an_answer(heard, every, streamed, expected):
-    progress = heard("progress")
+    progress = heard(Progressed)
     simulate(config(), [Request(0, 10, 12, streamed=streamed)], report_every=every)
-    assert [call[2] for call in progress] == expected
+    assert [event.output_tokens for event, _ in progress] == expected
 
 
 def test_metrics_are_read_at_the_gates_interval_only_while_busy(heard):
-    readings = heard("metrics_seen")
+    readings = heard(MetricsSeen)
     workload = [Request(0, 10, 200), Request(9, 10, 1)]
     simulate(config({"pluginRef": "static-threshold"}), workload, delay=0)
     times = [now for *_, now in readings]

@@ -1,0 +1,244 @@
+"""Read-only copies of the flow core's state, which is all that code outside the core may see."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from statistics import fmean, mode
+
+from msgspec import Struct
+
+from policies.faults import Fault
+from router.flow.config import QueueCapacity
+from router.flow.events import WaitSpan
+from router.flow.model_queue import ModelQueue
+from router.flow.queues import Band
+from router.flow.quotas import Account, Budget
+from router.flow.state_machine import StateMachine
+from router.flow.ticket import ON_A_REPLICA, THROTTLED, Ticket
+from router.flow.ticket import State as State
+
+
+class RequestSnapshot(Struct, frozen=True, gc=False):
+    """One open request."""
+
+    id: int
+    tenant: str
+    priority: int
+    state: State
+    arrived_at: float
+    was_paused: bool
+    body_bytes: int
+    # What it has used so far. Its prompt counts while it runs, and once it has output.
+    input_tokens: int
+    output_tokens: int
+
+    @property
+    def running(self) -> bool:
+        return self.state in ON_A_REPLICA
+
+    @property
+    def throttled(self) -> bool:
+        return self.state in THROTTLED
+
+
+class FlowSnapshot(Struct, frozen=True, gc=False):
+    """One tenant's requests in one band."""
+
+    tenant: str
+    queued: int
+    running: int
+    body_bytes: int  # of those that count against the capacity
+
+
+class BandSnapshot(Struct, frozen=True):
+    """One priority band of one model."""
+
+    priority: int
+    capacity: QueueCapacity
+    size: QueueCapacity  # what counts against that capacity now
+    flows: list[FlowSnapshot]
+
+
+class ModelSnapshot(Struct, frozen=True):
+    """One model's queues, and how full its replicas are."""
+
+    name: str
+    ready_replicas: int
+    saturation: float
+    capacity: QueueCapacity  # shared by all its bands
+    bands: list[BandSnapshot]
+
+
+class CongestionSnapshot(Struct, frozen=True):
+    """What holds one model's queued requests back."""
+
+    ready_replicas: int
+    next_priority: int | None  # of the request whose turn it is
+    # Why that request has no room: a gate's pressure, "ceiling", "saturation" or "no-replica".
+    bottleneck: str
+    pressures: dict[str, float]  # the mean over the ready replicas; if split, of the fuller stage
+
+
+class ReplicaSnapshot(Struct, frozen=True, gc=False):
+    """What one replica has been sent and has not finished."""
+
+    busy: bool
+    in_flight: int
+    tokens: int
+    updates: int  # rises whenever one of its requests gets a token
+
+
+class LimitSnapshot(Struct, frozen=True, gc=False):
+    """One limit, and how much of it is in use."""
+
+    limit: float
+    used: float
+    renews_in: float | None = None  # seconds, for a daily or monthly budget
+
+
+class AccountSnapshot(Struct, frozen=True):
+    """The limits of one tenant, or of one of its objectives."""
+
+    tenant: str
+    objective: str | None
+    throttled: int  # requests
+    limits: dict[str, LimitSnapshot]  # by their keys in the config
+
+
+class Snapshots:
+    """Takes snapshots of one flow core. Taking one changes no decision."""
+
+    def __init__(self, machine: StateMachine, ended_spans: Mapping[int, list[WaitSpan]]) -> None:
+        self._machine = machine
+        self._models = machine.models
+        self._ended_spans = ended_spans
+
+    def model_names(self) -> Collection[str]:
+        """Return the configured models, and any removed one that still has running requests."""
+        return tuple(self._models)
+
+    def models(self, now: float) -> list[ModelSnapshot]:
+        return [_model(model, now) for model in self._models.values()]
+
+    def can_serve(self, model: str, adapter: str | None) -> bool:
+        """Return whether a request would find a replica, now or after a cold start."""
+        return self._models[model].can_serve(adapter)
+
+    def congestion(self, name: str, now: float) -> CongestionSnapshot:
+        model = self._models[name]
+        next_priority = model.blocked.request.priority if model.blocked else None
+        return CongestionSnapshot(
+            len(model.pool.ready), next_priority, _bottleneck(model, now), _pressures(model, now)
+        )
+
+    def requests(self, model: str) -> list[RequestSnapshot]:
+        return [_request(ticket) for ticket in self._models[model].tickets.values()]
+
+    def request(self, request: int) -> RequestSnapshot | None:
+        ticket = self._machine.tickets.get(request)
+        return _request(ticket) if ticket else None
+
+    def wait_spans(self, request: int, now: float) -> Sequence[WaitSpan]:
+        """Return a request's waits up to now. It must be open, or its waits not yet taken."""
+        ticket = self._machine.tickets.get(request)
+        if not ticket:
+            return tuple(self._ended_spans.get(request, ()))
+        self._models[ticket.arrival.model].waits.catch_up(ticket, now)
+        return tuple(ticket.spans)
+
+    def replica(self, name: str, endpoint: str) -> ReplicaSnapshot | None:
+        """Return a replica's load, or None if it is neither ready nor busy."""
+        model = self._models.get(name)
+        load = model.pool.replicas.get(endpoint) if model else None
+        if not load:
+            return None
+        return ReplicaSnapshot(load.busy, load.in_flight, load.tokens, load.updates)
+
+    def accounts(self, now: float) -> list[AccountSnapshot]:
+        machine = self._machine
+        return [
+            AccountSnapshot(
+                account.tenant,
+                account.objective,
+                machine.concurrency_throttle.count(account) + machine.rate_throttle.count(account),
+                _limits(account, now),
+            )
+            for account in machine.accounts
+        ]
+
+    def budget_identities(self) -> Sequence[object]:
+        """Return one opaque object for each budget, which is the same for as long as it exists."""
+        return [budget for _, budget in self._machine.accounts.budgets]
+
+    def faults(self) -> list[Fault]:
+        """Return what users' policies have got wrong, over all models."""
+        return [fault for model in self._models.values() for fault in model.faults]
+
+
+def _request(ticket: Ticket) -> RequestSnapshot:
+    request = ticket.request
+    return RequestSnapshot(
+        request.id,
+        request.tenant,
+        request.priority,
+        ticket.state,
+        request.arrival,
+        ticket.was_paused,
+        request.body_bytes,
+        *ticket.used_tokens,
+    )
+
+
+def _model(model: ModelQueue, now: float) -> ModelSnapshot:
+    return ModelSnapshot(
+        name=model.name,
+        ready_replicas=len(model.pool.ready),
+        saturation=model.pool.saturation(now),
+        capacity=QueueCapacity(model.control.max_requests, model.control.max_bytes),
+        bands=[_band(band) for band in model.queues.bands.values()],
+    )
+
+
+def _band(band: Band) -> BandSnapshot:
+    flows = [
+        FlowSnapshot(f.tenant, f.queued, f.running, f.size["bytes"]) for f in band.flows.values()
+    ]
+    size = QueueCapacity(band.size["requests"], band.size["bytes"])
+    return BandSnapshot(band.priority, band.rules.capacity, size, flows)
+
+
+def _limits(account: Account, now: float) -> dict[str, LimitSnapshot]:
+    limits = {}
+    if account.concurrency < math.inf:
+        limits["concurrency"] = LimitSnapshot(account.concurrency, account.running)
+    for name, quota in account.quotas.items():
+        renews_in = quota.renews_in(now) if isinstance(quota, Budget) else None
+        limits[name] = LimitSnapshot(quota.limit, quota.used(now), renews_in)
+    return limits
+
+
+def _pressures(model: ModelQueue, now: float) -> dict[str, float]:
+    by_stage: dict[tuple[str, str], list[float]] = {}
+    for replica in model.pool.ready:
+        for name, value in model.pool.pressures(replica, None, now).items():
+            by_stage.setdefault((name, replica.stage), []).append(value)
+    highest: dict[str, float] = {}
+    for (name, _), values in by_stage.items():
+        highest[name] = max(highest.get(name, 0.0), round(fmean(values), 3))
+    return highest
+
+
+def _bottleneck(model: ModelQueue, now: float) -> str:
+    pool = model.pool
+    ticket = model.blocked
+    able = pool.able(ticket) if ticket else pool.ready
+    if not able:
+        return "no-replica"
+    if not ticket:
+        return "saturation"
+    if model.preemptor.ceiling(ticket, now) < 1 and pool.with_room(ticket, able, 1.0, now):
+        return "ceiling"
+    # Each replica names its highest pressure. If any replicas are full, only those have a vote.
+    each = [pool.pressures(replica, ticket.request, now) for replica in able]
+    highest = [max(p.items(), key=lambda item: min(item[1], 1)) for p in each if p]
+    full = [name for name, value in highest if value >= 1]
+    return mode(full or [name for name, _ in highest] or ["saturation"])

@@ -1,0 +1,354 @@
+"""The life of a request in the flow core: every transition between its states.
+
+    NEW ──▶ RATE_THROTTLED ──▶ CONCURRENCY_THROTTLED ◀──▶ QUEUED ──▶ RUNNING ◀──▶ PAUSING
+                                                           ▲ │ ▲        │            │
+                                                           │ ▼ └────────┴────────────┘
+                                                          PARKED     failed, or paused
+
+A request skips each throttle that its tenant's limits do not call for, so most go from NEW to
+QUEUED to RUNNING in one instant. A request can end in any state.
+
+`TRANSITIONS` lists the legal moves. Each method of `StateMachine` makes a move, and with it
+updates the queues, the throttles, the tenant's quotas and the replicas' load, so that they always
+agree. No other module changes a ticket's state. `core.FlowCore` decides when each move happens.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from router.flow.config import PoolSettings
+from router.flow.events import Arrival, Endpoint, RecoveredRequest, WaitSpan
+from router.flow.model_queue import ModelQueue
+from router.flow.quotas import Accounts, QuotaCharge
+from router.flow.replica_load import ReplicaLoad
+from router.flow.throttle import ConcurrencyThrottle, RateThrottle
+from router.flow.ticket import State, Ticket
+from router.flow.waits import Cause
+
+# An enum's members are slow to look up, and every request passes through here.
+NEW = State.NEW
+RATE_THROTTLED = State.RATE_THROTTLED
+CONCURRENCY_THROTTLED = State.CONCURRENCY_THROTTLED
+QUEUED = State.QUEUED
+PARKED = State.PARKED
+RUNNING = State.RUNNING
+PAUSING = State.PAUSING
+ENDED = State.ENDED
+
+TRANSITIONS: dict[State, set[State]] = {
+    NEW: {RATE_THROTTLED, CONCURRENCY_THROTTLED, QUEUED},
+    RATE_THROTTLED: {CONCURRENCY_THROTTLED, QUEUED, ENDED},
+    # It is throttled anew when its tenant's limits or its model's settings change.
+    CONCURRENCY_THROTTLED: {CONCURRENCY_THROTTLED, QUEUED, ENDED},
+    # Only a request recovered from an earlier Router goes back to RATE_THROTTLED.
+    QUEUED: {RUNNING, PARKED, CONCURRENCY_THROTTLED, RATE_THROTTLED, ENDED},
+    PARKED: {CONCURRENCY_THROTTLED, QUEUED, ENDED},
+    RUNNING: {PAUSING, CONCURRENCY_THROTTLED, QUEUED, ENDED},
+    PAUSING: {RUNNING, CONCURRENCY_THROTTLED, QUEUED, ENDED},
+    ENDED: set(),
+}
+
+
+def _move(ticket: Ticket, state: State) -> None:
+    assert state in TRANSITIONS[ticket.state], f"{ticket.state} cannot become {state}"
+    ticket.state = state
+
+
+class StateMachine:
+    """Holds every model and open request, and moves requests from one state to another."""
+
+    def __init__(self) -> None:
+        self.models: dict[str, ModelQueue] = {}
+        self.tickets: dict[int, Ticket] = {}
+        # A tenant's limits hold over all models.
+        self.accounts = Accounts()
+        self.rate_throttle = RateThrottle()
+        self.concurrency_throttle = ConcurrencyThrottle()
+        self._attempt_ids = itertools.count()
+
+    # Coming in.
+
+    def issue(
+        self, model: ModelQueue, arrival: Arrival, size: int, charge: QuotaCharge | None, now: float
+    ) -> Ticket:
+        """Open a NEW ticket for an arrival whose prompt is estimated at `size` tokens."""
+        band = model.queues.band(arrival.priority)
+        sparse = arrival.tenant not in band.backlogged
+        if charge and arrival.tenant in self.concurrency_throttle:
+            sparse = sparse and not self.concurrency_throttle.count(charge.accounts[-1])
+        ticket = Ticket.issue(arrival, size, band.rules.ttl, sparse, now)
+        ticket.charge = charge
+        self.tickets[arrival.id] = model.tickets[arrival.id] = ticket
+        return ticket
+
+    def recover(self, model: ModelQueue, recovered: RecoveredRequest, now: float) -> Ticket:
+        """Put a request from an earlier Router in the state that it had there."""
+        arrival = recovered.arrival
+        ticket = _reissue(model, recovered, now)
+        self.tickets[arrival.id] = model.tickets[arrival.id] = ticket
+        model.preemptor.headroom.saw(arrival.priority, now)
+        self.queue(model, ticket, now)
+        if recovered.answer:
+            self._restore_attempts(model, ticket, recovered, recovered.answer, now)
+        elif arrival.waits_for_room and not recovered.was_paused:
+            # The rate limits may not have let it in yet, and all such would come in at once.
+            ticket.charge = self._new_charge(model, ticket)
+            if ticket.charge:
+                self.throttle_by_rate(model, ticket, now)
+        self.apply_new_limits(model, ticket, now)
+        return ticket
+
+    # Waiting.
+
+    def queue(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
+        """Move a ticket to QUEUED, where it competes for the next turn."""
+        _move(ticket, QUEUED)
+        model.queues.enqueue(ticket, now)
+        model.waits.enqueue(ticket, now)
+        # It is demand only from now on: more replicas would not have helped it while throttled.
+        if not ticket.counted_as_demand:
+            ticket.counted_as_demand = True
+            model.preemptor.headroom.saw(ticket.request.priority, now)
+            model.meter.offered(ticket.request)
+
+    def queue_or_throttle(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
+        """Move a ticket to QUEUED, by way of the concurrency throttle if its tenant has one."""
+        if ticket.state is RATE_THROTTLED:
+            self.rate_throttle.remove(ticket)
+        if ticket.charge and ticket.charge.free_places < math.inf:
+            self._throttle_by_concurrency(model, ticket, now)
+            if self.concurrency_throttle.add(ticket):
+                self.queue(model, ticket, now)
+        else:
+            self.queue(model, ticket, now)
+
+    def throttle_by_rate(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
+        """Move a ticket to RATE_THROTTLED, where it has taken none of its tenant's quota yet."""
+        if ticket.state is QUEUED:
+            model.queues.set_aside(ticket)
+        _move(ticket, RATE_THROTTLED)
+        self.rate_throttle.add(ticket)
+        model.waits.set_aside(ticket, Cause.RATE, now)
+
+    def rebalance_concurrency(self, now: float) -> Iterator[ModelQueue]:
+        """Move tickets between CONCURRENCY_THROTTLED and QUEUED, to match tenants' free places.
+
+        Yields the model of each ticket that has moved.
+        """
+        for ticket, has_place in self.concurrency_throttle.rebalance(self._has_replica):
+            model = self.models[ticket.arrival.model]
+            if has_place:
+                self.queue(model, ticket, now)
+            else:
+                self._throttle_by_concurrency(model, ticket, now)
+            yield model
+
+    def park(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
+        """Move a ticket that no replica suits to PARKED, so that it does not block the queue."""
+        if ticket.expires == ticket.parked_until == math.inf:
+            ticket.parked_until = now + model.control.max_pause
+        self.concurrency_throttle.discard(ticket)
+        _move(ticket, PARKED)
+        model.queues.set_aside(ticket)
+        model.parked[ticket] = None
+        model.waits.set_aside(ticket, Cause.NO_SUITABLE_REPLICA, now)
+
+    def unpark_all(self, model: ModelQueue, now: float) -> None:
+        """Move a model's PARKED tickets back to the queue, since its replicas have changed."""
+        for ticket in model.parked:
+            if model.pool.able(ticket):
+                ticket.parked_until = math.inf
+            self.queue_or_throttle(model, ticket, now)
+        model.parked.clear()
+
+    # Running.
+
+    def start(
+        self, model: ModelQueue, ticket: Ticket, replicas: Sequence[ReplicaLoad], now: float
+    ) -> None:
+        """Move a ticket from QUEUED to RUNNING, and reserve its room on these replicas."""
+        request = ticket.request
+        _move(ticket, RUNNING)
+        if model.queues.bands[request.priority].owed:
+            ticket.restarts_left = 0  # a `minShare` is no use if a higher band can take it back
+        model.queues.start(ticket, now)
+        model.waits.end(ticket, now)
+        if ticket.charge:
+            ticket.charge.count_running(+1)
+            self.concurrency_throttle.discard(ticket, to_run=True)
+        model.last_dispatch_at = now
+        ticket.parked_until = math.inf
+        if request.priority < 0:
+            model.preemptor.sheddable[request.priority] += 1
+        if request.resumed_at:  # its tenant has already paid for all that this attempt reads
+            model.queues.charge(ticket, -request.input_tokens, 0)
+        for replica in replicas:
+            attempt = model.pool.reserve(replica, next(self._attempt_ids), request, now)
+            ticket.attempts.append(attempt)
+
+    def preempt(self, model: ModelQueue, ticket: Ticket) -> None:
+        """Move a ticket from RUNNING to PAUSING. It keeps its room until its front end replies."""
+        _move(ticket, PAUSING)
+        model.preemptor.pausing.add(ticket)
+
+    def keep_running(self, model: ModelQueue, ticket: Ticket) -> None:
+        """Move a ticket from PAUSING back to RUNNING, and never preempt it again."""
+        ticket.restarts_left = 0
+        if ticket.state is PAUSING:
+            _move(ticket, RUNNING)
+            model.preemptor.pausing.remove(ticket)
+
+    def requeue(self, model: ModelQueue, ticket: Ticket, failed_on: str | None, now: float) -> None:
+        """Move a running ticket back to its old place in the queue, after a failure or a pause."""
+        answer = ticket.attempts[0]
+        answer.interrupted = True
+        if failed_on is not None:
+            ticket.failed_on = failed_on
+        elif not answer.output_tokens:
+            ticket.restarts_left -= 1
+        if ticket.output_tokens:
+            ticket.weights_id = answer.replica.endpoint.weights
+        else:  # refund the prompt, since the next dispatch charges for it again
+            model.queues.charge(ticket, -ticket.input_tokens, 0)
+        self._release_room(model, ticket, now)
+        ticket.fold_output_into_prompt()
+        if failed_on is None or ticket.output_tokens > 0:
+            ticket.was_paused = True
+        ticket.spans.append(WaitSpan("pause" if failed_on is None else "failure"))
+        ticket.expires += now - answer.sent_at  # the TTL limits waiting, and it was not waiting
+        if ticket.was_paused and ticket.expires < math.inf:
+            ticket.expires = now + model.control.max_pause
+        self.queue_or_throttle(model, ticket, now)
+
+    # Ending.
+
+    def end(
+        self, model: ModelQueue, ticket: Ticket, billed: tuple[int, int] | None, now: float
+    ) -> None:
+        """Move a ticket from any state to ENDED. Its tenant's quotas count the `billed` tokens."""
+        arrival = ticket.arrival
+        if ticket.state is RATE_THROTTLED:
+            self.rate_throttle.remove(ticket)
+        if charge := ticket.charge:
+            charge.settle(*(billed or ticket.used_tokens), now)
+            self.rate_throttle.wake(arrival.tenant)
+            if ticket.output_tokens and arrival.max_output_tokens is None:
+                charge.learn(ticket.output_tokens / (arrival.sequences or 1))
+        if ticket.attempts:
+            if ticket.attempts[0].answering:  # learn only now: some engines count only at the end
+                model.prompt_sizes.learn(arrival, ticket.input_tokens)
+                model.meter.answered(ticket.output_tokens)
+            self._release_room(model, ticket, now)
+        else:
+            self.concurrency_throttle.discard(ticket)
+            model.queues.remove(ticket)
+            model.waits.end(ticket, now)
+            model.parked.pop(ticket, None)
+        _move(ticket, ENDED)
+        del self.tickets[arrival.id], model.tickets[arrival.id]
+
+    # Following a change of the config.
+
+    def reconfigure(
+        self,
+        model: ModelQueue,
+        settings: PoolSettings,
+        tenant_weights: Mapping[str, float],
+        now: float,
+    ) -> None:
+        """Give a model new settings, keeping its requests."""
+        self.unpark_all(model, now)
+        # A new ordering policy gives new ranks, so the throttle must sort its tickets anew.
+        throttle = self.concurrency_throttle
+        limited = [ticket for ticket in model.tickets.values() if throttle.tracks(ticket)]
+        for ticket in limited:
+            throttle.discard(ticket)
+        model.configure(settings, tenant_weights)
+        for ticket in limited:
+            self.queue_or_throttle(model, ticket, now)
+
+    def apply_new_limits(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
+        """Move a ticket to its tenant's new limits, keeping its usage so far."""
+        tenant = ticket.arrival.tenant
+        charge = ticket.charge or self._new_charge(model, ticket)
+        if not charge:
+            return
+        self.concurrency_throttle.discard(ticket)
+        if ticket.charge and ticket.attempts:
+            charge.count_running(-1)
+        ticket.charge = charge
+        charge.accounts = self.accounts.of(tenant, ticket.arrival.objective)
+        if ticket.state is not RATE_THROTTLED:
+            charge.take(now, rates_paid=True)
+        if ticket.attempts:
+            charge.count_running(+1)
+            self.concurrency_throttle.mark_changed(tenant)
+        elif ticket.state in (QUEUED, CONCURRENCY_THROTTLED):
+            self._throttle_by_concurrency(model, ticket, now)
+            self.queue_or_throttle(model, ticket, now)
+        self.rate_throttle.wake(tenant)
+
+    def _throttle_by_concurrency(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
+        _move(ticket, CONCURRENCY_THROTTLED)
+        model.queues.set_aside(ticket)
+        model.waits.set_aside(ticket, Cause.CONCURRENCY, now)
+
+    def _release_room(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
+        """Undo `start`: free the ticket's room on its replicas and under its tenant's limit."""
+        while ticket.attempts:
+            model.pool.release(ticket.attempts.pop(), now)
+        model.queues.stop(ticket)
+        model.preemptor.pausing.discard(ticket)
+        if ticket.charge:
+            ticket.charge.count_running(-1)
+            self.concurrency_throttle.mark_changed(ticket.request.tenant)
+        if ticket.request.priority < 0:
+            model.preemptor.sheddable -= Counter([ticket.request.priority])
+
+    def _restore_attempts(
+        self,
+        model: ModelQueue,
+        ticket: Ticket,
+        recovered: RecoveredRequest,
+        answer: Endpoint,
+        now: float,
+    ) -> None:
+        """Count a recovered request on the replicas where it already runs. No gate is asked."""
+        self.start(model, ticket, (), now)
+        ticket.spans[-1].replica = answer.name
+        written = recovered.output_tokens - recovered.earlier_output
+        for endpoint in filter(None, (answer, None if written else recovered.prefill)):
+            replica = model.pool.replica_for(endpoint)
+            attempt_id = next(self._attempt_ids)
+            ticket.attempts.append(
+                model.pool.adopt(replica, attempt_id, ticket.request, written, now)
+            )
+        if recovered.prefilled and len(ticket.attempts) > 1:
+            model.pool.free_slot(ticket.attempts[1], now)
+        ticket.output_tokens = recovered.output_tokens
+
+    def _new_charge(self, model: ModelQueue, ticket: Ticket) -> QuotaCharge | None:
+        return self.accounts.charge_for(ticket.arrival, ticket.input_tokens, model.token_weights)
+
+    def _has_replica(self, model: str) -> bool:
+        return bool(self.models[model].pool.serving(None))
+
+
+def _reissue(model: ModelQueue, recovered: RecoveredRequest, now: float) -> Ticket:
+    """Make a NEW ticket that has a recovered request's history, and a fresh TTL."""
+    arrival = recovered.arrival
+    counted = recovered.input_tokens
+    size = model.prompt_sizes.corrected(arrival) if counted is None else counted
+    band_ttl = model.queues.band(arrival.priority).rules.ttl
+    ticket = Ticket.issue(arrival, size, band_ttl, False, now - recovered.age)
+    ticket.was_paused = recovered.was_paused
+    ticket.weights_id = recovered.weights_id
+    ticket.counted_as_demand = True  # by the earlier Router
+    ticket.spans[0].after = "restart"
+    if ticket.expires < math.inf:
+        ticket.expires = now + (model.control.max_pause if ticket.was_paused else ticket.ttl)
+    ticket.output_tokens = recovered.earlier_output if recovered.answer else recovered.output_tokens
+    ticket.fold_output_into_prompt()
+    return ticket

@@ -1,7 +1,10 @@
-"""An HTTP/1.1 client that does only what talking to an engine takes. Every token passes through it.
+"""A small HTTP/1.1 client for talking to engines. Every token passes through it.
 
-The parser is httptools'. What one read brings is handed on in one piece. If it can be dealt with
-there and then, no task wakes for it.
+It is used in place of aiohttp because it takes clearly less CPU, for a token and for a request.
+docs/benchmarks.md has the figures, and `python -m benchmarks.http_client` measures them.
+
+httptools does the parsing. All that one read of the socket brings is handed on in one piece, and a
+reader can take it in a callback (`Response.stand_in`), so that no task has to wake for a token.
 """
 
 import asyncio
@@ -16,9 +19,9 @@ import httptools
 from yarl import URL
 
 CONNECT_TIMEOUT = 10.0
-KEEP_ALIVE = 2.0  # under vLLM's 5 s, so that it never closes a connection under a request
-UNREAD_LIMIT = 2**16  # bytes; beyond this, a slow reader holds the engine's socket back
-READ_LIMIT = 2**26  # bytes, of an answer to one of our own questions
+KEEP_ALIVE = 2.0  # under vLLM's 5 s, so that vLLM never closes a connection under a request
+MAX_UNREAD_BYTES = 2**16  # beyond this the socket is not read, so a slow reader slows the engine
+MAX_READ_BYTES = 2**26  # of an answer to one of the router's own requests, such as a probe
 
 
 class HttpError(Exception):
@@ -26,42 +29,33 @@ class HttpError(Exception):
 
 
 class NoConnection(HttpError):
-    pass
+    """No connection could be opened, so the engine never saw the request."""
 
 
 class TooLong(HttpError):
-    pass
-
-
-@dataclass(frozen=True)
-class _Origin:
-    host: str
-    port: int
-    secure: bool
-    prefix: str
-    authority: str
-
-
-@functools.lru_cache(maxsize=4096)
-def _origin(base_url: str) -> _Origin:
-    url = URL(base_url)
-    host, port, authority = url.raw_host or "", url.port or 0, url.host_port_subcomponent or ""
-    return _Origin(host, port, url.scheme == "https", url.raw_path.rstrip("/"), authority)
+    """An answer is longer than its reader allows."""
 
 
 class Session:
-    """No cap on connections: all waiting belongs in our queues."""
+    """Sends requests, and keeps idle connections for reuse.
 
-    def __init__(self) -> None:
-        self._idle: defaultdict[str, dict[_Connection, None]] = defaultdict(dict)
+    The number of connections has no cap, because all waiting belongs in the router's queues.
+    """
+
+    def __init__(
+        self, connect_timeout: float = CONNECT_TIMEOUT, keep_alive: float = KEEP_ALIVE
+    ) -> None:
+        self.keep_alive = keep_alive  # seconds for which an idle connection stays open
+        self._connect_timeout = connect_timeout
+        self._idle: defaultdict[str, dict[Connection, None]] = defaultdict(dict)  # by base URL
         self._closed = False
 
     async def request(
         self, method: str, base_url: str, path: str, headers: Mapping[str, str], body: bytes = b""
     ) -> "Response":
-        """Returns once the headers have come. Use the response in a `with`."""
-        origin = _origin(base_url)
-        head = _head(method, origin, path, headers, len(body))
+        """Send a request, and return the response once its headers have come. Use it in `with`."""
+        origin = _parse_origin(base_url)
+        head = _request_head(method, origin, path, headers, len(body))
         connection = self._take_idle(base_url) or await self._connect(base_url, origin)
         response = connection.send(head, body)
         del body  # a large prompt need not be held twice for as long as its prefill takes
@@ -74,80 +68,77 @@ class Session:
         return response
 
     async def close(self) -> None:
+        """Close the idle connections now, and each of the others when its response ends."""
         self._closed = True
         for connection in [each for idle in self._idle.values() for each in idle]:
             connection.close()
 
-    def keep(self, connection: "_Connection") -> None:
+    def add_idle(self, connection: "Connection") -> None:
         if self._closed:
             connection.close()
         else:
             self._idle[connection.base_url][connection] = None
 
-    def forget(self, connection: "_Connection") -> None:
+    def remove_idle(self, connection: "Connection") -> None:
         idle = self._idle[connection.base_url]
         idle.pop(connection, None)
         if not idle:
             del self._idle[connection.base_url]
 
-    def _take_idle(self, base_url: str) -> "_Connection | None":
+    def _take_idle(self, base_url: str) -> "Connection | None":
         idle = self._idle.get(base_url)
         while idle:
-            if not (connection := idle.popitem()[0]).transport.is_closing():
+            connection, _ = idle.popitem()
+            if not connection.transport.is_closing():
                 return connection
         return None
 
-    async def _connect(self, base_url: str, origin: _Origin) -> "_Connection":
+    async def _connect(self, base_url: str, origin: "_Origin") -> "Connection":
         connect = asyncio.get_running_loop().create_connection
-        tls = _tls() if origin.secure else None
+        factory = functools.partial(Connection, self, base_url)
+        tls = _tls_context() if origin.secure else None
         try:
-            async with asyncio.timeout(CONNECT_TIMEOUT):
-                factory = functools.partial(_Connection, self, base_url)
-                return (await connect(factory, origin.host, origin.port, ssl=tls))[1]
+            async with asyncio.timeout(self._connect_timeout):
+                _, connection = await connect(factory, origin.host, origin.port, ssl=tls)
+                return connection
         except OSError as error:
             why = str(error) or type(error).__name__
             raise NoConnection(f"cannot connect to {origin.host}:{origin.port}: {why}") from error
 
 
-_tls = functools.cache(ssl.create_default_context)
-
-
-def _head(method: str, origin: _Origin, path: str, headers: Mapping[str, str], size: int) -> bytes:
-    lines = [f"{method} {origin.prefix}{path} HTTP/1.1", f"host: {origin.authority}"]
-    lines += [f"{name}: {value}" for name, value in headers.items()]
-    if method == "POST":
-        lines.append(f"content-length: {size}")
-    if not "".join(lines).isprintable():
-        raise HttpError("a header has a control character")
-    return "\r\n".join([*lines, "\r\n"]).encode()
-
-
 class Response:
-    """Leaving its `with` early closes the connection, which is what makes an engine abort."""
+    """An engine's response, whose body may still be arriving.
 
-    def __init__(self, connection: "_Connection") -> None:
-        self.status = 0
+    Leaving its `with` block before the end closes the connection, which makes the engine abort
+    the request.
+    """
+
+    def __init__(self, connection: "Connection") -> None:
+        self.status = 0  # until the headers have come
         self.headers: dict[str, str] = {}
-        self.complete = False
-        self.reusable = False
-        self.error: HttpError | None = None
-        self.unread = 0
-        self.waiter: asyncio.Future[None] | None = None
-        # While the reader waits, it is given what comes, and says whether the reader may sleep on.
+        self.complete = False  # whether the whole body has come
+        self.reusable = False  # whether the connection can carry another request
+        self.pieces: list[bytes] = []  # of the body, come and not yet taken
+        self.unread = 0  # bytes received since the last `take`
+        # While the reader awaits `more`, this callback is given each piece of the body that comes.
+        # It returns True if it has dealt with the piece, or False to wake the reader.
         self.stand_in: Callable[[bytes], bool] | None = None
-        self.pieces: list[bytes] = []
-        self.on_body = self.pieces.append
+        self.on_body = self.pieces.append  # called by the parser
         self.parser = httptools.HttpResponseParser(self)
         self._connection = connection
         self._loop = connection.loop
-        self._unwanted = False
+        self._waiter: asyncio.Future[None] | None = None
+        self._error: HttpError | None = None
+        self._skipping_rest = False
+
+    # For the reader.
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stand_in = None
-        if self.complete or self._unwanted:
+        if self.complete or self._skipping_rest:
             self._connection.release()
         else:
             self._connection.close()
@@ -156,35 +147,46 @@ class Response:
     def content_type(self) -> str:
         return self.headers.get("content-type", "").partition(";")[0].strip().lower()
 
-    def skip_rest(self) -> None:
-        """The answer is whole, so the connection may see its end by itself, and be used again."""
-        self._unwanted = True
-
     def take(self) -> bytes:
-        """All that has come since the last time."""
+        """Return the part of the body that has come since the last call."""
         data = b"".join(self.pieces)
         self.pieces.clear()
-        if self.unread > UNREAD_LIMIT and not self._connection.transport.is_closing():
+        if self.unread > MAX_UNREAD_BYTES and not self._connection.transport.is_closing():
             self._connection.transport.resume_reading()
         self.unread = 0
         return data
 
     def more(self) -> asyncio.Future[None]:
-        """Done when something has happened. Not for a response that is complete."""
-        if self.error:
-            raise self.error
-        self.waiter = self._loop.create_future()
-        return self.waiter
+        """Return a future that is done when more has come, or the connection has ended.
 
-    async def read(self, limit: float = READ_LIMIT) -> bytes:
-        parts, size = [self.take()], 0
-        while (size := size + len(parts[-1])) <= limit:
+        Raises HttpError if it has ended already. Do not call this once the response is complete.
+        """
+        if self._error:
+            raise self._error
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    async def read(self, limit: float = MAX_READ_BYTES) -> bytes:
+        """Return the whole body, or raise TooLong if it is over `limit` bytes."""
+        parts = [self.take()]
+        size = len(parts[0])
+        while size <= limit:
             if self.complete:
                 return b"".join(parts)
             await self.more()
             parts.append(self.take())
+            size += len(parts[-1])
         parts.clear()  # the traceback would keep them
         raise TooLong(f"the answer is over {limit} bytes")
+
+    def skip_rest(self) -> None:
+        """Let the connection discard the rest of the body and be reused, and not be closed.
+
+        This is for a reader that has the whole answer, when only HTTP's own ending is to come.
+        """
+        self._skipping_rest = True
+
+    # For the parser.
 
     def on_message_begin(self) -> None:
         if self.complete:
@@ -192,45 +194,57 @@ class Response:
         self.headers.clear()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:  # or it is a trailer
+        if not self.status:  # otherwise it is a trailer
             self.headers[name.decode("latin-1").lower()] = value.decode(errors="replace")
 
     def on_headers_complete(self) -> None:
-        if not 100 <= (status := self.parser.get_status_code()) < 600:
+        status = self.parser.get_status_code()
+        if not 100 <= status < 600:
             raise HttpError("no such status")
-        if status >= 200:  # the others only announce one
+        if status >= 200:  # a 1xx only announces the real response
             self.status = status
 
     def on_message_complete(self) -> None:
         self.complete = bool(self.status)
         self.reusable = self.complete and self.parser.should_keep_alive()
 
-    def dealt_with(self) -> bool:
-        waiter, pieces = self.waiter, self.pieces
+    # For the connection.
+
+    def offer_to_callback(self) -> bool:
+        """Give what has come to the reader's callback, and return whether that dealt with it."""
+        waiter = self._waiter
         if not (self.stand_in and waiter) or waiter.done() or self.complete:
             return False
+        pieces = self.pieces
         data = b"".join(pieces)
         pieces.clear()
         try:
             return self.stand_in(data)
-        except Exception as error:  # the reader's, not the connection's
+        except Exception as error:  # it is raised in the reader, as the connection is not at fault
             waiter.set_exception(error)
             return False
 
-    def wake(self) -> None:
-        waiter, self.waiter = self.waiter, None
+    def wake_reader(self) -> None:
+        waiter, self._waiter = self._waiter, None
         if waiter and not waiter.done():
             waiter.set_result(None)
 
-    def cut(self, why: str, cleanly: bool = False) -> None:
-        """A body of no stated length ends with its connection."""
+    def cut_off(self, why: str, cleanly: bool = False) -> None:
+        """Record that nothing more will come, which is an error unless the body is complete.
+
+        A body of no stated length is completed by a clean close of its connection.
+        """
         sized = "content-length" in self.headers or "transfer-encoding" in self.headers
-        self.complete |= cleanly and bool(self.status) and not sized
-        self.error, self.reusable = self.error or HttpError(why), False
-        self.wake()
+        if cleanly and self.status and not sized:
+            self.complete = True
+        self._error = self._error or HttpError(why)
+        self.reusable = False
+        self.wake_reader()
 
 
-class _Connection(asyncio.Protocol):
+class Connection(asyncio.Protocol):
+    """One socket to an engine, which carries one request at a time."""
+
     transport: asyncio.Transport
 
     def __init__(self, session: Session, base_url: str) -> None:
@@ -238,21 +252,22 @@ class _Connection(asyncio.Protocol):
         self.loop = asyncio.get_running_loop()
         self._session = session
         self._response: Response | None = None
-        self._expiry: asyncio.TimerHandle | None = None  # set while nobody uses it
+        self._idle_timer: asyncio.TimerHandle | None = None  # set while it has no reader
 
     def send(self, head: bytes, body: bytes) -> Response:
-        self._cancel_expiry()
+        self._cancel_idle_timer()
         response = self._response = Response(self)
         if self.transport.is_closing():
-            response.cut("the connection was closed")
+            response.cut_off("the connection was closed")
         else:
             self.transport.writelines((head, body) if body else (head,))
         return response
 
     def release(self) -> None:
+        """Give the connection back to the session, as soon as its response has ended."""
         if self._response and not self.transport.is_closing():
-            self._expiry = self.loop.call_later(KEEP_ALIVE, self.close)
-            self._keep_if_complete(self._response)
+            self._idle_timer = self.loop.call_later(self._session.keep_alive, self.close)
+            self._reuse_if_complete(self._response)
 
     def close(self) -> None:
         self.transport.abort()
@@ -261,47 +276,86 @@ class _Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        if not (response := self._response):
-            return self.close()
+        response = self._response
+        if not response:  # nothing was asked
+            self.close()
+            return
         try:
             response.parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            response.cut("the answer was not HTTP")
-            return self.close()
-        if response.dealt_with():
-            return None
-        response.wake()
-        response.unread += len(data)
-        if self._expiry:
-            self._keep_if_complete(response)
-        elif response.unread > UNREAD_LIMIT and response.status:
-            self.transport.pause_reading()
-        elif response.unread > UNREAD_LIMIT:
-            response.cut("its headers are too long")
+            response.cut_off("the answer was not HTTP")
             self.close()
-        return None
+            return
+        if response.offer_to_callback():
+            return
+        response.wake_reader()
+        response.unread += len(data)
+        if self._idle_timer:  # the reader has skipped the rest
+            self._reuse_if_complete(response)
+        elif response.unread > MAX_UNREAD_BYTES and response.status:
+            self.transport.pause_reading()
+        elif response.unread > MAX_UNREAD_BYTES:
+            response.cut_off("its headers are too long")
+            self.close()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._cancel_expiry()
-        self._session.forget(self)
+        self._cancel_idle_timer()
+        self._session.remove_idle(self)
         if self._response:
-            self._response.cut(str(error or "the connection was closed"), cleanly=not error)
-            self._let_go(self._response)
+            self._response.cut_off(str(error or "the connection was closed"), cleanly=not error)
+            self._detach(self._response)
 
-    def _keep_if_complete(self, response: Response) -> None:
+    def _reuse_if_complete(self, response: Response) -> None:
         response.take()
         if response.reusable and not self.transport.get_write_buffer_size():
-            self._let_go(response)
-            self._session.keep(self)
+            self._detach(response)
+            self._session.add_idle(self)
         elif response.complete:
             self.close()
 
-    def _let_go(self, response: Response) -> None:
-        """It and its parser refer to each other, which would leave work for the collector."""
-        del response.parser
+    def _detach(self, response: Response) -> None:
+        del response.parser  # the two refer to each other, which would leave work for the collector
         self._response = None
 
-    def _cancel_expiry(self) -> None:
-        if self._expiry:
-            self._expiry.cancel()
-            self._expiry = None
+    def _cancel_idle_timer(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+            self._idle_timer = None
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """The parts of an engine's base URL."""
+
+    host: str
+    port: int
+    secure: bool
+    path_prefix: str
+    host_header: str
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse_origin(base_url: str) -> _Origin:
+    url = URL(base_url)
+    return _Origin(
+        host=url.raw_host or "",
+        port=url.port or 0,
+        secure=url.scheme == "https",
+        path_prefix=url.raw_path.rstrip("/"),
+        host_header=url.host_port_subcomponent or "",
+    )
+
+
+_tls_context = functools.cache(ssl.create_default_context)
+
+
+def _request_head(
+    method: str, origin: _Origin, path: str, headers: Mapping[str, str], body_size: int
+) -> bytes:
+    lines = [f"{method} {origin.path_prefix}{path} HTTP/1.1", f"host: {origin.host_header}"]
+    lines += [f"{name}: {value}" for name, value in headers.items()]
+    if method == "POST":
+        lines.append(f"content-length: {body_size}")
+    if not "".join(lines).isprintable():
+        raise HttpError("a header has a control character")
+    return "\r\n".join([*lines, "\r\n"]).encode()

@@ -1,12 +1,11 @@
-"""The client for engines, against h11."""
+"""Checks the HTTP client for engines against h11, on split, cut and garbled responses."""
 
 import asyncio
 import contextlib
 
 import h11
 
-from router.engines import connection as http
-from router.engines.connection import HttpError, Session
+from router.engines.connection import Connection, HttpError, Session
 from tests.fuzz.budget import draws
 from tests.fuzz.mutations import ODD_BYTES, garbled, pieces
 
@@ -23,6 +22,8 @@ ODD = (
 
 
 class Transport:
+    """Stands in for a socket."""
+
     def __init__(self):
         self.closing = False
         self.writelines = self.pause_reading = self.resume_reading = lambda *_: None
@@ -33,11 +34,14 @@ class Transport:
 
 
 async def ours(parts):
-    """The status, content type and body, or None for an error. The server then hangs up."""
+    """Return the status, content type and body that our client reads, or None for an error.
+
+    The server sends `parts` one by one, and then hangs up.
+    """
     session, transport = Session(), Transport()
-    connection = http._Connection(session, "http://engine")
+    connection = Connection(session, "http://engine")
     connection.connection_made(transport)
-    session.keep(connection)
+    session.add_idle(connection)
 
     async def get():
         with contextlib.suppress(HttpError):
@@ -57,6 +61,7 @@ async def ours(parts):
 
 
 def theirs(data):
+    """Return the status and body that h11 reads, or None for an error."""
     client, body = h11.Connection(h11.CLIENT), b""
     client.send(h11.Request(method="GET", target="/", headers=[("host", "engine")]))
     client.receive_data(data)
@@ -70,15 +75,15 @@ def theirs(data):
 
 
 def answer(draw):
-    """As h11 writes it, with its body and whether its length is stated."""
+    """Return a random response as h11 writes it, its body, and whether its length is stated."""
     framing, body = draw.choice(["sized", "chunked", "closing"]), draw.randbytes(draw.randrange(40))
     server = h11.Connection(h11.SERVER)
     server.receive_data(b"GET / HTTP/1.%d\r\nhost: a\r\n\r\n" % (framing != "closing"))
     server.next_event()
-    headers = [("Content-Type", "a/b")] + [("Content-Length", str(len(body)))] * (
-        framing == "sized"
-    )
-    trailers = [("content-type", "late")] * (framing == "chunked" and draw.random() < 0.3)
+    headers = [("Content-Type", "a/b")]
+    if framing == "sized":
+        headers.append(("Content-Length", str(len(body))))
+    trailers = [("content-type", "late")] if framing == "chunked" and draw.random() < 0.3 else []
     events = [
         *[h11.InformationalResponse(status_code=103, headers=[("a", "b")])] * draw.randrange(2),
         h11.Response(status_code=200, headers=headers),

@@ -3,8 +3,7 @@ import contextlib
 
 import pytest
 
-from router.engines import connection
-from router.engines.connection import HttpError, NoConnection, Session
+from router.engines.connection import MAX_UNREAD_BYTES, HttpError, NoConnection, Session
 from tests.router.rig import until
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -17,8 +16,11 @@ class Server:
     """Answers every request with `reply`, and then hangs up if told to."""
 
     def __init__(self):
-        self.reply, self.hangs_up = SIZED, False
-        self.requests, self.writers, self.open = [], [], 0
+        self.reply = SIZED
+        self.hangs_up = False
+        self.requests = []
+        self.writers = []  # one for each connection that there has been
+        self.open = 0  # connections
         self.session = Session()
 
     async def serve(self, reader, writer):
@@ -88,7 +90,7 @@ async def test_a_status_that_could_not_be_passed_on_is_an_error(server):
         await server.get()
 
 
-async def test_a_trailer_is_no_header(server):
+async def test_a_trailer_is_not_taken_for_a_header(server):
     server.reply = CHUNKED + b"0\r\ncontent-type: late\r\n\r\n"
     with await server.request() as response:
         assert (await response.read(), response.content_type) == (b"hello", "")
@@ -100,8 +102,8 @@ async def test_a_closed_port_is_told_from_a_dropped_connection(server):
         await server.get()
 
 
-async def test_an_https_address_is_never_spoken_to_in_the_clear(server, monkeypatch):
-    monkeypatch.setattr(connection, "CONNECT_TIMEOUT", 0.1)
+async def test_an_https_address_is_never_spoken_to_in_the_clear(server):
+    server.session = Session(connect_timeout=0.1)
     server.url = server.url.replace("http", "https")
     with pytest.raises(NoConnection):
         await server.get()
@@ -128,8 +130,8 @@ async def test_leaving_early_hangs_up_unless_the_answer_is_whole(server):
     assert (await server.get(), len(server.writers)) == ((200, b"hello"), 2)
 
 
-async def test_an_idle_connection_is_closed(server, monkeypatch):
-    monkeypatch.setattr(connection, "KEEP_ALIVE", 0.01)
+async def test_an_idle_connection_is_closed(server):
+    server.session = Session(keep_alive=0.01)
     await server.get()
     await until(lambda: not server.open)
     assert (await server.get(), len(server.writers)) == ((200, b"hello"), 2)
@@ -139,7 +141,7 @@ async def test_a_reader_that_stops_holds_the_engine_back(server):
     size = 2**25
     server.reply = OK + b"content-length: %d\r\n\r\n" % size + bytes(size)
     with await server.request() as response:
-        await until(lambda: response.unread > connection.UNREAD_LIMIT)
+        await until(lambda: response.unread > MAX_UNREAD_BYTES)
         for _ in range(200):
             await asyncio.sleep(0)
         assert response.unread < 2**20

@@ -5,11 +5,11 @@ max_workers: 6
 idle_timeout_minutes: 2  # counted from when Sluice has emptied a node
 auth_mode: token
 
-# Ray's security group lets in SSH, and the nodes to each other. Nothing else.
+# Ray's default security group allows only SSH, and traffic between the nodes.
 provider:
   type: aws
   region: us-west-2
-  availability_zone: us-west-2a  # the lasting volume's
+  availability_zone: us-west-2a  # must be the zone of the EBS volume sluice-data
   cache_stopped_nodes: false  # a stopped head would keep hold of that volume
 
 auth:
@@ -26,8 +26,8 @@ available_node_types:
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3, Throughput: 500}}
 
-  # A running node finds its own accelerator label. Of a type that has no node yet, Ray's
-  # autoscaler knows only the labels written here, so without one it would never start the first.
+  # Give each type its accelerator label. A running node finds its own, but until one runs, Ray's
+  # autoscaler knows only the labels written here, and would never start the first node.
   l4:
     min_workers: 0
     max_workers: 4

@@ -1,4 +1,4 @@
-# One real model. The same file is right with a GPU or without: `device` defaults to `auto`.
+# One real model. This file works with a GPU or without one, as `device` defaults to `auto`.
 http_options: {host: 127.0.0.1, port: 8000}
 
 # Serve's fast front, HAProxy (Linux only). Serve reads these only when it starts its controller.

@@ -1,5 +1,5 @@
-# Two models on the GPU nodes of cluster.yaml, from no replica and back. See docs/deploying.md.
-# Only the head itself, and so an SSH tunnel, reaches this address.
+# Two models on the GPU nodes of cluster.yaml. Each scales up from no replica, and back to none.
+# See docs/deploying.md. Only the head itself can reach this address, so use an SSH tunnel.
 http_options: {host: 127.0.0.1, port: 8000}
 proxy_location: HeadOnly  # a proxy on a GPU node would keep it from ever being idle
 

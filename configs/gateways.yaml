@@ -1,4 +1,5 @@
-# Two gateways parse and relay, and the one Router decides. Simulated engines, so no GPU is needed.
+# Two gateways carry the requests, and one Router decides which goes next.
+# The engines are simulated, so no GPU is needed.
 http_options: {host: 127.0.0.1, port: 8000}
 
 # Serve's fast front, HAProxy (Linux only). Serve reads these only when it starts its controller.

@@ -9,7 +9,8 @@ applications:
     import_path: serving.app:build
     args:
       auth: keys
-      # An app remembers that it had keys. A folder of its own leaves the other examples open.
+      # An app that has had keys goes on requiring them. This one has a state folder of its own,
+      # so that the other examples still need none.
       stateDir: ~/.local/state/sluice-tenants
       isolatePrefixCaches: true
       allowedMediaDomains: [images.example.com]

@@ -13,7 +13,7 @@ ENV PATH=/opt/venv/bin:$PATH \
     RAY_USAGE_STATS_ENABLED=0 \
     VLLM_NO_USAGE_STATS=1
 
-# The gigabytes first, so that a change to Sluice's source does not fetch them again.
+# The dependencies come first, so that a change to Sluice's source does not fetch them again.
 WORKDIR /opt/sluice
 COPY pyproject.toml ./
 RUN pip install --no-cache-dir uv \

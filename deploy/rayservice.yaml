@@ -24,7 +24,7 @@ kind: RayService
 metadata:
   name: sluice
 spec:
-  # KubeRay would start a second cluster beside the first, whose head could never get the state.
+  # By default KubeRay upgrades by starting a second cluster, whose head could not mount the state.
   upgradeStrategy: {type: None}
 
   serveConfigV2: |
@@ -88,7 +88,7 @@ spec:
         replicas: 0
         minReplicas: 0
         maxReplicas: 4
-        # Of a group that has no pod yet, Ray's autoscaler knows only the labels written here.
+        # Until the group has a pod, Ray's autoscaler knows only the labels written here.
         labels: {ray.io/accelerator-type: L4}
         template:
           spec:

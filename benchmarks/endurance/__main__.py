@@ -47,13 +47,13 @@ async def _run(cluster: LocalCluster, options: argparse.Namespace) -> list[str]:
                 runs.append(await run.run(faults, requests, options.rate))
                 if app.name in cluster.apps:  # it got stuck, and holds the GPUs
                     break
-            print(*report.of_faults(runs), sep="\n")
+            print(*report.fault_table(runs), sep="\n")
             return [problem for run in runs for problem in run.problems]
 
         async def soaking() -> list[str]:
-            soaked = await soak(App("soak", cluster, http), options.minutes, options.seed)
-            print(*report.of_soak(soaked), sep="\n")
-            return soaked.problems
+            result = await soak(App("soak", cluster, http), options.minutes, options.seed)
+            print(*report.soak_table(result), sep="\n")
+            return result.problems
 
         runs = {"faults": fault_runs, "soak": soaking}
         found = await asyncio.gather(*(runs[name]() for name in set(options.runs)))
@@ -63,7 +63,7 @@ async def _run(cluster: LocalCluster, options: argparse.Namespace) -> list[str]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.endurance")
     add = parser.add_argument
-    add("runs", nargs="+", choices=["faults", "soak"], help="both run side by side")
+    add("runs", nargs="+", choices=["faults", "soak"], help="if both, they run side by side")
     add("--seed", type=int, default=0)
     add("--faults", type=int, default=200, help="at least this many")
     add("--requests", type=int, default=100_000, help="at least this many")

@@ -1,4 +1,4 @@
-"""One Sluice application, as its users and its operator reach it."""
+"""A client for one Sluice application, as its users and its operator reach it."""
 
 import asyncio
 import contextlib
@@ -12,33 +12,37 @@ import msgspec
 from ray import serve
 from ray.exceptions import RayError
 
-from benchmarks.endurance import asks
-from benchmarks.endurance.asks import Ask, Ending, Json, Verdict
+from benchmarks.endurance import verdicts
 from benchmarks.endurance.cluster import LocalCluster
 from benchmarks.endurance.engine import FAULT_PATH
+from benchmarks.endurance.verdicts import Ending, Json, Request, Verdict
 from router.config.admin_token import token_path
 from serving.config.root import DEFAULT_STATE_DIR
 
-PATIENCE = 180.0
+TIMEOUT = 180.0  # for a request, and for anything else that the run waits for
+_COUNTS = ("queued", "paused", "inFlight")
 
 
 class Stuck(Exception):
-    pass
+    """The run cannot go on, as when something that it waits for does not happen."""
 
 
 async def until(condition: Callable[[], Awaitable[object]], what: str) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not await condition():
         if time.monotonic() > deadline:
-            raise Stuck(f"After {PATIENCE:.0f} s, still waiting for {what}.")
+            raise Stuck(f"After {TIMEOUT:.0f} s, still waiting for {what}.")
         await asyncio.sleep(0.2)
 
 
 class App:
+    """One application under test: deploys it, sends it requests and reads its status."""
+
     args: Json
 
     def __init__(self, name: str, cluster: LocalCluster, http: aiohttp.ClientSession) -> None:
-        self.name, self.cluster = name, cluster
+        self.name = name
+        self.cluster = cluster
         self.records = cluster.home / f"{name}-records"
         self.records.mkdir()
         self.last_status: Json = {}
@@ -46,6 +50,7 @@ class App:
         self._url = f"{cluster.url}/{name}"
 
     def model(self, name: str, replicas: int, resources: Json, **keys: object) -> Json:
+        """Return the config of a model that runs on `FaultyEngine`."""
         engine = [sys.executable, "-m", "benchmarks.endurance.engine", "{host}", "{port}"]
         role = {"command": [*engine, str(self.records)], "resources": resources}
         return {"name": name, "replicas": replicas, "roles": [role], **keys}
@@ -60,7 +65,7 @@ class App:
         self._handle = await asyncio.to_thread(serve.get_app_handle, self.name)
 
     async def admin(self, method: str, path: str, body: object = None) -> Json | None:
-        """None if it does not succeed, as it need not while an actor restarts."""
+        """Return an admin route's JSON, or None if it fails, as it may while an actor restarts."""
         with contextlib.suppress(aiohttp.ClientError, OSError):
             token = token_path(DEFAULT_STATE_DIR, self.name).read_text().strip()
             url, headers = f"{self._url}/admin/{path}", {"authorization": f"Bearer {token}"}
@@ -69,10 +74,11 @@ class App:
         return None
 
     async def apply(self) -> None:
+        """Put `args` in force as a live change, trying until the app accepts it."""
         await until(lambda: self.admin("PUT", "config", self.args), "a config to be taken")
 
     async def is_healthy(self) -> bool:
-        """Every actor answers, and every wanted engine is ready, with no other beside them."""
+        """Return whether every actor answers, and just the wanted engines are there and ready."""
         status = self.last_status = await self.admin("GET", "status") or {}
         if not status or "fleet" in status:
             return False
@@ -80,10 +86,11 @@ class App:
         return (
             gateways["loadKnown"]
             and len(gateways["connected"]) == self.args["gateways"]
-            and all(_is_whole(status["models"][m["name"]], m) for m in self.args["models"])
+            and all(_is_fully_ready(status["models"][m["name"]], m) for m in self.args["models"])
         )
 
     async def is_idle(self) -> bool:
+        """Return whether the app is healthy, and counts no request as waiting or running."""
         if not await self.is_healthy():
             return False
         counts = [m[key] for m in self.last_status["models"].values() for key in _COUNTS]
@@ -94,54 +101,62 @@ class App:
         return [r for model in self.last_status["models"].values() for r in model["replicas"]]
 
     async def order_fault(self, replica: Json, fault: str) -> None:
-        with contextlib.suppress(aiohttp.ClientError, TimeoutError):  # another fault has got it
+        """Tell a replica's engine to begin a fault, or with `none`, to end it."""
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):  # another fault has killed it
             async with asyncio.timeout(5), self._http.post(replica["url"] + FAULT_PATH, data=fault):
                 pass
 
-    async def ask(self, ask: Ask) -> Verdict:
+    async def send(self, request: Request) -> Verdict:
+        """Send a request, and judge what comes back."""
         try:
-            async with asyncio.timeout(ask.leaves_after or PATIENCE):
-                return await (self._by_handle(ask) if ask.by_handle else self._by_http(ask))
+            async with asyncio.timeout(request.leaves_after or TIMEOUT):
+                if request.by_handle:
+                    return await self._by_handle(request)
+                return await self._by_http(request)
         except TimeoutError:
-            return Ending.LEFT if ask.leaves_after else Ending.HUNG, ""
+            return Ending.LEFT if request.leaves_after else Ending.HUNG, ""
         except msgspec.DecodeError as error:
             return Ending.WRONG, repr(error)
 
-    async def _by_http(self, ask: Ask) -> Verdict:
-        headers = {"x-sluice-tenant": ask.tenant, "x-sluice-objective": ask.objective}
-        headers["x-request-id"] = ask.name
-        url = f"{self._url}/v1/{ask.route}"
+    async def _by_http(self, request: Request) -> Verdict:
+        headers = {"x-sluice-tenant": request.tenant, "x-sluice-objective": request.objective}
+        headers["x-request-id"] = request.name
+        url = f"{self._url}/v1/{request.route}"
         try:
-            async with self._http.post(url, json=ask.body, headers=headers) as reply:
+            async with self._http.post(url, json=request.body, headers=headers) as reply:
                 data = await reply.read()
         except aiohttp.ClientError as error:
             return Ending.BROKEN, repr(error)
         if reply.status != 200:
             reason = reply.headers.get("x-llm-d-request-dropped-reason", "")
-            return asks.judge_error(f"{reply.status} {reason} {data.decode(errors='replace')}")
-        if ask.streamed:
-            return asks.judge_stream(ask, asks.events_of(data))
-        return asks.judge_whole(ask, msgspec.json.decode(data))
+            return verdicts.judge_error(f"{reply.status} {reason} {data.decode(errors='replace')}")
+        if request.streamed:
+            return verdicts.judge_stream(request, verdicts.events_of(data))
+        return verdicts.judge_whole(request, msgspec.json.decode(data))
 
-    async def _by_handle(self, ask: Ask) -> Verdict:
-        method = "stream_" * ask.streamed + ask.route.partition("/")[0]
-        call: Any = self._handle.options(method_name=method, stream=ask.streamed).remote(
-            ask.body, tenant=ask.tenant, objective=ask.objective, request_id=ask.name
+    async def _by_handle(self, request: Request) -> Verdict:
+        method = request.route.partition("/")[0]
+        if request.streamed:
+            method = f"stream_{method}"
+        call: Any = self._handle.options(method_name=method, stream=request.streamed).remote(
+            request.body,
+            tenant=request.tenant,
+            objective=request.objective,
+            request_id=request.name,
         )
         try:
-            if ask.streamed:
-                return asks.judge_stream(ask, [*[chunk async for chunk in call], asks.DONE])
-            return asks.judge_whole(ask, await call)
+            if request.streamed:
+                return verdicts.judge_stream(
+                    request, [*[chunk async for chunk in call], verdicts.DONE]
+                )
+            return verdicts.judge_whole(request, await call)
         except (RayError, RuntimeError, serve.exceptions.RayServeException) as error:
-            return asks.judge_error(repr(getattr(error, "cause", error)))
+            return verdicts.judge_error(repr(getattr(error, "cause", error)))
         except asyncio.CancelledError:
             call.cancel()
             raise
 
 
-_COUNTS = ("queued", "paused", "inFlight")
-
-
-def _is_whole(status: Json, spec: Json) -> bool:
+def _is_fully_ready(status: Json, spec: Json) -> bool:
     states = [replica["state"] for replica in status["replicas"]]
     return states == ["ready"] * spec["replicas"] and status["rollout"]["state"] == "complete"

@@ -22,7 +22,7 @@ from benchmarks.processes import BIN, ROOT, StartError, free_port, is_running, p
 from benchmarks.relay.systems import shipped
 
 NODES = 2
-GPUS_A_NODE = 3  # counted only. One node cannot hold all the engines
+GPUS_PER_NODE = 3  # Ray only counts them. They are too few for one node to hold every engine
 ON_THE_HEAD = {"node": "head"}
 
 _SMALL: dict[str, Any] = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
@@ -30,11 +30,14 @@ _HEAD: dict[str, Any] = {"num_gpus": 0, "include_dashboard": False, "node_ip_add
 
 
 class LocalCluster:
+    """A head and two GPU nodes, each a set of processes on this machine."""
+
     def __init__(self, home: Path, fast_front: bool) -> None:
         self.home = home
         self.nodes: dict[str, Any] = {}
         self._document = shipped() if fast_front else {}
-        self._document["http_options"] = {"host": "127.0.0.1", "port": (port := free_port())}
+        port = free_port()
+        self._document["http_options"] = {"host": "127.0.0.1", "port": port}
         self.url = f"http://127.0.0.1:{port}"
         self.apps: dict[str, object] = {}
         self._seen: set[psutil.Process] = set()
@@ -42,7 +45,7 @@ class LocalCluster:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold the count to it
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would allow no more GPUs than it lists
         os.environ.update(private_ray(self.home), PYTHONPATH=str(ROOT), RAY_worker_niceness="0")
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         self._ray: Any = Cluster()
@@ -64,7 +67,7 @@ class LocalCluster:
 
     def add_node(self) -> None:
         # Not the head's address, so that its engines need their keys.
-        options = _SMALL | {"num_gpus": GPUS_A_NODE, "node_ip_address": "127.0.0.2"}
+        options = _SMALL | {"num_gpus": GPUS_PER_NODE, "node_ip_address": "127.0.0.2"}
         node = self._ray.add_node(wait=False, **options)
         self.nodes[node.node_id] = node
 
@@ -72,13 +75,14 @@ class LocalCluster:
         self._ray.remove_node(self.nodes.pop(node), allow_graceful=False)
 
     async def deploy(self, name: str, args: object) -> None:
-        """Submits the file, as `serve deploy` would on a cluster with a dashboard."""
+        """Deploy an app beside the others, as `serve deploy` would if there were a dashboard."""
         app = {"import_path": "serving.app:build", "route_prefix": f"/{name}", "args": args}
         async with self._deploying:
             # A copy, or a live change to one app would restart it with the next deploy of another.
             self.apps[name] = copy.deepcopy({"name": name, **app})
             whole = {"applications": list(self.apps.values()), "proxy_location": "HeadOnly"}
-            (file := self.home / "app.yaml").write_text(yaml.safe_dump(self._document | whole))
+            file = self.home / "app.yaml"
+            file.write_text(yaml.safe_dump(self._document | whole))
             argv = [BIN / "serve", "run", "--non-blocking", "--address", self._ray.address, file]
             await asyncio.to_thread(_run, argv)
 
@@ -88,7 +92,7 @@ class LocalCluster:
             await asyncio.to_thread(serve.delete, name)
 
     def processes(self) -> set[psutil.Process]:
-        """Ours, with those that were ours once and have lost their parent."""
+        """Return our live descendants, including those that have since lost their parent."""
         self._seen |= set(psutil.Process().children(recursive=True))
         self._seen = set(filter(is_running, self._seen))
         return self._seen
@@ -97,13 +101,13 @@ class LocalCluster:
         return next((process for process in self.processes() if process.pid == pid), None)
 
     def actors(self, app: str) -> dict[int, dict[str, Any]]:
-        """Its live actors by pid, each with a `Kind`."""
+        """Return an app's live actors by pid, each as Ray describes it and with a `Kind` added."""
         live = [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
         kinds = ((self._kind(actor, app), actor) for actor in live)
         return {actor["Pid"]: actor | {"Kind": kind} for kind, actor in kinds if kind}
 
     def census(self, app: str) -> Counter[str]:
-        """What an app that runs on the GPU nodes holds."""
+        """Count the actors, placement groups and processes of an app that runs on the GPU nodes."""
         held = Counter(f"{actor['Kind']} actors" for actor in self.actors(app).values())
         for group in placement_group_table().values():
             if group["state"] != "REMOVED" and "GPU" in group["bundles"][0]:

@@ -1,4 +1,7 @@
-"""The simulated engine with a witness, and faults to order: `python -m ... HOST PORT FOLDER`."""
+"""The simulated engine, made to record its work and to misbehave when told to.
+
+Run it as `python -m benchmarks.endurance.engine HOST PORT FOLDER`.
+"""
 
 import asyncio
 import contextlib
@@ -23,10 +26,11 @@ LOOK_INTERVAL = 0.025
 SPEED = 0.35  # 20 ms a token
 
 _HALF_AN_EVENT = b'data: {"choices":[{"index":0,"delta":{"content":" c'
+# The last bytes of a stream that is cut.
 _CUTS = (
     b"%x\r\n%b" % (2 * len(_HALF_AN_EVENT), _HALF_AN_EVENT),  # inside an HTTP chunk
-    b"%x\r\n%b\r\n0\r\n\r\n" % (len(_HALF_AN_EVENT), _HALF_AN_EVENT),  # a sound end, to HTTP
-    b"0\r\n\r\n",  # likewise, and between two events
+    b"%x\r\n%b\r\n0\r\n\r\n" % (len(_HALF_AN_EVENT), _HALF_AN_EVENT),  # mid-event, but valid HTTP
+    b"0\r\n\r\n",  # valid HTTP, between two events
 )
 _NONSENSE = (b"NaN", b"+Inf", b"-7", b"1e308", b"", b"0x1f", b"\xff\xfe", b"9" * 400)
 
@@ -34,44 +38,49 @@ _socket: ContextVar[int] = ContextVar("socket")
 
 
 class FaultyEngine(RealTimeEngine):
+    """A simulated engine that tells a `Witness` of each request, and takes orders at `/fault`."""
+
     def __init__(self, options: Options, witness: Witness) -> None:
         super().__init__(options.limits, options.speed)
         self._witness = witness
         self._fault = "none"
         self._random = random.Random(0)
-        self._serving: dict[int, web.Request] = {}
+        self._requests: dict[int, web.Request] = {}
 
     async def generate(self, sequences: list[Sequence]) -> AsyncGenerator[int, None]:
-        """The witness hears of the last token before anyone else can."""
+        """Yield tokens, recording the request as finished before its last token can be sent."""
         left = sum(each.max_length - each.prompt_tokens for each in sequences)
         async with contextlib.aclosing(super().generate(sequences)) as tokens:
             async for index in tokens:
-                if not (left := left - 1):
+                left -= 1
+                if left == 0:
                     self._witness.end(_socket.get(), finished=True)
                 elif self._fault == "cut":
-                    self._cut(self._serving[_socket.get()])
+                    self._cut(self._requests[_socket.get()])
                 yield index
 
     @web.middleware
     async def intercept(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Take an order for a fault, spoil `/metrics` if so ordered, or record a request."""
         if request.path == FAULT_PATH:
             self._fault = await request.text()
             return web.Response()
         if request.path == "/metrics":
             return await self._metrics(request, handler)
-        # The router adds an ending to a caller's id. Its own probes have no dot.
+        # The router adds a suffix to a caller's id. The ids of its own probes have no dot.
         name = request.headers.get("x-request-id", "").rpartition("-")[0]
         if "." not in name or not request.transport:
             _socket.set(-1)
-            self._serving[-1] = request
+            self._requests[-1] = request
             return await handler(request)
-        _socket.set(socket := request.transport.get_extra_info("socket").fileno())
-        self._serving[socket] = request
+        socket = request.transport.get_extra_info("socket").fileno()
+        _socket.set(socket)
+        self._requests[socket] = request
         self._witness.begin(socket, name)
         try:
             return await handler(request)
         finally:
-            if self._serving[socket] is request:  # or a new connection has its number
+            if self._requests[socket] is request:  # or a new connection has its number
                 self._witness.end(socket, finished=False)
 
     async def keep_looking(self, _: web.Application) -> AsyncIterator[None]:
@@ -85,6 +94,7 @@ class FaultyEngine(RealTimeEngine):
         task.cancel()
 
     def _cut(self, request: web.Request) -> None:
+        """Break off the request's connection, one time in ten."""
         if _socket.get() >= 0 and request.transport and self._random.random() < 0.1:
             self._witness.end(_socket.get(), finished=False)
             if request.writer.output_size:

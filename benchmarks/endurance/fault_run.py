@@ -1,4 +1,4 @@
-"""Faults, one after another, on an app under mixed load; then the audit."""
+"""The fault run: one fault after another on an app under mixed load, and then an audit."""
 
 import asyncio
 import json
@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 
 from benchmarks.endurance import audit
 from benchmarks.endurance.app import App, Stuck, until
-from benchmarks.endurance.asks import Ask, Ending
 from benchmarks.endurance.audit import Episode
 from benchmarks.endurance.faults import Fault, faults_for
 from benchmarks.endurance.load import Load, Result
+from benchmarks.endurance.verdicts import Ending, Request
 from benchmarks.endurance.witness import Attempt, read_attempts
 from benchmarks.endurance.workload import (
-    CAPPED,
-    METERED,
-    PLACES,
+    CAPPED_CONCURRENCY,
+    ENGINE_CONCURRENCY,
+    METERED_PER_MINUTE,
     actors_for,
     args_for,
     census_for,
@@ -29,34 +29,43 @@ from benchmarks.endurance.workload import (
 
 @dataclass
 class Findings:
+    """What a fault run recorded, and the problems that it found."""
+
     gateways: int
     results: list[Result] = field(default_factory=list)
     episodes: list[Episode] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
-    configs: int = 0
-    billed: int = 0
+    configs: int = 0  # applied during the faults
+    billed: int = 0  # requests in the ledger
     problems: list[str] = field(default_factory=list)
 
 
 class FaultRun:
+    """One app's fault run, from its deploy to its deletion."""
+
     def __init__(self, app: App, gateways: int, seed: int, only: list[str]) -> None:
         self.findings = Findings(gateways)
-        self._app, self._seed, self._random = app, seed, random.Random(seed)
+        self._app = app
+        self._seed = seed
+        self._random = random.Random(seed)
         self._kinds = [f for f in faults_for(gateways) if not only or f.name in only]
 
     async def run(self, faults: int, requests: int, rate: float) -> Findings:
+        """Run at least this many faults and requests, at `rate` requests a second, and audit."""
         app, found = self._app, self.findings
         try:
             await app.start(args_for(app, found.gateways))
-            await self._inflict(faults, requests, rate)
+            await self._run_faults(faults, requests, rate)
             await until(app.is_idle, "the counts to be zero")
-            await self._until_holding(census_for(app.args))
+            await self._until_census_is(census_for(app.args))
             await self._audit()
-            await self._fill("search", "code", 2 * PLACES, engines=2)
-            await self._fill("search", "chat", 30, engines=app.args["models"][0]["replicas"])
-            await self._fill("capped", "chat", CAPPED)
+            await self._check_capacity("search", "code", 2 * ENGINE_CONCURRENCY, engines=2)
+            await self._check_capacity(
+                "search", "chat", 30, engines=app.args["models"][0]["replicas"]
+            )
+            await self._check_capacity("capped", "chat", CAPPED_CONCURRENCY)
             await app.cluster.delete(app.name)
-            await self._until_holding(Counter())
+            await self._until_census_is(Counter())
         except Stuck as error:
             held = app.cluster.census(app.name)
             found.problems.append(f"{error}\n{held}\n{json.dumps(app.last_status, indent=1)}")
@@ -64,13 +73,13 @@ class FaultRun:
         return found
 
     def _schedule(self) -> Iterator[Fault]:
-        """Rounds that have each kind once before any comes again."""
+        """Yield faults for ever, in shuffled rounds that have each kind before any comes again."""
         while True:
-            for nth in range(max(fault.a_round for fault in self._kinds)):
-                due = [fault for fault in self._kinds if fault.a_round > nth]
+            for nth in range(max(fault.per_round for fault in self._kinds)):
+                due = [fault for fault in self._kinds if fault.per_round > nth]
                 yield from self._random.sample(due, len(due))
 
-    async def _inflict(self, faults: int, requests: int, rate: float) -> None:
+    async def _run_faults(self, faults: int, requests: int, rate: float) -> None:
         found = self.findings
         async with Load(self._app, draw, rate, self._seed) as load:
             found.results = load.results
@@ -79,12 +88,13 @@ class FaultRun:
                 for fault in self._schedule():
                     if len(found.episodes) >= faults and len(found.results) >= requests:
                         break
-                    found.episodes.append(episode := await self._suffer(fault, load))
-                    self._tell(episode)
+                    episode = await self._run_episode(fault, load)
+                    found.episodes.append(episode)
+                    self._print_progress(episode)
             finally:
                 applying.cancel()
 
-    def _tell(self, episode: Episode) -> None:
+    def _print_progress(self, episode: Episode) -> None:
         found = self.findings
         failures = episode.failures(found.results)
         progress = f"{len(found.episodes)} faults, {len(found.results)} requests"
@@ -92,9 +102,11 @@ class FaultRun:
         line = f"{progress}: {episode.fault.name}, {episode.recovery:.1f} s {kinds}"
         print(line, *audit.check_endings(failures, [episode]), sep="\n", file=sys.stderr)
 
-    async def _suffer(self, fault: Fault, load: Load) -> Episode:
-        app, start = self._app, time.monotonic()
-        doomed = await fault.harm(app, self._random)
+    async def _run_episode(self, fault: Fault, load: Load) -> Episode:
+        """Cause one fault, and wait until the app has recovered and open requests have ended."""
+        app = self._app
+        start = time.monotonic()
+        must_be_gone = await fault.harm(app, self._random)
         harmed = time.monotonic()
 
         async def recovered() -> bool:
@@ -103,16 +115,16 @@ class FaultRun:
             actors = app.cluster.actors(app.name)
             serving = Counter(a["Kind"] for a in actors.values() if a["State"] == "ALIVE")
             listed = {*actors, *(replica["pid"] for replica in app.replicas)}
-            return serving == actors_for(app.args) and not doomed & listed
+            return serving == actors_for(app.args) and not must_be_gone & listed
 
         await until(recovered, f"recovery from '{fault.name}'")
         recovery = time.monotonic() - harmed
-        await load.turn_over()
+        await load.wait_for_open_requests()
         await until(recovered, f"calm after '{fault.name}'")
         return Episode(fault, start, recovery, time.monotonic())
 
     async def _keep_applying(self) -> None:
-        """Changes that restart nothing, at any moment of any fault."""
+        """Apply config changes that restart nothing, at random moments during the faults."""
         rng = random.Random(self._seed)
         while True:
             await asyncio.sleep(rng.uniform(0, 4))
@@ -120,7 +132,7 @@ class FaultRun:
             self._app.args["tenants"][1]["weight"] = rng.uniform(0.5, 4)
             self.findings.configs += bool(await self._app.admin("PUT", "config", self._app.args))
 
-    async def _until_holding(self, wanted: Counter[str]) -> None:
+    async def _until_census_is(self, wanted: Counter[str]) -> None:
         async def holds() -> bool:
             return self._app.cluster.census(self._app.name) == wanted
 
@@ -132,22 +144,31 @@ class FaultRun:
         problems += audit.check_attempts(found.results, found.attempts)
         exempt = [episode for episode in found.episodes if episode.fault.may_pass_limits]
         bound = [a for a in found.attempts if not any(e.covers(a.start) for e in exempt)]
-        problems += audit.check_limit(audit.peaks(bound, lambda a: a.tenant), "capped", CAPPED)
-        problems += audit.check_limit(audit.peaks(bound, lambda a: a.engine), "code", PLACES)
+        problems += audit.check_limit(
+            audit.peaks(bound, lambda a: a.tenant), "capped", CAPPED_CONCURRENCY
+        )
+        problems += audit.check_limit(
+            audit.peaks(bound, lambda a: a.engine), "code", ENGINE_CONCURRENCY
+        )
         metered = {attempt.request for attempt in found.attempts if attempt.tenant == "metered"}
         sent = [result.start for result in found.results if result.name in metered]
-        problems += audit.check_rate(sent, found.episodes, METERED)
+        problems += audit.check_rate(sent, found.episodes, METERED_PER_MINUTE)
         found.billed = (await self._app.admin("GET", "usage") or {})["total"]["requests"]
         if found.billed > len(found.results):
             problems.append(f"{found.billed} were billed, of {len(found.results)} sent")
 
-    async def _fill(self, tenant: str, model: str, count: int, engines: int = 1) -> None:
-        """This many can run at once, on at least this many engines."""
+    async def _check_capacity(self, tenant: str, model: str, count: int, engines: int = 1) -> None:
+        """Check that `count` requests can still run at once, on at least this many engines."""
         since = time.monotonic()
-        asks = [Ask(tenant, n, model, "interactive", f"{n} {since}", 150) for n in range(count)]
-        endings = Counter(ending for ending, _ in await asyncio.gather(*map(self._app.ask, asks)))
+        requests = [
+            Request(tenant, n, model, "interactive", f"{n} {since}", 150) for n in range(count)
+        ]
+        endings = Counter(
+            ending for ending, _ in await asyncio.gather(*map(self._app.send, requests))
+        )
         ran = [attempt for attempt in read_attempts(self._app.records) if attempt.start >= since]
-        used, at_once = len({attempt.engine for attempt in ran}), audit.peak(ran)
+        used = len({attempt.engine for attempt in ran})
+        at_once = audit.peak(ran)
         if endings != {Ending.WHOLE: count} or at_once < count or used < engines:
             problem = f"of {count} on {model}, {at_once} ran at once, on {used} engines"
             self.findings.problems.append(f"Afterwards, {problem}: {dict(endings)}")

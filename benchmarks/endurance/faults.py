@@ -1,4 +1,4 @@
-"""The faults. Each returns once it has stopped doing harm, with the processes that must be gone."""
+"""The faults that the fault run causes, and what each may cost."""
 
 import asyncio
 import contextlib
@@ -12,16 +12,19 @@ import psutil
 
 from benchmarks.endurance.app import App
 
+# Causes a fault. It returns when the harm is over, with the pids that recovery must remove.
 Harm = Callable[[App, random.Random], Awaitable[set[int]]]
 
-LASTS = 2.0  # of a fault that passes
+PASSING_FAULT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
 class Fault:
+    """A kind of fault: how it is caused, how often, and which failures it excuses."""
+
     name: str
     harm: Harm
-    a_round: int = 1  # the slow ones come less often
+    per_round: int = 1  # slow faults come less often
     may_fail_requests: bool = True
     may_break_connections: bool = False
     may_restart_router: bool = False
@@ -31,20 +34,22 @@ class Fault:
 def faults_for(gateways: int) -> list[Fault]:
     harmless = functools.partial(Fault, may_fail_requests=False)
     fatal = functools.partial(Fault, may_break_connections=True)
-    of_router = harmless if gateways else fatal  # whose connections they are
+    of_router = harmless if gateways else fatal  # with no gateways, it holds the connections
     return [
         Fault("kill an engine", _kill_engine, 3),
         Fault("kill a replica actor", _kill_replica_actor, 2),
-        *[fatal("kill a gateway", _killing("Gateway"), 3)] * bool(gateways),
+        *([fatal("kill a gateway", _killing("Gateway"), 3)] if gateways else []),
         of_router("kill the Router", _killing("Router"), 2, may_restart_router=True),
         harmless("kill the Fleet", _killing("Fleet"), 2),
         Fault("kill the keeper", _kill_keeper),
         Fault("kill a node", _kill_node),
         Fault("freeze an engine", _freeze),
         Fault("freeze an engine, and thaw it", _freeze_and_thaw),
-        harmless("stop an engine's metrics", _ordering("metrics-hang", "metrics-fail"), 2),
-        harmless("garble an engine's metrics", _ordering("metrics-garble"), 2),
-        Fault("cut streams mid-chunk", _ordering("cut"), 3),
+        harmless(
+            "stop an engine's metrics", _ordering_engine_fault("metrics-hang", "metrics-fail"), 2
+        ),
+        harmless("garble an engine's metrics", _ordering_engine_fault("metrics-garble"), 2),
+        Fault("cut streams mid-chunk", _ordering_engine_fault("cut"), 3),
         harmless("apply a rollout", roll),
         harmless("apply another count", _scale),
         fatal("deploy again", _redeploy, may_restart_router=True, may_pass_limits=True),
@@ -53,7 +58,7 @@ def faults_for(gateways: int) -> list[Fault]:
 
 
 def _signal(app: App, pid: int, number: signal.Signals = signal.SIGKILL) -> set[int]:
-    with contextlib.suppress(psutil.NoSuchProcess):  # another fault has got it
+    with contextlib.suppress(psutil.NoSuchProcess):  # another fault has killed it
         if process := app.cluster.process(pid):
             process.send_signal(number)
     return {pid}
@@ -72,7 +77,8 @@ async def _kill_engine(app: App, rng: random.Random) -> set[int]:
 
 
 async def _kill_replica_actor(app: App, rng: random.Random) -> set[int]:
-    engine = app.cluster.process(pid := rng.choice(app.replicas)["pid"])
+    pid = rng.choice(app.replicas)["pid"]
+    engine = app.cluster.process(pid)
     return {pid} | (_signal(app, engine.ppid()) if engine else set())
 
 
@@ -88,7 +94,7 @@ async def _kill_keeper(app: App, rng: random.Random) -> set[int]:
 
 
 async def _kill_node(app: App, rng: random.Random) -> set[int]:
-    """A new one follows at once, as no cloud's would."""
+    """Kill a node, and add a new one at once, which is sooner than a cloud would."""
     node = rng.choice(app.replicas)["node"]
     lost = {replica["pid"] for replica in app.replicas if replica["node"] == node}
     await asyncio.to_thread(app.cluster.kill_node, node)
@@ -101,18 +107,20 @@ async def _freeze(app: App, rng: random.Random) -> set[int]:
 
 
 async def _freeze_and_thaw(app: App, rng: random.Random) -> set[int]:
-    """Before or after the router has given up on it."""
+    """Stop an engine, and let it go on either before or after the router has given up on it."""
     (pid,) = await _freeze(app, rng)
     await asyncio.sleep(rng.uniform(1, 9))
     _signal(app, pid, signal.SIGCONT)
     return set()
 
 
-def _ordering(*faults: str) -> Harm:
+def _ordering_engine_fault(*faults: str) -> Harm:
+    """Return a harm that has one engine show one of these faults for a while."""
+
     async def order(app: App, rng: random.Random) -> set[int]:
         set_to = functools.partial(app.order_fault, rng.choice(app.replicas))
         await set_to(rng.choice(faults))
-        await asyncio.sleep(LASTS)
+        await asyncio.sleep(PASSING_FAULT_SECONDS)
         await set_to("none")
         return set()
 
@@ -120,6 +128,7 @@ def _ordering(*faults: str) -> Harm:
 
 
 async def roll(app: App, rng: random.Random) -> set[int]:
+    """Start a rollout of one model."""
     model = rng.choice(app.args["models"])
     old = {r["pid"] for r in app.replicas if r["name"].startswith(model["name"])}
     model["roles"][0]["env"] = {"REVISION": str(rng.random())}
@@ -142,7 +151,7 @@ async def _redeploy(app: App, rng: random.Random) -> set[int]:
 
 
 async def _two_at_once(app: App, rng: random.Random) -> set[int]:
-    """An actor dies while the fleet is in the middle of something."""
+    """Kill one of Sluice's actors while the fleet is dealing with another fault or change."""
     first = rng.choice([_kill_engine, _kill_replica_actor, _kill_keeper, roll, _scale])
     actors = ["Router", "Fleet", "Fleet", "Gateway" if app.args["gateways"] else "Router"]
     gone = await first(app, rng)

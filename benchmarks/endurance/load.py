@@ -10,16 +10,18 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from benchmarks.endurance.app import App
-from benchmarks.endurance.asks import Ask, Ending
+from benchmarks.endurance.verdicts import Ending, Request
 
-MOST_OPEN = 200
+MAX_OPEN_REQUESTS = 200
 ROUTES = {"chat/completions": 6, "completions": 2, "messages": 1, "responses": 1}
 
-Draw = Callable[[random.Random, int], Ask]
+Draw = Callable[[random.Random, int], Request]
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """How and when one request ended."""
+
     name: str
     start: float
     end: float
@@ -32,17 +34,20 @@ class Result:
 
     @property
     def summary(self) -> str:
-        """Its ending, with Sluice's code for the error or else how the error begins."""
+        """The ending, with Sluice's code for the error or else the error's first words."""
         code = re.search(r"engine-error|rejected-[a-z-]+", self.detail)
         return f"{self.ending} {code[0] if code else self.detail[:24]}"
 
 
-def in_any_form(ask: Ask, rng: random.Random, leaving: float) -> Ask:
-    """Over any route, streamed or not, by HTTP or the handle. Some clients leave early."""
+def in_any_form(request: Request, rng: random.Random, leaving: float) -> Request:
+    """Return the request with a random route, streamed or not, by HTTP or by the handle.
+
+    `leaving` is the share of clients that leave early.
+    """
     (route,) = rng.choices(list(ROUTES), list(ROUTES.values()))
     openai = route.endswith("completions")
     return replace(
-        ask,
+        request,
         route=route,
         streamed=not openai or rng.random() < 0.7,
         resumable=not openai or rng.random() < 0.8,
@@ -52,13 +57,15 @@ def in_any_form(ask: Ask, rng: random.Random, leaving: float) -> Ask:
 
 
 class Load:
-    """On leaving, it waits for the requests that are open."""
+    """Sends requests during an `async with` block, and at its end waits for the open ones."""
 
     def __init__(self, app: App, draw: Draw, rate: float, seed: int) -> None:
         self.results: list[Result] = []
-        self._app, self._draw, self._rate = app, draw, rate
+        self._app = app
+        self._draw = draw
+        self._rate = rate
         self._random = random.Random(seed)
-        self._room = asyncio.Semaphore(MOST_OPEN)
+        self._open_slots = asyncio.Semaphore(MAX_OPEN_REQUESTS)
         self._open: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
@@ -69,8 +76,8 @@ class Load:
         self._arrivals.cancel()
         await asyncio.gather(*self._open)
 
-    async def turn_over(self) -> None:
-        """Waits for the requests that are open now."""
+    async def wait_for_open_requests(self) -> None:
+        """Wait for the requests that are open now, while new ones keep arriving."""
         await asyncio.gather(*self._open)
 
     async def _arrive(self) -> None:
@@ -78,12 +85,12 @@ class Load:
         for number in itertools.count():
             due = max(due, time.monotonic() - 1) + self._random.expovariate(self._rate)
             await asyncio.sleep(due - time.monotonic())
-            await self._room.acquire()
+            await self._open_slots.acquire()
             self._open.add(asyncio.create_task(self._send(self._draw(self._random, number))))
 
-    async def _send(self, ask: Ask) -> None:
+    async def _send(self, request: Request) -> None:
         start = time.monotonic()
-        ending, detail = await self._app.ask(ask)
-        self.results.append(Result(ask.name, start, time.monotonic(), ending, detail))
+        ending, detail = await self._app.send(request)
+        self.results.append(Result(request.name, start, time.monotonic(), ending, detail))
         self._open.discard(asyncio.current_task())
-        self._room.release()
+        self._open_slots.release()

@@ -1,16 +1,16 @@
-"""The tables of docs/benchmarks.md."""
+"""Writes the results of the fault run and of the soak as Markdown tables."""
 
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from benchmarks.endurance.asks import Ending
 from benchmarks.endurance.fault_run import Findings
 from benchmarks.endurance.load import Result
-from benchmarks.endurance.soak import Sample, Soaked, medians
+from benchmarks.endurance.soak import Sample, SoakResult, medians
+from benchmarks.endurance.verdicts import Ending
 
 
-def of_faults(runs: Sequence[Findings]) -> Iterator[str]:
+def fault_table(runs: Sequence[Findings]) -> Iterator[str]:
     for run in runs:
         counts = f"{len(run.episodes)} faults, {run.configs} configs applied meanwhile"
         yield f"With {run.gateways} gateways: {counts}; {_endings(run.results)}."
@@ -33,12 +33,12 @@ def of_faults(runs: Sequence[Findings]) -> Iterator[str]:
         yield f"| {name} | {len(taken)} | {recovery} | {lost} |"
 
 
-def of_soak(soaked: Soaked) -> Iterator[str]:
-    counts = f"{soaked.minutes:g} minutes, {soaked.rollouts} rollouts"
-    yield f"\nSoak: {counts}; {_endings(soaked.results)}.\n"
+def soak_table(soak: SoakResult) -> Iterator[str]:
+    counts = f"{soak.minutes:g} minutes, {soak.rollouts} rollouts"
+    yield f"\nSoak: {counts}; {_endings(soak.results)}.\n"
     yield f"| Process | {' | '.join(map(str.capitalize, Sample._fields))} |"
     yield "|---|---|---|---|"
-    for name, samples in sorted(soaked.samples.items()):
+    for name, samples in sorted(soak.samples.items()):
         columns = zip(*medians(samples), strict=True)
         cells = (", ".join(f"{value:.0f}" for value in column) for column in columns)
         yield f"| {name} | {' | '.join(cells)} |"

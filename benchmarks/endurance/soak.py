@@ -1,4 +1,7 @@
-"""Steady load in which nothing repeats, with departures and rollouts. Does anything grow?"""
+"""The soak: a long steady load, to see whether any of Sluice's processes keeps growing.
+
+No tenant or prompt repeats, some clients leave early, and the model is rolled again and again.
+"""
 
 import asyncio
 import contextlib
@@ -17,30 +20,34 @@ import ray
 
 from benchmarks.endurance import audit, faults
 from benchmarks.endurance.app import App, Stuck, until
-from benchmarks.endurance.asks import Ask
 from benchmarks.endurance.cluster import ON_THE_HEAD
 from benchmarks.endurance.load import Load, Result, in_any_form
+from benchmarks.endurance.verdicts import Request
 from benchmarks.endurance.witness import read_attempts
 from serving.fleet import keeper
 
 RATE = 25.0
 SAMPLES = 60
-SAMPLES_A_ROLLOUT = 4
+SAMPLES_PER_ROLLOUT = 4
 PARTS = 5
 
 
 class Sample(NamedTuple):
+    """The private memory, open files and asyncio tasks of one process at one moment."""
+
     megabytes: float
     descriptors: float
     tasks: float
 
 
-# What the last fifth may have over the one before. Open requests come and go.
-SLACK = Sample(megabytes=3, descriptors=15, tasks=25)
+# How far the run's last fifth may exceed the one before, since open requests come and go.
+ALLOWED_GROWTH = Sample(megabytes=3, descriptors=15, tasks=25)
 
 
 @dataclass
-class Soaked:
+class SoakResult:
+    """What a soak recorded, and the problems that it found."""
+
     minutes: float
     results: list[Result] = field(default_factory=list)
     samples: dict[str, list[Sample]] = field(default_factory=lambda: defaultdict(list))
@@ -49,61 +56,64 @@ class Soaked:
     problems: list[str] = field(default_factory=list)
 
 
-def draw(rng: random.Random, number: int) -> Ask:
+def draw(rng: random.Random, number: int) -> Request:
     objective = rng.choice(["interactive", "batch"])
     prompt = rng.randbytes(rng.randrange(10, 2000)).hex()
-    ask = Ask(f"tenant{number}", number, "chat", objective, prompt, rng.randrange(1, 14))
-    return in_any_form(ask, rng, leaving=0.2)
+    request = Request(f"tenant{number}", number, "chat", objective, prompt, rng.randrange(1, 14))
+    return in_any_form(request, rng, leaving=0.2)
 
 
-async def soak(app: App, minutes: float, seed: int) -> Soaked:
-    soaked, rng = Soaked(minutes), random.Random(seed)
+async def soak(app: App, minutes: float, seed: int) -> SoakResult:
+    found = SoakResult(minutes)
+    rng = random.Random(seed)
     objectives = [{"name": "interactive", "priority": 10}, {"name": "batch", "priority": -10}]
     model = app.model("chat", 2, {"nodeLabels": ON_THE_HEAD})
     try:
         await app.start({"gateways": 1, "models": [model], "objectives": objectives})
         async with Load(app, draw, RATE, seed) as load:
-            soaked.results, start = load.results, time.monotonic()
+            found.results = load.results
+            start = time.monotonic()
             for nth in range(1, SAMPLES + 1):
                 await asyncio.sleep(start + nth * minutes * 60 / SAMPLES - time.monotonic())
-                await _sample(app, soaked)
-                if nth % SAMPLES_A_ROLLOUT == 0 and await app.is_healthy():
+                await _sample(app, found)
+                if nth % SAMPLES_PER_ROLLOUT == 0 and await app.is_healthy():
                     await faults.roll(app, rng)
-                    soaked.rollouts += 1
+                    found.rollouts += 1
         await until(app.is_idle, "the counts to be zero")
     except Stuck as error:
-        soaked.problems.append(str(error))
-    soaked.problems += audit.check_endings(soaked.results, [])
-    soaked.problems += audit.check_attempts(soaked.results, read_attempts(app.records))
-    for name, samples in soaked.samples.items():
-        soaked.problems += (f"{name}: {growth}" for growth in check_level(samples))
+        found.problems.append(str(error))
+    found.problems += audit.check_endings(found.results, [])
+    found.problems += audit.check_attempts(found.results, read_attempts(app.records))
+    for name, samples in found.samples.items():
+        found.problems += (f"{name}: {growth}" for growth in check_no_growth(samples))
     await app.cluster.delete(app.name)
-    return soaked
+    return found
 
 
 def medians(samples: Sequence[Sample]) -> list[Sample]:
-    """Of each fifth of the run."""
+    """Return the median sample of each fifth of the run."""
     size = len(samples) // PARTS
     parts = (samples[nth * size : (nth + 1) * size] for nth in range(PARTS))
     return [Sample(*map(statistics.median, zip(*part, strict=True))) for part in parts]
 
 
-def check_level(samples: Sequence[Sample]) -> Iterator[str]:
+def check_no_growth(samples: Sequence[Sample]) -> Iterator[str]:
+    """Yield each measure that was still growing at the end of the run."""
     *_, before, last = medians(samples)
-    for name, was, now, slack in zip(Sample._fields, before, last, SLACK, strict=True):
+    for name, was, now, slack in zip(Sample._fields, before, last, ALLOWED_GROWTH, strict=True):
         if now > was + slack:
             yield f"{name} still grew, from {was:.0f} to {now:.0f}"
 
 
-async def _sample(app: App, soaked: Soaked) -> None:
-    samples = soaked.samples
+async def _sample(app: App, found: SoakResult) -> None:
+    samples = found.samples
 
     def count_tasks(_: object) -> int:  # nested, so that Ray sends its code
         return sum(isinstance(each, asyncio.Task) for each in gc.get_objects())
 
     for pid, actor in app.cluster.actors(app.name).items():
         if actor["Kind"] != "replica" and (process := app.cluster.process(pid)):
-            if soaked.pids.setdefault(actor["Kind"], pid) != pid:
+            if found.pids.setdefault(actor["Kind"], pid) != pid:
                 raise Stuck(f"The soak's {actor['Kind']} has restarted, which would hide a leak.")
             namespace = keeper.NAMESPACE if actor["Kind"] == "keeper" else "serve"
             handle: Any = ray.get_actor(actor["Name"], namespace)

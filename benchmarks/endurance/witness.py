@@ -1,4 +1,4 @@
-"""An engine's own record of what it was asked, as lines in a file, and the reading of them.
+"""An engine's own record of the requests that it worked on: writing it, and reading it back.
 
 An attempt ends at the last moment at which it was seen to be both wanted and unfinished. So it lies
 within the time for which the router held a place for it, however late a starved engine looks.
@@ -13,6 +13,8 @@ from pathlib import Path
 
 @dataclass(slots=True)
 class Attempt:
+    """The work that one engine did on one request."""
+
     engine: str  # a process: the replica's name, and its pid
     request: str
     start: float
@@ -21,7 +23,7 @@ class Attempt:
 
     @property
     def ran(self) -> bool:
-        """An engine that thaws reads requests whose connections were closed long before."""
+        """Whether any work was done. A thawed engine reads requests that were closed long ago."""
         return self.finished or self.end > self.start
 
     @property
@@ -30,6 +32,8 @@ class Attempt:
 
 
 class Witness:
+    """Writes a line to a file when an engine begins a request, and another when it ends."""
+
     def __init__(self, file: Path) -> None:
         self._file = file.open("ab", buffering=0)  # or a SIGKILL would lose lines
         self._open: set[int] = set()
@@ -49,7 +53,7 @@ class Witness:
             self._write("end", socket, "finished" if finished else "left")
 
     def look(self) -> None:
-        """Ends the attempts whose connections the router has closed."""
+        """End the attempts whose connections the router has closed."""
         now = time.monotonic()
         for socket, _ in self._sockets.poll(0):
             self.end(socket, finished=False)

@@ -9,7 +9,8 @@ groups:
         annotations:
           summary: Sluice at {{ $labels.instance }} does not answer.
       - alert: SluiceNoReplica
-        # Only while it is wanted, so that a model may rest at zero. Allow for your longest cold start.
+        # Fires only while requests arrive, so that a model may rest at zero replicas.
+        # Set `for` above your longest cold start.
         expr: >-
           sum by (model) (sluice_ready_replicas) == 0 and (
             sum by (model) (sluice_queue_size) > 0

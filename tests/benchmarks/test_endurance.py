@@ -1,19 +1,26 @@
-"""The fault run's checks can fail."""
+"""The checks of the fault run and the soak do find what they look for."""
 
 import socket
 
 import pytest
 
 from benchmarks.endurance import audit
-from benchmarks.endurance.asks import DONE, Ask, Ending, events_of, judge_stream, judge_whole
 from benchmarks.endurance.audit import Episode
 from benchmarks.endurance.faults import faults_for
 from benchmarks.endurance.load import Result
-from benchmarks.endurance.soak import Sample, check_level
+from benchmarks.endurance.soak import Sample, check_no_growth
+from benchmarks.endurance.verdicts import (
+    DONE,
+    Ending,
+    Request,
+    events_of,
+    judge_stream,
+    judge_whole,
+)
 from benchmarks.endurance.witness import Attempt, Witness, read_attempts
 
-ASK = Ask("search", 1, "chat", "standard", "Hello", tokens=3, route="completions")
-A, B, C = ({"choices": [{"text": ASK.answer[at : at + 4]}]} for at in (0, 4, 8))
+REQUEST = Request("search", 1, "chat", "standard", "Hello", tokens=3, route="completions")
+A, B, C = ({"choices": [{"text": REQUEST.answer[at : at + 4]}]} for at in (0, 4, 8))
 ERROR = {"error": {"code": "engine-error"}}
 FAULTS = {fault.name: fault for fault in faults_for(gateways=2)}
 
@@ -32,12 +39,12 @@ FAULTS = {fault.name: fault for fault in faults_for(gateways=2)}
     ],
 )
 def test_a_stream_is_judged_by_its_text_and_its_one_end(events, ending):
-    assert judge_stream(ASK, events)[0] is ending
+    assert judge_stream(REQUEST, events)[0] is ending
 
 
 def test_an_unstreamed_answer_must_be_the_whole_text():
-    assert judge_whole(ASK, {"choices": [{"text": ASK.answer}]})[0] is Ending.WHOLE
-    assert judge_whole(ASK, A)[0] is Ending.WRONG
+    assert judge_whole(REQUEST, {"choices": [{"text": REQUEST.answer}]})[0] is Ending.WHOLE
+    assert judge_whole(REQUEST, A)[0] is Ending.WRONG
 
 
 def test_events_are_read_from_data_lines():
@@ -75,7 +82,7 @@ def test_a_failure_needs_a_fault_that_explains_it(fault, ending, at, excused):
         (Ending.ERROR, [(6, 7, False)], "ran again after it had ended"),
     ],
 )
-def test_a_request_is_held_against_its_attempts(ending, spans, problem):
+def test_a_request_is_compared_with_its_attempts(ending, spans, problem):
     attempts = [Attempt("engine", "a.1", *span) for span in spans]
     found = list(audit.check_attempts([Result("a.1", 0, 5, ending)], attempts))
     assert [problem in each for each in found] == [True] * bool(problem)
@@ -115,6 +122,6 @@ def test_an_attempt_whose_connection_has_closed_does_not_overlap_the_next(tmp_pa
 
 
 def test_the_soak_tells_a_cache_that_fills_from_a_leak():
-    assert not list(check_level([Sample(100 + min(n, 30), 50, 20) for n in range(60)]))
-    (problem,) = check_level([Sample(100, 50 + 2 * n, 20) for n in range(60)])
+    assert not list(check_no_growth([Sample(100 + min(n, 30), 50, 20) for n in range(60)]))
+    (problem,) = check_no_growth([Sample(100, 50 + 2 * n, 20) for n in range(60)])
     assert problem.startswith("descriptors")

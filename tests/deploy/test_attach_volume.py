@@ -1,4 +1,4 @@
-"""The script that may format a disk, over stand-ins for every program that it runs."""
+"""`attach-volume.sh`, which may format a disk, with a stand-in for every program that it runs."""
 
 import shutil
 import subprocess
@@ -24,6 +24,7 @@ sudo() { echo "ran: $*"; if [[ $1 == blkid ]]; then return "$BLKID"; fi; }
 
 
 def attach(**given):
+    """Run the script with these variables for the stand-ins, and return its status and output."""
     # With no PATH, nothing real can run.
     env = {"PATH": "/nowhere", "USER": "ubuntu", "MOUNTED": "1", "VOLUMES": "vol-0a1"}
     done = subprocess.run(

@@ -40,6 +40,8 @@ BUILT_FROM = {
 
 @dataclass
 class Example:
+    """An example app's config file, with the cluster that it is written for."""
+
     file: Path
     cluster: AutoscalingConfig
 
@@ -48,12 +50,13 @@ class Example:
         return read_app(self.file).config
 
     def groups_at_the_peak(self):
+        """Yield the model and the bundles of every group, with each model at `maxReplicas`."""
         for model in self.config.models:
             shapes = [role.bundles("gpu") for role in model.roles for _ in range(role.replicas)]
             yield from [(model, shapes)] * model.autoscaling.max_replicas
 
     def schedule(self, node_types):
-        """What Ray's autoscaler makes of all those groups, with no node yet."""
+        """Return the nodes that Ray's autoscaler would launch for the peak, starting from none."""
         gangs = [
             GangResourceRequest(requests=[as_request(b) for shape in shapes for b in shape])
             for _, shapes in self.groups_at_the_peak()
@@ -85,7 +88,8 @@ def on_aws():
 
 @pytest.fixture
 def on_kubernetes(tmp_path):
-    (file := tmp_path / "app.yaml").write_text(SERVICE["spec"]["serveConfigV2"])
+    file = tmp_path / "app.yaml"
+    file.write_text(SERVICE["spec"]["serveConfigV2"])
     resource = {"metadata": {"name": "sluice", "namespace": "default"}, "spec": KUBERAY}
     return Example(file, AutoscalingConfig(_derive_autoscaling_config_from_ray_cr(resource), True))
 

@@ -1,3 +1,5 @@
+"""Isolates each module of end-to-end tests from any other Ray cluster on this machine."""
+
 import os
 import shutil
 import tempfile

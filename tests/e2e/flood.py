@@ -12,10 +12,11 @@ SMALL_QUEUE = {"saturationController": GATE, "maxRequests": QUEUE}
 
 
 class Flood:
-    """Bursts of more requests than can run or wait. Batch work moves between them."""
+    """Sends bursts of more requests than can run or wait, and lets batch work run between them."""
 
     def __init__(self, app):
-        self.statuses, self.most_queued = Counter(), 0
+        self.statuses = Counter()
+        self.most_queued = 0
         self.over = threading.Event()
         self._app = app
 

@@ -24,30 +24,33 @@ ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 HELLO = [{"role": "user", "content": "Say hello."}]
 
-_CLAIMED = []
+_RESERVED_PORTS = []
 
 
 def free_port():
-    """Claimed for the whole run, since the server may take many seconds to bind it."""
-    _CLAIMED.append(PortBlock())
-    return _CLAIMED[-1].base
+    """Return a port that stays reserved for the whole run, as a server may be slow to bind it."""
+    _RESERVED_PORTS.append(PortBlock())
+    return _RESERVED_PORTS[-1].base
 
 
 def wait_for(condition, timeout=120, explain=lambda: ""):
-    """Returns the condition's first true value."""
-    deadline, pause = time.monotonic() + timeout, 0.05
+    """Poll until the condition is true, and return its value. `explain` adds to a timeout."""
+    deadline = time.monotonic() + timeout
+    pause = 0.05
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still not so after {timeout} s\n{explain()}"
-        time.sleep(pause := min(1.3 * pause, 0.5))  # a look at the status costs CPU too
+        pause = min(1.3 * pause, 0.5)  # a look at the status costs CPU too
+        time.sleep(pause)
     return value
 
 
 def example(name):
+    """Return the parsed YAML of a file in `configs/`."""
     return yaml.safe_load((ROOT / "configs" / name).read_text())
 
 
 def engine_processes():
-    """Every process that an engine of this test's cluster is made of."""
+    """Return every live process of every engine on this test's cluster."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
@@ -58,12 +61,15 @@ def engine_processes():
 
 
 def run(*argv, **options):
+    """Run a program of this Python environment to its end, and capture its output."""
     options = {"cwd": ROOT, "timeout": 240, "capture_output": True, "text": True} | options
     return subprocess.run([BIN / argv[0], *map(str, argv[1:])], start_new_session=True, **options)
 
 
 @dataclass
 class Reply:
+    """An HTTP response. Its status is 0 if the connection failed."""
+
     status: int
     headers: object
     text: str
@@ -74,10 +80,11 @@ class Reply:
 
 
 class App:
-    """One Sluice application."""
+    """A client for one Sluice application, with its admin routes and its CLI."""
 
     def __init__(self, url, name="sluice"):
-        self.url, self.name = url, name
+        self.url = url
+        self.name = name
         self.token_file = Path.home() / ".local/state/sluice" / name / "admin-token"
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0, timeout=240)
 
@@ -102,6 +109,8 @@ class App:
         return self.request("POST", "/v1/chat/completions", body, headers)
 
     def status(self):
+        """Return the app's status, once both the Router and the Fleet answer."""
+
         def answered():
             reply = self.admin("GET", "status")
             return reply.status == 200 and "fleet" not in reply.json and reply.json
@@ -124,6 +133,8 @@ class App:
         return wait_for(met, timeout, lambda: json.dumps(self.status(), indent=1))
 
     def settled(self, name="chat", timeout=120):
+        """Wait until the model's rollout is complete and all is ready, and return its replicas."""
+
         def all_ready(model):
             states = {replica["state"] for replica in model["replicas"]}
             return model["rollout"]["state"] == "complete" and states <= {"ready"}
@@ -141,7 +152,7 @@ class App:
 
 
 class ServeRun:
-    """`serve run`, on a Ray cluster that it starts for itself."""
+    """A `serve run` process, on a Ray cluster that it starts for itself."""
 
     def __init__(self, document, programs=BIN, cwd=ROOT):
         document["http_options"]["port"] = port = free_port()
@@ -179,6 +190,11 @@ class ServeRun:
         return self._log.read_text(errors="replace")
 
     @property
+    def processes(self):
+        """The `serve run` process and all its descendants."""
+        return [self._process, *self._process.children(recursive=True)]
+
+    @property
     def ray_address(self):
         words = (word for child in self._process.children() for word in child.cmdline())
         return next(word for word in words if word.startswith("--gcs-address=")).split("=")[1]
@@ -195,12 +211,12 @@ class ServeRun:
         wait_for(ready, timeout, lambda: self.output)
 
     def interrupt(self):
-        """Ctrl-C, which a terminal sends to the whole process group."""
+        """Send Ctrl-C to the whole process group, as a terminal does, and wait for the exit."""
         if self._process.poll() is None:
             os.killpg(self._process.pid, signal.SIGINT)
             self._process.wait(timeout=120)
 
-    def drive(self, script):
+    def run_driver(self, script):
         """Runs one of `callers/` as a Ray driver, and returns the JSON that it prints last."""
         folder = ROOT / "tests/e2e/callers"
         done = run("python", folder / script, self.ray_address, cwd=folder)

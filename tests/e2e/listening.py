@@ -1,4 +1,4 @@
-"""What a `serve run` has opened to other machines."""
+"""Finds the ports that a `serve run` has opened to other machines."""
 
 import contextlib
 import ipaddress
@@ -8,9 +8,12 @@ import psutil
 
 
 def open_to_others(served):
-    """All but Serve's port for HAProxy's metrics, whose address cannot be set."""
-    root, found = served._process, set()
-    for process in (root, *root.children(recursive=True)):
+    """Return the address, port and program of each listener beyond loopback.
+
+    Serve's port for HAProxy's metrics is left out, since its address cannot be set.
+    """
+    found = set()
+    for process in served.processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             listening = [c.laddr for c in process.net_connections("tcp") if c.status == "LISTEN"]
             found |= {(*at, process.name()) for at in listening if not _is_loopback(at.ip)}

@@ -1,4 +1,4 @@
-"""Requests that are open when their front end is stopped."""
+"""Helpers that test what becomes of open requests when the Router or a gateway is stopped."""
 
 import contextlib
 import http.client
@@ -17,12 +17,14 @@ ONE_PLACE = {
 }
 
 
-class Busy:
-    """On a model with one place: a stream that would run for minutes, and a request behind it."""
+class OpenRequests:
+    """A stream that never ends and a request queued behind it, on a model with one place."""
 
     def __init__(self, app, model):
-        self._app, self._model = app, model
-        self._events, self._leaving = [], False
+        self._app = app
+        self._model = model
+        self._events = []
+        self._leaving = False
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -39,9 +41,10 @@ class Busy:
         self._stack.close()
 
     def meanwhile(self, action, *arguments):
+        """Run an action in the background, and return its future."""
         return self._background.submit(action, *arguments)
 
-    def assert_queue_is_refused(self):
+    def assert_queued_is_rejected(self):
         reply = self._queued.getresponse()
         assert (reply.status, json.load(reply)["error"]["code"]) == (503, REASON)
         assert reply.headers["x-llm-d-request-dropped-reason"] == REASON
@@ -70,7 +73,7 @@ class Busy:
 
 
 def last_billed(app, count):
-    """Each request's outcome, and whether it had any output."""
+    """Return the outcome of each of the ledger's last requests, and whether it had any output."""
     with reading(ledger_path(DEFAULT_STATE_DIR, app.name)) as db:
         rows = list(database.rows(db, 0, 2e10))
     return sorted((row.outcome, row.output_tokens > 0) for row in rows[-count:])

@@ -1,4 +1,4 @@
-"""The fault run in short: each of the quick faults once. Other tests lose a node, and roll."""
+"""A short fault run, with each of the quick faults once. `fleet/` has the slow ones."""
 
 from tests.e2e.harness import run
 
@@ -15,7 +15,7 @@ FAULTS = [
 ]
 
 
-def test_the_engines_records_bear_out_every_request_and_nothing_leaks():
+def test_the_engines_records_agree_with_every_request_and_nothing_leaks():
     size = ["--faults", len(FAULTS), "--requests", 500, "--rate", 20, "--gateways", 2]
     argv = ["python", "-m", "benchmarks.endurance", "faults", *size, "--only", *FAULTS]
     done = run(*argv, timeout=540)

@@ -11,7 +11,7 @@ import yaml
 
 from tests.e2e.harness import HELLO, ServeRun, example, run, wait_for
 from tests.e2e.listening import open_to_others
-from tests.e2e.stopping import ONE_PLACE, REASON, Busy, last_billed
+from tests.e2e.stopping import ONE_PLACE, REASON, OpenRequests, last_billed
 
 PLACES, CLIENTS = 4, 8
 GATE = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": PLACES}}
@@ -34,7 +34,10 @@ def is_answered(app):
 
 @contextlib.contextmanager
 def load(app):
-    """Gives whether each request was answered whole. Half of the clients are always waiting."""
+    """Keep sending streams, and give a list of whether each was answered whole.
+
+    There are twice as many clients as places, so half of them are always waiting.
+    """
     answered, stop = [], threading.Event()
 
     def client():
@@ -53,22 +56,24 @@ def load(app):
 
 
 def kill(pid):
+    """Kill a process, which must be one of this test's descendants."""
     (ours,) = (each for each in psutil.Process().children(recursive=True) if each.pid == pid)
     ours.kill()
 
 
 def gateways(app):
+    """Return the number of open requests on each connected gateway, by its pid."""
     return {each["pid"]: each["requests"] for each in app.status()["gateways"]["connected"]}
 
 
 def delete_while_busy(served, args):
-    """Serve stops the Router along with the gateways, and it must stay for their last usage."""
+    """Delete the app, and check that the Router stays to record its gateways' last usage."""
     app = served.app
     app.configure(args | {"models": [args["models"][0] | {"flowControl": ONE_PLACE}]})
     served.file.write_text(yaml.safe_dump(served.document | {"applications": []}))
-    with Busy(app, "chat") as busy:
+    with OpenRequests(app, "chat") as busy:
         assert run("serve", "deploy", served.file, "--address", served.dashboard).returncode == 0
-        busy.assert_queue_is_refused()
+        busy.assert_queued_is_rejected()
         busy.assert_stream_is_cut_off()
     wait_for(lambda: last_billed(app, 2) == [(REASON, False), (REASON, True)], timeout=20)
 
@@ -86,9 +91,9 @@ def test_a_dead_gateway_frees_its_places_and_a_dead_router_loses_no_request():
         assert app.admin("PUT", "config", args | {"gateways": 3}).status == 422
 
         with load(app) as answered:
-            doomed = wait_for(lambda: [pid for pid, held in gateways(app).items() if held])[0]
-            kill(doomed)
-            wait_for(lambda: len(pids := gateways(app)) == 2 and doomed not in pids)
+            victim = wait_for(lambda: [pid for pid, held in gateways(app).items() if held])[0]
+            kill(victim)
+            wait_for(lambda: len(pids := gateways(app)) == 2 and victim not in pids)
         assert 0 < answered.count(False) < answered.count(True)
         app.until(lambda model: model["inFlight"] == model["queued"] == 0)
 

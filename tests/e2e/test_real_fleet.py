@@ -9,7 +9,8 @@ from tests.e2e.harness import ServeRun, engine_processes, example, is_running, w
 
 pytestmark = [pytest.mark.vllm, pytest.mark.long]
 
-WIDTH, LAYERS, RANK = 576, 30, 8  # SmolLM2-135M's first two
+WIDTH, LAYERS = 576, 30  # of SmolLM2-135M
+RANK = 8  # of the adapter
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +20,8 @@ def served(home):
     (model,) = args["models"]
     model["adapters"] = []
     model["roles"][0] |= {"workerReplicas": 1, "resources": {"gpus": 0.5}}
-    # The model's 9 heads do not halve, and vLLM's CPU build cannot pipeline without compiling.
+    # The model's 9 heads cannot be split in two, and vLLM's CPU build cannot run a pipeline without
+    # compiling. That leaves data parallelism.
     model["roles"][0]["engineArgs"]["data-parallel-size"] = 2
     with ServeRun(document) as served:
         served.wait_until_ready(timeout=540)
@@ -27,7 +29,7 @@ def served(home):
 
 
 def write_adapter(folder):
-    """Random weights, large enough to change every answer."""
+    """Write a LoRA adapter whose random weights are large enough to change every answer."""
     import numpy
     from safetensors.numpy import save_file
 

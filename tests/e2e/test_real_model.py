@@ -51,7 +51,7 @@ def test_the_engines_own_400_comes_back(served):
 
 
 def test_a_second_serve_app_is_answered_through_the_handle(served):
-    seen = served.drive("second_app.py")
+    seen = served.run_driver("second_app.py")
     assert seen["whole"]["choices"][0]["message"]["content"]
     assert seen["chunks"][-1]["choices"][0]["finish_reason"]
 

@@ -16,7 +16,7 @@ from serving.simulated import protocol
 from tests.e2e.flood import QUEUE, SMALL_QUEUE, Flood
 from tests.e2e.harness import HELLO, ServeRun, engine_processes, example, is_running, run, wait_for
 from tests.e2e.listening import open_to_others
-from tests.e2e.stopping import ONE_PLACE, REASON, Busy, last_billed
+from tests.e2e.stopping import ONE_PLACE, REASON, OpenRequests, last_billed
 
 SECRET = "hf_never_to_be_shown"
 BROKEN_ENGINE = "import os, sys; print('token', os.environ['HF_TOKEN']); sys.exit('out of memory')"
@@ -153,7 +153,7 @@ def test_a_bad_or_outdated_config_changes_nothing(app):
 
 
 def test_the_handle_serves_a_driver_and_a_task_that_have_nothing_of_ours(served):
-    seen = served.drive("driver_and_task.py")
+    seen = served.run_driver("driver_and_task.py")
 
     assert seen["router"] == "the caller"
     for call in ("chat", "completions", "task", "large", "after_abandoned", "after_cancelled"):
@@ -166,7 +166,7 @@ def test_the_handle_serves_a_driver_and_a_task_that_have_nothing_of_ours(served)
 
 
 def test_the_handle_serves_another_serve_app(served):
-    seen = served.drive("second_app.py")
+    seen = served.run_driver("second_app.py")
     assert seen["whole"]["usage"]["completion_tokens"] == 6
     assert 'tenant="second-app"' in served.app.request("GET", "/metrics").text
 
@@ -253,10 +253,10 @@ def test_serve_deploy_restarts_no_engine_spares_a_stream_and_begins_from_the_fil
     args["flowControl"] = {"fairnessPolicy": {"pluginRef": "round-robin"}}
     served.file.write_text(yaml.safe_dump(served.document))
 
-    with Busy(app, "narrow") as busy:
+    with OpenRequests(app, "narrow") as busy:
         deployed = run("serve", "deploy", served.file, "--address", served.dashboard)
         assert deployed.returncode == 0, deployed.stderr
-        busy.assert_queue_is_refused()
+        busy.assert_queued_is_rejected()
         app.settled("added")
         assert [each["state"] for each in app.replicas("narrow").values()] == ["draining"]
         busy.assert_stream_goes_on()
@@ -279,7 +279,8 @@ def test_a_revoked_key_stays_revoked_through_a_deploy_of_an_old_file(served, app
     app.configure(args | {"tenants": [{"name": "a", "keys": [hash_of(b"new")]}]})
     assert let_in() == [401, 200, 401]
 
-    (file := served.file.with_name("old.yaml")).write_text(yaml.safe_dump(document))
+    file = served.file.with_name("old.yaml")
+    file.write_text(yaml.safe_dump(document))
     assert run("serve", "deploy", file, "--address", served.dashboard).returncode == 0
     wait_for(lambda: (reply := app.admin("GET", "config")).status == 200 and reply.json == args)
     wait_for(lambda: let_in() == [401, 200, 401], explain=let_in)
@@ -291,9 +292,9 @@ def test_ctrl_c_answers_every_request_and_leaves_no_engine_process(served):
     engines = engine_processes()
     assert engines
     served.app.configure(served.document["applications"][0]["args"] | {"auth": "none"})
-    with Busy(served.app, "added") as busy:
+    with OpenRequests(served.app, "added") as busy:
         interrupted = busy.meanwhile(served.interrupt)
-        busy.assert_queue_is_refused()
+        busy.assert_queued_is_rejected()
         busy.assert_stream_is_cut_off()
     interrupted.result()
     assert last_billed(served.app, 2) == [(REASON, False), (REASON, True)]

@@ -38,7 +38,7 @@ def imported_by(file):
             yield node.module.partition(".")[0]
 
 
-def normal(requirement):
+def distribution_name(requirement):
     return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
 
 
@@ -70,8 +70,8 @@ def test_every_package_that_is_imported_is_declared_and_no_other():
     modules = {name for file in code for name in imported_by(file)}
     providers = importlib.metadata.packages_distributions()
     foreign = modules - sys.stdlib_module_names - {*PACKAGES} - OPTIONAL
-    assert {normal(providers[name][0]) for name in foreign} == {
-        *map(normal, PROJECT["dependencies"])
+    assert {distribution_name(providers[name][0]) for name in foreign} == {
+        *map(distribution_name, PROJECT["dependencies"])
     }
 
 

@@ -13,7 +13,7 @@ sys.modules.update(serving=None, policies=None)
 CHAT = {"model": "chat", "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 3}
 
 
-def refusal(call):
+def rejection(call):
     try:
         call()
     except Exception as error:
@@ -30,7 +30,7 @@ ray.init(address=sys.argv[1], log_to_driver=False)
 sluice = serve.get_app_handle("sluice")
 streaming = sluice.options(stream=True)
 text = {"model": "chat", "prompt": "Hello", "max_tokens": 3}
-nobody_home = CHAT | {"model": "off"}
+no_replica = CHAT | {"model": "off"}
 seen = {
     "router": router.OWNER,
     "chat": sluice.chat.remote(CHAT, tenant="a", objective="interactive", ttft_ms=500).result(),
@@ -40,10 +40,10 @@ seen = {
     "stream_completions": list(streaming.stream_completions.remote(text)),
     "task": ray.get(from_a_task.remote()),
     "large": sluice.chat.remote(CHAT | {"padding": "x" * 10_000_000}).result(),
-    "unknown": refusal(sluice.chat.remote(CHAT | {"model": "nope"}).result),
-    "expired": refusal(sluice.chat.remote(nobody_home, objective="hasty").result),
-    "expired_stream": refusal(
-        lambda: list(streaming.stream_chat.remote(nobody_home, objective="hasty"))
+    "unknown": rejection(sluice.chat.remote(CHAT | {"model": "nope"}).result),
+    "expired": rejection(sluice.chat.remote(no_replica, objective="hasty").result),
+    "expired_stream": rejection(
+        lambda: list(streaming.stream_chat.remote(no_replica, objective="hasty"))
     ),
 }
 

@@ -1,4 +1,4 @@
-"""A Ray cluster of several nodes with counted GPUs, on which Serve runs with none of our flags."""
+"""A Ray cluster of several nodes whose GPUs are only counted, with Serve's default settings."""
 
 import os
 import threading
@@ -19,7 +19,7 @@ class GpuCluster:
     """A head with no GPU, and two nodes with four each."""
 
     def __enter__(self):
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold the count to it
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would allow no more GPUs than it lists
         head = {"num_cpus": 1, "num_gpus": 0, "include_dashboard": False}
         # So that a lost node is noticed within seconds, and a busy one is not taken for lost.
         head["_system_config"] = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
@@ -59,6 +59,7 @@ class GpuCluster:
         return f"http://127.0.0.1:{self._http['port']}{prefix}"
 
     def file(self, **apps):
+        """Write a Serve config with these applications, and return its path."""
         applications = [
             {
                 "name": name,
@@ -74,7 +75,7 @@ class GpuCluster:
         return path
 
     def deploy(self, **apps):
-        """Joins the running Serve, each application under its own name as the route prefix."""
+        """Deploy applications on the running Serve, each with its name as its route prefix."""
         done = run(
             "serve", "run", "--non-blocking", "--address", self._cluster.address, self.file(**apps)
         )
@@ -100,7 +101,7 @@ class GpuCluster:
 
 
 class Load:
-    """Steady streams. On leaving, asserts that every one of them gave the whole answer."""
+    """Sends streams during a `with` block, and at its end asserts that every answer was whole."""
 
     def __init__(self, app, model="chat", clients=2, tokens=12):
         self.answers, self.failures = [], []
@@ -144,7 +145,7 @@ class Load:
 
 
 def role(name="server", gpus=1, **keys):
-    """Its tokens come slowly, since through Serve's own proxy each costs a millisecond of CPU."""
+    """Return a simulated role. It is slow, as each token costs Serve's own proxy 1 ms of CPU."""
     return {
         "name": name,
         "engine": "simulated",
@@ -155,7 +156,7 @@ def role(name="server", gpus=1, **keys):
 
 
 def args(*roles, name="chat", **keys):
-    """Requests wait as long as a loaded machine may take to start an engine."""
+    """Return a config with one model. Its requests wait as long as a busy machine may need."""
     model = {"name": name, "roles": list(roles) or [role()], **keys}
     return {"models": [model], "flowControl": {"defaultRequestTTL": "3m"}}
 
@@ -165,4 +166,5 @@ def pids(replicas):
 
 
 def restarted(before, after):
+    """Return the names of the replicas that were started again between two statuses."""
     return {name for name in before if before[name]["id"] != after[name]["id"]}

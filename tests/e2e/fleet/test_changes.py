@@ -26,7 +26,7 @@ def deployed(cluster):
 
 @pytest.fixture
 def app(cluster, deployed):
-    """Each test begins with no engine, and must leave nothing behind once its model is gone."""
+    """The app with no engine. After the test, removing its model must leave nothing behind."""
     deployed.status()
     yield deployed
     deployed.configure(args(name="idle", replicas=0))
@@ -37,6 +37,7 @@ def app(cluster, deployed):
 
 
 def change(app, config):
+    """Apply a config, and return the replicas once they have settled."""
     app.configure(config)
     return app.settled()
 

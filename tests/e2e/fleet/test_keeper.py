@@ -10,7 +10,7 @@ from ray import serve
 
 from tests.e2e.fleet.cluster import Load, args, pids
 from tests.e2e.harness import App, engine_processes, is_running, wait_for
-from tests.e2e.stopping import ONE_PLACE, Busy
+from tests.e2e.stopping import ONE_PLACE, OpenRequests
 
 # An engine with a child of its own, as vLLM has.
 WITH_A_CHILD = {
@@ -125,9 +125,9 @@ def test_another_app_that_takes_the_name_frees_the_engines(cluster, apps):
 def test_shutting_serve_down_spares_a_stream_through_its_proxy_and_leaves_nothing(cluster, apps):
     app = App(cluster.url("/three"), "three")
     app.configure(args(flowControl=ONE_PLACE))
-    with Busy(app, "chat") as busy:
+    with OpenRequests(app, "chat") as busy:
         shut_down = busy.meanwhile(serve.shutdown)
-        busy.assert_queue_is_refused()
+        busy.assert_queued_is_rejected()
         busy.assert_stream_goes_on()
     shut_down.result()
     wait_for(lambda: not (cluster.actors("Keeper") or cluster.actors("ReplicaActor")))

@@ -58,23 +58,23 @@ def _cluster_file(port, max_nodes):
 
 
 class FakeCloud:
-    """A head with no GPU, and up to `max_nodes` with two each."""
+    """A cluster whose head has no GPU, and which adds up to `max_nodes` nodes with two each."""
 
     def __init__(self, max_nodes):
-        self._port, self._folder = free_port(), Path.home()
+        self._port = free_port()
+        self._folder = Path.home()
         self._auth = _TestClusterAuthMode(True)  # a token, as on a real cluster
         self._auth.apply(None)
         self._log = self._folder / "ray-start.log"
-        (file := self._folder / "cluster.yaml").write_text(
-            yaml.safe_dump(_cluster_file(self._port, max_nodes))
-        )
+        file = self._folder / "cluster.yaml"
+        file.write_text(yaml.safe_dump(_cluster_file(self._port, max_nodes)))
         env = os.environ | {
             "RAY_FAKE_CLUSTER": "1",
             "RAY_enable_autoscaler_v2": "1",
             "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
         }
-        env.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold the count to it
+        env.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would allow no more GPUs than it lists
         flags = {"port": self._port, "autoscaling-config": file, "include-dashboard": "false"}
         flags |= {"num-cpus": 0, "num-gpus": 0, "object-store-memory": SMALL_STORE}
         with self._log.open("w") as log:

@@ -1,4 +1,4 @@
-"""From no GPU node and back, with Ray's own autoscaler."""
+"""A model scales up from no GPU node and back to none, with Ray's own autoscaler."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -44,7 +44,7 @@ def app(cloud):
 
 
 def overload(app, clients):
-    """Ten requests a look, whether or not they are answered, until a third replica is ordered."""
+    """Send ten more requests at each poll until a third replica is wanted. Return their futures."""
     answers = []
 
     def ordered():
@@ -74,7 +74,8 @@ def test_from_zero_nodes_and_back(cloud, app):
     assert app.chat(headers={"x-sluice-objective": "hasty"}, max_tokens=12).status == 200
     assert cloud.gpu_nodes() == 1
 
-    (loading := Path.home() / "loading").touch()
+    loading = Path.home() / "loading"
+    loading.touch()
     with Load(app, clients=8):
         app.until(lambda model: states(model) == ["ready", "starting"])
     assert cloud.gpu_nodes() == 1, "the second replica is packed beside the first"

@@ -1,4 +1,4 @@
-"""One request, its only right answer, and the verdict on what came back."""
+"""A request, its only right answer, and the verdict on what came back."""
 
 import enum
 import itertools
@@ -23,8 +23,10 @@ _CLOSING = ("[DONE]", "message_stop", "response.completed", "response.incomplete
 
 
 class Ending(enum.StrEnum):
-    WHOLE = "whole"
-    LEFT = "left"  # the client did, on purpose
+    """How a request ended, as its client saw it."""
+
+    WHOLE = "whole"  # the right answer, all of it
+    LEFT = "left"  # the client left on purpose
     REFUSED = "refused"  # by its tenant's own limit
     ERROR = "error"  # a status, an error event or an exception
     BROKEN = "broken"  # the connection failed, which every HTTP client raises
@@ -34,11 +36,13 @@ class Ending(enum.StrEnum):
     HUNG = "hung"
 
 
-Verdict = tuple[Ending, str]
+Verdict = tuple[Ending, str]  # with details for the report
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class Request:
+    """A request to send. The simulated engine's answer to it is known in advance."""
+
     tenant: str
     number: int
     model: str
@@ -49,7 +53,7 @@ class Ask:
     streamed: bool = True
     resumable: bool = True
     by_handle: bool = False
-    leaves_after: float | None = None
+    leaves_after: float | None = None  # the seconds after which its client gives up
 
     @property
     def name(self) -> str:
@@ -77,20 +81,25 @@ def events_of(stream: bytes) -> list[Json]:
     return [DONE if line == b"[DONE]" else msgspec.json.decode(line) for line in lines]
 
 
-def judge_stream(ask: Ask, events: list[Json]) -> Verdict:
+def judge_stream(request: Request, events: list[Json]) -> Verdict:
+    """Judge a stream, which must have the right text and exactly one ending, as its last event."""
     ends = [event for event in events if _is_error(event) or event.get("type") in _CLOSING]
-    said = _said(events)
+    said = _joined_text(events)
     if not ends:
         return Ending.CUT_SILENTLY, said
-    if len(ends) > 1 or ends[0] is not events[-1] or not ask.answer.startswith(said):
+    if len(ends) > 1 or ends[0] is not events[-1] or not request.answer.startswith(said):
         return Ending.WRONG, repr(events)
     if _is_error(ends[0]):
         return Ending.ERROR, repr(ends[0])
-    return (Ending.WHOLE, "") if said == ask.answer else (Ending.CUT_SILENTLY, said)
+    return (Ending.WHOLE, "") if said == request.answer else (Ending.CUT_SILENTLY, said)
 
 
-def judge_whole(ask: Ask, answer: Json) -> Verdict:
-    return (Ending.WHOLE, "") if _said([answer]) == ask.answer else (Ending.WRONG, repr(answer))
+def judge_whole(request: Request, answer: Json) -> Verdict:
+    return (
+        (Ending.WHOLE, "")
+        if _joined_text([answer]) == request.answer
+        else (Ending.WRONG, repr(answer))
+    )
 
 
 def judge_error(message: str) -> Verdict:
@@ -101,7 +110,7 @@ def _is_error(event: Json) -> bool:
     return "error" in event or event.get("type") in ("error", "response.failed")
 
 
-def _said(events: Iterable[Json]) -> str:
+def _joined_text(events: Iterable[Json]) -> str:
     return "".join(map(_text_of, events))
 
 

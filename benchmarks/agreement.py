@@ -1,7 +1,10 @@
-"""Does the simulator agree with a live run? `python -m benchmarks.agreement`, about two minutes.
+"""Checks that the simulator agrees with a live run of the same workload.
 
-Live is the real router under uvicorn, with no Ray, over simulated engines in processes of their
-own. Both sides share the step model, so this checks all that is around it, not the model itself.
+    python -m benchmarks.agreement   # about two minutes
+
+The live side is the real router under uvicorn, with no Ray, over simulated engines in processes of
+their own. Both sides share the model of an engine's step, so this checks everything around that
+model, and not the model itself.
 """
 
 import asyncio
@@ -27,7 +30,7 @@ from serving.engine_args import as_flags
 from serving.simulated.protocol import TOKEN_BYTES
 from serving.simulation import Request, Result, by_tenant, merge, poisson, simulate, summarise
 
-MARGIN = 0.15
+MARGIN = 0.15  # how far a simulated figure may be from the live one
 REPLICAS = 2
 ENGINE_ARGS = {"speed": 0.125, "num-gpu-blocks-override": 7300}  # slow, so that two cores keep up
 ROLE = {"engine": "simulated", "engineArgs": ENGINE_ARGS}
@@ -36,15 +39,16 @@ STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 def workload() -> list[Request]:
-    """A flood of about twice what the pool can take, and a light tenant."""
+    """Return a flood of about twice what the pool can take, and a light tenant's requests."""
     flood = poisson(14, 30, [(400, 120), (1000, 80), (2000, 40)], start=5, tenant="flood")
     light = poisson(2, 60, [(300, 40)], seed=1, tenant="light")
-    # A live simulated engine has no other way to know where to stop.
+    # Over HTTP, `max_tokens` is the only way to tell a simulated engine how much to write.
     return [replace(each, max_tokens=each.output_tokens) for each in merge(flood, light)]
 
 
 @contextlib.contextmanager
-def engine() -> Iterator[str]:
+def simulated_engine() -> Iterator[str]:
+    """Run a simulated engine in its own process, and give its URL."""
     port = free_port()
     command = [sys.executable, "-m", "serving.simulated", f"--port={port}", *as_flags(ENGINE_ARGS)]
     with started(command, port) as server:
@@ -53,28 +57,33 @@ def engine() -> Iterator[str]:
 
 
 @contextlib.asynccontextmanager
-async def router(engines: list[str]) -> AsyncIterator[str]:
-    await (routing := Router(FixedFleet(CONFIG, engines, "simulated"))).start()
-    app = HttpApp(routing, secrets.token_hex(), "proxy")
+async def live_router(engines: list[str]) -> AsyncIterator[str]:
+    """Run the real router over these engines, and give its URL once it is ready."""
+    router = Router(FixedFleet(CONFIG, engines, "simulated"))
+    await router.start()
+    app = HttpApp(router, secrets.token_hex(), "proxy")
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning", ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        serving = asyncio.create_task(server.serve([listener]))
+        server_task = asyncio.create_task(server.serve([listener]))
         try:
             async with asyncio.timeout(60):
-                while not (server.started and routing.is_ready("chat")):
+                while not (server.started and router.is_ready("chat")):
                     await asyncio.sleep(0.1)
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
             server.should_exit = True
-            await serving
-            await routing.close()
+            await server_task
+            await router.close()
 
 
 async def send(http: aiohttp.ClientSession, url: str, request: Request, start: float) -> Result:
-    prompt = f"{request.arrival} ".ljust(request.input_tokens * TOKEN_BYTES, "x")  # none shared
+    """Send a request at its arrival time, and return its result in the simulator's terms."""
+    # Each prompt begins differently, so that none hits the prefix cache.
+    prompt = f"{request.arrival} ".ljust(request.input_tokens * TOKEN_BYTES, "x")
     body = {"model": "chat", "prompt": prompt, "max_tokens": request.max_tokens, **STREAMED}
-    result, headers = Result(request), {"x-sluice-tenant": request.tenant}
+    headers = {"x-sluice-tenant": request.tenant}
+    result = Result(request)
     await asyncio.sleep(start + request.arrival - time.monotonic())
     async with http.post(f"{url}/v1/completions", json=body, headers=headers) as response:
         if response.status != 200:
@@ -94,13 +103,14 @@ async def run_live(requests: list[Request]) -> list[Result]:
     async with contextlib.AsyncExitStack() as stack:
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
         http = await stack.enter_async_context(session)
-        engines = [stack.enter_context(engine()) for _ in range(REPLICAS)]
-        url = await stack.enter_async_context(router(engines))
+        engines = [stack.enter_context(simulated_engine()) for _ in range(REPLICAS)]
+        url = await stack.enter_async_context(live_router(engines))
         start = time.monotonic()
         return await asyncio.gather(*(send(http, url, request, start) for request in requests))
 
 
 def figures(results: list[Result]) -> Iterator[tuple[str, float]]:
+    """Yield the name and value of each figure on which the two sides are compared."""
     total = summarise(results)
     duration = max(result.ended_at or 0 for result in results)
     yield "completed", total.completed

@@ -9,6 +9,8 @@ from serving.config.root import Config
 
 
 class FixedFleet:
+    """Stands in for the Fleet, with one model whose engines never change."""
+
     def __init__(self, config: Config, urls: list[str], served_name: str) -> None:
         (model,) = config.models
         backends = (
@@ -17,6 +19,7 @@ class FixedFleet:
         self._table = Table(1, config.routing(), tuple(backends))
 
     async def sync(self, report: Report) -> Table | None:
+        """Return the routing table the first time. Later calls wait for ever for a change."""
         if report.version:
             await asyncio.Event().wait()
         return self._table

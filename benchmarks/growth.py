@@ -1,6 +1,9 @@
-"""CPU time and peak memory at a usual size and at ten times that: `python -m benchmarks.growth`.
+"""Measures how CPU time and peak memory grow when an input is ten times its usual size.
 
-Each case runs the product's own code in this process, with no network.
+    python -m benchmarks.growth
+
+Each case runs Sluice's own code on a request, an answer or a config, in this process and with no
+network.
 """
 
 import asyncio
@@ -20,70 +23,78 @@ from router.request.body import Body, Route
 from router.request.caller import from_headers
 from serving.config.file import ConfigError, parse_args, parse_documents
 
-Work = Callable[[], object]
+Work = Callable[[], object]  # what is timed
 
 ROUNDS = 5
-PACKET = 2**14
-CODE = 'if (a["b"]) { c(d, "e\\n"); }\n'  # quotes and brackets are what the measuring looks at
+PACKET_BYTES = 2**14
+CODE = 'if (a["b"]) { c(d, "e\\n"); }\n'  # full of quotes and brackets, which cost most to scan
 
 
-def request(route: Route = Route.CHAT, **fields: Any) -> Work:
-    """From the packets that arrive to the bytes for the engine."""
+def request_work(route: Route = Route.CHAT, **fields: Any) -> Work:
+    """Return the work of reading a request from its packets, and rewriting it for the engine."""
     data = json.dumps({"model": "m"} | fields).encode()
 
-    async def take_in() -> None:
-        starts = iter(range(0, len(data), PACKET))
+    async def read_and_rewrite() -> None:
+        starts = iter(range(0, len(data), PACKET_BYTES))
 
         async def receive() -> dict[str, Any]:
-            end = (start := next(starts)) + PACKET
+            start = next(starts)
+            end = start + PACKET_BYTES
             return {"type": "http.request", "body": data[start:end], "more_body": end < len(data)}
 
         body = Body(route, await read_body({"headers": []}, receive, DEFAULT_BOUNDS))
         assert not body.media_urls
         body.for_engine("m")
 
-    return lambda: _LOOP.run_until_complete(take_in())
+    return lambda: _LOOP.run_until_complete(read_and_rewrite())
 
 
-def saying(content: object) -> list[object]:
+def user_message(content: object) -> list[object]:
     return [{"role": "user", "content": content}]
 
 
-def nested(depth: int) -> Work:
+def nested_request_work(depth: int) -> Work:
     content: object = ["text"] * 20_000
     for _ in range(depth):
         content = {"content": content}
-    return request(messages=saying(content))
+    return request_work(messages=user_message(content))
 
 
-def headers(count: int) -> Work:
+def headers_work(count: int) -> Work:
     raw = [(b"x-%d" % number, b"value") for number in range(count)]
     return lambda: from_headers(raw)
 
 
-def answer(data: bytes, stream: bool) -> Work:
+def answer_work(data: bytes, stream: bool) -> Work:
+    """Return the work of relaying an engine's answer, streamed or whole."""
     body = Body(Route.COMPLETIONS, b'{"model": "m", "prompt": ""}')
 
     def relay() -> None:
         rewriter = Rewriter(body)
-        if not stream:
+        if stream:
+            for start in range(0, len(data), PACKET_BYTES):
+                rewriter.feed(data[start : start + PACKET_BYTES])
+        else:
             assert rewriter.whole(data)
-        for start in range(0, len(data) * stream, PACKET):
-            rewriter.feed(data[start : start + PACKET])
 
     return relay
 
 
-def choice(characters: int) -> bytes:
+def completion(characters: int) -> bytes:
     return b'{"model":"m","choices":[{"index":0,"text":"%b"}]}' % (b"x" * characters)
 
 
-def config(tenants: int, shared: bool = False, wrong: bool = False) -> Work:
-    """A model for every ten tenants."""
+def config_work(tenants: int, shared: bool = False, wrong: bool = False) -> Work:
+    """Return the work of checking a config that has a model for every ten tenants.
+
+    With `shared`, the tenants share their limits through a YAML alias. With `wrong`, each names a
+    model that does not exist.
+    """
     models = [{"name": f"model-{n}", "endpoints": ["http://a"]} for n in range(tenants // 10)]
     limits = {"concurrency": 8, "tokensPerMinute": "1M"}
+    typo = "x" if wrong else ""
     listed = [
-        {"name": f"t{n}", "models": [f"model-{n // 10}{'x' * wrong}"], "limits": limits}
+        {"name": f"t{n}", "models": [f"model-{n // 10}{typo}"], "limits": limits}
         | ({} if shared else {"limits": dict(limits)})
         for n in range(tenants)
     ]
@@ -99,28 +110,35 @@ def config(tenants: int, shared: bool = False, wrong: bool = False) -> Work:
 
 
 PICTURE = {"image_url": {"url": "data:image/png;base64," + "A" * 4 * 2**20}}
+# Each case's usual size, and the function that makes its work for a given size.
 CASES: dict[str, tuple[int, Callable[[int], Work]]] = {
-    "Tokens of prose": (100_000, lambda n: request(messages=saying("one " * n))),
-    "Tokens of code": (100_000, lambda n: request(messages=saying(CODE * (4 * n // len(CODE))))),
-    "Token ids": (100_000, lambda n: request(Route.COMPLETIONS, prompt=[50_000] * n)),
-    "Pictures of 4 MiB": (1, lambda n: request(messages=saying([PICTURE] * n))),
-    "Messages": (2_000, lambda n: request(messages=saying("one " * 50) * n)),
-    "Prompts in a list": (2_000, lambda n: request(Route.EMBEDDINGS, input=["one " * 50] * n)),
-    "Levels around 20,000 parts": (10, nested),
-    "Headers": (100, headers),
-    "Events in a stream": (2_000, lambda n: answer(b"data: %b\n\n" % choice(4) * n, True)),
-    "Bytes in one event": (10**6, lambda n: answer(b"data: %b\n\n" % choice(n), True)),
-    "Lines in one event": (10**5, lambda n: answer(b"data: 123\n" * n + b"\n", True)),
-    "Bytes in a whole answer": (10**6, lambda n: answer(choice(n), False)),
-    "Tenants in a config": (200, config),
-    "The same, with aliases": (200, lambda n: config(n, shared=True)),
-    "The same, each with a wrong name": (200, lambda n: config(n, wrong=True)),
+    "Tokens of prose": (100_000, lambda n: request_work(messages=user_message("one " * n))),
+    "Tokens of code": (
+        100_000,
+        lambda n: request_work(messages=user_message(CODE * (4 * n // len(CODE)))),
+    ),
+    "Token ids": (100_000, lambda n: request_work(Route.COMPLETIONS, prompt=[50_000] * n)),
+    "Pictures of 4 MiB": (1, lambda n: request_work(messages=user_message([PICTURE] * n))),
+    "Messages": (2_000, lambda n: request_work(messages=user_message("one " * 50) * n)),
+    "Prompts in a list": (2_000, lambda n: request_work(Route.EMBEDDINGS, input=["one " * 50] * n)),
+    "Levels around 20,000 parts": (10, nested_request_work),
+    "Headers": (100, headers_work),
+    "Events in a stream": (2_000, lambda n: answer_work(b"data: %b\n\n" % completion(4) * n, True)),
+    "Bytes in one event": (10**6, lambda n: answer_work(b"data: %b\n\n" % completion(n), True)),
+    "Lines in one event": (10**5, lambda n: answer_work(b"data: 123\n" * n + b"\n", True)),
+    "Bytes in a whole answer": (10**6, lambda n: answer_work(completion(n), False)),
+    "Tenants in a config": (200, config_work),
+    "The same, with aliases": (200, lambda n: config_work(n, shared=True)),
+    "The same, each with a wrong name": (200, lambda n: config_work(n, wrong=True)),
 }
 _LOOP = asyncio.new_event_loop()
 
 
 def cost(work: Work) -> tuple[float, float]:
-    """The best time in ms, and the peak in MB. Tracing is slow, so it has a run of its own."""
+    """Return the work's best time in ms, and its peak memory in MB.
+
+    Tracing memory is slow, so that has a run of its own.
+    """
     times = []
     for _ in range(ROUNDS):
         gc.collect()
@@ -137,8 +155,9 @@ def cost(work: Work) -> tuple[float, float]:
 def main() -> None:
     print("| Size | Usual | ms | ms at 10 times | MB | MB at 10 times |\n|---|" + "--:|" * 5)
     for name, (usual, make) in CASES.items():
-        (ms, mb), (more_ms, more_mb) = cost(make(usual)), cost(make(10 * usual))
-        figures = (f"{each:,.{1 + (each < 1)}f}" for each in (ms, more_ms, mb, more_mb))
+        ms, mb = cost(make(usual))
+        more_ms, more_mb = cost(make(10 * usual))
+        figures = (f"{each:,.{2 if each < 1 else 1}f}" for each in (ms, more_ms, mb, more_mb))
         print(f"| {name} | {usual:,} | {' | '.join(figures)} |", flush=True)
 
 

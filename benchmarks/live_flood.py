@@ -41,13 +41,16 @@ ENGINE_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "OMP_NUM_THREADS": "1",
 }
-# Tokens in and out. The flood's means are about a sixth of the Azure conversation trace's.
-FLOOD_LENGTHS, LIGHT_LENGTHS = (192, 32), (48, 16)
+# The mean tokens in and out. The flood's are about a sixth of the Azure conversation trace's.
+FLOOD_LENGTHS = (192, 32)
+LIGHT_LENGTHS = (48, 16)
 
 
 @dataclass(frozen=True)
 class Request:
-    at: float
+    """One request of the workload, with a prompt of token ids."""
+
+    at: float  # seconds from the start
     tenant: str
     prompt: list[int]
     max_tokens: int
@@ -55,12 +58,15 @@ class Request:
 
 @dataclass
 class Result:
+    """What has been measured so far in one run."""
+
     light_ttfts: list[float] = field(default_factory=list)
     input_tokens: int = 0  # of requests that have had a first token
     output_tokens: int = 0
 
 
 def workload(options: argparse.Namespace) -> list[Request]:
+    """Return both tenants' requests, evenly spaced, with seeded random lengths."""
     draw = random.Random(0)
 
     def tenant(
@@ -78,6 +84,7 @@ def workload(options: argparse.Namespace) -> list[Request]:
 
 @contextlib.asynccontextmanager
 async def routed(url: str, flow_control: dict[str, Any]) -> AsyncIterator[HandleApi]:
+    """Run a new router over the engine at `url`, and give its API once it is warm."""
     args = {"models": [{"name": "chat", "endpoints": [url]}], "flowControl": flow_control}
     router = Router(FixedFleet(Config.model_validate(args), [url], "chat"))
     await router.start()
@@ -95,6 +102,7 @@ async def routed(url: str, flow_control: dict[str, Any]) -> AsyncIterator[Handle
 
 
 async def send(api: HandleApi, request: Request, result: Result, salt: str) -> None:
+    """Send a request at its time, and add its tokens and its TTFT to `result`."""
     await asyncio.sleep(request.at)
     body = {
         "model": "chat",
@@ -104,7 +112,8 @@ async def send(api: HandleApi, request: Request, result: Result, salt: str) -> N
         "cache_salt": salt,  # so that a run finds nothing of the one before in the cache
         "stream_options": {"include_usage": True, "continuous_usage_stats": True},
     }
-    sent, written = time.monotonic(), 0
+    sent = time.monotonic()
+    written = 0
     async for chunk in await api.stream_completions(body, tenant=request.tenant):
         if not written:
             result.input_tokens += len(request.prompt)
@@ -115,12 +124,14 @@ async def send(api: HandleApi, request: Request, result: Result, salt: str) -> N
 
 
 def engine_cpu_seconds() -> float:
-    """Tells an engine that was kept waiting, by the gate or by other work, from a busy one."""
+    """Return the CPU time that the engine has used, which shows whether it was kept waiting."""
     return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
 
 
 async def measure(api: HandleApi, requests: list[Request], seconds: float) -> str:
-    result, salt = Result(), uuid.uuid4().hex
+    """Run the workload, and return a line with the light tenant's TTFT and the throughput."""
+    result = Result()
+    salt = uuid.uuid4().hex
     tasks = [asyncio.create_task(send(api, request, result, salt)) for request in requests]
     cpu_before = engine_cpu_seconds()
     await asyncio.sleep(seconds)
@@ -129,7 +140,7 @@ async def measure(api: HandleApi, requests: list[Request], seconds: float) -> st
     await asyncio.gather(*(t for t, r in zip(tasks, requests, strict=True) if r.tenant == "light"))
     for task in tasks:
         task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)  # the flood's TTL may have refused some
+    await asyncio.gather(*tasks, return_exceptions=True)  # the flood's TTL may have rejected some
     ttfts = result.light_ttfts
     return (
         f"light TTFT median {statistics.median(ttfts):.2f} s, max {max(ttfts):.2f} s "
@@ -140,7 +151,8 @@ async def measure(api: HandleApi, requests: list[Request], seconds: float) -> st
 
 
 @contextlib.contextmanager
-def engine(options: argparse.Namespace) -> Iterator[str]:
+def vllm_engine(options: argparse.Namespace) -> Iterator[str]:
+    """Run vLLM on CPU, and give its URL once it is healthy."""
     port = free_port()
     flags = ["--model", options.model, "--port", str(port)]
     flags += ["--max-num-batched-tokens", str(options.step_tokens)]
@@ -159,12 +171,12 @@ async def compare(url: str, options: argparse.Namespace) -> None:
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    flags.add_argument("--seconds", type=float, default=80, help="of arrivals, for each config")
+    flags.add_argument("--seconds", type=float, default=80, help="how long each config is run")
     flags.add_argument("--flood-rate", type=float, default=1.6, help="requests a second")
     flags.add_argument("--light-rate", type=float, default=0.25, help="requests a second")
     flags.add_argument("--step-tokens", type=int, default=512, help="max-num-batched-tokens")
     options = flags.parse_args()
-    with engine(options) as url:
+    with vllm_engine(options) as url:
         asyncio.run(compare(url, options))
 
 

@@ -1,4 +1,4 @@
-"""Starts servers as children in sessions of their own, and ends those and nothing else."""
+"""Starts servers as child processes in sessions of their own, and ends only those."""
 
 import contextlib
 import os
@@ -20,8 +20,9 @@ import yaml
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
-START_TIMEOUT = 240
+START_TIMEOUT = 240  # seconds
 
+# Serve's settings for where HAProxy keeps its files. By default all clusters share one place.
 _HAPROXY_FILES = {
     "CONFIG_FILE_LOC": "haproxy.cfg",
     "SOCKET_PATH": "admin.sock",
@@ -33,11 +34,13 @@ _HAPROXY_FILES = {
 
 
 class StartError(Exception):
-    pass
+    """A server did not answer in time. The message has the end of its log."""
 
 
 @dataclass(frozen=True)
 class Server:
+    """A running child process that serves HTTP on a loopback port."""
+
     process: psutil.Popen
     port: int
     log: Path
@@ -48,6 +51,7 @@ class Server:
         return f"http://127.0.0.1:{self.port}"
 
     def wait_for(self, path: str) -> None:
+        """Wait until a GET of `path` succeeds. Raise StartError if the server ends or is late."""
         deadline = time.monotonic() + START_TIMEOUT
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError), urllib.request.urlopen(self.url + path, timeout=5):
@@ -57,9 +61,10 @@ class Server:
 
 
 def prepare_to_run_servers() -> None:
+    """Raise the limit on open files, and make SIGTERM a clean exit that ends the servers too."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that they are ended too
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))
 
 
 def free_port() -> int:
@@ -69,6 +74,7 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def started(argv: Sequence[object], port: int, env: Mapping[str, str] = {}) -> Iterator[Server]:
+    """Run a command for as long as the block lasts, then kill it and its descendants."""
     env = {**os.environ, "PYTHONPATH": str(ROOT), **env}
     with tempfile.NamedTemporaryFile(prefix="sluice-bench-", suffix=".log") as log:
         process = psutil.Popen(
@@ -89,7 +95,7 @@ def started(argv: Sequence[object], port: int, env: Mapping[str, str] = {}) -> I
 def serve_run(
     document: dict[str, Any], programs: Path = BIN, env: Mapping[str, str] = {}
 ) -> Iterator[Server]:
-    """On a Ray cluster of its own, which keeps all its files in one temporary folder."""
+    """Run a Serve config on a Ray cluster of its own, whose files are in a temporary folder."""
     port = free_port()
     with tempfile.TemporaryDirectory(prefix="sb", ignore_cleanup_errors=True) as home:
         file = Path(home, "app.yaml")
@@ -100,8 +106,9 @@ def serve_run(
 
 
 def private_ray(home: Path) -> dict[str, str]:
-    """The environment of a cluster that keeps all its files in this folder."""
-    (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata
+    """Return the environment of a Ray cluster that keeps all of its files in `home`."""
+    # Without this file, Ray asks the clouds' metadata servers where it is running.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
     return {
         **{f"RAY_SERVE_HAPROXY_{key}": f"{home}/{name}" for key, name in _HAPROXY_FILES.items()},
         "HOME": str(home),
@@ -112,6 +119,7 @@ def private_ray(home: Path) -> dict[str, str]:
 
 
 def is_running(process: psutil.Process) -> bool:
+    """Return whether a process is alive and is not a zombie."""
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

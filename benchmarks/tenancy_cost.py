@@ -1,4 +1,4 @@
-"""What keys, limits and the usage ledger add to the router's CPU for a request.
+"""Measures what keys, limits and the usage ledger add to the router's CPU for a request.
 
     python -m benchmarks.tenancy_cost
 
@@ -40,8 +40,8 @@ from router.config.keys import hash_of
 from router.router import Router
 from serving.config.root import Config
 
-TARGET = 0.10
-TOKEN = "benchmark"
+MAX_ADDED_SHARE = 0.10
+ADMIN_TOKEN = "benchmark"
 TENANTS = [f"team-{number}" for number in range(8)]
 SETUPS = {
     "All off": (),
@@ -49,20 +49,22 @@ SETUPS = {
     "All three": ("keys", "limits", "ledger"),
 }
 PARTS = {"Keys": ("keys",), "Limits": ("limits",), "Ledger": ("ledger",)}
-# The shorter a request, the larger the share of what each costs once.
+# These features cost the same for any request, so short requests show them at their worst.
 LOADS = {
     "Unstreamed": {"max_tokens": 1},
     "Streamed, 32 tokens": {"max_tokens": 32, "stream": True},
 }
-# The default gate learns, so each router would come to do different work.
+# A fixed gate, since the default one learns, and each router would come to do different work.
 GATE = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 16}}
-# Every kind of limit, and none that is reached.
+# Every kind of limit, each too high to be reached.
 LIMITS = {"concurrency": 1000, "requestsPerMinute": "1M", "tokensPerMinute": "1G"}
 LIMITS |= {"tokensPerDay": "1T", "tokensPerMonth": "1T"}
 
 
 @dataclass(frozen=True)
 class Child:
+    """An engine or a router in a process of its own, which reports its CPU time when asked."""
+
     url: str
     pipe: Connection
 
@@ -72,6 +74,7 @@ class Child:
 
 
 def config(features: tuple[str, ...], engine: str) -> Config:
+    """Return a config with keys and limits for every tenant, if `features` names them."""
     tenants: list[dict[str, Any]] = [{"name": name} for name in TENANTS]
     for tenant in tenants:
         if "keys" in features:
@@ -90,7 +93,7 @@ def key_of(tenant: str) -> str:
 
 
 def run_engine(listener: socket.socket) -> None:
-    """It answers at once, so that the routers are what is busy."""
+    """Serve an engine that answers at once, so that only the routers are busy."""
 
     def answer(choice: dict[str, Any], tokens: int, limit: int) -> bytes:
         choice |= {"index": 0, "finish_reason": "length" if tokens == limit else None}
@@ -124,33 +127,37 @@ def run_engine(listener: socket.socket) -> None:
 def run_router(listener: socket.socket, features: tuple[str, ...], engine: str, file: Path) -> None:
     async def serve() -> None:
         fleet = FixedFleet(config(features, engine), [engine], "chat")
-        await (router := Router(fleet, ledger=file if "ledger" in features else None)).start()
-        app = HttpApp(router, TOKEN, "none")
+        router = Router(fleet, ledger=file if "ledger" in features else None)
+        await router.start()
+        app = HttpApp(router, ADMIN_TOKEN, "none")
         settings = uvicorn.Config(app, lifespan="off", log_level="error", timeout_keep_alive=600)
         await uvicorn.Server(settings).serve([listener])
 
     uvloop.run(serve())
 
 
-def _child(run: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
-    def tell_cpu() -> None:
+def _child_main(run: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
+    """Call `run`, while a thread answers the parent's questions about CPU time."""
+
+    def report_cpu() -> None:
         with contextlib.suppress(EOFError):
             while True:
                 pipe.recv()
                 pipe.send(time.process_time())
         os._exit(1)  # the benchmark was killed
 
-    threading.Thread(target=tell_cpu, daemon=True).start()
+    threading.Thread(target=report_cpu, daemon=True).start()
     run(*arguments)
 
 
 @contextlib.contextmanager
 def started(run: Callable[..., None], *arguments: Any) -> Iterator[Child]:
+    """Call `run(listener, *arguments)` in a new process, for as long as the block lasts."""
     spawn = multiprocessing.get_context("spawn")
     ours, theirs = spawn.Pipe()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        process = spawn.Process(target=_child, args=(run, theirs, listener, *arguments))
+        process = spawn.Process(target=_child_main, args=(run, theirs, listener, *arguments))
         process.start()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     try:
@@ -163,7 +170,10 @@ def started(run: Callable[..., None], *arguments: Any) -> Iterator[Child]:
 async def send(
     http: aiohttp.ClientSession, url: str, fields: dict[str, Any], options: argparse.Namespace
 ) -> None:
-    """The headers are the same for every set-up, since OpenAI's clients always send a key."""
+    """Send one round of requests to a router.
+
+    The headers are the same for every set-up, since OpenAI's clients always send a key.
+    """
     message = {"role": "user", "content": "Tell me about sluices, and what they are for. " * 8}
     body = {"model": "chat", "messages": [message]} | fields
     tenants = itertools.islice(itertools.cycle(TENANTS), options.requests)
@@ -179,10 +189,10 @@ async def send(
     await asyncio.gather(*(client() for _ in range(options.clients)))
 
 
-async def rounds(
+async def measure_rounds(
     routers: dict[str, Child], fields: dict[str, Any], options: argparse.Namespace
 ) -> dict[str, list[float]]:
-    """Each router's CPU for a request, in each round but the first, which warms it up."""
+    """Return each router's CPU seconds for a request, in each round after one to warm up."""
     readings: dict[str, list[float]] = {name: [] for name in routers}
     async with aiohttp.ClientSession() as http:
         for number in range(options.rounds + 1):
@@ -199,41 +209,47 @@ async def rounds(
     }
 
 
-async def check_that_all_is_on(url: str, requests: int) -> None:
+async def check_features_were_on(url: str, requests: int) -> None:
+    """Raise unless the router recorded every request, demands a key and applies limits."""
     async with aiohttp.ClientSession(url) as http:
-        admin, key = ({"authorization": f"Bearer {each}"} for each in (TOKEN, key_of(TENANTS[0])))
+        admin, key = (
+            {"authorization": f"Bearer {each}"} for each in (ADMIN_TOKEN, key_of(TENANTS[0]))
+        )
         async with http.get("/admin/usage", headers=admin) as reply:
             recorded = (await reply.json())["total"]["completed"]
         body = {"model": "chat", "prompt": "Hello", "max_tokens": 1}
         async with http.post("/v1/completions", json=body) as reply:
-            refused = reply.status == 401
+            rejected = reply.status == 401
         async with http.post("/v1/completions", json=body, headers=key) as reply:
             limited = "x-ratelimit-limit-requests" in reply.headers
-    if (recorded, refused, limited) != (requests, True, True):
-        raise RuntimeError(f"Not everything was on: {recorded=}, {refused=}, {limited=}")
+    if (recorded, rejected, limited) != (requests, True, True):
+        raise RuntimeError(f"Not everything was on: {recorded=}, {rejected=}, {limited=}")
 
 
 async def compare(routers: dict[str, Child], options: argparse.Namespace) -> bool:
+    """Print the table of costs, and return whether the target is met."""
     met = True
     print("| Request | Set-up | CPU, µs | Added | Standard error |\n|---|---|---:|---:|---:|")
     for load, fields in LOADS.items():
-        costs = await rounds(routers, fields, options)
+        costs = await measure_rounds(routers, fields, options)
         baseline = statistics.fmean(costs["All off"])
         for name, each in costs.items():
             added = [(a - b) / baseline for a, b in zip(each, costs["All off"], strict=True)]
-            share, error = statistics.fmean(added), statistics.stdev(added) / len(added) ** 0.5
+            share = statistics.fmean(added)
+            error = statistics.stdev(added) / len(added) ** 0.5
             cpu = statistics.fmean(each) * 1e6
             print(f"| {load} | {name} | {cpu:.0f} | {share:+.1%} | {error:.1%} |", flush=True)
-            met &= name != "All three" or share <= TARGET
+            if name == "All three" and share > MAX_ADDED_SHARE:
+                met = False
     sent = len(LOADS) * (options.rounds + 1) * options.requests
-    await check_that_all_is_on(routers["All three"].url, sent)
+    await check_features_were_on(routers["All three"].url, sent)
     return met
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--requests", type=int, default=320, help="in a round")
+    parser.add_argument("--requests", type=int, default=320, help="requests in each round")
     parser.add_argument("--clients", type=int, default=16, help="above 16, requests queue")
     parser.add_argument("--parts", action="store_true", help="also each of the three alone")
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""python -m benchmarks.relay: the same loads through Sluice and its peers (docs/benchmarks.md)."""
+"""Runs the same loads through Sluice and its peers: `python -m benchmarks.relay`."""
 
 import argparse
 import dataclasses

@@ -1,8 +1,9 @@
-"""The paced engine's answers: vLLM's chat events, byte for byte, from templates.
+"""The paced engine's answers, which are vLLM's chat events byte for byte, made from templates.
 
-A request sets its own pace in `user`, which every router passes on. `20` gives a token at each
-step of a 20 ms clock, to all such streams together, as a batch does. `20 stop` also ends the others
-on that clock. The first token goes at once, so a time to first token is all overhead.
+A request sets its own pace in `user`, a field that every router passes on. With `20`, it gets a
+token at each step of a 20 ms clock, together with all other such streams, as in a batch. `20 stop`
+also ends the other streams on that clock. The first token is sent at once, so any time to a first
+token is the router's overhead.
 """
 
 import asyncio
@@ -28,11 +29,15 @@ DONE = b"data: [DONE]\n\n"
 
 
 class StreamOptions(Struct, frozen=True):
+    """The `stream_options` of a chat request."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class Ask(Struct):
+class ChatRequest(Struct):
+    """The fields of a chat request that the paced engine reads."""
+
     model: str
     messages: Raw
     user: str
@@ -41,17 +46,19 @@ class Ask(Struct):
     return_token_ids: bool | None = None
 
 
-read_ask = msgspec.json.Decoder(Ask).decode
+decode_request = msgspec.json.Decoder(ChatRequest).decode
 
 
 class Sink(Protocol):
+    """Where an answer's events are written."""
+
     def send(self, event: bytes) -> None: ...
     def end(self) -> None: ...
 
 
 @functools.cache
 def text_of(tokens: int) -> bytes:
-    """A whole answer. The full stop shows that its end was not lost."""
+    """Return the text of a whole answer. Its full stop shows that the end was not lost."""
     return b"".join(b" w%d" % n for n in range(1, tokens + 1)) + b"."
 
 
@@ -61,22 +68,27 @@ def _prompt_ids(count: int) -> bytes:
 
 
 class Answer:
-    def __init__(self, ask: Ask, sink: Sink) -> None:
-        self._sink, self._limit, self._written = sink, ask.max_tokens, 0
-        self._prompt_tokens = len(ask.messages) // 4
-        self._with_ids = ask.return_token_ids
-        options = ask.stream_options or StreamOptions()
+    """One streamed answer, which is written a token at a time."""
+
+    def __init__(self, request: ChatRequest, sink: Sink) -> None:
+        self._sink = sink
+        self._limit = request.max_tokens
+        self._written = 0
+        self._prompt_tokens = len(request.messages) // 4
+        self._with_ids = request.return_token_ids
+        options = request.stream_options or StreamOptions()
         self._with_total = options.include_usage
         self._with_usage = options.include_usage and options.continuous_usage_stats
-        model = msgspec.json.encode(ask.model)
+        model = msgspec.json.encode(request.model)
         self._head = _HEAD % (uuid.uuid4().hex.encode(), time.time(), model)
 
     def begin(self) -> None:
+        """Send the opening event, which has the role and no token."""
         ids = _prompt_ids(self._prompt_tokens) if self._with_ids else b"null"
         self._sink.send(self._head + _ROLE % (self._usage() if self._with_usage else b"", ids))
 
     def step(self, stop: bool = False) -> bool:
-        """Sends one token, and says whether there are more."""
+        """Send one token, and return whether more will follow. `stop` makes it the last."""
         self._written = n = self._written + 1
         ids = b"[%d]" % (n * 7919 % 128_000) if self._with_ids else b"null"
         usage = self._usage() if self._with_usage else b""
@@ -96,7 +108,7 @@ class Answer:
 
 
 class Batch:
-    """The answers that share a pace."""
+    """The answers that share a pace. Each gets one token every `step` seconds."""
 
     def __init__(self, step: float) -> None:
         self.answers: dict[Sink, Answer] = {}
@@ -110,6 +122,7 @@ class Batch:
             self._schedule(time.monotonic())
 
     def advance(self, stop: bool = False) -> None:
+        """Send every answer's next token, and drop those that have ended."""
         for sink, answer in list(self.answers.items()):
             if not answer.step(stop):
                 del self.answers[sink]
@@ -127,6 +140,8 @@ class Batch:
 
 
 class Pacer:
+    """The paced engine without its HTTP server: starts each answer in the batch for its pace."""
+
     def __init__(self) -> None:
         self._batches: dict[str, Batch] = {}
 
@@ -134,12 +149,12 @@ class Pacer:
     def running(self) -> int:
         return sum(len(batch.answers) for batch in self._batches.values())
 
-    def start(self, ask: Ask, sink: Sink) -> None:
-        milliseconds, _, stop = ask.user.partition(" ")
+    def start(self, request: ChatRequest, sink: Sink) -> None:
+        milliseconds, _, stop = request.user.partition(" ")
         batch = self._batches.setdefault(milliseconds, Batch(float(milliseconds) / 1000))
         if stop:
             batch.advance(stop=True)
-        answer = Answer(ask, sink)
+        answer = Answer(request, sink)
         answer.begin()
         if answer.step():
             batch.add(sink, answer)

@@ -1,6 +1,7 @@
-"""python -m benchmarks.relay.checks: Sluice as shipped, at its limits.
+"""Tries Sluice as shipped at its limits: `python -m benchmarks.relay.checks`.
 
-`long`, `open` and `vllm` share one cluster, and `long` runs beside the other two. 1 means a miss.
+The checks `long`, `open` and `vllm` share one cluster, and `long` runs beside the other two. The
+exit status is 1 if any misses its target.
 """
 
 import argparse
@@ -26,12 +27,14 @@ def main() -> int:
     prepare_to_run_servers()
     findings = uvloop.run(_on_one_cluster(options)) if {*options.only} - {"startup"} else []
     if "startup" in options.only:
-        print(finding := startup.measure(options.rounds))
+        finding = startup.measure(options.rounds)
+        print(finding)
         findings.append(finding)
     return 0 if all(finding.met for finding in findings) else 1
 
 
 async def _on_one_cluster(options: argparse.Namespace) -> list[Finding]:
+    """Start Sluice and its engines, run the checks that share them, and print each finding."""
     with contextlib.ExitStack() as stack:
         engine = stack.enter_context(paced_engine())
         models: list[dict[str, Any]] = [{"name": "chat", "endpoints": [engine.url]}]
@@ -39,7 +42,7 @@ async def _on_one_cluster(options: argparse.Namespace) -> list[Finding]:
         vllm = stack.enter_context(real_vllm.engine()) if "vllm" in options.only else None
         if vllm:
             models.append({"name": real_vllm.MODEL, "endpoints": [vllm.url]})
-        patient = {"defaultRequestTTL": "none"}  # so that a slow machine is only slow
+        patient = {"defaultRequestTTL": "none"}  # so that a slow machine rejects nothing
         document = shipped(models=models, flowControl=patient, gateways=options.gateways)
         sluice = stack.enter_context(serve_run(document))
         sluice.wait_for("/ready/chat")
@@ -66,10 +69,10 @@ async def _findings(
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.relay.checks")
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=CHECKS)
-    parser.add_argument("--seconds", type=int, default=600, help="of the long stream")
-    parser.add_argument("--requests", type=int, default=10_000, help="open at once")
+    parser.add_argument("--seconds", type=int, default=600, help="the length of the long stream")
+    parser.add_argument("--requests", type=int, default=10_000, help="how many to open at once")
     parser.add_argument("--gateways", type=int, default=0)
-    parser.add_argument("--rounds", type=int, default=3, help="of vllm and startup")
+    parser.add_argument("--rounds", type=int, default=3, help="the rounds of vllm and startup")
     return parser
 
 

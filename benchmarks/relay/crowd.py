@@ -1,4 +1,7 @@
-"""Thousands of requests open at once, queued and running: through HAProxy, and around it."""
+"""Checks that Sluice can hold thousands of requests open at once, queued or running.
+
+They are sent through HAProxy, and also straight to the ingress if HAProxy cannot hold so many.
+"""
 
 import asyncio
 import resource
@@ -13,25 +16,37 @@ from benchmarks.processes import Server
 from benchmarks.relay.load import LARGE, SMALL, Exchange, send
 from benchmarks.relay.meter import Meter
 from benchmarks.relay.report import Finding
-from benchmarks.relay.rows import LONGEST, at_most, cancel, faults, spread, until
+from benchmarks.relay.rows import (
+    ENDLESS_TOKENS,
+    cancel,
+    faults,
+    run_with_timeout,
+    send_evenly,
+    until,
+)
 
-BEYOND_BODY = 20_000  # bytes that a queued request may cost
+MAX_OVERHEAD_BYTES = 20_000  # what a queued request may cost beyond its body
 LARGE_REQUESTS = 250
-ARRIVALS = 5000  # a second: faster than one process takes them in
-OWN_FILES = 200  # that a relay has open for other things
-PATIENCE = 120.0
-_HELD = "5000"  # the pace of streams that stay open until they are stopped
+ARRIVAL_RATE = 5000  # a second: faster than one process takes them in
+OWN_FILES = 200  # the files that a relay has open besides its requests' sockets
+TIMEOUT_SECONDS = 120.0
+_SLOW_PACE = "5000"  # the pace of streams that stay open until they are stopped
 _REPLICA_PORTS = range(30000, 31000)
 
 
 def gated_model(name: str, engine: Server) -> dict[str, Any]:
+    """Return the config of a model that runs one request at a time, so that the rest queue."""
     gate = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 1}}
     return {"name": name, "endpoints": [engine.url], "flowControl": {"saturationController": gate}}
 
 
 class Crowd:
+    """Opens `count` requests at once, and reports how many Sluice holds and then serves."""
+
     def __init__(self, sluice: Server, engine: Server, count: int) -> None:
-        self._sluice, self._engine, self._count = sluice, engine, count
+        self._sluice = sluice
+        self._engine = engine
+        self._count = count
         self._meter = Meter(sluice.process)
         self._own_ports = [
             listener.laddr.port
@@ -44,52 +59,62 @@ class Crowd:
         self._sending: list[asyncio.Task[None]] = []
 
     async def findings(self) -> AsyncIterator[Finding]:
-        async for finding in self._queue("HAProxy", [self._sluice.port], LARGE_REQUESTS):
+        async for finding in self._hold_queued("HAProxy", [self._sluice.port], LARGE_REQUESTS):
             yield finding
-        yield await self._run("HAProxy", [self._sluice.port])
+        yield await self._hold_running("HAProxy", [self._sluice.port])
         if self._count > self._most_through(1):
             path = f"the ingress's own ports ({len(self._own_ports)})"
-            async for finding in self._queue(path, self._own_ports):
+            async for finding in self._hold_queued(path, self._own_ports):
                 yield finding
             if len(self._own_ports) > 1:
-                yield await self._run(path, self._own_ports)
+                yield await self._hold_running(path, self._own_ports)
 
     def _most_through(self, processes: int) -> int:
-        """Whatever relays a request holds two sockets for it."""
+        """Return how many requests this many processes can relay, at two sockets for each."""
         return processes * (self._files - OWN_FILES) // 2
 
-    async def _queue(self, path: str, ports: list[int], large: int = 0) -> AsyncIterator[Finding]:
-        """Large and small are weighed in one queue, so that neither reuses the other's memory."""
-        blocker = Exchange(LONGEST, _HELD, model="gated", until_stopped=True)
+    async def _hold_queued(
+        self, path: str, ports: list[int], large: int = 0
+    ) -> AsyncIterator[Finding]:
+        """Queue the requests behind one that does not end, measure their memory, and serve them.
+
+        Large and small ones are measured in one queue, so that neither reuses the other's memory.
+        """
+        blocker = Exchange(ENDLESS_TOKENS, _SLOW_PACE, model="gated", until_stopped=True)
         self._send(ports, [blocker], 1)
-        await at_most(PATIENCE, [until(lambda: blocker.parts)])
+        await run_with_timeout(TIMEOUT_SECONDS, [until(lambda: blocker.parts)])
         exchanges: list[Exchange] = []
         held = 0
-        for size, count, rate in (LARGE, large, 25), (SMALL, self._count - large, ARRIVALS):
-            before, held_before = self._meter.memory(), held
+        for size, count, rate in (LARGE, large, 25), (SMALL, self._count - large, ARRIVAL_RATE):
+            before = self._meter.memory()
+            held_before = held
             more = [Exchange(prompt_bytes=size, model="gated") for _ in range(count)]
             exchanges += more
             self._send(ports, more, rate)
-            held = await _climb(self._queued, len(exchanges))
+            held = await _highest_reading(self._queued, len(exchanges))
             if large and held > held_before:
-                yield _weight(size, self._meter.memory() - before, held - held_before)
+                yield _memory_finding(size, self._meter.memory() - before, held - held_before)
         yield await self._release(f"Queued, through {path}", held, exchanges)
 
-    async def _run(self, path: str, ports: list[int]) -> Finding:
+    async def _hold_running(self, path: str, ports: list[int]) -> Finding:
+        """Open as many slow streams as the limit on files allows, and then end them."""
         count = min(self._count, self._most_through(len(ports)))
-        streams = [Exchange(LONGEST, _HELD, until_stopped=True) for _ in range(count)]
-        self._send(ports, streams, ARRIVALS)
-        held = await _climb(lambda: sum(bool(s.parts) and not s.ended for s in streams), count)
+        streams = [Exchange(ENDLESS_TOKENS, _SLOW_PACE, until_stopped=True) for _ in range(count)]
+        self._send(ports, streams, ARRIVAL_RATE)
+        held = await _highest_reading(
+            lambda: sum(1 for s in streams if s.parts and not s.ended), count
+        )
         return await self._release(f"Running, through {path}", held, streams)
 
     def _send(self, ports: list[int], exchanges: list[Exchange], rate: float) -> None:
         for n, port in enumerate(ports):
-            share = spread(port, exchanges[n :: len(ports)], len(exchanges) / rate)
+            share = send_evenly(port, exchanges[n :: len(ports)], len(exchanges) / rate)
             self._sending.append(asyncio.create_task(share))
 
     async def _release(self, label: str, held: int, exchanges: Sequence[Exchange]) -> Finding:
-        await send(self._engine.port, Exchange(pace=f"{_HELD} stop"))
-        await asyncio.wait(self._sending, timeout=PATIENCE)
+        """Stop the slow streams, wait for every answer, and report how many were whole."""
+        await send(self._engine.port, Exchange(pace=f"{_SLOW_PACE} stop"))
+        await asyncio.wait(self._sending, timeout=TIMEOUT_SECONDS)
         while self._sending:
             await cancel(self._sending.pop())
         failed = faults(exchanges)
@@ -102,24 +127,28 @@ class Crowd:
         return Finding(text, held >= self._count and not failed)
 
     def _queued(self) -> int:
-        """Not asked through HAProxy, which may be full."""
+        """Return the length of the queue, from the ingress's own port since HAProxy may be full."""
         with urllib.request.urlopen(f"http://127.0.0.1:{self._own_ports[0]}/metrics") as reply:
             lines = reply.read().decode().splitlines()
         ours = (line for line in lines if line.startswith("sluice_queue_size") and "gated" in line)
         return round(sum(float(line.split()[-1]) for line in ours))
 
 
-async def _climb(read: Callable[[], int], goal: int) -> int:
-    """The highest reading, once that is the goal or has stood for ten seconds."""
-    best, since = 0, time.monotonic()
+async def _highest_reading(read: Callable[[], int], goal: int) -> int:
+    """Call `read` each second until it reaches `goal` or stalls for 10 s. Return its highest."""
+    best = 0
+    since = time.monotonic()
     while best < goal and time.monotonic() < since + 10:
         await asyncio.sleep(1)
-        if (reading := await asyncio.to_thread(read)) > best:
-            best, since = reading, time.monotonic()
+        reading = await asyncio.to_thread(read)
+        if reading > best:
+            best = reading
+            since = time.monotonic()
     return best
 
 
-def _weight(body: int, growth: Mapping[str, int], count: int) -> Finding:
+def _memory_finding(body: int, growth: Mapping[str, int], count: int) -> Finding:
+    """Report what one queued request costs, from each process's growth for `count` of them."""
     each = {name: size / count for name, size in growth.items()}
     beyond = sum(each.values()) - body
     parts = ", ".join(f"{name} {size / 1e3:.1f}" for name, size in each.items() if size > 500)
@@ -127,4 +156,4 @@ def _weight(body: int, growth: Mapping[str, int], count: int) -> Finding:
         f"A queued request of {body // 1000} KB costs {beyond / 1e3:.1f} KB beyond its body "
         f"(with the body: {parts})"
     )
-    return Finding(text, beyond <= BEYOND_BODY)
+    return Finding(text, beyond <= MAX_OVERHEAD_BYTES)

@@ -7,6 +7,8 @@ from ray import serve
 
 
 class Empty:
+    """A deployment that answers every request with `ok`."""
+
     async def __call__(self) -> str:
         return "ok"
 

@@ -1,4 +1,7 @@
-"""The load generator. While a load runs it only notes what came when; the reading comes after."""
+"""The load generator's HTTP client.
+
+To save CPU while a load runs, it only notes which bytes came when. They are checked afterwards.
+"""
 
 import asyncio
 import contextlib
@@ -14,7 +17,9 @@ import httptools
 
 from benchmarks.relay.answers import DONE, text_of
 
-SMALL, LARGE = 1_000, 400_000  # bytes of prompt
+# The sizes of prompts, in bytes.
+SMALL = 1_000
+LARGE = 400_000
 
 _REQUEST = (
     b"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
@@ -30,18 +35,21 @@ _SERIAL = itertools.count(time.time_ns())
 
 @functools.cache
 def _rest_of_body(size: int) -> bytes:
-    """Prose with the escapes that real prompts have."""
+    """Return the end of a request's body: `size` bytes of prose, with a real prompt's escapes."""
     line = b'The \\"quick\\" brown fox jumps over the lazy dog, and then runs on to the river.\\n'
     return (line * (size // len(line))).ljust(size) + b'"}]}'
 
 
 @dataclass(slots=True)
 class Exchange:
+    """One streamed chat request, and the answer that it got."""
+
     max_tokens: int = 1
     pace: str = "0"  # see answers.py
     prompt_bytes: int = SMALL
     model: str = "chat"
-    until_stopped: bool = False
+    until_stopped: bool = False  # it is ended by another request, so its length is not known
+    # The rest is filled in as the answer comes: each part of the body, and when it came.
     sent_at: float = 0.0
     status: int = 0
     ended: bool = False
@@ -49,13 +57,17 @@ class Exchange:
     parts: list[bytes] = field(default_factory=list)
 
     def request(self) -> tuple[bytes, bytes]:
-        """No two prompts begin alike, so a prefix cache saves no router any work."""
+        """Return the request's bytes, in two parts.
+
+        No two prompts begin alike, so a prefix cache saves no router any work.
+        """
         fields = self.model.encode(), self.max_tokens, self.pace.encode(), next(_SERIAL)
-        opening, rest = _OPENING % fields, _rest_of_body(self.prompt_bytes)
+        opening = _OPENING % fields
+        rest = _rest_of_body(self.prompt_bytes)
         return _REQUEST % (len(opening) + len(rest), opening), rest
 
     def fault(self) -> str | None:
-        """None only if every token came, once and in order, and the stream was properly ended."""
+        """Return what went wrong, or None if every token came in order and the stream ended."""
         if self.status not in (0, 200):
             return f"status {self.status}"
         if not self.ended:
@@ -66,8 +78,9 @@ class Exchange:
         return None if body.endswith(DONE) and b"".join(words) == text_of(tokens) else "not whole"
 
     def token_times(self) -> list[float]:
-        """When each token's event was complete."""
-        times, pending = [], b""
+        """Return the time at which each token's event was complete."""
+        times = []
+        pending = b""
         for at, part in zip(self.times, self.parts, strict=True):
             events, _, pending = (pending + part).rpartition(b"\n\n")
             times += [at] * len(_CONTENT.findall(events))
@@ -75,6 +88,8 @@ class Exchange:
 
 
 class Connection(asyncio.Protocol):
+    """An HTTP connection that carries one exchange at a time."""
+
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
         self._exchange = Exchange()
@@ -85,6 +100,7 @@ class Connection(asyncio.Protocol):
         return not self._transport.is_closing()
 
     async def carry(self, exchange: Exchange) -> None:
+        """Send an exchange's request, and wait until its answer or the connection ends."""
         self._exchange = exchange
         self._over.clear()
         request = exchange.request()
@@ -124,7 +140,7 @@ async def connected(port: int) -> AsyncIterator[Connection]:
 
 
 async def send(port: int, exchange: Exchange, delay: float = 0) -> Exchange:
-    """On a connection of its own. A failure shows in the exchange's `fault`."""
+    """Carry an exchange on a connection of its own. A failure shows in its `fault`."""
     await asyncio.sleep(delay)
     with contextlib.suppress(OSError):
         async with connected(port) as connection:

@@ -1,4 +1,4 @@
-"""One long stream, and a request that waits in silence behind it, while HAProxy is reloaded."""
+"""Checks that a long stream, and a request queued behind it, survive a reload of HAProxy."""
 
 import asyncio
 import subprocess
@@ -8,18 +8,20 @@ from benchmarks.processes import ROOT, START_TIMEOUT, Server
 from benchmarks.relay.load import Exchange, send
 from benchmarks.relay.meter import Meter
 from benchmarks.relay.report import Finding
-from benchmarks.relay.rows import at_most, until
+from benchmarks.relay.rows import run_with_timeout, until
 
 
 async def begin(sluice: Server, seconds: int) -> asyncio.Task[Finding]:
-    """Returns once the reload is over."""
-    stream, waiter = Exchange(seconds + 1, "1000", model="long"), Exchange(model="long")
+    """Start both requests and reload HAProxy. Return a task that gives the finding at the end."""
+    stream = Exchange(seconds + 1, "1000", model="long")  # a token a second
+    waiter = Exchange(model="long")
     sends = [send(sluice.port, stream), send(sluice.port, waiter, delay=1)]
-    both = asyncio.create_task(at_most(seconds + 60, sends))
-    await at_most(30, [until(lambda: stream.parts and waiter.sent_at)])
-    before = _fronts(sluice)
+    both = asyncio.create_task(run_with_timeout(seconds + 60, sends))
+    await run_with_timeout(30, [until(lambda: stream.parts and waiter.sent_at)])
+    before = _haproxy_pids(sluice)
     await asyncio.to_thread(_deploy_another_app, sluice)
-    reloaded, by_token = bool(_fronts(sluice) - before), len(stream.token_times())
+    reloaded = bool(_haproxy_pids(sluice) - before)
+    tokens_at_reload = len(stream.token_times())
 
     async def finding() -> Finding:
         await both
@@ -27,20 +29,23 @@ async def begin(sluice: Server, seconds: int) -> asyncio.Task[Finding]:
         text = (
             f"A stream of {seconds} s: {stream.fault() or 'whole'}. A request that waited "
             f"{waited:.0f} s behind it: {waiter.fault() or 'whole'}. HAProxy "
-            f"{'had been' if reloaded else 'had not been'} reloaded {by_token} s in"
+            f"{'had been' if reloaded else 'had not been'} reloaded {tokens_at_reload} s in"
         )
         whole = not stream.fault() and not waiter.fault()
-        return Finding(text, whole and reloaded and by_token < seconds)
+        return Finding(text, whole and reloaded and tokens_at_reload < seconds)
 
     return asyncio.create_task(finding())
 
 
-def _fronts(sluice: Server) -> set[int]:
+def _haproxy_pids(sluice: Server) -> set[int]:
     return {each.pid for each, name in Meter(sluice.process).names.items() if name == "haproxy"}
 
 
 def _deploy_another_app(sluice: Server) -> None:
-    """Serve reloads HAProxy whenever an app, or a replica of an ingress, comes or goes."""
+    """Deploy an empty app beside Sluice, which makes Serve reload HAProxy.
+
+    Serve does that whenever an app, or a replica of an ingress, comes or goes.
+    """
     words = (word for child in sluice.process.children() for word in child.cmdline())
     address = next(word for word in words if word.startswith("--gcs-address=")).split("=")[1]
     subprocess.run(

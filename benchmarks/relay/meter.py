@@ -1,4 +1,4 @@
-"""CPU time and memory of a process and all its descendants. Linux only."""
+"""Measures the CPU time and memory of a process and all its descendants. Linux only."""
 
 import contextlib
 import time
@@ -18,7 +18,7 @@ HOUSEKEEPING = (
 
 @dataclass(frozen=True)
 class Usage:
-    """At a moment, or between two."""
+    """The CPU seconds used up to a moment. Subtracting two gives the use between them."""
 
     seconds: float
     cpu: dict[str, float]  # by the process's name
@@ -36,29 +36,36 @@ class Usage:
         return Usage(self.seconds, cpu)
 
     def above(self, idle: "Usage") -> "Usage":
+        """Return this use, less what each process would have used if idle for as long."""
         scale = self.seconds / idle.seconds
         return self - Usage(0, {name: used * scale for name, used in idle.cpu.items()})
 
 
 class Meter:
+    """Reads the use of a process, and of the descendants that it had when the meter was made."""
+
     def __init__(self, root: psutil.Process) -> None:
         self.names: dict[psutil.Process, str] = {}
         for process in (root, *root.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
                 self.names[process] = _name(process)
-        self._cpu: dict[psutil.Process, float] = {}  # kept, for a process that exits
+        self._cpu: dict[psutil.Process, float] = {}  # the last readings, in case one exits
 
     def read(self) -> Usage:
-        """From each process's CPU clock, since /proc counts only in steps of 10 ms."""
+        """Return the CPU used so far, from CPU clocks since /proc counts in steps of 10 ms."""
         cpu = dict.fromkeys(self.names.values(), 0.0)
         for process, name in self.names.items():
             with contextlib.suppress(OSError):
-                self._cpu[process] = time.clock_gettime(~process.pid << 3 | 2)
+                clock = ~process.pid << 3 | 2  # Linux's id for the CPU clock of that process
+                self._cpu[process] = time.clock_gettime(clock)
             cpu[name] += self._cpu.get(process, 0)
         return Usage(time.perf_counter(), cpu)
 
     def memory(self, kind: str = "rss") -> Counter[str]:
-        """`pss` counts a shared page once, but is too slow to read under load."""
+        """Return the bytes of memory by process name.
+
+        The kind `pss` counts a shared page only once, but is too slow to read under load.
+        """
         sizes: Counter[str] = Counter()
         for process, name in self.names.items():
             with contextlib.suppress(psutil.Error):
@@ -68,7 +75,10 @@ class Meter:
 
 
 def _name(process: psutil.Process) -> str:
-    """Ray puts an actor's name in its title, followed by the method that it is running."""
+    """Return a process's name: that of its Ray actor, or else its script, or else its program.
+
+    Ray puts an actor's name in the process's title, followed by the method that it is running.
+    """
     words = process.cmdline() or [process.name()]
     if words[0].startswith("ray::"):
         return words[0].removeprefix("ray::").split(".")[0]

@@ -1,11 +1,12 @@
-"""The peers' own environments, built once, outside the checkout."""
+"""Installs each peer in a virtual environment of its own, outside the checkout."""
 
 import subprocess
 import sys
 from pathlib import Path
 
 CACHE = Path.home() / ".cache/sluice-bench"
-RAY_LLM, VLLM_ROUTER = CACHE / "ray-llm-2.61.0", CACHE / "vllm-router-0.1.17"
+RAY_LLM = CACHE / "ray-llm-2.61.0"
+VLLM_ROUTER = CACHE / "vllm-router-0.1.17"
 
 # Ray Serve LLM takes its request models from vLLM, which needs a torch but none of its kernels.
 _CPU_TORCH = "torch==2.13.0+cpu"
@@ -19,6 +20,7 @@ def is_built(environment: Path) -> bool:
 
 
 def build(environment: Path) -> None:
+    """Create a peer's environment and install the peer, unless that has been done."""
     if is_built(environment):
         return
     subprocess.run([sys.executable, "-m", "venv", "--clear", environment], check=True)
@@ -28,14 +30,15 @@ def build(environment: Path) -> None:
         subprocess.run([*uv, "vllm-router==0.1.17"], check=True)
     else:
         _install_cpu_torch(environment)
-        (left_out := environment / "left-out.txt").write_text("\n".join(_FOR_CUDA))
+        left_out = environment / "left-out.txt"
+        left_out.write_text("\n".join(_FOR_CUDA))
         wanted = ["ray[llm]==2.61.0", "sympy", "networkx"]  # the last two are torch's
         subprocess.run([*uv, *wanted, "--excludes", left_out], check=True)
     (environment / "built").touch()
 
 
 def _install_cpu_torch(environment: Path) -> None:
-    """As in the Makefile, pip's own sources are tried first, for machines behind a mirror."""
+    """Install torch for CPU. As in the Makefile, pip's own index is tried first, for mirrors."""
     pip = [str(environment / "bin/pip"), "install", "--quiet", "--no-deps", _CPU_TORCH]
     if subprocess.run(pip, stderr=subprocess.DEVNULL).returncode:
         subprocess.run([*pip, "--index-url", "https://download.pytorch.org/whl/cpu"], check=True)

@@ -9,10 +9,12 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 from ray.llm._internal.serve.core.engine.protocol import LLMEngine
 
-from benchmarks.relay.answers import Ask, Pacer, read_ask
+from benchmarks.relay.answers import ChatRequest, Pacer, decode_request
 
 
 class _Events(asyncio.Queue[bytes]):
+    """A `Sink` that queues an answer's events, and then an empty one to mark the end."""
+
     def send(self, event: bytes) -> None:
         self.put_nowait(event)
 
@@ -21,6 +23,8 @@ class _Events(asyncio.Queue[bytes]):
 
 
 class PacedEngine(LLMEngine):
+    """Takes vLLM's place inside a replica of Ray Serve LLM."""
+
     def __init__(self, llm_config: object) -> None:
         self._pacer = Pacer()
 
@@ -32,13 +36,13 @@ class PacedEngine(LLMEngine):
 
     def chat(self, request: Any, raw_request_info: object = None) -> Any:
         unread = msgspec.Raw()  # the load asks for nothing that depends on the prompt
-        return self._stream(Ask(request.model, unread, request.user, request.max_tokens))
+        return self._stream(ChatRequest(request.model, unread, request.user, request.max_tokens))
 
     async def build_asgi_app(self) -> FastAPI:
-        """For direct streaming, in place of vLLM's own app, and with none of its validation."""
+        """Return the app for direct streaming. Unlike vLLM's own, it validates nothing."""
 
         async def chat(request: Request) -> StreamingResponse:
-            events = self._stream(read_ask(await request.body()))
+            events = self._stream(decode_request(await request.body()))
             return StreamingResponse(events, media_type="text/event-stream")
 
         async def models(request: Request) -> JSONResponse:
@@ -49,8 +53,9 @@ class PacedEngine(LLMEngine):
         app.add_route("/v1/models", models)
         return app
 
-    async def _stream(self, ask: Ask) -> AsyncGenerator[str, None]:
-        self._pacer.start(ask, events := _Events())
+    async def _stream(self, request: ChatRequest) -> AsyncGenerator[str, None]:
+        events = _Events()
+        self._pacer.start(request, events)
         try:
             while event := await events.get():
                 yield event.decode()

@@ -1,4 +1,4 @@
-"""vLLM's own load generator against real vLLM on CPU, directly and through Sluice, in turn."""
+"""Checks that real vLLM, on CPU, is nearly as fast through Sluice as it is directly."""
 
 import argparse
 import contextlib
@@ -9,11 +9,12 @@ import uuid
 from contextlib import AbstractContextManager
 
 from benchmarks.processes import Server, free_port, started
-from benchmarks.relay.report import Finding, spread
+from benchmarks.relay.report import Finding, median_and_range
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-AT_LEAST = 0.97
-REQUESTS, TOKENS = 32, 32
+MIN_THROUGHPUT_RATIO = 0.97
+REQUESTS = 32
+TOKENS = 32  # in each answer
 
 _ENGINE = f"""-m vllm.entrypoints.openai.api_server --model {MODEL} --host 127.0.0.1
     --enforce-eager --dtype float32 --max-model-len 2048"""
@@ -34,6 +35,7 @@ def engine() -> AbstractContextManager[Server]:
 
 
 def measure(sluice: Server, vllm: Server, rounds: int) -> Finding:
+    """Run the same load through Sluice and directly, in turn, and compare the throughput."""
     vllm.wait_for("/health")
     sluice.wait_for("/ready")
     _tokens_a_second(vllm, requests=4)  # a warm-up
@@ -43,12 +45,18 @@ def measure(sluice: Server, vllm: Server, rounds: int) -> Finding:
         for rates, server in [(ours, sluice), (direct, vllm)][:: -1 if number % 2 else 1]:
             rates.append(_tokens_a_second(server, REQUESTS))
     ratio = statistics.mean(ours) / statistics.mean(direct)
-    text = f"Real vLLM: {spread(ours)} tokens a second against {spread(direct)} direct, {ratio:.1%}"
-    return Finding(text, ratio >= AT_LEAST)
+    text = (
+        f"Real vLLM: {median_and_range(ours)} tokens a second "
+        f"against {median_and_range(direct)} direct, {ratio:.1%}"
+    )
+    return Finding(text, ratio >= MIN_THROUGHPUT_RATIO)
 
 
 def _tokens_a_second(server: Server, requests: int) -> float:
-    """`vllm bench serve`, called here so that its slow import is paid once."""
+    """Return the output throughput that `vllm bench serve` measures.
+
+    It is called in this process, so that its slow import is paid only once.
+    """
     from vllm.benchmarks import serve
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 

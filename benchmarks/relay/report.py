@@ -1,4 +1,4 @@
-"""The runs as Markdown: each figure's median and range over the rounds, and the targets."""
+"""Writes the runs as Markdown: each figure's median and range, and the targets."""
 
 import statistics
 from collections import Counter
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from benchmarks.relay.compare import Run
 from benchmarks.relay.rows import ROWS
-from benchmarks.relay.systems import HOLD_THEIR_ENGINE
+from benchmarks.relay.systems import ENGINE_IN_PROCESS
 
-# Each figure's heading, and what it is multiplied by to be in that unit.
+# Each figure's heading, and the factor that converts it to the heading's unit.
 FIGURES = {
     "cpu_a_token": ("CPU a token, µs", 1e6),
     "cpu_a_request": ("CPU a request, µs", 1e6),
@@ -29,11 +29,13 @@ FIGURES = {
 
 @dataclass(frozen=True)
 class Target:
+    """A limit on one of Sluice's figures under one load, relative to a peer's."""
+
     label: str
     row: str
     figure: str
     peer: str
-    at_most: float  # of the peer's
+    at_most: float  # as a multiple of the peer's figure
 
 
 TARGETS = [
@@ -50,11 +52,13 @@ TARGETS = [
     Target("Added TTFT, p50", "tokens-1", "ttft_p50", "ray-llm", 0.1),
     Target("Token gap, p99", "mixed-256", "gap_p99", "direct", 1.2),
 ]
-ROUTER_CPU_A_REQUEST = 200e-6
+MAX_ROUTER_CPU = 200e-6  # seconds for each request, when gateways do the relaying
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one of the `checks`: a line to print, and whether its target is met."""
+
     text: str
     met: bool
 
@@ -63,15 +67,21 @@ class Finding:
 
 
 class Report:
+    """The tables for a set of runs."""
+
     def __init__(self, runs: Sequence[Run]) -> None:
         self._runs = runs
         self._systems = list(dict.fromkeys(run.system for run in runs))
 
     def values(self, system: str, row: str, figure: str, added: bool = True) -> list[float]:
-        """One for each round. Delays, and a CPU that includes the engine's, are less `direct`'s."""
-        found = [run.result.figures.get(figure) for run in self._of(system, row)]
+        """Return a figure's value in each round.
+
+        With `added`, the engine's own part, as measured by the system `direct`, is taken off each
+        delay, and off the CPU of a system that has the engine inside it.
+        """
+        found = [run.result.figures.get(figure) for run in self._runs_of(system, row)]
         has_engine_part = figure.startswith(("ttft", "gap")) or (
-            "cpu_a_" in figure and system in HOLD_THEIR_ENGINE
+            "cpu_a_" in figure and system in ENGINE_IN_PROCESS
         )
         engine = 0.0
         if added and has_engine_part and system != "direct":
@@ -81,6 +91,7 @@ class Report:
         return [value - engine for value in found if value is not None]
 
     def ratio(self, system: str, target: Target) -> float | None:
+        """Return a system's median over the target's peer's, or None if either was not run."""
         ours, theirs = (
             self.values(each, target.row, target.figure, added=target.peer != "direct")
             for each in (system, target.peer)
@@ -92,20 +103,22 @@ class Report:
         tables += [self._fault_table(), self._target_table()]
         return "\n\n".join(filter(None, tables))
 
-    def _of(self, system: str, row: str) -> list[Run]:
+    def _runs_of(self, system: str, row: str) -> list[Run]:
         return [run for run in self._runs if (run.system, run.row) == (system, row)]
 
     def _faults(self, system: str, row: str) -> Counter[str]:
-        return sum((Counter(run.result.faults) for run in self._of(system, row)), Counter())
+        return sum((Counter(run.result.faults) for run in self._runs_of(system, row)), Counter())
 
     def _figure_table(self, figure: str) -> str:
         heading, scale = FIGURES[figure]
 
         def cell(system: str, row: str) -> str:
-            text = spread([value * scale for value in self.values(system, row, figure)])
+            text = median_and_range([value * scale for value in self.values(system, row, figure)])
             return f"{text} †".strip() if self._faults(system, row) else text
 
-        rows = [row for row in _ORDER if any(self.values(s, row, figure) for s in self._systems)]
+        rows = [
+            row for row in _ROW_ORDER if any(self.values(s, row, figure) for s in self._systems)
+        ]
         lines = [[row, *(cell(system, row) for system in self._systems)] for row in rows]
         return table([heading, *self._systems], lines)
 
@@ -113,7 +126,7 @@ class Report:
         lines = [
             [f"{system}, {row}", ", ".join(f"{n:,} {fault}" for fault, n in faults.items())]
             for system in self._systems
-            for row in _ORDER
+            for row in _ROW_ORDER
             if (faults := self._faults(system, row))
         ]
         return table(["† Where", "Answers that failed, in all rounds"], lines)
@@ -122,35 +135,36 @@ class Report:
         ours = [system for system in self._systems if system.startswith("sluice")]
         return table(["Target", "At most", *ours], list(self._target_lines(ours)))
 
+    def _target_cell(self, system: str, target: Target) -> str:
+        """Return a system's ratio to the peer. A failed answer makes it a miss too."""
+        ratio = self.ratio(system, target)
+        if ratio is None:
+            return ""
+        met = ratio <= target.at_most and not self._faults(system, target.row)
+        return verdict(f"{ratio:.3f}x", met)
+
     def _target_lines(self, ours: list[str]) -> Iterator[list[str]]:
         for target in TARGETS:
-            ratios = [self.ratio(system, target) for system in ours]
-            if any(ratio is not None for ratio in ratios):
-                cells = [
-                    "" if ratio is None else verdict(f"{ratio:.3f}x", met)
-                    for system, ratio in zip(ours, ratios, strict=True)
-                    for met in [
-                        (ratio or 0) <= target.at_most and not self._faults(system, target.row)
-                    ]
-                ]
+            cells = [self._target_cell(system, target) for system in ours]
+            if any(cells):
                 yield [f"{target.label}, {target.row}", f"{target.at_most}x {target.peer}", *cells]
         for row in ("requests-32", "requests-256"):
             if found := self.values("sluice-gateway", row, "router_cpu_a_request"):
                 cpu = statistics.median(found)
-                text = verdict(f"{cpu * 1e6:.0f} µs", cpu <= ROUTER_CPU_A_REQUEST)
+                text = verdict(f"{cpu * 1e6:.0f} µs", cpu <= MAX_ROUTER_CPU)
                 cells = [text if system == "sluice-gateway" else "" for system in ours]
-                yield [f"The Router's CPU, {row}", f"{ROUTER_CPU_A_REQUEST * 1e6:.0f} µs", *cells]
+                yield [f"The Router's CPU, {row}", f"{MAX_ROUTER_CPU * 1e6:.0f} µs", *cells]
 
 
-_ORDER = ["idle", *sorted(ROWS, key=lambda row: (row.split("-")[0], int(row.split("-")[1])))]
+_ROW_ORDER = ["idle", *sorted(ROWS, key=lambda row: (row.split("-")[0], int(row.split("-")[1])))]
 
 
 def verdict(text: str, met: bool) -> str:
     return text if met else f"{text} (missed)"
 
 
-def spread(values: Sequence[float]) -> str:
-    """The median, and half the range."""
+def median_and_range(values: Sequence[float]) -> str:
+    """Format values as their median, plus or minus half of their range."""
     if not values:
         return ""
     median = statistics.median(values)
@@ -160,5 +174,6 @@ def spread(values: Sequence[float]) -> str:
 
 
 def table(heading: Sequence[str], lines: Sequence[Iterable[str]]) -> str:
+    """Return a Markdown table, or an empty string if there are no lines."""
     rule = ["---"] + ["---:"] * (len(heading) - 1)
     return "\n".join(f"| {' | '.join(line)} |" for line in [heading, rule, *lines]) if lines else ""

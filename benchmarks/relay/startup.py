@@ -1,4 +1,4 @@
-"""From `serve run` to the first answer from `/health`, beside an empty app with the same flags."""
+"""Checks that Sluice starts nearly as fast as an empty Serve app with the same flags."""
 
 import os
 import statistics
@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.processes import serve_run
-from benchmarks.relay.report import Finding, spread
+from benchmarks.relay.report import Finding, median_and_range
 from benchmarks.relay.systems import shipped
 
-AT_MOST = 1.5
+MAX_RATIO = 1.5
 
 
 def measure(rounds: int) -> Finding:
+    """Start Sluice and the empty app in turn, and compare their median times."""
     empty = shipped() | {"applications": [{"import_path": "benchmarks.relay.empty:app"}]}
     ours: list[float] = []
     theirs: list[float] = []
@@ -21,11 +22,15 @@ def measure(rounds: int) -> Finding:
         for times, document in [(ours, shipped()), (theirs, empty)][:: -1 if number % 2 else 1]:
             times.append(_seconds_to_health(document))
     ratio = statistics.median(ours) / statistics.median(theirs)
-    text = f"Start-up: {spread(ours)} s against an empty app's {spread(theirs)} s, {ratio:.2f}x"
-    return Finding(text, ratio <= AT_MOST)
+    text = (
+        f"Start-up: {median_and_range(ours)} s "
+        f"against an empty app's {median_and_range(theirs)} s, {ratio:.2f}x"
+    )
+    return Finding(text, ratio <= MAX_RATIO)
 
 
 def _seconds_to_health(document: dict[str, Any]) -> float:
+    """Return the seconds from `serve run` to the first answer from `/health`."""
     models = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
     began = time.monotonic()
     with serve_run(document, env={"HF_HOME": models}) as server:

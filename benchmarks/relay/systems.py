@@ -22,7 +22,7 @@ def paced_engine() -> Iterator[Server]:
 
 
 def shipped(**args: object) -> dict[str, Any]:
-    """configs/app.yaml, with other `args` if any are given."""
+    """Return configs/app.yaml, with `args` in place of its own if any are given."""
     document: dict[str, Any] = yaml.safe_load((ROOT / "configs/app.yaml").read_text())
     if args:
         document["applications"][0]["args"] = args
@@ -38,7 +38,7 @@ def sluice(engine: Server, **args: object) -> Iterator[Server]:
 
 @contextlib.contextmanager
 def vllm_router(engine: Server) -> Iterator[Server]:
-    """Its defaults, but for a log line for each request, which Sluice does not write either."""
+    """Run vllm-router with its defaults, but with no log line for each request, like Sluice."""
     port = free_port()
     argv = [peers.VLLM_ROUTER / "bin/vllm-router", "--port", port, "--worker-urls", engine.url]
     argv += ["--prometheus-port", free_port(), "--log-level", "warning"]
@@ -49,7 +49,10 @@ def vllm_router(engine: Server) -> Iterator[Server]:
 
 @contextlib.contextmanager
 def ray_llm(engine: Server, fastest: bool) -> Iterator[Server]:
-    """It runs its engine inside a replica, so it gets the paced engine's code and not its port."""
+    """Run Ray Serve LLM, with its defaults or with its fastest settings.
+
+    It runs its engine inside a replica, so it is given the paced engine's code and not its port.
+    """
     model: dict[str, Any] = {
         "model_loading_config": {"model_id": "chat"},
         "accelerator_config": {"kind": "cpu"},
@@ -77,9 +80,11 @@ SYSTEMS: dict[str, Callable[[Server], AbstractContextManager[Server]]] = {
     "ray-llm": functools.partial(ray_llm, fastest=False),
     "ray-llm-fastest": functools.partial(ray_llm, fastest=True),
 }
+# The virtual environment that each peer needs.
 ENVIRONMENTS = {
     "vllm-router": peers.VLLM_ROUTER,
     "ray-llm": peers.RAY_LLM,
     "ray-llm-fastest": peers.RAY_LLM,
 }
-HOLD_THEIR_ENGINE = ("ray-llm", "ray-llm-fastest")
+# These run the engine inside their own processes, so its CPU must be taken off theirs.
+ENGINE_IN_PROCESS = ("ray-llm", "ray-llm-fastest")

@@ -1,1 +1,1 @@
-"""The default config against its targets and the baselines, in simulation. See `__main__`."""
+"""Simulates the default config and some baselines, and compares them with Sluice's targets."""

@@ -1,4 +1,7 @@
-"""python -m benchmarks.targets TRACES [--plots FOLDER] [--only ROW ...]"""
+"""Runs the scheduling benchmarks, and prints their figures beside the targets.
+
+python -m benchmarks.targets TRACES [--plots FOLDER] [--only ROW ...]
+"""
 
 import argparse
 import sys
@@ -25,9 +28,10 @@ COLUMNS = [setup.name for setup in ALL]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Prints a Markdown table, each line as soon as it is known. 1 means a missed target."""
+    """Print a Markdown table, each line as soon as it is known. Return 1 if a target is missed."""
     options = _parser().parse_args(arguments)
-    bench, figures = workloads.Bench(options.traces, ALL, options.seed), []
+    bench = workloads.Bench(options.traces, ALL, options.seed)
+    figures = []
     _print_line(["Workload", "Measure", "Target", *COLUMNS])
     _print_line(["---"] * 3 + ["---:"] * len(COLUMNS))
     for row in options.only:
@@ -45,12 +49,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.targets")
     parser.add_argument("traces", type=Path, help="the folder of traces; see docs/benchmarks.md")
     parser.add_argument("--plots", type=Path, help="a folder to draw into")
-    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), help="these rows")
-    parser.add_argument("--seed", type=int, default=0, help="for arrivals and lengths")
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), help="rows to run")
+    parser.add_argument("--seed", type=int, default=0, help="the seed for arrivals and lengths")
     return parser
 
 
 def _cells(figure: Figure) -> list[str]:
+    """Return a figure's line of the table, with the default config's value in bold."""
     default, *others = (
         figure.show(figure.values[c]) if c in figure.values else "" for c in COLUMNS
     )

@@ -1,4 +1,4 @@
-"""What a workload measures: a value for each setup, and the target for the default."""
+"""The results of the benchmarks, each with its target."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Figure:
+    """One measure of one workload: its value for each setup, and the default config's target."""
+
     workload: str
     measure: str
     unit: str  # "s", "%", "x", "µs", or "" for a count
@@ -15,19 +17,23 @@ class Figure:
 
     @property
     def target(self) -> str:
+        """The target as text, or an empty string if there is none."""
         if self.at_least > -math.inf:
             return f"≥ {self.show(self.at_least)}"
         return f"≤ {self.show(self.at_most)}" if self.at_most < math.inf else ""
 
     @property
     def met(self) -> bool:
+        """Whether the default config meets the target."""
         return self.at_least <= next(iter(self.values.values())) <= self.at_most
 
     def show(self, value: float) -> str:
+        """Format a value in this figure's unit."""
         if self.unit == "%":
             return f"{value:.1%}"
         return f"{value:,.{2 if self.unit and value < 10 else 0}f} {self.unit}".strip()
 
 
 def relative(values: dict[str, float], to: str) -> dict[str, float]:
+    """Return each setup's value divided by that of the setup named `to`."""
     return {name: value / values[to] for name, value in values.items()}

@@ -11,11 +11,14 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Setup:
+    """A named choice of flow control: Sluice's default, or a baseline."""
+
     name: str
     flow_control: Json = field(default_factory=dict)
-    sheds: bool = True
+    sheds: bool = True  # if not, a request that misses its TTFT target is served anyway
 
     def config(self, replicas: int, engine_args: Json | None = None, **top_level: Any) -> Config:
+        """Return the config of one model on simulated engines, with this flow control."""
         role = {"name": "server", "engine": "simulated", "engineArgs": engine_args or {}}
         model = {"name": "chat", "replicas": replicas, "roles": [role]}
         args = {"models": [model], "flowControl": self.flow_control, **top_level}
@@ -25,6 +28,7 @@ class Setup:
 
 
 def _baseline(name: str, gate: Json, fairness: str, picker: str) -> Setup:
+    """Return a setup with these policies, and no deadlines, headroom, preemption or shedding."""
     flow_control = {
         "saturationController": gate,
         "fairnessPolicy": _ref(fairness),
@@ -36,7 +40,7 @@ def _baseline(name: str, gate: Json, fairness: str, picker: str) -> Setup:
     return Setup(name, flow_control, sheds=False)
 
 
-def _limited(limit: int) -> Setup:
+def _concurrency_limited(limit: int) -> Setup:
     gate = _ref("concurrency-limit", maxConcurrency=limit)
     return _baseline(f"limit {limit}", gate, "round-robin", "round-robin")
 
@@ -54,4 +58,4 @@ EPP = _baseline(
     f"{__package__}.epp:MaxScore",
 )
 FCFS = Setup("FCFS", {"fairnessPolicy": _ref("global-strict"), "orderingPolicy": _ref("fcfs")})
-ALL = (DEFAULT, NO_GATE, EPP, *map(_limited, (16, 32, 100, 256)))
+ALL = (DEFAULT, NO_GATE, EPP, *map(_concurrency_limited, (16, 32, 100, 256)))

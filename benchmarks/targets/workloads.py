@@ -1,4 +1,4 @@
-"""One function for each row of the targets."""
+"""The simulated workloads. Each public function runs one with every setup, and yields figures."""
 
 import functools
 import itertools
@@ -26,24 +26,27 @@ from serving.simulation import (
 from serving.simulation.results import OUTPUT_WEIGHT
 from serving.simulation.workload import Lengths
 
-WARM_UP = 20.0
-GAP_WINDOW = 60  # seconds, as in the VTC paper
+WARM_UP = 20.0  # seconds at the start of a run that throughput and shares leave out
+GAP_WINDOW = 60  # seconds over which service is compared, as in the VTC paper
 ARENA_PASSES = 16
 
 
 @dataclass(frozen=True)
 class Bench:
+    """What every workload needs: the folder of traces, the setups to compare, and a seed."""
+
     traces: Path
     setups: Sequence[Setup]
     seed: int = 0
 
     def lengths(self, trace: str) -> tuple[Lengths, ...]:
+        """Return the input and output lengths of each request in a trace."""
         return tuple(request.lengths for request in read_trace(self.traces / trace))
 
     def each(
         self, measure: Callable[[Setup], tuple[float, ...]], *more: Setup
     ) -> list[dict[str, float]]:
-        """For each thing measured, its value by setup."""
+        """Call `measure` with every setup, and return a dict by setup for each of its numbers."""
         results = {setup.name: measure(setup) for setup in (*self.setups, *more)}
         return [
             dict(zip(results, each, strict=True)) for each in zip(*results.values(), strict=True)
@@ -51,17 +54,21 @@ class Bench:
 
 
 def flood(bench: Bench) -> Iterator[Figure]:
+    """One tenant floods four H100s. Is a light tenant still quick, and is throughput kept?"""
     for trace in ("azure_conv", "azure_code"):
         yield from _flood(bench, trace, f"Flood, {trace}", slower=1, kv_share=1, target=0.25)
 
 
 def slow_flood(bench: Bench) -> Iterator[Figure]:
+    """The same flood on engines that are 8 times slower, with a quarter of the KV cache."""
     for trace in ("azure_conv", "azure_code"):
         yield from _flood(bench, trace, f"Slow flood, {trace}", slower=8, kv_share=0.25, target=2)
 
 
 def burst(bench: Bench) -> Iterator[Figure]:
-    draw, chat = random.Random(bench.seed), bench.lengths("azure_conv.csv")
+    """Interactive users arrive at a pool full of batch work. Are they quick, and is none lost?"""
+    draw = random.Random(bench.seed)
+    chat = bench.lengths("azure_conv.csv")
     sizes = [(draw.randint(1000, 3000), draw.randint(1000, 2000)) for _ in range(1600)]
     batch = [Request(0.0, *size, tenant="batch", objective="batch") for size in sizes]
     rate = 0.3 * 4 * _capacity(chat)
@@ -74,7 +81,7 @@ def burst(bench: Bench) -> Iterator[Figure]:
     def measure(setup: Setup) -> tuple[float, ...]:
         config = setup.config(4, objectives=objectives)
         run = simulate(config, [*batch, *users])
-        lost = sum(not r.completed for r in run.results if r.request.tenant == "batch")
+        lost = sum(1 for r in run.results if r.request.tenant == "batch" and not r.completed)
         return _p99_ttft(run, "users"), lost, simulate(config, batch).tokens_per_second()
 
     ttft, lost, alone = bench.each(measure)
@@ -84,7 +91,10 @@ def burst(bench: Bench) -> Iterator[Figure]:
 
 
 def arena(bench: Bench) -> Iterator[Figure]:
-    """One pass would fit in an H100's batch all at once, so the trace is played several times."""
+    """Real tenants offer twice the capacity. How evenly are they served, compared with FCFS?
+
+    One pass of the trace would fit in an H100's batch all at once, so it is played several times.
+    """
     trace = read_trace(bench.traces / "vtc_arena.csv")
     span = trace[-1].arrival
     looped = [replace(r, arrival=r.arrival + n * span) for n in range(ARENA_PASSES) for r in trace]
@@ -99,7 +109,9 @@ def arena(bench: Bench) -> Iterator[Figure]:
 
 
 def weights(bench: Bench) -> Iterator[Figure]:
-    chat, shares = bench.lengths("azure_conv.csv"), {f"t{n}": n for n in (1, 2, 3, 4)}
+    """Four tenants of different weights all flood. Do their shares follow the weights?"""
+    chat = bench.lengths("azure_conv.csv")
+    shares = {f"t{n}": n for n in (1, 2, 3, 4)}
     tenants = [{"name": name, "weight": weight} for name, weight in shares.items()]
     floods = (
         poisson(_capacity(chat), 80, chat, seed=bench.seed + weight, tenant=name)
@@ -109,17 +121,23 @@ def weights(bench: Bench) -> Iterator[Figure]:
 
     def measure(setup: Setup) -> tuple[float, ...]:
         service = simulate(setup.config(1, tenants=tenants), workload, until=80).service(WARM_UP)
-        unit = sum(service.values()) / sum(shares.values())
-        return (max(abs(service[name] / (unit * weight) - 1) for name, weight in shares.items()),)
+        fair_share = sum(service.values()) / sum(shares.values())
+        return (
+            max(abs(service[name] / (fair_share * weight) - 1) for name, weight in shares.items()),
+        )
 
     [error] = bench.each(measure)
     yield Figure("Weights 1:2:3:4", "worst error of a share", "%", error, at_most=0.03)
 
 
 def deadlines(bench: Bench) -> Iterator[Figure]:
-    chat, targets, duration = bench.lengths("azure_conv.csv"), (0.5, 2, 10), 70
+    """Requests with mixed TTFT targets offer twice the capacity. How many are on time?"""
+    chat = bench.lengths("azure_conv.csv")
+    targets = (0.5, 2, 10)
+    duration = 70
     objectives = [{"name": f"{ttft}s", "ttft": ttft, "onMiss": "shed"} for ttft in targets]
-    draw, capacity = random.Random(bench.seed), 2 * _capacity(chat)
+    draw = random.Random(bench.seed)
+    capacity = 2 * _capacity(chat)
     workload = [
         replace(request, tenant=draw.choice("abcd"), objective=f"{draw.choice(targets)}s")
         for request in poisson(2 * capacity, duration, chat, seed=bench.seed)
@@ -138,6 +156,7 @@ def deadlines(bench: Bench) -> Iterator[Figure]:
 
 
 def prefixes(bench: Bench) -> Iterator[Figure]:
+    """Prompts share prefixes across eight replicas. How often do they hit the cache?"""
     for name, hits in (("conversation", 0.13), ("synthetic", 0.25)):
         yield from _prefixes(bench, f"mooncake_{name}", hits)
 
@@ -145,7 +164,8 @@ def prefixes(bench: Bench) -> Iterator[Figure]:
 def _flood(
     bench: Bench, trace: str, name: str, slower: int, kv_share: float, target: float
 ) -> Iterator[Figure]:
-    duration, lengths = 100 * slower, bench.lengths(f"{trace}.csv")
+    duration = 100 * slower
+    lengths = bench.lengths(f"{trace}.csv")
     engine = {
         "speed": 1 / slower,
         "num-gpu-blocks-override": int(SchedulerLimits.num_blocks * kv_share),
@@ -176,24 +196,28 @@ def _prefixes(bench: Bench, trace: str, target: float) -> Iterator[Figure]:
 
 @functools.cache
 def _capacity(lengths: tuple[Lengths, ...]) -> float:
-    """Requests a second from one ungated replica that always has more waiting."""
+    """Return the requests a second that one ungated replica serves when it never runs dry."""
     drawn = random.Random(0).choices(lengths, k=12_000)
     run = simulate(NO_GATE.config(1), evenly(1000, 12, drawn), until=80)
     return run.tokens_per_second(WARM_UP) / fmean(map(sum, lengths))
 
 
 def _p99_ttft(run: Run, tenant: str) -> float:
-    """One that was refused or never answered counts with the time that it had waited."""
+    """Return a tenant's p99 TTFT. A request with no answer counts with the time that it waited."""
     own = (result for result in run.results if result.request.tenant == tenant)
     waits = ((r.first_token_at or r.ended_at or run.duration) - r.request.arrival for r in own)
     return percentile(waits, 99)
 
 
 def _service_gap(run: Run) -> float:
-    """The VTC paper's: at worst, how far the tenants that wanted more were behind the first."""
+    """Return the VTC paper's service difference, in the window where it is largest.
+
+    It is the sum of how far each tenant that wanted more was behind the best served one.
+    """
     gaps = []
     for start in range(0, int(run.duration - GAP_WINDOW) + 1, 5):
-        service, demand = run.service(start, start + GAP_WINDOW), Counter[str]()
+        service = run.service(start, start + GAP_WINDOW)
+        demand = Counter[str]()
         for request in (result.request for result in run.results):
             if start <= request.arrival < start + GAP_WINDOW:
                 demand[request.tenant] += (

@@ -1,3 +1,5 @@
+"""The relay benchmark is too slow to run here, so this checks the parts that it rests on."""
+
 import asyncio
 import json
 import os
@@ -9,12 +11,19 @@ import psutil
 import pytest
 
 from benchmarks.relay import engine
-from benchmarks.relay.answers import DONE, Pacer, read_ask
+from benchmarks.relay.answers import DONE, Pacer, decode_request
 from benchmarks.relay.compare import Run
 from benchmarks.relay.load import LARGE, Exchange, send
 from benchmarks.relay.meter import Meter, Usage
-from benchmarks.relay.report import Report, spread
-from benchmarks.relay.rows import Loop, Result, Streams, Subject, gaps_within, percentile
+from benchmarks.relay.report import Report, median_and_range
+from benchmarks.relay.rows import (
+    ClosedLoop,
+    PacedStreams,
+    Result,
+    SystemUnderTest,
+    gaps_within,
+    percentile,
+)
 from router.engines.monitor import parse_metrics
 from router.request.body import Body, Route
 from router.request.resumable import is_resumable
@@ -30,6 +39,8 @@ async def port():
 
 
 class Events(list):
+    """A sink that collects an answer's events."""
+
     send = list.append
     __hash__ = object.__hash__
 
@@ -38,8 +49,9 @@ class Events(list):
 
 
 def chunks(**fields):
+    """Return the parsed events of the paced engine's one-token answer to a request."""
     body = {"model": "m", "messages": [{"content": "x" * 384}], "user": "0", "max_tokens": 1}
-    Pacer().start(read_ask(json.dumps(body | fields)), events := Events())
+    Pacer().start(decode_request(json.dumps(body | fields)), events := Events())
     assert events.pop() == DONE
     return [json.loads(event.removeprefix(b"data: ")) for event in events]
 
@@ -89,7 +101,7 @@ async def test_any_lost_repeated_or_swapped_event_is_a_fault(port, until_stopped
         assert exchange.fault() == "not whole"
 
 
-async def test_a_refusal_and_a_cut_stream_are_faults(port):
+async def test_a_rejection_and_a_cut_stream_are_faults(port):
     assert (await send(port, Exchange(pace='"'))).fault() == "status 400"
     assert Exchange(status=200).fault() == "unfinished"
 
@@ -103,20 +115,22 @@ def test_a_token_has_come_when_its_event_is_complete():
 @linux_only
 @pytest.mark.parametrize(
     ("load", "figure"),
-    [(Streams(3, 1, 0.2), "cpu_a_token"), (Loop(3, 0.05, LARGE), "cpu_a_request")],
+    [(PacedStreams(3, 1, 0.2), "cpu_a_token"), (ClosedLoop(3, 0.05, LARGE), "cpu_a_request")],
 )
 async def test_a_load_gives_its_figures_and_no_fault(port, load, figure):
-    result = await load.run(Subject(port, Meter(psutil.Process()), patience=60))
+    result = await load.run(SystemUnderTest(port, Meter(psutil.Process()), patience=60))
     assert result.faults == {}
     assert result.figures[figure] > 0 < result.figures["ttft_p50"]
 
 
 @linux_only
-@pytest.mark.parametrize("load", [Streams(3, 1, 0), Loop(3, 0)])
+@pytest.mark.parametrize("load", [PacedStreams(3, 1, 0), ClosedLoop(3, 0)])
 async def test_a_system_that_never_answers_fails_in_bounded_time_and_gets_no_cpu_figure(load):
     silent = await asyncio.get_running_loop().create_server(asyncio.Protocol, "127.0.0.1", 0)
-    subject = Subject(silent.sockets[0].getsockname()[1], Meter(psutil.Process()), patience=0.05)
-    result = await load.run(subject)
+    system = SystemUnderTest(
+        silent.sockets[0].getsockname()[1], Meter(psutil.Process()), patience=0.05
+    )
+    result = await load.run(system)
     silent.close()
     assert result.faults == {"unfinished": 3}
     assert not any("cpu" in name for name in result.figures)
@@ -147,10 +161,14 @@ def test_only_rays_housekeeping_is_left_out():
     assert list(used.without_housekeeping().cpu) == on_the_path
 
 
-def test_percentiles_gaps_and_spread():
+def test_percentiles_gaps_and_ranges_are_computed_exactly():
     assert [percentile(range(200, 0, -1), share) for share in (0.5, 0.99)] == [100, 198]
     assert gaps_within([[0, 1, 3, 9], [2, 5]], 1, 5) == [2, 3]
-    assert [spread([]), spread([1.5]), spread([90, 1200, 2090])] == ["", "1.50", "1,200 ±1,000"]
+    assert [median_and_range([]), median_and_range([1.5]), median_and_range([90, 1200, 2090])] == [
+        "",
+        "1.50",
+        "1,200 ±1,000",
+    ]
 
 
 def test_the_report_takes_off_the_engines_part_and_names_every_miss():

@@ -1,4 +1,8 @@
-"""Reads a Serve config file and finds the Sluice application in it."""
+"""Reads a Ray Serve config file into a checked `Config`, or lists every problem in it.
+
+There are three steps, each of which can be used alone: `read_documents` parses the YAML strictly,
+`app_in` finds Sluice's application among Serve's own keys, and `parse_args` checks its `args`.
+"""
 
 import functools
 import math
@@ -7,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from pydantic import ValidationError
@@ -17,156 +21,6 @@ from router.config.bounds import Shape, config_problem, config_shape
 from router.config.keys import PLAIN_KEY
 from router.config.secrets import HIDDEN
 from serving.config.root import Config
-
-# MERGED documents:
-# MERGED Reads YAML strictly, and within limits.
-
-
-_ENDLESS = 0, sys.maxsize, 0  # what an anchor comes to if it holds itself
-
-
-class ConfigError(Exception):
-    def __init__(self, *problems: str) -> None:
-        # A key pasted in the wrong place would be quoted as an unknown name.
-        self.problems = tuple(PLAIN_KEY.sub(HIDDEN, problem) for problem in problems)
-        super().__init__("\n".join(self.problems))
-
-
-def largest_config() -> Shape:
-    try:
-        return config_shape()
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
-
-
-class ParseAllowance:
-    """Counts what documents come to with their aliases written out, as they are read."""
-
-    def __init__(self) -> None:
-        self.most = largest_config()
-        self.size = self.values = 0
-
-    def take(self, size: int, depth: int, values: int, mark: Any) -> None:
-        self.size, self.values = self.size + size, self.values + values
-        if excess := self.most.passed_by_counts(self.size, depth, self.values):
-            problem = f"with its aliases written out, it {config_problem(excess)}"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
-
-
-def read_documents(path: Path) -> list[Any]:
-    limit, data = largest_config().size, bytearray()
-    try:
-        with path.open("rb") as file:
-            while len(data) <= limit and (more := file.read(2**20)):
-                data += more
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > limit:
-        raise ConfigError(f"{path} {config_problem('size')}")
-    return parse_documents(bytes(data), str(path))
-
-
-def parse_documents(data: bytes, origin: str, allowance: ParseAllowance | None = None) -> list[Any]:
-    """Those that are not empty."""
-    loader: Any = functools.partial(_Loader, allowance=allowance or ParseAllowance())
-    try:
-        return [document for document in yaml.load_all(data, loader) if document is not None]
-    except yaml.MarkedYAMLError as error:
-        raise ConfigError(*(f"{origin}: {p}" for p in _syntax_problems(error, data))) from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{origin} is not valid YAML: {error}") from None
-    except (LookupError, AttributeError):  # as PyYAML fails on `!!bool maybe`
-        raise ConfigError(f"{origin} has a value that does not fit its !! tag") from None
-
-
-class _Loader(yaml.SafeLoader):
-    def __init__(self, data: bytes, allowance: ParseAllowance) -> None:
-        super().__init__(data)
-        self._allowance = allowance
-        self._depth = self._deepest = 0
-        self._anchored: dict[yaml.Node, tuple[int, int, int]] = {}  # size, depth and values
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        """Stops at the value that passes a limit, before any alias or merge is written out."""
-        event, allowance = self.peek_event(), self._allowance  # type: ignore[no-untyped-call]
-        if isinstance(event, yaml.AliasEvent):
-            node = super().compose_node(parent, index)
-            self._count(*self._anchored.get(node, _ENDLESS), event.start_mark)
-            return node
-        size, values, deepest = allowance.size, allowance.values, self._deepest
-        self._deepest, inward = self._depth, isinstance(event, yaml.CollectionStartEvent)
-        self._count(0 if inward else len(event.value), inward, 1, event.start_mark)
-        self._depth += inward
-        node = super().compose_node(parent, index)
-        self._depth -= inward
-        if event.anchor:
-            depth = self._deepest - self._depth
-            self._anchored[node] = allowance.size - size, depth, allowance.values - values
-        self._deepest = max(self._deepest, deepest)
-        return node
-
-    def _count(self, size: int, depth: int, values: int, mark: Any) -> None:
-        self._deepest = max(self._deepest, self._depth + depth)
-        self._allowance.take(size, self._deepest, values, mark)
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """PyYAML would keep the last of two equal keys and say nothing. Merges come later."""
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key, value in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    problem = f"the key {key.value!r} is given twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-                if key.value in ("env", "command") and isinstance(value, yaml.CollectionNode):
-                    self._check_stays_text(value)
-        return node
-
-    def _check_stays_text(self, parent: yaml.CollectionNode) -> None:
-        """YAML reads `3.10` as 3.1, `0755` as 493 and `off` as false."""
-        for item in parent.value:
-            node = item[1] if isinstance(item, tuple) else item
-            if node.tag.endswith((":int", ":float", ":bool")):
-                read = str(self.construct_object(node)).lower()
-                if read != node.value.lower():
-                    problem = f"YAML reads {node.value} as {read}; put it in quotes"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-
-
-def _syntax_problems(error: yaml.MarkedYAMLError, data: bytes) -> Iterator[str]:
-    line = error.problem_mark.line + 1 if error.problem_mark else "?"
-    yield f"line {line}: {error.problem} {error.context or ''}".strip()
-    # It comes with text pasted from a web page, cannot be seen, and trips YAML on another line.
-    for number, text in enumerate(data.splitlines(), start=1):
-        if "\N{NO-BREAK SPACE}".encode() in text:
-            yield f"line {number}: has a no-break space, which YAML does not take for a space"
-
-
-# MERGED values:
-# MERGED What YAML can say and JSON cannot. The args travel, and are kept, as JSON.
-
-
-_HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
-
-
-def unfit_values(value: object, path: KeyPath = ()) -> Iterator[Problem]:
-    match value:
-        case str() if _HALF_A_CHARACTER.search(value):
-            yield path, "has half of a \\u escape pair; write the character itself"
-        case int() if value.bit_length() > 64:
-            yield path, "is too large a number"
-        case float() if not math.isfinite(value):
-            yield path, "should be a finite number; for no limit, write none"
-        case bytes() | set():
-            yield path, "is !!binary or a !!set, which a config cannot hold"
-        case list() | tuple():
-            for index, item in enumerate(value):
-                yield from unfit_values(item, (*path, index))
-        case dict():
-            for key, item in value.items():
-                unfit_key = [*unfit_values(key, (*path, ascii(key)))]
-                yield from unfit_key or unfit_values(item, (*path, str(key)))
-
 
 IMPORT_PATHS = ("serving.app:build", "serving.app.build")
 
@@ -184,45 +38,49 @@ HTTP_KEYS = (
     *("ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs"),
 )
 
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+class ConfigError(Exception):
+    """Input that Sluice cannot use, with one line for the user about each problem."""
+
+    def __init__(self, *problems: str) -> None:
+        # An API key pasted in the wrong place would otherwise be quoted as an unknown name.
+        self.problems = tuple(PLAIN_KEY.sub(HIDDEN, problem) for problem in problems)
+        super().__init__("\n".join(self.problems))
+
 
 @dataclass(frozen=True)
 class AppFile:
+    """The Sluice application in a Serve config file."""
+
     name: str
-    host: str
-    url: str
-    args: dict[str, Any]
+    host: str  # the address that Serve listens on
+    url: str  # where a client on this machine reaches the app
+    args: dict[str, Any]  # as written
     config: Config
     document: dict[str, Any]  # the whole file
 
 
-def parse_args(args: object) -> Config:
-    if excess := largest_config().passed_by(args):  # `serve run` has read them with no limit
-        raise ConfigError(f"args: {config_problem(excess)}")
-    if unfit := [f"{format_path(path) or 'args'}: {why}" for path, why in unfit_values(args)]:
-        raise ConfigError(*unfit)
-    try:
-        return Config.model_validate(args)
-    except ValidationError as error:
-        raise ConfigError(*describe(error)) from None
-
-
 def read_app(path: Path, name: str | None = None) -> AppFile:
+    """Read the Sluice application from a Serve config file. `name` chooses one of several."""
     return app_in(read_documents(path), path, name)
 
 
 def app_in(documents: list[Any], path: Path, name: str | None) -> AppFile:
-    """For a file that has been read already, since a pipe can be read only once."""
+    """Do as `read_app` does for a file that is already parsed, as a pipe can be read only once."""
     document = _serve_config(documents, path)
     app = _find_app(document, name)
     http = document.get("http_options") or {}
+    args = app.get("args") or {}
     problems = [
         *_unknown_keys(document, TOP_KEYS, ""),
         *_unknown_keys(http, HTTP_KEYS, "http_options."),
         *_unknown_keys(app, APP_KEYS, "applications[]."),
-        *_unsuitable(http, app),
+        *_serve_setting_problems(http, app),
     ]
     try:
-        config = parse_args(args := app.get("args") or {})
+        config = parse_args(args)
     except ConfigError as error:
         problems += error.problems
     if problems:
@@ -231,11 +89,45 @@ def app_in(documents: list[Any], path: Path, name: str | None) -> AppFile:
     return AppFile(name, _host(http), _url(http, app), args, config, document)
 
 
+def parse_args(args: object) -> Config:
+    """Check the application's `args`, and return them as a `Config`."""
+    if excess := _config_limits().passed_by(args):  # `serve run` has read them with no limit
+        raise ConfigError(f"args: {config_problem(excess)}")
+    problems = [f"{format_path(path) or 'args'}: {why}" for path, why in _non_json_values(args)]
+    if problems:
+        raise ConfigError(*problems)
+    try:
+        return Config.model_validate(args)
+    except ValidationError as error:
+        raise ConfigError(*describe(error)) from None
+
+
+def _non_json_values(value: object, path: KeyPath = ()) -> Iterator[Problem]:
+    """Report each value that YAML can hold and JSON cannot: `args` are sent and stored as JSON."""
+    match value:
+        case str() if _SURROGATE.search(value):
+            yield path, "has half of a \\u escape pair; write the character itself"
+        case int() if value.bit_length() > 64:
+            yield path, "is too large a number"
+        case float() if not math.isfinite(value):
+            yield path, "should be a finite number; for no limit, write none"
+        case bytes() | set():
+            yield path, "is !!binary or a !!set, which a config cannot hold"
+        case list() | tuple():
+            for index, item in enumerate(value):
+                yield from _non_json_values(item, (*path, index))
+        case dict():
+            for key, item in value.items():
+                key_problems = list(_non_json_values(key, (*path, ascii(key))))
+                yield from key_problems or _non_json_values(item, (*path, str(key)))
+
+
 def is_serve_config(document: object) -> bool:
     return isinstance(document, dict) and isinstance(document.get("applications"), list)
 
 
 def _serve_config(documents: list[Any], path: Path) -> dict[str, Any]:
+    """Return a file's only document, which must be a Serve config."""
     if not any(map(is_serve_config, documents)):
         raise ConfigError("applications: is required; this should be a Ray Serve config file")
     if len(documents) > 1:
@@ -267,7 +159,8 @@ def _unknown_keys(section: object, known: tuple[str, ...], path: str) -> Iterato
             yield f"{path}{key}: unknown key; {suggest(key, known)}"
 
 
-def _unsuitable(http: object, app: dict[str, Any]) -> Iterator[str]:
+def _serve_setting_problems(http: object, app: dict[str, Any]) -> Iterator[str]:
+    """Report values of Serve's own keys that Sluice cannot run with."""
     if isinstance(http, dict) and not str(http.get("port", 8000)).isdecimal():
         yield "http_options.port: should be a number"
     if not str(app.get("route_prefix") or "/").startswith("/"):
@@ -284,6 +177,157 @@ def _host(http: dict[str, Any]) -> str:
 def _url(http: dict[str, Any], app: dict[str, Any]) -> str:
     scheme = "https" if http.get("ssl_certfile") else "http"
     host = _host(http)
-    host = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+    if host in ("0.0.0.0", "::"):
+        host = "127.0.0.1"
+    elif ":" in host:
+        host = f"[{host}]"
     prefix = str(app.get("route_prefix") or "/").rstrip("/")
     return f"{scheme}://{host}:{http.get('port', 8000)}{prefix}"
+
+
+def read_documents(path: Path) -> list[Any]:
+    """Return the YAML documents in a file, reading no further than the limit on a config's size."""
+    limit = _config_limits().size
+    data = bytearray()
+    try:
+        with path.open("rb") as file:
+            while len(data) <= limit and (more := file.read(2**20)):
+                data += more
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise ConfigError(f"{path} {config_problem('size')}")
+    return parse_documents(bytes(data), str(path))
+
+
+def parse_documents(data: bytes, origin: str, budget: "ParseBudget | None" = None) -> list[Any]:
+    """Return the YAML documents in `data`, less empty ones. `origin` names the data in errors."""
+    loader: Any = functools.partial(_StrictLoader, budget=budget or ParseBudget())
+    try:
+        return [document for document in yaml.load_all(data, loader) if document is not None]
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(*(f"{origin}: {p}" for p in _syntax_problems(error, data))) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{origin} is not valid YAML: {error}") from None
+    except (LookupError, AttributeError):  # as PyYAML fails on `!!bool maybe`
+        raise ConfigError(f"{origin} has a value that does not fit its !! tag") from None
+
+
+def _syntax_problems(error: yaml.MarkedYAMLError, data: bytes) -> Iterator[str]:
+    line = error.problem_mark.line + 1 if error.problem_mark else "?"
+    yield f"line {line}: {error.problem} {error.context or ''}".strip()
+    # Text pasted from a web page brings no-break spaces. They cannot be seen, and YAML then
+    # blames another line.
+    for number, text in enumerate(data.splitlines(), start=1):
+        if "\N{NO-BREAK SPACE}".encode() in text:
+            yield f"line {number}: has a no-break space, which YAML does not take for a space"
+
+
+def _config_limits() -> Shape:
+    """Return the size, depth and number of values of the largest config that may be read."""
+    try:
+        return config_shape()
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+
+
+class _Extent(NamedTuple):
+    """How large a YAML value is with its aliases written out."""
+
+    size: int
+    depth: int
+    values: int
+
+
+_ENDLESS = _Extent(0, sys.maxsize, 0)  # of an anchor that holds an alias to itself
+
+
+class ParseBudget:
+    """A running total of the YAML parsed so far, which may not pass the limits on a config.
+
+    Aliases count as written out, since a few nested ones can stand for billions of values.
+    """
+
+    def __init__(self) -> None:
+        self._limits = _config_limits()
+        self.size = 0
+        self.values = 0
+
+    def spend(self, size: int, depth: int, values: int, mark: Any) -> None:
+        """Add `size` and `values` to the total. Fail at `mark` if it or `depth` is too large."""
+        self.size += size
+        self.values += values
+        if excess := self._limits.passed_by_counts(self.size, depth, self.values):
+            problem = f"with its aliases written out, it {config_problem(excess)}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """A YAML loader that stays within a budget, and rejects what PyYAML would silently misread."""
+
+    def __init__(self, data: bytes, budget: ParseBudget) -> None:
+        super().__init__(data)
+        self._budget = budget
+        self._depth = 0  # how many collections are open
+        self._deepest = 0  # the greatest depth reached within the current node
+        self._anchors: dict[yaml.Node, _Extent] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Read one node and charge it to the budget, before any alias or merge is written out."""
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        if isinstance(event, yaml.AliasEvent):
+            node = super().compose_node(parent, index)
+            self._charge(self._anchors.get(node, _ENDLESS), event.start_mark)
+            return node
+
+        size_before = self._budget.size
+        values_before = self._budget.values
+        deepest_before = self._deepest
+        self._deepest = self._depth
+        if isinstance(event, yaml.CollectionStartEvent):
+            self._charge(_Extent(size=0, depth=1, values=1), event.start_mark)
+            self._depth += 1
+            node = super().compose_node(parent, index)
+            self._depth -= 1
+        else:
+            self._charge(_Extent(size=len(event.value), depth=0, values=1), event.start_mark)
+            node = super().compose_node(parent, index)
+        if event.anchor:
+            self._anchors[node] = _Extent(
+                size=self._budget.size - size_before,
+                depth=self._deepest - self._depth,
+                values=self._budget.values - values_before,
+            )
+        self._deepest = max(self._deepest, deepest_before)
+        return node
+
+    def _charge(self, extent: _Extent, mark: Any) -> None:
+        self._deepest = max(self._deepest, self._depth + extent.depth)
+        self._budget.spend(extent.size, self._deepest, extent.values, mark)
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Read a mapping, and reject a key that is given twice, of which PyYAML keeps the last.
+
+        Merges (`<<`) are applied later, so a key that overrides a merged one is no duplicate.
+        """
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, value in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    problem = f"the key {key.value!r} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+                if key.value in ("env", "command") and isinstance(value, yaml.CollectionNode):
+                    self._check_stays_text(value)
+        return node
+
+    def _check_stays_text(self, parent: yaml.CollectionNode) -> None:
+        """Reject an unquoted item that YAML would alter, as it does `3.10`, `0755` and `off`."""
+        for item in parent.value:
+            node = item[1] if isinstance(item, tuple) else item
+            if node.tag.endswith((":int", ":float", ":bool")):
+                read = str(self.construct_object(node)).lower()
+                if read != node.value.lower():
+                    problem = f"YAML reads {node.value} as {read}; put it in quotes"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

@@ -1,4 +1,7 @@
-"""One model: a ModelServing, or a list of servers that someone else runs."""
+"""The config of one model: engines that Sluice launches, or servers that someone else runs.
+
+The keys that launch engines follow Kthena's ModelServing.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
@@ -21,9 +24,10 @@ from policies.settings import (
 from router.config.routing import Name, Objective
 from router.config.secrets import EnvValue
 from router.flow.config import FlowControl, TokenWeights
-from serving.config.role import BUDGET_KEYS, Autoscaling, Role, RolloutStrategy, Scalable
+from serving.config.role import ROLLING_UPDATE_KEYS, Autoscaling, Role, RolloutStrategy, Scalable
 from serving.plugins.ref import PluginRef
 
+# The keys that apply to a model with `endpoints`. All others are about launching engines.
 KEYS_FOR_ENDPOINTS = {
     "name",
     "model",
@@ -37,6 +41,7 @@ KEYS_FOR_ENDPOINTS = {
 
 
 def _base_url(url: str) -> str:
+    """Check an endpoint's URL, and return it without a trailing `/` or `/v1`."""
     parts = urlsplit(url.strip())
     if (
         parts.scheme not in ("http", "https")
@@ -52,73 +57,88 @@ def _base_url(url: str) -> str:
 
 
 class Adapter(Settings):
+    """A LoRA adapter that a model's engines load."""
+
     name: Name
-    """What clients send as `model`."""
+    """Clients send this name as `model` to use the adapter."""
     source: Annotated[str, Field(min_length=1)]
-    """A Hugging Face name, or a path on every node."""
+    """Says where the adapter is: a Hugging Face name, or a path that exists on every node."""
 
 
 class GangPolicy(Settings):
+    """The part of a group that must fit on the cluster before any of it starts."""
+
     min_role_replicas: dict[str, Count] = {}
-    """By role, the fewest that a group can start with. Default: its `replicas` or `minReplicas`."""
+    """Gives, for each role, the fewest replicas that a group can start with. The default is the
+    role's `replicas`, or its `minReplicas` if it is autoscaled."""
 
 
 class TopologyPolicy(Settings):
-    """Keeps replicas on nodes that have the same value of one Ray node label."""
+    """A rule that keeps replicas on nodes with the same value of one Ray node label."""
 
     highest_tier_name: Annotated[str, Field(min_length=1)]
-    """The label."""
+    """Names the node label, such as one that gives a node's rack."""
     mode: Literal["hard", "soft"] = "hard"
-    """`soft` goes across its values when no single one has room."""
+    """Says what happens when no single value of the label has room: `hard` waits, and `soft`
+    spreads over several."""
 
 
 class NetworkTopology(Settings):
+    """The parts of a model that must be placed close together."""
+
     group_policy: TopologyPolicy | None = None
-    """For a whole group."""
+    """Keeps all the replicas of a group together."""
     role_policy: TopologyPolicy | None = None
-    """For an entry and its workers."""
+    """Keeps each entry together with its workers."""
 
 
 class Model(Scalable):
+    """A model that clients can ask for, and how it is served."""
+
     name: Name
-    """What clients send as `model`."""
+    """Clients send this name as `model`."""
     model: Annotated[str, Field(min_length=1)] | None = None
-    """What vLLM loads. For `endpoints` and `command`, what that server calls it, if not `name`."""
+    """Says what vLLM loads: a Hugging Face name or a path. With `endpoints` or `command`, it is
+    what that server calls the model, if that differs from `name`."""
     adapters: list[Adapter] = []
-    """[LoRA adapters](fleet.md#adapters)."""
+    """Lists [LoRA adapters](fleet.md#adapters) to load into the engines."""
     roles: Annotated[list[Role], Field(min_length=1)] = [Role()]
-    """Each group has every one. Default: one vLLM role, `server`."""
+    """Lists the kinds of engine that make up each group. The default is one vLLM role, named
+    `server`."""
     plugins: list[PluginRef] = []
-    """[Launch plugins](fleet.md#launch-plugins), in order."""
+    """Lists [launch plugins](fleet.md#launch-plugins), which run in this order."""
     gang_policy: GangPolicy = GangPolicy()
-    """What must be [placed](fleet.md#placement) together."""
+    """Sets how much of a group must be [placed](fleet.md#placement) before it starts."""
     network_topology: NetworkTopology = NetworkTopology()
-    """What must be placed close together."""
+    """Keeps a group, or an entry and its workers, on nodes that are close together."""
     rollout_strategy: RolloutStrategy = RolloutStrategy()
-    """How a new revision is [rolled out](fleet.md#rollouts)."""
+    """Sets how a new revision is [rolled out](fleet.md#rollouts)."""
     recovery_policy: Literal["RoleRecreate", "ServingGroupRecreate", "None"] = "RoleRecreate"
-    """What [restarts](fleet.md#recovery) when a process fails."""
+    """Chooses what [restarts](fleet.md#recovery) when a process fails: its entry and workers, its
+    whole group, or that process alone."""
     restart_grace_period_seconds: Duration = 0.0
-    """How long a failed process may try to recover alone."""
+    """For this long, a failed process is restarted alone. After that, `recoveryPolicy` applies."""
     startup_timeout: TimeLimit = 1800.0
-    """For an engine to download its model and be ready, and for a new revision to be placed."""
+    """Limits how long an engine may take to download its model and become ready, and how long a new
+    revision may wait to be placed."""
     drain_timeout: TimeLimit = 600.0
-    """For a leaving engine to finish its requests."""
+    """Limits how long an engine that is being removed may take to finish its requests."""
     stall_timeout: TimeLimit = 60.0
-    """A busy engine with no progress for this long [has
+    """A busy engine that makes no progress for this long is [treated as
     hung](fleet.md#engines-that-look-healthy)."""
     endpoints: Annotated[
         list[Annotated[str, AfterValidator(_base_url)]] | None, Field(min_length=1)
     ] = None
-    """URLs of servers that someone else runs, in place of all the keys that launch engines."""
+    """Lists the URLs of servers that someone else runs. Sluice then launches nothing, and refuses
+    the keys that launch engines."""
     api_key: EnvValue | None = Field(default=None, repr=False)
-    """The bearer token for `endpoints`."""
+    """Gives the bearer token that Sluice sends to `endpoints`."""
     flow_control: FlowControl = FlowControl()
-    """Overrides the top level's, key by key."""
+    """Overrides the top level's `flowControl` for this model, key by key."""
     objectives: list[Objective] = []
-    """Override the top level's, by name."""
+    """Adds objectives for this model. Each replaces a top-level objective of the same name."""
     token_weights: TokenWeights = TokenWeights()
-    """Against tenants' [limits](limits.md)."""
+    """Sets how much this model's tokens count toward tenants' [limits](tenants.md#limits)."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterator[Problem]:
@@ -129,69 +149,78 @@ class Model(Scalable):
                 if key in written and key not in KEYS_FOR_ENDPOINTS:
                     yield (key,), "has no effect with `endpoints`, which Sluice does not launch"
         else:
-            for rule in (_way_to_serve, _role_names, _scopes, _gang, _rollout):
-                yield from rule(written)
+            yield from _launch_problems(written)
+            yield from _role_name_problems(written)
+            yield from _plugin_scope_problems(written)
+            yield from _gang_problems(written)
+            yield from _rollout_problems(written)
 
     @field_validator("roles")
     @classmethod
-    def _follow_its_autoscaling(cls, roles: list[Role], info: ValidationInfo) -> list[Role]:
-        scaling = info.data.get("autoscaling")
-        return [_scaled_like(scaling, role) for role in roles] if scaling else roles
+    def _pass_autoscaling_to_roles(cls, roles: list[Role], info: ValidationInfo) -> list[Role]:
+        autoscaling = info.data.get("autoscaling")
+        if not autoscaling:
+            return roles
+        return [_inherit_autoscaling(role, autoscaling) for role in roles]
 
     @property
     def autoscaled(self) -> bool:
+        """Whether the model or any of its roles has an `autoscaling` section."""
         return any(part.autoscaling for part in (self, *self.roles))
 
     @property
     def rolls_by_role(self) -> bool:
+        """Whether a rollout replaces only the roles that changed, and not whole groups."""
         return self.rollout_strategy.type == "RoleRollingUpdate"
 
     @property
     def served_name(self) -> str:
-        """What a server that we did not name ourselves is taken to call the model."""
+        """The model's name on a server that Sluice did not name: an endpoint or a `command`."""
         return self.model or self.name
 
 
-def _scaled_like(model: Autoscaling, role: Role) -> Role:
-    """A role's bounds are its own. What else it leaves unset is the model's."""
-    if not (own := role.autoscaling):
+def _inherit_autoscaling(role: Role, of_model: Autoscaling) -> Role:
+    """Return the role, with the autoscaling keys that it leaves unset taken from its model.
+
+    `minReplicas` and `maxReplicas` are never inherited.
+    """
+    own = role.autoscaling
+    if not own:
         return role
-    keys = model.model_fields_set - own.model_fields_set - {"min_replicas", "max_replicas"}
-    values = dict(own) | {key: getattr(model, key) for key in keys}
-    # They do not count as set, or a rollback would write them into the role.
-    inherited = Autoscaling.model_construct(own.model_fields_set, **values)
-    return role.model_copy(update={"autoscaling": inherited})
+    keys = of_model.model_fields_set - own.model_fields_set - {"min_replicas", "max_replicas"}
+    values = dict(own) | {key: getattr(of_model, key) for key in keys}
+    # Inherited keys do not count as set, or a rollback would write them into the role.
+    merged = Autoscaling.model_construct(own.model_fields_set, **values)
+    return role.model_copy(update={"autoscaling": merged})
 
 
-def _roles(written: Written) -> dict[str, Written]:
-    if "roles" not in written:
-        return {"server": {}}
-    return {str(role.get("name") or "server"): role for _, role in entries(written, "roles")}
+# The rules below read a model's keys as they were written, before validation, so that one run
+# reports every error. They skip a value of the wrong shape, which its own field reports.
 
 
-def _section(written: Written, key: str) -> Mapping[str, Any]:
-    section = written.get(key)
-    return section if isinstance(section, Mapping) else {}
-
-
-def _way_to_serve(written: Written) -> Iterator[Problem]:
-    roles = _roles(written).values()
-    vllm = any(role.get("engine") in (None, "vllm") and not role.get("command") for role in roles)
-    if vllm and "model" not in written:
+def _launch_problems(written: Written) -> Iterator[Problem]:
+    """Report a vLLM role with no model to load, and an `apiKey` with no endpoint to use it on."""
+    runs_vllm = any(
+        role.get("engine") in (None, "vllm") and not role.get("command")
+        for role in _roles_by_name(written).values()
+    )
+    if runs_vllm and "model" not in written:
         yield ("model",), "is required: what vLLM should load (or give `endpoints` or a `command`)"
     if "apiKey" in written:
         yield ("apiKey",), "has no effect without `endpoints`"
 
 
-def _role_names(written: Written) -> Iterator[Problem]:
+def _role_name_problems(written: Written) -> Iterator[Problem]:
+    """Report a role name that is used twice, and `prefill` or `decode` without the other."""
     named = [{"name": role.get("name") or "server"} for _, role in entries(written, "roles")]
     yield from repeats({"roles": named}, "roles")
-    if len(_roles(written).keys() & {"prefill", "decode"}) == 1:
+    if len(_roles_by_name(written).keys() & {"prefill", "decode"}) == 1:
         yield ("roles",), "a role named prefill needs one named decode, and the other way round"
 
 
-def _scopes(written: Written) -> Iterator[Problem]:
-    roles = _roles(written)
+def _plugin_scope_problems(written: Written) -> Iterator[Problem]:
+    """Report a plugin whose scope names a role that the model does not have."""
+    roles = _roles_by_name(written)
     for index, plugin in entries(written, "plugins"):
         scoped = _section(plugin, "scope").get("roles")
         for position, name in enumerate(scoped if isinstance(scoped, list) else ()):
@@ -200,26 +229,39 @@ def _scopes(written: Written) -> Iterator[Problem]:
                 yield path, f"there is no role {name!r}; {suggest(name, roles)}"
 
 
-def _gang(written: Written) -> Iterator[Problem]:
-    roles = _roles(written)
+def _gang_problems(written: Written) -> Iterator[Problem]:
+    """Report a gang that names an unknown role, or needs more replicas than a role can have."""
+    roles = _roles_by_name(written)
     for name, least in _section(_section(written, "gangPolicy"), "minRoleReplicas").items():
         path = ("gangPolicy", "minRoleReplicas", str(name))
         if name not in roles:
             yield path, f"there is no role {name!r}; {suggest(name, roles)}"
             continue
-        count = _section(roles[name], "autoscaling").get(
-            "maxReplicas", roles[name].get("replicas", 1)
-        )
-        if type(least) is type(count) is int and least > count:
-            yield path, f"is more than the role's {count} replicas"
+        role = roles[name]
+        most = _section(role, "autoscaling").get("maxReplicas", role.get("replicas", 1))
+        if type(least) is int and type(most) is int and least > most:
+            yield path, f"is more than the role's {most} replicas"
 
 
-def _rollout(written: Written) -> Iterator[Problem]:
+def _rollout_problems(written: Written) -> Iterator[Problem]:
+    """Report keys that do not go with the chosen type of rollout."""
     if _section(written, "rolloutStrategy").get("type") == "RoleRollingUpdate":
         if written.get("recoveryPolicy") == "ServingGroupRecreate":
             yield ("recoveryPolicy",), "ServingGroupRecreate cannot go with RoleRollingUpdate"
         return
     for index, role in entries(written, "roles"):
-        for key in BUDGET_KEYS:
+        for key in ROLLING_UPDATE_KEYS:
             if key in role:
                 yield ("roles", index, key), "needs rolloutStrategy.type: RoleRollingUpdate"
+
+
+def _roles_by_name(written: Written) -> dict[str, Written]:
+    if "roles" not in written:
+        return {"server": {}}
+    return {str(role.get("name") or "server"): role for _, role in entries(written, "roles")}
+
+
+def _section(written: Written, key: str) -> Mapping[str, Any]:
+    """Return the mapping under `key`, or an empty one if something else is there."""
+    section = written.get(key)
+    return section if isinstance(section, Mapping) else {}

@@ -1,4 +1,4 @@
-"""The application's `args`."""
+"""The top level of the config, which is the Serve application's `args`."""
 
 import importlib.metadata
 import math
@@ -36,117 +36,84 @@ from router.request.access import MediaHost
 from serving.config.model import Model
 from serving.config.role import Device
 
-# MERGED access:
-# MERGED The rules between `auth`, `tenants` and what they name.
-
-
-def access_conflicts(written: Written) -> Iterator[Problem]:
-    models = [model for _, model in entries(written, "models")]
-    objectives = _names("objectives", written, *models)
-    served = _names("models", written) | _names("adapters", *models) | _names("aliases", written)
-    owners: dict[str, int] = {}
-    for index, tenant in entries(written, "tenants"):
-        for key, noun, known in (
-            ("objectives", "objective", objectives),
-            ("models", "model", served),
-        ):
-            for position, name in _items(tenant, key):
-                if name not in known:
-                    problem = f"there is no {noun} {name!r}; {suggest(name, known)}"
-                    yield ("tenants", index, key, position), problem
-        limits = tenant.get("limits")
-        for position, own in entries(limits if isinstance(limits, Mapping) else {}, "objectives"):
-            if (name := str(own.get("name"))) not in objectives and "name" in own:
-                problem = f"there is no objective {name!r}; {suggest(name, objectives)}"
-                yield ("tenants", index, "limits", "objectives", position, "name"), problem
-        for position, key in _items(tenant, "keys"):
-            if (owner := owners.setdefault(key.strip().lower(), index)) != index:
-                problem = f"is also a key of tenants[{owner}]; a key decides one tenant"
-                yield ("tenants", index, "keys", position), problem
-    if owners and written.get("auth") == "none":
-        yield ("auth",), "is none, but tenants have keys; remove one or the other"
-
-
-def _names(key: str, *sections: Written) -> dict[str, None]:
-    return {str(item.get("name")): None for each in sections for _, item in entries(each, key)}
-
-
-def _items(tenant: Written, key: str) -> Iterator[tuple[int, str]]:
-    """The well-formed items of a list; its field reports the others."""
-    items = tenant.get(key)
-    for position, item in enumerate(items if isinstance(items, list) else ()):
-        if isinstance(item, str | int | float):
-            yield position, str(item)
-
-
 DEFAULT_STATE_DIR = "~/.local/state/sluice"
 MAX_GATEWAYS = 64  # each is a process on the head node
-MAX_NAME_PROBLEMS = 50  # for each, every known name is searched for the nearest
+MAX_NAME_PROBLEMS = 50  # each one costs a search of every known name for a suggestion
 
 
-def _finite(seconds: float) -> float:
+def _require_finite(seconds: float) -> float:
     if seconds == math.inf:
         raise ValueError("should be a duration, or a Router that hangs would never be stopped")
     return seconds
 
 
 class _Sections(Settings):
-    """A class of its own, so that these keys are shown before the bounds."""
+    """The keys of `Config` other than the bounds. As a base class, they are listed first."""
 
     device: Literal["auto", "gpu", "cpu"] = "auto"
-    """`auto` is `gpu` if the head node has the GPU build of vLLM."""
+    """Chooses what vLLM runs on. `auto` means `gpu` if the head node has the GPU build of vLLM,
+    and otherwise `cpu`."""
     models: Annotated[list[Model], Field(min_length=1)]
-    """Each has its own engines and queues."""
+    """Lists the models to serve. Each has its own engines and queues."""
     aliases: list[Alias] = []
-    """More names that clients may send as `model`."""
+    """Adds more names that clients may send as `model`."""
     flow_control: FlowControl = FlowControl()
-    """Applies to each model on its own."""
+    """Sets how requests are queued and dispatched. It applies to each model separately."""
     objectives: list[Objective] = []
-    """What a request may ask for by name."""
+    """Lists the classes of service, such as a priority, that a request may ask for by name."""
     tenants: list[Tenant] = []
-    """One that is not listed has weight 1, no key and no limit."""
+    """Gives tenants their weights, keys and limits. A tenant that is not listed has weight 1, no
+    key and no limit."""
     auth: Literal["auto", "keys", "none"] = "auto"
-    """`auto` needs [keys](keys.md) once the app has had any, and `keys` from the start."""
+    """Sets when requests need an [API key](tenants.md#keys): with `auto`, once the app has ever had
+    a key; with `keys`, always; with `none`, never."""
     allowed_media_domains: list[MediaHost] = []
-    """Hosts that an engine may [fetch media](keys.md#media-urls) from."""
+    """Lists the hosts that an engine may [fetch media](tenants.md#media-urls) from."""
     isolate_prefix_caches: bool = False
-    """[Keeps tenants' prefix caches apart](keys.md#prefix-caches)."""
+    """Keeps tenants from sharing an engine's [prefix cache](tenants.md#prefix-caches)."""
     gateways: Annotated[Count, Field(le=MAX_GATEWAYS)] = 0
-    """Above 0, that many [front ends](gateways.md) take the ingress from the Router."""
-    shutdown_timeout: Annotated[TimeLimit, AfterValidator(_finite)] = 20.0
-    """How long running requests may go on in a [shutdown or deploy](operations.md#shutdown)."""
+    """Runs this many [gateways](deploying.md#gateways) to take clients' requests. With 0, the
+    Router takes them itself."""
+    shutdown_timeout: Annotated[TimeLimit, AfterValidator(_require_finite)] = 20.0
+    """Limits how long running requests may go on during a [shutdown or
+    deploy](operations.md#shutdown)."""
     monitoring: Monitoring = Monitoring()
-    """EPP's metric names, and the request log."""
+    """Controls the request log, and whether metrics are also served under EPP's names."""
     usage: Retention = Retention()
-    """How much the [usage ledger](usage.md) keeps."""
+    """Sets how much the [usage ledger](tenants.md#usage) keeps."""
     state_dir: Annotated[str, Field(min_length=1)] = DEFAULT_STATE_DIR
-    """On the head node. Holds each app's admin token, record of keys and usage ledger."""
+    """Names the folder on the head node that holds each app's admin token, record of keys and usage
+    ledger."""
 
 
 class Config(Bounds, _Sections):
-    """The top level of `args`."""
+    """The top level of the application's `args`."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterator[Problem]:
         yield from repeats(written, "objectives")
         yield from repeats(written, "tenants")
-        about_names = chain(_model_names(written), access_conflicts(written))
-        yield from islice(about_names, MAX_NAME_PROBLEMS)
-        if next(about_names, None):
+        name_problems = chain(_model_name_problems(written), _tenant_problems(written))
+        yield from islice(name_problems, MAX_NAME_PROBLEMS)
+        if next(name_problems, None):
             yield (), f"only the first {MAX_NAME_PROBLEMS} errors in names and keys are listed"
 
     @property
     def listed_keys(self) -> dict[str, str]:
-        """The tenant of each listed hash."""
+        """The hash of each API key in this config, mapped to its tenant's name."""
         return {key: tenant.name for tenant in self.tenants for key in tenant.keys}
 
     def keys_after(self, record: KeyRecord) -> KeyRecord:
-        return record.after(self.listed_keys, self.auth == "keys" or bool(self.listed_keys))
+        """Return what the record of keys becomes once this config is in force."""
+        keys_required = self.auth == "keys" or bool(self.listed_keys)
+        return record.after(self.listed_keys, keys_required)
 
     def needs_keys(self, record: KeyRecord) -> bool:
+        """Return whether requests must carry an API key, given the app's record of keys."""
         return self.auth != "none" and record.keys_required
 
     def resolve_device(self) -> Device:
+        """Return `device`, with `auto` decided by the build of vLLM on this machine."""
         if self.device != "auto":
             return self.device
         # The community CPU build is a distribution of another name; the official one has `+cpu`.
@@ -154,11 +121,12 @@ class Config(Bounds, _Sections):
         return "gpu" if official and "cpu" not in official.version else "cpu"
 
     def routing(self, keys: KeyRecord | None = None) -> RouterConfig:
+        """Return the part of this config that the Router needs, less any key that was revoked."""
         return RouterConfig(
-            models={model.name: self._routed(model) for model in self.models},
+            models={model.name: self._routed_model(model) for model in self.models},
             aliases={alias.name: alias for alias in self.aliases},
             weights={tenant.name: tenant.weight for tenant in self.tenants},
-            limits={t.name: t.limits for t in self.tenants if t.limits},
+            limits={tenant.name: tenant.limits for tenant in self.tenants if tenant.limits},
             bounds=Bounds.model_construct(**vars(self)),
             usage=self.usage,
             monitoring=self.monitoring,
@@ -174,7 +142,8 @@ class Config(Bounds, _Sections):
             isolate_prefix_caches=self.isolate_prefix_caches,
         )
 
-    def _routed(self, model: Model) -> RoutedModel:
+    def _routed_model(self, model: Model) -> RoutedModel:
+        """Return a model's settings for the Router, with its own laid over the top level's."""
         return RoutedModel(
             flow_control=self.flow_control.overridden_by(model.flow_control),
             objectives={o.name: o for o in (*self.objectives, *model.objectives)},
@@ -186,22 +155,81 @@ class Config(Bounds, _Sections):
         )
 
 
-def _model_names(written: Written) -> Iterator[Problem]:
-    """Models, adapters and aliases are all sent as `model`, so they share one set of names."""
+# The rules below read the keys as they were written, before validation, so that one run reports
+# every error. They skip a value of the wrong shape, which its own field reports.
+
+
+def _model_name_problems(written: Written) -> Iterator[Problem]:
+    """Report a name that is used twice, and an alias whose target does not exist.
+
+    Clients send models, adapters and aliases alike as `model`, so they share one set of names.
+    """
     served: list[tuple[KeyPath, Any]] = []
     for index, model in entries(written, "models"):
         served.append((("models", index), model.get("name")))
         for position, adapter in entries(model, "adapters"):
             served.append((("models", index, "adapters", position), adapter.get("name")))
     aliases = [(("aliases", i), alias.get("name")) for i, alias in entries(written, "aliases")]
+
     seen = set()
     for path, name in [*served, *aliases]:
         if name is not None and str(name) in seen:
             yield (*path, "name"), f"{name!r} already names a model, an adapter or an alias"
         seen.add(str(name))
+
     known = dict.fromkeys(str(name) for _, name in served)
     for index, alias in entries(written, "aliases"):
         for position, target in entries(alias, "targets"):
-            if (name := target.get("model")) is not None and str(name) not in known:
+            name = target.get("model")
+            if name is not None and str(name) not in known:
                 path = ("aliases", index, "targets", position, "model")
                 yield path, f"there is no model or adapter {name!r}; {suggest(name, known)}"
+
+
+def _tenant_problems(written: Written) -> Iterator[Problem]:
+    """Report tenants that name what does not exist, share a key, or have keys with `auth: none`."""
+    models = [model for _, model in entries(written, "models")]
+    objectives = _names("objectives", written, *models)
+    served = _names("models", written) | _names("adapters", *models) | _names("aliases", written)
+    owners: dict[str, int] = {}  # by key, the index of the first tenant that lists it
+    for index, tenant in entries(written, "tenants"):
+        for path, problem in _unknown_names(tenant, objectives, served):
+            yield ("tenants", index, *path), problem
+        for position, key in _scalars(tenant, "keys"):
+            owner = owners.setdefault(key.strip().lower(), index)
+            if owner != index:
+                problem = f"is also a key of tenants[{owner}]; a key decides one tenant"
+                yield ("tenants", index, "keys", position), problem
+    if owners and written.get("auth") == "none":
+        yield ("auth",), "is none, but tenants have keys; remove one or the other"
+
+
+def _unknown_names(
+    tenant: Written, objectives: Mapping[str, None], models: Mapping[str, None]
+) -> Iterator[Problem]:
+    """Report each objective or model that one tenant names and the config does not have."""
+    for key, noun, known in (("objectives", "objective", objectives), ("models", "model", models)):
+        for position, name in _scalars(tenant, key):
+            if name not in known:
+                yield (key, position), f"there is no {noun} {name!r}; {suggest(name, known)}"
+    limits = tenant.get("limits")
+    if not isinstance(limits, Mapping):
+        return
+    for position, objective_limits in entries(limits, "objectives"):
+        name = str(objective_limits.get("name"))
+        if "name" in objective_limits and name not in objectives:
+            problem = f"there is no objective {name!r}; {suggest(name, objectives)}"
+            yield ("limits", "objectives", position, "name"), problem
+
+
+def _names(key: str, *sections: Written) -> dict[str, None]:
+    """Return, as an ordered set, the names of the items that these sections list under `key`."""
+    return {str(item.get("name")): None for each in sections for _, item in entries(each, key)}
+
+
+def _scalars(section: Written, key: str) -> Iterator[tuple[int, str]]:
+    """Yield the position and text of each string or number in the list under `key`."""
+    items = section.get(key)
+    for position, item in enumerate(items if isinstance(items, list) else ()):
+        if isinstance(item, str | int | float):
+            yield position, str(item)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from policies.settings import format_duration
-from serving.config.role import BUDGET_KEYS
+from serving.config.role import ROLLING_UPDATE_KEYS
 from serving.importing.pod import Environment, Pod, Vllm, read_pod
 from serving.importing.source import Draft, Field, Json, Manifests, name_of, policy, without_empty
 
@@ -138,7 +138,9 @@ def _worker(template: Field, entry: Pod, manifests: Manifests) -> Json:
 
 def _budget(limits: Field) -> Json:
     """With nothing written Sluice would surge first, so Kthena's default is written out."""
-    return {"maxUnavailable": 1} | without_empty({key: limits[key].take() for key in BUDGET_KEYS})
+    return {"maxUnavailable": 1} | without_empty(
+        {key: limits[key].take() for key in ROLLING_UPDATE_KEYS}
+    )
 
 
 def _topology(section: Field) -> Iterator[tuple[str, Json]]:

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from router.config.secrets import SECRET_NAME
-from serving.config.role import CPU_SLIVER
+from serving.config.role import MIN_CPUS
 from serving.engine_args import REFUSED, SHORT_NAMES
 from serving.importing.shell import UNKNOWN, WORD, Command, commands, expand_kubernetes
 from serving.importing.source import Field, Json, Manifests, composed, without_empty
@@ -401,6 +401,6 @@ def _cpus(field: Field) -> float:
     if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+)(m?)", field.text())):
         field.fail("should be a number of CPUs, such as 2 or 500m")
     asked = float(match[1]) / (1000 if match[2] else 1)
-    if (cpus := math.ceil(asked) if asked >= 1 else max(asked, CPU_SLIVER)) != asked:
+    if (cpus := math.ceil(asked) if asked >= 1 else max(asked, MIN_CPUS)) != asked:
         field.change(f"Ray reserves whole CPUs or part of one, so it is {cpus}")
     return cpus

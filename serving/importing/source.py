@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
 from policies.settings import KeyPath, format_path, parse_duration, parse_quantity, suggest
-from serving.config.file import ConfigError, ParseAllowance, parse_documents, read_documents
+from serving.config.file import ConfigError, ParseBudget, parse_documents, read_documents
 
 Value = TypeVar("Value")
 
@@ -205,7 +205,7 @@ class Manifests:
     ) -> None:
         self._documents: list[Field] = []
         self._by_kind: defaultdict[str, list[Field]] = defaultdict(list)
-        self._embedded = ParseAllowance()  # one for all, since a file can embed any number
+        self._embedded = ParseBudget()  # one for all, since a file can embed any number
         for path in paths:
             if not (documents := read(path)):
                 raise ConfigError(f"{path} is empty")

@@ -7,7 +7,7 @@ import yaml
 from typer.testing import CliRunner
 
 from serving.cli.main import app
-from serving.config.schema import files
+from serving.config.schema import generated_docs
 
 ROOT = Path(__file__).parents[3]
 SCHEMA = json.loads((ROOT / "docs/config.schema.json").read_text())
@@ -23,7 +23,7 @@ def with_args(**args):
 
 
 def test_the_published_schema_and_reference_are_those_of_the_models():
-    for path, text in files(ROOT / "docs").items():
+    for path, text in generated_docs(ROOT / "docs").items():
         assert path.read_text() == text, "run `make docs`"
     assert json.loads(CliRunner().invoke(app, ["schema"]).stdout) == SCHEMA
     jsonschema.Draft202012Validator.check_schema(SCHEMA)

@@ -1,1 +1,4 @@
-"""The `sluice` command. Nothing here imports Ray."""
+"""The `sluice` command. `main` lists its subcommands.
+
+Nothing here may import Ray, which would make every command slow to start.
+"""

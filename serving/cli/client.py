@@ -1,4 +1,4 @@
-"""Calls the admin routes of a running app."""
+"""What the commands share: the client of an app's admin routes, its options, and error output."""
 
 import contextlib
 import json
@@ -18,37 +18,55 @@ from serving.config.file import AppFile, ConfigError, read_app
 from serving.config.root import DEFAULT_STATE_DIR
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-TIMEOUT = 90
+TIMEOUT = 90  # seconds to wait for a reply
 
-# The token can run commands, so it is not for whatever `http_proxy` names.
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# The admin token can run commands on the cluster, so it is never sent through `http_proxy`.
+_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--config", "-c", help="Find the app's address and admin token from this config file."
+    ),
+]
+Url = Annotated[
+    str | None, typer.Option(help="Reach the app at this address, including its route prefix.")
+]
+AppName = Annotated[str | None, typer.Option("--app", help="Choose the Serve application by name.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 class AdminError(Exception):
+    """A command on a running app failed, with one line for the user about each problem."""
+
     def __init__(self, *problems: str, passing: bool = False) -> None:
         self.problems = problems
-        self.passing = passing  # the app may only be restarting
+        self.passing = passing  # trying again may work, as the app may be restarting
 
 
 @dataclass(frozen=True)
 class AdminClient:
+    """Calls the admin routes of a running app, with its admin token."""
+
     url: str
     token_file: Path
 
     @classmethod
     def find(cls, file: AppFile | None, url: str | None, app: str | None) -> Self:
+        """Return a client for the app in `file`, or else the default one. `url` overrides both."""
         if file:
             return cls(url or file.url, token_path(file.config.state_dir, file.name))
         url = url or os.environ.get("SLUICE_URL") or DEFAULT_URL
         return cls(url, token_path(DEFAULT_STATE_DIR, app or "sluice"))
 
     def call(self, method: str, path: str, body: object = None) -> Any:
+        """Send a request to `/admin/<path>`, and return the JSON of the reply."""
         return self.exchange(method, path, body)[0]
 
     def exchange(
         self, method: str, path: str, body: object = None, if_match: str = "*"
     ) -> tuple[Any, str]:
-        """The reply, and its ETag."""
+        """Do as `call` does, with an `If-Match` header, and return the reply's ETag as well."""
         try:
             request = urllib.request.Request(
                 f"{self.url.rstrip('/')}/admin/{path}",
@@ -59,15 +77,16 @@ class AdminClient:
                 },
                 method=method,
             )
-            with _DIRECT.open(request, timeout=TIMEOUT) as response:
+            with _NO_PROXY.open(request, timeout=TIMEOUT) as response:
                 return json.load(response), response.headers.get("etag", "*")
         except urllib.error.HTTPError as error:
-            raise AdminError(*self._explain(error), passing=error.code >= 500) from None
+            raise AdminError(*self._problems(error), passing=error.code >= 500) from None
         except (OSError, ValueError) as error:
             cause = getattr(error, "reason", error)
             raise AdminError(f"cannot reach Sluice at {self.url}: {cause}", passing=True) from None
 
-    def _explain(self, error: urllib.error.HTTPError) -> list[str]:
+    def _problems(self, error: urllib.error.HTTPError) -> list[str]:
+        """Return what to tell the user about an error reply."""
         if error.code == 401:
             return [
                 f"the admin token was refused: set {VARIABLE}, or give --config so that it is read "
@@ -81,23 +100,8 @@ class AdminClient:
             return [f"{self.url} answered {error.code}: {text[:200]}"]
 
 
-# MERGED options:
-# MERGED What the commands that talk to an app have in common.
-
-
-ConfigFile = Annotated[
-    Path | None,
-    typer.Option("--config", "-c", help="The app's file, for its address and admin token."),
-]
-Url = Annotated[
-    str | None,
-    typer.Option(help="The app's address, with its route prefix."),
-]
-AppName = Annotated[str | None, typer.Option("--app", help="The Serve application's name.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
 def admin_client(config: Path | None, url: str | None, name: str | None) -> AdminClient:
+    """Return a client for the app that `--config`, `--url` and `--app` point to."""
     return AdminClient.find(read_app(config, name) if config else None, url, name)
 
 
@@ -108,6 +112,7 @@ def warn(warnings: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def exit_on_error() -> Iterator[None]:
+    """Turn a `ConfigError` or an `AdminError` into `error:` lines and exit status 1."""
     try:
         yield
     except (ConfigError, AdminError) as error:

@@ -1,39 +1,48 @@
-"""`sluice import`, and InferenceObjective documents for `sluice apply`."""
+"""`sluice import`: prints the config that `serving.importing` makes, and the notes on it."""
 
 import dataclasses
 import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 import yaml
 
 from serving.cli.client import AsJson, exit_on_error
-from serving.config.file import ConfigError
-from serving.importing.epp import objectives
-from serving.importing.source import Manifests, Note
+from serving.importing.source import Note
 from serving.importing.translate import Choices, translate
 
-WIDTH = 120
+YAML_WIDTH = 120
 
 
 def import_files(
-    files: Annotated[list[Path], typer.Argument(help="Manifests, a picker config or Helm values.")],
+    files: Annotated[
+        list[Path],
+        typer.Argument(help="Kubernetes manifests, an EndpointPickerConfig or EPP's Helm values."),
+    ],
     model: Annotated[
-        str | None, typer.Option(help="What to serve, if no file has a ModelServing.")
+        str | None, typer.Option(help="Serve this model. Needed if no file has a ModelServing.")
     ] = None,
     endpoint: Annotated[
-        list[str] | None, typer.Option(metavar="URL", help="A server that already runs --model.")
+        list[str] | None,
+        typer.Option(
+            metavar="URL", help="Use a server that already runs --model. May be repeated."
+        ),
     ] = None,
-    pool: Annotated[str | None, typer.Option(help="Which InferencePool, of several.")] = None,
+    pool: Annotated[
+        str | None, typer.Option(help="Import this InferencePool, if the files have several.")
+    ] = None,
     picker_config: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Which EndpointPickerConfig, of several.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Import this EndpointPickerConfig, if the files have several."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Turn EPP's and Kthena's files into a config. What differs is listed on stderr."""
+    """Turn EPP's and Kthena's files into a config. What it changes or drops goes to stderr."""
     with exit_on_error():
         document, notes = translate(files, Choices(model, endpoint or (), pool, picker_config))
     if as_json:
@@ -41,32 +50,16 @@ def import_files(
         print(json.dumps({"config": document, "notes": listed}, indent=2))
     else:
         plain = json.loads(json.dumps(document))  # shared parts would be written as anchors
-        print(yaml.safe_dump(plain, sort_keys=False, default_flow_style=None, width=WIDTH), end="")
+        text = yaml.safe_dump(plain, sort_keys=False, default_flow_style=None, width=YAML_WIDTH)
+        print(text, end="")
         show_notes(notes)
 
 
 def show_notes(notes: Iterable[Note]) -> None:
+    """Print the importer's notes on stderr, under the name of the document that each is about."""
     source = None
     for note in notes:
         if note.source != source:
-            print(source := note.source, file=sys.stderr)
+            source = note.source
+            print(source, file=sys.stderr)
         print(f"  {dataclasses.replace(note, source='')}", file=sys.stderr)
-
-
-def objectives_in(documents: list[Any], file: Path) -> dict[str, int]:
-    """Each one's priority."""
-    manifests = Manifests([file], read=lambda _: documents)
-    if not (found := objectives(manifests, pool=None)):
-        raise ConfigError(
-            f"{file} is neither a Serve config nor InferenceObjectives; try sluice import"
-        )
-    show_notes(manifests.notes())
-    return found
-
-
-def with_objectives(args: dict[str, Any], priorities: dict[str, int]) -> dict[str, Any]:
-    """One that exists keeps its other settings, which an InferenceObjective cannot give."""
-    by_name = {str(each["name"]): each for each in args.get("objectives") or ()}
-    for name, priority in priorities.items():
-        by_name[name] = by_name.get(name, {"name": name}) | {"priority": priority}
-    return args | {"objectives": list(by_name.values())}

@@ -1,27 +1,24 @@
-"""`sluice init`: writes a first config."""
+"""`sluice init`: writes a first config.
 
-import importlib.util
+The config is put together from pieces of text, because a YAML writer would lose the comments.
+"""
+
 import json
-import os
 import shlex
 import shutil
 import sys
 import sysconfig
 import textwrap
-from collections.abc import Iterator, Sequence
-from importlib.machinery import PathFinder
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from serving.cli.check import HOW_TO_GET_VLLM, haproxy_obstacle, has_vllm, machine_warnings
+from serving.cli.check import PACKAGES as PACKAGES  # only for tests/e2e/test_wheel.py
 from serving.cli.client import exit_on_error, warn
 from serving.config.file import ConfigError, parse_args, parse_documents
-from serving.config.root import Config
-
-# MERGED starter:
-# MERGED The text of a first config, with the comments that a YAML writer would lose.
-
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -30,7 +27,7 @@ _ADDRESS = """\
 http_options: {host: 127.0.0.1, port: 8000}
 """
 
-_FAST_FRONT = r"""
+_HAPROXY = r"""
 # Serve's fast front, HAProxy (Linux only). Serve reads these only when it starts its controller.
 controller_options:
   runtime_env:
@@ -62,97 +59,13 @@ _OBJECTIVES = """\
         - {name: batch, priority: -10, ttl: none}
 """
 
-SIMULATED = """\
+_SIMULATED_MODEL = """\
 # These answer with made-up words. For a real model, put `model: NAME` in place of `roles`.
 roles:
   - {name: server, engine: simulated}
 """
 
-
-def on_vllm(model: str) -> str:
-    flags = "{max-model-len: 2048}" if model == SMALL_MODEL else "{}"
-    return f"""\
-model: {_quoted(model)}
-roles:
-  - name: server
-    engineArgs: {flags}  # the flags of `vllm serve`
-"""
-
-
-def at_endpoints(model: str, urls: Sequence[str]) -> str:
-    return f"""\
-model: {_quoted(model)}  # what the servers call it
-endpoints: [{", ".join(map(_quoted, urls))}]
-# apiKey: {{fromEnv: UPSTREAM_API_KEY}}
-"""
-
-
-def config_text(way_to_serve: str, fast_front: bool) -> str:
-    front = _FAST_FRONT if fast_front else ""
-    return _ADDRESS + front + _APPLICATION + textwrap.indent(way_to_serve, " " * 10) + _OBJECTIVES
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-# MERGED machine:
-# MERGED What would stop a valid config from running on this machine, in this folder.
-
-
-PACKAGES = ("policies", "router", "serving")
-HAPROXY_FOLDER = Path("/tmp/haproxy-serve")  # Serve makes it, for the first user who needs it
-FAST_FRONT = "RAY_SERVE_ENABLE_HA_PROXY"
-GET_VLLM = "For an NVIDIA GPU: pip install 'sluice-serve[gpu]'. For a CPU: see docs/start.md."
-
-
-def has_vllm() -> bool:
-    return importlib.util.find_spec("vllm") is not None
-
-
-def fast_front_obstacle() -> str | None:
-    if sys.platform != "linux":
-        return "it is for Linux only"
-    if HAPROXY_FOLDER.exists() and not os.access(HAPROXY_FOLDER, os.W_OK | os.X_OK):
-        return f"{HAPROXY_FOLDER} belongs to another user (`chmod 1777` would share it)"
-    return None
-
-
-def wants_fast_front(document: object) -> bool:
-    for key in ("controller_options", "runtime_env", "env_vars", FAST_FRONT):
-        document = document.get(key) if isinstance(document, dict) else None
-    return document == "1"
-
-
-def obstacles(config: Config, fast_front: bool) -> Iterator[str]:
-    if fast_front and (why := fast_front_obstacle()):
-        yield f"Serve's fast front cannot start here, as {why}. Leave out controller_options."
-    if (names := _need_vllm(config)) and not has_vllm():
-        yield f"vLLM is not installed here, and the nodes that run {names} need it. {GET_VLLM}"
-    for path in _shadows():
-        yield f"`serve run` in this folder would import {path} in place of Sluice's own package."
-
-
-def _need_vllm(config: Config) -> str:
-    """A role's runtimeEnv may bring its own."""
-    return ", ".join(
-        model.name
-        for model in config.models
-        if not model.endpoints
-        if any(role.kind == "vllm" and not role.runtime_env for role in model.roles)
-    )
-
-
-def _shadows() -> Iterator[str]:
-    if Path("serving/cli/machine.py").exists():
-        return  # a checkout, as after `pip install .`: its packages are Sluice's too
-    for name in PACKAGES:
-        here = PathFinder.find_spec(name, [str(Path.cwd())])
-        if here and here.origin and not Path(here.origin).samefile(str(sys.modules[name].__file__)):
-            yield here.origin
-
-
-NEXT_STEPS = """\
+_NEXT_STEPS = """\
 Wrote {file}. Start it:
 
   {serve} run {file}
@@ -168,45 +81,81 @@ export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0. Then, in another terminal:
 
 
 def init(
-    file: Annotated[Path, typer.Argument(help="Where to write it.")] = Path("app.yaml"),
+    file: Annotated[Path, typer.Argument(help="The file to write.")] = Path("app.yaml"),
     model: Annotated[
         str | None,
-        typer.Option(help="A Hugging Face name, a path, or what --endpoint calls it."),
+        typer.Option(
+            help="Serve this model: a Hugging Face name, a path, or its name at --endpoint."
+        ),
     ] = None,
     endpoint: Annotated[
-        list[str] | None, typer.Option(metavar="URL", help="A server that already runs --model.")
+        list[str] | None,
+        typer.Option(
+            metavar="URL", help="Use a server that already runs --model. May be repeated."
+        ),
     ] = None,
     simulated: Annotated[
-        bool, typer.Option("--simulated", help="An engine that needs no model and no GPU.")
+        bool,
+        typer.Option("--simulated", help="Use a simulated engine, which needs no model or GPU."),
     ] = False,
 ) -> None:
-    """Write a first config: by default a small model, or without vLLM a simulated one."""
-    no_fast_front = fast_front_obstacle()
+    """Write a first config, for a small model or, if vLLM is not installed, a simulated one."""
+    why_no_haproxy = haproxy_obstacle()
     with exit_on_error():
-        way = _way_to_serve(model, endpoint or (), simulated)
-        text = config_text(way, fast_front=not no_fast_front)
+        model_keys = _model_keys(model, endpoint or (), simulated)
+        text = _config_text(model_keys, with_haproxy=not why_no_haproxy)
         data = text.encode(errors="surrogateescape")
-        config = parse_args(parse_documents(data, "the config")[0]["applications"][0]["args"])
+        document = parse_documents(data, "the config")[0]
+        config = parse_args(document["applications"][0]["args"])
         _write_new(file, data)
     commands = {name: shlex.quote(_command(name)) for name in ("serve", "sluice")}
-    print(NEXT_STEPS.format(file=shlex.quote(str(file)), **commands), flush=True)
-    if way == SIMULATED and not simulated:
-        _note(f"vLLM is not installed, so the engine is simulated.\n{GET_VLLM}")
-    if no_fast_front:
-        _note(f"Serve's fast front is left out, as {no_fast_front}.")
-    warn(obstacles(config, fast_front=False))
+    print(_NEXT_STEPS.format(file=shlex.quote(str(file)), **commands), flush=True)
+    if model_keys == _SIMULATED_MODEL and not simulated:
+        _note(f"vLLM is not installed, so the engine is simulated.\n{HOW_TO_GET_VLLM}")
+    if why_no_haproxy:
+        _note(f"Serve's fast front is left out, as {why_no_haproxy}.")
+    warn(machine_warnings(config, with_haproxy=False))
 
 
-def _way_to_serve(model: str | None, endpoints: Sequence[str], simulated: bool) -> str:
+def _config_text(model_keys: str, with_haproxy: bool) -> str:
+    haproxy = _HAPROXY if with_haproxy else ""
+    return _ADDRESS + haproxy + _APPLICATION + textwrap.indent(model_keys, " " * 10) + _OBJECTIVES
+
+
+def _model_keys(model: str | None, endpoints: Sequence[str], simulated: bool) -> str:
+    """Return the YAML that says how the model is served, for the options that were given."""
     if simulated and (model is not None or endpoints):
         raise ConfigError("--simulated needs no model, so it cannot go with --model or --endpoint")
     if model is not None:
-        return at_endpoints(model, endpoints) if endpoints else on_vllm(model)
+        return _endpoint_model(model, endpoints) if endpoints else _vllm_model(model)
     if endpoints:
         raise ConfigError("--endpoint needs --model: the name that the server lists at /v1/models")
     if simulated or not has_vllm():
-        return SIMULATED
-    return on_vllm(SMALL_MODEL)
+        return _SIMULATED_MODEL
+    return _vllm_model(SMALL_MODEL)
+
+
+def _vllm_model(model: str) -> str:
+    flags = "{max-model-len: 2048}" if model == SMALL_MODEL else "{}"
+    return f"""\
+model: {_quoted(model)}
+roles:
+  - name: server
+    engineArgs: {flags}  # the flags of `vllm serve`
+"""
+
+
+def _endpoint_model(model: str, urls: Sequence[str]) -> str:
+    return f"""\
+model: {_quoted(model)}  # what the servers call it
+endpoints: [{", ".join(map(_quoted, urls))}]
+# apiKey: {{fromEnv: UPSTREAM_API_KEY}}
+"""
+
+
+def _quoted(text: str) -> str:
+    """Quote text so that YAML reads it unchanged. A JSON string is also a YAML one."""
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _write_new(file: Path, data: bytes) -> None:
@@ -220,7 +169,7 @@ def _write_new(file: Path, data: bytes) -> None:
 
 
 def _command(name: str) -> str:
-    """By its whole path, unless this environment is the active one."""
+    """Return how to run a program of this environment: by its path, unless its name finds it."""
     ours = str(Path(sysconfig.get_path("scripts"), name))
     return name if shutil.which(name) == ours else shutil.which(ours) or name
 

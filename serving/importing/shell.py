@@ -1,15 +1,16 @@
-"""Reads as much of a shell script as it takes to find a command's words. It runs nothing."""
+"""Finds the commands in a shell script, and fills in their variables, without running anything."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-# In place of what only running the script would tell.
+# Stands for text that only running the script would give, such as the output of `$(hostname)`.
 UNKNOWN = "\0"
 MAX_EXPANSION = 100_000  # characters in one word
 
 _SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*+\)|`[^`]*+`"
 _VARIABLE = r"\$\{[^}]*+\}|\$[A-Za-z_]\w*+|\$[@*#?$!\d]"
+# One piece of a word: a quoted string, an escape, a substitution, a variable or a plain character.
 _PIECE = re.compile(
     rf"""'[^']*+'|"(?:\\.|{_SUBSTITUTION}|[^"\\])*+"|\\.|{_SUBSTITUTION}|{_VARIABLE}"""
     r"""|(?!\$\{)[^\s;&|<>'"\\]""",
@@ -21,44 +22,63 @@ _TOKEN = re.compile(
     rf"|(?P<word>{WORD})",
     re.DOTALL,
 )
-_IN_QUOTES = re.compile(rf"\\[$`\"\\\n]|{_SUBSTITUTION}|{_VARIABLE}")
+_IN_DOUBLE_QUOTES = re.compile(rf"\\[$`\"\\\n]|{_SUBSTITUTION}|{_VARIABLE}")
+# $NAME, ${NAME}, or ${NAME:-default} and its variants.
 _REFERENCE = re.compile(r"\$\{?(\w+)(?:(:?)[-=](.*))?\}|\$(\w+)", re.DOTALL)
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
-_OPENERS, _CLOSERS = {"if", "for", "while", "until", "case"}, {"fi", "done", "esac"}
+_BLOCK_STARTS = {"if", "for", "while", "until", "case"}
+_BLOCK_ENDS = {"fi", "done", "esac"}
+# Words that may come before a command without changing which command it is.
 _PREFIXES = {"then", "else", "do", "exec", "env", "nohup", "time", "{", "}"}
 
 
 @dataclass(frozen=True)
 class Command:
+    """One simple command of a script, with its variables filled in."""
+
     words: list[str]
     exported: dict[str, str]  # what the script has added to its environment
 
 
 def commands(script: str, variables: Mapping[str, str]) -> Iterator[Command]:
-    known, exported, depth = dict(variables), set[str](), 0
-    for raw in _simple_commands(script.replace("\r\n", "\n")):
+    """Yield a script's commands in order, given the environment that it starts with.
+
+    Raises `ValueError` if a quote or a brace is never closed, or the variables grow too large.
+    """
+    known = dict(variables)
+    exported: set[str] = set()
+    depth = 0  # how many blocks, such as `if` and `for`, are open
+    for raw in _split_commands(script.replace("\r\n", "\n")):
         while raw and raw[0] in _PREFIXES:
             del raw[0]
         first = raw[0] if raw else ""
-        depth = max(depth + (first in _OPENERS) - (first in _CLOSERS), 0)
-        if first in (*_OPENERS, *_CLOSERS, "elif"):
+        if first in _BLOCK_STARTS:
+            depth += 1
             continue
-        rest, assigned = raw[first == "export" :], dict[str, str]()
-        while rest and _ASSIGNMENT.match(rest[0]):
-            name, _, value = rest.pop(0).partition("=")
-            assigned[name] = " ".join(_expand(value, known | assigned))
-        if rest and first != "export":
+        if first in _BLOCK_ENDS:
+            depth = max(depth - 1, 0)
+            continue
+        if first == "elif":
+            continue
+
+        is_export = first == "export"
+        assigned, rest = _leading_assignments(raw[1:] if is_export else raw, known)
+        if rest and not is_export:
             words = [word for each in rest for word in _expand(each, known)]
             yield Command(words, {name: known[name] for name in sorted(exported)} | assigned)
             continue
+        # Inside a block, only running the script would tell whether an assignment happens.
         known |= {name: UNKNOWN if depth else value for name, value in assigned.items()}
+        # A variable that came from the environment is exported already.
         exported |= {
-            n for n in (*assigned, *rest) if n in known and (first == "export" or n in variables)
+            name
+            for name in (*assigned, *rest)
+            if name in known and (is_export or name in variables)
         }
 
 
 def expand_kubernetes(text: str, variables: Mapping[str, str]) -> str:
-    """`$(NAME)`, which Kubernetes leaves alone if it does not know the name."""
+    """Fill in `$(NAME)` as Kubernetes does, which leaves it as it is if the name is unknown."""
 
     def replace(match: re.Match[str]) -> str:
         return "$" if match[0] == "$$" else variables.get(match[1], match[0])
@@ -66,10 +86,14 @@ def expand_kubernetes(text: str, variables: Mapping[str, str]) -> str:
     return _bounded(re.sub(r"\$\$|\$\((\w+)\)", replace, text))
 
 
-def _simple_commands(script: str) -> Iterator[list[str]]:
-    words, position, redirected = list[str](), 0, False
+def _split_commands(script: str) -> Iterator[list[str]]:
+    """Yield the words of each simple command as written, without comments and redirections."""
+    words: list[str] = []
+    position = 0
+    redirected = False  # the next word is the target of a redirection
     while position < len(script):
-        if not (token := _TOKEN.match(script, position)):
+        token = _TOKEN.match(script, position)
+        if not token:
             line = script.count("\n", 0, position) + 1
             opened = "brace" if script[position] == "$" else "quote"
             raise ValueError(f"a {opened} on line {line} of the script is never closed")
@@ -84,37 +108,60 @@ def _simple_commands(script: str) -> Iterator[list[str]]:
     yield words
 
 
+def _leading_assignments(
+    raw: list[str], variables: dict[str, str]
+) -> tuple[dict[str, str], list[str]]:
+    """Return the values of the `NAME=value` words that start a command, and the other words."""
+    assigned: dict[str, str] = {}
+    for position, word in enumerate(raw):
+        if not _ASSIGNMENT.match(word):
+            return assigned, raw[position:]
+        name, _, value = word.partition("=")
+        assigned[name] = " ".join(_expand(value, variables | assigned))
+    return assigned, []
+
+
 def _expand(word: str, variables: Mapping[str, str]) -> list[str]:
-    """A variable outside quotes may come to several words, or to none."""
+    """Remove a word's quotes and fill in its variables.
 
-    def value_of(reference: str) -> str:
-        if reference.startswith("\\"):
-            return reference[1:].replace("\n", "")
-        if not (match := _REFERENCE.fullmatch(reference)):
-            return UNKNOWN
-        value = variables.get(match[1] or match[4])
-        if match[3] is not None and (value is None or (match[2] and not value)):
-            return UNKNOWN if "$" in match[3] else match[3].strip("\"'")
-        return UNKNOWN if value is None else value
-
-    words, quoted = [""], False
+    A variable outside quotes is split at spaces, so the result may be several words, or none.
+    """
+    words = [""]
+    quoted = False
     for piece in _PIECE.findall(word):
-        quoted |= piece[0] in "'\""
         if piece[0] == "'":
+            quoted = True
             words[-1] += piece[1:-1]
         elif piece[0] == '"':
-            words[-1] += _IN_QUOTES.sub(lambda match: value_of(match[0]), piece[1:-1])
+            quoted = True
+            words[-1] += _IN_DOUBLE_QUOTES.sub(lambda m: _value_of(m[0], variables), piece[1:-1])
         elif len(piece) == 1 or piece[0] == "\\":
             words[-1] += piece[-1].replace("\n", "")
         else:
-            first, *others = re.split(r"\s+", value_of(piece))
-            words[-1:] = [words[-1] + first, *others]
+            first, *others = re.split(r"\s+", _value_of(piece, variables))
+            words[-1] += first
+            words += others
         _bounded(words[-1])
     _bounded(" ".join(words))
     return [each for each in words if each or (quoted and len(words) == 1)]
 
 
+def _value_of(piece: str, variables: Mapping[str, str]) -> str:
+    """Return the text that an escape, a variable or a substitution stands for, or `UNKNOWN`."""
+    if piece.startswith("\\"):
+        return piece[1:].replace("\n", "")
+    match = _REFERENCE.fullmatch(piece)
+    if not match:
+        return UNKNOWN
+    braced_name, colon, default, bare_name = match.groups()
+    value = variables.get(braced_name or bare_name)
+    if default is not None and (value is None or (colon and not value)):
+        return UNKNOWN if "$" in default else default.strip("\"'")
+    return UNKNOWN if value is None else value
+
+
 def _bounded(text: str) -> str:
+    """Return the text, or raise if it is too long: a few lines of `A=$A$A` would fill memory."""
     if len(text) > MAX_EXPANSION:
         raise ValueError(f"its variables come to over {MAX_EXPANSION:,} characters")
     return text

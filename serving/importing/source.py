@@ -1,4 +1,8 @@
-"""A cursor into a document that remembers what has been read, so the rest can be reported."""
+"""Reads the files to be imported, and keeps track of which fields the import has used.
+
+`Manifests` finds the resources in the files. Translators read each one through `Field`, which
+remembers what was read. At the end every other field is reported, so none is dropped in silence.
+"""
 
 import math
 import unicodedata
@@ -13,170 +17,16 @@ from serving.config.file import ConfigError, ParseBudget, parse_documents, read_
 
 Value = TypeVar("Value")
 
-NO_SUCH_SETTING = "Sluice has no such setting"
-
-
-@dataclass(frozen=True)
-class Note:
-    source: str
-    path: str
-    kind: Literal["left out", "changed"]
-    reason: str
-
-    def __str__(self) -> str:
-        return ": ".join(filter(None, (self.source, self.path, self.kind, self.reason)))
-
-
-@dataclass
-class Source:
-    name: str
-    notes: list[Note] = field(default_factory=list)
-    read: set[KeyPath] = field(default_factory=set)
-    partly_read: set[KeyPath] = field(default_factory=set)
-
-
-@dataclass(frozen=True)
-class Field:
-    """One that is absent has the value None, as do all below it."""
-
-    source: Source
-    value: Any
-    path: KeyPath = ()
-
-    def __bool__(self) -> bool:
-        return self.value is not None
-
-    def __getitem__(self, key: str) -> "Field":
-        return Field(self.source, self._shaped(dict, "a mapping").get(key), (*self.path, key))
-
-    def entries(self) -> list[tuple[str, "Field"]]:
-        return [(composed(str(key)), self[key]) for key in self._shaped(dict, "a mapping")]
-
-    def items(self) -> list["Field"]:
-        listed = enumerate(self._shaped(list, "a list"))
-        return [Field(self.source, item, (*self.path, index)) for index, item in listed]
-
-    def take(self) -> Any:
-        self.source.read.add(self.path)
-        self.source.partly_read.update(self.path[:length] for length in range(len(self.path)))
-        return self.value
-
-    def text(self, default: str | None = None) -> str:
-        return composed(self.verbatim(default))
-
-    def verbatim(self, default: str | None = None) -> str:
-        """For what goes to a program, where it may name a file."""
-        if isinstance(self.value, dict | list):
-            self.fail("should be text")
-        return self._read(lambda v: str(v).lower() if isinstance(v, bool) else str(v), default)
-
-    def one_of(self, *choices: str) -> str:
-        """The first is the default."""
-        if (chosen := self.text(choices[0])) not in choices:
-            self.fail(f"{chosen!r} is not known; {suggest(chosen, choices)}")
-        return chosen
-
-    def integer(self, default: int | None = None) -> int:
-        return self._read(lambda value: int(str(value)), default, "should be a whole number")
-
-    def number(self, default: float | None = None) -> float:
-        return self._read(_finite, default, "should be a number")
-
-    def flag(self) -> bool:
-        return self.one_of("false", "true") == "true"
-
-    def quantity(self, default: float | None = None) -> float:
-        return self._read(parse_quantity, default)
-
-    def amount(self) -> float:
-        """A quantity that need not be whole. Kubernetes writes 0.8 back as 800m."""
-        return self._read(_amount, None, "should be a number, such as 5, 0.8, 800m or 1k")
-
-    def duration(self, default: float | None = None) -> float:
-        return self._read(parse_duration, default)
-
-    def labels(self) -> dict[str, str]:
-        return {key: value.text() for key, value in self.entries()}
-
-    def leave(self, reason: str) -> None:
-        if self.take() not in (None, "", [], {}):
-            self._note("left out", reason)
-
-    def change(self, reason: str) -> None:
-        self._note("changed", reason)
-
-    def omit(self, part: str, reason: str) -> None:
-        """For something inside a command, which has no path of its own."""
-        self._note("left out", f"{part}: {reason}")
-
-    def fail(self, problem: str) -> NoReturn:
-        parts = self.source.name, format_path(self.path), problem
-        raise ConfigError(": ".join(filter(None, parts)))
-
-    def leave_the_rest(self, reasons: Mapping[str, str]) -> None:
-        """`reasons` are by key."""
-        for unread in list(self._unread()):
-            keys = (key for key in reversed(unread.path) if isinstance(key, str))
-            unread.leave(next((reasons[key] for key in keys if key in reasons), NO_SUCH_SETTING))
-
-    def _unread(self) -> Iterator["Field"]:
-        if self.path in self.source.read:
-            return
-        if self.path not in self.source.partly_read:
-            yield self
-        elif isinstance(self.value, dict | list):
-            listed = isinstance(self.value, list)
-            for child in self.items() if listed else [child for _, child in self.entries()]:
-                yield from child._unread()
-
-    def _shaped(self, kind: type, name: str) -> Any:
-        if self and not isinstance(self.value, kind):
-            self.fail(f"should be {name}")
-        return self.value or kind()
-
-    def _read(self, parse: Callable[[Any], Value], default: Value | None, why: str = "") -> Value:
-        if self.take() is None:
-            return self.fail("is required") if default is None else default
-        try:
-            return parse(self.value)
-        except ValueError as error:
-            self.fail(why or str(error))
-
-    def _note(self, kind: Literal["left out", "changed"], reason: str) -> None:
-        note = Note(self.source.name, format_path(self.path), kind, reason)
-        if note not in self.source.notes:
-            self.source.notes.append(note)
-
-
-def composed(name: str) -> str:
-    """As keyboards type it, and so as clients send it. Some editors save an accent apart."""
-    return unicodedata.normalize("NFC", name)
-
-
-def _amount(value: Any) -> float:
-    if (text := str(value)).endswith("m"):
-        return _finite(_finite(text[:-1]) / 1000)
-    return _finite(parse_quantity(text) if text[-1:].isalpha() else text)
-
-
-def _finite(value: Any) -> float:
-    if not math.isfinite(number := float(str(value))):
-        raise ValueError
-    return int(number) if number.is_integer() else number
-
-
-# MERGED manifests:
-# MERGED Finds the resources in some files: bare, in a List, in a ConfigMap or in Helm values.
-
-
 PICKER_CONFIG = "EndpointPickerConfig"
-KINDS = (
+_KINDS = (
     *(PICKER_CONFIG, "InferencePool", "InferenceObjective", "InferenceModelRewrite"),
     *("InferenceModel", "ModelServing", "AutoscalingPolicy", "AutoscalingPolicyBinding"),
     *("ModelRoute", "ModelServer", "ConfigMap"),
 )
 
 _NOT_KUBERNETES = "engines are processes on Ray's nodes, not pods"
+_NO_SUCH_SETTING = "Sluice has no such setting"
+# By key, the reason to give for a field that no translator has read.
 _REASONS = {
     **dict.fromkeys(("image", "imagePullPolicy"), "Sluice runs the vLLM that is on the node"),
     **dict.fromkeys(("volumes", "volumeMounts"), "an engine sees its node's own files"),
@@ -199,15 +49,176 @@ _REASONS = {
 }
 
 
+@dataclass(frozen=True)
+class Note:
+    """A message to the user about a field that the import changed or left out."""
+
+    source: str  # the document's name
+    path: str
+    kind: Literal["left out", "changed"]
+    reason: str
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.source, self.path, self.kind, self.reason)))
+
+
+@dataclass
+class Source:
+    """One document's name, the notes on it, and which of its paths have been read."""
+
+    name: str
+    notes: list[Note] = field(default_factory=list)
+    read: set[KeyPath] = field(default_factory=set)
+    partly_read: set[KeyPath] = field(default_factory=set)  # something below these has been read
+
+
+@dataclass(frozen=True)
+class Field:
+    """A value in a document, with its path.
+
+    `field["key"]` steps down. A field that is absent is false and has the value None, as do all
+    below it. The methods that return a plain value, such as `text` and `integer`, mark the field as
+    read. They raise `ConfigError` if it is malformed, or if it is absent and they have no default.
+    """
+
+    source: Source
+    value: Any
+    path: KeyPath = ()
+
+    def __bool__(self) -> bool:
+        return self.value is not None
+
+    def __getitem__(self, key: str) -> "Field":
+        return Field(self.source, self._container(dict, "a mapping").get(key), (*self.path, key))
+
+    def entries(self) -> list[tuple[str, "Field"]]:
+        """Return each key of a mapping with its field."""
+        return [(normalized(str(key)), self[key]) for key in self._container(dict, "a mapping")]
+
+    def items(self) -> list["Field"]:
+        """Return the fields of a list."""
+        listed = enumerate(self._container(list, "a list"))
+        return [Field(self.source, item, (*self.path, index)) for index, item in listed]
+
+    def take(self) -> Any:
+        """Mark this field and all below it as read, and return its value unchecked."""
+        self.source.read.add(self.path)
+        self.source.partly_read.update(self.path[:length] for length in range(len(self.path)))
+        return self.value
+
+    def text(self, default: str | None = None) -> str:
+        """Return the value as text, normalized for use as a name."""
+        return normalized(self.verbatim(default))
+
+    def verbatim(self, default: str | None = None) -> str:
+        """Return the value as text, unchanged. Use it for a command's words, which may be paths."""
+        if isinstance(self.value, dict | list):
+            self.fail("should be text")
+        return self._parse(lambda v: str(v).lower() if isinstance(v, bool) else str(v), default)
+
+    def one_of(self, *choices: str) -> str:
+        """Return the value, which must be among `choices`. The first of them is the default."""
+        chosen = self.text(choices[0])
+        if chosen not in choices:
+            self.fail(f"{chosen!r} is not known; {suggest(chosen, choices)}")
+        return chosen
+
+    def integer(self, default: int | None = None) -> int:
+        return self._parse(lambda value: int(str(value)), default, "should be a whole number")
+
+    def number(self, default: float | None = None) -> float:
+        return self._parse(_finite, default, "should be a number")
+
+    def flag(self) -> bool:
+        return self.one_of("false", "true") == "true"
+
+    def quantity(self, default: float | None = None) -> float:
+        """Return a whole Kubernetes quantity, such as 500, 1k or 10Gi."""
+        return self._parse(parse_quantity, default)
+
+    def amount(self) -> float:
+        """Return a quantity that need not be whole. Kubernetes writes 0.8 back as 800m."""
+        return self._parse(_amount, None, "should be a number, such as 5, 0.8, 800m or 1k")
+
+    def duration(self, default: float | None = None) -> float:
+        return self._parse(parse_duration, default)
+
+    def labels(self) -> dict[str, str]:
+        return {key: value.text() for key, value in self.entries()}
+
+    def leave_out(self, reason: str) -> None:
+        """Mark this field as read and, unless it is empty, note that it was left out."""
+        if self.take() not in (None, "", [], {}):
+            self._note("left out", reason)
+
+    def note_change(self, reason: str) -> None:
+        """Note that this field means something a little different in Sluice."""
+        self._note("changed", reason)
+
+    def leave_out_part(self, part: str, reason: str) -> None:
+        """Note that a part with no path of its own, such as a command's flag, was left out."""
+        self._note("left out", f"{part}: {reason}")
+
+    def fail(self, problem: str) -> NoReturn:
+        """Stop the import with an error that names this field."""
+        parts = self.source.name, format_path(self.path), problem
+        raise ConfigError(": ".join(filter(None, parts)))
+
+    def leave_out_unread(self, reasons: Mapping[str, str]) -> None:
+        """Leave out each unread field below this one, for the reason of its nearest listed key."""
+        for unread in list(self._unread()):
+            keys = (key for key in reversed(unread.path) if isinstance(key, str))
+            reason = next((reasons[key] for key in keys if key in reasons), _NO_SUCH_SETTING)
+            unread.leave_out(reason)
+
+    def _unread(self) -> Iterator["Field"]:
+        """Yield the outermost fields, from this one down, of which nothing has been read."""
+        if self.path in self.source.read:
+            return
+        if self.path not in self.source.partly_read:
+            yield self
+        elif isinstance(self.value, list):
+            for child in self.items():
+                yield from child._unread()
+        elif isinstance(self.value, dict):
+            for _, child in self.entries():
+                yield from child._unread()
+
+    def _container(self, kind: type, name: str) -> Any:
+        """Return the value, which must be of this type, or an empty one if it is absent."""
+        if self and not isinstance(self.value, kind):
+            self.fail(f"should be {name}")
+        return self.value or kind()
+
+    def _parse(self, parse: Callable[[Any], Value], default: Value | None, why: str = "") -> Value:
+        if self.take() is None:
+            return self.fail("is required") if default is None else default
+        try:
+            return parse(self.value)
+        except ValueError as error:
+            self.fail(why or str(error))
+
+    def _note(self, kind: Literal["left out", "changed"], reason: str) -> None:
+        note = Note(self.source.name, format_path(self.path), kind, reason)
+        if note not in self.source.notes:
+            self.source.notes.append(note)
+
+
 class Manifests:
+    """The resources in some files, by kind: `manifests["ModelServing"]`.
+
+    A resource may be a document of its own, or be inside a List, a ConfigMap or EPP's Helm values.
+    """
+
     def __init__(
         self, paths: Iterable[Path], read: Callable[[Path], list[Any]] = read_documents
     ) -> None:
         self._documents: list[Field] = []
         self._by_kind: defaultdict[str, list[Field]] = defaultdict(list)
-        self._embedded = ParseBudget()  # one for all, since a file can embed any number
+        self._embedded_budget = ParseBudget()  # shared, since a file can embed any number of files
         for path in paths:
-            if not (documents := read(path)):
+            documents = read(path)
+            if not documents:
                 raise ConfigError(f"{path} is empty")
             for document in documents:
                 self._add(str(path), document)
@@ -219,20 +230,23 @@ class Manifests:
         return next((each for each in self[kind] if name_of(each) == name), None)
 
     def notes(self) -> Iterator[Note]:
-        """Call it last: whatever has not been read by then was left out."""
+        """Yield all the notes. Call it last: whatever has not been read counts as left out."""
         for document in self._documents:
             if document.source.partly_read:
-                document["apiVersion"].take(), document["kind"].take()
-                document.leave_the_rest(_REASONS)
+                document["apiVersion"].take()
+                document["kind"].take()
+                document.leave_out_unread(_REASONS)
             elif not document.source.read:
-                document.leave("Sluice has no use for this document")
+                document.leave_out("Sluice has no use for this document")
             yield from sorted(document.source.notes, key=lambda note: note.kind)
 
     def _add(self, origin: str, value: object, default_kind: str = "") -> None:
+        """Add one document, and any that it holds."""
         if not isinstance(value, dict):
             raise ConfigError(f"{origin}: a document should be a mapping, with a kind")
-        kind, metadata = str(value.get("kind") or default_kind), value.get("metadata")
-        name = metadata.get("name") or "" if isinstance(metadata, dict) else ""
+        kind = str(value.get("kind") or default_kind)
+        metadata = value.get("metadata")
+        name = (metadata.get("name") or "") if isinstance(metadata, dict) else ""
         document = Field(Source(f"{origin}: {kind} {name}".strip(": ")), value)
         _check_spelling(kind, document)
         if kind.endswith("List") and "items" in value:
@@ -249,28 +263,33 @@ class Manifests:
             self._add_helm_values(origin, document)
 
     def _add_helm_values(self, origin: str, values: Field) -> None:
-        if not (epp := values["router"]["epp"] or values["inferenceExtension"]):
+        """Add the EndpointPickerConfig that EPP's Helm chart would use with these values."""
+        epp = values["router"]["epp"] or values["inferenceExtension"]
+        if not epp:
             values.fail("has no kind, and is not the Helm values of EPP")
-        live, files = epp["pluginsConfigFile"], epp["pluginsCustomConfig"]
-        if epp["pluginsConfig"]:
-            self._add(f"{origin}: pluginsConfig", epp["pluginsConfig"].take(), PICKER_CONFIG)
-        elif live and files and not files[live.text()]:
-            live.fail("names no file under pluginsCustomConfig")
-        for key, text in files.entries():
-            if epp["pluginsConfig"] or live.text(key) != key:
-                text.leave("it is not the config in use")
+        inline = epp["pluginsConfig"]
+        in_use = epp["pluginsConfigFile"]
+        files = epp["pluginsCustomConfig"]
+        if inline:
+            self._add(f"{origin}: pluginsConfig", inline.take(), PICKER_CONFIG)
+        elif in_use and files and not files[in_use.text()]:
+            in_use.fail("names no file under pluginsCustomConfig")
+        for file_name, text in files.entries():
+            if inline or in_use.text(file_name) != file_name:
+                text.leave_out("it is not the config in use")
             else:
-                self._add_embedded(f"{origin}: {key}", text)
+                self._add_embedded(f"{origin}: {file_name}", text)
 
     def _add_embedded(self, origin: str, text: Field) -> None:
-        for document in parse_documents(text.text().encode(), origin, self._embedded):
+        """Add the documents in a field whose value is the text of a YAML file."""
+        for document in parse_documents(text.text().encode(), origin, self._embedded_budget):
             self._add(origin, document, PICKER_CONFIG)
 
 
 def _check_spelling(kind: str, document: Field) -> None:
-    """Any other kind is left out, which is no fate for a misspelt one."""
+    """Reject a known kind that is misspelt, which would otherwise be left out as unknown."""
     plain = unicodedata.normalize("NFKC", kind).strip(" .").lower()
-    for known in KINDS:
+    for known in _KINDS:
         if plain == known.lower() and kind != known:
             document["kind"].fail(f"should be written {known}")
 
@@ -279,87 +298,24 @@ def name_of(resource: Field) -> str:
     return resource["metadata"]["name"].text()
 
 
-# MERGED draft:
-# MERGED The `args` that are being written.
+def normalized(name: str) -> str:
+    """Return a name in Unicode's composed form, as keyboards type it and so as clients send it.
+
+    Some editors save a letter and its accent as two characters.
+    """
+    return unicodedata.normalize("NFC", name)
 
 
-Json = dict[str, Any]
+def _amount(value: Any) -> float:
+    text = str(value)
+    if text.endswith("m"):
+        return _finite(_finite(text[:-1]) / 1000)
+    return _finite(parse_quantity(text) if text[-1:].isalpha() else text)
 
 
-@dataclass
-class Draft:
-    models: dict[str, Json] = field(default_factory=dict)
-    aliases: dict[str, dict[str, int]] = field(default_factory=dict)  # each target's weight
-    served_as: dict[str, dict[str, int]] = field(default_factory=dict)  # unless an alias takes it
-    objectives: dict[str, int] = field(default_factory=dict)  # priorities
-    weights: dict[str, float] = field(default_factory=dict)  # of tenants
-    flow_control: Json = field(default_factory=dict)
-    endpoints: list[str] = field(default_factory=list)
-
-    def resolve(self, name: str, where: Field) -> dict[str, int]:
-        """What answers to the name that an engine serves. Empty if nothing is known to."""
-        if name in self.models or name in self.adapters():
-            return {name: 1}
-        if name not in self.served_as and self.endpoints:
-            self.models[name] = {"name": name, "endpoints": list(self.endpoints)}
-            where.change(
-                f"{name} is a model on the same endpoints, with queues and counts of its own"
-            )
-            return {name: 1}
-        return self.served_as.get(name, {})
-
-    def add_alias(self, name: str, targets: list[tuple[dict[str, int], int]], where: Field) -> None:
-        """Each target is what `resolve` gave, with its weight."""
-        weights: dict[str, int] = {}
-        for models, weight in targets:
-            for model in models:
-                weights[model] = weights.get(model, 0) + -(-weight // len(models))
-        if name in self.aliases:
-            where.leave(f"an earlier rule already routes {name}")
-        elif name in self.adapters() and list(weights) != [name]:
-            where.leave(f"{name} is an adapter, and an alias cannot have its name")
-        else:
-            self.aliases[name] = weights
-
-    def args(self) -> Json:
-        aliases = {k: v for k, v in self.served_as.items() if k not in self.models} | self.aliases
-        aliases = {name: targets for name, targets in aliases.items() if list(targets) != [name]}
-        # Models and aliases share one set of names, and clients send the alias.
-        renamed = {name: f"{name}-direct" for name in self.models if name in aliases}
-        gpus = any(
-            role.get("resources", {}).get("gpus")
-            for model in self.models.values()
-            for role in model.get("roles", ())
-        )
-        args = {
-            "device": "gpu" if gpus else None,
-            "models": [
-                {"name": name, "model": name} | model | {"name": renamed[name]}
-                if name in renamed
-                else model
-                for name, model in self.models.items()
-            ],
-            "aliases": [_alias(name, targets, renamed) for name, targets in aliases.items()],
-            "flowControl": self.flow_control,
-            "objectives": [{"name": name, "priority": p} for name, p in self.objectives.items()],
-            "tenants": [{"name": name, "weight": weight} for name, weight in self.weights.items()],
-        }
-        return {key: value for key, value in args.items() if value}
-
-    def adapters(self) -> set[str]:
-        return {a["name"] for model in self.models.values() for a in model.get("adapters", ())}
-
-
-def _alias(name: str, targets: dict[str, int], renamed: dict[str, str]) -> Json:
-    listed: list[Json] = [{"model": renamed.get(model, model)} for model in targets]
-    if len(set(targets.values())) > 1:
-        listed = [each | {"weight": w} for each, w in zip(listed, targets.values(), strict=True)]
-    return {"name": name, "targets": listed}
-
-
-def policy(name: str, **parameters: Any) -> Json:
-    return {"pluginRef": name, "parameters": parameters} if parameters else {"pluginRef": name}
-
-
-def without_empty(settings: Json) -> Json:
-    return {key: value for key, value in settings.items() if value not in (None, [], {})}
+def _finite(value: Any) -> float:
+    """Parse a finite number. A whole one is returned as an int, so it is written without `.0`."""
+    number = float(str(value))
+    if not math.isfinite(number):
+        raise ValueError
+    return int(number) if number.is_integer() else number

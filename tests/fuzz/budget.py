@@ -1,6 +1,7 @@
 """How many cases each fuzz test runs.
 
-With `FUZZ=50` each runs fifty times as many, and new ones each time. Without, always the same few.
+By default each runs the same few cases every time. With `FUZZ=50` it runs fifty times as many, and
+new ones each time.
 """
 
 import os
@@ -12,6 +13,7 @@ SCALE = int(os.environ.get("FUZZ", 1))
 
 
 def examples(count):
+    """Return the hypothesis settings for a test that runs `count` cases by default."""
     return settings(
         max_examples=count * SCALE,
         derandomize=SCALE == 1,
@@ -22,7 +24,7 @@ def examples(count):
 
 
 def draws(count):
-    """A source of chance for each case, for where hypothesis would cost more than the code."""
+    """Yield a seeded `random.Random` for each case, for tests in which hypothesis is too slow."""
     first = 0 if SCALE == 1 else random.randrange(2**32)
     for seed in range(first, first + count * SCALE):
         yield random.Random(seed)

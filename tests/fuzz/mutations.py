@@ -1,4 +1,4 @@
-"""Damage to bytes and to documents."""
+"""Ways to damage bytes and documents at random. `draw` is always a `random.Random`."""
 
 import copy
 import datetime
@@ -23,14 +23,17 @@ ODD_VALUES = (
 
 
 def seed(name):
+    """Return the bytes of an undamaged sample in seeds/."""
     return (Path(__file__).with_name("seeds") / name).read_bytes()
 
 
 def documents(name):
+    """Return the YAML documents of an undamaged sample."""
     return list(yaml.safe_load_all(seed(name)))
 
 
 def garbled(data, draw, odd=ODD_BYTES):
+    """Return the bytes with a few spans deleted, or replaced by odd, random or copied bytes."""
     for _ in range(draw.choice([1, 1, 2, 4])):
         start = draw.randint(0, len(data))
         end = start + draw.choice([0, 0, 1, 1, 5, 40, 200])
@@ -41,7 +44,7 @@ def garbled(data, draw, odd=ODD_BYTES):
 
 
 def mutated(document, draw, odd=ODD_VALUES):
-    """With values replaced, dropped, repeated, moved or put under another key."""
+    """Return a copy with a few values replaced, dropped, repeated or put under another key."""
     document = copy.deepcopy(document)
     for _ in range(draw.choice([1, 1, 2, 3])):
         if not (places := list(_places(document))):
@@ -66,11 +69,13 @@ def mutated(document, draw, odd=ODD_VALUES):
 
 
 def pieces(data, draw):
+    """Cut the bytes at random places, as a network might."""
     cuts = sorted(draw.randint(0, len(data)) for _ in range(draw.choice([0, 1, 3, 20])))
     return [data[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
 def _places(node):
+    """Yield the container and key of every value in a document."""
     if isinstance(node, dict | list):
         for key in node if isinstance(node, dict) else range(len(node)):
             yield node, key

@@ -1,4 +1,4 @@
-"""A damaged config is refused with the path of each error, or else all that follows takes it."""
+"""A damaged config is either refused with the path of each error, or safe for the Fleet to use."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ FILE = {
 
 
 def put_to_use(args, config, before):
-    """As the Fleet would, up to where it would ask Ray for anything."""
+    """Apply a config as the Fleet would, up to the point where it would call Ray."""
     json.dumps([args, effective(config)], allow_nan=False)
     state = FleetState("deploy", ARGS)
     state.configure(ARGS, before, now=0)
@@ -44,8 +44,9 @@ def put_to_use(args, config, before):
     assert effective(parse_args(kept.args)) == effective(config)
 
 
-def test_mutated_args(case):
-    before, accepted = parse_args(ARGS), 0
+def test_mutated_args_are_refused_or_usable(case):
+    before = parse_args(ARGS)
+    accepted = 0
     for draw in draws(200):
         with case(args := mutated(ARGS, draw)):
             try:
@@ -58,10 +59,12 @@ def test_mutated_args(case):
     assert accepted > 10
 
 
-def test_damaged_files(case, tmp_path):
-    clean, file = yaml.safe_dump(FILE).encode(), tmp_path / "app.yaml"
+def test_damaged_files_are_refused_or_read(case, tmp_path):
+    clean = yaml.safe_dump(FILE).encode()
+    file = tmp_path / "app.yaml"
     for draw in draws(300):
         damaged = yaml.safe_dump(mutated(FILE, draw), sort_keys=False).encode()
-        file.write_bytes(data := draw.choice([garbled(clean, draw, YAML), damaged]))
+        data = draw.choice([garbled(clean, draw, YAML), damaged])
+        file.write_bytes(data)
         with case(data), contextlib.suppress(ConfigError):
             effective(read_app(file).config)

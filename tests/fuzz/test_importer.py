@@ -1,6 +1,5 @@
 """`sluice import` on damaged manifests, and its reader of scripts against `shlex`."""
 
-import functools
 import json
 import shlex
 
@@ -10,7 +9,6 @@ from hypothesis import strategies as st
 
 from serving.config.file import ConfigError, parse_args
 from serving.importing.shell import commands
-from serving.importing.source import Manifests
 from serving.importing.translate import Choices, translate
 from tests.fuzz.budget import draws, examples
 from tests.fuzz.mutations import ODD_BYTES, documents, garbled, mutated
@@ -30,24 +28,19 @@ SHELL = (
 CHOICES = {"kthena.yaml": Choices(), "epp.yaml": Choices("base", ["http://127.0.0.1:9"])}
 
 
-@pytest.fixture
-def imports(monkeypatch):
-    def run(given, choices):
-        """Whether it was taken. What is printed must then be a config that loads."""
-        unparsed = functools.partial(Manifests, read=lambda _: given)  # PyYAML is slow
-        monkeypatch.setattr("serving.importing.translate.Manifests", unparsed)
-        try:
-            document, notes = translate(["given.yaml"], choices)
-        except ConfigError:
-            return False
-        parse_args(json.loads(json.dumps(document, allow_nan=False))["applications"][0]["args"])
-        return bool("\n".join(map(str, notes)))
-
-    return run
+def imports(given, choices):
+    """Return whether these documents are accepted. If so, the config that results must load."""
+    try:
+        # The documents are passed as they are, since PyYAML is slow.
+        document, notes = translate(["given.yaml"], choices, read=lambda _: given)
+    except ConfigError:
+        return False
+    parse_args(json.loads(json.dumps(document, allow_nan=False))["applications"][0]["args"])
+    return bool("\n".join(map(str, notes)))
 
 
 @pytest.mark.parametrize("name", CHOICES)
-def test_mutated_manifests(name, imports, case):
+def test_mutated_manifests_are_imported_or_refused(name, case):
     clean = documents(name)
     assert imports(clean, CHOICES[name])
     for draw in draws(200):
@@ -55,7 +48,7 @@ def test_mutated_manifests(name, imports, case):
             imports(given, CHOICES[name])
 
 
-def test_garbled_scripts(imports, case):
+def test_garbled_scripts_are_imported_or_refused(case):
     given = documents("kthena.yaml")
     files = given[2]["data"]
     clean = files["run"].encode()

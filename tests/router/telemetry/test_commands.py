@@ -1,18 +1,17 @@
 """`sluice ui` and `sluice status --watch`, against a real router."""
 
 import asyncio
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
-from rich.console import Console
 from typer.testing import CliRunner
 
 from router.config.admin_token import VARIABLE
 from router.telemetry import history
-from serving.cli import terminal
 from serving.cli.client import AdminClient, AdminError
 from serving.cli.main import app
-from serving.cli.terminal import plain
+from serving.cli.terminal import watch
 from tests.router.rig import TOKEN, model, until
 
 
@@ -38,34 +37,35 @@ async def test_ui_gives_the_token_to_the_browser_and_prints_it_only_if_asked(
     assert opened == [link]
 
 
-async def test_watch_shows_who_waits_and_outlasts_the_app_but_not_a_refused_token(
-    rig, sluice, monkeypatch
+async def test_watch_shows_who_waits_and_keeps_trying_while_the_app_is_away(
+    rig, sluice, tmp_path, capsys
 ):
     await rig.start(await rig.simulated(speed=0.1), chat=model(limit=1))
     for _ in range(3):
         await rig.begin(headers={"x-sluice-tenant": "[red]x"}, max_tokens=50_000)
     before = len(points := rig.router.history.models["chat"].points)
     await until(lambda: len(points) > before or len(points) == history.POINTS)
-    real = AdminClient.call
+    real = AdminClient(rig.url, tmp_path / "unused")
     script = iter([AdminError("it is away", passing=True), None, None, AdminError("refused")])
 
     def call(*arguments):
         if error := next(script):
             raise error
-        return real(*arguments)
+        return real.call(*arguments)
 
-    monkeypatch.setattr(AdminClient, "call", call)
-    monkeypatch.setattr(terminal, "INTERVAL", 0)
-    done = await sluice("status", "--watch")
+    with pytest.raises(AdminError, match="refused"):
+        await asyncio.to_thread(watch, SimpleNamespace(url=rig.url, call=call), interval=0)
+    shown = capsys.readouterr().out
 
-    assert "it is away. Trying again." in done.stdout
-    assert "chat: 2 requests waiting: every slot is taken." in done.stdout
-    row = next(line.split() for line in done.stdout.splitlines() if line.startswith("  [red]x"))
+    assert "it is away. Trying again." in shown
+    assert "chat: 2 requests waiting: every slot is taken." in shown
+    row = next(line.split() for line in shown.splitlines() if line.startswith("  [red]x"))
     assert (row[3:5], row[-1]) == (["1", "2"], "Slots")
-    assert (done.exit_code, done.stderr) == (1, "error: refused\n")
 
 
-def test_a_name_cannot_steer_the_terminal():
-    with (console := Console(force_terminal=True)).capture() as shown:
-        console.print(plain("a\x1b[2J\x9bé"))
-    assert shown.get() == "a?[2J?é\n"
+async def test_watch_exits_with_1_if_the_token_is_rejected(rig, sluice, monkeypatch):
+    await rig.start()
+    monkeypatch.setenv(VARIABLE, "wrong")
+    done = await sluice("status", "--watch")
+    assert done.exit_code == 1
+    assert done.stderr.startswith("error: the admin token was refused")

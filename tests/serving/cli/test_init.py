@@ -1,31 +1,26 @@
-"""`sluice init`, and what it and `sluice check` say about this machine."""
+"""`sluice init`."""
 
-import sys
 from pathlib import Path
 
 import pytest
 import yaml
-from ray.serve._private import constants
 from ray.serve.schema import ServeDeploySchema
 
-from serving.cli import init
+from serving.cli.check import PACKAGES, uses_haproxy
 from serving.config.file import read_app
-from tests.serving.cli.test_main import EXAMPLE, sluice
+from tests.serving.cli.commands import EXAMPLE, ROOT, fake_machine, sluice
 
-ROOT = Path(__file__).parents[3]
 FILE = Path("app.yaml")
 
 
 @pytest.fixture(autouse=True)
 def linux_with_vllm(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path])  # each command adds its folder
-    monkeypatch.setattr(sys, "platform", "linux")
-    monkeypatch.setattr(init, "has_vllm", lambda: True)
-    monkeypatch.setattr(init, "HAPROXY_FOLDER", tmp_path / "haproxy-serve")
+    fake_machine(monkeypatch)
 
 
 def written():
+    """Return the document that `sluice init` wrote, and its model."""
     document = yaml.safe_load(FILE.read_bytes())
     ServeDeploySchema.model_validate(document)
     return document, read_app(FILE).config.models[0]
@@ -39,16 +34,16 @@ def test_by_default_it_writes_the_example_that_is_tested_on_vllm():
     assert written()[0] == yaml.safe_load(EXAMPLE.read_text())
 
 
-def test_every_copy_of_the_fast_front_is_the_same():
+def test_its_haproxy_settings_are_those_of_every_example():
     sluice("init", "--simulated")
     documents = [yaml.safe_load(file.read_text()) for file in ROOT.glob("configs/*.yaml")]
-    copies = [each["controller_options"] for each in documents if init.wants_fast_front(each)]
+    copies = [each["controller_options"] for each in documents if uses_haproxy(each)]
     assert len(copies) > 1
     assert copies == [written()[0]["controller_options"]] * len(copies)
 
 
 def test_without_vllm_the_default_is_simulated_and_a_named_model_is_warned_of(monkeypatch):
-    monkeypatch.setattr(init, "has_vllm", lambda: False)
+    fake_machine(monkeypatch, vllm=False)
 
     assert "vLLM is not installed, so the engine is simulated" in sluice("init").stderr
     assert written()[1].roles[0].kind == "simulated"
@@ -71,7 +66,7 @@ def test_endpoints_take_the_place_of_roles():
     assert (written()[1].model, written()[1].endpoints) == ("m", urls)
 
 
-def test_it_writes_over_no_file_and_through_no_link():
+def test_it_never_overwrites_a_file_or_follows_a_link():
     FILE.write_text("mine")
     Path("link.yaml").symlink_to("elsewhere")
     for name in (FILE, "link.yaml", "."):
@@ -99,30 +94,20 @@ def test_a_mistake_is_named_and_nothing_is_written(argv, words):
     assert not list(Path().iterdir())
 
 
-def on_macos(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "darwin")
-    return "for Linux only"
-
-
-def after_another_user(monkeypatch):
-    init.HAPROXY_FOLDER.mkdir()
-    monkeypatch.setattr(init.os, "access", lambda path, _: path != init.HAPROXY_FOLDER)
-    return "belongs to another user"
-
-
-@pytest.mark.parametrize("situation", [on_macos, after_another_user])
-def test_where_the_fast_front_cannot_start_it_is_left_out_or_warned_of(situation, monkeypatch):
-    why = situation(monkeypatch)
+@pytest.mark.parametrize(
+    ("machine", "why"),
+    [
+        ({"platform": "darwin"}, "for Linux only"),
+        ({"haproxy_folder_is_ours": False}, "belongs to another user"),
+    ],
+)
+def test_where_haproxy_cannot_start_init_leaves_it_out_and_check_warns(machine, why, monkeypatch):
+    fake_machine(monkeypatch, **machine)
 
     assert why in sluice("init").stderr
     assert "controller_options" not in written()[0]
     assert sluice("check", FILE).stderr == ""
     assert why in sluice("check", EXAMPLE).stderr
-
-
-def test_the_folder_that_is_checked_is_serves(monkeypatch):
-    monkeypatch.undo()
-    assert Path(constants.RAY_SERVE_HAPROXY_CONFIG_FILE_LOC).parent == init.HAPROXY_FOLDER
 
 
 def test_a_users_module_with_the_name_of_one_of_ours_is_warned_of(monkeypatch):
@@ -136,11 +121,13 @@ def test_a_users_module_with_the_name_of_one_of_ours_is_warned_of(monkeypatch):
 
 
 def test_a_checkout_that_pip_has_installed_a_copy_of_is_not_warned_of():
-    for name in init.PACKAGES:
+    for name in PACKAGES:
         Path(name).mkdir()
         Path(name, "__init__.py").touch()
     assert len(sluice("init").stderr.splitlines()) == 3
 
+    # The names come from the real checkout, so that this fails if the file that marks one moves.
     Path("serving/cli").mkdir()
-    Path("serving/cli/machine.py").touch()
+    for module in (ROOT / "serving/cli").glob("*.py"):
+        Path("serving/cli", module.name).touch()
     assert sluice("check", FILE).stderr == ""

@@ -1,3 +1,5 @@
+"""Reading a config file: its YAML, Serve's own keys, and the values that `args` may hold."""
+
 from pathlib import Path
 
 import pytest
@@ -5,7 +7,17 @@ import yaml
 from ray.runtime_env import RuntimeEnv
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
-from serving.config.file import APP_KEYS, HTTP_KEYS, TOP_KEYS, ConfigError, parse_args, read_app
+from router.config.bounds import CONFIG_VARIABLE
+from serving.config.file import (
+    APP_KEYS,
+    HTTP_KEYS,
+    TOP_KEYS,
+    ConfigError,
+    parse_args,
+    parse_documents,
+    read_app,
+    read_documents,
+)
 from serving.config.role import RUNTIME_ENV_KEYS
 from serving.config.show import effective
 
@@ -36,7 +48,7 @@ def read(tmp_path):
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
-def test_every_example_suits_serve_and_sluice_and_so_does_its_effective_form(path):
+def test_every_example_is_valid_for_serve_and_sluice_and_so_is_its_effective_form(path):
     ServeDeploySchema.model_validate(yaml.safe_load(path.read_text()))
     shown = effective(read_app(path).config)
     assert effective(parse_args(shown)) == shown
@@ -86,3 +98,71 @@ def test_reads_a_file_however_it_was_saved(read, saved):
 def test_a_bad_file_names_its_cause(read, content, words):
     with pytest.raises(ConfigError, match=words):
         read(content)
+
+
+def test_documents_anchors_crlf_and_a_bom_read_as_the_clean_file():
+    text = "\ufeff---\r\na: &x {b: 1}\r\nc: {<<: *x}\r\n---\r\n# nothing\r\n---\r\nd: 2\r\n...\r\n"
+    assert parse_documents(text.encode(), "f") == [{"a": {"b": 1}, "c": {"b": 1}}, {"d": 2}]
+
+
+def test_a_key_that_overrides_a_merge_is_no_duplicate_however_deep_its_anchor():
+    text = b"a: [[&x {k: 1}, &y {<<: *x, k: 2}]]\nb: {<<: *y}\n"
+    assert parse_documents(text, "f") == [{"a": [[{"k": 1}, {"k": 2}]], "b": {"k": 2}}]
+
+
+@pytest.mark.parametrize("value", ["!!bool maybe", "!!int ''", "!!timestamp soon"])
+def test_a_value_that_does_not_fit_its_tag_is_refused(value):
+    with pytest.raises(ConfigError, match="does not fit its !! tag"):
+        parse_documents(f"a: {value}".encode(), "f")
+
+
+def test_a_duplicate_key_names_its_line_in_the_file():
+    with pytest.raises(ConfigError, match="f: line 4: the key 'b' is given twice"):
+        parse_documents(b"a: 1\n---\nb: 1\nb: 2\n", "f")
+
+
+@pytest.mark.parametrize(
+    ("fits", "does_not", "problem"),
+    [
+        ("a: &a " + "x" * 500 + "\nb: [*a, *a", ", *a", "is over 1,600 bytes"),
+        ("a: &a {" + "x" * 500 + ": 1}\nb: [<<: *a, <<: *a", ", <<: *a", "is over 1,600 bytes"),
+        ("a: &a [1, 2]\nb: [" + "*a, " * 31, "1", "has over 100 values"),
+        ("[1]\n---\n" * 49 + "[1", ", 1", "has over 100 values"),
+        ("[" * 64, "[]", "is nested over 64 deep"),
+        ("[&a [[], &b []], " + "[" * 61 + "*a, [*b]", ", [*a]", "is nested over 64 deep"),
+        ("&a [1", ", *a", "is nested over 64 deep"),
+    ],
+)
+def test_the_limits_count_aliases_as_written_out(monkeypatch, fits, does_not, problem):
+    monkeypatch.setenv(CONFIG_VARIABLE, "1.6k")
+    end = "]" * (fits.count("[") - fits.count("]"))
+    assert parse_documents(f"{fits}{end}".encode(), "f")
+    with pytest.raises(ConfigError, match=f"with its aliases written out, it {problem}"):
+        parse_documents(f"{fits}{does_not}{end}".encode(), "f")
+
+
+def test_a_file_past_the_limit_is_not_parsed_until_the_limit_is_raised(tmp_path, monkeypatch):
+    (file := tmp_path / "big.yaml").write_bytes(b"#" * 1001)
+    for limit, problem in [("1k", "is over 1,000 bytes"), ("lots", "is not a whole quantity")]:
+        monkeypatch.setenv(CONFIG_VARIABLE, limit)
+        with pytest.raises(ConfigError, match=problem) as raised:
+            read_documents(file)
+        assert CONFIG_VARIABLE in str(raised.value)
+    for limit in ("1001", "none"):
+        monkeypatch.setenv(CONFIG_VARIABLE, limit)
+        assert read_documents(file) == []
+
+
+@pytest.mark.parametrize(
+    "written", [".nan", "-.inf", "9" * 400, '"\\ud800"', "!!binary aGk=", "!!set {a}"], ids=range(6)
+)
+@pytest.mark.parametrize("where", ["{flag: %s}", "{flag: [%s]}"])
+def test_a_value_that_could_not_be_kept_as_json_is_refused_with_its_path(where, written):
+    role = {"engineArgs": yaml.safe_load(where % written)}
+    with pytest.raises(ConfigError, match=r"^models\[0\]\.roles\[0\]\.engineArgs\.flag"):
+        parse_args({"models": [{"name": "chat", "model": "m", "roles": [role]}]})
+
+
+def test_a_name_with_a_separate_accent_is_refused_as_no_client_would_match_it():
+    with pytest.raises(ConfigError, match=r"^models\[0\]\.name: has an accent"):
+        parse_args({"models": [{"name": "cafe\u0301", "model": "m"}]})

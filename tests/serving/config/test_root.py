@@ -1,3 +1,5 @@
+"""The keys of `args`, of a model and of a role: their defaults, and the rules between them."""
+
 import importlib.metadata
 import math
 from types import SimpleNamespace
@@ -5,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from serving.config.file import ConfigError, parse_args
-from serving.config.show import differences, effective
+from serving.config.show import effective
 
 
 def problems(args):
@@ -189,7 +191,7 @@ def test_junk_under_any_key_is_an_error_and_never_a_crash(junk):
     assert refused
 
 
-def test_an_engine_argument_left_empty_is_no_flag():
+def test_an_engine_argument_left_empty_gives_no_flag():
     config = parse_args(with_role(engineArgs={"quantization": None}))
     assert config.models[0].roles[0].engine_args == {}
 
@@ -215,7 +217,7 @@ def test_an_endpoint_is_read_as_people_paste_it(url):
 @pytest.mark.parametrize(
     ("installed", "device"), [([], "cpu"), (["0.32.0"], "gpu"), (["0.32.0+cpu"], "cpu")]
 )
-def test_auto_follows_the_installed_build(monkeypatch, installed, device):
+def test_the_auto_device_follows_the_installed_build_of_vllm(monkeypatch, installed, device):
     found = [SimpleNamespace(version=version) for version in installed]
     monkeypatch.setattr(importlib.metadata, "distributions", lambda name: found)
     assert parse_args(with_model()).resolve_device() == device
@@ -241,26 +243,3 @@ def test_gpus_follow_the_device_and_the_parallel_sizes(role, device, gpus):
     bundles = parse_args(with_role(**role)).models[0].roles[0].bundles(device)
     assert [bundle.gpus for bundle in bundles] == gpus
     assert all(bundle.cpus > 0 for bundle in bundles)
-
-
-def test_a_secret_that_was_written_out_is_still_not_shown():
-    def config(secret):
-        args = with_role(env={"HF_TOKEN": secret, "MAX_TOKENS": 5, "KEY": {"fromEnv": "SOURCE"}})
-        args["models"].append({"name": "other", "endpoints": ["http://h"], "apiKey": secret})
-        return parse_args(args)
-
-    shown = str(effective(config("s3cret")))
-    changes = differences(config("s3cret"), config("s3cret-too"))
-
-    assert "s3cret" not in shown + str(changes)
-    assert "'MAX_TOKENS': '5'" in shown and "SOURCE" in shown
-    assert len(changes) == 2
-
-
-def test_differences_go_by_name_and_ignore_spelling():
-    old = with_model(drainTimeout="10m") | {"tenants": [{"name": "b"}]}
-    new = with_model(drainTimeout=600) | {"tenants": [{"name": "a"}, {"name": "b", "weight": 2}]}
-    assert differences(parse_args(old), parse_args(new)) == [
-        "tenants.b.weight: 1.0 -> 2.0",
-        'tenants.a: added {"name": "a", "weight": 1.0}',
-    ]

@@ -1,3 +1,5 @@
+"""The JSON Schema and the reference that are generated from the config's models."""
+
 import json
 from pathlib import Path
 
@@ -22,7 +24,8 @@ def with_args(**args):
     return {"applications": [{"import_path": "serving.app:build", "args": args}]}
 
 
-def test_the_published_schema_and_reference_are_those_of_the_models():
+@pytest.mark.slow
+def test_the_published_schema_and_reference_are_up_to_date():
     for path, text in generated_docs(ROOT / "docs").items():
         assert path.read_text() == text, "run `make docs`"
     assert json.loads(CliRunner().invoke(app, ["schema"]).stdout) == SCHEMA
@@ -34,7 +37,7 @@ def test_every_example_passes(path):
     assert errors(yaml.safe_load(path.read_text())) == []
 
 
-def test_values_are_taken_as_they_may_be_written():
+def test_the_schema_accepts_each_spelling_of_a_value():
     control = {"maxRequests": "1k", "maxBytes": 500, "defaultRequestTTL": 1.5, "maxPause": "none"}
     model = {"name": 7, "roles": [{"command": ["x", 1], "env": {"A": 1, "B": {"fromEnv": "C"}}}]}
     assert errors(with_args(flowControl=control, models=[model])) == []
@@ -49,5 +52,5 @@ def test_values_are_taken_as_they_may_be_written():
         {"saturationController": {"pluginRef": "none", "parameters": {"maxConcurrency": 1}}},
     ],
 )
-def test_a_mistake_is_marked(control):
+def test_the_schema_rejects_a_mistake(control):
     assert errors(with_args(flowControl=control))

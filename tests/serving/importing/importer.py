@@ -1,4 +1,4 @@
-"""Runs `sluice import` on documents, and builds the usual ones."""
+"""Helpers that run `sluice import`, and that build Kubernetes resources for it to read."""
 
 import json
 import tempfile
@@ -16,6 +16,8 @@ SERVED = ("--model", "base", "--endpoint", "http://127.0.0.1:9001")
 
 @dataclass
 class Imported:
+    """The result of an import: the application's `args`, and the notes."""
+
     args: dict
     notes: list
 
@@ -33,11 +35,12 @@ class Imported:
         return {alias.name: {t.model: t.weight for t in alias.targets} for alias in aliases}
 
     def noted(self, path, words=""):
+        """Return whether a note on a path that ends with `path` has `words` in its reason."""
         return any(note["path"].endswith(path) and words in note["reason"] for note in self.notes)
 
 
 def invoke(*given):
-    """A mapping is a document, and all of them go in one file. The rest are arguments."""
+    """Run `sluice import`. Each dict is a document, all in one file; the rest are arguments."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "given.yaml"
         file.write_text(yaml.safe_dump_all([each for each in given if isinstance(each, dict)]))
@@ -47,6 +50,7 @@ def invoke(*given):
 
 
 def imported(*given):
+    """Run an import that must succeed."""
     done = invoke(*given, "--json")
     assert done.exit_code == 0, done.stderr
     result = json.loads(done.stdout)
@@ -54,6 +58,7 @@ def imported(*given):
 
 
 def refusal(*given):
+    """Run an import that must fail, and return its error output."""
     done = invoke(*given)
     assert (done.exit_code, done.stdout) == (1, "")
     return done.stderr
@@ -68,11 +73,12 @@ def pod(*containers, **spec):
 
 
 def vllm(*command, **fields):
+    """Return a container of vLLM's image."""
     return {"name": "engine", "image": "vllm-openai", "command": list(command), **fields}
 
 
-def serving(*roles, name="chat", **spec):
-    """A role may be just its one container."""
+def model_serving(*roles, name="chat", **spec):
+    """Return a ModelServing. A container may be given in place of a role."""
     roles = [
         r if "entryTemplate" in r else {"name": "server", "entryTemplate": pod(r)} for r in roles
     ]

@@ -1,3 +1,5 @@
+"""Importing EPP's picker config, objectives and rewrites."""
+
 import pytest
 import yaml
 
@@ -22,6 +24,7 @@ def rewrite(name, *targets, match="ask"):
 
 
 def control(*given):
+    """Return the `flowControl` that these documents are imported as."""
     return imported(*given, *SERVED).args["flowControl"]
 
 
@@ -41,7 +44,7 @@ def test_zero_means_no_limit_overall_and_the_default_in_a_band():
     assert bands(config)[5] == {"maxRequests": 5000, "maxBytes": "1G", "defaultRequestTTL": "none"}
 
 
-def test_templates_are_for_unlisted_priorities_only():
+def test_default_bands_apply_only_to_unlisted_priorities():
     config = picker(
         {"type": "round-robin-fairness-policy", "name": "turns"},
         defaultPriorityBand={"maxRequests": 10, "fairnessPolicyRef": "turns"},
@@ -63,13 +66,13 @@ def test_templates_are_for_unlisted_priorities_only():
         ("soft-reflective-ceiling-policy", {}, [None, 0.667, 0.5]),
     ],
 )
-def test_ceilings(kind, parameters, expected):
+def test_each_usage_limit_policy_becomes_ceilings(kind, parameters, expected):
     config = picker({"type": kind, "parameters": parameters}, usageLimitPolicyPluginRef=kind)
     found = bands(config, objective("a", 90), objective("b", -10))
     assert [band.get("ceiling") for band in found.values()] == expected
 
 
-def test_the_detector_in_each_of_its_spellings():
+def test_the_detector_is_read_in_each_of_its_spellings():
     limit = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 7}}
     old, top = {"queueDepthThreshold": 9}, {"pluginRef": "d"}
     assert (
@@ -92,7 +95,7 @@ def test_eviction_and_weights_are_translated_with_a_note():
     assert done.args["tenants"] == [{"name": "a", "weight": 3}] and done.noted("costPerRequest")
 
 
-def test_with_the_gate_off_the_section_is_left_out_and_said_to_be():
+def test_with_the_gate_off_the_section_is_left_out_with_a_note():
     done = imported(picker(maxRequests=5) | {"featureGates": ["flowControl=false"]}, *SERVED)
     assert "flowControl" not in done.args and done.noted("flowControl", "gate is off")
 
@@ -120,7 +123,7 @@ def test_what_cannot_be_read_is_refused(config, words):
     assert words in refusal(config, *SERVED)
 
 
-def test_it_must_be_told_what_to_serve():
+def test_without_a_model_serving_the_model_option_is_required():
     assert "--model NAME" in refusal(picker())
 
 
@@ -155,7 +158,7 @@ def test_objectives_of_another_pool_are_left_out():
     assert "--pool" in refusal(pool, resource("InferencePool", "other"), *SERVED)
 
 
-def test_the_oldest_rewrite_wins_and_an_unweighted_target_is_never_drawn():
+def test_the_oldest_rewrite_wins_and_an_unweighted_target_gets_no_requests():
     old = rewrite("old", {"modelRewrite": "a", "weight": 3}, {"modelRewrite": "b"})
     old["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z"
     catch_all = rewrite("all", {"modelRewrite": "a"}, match=None)

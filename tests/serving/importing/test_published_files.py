@@ -1,4 +1,4 @@
-"""Files from the peers' own guides, which are not part of this project."""
+"""Importing the files in EPP's and Kthena's own guides, which are kept outside this project."""
 
 from pathlib import Path
 
@@ -29,24 +29,22 @@ def epp(*numbers):
         ("rollingupdate", None, 8, 8, 0, 4),
     ],
 )
-def test_a_model_serving(name, model, entries, workers, gpus, gang):
+def test_a_model_serving_keeps_its_counts(name, model, entries, workers, gpus, gang):
     [spec] = parse_args(imported(FOLDER / f"modelserving/{name}.yaml").args).models
-    units = [role for role in spec.roles for _ in range(role.replicas * spec.replicas)]
+    replicas = [role for role in spec.roles for _ in range(role.replicas * spec.replicas)]
     least = spec.gang_policy.min_role_replicas
-    assert (spec.model, len(units), sum(u.worker_replicas for u in units)) == (
-        model,
-        entries,
-        workers,
-    )
-    assert sum(bundle.gpus for unit in units for bundle in unit.bundles("gpu")) == gpus
+    assert spec.model == model
+    assert len(replicas) == entries
+    assert sum(role.worker_replicas for role in replicas) == workers
+    assert sum(bundle.gpus for role in replicas for bundle in role.bundles("gpu")) == gpus
     assert sum(least.get(r.name, r.replicas) * (1 + r.worker_replicas) for r in spec.roles) == gang
 
 
-def test_one_with_no_roles_is_refused():
+def test_a_model_serving_with_no_roles_is_refused():
     assert "spec.template.roles: needs 1 to 4" in refusal(FOLDER / "modelserving/plugins-demo.yaml")
 
 
-def test_flow_control_with_its_objectives():
+def test_flow_control_gives_each_objective_its_bands_capacity():
     config = parse_args(imported(*epp(4, 5), *SERVED).args)
     control = config.flow_control
     assert (control.max_requests, control.max_bytes) == (1000, 10 * 2**30)

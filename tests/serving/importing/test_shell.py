@@ -1,4 +1,4 @@
-"""The reader of scripts, against the standard library's and on any text."""
+"""Reading shell scripts: quoting as the standard library writes it, and arbitrary text."""
 
 import contextlib
 import shlex
@@ -13,6 +13,7 @@ quick = settings(max_examples=300, derandomize=True, deadline=None)
 AWKWARD = st.text(st.sampled_from("ab1 \n\\'\"$(){}`;&|<>#=:-*"), max_size=30)
 
 
+@pytest.mark.slow
 @quick
 @given(st.lists(AWKWARD, max_size=4))
 def test_quoted_words_come_back_as_they_were(words):

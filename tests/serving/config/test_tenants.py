@@ -1,10 +1,12 @@
+"""The config of tenants: their keys, what they may use, and their limits."""
+
 import pytest
 
 from router.config.keys import hash_of, new_key
 from serving.config.file import ConfigError, parse_args
-from serving.config.show import differences
+from serving.plan.records import Revision
 
-A, B = hash_of(b"a"), hash_of(b"b")
+A = hash_of(b"a")
 KEY = new_key()
 MODEL = {
     "name": "chat",
@@ -15,11 +17,13 @@ MODEL = {
 
 
 def config(*tenants, **settings):
+    """Return a config with these tenants, named t0, t1 and so on."""
     named = [{"name": f"t{index}"} | tenant for index, tenant in enumerate(tenants)]
     return parse_args({"models": [MODEL], "tenants": named} | settings)
 
 
 def problem(*tenants, **settings):
+    """Return the only error in such a config."""
     with pytest.raises(ConfigError) as raised:
         config(*tenants, **settings)
     (only,) = raised.value.problems
@@ -31,14 +35,14 @@ def test_a_hash_is_read_in_any_letter_case():
 
 
 @pytest.mark.parametrize("written", ["hunter2", "sha256:hunter2", A[7:], A[:-1], 31337, [A]])
-def test_only_a_hash_is_taken_and_nothing_else_is_repeated(written):
+def test_only_a_hash_is_accepted_and_the_error_does_not_quote_the_value(written):
     message = problem({"keys": [written]})
     assert message.startswith("tenants[0].keys[0]: should be sha256:")
     assert str(written) not in message
 
 
 @pytest.mark.parametrize("tenant", [{KEY: None}, {"models": [KEY]}, {"keys": KEY}, {"key": KEY}])
-def test_a_key_in_the_wrong_place_is_not_repeated_either(tenant):
+def test_an_error_does_not_quote_a_key_that_is_in_the_wrong_place(tenant):
     assert KEY not in problem(tenant)
 
 
@@ -55,7 +59,7 @@ def test_a_key_in_the_wrong_place_is_not_repeated_either(tenant):
         ([], {"allowedMediaDomains": ["*.example"]}, "one host"),
     ],
 )
-def test_a_mistake_is_named(tenants, settings, words):
+def test_a_mistake_in_keys_or_access_is_named(tenants, settings, words):
     assert words in problem(*tenants, **settings)
 
 
@@ -66,12 +70,35 @@ def test_a_tenant_may_list_adapters_aliases_and_a_models_own_objective():
 
 
 @pytest.mark.parametrize(("auth", "owners"), [("auto", None), ("none", None), ("keys", {})])
-def test_with_no_key_only_auth_closes_the_door(auth, owners):
+def test_with_no_key_listed_only_auth_keys_requires_one(auth, owners):
     assert config({"keys": []}, auth=auth).routing().access.owners == owners
 
 
-def test_a_rotation_shows_which_key_goes():
-    assert differences(config({"keys": [A]}), config({"keys": [B]})) == [
-        f"tenants.t0.keys: added {B[:15]}...",
-        f"tenants.t0.keys: removed {A[:15]}...",
-    ]
+def test_limits_and_token_weights_reach_the_router_also_for_endpoints():
+    model = {"name": "chat", "endpoints": ["http://127.0.0.1:9"], "tokenWeights": {"output": 4}}
+    limits = {"tokensPerMonth": "2G", "objectives": [{"name": "batch", "concurrency": 8}]}
+    routing = config({"limits": limits}, models=[model], objectives=[{"name": "batch"}]).routing()
+    assert routing.limits["t0"].tokens_per_month == 2 * 10**9
+    assert routing.limits["t0"].objectives[0].concurrency == 8
+    assert routing.models["chat"].pool_settings.token_weights.cost(1, 1) == 5
+
+
+def test_changing_token_weights_restarts_no_engine():
+    [plain] = config().models
+    [weighted] = config(models=[MODEL | {"tokenWeights": {"input": 2}}]).models
+    assert Revision.of(plain, "cpu") == Revision.of(weighted, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("limits", "message"),
+    [
+        ({"concurrency": 0}, "concurrency: 0 is not allowed here; for no limit, write none"),
+        ({"tokensPerDay": "2E"}, "tokensPerDay: should be at most 1P"),
+        ({"tokenPerMinute": 1}, "did you mean 'tokensPerMinute'?"),
+        ({"objectives": [{"name": "bach"}]}, "objectives[0].name: there is no objective 'bach'"),
+        ({"objectives": [{"name": "batch"}] * 2}, "'batch' is listed twice"),
+    ],
+)
+def test_a_mistake_in_limits_is_named(limits, message):
+    line = problem({"limits": limits}, objectives=[{"name": "batch"}])
+    assert line.startswith("tenants[0].limits.") and message in line

@@ -24,13 +24,11 @@ from router.control.wire import Event, RouterAddress, Wire
 from router.errors import ApiError
 from router.flow.events import Dispatch, Reject
 from router.relay.frontend import FrontEnd
+from router.timings import DEFAULT_TIMINGS, Timings
 
 logger = logging.getLogger("sluice")
 
-# How long requests wait for a Router. Serve takes about two minutes to replace one that hangs.
-PATIENCE_BEATS = 720
 SEARCH_TIMEOUT = 5.0  # a call to a replica that has just died may never return
-RETRY_INTERVAL = 0.1
 
 _decode = msgspec.msgpack.Decoder(m.Down).decode
 
@@ -38,8 +36,13 @@ _decode = msgspec.msgpack.Decoder(m.Down).decode
 class Gateway:
     admin_token: str
 
-    def __init__(self, find_router: Callable[[], Awaitable[RouterAddress]]) -> None:
-        self.control = RemoteControl(lambda command: self.front.deliver(command))
+    def __init__(
+        self,
+        find_router: Callable[[], Awaitable[RouterAddress]],
+        timings: Timings = DEFAULT_TIMINGS,
+    ) -> None:
+        self.timings = timings
+        self.control = RemoteControl(lambda command: self.front.deliver(command), timings)
         # Far apart by chance, so that no two gateways need to agree on ids.
         self.front: FrontEnd = FrontEnd(self.control, first_id=secrets.randbits(62))
         self._find_router = find_router
@@ -74,7 +77,8 @@ class Gateway:
 
     @property
     def given_up(self) -> bool:
-        return (self._wire.silent_beats if self._wire else 0) + self._beats_alone > PATIENCE_BEATS
+        silent = self._wire.silent_beats if self._wire else 0
+        return silent + self._beats_alone > self.timings.router_wait_heartbeats
 
     async def ask(self, scope: dict[str, Any], body: bytes) -> list[Event]:
         if not (self._wire and self.connected):
@@ -124,19 +128,19 @@ class Gateway:
             self._wire = None
             self.control.disconnect()
             self._fail_questions()
-            await asyncio.sleep(RETRY_INTERVAL)
+            await asyncio.sleep(self.timings.reconnect_interval)
 
     async def _connect(self) -> Wire:
         async with asyncio.timeout(SEARCH_TIMEOUT):
             door = await self._find_router()
-        self._wire = opened = Wire(door.routers_password, _decode, self._hear)
+        self._wire = opened = Wire(door.routers_password, _decode, self._hear, timings=self.timings)
         await asyncio.get_running_loop().create_connection(lambda: opened, wire.HOST, door.port)
         opened.greet(door.gateways_password)
         return opened
 
     async def _beat(self) -> None:
         while True:
-            await asyncio.sleep(wire.BEAT)
+            await asyncio.sleep(self.timings.heartbeat_interval)
             if self._wire:
                 self._wire.beat()
             else:

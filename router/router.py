@@ -9,7 +9,7 @@ from typing import Any
 
 from prometheus_client import Gauge
 
-from router.clock import LiveClock, now
+from router.clock import Clock, LiveClock
 from router.control.hub import Hub
 from router.control.local import LocalControl
 from router.driver import CoreDriver
@@ -24,6 +24,7 @@ from router.telemetry.explain import RecentRequests
 from router.telemetry.history import History
 from router.telemetry.metrics import Metrics, ScalingMetrics
 from router.telemetry.status import FaultReport, LimitReport, describe_models
+from router.timings import DEFAULT_TIMINGS, Timings
 from router.usage.budgets import BudgetLoader
 from router.usage.ledger import UsageLedger
 
@@ -35,13 +36,23 @@ ADMIN_TIMEOUT = 60.0
 
 
 class Router:
-    def __init__(self, fleet: FleetLink, gateways: int = 0, ledger: Path | None = None) -> None:
-        self.driver = CoreDriver(FlowCore(explains=True), LiveClock(), self._deliver)
+    def __init__(
+        self,
+        fleet: FleetLink,
+        gateways: int = 0,
+        ledger: Path | None = None,
+        *,
+        timings: Timings = DEFAULT_TIMINGS,
+        clock: Clock | None = None,
+    ) -> None:
+        self.timings = timings
+        self.clock = clock or LiveClock()
+        self.driver = CoreDriver(FlowCore(explains=True), self.clock, self._deliver)
         self.snapshots = snapshots = self.driver.snapshots
-        self.engines = Engines(self.driver)
+        self.engines = Engines(self.driver, timings)
         self.metrics = Metrics(snapshots, self._open_records)
-        self.recent = RecentRequests(snapshots, self._open_records)
-        self.history = History(snapshots)
+        self.recent = RecentRequests(snapshots, self._open_records, self.clock, timings)
+        self.history = History(snapshots, self.clock, timings)
         self.usage = UsageLedger(ledger) if ledger else None
         if self.usage:
             self.metrics.registry.register(self.usage)
@@ -52,7 +63,7 @@ class Router:
             self.driver, self.engines, self.metrics, self.recent, self.history, self.usage
         )
         self.front = FrontEnd(control)
-        self.gateways = Hub(control, gateways)
+        self.gateways = Hub(control, gateways, timings)
         if gateways:
             meaning = "Gateways that the Router hears from."
             gauge = Gauge("sluice_gateways", meaning, registry=self.metrics.registry)
@@ -130,7 +141,7 @@ class Router:
         models = describe_models(self.snapshots, self.engines, fleet["models"])
         gateways = {"gateways": self.gateways.describe()} if self.gateways.expected else {}
         usage = {"usage": self.usage.status()} if self.usage else {}
-        warnings = [*fleet.get("warnings", ()), *self._faults.warnings(now())]
+        warnings = [*fleet.get("warnings", ()), *self._faults.warnings(self.clock.now)]
         own = {"warnings": warnings, "limits": self._limits.describe(), "models": models}
         return {**fleet, **gateways, **usage, **own}
 
@@ -165,7 +176,7 @@ class Router:
 
     async def _sync(self) -> None:
         self.engines.forget_unlisted()
-        self._faults.log(now())
+        self._faults.log(self.clock.now)
         report = self._report()
         try:
             if table := await self._fleet.sync(report):

@@ -12,7 +12,6 @@ from router.config.admin_token import is_admin
 from router.errors import ApiError
 from router.request.caller import known_as
 from router.router import Router
-from router.telemetry.explain import KEPT
 from router.telemetry.overview import overview
 from router.usage.database import LedgerError
 from router.usage.ledger import UsageLedger
@@ -79,7 +78,8 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     @routes.get("/requests/{name:path}")
     async def explain(name: str) -> Response:
         if not (found := router.recent.find(known_as(name))):
-            kept = f"the Router keeps the last {KEPT:,} of each outcome, until it restarts"
+            count = router.timings.requests_kept
+            kept = f"the Router keeps the last {count:,} of each outcome, until it restarts"
             raise ApiError.of(404, "request_not_found", f"No request has this id; {kept}.")
         return JSONResponse({"requests": found})
 

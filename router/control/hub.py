@@ -37,6 +37,7 @@ from router.flow.events import (
 )
 from router.request.record import RequestRecord
 from router.table import Backend
+from router.timings import Timings
 
 # MERGED link:
 # MERGED One gateway, as the Router knows it: its connection, and the requests that it has open.
@@ -204,7 +205,6 @@ def _reopened(survivor: RecoveredRequest, record: RequestRecord) -> _Open:
 
 logger = logging.getLogger("sluice")
 
-REPORT_WAIT = 15.0  # for gateways to find a new Router through Serve, on a busy machine
 
 _decode = msgspec.msgpack.Decoder(m.Up).decode
 
@@ -212,7 +212,8 @@ _decode = msgspec.msgpack.Decoder(m.Up).decode
 class Hub:
     """With no gateway expected, it does nothing."""
 
-    def __init__(self, control: LocalControl, expected: int) -> None:
+    def __init__(self, control: LocalControl, expected: int, timings: Timings) -> None:
+        self._timings = timings
         self.expected = expected
         self.load_known = not expected
         self.reports = 0  # each may have brought requests that ended unseen by the core
@@ -305,6 +306,7 @@ class Hub:
             _decode,
             on_message=lambda news: handlers[type(news)](news),
             on_trusted=lambda: handlers.update(self._welcome(accepted)),
+            timings=self._timings,
         )
         self._wires.add(accepted)
         accepted.closed.add_done_callback(lambda _: self._wires.discard(accepted))
@@ -366,14 +368,14 @@ class Hub:
         self._changed.set()
 
     async def _bound_the_wait(self) -> None:
-        await asyncio.sleep(REPORT_WAIT)
+        await asyncio.sleep(self._timings.gateway_wait)
         if not self.load_known:
             logger.warning("Only %d of %d gateways reported.", self.count_present(), self.expected)
             self._stop_waiting()
 
     async def _beat(self) -> None:
         while True:
-            await asyncio.sleep(wire.BEAT)
+            await asyncio.sleep(self._timings.heartbeat_interval)
             for link in self.links:
                 link.acknowledge()
                 if link.wire.silent and not link.silent:

@@ -32,6 +32,7 @@ from router.flow.events import (
 )
 from router.request.record import RequestRecord
 from router.table import Backend
+from router.timings import Timings
 
 # MERGED engines:
 # MERGED A gateway's clients for the engines. The Router does all the watching and judging.
@@ -84,8 +85,6 @@ class RemoteEngines:
         return engine
 
 
-# Between a stream's first token and its end, the Router hears of it this often.
-PROGRESS_INTERVAL = 1.0
 MAX_UNDELIVERED_RECORDS = 1_000_000
 
 _AWAY = "The Router is restarting."
@@ -134,7 +133,8 @@ class _Open:
 
 
 class RemoteControl:
-    def __init__(self, deliver: Callable[[Command], None]) -> None:
+    def __init__(self, deliver: Callable[[Command], None], timings: Timings) -> None:
+        self._timings = timings
         self.engines = RemoteEngines(self._tell)
         self._deliver = deliver
         self._wire: Wire | None = None  # to a Router that knows of our requests
@@ -281,7 +281,7 @@ class RemoteControl:
         request.untold_tokens = True
         if (at := now()) >= request.progress_due:
             self._tell_progress(request)
-            request.progress_due = at + PROGRESS_INTERVAL
+            request.progress_due = at + self._timings.gateway_progress_interval
             request.prefill = None
 
     def _tell_progress(self, request: _Open) -> None:

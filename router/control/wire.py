@@ -15,6 +15,7 @@ from starlette.types import Message as AsgiMessage
 from router.control.interface import Notice, RequestNews
 from router.flow.events import Arrival, Dispatch, Message, RecoveredRequest, Reject, Revoke
 from router.request.record import RequestRecord
+from router.timings import DEFAULT_TIMINGS, Timings
 
 # A gateway and the Router exchange the flow core's events and commands, the notices of `interface`,
 # and the messages below. Neither bodies nor tokens are among them.
@@ -92,8 +93,6 @@ Down = Setup | Resync | Dispatch | Reject | Revoked | Kept | Answer
 logger = logging.getLogger("sluice")
 
 HOST = "127.0.0.1"
-BEAT = 0.25  # each side sends a batch at least this often, if only an empty one
-SILENT_BEATS = 20
 
 _LENGTH_BYTES = 4
 _encode = msgspec.msgpack.Encoder(enc_hook=list).encode  # for the array of prefix hashes
@@ -118,7 +117,9 @@ class Wire(asyncio.Protocol):
         decode: Callable[[Raw], Any],
         on_message: Callable[[Any], None],
         on_trusted: Callable[[], None] = lambda: None,
+        timings: Timings = DEFAULT_TIMINGS,
     ) -> None:
+        self._timings = timings
         self.trusted = False
         # Counted in our own beats, so that a pause of this process is not blamed on the other.
         self.silent_beats = 0
@@ -133,7 +134,7 @@ class Wire(asyncio.Protocol):
 
     @property
     def silent(self) -> bool:
-        return self.silent_beats >= SILENT_BEATS
+        return self.silent_beats >= self._timings.silent_heartbeats
 
     def greet(self, password: bytes) -> None:
         if self._transport:

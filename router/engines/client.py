@@ -10,6 +10,7 @@ import msgspec
 from router.config.secrets import read_value
 from router.engines.connection import HttpError, NoConnection, Response, Session
 from router.table import Backend
+from router.timings import DEFAULT_TIMINGS, Timings
 
 # MERGED health:
 # MERGED Whether an engine deserves requests, going by how it has treated them.
@@ -25,13 +26,12 @@ from router.table import Backend
 
 DISTINCT_FAILURES = 3  # so that one poisonous request, however often it is sent, ejects nothing
 STRIKES = 3
-FIRST_PAUSE = 2.0
-LONGEST_PAUSE = 60.0
 
 
 @dataclass
 class Health:
     reachable: bool
+    timings: Timings = DEFAULT_TIMINGS
     lost: bool = False  # hung or stopped: what it holds will never finish
     ejected_for: str | None = None
     trial_at: float = 0.0
@@ -68,7 +68,8 @@ class Health:
 
     def eject(self, why: str, now: float) -> None:
         self.ejected_for = why
-        self.trial_at = now + min(FIRST_PAUSE * 2 ** min(self.strikes, 16), LONGEST_PAUSE)
+        delay = self.timings.first_trial_delay * 2 ** min(self.strikes, 16)
+        self.trial_at = now + min(delay, self.timings.max_trial_delay)
         self.strikes += 1
 
     def lose(self, why: str, now: float) -> None:
@@ -107,10 +108,14 @@ class _Detokenized(msgspec.Struct):
 
 
 class EngineClient:
-    def __init__(self, backend: Backend, session: Session) -> None:
+    def __init__(
+        self, backend: Backend, session: Session, timings: Timings = DEFAULT_TIMINGS
+    ) -> None:
         self.id = backend.endpoint.id
         self.backend = backend
-        self.health = Health(reachable=not backend.external and backend.api_key is None)
+        self.health = Health(
+            reachable=not backend.external and backend.api_key is None, timings=timings
+        )
         self.problem: str | None = None  # why it cannot be reached
         self.pace = 0.0  # tokens a second that one sequence has lately got, its prefill included
         self._session = session
@@ -208,11 +213,10 @@ class EngineClient:
 
 
 LEASE = 30.0  # after which vLLM frees them by itself
-RETRY_INTERVAL = 0.5
 
 
 async def free_prefill(
-    engines: Iterable[EngineClient], meant: EngineClient, params: object
+    engines: Iterable[EngineClient], meant: EngineClient, params: object, interval: float
 ) -> None:
     """`meant` is the decode engine that should have taken it."""
     with contextlib.suppress(TimeoutError):
@@ -221,7 +225,7 @@ async def free_prefill(
                 for engine in _decoders(engines, meant):
                     if await engine.refuse_prefill(params):
                         return
-                await asyncio.sleep(RETRY_INTERVAL)
+                await asyncio.sleep(interval)
 
 
 def _decoders(engines: Iterable[EngineClient], meant: EngineClient) -> list[EngineClient]:

@@ -18,6 +18,7 @@ from router.engines.client import EngineClient, free_prefill
 from router.engines.connection import Session
 from router.flow.events import MetricsSeen, ReplicaLost, ReplicasChanged
 from router.table import Backend, Table
+from router.timings import Timings
 
 # MERGED readings:
 # MERGED Reads the few lines that matter out of vLLM's `/metrics`, which runs to 100 KB.
@@ -82,8 +83,6 @@ def _kv_capacity(labels: bytes, engines: int) -> int:
 
 logger = logging.getLogger("sluice")
 
-IDLE_INTERVAL = 1.0  # each reading costs vLLM about 20 ms
-OUT_INTERVAL = 0.25
 TRIAL_TIMEOUT = 10.0
 
 
@@ -94,7 +93,9 @@ class EngineMonitor:
         model: RoutedModel,
         driver: CoreDriver,
         on_change: Callable[[], None],
+        timings: Timings,
     ) -> None:
+        self._timings = timings
         self.engine = engine
         self.model = model
         self._driver = driver
@@ -121,7 +122,7 @@ class EngineMonitor:
                 await step()
             except Exception:
                 logger.exception("Could not check on %s", self.engine.backend.endpoint.name)
-                await asyncio.sleep(IDLE_INTERVAL)
+                await asyncio.sleep(self._timings.idle_metrics_interval)
 
     async def _recover(self) -> None:
         health = self.engine.health
@@ -130,7 +131,7 @@ class EngineMonitor:
             self._on_change()
         if health.reachable and health.ejected_for and now() >= health.trial_at:
             await self._try_again()
-        await asyncio.sleep(OUT_INTERVAL)
+        await asyncio.sleep(self._timings.recovery_interval)
 
     async def _try_again(self) -> None:
         health = self.engine.health
@@ -143,8 +144,12 @@ class EngineMonitor:
 
     async def _observe(self) -> None:
         began = now()
-        await asyncio.sleep(self.model.flow_control.saturation_controller.policy.metrics_interval)
-        due = self.engine.health.reachable and now() >= self._read_at + IDLE_INTERVAL
+        gate = self.model.flow_control.saturation_controller.policy
+        await asyncio.sleep(min(gate.metrics_interval, self._timings.max_metrics_interval))
+        due = (
+            self.engine.health.reachable
+            and now() >= self._read_at + self._timings.idle_metrics_interval
+        )
         if not (self.busy or due):
             return
         if await self._work_has_moved():
@@ -185,7 +190,8 @@ class EngineMonitor:
 
 
 class Engines:
-    def __init__(self, driver: CoreDriver) -> None:
+    def __init__(self, driver: CoreDriver, timings: Timings) -> None:
+        self._timings = timings
         self._driver = driver
         self._session = Session()
         self._watches: dict[str, EngineMonitor] = {}
@@ -238,7 +244,9 @@ class Engines:
 
     def free_prefill(self, decode: EngineClient, params: object) -> None:
         """In the background, since the request may be over."""
-        errand = asyncio.create_task(free_prefill(self, decode, params))
+        errand = asyncio.create_task(
+            free_prefill(self, decode, params, self._timings.free_prefill_interval)
+        )
         self._errands.add(errand)
         errand.add_done_callback(self._errands.discard)
 
@@ -272,9 +280,11 @@ class Engines:
         if watch := self._watches.get(backend.endpoint.id):
             watch.engine.backend, watch.model = backend, model or watch.model
         elif model:
-            engine = EngineClient(backend, self._session)
+            engine = EngineClient(backend, self._session, self._timings)
             publish = functools.partial(self._publish, backend.model)
-            self._watches[backend.endpoint.id] = EngineMonitor(engine, model, self._driver, publish)
+            self._watches[backend.endpoint.id] = EngineMonitor(
+                engine, model, self._driver, publish, self._timings
+            )
 
     def _publish(self, model: str) -> None:
         if model not in self._driver.snapshots.model_names():

@@ -9,10 +9,11 @@ from typing import Any
 
 import msgspec
 
-from router.clock import now
+from router.clock import Clock
 from router.flow.events import WaitSpan
 from router.flow.snapshots import Snapshots
 from router.request.record import EarlyRejection, RequestRecord
+from router.timings import DEFAULT_TIMINGS, Timings
 
 # MERGED account:
 # MERGED One request as JSON, for `sluice explain` and the request log.
@@ -113,7 +114,6 @@ def _date(unix_time: float) -> str:
     return datetime.fromtimestamp(unix_time, UTC).isoformat(timespec="milliseconds")
 
 
-KEPT = 20_000  # of each outcome, so that a flood of refusals does not push out the rest
 SHOWN = 20  # of those that share an id
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -124,8 +124,8 @@ _read_turned_away = msgspec.msgpack.Decoder(EarlyRejection).decode
 class _Kept:
     """As bytes, which are small, and which the garbage collector never visits."""
 
-    def __init__(self) -> None:
-        self._ids, self._packed = deque[str](maxlen=KEPT), deque[bytes](maxlen=KEPT)
+    def __init__(self, size: int) -> None:
+        self._ids, self._packed = deque[str](maxlen=size), deque[bytes](maxlen=size)
 
     def add(self, request_id: str, value: object) -> None:
         self._ids.append(request_id)
@@ -138,12 +138,17 @@ class _Kept:
 
 class RecentRequests:
     def __init__(
-        self, snapshots: Snapshots, open_records: Callable[[], Iterable[RequestRecord]]
+        self,
+        snapshots: Snapshots,
+        open_records: Callable[[], Iterable[RequestRecord]],
+        clock: Clock,
+        timings: Timings = DEFAULT_TIMINGS,
     ) -> None:
+        self._clock = clock
         self.logging = False
         self._snapshots, self._open_records = snapshots, open_records
-        self._ended = defaultdict[str, _Kept](_Kept)
-        self._turned_away = _Kept()
+        self._ended = defaultdict[str, _Kept](lambda: _Kept(timings.requests_kept))
+        self._turned_away = _Kept(timings.requests_kept)
 
     def ended(self, record: RequestRecord, spans: Sequence[WaitSpan]) -> None:
         self._ended[record.outcome].add(record.request_id, (record, spans))
@@ -165,7 +170,7 @@ class RecentRequests:
         return sorted(found, key=lambda each: each["arrived"], reverse=True)[:SHOWN]
 
     def _open(self, record: RequestRecord) -> Json:
-        return of_open(record, self._snapshots.wait_spans(record.id, now()))
+        return of_open(record, self._snapshots.wait_spans(record.id, self._clock.now))
 
 
 def _log(request: Json) -> None:

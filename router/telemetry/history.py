@@ -1,6 +1,6 @@
 """The last minutes of every model, in bounded memory.
 
-A request adds to its flow's tally as it ends. Every `STEP` the open requests are counted in, with
+A request adds to its flow's tally as it ends. At each step the open requests are counted in, with
 the tokens that they have had so far, and the tallies become a sample.
 """
 
@@ -14,10 +14,11 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from router.clock import now
+from router.clock import Clock
 from router.flow.events import Outcome
 from router.flow.snapshots import CongestionSnapshot, RequestSnapshot, Snapshots, State
 from router.request.record import RequestRecord
+from router.timings import DEFAULT_TIMINGS, Timings
 
 # MERGED tally:
 # MERGED What one flow did in a while, in a form that adds up and never grows with the traffic.
@@ -135,9 +136,6 @@ def _add(total: defaultdict[_Key, int], more: Mapping[_Key, int]) -> None:
         total[key] += count
 
 
-STEP = 2.0
-POINTS = 150  # for the charts
-RECENT = 15  # samples, for the figures
 FLOWS_COUNTED = 500  # of a model, between two samples; listed tenants are counted beyond that
 FLOWS_SHOWN = 10  # the busiest, and as many again of listed tenants
 
@@ -156,19 +154,23 @@ class HistorySample:
 class Past:
     """One model's."""
 
-    def __init__(self) -> None:
+    def __init__(self, timings: Timings) -> None:
         self.open: Flows = {}
-        self.recent: deque[HistorySample] = deque(maxlen=RECENT)
-        self.points: deque[Json] = deque(maxlen=POINTS)
+        self.recent: deque[HistorySample] = deque(maxlen=timings.history_recent)
+        self.points: deque[Json] = deque(maxlen=timings.history_points)
 
 
 class History:
-    def __init__(self, snapshots: Snapshots) -> None:
-        self.models: defaultdict[str, Past] = defaultdict(Past)
+    def __init__(
+        self, snapshots: Snapshots, clock: Clock, timings: Timings = DEFAULT_TIMINGS
+    ) -> None:
+        self.timings = timings
+        self._clock = clock
+        self.models: defaultdict[str, Past] = defaultdict(lambda: Past(timings))
         self.listed: Collection[str] = ()
         self._snapshots = snapshots
         self._counted: dict[int, tuple[int, int]] = {}  # open requests' tokens in past samples
-        self._sampled_at = now()
+        self._sampled_at = self._clock.now
         self._timer: asyncio.TimerHandle | None = None
 
     def record(self, record: RequestRecord) -> None:
@@ -183,7 +185,9 @@ class History:
                 tally.ttfts[bucket_of(record.ttft)] += 1
 
     def start(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(STEP, self._on_timer)
+        self._timer = asyncio.get_running_loop().call_later(
+            self.timings.history_step, self._on_timer
+        )
 
     def close(self) -> None:
         if self._timer:
@@ -191,7 +195,7 @@ class History:
 
     def _on_timer(self) -> None:
         self.start()  # first, since a sample calls the gate, which may be a user's and may raise
-        self.sample(now())
+        self.sample(self._clock.now)
 
     def sample(self, at: float) -> None:
         seconds, self._sampled_at = at - self._sampled_at, at

@@ -7,7 +7,6 @@ from policies.fairness import VirtualTokenCount
 from router.config.routing import RouterConfig
 from router.errors import ApiError
 from router.flow.events import Outcome, Reject
-from router.telemetry import history
 from router.telemetry.history import (
     WORDS,
     Flows,
@@ -38,8 +37,8 @@ def overview(kept: History, config: RouterConfig, since: float) -> Json:
     }
     return {
         "now": time.time(),
-        "span": history.STEP * history.POINTS,
-        "window": history.STEP * history.RECENT,
+        "span": kept.timings.history_step * kept.timings.history_points,
+        "window": kept.timings.history_step * kept.timings.history_recent,
         "labels": {cause: label(cause) for cause in WORDS},
         "models": models,
     }

@@ -11,7 +11,6 @@ from policies import Reading
 from policies.faults import Fault, Faults
 from router.config.routing import Objective, RouterConfig
 from router.driver import CoreDriver
-from router.engines.monitor import IDLE_INTERVAL
 from router.flow.core import FlowCore
 from router.flow.events import (
     Arrival,
@@ -36,6 +35,7 @@ from router.request.access import Target, choose_objective, choose_ttft
 from router.request.arrival import Work, summarise
 from router.request.caller import Caller
 from router.request.prompt import BLOCK_TOKENS, CHARACTERS_PER_TOKEN, MAX_BLOCKS
+from router.timings import DEFAULT_TIMINGS
 from serving.simulated.scheduler import Sequence
 from serving.simulation.results import Result
 from serving.simulation.virtual_clock import VirtualClock
@@ -296,7 +296,7 @@ class VirtualFrontEnd:
     def _read_if_due(self, endpoint: str, read_at: float) -> None:
         if not (replica := self._snapshots.replica(self._name, endpoint)):
             return  # it has been scaled away
-        if replica.busy or self._clock.now >= read_at + IDLE_INTERVAL:
+        if replica.busy or self._clock.now >= read_at + DEFAULT_TIMINGS.idle_metrics_interval:
             self._engines[endpoint].read_metrics(partial(self._on_reading, endpoint))
         else:
             self._watch(endpoint, read_at)

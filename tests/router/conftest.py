@@ -4,9 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from router import gateway
-from router.control import remote, wire
-from router.engines import client, monitor
+from router.timings import Timings
 from tests.router.rig import Rig
 
 # Where the front end and the Router meet. These run once more, through a gateway.
@@ -25,6 +23,18 @@ BOTH_WAYS = {
     "telemetry/test_metrics.py",
 }
 
+QUICK = Timings(
+    idle_metrics_interval=0.02,
+    max_metrics_interval=0.05,
+    recovery_interval=0.02,
+    first_trial_delay=60,  # so an ejected engine stays out, unless a test asks for `quick_trials`
+    free_prefill_interval=0.02,
+    heartbeat_interval=0.02,
+    router_wait_heartbeats=10**6,
+    reconnect_interval=0.01,
+    gateway_progress_interval=0.02,
+)
+
 
 def pytest_generate_tests(metafunc):
     module = metafunc.definition.path.relative_to(Path(__file__).parent).as_posix()
@@ -38,23 +48,14 @@ def gateways():
 
 
 @pytest.fixture
-async def rig(monkeypatch, caplog, gateways):
+async def rig(caplog, gateways):
     """Also fails a test in which the server or a background task logged an error."""
-    monkeypatch.setattr(monitor, "IDLE_INTERVAL", 0.02)
-    monkeypatch.setattr(monitor, "OUT_INTERVAL", 0.02)
-    monkeypatch.setattr(client, "RETRY_INTERVAL", 0.02)
-    monkeypatch.setattr("policies.SaturationController.metrics_interval", 0.05)
-    monkeypatch.setattr(wire, "BEAT", 0.02)
-    monkeypatch.setattr(gateway, "PATIENCE_BEATS", 10**6)
-    monkeypatch.setattr(gateway, "RETRY_INTERVAL", 0.01)
-    monkeypatch.setattr(remote, "PROGRESS_INTERVAL", 0.02)
-    monkeypatch.setattr(client, "FIRST_PAUSE", client.LONGEST_PAUSE)  # see `quick_trials`
     async with AsyncExitStack() as stack:
-        yield Rig(stack, gateways)
+        yield Rig(stack, gateways, QUICK)
     errors = [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
     assert not [r.getMessage() for r in errors if r.name != "aiohttp.server"]
 
 
 @pytest.fixture
-def quick_trials(rig, monkeypatch):
-    monkeypatch.setattr(client, "FIRST_PAUSE", 0.01)
+def quick_trials(rig):
+    rig.set_timings(first_trial_delay=0.01)

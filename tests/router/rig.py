@@ -22,6 +22,7 @@ from router.flow.events import Endpoint
 from router.gateway import Gateway, GatewayApp
 from router.router import Router
 from router.table import AdminReply, Backend, Table
+from router.timings import DEFAULT_TIMINGS
 from serving.simulated.server import SCHEDULER, Options, create_app
 from tests.router.cable import Cable
 from tests.router.scripted import Scripted, answer
@@ -116,13 +117,19 @@ class _Server(uvicorn.Server):
 
 
 class Rig:
-    def __init__(self, stack, gateways=0):
+    def __init__(self, stack, gateways=0, timings=DEFAULT_TIMINGS):
+        self.timings = timings
+        self.clock = None  # the Router's, if it is not to be the live one
         self.fleet = Fleet()
         self.gateways = []
         self.ledger = None  # a path, to keep one
         self._expected = gateways
         self._stack = stack
         self._engines = 0
+
+    def set_timings(self, **fields):
+        """Override fields of `Timings`, for each Router and gateway that starts from now on."""
+        self.timings = dataclasses.replace(self.timings, **fields)
 
     async def scripted(self, script=answer):
         engine = Scripted(script)
@@ -152,7 +159,9 @@ class Rig:
             )
 
     async def start_router(self):
-        self.router = router = Router(self.fleet, self._expected, self.ledger)
+        self.router = router = Router(
+            self.fleet, self._expected, self.ledger, timings=self.timings, clock=self.clock
+        )
         self._stack.push_async_callback(router.close)
         await router.start()
         if self._expected:
@@ -161,7 +170,7 @@ class Rig:
     async def add_gateway(self):
         cable = Cable()
         self._stack.push_async_callback(cable.close)
-        gateway = Gateway(lambda: cable.to(self.door))
+        gateway = Gateway(lambda: cable.to(self.door), self.timings)
         self._stack.push_async_callback(gateway.close)
         await gateway.start()
         self.gateways.append(

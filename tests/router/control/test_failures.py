@@ -5,9 +5,7 @@ import dataclasses
 
 import pytest
 
-from router import gateway
 from router.clock import now
-from router.control import hub, wire
 from router.flow.config import TenantLimits
 from router.table import Scale
 from tests.router.pausing import BATCH, URGENT, one_place
@@ -169,8 +167,8 @@ async def test_no_request_is_lost_with_the_router(rig):
     assert await rig.metric("output_tokens_total") == 9 + 9 + 2 + 2
 
 
-async def test_a_dispatch_or_a_record_that_dies_with_the_router_is_made_up_for(rig, monkeypatch):
-    monkeypatch.setattr(wire, "SILENT_BEATS", 10**6)
+async def test_a_dispatch_or_a_record_that_dies_with_the_router_is_made_up_for(rig):
+    rig.set_timings(silent_heartbeats=10**6)
     engine = await rig.scripted()
     engine.next.append(after(opened := asyncio.Event()))
     await rig.start(engine)
@@ -220,7 +218,7 @@ async def test_load_is_unknown_until_every_gateway_has_reported(rig):
     assert (engine.prompts, await rig.metric("queue_size")) == (["running"], 1)
 
 
-async def test_a_new_router_does_not_wait_for_ever_and_adopts_a_latecomer(rig, monkeypatch):
+async def test_a_new_router_does_not_wait_for_ever_and_adopts_a_latecomer(rig):
     engine = await rig.scripted()
     engine.next.append(hang)
     await rig.start(engine)
@@ -228,7 +226,7 @@ async def test_a_new_router_does_not_wait_for_ever_and_adopts_a_latecomer(rig, m
     await rig.through(late).begin()
     await until(lambda: engine.requests)
     await kill_router(rig)
-    monkeypatch.setattr(hub, "REPORT_WAIT", 0.05)
+    rig.set_timings(gateway_wait=0.05)
     await rig.start_router()
     await report(rig, first)
     assert (await rig.through(first).complete()).status == 200
@@ -275,16 +273,17 @@ async def test_an_engine_of_a_removed_model_stays_busy_until_its_stream_ends(rig
     await until(lambda: not rig.fleet.report.busy)
 
 
-async def test_with_no_router_a_gateway_holds_a_bounded_queue_for_a_bounded_time(rig, monkeypatch):
+async def test_with_no_router_a_gateway_holds_a_bounded_queue_for_a_bounded_time(rig):
     await rig.start(await rig.scripted(), chat=model(maxRequests=1))
     await kill_router(rig)
     held = await held_by_gateway(rig)
     assert (await rig.complete()).error["code"] == "rejected-saturated"
     paths = ("/health", "/v1/models", "/ready", "/metrics")
     assert [(await rig.get(path)).status for path in paths] == [200, 200, 503, 503]
-    with monkeypatch.context() as impatient:
-        impatient.setattr(gateway, "PATIENCE_BEATS", 0)
-        assert ((await held).status, (await rig.get("/health")).status) == (503, 503)
+    gateway = rig.gateways[0].owner
+    gateway.timings = dataclasses.replace(rig.timings, router_wait_heartbeats=0)
+    assert ((await held).status, (await rig.get("/health")).status) == (503, 503)
+    gateway.timings = rig.timings
     await new_router(rig)
     assert (await rig.complete()).status == 200
     assert await rig.metric("requests_total") == 3

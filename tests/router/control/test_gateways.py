@@ -5,7 +5,6 @@ import dataclasses
 
 import pytest
 
-from router.control import remote, wire
 from router.table import AdminReply
 from tests.router.pausing import URGENT
 from tests.router.rig import ADMIN, backend, config, model, until
@@ -35,8 +34,8 @@ async def test_a_flood_on_one_gateway_does_not_hold_up_a_tenant_on_the_other(rig
     assert engine.prompts.index("other") <= 2
 
 
-async def test_neither_bodies_nor_tokens_reach_the_router(rig, monkeypatch):
-    monkeypatch.setattr(remote, "PROGRESS_INTERVAL", 600)
+async def test_neither_bodies_nor_tokens_reach_the_router(rig):
+    rig.set_timings(gateway_progress_interval=600)
     events = [chunk("said", usage=usage(3, count)) for count in range(1, 500)]
     steps = (step for event in events for step in (event, lambda _: asyncio.sleep(0)))
     last = chunk(finish="stop", usage=usage(3, 500))
@@ -49,8 +48,8 @@ async def test_neither_bodies_nor_tokens_reach_the_router(rig, monkeypatch):
     assert (b"asked" in sent, b"said" in sent, sent.count(b"Progressed")) == (False, False, 2)
 
 
-async def test_a_change_is_in_force_on_every_gateway_when_its_reply_comes(rig, monkeypatch):
-    monkeypatch.setattr(wire, "SILENT_BEATS", 10**6)
+async def test_a_change_is_in_force_on_every_gateway_when_its_reply_comes(rig):
+    rig.set_timings(silent_heartbeats=10**6)
     await rig.start(await rig.scripted())
     (slow := rig.gateways[1]).cable.down.clear()
     changing = asyncio.create_task(add_objective(rig))

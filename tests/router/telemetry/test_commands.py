@@ -8,7 +8,6 @@ import pytest
 from typer.testing import CliRunner
 
 from router.config.admin_token import VARIABLE
-from router.telemetry import history
 from serving.cli.client import AdminClient, AdminError
 from serving.cli.main import app
 from serving.cli.terminal import watch
@@ -17,7 +16,7 @@ from tests.router.rig import TOKEN, model, until
 
 @pytest.fixture
 def sluice(rig, monkeypatch):
-    monkeypatch.setattr(history, "STEP", 0.02)
+    rig.set_timings(history_step=0.02)
     monkeypatch.setenv(VARIABLE, TOKEN)
     return lambda *argv: asyncio.to_thread(
         CliRunner().invoke, app, [*argv, "--url", rig.url], catch_exceptions=False
@@ -44,7 +43,7 @@ async def test_watch_shows_who_waits_and_keeps_trying_while_the_app_is_away(
     for _ in range(3):
         await rig.begin(headers={"x-sluice-tenant": "[red]x"}, max_tokens=50_000)
     before = len(points := rig.router.history.models["chat"].points)
-    await until(lambda: len(points) > before or len(points) == history.POINTS)
+    await until(lambda: len(points) > before or len(points) == rig.timings.history_points)
     real = AdminClient(rig.url, tmp_path / "unused")
     script = iter([AdminError("it is away", passing=True), None, None, AdminError("refused")])
 

@@ -10,7 +10,6 @@ from router.config.admin_token import VARIABLE
 from router.config.keys import hash_of
 from router.config.routing import Monitoring
 from router.flow.waits import Cause
-from router.telemetry import explain
 from serving.cli.main import app
 from serving.cli.terminal import CAUSES
 from serving.config.file import parse_args
@@ -202,8 +201,8 @@ async def test_any_id_that_an_answer_carries_can_be_asked_about(rig, cli, reques
     assert [each["tenant"] for each in found] == ["second", "first"]
 
 
-async def test_the_memory_is_bounded_and_refusals_push_out_no_answer(rig, cli, monkeypatch):
-    monkeypatch.setattr(explain, "KEPT", 2)
+async def test_the_memory_is_bounded_and_refusals_push_out_no_answer(rig, cli):
+    rig.set_timings(requests_kept=2)
     await rig.start(engine := await rig.scripted())
     await rig.complete(headers=named("answered"))
     engine.script = reply(400)

@@ -11,17 +11,17 @@ from router.request.record import RequestRecord
 from router.telemetry import history
 from router.telemetry.history import History, bucket_of, percentile
 from router.telemetry.overview import overview
+from router.timings import DEFAULT_TIMINGS
 from tests.router import rig as routers
 from tests.router.flow.harness import Rig
 
 
 class Watched(Rig):
-    def __init__(self, monkeypatch, weights=None, **settings):
+    def __init__(self, weights=None, **settings):
         super().__init__(weights=weights, **settings)
-        monkeypatch.setattr(history, "now", lambda: self.now)
         self.config = routers.config()
         self.config.weights.update(weights or {})
-        self.history = History(self.core.snapshots)
+        self.history = History(self.core.snapshots, clock=self)
         self.history.listed = self.config.weights
 
     def end(self, tenant, request=-1, outcome=Outcome.COMPLETED, **fields):
@@ -40,8 +40,8 @@ def tenants(model):
     return {tenant["name"]: tenant for band in model["bands"] for tenant in band["tenants"]}
 
 
-def test_it_says_who_waits_why_and_for_how_long(monkeypatch):
-    rig = Watched(monkeypatch)
+def test_it_says_who_waits_why_and_for_how_long():
+    rig = Watched()
     assert rig.look()["headline"] == "Nobody is waiting."
     rig.send_many(4, "flood")
     rig.wait(1)
@@ -57,15 +57,15 @@ def test_it_says_who_waits_why_and_for_how_long(monkeypatch):
     assert [(r["reason"], r["count"]) for r in model["refusals"]] == [("rejected-flow-limit", 1)]
 
 
-def test_under_a_ceiling_it_names_what_is_scarce(monkeypatch):
-    rig = Watched(monkeypatch, slots=2, priorityBands=[{"priority": 0, "ceiling": 0.5}])
+def test_under_a_ceiling_it_names_what_is_scarce():
+    rig = Watched(slots=2, priorityBands=[{"priority": 0, "ceiling": 0.5}])
     rig.send_many(2)
     said = "1 request waiting: Slots at 50%, and the rest is kept for a higher band."
     assert rig.look()["headline"] == said
 
 
-def test_a_stream_counts_while_it_runs_and_no_token_twice(monkeypatch):
-    rig = Watched(monkeypatch)
+def test_a_stream_counts_while_it_runs_and_no_token_twice():
+    rig = Watched()
     stream = rig.send("a", input_tokens=100)
     rig.look()
     for written in (20, 50):
@@ -75,17 +75,17 @@ def test_a_stream_counts_while_it_runs_and_no_token_twice(monkeypatch):
     assert [dict(point["tokens"])["a"] * 2 for point in rig.look()["history"]] == [0, 120, 30, 10]
 
 
-def test_shares_are_priced_as_the_fairness_policy_prices_them(monkeypatch):
-    rig = Watched(monkeypatch, weights={"reader": 3, "idle": 50})
+def test_shares_are_priced_as_the_fairness_policy_prices_them():
+    rig = Watched(weights={"reader": 3, "idle": 50})
     rig.end("reader", ttft=0.1, input_tokens=200)
     rig.end("writer", ttft=0.1, output_tokens=100)
     shown = {name: (each["share"], each["due"]) for name, each in tenants(rig.look()).items()}
     assert shown == {"reader": (0.5, 0.75), "writer": (0.5, 0.25)}
 
 
-def test_any_number_of_names_stays_bounded_adds_up_and_hides_no_listed_tenant(monkeypatch):
-    rig = Watched(monkeypatch, weights={"listed": 1})
-    for step in range(history.RECENT):
+def test_any_number_of_names_stays_bounded_adds_up_and_hides_no_listed_tenant():
+    rig = Watched(weights={"listed": 1})
+    for step in range(DEFAULT_TIMINGS.history_recent):
         for name in range(2 * history.FLOWS_COUNTED):
             for _ in range(2):
                 rig.end(f"{step}-{name}", outcome=Outcome.SATURATED)
@@ -94,16 +94,16 @@ def test_any_number_of_names_stays_bounded_adds_up_and_hides_no_listed_tenant(mo
         model = rig.look()
 
     assert len(tenants(model)) == history.FLOWS_SHOWN + 1  # with all the others
-    assert tenants(model)["listed"]["refused"] == history.RECENT
-    assert model["refused"] == history.RECENT * (4 * history.FLOWS_COUNTED + 1)
+    assert tenants(model)["listed"]["refused"] == DEFAULT_TIMINGS.history_recent
+    assert model["refused"] == DEFAULT_TIMINGS.history_recent * (4 * history.FLOWS_COUNTED + 1)
 
 
-def test_the_past_is_let_go(monkeypatch):
-    rig = Watched(monkeypatch)
+def test_the_past_is_let_go():
+    rig = Watched()
     rig.end("once", ttft=1)
-    for _ in range(history.POINTS + 1):
+    for _ in range(DEFAULT_TIMINGS.history_points + 1):
         model = rig.look()
-    assert (model["bands"], len(model["history"])) == ([], history.POINTS)
+    assert (model["bands"], len(model["history"])) == ([], DEFAULT_TIMINGS.history_points)
     rig.event(Configured({}, {}))
     rig.history.sample(rig.now + 2)
     assert not rig.history.models

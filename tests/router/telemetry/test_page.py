@@ -7,7 +7,6 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from router.table import AdminReply
-from router.telemetry import history
 from tests.router.rig import ADMIN, TOKEN, model, until
 
 FLAGS = [
@@ -38,10 +37,8 @@ PAINTED = """(chart) => {
 
 
 @pytest.fixture(autouse=True)
-def quick_samples(monkeypatch):
-    monkeypatch.setattr(history, "STEP", 0.1)
-    monkeypatch.setattr(history, "POINTS", 3000)
-    monkeypatch.setattr(history, "RECENT", 3000)
+def quick_samples(rig):
+    rig.set_timings(history_step=0.1, history_points=3000, history_recent=3000)
 
 
 @pytest.fixture

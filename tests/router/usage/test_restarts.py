@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from router.control import wire
 from tests.router.control.test_failures import kill_router, new_router
 from tests.router.rig import until
 from tests.router.scripted import chunk, hang, stream, usage
@@ -16,8 +15,8 @@ def gateways():
     return 2
 
 
-async def test_a_record_that_two_routers_take_is_billed_once(rig, path, monkeypatch):
-    monkeypatch.setattr(wire, "SILENT_BEATS", 10**6)
+async def test_a_record_that_two_routers_take_is_billed_once(rig, path):
+    rig.set_timings(silent_heartbeats=10**6)
     engine, rig.ledger = (
         await rig.scripted(stream(opened := asyncio.Event(), chunk("a", "stop"))),
         path,

@@ -20,7 +20,7 @@ _DAY_LAYOUTS = (
 _MONTH_LAYOUTS = ("%Y %m", "%m %Y", "%b %Y", "%B %Y")
 _DAY_AND_TIME = re.compile(
     r"(?P<day>.+?)[\s,_t]+(?P<hour>\d\d?):(?P<past_hour>\d\d(?::\d\d(?:[.,]\d+)?)?)"
-    r"\s*(?P<am_pm>[ap]m)?\s*(?P<zone>z|utc|[+-][\d:]+)?"
+    r"\s*(?P<am_pm>[ap]m)?\s*(?P<offset>[+-][\d:]+)?\s*(?P<utc>z|utc)?"
 )
 _DAYS_AGO = re.compile(r"(\d{1,4}) ?d(?:ays?)?(?: ago)?")
 _MAX_LENGTH = 100  # characters, because `_DAY_AND_TIME` takes quadratic time
@@ -97,11 +97,11 @@ def _split(text: str) -> tuple[str, time | None]:
     match = _DAY_AND_TIME.fullmatch(text)
     if not match:
         return _as_words(text.removesuffix("utc")), None
-    day, hour, past_hour, am_pm, zone = match.groups("")
+    day, hour, past_hour, am_pm, offset, utc = match.groups("")
+    zone = offset or ("Z" if utc else "")
     try:
         hours = datetime.strptime(hour + am_pm, "%I%p").hour if am_pm else int(hour)
-        offset = "Z" if zone in ("z", "utc") else zone
-        return _as_words(day), time.fromisoformat(f"{hours:02}:{past_hour}{offset}")
+        return _as_words(day), time.fromisoformat(f"{hours:02}:{past_hour}{zone}")
     except ValueError:
         return "", None
 

@@ -1,4 +1,7 @@
-"""`sluice simulate`. The simulator is imported only when it runs, to keep the others quick."""
+"""`sluice simulate`: replays a workload through one or more configs, and prints the figures.
+
+The simulator is imported only when this command runs, so that the other commands start quickly.
+"""
 
 import importlib.util
 import json
@@ -14,25 +17,32 @@ from policies.settings import parse_duration
 from serving.config.file import ConfigError, read_app
 from serving.config.root import Config
 
-_WORKLOAD, _POOL, _TARGET = "Workload", "Pool", "Fewest replicas"
+# The panels of --help.
+_WORKLOAD = "Workload"
+_POOL = "Pool"
+_TARGET = "Fewest replicas"
+
+_PIPE_WIDTH = 200  # columns, so that a table that is piped on is not folded
 
 
-def _duration(value: str) -> float:
+def _parse_duration(value: str) -> float:
     try:
         return parse_duration(value)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 
 
-def _per_trace(flag: str, value: str, text: str) -> object:
+def _per_trace_option(flag: str, value: str, text: str) -> object:
     return typer.Option(flag, metavar=f"[TRACE=]{value}", help=text, rich_help_panel=_WORKLOAD)
 
 
-def _time(text: str, panel: str) -> object:
-    return typer.Option(parser=_duration, metavar="DURATION", help=text, rich_help_panel=panel)
+def _duration_option(text: str, panel: str) -> object:
+    return typer.Option(
+        parser=_parse_duration, metavar="DURATION", help=text, rich_help_panel=panel
+    )
 
 
-def _date(text: str) -> object:
+def _date_option(text: str) -> object:
     return typer.Option(metavar="DATE", help=f"Of a ledger: {text}", rich_help_panel=_WORKLOAD)
 
 
@@ -53,13 +63,15 @@ def simulate(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     tenant: Annotated[
-        list[str] | None, _per_trace("--tenant", "NAME", "Default: its column, or the file's name.")
+        list[str] | None,
+        _per_trace_option("--tenant", "NAME", "Default: its column, or the file's name."),
     ] = None,
     objective: Annotated[
-        list[str] | None, _per_trace("--objective", "NAME", "One of the config's objectives.")
+        list[str] | None,
+        _per_trace_option("--objective", "NAME", "One of the config's objectives."),
     ] = None,
     speed: Annotated[
-        list[str] | None, _per_trace("--speed", "FACTOR", "2 sends requests twice as fast.")
+        list[str] | None, _per_trace_option("--speed", "FACTOR", "2 sends requests twice as fast.")
     ] = None,
     copies: Annotated[
         float | None,
@@ -70,10 +82,14 @@ def simulate(
             rich_help_panel=_WORKLOAD,
         ),
     ] = None,
-    duration: Annotated[float | None, _time("Send only what arrives this soon.", _WORKLOAD)] = None,
-    on: Annotated[str | None, _date("one UTC day or month, such as yesterday.")] = None,
-    since: Annotated[str | None, _date("from this day or time.")] = None,
-    until: Annotated[str | None, _date("to the end of this day, or up to this time.")] = None,
+    duration: Annotated[
+        float | None, _duration_option("Send only what arrives this soon.", _WORKLOAD)
+    ] = None,
+    on: Annotated[str | None, _date_option("one UTC day or month, such as yesterday.")] = None,
+    since: Annotated[str | None, _date_option("from this day or time.")] = None,
+    until: Annotated[
+        str | None, _date_option("to the end of this day, or up to this time.")
+    ] = None,
     app: Annotated[
         str | None, typer.Option(help="The Serve application's name.", rich_help_panel=_POOL)
     ] = None,
@@ -85,13 +101,13 @@ def simulate(
         typer.Option(min=1, help="Fixed, in place of the config's.", rich_help_panel=_POOL),
     ] = None,
     delay: Annotated[
-        float | None, _time("Router to engine, each way. Default: 1ms.", _POOL)
+        float | None, _duration_option("Router to engine, each way. Default: 1ms.", _POOL)
     ] = None,
     cold_start: Annotated[
-        float | None, _time("Of a replica that autoscaling adds. Default: 60s.", _POOL)
+        float | None, _duration_option("Of a replica that autoscaling adds. Default: 60s.", _POOL)
     ] = None,
     target_ttft: Annotated[
-        float | None, _time("Find the fewest replicas that meet this.", _TARGET)
+        float | None, _duration_option("Find the fewest replicas that meet this.", _TARGET)
     ] = None,
     target_percent: Annotated[
         float | None,
@@ -106,7 +122,7 @@ def simulate(
     ] = None,
 ) -> None:
     """Replay traces through a config's flow control on simulated H100s, with no cluster."""
-    from serving.simulation import experiments, tables
+    from serving.simulation import tables, workload_sources
     from serving.simulation.experiments import MAX_REPLICAS, Comparison, SizingTarget
     from serving.simulation.replay import LedgerExcerpt
     from serving.simulation.simulator import COLD_START, DELAY
@@ -115,20 +131,24 @@ def simulate(
 
     try:
         _check_target(target_ttft, target_percent, replicas, bool(target_tenant or max_replicas))
-        if delay is not None and delay > 60:
-            raise ConfigError("--delay: should be at most a minute")
-        if cold_start is not None and cold_start > 3600:
-            raise ConfigError("--cold-start: should be at most an hour")
+        _check_delays(delay, cold_start)
         if plots:
             _prepare_plots(plots)
         configs = _read_configs([config, *(compare or ())], app)
-        period = experiments.period_of(traces or [], on, since, until)
-        excerpt = LedgerExcerpt(
-            period, choose_model(next(iter(configs.values())), model).name, _note
+        period = workload_sources.ledger_period(traces or [], on, since, until)
+        model_name = choose_model(next(iter(configs.values())), model).name
+        if traces:
+            excerpt = LedgerExcerpt(period, model_name, _print_note)
+            sources = workload_sources.from_files(traces, excerpt)
+        else:
+            sources = workload_sources.built_in()
+        workload = workload_sources.combine(
+            sources,
+            tenants=tenant or [],
+            objectives=objective or [],
+            speeds=speed or [],
+            duration=math.inf if duration is None else duration,
         )
-        given = experiments.from_files(traces, excerpt) if traces else experiments.built_in()
-        limit = math.inf if duration is None else duration
-        workload = experiments.combine(given, tenant or [], objective or [], speed or [], limit)
         comparison = Comparison(
             configs,
             multiply(workload, copies) if copies else workload,
@@ -139,17 +159,17 @@ def simulate(
         if target_ttft:
             percent = target_percent or SizingTarget.percent
             target = SizingTarget(target_ttft, percent, tuple(target_tenant or ()))
-            sizings = comparison.size(target, max_replicas or MAX_REPLICAS)
+            sizings = comparison.find_fewest(target, max_replicas or MAX_REPLICAS)
             runs = {name: sizing.run for name, sizing in sizings.items()}
         else:
-            sizings, runs = {}, comparison.run(replicas)
+            sizings = {}
+            runs = comparison.run(replicas)
         if as_json:
             print(json.dumps(tables.as_json(runs, sizings), indent=2))
         else:
-            verdicts = [tables.render_sizing(*each, target) for each in sizings.items()]
-            Console(width=None if sys.stdout.isatty() else 200).print(
-                *tables.render(runs), *verdicts, sep="\n"
-            )
+            verdicts = [tables.render_sizing(name, each, target) for name, each in sizings.items()]
+            console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+            console.print(*tables.render(runs), *verdicts, sep="\n")
         if plots:
             from serving.simulation.plots import draw
 
@@ -162,14 +182,15 @@ def simulate(
         raise typer.Exit(1)
 
 
-def _note(text: str) -> None:
+def _print_note(text: str) -> None:
     print(f"note: {text}", file=sys.stderr)
 
 
 def _check_target(
-    ttft: float | None, percent: float | None, replicas: int | None, other_options: bool
+    ttft: float | None, percent: float | None, replicas: int | None, has_other_options: bool
 ) -> None:
-    if ttft is None and (other_options or percent is not None):
+    """Check that the options of the search for the fewest replicas make sense together."""
+    if ttft is None and (has_other_options or percent is not None):
         raise ConfigError("--target-percent, --target-tenant and --max-replicas need --target-ttft")
     if ttft is not None and replicas:
         raise ConfigError("--target-ttft finds the replicas, so it cannot go with --replicas")
@@ -179,8 +200,15 @@ def _check_target(
         raise ConfigError("--target-percent: should be above 0 and at most 100")
 
 
+def _check_delays(delay: float | None, cold_start: float | None) -> None:
+    if delay is not None and delay > 60:
+        raise ConfigError("--delay: should be at most a minute")
+    if cold_start is not None and cold_start > 3600:
+        raise ConfigError("--cold-start: should be at most an hour")
+
+
 def _prepare_plots(folder: Path) -> None:
-    """Before the runs, which may take minutes."""
+    """Check that plots can be written, before the runs take their minutes."""
     if not importlib.util.find_spec("matplotlib"):
         raise ConfigError("--plots needs matplotlib: pip install 'sluice-serve[plots]'")
     try:
@@ -190,7 +218,7 @@ def _prepare_plots(folder: Path) -> None:
 
 
 def _read_configs(paths: list[Path], app: str | None) -> dict[str, Config]:
-    """By their files' names, or by their paths where those are alike."""
+    """Read the configs, and name each by its file's stem, or by its path if two stems are alike."""
     stems = [path.stem for path in paths]
     configs = {}
     for path in paths:

@@ -1,4 +1,4 @@
-"""`python -m serving.simulated`."""
+"""`python -m serving.simulated`: runs the simulated engine until it is signalled."""
 
 import signal
 import sys
@@ -20,21 +20,22 @@ def serve(options: Options) -> None:
         host=options.host,
         port=options.port,
         backlog=2048,  # as in vLLM, so that a burst of connections is not made to retry
-        shutdown_timeout=0.1,  # draining is for whoever sends the signal to do first
+        shutdown_timeout=0.1,  # whoever sends the signal has drained the engine first
         access_log=None,
         print=None,
     )
 
 
 def idle(options: Options) -> None:
+    """Stand in for a `--headless` worker of a multi-node engine, which serves nothing itself."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     print(f"Simulated worker for {options.name}", flush=True)
     signal.pause()
 
 
 if __name__ == "__main__":
-    given = Options(**vars(parser().parse_args()))
-    if given.headless:
-        idle(given)
+    options = Options(**vars(parser().parse_args()))
+    if options.headless:
+        idle(options)
     else:
-        serve(given)
+        serve(options)

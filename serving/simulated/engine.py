@@ -1,4 +1,13 @@
-"""The step model, run in real time."""
+"""Runs the step model in real time, and hands a prefill's KV blocks to another engine.
+
+Split prefill and decode follow vLLM's NixlConnector. The prefill engine keeps a prompt's blocks
+under a lease, and replies with `kv_transfer_params` that say where they are. They are freed when a
+decode engine takes them, or when the lease runs out. Three things differ from vLLM:
+
+- The blocks are taken over HTTP, not over a side channel.
+- They are taken when the decode arrives, not when it is scheduled, so no lease needs renewing.
+- A decode with no matching prefill is rejected, so that a router's mistake shows.
+"""
 
 import asyncio
 import uuid
@@ -18,8 +27,13 @@ from serving.simulated.scheduler import FRONT_END_MS, Scheduler, SchedulerLimits
 # Timers fire late, so the following steps make up for it; but a long stall must not end in a burst.
 MAX_CATCH_UP_SECONDS = 0.05
 
+TAKE_PATH = "/kv/take"  # where a decode engine takes a prefill's blocks
+TAKE_TIMEOUT = aiohttp.ClientTimeout(total=10)
+
 
 class RealTimeEngine:
+    """Runs the step model on the event loop, sleeping for as long as each step takes."""
+
     def __init__(self, limits: SchedulerLimits, speed: float) -> None:
         self.scheduler = Scheduler(limits)
         self._seconds_per_ms = 0.001 / speed
@@ -27,21 +41,26 @@ class RealTimeEngine:
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
+        """Run steps whenever there is work, until this task is cancelled."""
         while True:
             await self._changed.wait()
             await self._run_until_idle()
             self._changed.clear()
 
     async def generate(self, sequences: list[Sequence]) -> AsyncGenerator[int, None]:
-        """For each token, the index of its sequence. Closing this early aborts them all."""
+        """Run the sequences, and yield for each token the index of its sequence.
+
+        Closing the generator early aborts them all.
+        """
         await asyncio.sleep(FRONT_END_MS * self._seconds_per_ms)
         tokens: asyncio.Queue[int] = asyncio.Queue()
         for index, sequence in enumerate(sequences):
             self.scheduler.add(sequence)
             self._listeners[sequence] = partial(tokens.put_nowait, index)
         self._changed.set()
+        output_tokens = sum(each.max_length - each.prompt_tokens for each in sequences)
         try:
-            for _ in range(sum(each.max_length - each.prompt_tokens for each in sequences)):
+            for _ in range(output_tokens):
                 yield await tokens.get()
         except BaseException:
             for sequence in sequences:
@@ -65,33 +84,17 @@ class RealTimeEngine:
                 self._listeners[sequence]()
 
 
-# MERGED handoff:
-# MERGED Split prefill and decode, after vLLM's NixlConnector.
-# MERGED
-# MERGED The prefill engine keeps a prompt's blocks under a lease, and replies with
-# `kv_transfer_params` that
-# MERGED say where they are. They are freed when a decode engine takes them or the lease runs out.
-# MERGED
-# MERGED Three things differ from vLLM. The blocks are taken over HTTP, not a side channel. They are
-# taken
-# MERGED when the decode arrives, not when it is scheduled, so no lease needs renewing. And a decode
-# with no
-# MERGED matching prefill is refused, so that a router's mistake shows.
-
-
-TAKE_PATH = "/kv/take"
-TAKE_TIMEOUT = aiohttp.ClientTimeout(total=10)
-
-
 @dataclass(frozen=True)
 class Lease:
+    """A finished prefill whose blocks are held for a decode engine."""
+
     sequence: Sequence
     prompt_checksum: int
     expiry: asyncio.TimerHandle
 
 
 class Leases:
-    """The prefill engine's side."""
+    """The prefills that this engine holds until a decode engine takes them."""
 
     def __init__(self, engine: RealTimeEngine, config: KvTransferConfig) -> None:
         self._engine = engine
@@ -100,7 +103,7 @@ class Leases:
         self._held: dict[str, Lease] = {}
 
     def grant(self, sequence: Sequence, prompt: bytes, host: str, port: int) -> dict[str, object]:
-        """Hold a finished sequence's blocks, and give the params that a decode takes them with."""
+        """Hold a finished sequence's blocks, and return the params that a decode takes them by."""
         lease_id = uuid.uuid4().hex
         expiry = asyncio.get_running_loop().call_later(self._seconds, self._end, lease_id)
         self._held[lease_id] = Lease(sequence, protocol.checksum(prompt), expiry)
@@ -119,6 +122,7 @@ class Leases:
         }
 
     async def hand_over(self, request: web.Request) -> web.Response:
+        """Serve `TAKE_PATH`: free a lease's blocks, and answer with its prompt's checksum."""
         lease_id = request.query.get("lease", "")
         if request.query.get("engine") != self._engine_id or lease_id not in self._held:
             raise NotFound("This engine holds no such prefill.")
@@ -132,7 +136,7 @@ class Leases:
 
 
 async def take_prefill(params: KvTransferParams) -> int:
-    """The decode engine's side. Gives the checksum of the prompt that was prefilled."""
+    """Take a prefill from the engine that holds it, and return the checksum of its prompt."""
     query = {"engine": params.remote_engine_id or "", "lease": params.remote_request_id or ""}
     try:
         origin = URL.build(scheme="http", host=params.remote_host or "", port=params.remote_port)

@@ -1,4 +1,4 @@
-"""The command line. What vLLM also has goes by vLLM's name."""
+"""The simulated engine's command line. A flag that vLLM also has goes by vLLM's name."""
 
 import argparse
 import math
@@ -12,10 +12,14 @@ from serving.simulated.scheduler import SchedulerLimits
 
 
 class ConnectorConfig(msgspec.Struct, frozen=True):
+    """The `kv_connector_extra_config` inside `--kv-transfer-config`."""
+
     kv_lease_duration: Annotated[float, msgspec.Meta(gt=0)] = 30  # seconds, as in NixlConnector
 
 
 class KvTransferConfig(msgspec.Struct):
+    """The JSON of `--kv-transfer-config`: this engine's part in split prefill and decode."""
+
     kv_role: Literal["kv_producer", "kv_consumer", "kv_both"] = "kv_both"
     engine_id: str | None = None
     kv_connector_extra_config: ConnectorConfig = ConnectorConfig()
@@ -23,6 +27,8 @@ class KvTransferConfig(msgspec.Struct):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The settings of one simulated engine, with a field for each flag."""
+
     host: str = "127.0.0.1"
     port: int = 8000
     model: str = "simulated"
@@ -41,11 +47,12 @@ class Options:
 
     @property
     def name(self) -> str:
+        """The name that clients call the model by."""
         return self.served_model_name or self.model
 
     @property
     def limits(self) -> SchedulerLimits:
-        # Another block size cuts up the same memory differently.
+        # Without an override, the memory is the same whatever the size of a block.
         blocks = self.num_gpu_blocks_override or SchedulerLimits().kv_tokens // self.block_size
         return SchedulerLimits(
             max_num_seqs=self.max_num_seqs,
@@ -57,7 +64,10 @@ class Options:
 
     @property
     def context_length(self) -> int:
-        """Where KV memory cannot hold `max_model_len`, vLLM will not start; this makes do."""
+        """The most tokens of prompt and output together.
+
+        vLLM does not start if its KV memory cannot hold `max_model_len`. This engine takes less.
+        """
         return min(self.max_model_len, self.limits.kv_tokens)
 
     @property
@@ -66,7 +76,7 @@ class Options:
 
 
 def parser() -> argparse.ArgumentParser:
-    """It sets only the flags that are given, so that `Options` alone holds the defaults."""
+    """Return the flags' parser. It sets only those given, so `Options` alone has the defaults."""
     flags = argparse.ArgumentParser(
         prog="python -m serving.simulated",
         description="Serve vLLM's API at the pace of Llama-3.1-8B on an H100, with neither.",
@@ -110,6 +120,7 @@ def seconds(value: str) -> float:
 
 
 def kv_transfer_json(value: str) -> dict[str, Any]:
+    """Check the value of `--kv-transfer-config`, and return it as a dict."""
     try:
         config = msgspec.json.decode(value, type=dict[str, Any])
         msgspec.convert(config, KvTransferConfig)

@@ -1,4 +1,4 @@
-"""The HTTP application: its routes, and what every request passes through."""
+"""The simulated engine's HTTP server: vLLM's routes and metrics, in front of the step model."""
 
 import asyncio
 import os
@@ -19,41 +19,130 @@ from serving.replica.guard import KEY_VARIABLE, OPEN_PATH, bears
 from serving.simulated import protocol
 from serving.simulated.engine import TAKE_PATH, Leases, RealTimeEngine, take_prefill
 from serving.simulated.options import Options
-from serving.simulated.protocol import (
+from serving.simulated.protocol import InvalidAdapter, NotFound, VllmError, read_body
+from serving.simulated.replies import (
     ChatReply,
-    InvalidAdapter,
     Json,
     MessageReply,
-    NotFound,
     Reply,
     ReplyChoice,
     ResponseReply,
-    VllmError,
+    embeddings_reply,
 )
 from serving.simulated.scheduler import Scheduler, Sequence
 
-# MERGED models:
-# MERGED The names that the engine answers to: its model, and the LoRA adapters loaded.
+MAX_BODY_BYTES = 256 * 2**20
+DEFAULT_OUTPUT_TOKENS = 16  # where an answer ends if the client sets no limit
+MAX_STORED_RESPONSES = 1000
+
+SCHEDULER = web.AppKey("scheduler", Scheduler)  # lets a test look into a running engine
 
 
-class Models:
+def create_app(options: Options, engine: RealTimeEngine | None = None) -> web.Application:
+    """Return the engine's web application. Pass `engine` to run a subclass, as for faults."""
+    engine = engine or RealTimeEngine(options.limits, options.speed)
+    app = web.Application(
+        middlewares=[
+            _unavailable_for(options.startup_delay),
+            # Sluice's engine key. `TAKE_PATH` stays open: it stands in for vLLM's side channel,
+            # and is of no use without a lease's id.
+            _require_key(os.getenv(KEY_VARIABLE), lambda path: path not in (OPEN_PATH, TAKE_PATH)),
+            # vLLM's own key.
+            _require_key(options.api_key, lambda path: path.startswith("/v1")),
+            _errors_as_json,
+        ],
+        client_max_size=MAX_BODY_BYTES,
+        # A client that leaves cancels its handler, which aborts its sequences.
+        handler_args={"handler_cancellation": True},
+    )
+    app[SCHEDULER] = engine.scheduler
+    app.add_routes(_routes(options, engine))
+    app.cleanup_ctx.append(partial(_run_engine, engine))
+    return app
+
+
+def _routes(options: Options, engine: RealTimeEngine) -> list[web.RouteDef]:
+    models = ServedModels(options)
+    leases = Leases(engine, options.kv_transfer)
+    inference = InferenceRoutes(options, engine, models, leases)
+    return [
+        web.get("/health", _health),
+        web.get("/metrics", EngineMetrics(engine.scheduler, options.name).scrape),
+        web.get("/v1/models", models.list_models),
+        web.post("/v1/load_lora_adapter", models.load_adapter),
+        web.post("/v1/unload_lora_adapter", models.unload_adapter),
+        *inference.routes(),
+        web.post(TAKE_PATH, leases.hand_over),
+    ]
+
+
+async def _run_engine(engine: RealTimeEngine, _: web.Application) -> AsyncIterator[None]:
+    task = asyncio.create_task(engine.run())
+    yield
+    task.cancel()
+
+
+async def _health(_: web.Request) -> web.Response:
+    return web.Response()
+
+
+def _unavailable_for(delay: float) -> Middleware:
+    """Return a middleware that answers 503 for the first `delay` seconds, as if loading a model."""
+    ready_at = time.monotonic() + delay
+
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if time.monotonic() < ready_at:
+            raise web.HTTPServiceUnavailable
+        return await handler(request)
+
+    return middleware
+
+
+def _require_key(key: str | None, covers: Callable[[str], bool]) -> Middleware:
+    """Return a middleware that asks for `key`, if there is one, on the paths that it `covers`."""
+
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        authorization = request.headers.get("authorization", "")
+        if key and covers(request.path) and not bears(authorization, key):
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        return await handler(request)
+
+    return middleware
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except VllmError as error:
+        return error.response()
+    except web.HTTPNotFound:
+        return web.json_response({"detail": "Not Found"}, status=404)
+
+
+class ServedModels:
+    """The names that the engine answers to: its model, and the LoRA adapters that are loaded."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._adapters: dict[str, str] = {}
+        self._adapters: dict[str, str] = {}  # each one's path, by its name
 
     def resolve(self, name: str | None) -> str:
+        """Return the name that a request is served under. Raises `NotFound` for an unknown one."""
         if name and name != self._options.name and name not in self._adapters:
             raise NotFound(f"The model `{name}` does not exist.", "model")
         return name or self._options.name
 
-    async def list(self, _: web.Request) -> web.Response:
+    async def list_models(self, _: web.Request) -> web.Response:
         base = self._options
-        cards = [_card(base.name, base.model, None, base.context_length)]
-        cards += [_card(name, path, base.name, None) for name, path in self._adapters.items()]
+        cards = [_model_card(base.name, base.model, None, base.context_length)]
+        cards += [_model_card(name, path, base.name, None) for name, path in self._adapters.items()]
         return web.json_response({"object": "list", "data": cards})
 
     async def load_adapter(self, request: web.Request) -> web.Response:
-        adapter = await protocol.read(request, protocol.AdapterBody)
+        adapter = await read_body(request, protocol.AdapterBody)
         name = adapter.lora_name
         if not name or not adapter.lora_path:
             raise InvalidAdapter("An adapter needs a lora_name and a lora_path.")
@@ -65,13 +154,15 @@ class Models:
         return web.Response(text=f"Success: loaded the adapter '{name}'.")
 
     async def unload_adapter(self, request: web.Request) -> web.Response:
-        name = (await protocol.read(request, protocol.AdapterBody)).lora_name
+        name = (await read_body(request, protocol.AdapterBody)).lora_name
         if self._adapters.pop(name, None) is None:
             raise NotFound(f"The adapter '{name}' is not loaded.")
         return web.Response(text=f"Success: unloaded the adapter '{name}'.")
 
 
-def _card(name: str, root: str, parent: str | None, max_length: int | None) -> dict[str, object]:
+def _model_card(
+    name: str, root: str, parent: str | None, max_length: int | None
+) -> dict[str, object]:
     return {
         "id": name,
         "object": "model",
@@ -83,17 +174,11 @@ def _card(name: str, root: str, parent: str | None, max_length: int | None) -> d
     }
 
 
-# MERGED inference:
-# MERGED The routes that run the model.
+class InferenceRoutes:
+    """The routes that run the model or its tokenizer."""
 
-
-DEFAULT_OUTPUT_TOKENS = 16
-STORED_RESPONSES = 1000
-
-
-class Inference:
     def __init__(
-        self, options: Options, engine: RealTimeEngine, models: Models, leases: Leases
+        self, options: Options, engine: RealTimeEngine, models: ServedModels, leases: Leases
     ) -> None:
         self._engine = engine
         self._models = models
@@ -117,83 +202,86 @@ class Inference:
         ]
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, await protocol.read(request, protocol.Chat), ChatReply)
+        body = await read_body(request, protocol.Chat)
+        return await self._generate(request, body, ChatReply)
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(
-            request, await protocol.read(request, protocol.Completion), Reply
-        )
+        body = await read_body(request, protocol.Completion)
+        return await self._generate(request, body, Reply)
 
     async def messages(self, request: web.Request) -> web.StreamResponse:
-        body = await protocol.read(request, protocol.Messages)
+        body = await read_body(request, protocol.Messages)
         return await self._generate(request, body, MessageReply)
 
     async def responses(self, request: web.Request) -> web.StreamResponse:
-        body = await protocol.read(request, protocol.Responses)
+        body = await read_body(request, protocol.Responses)
         if body.previous_response_id:
-            turns, reply = self._recall(body.previous_response_id)
-            said = protocol.ChatMessage("assistant", reply.choices[0].text)
-            body.input = [*turns, said, *body.turns()]
+            turns, reply = self._stored_response(body.previous_response_id)
+            answer = protocol.ChatMessage("assistant", reply.choices[0].text)
+            body.input = [*turns, answer, *body.turns()]
         return await self._generate(request, body, ResponseReply)
 
     async def stored_response(self, request: web.Request) -> web.Response:
-        return _json(self._recall(request.match_info["id"])[1].whole())
+        _, reply = self._stored_response(request.match_info["id"])
+        return _json(reply.whole())
 
     async def tokenize(self, request: web.Request) -> web.Response:
-        body = await protocol.read(request, protocol.Tokenize)
+        body = await read_body(request, protocol.Tokenize)
         self._models.resolve(body.model)
         ids = protocol.token_ids(body.prompts()[0])
         return _json({"count": len(ids), "max_model_len": self._context_length, "tokens": ids})
 
     async def count_tokens(self, request: web.Request) -> web.Response:
-        body = await protocol.read(request, protocol.Messages)
+        body = await read_body(request, protocol.Messages)
         self._models.resolve(body.model)
         return _json({"input_tokens": protocol.count_tokens(body.prompts()[0])})
 
     async def embeddings(self, request: web.Request) -> web.Response:
-        body = await protocol.read(request, protocol.Embedding)
+        body = await read_body(request, protocol.Embedding)
         model = self._models.resolve(body.model)
         prompts = body.prompts()
         await self._run([self._sequence(body, prompt, 1) for prompt in prompts])
-        return _json(protocol.embeddings(_request_id(request), model, body, prompts))
+        return _json(embeddings_reply(_request_id(request), model, body, prompts))
 
     async def detokenize(self, request: web.Request) -> web.Response:
-        body = await protocol.read(request, protocol.Detokenize)
+        body = await read_body(request, protocol.Detokenize)
         self._models.resolve(body.model)
-        return _json(
-            {"prompt": protocol.unpadded(protocol.encode(body.tokens)).decode(errors="replace")}
-        )
+        text = protocol.unpadded(protocol.encode(body.tokens))
+        return _json({"prompt": text.decode(errors="replace")})
 
     async def _generate(
-        self, request: web.Request, body: protocol.Generation, shape: type[Reply]
+        self, request: web.Request, body: protocol.Generation, reply_type: type[Reply]
     ) -> web.StreamResponse:
-        # Before any other check: vLLM, too, frees the prefill of a decode that it refuses.
-        prefilled = await self._take_prefill(body)
+        """Run a request of any of the APIs, and answer it whole or as a stream."""
+        # This comes before any check, because vLLM too frees the prefill of a rejected decode.
+        prefill_checksum = await self._take_prefill(body)
         model = self._models.resolve(body.model)
         self._check(body)
-        reply = shape(_request_id(request), model, body, self._choices(body, prefilled))
+        reply = reply_type(_request_id(request), model, body, self._choices(body, prefill_checksum))
         if isinstance(body, protocol.Responses) and body.store:
             self._store(body, reply)
         if body.stream:
             return await self._stream(request, reply)
         await self._run([choice.sequence for choice in reply.choices])
-        return _json(reply.whole() | {"kv_transfer_params": self._lease(request, reply)})
+        return _json(reply.whole() | {"kv_transfer_params": self._grant_leases(request, reply)})
 
     def _store(self, body: protocol.Responses, reply: Reply) -> None:
+        """Keep a response for `previous_response_id`, and forget the oldest if there are many."""
         self._stored[body.request_id] = body.turns(), reply
-        if len(self._stored) > STORED_RESPONSES:
+        if len(self._stored) > MAX_STORED_RESPONSES:
             del self._stored[next(iter(self._stored))]
 
-    def _recall(self, response: str) -> tuple[list[protocol.ChatMessage], Reply]:
-        if response not in self._stored:
-            raise NotFound(f"No response has the id '{response}'.", "response_id")
-        return self._stored[response]
+    def _stored_response(self, response_id: str) -> tuple[list[protocol.ChatMessage], Reply]:
+        if response_id not in self._stored:
+            raise NotFound(f"No response has the id '{response_id}'.", "response_id")
+        return self._stored[response_id]
 
     async def _take_prefill(self, body: protocol.Generation) -> int | None:
+        """Take the request's prefill from another engine, if it has one. Return its checksum."""
         params = body.kv_transfer_params or protocol.KvTransferParams()
         if params.do_remote_prefill:
             return await take_prefill(params)
-        if self._only_decodes and not params.compute_here:
+        if self._only_decodes and not params.prefill_is_local:
             raise VllmError("This engine only decodes: prefill first.", "kv_transfer_params")
         return None
 
@@ -205,9 +293,11 @@ class Inference:
                 f"max_tokens is over max_model_len={self._context_length}.", "max_tokens"
             )
 
-    def _choices(self, body: protocol.Generation, prefilled: int | None) -> list[ReplyChoice]:
+    def _choices(
+        self, body: protocol.Generation, prefill_checksum: int | None
+    ) -> list[ReplyChoice]:
         prompts = body.prompts()
-        if prefilled not in (None, protocol.checksum(prompts[0])):
+        if prefill_checksum not in (None, protocol.checksum(prompts[0])):
             raise VllmError("The prefill was of another prompt.", "kv_transfer_params")
         choices = [
             ReplyChoice(prompt, self._sequence(body, prompt, self._output_tokens(body, prompt)))
@@ -221,15 +311,19 @@ class Inference:
         return choices
 
     def _output_tokens(self, body: protocol.Generation, prompt: bytes) -> int:
-        """A chat turn that only the context limits ends at the default, on either route."""
+        """Return how long the answer is: the client's limit, or else the default.
+
+        A chat turn whose limit is all the rest of the context has, in effect, no limit. It ends at
+        the default length too, also when it is continued through `/v1/completions`.
+        """
         limit = body.output_limit()
         if limit == self._context_length - protocol.count_tokens(prompt):
-            _, is_chat, said = protocol.unpadded(prompt).rpartition(b"assistant:")
+            _, is_chat, answer = protocol.unpadded(prompt).rpartition(b"assistant:")
             if is_chat:
-                return max(DEFAULT_OUTPUT_TOKENS - protocol.count_tokens(said), 1)
+                return max(DEFAULT_OUTPUT_TOKENS - protocol.count_tokens(answer), 1)
         return limit or DEFAULT_OUTPUT_TOKENS
 
-    def _sequence(self, body: protocol.Prompted, prompt: bytes, output_tokens: int) -> Sequence:
+    def _sequence(self, body: protocol.PromptBody, prompt: bytes, output_tokens: int) -> Sequence:
         prompt_tokens = protocol.count_tokens(prompt)
         room = self._context_length - prompt_tokens
         if not prompt:
@@ -252,11 +346,13 @@ class Inference:
         response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
         with suppress(ConnectionError):  # the client has left
             await response.prepare(request)
-            if early := reply.events(reply.early_chunks()):
+            if early := reply.encode_events(reply.early_chunks()):
                 await response.write(early)
             await self._send_tokens(response, reply)
-            self._lease(request, reply)  # as in vLLM, though a stream does not carry the params
-            await response.write(reply.events(reply.closing_chunks()) + reply.end)
+            self._grant_leases(
+                request, reply
+            )  # as in vLLM, though a stream does not carry the params
+            await response.write(reply.encode_events(reply.closing_chunks()) + reply.stream_end)
         return response
 
     async def _send_tokens(self, response: web.StreamResponse, reply: Reply) -> None:
@@ -264,11 +360,14 @@ class Inference:
         sequences = [choice.sequence for choice in reply.choices]
         async with aclosing(self._engine.generate(sequences)) as tokens:
             async for index in tokens:
-                await response.write(reply.events([*opening, reply.token_chunk(index)]))
+                await response.write(reply.encode_events([*opening, reply.token_chunk(index)]))
                 opening.clear()
 
-    def _lease(self, request: web.Request, reply: Reply) -> Json | None:
-        """As in vLLM, every sequence is held, but a reply has room for the params of only one."""
+    def _grant_leases(self, request: web.Request, reply: Reply) -> Json | None:
+        """Hold the blocks of a prefill for a decode engine, and return its `kv_transfer_params`.
+
+        As in vLLM, every sequence is held, but a reply has room for the params of only one.
+        """
         host, port, *_ = request.get_extra_info("sockname", ("", 0))
         params = [
             self._leases.grant(choice.sequence, choice.prompt, host, port)
@@ -286,11 +385,9 @@ def _json(body: Json) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), content_type="application/json")
 
 
-# MERGED metrics:
-# MERGED The metrics that a router reads, under vLLM's names and labels.
-
-
 class EngineMetrics(Collector):
+    """The metrics that a router reads, under vLLM's names and labels."""
+
     def __init__(self, scheduler: Scheduler, model_name: str) -> None:
         self._scheduler = scheduler
         self._labels = {"engine": "0", "model_name": model_name}
@@ -301,7 +398,9 @@ class EngineMetrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        scheduler, totals, labels = self._scheduler, self._scheduler.totals, self._labels
+        scheduler = self._scheduler
+        totals = scheduler.totals
+        labels = self._labels
         yield _gauge("num_requests_running", len(scheduler.running), labels)
         yield _gauge("num_requests_waiting", len(scheduler.waiting), labels)
         yield _gauge("kv_cache_usage_perc", scheduler.pool.usage, labels)
@@ -334,86 +433,3 @@ def _counter(name: str, value: float, labels: dict[str, str]) -> Metric:
     family = CounterMetricFamily(f"vllm:{name}", "Simulated.", labels=list(labels))
     family.add_metric(list(labels.values()), value)
     return family
-
-
-MAX_BODY_BYTES = 256 * 2**20
-
-SCHEDULER = web.AppKey("scheduler", Scheduler)
-
-
-def create_app(options: Options, engine: RealTimeEngine | None = None) -> web.Application:
-    engine = engine or RealTimeEngine(options.limits, options.speed)
-    app = web.Application(
-        middlewares=[
-            _starting(options.startup_delay),
-            # `TAKE_PATH` stands for vLLM's side channel, and is of no use without a lease's id.
-            _locked(os.getenv(KEY_VARIABLE), lambda path: path not in (OPEN_PATH, TAKE_PATH)),
-            _locked(options.api_key, lambda path: path.startswith("/v1")),
-            _refusals,
-        ],
-        client_max_size=MAX_BODY_BYTES,
-        # A client that leaves cancels its handler, which aborts its sequences.
-        handler_args={"handler_cancellation": True},
-    )
-    app[SCHEDULER] = engine.scheduler
-    app.add_routes(_routes(options, engine))
-    app.cleanup_ctx.append(partial(_run_engine, engine))
-    return app
-
-
-def _routes(options: Options, engine: RealTimeEngine) -> list[web.RouteDef]:
-    models = Models(options)
-    leases = Leases(engine, options.kv_transfer)
-    inference = Inference(options, engine, models, leases)
-    return [
-        web.get("/health", _health),
-        web.get("/metrics", EngineMetrics(engine.scheduler, options.name).scrape),
-        web.get("/v1/models", models.list),
-        web.post("/v1/load_lora_adapter", models.load_adapter),
-        web.post("/v1/unload_lora_adapter", models.unload_adapter),
-        *inference.routes(),
-        web.post(TAKE_PATH, leases.hand_over),
-    ]
-
-
-async def _run_engine(engine: RealTimeEngine, _: web.Application) -> AsyncIterator[None]:
-    task = asyncio.create_task(engine.run())
-    yield
-    task.cancel()
-
-
-async def _health(_: web.Request) -> web.Response:
-    return web.Response()
-
-
-def _starting(delay: float) -> Middleware:
-    ready_at = time.monotonic() + delay
-
-    @web.middleware
-    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if time.monotonic() < ready_at:
-            raise web.HTTPServiceUnavailable
-        return await handler(request)
-
-    return middleware
-
-
-def _locked(key: str | None, covers: Callable[[str], bool]) -> Middleware:
-    @web.middleware
-    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-        authorization = request.headers.get("authorization", "")
-        if key and covers(request.path) and not bears(authorization, key):
-            return web.json_response({"error": "Unauthorized"}, status=401)
-        return await handler(request)
-
-    return middleware
-
-
-@web.middleware
-async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except VllmError as error:
-        return error.response()
-    except web.HTTPNotFound:
-        return web.json_response({"detail": "Not Found"}, status=404)

@@ -1,4 +1,4 @@
-"""Runs side by side, as pictures. This needs the `plots` extra."""
+"""Draws runs side by side, for `sluice simulate --plots`. This needs the `plots` extra."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,16 +12,17 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullForma
 
 from serving.simulation.results import OUTPUT_WEIGHT, Run, by_tenant, summarise
 
-Runs = Mapping[str, Run]
+Runs = Mapping[str, Run]  # runs of one workload, by the config's name
 
 WIDTH = 9  # inches
-TTFT_TENANTS = 30
-SERVICE_TENANTS = 9  # one colour each, and one for the rest
-SERVICE_POINTS = 60
+MAX_TTFT_TENANTS = 30
+MAX_SERVICE_TENANTS = 9  # one colour each, and one for the rest
+SERVICE_POINTS = 60  # along the time axis
 LOAD_POINTS = 240
 
 
 def draw(runs: Runs, folder: Path) -> list[Path]:
+    """Write every plot of the runs into `folder`, and return the files' paths."""
     plots = {"ttft": ttft_by_tenant, "service": service_over_time, "queue": queue_and_kv}
     if any(run.decisions is not None for run in runs.values()):
         plots["replicas"] = replicas_against_load
@@ -29,6 +30,7 @@ def draw(runs: Runs, folder: Path) -> list[Path]:
 
 
 def draw_one(plot: Callable[[Runs], Figure], runs: Runs, path: Path) -> Path:
+    """Write one plot to `path` in the common style, and return the path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context(
         {
@@ -48,37 +50,42 @@ def draw_one(plot: Callable[[Runs], Figure], runs: Runs, path: Path) -> Path:
 
 
 def ttft_by_tenant(runs: Runs) -> Figure:
-    tenants = _busiest(runs)[:TTFT_TENANTS]
+    """Plot each tenant's median and p99 time to first token, with a colour for each run."""
+    everyone = _tenants_by_load(runs)
+    tenants = everyone[:MAX_TTFT_TENANTS]
     height = 1.8 + len(tenants) * (0.14 + 0.14 * len(runs))
-    figure, [axes] = _figure("Time to first token: median ○ to p99 ●", height, panels=1)
+    figure, [axes] = _new_figure("Time to first token: median ○ to p99 ●", height, panels=1)
     handles: list[Artist] = []
     for index, run in enumerate(runs.values()):
         results = by_tenant(run.results)
-        figures = [summarise(results[tenant]) for tenant in tenants]
-        p50, p99 = [each.ttft_p50 for each in figures], [each.ttft_p99 for each in figures]
-        rows = [row + 0.7 * ((index + 0.5) / len(runs) - 0.5) for row in range(len(tenants))]
+        summaries = [summarise(results[tenant]) for tenant in tenants]
+        p50 = [summary.ttft_p50 for summary in summaries]
+        p99 = [summary.ttft_p99 for summary in summaries]
+        offset = 0.7 * ((index + 0.5) / len(runs) - 0.5)  # of this run within a tenant's row
+        rows = [row + offset for row in range(len(tenants))]
         axes.hlines(rows, p50, p99, color=f"C{index}")
         axes.plot(p50, rows, "o", color=f"C{index}", markerfacecolor="white")
         handles += axes.plot(p99, rows, "o", color=f"C{index}")
-    axes.set_yticks(range(len(tenants)), map(_short, tenants))
+    axes.set_yticks(range(len(tenants)), map(_shortened, tenants))
     axes.set_ylim(len(tenants) - 0.5, -0.5)
     axes.grid(axis="y", visible=False)
     for row in range(1, len(tenants), 2):
         axes.axhspan(row - 0.5, row + 0.5, color="0.96", zorder=0)
-    if (everyone := len(_busiest(runs))) > len(tenants):
-        axes.set_title(f"The {len(tenants)} busiest of {everyone} tenants")
-    _log_seconds(axes)
-    _legend(figure, handles, list(runs))
+    if len(everyone) > len(tenants):
+        axes.set_title(f"The {len(tenants)} busiest of {len(everyone)} tenants")
+    _use_log_seconds_axis(axes)
+    _add_legend(figure, handles, list(runs))
     return figure
 
 
 def service_over_time(runs: Runs) -> Figure:
+    """Plot the weighted tokens that each tenant was served a second, with a panel for each run."""
     title = f"Service a second: input + {OUTPUT_WEIGHT} \N{MULTIPLICATION SIGN} output tokens"
-    figure, panels = _figure(title, 1.5 + 2 * len(runs), len(runs), share_y=True)
-    tenants = _busiest(runs)
-    layers = [[tenant] for tenant in tenants[:SERVICE_TENANTS]]
-    labels = tenants[:SERVICE_TENANTS]
-    if rest := tenants[SERVICE_TENANTS:]:
+    figure, panels = _new_figure(title, 1.5 + 2 * len(runs), len(runs), share_y=True)
+    tenants = _tenants_by_load(runs)
+    layers = [[tenant] for tenant in tenants[:MAX_SERVICE_TENANTS]]
+    labels = tenants[:MAX_SERVICE_TENANTS]
+    if rest := tenants[MAX_SERVICE_TENANTS:]:
         layers.append(rest)
         labels.append(f"{len(rest)} more")
     for axes, (name, run) in zip(panels, runs.items(), strict=True):
@@ -88,13 +95,14 @@ def service_over_time(runs: Runs) -> Figure:
         handles = axes.stackplot(times, rates, colors=colours, step="pre", alpha=0.85)
         axes.set_title(name)
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-    _time_axis(panels[-1])
-    _legend(figure, handles[::-1], labels)
+    _use_time_axis(panels[-1])
+    _add_legend(figure, handles[::-1], labels)
     return figure
 
 
 def queue_and_kv(runs: Runs) -> Figure:
-    figure, (router, engines, memory) = _figure("Queues and KV memory", 7, panels=3)
+    """Plot the router's queue, the engines' queues and the KV memory in use over time."""
+    figure, (router, engines, memory) = _new_figure("Queues and KV memory", 7, panels=3)
     handles: list[Artist] = []
     for run in runs.values():
         times = [sample.time for sample in run.samples]
@@ -106,14 +114,16 @@ def queue_and_kv(runs: Runs) -> Figure:
     engines.sharey(router)
     router.set_ylim(0, max(5, 1.05 * router.dataLim.ymax, 1.05 * engines.dataLim.ymax))
     memory.set(title="KV memory in use, % (mean of the engines)", ylim=(0, 103))
-    _time_axis(memory)
-    _legend(figure, handles, list(runs))
+    _use_time_axis(memory)
+    _add_legend(figure, handles, list(runs))
     return figure
 
 
 def replicas_against_load(runs: Runs) -> Figure:
-    figure, (load, fleet) = _figure("Replicas against load", 5.5, panels=2)
+    """Plot the tokens asked for a second, above the replicas that each run had."""
+    figure, (load, fleet) = _new_figure("Replicas against load", 5.5, panels=2)
     requests = [result.request for result in next(iter(runs.values())).results]
+    # The nanoseconds keep the bins from having no width when every request arrives at 0.
     edges = [
         requests[-1].arrival * step / LOAD_POINTS + step * 1e-9 for step in range(LOAD_POINTS + 1)
     ]
@@ -123,17 +133,20 @@ def replicas_against_load(runs: Runs) -> Figure:
     load.yaxis.set_major_formatter(EngFormatter(sep=""))
     handles: list[Artist] = []
     for index, run in enumerate(runs.values()):
-        # A little apart, so that lines that agree can all be seen.
+        # The lines are drawn a little apart, so that those that agree can all be seen.
         sizes = [sample.replicas + 0.06 * (index - len(runs) / 2) for sample in run.samples]
         handles += fleet.step([sample.time for sample in run.samples], sizes, where="post")
     fleet.set(title="Replicas, with those starting and draining", ylim=(-0.3, None))
-    _time_axis(fleet)
-    _legend(figure, handles, list(runs))
+    _use_time_axis(fleet)
+    _add_legend(figure, handles, list(runs))
     return figure
 
 
 def _service_rates(run: Run, layers: list[list[str]]) -> tuple[list[float], list[list[float]]]:
-    """Over windows of several samples, since a prompt counts all at once."""
+    """Return times, and for each layer of tenants its service a second at those times.
+
+    A rate is over a window of several samples, since a prompt counts all at once.
+    """
     size = math.ceil(len(run.samples) / SERVICE_POINTS)
     windows = [run.samples[start : start + size] for start in range(0, len(run.samples), size)]
     rates = [
@@ -147,12 +160,13 @@ def _service_rates(run: Run, layers: list[list[str]]) -> tuple[list[float], list
     return [0, *(window[-1].time for window in windows)], [[each[0], *each] for each in rates]
 
 
-def _busiest(runs: Runs) -> list[str]:
+def _tenants_by_load(runs: Runs) -> list[str]:
+    """Return the workload's tenants, those that ask for the most tokens first."""
     results = by_tenant(next(iter(runs.values())).results)
     return sorted(results, key=lambda name: -sum(sum(r.request.lengths) for r in results[name]))
 
 
-def _figure(
+def _new_figure(
     title: str, height: float, panels: int, share_y: bool = False
 ) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(WIDTH, height), layout="constrained")
@@ -160,7 +174,7 @@ def _figure(
     return figure, list(figure.subplots(panels, sharex=True, sharey=share_y, squeeze=False).flat)
 
 
-def _log_seconds(axes: Axes) -> None:
+def _use_log_seconds_axis(axes: Axes) -> None:
     least, most = axes.dataLim.intervalx if axes.dataLim.x1 > 0 else (0.01, 1)
     axes.set_xlim(least / 1.6, most * 1.6)
     axes.set_xscale("log")
@@ -170,15 +184,15 @@ def _log_seconds(axes: Axes) -> None:
     axes.xaxis.set_minor_formatter(NullFormatter())
 
 
-def _time_axis(axes: Axes) -> None:
+def _use_time_axis(axes: Axes) -> None:
     axes.set_xlabel("Seconds")
     axes.set_xlim(left=0)
 
 
-def _legend(figure: Figure, handles: Sequence[Artist], labels: list[str]) -> None:
-    columns = max(1, min(5, 90 // (6 + max(len(_short(label)) for label in labels))))
-    figure.legend(handles, map(_short, labels), loc="outside lower center", ncols=columns)
+def _add_legend(figure: Figure, handles: Sequence[Artist], labels: list[str]) -> None:
+    columns = max(1, min(5, 90 // (6 + max(len(_shortened(label)) for label in labels))))
+    figure.legend(handles, map(_shortened, labels), loc="outside lower center", ncols=columns)
 
 
-def _short(name: str) -> str:
+def _shortened(name: str) -> str:
     return name if len(name) <= 40 else f"{name[:20]}…{name[-19:]}"

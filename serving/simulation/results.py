@@ -1,4 +1,4 @@
-"""What a run gives back. Times are virtual seconds."""
+"""What a simulated run gives back, and the figures that sum it up. Times are virtual seconds."""
 
 import math
 import statistics
@@ -10,17 +10,18 @@ from router.flow.events import Outcome
 from serving.autoscaler import Decision
 from serving.simulation.workload import Request
 
-# Service weighs tokens as virtual-token-count does by default.
+# A tenant's service is its input tokens plus this many times its output tokens, as the policy
+# virtual-token-count weighs them by default.
 OUTPUT_WEIGHT = 2
 
 
 @dataclass(slots=True)
 class Result:
-    """One request, as its client saw it."""
+    """What became of one request, as its client saw it."""
 
     request: Request
     target: float | None = None  # for TTFT: its own, or its objective's
-    outcome: Outcome = Outcome.CANCELLED  # which it stays if the run is cut short
+    outcome: Outcome = Outcome.CANCELLED  # stays so if the run is cut short
     dispatched_at: float | None = None  # the first time
     first_token_at: float | None = None
     ended_at: float | None = None
@@ -44,12 +45,13 @@ class Result:
 
     @property
     def on_time(self) -> bool:
+        """Whether the request completed, and met its TTFT target if it has one."""
         return self.completed and (self.ttft or 0) <= (self.target or math.inf)
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """The state at `time`, and the tokens that each tenant was served since the last sample."""
+    """The queues and engines at one moment, and each tenant's tokens since the last sample."""
 
     time: float
     queued: int  # in the router
@@ -61,17 +63,20 @@ class Sample:
     output_tokens: Counter[str]
 
     def service(self, tenant: str) -> int:
+        """Return a tenant's weighted tokens in this sample."""
         return self.input_tokens[tenant] + OUTPUT_WEIGHT * self.output_tokens[tenant]
 
 
 @dataclass(frozen=True)
 class Run:
+    """A finished simulation: a result for each request, and samples over time."""
+
     results: list[Result]  # in order of arrival
     samples: list[Sample]
-    sample_every: float
+    sample_every: float  # seconds
     replicas: int  # groups, at the start
     replica_seconds: float  # of all roles, each from its order to its release
-    decisions: list[tuple[float, Decision]] | None  # if it was autoscaled
+    decisions: list[tuple[float, Decision]] | None  # the autoscaler's; None without one
     duration: float
     engine_preemptions: int  # by the engines themselves, for lack of KV memory
     notes: tuple[str, ...]  # what in the config was not simulated
@@ -81,27 +86,28 @@ class Run:
         return sorted({result.request.tenant for result in self.results})
 
     def service(self, start: float = 0.0, end: float = math.inf) -> dict[str, int]:
-        """Each tenant's weighted tokens, to the nearest samples."""
+        """Return each tenant's weighted tokens from `start` to `end`, to the nearest samples."""
         samples = self._between(start, end)
         return {tenant: sum(each.service(tenant) for each in samples) for tenant in self.tenants}
 
     def tokens_per_second(self, start: float = 0.0, end: float = math.inf) -> float:
-        """Input and output together, to the nearest samples."""
+        """Return the throughput, input and output together, to the nearest samples."""
         samples = self._between(start, end)
         tokens = sum(each.input_tokens.total() + each.output_tokens.total() for each in samples)
         return tokens / (min(end, self.duration) - start) if tokens else 0.0
 
     def _between(self, start: float, end: float) -> list[Sample]:
+        """Return the samples whose interval has its middle between `start` and `end`."""
         return [each for each in self.samples if start <= each.time - self.sample_every / 2 < end]
-
-
-# MERGED summary:
-# MERGED Figures for any set of results.
 
 
 @dataclass(frozen=True)
 class Summary:
-    """A time is over the requests that got that far, and is `nan` if none did."""
+    """The figures of a set of results.
+
+    A TTFT is over the requests that got a token, and a latency over those that completed. Either is
+    `nan` if there are none.
+    """
 
     requests: int
     completed: int
@@ -119,14 +125,14 @@ class Summary:
 
 
 def summarise(results: Sequence[Result]) -> Summary:
+    answered = [result for result in results if result.ttft is not None]
     ttfts = [result.ttft for result in results if result.ttft is not None]
     latencies = [result.latency or 0.0 for result in results if result.completed]
-    answered = [result for result in results if result.ttft is not None]
     input_tokens = sum(result.request.input_tokens for result in answered)
     return Summary(
         requests=len(results),
         completed=len(latencies),
-        on_time=sum(result.on_time for result in results),
+        on_time=sum(1 for result in results if result.on_time),
         outcomes=dict(Counter(result.outcome.value for result in results).most_common()),
         ttft_mean=statistics.fmean(ttfts or [math.nan]),
         ttft_p50=percentile(ttfts, 50),
@@ -141,6 +147,7 @@ def summarise(results: Sequence[Result]) -> Summary:
 
 
 def by_tenant(results: Iterable[Result]) -> dict[str, list[Result]]:
+    """Group results by their tenant, in order of name."""
     grouped = defaultdict(list)
     for result in results:
         grouped[result.request.tenant].append(result)
@@ -148,6 +155,9 @@ def by_tenant(results: Iterable[Result]) -> dict[str, list[Result]]:
 
 
 def percentile(values: Iterable[float], percent: float) -> float:
-    """The least of the values that at least `percent` of them do not exceed."""
+    """Return the least value that `percent` of the values do not exceed, or `nan` for none."""
     ordered = sorted(values)
-    return ordered[max(0, math.ceil(len(ordered) * percent / 100) - 1)] if ordered else math.nan
+    if not ordered:
+        return math.nan
+    rank = math.ceil(len(ordered) * percent / 100)
+    return ordered[max(0, rank - 1)]

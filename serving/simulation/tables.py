@@ -1,4 +1,7 @@
-"""Runs side by side, as JSON or for a terminal. Names are users' text, never markup."""
+"""Shows runs side by side, as JSON or as tables for a terminal.
+
+Names are users' text, so each goes into a `Text`, which rich never reads as markup.
+"""
 
 import dataclasses
 import math
@@ -14,50 +17,49 @@ from router.flow.events import Outcome
 from serving.simulation.experiments import Sizing, SizingTarget
 from serving.simulation.results import Result, Run, Summary, by_tenant, summarise
 
-_EXPLAINED = {
+_OUTCOME_WORDING = {
     Outcome.INVALID: "longer than the engine's context",
     Outcome.CANCELLED: "never answered",
 }
 
 
 def as_json(runs: Mapping[str, Run], sizings: Mapping[str, Sizing]) -> dict[str, Any]:
-    described = {name: _describe(run) for name, run in runs.items()}
+    """Return what `sluice simulate --json` prints. Both mappings are by the config's name."""
+    described = {name: _run_as_json(run) for name, run in runs.items()}
     for name, sizing in sizings.items():
         described[name] |= {"fewestReplicas": sizing.fewest, "percentMet": sizing.reached}
     return {"simulated": True, "configs": described}
 
 
 def render(runs: Mapping[str, Run]) -> Iterator[RenderableType]:
+    """Yield a table of the runs, a table of their tenants, and each run's notes."""
     totals = {name: summarise(run.results) for name, run in runs.items()}
     yield Text("Simulated, not measured. TTFT is over the requests that got a token.\n")
     yield _table(
         ("Config", "Replicas", "Replica-s", "Time", "Tokens/s", "Output/s", "Cache hits", "Pauses"),
         [_run_row(name, run, totals[name]) for name, run in runs.items()],
-        names=1,
+        name_columns=1,
     )
     yield Text()
     yield _tenant_table(runs)
     for name, run in runs.items():
-        for note in (*_unanswered(totals[name]), *run.notes):
+        for note in (*_unanswered_notes(totals[name]), *run.notes):
             yield Text(f"{name}: {note}", "dim")
 
 
 def render_sizing(name: str, sizing: Sizing, target: SizingTarget) -> Text:
+    """Return the line that gives a config's fewest replicas, and the counts that were tried."""
     whose = f"the requests of {', '.join(target.tenants) or 'each tenant'}"
     goal = f"{target.percent:g}% of {whose} a first token within {target.ttft:g} s"
-    tried = ", ".join(f"{count}: {_down(percent)}" for count, percent in sizing.reached.items())
+    tried = ", ".join(
+        f"{count}: {_percent_rounded_down(percent)}" for count, percent in sizing.reached.items()
+    )
     if sizing.fewest:
         return Text(f"{name}: the fewest replicas that give {goal}: {sizing.fewest} ({tried})")
     return Text(f"{name}: no count up to {sizing.run.replicas} gives {goal} ({tried})")
 
 
-def seconds(value: float) -> str:
-    if math.isnan(value):
-        return "-"
-    return f"{value * 1000:.0f} ms" if value < 1 else f"{value:.{2 if value < 10 else 1}f} s"
-
-
-def _describe(run: Run) -> dict[str, Any]:
+def _run_as_json(run: Run) -> dict[str, Any]:
     return {
         "replicas": run.replicas,
         "replicaSeconds": round(run.replica_seconds, 1),
@@ -66,12 +68,14 @@ def _describe(run: Run) -> dict[str, Any]:
         "tokensPerSecond": round(run.tokens_per_second(), 1),
         "enginePreemptions": run.engine_preemptions,
         "notes": run.notes,
-        "total": _figures(run.results),
-        "tenants": {name: _figures(results) for name, results in by_tenant(run.results).items()},
+        "total": _summary_as_json(run.results),
+        "tenants": {
+            name: _summary_as_json(results) for name, results in by_tenant(run.results).items()
+        },
     }
 
 
-def _figures(results: Sequence[Result]) -> dict[str, Any]:
+def _summary_as_json(results: Sequence[Result]) -> dict[str, Any]:
     figures = dataclasses.asdict(summarise(results))
     for key, value in figures.items():
         if isinstance(value, float):
@@ -81,58 +85,65 @@ def _figures(results: Sequence[Result]) -> dict[str, Any]:
 
 def _run_row(name: str, run: Run, total: Summary) -> tuple[object, ...]:
     output_rate = total.output_tokens / run.duration if total.output_tokens else 0
-    rates = f"{run.tokens_per_second():,.0f}", f"{output_rate:,.0f}"
-    hits = f"{total.cached_share:.1%}"
     sizes = [sample.replicas for sample in run.samples]
-    count = run.replicas if run.decisions is None else f"{min(sizes)} to {max(sizes)}"
+    replicas = run.replicas if run.decisions is None else f"{min(sizes)} to {max(sizes)}"
     return (
         name,
-        count,
+        replicas,
         f"{run.replica_seconds:,.0f}",
-        seconds(run.duration),
-        *rates,
-        hits,
+        _seconds(run.duration),
+        f"{run.tokens_per_second():,.0f}",
+        f"{output_rate:,.0f}",
+        f"{total.cached_share:.1%}",
         total.pauses,
     )
 
 
 def _tenant_table(runs: Mapping[str, Run]) -> Table:
+    """Return a table with a row for each tenant under each config."""
     grouped = {name: by_tenant(run.results) for name, run in runs.items()}
-    targets = any(result.target for run in runs.values() for result in run.results)
-    rows = []
+    has_targets = any(result.target for run in runs.values() for result in run.results)
+    name_headers = ("Tenant", "Config") if len(runs) > 1 else ("Tenant",)
+    share_headers = ("Done", "On time") if has_targets else ("Done",)
+    rows: list[tuple[object, ...]] = []
     for tenant in next(iter(grouped.values())):
-        for name, results in grouped.items():
-            each = summarise(results[tenant])
-            shares = (each.completed, each.on_time) if targets else (each.completed,)
-            rows.append(
-                (
-                    *((tenant, name) if len(runs) > 1 else (tenant,)),
-                    f"{each.requests:,}",
-                    *(_down(100 * share / each.requests) for share in shares),
-                    *map(seconds, (each.ttft_p50, each.ttft_p99, each.latency_mean)),
-                )
-            )
-    names = ("Tenant", "Config") if len(runs) > 1 else ("Tenant",)
-    counts = ("Sent", "Done", "On time") if targets else ("Sent", "Done")
-    return _table((*names, *counts, "TTFT p50", "TTFT p99", "Mean total"), rows, len(names))
+        for config, results in grouped.items():
+            summary = summarise(results[tenant])
+            names = (tenant, config) if len(runs) > 1 else (tenant,)
+            counts = (summary.completed, summary.on_time) if has_targets else (summary.completed,)
+            shares = [_percent_rounded_down(100 * count / summary.requests) for count in counts]
+            times = map(_seconds, (summary.ttft_p50, summary.ttft_p99, summary.latency_mean))
+            rows.append((*names, f"{summary.requests:,}", *shares, *times))
+    headers = (*name_headers, "Sent", *share_headers, "TTFT p50", "TTFT p99", "Mean total")
+    return _table(headers, rows, len(name_headers))
 
 
-def _unanswered(total: Summary) -> Iterator[str]:
+def _unanswered_notes(total: Summary) -> Iterator[str]:
+    """Yield a count for each way in which requests did not complete."""
     for outcome, count in total.outcomes.items():
         if outcome != Outcome.COMPLETED:
-            yield f"{count:,} {_EXPLAINED.get(Outcome(outcome), outcome)}"
+            yield f"{count:,} {_OUTCOME_WORDING.get(Outcome(outcome), outcome)}"
 
 
-def _down(percent: float) -> str:
-    """Rounded down, so that 100% means all."""
+def _seconds(value: float) -> str:
+    if math.isnan(value):
+        return "-"
+    if value < 1:
+        return f"{value * 1000:.0f} ms"
+    return f"{value:.2f} s" if value < 10 else f"{value:.1f} s"
+
+
+def _percent_rounded_down(percent: float) -> str:
+    """Format a percentage, rounded down so that 100% means all."""
     return f"{math.floor(percent * 10) / 10:g}%"
 
 
-def _table(headers: tuple[str, ...], rows: list[tuple[object, ...]], names: int) -> Table:
+def _table(headers: tuple[str, ...], rows: list[tuple[object, ...]], name_columns: int) -> Table:
+    """Return a table whose first columns are names, which may fold. The rest are figures."""
     table = Table(box=None, pad_edge=False)
-    for header in headers[:names]:
+    for header in headers[:name_columns]:
         table.add_column(header, overflow="fold")
-    for header in headers[names:]:
+    for header in headers[name_columns:]:
         table.add_column(header, justify="right", no_wrap=True)
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))

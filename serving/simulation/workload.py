@@ -1,4 +1,4 @@
-"""What clients send. A workload is a list of requests; times are seconds from its start."""
+"""A workload is the list of requests that clients send. Its times are seconds from its start."""
 
 import itertools
 import random
@@ -10,12 +10,18 @@ from serving.config.file import ConfigError
 
 Lengths = tuple[int, int]  # input and output tokens
 
-SPREAD = 30.0
-MAX_SPAN = 366 * 86_400  # beyond this, a unit or a speed is wrong, and the run would never end
+COPY_SPREAD = 30.0  # seconds over which `multiply` scatters the copies of a request
+MAX_SPAN = 366 * 86_400  # a longer workload has a wrong unit or speed, and would never end
+
+
+class SimulationError(ConfigError):
+    """The config, the workload or an option cannot be simulated as it is."""
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """One request of a workload: when it arrives, how long it is, and what it asks for."""
+
     arrival: float
     input_tokens: int
     output_tokens: int  # where the model stops, which the router is never told
@@ -27,7 +33,7 @@ class Request:
     prefix_ids: tuple[int, ...] = ()
     tokens_per_id: int = 512
     streamed: bool = True
-    resumable: bool = True  # not so with tools, a grammar and the like
+    resumable: bool = True  # False for a request with tools, a grammar or the like
     in_cluster: bool = False  # a handle call, which waits for room if it has no TTL
 
     @property
@@ -44,7 +50,10 @@ def poisson(
     seed: int = 0,
     **fields: Any,
 ) -> list[Request]:
-    """Random arrivals, each with one of `lengths` at random. `fields` are those of `Request`."""
+    """Return `rate` requests a second at random times, each with one of `lengths` at random.
+
+    `fields` are further fields of `Request`, such as `tenant`.
+    """
     draw = random.Random(seed)
     times = itertools.accumulate(draw.expovariate(rate) for _ in itertools.count())
     within = itertools.takewhile(lambda time: time < duration, times)
@@ -54,7 +63,7 @@ def poisson(
 def evenly(
     rate: float, duration: float, lengths: Sequence[Lengths], *, start: float = 0.0, **fields: Any
 ) -> list[Request]:
-    """Even arrivals, which take `lengths` in turn."""
+    """Return `rate` requests a second at even intervals, which take `lengths` in turn."""
     return [
         Request(start + index / rate, *lengths[index % len(lengths)], **fields)
         for index in range(round(rate * duration))
@@ -62,30 +71,29 @@ def evenly(
 
 
 def assign(workload: Iterable[Request], **fields: Any) -> list[Request]:
+    """Return the workload with these fields of `Request` set on every request."""
     return [replace(request, **fields) for request in workload]
 
 
 def speed_up(workload: Iterable[Request], factor: float) -> list[Request]:
+    """Return the workload with its arrival times divided by `factor`."""
     return [replace(request, arrival=request.arrival / factor) for request in workload]
 
 
 def multiply(workload: Iterable[Request], copies: float, seed: int = 0) -> list[Request]:
-    """As if from that many times the users. A fraction is a chance of one more copy.
+    """Return the workload as `copies` times the users would send it.
 
-    Copies land at random over `SPREAD`. All at once, they would multiply the trace's own chance
-    clumps too, which more users smooth out.
+    A fraction is the chance of one more copy. The copies land at random over `COPY_SPREAD`. Sent
+    all at once, they would multiply the trace's chance bursts too, which more users smooth out.
     """
     draw = random.Random(seed)
     return merge(
-        replace(request, arrival=request.arrival + SPREAD * draw.random())
+        replace(request, arrival=request.arrival + COPY_SPREAD * draw.random())
         for request in workload
         for _ in range(int(copies + draw.random()))
     )
 
 
 def merge(*workloads: Iterable[Request]) -> list[Request]:
+    """Join workloads into one, in order of arrival."""
     return sorted(itertools.chain(*workloads), key=lambda request: request.arrival)
-
-
-class SimulationError(ConfigError):
-    """The config, the workload or an option cannot be simulated as it is."""

@@ -1,3 +1,5 @@
+"""Damaged traces and ledgers give a plain error or possible requests, and never a crash."""
+
 import contextlib
 import json
 

@@ -1,8 +1,10 @@
+"""Dates as users type them for `--on`, `--since` and `--until`."""
+
 from datetime import UTC, date, datetime
 
 import pytest
 
-from router.usage.dates import DateRange, parse_period
+from router.usage.dates import DateRange, parse_period, parse_timestamp
 
 NOW = datetime(2024, 3, 14, 0, 30, tzinfo=UTC)
 
@@ -29,6 +31,7 @@ def test_a_month_is_all_its_days(text):
     [
         *("2024-03-13 18:05", "2024-03-13T18:05:00Z", "2024-03-13T20:05+02:00"),
         *("13 Mar 2024, 6:05 PM", "yesterday 18:05", "2024-03-13 13:05 -0500"),
+        "2024-03-13 18:05:00 +0000 UTC",
     ],
 )
 def test_a_moment_is_utc_unless_it_says_otherwise(text):
@@ -53,6 +56,19 @@ def test_a_moment_is_utc_unless_it_says_otherwise(text):
 def test_what_is_unclear_is_refused_with_the_cause(choice, cause):
     with pytest.raises(ValueError, match=cause):
         DateRange.parse(*choice).days()
+
+
+@pytest.mark.parametrize(
+    ("text", "first", "last"),
+    [("today", 14, 14), ("7d", 7, 7), ("1 Mar 2024", 1, 1), ("this month", 1, 31)],
+)
+def test_the_manuals_other_spellings_are_read(text, first, last):
+    assert parse_period(text, NOW).days() == (date(2024, 3, first), date(2024, 3, last))
+
+
+def test_a_timestamp_has_a_reading_for_each_layout_that_fits():
+    readings = parse_timestamp("01/02/2024 10:00").values()
+    assert sorted(readings) == [datetime(2024, 1, 2, 10), datetime(2024, 2, 1, 10)]
 
 
 def test_since_and_until_take_in_all_that_they_name():

@@ -1,3 +1,5 @@
+"""`sluice usage`, on the ledger of an app that is not running."""
+
 import csv
 import io
 import json
@@ -59,7 +61,7 @@ def test_the_table_of_an_app_that_is_down_comes_from_its_file():
         ("--on yesterday", []),
     ],
 )
-def test_filters(choice, days):
+def test_days_tenants_and_models_can_be_chosen(choice, days):
     report = json.loads(usage(f"--file mine/usage.db --json {choice}").stdout)
     assert (list(report["days"]), report["total"]["requests"]) == (days, len(days))
 
@@ -107,7 +109,8 @@ def test_a_mistake_is_a_plain_error(line, cause):
     assert cause in done.stderr
 
 
-def test_it_imports_no_ray():
+@pytest.mark.slow
+def test_the_command_imports_no_ray():
     program = (
         "import sys; from serving.cli.main import app\n"
         "app(['usage', '--config', sys.argv[1]], standalone_mode=False)\n"

@@ -5,7 +5,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from serving.simulated.server import SCHEDULER, Options, create_app
+from serving.simulated.options import Options
+from serving.simulated.server import SCHEDULER, create_app
 
 
 class Served:
@@ -32,10 +33,11 @@ class Served:
 
 @pytest.fixture
 async def serve():
+    """A function that starts a fast engine with the given `Options`, and returns its `Served`."""
     async with AsyncExitStack() as stack:
 
-        async def start(**options):
-            app = create_app(Options(**{"speed": 100, "api_key": None} | options))
+        async def start(engine=None, **options):
+            app = create_app(Options(**{"speed": 100, "api_key": None} | options), engine)
             runner = web.AppRunner(app)
             await runner.setup()
             stack.push_async_callback(runner.cleanup)

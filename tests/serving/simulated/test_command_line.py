@@ -1,3 +1,5 @@
+"""`python -m serving.simulated`: its flags, its imports and its signals."""
+
 import asyncio
 import socket
 import subprocess
@@ -80,6 +82,7 @@ async def until_healthy(session):
             await asyncio.sleep(0.02)
 
 
+@pytest.mark.slow
 async def test_sigterm_does_not_wait_for_a_stream(monkeypatch):
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -1,4 +1,9 @@
+"""Split prefill and decode between two simulated engines."""
+
 import pytest
+
+from serving.simulated.engine import RealTimeEngine
+from serving.simulated.scheduler import Scheduler, SchedulerLimits
 
 PROMPT = "four" * 100
 
@@ -10,8 +15,7 @@ async def prefiller(serve):
 
 @pytest.fixture
 async def decoder(serve):
-    # A token a step, so that a prefill here would be one for each token of the prompt.
-    return await serve(kv_transfer_config={"kv_role": "kv_consumer"}, max_num_batched_tokens=1)
+    return await serve(kv_transfer_config={"kv_role": "kv_consumer"})
 
 
 async def prefill(engine):
@@ -29,11 +33,26 @@ async def test_blocks_are_held_until_the_decode_takes_them(prefiller, decoder):
     assert split["choices"] == (await prefiller.complete(PROMPT))[1]["choices"]
 
 
-async def test_a_decode_computes_no_prompt(prefiller, decoder, monkeypatch):
-    steps, end_step = [], decoder.scheduler.end_step
-    monkeypatch.setattr(decoder.scheduler, "end_step", lambda s: steps.append(s) or end_step(s))
+class RecordingScheduler(Scheduler):
+    """Keeps how many tokens each step computed."""
+
+    def __init__(self, limits):
+        super().__init__(limits)
+        self.step_tokens = []
+
+    def end_step(self, step):
+        self.step_tokens.append(step.tokens)
+        return super().end_step(step)
+
+
+async def test_a_decode_computes_no_prompt(serve, prefiller):
+    # One token a step, so that computing the prompt here would take a step for each of its tokens.
+    limits = SchedulerLimits(max_num_batched_tokens=1)
+    engine = RealTimeEngine(limits, speed=100)
+    engine.scheduler = RecordingScheduler(limits)
+    decoder = await serve(engine, kv_transfer_config={"kv_role": "kv_consumer"})
     await decoder.complete(PROMPT, max_tokens=3, kv_transfer_params=await prefill(prefiller))
-    assert [step.tokens for step in steps] == [1, 1, 1]
+    assert engine.scheduler.step_tokens == [1, 1, 1]
 
 
 async def test_a_decode_reports_the_prefill_engines_cache_hit(prefiller, decoder):

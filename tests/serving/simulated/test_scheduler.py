@@ -1,3 +1,5 @@
+"""The step model: batching, the prefix cache and preemption."""
+
 import random
 from collections import Counter
 
@@ -14,7 +16,7 @@ def scheduler_with(*sequences, **limits):
 
 
 def drain(scheduler):
-    """Run until idle, and give the tokens that each step computed."""
+    """Run until idle, and return the tokens that each step computed."""
     sizes = []
     while step := scheduler.begin_step():
         scheduler.end_step(step)
@@ -116,7 +118,7 @@ def random_sequence(rng):
 
 @pytest.mark.parametrize("prefix_caching", [True, False])
 @pytest.mark.parametrize("seed", range(10))
-def test_the_books_balance_under_preemption_and_aborts(seed, prefix_caching):
+def test_the_block_counts_stay_right_under_preemption_and_aborts(seed, prefix_caching):
     rng = random.Random(seed)
     limits = {"num_blocks": 40, "max_num_seqs": 6, "max_num_batched_tokens": rng.choice([4, 32])}
     live = [random_sequence(rng) for _ in range(100)]

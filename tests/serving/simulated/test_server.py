@@ -48,6 +48,7 @@ async def test_another_engine_continues_a_completion_exactly(serve):
     assert rest["usage"]["total_tokens"] == full["usage"]["total_tokens"]
 
 
+@pytest.mark.slow
 async def test_an_image_of_100_mb_counts_as_one_image(serve):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 10**8}}
     body = json.dumps({"messages": [{"role": "user", "content": [image]}]}).encode()

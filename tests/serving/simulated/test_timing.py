@@ -9,7 +9,7 @@ from serving.simulated.scheduler import FRONT_END_MS, Scheduler, SchedulerLimits
 
 
 def latencies_ms(scheduler, arrivals):
-    """Run (time, sequence) pairs in virtual time, and give each one's end-to-end latency."""
+    """Run (time, sequence) pairs in virtual time, and return each one's end-to-end latency."""
     pending, now, ended = deque(arrivals), 0.0, {}
     while len(ended) < len(arrivals):
         while pending and pending[0][0] <= now:

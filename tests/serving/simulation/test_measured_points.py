@@ -10,6 +10,7 @@ from tests.serving.simulation.configs import config
     ("rate", "lengths", "measured"),
     [(8, (547, 248), 1.893), (20, (547, 248), 2.278), (4, (1034, 1448), 22.753)],
 )
+@pytest.mark.slow
 def test_steady_load(rate, lengths, measured):
     """github.com/inference-sim/sim-to-real-accuracy-validation at 15bb1de, runs 16 and 46.
 

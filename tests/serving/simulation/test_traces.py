@@ -1,3 +1,5 @@
+"""Trace files, as people and spreadsheets save them."""
+
 import pytest
 
 from serving.simulation import Request, SimulationError, read_trace
@@ -28,6 +30,8 @@ def read(tmp_path):
         AZURE + "2023-11-16 23:59:59.2500000,1200,30\n2023-11-17 00:00:00.7500000,40,5\n",
         AZURE + "2023-11-16T10:00:00Z,1200,30\n2023-11-16T11:00:01.5+01:00,40,5\n",
         AZURE + "11/16/2023 11:59:59 PM,1200,30\n11/17/2023 12:00:00.5 AM,40,5\n",
+        AZURE + "16 Nov 2023 10:00:00 UTC,1200,30\n16-NOV-2023 11:00:01.5 +01:00,40,5\n",
+        AZURE + "1899-12-30 10:00,1200,30\n1899/12/30 10:00:01.5,40,5\n",
         AZURE + "01.02.2024 10:00,1200,30\n01.02.2024 10:00:01.5,40,5\n",
         '{"timestamp": 0, "input_length": 1200, "output_length": 30}\n\n'
         '{"output_length": 5, "input_length": 40, "timestamp": 1500, "tenant": null}\n',
@@ -76,6 +80,8 @@ def test_prefixes_are_shared_within_a_file_only(read):
         (AZURE + "15,1,1\n", "line 2: .* arrival_s or arrival_ms"),
         (AZURE + "01/02/2024 10:00,1,1\n02/02/2024 10:00,1,1\n", "line 3: .* day or the month"),
         (AZURE + "2024-02-01 10:00Z,1,1\n2024-02-01 10:00,1,1\n", "line 3: .* time zone"),
+        (AZURE + "yesterday 09:00,1,1\n", "line 2: .* no date and time"),
+        (AZURE + "13/02/2024 10:00,1,1\n02/14/2024 10:00,1,1\n", "line 3: .* layout of the rest"),
         (AZURE + "17:04.0,1,1\n", "line 2: .* no date and time"),
         ('{"timestamp": 0, "input_length": 1, "output_length": 1}\n{"time', "line 2: .* JSON"),
     ],
@@ -100,6 +106,7 @@ def test_another_encoding_is_named_as_the_cause(read):
         ("vtc_arena.csv", 1500, 600, 136, 27),
     ],
 )
+@pytest.mark.slow
 def test_the_public_traces(public_traces, name, rows, span, mean_input, tenants):
     requests = read_trace(public_traces / name)
     assert len(requests) == rows

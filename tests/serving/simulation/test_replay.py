@@ -1,3 +1,5 @@
+"""A usage ledger replayed as a trace."""
+
 import json
 
 import pytest
@@ -84,7 +86,7 @@ def test_a_period_and_a_model_are_chosen(path):
         read_trace(path, LedgerExcerpt(model="chatt"))
 
 
-def test_rows_that_have_been_rolled_up_are_not_missed_in_silence(path):
+def test_rows_that_have_been_rolled_up_are_reported(path):
     saved(path, [row(ended=MARCH_1 + n * DAY / 2) for n in range(6)], maxRows=3)
 
     def note(day):

@@ -1,3 +1,5 @@
+"""Tenants' rate limits and budgets in the simulator."""
+
 from collections import Counter
 
 from router.flow.events import Outcome
@@ -24,7 +26,7 @@ def test_handle_calls_wait_for_their_objectives_rate():
     assert round(results[-1].dispatched_at) == (120 - 20) * 3
 
 
-def test_a_request_with_no_objective_takes_its_tenants_first():
+def test_a_request_with_no_objective_takes_its_tenants_first_objective():
     tenant = {"name": "t", "objectives": ["batch"]}
     tenant["limits"] = {"objectives": [{"name": "batch", "requestsPerMinute": 1}]}
     setup = config(objectives=[{"name": "batch"}], tenants=[tenant])
@@ -32,7 +34,7 @@ def test_a_request_with_no_objective_takes_its_tenants_first():
     assert [result.outcome for result in results] == [Outcome.COMPLETED, Outcome.RATE_LIMITED]
 
 
-def test_token_weights_are_simulated_and_not_said_to_be_left_out():
+def test_token_weights_are_simulated_and_not_listed_as_left_out():
     tenant = {"name": "t", "limits": {"tokensPerDay": 500}}
     setup = config(model={"tokenWeights": {"input": 10}}, tenants=[tenant])
     done = simulate(setup, evenly(1, 1, [(100, 10)], tenant="t"))

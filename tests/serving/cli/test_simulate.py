@@ -1,3 +1,5 @@
+"""`sluice simulate`."""
+
 import json
 import os
 import subprocess
@@ -30,10 +32,11 @@ def run(line, *more):
 
 
 def figures(line):
+    """Run the command, and return the JSON of each config by its name."""
     return json.loads(run(f"{line} --json").stdout)["configs"]
 
 
-def test_it_runs_with_no_trace():
+def test_the_command_runs_with_no_trace():
     result = run("default.yaml --duration 11s")
     assert result.exit_code == 0
     assert all(word in result.stdout for word in ("Simulated", "bulk", "chat", "search"))
@@ -54,7 +57,7 @@ def test_an_option_for_one_file_wins_over_that_for_all():
     assert one["duration"] == pytest.approx(5, abs=0.1)
 
 
-def test_replicas_and_delay():
+def test_the_replicas_and_the_delay_can_be_set():
     [one] = figures("one.yaml burst.csv --replicas 3 --delay 1s").values()
     assert one["total"]["ttftP99"] == pytest.approx(2, abs=0.1)
 
@@ -63,7 +66,7 @@ def test_replicas_and_delay():
     ("options", "fewest"),
     [("", 3), ("--target-percent 60", 2), ("--target-tenant late", 1), ("--max-replicas 2", None)],
 )
-def test_the_fewest_replicas(options, fewest):
+def test_the_fewest_replicas_are_found(options, fewest):
     line = f"one.yaml burst.csv late.csv --target-ttft 100ms {options}"
     assert figures(line)["one"]["fewestReplicas"] == fewest
     result = run(line)
@@ -73,6 +76,7 @@ def test_the_fewest_replicas(options, fewest):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", [r"$\nope$", "[/bold]", "_2024"])
+@pytest.mark.slow
 def test_a_tenants_name_stays_text(name):
     result = run("one.yaml burst.csv --compare open.yaml --plots out --tenant", name)
     assert name in result.stdout
@@ -81,6 +85,7 @@ def test_a_tenants_name_stays_text(name):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.slow
 def test_a_workload_that_gets_no_answer_is_explained():
     Path("huge.csv").write_text("arrival_s,input_tokens,output_tokens\n0,1000000,1\n")
     assert "1 longer than the engine's context" in run("one.yaml huge.csv --plots out").stdout
@@ -110,6 +115,7 @@ def test_a_mistake_is_one_clear_line(line, message):
     assert message in error
 
 
+@pytest.mark.slow
 def test_any_process_prints_the_same_and_imports_no_more_than_it_needs():
     script = """
 import sys

@@ -137,7 +137,7 @@ class _Plugins:
         """
         name = ref.text(types[0])
         if name == types[0] and name not in self._declared:
-            # It has no parameters. A `Source` of their own keeps them from marking `ref` as read.
+            # The default has no parameters in the file, so an empty field stands in for them.
             return name, Field(Source(ref.source.name, ref.source.notes), None, ref.path)
         if ref:
             self.check(ref)

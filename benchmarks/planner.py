@@ -18,17 +18,19 @@ from serving.plan.capacity import Spot
 from serving.plan.planner import plan
 from serving.plan.records import Node
 
-SMALL, LARGE = 1_000, 10_000
-MOST_MS, MOST_GROWTH = 50, 12
+SMALL, LARGE = 1_000, 10_000  # replicas
+TARGET_MS = 50  # for a pass over the small fleet
+TARGET_GROWTH = 12  # how many times longer the large fleet may take
 NOW = 10_000.0
-WIDE = {"maxUnavailable": "25%", "maxSurge": "25%"}
+WIDE_LIMITS = {"maxUnavailable": "25%", "maxSurge": "25%"}
 
 
 class Fleet:
-    """Groups of one role, with one GPU a replica; it has been created, and is yet to be placed."""
+    """One model with one GPU for each replica. At first its replicas are created but not placed."""
 
     def __init__(self, replicas: int, gpus: int, by_role: bool = False) -> None:
-        self.replicas, self.by_role = replicas, by_role
+        self.replicas = replicas
+        self.by_role = by_role
         self.nodes = {
             f"n{i}": Node(f"n{i}", "", 64, 8, 64, 8, {}) for i in range(math.ceil(gpus / 8))
         }
@@ -39,34 +41,35 @@ class Fleet:
         role: dict[str, Any] = {"env": {"VERSION": version}, "resources": {"gpus": gpus}}
         model: dict[str, Any] = {"name": "m", "model": "m", "replicas": self.replicas}
         if self.by_role:
-            role["replicas"], model["replicas"] = 4, self.replicas // 4
+            role["replicas"] = 4
+            model["replicas"] = self.replicas // 4
             model["rolloutStrategy"] = {"type": "RoleRollingUpdate"}
         else:
-            model["rolloutStrategy"] = {"rollingUpdateConfiguration": WIDE}
+            model["rolloutStrategy"] = {"rollingUpdateConfiguration": WIDE_LIMITS}
         args = {"device": "gpu", "models": [model | {"roles": [role]}]}
         self.state.configure(args, parse_args(args), NOW)
         return self
 
     def bring_up(self) -> "Fleet":
-        """By hand, as the planner would take hundreds of passes."""
-        for position, (serving, unit) in enumerate(self.state.units()):
-            Place(serving, unit, [Spot(f"n{position // 8}", 0)]).apply(NOW)
-            assert unit.placement
-            unit.placement.granted = True
-            Start(serving, unit, 0).apply(NOW)
-            Ready(serving, unit, 0).apply(NOW)
+        """Place and start every replica directly, as the planner would take hundreds of passes."""
+        for position, (model_state, replica) in enumerate(self.state.units()):
+            Place(model_state, replica, [Spot(f"n{position // 8}", 0)]).apply(NOW)
+            assert replica.placement
+            replica.placement.granted = True
+            Start(model_state, replica, 0).apply(NOW)
+            Ready(model_state, replica, 0).apply(NOW)
         return self.step()
 
     def step(self, passes: int = 1) -> "Fleet":
         for _ in range(passes):
-            for action in plan(self.state.servings.values(), self.nodes, (), NOW):
+            for action in plan(self.state.models, self.nodes, (), NOW):
                 action.apply(NOW)
         return self
 
     def time_a_pass(self) -> float:
-        """In milliseconds. Nothing is applied, so the same pass can be timed again."""
+        """Return the milliseconds of one pass. Nothing is applied, so it can be timed again."""
         start = time.process_time()
-        plan(self.state.servings.values(), self.nodes, (), NOW)
+        plan(self.state.models, self.nodes, (), NOW)
         return (time.process_time() - start) * 1000
 
 
@@ -82,7 +85,10 @@ CASES: dict[str, Callable[[int], Fleet]] = {
 
 
 def measure(build: Callable[[int], Fleet], repeats: int) -> tuple[float, float]:
-    """Medians. The sizes take turns, so that other load on the machine falls on both alike."""
+    """Return the median milliseconds of a pass over the small fleet and over the large one.
+
+    The sizes take turns, so that other load on the machine falls on both alike.
+    """
     small, large = build(SMALL), build(LARGE)
     rounds = [
         (statistics.mean(small.time_a_pass() for _ in range(LARGE // SMALL)), large.time_a_pass())
@@ -94,14 +100,16 @@ def measure(build: Callable[[int], Fleet], repeats: int) -> tuple[float, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=15)
-    repeats, missed = parser.parse_args().repeats, False
+    repeats = parser.parse_args().repeats
+    missed = False
     print(f"{'':20}{SMALL:>10,}{LARGE:>12,}{'growth':>9}")
     for name, build in CASES.items():
         small, large = measure(build, repeats)
-        miss = small >= MOST_MS or large / small > MOST_GROWTH
-        print(f"{name:20}{small:7.1f} ms{large:9.1f} ms{large / small:8.1f}x" + "  MISSED" * miss)
+        miss = small >= TARGET_MS or large / small > TARGET_GROWTH
+        note = "  MISSED" if miss else ""
+        print(f"{name:20}{small:7.1f} ms{large:9.1f} ms{large / small:8.1f}x{note}")
         missed |= miss
-    return int(missed)
+    return 1 if missed else 0
 
 
 if __name__ == "__main__":

@@ -1,15 +1,18 @@
-"""python -m benchmarks.scaling TRACES [--plots FOLDER] [--only LOAD ...] [--speed FACTOR]"""
+"""Compares autoscaling policies on each load, and prints a table.
+
+Run `python -m benchmarks.scaling TRACES [--plots FOLDER] [--only LOAD ...] [--speed FACTOR]`.
+"""
 
 import argparse
 import sys
 from pathlib import Path
 
 from benchmarks.scaling import workloads
-from benchmarks.scaling.contest import SHARE, Contest, Entry
+from benchmarks.scaling.contenders import TARGET_SHARE, Contenders, Trial
 from serving.simulation import SimulationError
 from serving.simulation.workload import assign
 
-MOST_COST = 1.35  # times hindsight's
+TARGET_COST = 1.35  # replica-seconds, as a multiple of hindsight's
 
 LOADS = {
     "azure_conv": (workloads.azure, "azure_conv.csv"),
@@ -17,42 +20,45 @@ LOADS = {
     "day": (workloads.day, "azure_conv.csv"),
 }
 POLICIES = {
-    "Hindsight": Contest.with_hindsight,
-    "Sluice": Contest.sluice,
-    "Sluice, from zero": Contest.sluice_from_zero,
-    "Fixed": Contest.fixed,
-    "Ray Serve's policy": Contest.ray_serve,
-    "Queue length": Contest.queue_length,
+    "Hindsight": Contenders.with_hindsight,
+    "Sluice": Contenders.sluice,
+    "Sluice, from zero": Contenders.sluice_from_zero,
+    "Fixed": Contenders.fixed,
+    "Ray Serve's policy": Contenders.ray_serve,
+    "Queue length": Contenders.queue_length,
 }
 
 
 def main() -> int:
-    """Prints a Markdown table, each line as soon as it is known. 1 means a missed target."""
-    options, met = _parser().parse_args(), True
+    """Print a Markdown table, each line as soon as it is known. Return 1 if a target is missed."""
+    options = _parser().parse_args()
+    met = True
     print("| Load | Policy | Setting | On time | Replica-seconds | Against hindsight | Changes |")
     print("| --- | --- | --- | ---: | ---: | ---: | ---: |")
     for load in options.only:
         make, trace = LOADS[load]
         requests = make(options.traces / trace, options.speed, options.seed)
-        contest = Contest(assign(requests, objective="interactive"), options.speed)
-        entries: dict[str, Entry] = {}
-        for name, enter in POLICIES.items():
-            entry = entries[name] = enter(contest)
-            cost = entry.run.replica_seconds / entries["Hindsight"].run.replica_seconds
-            print(f"| {load} | {name} | {_cells(entry, cost)} |", flush=True)
-            met &= name != "Sluice" or (entry.on_time >= SHARE and cost <= MOST_COST)
+        contenders = Contenders(assign(requests, objective="interactive"), options.speed)
+        trials: dict[str, Trial] = {}
+        for name, run_policy in POLICIES.items():
+            trial = trials[name] = run_policy(contenders)
+            cost = trial.run.replica_seconds / trials["Hindsight"].run.replica_seconds
+            print(f"| {load} | {name} | {_cells(trial, cost)} |", flush=True)
+            if name == "Sluice" and (trial.on_time < TARGET_SHARE or cost > TARGET_COST):
+                met = False
         if options.plots:
-            from serving.simulation.plots import draw_one, replicas_against_load  # an extra
+            # Imported here because it needs an optional extra.
+            from serving.simulation.plots import draw_one, replicas_against_load
 
-            runs = {name: entry.run for name, entry in entries.items() if not entry.since}
+            runs = {name: trial.run for name, trial in trials.items() if not trial.since}
             draw_one(replicas_against_load, runs, options.plots / f"scaling-{load}.png")
     return 0 if met else 1
 
 
-def _cells(entry: Entry, cost: float) -> str:
-    run = entry.run
-    figures = f"{entry.on_time:.2%} | {run.replica_seconds:,.0f} | {cost:.2f}"
-    return f"{entry.setting} | {figures} | {len(run.decisions or ())}"
+def _cells(trial: Trial, cost: float) -> str:
+    run = trial.run
+    figures = f"{trial.on_time:.2%} | {run.replica_seconds:,.0f} | {cost:.2f}"
+    return f"{trial.setting} | {figures} | {len(run.decisions or ())}"
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -14,18 +14,20 @@ FULL_USE = 0.9  # the rest of a full engine's time is the fixed cost of its step
 
 DAY = 7200.0  # a day in two hours, so twelve times as steep as a real one
 NIGHT = 0.15  # of the noon load
-BURST, BURST_LENGTH, BURST_EVERY = 1.3, 60.0, 600.0
+BURST = 1.3  # times the load around it
+BURST_LENGTH = 60.0
+BURST_EVERY = 600.0  # on average
 
 
 def engine_seconds(request: Request, speed: float) -> float:
-    """What it adds to the steps that it is in."""
+    """Return the time that a request adds to the engine steps that it is in."""
     prompt, answer = request.lengths
     ms = step_ms(prompt + answer, round(answer * (prompt + answer / 2)), prompt**2 / 2) - STEP_MS
     return ms / 1000 / speed
 
 
 def busy_engines(requests: Sequence[Request], speed: float, period: float) -> list[float]:
-    """For each period, the work that arrives in it, in engines."""
+    """Return, for each period, how many engines the work that arrives in it would keep busy."""
     work = [0.0] * (int(requests[-1].arrival // period) + 1)
     for request in requests:
         work[int(request.arrival // period)] += engine_seconds(request, speed) / period
@@ -33,14 +35,16 @@ def busy_engines(requests: Sequence[Request], speed: float, period: float) -> li
 
 
 def azure(trace: Path, speed: float, seed: int) -> list[Request]:
+    """Return a trace's requests, multiplied until their peak needs `PEAK_REPLICAS`."""
     requests = read_trace(trace)
     peak = max(busy_engines(multiply(requests, 4), speed, 10)) / 4
     return multiply(requests, PEAK_REPLICAS * FULL_USE / peak, seed)
 
 
 def day(trace: Path, speed: float, seed: int) -> list[Request]:
-    """From night to night, with bursts at random, and the trace's lengths."""
-    source, draw = read_trace(trace), random.Random(seed)
+    """Return a day's load, from night to night, with random bursts and the trace's lengths."""
+    source = read_trace(trace)
+    draw = random.Random(seed)
     mean = sum(engine_seconds(request, speed) for request in source) / len(source)
     starts = [draw.uniform(0, DAY) for _ in range(round(DAY / BURST_EVERY))]
 

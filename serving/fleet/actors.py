@@ -1,4 +1,9 @@
-"""Has the keeper hold just what the records say: a placement group a unit, an actor a replica."""
+"""Makes Ray match the records: a placement group for each role replica, an actor for each process.
+
+`KeeperClient` has the keeper create and release them. `ActorWatcher` then starts the engine in each
+actor, and listens for what becomes of it. The keeper and the actors outlive an upgrade of the
+Fleet, so only built-in types are sent to them.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,177 +25,208 @@ from serving.replica.actor import Observation
 
 
 class Superseded(Exception):
-    """A newer Fleet has claimed the keeper."""
+    """A newer Fleet has claimed the keeper, so this one may change nothing more."""
 
 
-class Holdings:
+class KeeperClient:
+    """The Fleet's side of the keeper. It has the keeper hold exactly what the records name."""
+
     def __init__(self, app: str) -> None:
-        self.refused: dict[str, str] = {}  # why the last commit did not create these
+        self.refused: dict[str, str] = {}  # what the last commit could not create, by id, and why
         self._app = app
         self._held: keeper.Held = {}
         self._saved = b""
         self._runtime_env = dict(ray.get_runtime_context().runtime_env)
 
     async def claim(self) -> FleetState | None:
-        """What the last Fleet left, if the keeper has seen one."""
+        """Take the keeper over, starting one if need be, and return what the last Fleet saved."""
         while True:
             try:
                 self._keeper = await asyncio.to_thread(keeper.find_or_start, self._app)
                 self._epoch, self._saved, self._held = await self._keeper.claim.remote()
                 return FleetState.decode(self._saved) if self._saved else None
             except RayActorError:
-                await asyncio.sleep(0.5)  # it was on its way out
+                await asyncio.sleep(0.5)  # that keeper was on its way out
 
     async def commit(self, state: FleetState, asks: Mapping[str, Ask]) -> None:
-        """Raises `RayActorError` if the keeper has died, and every engine with it."""
-        wanted = set(asks)
-        create = {key: _placement_spec(asks[key].bundles) for key in asks if key not in self._held}
-        for serving, unit in state.units():
-            if unit.placement:
-                wanted.add(key := unit.placement.id)
-                if key not in self._held:
-                    create[key] = _placement_spec(serving.bundles(unit), unit.placement.nodes)
-                for replica in unit.replicas:
-                    if replica.id and replica.launch:
-                        wanted.add(replica.id)
-                        if replica.id not in self._held and replica.phase == "starting":
-                            create[replica.id] = self._actor_spec(serving, unit, replica, key)
-        # Stand-ins first, or one would be granted the room that a unit gives up.
+        """Save the records, create what they name, and release what they no longer name.
+
+        It is one call to the keeper, so a new Fleet finds no duplicate and no leak. `asks` are the
+        placement groups that only show demand to Ray's autoscaler. Raises `RayActorError` if the
+        keeper has died, and every engine with it.
+        """
+        wanted, create = self._wanted_and_missing(state, asks)
+        # Asks are released first, or Ray would grant one the resources that a replica gives up.
         release = sorted(self._held.keys() - wanted, key=lambda key: not key.startswith(ASK))
         encoded = msgspec.json.encode(state)
         changed = encoded if encoded != self._saved else None
-        if not (result := await self._keeper.commit.remote(self._epoch, changed, create, release)):
+        result = await self._keeper.commit.remote(self._epoch, changed, create, release)
+        if not result:
             raise Superseded
         created, self.refused = result
         self._saved = encoded
         self._held = {key: held for key, held in self._held.items() if key in wanted} | created
 
-    def actor(self, replica: EngineProcessState) -> ActorHandle[Any] | None:
-        return cast(ActorHandle[Any] | None, self._held.get(replica.id or ""))
+    def actor(self, process: EngineProcessState) -> ActorHandle[Any] | None:
+        """Return the actor that runs a process, if it has one."""
+        return cast(ActorHandle[Any] | None, self._held.get(process.id or ""))
 
-    def placements(self, keys: Iterable[str]) -> dict[str, PlacementGroup]:
-        return {key: cast(PlacementGroup, self._held[key]) for key in keys if key in self._held}
+    def placement_groups(self, ids: Iterable[str]) -> dict[str, PlacementGroup]:
+        """Return the placement groups with these ids, leaving out those not yet created."""
+        return {key: cast(PlacementGroup, self._held[key]) for key in ids if key in self._held}
+
+    def _wanted_and_missing(
+        self, state: FleetState, asks: Mapping[str, Ask]
+    ) -> tuple[set[str], dict[str, dict[str, Any]]]:
+        """Return the ids of all that the keeper should hold, and a spec for each one to create."""
+        wanted = set(asks)
+        missing = {key: _placement_spec(asks[key].bundles) for key in asks if key not in self._held}
+        for model, replica in state.units():
+            placement = replica.placement
+            if not placement:
+                continue
+            wanted.add(placement.id)
+            if placement.id not in self._held:
+                missing[placement.id] = _placement_spec(model.bundles(replica), placement.nodes)
+            for process in replica.processes:
+                if process.id and process.launch:
+                    wanted.add(process.id)
+                    if process.id not in self._held and process.phase == "starting":
+                        missing[process.id] = self._actor_spec(model, replica, process)
+        return wanted, missing
 
     def _actor_spec(
-        self, serving: ModelState, unit: RoleReplica, replica: EngineProcessState, placement: str
+        self, model: ModelState, replica: RoleReplica, process: EngineProcessState
     ) -> dict[str, Any]:
-        bundle = serving.bundles(unit)[replica.index]
-        # In full: the actor would otherwise inherit the keeper's, which is the first deploy's.
-        ours, own = self._runtime_env, serving.revisions[unit.revision].roles[unit.role].runtime_env
-        env_vars = ours.get("env_vars", {}) | (own.get("env_vars") or {})
+        assert replica.placement
+        bundle = model.bundles(replica)[process.index]
+        # The runtime env is given in full, or the actor would inherit the keeper's, which is that
+        # of the first deploy.
+        app_env = self._runtime_env
+        role_env = model.revisions[replica.revision].roles[replica.role].runtime_env
+        env_vars = app_env.get("env_vars", {}) | (role_env.get("env_vars") or {})
         return {
-            "placement": placement,
-            "bundle": replica.index,
+            "placement": replica.placement.id,
+            "bundle": process.index,
             "num_cpus": bundle.cpus,
             "num_gpus": bundle.gpus,
-            "runtime_env": {**ours, **own, "env_vars": env_vars},
+            "runtime_env": {**app_env, **role_env, "env_vars": env_vars},
         }
 
 
+@dataclass
+class _Watch:
+    """The task that watches one actor, and what that actor has been told so far."""
+
+    task: asyncio.Task[None]
+    adapters: dict[str, str]
+    told_to_stop: bool = False
+
+
+class ActorWatcher:
+    """Tells each replica actor to start, load adapters or stop, and collects what it reports."""
+
+    def __init__(
+        self, keeper: KeeperClient, on_news: Callable[[], None], own_address: str | None = None
+    ) -> None:
+        self.news: dict[str, Observation] = {}  # the latest unread report, by process id
+        self._keeper = keeper
+        self._on_news = on_news
+        self._watches: dict[str, _Watch] = {}
+        self._own_address = own_address or ray.util.get_node_ip_address()
+
+    def update(self, state: FleetState, nodes: Mapping[str, Node]) -> None:
+        """Bring the actor of each running process up to date, and stop watching the others."""
+        running = set()
+        for model, replica, process in state.replicas():
+            if process.id and process.running:
+                running.add(process.id)
+                if actor := self._keeper.actor(process):
+                    self._instruct(model, replica, process, actor, nodes)
+                elif process.id in self._keeper.refused or process.phase == "ready":
+                    why = self._keeper.refused.get(process.id, "it is gone")
+                    self._report(process.id, Observation("failed", message=f"has no actor: {why}"))
+        for key in self._watches.keys() - running:
+            self._watches.pop(key).task.cancel()
+        self.news = {key: seen for key, seen in self.news.items() if key in running}
+
+    def close(self) -> None:
+        """Stop watching. The actors and their engines run on."""
+        for watch in self._watches.values():
+            watch.task.cancel()
+
+    def _instruct(
+        self,
+        model: ModelState,
+        replica: RoleReplica,
+        process: EngineProcessState,
+        actor: ActorHandle[Any],
+        nodes: Mapping[str, Node],
+    ) -> None:
+        """Tell an actor whatever it has not been told yet."""
+        assert process.id and replica.placement
+        adapters = model.adapters_for(replica)
+        watch = self._watches.get(process.id)
+        if not watch:
+            # An engine beside the router need not listen where anyone else can reach it.
+            node = nodes.get(replica.placement.nodes[process.index])
+            host = node.address if node and node.address != self._own_address else "127.0.0.1"
+            actor.set_adapters.remote(adapters)
+            task = asyncio.create_task(self._watch(replica, process, process.id, actor, host))
+            watch = self._watches[process.id] = _Watch(task, adapters)
+        if watch.adapters != adapters:
+            watch.adapters = adapters
+            actor.set_adapters.remote(adapters)
+        if replica.stopping and not watch.told_to_stop:
+            watch.told_to_stop = True
+            actor.stop.remote()
+
+    async def _watch(
+        self,
+        replica: RoleReplica,
+        process: EngineProcessState,
+        process_id: str,
+        actor: ActorHandle[Any],
+        host: str,
+    ) -> None:
+        """Start an actor's engine, and then report each change in it until the actor is lost."""
+        seen = None
+        while True:
+            try:
+                if seen is None:
+                    await self._start_engine(replica, process, actor, host)
+                seen = await actor.observe.remote(seen)
+                self._report(process_id, msgspec.convert(seen, Observation))
+            except ActorUnavailableError:
+                await asyncio.sleep(1)  # Ray does not know yet whether the actor has died
+            except RayError as error:
+                self._report(process_id, Observation("failed", message=f"lost its actor\n{error}"))
+                return
+
+    async def _start_engine(
+        self, replica: RoleReplica, process: EngineProcessState, actor: ActorHandle[Any], host: str
+    ) -> None:
+        is_entry = process.index == 0
+        if is_entry:
+            ports = await actor.claim_ports.remote(replica.entry_ports)
+            replica.entry_ports = replica.entry_ports or ports
+        while replica.entry_ports is None:  # a worker meets its entry on the entry's ports
+            if replica.stopping:  # the entry has failed before it had any
+                return
+            await asyncio.sleep(0.05)
+        launch = msgspec.to_builtins(process.launch)
+        await actor.start.remote(launch, host, replica.entry_ports, is_entry)
+
+    def _report(self, process_id: str, seen: Observation) -> None:
+        self.news[process_id] = seen
+        self._on_news()
+
+
 def _placement_spec(bundles: Sequence[Bundle], nodes: Sequence[str] = ()) -> dict[str, Any]:
-    """Pinned to the nodes, or with none, free to go wherever the labels allow."""
+    """Describe a placement group: pinned to these nodes, or else wherever its labels allow."""
     amounts = ({"CPU": bundle.cpus, "GPU": bundle.gpus} for bundle in bundles)
     pins = [{NODE_ID_LABEL: node} for node in nodes]
     return {
         "bundles": [{name: n for name, n in bundle.items() if n} for bundle in amounts],
         "bundle_label_selector": pins or [dict(bundle.labels) for bundle in bundles],
     }
-
-
-# MERGED following:
-# MERGED Talks to the replica actors: tells each what the records want of it, and collects its news.
-
-
-@dataclass
-class _Followed:
-    task: asyncio.Task[None]
-    adapters: dict[str, str]
-    told_to_stop: bool = False
-
-
-class Followers:
-    def __init__(self, holdings: Holdings, on_news: Callable[[], None]) -> None:
-        self.news: dict[str, Observation] = {}
-        self._holdings = holdings
-        self._on_news = on_news
-        self._followed: dict[str, _Followed] = {}
-        self._own_address = ray.util.get_node_ip_address()
-
-    def update(self, state: FleetState, nodes: Mapping[str, Node]) -> None:
-        running = set()
-        for serving, unit, replica in state.replicas():
-            if replica.id and replica.running:
-                running.add(replica.id)
-                if actor := self._holdings.actor(replica):
-                    self._instruct(serving, unit, replica, actor, nodes)
-                elif replica.id in self._holdings.refused or replica.phase == "ready":
-                    why = self._holdings.refused.get(replica.id, "it is gone")
-                    self._report(replica.id, Observation("failed", message=f"has no actor: {why}"))
-        for key in self._followed.keys() - running:
-            self._followed.pop(key).task.cancel()
-        self.news = {key: seen for key, seen in self.news.items() if key in running}
-
-    def close(self) -> None:
-        for followed in self._followed.values():
-            followed.task.cancel()
-
-    def _instruct(
-        self,
-        serving: ModelState,
-        unit: RoleReplica,
-        replica: EngineProcessState,
-        actor: ActorHandle[Any],
-        nodes: Mapping[str, Node],
-    ) -> None:
-        assert replica.id and unit.placement
-        adapters = serving.adapters_for(unit)
-        if not (followed := self._followed.get(replica.id)):
-            # An engine beside the router need not listen where anyone else can reach it.
-            node = nodes.get(unit.placement.nodes[replica.index])
-            host = node.address if node and node.address != self._own_address else "127.0.0.1"
-            actor.set_adapters.remote(adapters)
-            task = asyncio.create_task(self._follow(unit, replica, replica.id, actor, host))
-            followed = self._followed[replica.id] = _Followed(task, adapters)
-        if followed.adapters != adapters:
-            followed.adapters = adapters
-            actor.set_adapters.remote(adapters)
-        if unit.stopping and not followed.told_to_stop:
-            followed.told_to_stop = True
-            actor.stop.remote()
-
-    async def _follow(
-        self,
-        unit: RoleReplica,
-        replica: EngineProcessState,
-        key: str,
-        actor: ActorHandle[Any],
-        host: str,
-    ) -> None:
-        seen = None
-        while True:
-            try:
-                if seen is None:
-                    await self._start(unit, replica, actor, host)
-                seen = await actor.observe.remote(seen)
-                self._report(key, msgspec.convert(seen, Observation))
-            except ActorUnavailableError:
-                await asyncio.sleep(1)  # Ray does not know yet whether it has died
-            except RayError as error:
-                return self._report(key, Observation("failed", message=f"lost its actor\n{error}"))
-
-    async def _start(
-        self, unit: RoleReplica, replica: EngineProcessState, actor: ActorHandle[Any], host: str
-    ) -> None:
-        if replica.index == 0:
-            ports = await actor.claim_ports.remote(unit.entry_ports)
-            unit.entry_ports = unit.entry_ports or ports
-        while unit.entry_ports is None:  # a worker meets its entry on the entry's ports
-            if unit.stopping:  # its entry has failed first
-                return
-            await asyncio.sleep(0.05)
-        launch = msgspec.to_builtins(replica.launch)
-        await actor.start.remote(launch, host, unit.entry_ports, replica.index == 0)
-
-    def _report(self, key: str, seen: Observation) -> None:
-        self.news[key] = seen
-        self._on_news()

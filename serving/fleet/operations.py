@@ -1,4 +1,7 @@
-"""The admin operations. This is the one validator and writer of the live config."""
+"""The admin operations: status, changes of config and their preview, rollback, and logs.
+
+This is the only validator and writer of the live config, so no change can overwrite another unseen.
+"""
 
 import hashlib
 import json
@@ -24,8 +27,8 @@ from serving.config.show import differences
 from serving.fleet.reconciler import Reconciler
 from serving.fleet.state import FleetState
 from serving.keyring import newly_refused
-from serving.plan.capacity import Capacity, Shape, lacking
-from serving.plan.planner import Shaper, is_settled
+from serving.plan.capacity import Capacity, Shape
+from serving.plan.planner import ModelLayout, is_settled
 from serving.plan.records import (
     EngineProcessState,
     ModelState,
@@ -37,232 +40,47 @@ from serving.plan.records import (
 )
 from serving.plan.replica_set import surplus
 
-# MERGED preview:
-# MERGED What applying a config would do to the engines.
-
-
-NO_LAUNCH: Mapping[str, list[str]] = {"restarts": [], "unplaceable": []}
-
-
-def preview(state: FleetState, new: Config, nodes: Mapping[str, Node]) -> dict[str, list[str]]:
-    # Configuring touches no unit, so those can be shared.
-    copies = {name: replace(s, revisions=dict(s.revisions)) for name, s in state.servings.items()}
-    after = replace(state, servings=copies)
-    after.configure({}, new, now=0)
-    fates = [_Fate(serving) for serving in after.servings.values()]
-    capacity = Capacity(nodes.values(), after.servings.values())
-    for fate in fates:
-        capacity.free(fate.serving, fate.going())
-    return {
-        "restarts": [name for fate in fates for name in fate.restarts()],
-        "unplaceable": [lack for fate in fates for lack in fate.unplaceable(capacity)],
-    }
-
-
-class _Fate:
-    """What would become of one model's units."""
-
-    def __init__(self, serving: ModelState) -> None:
-        self.serving = serving
-        self._groups = groups_of(serving)
-        shaper = Shaper(serving, self._groups, now=0)
-        rows = shaper.rows()
-        self._removed = {unit.id for row in rows for m in surplus(row) for unit in m.units}
-        self._removed |= {unit.id for _, unit in shaper.dropped()}
-        self._outdated = {unit.id for row in rows for m in row.outdated() for unit in m.units}
-
-    def restarts(self) -> Iterator[str]:
-        for unit in self.serving.units.values():
-            if unit.id in self._outdated and unit.id not in self._removed and unit.placement:
-                yield from (self.serving.name_of(unit, replica) for replica in unit.replicas)
-
-    def going(self) -> list[RoleReplica]:
-        return [unit for unit in self.serving.units.values() if not self._stays(unit)]
-
-    def unplaceable(self, capacity: Capacity) -> Iterator[str]:
-        """Packs what is missing from the end state around what stays."""
-        serving, topology = self.serving, self.serving.spec.network_topology
-        lacks = []
-        for staying, shapes in self._missing():
-            domain = capacity.domain_of(staying, topology)
-            if shapes and capacity.take(shapes, topology, domain) is None:
-                lacks.append(lacking(capacity, shapes, topology))
-        for lack, groups in Counter(lacks).items():
-            yield f"{serving.name}: {groups} of {serving.wanted} groups; each {lack}"
-
-    def _missing(self) -> Iterator[tuple[list[RoleReplica], list[Shape]]]:
-        """For each group of the end state, the units that it has and the shapes that it lacks."""
-        kept = {}
-        for group in self._groups:
-            if staying := [unit for unit in group.live if self._stays(unit)]:
-                kept[group.index] = group.revision, staying
-        new: list[tuple[str, list[RoleReplica]]] = [(self.serving.aim, [])]
-        for revision, staying in [*kept.values(), *new * (self.serving.wanted - len(kept))]:
-            wanted = Counter(size_of(self.serving, revision).wanted)
-            roles = wanted - Counter(unit.role for unit in staying)
-            bundles = self.serving.revisions[revision].bundles
-            yield staying, [bundles[role] for role in roles.elements()]
-
-    def _stays(self, unit: RoleReplica) -> bool:
-        going = unit.id in self._removed or unit.id in self._outdated
-        return unit.live and unit.placement is not None and not going
-
-
-# MERGED rollback:
-# MERGED A model's config with the launch settings of an earlier revision.
-
-
-# The last two are no part of a revision, but must agree with the roles that are.
-_RESTORED = ("model", "roles", "plugins", "gangPolicy", "rolloutStrategy")
-_COUNTS = {"replicas", "autoscaling"}
-
-
-def rolled_back(written: dict[str, Any], serving: ModelState, revision: str) -> dict[str, Any]:
-    old, new = serving.revisions[revision], serving.revisions[serving.target]
-    # Adapters change on their own, unless they belong to another base model or turned LoRA on.
-    tied = (old.spec.model, old.lora) != (new.spec.model, new.lora)
-    keys = (*_RESTORED, "adapters") if tied else _RESTORED
-    kept = {key: value for key, value in written.items() if key not in keys}
-    restored = kept | {key: old.written[key] for key in keys if key in old.written}
-    return _with_counts_of(new, restored) if old.roles.keys() == new.roles.keys() else restored
-
-
-def _with_counts_of(current: Revision, written: dict[str, Any]) -> dict[str, Any]:
-    """Going back must not undo a scale-up."""
-    roles = [
-        {key: value for key, value in role.items() if key not in _COUNTS}
-        | _counts(current.roles[role.get("name", "server")])
-        for role in written.get("roles", [{}])
-    ]
-    return written | {"roles": roles, "gangPolicy": current.spec.gang_policy.model_dump()}
-
-
-def _counts(role: Role) -> dict[str, Any]:
-    return role.model_dump(
-        mode="json", include=_COUNTS, exclude_unset=bool(role.autoscaling), exclude_none=True
-    )
-
-
-# MERGED status:
-# MERGED The fleet's part of `/admin/status`.
-
-
 Json = dict[str, Any]
 
-
-def describe_model(serving: ModelState, nodes: Mapping[str, Node]) -> Json:
-    units = sorted(serving.units.values(), key=lambda u: (u.group_index, u.role, u.index))
-    return {
-        "groups": {
-            "wanted": serving.wanted,
-            "ready": len({group.index for group in groups_of(serving) if group.ready}),
-        },
-        "rollout": {
-            "state": _rollout_state(serving, nodes),
-            "revision": serving.target,
-            "stableRevision": serving.stable,
-            "message": serving.halted or serving.blocked or None,
-        },
-        "replicas": [_replica(serving, u, replica, nodes) for u in units for replica in u.replicas],
-        **({"autoscaling": _autoscaling(serving, serving.scaled)} if serving.scaled else {}),
-    }
-
-
-def _autoscaling(serving: ModelState, counts: Counts) -> Json:
-    roles = {
-        role.name: {
-            "desired": counts.total(role.name),
-            "min": serving.spec.range.least * role.range.least,
-            "max": serving.spec.range.most * role.range.most,
-            "coldStart": serving.cold_starts.get(role.name),
-        }
-        for role in serving.spec.roles
-    }
-    decisions = [{"at": at, **asdict(d), "text": str(d)} for at, d in serving.scaling_log.recent]
-    return {"roles": roles, "decisions": decisions, "problem": serving.scaling_log.problem}
-
-
-def _rollout_state(serving: ModelState, nodes: Mapping[str, Node]) -> str:
-    if serving.halted:
-        return "stopped"
-    loaded = all(
-        serving.adapters_for(unit) == unit.replicas[0].adapters
-        for unit in serving.units.values()
-        if unit.ready
-    )
-    return "complete" if loaded and is_settled(serving, nodes, time.time()) else "progressing"
-
-
-def _replica(
-    serving: ModelState, unit: RoleReplica, replica: EngineProcessState, nodes: Mapping[str, Node]
-) -> Json:
-    node = nodes.get(unit.placement.nodes[replica.index]) if unit.placement else None
-    described = {
-        "id": replica.id or f"{unit.id}-{replica.index}",
-        "name": serving.name_of(unit, replica),
-        "state": _state(unit, replica),
-        "message": serving.wait_of(unit) or replica.message,
-        "group": unit.group_index,
-        "role": unit.role,
-        "workerIndex": replica.index,
-        "revision": serving.role_hash(unit.revision, unit.role),
-        "outdated": not serving.runs(unit, serving.target),
-        "gpus": serving.bundles(unit)[replica.index].gpus,
-        "node": node and node.id,
-        "url": replica.url,
-        "pid": replica.pid,
-        "labels": replica.launch.labels if replica.launch else {},
-        "adapters": sorted(replica.adapters),
-        "adapterErrors": {
-            name: replica.adapter_errors[source]
-            for name, source in serving.adapters_for(unit).items()
-            if source in replica.adapter_errors and replica.adapters.get(name) != source
-        },
-        "failures": unit.failures,
-        "lastFailure": unit.last_failure,
-    }
-    return {key: value for key, value in described.items() if value not in (None, "", [], {})}
-
-
-def _state(unit: RoleReplica, replica: EngineProcessState) -> str:
-    if unit.leaving and replica.phase != "failed":
-        return "stopping" if unit.stopping else "draining"
-    if not unit.placement:
-        return "pending"
-    if replica.phase == "idle":
-        return "restarting" if unit.failures else "pending"
-    return replica.phase
-
-
 _SET_BY_DEPLOY = ("state_dir", "gateways", "shutdown_timeout")
+_EMPTY_PREVIEW: Mapping[str, list[str]] = {"restarts": [], "unplaceable": []}
+# What a rollback restores. The last two are no part of a revision, but must agree with its roles.
+_RESTORED_KEYS = ("model", "roles", "plugins", "gangPolicy", "rolloutStrategy")
+_COUNT_KEYS = {"replicas", "autoscaling"}
 
 
 class Admin:
-    """No operation awaits between reading the config and replacing it, so none can be lost."""
+    """Answers the admin routes that need the Fleet. The Router calls its methods by name.
+
+    No method awaits between reading the config and replacing it, so no change can be lost.
+    """
 
     def __init__(self, reconciler: Reconciler) -> None:
         self._fleet = reconciler
 
     async def status(self) -> AdminReply:
-        servings, nodes = self._fleet.state.servings, self._fleet.nodes
-        models = {name: describe_model(serving, nodes) for name, serving in servings.items()}
-        warnings = self._warnings(self._fleet.config)
-        return AdminReply(200, {"models": models, "warnings": warnings})
+        """Return the Fleet's part of `/admin/status`."""
+        fleet = self._fleet
+        models = {model.name: describe_model(model, fleet.nodes) for model in fleet.state.models}
+        return AdminReply(200, {"models": models, "warnings": self._warnings(fleet.config)})
 
     async def get_config(self) -> AdminReply:
         return AdminReply(200, self._fleet.state.args, _etag(self._fleet.state.args))
 
     async def put_config(self, args: Any, if_match: str | None, dry_run: bool) -> AdminReply:
+        """Replace the live config, unless `if_match` is the ETag of another one."""
         etag = _etag(self._fleet.state.args)
         if if_match is not None and if_match.strip() not in ("*", etag, etag.strip('"')):
             return _error(412, "config_changed", "The config has changed since it was read.")
-        return await self._replace(args, dry_run)
+        return await self._replace_config(args, dry_run)
 
     async def put_objective(self, name: str, fields: Any) -> AdminReply:
+        """Add an objective to the live config, or replace the one of that name."""
         if not isinstance(fields, dict) or fields.get("name", name) != name:
             return _invalid('the body should be an object such as {"priority": 10}, for this name')
+        objective = {"name": name, **fields}
         try:
-            Objective.model_validate(objective := {"name": name, **fields})
+            Objective.model_validate(objective)
         except ValidationError as error:
             return _invalid(*describe(error))
         return await self._replace_objectives(self._objectives() | {name: objective})
@@ -274,43 +92,50 @@ class Admin:
         return await self._replace_objectives(objectives)
 
     async def rollback(self, name: str) -> AdminReply:
-        serving = self._fleet.state.servings.get(name)
-        if not serving or serving.removed:
-            hint = suggest(name, self._fleet.state.servings)
+        """Put the launch settings that last worked, before the current ones, back in the config."""
+        state = self._fleet.state
+        model = state.servings.get(name)
+        if not model or model.removed:
+            hint = suggest(name, state.servings)
             return _error(404, "model_not_found", f"Sluice launches no model {name!r}; {hint}")
-        worked = serving.previous if serving.stable == serving.target else serving.stable
-        if not worked:
+        revision = model.previous if model.stable == model.target else model.stable
+        if not revision:
             return _error(409, "no_revision", f"No earlier revision of {name!r} has worked.")
-        args = self._fleet.state.args
         models = [
-            rolled_back(model, serving, worked) if str(model["name"]) == name else model
-            for model in args["models"]
+            rolled_back(written, model, revision) if str(written["name"]) == name else written
+            for written in state.args["models"]
         ]
-        reply = await self._replace({**args, "models": models})
+        reply = await self._replace_config({**state.args, "models": models})
         if reply.status == 200 and not reply.body["changes"]:
             message = "The earlier revision differs only in `device`, or in having LoRA off."
             return _error(409, "no_revision", message)
         return reply
 
     async def logs(self, name: str) -> AdminReply:
-        state = self._fleet.state
-        named = {s.name_of(unit, replica): (unit, replica) for s, unit, replica in state.replicas()}
+        """Return the latest output of the process with this name, and its last failure."""
+        # During a surge two processes have one name, and the newer is kept.
+        named = {
+            model.name_of(replica, process): (replica, process)
+            for model, replica, process in self._fleet.state.replicas()
+        }
         if name not in named:
             return _error(404, "replica_not_found", f"No replica {name!r}; {suggest(name, named)}")
-        unit, replica = named[name]  # during a surge, the newer of the two
+        replica, process = named[name]
         try:
-            actor = self._fleet.holdings.actor(replica)
+            actor = self._fleet.keeper.actor(process)
             lines = await actor.logs.remote() if actor else []
         except RayError:
             lines = []
-        return AdminReply(200, {"lines": lines, "lastFailure": unit.last_failure or None})
+        return AdminReply(200, {"lines": lines, "lastFailure": replica.last_failure or None})
 
-    async def _replace_objectives(self, objectives: dict[str, Any]) -> AdminReply:
+    async def _replace_objectives(self, objectives: Json) -> AdminReply:
         args = {**self._fleet.state.args, "objectives": [*objectives.values()]}
-        return await self._replace(args, launches=False)
+        return await self._replace_config(args, affects_engines=False)
 
-    async def _replace(self, args: Any, dry_run: bool = False, launches: bool = True) -> AdminReply:
-        """`launches` is whether the change could start or stop an engine."""
+    async def _replace_config(
+        self, args: Any, dry_run: bool = False, affects_engines: bool = True
+    ) -> AdminReply:
+        """Validate a config and make it the live one. The reply says what that changes."""
         fleet = self._fleet
         try:
             config = parse_args(args)
@@ -323,7 +148,7 @@ class Admin:
             return _invalid(*refused)
         effects = {
             "changes": differences(fleet.config, config),
-            **(preview(fleet.state, config, fleet.nodes) if launches else NO_LAUNCH),
+            **(preview(fleet.state, config, fleet.nodes) if affects_engines else _EMPTY_PREVIEW),
             "warnings": self._warnings(config),
         }
         if dry_run:
@@ -338,7 +163,8 @@ class Admin:
     def _warnings(self, config: Config) -> list[str]:
         return list(self._fleet.keyring.warnings(config, self._fleet.state.keys))
 
-    def _objectives(self) -> dict[str, Any]:
+    def _objectives(self) -> Json:
+        """Return the live config's objectives, as they were written, by name."""
         return {str(item["name"]): item for item in self._fleet.state.args.get("objectives") or ()}
 
 
@@ -354,3 +180,205 @@ def _invalid(*problems: str) -> AdminReply:
 def _error(status: int, code: str, message: str, **more: Any) -> AdminReply:
     error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
     return AdminReply(status, {"error": error | more})
+
+
+# Status
+
+
+def describe_model(model: ModelState, nodes: Mapping[str, Node]) -> Json:
+    """Return a model's part of `/admin/status`, where each process is listed as a replica."""
+    replicas = sorted(model.role_replicas, key=lambda r: (r.group_index, r.role, r.index))
+    described = {
+        "groups": {
+            "wanted": model.wanted_groups,
+            "ready": len({group.index for group in groups_of(model) if group.ready}),
+        },
+        "rollout": {
+            "state": _rollout_state(model, nodes),
+            "revision": model.target,
+            "stableRevision": model.stable,
+            "message": model.halted or model.blocked or None,
+        },
+        "replicas": [
+            _describe_process(model, replica, process, nodes)
+            for replica in replicas
+            for process in replica.processes
+        ],
+    }
+    if model.scaled:
+        described["autoscaling"] = _describe_autoscaling(model, model.scaled)
+    return described
+
+
+def _rollout_state(model: ModelState, nodes: Mapping[str, Node]) -> str:
+    if model.halted:
+        return "stopped"
+    adapters_loaded = all(
+        model.adapters_for(replica) == replica.entry.adapters
+        for replica in model.role_replicas
+        if replica.ready
+    )
+    complete = adapters_loaded and is_settled(model, nodes, time.time())
+    return "complete" if complete else "progressing"
+
+
+def _describe_process(
+    model: ModelState, replica: RoleReplica, process: EngineProcessState, nodes: Mapping[str, Node]
+) -> Json:
+    node = nodes.get(replica.placement.nodes[process.index]) if replica.placement else None
+    described = {
+        "id": process.id or f"{replica.id}-{process.index}",
+        "name": model.name_of(replica, process),
+        "state": _process_state(replica, process),
+        "message": model.why_waiting(replica) or process.message,
+        "group": replica.group_index,
+        "role": replica.role,
+        "workerIndex": process.index,
+        "revision": model.role_hash(replica.revision, replica.role),
+        "outdated": not model.is_on_revision(replica, model.target),
+        "gpus": model.bundles(replica)[process.index].gpus,
+        "node": node and node.id,
+        "url": process.url,
+        "pid": process.pid,
+        "labels": process.launch.labels if process.launch else {},
+        "adapters": sorted(process.adapters),
+        "adapterErrors": {
+            name: process.adapter_errors[source]
+            for name, source in model.adapters_for(replica).items()
+            if source in process.adapter_errors and process.adapters.get(name) != source
+        },
+        "failures": replica.failures,
+        "lastFailure": replica.last_failure,
+    }
+    return {key: value for key, value in described.items() if value not in (None, "", [], {})}
+
+
+def _process_state(replica: RoleReplica, process: EngineProcessState) -> str:
+    if replica.leaving and process.phase != "failed":
+        return "stopping" if replica.stopping else "draining"
+    if not replica.placement:
+        return "pending"
+    if process.phase == "idle":
+        return "restarting" if replica.failures else "pending"
+    return process.phase
+
+
+def _describe_autoscaling(model: ModelState, counts: Counts) -> Json:
+    roles = {
+        role.name: {
+            "desired": counts.total(role.name),
+            "min": model.spec.range.least * role.range.least,
+            "max": model.spec.range.most * role.range.most,
+            "coldStart": model.cold_starts.get(role.name),
+        }
+        for role in model.spec.roles
+    }
+    decisions = [{"at": at, **asdict(d), "text": str(d)} for at, d in model.scaling_log.recent]
+    return {"roles": roles, "decisions": decisions, "problem": model.scaling_log.problem}
+
+
+# Preview
+
+
+def preview(state: FleetState, new: Config, nodes: Mapping[str, Node]) -> dict[str, list[str]]:
+    """Return which processes a new config would restart, and which groups would not fit."""
+    # Configuring touches no replica, so the copy can share those.
+    copies = {name: replace(m, revisions=dict(m.revisions)) for name, m in state.servings.items()}
+    after = replace(state, servings=copies)
+    after.configure({}, new, now=0)
+    previews = [_ModelPreview(model) for model in after.models]
+    capacity = Capacity(nodes.values(), after.models)
+    for each in previews:
+        capacity.free(each.model, each.leaving())
+    return {
+        "restarts": [name for each in previews for name in each.restarts()],
+        "unplaceable": [message for each in previews for message in each.unplaceable(capacity)],
+    }
+
+
+class _ModelPreview:
+    """What would become of one model's replicas, now that it has its new config."""
+
+    def __init__(self, model: ModelState) -> None:
+        self.model = model
+        layout = ModelLayout(model, now=0)
+        sets = layout.replica_sets()
+        self._groups = layout.groups
+        self._removed = {r.id for each in sets for member in surplus(each) for r in member.replicas}
+        self._removed |= {replica.id for _, replica in layout.dropped_replicas()}
+        self._outdated = {r.id for each in sets for m in each.outdated() for r in m.replicas}
+
+    def restarts(self) -> Iterator[str]:
+        """Yield the names of the processes that a rollout would replace."""
+        for replica in self.model.role_replicas:
+            replaced = replica.id in self._outdated and replica.id not in self._removed
+            if replaced and replica.placement:
+                yield from (self.model.name_of(replica, process) for process in replica.processes)
+
+    def leaving(self) -> list[RoleReplica]:
+        """Return the replicas that would hold no resources in the end."""
+        return [replica for replica in self.model.role_replicas if not self._stays(replica)]
+
+    def unplaceable(self, capacity: Capacity) -> Iterator[str]:
+        """Pack the new replicas around those that stay, and yield why any do not fit."""
+        model = self.model
+        topology = model.spec.network_topology
+        shortages = Counter[str]()
+        for staying, shapes in self._final_groups():
+            domain = capacity.domain_of(staying, topology)
+            if shapes and capacity.take(shapes, topology, domain) is None:
+                shortages[capacity.describe_shortage(shapes, topology)] += 1
+        for shortage, groups in shortages.items():
+            yield f"{model.name}: {groups} of {model.wanted_groups} groups; each {shortage}"
+
+    def _final_groups(self) -> Iterator[tuple[list[RoleReplica], list[Shape]]]:
+        """Yield, for each group in the end, the replicas that stay and the shapes to be added."""
+        model = self.model
+        kept = {}
+        for group in self._groups:
+            if staying := [replica for replica in group.live if self._stays(replica)]:
+                kept[group.index] = group.revision, staying
+        groups = list(kept.values())
+        groups += [(model.launch_revision, [])] * (model.wanted_groups - len(kept))
+        for revision, staying in groups:
+            wanted = Counter(size_of(model, revision).wanted)
+            missing = wanted - Counter(replica.role for replica in staying)
+            bundles = model.revisions[revision].bundles
+            yield staying, [bundles[role] for role in missing.elements()]
+
+    def _stays(self, replica: RoleReplica) -> bool:
+        leaves = replica.id in self._removed or replica.id in self._outdated
+        return replica.live and replica.placement is not None and not leaves
+
+
+# Rollback
+
+
+def rolled_back(written: Json, model: ModelState, revision: str) -> Json:
+    """Return a model's config, as written, with the launch settings of an earlier revision."""
+    old = model.revisions[revision]
+    current = model.revisions[model.target]
+    # Adapters change on their own, unless they belong to another base model or turned LoRA on.
+    with_adapters = (old.spec.model, old.lora) != (current.spec.model, current.lora)
+    keys = (*_RESTORED_KEYS, "adapters") if with_adapters else _RESTORED_KEYS
+    kept = {key: value for key, value in written.items() if key not in keys}
+    restored = kept | {key: old.written[key] for key in keys if key in old.written}
+    if old.roles.keys() == current.roles.keys():
+        return _with_counts_of(current, restored)
+    return restored
+
+
+def _with_counts_of(current: Revision, written: Json) -> Json:
+    """Return a model's config with today's counts, so that going back undoes no scale-up."""
+    roles = [
+        {key: value for key, value in role.items() if key not in _COUNT_KEYS}
+        | _written_counts(current.roles[role.get("name", "server")])
+        for role in written.get("roles", [{}])
+    ]
+    return written | {"roles": roles, "gangPolicy": current.spec.gang_policy.model_dump()}
+
+
+def _written_counts(role: Role) -> Json:
+    return role.model_dump(
+        mode="json", include=_COUNT_KEYS, exclude_unset=bool(role.autoscaling), exclude_none=True
+    )

@@ -1,117 +1,221 @@
-"""The table that routers follow, and what they report back."""
+"""Builds the table that the routers follow, and keeps the reports that they send back.
+
+The table has the routers' part of the config, the engines that they may use, what to expect of a
+model that has none ready, and figures for the metrics. A report says which engines are busy or
+have failed the router.
+"""
 
 import asyncio
 import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
+from policies.faults import Fault, Faults
 from router.config.routing import RouterConfig
-from router.flow.events import Endpoint
-from router.table import Backend, Report, Table
+from router.flow.events import Endpoint, Outlook
+from router.table import Backend, Report, Scale, Table
 from serving.config.role import stage_of
 from serving.config.root import Config
-from serving.fleet.hooks import FleetFaults
-from serving.fleet.scalers import scales_of
 from serving.fleet.state import FleetState
-from serving.plan.records import ModelState, Revision, RoleReplica
-from serving.plan.rollout import outlook_of
+from serving.plan.records import ModelState, Revision, RoleReplica, can_answer
+from serving.plan.rollout import FAILED_STARTS
 
-SYNC_WAIT = 0.5
+SYNC_WAIT = 0.5  # how long a router's call waits for a new table
 REPORT_LIFETIME = 5.0
-# In a deploy the new Router may be heard before the old, which still has streams to finish.
-ROLL_CALL = REPORT_LIFETIME
+# After the first report, other routers get this long to be heard. In a deploy the new Router may be
+# heard before the old one, which still has streams to finish.
+OTHER_ROUTERS_WAIT = REPORT_LIFETIME
+# A policy can fail twice a second for ever, and each new count of its failures makes a new table.
+FAULT_COUNT_INTERVAL = 5.0
 
+# The engine flags that change which weights are loaded, or how they are read.
 _WEIGHT_ARGS = ("revision", "tokenizer", "tokenizer-revision", "quantization", "dtype")
 
 
 class Publisher:
-    def __init__(self) -> None:
+    """Holds the current table, and hands it to each router that reports an older one."""
+
+    def __init__(
+        self, sync_wait: float = SYNC_WAIT, other_routers_wait: float = OTHER_ROUTERS_WAIT
+    ) -> None:
         self.table = Table(0, RouterConfig({}, {}, {}), ())
         self.faults = FleetFaults()
+        self._sync_wait = sync_wait
+        self._other_routers_wait = other_routers_wait
         self._config: Config | None = None
         self._published = asyncio.Event()
-        self._reports: dict[str, tuple[float, Report]] = {}
+        self._reports: dict[str, tuple[float, Report]] = {}  # each router's latest, with its time
         self._all_heard_at = math.inf
 
     def publish(self, config: Config, state: FleetState) -> None:
+        """Rebuild the table. If it has changed, give it a new version and wake the routers."""
         if config is not self._config:
-            self._config, self._routing = config, config.routing(state.keys)
-        servings = state.servings.values()
-        backends = (*_external(config), *filter(None, (_launched(*pair) for pair in state.units())))
-        outlooks = {serving.name: outlook_of(serving) for serving in servings}
-        scales = tuple(scale for serving in servings for scale in scales_of(serving))
+            self._config = config
+            self._routing = config.routing(state.keys)
+        launched = (_backend_of(model, replica) for model, replica in state.units())
+        backends = (*_external_backends(config), *filter(None, launched))
+        outlooks = {model.name: outlook_of(model) for model in state.models}
+        scales = tuple(scale for model in state.models for scale in scales_of(model))
         faults = self.faults.to_publish(state.servings, time.monotonic())
         table = Table(self.table.version, self._routing, backends, outlooks, scales, faults)
         if table != self.table:
-            # From the clock, so that a new Fleet's tables come after the last one's.
+            # Versions come from the clock, so that a new Fleet's tables come after the last one's.
             self.table = dataclasses.replace(table, version=max(time.time_ns(), table.version + 1))
             self._published.set()
             self._published = asyncio.Event()
 
     async def sync(self, report: Report) -> Table | None:
-        self._reports[report.router] = time.monotonic(), report
-        self._all_heard_at = min(self._all_heard_at, time.monotonic() + ROLL_CALL)
+        """Keep a router's report. Return a newer table than it has, or None if none comes soon."""
+        now = time.monotonic()
+        self._reports[report.router] = now, report
+        self._all_heard_at = min(self._all_heard_at, now + self._other_routers_wait)
         if report.version > self.table.version:  # the last Fleet's clock was ahead of ours
             self.table = dataclasses.replace(self.table, version=report.version + 1)
         if report.version >= self.table.version:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._published.wait(), SYNC_WAIT)
+                await asyncio.wait_for(self._published.wait(), self._sync_wait)
         return self.table if report.version < self.table.version else None
 
     def busy(self) -> set[str]:
-        """An endpoint is idle only once every router has seen it withdrawn, and says so."""
-        reports = self._recent()
-        settled = bool(reports) and time.monotonic() >= self._all_heard_at
-        heard = settled and all(report.version >= self.table.version for report in reports)
-        offered = {b.endpoint.id for b in self.table.backends if not (heard and b.draining)}
+        """Return the ids of the endpoints that may have a request running.
+
+        An endpoint is idle only once every router has seen it withdrawn, and reports it idle.
+        """
+        reports = self._recent_reports()
+        all_heard = bool(reports) and time.monotonic() >= self._all_heard_at
+        all_current = all_heard and all(report.version >= self.table.version for report in reports)
+        offered = {b.endpoint.id for b in self.table.backends if not (all_current and b.draining)}
         return offered.union(*(report.busy for report in reports))
 
     def condemned(self) -> dict[str, str]:
-        return {key: why for report in self._recent() for key, why in report.condemned.items()}
+        """Return the ids of the endpoints that a router has given up on, each with the reason."""
+        reports = self._recent_reports()
+        return {key: why for report in reports for key, why in report.condemned.items()}
 
-    def _recent(self) -> list[Report]:
+    def _recent_reports(self) -> list[Report]:
         oldest = time.monotonic() - REPORT_LIFETIME
         self._reports = {key: item for key, item in self._reports.items() if item[0] > oldest}
         return [report for _, report in self._reports.values()]
 
 
-def _external(config: Config) -> Iterator[Backend]:
-    for model in config.models:
-        for index, url in enumerate(dict.fromkeys(model.endpoints or ())):
-            endpoint = Endpoint(f"{model.name} {url}", f"{model.name}-{index}")
-            yield Backend(
-                endpoint, model.name, url, model.served_name, model.api_key, external=True
-            )
+class FleetFaults:
+    """The failures of each model's scaling policies and launch plugins, for the table."""
+
+    def __init__(self) -> None:
+        self._by_model: dict[str, Faults] = {}
+        self._published: tuple[Fault, ...] = ()
+        self._published_at = -math.inf
+
+    def of(self, model: str) -> Faults:
+        """Return the place to note a model's failures."""
+        return self._by_model.setdefault(model, Faults(model))
+
+    def to_publish(self, models: Container[str], now: float) -> tuple[Fault, ...]:
+        """Return these models' faults. A new fault shows at once, and a rising count only later."""
+        faults = tuple(f for name, own in self._by_model.items() if name in models for f in own)
+        if len(faults) != len(self._published) or now >= self._published_at + FAULT_COUNT_INTERVAL:
+            self._published = faults
+            self._published_at = now
+        return self._published
 
 
-def _launched(serving: ModelState, unit: RoleReplica) -> Backend | None:
-    entry = unit.replicas[0]
-    if entry.phase != "ready" or unit.stopping or not (entry.id and entry.url and entry.launch):
+def _external_backends(config: Config) -> Iterator[Backend]:
+    """Yield the engines that the user runs, and has listed as `endpoints`."""
+    for spec in config.models:
+        for index, url in enumerate(dict.fromkeys(spec.endpoints or ())):
+            endpoint = Endpoint(f"{spec.name} {url}", f"{spec.name}-{index}")
+            yield Backend(endpoint, spec.name, url, spec.served_name, spec.api_key, external=True)
+
+
+def _backend_of(model: ModelState, replica: RoleReplica) -> Backend | None:
+    """Return how the routers reach a replica, or None if it is not yet up or is stopping."""
+    entry = replica.entry
+    if entry.phase != "ready" or replica.stopping or not (entry.id and entry.url and entry.launch):
         return None
-    revision = serving.revisions[unit.revision]
+    revision = model.revisions[replica.revision]
     limit = entry.launch.engine_args.get("max-num-seqs")
     ranks = entry.launch.engine_args.get("data-parallel-size", 1)  # the limit is for each rank
     endpoint = Endpoint(
         id=entry.id,
-        name=serving.name_of(unit, entry),
-        stage=stage_of(unit.role),
-        group=unit.group,
+        name=model.name_of(replica, entry),
+        stage=stage_of(replica.role),
+        group=replica.group,
         adapters=frozenset(entry.adapters),
         max_sequences=int(str(limit)) * ranks if str(limit).isdecimal() else None,
-        weights=_weights(revision),
+        weights=_weights_id(revision),
     )
-    named_by_us = revision.roles[unit.role].kind != "command"
-    served_name = serving.name if named_by_us else revision.spec.served_name
-    draining = serving.removed or not unit.ready
-    return Backend(endpoint, serving.name, entry.url, served_name, entry.key, draining=draining)
+    named_by_us = revision.roles[replica.role].kind != "command"
+    served_name = model.name if named_by_us else revision.spec.served_name
+    draining = model.removed or not replica.ready
+    return Backend(endpoint, model.name, entry.url, served_name, entry.key, draining=draining)
 
 
-def _weights(revision: Revision) -> str:
-    """Narrower than the revision, so that a stream can cross a rollout that only tunes engines."""
+def _weights_id(revision: Revision) -> str:
+    """Return a text that two revisions share if their engines load the same weights.
+
+    It ignores other settings, so that a stream can be resumed across a rollout that only tunes.
+    """
     sources = {
         repr((role.kind, role.command, [role.engine_args.get(name) for name in _WEIGHT_ARGS]))
         for role in revision.roles.values()
     }
     return repr((revision.spec.model, sorted(sources)))
+
+
+def scales_of(model: ModelState) -> Iterator[Scale]:
+    """Yield how each of a model's roles has been autoscaled, for the metrics."""
+    if model.scaled and not model.removed:
+        log = model.scaling_log
+        for role in model.scaled.roles:
+            counts = dict(log.counts.get(role, {}))
+            figures = log.figures.get(role, {})
+            yield Scale(model.name, role, model.scaled.total(role), counts, figures)
+
+
+def outlook_of(model: ModelState) -> Outlook:
+    """Return what a request should expect of a model while it has no ready replica."""
+    live = [replica for replica in model.role_replicas if replica.live]
+    stuck = [replica for replica in live if _is_stuck(model, replica)]
+    why = next(filter(None, (_why_not_ready(model, replica) for replica in (*stuck, *live))), "")
+    if not (model.scaled and _may_scale_up(model)):
+        return Outlook(why=why)
+    # A group needs all of its roles, and a model needs only one of its groups.
+    roles = {(replica.group, replica.role) for replica in live}
+    coming = {(replica.group, replica.role) for replica in live if not _is_stuck(model, replica)}
+    stuck_groups = {group for group, _ in roles - coming}
+    if not live or any(replica.group not in stuck_groups for replica in live):
+        return Outlook(patience=model.spec.startup_timeout, why=why)
+    return Outlook(hopeless=all(r.too_large or r.placement for r in stuck), why=why)
+
+
+def _may_scale_up(model: ModelState) -> bool:
+    """Return whether the config allows enough replicas to answer a request.
+
+    A fixed `replicas: 0` stops a model, whatever else of it is autoscaled.
+    """
+    spec = model.spec
+    return spec.range.most > 0 and can_answer(role.name for role in spec.roles if role.range.most)
+
+
+def _is_stuck(model: ModelState, replica: RoleReplica) -> bool:
+    """Return whether a replica keeps failing to start, or has nowhere to be placed."""
+    if not replica.placement:
+        return replica.no_node_coming and not replica.held
+    # A new revision that never starts is not stuck: it makes way for the one that worked.
+    stable = model.stable
+    will_fall_back = stable and not (replica.has_worked or model.is_on_revision(replica, stable))
+    return not (replica.ready or will_fall_back) and replica.failures >= FAILED_STARTS
+
+
+def _why_not_ready(model: ModelState, replica: RoleReplica) -> str:
+    """Return a sentence that any caller may read, and so without what the engine printed."""
+    if replica.placement:
+        failing = replica.failures and not replica.ready
+        return f"{replica.last_failure.splitlines()[0]}." if failing else ""
+    if replica.too_large and replica.no_node_coming:
+        return f"It cannot be placed: {model.why_waiting(replica)}."
+    if replica.lacks and replica.no_node_coming:
+        return "The cluster has no room for one, and no node can be added."
+    return "It is waiting for a node." if replica.lacks else ""

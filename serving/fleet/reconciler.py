@@ -1,4 +1,7 @@
-"""Observes, plans, and carries the plan out. It decides nothing itself."""
+"""The Fleet's loop: observe the cluster, plan, make Ray follow, and tell the routers.
+
+It runs twice a second, or sooner on news. It decides nothing itself: `serving.plan` does.
+"""
 
 import asyncio
 import contextlib
@@ -6,7 +9,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ray.exceptions import RayActorError
@@ -15,114 +18,94 @@ from policies.registry import ALREADY_CHECKED
 from router.table import Report, Table
 from serving.config.root import Config
 from serving.fleet import cluster
-from serving.fleet.actors import Followers, Holdings, Superseded
+from serving.fleet.actors import ActorWatcher, KeeperClient, Superseded
 from serving.fleet.cluster import NodeDemand
-from serving.fleet.hooks import Hooks, PluginPass
+from serving.fleet.hooks import HookRunner, PluginPass
 from serving.fleet.publisher import Publisher
 from serving.fleet.scalers import Scalers
 from serving.fleet.state import FleetState
 from serving.keyring import Keyring
-from serving.plan.actions import Action, Drain, Fail, Halt, Ready, Start, Verdict, Wait
+from serving.plan.actions import (
+    Action,
+    Drain,
+    Fail,
+    Halt,
+    ProcessAction,
+    Ready,
+    ReplicaAction,
+    Start,
+    Verdict,
+    Wait,
+)
 from serving.plan.planner import plan
 from serving.plan.records import NO_NODE_TYPE, EngineProcessState, ModelState, Node, RoleReplica
 from serving.replica.actor import Observation
 
-# MERGED narration:
-# MERGED Tells whoever is watching `serve run` what the fleet is doing, and what it is waiting for.
-
-
 logger = logging.getLogger("sluice")
 
+PASS_INTERVAL = 0.5
+BUSY_PASS_INTERVAL = 0.05  # after a pass with actions, or while Ray has a placement to grant
 PROGRESS_INTERVAL = 10.0
 
 
-class Narrator:
-    def __init__(self) -> None:
-        self._last_progress = 0.0
-
-    def tell(self, action: Action, now: float) -> None:
-        """Before the action is applied."""
-        serving = action.serving
-        match action:
-            case Start(unit=unit):
-                logger.info("%s is starting", serving.name_of(unit, action.replica))
-                self._last_progress = now
-            case Ready(unit=unit):
-                took = now - action.replica.since
-                logger.info(
-                    "%s is ready, after %.0f s", serving.name_of(unit, action.replica), took
-                )
-            case Fail(unit=unit, why=why):
-                indented = why.replace("\n", "\n    | ")
-                logger.error("%s %s", serving.name_of(unit, action.replica), indented)
-            case Wait(unit=unit, lacks=lacks):
-                logger.warning("%s is waiting: %s", serving.name_of(unit, unit.replicas[0]), lacks)
-            case Verdict(unit=unit, no_node_coming=True):
-                why = NO_NODE_TYPE if unit.too_large else "no node can be added"
-                logger.warning("%s finds no room: %s", serving.name_of(unit, unit.replicas[0]), why)
-            case Drain(unit=unit, to_make_way_for=other) if other:
-                name = serving.name_of(unit, unit.replicas[0])
-                logger.warning("%s is draining, as %s lacks its minimum", name, other)
-            case Drain(unit=unit, cause=cause) if not unit.leaving:
-                logger.info(
-                    "%s is draining, to be %s", serving.name_of(unit, unit.replicas[0]), cause
-                )
-            case Halt(why=why):
-                logger.error("The rollout of %s has stopped: %s", serving.name, why.split("\n")[0])
-
-    def tell_progress(self, state: FleetState, now: float) -> None:
-        if now - self._last_progress < PROGRESS_INTERVAL:
-            return
-        self._last_progress = now
-        for serving, unit, replica in state.replicas():
-            if replica.phase == "starting":
-                name, took = serving.name_of(unit, replica), now - replica.since
-                doing = replica.message[:200] or "no output yet"
-                logger.info("Waiting for %s to load (%.0f s): %s", name, took, doing)
-
-
-PASS_INTERVAL = 0.5
-GRANT_INTERVAL = 0.05
-
-
 class Reconciler:
+    """Owns the Fleet's records, and keeps Ray and the routers in step with them.
+
+    `keeper`, `new_watcher` and `read_nodes` are its ways to Ray, which a test may replace.
+    """
+
     state: FleetState
     config: Config
 
-    def __init__(self, app: str, keyring: Keyring) -> None:
+    def __init__(
+        self,
+        app: str,
+        keyring: Keyring,
+        *,
+        keeper: KeeperClient | None = None,
+        new_watcher: Callable[[KeeperClient, Callable[[], None]], ActorWatcher] = ActorWatcher,
+        read_nodes: Callable[[], dict[str, Node]] = cluster.read_nodes,
+    ) -> None:
         self.keyring = keyring
         self.nodes: dict[str, Node] = {}
         self.publisher = Publisher()
-        self.holdings = Holdings(app)
+        self.keeper = keeper or KeeperClient(app)
+        self._read_nodes = read_nodes
         self._wake = asyncio.Event()
-        self._followers = Followers(self.holdings, self._wake.set)
-        self._narrator = Narrator()
+        self._watcher = new_watcher(self.keeper, self._wake.set)
+        self._log = _ProgressLog()
         self._scalers = Scalers(self.publisher.faults)
         wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._wake.set)
-        self._hooks = Hooks(self.publisher.faults, wake)
+        self._hooks = HookRunner(self.publisher.faults, wake)
         self._demand = NodeDemand(cluster.VERDICT_WAIT)
         self._committing = asyncio.Lock()
         self._loop: asyncio.Task[None] | None = None
 
     async def start(self, deploy: str, args: dict[str, Any]) -> None:
-        """A new deploy begins from its own args; a restart carries on from the live ones."""
-        self.state = await self.holdings.claim() or FleetState(deploy, args)
-        self.nodes = await asyncio.to_thread(cluster.read_nodes)
+        """Adopt the engines that the last Fleet left, and start the loop.
+
+        A new deploy begins from its own `args`. A restart carries on from the live config.
+        """
+        self.state = await self.keeper.claim() or FleetState(deploy, args)
+        self.nodes = await asyncio.to_thread(self._read_nodes)
         live = self.state.args if self.state.deploy == deploy else args
         self.state.deploy = deploy
         await self.configure(live, Config.model_validate(live, context=ALREADY_CHECKED))
         self._loop = asyncio.create_task(self._run())
 
     def check_in_charge(self) -> None:
+        """Raise `Superseded` if the loop has ended, as it does when a newer Fleet takes over."""
         if self._loop and self._loop.done():
             raise Superseded
 
     def close(self) -> None:
+        """Stop the loop. The engines run on, since the keeper owns them."""
         if self._loop:
             self._loop.cancel()
-        self._followers.close()
+        self._watcher.close()
 
     async def configure(self, args: dict[str, Any], config: Config) -> None:
+        """Make a validated config the live one. It is saved and published before this returns."""
         self.state.keys = self.keyring.settle(config, self.state.keys)
         self.config = config
         self.state.configure(args, config, time.time())
@@ -130,7 +113,8 @@ class Reconciler:
         self._wake.set()
 
     async def sync(self, report: Report) -> Table | None:
-        if self._scalers.hear(self.state.servings, report.traffic, time.time()):
+        """Take a router's report, and return a newer table than it has, if one comes soon."""
+        if self._scalers.update(self.state, report.traffic, time.time()):
             self._wake.set()
         return await self.publisher.sync(report)
 
@@ -138,93 +122,158 @@ class Reconciler:
         while True:
             self._wake.clear()
             try:
-                pause = await self._pass()
+                pause = await self._run_pass()
             except Superseded:
-                return self._followers.close()
+                self._watcher.close()
+                return
             except Exception:
                 logger.exception("A pass of the fleet failed, and will be tried again")
                 pause = PASS_INTERVAL
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), pause)
 
-    async def _pass(self) -> float:
-        """Returns how long to wait for news before the next."""
-        self.nodes = await asyncio.to_thread(cluster.read_nodes)
+    async def _run_pass(self) -> float:
+        """Observe, plan and commit once. Return how long to wait for news before the next pass."""
+        self.nodes = await asyncio.to_thread(self._read_nodes)
         awaiting_grants = await self._note_grants()
-        refused = await self._ask_the_autoscaler()
+        refused_asks = await self._ask_the_autoscaler()
+
         now = time.time()
-        self._apply(itertools.chain(self._demand.verdicts(refused, now), self._news()), now)
+        verdicts = self._demand.verdicts(refused_asks, now)
+        self._apply(itertools.chain(verdicts, self._read_news()), now)
         plugins = PluginPass(self.nodes)
         self._apply(self._hooks.advance(self.state, plugins, now), now)
-        actions = plan(self.state.servings.values(), self.nodes, self.publisher.busy(), now)
+
+        actions = plan(self.state.models, self.nodes, self.publisher.busy(), now)
         self._apply(actions, now)
         self._apply(self._hooks.advance(self.state, plugins, now), now)  # for those just started
         self.state.forget_removed()
         self._demand.update(self.state, now)
-        self._narrator.tell_progress(self.state, now)
+        self._log.report_slow_starts(self.state, now)
+
         await self._commit()
-        return GRANT_INTERVAL if actions or awaiting_grants else PASS_INTERVAL
+        return BUSY_PASS_INTERVAL if actions or awaiting_grants else PASS_INTERVAL
 
     async def _note_grants(self) -> bool:
-        placements = (unit.placement for _, unit in self.state.units())
+        """Mark the placements that Ray has granted. Return whether any was pending."""
+        placements = (replica.placement for _, replica in self.state.units())
         pending = [placement for placement in placements if placement and not placement.granted]
         if pending:
-            asked = self.holdings.placements([placement.id for placement in pending])
-            granted = await asyncio.to_thread(cluster.granted, asked)
+            groups = self.keeper.placement_groups([placement.id for placement in pending])
+            granted = await asyncio.to_thread(cluster.granted, groups)
             for placement in pending:
                 placement.granted = placement.id in granted
         return bool(pending)
 
     async def _ask_the_autoscaler(self) -> set[str]:
-        """Returns the asks that no node will come for."""
-        invalid = self._demand.asks.keys() & self.holdings.refused.keys()
-        if not (asked := self.holdings.placements(self._demand.asks)):
+        """Return the ids of the asks for which Ray's autoscaler will add no node."""
+        invalid = self._demand.asks.keys() & self.keeper.refused.keys()
+        groups = self.keeper.placement_groups(self._demand.asks)
+        if not groups:
             return invalid
-        granted = await asyncio.to_thread(cluster.granted, asked)
+        granted = await asyncio.to_thread(cluster.granted, groups)
         self._demand.granted(granted, time.time())
-        return invalid | (await asyncio.to_thread(cluster.refused_nodes, asked) - granted)
+        refused = await asyncio.to_thread(cluster.refused_nodes, groups)
+        return invalid | (refused - granted)
 
-    def _news(self) -> Iterator[Action]:
+    def _read_news(self) -> Iterator[Action]:
+        """Take in what the actors and routers say of each process, and fail those that broke."""
         condemned = self.publisher.condemned()
-        for serving, unit, replica in self.state.replicas():
-            if replica.id and replica.running:
-                if replica.id in condemned:
-                    why = f"was given up by the router: {condemned[replica.id]}"
-                    yield Fail(serving, unit, replica.index, why)
-                elif seen := self._followers.news.pop(replica.id, None):
-                    yield from self._take_in(serving, unit, replica, seen)
+        for model, replica, process in self.state.replicas():
+            if process.id and process.running:
+                if process.id in condemned:
+                    why = f"was given up by the router: {condemned[process.id]}"
+                    yield Fail(model, replica, process.index, why)
+                elif seen := self._watcher.news.pop(process.id, None):
+                    yield from self._record_observation(model, replica, process, seen)
 
-    def _take_in(
-        self, serving: ModelState, unit: RoleReplica, replica: EngineProcessState, seen: Observation
+    def _record_observation(
+        self,
+        model: ModelState,
+        replica: RoleReplica,
+        process: EngineProcessState,
+        seen: Observation,
     ) -> Iterator[Action]:
-        replica.url, replica.pid, replica.message = seen.url, seen.pid, seen.message
-        replica.adapters, replica.adapter_errors = seen.adapters, seen.adapter_errors
-        replica.key = seen.key
-        if unit.stopping and seen.phase in ("stopped", "failed"):
-            replica.phase = "stopped"
-        elif seen.phase in ("stopped", "failed"):
-            yield Fail(serving, unit, replica.index, seen.message or "was stopped")
-        elif seen.phase == "ready" and replica.id:
-            self._hooks.engine_ready(replica.id)
+        process.url = seen.url
+        process.pid = seen.pid
+        process.key = seen.key
+        process.message = seen.message
+        process.adapters = seen.adapters
+        process.adapter_errors = seen.adapter_errors
+        ended = seen.phase in ("stopped", "failed")
+        if ended and replica.stopping:
+            process.phase = "stopped"
+        elif ended:
+            yield Fail(model, replica, process.index, seen.message or "was stopped")
+        elif seen.phase == "ready" and process.id:
+            self._hooks.engine_ready(process.id)
 
     def _apply(self, actions: Iterable[Action], now: float) -> None:
         for action in actions:
-            self._narrator.tell(action, now)
+            self._log.report(action, now)
             action.apply(now)
 
     async def _commit(self) -> None:
+        """Bring the keeper, then the actors, and then the routers up to date with the records."""
         async with self._committing:
             try:
-                await self.holdings.commit(self.state, self._demand.asks)
+                await self.keeper.commit(self.state, self._demand.asks)
             except RayActorError:
-                await self._start_over()
-            self._followers.update(self.state, self.nodes)
+                await self._replace_keeper()
+            self._watcher.update(self.state, self.nodes)
             self.publisher.publish(self.config, self.state)
 
-    async def _start_over(self) -> None:
-        if await self.holdings.claim() is None:
+    async def _replace_keeper(self) -> None:
+        """Claim a keeper again. If it is a new one, the engines are gone and are created afresh."""
+        if await self.keeper.claim() is None:
             logger.error("The keeper died, and the engines with it. Starting them again.")
-            for serving in self.state.servings.values():
-                serving.units.clear()
-                serving.released_at = time.time()
-        await self.holdings.commit(self.state, self._demand.asks)
+            for model in self.state.models:
+                model.units.clear()
+                model.released_at = time.time()
+        await self.keeper.commit(self.state, self._demand.asks)
+
+
+class _ProgressLog:
+    """Tells whoever is watching `serve run` what the fleet is doing, and what it is waiting for."""
+
+    def __init__(self) -> None:
+        self._last_progress = 0.0
+
+    def report(self, action: Action, now: float) -> None:
+        """Log an action that is about to be applied, if users would want to know of it."""
+        match action:
+            case Start():
+                logger.info("%s is starting", _name(action))
+                self._last_progress = now
+            case Ready():
+                logger.info("%s is ready, after %.0f s", _name(action), now - action.process.since)
+            case Fail(why=why):
+                logger.error("%s %s", _name(action), why.replace("\n", "\n    | "))
+            case Wait(why=why):
+                logger.warning("%s is waiting: %s", _name(action), why)
+            case Verdict(no_node_coming=True):
+                why = NO_NODE_TYPE if action.replica.too_large else "no node can be added"
+                logger.warning("%s finds no room: %s", _name(action), why)
+            case Drain(evicted_for=other) if other:
+                logger.warning("%s is draining, as %s lacks its minimum", _name(action), other)
+            case Drain(cause=cause) if not action.replica.leaving:
+                logger.info("%s is draining, to be %s", _name(action), cause)
+            case Halt(model=model, why=why):
+                logger.error("The rollout of %s has stopped: %s", model.name, why.split("\n")[0])
+
+    def report_slow_starts(self, state: FleetState, now: float) -> None:
+        """Every so often, log what each process that is still starting last printed."""
+        if now - self._last_progress < PROGRESS_INTERVAL:
+            return
+        self._last_progress = now
+        for model, replica, process in state.replicas():
+            if process.phase == "starting":
+                name = model.name_of(replica, process)
+                doing = process.message[:200] or "no output yet"
+                logger.info("Waiting for %s to load (%.0f s): %s", name, now - process.since, doing)
+
+
+def _name(action: ReplicaAction) -> str:
+    """Return the name of the process that an action is about, or else of its replica's entry."""
+    process = action.process if isinstance(action, ProcessAction) else action.replica.entry
+    return action.model.name_of(action.replica, process)

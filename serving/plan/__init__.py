@@ -1,1 +1,16 @@
-"""What the fleet should do next, as a pure function of its records; see `planner`."""
+"""The planner, which decides what the fleet does next: records in, actions out, and no I/O.
+
+| To find                                        | Read                           |
+|------------------------------------------------|--------------------------------|
+| The order of one planning pass                 | `planner.plan`                 |
+| Where an engine is placed, or evicted          | `placement.Placer`             |
+| How its nodes and GPUs are chosen              | `capacity.Capacity.take`       |
+| Where an engine is started and stopped         | `lifecycle.advance`            |
+| Where a failed engine is restarted             | `lifecycle.recover`            |
+| Where replicas are added and removed           | `replica_set.scale`            |
+| Where a new revision replaces an old one       | `rollout.RollingUpdater`       |
+| What is recorded, and the terms used for it    | `records`                      |
+| How each decision changes the records          | `actions`                      |
+
+`serving.fleet` runs the planner and makes Ray follow the records.
+"""

@@ -1,4 +1,11 @@
-"""What a plan can ask for. Each action says how it changes the records; Ray then follows those."""
+"""The actions that a plan is made of.
+
+An action changes only the records. The reconciler then makes Ray match them. A role replica
+usually goes through these, in order:
+
+    Create, Place, Start, Ready     it comes up
+    Drain, Stop, Release            it goes, whether it is scaled away, replaced or restarted
+"""
 
 import uuid
 from dataclasses import dataclass
@@ -11,235 +18,318 @@ from serving.plan.records import (
     Leaving,
     ModelState,
     NodeReservation,
+    Phase,
     Placement,
     RoleReplica,
 )
 
 LONGEST_BACK_OFF = 60.0
-# A unit that stays up this long has recovered, and its next failure counts as its first.
+# A replica that stays up this long has recovered, and its next failure counts as its first.
 RECOVERED_AFTER = 60.0
-
-
-def _new_id() -> str:
-    return uuid.uuid4().hex[:12]
 
 
 @dataclass(frozen=True, slots=True)
 class Action:
-    serving: ModelState
+    """One change to a model's records."""
+
+    model: ModelState
 
     def apply(self, now: float) -> None:
         raise NotImplementedError
 
 
 @dataclass(frozen=True, slots=True)
-class UnitAction(Action):
-    unit: RoleReplica
+class ReplicaAction(Action):
+    """A change to one role replica."""
+
+    replica: RoleReplica
 
 
 @dataclass(frozen=True, slots=True)
-class ReplicaAction(UnitAction):
+class ProcessAction(ReplicaAction):
+    """A change to one process of a role replica."""
+
     index: int
 
     @property
-    def replica(self) -> EngineProcessState:
-        return self.unit.replicas[self.index]
+    def process(self) -> EngineProcessState:
+        return self.replica.processes[self.index]
 
 
-class NewUnit(NamedTuple):
+# Creating and placing
+
+
+class NewReplica(NamedTuple):
+    """A role replica for `Create` to make."""
+
     role: str
-    ordinal: int
+    ordinal: int  # its number within its role
     revision: str
-    claim: NodeReservation | None
+    reservation: NodeReservation | None
 
 
 @dataclass(frozen=True, slots=True)
 class Create(Action):
-    group: str | None  # None makes a new one
+    """Adds role replicas to a group. They then wait to be placed."""
+
+    group: str | None  # None makes a new group
     group_index: int
-    units: list[NewUnit]
+    replicas: list[NewReplica]
 
     def apply(self, now: float) -> None:
         group = self.group or _new_id()
-        for role, index, revision, claim in self.units:
-            size = len(self.serving.revisions[revision].bundles[role])
-            replicas = [EngineProcessState(position) for position in range(size)]
-            unit = RoleReplica(
-                _new_id(), group, self.group_index, role, index, revision, now, replicas
+        for new in self.replicas:
+            size = len(self.model.revisions[new.revision].bundles[new.role])
+            replica = RoleReplica(
+                id=_new_id(),
+                group=group,
+                group_index=self.group_index,
+                role=new.role,
+                index=new.ordinal,
+                revision=new.revision,
+                created_at=now,
+                replicas=[EngineProcessState(index) for index in range(size)],
+                claim=new.reservation,
+                ordered_at=now,
             )
-            unit.claim, unit.ordered_at = claim, now
-            self.serving.units[unit.id] = unit
+            self.model.units[replica.id] = replica
 
 
 @dataclass(frozen=True, slots=True)
-class Wait(UnitAction):
-    lacks: str
+class Place(ReplicaAction):
+    """Gives a replica its nodes. Ray is then asked for a placement group on them."""
+
+    spots: list[Spot]  # by process
+
+    def apply(self, now: float) -> None:
+        replica = self.replica
+        # A cold start includes the wait for a new node, but not a cloud's outage, nor a wait for
+        # GPUs that other replicas had to give up.
+        outage = now - replica.ordered_at > self.model.spec.startup_timeout
+        if outage or replica.no_node_coming or replica.held or replica.claim:
+            replica.ordered_at = now
+        nodes = [spot.node for spot in self.spots]
+        devices = [spot.device for spot in self.spots]
+        replica.placement = Placement(_new_id(), nodes, devices, now)
+        replica.lacks = ""
+        replica.held = []
+        replica.too_large = False
+        replica.no_node_coming = False
+
+
+@dataclass(frozen=True, slots=True)
+class Unplace(ReplicaAction):
+    """Takes the placement away from a replica that runs nothing, so that it is placed afresh."""
+
+    def apply(self, now: float) -> None:
+        replica = self.replica
+        if replica.placement and not replica.placement.granted:
+            replica.refused_on = sorted({*replica.refused_on, *replica.placement.nodes})
+        else:
+            self.model.released_at = now
+        replica.placement = None
+        replica.entry_ports = None
+
+
+@dataclass(frozen=True, slots=True)
+class Wait(ReplicaAction):
+    """Records why a replica could not be placed."""
+
+    why: str
     too_large: bool
 
     def apply(self, now: float) -> None:
-        self.unit.lacks, self.unit.too_large = self.lacks, self.too_large
+        self.replica.lacks = self.why
+        self.replica.too_large = self.too_large
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict(UnitAction):
+class Verdict(ReplicaAction):
+    """Records whether Ray's autoscaler will add a node for a waiting replica."""
+
     no_node_coming: bool
 
     def apply(self, now: float) -> None:
-        self.unit.no_node_coming = self.no_node_coming
+        self.replica.no_node_coming = self.no_node_coming
 
 
 @dataclass(frozen=True, slots=True)
-class Hold(UnitAction):
+class Hold(ReplicaAction):
+    """Keeps nodes for a waiting replica while their GPUs come free. No nodes ends the hold."""
+
     nodes: list[str]
 
     def apply(self, now: float) -> None:
-        self.unit.held = self.nodes
+        self.replica.held = self.nodes
+
+
+# Starting and failing
 
 
 @dataclass(frozen=True, slots=True)
-class Place(UnitAction):
-    spots: list[Spot]
+class Start(ProcessAction):
+    """Starts a process. It gets a new id, and so a new actor."""
 
     def apply(self, now: float) -> None:
-        nodes, devices = [spot.node for spot in self.spots], [spot.device for spot in self.spots]
-        unit = self.unit
-        # The wait for a new node is part of a cold start. An outage is not, nor others' GPUs.
-        outage = now - unit.ordered_at > self.serving.spec.startup_timeout
-        if outage or unit.no_node_coming or unit.held or unit.claim:
-            unit.ordered_at = now
-        unit.placement = Placement(_new_id(), nodes, devices, now)
-        unit.lacks, unit.held, unit.too_large, unit.no_node_coming = "", [], False, False
+        process = EngineProcessState(self.index, _new_id(), "starting", now)
+        self.replica.processes[self.index] = process
 
 
 @dataclass(frozen=True, slots=True)
-class Unplace(UnitAction):
-    """Only for a unit that is running nothing."""
+class Ready(ProcessAction):
+    """Marks a process as ready. A replica's first clean start also times its role's cold start."""
 
     def apply(self, now: float) -> None:
-        unit = self.unit
-        if unit.placement and not unit.placement.granted:
-            unit.refused_on = sorted({*unit.refused_on, *unit.placement.nodes})
-        else:
-            self.serving.released_at = now
-        unit.placement = unit.entry_ports = None
+        _set_phase(self.process, "ready", now)
+        replica = self.replica
+        if not replica.ready:
+            return
+        if not (replica.has_worked or replica.failures):
+            took = now - replica.ordered_at
+            cold_starts = self.model.cold_starts
+            cold_starts[replica.role] = (took + cold_starts.get(replica.role, took)) / 2
+        replica.has_worked = True
+        replica.refused_on = []
+        replica.troubled_since = None
+        replica.claim = None
 
 
 @dataclass(frozen=True, slots=True)
-class Start(ReplicaAction):
-    def apply(self, now: float) -> None:
-        self.unit.replicas[self.index] = EngineProcessState(self.index, _new_id(), "starting", now)
+class Fail(ProcessAction):
+    """Marks a process as failed, and sets its replica's back-off: 0, 1, 3, 7 s and so on."""
 
-
-@dataclass(frozen=True, slots=True)
-class Ready(ReplicaAction):
-    def apply(self, now: float) -> None:
-        unit, replica = self.unit, self.replica
-        replica.phase, replica.since, replica.message = "ready", now, ""
-        if unit.ready and not (unit.has_worked or unit.failures):
-            took, known = now - unit.ordered_at, self.serving.cold_starts
-            known[unit.role] = (took + known.get(unit.role, took)) / 2
-        if unit.ready:
-            unit.has_worked, unit.refused_on = True, []
-            unit.troubled_since = unit.claim = None
-
-
-@dataclass(frozen=True, slots=True)
-class Fail(ReplicaAction):
     why: str
 
     def apply(self, now: float) -> None:
-        unit, replica = self.unit, self.replica
-        # Replicas that fall with the first, or while the unit is leaving, are not new failures.
-        if not unit.leaving and all(other.phase != "failed" for other in unit.replicas):
-            if unit.ready and now - max(r.since for r in unit.replicas) > RECOVERED_AFTER:
-                unit.failures = 0
-            unit.not_before = now + min(2 ** min(unit.failures, 16) - 1, LONGEST_BACK_OFF)
-            unit.failures += 1
-            unit.last_failure = f"{self.serving.name_of(unit, replica)} {self.why}"
-            if unit.troubled_since is None:
-                unit.troubled_since = now
-        replica.phase, replica.since, replica.message = "failed", now, self.why
+        replica = self.replica
+        # Processes that fall with the first, or while the replica is leaving, are not new failures.
+        if not replica.leaving and all(other.phase != "failed" for other in replica.processes):
+            self._count_failure(now)
+        _set_phase(self.process, "failed", now, self.why)
+
+    def _count_failure(self, now: float) -> None:
+        replica = self.replica
+        if replica.ready and now - max(p.since for p in replica.processes) > RECOVERED_AFTER:
+            replica.failures = 0
+        replica.not_before = now + min(2 ** min(replica.failures, 16) - 1, LONGEST_BACK_OFF)
+        replica.failures += 1
+        replica.last_failure = f"{self.model.name_of(replica, self.process)} {self.why}"
+        if replica.troubled_since is None:
+            replica.troubled_since = now
 
 
 @dataclass(frozen=True, slots=True)
-class Reset(ReplicaAction):
-    """Clears one failed replica, to be started again while the rest of its unit runs on."""
+class Reset(ProcessAction):
+    """Clears one failed process, to be started again while the rest of its replica runs on."""
 
     def apply(self, now: float) -> None:
-        self.unit.replicas[self.index] = EngineProcessState(self.index)
+        self.replica.processes[self.index] = EngineProcessState(self.index)
+
+
+# Leaving
 
 
 @dataclass(frozen=True, slots=True)
-class Drain(UnitAction):
+class Drain(ReplicaAction):
+    """Withdraws a replica from the routers, so that it finishes its requests and gets no more."""
+
     cause: Cause
-    to_make_way_for: str = ""  # another model
+    evicted_for: str = ""  # the name of the model that needs its GPUs, if that is why
 
     def apply(self, now: float) -> None:
-        if not self.unit.leaving:
-            self.unit.leaving = Leaving(self.cause, now)
+        if not self.replica.leaving:
+            self.replica.leaving = Leaving(self.cause, now)
         elif self.cause != "restarted":
-            self.unit.leaving.cause = self.cause
+            self.replica.leaving.cause = self.cause
 
 
 @dataclass(frozen=True, slots=True)
 class Move(Drain):
-    """Drains a unit, and makes another like it, which can start elsewhere meanwhile."""
+    """Drains a replica and creates another like it, which can start elsewhere meanwhile."""
 
     cause: Cause = "moved"
 
     def apply(self, now: float) -> None:
-        unit = self.unit
         Drain.apply(self, now)
-        twin = NewUnit(unit.role, unit.index, unit.revision, unit.claim)
-        Create(self.serving, unit.group, unit.group_index, [twin]).apply(now)
+        replica = self.replica
+        twin = NewReplica(replica.role, replica.index, replica.revision, replica.claim)
+        Create(self.model, replica.group, replica.group_index, [twin]).apply(now)
 
 
 @dataclass(frozen=True, slots=True)
-class Stop(UnitAction):
+class Stop(ReplicaAction):
+    """Ends a replica's drain, so that its processes are told to stop."""
+
     def apply(self, now: float) -> None:
-        assert self.unit.leaving
-        self.unit.leaving.stopping_since = now
+        assert self.replica.leaving
+        self.replica.leaving.stopping_since = now
 
 
 @dataclass(frozen=True, slots=True)
-class Release(UnitAction):
-    """A unit that restarts keeps its placement, so nothing else can take its GPUs meanwhile."""
+class Release(ReplicaAction):
+    """Deletes a stopped replica and frees its GPUs, or clears it if it is only restarting.
+
+    One that restarts keeps its placement, so that nothing else can take its GPUs meanwhile.
+    """
 
     def apply(self, now: float) -> None:
-        unit = self.unit
-        if unit.live:
-            unit.replicas = [EngineProcessState(replica.index) for replica in unit.replicas]
-            unit.leaving = unit.troubled_since = unit.entry_ports = None
+        replica = self.replica
+        if replica.live:
+            replica.replicas = [EngineProcessState(process.index) for process in replica.processes]
+            replica.leaving = None
+            replica.troubled_since = None
+            replica.entry_ports = None
             return
-        del self.serving.units[unit.id]
-        if unit.placement:
-            self.serving.released_at = self.serving.progressed_at = now
+        del self.model.units[replica.id]
+        if replica.placement:
+            self.model.released_at = now
+            self.model.progressed_at = now
+
+
+# Rollouts
 
 
 @dataclass(frozen=True, slots=True)
 class Block(Action):
+    """Records why a rollout cannot take its next step. An empty reason unblocks it."""
+
     why: str
 
     def apply(self, now: float) -> None:
-        if not self.serving.blocked:
-            self.serving.progressed_at = now
-        self.serving.blocked = self.why
+        if not self.model.blocked:
+            self.model.progressed_at = now
+        self.model.blocked = self.why
 
 
 @dataclass(frozen=True, slots=True)
 class Halt(Action):
+    """Stops a rollout, so that new replicas get the stable revision again."""
+
     why: str
 
     def apply(self, now: float) -> None:
-        self.serving.halted = self.why
+        self.model.halted = self.why
 
 
 @dataclass(frozen=True, slots=True)
 class Promote(Action):
+    """Makes the target revision the stable one."""
+
     def apply(self, now: float) -> None:
-        serving = self.serving
-        if serving.stable != serving.target:
-            serving.previous, serving.stable = serving.stable, serving.target
-        for unit in serving.units.values():
-            if unit.live:  # a role that did not change is the same in both revisions
-                unit.revision = serving.target
+        model = self.model
+        if model.stable != model.target:
+            model.previous = model.stable
+            model.stable = model.target
+        for replica in model.role_replicas:
+            if replica.live:  # a role that did not change is the same in both revisions
+                replica.revision = model.target
+
+
+def _set_phase(process: EngineProcessState, phase: Phase, now: float, message: str = "") -> None:
+    process.phase = phase
+    process.since = now
+    process.message = message
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex[:12]

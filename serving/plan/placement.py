@@ -1,7 +1,11 @@
-"""Gives waiting units their nodes: a gang whole or not at all.
+"""Places waiting role replicas on nodes, and evicts others for them when GPUs are too few.
 
-Successors go first, then every model's minimum, then the rest. Among each, gangs go before units
-beyond a gang, and then the longest wait goes first.
+A gang is placed whole or not at all. The successors of a rollout go first, then every model's
+minimum, then the rest. Within each of these, gangs go before single replicas beyond a gang, and
+then the longest wait goes first.
+
+A model of fixed size is all minimum. An autoscaled model's minimum is its `minReplicas`, and at
+least one while it is in use. Only what is beyond a minimum can be evicted.
 """
 
 from collections import defaultdict
@@ -10,242 +14,311 @@ from functools import cached_property
 from typing import NamedTuple
 
 from serving.plan.actions import Action, Drain, Hold, Place, Wait
-from serving.plan.capacity import Capacity, Packing, lacking
+from serving.plan.capacity import EPSILON, Capacity
 from serving.plan.lifecycle import vacate
 from serving.plan.records import Group, ModelState, RoleReplica
 
-# MERGED competing:
-# MERGED Too few GPUs: every model gets its minimum before any gets more, and the longest wait wins.
-# MERGED
-# MERGED A model of fixed size is all minimum. An autoscaled one in use has a minimum of at least
-# one.
-
-
+# Ray starts actors no faster, and the limit keeps a pass linear in the size of the fleet.
+PLACEMENTS_PER_PASS = 32
+# A search for victims looks at every node for each replica that could go, so a pass makes few.
+SEARCHES_PER_PASS = 4
 # A node that the autoscaler has not brought by now may never come: clouds run out of GPUs.
 NODE_PATIENCE = 300.0
-# Each looks at every node for each replica that could go, so this keeps a pass quick.
-SEARCHES_PER_PASS = 4
-
-
-class Holder(NamedTuple):
-    serving: ModelState
-    units: Sequence[RoleReplica]
-
-    @property
-    def nodes(self) -> set[str]:
-        return {node for unit in self.units if unit.placement for node in unit.placement.nodes}
-
-
-def _gpus(holder: Holder) -> float:
-    return sum(bundle.gpus for unit in holder.units for bundle in holder.serving.bundles(unit))
-
-
-def beyond_minimum(serving: ModelState, groups: Iterable[Group]) -> Iterator[list[RoleReplica]]:
-    """Whole groups, and single units of the others. What is placed or serving is the minimum."""
-    if not serving.scaled:
-        return
-    ranked = sorted(
-        (group for group in groups if group.live),
-        key=lambda g: (not g.serving, not any(unit.placement for unit in g.live), g.index),
-    )
-    slots = list(dict.fromkeys(group.index for group in ranked))
-    kept = set(slots[: max(serving.spec.range.least, serving.in_use)])
-    for group in ranked:
-        if group.index in kept:
-            yield from ([unit] for unit in _extra_units(serving, group))
-        else:
-            yield group.live
-
-
-def _extra_units(serving: ModelState, group: Group) -> Iterator[RoleReplica]:
-    for role in serving.spec.roles:
-        if role.autoscaling:
-            units = [unit for unit in group.live if unit.role == role.name]
-            units.sort(key=lambda unit: (not unit.ready, not unit.placement, unit.index))
-            slots = list(dict.fromkeys(unit.index for unit in units))
-            least = max(role.range.least, serving.in_use)
-            extra = set(slots[max(least, group.size.gang.get(role.name, 0) * bool(least)) :])
-            yield from (unit for unit in units if unit.index in extra)
-
-
-class Contest:
-    """Lasts one pass. It is told of those that found no room, the most deserving first."""
-
-    def __init__(
-        self, capacity: Capacity, servings: Collection[ModelState], spare: list[Holder], now: float
-    ) -> None:
-        self._capacity, self._servings, self._now = capacity, servings, now
-        self._spare = [holder for holder in spare if holder.nodes]
-        self._searches = 0
-
-    def make_way(
-        self, serving: ModelState, units: list[RoleReplica], domain: str | None, entitled: bool
-    ) -> Iterator[Action]:
-        """Holds the nodes where it will fit, and if it is entitled, drains what is in its way."""
-        nodes, victims = units[0].held, list[Holder]()
-        coming_free = any(holder.nodes.intersection(nodes) for holder in self._leaving)
-        if not (coming_free or self._counts_lag):
-            may_evict = entitled and self._out_of_patience(units[0])
-            nodes, victims = self._search(serving, units, domain, may_evict)
-        self._capacity.close(nodes)
-        yield from (Hold(serving, unit, nodes) for unit in units if unit.held != nodes)
-        for victim in victims:
-            self._spare.remove(victim)
-            yield from (
-                Drain(victim.serving, unit, "removed", serving.name) for unit in victim.units
-            )
-
-    def _search(
-        self, serving: ModelState, units: list[RoleReplica], domain: str | None, may_evict: bool
-    ) -> tuple[list[str], list[Holder]]:
-        others = [h for h in self._spare if h.serving is not serving] if may_evict else []
-        if not (others or self._leaving) or self._searches >= SEARCHES_PER_PASS:
-            return [], []
-        if _gpus(Holder(serving, units)) > self._most_gpus(serving, may_evict) + 1e-6:
-            return [], []  # or a few that can never fit would use up every search
-        self._searches += 1
-        others.sort(key=self._cost)
-        shapes, victims = [serving.bundles(unit) for unit in units], list[Holder]()
-
-        def take() -> Packing | None:
-            return self._capacity.take(shapes, serving.spec.network_topology, domain)
-
-        with self._capacity.supposing():
-            for holder in self._leaving:
-                self._capacity.free(*holder)
-            while (packing := take()) is None and len(victims) < len(others):
-                victims.append(others[len(victims)])
-                self._capacity.free(*victims[-1])
-        nodes = {spot.node for spots in packing or () for spot in spots}
-        return sorted(nodes), [victim for victim in victims if victim.nodes & nodes]
-
-    def _most_gpus(self, serving: ModelState, may_evict: bool) -> float:
-        free = sum(max(room.gpus, 0) for room in self._capacity.rooms()) + self._leaving_gpus
-        others = (gpus for name, gpus in self._spare_gpus.items() if name != serving.name)
-        return free + (sum(others) if may_evict else 0)
-
-    def _cost(self, holder: Holder) -> tuple[float, list[str], bool]:
-        """Node by node, the emptiest first, so that what is freed comes in one piece."""
-        free = sum(room.gpus for room in self._capacity.rooms(holder.nodes))
-        return -free, sorted(holder.nodes), any(unit.ready for unit in holder.units)
-
-    def _out_of_patience(self, unit: RoleReplica) -> bool:
-        return unit.no_node_coming or self._now - unit.created_at > NODE_PATIENCE
-
-    @cached_property
-    def _leaving(self) -> list[Holder]:
-        units = ((s, unit) for s in self._servings for unit in s.units.values())
-        return [Holder(s, [unit]) for s, unit in units if unit.placement and not unit.live]
-
-    @cached_property
-    def _leaving_gpus(self) -> float:
-        return sum(map(_gpus, self._leaving))
-
-    @cached_property
-    def _spare_gpus(self) -> dict[str, float]:
-        gpus = defaultdict[str, float](float)
-        for holder in self._spare:
-            gpus[holder.serving.name] += _gpus(holder)
-        return gpus
-
-    @cached_property
-    def _counts_lag(self) -> bool:
-        return any(serving.has_just_released(self._now) for serving in self._servings)
-
-
-# Ray starts actors no faster, and it keeps a pass linear in the size of the fleet.
-PLACEMENTS_PER_PASS = 32
 
 
 class PlacementRequest(NamedTuple):
-    serving: ModelState
+    """Replicas that must be placed together: a group's gang, or one replica beyond it."""
+
+    model: ModelState
     group: Group
     units: list[RoleReplica]
     is_gang: bool
 
 
-class Placer:
-    """Lasts one pass."""
+class Occupant(NamedTuple):
+    """Replicas of one model that would give up their resources together."""
 
-    def __init__(self, capacity: Capacity, servings: Collection[ModelState], now: float) -> None:
-        self._capacity, self._servings, self._now = capacity, servings, now
-        self._placed: set[str] = set()
-        self._refusals: dict[object, tuple[str, bool]] = {}  # it will not fit later either
-        self._half_placed: dict[str, PlacementRequest] = {}  # each model's youngest
+    model: ModelState
+    replicas: Sequence[RoleReplica]
+
+    @property
+    def nodes(self) -> set[str]:
+        return {node for r in self.replicas if r.placement for node in r.placement.nodes}
+
+    @property
+    def gpus(self) -> float:
+        return sum(bundle.gpus for r in self.replicas for bundle in self.model.bundles(r))
+
+
+class Placer:
+    """Chooses, for one pass, which waiting replicas are placed, and on which nodes."""
+
+    def __init__(self, capacity: Capacity, models: Collection[ModelState], now: float) -> None:
+        self._capacity = capacity
+        self._models = models
+        self._now = now
+        self._placed: set[str] = set()  # replica ids
+        # What did not fit will not fit later in the pass either: the message, and `too_large`.
+        self._shortages: dict[object, tuple[str, bool]] = {}
+        self._broken_gangs: dict[str, PlacementRequest] = {}  # the last of each model, by its name
 
     def place(self, models: Sequence[tuple[ModelState, Sequence[Group]]]) -> Iterator[Action]:
-        requests = [r for s, groups in models for group in groups for r in requests_of(s, group)]
-        asking = models if requests else ()
-        spare = [Holder(s, units) for s, groups in asking for units in beyond_minimum(s, groups)]
-        self._spare = {unit.id for holder in spare for unit in holder.units}
-        self._contest = Contest(self._capacity, self._servings, spare, self._now)
-        requests.sort(key=lambda r: (not self._is_due(r), not r.is_gang, r.units[0].created_at))
-        yield from self._serve(request for request in requests if request.units[0].claim)
-        self._keep_holds({serving.name for serving, _ in models})
-        for serving in self._servings:
-            self._hold_claims(serving)
-        yield from self._serve(request for request in requests if not request.units[0].claim)
-        for request in self._half_placed.values():
-            yield from self._break_up(request.serving, request.group)
+        """Yield the actions that place these models' waiting replicas, or say why they wait."""
+        requests = [
+            request
+            for model, groups in models
+            for group in groups
+            for request in requests_of(model, group)
+        ]
+        evictable = [
+            Occupant(model, replicas)
+            for model, groups in (models if requests else ())  # a fleet at rest skips the work
+            for replicas in beyond_minimum(model, groups)
+        ]
+        self._beyond_minimum = {r.id for occupant in evictable for r in occupant.replicas}
+        self._evictor = Evictor(self._capacity, self._models, evictable, self._now)
+        requests.sort(key=self._place_in_line)
 
-    def _is_due(self, request: PlacementRequest) -> bool:
-        return request.units[0].id not in self._spare
+        yield from self._place_each(request for request in requests if request.units[0].claim)
+        self._close_held_nodes(except_for={model.name for model, _ in models})
+        self._close_reserved_nodes()
+        yield from self._place_each(request for request in requests if not request.units[0].claim)
+        for request in self._broken_gangs.values():
+            yield from self._break_up(request.model, request.group)
 
-    def _serve(self, requests: Iterable[PlacementRequest]) -> Iterator[Action]:
+    def _place_in_line(self, request: PlacementRequest) -> tuple[bool, bool, float]:
+        return (
+            not self._is_within_minimum(request),
+            not request.is_gang,
+            request.units[0].created_at,
+        )
+
+    def _is_within_minimum(self, request: PlacementRequest) -> bool:
+        return request.units[0].id not in self._beyond_minimum
+
+    def _place_each(self, requests: Iterable[PlacementRequest]) -> Iterator[Action]:
         for request in requests:
             if len(self._placed) >= PLACEMENTS_PER_PASS:
                 return
-            yield from self._try(request)
+            yield from self._place_one(request)
 
-    def _try(self, request: PlacementRequest) -> Iterator[Action]:
-        serving, group, units, is_gang = request
-        capacity, topology = self._capacity, serving.spec.network_topology
+    def _place_one(self, request: PlacementRequest) -> Iterator[Action]:
+        """Place a request's replicas if they fit. If not, record why, and try to make way."""
+        model, group, replicas, is_gang = request
+        capacity = self._capacity
+        topology = model.spec.network_topology
         domain = capacity.domain_of(group.live, topology)
-        key = (serving.name, domain, *[(unit.revision, unit.role) for unit in units])
-        if key not in self._refusals:
-            shapes = [serving.bundles(unit) for unit in units]
-            avoid = {node for unit in units for node in unit.refused_on}
+        kind = (model.name, domain, *[(replica.revision, replica.role) for replica in replicas])
+        if kind not in self._shortages:
+            shapes = [model.bundles(replica) for replica in replicas]
+            avoid = {node for replica in replicas for node in replica.refused_on}
             if packing := capacity.take(shapes, topology, domain, avoid):
-                self._placed.update(unit.id for unit in units)
-                yield from (Place(serving, *pair) for pair in zip(units, packing, strict=True))
+                for replica, spots in zip(replicas, packing, strict=True):
+                    self._placed.add(replica.id)
+                    yield Place(model, replica, spots)
                 return
-            too_large = not capacity.could_hold(shapes, topology)
-            self._refusals[key] = lacking(capacity, shapes, topology), too_large
-            due = self._is_due(request)
-            # A successor competes only once the room that it was left has proved too little.
-            if not units[0].claim or (due and not serving.is_freeing(self._now)):
-                yield from self._contest.make_way(serving, units, domain, due)
-        refusal = self._refusals[key]
-        yield from (Wait(serving, u, *refusal) for u in units if (u.lacks, u.too_large) != refusal)
-        if is_gang and any(unit.placement for unit in group.live):
-            self._half_placed[serving.name] = request
+            too_large = not capacity.fits_when_empty(shapes, topology)
+            self._shortages[kind] = capacity.describe_shortage(shapes, topology), too_large
+            within_minimum = self._is_within_minimum(request)
+            # A successor competes only once what its predecessor freed has proved too little.
+            if not replicas[0].claim or (within_minimum and not model.is_freeing(self._now)):
+                yield from self._evictor.make_way(model, replicas, domain, within_minimum)
+        shortage = self._shortages[kind]
+        for replica in replicas:
+            if (replica.lacks, replica.too_large) != shortage:
+                yield Wait(model, replica, *shortage)
+        if is_gang and any(replica.placement for replica in group.live):
+            self._broken_gangs[model.name] = request
 
-    def _keep_holds(self, asking: Container[str]) -> None:
-        """A model that has a more urgent step to take in this pass keeps its turn."""
-        for serving in self._servings:
-            if serving.name not in asking:
-                self._capacity.close(node for unit in serving.units.values() for node in unit.held)
+    def _close_held_nodes(self, except_for: Container[str]) -> None:
+        """Keep the nodes held for the models that take a more urgent step in this pass."""
+        for model in self._models:
+            if model.name not in except_for:
+                self._capacity.close(node for r in model.role_replicas for node in r.held)
 
-    def _hold_claims(self, serving: ModelState) -> None:
-        """Room comes free bit by bit, and nothing else may take the first bits."""
-        waiting = (unit for unit in serving.units.values() if unit.claim and not unit.placement)
-        claims = [unit.claim for unit in waiting if unit.claim and unit.id not in self._placed]
-        if claims and serving.is_freeing(self._now):
-            self._capacity.close(node for claim in claims for node in claim.nodes)
+    def _close_reserved_nodes(self) -> None:
+        """Keep the nodes reserved for waiting successors.
 
-    def _break_up(self, serving: ModelState, group: Group) -> Iterator[Action]:
-        """What is left of it cannot answer, and may hold just what another broken group needs."""
-        if not serving.is_freeing(self._now):
-            yield from (vacate(serving, u) for u in group.live if u.placement and not u.leaving)
+        Their resources come free bit by bit, and nothing else may take the first bits.
+        """
+        for model in self._models:
+            reservations = [
+                replica.claim
+                for replica in model.role_replicas
+                if replica.claim and not replica.placement and replica.id not in self._placed
+            ]
+            if reservations and model.is_freeing(self._now):
+                self._capacity.close(node for each in reservations for node in each.nodes)
+
+    def _break_up(self, model: ModelState, group: Group) -> Iterator[Action]:
+        """Give up the nodes of a group whose gang cannot be completed.
+
+        What is left of the group cannot answer, and may hold just what another broken one needs.
+        """
+        if not model.is_freeing(self._now):
+            yield from (vacate(model, r) for r in group.live if r.placement and not r.leaving)
 
 
-def requests_of(serving: ModelState, group: Group) -> list[PlacementRequest]:
-    waiting = [unit for unit in group.live if not unit.placement]
+class Evictor:
+    """Makes way, during one pass, for the replicas that did not fit.
+
+    It must be asked about the most deserving first, as each may close nodes to those that follow.
+    """
+
+    def __init__(
+        self,
+        capacity: Capacity,
+        models: Collection[ModelState],
+        evictable: list[Occupant],
+        now: float,
+    ) -> None:
+        self._capacity = capacity
+        self._models = models
+        self._evictable = [occupant for occupant in evictable if occupant.nodes]
+        self._now = now
+        self._searches = 0
+
+    def make_way(
+        self,
+        model: ModelState,
+        replicas: list[RoleReplica],
+        domain: str | None,
+        within_minimum: bool,
+    ) -> Iterator[Action]:
+        """Hold the nodes where the replicas will fit once others have left.
+
+        If they are part of their model's minimum, and no new node is to be expected, also drain
+        other models' replicas that are in the way.
+        """
+        nodes = replicas[0].held
+        victims: list[Occupant] = []
+        coming_free = any(occupant.nodes.intersection(nodes) for occupant in self._leaving)
+        if not (coming_free or self._ray_count_lags):
+            may_evict = within_minimum and self._expects_no_node(replicas[0])
+            nodes, victims = self._search(model, replicas, domain, may_evict)
+        self._capacity.close(nodes)
+        yield from (Hold(model, replica, nodes) for replica in replicas if replica.held != nodes)
+        for victim in victims:
+            self._evictable.remove(victim)
+            for replica in victim.replicas:
+                yield Drain(victim.model, replica, "removed", evicted_for=model.name)
+
+    def _search(
+        self, model: ModelState, replicas: list[RoleReplica], domain: str | None, may_evict: bool
+    ) -> tuple[list[str], list[Occupant]]:
+        """Return the nodes where the replicas will fit, and who must be evicted from them."""
+        candidates = [o for o in self._evictable if o.model is not model] if may_evict else []
+        if not (candidates or self._leaving) or self._searches >= SEARCHES_PER_PASS:
+            return [], []
+        if Occupant(model, replicas).gpus > self._obtainable_gpus(model, may_evict) + EPSILON:
+            return [], []  # or a few that can never fit would use up every search
+        self._searches += 1
+        candidates.sort(key=self._eviction_order)
+        capacity = self._capacity
+        shapes = [model.bundles(replica) for replica in replicas]
+        topology = model.spec.network_topology
+        victims = []
+        with capacity.tentatively():
+            for occupant in self._leaving:
+                capacity.free(occupant.model, occupant.replicas)
+            packing = capacity.take(shapes, topology, domain)
+            for candidate in candidates:
+                if packing is not None:
+                    break
+                victims.append(candidate)
+                capacity.free(candidate.model, candidate.replicas)
+                packing = capacity.take(shapes, topology, domain)
+        nodes = {spot.node for spots in packing or () for spot in spots}
+        return sorted(nodes), [victim for victim in victims if victim.nodes & nodes]
+
+    def _obtainable_gpus(self, model: ModelState, may_evict: bool) -> float:
+        """Return the most GPUs that a model could get: free, coming free, or by eviction."""
+        gpus = sum(max(free.gpus, 0) for free in self._capacity.resources()) + self._leaving_gpus
+        if may_evict:
+            gpus += sum(count for name, count in self._evictable_gpus.items() if name != model.name)
+        return gpus
+
+    def _eviction_order(self, occupant: Occupant) -> tuple[float, list[str], bool]:
+        """Return a sort key that clears the emptiest node first, to free GPUs in one piece."""
+        free_gpus = sum(free.gpus for free in self._capacity.resources(occupant.nodes))
+        return -free_gpus, sorted(occupant.nodes), any(r.ready for r in occupant.replicas)
+
+    def _expects_no_node(self, replica: RoleReplica) -> bool:
+        return replica.no_node_coming or self._now - replica.created_at > NODE_PATIENCE
+
+    @cached_property
+    def _leaving(self) -> list[Occupant]:
+        """The replicas that are already on their way out, and will free their resources."""
+        return [
+            Occupant(model, [replica])
+            for model in self._models
+            for replica in model.role_replicas
+            if replica.placement and not replica.live
+        ]
+
+    @cached_property
+    def _leaving_gpus(self) -> float:
+        return sum(occupant.gpus for occupant in self._leaving)
+
+    @cached_property
+    def _evictable_gpus(self) -> dict[str, float]:
+        """The GPUs that each model has beyond its minimum, by the model's name."""
+        gpus = defaultdict[str, float](float)
+        for occupant in self._evictable:
+            gpus[occupant.model.name] += occupant.gpus
+        return gpus
+
+    @cached_property
+    def _ray_count_lags(self) -> bool:
+        return any(model.has_just_released(self._now) for model in self._models)
+
+
+def requests_of(model: ModelState, group: Group) -> list[PlacementRequest]:
+    """Return what a group needs placed: the rest of its gang, or else each waiting replica."""
+    waiting = [replica for replica in group.live if not replica.placement]
     if not waiting:
         return []
     gang = [] if group.established else group.unplaced_gang()
+    batches = [gang] if gang else [[replica] for replica in waiting]
     return [
-        PlacementRequest(serving, group, units, bool(gang))
-        for units in ([gang] if gang else ([unit] for unit in waiting))
-        if not any(map(serving.awaits_predecessor, units))
+        PlacementRequest(model, group, replicas, bool(gang))
+        for replicas in batches
+        if not any(map(model.awaits_predecessor, replicas))
     ]
+
+
+def beyond_minimum(model: ModelState, groups: Iterable[Group]) -> Iterator[list[RoleReplica]]:
+    """Yield what a model has beyond its minimum: whole groups, and single replicas of the others.
+
+    Those that are serving or placed are the first to count as the minimum.
+    """
+    if not model.scaled:
+        return
+    ranked = sorted(
+        (group for group in groups if group.live),
+        key=lambda g: (not g.available, not any(r.placement for r in g.live), g.index),
+    )
+    indices = list(dict.fromkeys(group.index for group in ranked))
+    minimum = set(indices[: _minimum(model, model.spec.range.least)])
+    for group in ranked:
+        if group.index in minimum:
+            yield from ([replica] for replica in _beyond_role_minimums(model, group))
+        else:
+            yield group.live
+
+
+def _beyond_role_minimums(model: ModelState, group: Group) -> Iterator[RoleReplica]:
+    for role in model.spec.roles:
+        if role.autoscaling:
+            replicas = [replica for replica in group.live if replica.role == role.name]
+            replicas.sort(key=lambda r: (not r.ready, not r.placement, r.index))
+            indices = list(dict.fromkeys(replica.index for replica in replicas))
+            minimum = _minimum(model, role.range.least)
+            if minimum:
+                minimum = max(minimum, group.size.gang.get(role.name, 0))
+            beyond = set(indices[minimum:])
+            yield from (replica for replica in replicas if replica.index in beyond)
+
+
+def _minimum(model: ModelState, min_replicas: int) -> int:
+    return max(min_replicas, 1) if model.in_use else min_replicas

@@ -1,13 +1,14 @@
-"""Records, nodes, traffic and time in; actions out. Scaling, rollout and recovery are cases of it.
+"""One planning pass: the records, the nodes and the time go in, and actions come out.
 
 A pass takes one step for each model, so every decision rests on records that no other action of
-that pass has changed. The reconciler applies them and plans again at once. The most urgent first:
+that pass has changed. The reconciler applies the actions and plans again at once. A model takes
+the first of these steps that has anything to do:
 
-1. `lifecycle` and `recovery`: start, restart, stop and release the units that there are.
-2. `rollout`: promote the new revision, or halt it.
-3. `scaling`: have the right number of groups and units.
-4. `placing` and `competing`: find nodes for those that wait, or make way for them.
-5. `rolling`: with the room that is left, give outdated ones their successors.
+1. `lifecycle.advance` starts, restarts, stops and releases the replicas that it has.
+2. `rollout.promote_or_halt` ends its rollout.
+3. `replica_set.scale` brings it to the right number of groups and replicas.
+4. `placement.Placer` finds nodes for the replicas that wait, or evicts others for them.
+5. `rollout.RollingUpdater` uses what is still free to replace outdated replicas.
 """
 
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
@@ -17,154 +18,180 @@ from serving.plan.actions import Action, Block, Drain
 from serving.plan.capacity import Capacity, Occupancy
 from serving.plan.lifecycle import advance
 from serving.plan.placement import Placer, beyond_minimum
-from serving.plan.records import Group, ModelState, Node, RoleReplica, groups_of, out_of_reach
+from serving.plan.records import Group, ModelState, Node, RoleReplica, groups_of, will_not_be_placed
 from serving.plan.replica_set import GroupSet, ReplicaSet, RoleSet, scale
-from serving.plan.rollout import Roller, judge
-
-# MERGED shaping:
-# MERGED Lays one model out in rows, and chooses which of them to scale or to roll.
-
-
-class Shaper:
-    """Lasts one pass."""
-
-    def __init__(
-        self,
-        serving: ModelState,
-        groups: Sequence[Group],
-        now: float,
-        occupancy: Occupancy | None = None,
-    ) -> None:
-        self.serving, self.groups = serving, groups
-        self._occupancy = occupancy if serving.scaled else None
-        self._by_role = serving.spec.rolls_by_role
-        self._freeing = serving.is_freeing(now)
-
-    def scale(self) -> list[Action]:
-        return (
-            scale(self._group_row, self._occupancy)
-            or [action for row in self._rows_to_scale() for action in scale(row, self._occupancy)]
-            or self._drop_roles()
-        )
-
-    def roll(self, capacity: Capacity) -> list[Action]:
-        rollers = [Roller(row, capacity) for row in self._rows_to_roll()]
-        actions = [action for roller in rollers for action in roller.roll()]
-        obstacles = () if actions else (roller.obstacle() for roller in rollers)
-        if (blocked := next(filter(None, obstacles), "")) != self.serving.blocked:
-            actions.append(Block(self.serving, blocked))
-        return actions
-
-    def rows(self) -> list[ReplicaSet]:
-        """Without the rows of roles that are as they should be."""
-        return [self._group_row, *self._role_rows]
-
-    def dropped(self) -> Iterator[tuple[Group, RoleReplica]]:
-        """Units of roles that the spec no longer has. By group, they go with their group."""
-        for group in self.groups if self._by_role else ():
-            yield from ((group, u) for u in group.live if u.role not in group.size.wanted)
-
-    @cached_property
-    def _group_row(self) -> GroupSet:
-        return GroupSet(self.serving, self.groups, self._freeing)
-
-    @cached_property
-    def _role_rows(self) -> list[RoleSet]:
-        return [
-            RoleSet(self.serving, group, role, self._freeing)
-            for group in self.groups
-            if group.live and not self._is_in_shape(group)
-            for role in group.size.wanted
-        ]
-
-    def _rows_to_scale(self) -> list[RoleSet]:
-        """Roles that grow into one more group are spread thinner, but only once that one is up."""
-        rows = self._role_rows
-        if rows and self.serving.scaled and any(map(_is_on_its_way, self.groups)):
-            return [row for row in rows if len(row.slots) <= row.wanted or not row.group.serving]
-        return rows
-
-    def _is_in_shape(self, group: Group) -> bool:
-        """A short cut: nearly all groups are, nearly always."""
-        serving = self.serving
-        if self._by_role and not all(serving.runs(unit, serving.aim) for unit in group.live):
-            return False
-        return sorted([(unit.role, unit.index) for unit in group.live]) == group.size.slots
-
-    def _drop_roles(self) -> list[Action]:
-        """They serve until those that remain are up."""
-        serving, actions = self.serving, list[Action]()
-        for group, unit in self.dropped():
-            useful = unit.ready or (not unit.lacks and serving.runs(unit, serving.stable))
-            if group.ready or not useful or not group.size.slots:
-                actions.append(Drain(serving, unit, "removed"))
-        return actions
-
-    def _rows_to_roll(self) -> Sequence[ReplicaSet]:
-        """By role, one group rolls at a time, so that the others are whole meanwhile."""
-        if not self._by_role:
-            return [self._group_row] if self._group_row.outdated() else []
-        rows = [row for row in self._role_rows if row.outdated()]
-        if not rows:
-            return []
-        changing = [group for group in self.groups if self._is_changing(group)]
-        turn = changing or [max((row.group for row in rows), key=lambda group: group.index)]
-        return [row for row in rows if turn == [row.group]]
-
-    def _is_changing(self, group: Group) -> bool:
-        if any(unit.being_replaced for unit in group.units):
-            return True
-        successors = (unit for unit in group.live if unit.claim)
-        return any(self._freeing or not (unit.lacks and group.ready) for unit in successors)
-
-
-def _is_on_its_way(group: Group) -> bool:
-    """A group that has been added, and is in its first start."""
-    other = (u.has_worked or u.failures or u.claim or u.no_node_coming for u in group.live)
-    return bool(group.live) and not any(other)
+from serving.plan.rollout import RollingUpdater, promote_or_halt
 
 
 def plan(
-    servings: Collection[ModelState], nodes: Mapping[str, Node], busy: Container[str], now: float
+    models: Collection[ModelState], nodes: Mapping[str, Node], busy: Container[str], now: float
 ) -> list[Action]:
-    """`busy` holds the ids of the entries that may have a request running."""
-    actions, calm, occupancy = [], [], Occupancy(servings)
-    for serving in servings:
-        shaper = Shaper(serving, groups_of(serving), now, occupancy)
-        if step := _urgent_step(shaper, nodes, busy, now):
+    """Return the next actions for every model, without applying them.
+
+    `busy` holds the ids of the entry processes that may have a request running.
+    """
+    actions = []
+    occupancy = Occupancy(models)
+    remaining = []
+    for model in models:
+        layout = ModelLayout(model, now, occupancy)
+        if step := _urgent_step(layout, nodes, busy, now):
             actions += step
         else:
-            calm.append(shaper)
+            remaining.append(layout)
 
-    capacity = Capacity(nodes.values(), servings)
-    actions += Placer(capacity, servings, now).place([(s.serving, s.groups) for s in calm])
-    stepped = {action.serving.name for action in actions}
-    for shaper in calm:
-        if shaper.serving.name not in stepped:
-            actions += shaper.roll(capacity)
+    capacity = Capacity(nodes.values(), models)
+    placer = Placer(capacity, models, now)
+    actions += placer.place([(layout.model, layout.groups) for layout in remaining])
+
+    stepped = {action.model.name for action in actions}
+    for layout in remaining:
+        if layout.model.name not in stepped:
+            actions += layout.roll(capacity)
     return actions
 
 
-def is_settled(serving: ModelState, nodes: Mapping[str, Node], now: float) -> bool:
-    """Whether it is up as its spec says. What is beyond a gang or a minimum may never fit."""
-    shaper = Shaper(serving, groups_of(serving), now)
-    spare = {unit.id for units in beyond_minimum(serving, shaper.groups) for unit in units}
-    owed = (g for g in shaper.groups if not (out_of_reach(g.units) and _within(g, spare)))
+def is_settled(model: ModelState, nodes: Mapping[str, Node], now: float) -> bool:
+    """Return whether a model is up as its config says, with nothing left to do.
+
+    What is beyond a gang or a minimum may never fit, and is not waited for.
+    """
+    layout = ModelLayout(model, now)
+    optional = {r.id for replicas in beyond_minimum(model, layout.groups) for r in replicas}
+
+    def is_expected(group: Group) -> bool:
+        replicas = group.replicas
+        return not (will_not_be_placed(replicas) and all(r.id in optional for r in replicas))
+
+    expected = filter(is_expected, layout.groups)
     return (
-        all(group.ready and len(group.live) == len(group.units) for group in owed)
-        and not any(unit.claim and not unit.no_node_coming for unit in serving.units.values())
-        and not any(row.outdated() for row in shaper.rows())
-        and not _urgent_step(shaper, nodes, (), now)
+        all(group.ready and len(group.live) == len(group.replicas) for group in expected)
+        and not any(r.claim and not r.no_node_coming for r in model.role_replicas)
+        and not any(replica_set.outdated() for replica_set in layout.replica_sets())
+        and not _urgent_step(layout, nodes, (), now)
     )
 
 
-def _within(group: Group, ids: Container[str]) -> bool:
-    return all(unit.id in ids for unit in group.units)
+class ModelLayout:
+    """One model's groups and replica sets during one pass. It chooses which to scale or roll."""
+
+    def __init__(self, model: ModelState, now: float, occupancy: Occupancy | None = None) -> None:
+        self.model = model
+        self.groups = groups_of(model)
+        self._occupancy = occupancy if model.scaled else None
+        self._by_role = model.spec.rolls_by_role
+        self._freeing = model.is_freeing(now)
+
+    def scale(self) -> list[Action]:
+        """Return the next step toward the wanted counts: of groups first, and then of roles."""
+        occupancy = self._occupancy
+        return (
+            scale(self._group_set, occupancy)
+            or [action for each in self._role_sets_to_scale() for action in scale(each, occupancy)]
+            or self._drain_dropped_roles()
+        )
+
+    def roll(self, capacity: Capacity) -> list[Action]:
+        """Return the next step of the model's rollout, or record why it cannot take one."""
+        updaters = [RollingUpdater(each, capacity) for each in self._sets_to_roll()]
+        actions = [action for updater in updaters for action in updater.roll()]
+        reasons = () if actions else (updater.why_blocked() for updater in updaters)
+        blocked = next(filter(None, reasons), "")
+        if blocked != self.model.blocked:
+            actions.append(Block(self.model, blocked))
+        return actions
+
+    def replica_sets(self) -> list[ReplicaSet]:
+        """Return the set of groups, and the role sets of each group that needs a change."""
+        return [self._group_set, *self._role_sets]
+
+    def dropped_replicas(self) -> Iterator[tuple[Group, RoleReplica]]:
+        """Yield the replicas of roles that the config no longer has.
+
+        A model that rolls by group has none: such replicas go when their group is replaced.
+        """
+        if self._by_role:
+            for group in self.groups:
+                yield from ((group, r) for r in group.live if r.role not in group.size.wanted)
+
+    @cached_property
+    def _group_set(self) -> GroupSet:
+        return GroupSet(self.model, self.groups, self._freeing)
+
+    @cached_property
+    def _role_sets(self) -> list[RoleSet]:
+        # Nearly all groups need no change, nearly always, so skipping those keeps a pass quick.
+        return [
+            RoleSet(self.model, group, role, self._freeing)
+            for group in self.groups
+            if group.live and not self._roles_are_as_wanted(group)
+            for role in group.size.wanted
+        ]
+
+    def _roles_are_as_wanted(self, group: Group) -> bool:
+        model = self.model
+        if self._by_role:
+            revision = model.launch_revision
+            if not all(model.is_on_revision(replica, revision) for replica in group.live):
+                return False
+        return sorted([(replica.role, replica.index) for replica in group.live]) == group.size.slots
+
+    def _role_sets_to_scale(self) -> list[RoleSet]:
+        """Return the role sets that may be scaled now.
+
+        When autoscaling spreads a role over one more group, the groups that serve give up their
+        share only once the new group is up.
+        """
+        sets = self._role_sets
+        if sets and self.model.scaled and any(map(_is_in_first_start, self.groups)):
+            return [s for s in sets if len(s.slots) <= s.wanted or not s.group.available]
+        return sets
+
+    def _drain_dropped_roles(self) -> list[Action]:
+        """Drain the replicas of dropped roles. Useful ones serve until the other roles are up."""
+        model = self.model
+        actions: list[Action] = []
+        for group, replica in self.dropped_replicas():
+            may_recover = not replica.lacks and model.is_on_revision(replica, model.stable)
+            if group.ready or not (replica.ready or may_recover) or not group.size.slots:
+                actions.append(Drain(model, replica, "removed"))
+        return actions
+
+    def _sets_to_roll(self) -> Sequence[ReplicaSet]:
+        """Return the sets whose outdated members may be replaced now.
+
+        Roles roll in one group at a time, so that the other groups are whole meanwhile.
+        """
+        if not self._by_role:
+            return [self._group_set] if self._group_set.outdated() else []
+        sets = [role_set for role_set in self._role_sets if role_set.outdated()]
+        if not sets:
+            return []
+        rolling = [group for group in self.groups if self._is_mid_rollout(group)]
+        if len(rolling) > 1:
+            return []
+        chosen = rolling[0] if rolling else max((s.group for s in sets), key=lambda g: g.index)
+        return [role_set for role_set in sets if role_set.group is chosen]
+
+    def _is_mid_rollout(self, group: Group) -> bool:
+        """Return whether a group has a predecessor draining, or a successor worth waiting for."""
+        if any(replica.being_replaced for replica in group.replicas):
+            return True
+        successors = (replica for replica in group.live if replica.claim)
+        return any(self._freeing or not (r.lacks and group.ready) for r in successors)
 
 
 def _urgent_step(
-    shaper: Shaper, nodes: Mapping[str, Node], busy: Container[str], now: float
+    layout: ModelLayout, nodes: Mapping[str, Node], busy: Container[str], now: float
 ) -> list[Action]:
-    serving, groups = shaper.serving, shaper.groups
-    moves = [action for group in groups for action in advance(serving, group, nodes, busy, now)]
-    return moves or judge(serving, groups, now) or shaper.scale()
+    """Return the actions of steps 1 to 3, which need no free resources."""
+    model = layout.model
+    actions = [a for group in layout.groups for a in advance(model, group, nodes, busy, now)]
+    return actions or promote_or_halt(model, layout.groups, now) or layout.scale()
+
+
+def _is_in_first_start(group: Group) -> bool:
+    """Return whether a group was added by scaling, and is coming up for the first time."""
+    return bool(group.live) and not any(
+        r.has_worked or r.failures or r.claim or r.no_node_coming for r in group.live
+    )

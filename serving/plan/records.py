@@ -1,12 +1,22 @@
-"""What the fleet knows. The keeper holds a copy as JSON, so a new field needs a default.
+"""The fleet's records of its models and their engines, and the nodes that they run on.
 
-A model has groups; a group has units, which Kthena calls role replicas; a unit has replicas, one
-entry and its workers. Only units are recorded: a group is the units that share its id.
+A model is laid out like a Kthena ModelServing:
+
+    ModelState                 one model
+      Group                    one whole copy of the model's roles
+        RoleReplica            one engine of one role, which is placed and drained as a whole
+          EngineProcessState   one process of that engine: its entry, or one of its workers
+
+In `serving.plan` and `serving.fleet`, a `replica` is a role replica and a `process` is an entry or
+a worker. Groups are not recorded: a group is the role replicas that share its id.
+
+The keeper holds these records as JSON, and outlives an upgrade of the Fleet. So no field may be
+renamed, and a new field needs a default.
 """
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
@@ -17,25 +27,165 @@ from serving.config.model import Model
 from serving.config.role import Bundle, Device, Role
 from serving.plugins import Launch
 
-# MERGED revision:
-# MERGED A version of a model's launch spec, known by a hash of what the user wrote.
-
+# Ray's count of free resources lags a release by up to a second or so.
+RELEASE_LAG = 2.0
+NO_NODE_TYPE = "no node is large enough, nor any node type that the cluster may add"
+SPLIT_ROLES = frozenset({"prefill", "decode"})
 
 _ROUTING_KEYS = {"flow_control", "objectives", "token_weights"}
 _ROLLOUT_KEYS = {"max_unavailable", "max_surge", "partition"}
-# Resources are hashed as bundles: a default may be spelled out, or inherited by a worker.
-_NOT_IN_THE_HASH = {"replicas", "autoscaling", "resources", "worker", *_ROLLOUT_KEYS}
+# Changing any other key of a role restarts its engines. `resources` and `worker` are hashed apart,
+# with the resources as bundles, because a default may be spelled out or inherited by a worker.
+_UNHASHED_ROLE_KEYS = {"replicas", "autoscaling", "resources", "worker", *_ROLLOUT_KEYS}
+
+Phase = Literal["idle", "starting", "ready", "failed", "stopped"]
+Cause = Literal["removed", "replaced", "moved", "restarted"]
+
+
+@dataclass(slots=True)
+class EngineProcessState:
+    """One process of a role replica. Each runs in a Ray actor of its own."""
+
+    index: int  # 0 is the entry, which takes requests; the others are workers
+    id: str | None = None  # new at each start
+    phase: Phase = "idle"
+    since: float = 0.0  # when it entered that phase
+    message: str = ""  # what it is doing, or why it failed
+    launch: Launch | None = None  # its command line, once the plugins have built it
+    url: str | None = None
+    pid: int | None = None
+    key: str | None = field(default=None, repr=False)  # its API key, if it listens beyond loopback
+    adapters: dict[str, str] = field(default_factory=dict)  # the source of each loaded one, by name
+    adapter_errors: dict[str, str] = field(default_factory=dict)  # why a load failed, by source
+
+    @property
+    def running(self) -> bool:
+        return self.phase in ("starting", "ready")
+
+
+@dataclass(slots=True)
+class Placement:
+    """A role replica's Ray placement group: one bundle for each process, pinned to its node."""
+
+    id: str
+    nodes: list[str]  # by process
+    devices: list[int]  # by process; fractions with the same number on one node share a GPU
+    since: float
+    granted: bool = False  # whether Ray has reserved it
+
+
+@dataclass(slots=True)
+class NodeReservation:
+    """The nodes that a rollout counted on for a successor, which others may not take first."""
+
+    nodes: list[str]
+    after: list[str]  # the ids of the replicas that must be gone before the successor is placed
+
+
+@dataclass(slots=True)
+class Leaving:
+    """Why and since when a role replica is on its way out. It drains first, and then stops."""
+
+    cause: Cause
+    since: float
+    stopping_since: float | None = None  # None while it drains
+
+
+@dataclass(slots=True)
+class RoleReplica:
+    """One engine of one role: an entry process and its workers, which share a placement."""
+
+    id: str
+    group: str  # its group's id
+    group_index: int
+    role: str
+    index: int  # its number among its group's replicas of this role
+    revision: str
+    created_at: float
+    replicas: list[EngineProcessState]  # the stored name of `processes`
+    placement: Placement | None = None
+    lacks: str = ""  # why it could not be placed
+    too_large: bool = False  # it would not fit on today's nodes even if they were empty
+    no_node_coming: bool = False  # Ray's autoscaler will add no node for it, or is absent
+    held: list[str] = field(default_factory=list)  # nodes kept for it while their GPUs come free
+    refused_on: list[str] = field(default_factory=list)  # nodes where Ray did not grant a placement
+    claim: NodeReservation | None = None  # set on a rollout's successor, until it is first ready
+    leaving: Leaving | None = None
+    ordered_at: float = 0.0  # its cold start is timed from here
+    entry_ports: int | None = None  # the entry's block of ports, which its workers connect to
+    has_worked: bool = False  # it has been ready at least once
+    failures: int = 0  # in quick succession
+    last_failure: str = ""
+    troubled_since: float | None = None  # its restart grace period runs from here
+    not_before: float = 0.0  # the end of its back-off after a failure
+
+    @property
+    def processes(self) -> list[EngineProcessState]:
+        """The entry, and then the workers."""
+        return self.replicas
+
+    @property
+    def entry(self) -> EngineProcessState:
+        """The process that takes requests."""
+        return self.replicas[0]
+
+    @property
+    def live(self) -> bool:
+        """Whether the replica is meant to stay. One that drains only to restart is live."""
+        return not self.leaving or self.leaving.cause == "restarted"
+
+    @property
+    def started(self) -> bool:
+        """Whether any of the replica's processes has been started."""
+        return any(process.id for process in self.replicas)
+
+    @property
+    def ready(self) -> bool:
+        """Whether all of the replica's processes are ready, and it is not leaving."""
+        if self.leaving:
+            return False
+        for process in self.replicas:  # noqa: SIM110, as a generator doubles the cost of a pass
+            if process.phase != "ready":
+                return False
+        return True
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the replica has finished draining, and its processes are to stop."""
+        return self.leaving is not None and self.leaving.stopping_since is not None
+
+    @property
+    def being_replaced(self) -> bool:
+        """Whether the replica is leaving because a rollout replaces it."""
+        return self.leaving is not None and self.leaving.cause == "replaced"
+
+    @property
+    def granted(self) -> bool:
+        """Whether Ray has reserved the replica's placement."""
+        return self.placement is not None and self.placement.granted
+
+    @property
+    def refused(self) -> bool:
+        """Whether Ray withheld resources that it counts as free, and no other node was found."""
+        if not self.refused_on or self.lacks or self.granted:
+            return False
+        return not self.placement or not set(self.placement.nodes).isdisjoint(self.refused_on)
 
 
 @dataclass(frozen=True)
 class Revision:
-    written: dict[str, Any]
+    """One version of a model's launch settings, known by a hash of what the user wrote."""
+
+    written: dict[str, Any]  # the model's config, without the router's keys
     device: Device
     lora: bool  # vLLM takes adapters only if it was started for them
 
     @classmethod
     def of(cls, spec: Model, device: Device, stable: Self | None = None) -> Self:
-        """LoRA stays on once it has worked, so that removing the last adapter restarts nothing."""
+        """Return the revision that a model's config asks for.
+
+        LoRA stays on if the stable revision has it, so removing the last adapter restarts nothing.
+        """
         written = spec.model_dump(mode="json", exclude_unset=True, exclude=_ROUTING_KEYS)
         still_on = stable is not None and stable.lora and stable.spec.model == spec.model
         asked = any(role.engine_args.get("enable-lora") for role in spec.roles)
@@ -51,28 +201,34 @@ class Revision:
 
     @cached_property
     def bundles(self) -> dict[str, tuple[Bundle, ...]]:
+        """For each role, the resources that each process of a replica needs."""
         return {name: role.bundles(self.device) for name, role in self.roles.items()}
 
     @cached_property
     def role_hashes(self) -> dict[str, str]:
-        return {name: _digest(self._launch_spec(role)) for name, role in self.roles.items()}
+        return {name: _digest(self._launch_settings(role)) for name, role in self.roles.items()}
 
     @cached_property
     def hash(self) -> str:
         return _digest(self.role_hashes)
 
     @property
-    def terms(self) -> object:
-        """How it is to be rolled out."""
+    def rollout_settings(self) -> object:
+        """The settings that say how the revision is rolled out. They are not in its hash."""
         by_role = [role.model_dump(include=_ROLLOUT_KEYS) for role in self.spec.roles]
         return self.spec.startup_timeout, self.spec.rollout_strategy, by_role
 
-    def _launch_spec(self, role: Role) -> dict[str, Any]:
-        """Defaults are left out, so that a key added by an upgrade changes no hash."""
-        members = [True, False] if role.worker_replicas else [True]
-        launch: dict[str, Any] = {
+    def _launch_settings(self, role: Role) -> dict[str, Any]:
+        """Return what is hashed for a role.
+
+        Defaults are left out, so that a key added by an upgrade changes no hash.
+        """
+        entry_or_worker = [True, False] if role.worker_replicas else [True]
+        settings: dict[str, Any] = {
             "model": self.spec.model,
-            "role": role.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_IN_THE_HASH),
+            "role": role.model_dump(
+                mode="json", exclude_defaults=True, exclude=_UNHASHED_ROLE_KEYS
+            ),
             "worker": role.worker.model_dump(
                 mode="json", exclude_defaults=True, exclude={"resources"}
             ),
@@ -82,241 +238,146 @@ class Revision:
             ],
             "plugins": [
                 [[p.name, p.config] for p in self.spec.plugins if p.scope.covers(role.name, entry)]
-                for entry in members
+                for entry in entry_or_worker
             ],
         }
         if role.kind == "vllm":
-            launch.update(device=self.device, lora=self.lora)
-        return launch
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
-
-
-Phase = Literal["idle", "starting", "ready", "failed", "stopped"]
-Cause = Literal["removed", "replaced", "moved", "restarted"]
-
-# Ray's count of free resources lags a release by up to a second or so.
-RELEASE_LAG = 2.0
-NO_NODE_TYPE = "no node is large enough, nor any node type that the cluster may add"
-
-
-@dataclass(slots=True)
-class EngineProcessState:
-    index: int
-    id: str | None = None  # of this start
-    phase: Phase = "idle"
-    since: float = 0.0
-    message: str = ""
-    launch: Launch | None = None
-    url: str | None = None
-    pid: int | None = None
-    key: str | None = field(default=None, repr=False)  # if it listens beyond loopback
-    adapters: dict[str, str] = field(default_factory=dict)  # name: source
-    adapter_errors: dict[str, str] = field(default_factory=dict)  # source: why
-
-    @property
-    def running(self) -> bool:
-        return self.phase in ("starting", "ready")
-
-
-@dataclass(slots=True)
-class Placement:
-    """A placement group with one bundle for each replica, each pinned to its node."""
-
-    id: str
-    nodes: list[str]
-    devices: list[int]  # fractions with the same number, on the same node, share a GPU
-    since: float
-    granted: bool = False
-
-
-@dataclass(slots=True)
-class NodeReservation:
-    """A successor's right to the room that was counted on when it was decided to make it."""
-
-    nodes: list[str]
-    after: list[str]  # the units that must be gone before it is placed
-
-
-@dataclass(slots=True)
-class Leaving:
-    cause: Cause
-    since: float
-    stopping_since: float | None = None  # until then it drains
-
-
-@dataclass(slots=True)
-class RoleReplica:
-    id: str
-    group: str
-    group_index: int
-    role: str
-    index: int
-    revision: str
-    created_at: float
-    replicas: list[EngineProcessState]
-    placement: Placement | None = None
-    lacks: str = ""  # why it has no placement
-    too_large: bool = False  # for the nodes that there are, even if they were empty
-    no_node_coming: bool = False  # as Ray's autoscaler has said, or there is none
-    held: list[str] = field(default_factory=list)  # nodes kept for it while they come free
-    refused_on: list[str] = field(default_factory=list)  # nodes where Ray did not grant it one
-    claim: NodeReservation | None = None  # until it is first ready
-    leaving: Leaving | None = None
-    ordered_at: float = 0.0  # its cold start is timed from here
-    entry_ports: int | None = None
-    has_worked: bool = False
-    failures: int = 0  # in quick succession
-    last_failure: str = ""
-    troubled_since: float | None = None  # its grace period runs from here
-    not_before: float = 0.0
-
-    @property
-    def live(self) -> bool:
-        return not self.leaving or self.leaving.cause == "restarted"
-
-    @property
-    def ready(self) -> bool:
-        if self.leaving:
-            return False
-        for replica in self.replicas:  # noqa: SIM110, as a generator doubles the cost of a pass
-            if replica.phase != "ready":
-                return False
-        return True
-
-    @property
-    def stopping(self) -> bool:
-        return self.leaving is not None and self.leaving.stopping_since is not None
-
-    @property
-    def granted(self) -> bool:
-        return self.placement is not None and self.placement.granted
-
-    @property
-    def refused(self) -> bool:
-        """Ray did not grant the room that it counts as free, and no other has been found."""
-        if not self.refused_on or self.lacks or self.granted:
-            return False
-        return not self.placement or not set(self.placement.nodes).isdisjoint(self.refused_on)
-
-    @property
-    def being_replaced(self) -> bool:
-        return self.leaving is not None and self.leaving.cause == "replaced"
-
-    @property
-    def started(self) -> bool:
-        return any(replica.id for replica in self.replicas)
-
-
-def out_of_reach(units: Sequence[RoleReplica]) -> bool:
-    """Whether they have no room, and no node will be added for them."""
-    return any(unit.no_node_coming for unit in units) and not any(u.placement for u in units)
+            settings.update(device=self.device, lora=self.lora)
+        return settings
 
 
 @dataclass(slots=True)
 class ModelState:
-    """One model's units, and how far its rollout has come."""
+    """One model's revisions and role replicas, and how far its rollout and scaling have come."""
 
     name: str
-    revisions: dict[str, Revision]
-    target: str
+    revisions: dict[str, Revision]  # by hash
+    target: str  # the revision that the config asks for
     stable: str | None = None  # the last revision that worked
     previous: str | None = None  # the one that worked before it
-    progressed_at: float = 0.0  # a rollout's wait for room is timed from here
+    progressed_at: float = 0.0  # a rollout's wait for resources is timed from here
     halted: str = ""  # why the rollout to `target` has stopped
-    blocked: str = ""  # why it cannot take its next step
-    released_at: float = 0.0
-    removed: bool = False
-    units: dict[str, RoleReplica] = field(default_factory=dict)
-    scaled: Counts | None = None  # if it is autoscaled
-    in_use: bool = False
-    cold_starts: dict[str, float] = field(default_factory=dict)  # by role
+    blocked: str = ""  # why the rollout cannot take its next step
+    released_at: float = 0.0  # when the model last gave resources back to Ray
+    removed: bool = False  # it is no longer in the config, and is forgotten once it has drained
+    units: dict[str, RoleReplica] = field(default_factory=dict)  # its role replicas, by id
+    scaled: Counts | None = None  # the autoscaler's counts; None for a model of fixed size
+    in_use: bool = False  # it has had a request lately; kept only if it is autoscaled
+    cold_starts: dict[str, float] = field(default_factory=dict)  # measured seconds, by role
     scaling_log: DecisionLog = field(default_factory=DecisionLog)
 
     @classmethod
     def of(cls, name: str, revision: Revision) -> "ModelState":
+        """Return the state of a model that has just been added to the config."""
         scaled = Counts.first(revision.spec) if revision.spec.autoscaled else None
         return cls(name, {revision.hash: revision}, revision.hash, scaled=scaled)
 
     @property
+    def role_replicas(self) -> Collection[RoleReplica]:
+        return self.units.values()
+
+    @property
     def spec(self) -> Model:
+        """The model's newest config."""
         return self.revisions[self.target].spec
 
     @property
     def rolling(self) -> bool:
+        """Whether a rollout from a revision that worked to a new one is under way."""
         return self.stable not in (None, self.target) and not self.halted
 
     @property
-    def aim(self) -> str:
-        """The revision to launch."""
+    def launch_revision(self) -> str:
+        """The revision for new replicas: the target, or the stable one if the rollout halted."""
         return self.stable if self.halted and self.stable else self.target
 
     @property
-    def wanted(self) -> int:
-        return 0 if self.removed else self.scaled.groups if self.scaled else self.spec.replicas
+    def wanted_groups(self) -> int:
+        if self.removed:
+            return 0
+        return self.scaled.groups if self.scaled else self.spec.replicas
 
     def retarget(self, revision: Revision, now: float) -> None:
-        """A stopped rollout gets another try on other terms, such as a longer `startupTimeout`."""
-        counts, spec = self.scaled or Counts.first(self.spec), revision.spec
+        """Make a revision the target, and forget the revisions that nothing uses any more.
+
+        A halted rollout is tried again if its settings change, such as a longer `startupTimeout`.
+        """
+        counts = self.scaled or Counts.first(self.spec)
+        spec = revision.spec
         self.scaled = counts.carried_over(self.spec, spec) if spec.autoscaled else None
-        if revision.hash != self.target or revision.terms != self.revisions[self.target].terms:
-            self.target, self.progressed_at, self.halted, self.blocked = revision.hash, now, "", ""
+        old_settings = self.revisions[self.target].rollout_settings
+        if revision.hash != self.target or revision.rollout_settings != old_settings:
+            self.target = revision.hash
+            self.progressed_at = now
+            self.halted = self.blocked = ""
         self.revisions[revision.hash] = revision
         self.removed = False
-        used = {self.target, self.stable, self.previous, *(u.revision for u in self.units.values())}
+        used = {self.target, self.stable, self.previous}
+        used.update(replica.revision for replica in self.role_replicas)
         self.revisions = {key: kept for key, kept in self.revisions.items() if key in used}
 
-    def bundles(self, unit: RoleReplica) -> tuple[Bundle, ...]:
-        return self.revisions[unit.revision].bundles[unit.role]
+    def bundles(self, replica: RoleReplica) -> tuple[Bundle, ...]:
+        """Return the resources that each of a replica's processes needs."""
+        return self.revisions[replica.revision].bundles[replica.role]
 
     def role_hash(self, revision: str | None, role: str) -> str | None:
+        """Return the hash of a role's launch settings, or None if the revision has no such role."""
         return self.revisions[revision].role_hashes.get(role) if revision else None
 
-    def runs(self, unit: RoleReplica, revision: str | None) -> bool:
-        """Whether a rollout to that revision would leave the unit alone."""
-        return unit.revision == revision or (
-            self.spec.rolls_by_role
-            and self.role_hash(unit.revision, unit.role) == self.role_hash(revision, unit.role)
+    def is_on_revision(self, replica: RoleReplica, revision: str | None) -> bool:
+        """Return whether a rollout to that revision would leave the replica alone."""
+        if replica.revision == revision:
+            return True
+        role = replica.role
+        return self.spec.rolls_by_role and (
+            self.role_hash(replica.revision, role) == self.role_hash(revision, role)
         )
 
     def has_just_released(self, now: float) -> bool:
+        """Return whether Ray's counts may not yet show resources that the model gave back."""
         return now - self.released_at < RELEASE_LAG
 
     def is_freeing(self, now: float) -> bool:
-        """Whether room that it has held is about to show as free."""
-        return self.has_just_released(now) or any(not u.live for u in self.units.values())
+        """Return whether resources that the model has held are about to show as free."""
+        return self.has_just_released(now) or any(not r.live for r in self.role_replicas)
 
-    def awaits_predecessor(self, unit: RoleReplica) -> bool:
-        return unit.claim is not None and any(key in self.units for key in unit.claim.after)
+    def awaits_predecessor(self, replica: RoleReplica) -> bool:
+        """Return whether a successor must wait for the replicas that it replaces to be gone."""
+        return replica.claim is not None and any(key in self.units for key in replica.claim.after)
 
-    def wait_of(self, unit: RoleReplica) -> str:
-        """Why it has no room yet, if there is more to say than that it has only just asked."""
-        if self.awaits_predecessor(unit):
+    def why_waiting(self, replica: RoleReplica) -> str:
+        """Return why a replica has no resources yet, or "" if it has them or has just asked."""
+        if self.awaits_predecessor(replica):
             return "waits for the replica that it replaces to finish"
-        if unit.refused_on and not unit.lacks and not unit.granted:
+        if replica.refused_on and not replica.lacks and not replica.granted:
             return "Ray has not granted the room that it counts as free"
-        if unit.held:
-            return f"{unit.lacks}; room that is coming free is held for it"
-        if unit.lacks and unit.no_node_coming:
-            return f"{unit.lacks}; {NO_NODE_TYPE if unit.too_large else 'no node can be added'}"
-        return unit.lacks
+        if replica.held:
+            return f"{replica.lacks}; room that is coming free is held for it"
+        if replica.lacks and replica.no_node_coming:
+            why_no_node = NO_NODE_TYPE if replica.too_large else "no node can be added"
+            return f"{replica.lacks}; {why_no_node}"
+        return replica.lacks
 
-    def adapters_for(self, unit: RoleReplica) -> dict[str, str]:
-        """The newest adapters, unless they were made for another base model."""
-        own = self.revisions[unit.revision]
-        if own.roles[unit.role].kind == "vllm" and not own.lora:
+    def adapters_for(self, replica: RoleReplica) -> dict[str, str]:
+        """Return the adapters that a replica should have loaded, as sources by name.
+
+        They are those of the newest config, unless that is for another base model.
+        """
+        own = self.revisions[replica.revision]
+        if own.roles[replica.role].kind == "vllm" and not own.lora:
             return {}
         spec = self.spec if self.spec.model == own.spec.model else own.spec
         return {adapter.name: adapter.source for adapter in spec.adapters}
 
-    def name_of(self, unit: RoleReplica, replica: EngineProcessState) -> str:
-        return f"{self.name}-{unit.group_index}-{unit.role}-{unit.index}-{replica.index}"
+    def name_of(self, replica: RoleReplica, process: EngineProcessState) -> str:
+        """Return the name by which users know a process, such as `chat-0-decode-1-0`."""
+        return f"{self.name}-{replica.group_index}-{replica.role}-{replica.index}-{process.index}"
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A node of the cluster, as Ray reports it."""
+
     id: str
     address: str
     cpus: float
@@ -327,101 +388,122 @@ class Node:
     draining: bool = False
 
 
-# MERGED groups:
-# MERGED Groups, read off their units.
-
-
-SPLIT_ROLES = frozenset({"prefill", "decode"})
-
-
-def can_answer(roles: Iterable[str]) -> bool:
-    """Whether units of these roles are enough to answer a request."""
-    present = set(roles)
-    return present == SPLIT_ROLES or not present <= SPLIT_ROLES
-
-
-class Size(NamedTuple):
-    """How many units of each role a group should have, and the fewest that it can start with."""
+class GroupSize(NamedTuple):
+    """How many replicas of each role a group should have, and the fewest that it can start with."""
 
     wanted: dict[str, int]
-    gang: dict[str, int]
-    slots: list[tuple[str, int]]  # each wanted unit's role and number, sorted
-
-
-def size_of(serving: ModelState, revision: str) -> Size:
-    """Counts are not part of a revision, so an older group follows the newest spec too."""
-    newest, least = serving.revisions[serving.target].roles, serving.spec.gang_policy
-    scaled = serving.scaled.roles if serving.scaled else {}
-    wanted, gang = {}, {}
-    for name, role in serving.revisions[revision].roles.items():
-        spec = newest.get(name, role)
-        wanted[name] = count = scaled.get(name, spec.first_count)
-        fewest = least.min_role_replicas.get(name, spec.range.least)
-        gang[name] = min(max(fewest, name in SPLIT_ROLES), count)
-    if not any(gang.values()) and any(wanted.values()):
-        gang[next(name for name in wanted if wanted[name])] = 1
-    return Size(wanted, gang, [(role, i) for role in sorted(wanted) for i in range(wanted[role])])
+    gang: dict[str, int]  # the fewest; they are placed all at once or not at all
+    slots: list[tuple[str, int]]  # each wanted replica's role and number, sorted
 
 
 class Group:
-    """As it is in one pass."""
+    """One whole copy of a model's roles, worked out from its role replicas for a single pass."""
 
     def __init__(
-        self, units: list[RoleReplica], live: list[RoleReplica], revision: str, size: Size
+        self, replicas: list[RoleReplica], live: list[RoleReplica], revision: str, size: GroupSize
     ) -> None:
-        self.units, self.live, self.revision, self.size = units, live, revision, size
-        self.id, self.index = units[0].group, units[0].group_index
-        up, coming = [], False
-        for unit in live:
-            if unit.ready:
-                up.append(unit.role)
-            elif not unit.lacks and unit.role in size.wanted:
-                coming = True
-        # Units beyond the gang that have found no room do not hold a group back.
-        self.ready = bool(up) and not coming and self._covers_gang(up)
-        self.serving = self.ready or can_answer(up)
+        self.id = replicas[0].group
+        self.index = replicas[0].group_index
+        self.replicas = replicas
+        self.live = live  # the replicas that are meant to stay
+        self.revision = revision
+        self.size = size
+        ready_roles = []
+        more_coming = False
+        for replica in live:
+            if replica.ready:
+                ready_roles.append(replica.role)
+            elif not replica.lacks and replica.role in size.wanted:
+                more_coming = True
+        # Replicas beyond the gang that could not be placed do not keep a group from being ready.
+        self.ready = bool(ready_roles) and not more_coming and self._covers_gang(ready_roles)
+        self.available = self.ready or can_answer(ready_roles)  # it takes requests
 
     @cached_property
     def established(self) -> bool:
-        """What has worked and still has its room can answer, so it carries on without its gang."""
-        return can_answer(unit.role for unit in self.live if unit.has_worked and unit.granted)
+        """Whether the replicas that have worked, and are still placed, can answer requests.
+
+        Such a group carries on even if it has lost a part of its gang.
+        """
+        return can_answer(r.role for r in self.live if r.has_worked and r.granted)
 
     @cached_property
     def may_start(self) -> bool:
-        return self.established or self._covers_gang([u.role for u in self.live if u.granted])
+        """Whether the group's processes may start: Ray has granted its gang, or it needs none."""
+        return self.established or self._covers_gang([r.role for r in self.live if r.granted])
 
     @cached_property
     def asking_since(self) -> float | None:
         """When the oldest placement that Ray has yet to grant was asked for."""
-        placements = (unit.placement for unit in self.live)
+        placements = (replica.placement for replica in self.live)
         return min((p.since for p in placements if p and not p.granted), default=None)
 
     def unplaced_gang(self) -> list[RoleReplica]:
+        """Return the replicas that must still be placed to complete the gang."""
         short = dict(self.size.gang)
-        for unit in self.live:
-            if unit.placement and unit.role in short:
-                short[unit.role] -= 1
+        for replica in self.live:
+            if replica.placement and replica.role in short:
+                short[replica.role] -= 1
         missing = []
-        for unit in self.live:
-            if not unit.placement and short.get(unit.role, 0) > 0:
-                short[unit.role] -= 1
-                missing.append(unit)
+        for replica in self.live:
+            if not replica.placement and short.get(replica.role, 0) > 0:
+                short[replica.role] -= 1
+                missing.append(replica)
         return missing
 
     def _covers_gang(self, roles: list[str]) -> bool:
         return all(roles.count(role) >= least for role, least in self.size.gang.items())
 
 
-def groups_of(serving: ModelState) -> list[Group]:
-    by_id: dict[str, list[RoleReplica]] = {}
-    for unit in serving.units.values():
-        by_id.setdefault(unit.group, []).append(unit)
-    sizes = {revision: size_of(serving, revision) for revision in serving.revisions}
+def groups_of(model: ModelState) -> list[Group]:
+    """Gather a model's role replicas into their groups."""
+    by_group: dict[str, list[RoleReplica]] = {}
+    for replica in model.role_replicas:
+        by_group.setdefault(replica.group, []).append(replica)
+    sizes = {revision: size_of(model, revision) for revision in model.revisions}
     # Where roles roll on their own, a group has no revision but the one that it is heading for.
-    shared = serving.aim if serving.spec.rolls_by_role else None
+    shared_revision = model.launch_revision if model.spec.rolls_by_role else None
     groups = []
-    for units in by_id.values():
-        live = [unit for unit in units if unit.live]
-        revision = shared or (live or units)[0].revision
-        groups.append(Group(units, live, revision, sizes[revision]))
+    for replicas in by_group.values():
+        live = [replica for replica in replicas if replica.live]
+        revision = shared_revision or (live or replicas)[0].revision
+        groups.append(Group(replicas, live, revision, sizes[revision]))
     return groups
+
+
+def size_of(model: ModelState, revision: str) -> GroupSize:
+    """Return the size that a group of this revision should have.
+
+    Counts are not part of a revision, so an older group follows the newest config too.
+    """
+    newest = model.revisions[model.target].roles
+    minimums = model.spec.gang_policy.min_role_replicas
+    scaled = model.scaled.roles if model.scaled else {}
+    wanted = {}
+    gang = {}
+    for name, role in model.revisions[revision].roles.items():
+        spec = newest.get(name, role)
+        wanted[name] = scaled.get(name, spec.first_count)
+        fewest = minimums.get(name, spec.range.least)
+        if name in SPLIT_ROLES:  # neither can answer without the other
+            fewest = max(fewest, 1)
+        gang[name] = min(fewest, wanted[name])
+    if not any(gang.values()) and any(wanted.values()):
+        gang[next(name for name in wanted if wanted[name])] = 1
+    slots = [(role, index) for role in sorted(wanted) for index in range(wanted[role])]
+    return GroupSize(wanted, gang, slots)
+
+
+def can_answer(roles: Iterable[str]) -> bool:
+    """Return whether replicas of these roles are enough to answer a request."""
+    present = set(roles)
+    return present == SPLIT_ROLES or not present <= SPLIT_ROLES
+
+
+def will_not_be_placed(replicas: Sequence[RoleReplica]) -> bool:
+    """Return whether none of these replicas is placed, and no node will be added for them."""
+    return any(r.no_node_coming for r in replicas) and not any(r.placement for r in replicas)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]

@@ -1,7 +1,11 @@
-"""Numbered slots: a model's groups, or a group's units of one role. Both scale and roll alike.
+"""Replica sets, and the scaling that brings each to its wanted size.
 
-A successor takes its predecessor's number, beside it during a surge, so a partition always means
-the same slots.
+A replica set is a number of like members, each in a numbered slot. A model's groups are one
+(`GroupSet`), and so are a group's replicas of one role (`RoleSet`). Both kinds are scaled and
+rolled out by the same code.
+
+In a rollout a successor takes its predecessor's number, and shares the slot with it during a
+surge. So a partition always means the same slots.
 """
 
 import heapq
@@ -11,7 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from serving.config.role import RollingUpdate, RolloutBudget
-from serving.plan.actions import Action, Create, Drain, NewUnit
+from serving.plan.actions import Action, Create, Drain, NewReplica
 from serving.plan.capacity import Occupancy, Shape
 from serving.plan.records import (
     Cause,
@@ -19,8 +23,8 @@ from serving.plan.records import (
     ModelState,
     NodeReservation,
     RoleReplica,
-    out_of_reach,
     size_of,
+    will_not_be_placed,
 )
 
 _NO_ROLLOUT = RolloutBudget(unavailable=0, surge=0, partition=0)
@@ -28,231 +32,265 @@ _NO_ROLLOUT = RolloutBudget(unavailable=0, surge=0, partition=0)
 
 @dataclass(slots=True, eq=False)
 class Member:
-    index: int
-    units: Sequence[RoleReplica]
-    serving: bool  # it answers requests
-    ready: bool  # and is complete enough to take over from another
-    outdated: bool = False
+    """One member of a replica set: a whole group, or a single role replica."""
+
+    index: int  # its slot
+    replicas: Sequence[RoleReplica]
+    available: bool  # it answers requests
+    ready: bool  # it is also complete enough to take over from another member
+    outdated: bool = False  # a rollout is to replace it
 
     @property
     def placed(self) -> bool:
-        return any(unit.placement for unit in self.units)
+        return any(replica.placement for replica in self.replicas)
 
 
 class ReplicaSet(ABC):
+    """The members that are scaled and rolled out together, as they are during one pass."""
+
     neighbours: Sequence[RoleReplica] = ()  # a new member joins their topology domain
 
     def __init__(
         self,
-        serving: ModelState,
+        model: ModelState,
         wanted: int,
-        least: int,  # what autoscaling may bring it down to
-        limits: RollingUpdate | None,  # None where the rollout goes by the other kind of row
+        minimum: int,  # what autoscaling may bring it down to
+        limits: RollingUpdate | None,  # None if the model rolls by the other kind of set
         members: list[Member],
-        draining: int,  # members that were replaced and are not yet gone
-        freeing: bool,  # see `Serving.is_freeing`
+        draining: int,  # how many members were replaced and are not yet gone
+        freeing: bool,  # see `ModelState.is_freeing`
     ) -> None:
-        self.serving, self.wanted, self.members, self.draining = serving, wanted, members, draining
-        self._least, self._limits, self.freeing = least, limits, freeing
+        self.model = model
+        self.wanted = wanted
+        self.members = members
+        self.draining = draining
+        self.freeing = freeing
+        self._minimum = minimum
+        self._limits = limits
         self.budget = limits.budget(wanted) if limits else _NO_ROLLOUT
-        # A partition keeps what has worked from what has not, so it needs both.
-        self.partition = self.budget.partition if serving.rolling else 0
+        # A partition divides the stable revision from a new one, so it applies only with both.
+        self.partition = self.budget.partition if model.rolling else 0
         self.slots: dict[int, list[Member]] = {}
         for member in members:
             member.outdated = limits is not None and self._is_outdated(member)
             self.slots.setdefault(member.index, []).append(member)
 
     @abstractmethod
-    def create(self, index: int, claim: NodeReservation | None = None) -> Iterator[Action]: ...
+    def create(self, index: int, reservation: NodeReservation | None = None) -> Iterator[Action]:
+        """Yield the action that adds a member in this slot."""
 
     @abstractmethod
-    def needs(self) -> list[Shape]:
-        """What must be placed before a successor can start."""
+    def successor_shapes(self) -> list[Shape]:
+        """Return what must be placed before a successor can start."""
 
-    def also_needed(self) -> list[Shape]:
-        """What must be placed with it, once its predecessor is gone."""
+    def companion_shapes(self) -> list[Shape]:
+        """Return what must be placed along with a successor, once its predecessor is gone."""
         return []
 
     def outdated(self) -> list[Member]:
         return [member for member in self.members if member.outdated]
 
-    def retire(self, members: Iterable[Member], cause: Cause) -> list[Action]:
-        return [Drain(self.serving, unit, cause) for member in members for unit in member.units]
+    def drain(self, members: Iterable[Member], cause: Cause) -> list[Action]:
+        return [Drain(self.model, replica, cause) for m in members for replica in m.replicas]
 
     def replace(self, old: Member, nodes: list[str]) -> list[Action]:
-        """The successor waits until the old one is gone, and so uses up no surge."""
-        after = {unit.id for unit in old.units}
-        for claim in filter(None, (unit.claim for unit in old.units)):  # it was a successor itself
-            nodes = [*nodes, *claim.nodes]
-            after.update(key for key in claim.after if key in self.serving.units)
-        handed_on = NodeReservation(sorted(set(nodes)), sorted(after)) if nodes else None
-        return [*self.retire([old], "replaced"), *self.create(old.index, handed_on)]
+        """Drain a member, and create its successor with these nodes reserved for it.
 
-    def fewest_available(self) -> int:
-        """What autoscaling wants beyond the cluster's size is not owed, or nothing would roll."""
-        absent = sum(all(out_of_reach(m.units) for m in slot) for slot in self.slots.values())
-        owed = max(self.wanted - absent, min(self._least, self.wanted))
-        return owed - (self._limits.budget(owed).unavailable if self._limits else 0)
+        The successor waits until the old member is gone, and so uses up no surge.
+        """
+        after = {replica.id for replica in old.replicas}
+        for replica in old.replicas:
+            if inherited := replica.claim:  # the old member was a successor itself
+                nodes = [*nodes, *inherited.nodes]
+                after.update(key for key in inherited.after if key in self.model.units)
+        reservation = NodeReservation(sorted(set(nodes)), sorted(after)) if nodes else None
+        return [*self.drain([old], "replaced"), *self.create(old.index, reservation)]
+
+    def min_available(self) -> int:
+        """Return how many members must stay available during a rollout.
+
+        What autoscaling wants beyond the cluster's size does not count, or nothing would roll.
+        """
+        absent = sum(
+            1 for slot in self.slots.values() if all(will_not_be_placed(m.replicas) for m in slot)
+        )
+        expected = max(self.wanted - absent, min(self._minimum, self.wanted))
+        return expected - (self._limits.budget(expected).unavailable if self._limits else 0)
 
     def surge_left(self) -> int:
-        awaits = self.serving.awaits_predecessor
-        present = sum(m.serving or not any(map(awaits, m.units)) for m in self.members)
+        """Return how many more members may be added without going over `maxSurge`."""
+        waits = self.model.awaits_predecessor
+        present = sum(1 for m in self.members if m.available or not any(map(waits, m.replicas)))
         return self.wanted + self.budget.surge - present - self.draining
 
-    def is_proven(self, member: Member) -> bool:
-        return all(self.serving.runs(unit, self.serving.stable) for unit in member.units)
+    def is_stable(self, member: Member) -> bool:
+        """Return whether a member runs the last revision that worked."""
+        return all(self.model.is_on_revision(r, self.model.stable) for r in member.replicas)
 
     def is_stuck(self, member: Member) -> bool:
-        """Whether it has found no room, and none is about to come."""
-        return not (self.freeing or member.placed) and any(unit.lacks for unit in member.units)
+        """Return whether a member could not be placed, and its model is freeing nothing."""
+        return not (self.freeing or member.placed) and any(r.lacks for r in member.replicas)
 
     def _is_outdated(self, member: Member) -> bool:
-        serving = self.serving
-        if serving.halted:  # what is up stays up, and the rest makes way for what worked
-            failing = any(unit.failures and not unit.ready for unit in member.units)
-            return (failing or not member.serving) and not self.is_proven(member)
+        model = self.model
+        if model.halted:  # what is up stays up, and the rest goes back to the stable revision
+            failing = any(replica.failures and not replica.ready for replica in member.replicas)
+            return (failing or not member.available) and not self.is_stable(member)
         if member.index < self.partition:
             return False
-        return not all(serving.runs(unit, serving.target) for unit in member.units)
+        return not all(model.is_on_revision(r, model.target) for r in member.replicas)
 
 
 class GroupSet(ReplicaSet):
-    def __init__(self, serving: ModelState, groups: Sequence[Group], freeing: bool) -> None:
-        # Groups whose every role is scaled to 0 are no groups.
-        wanted = serving.wanted if size_of(serving, serving.aim).slots else 0
-        spec = serving.spec
-        limits = None if spec.rolls_by_role else spec.rollout_strategy.rolling_update_configuration
-        members = [Member(g.index, g.live, g.serving, g.ready) for g in groups if g.live]
-        gone = (group for group in groups if not group.live)
-        draining = sum(any(unit.being_replaced for unit in group.units) for group in gone)
-        super().__init__(serving, wanted, spec.range.least, limits, members, draining, freeing)
+    """A model's groups, as a replica set."""
 
-    def create(self, index: int, claim: NodeReservation | None = None) -> Iterator[Action]:
-        serving = self.serving
-        revision = serving.stable if serving.stable and index < self.partition else serving.aim
-        size = size_of(serving, revision)
-        units = [
-            _new_unit(serving, revision, role, i, claim if i < size.gang[role] else None)
+    def __init__(self, model: ModelState, groups: Sequence[Group], freeing: bool) -> None:
+        spec = model.spec
+        # If every role is scaled to 0, a group would be empty, so none is wanted.
+        wanted = model.wanted_groups if size_of(model, model.launch_revision).slots else 0
+        limits = None if spec.rolls_by_role else spec.rollout_strategy.rolling_update_configuration
+        members = [Member(g.index, g.live, g.available, g.ready) for g in groups if g.live]
+        leaving = (group for group in groups if not group.live)
+        draining = sum(1 for group in leaving if any(r.being_replaced for r in group.replicas))
+        super().__init__(model, wanted, spec.range.least, limits, members, draining, freeing)
+
+    def create(self, index: int, reservation: NodeReservation | None = None) -> Iterator[Action]:
+        model = self.model
+        revision = model.launch_revision
+        if model.stable and index < self.partition:
+            revision = model.stable
+        size = size_of(model, revision)
+        replicas = [
+            _new_replica(model, revision, role, i, reservation if i < size.gang[role] else None)
             for role, i in size.slots
         ]
-        if units:
-            yield Create(serving, None, index, units)
+        if replicas:
+            yield Create(model, None, index, replicas)
 
-    def needs(self) -> list[Shape]:
-        bundles = self.serving.revisions[self.serving.aim].bundles
-        gang = size_of(self.serving, self.serving.aim).gang
-        return [bundles[role] for role, least in gang.items() for _ in range(least)]
+    def successor_shapes(self) -> list[Shape]:
+        revision = self.model.launch_revision
+        bundles = self.model.revisions[revision].bundles
+        gang = size_of(self.model, revision).gang
+        return [bundles[role] for role, count in gang.items() for _ in range(count)]
 
 
 class RoleSet(ReplicaSet):
-    def __init__(self, serving: ModelState, group: Group, role: str, freeing: bool) -> None:
-        self.group, self.role, self.neighbours = group, role, group.live
+    """One group's replicas of one role, as a replica set."""
+
+    def __init__(self, model: ModelState, group: Group, role: str, freeing: bool) -> None:
+        self.group = group
+        self.role = role
+        self.neighbours = group.live
         wanted = group.size.wanted[role]
-        members = [Member(u.index, [u], u.ready, u.ready) for u in group.live if u.role == role]
-        draining = sum(unit.role == role and unit.being_replaced for unit in group.units)
-        spec = serving.revisions[group.revision].roles[role]
-        limits = spec if serving.spec.rolls_by_role else None
-        least = spec.range.least if serving.scaled else wanted
-        super().__init__(serving, wanted, least, limits, members, draining, freeing)
+        members = [Member(r.index, [r], r.ready, r.ready) for r in group.live if r.role == role]
+        draining = sum(1 for r in group.replicas if r.role == role and r.being_replaced)
+        spec = model.revisions[group.revision].roles[role]
+        limits = spec if model.spec.rolls_by_role else None
+        minimum = spec.range.least if model.scaled else wanted
+        super().__init__(model, wanted, minimum, limits, members, draining, freeing)
 
-    def create(self, index: int, claim: NodeReservation | None = None) -> Iterator[Action]:
+    def create(self, index: int, reservation: NodeReservation | None = None) -> Iterator[Action]:
         group = self.group
-        unit = _new_unit(self.serving, group.revision, self.role, index, claim)
-        yield Create(self.serving, group.id, group.index, [unit])
+        replica = _new_replica(self.model, group.revision, self.role, index, reservation)
+        yield Create(self.model, group.id, group.index, [replica])
 
-    def needs(self) -> list[Shape]:
-        return [self.serving.revisions[self.serving.aim].bundles[self.role]]
+    def successor_shapes(self) -> list[Shape]:
+        return [self.model.revisions[self.model.launch_revision].bundles[self.role]]
 
-    def also_needed(self) -> list[Shape]:
-        return [self.serving.bundles(unit) for unit in self.group.unplaced_gang()]
-
-
-def _new_unit(
-    serving: ModelState, revision: str, role: str, index: int, claim: NodeReservation | None
-) -> NewUnit:
-    """Of its group's revision, unless its role's own partition holds it back."""
-    stable = serving.stable
-    if stable and serving.rolling and serving.spec.rolls_by_role:
-        spec = serving.revisions[serving.target].roles[role]
-        count = size_of(serving, serving.target).wanted[role]
-        if index < spec.budget(count).partition and serving.role_hash(stable, role):
-            revision = stable
-    return NewUnit(role, index, revision, claim)
+    def companion_shapes(self) -> list[Shape]:
+        return [self.model.bundles(replica) for replica in self.group.unplaced_gang()]
 
 
-# MERGED scaling:
-# MERGED Brings a row to one member in each of the slots that it should have. None of this needs
-# room.
-
-
-def scale(row: ReplicaSet, occupancy: Occupancy | None) -> list[Action]:
+def scale(replica_set: ReplicaSet, occupancy: Occupancy | None) -> list[Action]:
+    """Return the next step toward one member in each wanted slot. No step needs free resources."""
     return (
-        row.retire(surplus(row, occupancy), "removed")
-        or row.retire(_superseded(row), "replaced")
-        or _replace_useless(row)
-        or _fill(row)
+        replica_set.drain(surplus(replica_set, occupancy), "removed")
+        or replica_set.drain(_superseded(replica_set), "replaced")
+        or _replace_useless(replica_set)
+        or _fill_empty_slots(replica_set)
     )
 
 
-def surplus(row: ReplicaSet, occupancy: Occupancy | None = None) -> list[Member]:
-    """Starting ones go before serving ones; then those on the emptiest node, or highest number."""
+def surplus(replica_set: ReplicaSet, occupancy: Occupancy | None = None) -> list[Member]:
+    """Return the members to remove from a set that has more slots than it wants.
 
-    def worth(m: Member) -> tuple[object, ...]:
-        crowd = occupancy.around(m.units) if occupancy else 0
+    Those that do not serve go first; then those on the emptiest node, then the highest numbers.
+    """
+
+    def worth(member: Member) -> tuple[object, ...]:
         return (
-            m.serving,
-            m.index < row.partition,
-            m.placed,
-            m.ready,
-            not m.outdated,
-            crowd,
-            -m.index,
+            member.available,
+            member.index < replica_set.partition,
+            member.placed,
+            member.ready,
+            not member.outdated,
+            occupancy.fullest_node(member.replicas) if occupancy else 0,
+            -member.index,
         )
 
-    excess = max(len(row.slots) - row.wanted, 0)
-    slots = heapq.nsmallest(excess, row.slots.values(), key=lambda slot: max(map(worth, slot)))
-    return [member for slot in slots for member in slot]
+    slots = replica_set.slots.values()
+    excess = max(len(slots) - replica_set.wanted, 0)
+    least_worth = heapq.nsmallest(excess, slots, key=lambda slot: max(map(worth, slot)))
+    return [member for slot in least_worth for member in slot]
 
 
-def _superseded(row: ReplicaSet) -> list[Member]:
+def _superseded(replica_set: ReplicaSet) -> list[Member]:
+    """Return the members that another in the same slot has made needless."""
     superseded = []
-    for slot in row.slots.values():
+    for slot in replica_set.slots.values():
         if len(slot) > 1:
-            kept = _survivors(row, slot)
+            kept = _members_to_keep(replica_set, slot)
             superseded += [member for member in slot if member not in kept]
     return superseded
 
 
-def _survivors(row: ReplicaSet, slot: list[Member]) -> list[Member]:
-    """Two share a slot only while a successor is on its way."""
-    ranked = sorted(slot, key=lambda member: (member.serving, member.ready, row.is_proven(member)))
-    best = {member.outdated: member for member in ranked}
-    if len(best) == 1:
+def _members_to_keep(replica_set: ReplicaSet, slot: list[Member]) -> list[Member]:
+    """Return the best member of a slot, or two while a successor is still on its way."""
+    ranked = sorted(slot, key=lambda m: (m.available, m.ready, replica_set.is_stable(m)))
+    outdated = [member for member in ranked if member.outdated]
+    current = [member for member in ranked if not member.outdated]
+    if not (outdated and current):
         return [ranked[-1]]
-    old, new = best[True], best[False]
-    if new.ready or _is_useless(row, old):
+    old, new = outdated[-1], current[-1]
+    if new.ready or _is_useless(replica_set, old):
         return [new]
-    # The room for a surge has gone, so the step is decided afresh.
-    return [old] if row.is_stuck(new) else [old, new]
+    if replica_set.is_stuck(new):  # the resources for the surge have gone, so decide afresh
+        return [old]
+    return [old, new]
 
 
-def _replace_useless(row: ReplicaSet) -> list[Action]:
+def _replace_useless(replica_set: ReplicaSet) -> list[Action]:
+    """Replace the outdated members that are down for good, whatever the rollout's limits."""
     actions = []
-    for old in row.members:
-        if old.outdated and _is_useless(row, old):
-            held = [node for unit in old.units if unit.placement for node in unit.placement.nodes]
-            actions += row.replace(old, held)
+    for old in replica_set.members:
+        if old.outdated and _is_useless(replica_set, old):
+            nodes = [node for r in old.replicas if r.placement for node in r.placement.nodes]
+            actions += replica_set.replace(old, nodes)
     return actions
 
 
-def _is_useless(row: ReplicaSet, old: Member) -> bool:
-    """One that is down is still worth recovering if its revision has worked and it has room."""
-    return not old.serving and (row.is_stuck(old) or not row.is_proven(old))
+def _is_useless(replica_set: ReplicaSet, old: Member) -> bool:
+    """Return whether a member is down, and either cannot be placed or is not on `stable`."""
+    return not old.available and (replica_set.is_stuck(old) or not replica_set.is_stable(old))
 
 
-def _fill(row: ReplicaSet) -> list[Action]:
-    if (empty := row.wanted - len(row.slots)) <= 0:
+def _fill_empty_slots(replica_set: ReplicaSet) -> list[Action]:
+    missing = replica_set.wanted - len(replica_set.slots)
+    if missing <= 0:
         return []
-    free = (index for index in itertools.count() if index not in row.slots)
-    indices = itertools.islice(free, max(min(empty, row.surge_left()), 0))
-    return [action for index in indices for action in row.create(index)]
+    allowed = max(min(missing, replica_set.surge_left()), 0)
+    empty = (index for index in itertools.count() if index not in replica_set.slots)
+    return [action for i in itertools.islice(empty, allowed) for action in replica_set.create(i)]
+
+
+def _new_replica(
+    model: ModelState, revision: str, role: str, index: int, reservation: NodeReservation | None
+) -> NewReplica:
+    """Describe a new replica of this revision, or of the stable one below its role's partition."""
+    stable = model.stable
+    if stable and model.rolling and model.spec.rolls_by_role:
+        spec = model.revisions[model.target].roles[role]
+        count = size_of(model, model.target).wanted[role]
+        if index < spec.budget(count).partition and model.role_hash(stable, role):
+            revision = stable
+    return NewReplica(role, index, revision, reservation)

@@ -10,7 +10,6 @@ import logging
 import re
 from contextlib import AsyncExitStack
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import requests
@@ -26,15 +25,13 @@ from router.api.server import HttpApp, router_routes
 from router.config.secrets import SecretRef
 from router.engines.connection import NoConnection, Session
 from router.request.body import CHUNKED, Route
-from serving.fleet import reconciler
 from serving.fleet.operations import Admin
-from serving.keyring import Keyring
 from serving.plan.planner import plan
 from tests.fuzz.budget import draws, examples
 from tests.fuzz.mutations import documents, garbled, mutated
 from tests.router.rig import ADMIN, TOKEN, Rig, until
 from tests.router.scripted import WHOLE, answer
-from tests.serving.fleet.test_keys import Keeper
+from tests.serving.fleet.fakes import reconciler_without_ray
 
 DOCUMENT = Path(__file__).parents[2] / "docs/openapi.yaml"
 REAL_NAMES = ("existing", "default", "batch", "chat", "small-0-one-0-0", "index.html")
@@ -43,7 +40,8 @@ PATIENCE = 30
 
 class RealFleet:
     async def start(self, args):
-        self.args, self._fleet = args, reconciler.Reconciler("fuzz", Keyring("fuzz", "127.0.0.1"))
+        self.args = args
+        self._fleet = reconciler_without_ray("fuzz")
         await self._fleet.start("deploy", args)
         self._fleet.close()
         for action in plan(self._fleet.state.servings.values(), {}, set(), 0):
@@ -66,9 +64,6 @@ async def engine_script(request):
 @pytest.fixture
 async def rig(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(reconciler, "Holdings", lambda *_: Holdings())
-    monkeypatch.setattr(reconciler, "Followers", lambda *_: Mock())
-    monkeypatch.setattr(reconciler.cluster, "read_nodes", dict)
     monkeypatch.setattr(SecretRef, "read", lambda _: "unread")
     connect = Session._connect
 
@@ -91,11 +86,6 @@ async def rig(monkeypatch, tmp_path, caplog):
         yield rig
     errors = [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
     assert not errors, logging.Formatter().format(errors[0])
-
-
-class Holdings(Keeper):
-    def actor(self, replica):
-        return None
 
 
 def assert_no_fault(status, data):

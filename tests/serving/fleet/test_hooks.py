@@ -8,8 +8,8 @@ import pytest
 
 from policies.registry import ALREADY_CHECKED
 from serving.config.root import Config
-from serving.fleet import hooks
-from serving.fleet.hooks import TIMEOUT, FleetFaults, Hooks, PluginPass
+from serving.fleet.hooks import HOOK_TIMEOUT, MAX_ABANDONED, HookRunner, PluginPass
+from serving.fleet.publisher import FleetFaults
 from serving.fleet.state import FleetState
 from serving.plan.actions import Drain, Start, Stop
 from serving.plugins import LaunchPlugin
@@ -35,6 +35,8 @@ WAYS = {
 
 
 class Unruly(LaunchPlugin):
+    """A plugin that acts in one of the `WAYS`, in one hook, for the first group only."""
+
     hook: str
     way: str
 
@@ -48,33 +50,37 @@ class Unruly(LaunchPlugin):
 
 
 class Fleet:
-    """Two replicas, whose engines are ready at once. The plugin picks on the first."""
+    """Two replicas, whose engines are ready at once. The plugin misbehaves for the first."""
 
-    def __init__(self, hook, way):
+    def __init__(self, hook, way, max_abandoned=MAX_ABANDONED):
         self.state = placed(
             replicas=2, plugins=[{"name": NAME, "config": {"hook": hook, "way": way}}]
         )
-        self.faults, self._news = FleetFaults(), threading.Event()
-        self.hooks = Hooks(self.faults, self._news.set)
-        self.serving = self.state.servings["chat"]
-        self.units = sorted(self.serving.units.values(), key=lambda unit: unit.group_index)
-        for unit in self.units:
-            Start(self.serving, unit, 0).apply(0)
+        self.faults = FleetFaults()
+        self._news = threading.Event()
+        self.hooks = HookRunner(self.faults, self._news.set, max_abandoned)
+        self.model_state = self.state.servings["chat"]
+        self.replicas = sorted(
+            self.model_state.role_replicas, key=lambda replica: replica.group_index
+        )
+        for replica in self.replicas:
+            Start(self.model_state, replica, 0).apply(0)
 
     @property
     def first(self):
-        return self.units[0].replicas[0]
+        return self.replicas[0].entry
 
     def until(self, *phases, now=0):
+        """Advance the hooks until the two processes are in these phases."""
         while True:
             self._news.clear()
             for action in self.hooks.advance(self.state, PluginPass(NODES), now):
                 action.apply(now)
-            if tuple(unit.replicas[0].phase for unit in self.units) == phases:
+            if tuple(replica.entry.phase for replica in self.replicas) == phases:
                 return
-            for _, _, replica in self.state.replicas():
-                if replica.launch:
-                    self.hooks.engine_ready(replica.id)
+            for _, _, process in self.state.replicas():
+                if process.launch:
+                    self.hooks.engine_ready(process.id)
             self._news.wait(0.01)
 
     def until_it_hangs(self, hook):
@@ -115,7 +121,7 @@ def test_a_hook_that_fails_is_named_and_the_other_replica_starts(hook, way):
     fleet = Fleet(hook, way)
     fleet.until("failed", "ready")
     assert fleet.failures() == [(NAME, hook, 1)]
-    assert f"plugin {NAME!r} failed in {hook}" in fleet.units[0].last_failure
+    assert f"plugin {NAME!r} failed in {hook}" in fleet.replicas[0].last_failure
     msgspec.json.decode(msgspec.json.encode(fleet.state), type=FleetState)
 
 
@@ -123,29 +129,28 @@ def test_a_hook_that_fails_is_named_and_the_other_replica_starts(hook, way):
 def test_a_hook_that_never_returns_holds_up_only_its_own_start(hook):
     fleet = Fleet(hook, "hangs")
     fleet.until_it_hangs(hook)
-    fleet.until("failed", "ready", now=TIMEOUT)
+    fleet.until("failed", "ready", now=HOOK_TIMEOUT)
     assert fleet.failures() == [(NAME, hook, 1)] and "did not return" in fleet.first.message
     RELEASED.set()
-    Start(fleet.serving, fleet.units[0], 0).apply(TIMEOUT)
-    fleet.until("ready", "ready", now=TIMEOUT)
+    Start(fleet.model_state, fleet.replicas[0], 0).apply(HOOK_TIMEOUT)
+    fleet.until("ready", "ready", now=HOOK_TIMEOUT)
 
 
-def test_threads_that_never_return_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(hooks, "MOST_ABANDONED", 1)
-    fleet = Fleet("on_create", "hangs")
+def test_threads_that_never_return_do_not_pile_up():
+    fleet = Fleet("on_create", "hangs", max_abandoned=1)
     fleet.until_it_hangs("on_create")
     for _ in range(2):
-        fleet.until("failed", "ready", now=TIMEOUT)
-    Start(fleet.serving, fleet.units[0], 0).apply(TIMEOUT)
-    fleet.until("failed", "ready", now=TIMEOUT)
+        fleet.until("failed", "ready", now=HOOK_TIMEOUT)
+    Start(fleet.model_state, fleet.replicas[0], 0).apply(HOOK_TIMEOUT)
+    fleet.until("failed", "ready", now=HOOK_TIMEOUT)
     assert "earlier calls have still not returned" in fleet.first.message
 
 
 def test_a_replica_that_waits_on_a_hook_can_be_stopped():
     fleet = Fleet("on_create", "hangs")
     fleet.until_it_hangs("on_create")
-    Drain(fleet.serving, fleet.units[0], "removed").apply(0)
-    Stop(fleet.serving, fleet.units[0]).apply(0)
+    Drain(fleet.model_state, fleet.replicas[0], "removed").apply(0)
+    Stop(fleet.model_state, fleet.replicas[0]).apply(0)
     fleet.until("stopped", "ready")
 
 

@@ -15,6 +15,7 @@ VERSION_1 = (STORED / "fleet-1.json").read_bytes()
 
 
 def is_kept(saved, read):
+    """Return whether every saved value is still in what was read, which may have more fields."""
     if isinstance(saved, dict):
         return all(is_kept(value, read[key]) for key, value in saved.items())
     if isinstance(saved, list):
@@ -27,8 +28,8 @@ def test_records_of_version_1_are_read_whole_and_restart_nothing():
     assert is_kept(json.loads(VERSION_1), json.loads(msgspec.json.encode(state)))
     state.configure(state.args, parse_args(state.args), now)
     nodes = {"n0": Node("n0", "n0", cpus=64, gpus=2, free_cpus=63, free_gpus=0, labels={})}
-    assert [unit.ready for _, unit in state.units()] == [True, True]
-    assert plan(state.servings.values(), nodes, (), now) == []
+    assert [replica.ready for _, replica in state.units()] == [True, True]
+    assert plan(state.models, nodes, (), now) == []
 
 
 def test_records_of_a_newer_release_are_refused():

@@ -1,4 +1,4 @@
-"""Random edits, failures and restarts. Set PLANNER_SEEDS to try more of them."""
+"""The planner under random edits, failures and restarts. Set PLANNER_SEEDS to try more."""
 
 import copy
 import itertools
@@ -101,7 +101,7 @@ class Spec:
         self.keys["recoveryPolicy"] = self.rng.choice(policies)
         self.keys["restartGracePeriodSeconds"] = self.rng.choice([0, 3, 10])
 
-    def mend(self):
+    def repair(self):
         self.limits["partition"] = 0
         for keys in self.roles.values():
             keys.update(version="last", bad=None)
@@ -111,7 +111,7 @@ class Spec:
 
 
 class ScaledSpec(Spec):
-    """Its groups, its roles or both are autoscaled, from zero or from one."""
+    """A config whose groups, roles or both are autoscaled, from zero or from one."""
 
     def __init__(self, name, rng):
         super().__init__(name, rng)
@@ -131,7 +131,7 @@ class ScaledSpec(Spec):
 
 
 def limits_of(written, wanted):
-    """maxUnavailable and maxSurge, worked out apart from the code under test."""
+    """Return maxUnavailable and maxSurge, worked out apart from the code under test."""
 
     def count(share, rounding):
         return share if isinstance(share, int) else rounding(int(share[:-1]) * wanted / 100)
@@ -139,30 +139,31 @@ def limits_of(written, wanted):
     if written.max_unavailable is None and written.max_surge is None:
         return 1, 1
     surge = count(written.max_surge or 0, math.ceil)
-    return max(count(written.max_unavailable, math.floor), not surge), surge
+    return max(count(written.max_unavailable, math.floor), 0 if surge else 1), surge
 
 
-def rows_of(serving):
-    """What rolls: its key, how many are wanted, its limits, and the units of each member."""
-    spec, rows = serving.spec, defaultdict(lambda: defaultdict(list))
+def replica_sets_of(model_state):
+    """Yield each set that rolls: its key, its wanted size, its limits and its members."""
+    spec = model_state.spec
+    sets = defaultdict(lambda: defaultdict(list))
     roles = {r.name: r for r in spec.roles}
-    for unit in serving.units.values():
+    for replica in model_state.role_replicas:
         if not spec.rolls_by_role:
-            rows[None][unit.group_index, unit.group].append(unit)
-        elif unit.role in roles:
-            rows[unit.group, unit.role][unit.index, unit.id].append(unit)
-    for key, members in rows.items():
+            sets[None][replica.group_index, replica.group].append(replica)
+        elif replica.role in roles:
+            sets[replica.group, replica.role][replica.index, replica.id].append(replica)
+    for key, members in sets.items():
         written = roles[key[1]] if key else spec.rollout_strategy.rolling_update_configuration
         wanted = written.replicas if key else spec.replicas
         yield key, wanted, limits_of(written, wanted), members
 
 
-def doubled(serving):
-    """Units of groups that share a number, as a change of strategy in mid-surge leaves them."""
+def in_doubled_groups(model_state):
+    """Return the replicas of groups that share a number, after a mid-surge change of strategy."""
     groups = Counter(
-        index for index, _ in {(u.group_index, u.group) for u in serving.units.values()}
+        index for index, _ in {(r.group_index, r.group) for r in model_state.role_replicas}
     )
-    return {unit.id for unit in serving.units.values() if groups[unit.group_index] > 1}
+    return {replica.id for replica in model_state.role_replicas if groups[replica.group_index] > 1}
 
 
 def answers(roles):
@@ -170,12 +171,12 @@ def answers(roles):
 
 
 def answers_when_up(spec):
-    """A split model with one of its roles scaled to 0 has no availability to keep."""
+    """Return whether a model can answer at all. One with a split role at 0 cannot."""
     return answers([r.name for r in spec.roles if r.replicas])
 
 
-class Referee:
-    """Checks each pass against the limits. Failures may exceed them; the planner may not."""
+class LimitChecker:
+    """Checks each pass against the rollout limits. Failures may exceed them, but no plan may."""
 
     def __init__(self, world):
         self.world = world
@@ -184,57 +185,63 @@ class Referee:
         world.watchers.append(self.check)
 
     def check(self, actions):
-        for serving in self.world.state.servings.values():
-            own = [action for action in actions if action.serving is serving]
-            retired = {a.unit.id for a in own if isinstance(a, Drain) and a.cause == "replaced"}
-            if serving.spec.rolls_by_role:
-                retired -= doubled(serving)
-            placed = {a.unit.id for a in own if isinstance(a, Place)}
-            for key, wanted, (unavailable, surge), members in rows_of(serving):
-                if retired and (key or answers_when_up(serving.spec)):
+        for model_state in self.world.state.models:
+            own = [action for action in actions if action.model is model_state]
+            retired = {a.replica.id for a in own if isinstance(a, Drain) and a.cause == "replaced"}
+            if model_state.spec.rolls_by_role:
+                retired -= in_doubled_groups(model_state)
+            placed = {a.replica.id for a in own if isinstance(a, Place)}
+            for key, wanted, (unavailable, surge), members in replica_sets_of(model_state):
+                if retired and (key or answers_when_up(model_state.spec)):
                     self._check_available(members, retired, wanted - unavailable, by_role=bool(key))
-                self._check_surge((serving.name, key), members, placed, wanted + surge)
+                self._check_surge((model_state.name, key), members, placed, wanted + surge)
             for action in own:
                 if isinstance(action, Start):
-                    self._check_gang(serving, action.unit)
-        self.were_leaving = {unit.id for _, unit in self.world.state.units() if unit.leaving}
+                    self._check_gang(model_state, action.replica)
+        self.were_leaving = {
+            replica.id for _, replica in self.world.state.units() if replica.leaving
+        }
 
     def _check_available(self, members, retired, floor, by_role):
         def available(counts):
-            up = {key: [u.role for u in units if counts(u)] for key, units in members.items()}
+            up = {key: [r.role for r in replicas if counts(r)] for key, replicas in members.items()}
             return len({key[0] for key in up if (up[key] if by_role else answers(up[key]))})
 
-        def was_ready(unit):
-            just_left = unit.id in retired and unit.id not in self.were_leaving
-            up = all(replica.phase == "ready" for replica in unit.replicas)
-            return unit.ready or (just_left and up)
+        def was_ready(replica):
+            just_left = replica.id in retired and replica.id not in self.were_leaving
+            up = all(process.phase == "ready" for process in replica.processes)
+            return replica.ready or (just_left and up)
 
-        before, after = available(was_ready), available(lambda unit: unit.ready)
+        before, after = available(was_ready), available(lambda replica: replica.ready)
         assert after >= min(before, floor), "broke maxUnavailable"
 
     def _check_surge(self, key, members, placed, ceiling):
-        def counts(unit):
-            return unit.live or unit.leaving.cause == "replaced"
+        def counts(replica):
+            return replica.live or replica.leaving.cause == "replaced"
 
-        present = [units for units in members.values() if any(map(counts, units))]
-        holding = [units for units in present if any(unit.placement for unit in units)]
+        present = [replicas for replicas in members.values() if any(map(counts, replicas))]
+        holding = [
+            replicas for replicas in present if any(replica.placement for replica in replicas)
+        ]
         if len(present) <= ceiling:
             self.allowed[key] = ceiling
         self.allowed[key] = max(self.allowed[key], ceiling)
-        fresh = any(all(u.id in placed for u in units if u.placement) for units in holding)
+        fresh = any(all(r.id in placed for r in replicas if r.placement) for replicas in holding)
         assert not fresh or len(holding) <= self.allowed[key], "broke maxSurge"
 
-    def _check_gang(self, serving, unit):
-        group = [u for u in serving.units.values() if u.group == unit.group and u.live]
-        if not any(u.has_worked for u in group) and len({u.revision for u in group}) == 1:
-            held = [u.role for u in group if u.granted]
-            least = serving.spec.gang_policy.min_role_replicas
-            for spec in serving.spec.roles:
-                if unit.revision == serving.target == serving.aim:
+    def _check_gang(self, model_state, replica):
+        group = [r for r in model_state.role_replicas if r.group == replica.group and r.live]
+        if not any(r.has_worked for r in group) and len({r.revision for r in group}) == 1:
+            held = [r.role for r in group if r.granted]
+            least = model_state.spec.gang_policy.min_role_replicas
+            for spec in model_state.spec.roles:
+                if replica.revision == model_state.target == model_state.launch_revision:
                     assert held.count(spec.name) >= least.get(spec.name, spec.replicas), "no gang"
 
 
 class History:
+    """A random sequence of events that befall two models."""
+
     def __init__(self, seed, world, spec=Spec):
         self.rng = rng = random.Random(seed)
         self.world = world
@@ -261,7 +268,7 @@ class History:
 
     def kill(self):
         state = self.world.state
-        running = [s.name_of(unit, r) for s, unit, r in state.replicas() if r.running]
+        running = [s.name_of(replica, r) for s, replica, r in state.replicas() if r.running]
         if running and self.world.find(name := self.rng.choice(running))[2].running:
             self.world.kill(name)
 
@@ -282,14 +289,14 @@ class History:
     def change_load(self):
         self.world.stream_length = self.rng.choice([0, 4, 100])
 
-    def mend(self):
+    def repair(self):
         for machine in self.world.cluster.machines.values():
             machine.grants = True
         for spec in self.specs:
-            spec.mend()
+            spec.repair()
         self.apply()
 
-    def make_room(self):
+    def add_spare_nodes(self):
         for spec, rack in itertools.product(self.specs, "ab"):
             self.world.cluster.add(64, rack=rack)
             spec.keys["startupTimeout"] = 21
@@ -298,11 +305,11 @@ class History:
         self.come_to_rest()
 
     def come_to_rest(self):
-        """Until nothing moves for longer than a back-off. A bad engine may go on restarting."""
+        """Run until nothing moves for longer than a back-off. A bad engine may keep restarting."""
 
         def layout():
-            units = self.world.state.units()
-            return {(u.id, u.placement and u.placement.id, u.has_worked) for _, u in units}
+            replicas = self.world.state.units()
+            return {(r.id, r.placement and r.placement.id, r.has_worked) for _, r in replicas}
 
         for _ in range(20):
             before = layout()
@@ -312,54 +319,65 @@ class History:
         pytest.fail("never came to rest")
 
 
+def seeds(count):
+    """Return this many seeds, of which only the first few are in the quick tests."""
+    return [pytest.param(n, marks=pytest.mark.slow) if n >= 5 else n for n in range(count)]
+
+
 def is_explained(status):
+    """Return whether a rollout is complete, or its status says why not."""
     waiting = [r for r in status["replicas"] if r["state"] == "pending" and r.get("message")]
     return status["rollout"]["state"] == "complete" or status["rollout"]["message"] or waiting
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", seeds(SEEDS))
 def test_any_history_keeps_the_limits_converges_and_leaves_nothing_behind(seed):
-    history = History(seed, world := World())
-    Referee(world)
+    world = World()
+    history = History(seed, world)
+    LimitChecker(world)
     for _ in range(25):
         history.something_happens()
 
     # With a good spec on the nodes that are left, it gets there or says why not.
-    history.mend()
+    history.repair()
     history.come_to_rest()
     assert all(is_explained(world.status(spec.name)) for spec in history.specs)
 
-    # With room to spare, it gets there.
-    history.make_room()
+    # With nodes to spare, it gets there.
+    history.add_spare_nodes()
     for spec in history.specs:
         wanted = spec.keys["replicas"] * sum(keys["replicas"] for keys in spec.roles.values())
         assert world.rollout(spec.name) == "complete"
         assert list(world.ready(spec.name).values()) == ["last"] * wanted
-        assert len(world.units(spec.name)) == wanted
+        assert len(world.role_replicas(spec.name)) == wanted
 
     check_nothing_is_left(world)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 4))
+@pytest.mark.parametrize("seed", seeds(SEEDS // 4))
 def test_any_history_of_autoscaled_counts_converges_and_leaves_nothing_behind(seed):
-    history = History(seed, world := Cloud(), ScaledSpec)
+    world = Cloud()
+    history = History(seed, world, ScaledSpec)
     rng = history.rng
     for _ in range(25):
-        serving = rng.choice(list(world.state.servings.values()))
-        totals = {role.name: rng.choice([0, 1, 2, 5]) for role in serving.spec.roles}
-        serving.scaled, serving.in_use = Counts.holding(serving.spec, totals), rng.random() < 0.7
+        model_state = rng.choice(list(world.state.models))
+        totals = {role.name: rng.choice([0, 1, 2, 5]) for role in model_state.spec.roles}
+        model_state.scaled, model_state.in_use = (
+            Counts.for_totals(model_state.spec, totals),
+            rng.random() < 0.7,
+        )
         history.something_happens()
 
-    history.mend()
+    history.repair()
     history.come_to_rest()
     assert all(is_explained(world.status(spec.name)) for spec in history.specs)
 
-    history.make_room()
-    for name, serving in world.state.servings.items():
-        wanted = sum(map(serving.scaled.total, serving.scaled.roles))
+    history.add_spare_nodes()
+    for name, model_state in world.state.servings.items():
+        wanted = sum(map(model_state.scaled.total, model_state.scaled.roles))
         assert world.rollout(name) == "complete"
         assert list(world.ready(name).values()) == ["last"] * wanted
-        assert len(world.units(name)) == wanted
+        assert len(world.role_replicas(name)) == wanted
     check_nothing_is_left(world)
     assert not world.demand.asks
 

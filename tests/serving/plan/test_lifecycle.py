@@ -1,3 +1,5 @@
+"""How replicas drain, scale down, and restart after a failure."""
+
 import itertools
 import math
 
@@ -9,8 +11,8 @@ from tests.serving.plan.world import World, model, role
 ENTRY = "m-0-server-0-0"
 PAIRS = role(replicas=2, workerReplicas=1, engineArgs={"tp": 2})
 WORKER = "m-0-server-1-1"
-UNIT = {"m-0-server-1-0", WORKER}
-GROUP = UNIT | {"m-0-server-0-0", "m-0-server-0-1"}
+ROLE_REPLICA = {"m-0-server-1-0", WORKER}
+GROUP = ROLE_REPLICA | {"m-0-server-0-0", "m-0-server-0-1"}
 
 
 def states(world):
@@ -28,7 +30,7 @@ def test_a_leaving_replica_finishes_its_streams_up_to_a_limit(stream, timeout, s
     assert states(world) == ["draining"]
     world.run(stopped_after + 5)
     assert world.times(Stop) == [start + stopped_after]
-    assert not world.units()
+    assert not world.role_replicas()
 
 
 def test_a_replica_on_a_draining_node_finishes_while_its_successor_starts():
@@ -36,7 +38,7 @@ def test_a_replica_on_a_draining_node_finishes_while_its_successor_starts():
     world.streams[world.ids()[ENTRY]] = world.now + 30
     world.cluster.machines["n0"].draining = True
     assert states(world.run(10)) == ["draining", "ready"]
-    assert [unit.placement.nodes for unit in world.settle().units()] == [["n1"]]
+    assert [replica.placement.nodes for replica in world.settle().role_replicas()] == [["n1"]]
 
 
 def test_a_removed_model_drains_and_is_forgotten():
@@ -73,20 +75,20 @@ class TestScaling:
         for _ in range(passes):
             world.step()
         world.apply(spec(4)).settle()
-        assert len(world.units()) == len(world.cluster.machines["n0"].held) == 4
+        assert len(world.role_replicas()) == len(world.cluster.machines["n0"].held) == 4
         assert ENTRY in world.ready()
 
 
 @pytest.mark.parametrize(
     ("policy", "restarted"),
-    [("None", {WORKER}), ("RoleRecreate", UNIT), ("ServingGroupRecreate", GROUP)],
+    [("None", {WORKER}), ("RoleRecreate", ROLE_REPLICA), ("ServingGroupRecreate", GROUP)],
 )
 def test_a_failure_restarts_what_the_policy_says_where_it_was(policy, restarted):
     world = World(4, 4).apply(model(PAIRS, replicas=2, recoveryPolicy=policy)).settle()
-    before, placements = world.ids(), [unit.placement.id for unit in world.units()]
+    before, placements = world.ids(), [replica.placement.id for replica in world.role_replicas()]
     world.kill(WORKER)
     assert world.settle().restarted_since(before) == restarted
-    assert [unit.placement.id for unit in world.units()] == placements
+    assert [replica.placement.id for replica in world.role_replicas()] == placements
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,7 @@ def test_in_the_grace_period_a_replica_restarts_alone(grace, restarted):
     assert world.settle().run(20).restarted_since(before) == restarted
 
 
-def test_a_group_that_restarts_lets_its_healthy_units_finish_first():
+def test_a_group_that_restarts_lets_its_healthy_replicas_finish_first():
     world = World(4).apply(model(PAIRS, recoveryPolicy="ServingGroupRecreate")).settle()
     world.streams[world.ids()[ENTRY]] = end = world.now + 30
     world.kill(WORKER)
@@ -126,9 +128,9 @@ def test_the_back_off_is_forgotten_once_a_replica_has_stayed_up():
 
 @pytest.mark.parametrize(
     ("policy", "restarted"),
-    [("None", UNIT), ("RoleRecreate", UNIT), ("ServingGroupRecreate", GROUP)],
+    [("None", ROLE_REPLICA), ("RoleRecreate", ROLE_REPLICA), ("ServingGroupRecreate", GROUP)],
 )
-def test_a_lost_node_moves_the_whole_unit(policy, restarted):
+def test_a_lost_node_moves_the_whole_replica(policy, restarted):
     world = World(1, 1, 1, 1, 1).apply(model(PAIRS, recoveryPolicy=policy)).settle()
     before = world.ids()
     world.lose(world.find(WORKER)[1].placement.nodes[1])

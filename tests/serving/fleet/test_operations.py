@@ -1,11 +1,17 @@
-"""What `preview` foretells and `status` tells."""
+"""The admin operations: the preview of a config, status, rollback and live changes."""
 
 import msgspec
 import pytest
 
+from serving.config.file import ConfigError, parse_args
+from serving.fleet.operations import rolled_back
+from serving.fleet.state import FleetState
 from tests.serving.plan.world import BY_ROLE, World, by_group, model, role
 
 V2 = role(version="2")
+FIRST = {"name": "chat", "model": "org/m", "roles": [{"env": {"KEY": {"fromEnv": "K"}}}]}
+ADAPTERS = [{"name": "a", "source": "org/a"}]
+SURGE_BY_ROLE = {"rolloutStrategy": {"type": "RoleRollingUpdate"}, "roles": [{"maxSurge": 1}]}
 
 
 def names(*groups, role="server"):
@@ -78,7 +84,7 @@ def test_a_rollout_is_not_complete_right_after_a_change(edited):
 def test_a_rollout_is_complete_only_at_its_end(gpus, strategy):
     world = World(gpus).apply(model(replicas=2, **strategy)).settle()
     world.apply(model(V2, replicas=2, **strategy))
-    seen = world.watch(lambda: (world.rollout(), world.versions(), len(world.units())))
+    seen = world.watch(lambda: (world.rollout(), world.versions(), len(world.role_replicas())))
     world.settle()
     assert {tuple(rest) for state, *rest in seen if state == "complete"} == {("22", 2)}
 
@@ -109,3 +115,77 @@ def test_status_follows_a_replica_through_its_life():
     world.settle().apply(model(replicas=0)).settle()
     states = dict.fromkeys(state for states in seen for state in states)
     assert list(states) == ["pending", "starting", "ready", "draining", "stopping"]
+
+
+def there_and_back(first, second):
+    """Go from one config of a model to another, roll back, and return the resulting config."""
+    state = FleetState("deploy", {})
+
+    def apply(spec):
+        args = {"device": "gpu", "models": [spec]}
+        state.configure(args, parse_args(args), now=0)
+        return state.servings["chat"]
+
+    model_state = apply(first)
+    model_state.stable = model_state.target
+    assert apply(second).target != model_state.stable
+    back = rolled_back(second, model_state, model_state.stable)
+    assert apply(back).target == model_state.stable
+    return parse_args({"models": [back]})
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"model": "org/other"},
+        {"plugins": [{"name": "replica-labels"}]},
+        {"adapters": ADAPTERS},
+        {"roles": [{"name": "b"}], "gangPolicy": {"minRoleReplicas": {"b": 1}}},
+        SURGE_BY_ROLE,
+    ],
+)
+def test_a_rollback_restores_the_launch_settings_and_keeps_the_rest(edit):
+    rest = {"replicas": 3, "flowControl": {"maxRequests": 5}}
+    assert there_and_back(FIRST, FIRST | edit | rest) == parse_args({"models": [FIRST | rest]})
+
+
+def test_a_rollback_keeps_newer_adapters_that_needed_no_restart():
+    first = FIRST | {"adapters": []}
+    second = first | {"adapters": ADAPTERS, "roles": [{"env": {"V": "2"}}]}
+    assert there_and_back(first, second) == parse_args({"models": [FIRST | {"adapters": ADAPTERS}]})
+
+
+def test_a_rollback_keeps_a_scale_up():
+    gang = {"gangPolicy": {"minRoleReplicas": {"server": 2}}}
+    (spec,) = there_and_back(FIRST, FIRST | gang | {"roles": [{"replicas": 4}]}).models
+    assert (spec.roles[0].replicas, spec.gang_policy.min_role_replicas) == (4, {"server": 2})
+    assert list(spec.roles[0].env) == ["KEY"]
+
+
+def test_after_a_rollback_a_role_goes_on_following_the_models_autoscaling():
+    scaled = {"autoscaling": {"maxReplicas": 2, "scaleDownDelay": "1m"}}
+    first = FIRST | scaled | {"roles": [{"autoscaling": {"maxReplicas": 3}}]}
+    (spec,) = there_and_back(first, first | {"model": "org/other"}).models
+    scaling = spec.roles[0].autoscaling
+    assert (scaling.scale_down_delay, scaling.model_fields_set) == (60, {"max_replicas"})
+
+
+async def test_an_objective_changes_with_no_placement_preview(app):
+    await app.start("first")
+    args = app.args()
+    args["models"].append({"name": "launched", "roles": [{"engine": "simulated"}]})
+    for _ in range(2):  # there is no node, so every preview finds the model unplaceable
+        assert (await app.admin.put_config(args, None, False)).body["unplaceable"]
+    put = await app.admin.put_objective("nightly", {"priority": -5})
+    assert put.table.config.models["chat"].objectives["nightly"].priority == -5
+    assert put.body["changes"] and put.body["restarts"] == put.body["unplaceable"] == []
+    assert not (await app.admin.delete_objective("nightly")).table.config.models["chat"].objectives
+
+
+async def test_shutdown_timeout_changes_only_by_a_deploy_and_must_be_finite(app):
+    await app.start("first")
+    reply = await app.admin.put_config(app.args() | {"shutdownTimeout": "1m"}, None, False)
+    assert reply.status == 422
+    assert reply.body["error"]["problems"][0].startswith("shutdownTimeout: cannot be changed live")
+    with pytest.raises(ConfigError, match=r"shutdownTimeout.*should be a duration"):
+        parse_args(app.args() | {"shutdownTimeout": "none"})

@@ -1,3 +1,5 @@
+"""How a scaler's decisions, and its policy's failures, reach the records, status and metrics."""
+
 import math
 
 import numpy
@@ -8,8 +10,8 @@ from policies import ScalingPolicy
 from router.flow.traffic import Traffic
 from router.telemetry.metrics import ScalingMetrics
 from serving.cli.terminal import render_status
-from serving.fleet.hooks import FleetFaults
-from serving.fleet.scalers import Scalers, scales_of
+from serving.fleet.publisher import FleetFaults, scales_of
+from serving.fleet.scalers import Scalers
 from tests.policies.unruly import NONSENSE, RAISES, name_of, unruly
 from tests.serving.plan.world import World, model
 
@@ -17,11 +19,15 @@ BUSY = {"m": Traffic(seconds=0.5, busy=True)}
 
 
 class Broken(ScalingPolicy):
+    """A policy that always raises."""
+
     def desired(self, state, load, now):
         raise KeyError("oops")
 
 
 class Odd(ScalingPolicy):
+    """A policy whose figures JSON cannot hold as they are."""
+
     def desired(self, state, load, now):
         return 2
 
@@ -32,7 +38,7 @@ class Odd(ScalingPolicy):
 def test_a_policys_figures_cannot_spoil_the_saved_state():
     scaling = {"maxReplicas": 2, "scalingPolicy": {"pluginRef": f"{__name__}:Odd"}}
     world = World(1).apply(model(autoscaling=scaling))
-    Scalers(FleetFaults()).hear(world.state.servings, BUSY, world.now)
+    Scalers(FleetFaults()).update(world.state, BUSY, world.now)
     world.restart_fleet()
     assert world.status()["autoscaling"]["decisions"][0]["figures"] == {"needed": 2, "mean": 1.5}
 
@@ -40,7 +46,7 @@ def test_a_policys_figures_cannot_spoil_the_saved_state():
 def test_a_decision_shows_in_status_the_log_and_the_metrics(caplog):
     world = World(1).apply(model(autoscaling={"minReplicas": 0, "maxReplicas": 2}))
     with caplog.at_level("INFO", "sluice"):
-        assert Scalers(FleetFaults()).hear(world.state.servings, BUSY, world.now)
+        assert Scalers(FleetFaults()).update(world.state, BUSY, world.now)
     world.restart_fleet()
     text = "server from 0 to 1, first-request (needed 1, offered 0, queued 0)"
     assert caplog.messages == [f"Scaling m: {text}"]
@@ -64,7 +70,7 @@ def test_a_policy_that_fails_is_named_and_changes_nothing(method, ways):
         scaling = {"maxReplicas": 4, "scaleDownDelay": 0, **unruly("Scaling", method, way)}
         world, faults = World(1).apply(model(replicas=2, autoscaling=scaling)), FleetFaults()
         scalers = Scalers(faults)
-        assert not any(scalers.hear(world.state.servings, BUSY, world.now) for _ in range(3))
+        assert not any(scalers.update(world.state, BUSY, world.now) for _ in range(3))
         (fault,) = faults.to_publish({"m"}, now=0)
         assert (fault.policy, fault.method) == (name_of("Scaling"), method) and fault.count >= 3
         world.restart_fleet()
@@ -75,7 +81,7 @@ def test_a_decision_stands_without_its_figures():
     for way in [*RAISES, *NONSENSE, "text"]:
         scaling = {"minReplicas": 0, "maxReplicas": 2, **unruly("Scaling", "figures", way)}
         world, faults = World(1).apply(model(autoscaling=scaling)), FleetFaults()
-        assert Scalers(faults).hear(world.state.servings, BUSY, world.now)
+        assert Scalers(faults).update(world.state, BUSY, world.now)
         assert world.status()["autoscaling"]["decisions"][0]["figures"] == {"needed": 1}
         assert [fault.method for fault in faults.of("m")] == ["figures"]
 
@@ -92,6 +98,6 @@ def test_a_request_is_worth_one_replica_even_if_the_policy_raises():
     policy = {"pluginRef": f"{__name__}:Broken"}
     scaling = {"minReplicas": 0, "maxReplicas": 2, "scalingPolicy": policy}
     world, scalers = World(2).apply(model(autoscaling=scaling)), Scalers(FleetFaults())
-    assert not scalers.hear(world.state.servings, {"m": Traffic(seconds=0.5)}, world.now)
-    assert scalers.hear(world.state.servings, BUSY, world.now)
+    assert not scalers.update(world.state, {"m": Traffic(seconds=0.5)}, world.now)
+    assert scalers.update(world.state, BUSY, world.now)
     assert len(world.run(10).ready()) == 1 and world.state.servings["m"].in_use

@@ -1,3 +1,5 @@
+"""Rollouts: their limits and partitions, and how a bad revision halts them."""
+
 import pytest
 
 from serving.plan.actions import Halt, Start
@@ -7,7 +9,7 @@ V2 = role(version="2")
 
 
 def rolled(world, *models):
-    """The fewest units that were ready, and the most that were placed, on the way."""
+    """Roll out, and return the fewest replicas ready and the most placed on the way."""
     ready = world.watch(lambda: len(world.ready()))
     placed = world.watch(lambda: len(world.placed()))
     world.stream_length = 4
@@ -16,6 +18,7 @@ def rolled(world, *models):
 
 
 def halted(world, *models):
+    """Apply a config whose rollout halts, and return the reason that status gives."""
     world.apply(*models).until(lambda: world.rollout() == "stopped")
     return world.run(30).status()["rollout"]["message"]
 
@@ -70,7 +73,7 @@ def test_a_waiting_model_does_not_take_the_gpus_that_a_rollout_frees():
     assert (world.versions(), world.versions("other")) == ("22", "")
 
 
-def test_the_old_one_whose_place_is_large_enough_goes_first():
+def test_the_old_replica_whose_node_fits_its_successor_goes_first():
     world = World(1).apply(model(replicas=2)).run(10)
     world.cluster.add(1)
     world.settle().cluster.machines["n0"].gpus = 2
@@ -164,7 +167,7 @@ def test_a_bad_revision_stops_and_the_old_one_serves_on(strategy, keys, why):
     assert world.apply(model(replicas=3, **strategy)).settle().ids() == before
 
 
-def test_three_failed_starts_are_enough():
+def test_three_failed_starts_halt_a_rollout():
     world = World(2).apply(model()).settle()
     halted(world, model(role(bad="crash")))
     assert len(world.times(Start)) == 1 + 3

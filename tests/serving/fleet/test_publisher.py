@@ -1,41 +1,38 @@
+"""The table that routers get, and when their reports let a draining engine count as idle."""
+
 import asyncio
 
 import pytest
 
 from router.table import Report
 from serving.config.file import parse_args
-from serving.fleet import publisher as publishing
 from serving.fleet.hooks import PluginPass
 from serving.fleet.publisher import Publisher
 from serving.plan.actions import Drain, Ready, Start
 from tests.serving.plugins.launches import NODES, placed
 
 
-@pytest.fixture(autouse=True)
-def no_long_poll(monkeypatch):
-    monkeypatch.setattr(publishing, "SYNC_WAIT", 0)
-    monkeypatch.setattr(publishing, "ROLL_CALL", 0)
-
-
-def running(device="gpu", **model):
+def running(device="gpu", sync_wait=0, other_routers_wait=0, **model):
+    """Return the state of a model whose engines are ready, and a publisher that lists them."""
     state = placed(device, **model)
-    for serving, unit, replica in list(state.replicas()):
-        (start := Start(serving, unit, replica.index)).apply(1)
-        start.replica.launch = (
-            PluginPass(NODES).call("on_create", serving, unit, start.replica).run()
+    for model_state, replica, process in list(state.replicas()):
+        start = Start(model_state, replica, process.index)
+        start.apply(1)
+        start.process.launch = (
+            PluginPass(NODES).call("on_create", model_state, replica, start.process).run()
         )
-        start.replica.url = "http://engine"
-        Ready(serving, unit, replica.index).apply(1)
-    publisher = Publisher()
+        start.process.url = "http://engine"
+        Ready(model_state, replica, process.index).apply(1)
+    publisher = Publisher(sync_wait, other_routers_wait)
     publisher.publish(parse_args(state.args), state)
     return state, publisher
 
 
 async def test_a_draining_engine_is_busy_until_every_router_has_seen_it_go_and_is_done():
     state, publisher = running()
-    ((serving, unit, entry),) = state.replicas()
+    ((model_state, replica, entry),) = state.replicas()
     offered = publisher.table.version
-    Drain(serving, unit, "removed").apply(2)
+    Drain(model_state, replica, "removed").apply(2)
     publisher.publish(parse_args(state.args), state)
     withdrawn = publisher.table.version
     assert publisher.busy() == {entry.id}  # no router has been heard, which is not idleness
@@ -49,23 +46,25 @@ async def test_a_draining_engine_is_busy_until_every_router_has_seen_it_go_and_i
     assert publisher.busy() == set()
 
 
-async def test_a_new_fleet_leaves_time_for_a_router_that_is_stopping_to_be_heard(monkeypatch):
-    monkeypatch.setattr(publishing, "ROLL_CALL", 600)
-    state, publisher = running()
-    ((serving, unit, entry),) = state.replicas()
-    Drain(serving, unit, "removed").apply(2)
+async def test_a_new_fleet_leaves_time_for_a_router_that_is_stopping_to_be_heard():
+    state, publisher = running(other_routers_wait=600)
+    ((model_state, replica, entry),) = state.replicas()
+    Drain(model_state, replica, "removed").apply(2)
     publisher.publish(parse_args(state.args), state)
     await publisher.sync(Report("new", publisher.table.version))
     assert publisher.busy() == {entry.id}
 
 
-async def test_a_waiting_router_gets_a_change_at_once_and_nothing_when_there_is_none(monkeypatch):
+async def test_a_router_gets_no_table_when_nothing_has_changed():
     state, publisher = running()
     report = Report("r", publisher.table.version)
     publisher.publish(parse_args(state.args), state)
     assert await publisher.sync(report) is None
 
-    monkeypatch.setattr(publishing, "SYNC_WAIT", 600)
+
+async def test_a_waiting_router_gets_a_change_at_once():
+    state, publisher = running(sync_wait=600)
+    report = Report("r", publisher.table.version)
     waiting = asyncio.create_task(publisher.sync(report))
     await asyncio.sleep(0)
     publisher.publish(parse_args(state.args | {"tenants": [{"name": "t"}]}), state)

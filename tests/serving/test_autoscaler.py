@@ -1,4 +1,4 @@
-"""The scaler and its policies over the real core, in the simulator."""
+"""The autoscaler and its policies, over the real flow core in the simulator, and its config."""
 
 import pytest
 
@@ -6,7 +6,8 @@ from policies import ScalingPolicy
 from policies.faults import Faults
 from router.flow.traffic import Traffic
 from serving.autoscaler import Counts, Scaler, Supply
-from serving.config.file import parse_args
+from serving.config.file import ConfigError, parse_args
+from serving.config.show import effective
 from serving.simulation.simulator import simulate
 from serving.simulation.workload import Request, evenly, merge, poisson
 
@@ -16,6 +17,8 @@ ENGINE = {"engine": "simulated", "engineArgs": {"max-num-seqs": 2, "speed": 0.1}
 
 
 class Always(ScalingPolicy):
+    """A policy that always wants the same number of replicas."""
+
     replicas: float
 
     def desired(self, state, load, now):
@@ -30,10 +33,12 @@ def config(roles=(ENGINE,), start=1, flow_control=None, **scaling):
 
 
 def run(config, *workloads):
+    """Simulate the workloads together, and return the run."""
     return simulate(config, merge(*workloads), report_every=32)
 
 
 def counts(run, role="server"):
+    """Return each number of replicas that a role was scaled to, in order."""
     return [decision.after for _, decision in run.decisions if decision.role == role]
 
 
@@ -43,6 +48,7 @@ def test_the_first_request_waits_for_a_cold_start_longer_than_its_ttl():
     assert [decision.reason for _, decision in done.decisions] == ["first-request"]
 
 
+@pytest.mark.slow
 def test_steady_load_settles_and_does_not_flap():
     done = run(config(start=5), poisson(1.3, 1000, LENGTHS))
     assert counts(done) == sorted(counts(done), reverse=True) and counts(done)[-1] in (2, 3)
@@ -60,7 +66,7 @@ def test_a_step_up_is_ordered_once_and_comes_down_only_after_the_delay():
     assert all(result.completed for result in done.results)
 
 
-def test_refused_requests_are_load():
+def test_rejected_requests_are_load():
     done = run(config(flow_control={"maxRequests": 1}), evenly(4, 150, LENGTHS))
     assert all(result.completed for result in done.results if result.request.arrival > 100)
 
@@ -86,7 +92,7 @@ def test_prefill_and_decode_scale_each_on_its_own_load(lengths, rate, grows):
     assert done.results[-1].ttft < 3
 
 
-def test_it_scales_with_no_gate_too():
+def test_a_model_with_no_saturation_controller_scales_too():
     ungated = config(flow_control={"saturationController": {"pluginRef": "none"}})
     assert max(counts(run(ungated, evenly(3, 100, LENGTHS)))) >= 4
 
@@ -126,3 +132,54 @@ def test_a_role_takes_what_it_leaves_unset_from_its_models_autoscaling():
         counts, _ = scaler.decide(spec, counts, supplies, Traffic(seconds))
     assert counts == Counts(1, {"a": 1, "b": 3})
     assert [tuple(role.range) for role in spec.roles] == [(1, 3), (1, 3)]
+
+
+def plain_config(**keys):
+    return parse_args({"models": [{"name": "m", "model": "org/m", **keys}]})
+
+
+def between(least, most):
+    return {"autoscaling": {"minReplicas": least, "maxReplicas": most}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"autoscaling": {}}, "autoscaling.maxReplicas: is required"),
+        (between(3, 2), "autoscaling.minReplicas: is more than maxReplicas"),
+        (between(0, 0), "autoscaling.maxReplicas"),
+        (between(2, 4) | {"replicas": 1}, "replicas: is the count to start at"),
+        ({"roles": [between(2, 4) | {"replicas": 5}]}, "roles[0].replicas: is the count"),
+        (between(0, 1) | {"endpoints": ["http://127.0.0.1:1"]}, "autoscaling: has no effect"),
+        (
+            {"autoscaling": {"maxReplicas": 2, "scalingPolicy": {"pluginRef": "target-metric"}}},
+            "parameters.metrics: is required",
+        ),
+    ],
+)
+def test_a_mistake_in_the_config_is_named(keys, words):
+    with pytest.raises(ConfigError) as raised:
+        plain_config(**keys)
+    assert words in str(raised.value)
+
+
+def test_a_model_starts_at_its_minimum_and_is_shown_so():
+    assert effective(plain_config(**between(0, 4)))["models"][0]["replicas"] == 0
+
+
+@pytest.mark.parametrize(
+    ("groups", "totals", "expected"),
+    [
+        (between(0, 3), (0, 0), Counts(0, {"prefill": 1, "decode": 1})),
+        (between(0, 3), (1, 4), Counts(1, {"prefill": 1, "decode": 4})),
+        (between(0, 3), (1, 6), Counts(2, {"prefill": 1, "decode": 3})),
+        (between(0, 3), (99, 1), Counts(3, {"prefill": 2, "decode": 1})),
+        ({"replicas": 2}, (3, 99), Counts(2, {"prefill": 2, "decode": 4})),
+    ],
+)
+def test_roles_grow_within_as_few_groups_as_hold_them(groups, totals, expected):
+    roles = [{"name": "prefill", **between(1, 2)}, {"name": "decode", **between(1, 4)}]
+    spec = plain_config(roles=roles, **groups).models[0]
+    assert (
+        Counts.for_totals(spec, dict(zip(("prefill", "decode"), totals, strict=True))) == expected
+    )

@@ -1,3 +1,5 @@
+"""Where replicas are placed: gangs, labels, fractions of a GPU, racks, and refusals by Ray."""
+
 import pytest
 
 from serving.plan.actions import Start, Unplace
@@ -22,8 +24,10 @@ def racks(*sizes):
     return world
 
 
-def racks_of(world, units):
-    return {world.nodes[node].labels["rack"] for unit in units for node in unit.placement.nodes}
+def racks_of(world, replicas):
+    return {
+        world.nodes[node].labels["rack"] for replica in replicas for node in replica.placement.nodes
+    }
 
 
 def topology(policy, mode="hard"):
@@ -45,20 +49,20 @@ def test_an_entry_and_its_workers_are_placed_together():
     world = World(2, 1).apply(model(spread)).run(30)
     assert not world.placed()
     node = world.cluster.add(2)
-    assert set(world.settle().units()[0].placement.nodes) == {"n0", node}
+    assert set(world.settle().role_replicas()[0].placement.nodes) == {"n0", node}
 
 
 def test_two_groups_do_not_share_out_the_gpus_that_one_needs():
     world = World(3).apply(model(*SPLIT, replicas=2)).run(30)
-    assert {(unit.group_index, unit.ready) for unit in world.placed()} == {(0, True)}
+    assert {(replica.group_index, replica.ready) for replica in world.placed()} == {(0, True)}
 
 
 def test_two_groups_broken_by_a_lost_node_make_one_whole():
     world = World(1, 1, 1, 1).apply(model(*SPLIT, replicas=2)).settle()
     before = world.ids()
-    for unit in world.units():
-        if unit.role == "decode":
-            world.lose(unit.placement.nodes[0])
+    for replica in world.role_replicas():
+        if replica.role == "decode":
+            world.lose(replica.placement.nodes[0])
     world.run(60)
     assert sorted(world.ready()) == ["m-0-decode-0-0", "m-0-prefill-0-0"]
     assert len(world.placed()) == 2
@@ -82,7 +86,7 @@ def test_a_gang_that_loses_a_node_before_it_has_worked_gives_the_rest_back():
 def test_a_gang_does_not_start_as_a_part_of_it_loses_its_node():
     world = World(1, 1).apply(model(role(bad="crash", replicas=2))).run(4.5)
     starts = len(world.times(Start))
-    assert not any(unit.started for unit in world.run(0.5).units())
+    assert not any(replica.started for replica in world.run(0.5).role_replicas())
     world.lose("n0")
     assert len(world.run(10).times(Start)) == starts
 
@@ -97,10 +101,10 @@ def test_a_group_starts_with_its_minimum_and_grows_when_it_can():
     assert world.run(10).versions() == "1111"
 
 
-def test_every_gang_comes_before_any_unit_beyond_a_gang():
+def test_every_gang_comes_before_any_replica_beyond_a_gang():
     least = {"minRoleReplicas": {"server": 1}}
     world = World(3).apply(model(role(replicas=3), replicas=3, gangPolicy=least)).settle()
-    assert sorted(unit.group_index for unit in world.placed()) == [0, 1, 2]
+    assert sorted(replica.group_index for replica in world.placed()) == [0, 1, 2]
 
 
 def test_a_split_group_needs_both_roles_whatever_its_minimum():
@@ -119,7 +123,7 @@ def test_a_role_waits_for_a_node_with_its_labels(resources, label):
     world = World(8).apply(model(role(resources=resources))).run(10)
     assert messages(world) == {f"no node has {label}=H100"}
     node = world.cluster.add(8, **{label: "H100"})
-    assert world.settle().units()[0].placement.nodes == [node]
+    assert world.settle().role_replicas()[0].placement.nodes == [node]
 
 
 def test_cpus_are_counted_too():
@@ -177,21 +181,21 @@ def test_a_hard_group_policy_waits_for_one_rack():
     assert not world.placed()
     assert "within one rack" in messages(world).pop()
     world.cluster.add(1, rack="b")
-    assert racks_of(world.settle(), world.units()) == {"b"}
+    assert racks_of(world.settle(), world.role_replicas()) == {"b"}
 
 
 @pytest.mark.parametrize(("last", "expected"), [("b", {"b"}), ("c", {"a", "b"})])
 def test_a_soft_policy_spreads_only_if_it_must(last, expected):
     world = racks(("a", 1), ("b", 1), (last, 1))
     world.apply(model(*SPLIT, **topology("groupPolicy", "soft"))).settle()
-    assert racks_of(world, world.units()) == expected
+    assert racks_of(world, world.role_replicas()) == expected
 
 
-def test_a_role_policy_keeps_each_unit_in_a_rack_of_its_own_choice():
+def test_a_role_policy_keeps_each_replica_in_a_rack_of_its_own_choice():
     spread = role(replicas=2, workerReplicas=1, engineArgs={"tp": 2})
     world = racks(("a", 1), ("b", 1), ("a", 1), ("b", 1))
     world.apply(model(spread, **topology("rolePolicy"))).settle()
-    assert [racks_of(world, [unit]) for unit in world.units()] == [{"a"}, {"b"}]
+    assert [racks_of(world, [replica]) for replica in world.role_replicas()] == [{"a"}, {"b"}]
 
 
 def test_a_group_grows_only_in_its_own_rack():
@@ -215,7 +219,7 @@ def test_a_gang_that_is_not_granted_whole_starts_nothing_and_tries_elsewhere():
     assert not world.times(Start)
     world.settle()
     assert len(world.times(Unplace)) == 2
-    assert "n1" not in {unit.placement.nodes[0] for unit in world.units()}
+    assert "n1" not in {replica.placement.nodes[0] for replica in world.role_replicas()}
 
 
 def test_a_grant_that_never_comes_is_shown_and_stops_a_rollout():

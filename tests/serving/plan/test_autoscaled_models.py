@@ -1,4 +1,4 @@
-"""Autoscaled models on too few GPUs, and what Ray's autoscaler is shown."""
+"""Planning for autoscaled models: eviction, demand for nodes, and what a request should expect."""
 
 import pytest
 
@@ -14,7 +14,7 @@ def scaled(name, gpus=1, least=0, **keys):
     return model(role(resources={"gpus": gpus}), name=name, autoscaling=scaling, **keys)
 
 
-def test_a_waiting_model_gets_one_from_anothers_surplus():
+def test_a_waiting_model_evicts_one_replica_of_another_models_surplus():
     world = Cloud(4).apply(scaled("a"), scaled("b")).scale("a", 6).run(20)
     world.stream_length = 10
     world.run(1).scale("b", 3).run(60)
@@ -41,8 +41,8 @@ def test_only_what_is_beyond_a_minimum_is_taken(least, in_use, left):
 
 def test_gpus_that_come_free_one_by_one_are_held_for_the_gang():
     world = Cloud(4, 4).apply(scaled("a"), scaled("gang", gpus=4)).scale("a", 12).run(20)
-    for later, unit in enumerate(world.placed("a")):
-        world.streams[unit.replicas[0].id] = world.now + 10 + 5 * later
+    for later, replica in enumerate(world.placed("a")):
+        world.streams[replica.entry.id] = world.now + 10 + 5 * later
     world.scale("gang", 1).run(8)
     assert world.outlook("gang").patience
     assert "held for it" in world.status("gang")["replicas"][0]["message"]
@@ -61,7 +61,7 @@ def test_the_longest_wait_gets_what_a_scale_down_frees():
     models = scaled("a"), model(role(resources={"gpus": 2}), name="old"), model(name="young")
     world = Cloud(2, full=False).apply(models[0]).scale("a", 2).run(20)
     world.apply(*models[:2]).run(1).apply(*models).run(1)
-    world.streams[world.placed("a")[0].replicas[0].id] = world.now + 30
+    world.streams[world.placed("a")[0].entry.id] = world.now + 30
     world.scale("a", 0, in_use=False).run(60)
     assert world.counts("old", "young") == [1, 0]
 
@@ -78,7 +78,7 @@ def test_a_roles_extra_replicas_are_surplus_too():
     split = [role(n, autoscaling={"maxReplicas": 4}) for n in ("prefill", "decode")]
     world = Cloud(4).apply(model(*split, name="a"), scaled("b")).scale("a", 1, decode=3).run(20)
     world.scale("b", 1).run(40)
-    assert [unit.role for unit in world.placed("a")].count("decode") == 2
+    assert [replica.role for replica in world.placed("a")].count("decode") == 2
     assert world.counts("a", "b") == [3, 1]
 
 
@@ -97,7 +97,7 @@ def test_each_waiting_gang_is_demand_until_it_is_placed():
     assert world.state.servings["m"].cold_starts["server"] == pytest.approx(30 + ENTRY_START, abs=1)
 
 
-def test_a_granted_stand_in_gives_its_room_back_and_asks_ever_less_often():
+def test_a_granted_ask_is_withdrawn_and_is_repeated_ever_less_often():
     world = Cloud(full=False).apply(scaled("a")).scale("a", 1).run(1)
     rests = []
     for _ in range(3):
@@ -185,7 +185,7 @@ def test_no_request_waits_for_a_cold_start_that_the_config_rules_out(stopped):
     assert Cloud(4).apply(stopped).run(10).outlook("m") == Outlook()
 
 
-def test_gangs_that_nothing_would_make_room_for_do_not_starve_a_later_one():
+def test_gangs_that_can_never_fit_do_not_starve_a_later_one():
     large = [model(role(resources={"gpus": 4}), name=f"large{n}") for n in range(5)]
     world = Cloud(4).apply(scaled("a")).scale("a", 4).run(20)
     world.apply(scaled("a"), scaled("b"), *large).run(5).scale("b", 1).run(40)
@@ -195,7 +195,7 @@ def test_gangs_that_nothing_would_make_room_for_do_not_starve_a_later_one():
 def test_a_hold_lasts_while_its_model_is_busy_with_another_group():
     gang = model(role(resources={"gpus": 2}), name="gang", replicas=2)
     world = Cloud(2, 2).apply(scaled("a"), gang | {"replicas": 1}).scale("a", 2).run(20)
-    world.streams[world.placed("a")[0].replicas[0].id] = world.now + 60
+    world.streams[world.placed("a")[0].entry.id] = world.now + 60
     world.apply(scaled("a"), gang).scale("a", 2, in_use=False).run(20)
     placed = world.watch(lambda: len(world.placed("a")))
     world.kill(next(iter(world.ready("gang"))))
@@ -214,7 +214,7 @@ def test_an_outage_of_the_cloud_is_no_cold_start():
     assert world.run(10).state.servings["a"].cold_starts == {"server": ENTRY_START}
 
 
-def test_room_that_ray_never_grants_is_demand_and_hides_no_other():
+def test_a_placement_that_ray_never_grants_is_demand_and_hides_no_other():
     world = Cloud(1, full=False)
     world.cluster.machines["n0"].grants = False
     world.apply(scaled("a"), scaled("b", gpus=4)).scale("a", 1).scale("b", 1).run(GRANT_TIMEOUT + 5)

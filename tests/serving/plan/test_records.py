@@ -1,3 +1,5 @@
+"""Which changes of config give a model a new revision, and so restart its engines."""
+
 import pytest
 
 from serving.config.model import Model
@@ -26,7 +28,7 @@ def tweak(**scope):
     ],
 )
 def test_the_hash_is_the_same_in_every_release(spec, device, pinned):
-    """Were it to change, an upgrade would restart every engine."""
+    """If the hash changed, an upgrade would restart every engine."""
     assert revision(spec, device).hash == pinned
 
 
@@ -47,7 +49,7 @@ def test_the_hash_is_the_same_in_every_release(spec, device, pinned):
         model(adapters=[]),
     ],
 )
-def test_what_an_engine_is_launched_with_rolls(edited):
+def test_a_change_of_launch_settings_changes_the_hash(edited):
     assert revision(edited).hash != revision(model()).hash
 
 
@@ -66,7 +68,7 @@ def test_what_an_engine_is_launched_with_rolls(edited):
         model(role(resources={"gpus": 1, "cpus": 0.01, "nodeLabels": {}})),
     ],
 )
-def test_counts_routing_and_spelled_out_defaults_do_not(edited):
+def test_counts_routing_and_spelled_out_defaults_keep_the_hash(edited):
     assert revision(edited).hash == revision(model()).hash
 
 
@@ -77,7 +79,7 @@ def test_a_plugin_changes_only_the_roles_in_its_scope():
 
 
 @pytest.mark.parametrize("worker", [{"resources": {"cpus": 0.01}}, {"env": {"A": "b"}}])
-def test_what_a_worker_does_not_inherit_rolls(worker):
+def test_a_workers_own_settings_change_the_hash(worker):
     assert revision(model(SPREAD | {"worker": worker})).hash != revision(model(SPREAD)).hash
 
 

@@ -1,4 +1,4 @@
-"""Ray, as far as the planner can tell: nodes, GPUs one by one, grants, and counts that lag."""
+"""A fake of what the planner sees of Ray: nodes, single GPUs, grants, and counts that lag."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -10,6 +10,8 @@ LAG = 1.0
 
 @dataclass
 class Machine:
+    """One node, and the bundles that are reserved on it."""
+
     gpus: int
     cpus: float
     labels: dict
@@ -28,6 +30,7 @@ class Machine:
         return free
 
     def reserve(self, key, cpus, gpus):
+        """Reserve a bundle on the fullest GPUs that will hold it. Return whether it fit."""
         share, count = min(gpus, 1), max(int(gpus), gpus > 0)
         roomy = sorted((free, i) for i, free in enumerate(self.free_devices()) if free >= share)
         if len(roomy) < count or cpus > self.free_cpus():
@@ -37,6 +40,8 @@ class Machine:
 
 
 class Cluster:
+    """The nodes of a fake Ray cluster."""
+
     def __init__(self):
         self.machines = {}
         self._added = 0
@@ -48,6 +53,7 @@ class Cluster:
         return name
 
     def grant(self, key, nodes, bundles):
+        """Reserve all of a placement's bundles or none. Return whether it was granted."""
         machines = [self.machines.get(node) for node in nodes]
         for position, (machine, bundle) in enumerate(zip(machines, bundles, strict=True)):
             willing = machine and machine.grants and not machine.draining
@@ -61,6 +67,7 @@ class Cluster:
             machine.held = {k: held for k, held in machine.held.items() if k[0] != key}
 
     def read_nodes(self, now):
+        """Return the nodes as Ray would report them, with free counts that are `LAG` old."""
         fresh = {n: (m.free_cpus(), sum(m.free_devices())) for n, m in self.machines.items()}
         self._counts.append((now, fresh))
         while len(self._counts) > 1 and self._counts[1][0] <= now - LAG:

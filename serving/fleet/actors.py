@@ -52,11 +52,11 @@ class KeeperClient:
         """Save the records, create what they name, and release what they no longer name.
 
         It is one call to the keeper, so a new Fleet finds no duplicate and no leak. `asks` are the
-        placement groups that only show demand to Ray's autoscaler. Raises `RayActorError` if the
-        keeper has died, and every engine with it.
+        stand-ins, the placement groups that only show demand to Ray's autoscaler. Raises
+        `RayActorError` if the keeper has died, and every engine with it.
         """
         wanted, create = self._wanted_and_missing(state, asks)
-        # Asks are released first, or Ray would grant one the resources that a replica gives up.
+        # Stand-ins go first, or Ray would grant one the resources that a replica gives up.
         release = sorted(self._held.keys() - wanted, key=lambda key: not key.startswith(ASK))
         encoded = msgspec.json.encode(state)
         changed = encoded if encoded != self._saved else None

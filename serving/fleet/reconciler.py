@@ -136,10 +136,10 @@ class Reconciler:
         """Observe, plan and commit once. Return how long to wait for news before the next pass."""
         self.nodes = await asyncio.to_thread(self._read_nodes)
         awaiting_grants = await self._note_grants()
-        refused_asks = await self._ask_the_autoscaler()
+        refused = await self._ask_the_autoscaler()
 
         now = time.time()
-        verdicts = self._demand.verdicts(refused_asks, now)
+        verdicts = self._demand.verdicts(refused, now)
         self._apply(itertools.chain(verdicts, self._read_news()), now)
         plugins = PluginPass(self.nodes)
         self._apply(self._hooks.advance(self.state, plugins, now), now)
@@ -166,7 +166,7 @@ class Reconciler:
         return bool(pending)
 
     async def _ask_the_autoscaler(self) -> set[str]:
-        """Return the ids of the asks for which Ray's autoscaler will add no node."""
+        """Return the keys of the stand-ins for which Ray's autoscaler will add no node."""
         invalid = self._demand.asks.keys() & self.keeper.refused.keys()
         groups = self.keeper.placement_groups(self._demand.asks)
         if not groups:

@@ -155,7 +155,7 @@ class Verdict(ReplicaAction):
 
 @dataclass(frozen=True, slots=True)
 class Hold(ReplicaAction):
-    """Keeps nodes for a waiting replica while their GPUs come free. No nodes ends the hold."""
+    """Keeps nodes for a waiting replica while their GPUs come free. An empty list ends that."""
 
     nodes: list[str]
 

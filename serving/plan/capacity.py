@@ -197,7 +197,7 @@ class Capacity:
 
     @cached_property
     def _by_node(self) -> dict[str, NodeResources]:
-        """What is free on each node. It is counted on first use, so a fleet at rest never is."""
+        """What is free on each node. It is counted on first use, which a fleet at rest skips."""
         by_node = {node.id: NodeResources(node) for node in self._nodes if not node.draining}
         for model in self._models:
             for free, bundle, device in _placed_bundles(by_node, model, model.role_replicas):

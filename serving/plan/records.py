@@ -121,7 +121,7 @@ class RoleReplica:
 
     @property
     def processes(self) -> list[EngineProcessState]:
-        """The entry, and then the workers."""
+        """The replica's processes: its entry, and then its workers."""
         return self.replicas
 
     @property

@@ -268,7 +268,7 @@ class History:
 
     def kill(self):
         state = self.world.state
-        running = [s.name_of(replica, r) for s, replica, r in state.replicas() if r.running]
+        running = [m.name_of(r, process) for m, r, process in state.replicas() if process.running]
         if running and self.world.find(name := self.rng.choice(running))[2].running:
             self.world.kill(name)
 

@@ -97,7 +97,7 @@ def test_each_waiting_gang_is_demand_until_it_is_placed():
     assert world.state.servings["m"].cold_starts["server"] == pytest.approx(30 + ENTRY_START, abs=1)
 
 
-def test_a_granted_ask_is_withdrawn_and_is_repeated_ever_less_often():
+def test_a_granted_stand_in_is_withdrawn_and_is_repeated_ever_less_often():
     world = Cloud(full=False).apply(scaled("a")).scale("a", 1).run(1)
     rests = []
     for _ in range(3):

@@ -134,7 +134,7 @@ class World:
 
     def find(self, name):
         """Return the model, the role replica and the process that have this name."""
-        return next(r for r in self.state.replicas() if r[0].name_of(*r[1:]) == name)
+        return next((m, r, p) for m, r, p in self.state.replicas() if m.name_of(r, p) == name)
 
     def role_replicas(self, name="m"):
         return list(self.state.servings[name].role_replicas)
@@ -158,8 +158,8 @@ class World:
     def ids(self):
         """Return each process's id, by its name. A restart changes the id."""
         return {
-            model_state.name_of(replica, r): r.id
-            for model_state, replica, r in self.state.replicas()
+            model_state.name_of(replica, process): process.id
+            for model_state, replica, process in self.state.replicas()
         }
 
     def restarted_since(self, ids):
@@ -267,7 +267,7 @@ class Cloud(World):
         return self
 
     def asked(self):
-        """Return the GPUs of each bundle of each ask that Ray's autoscaler is shown."""
+        """Return the GPUs of each bundle of each stand-in that Ray's autoscaler is shown."""
         return sorted([bundle.gpus for bundle in ask.bundles] for ask in self.demand.asks.values())
 
     def outlook(self, name):

@@ -1,4 +1,4 @@
-"""Every answer that is not a completion, in OpenAI's form, and the one map from outcome to HTTP."""
+"""The error that a caller gets, and the one map from the flow core's outcomes to HTTP."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,8 +8,8 @@ import msgspec
 
 from router.flow.events import Allowances, Outcome, Reject, Rule
 
-# Statuses are EPP's.
-_REFUSALS = {
+# The statuses are those of llm-d's Endpoint Picker (EPP).
+_STATUS_AND_MESSAGE = {
     Outcome.SATURATED: (429, "The queue is full (flowControl.maxRequests or maxBytes)."),
     Outcome.FLOW_LIMIT: (
         429,
@@ -23,22 +23,25 @@ _REFUSALS = {
     Outcome.NO_ENDPOINTS: (503, "No replica of this model is ready."),
     Outcome.SHUTTING_DOWN: (503, "The server is shutting down."),
 }
-_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 @dataclass(eq=False)
 class ApiError(Exception):
+    """An error response, ready to send. Its body is in OpenAI's form, or is an engine's own."""
+
     status: int
-    reason: str
+    reason: str  # the error's code, which for an admitted request is an `Outcome`
     body: bytes
     headers: dict[str, str] = field(default_factory=lambda: {"content-type": "application/json"})
-    message: str = ""  # if the body is ours
-    rule: Rule | None = None
+    message: str = ""  # empty if the body is an engine's
+    rule: Rule | None = None  # the setting that made the flow core reject the request
 
     @classmethod
     def of(cls, status: int, code: str, message: str, param: str | None = None) -> Self:
+        """Build an error with a body in OpenAI's form. `param` names the field at fault."""
         kind = "server_error" if status >= 500 else "invalid_request_error"
-        kind = _KINDS.get(status, kind)
+        kind = _ERROR_TYPES.get(status, kind)
         error = {"message": message, "type": kind, "param": param, "code": code}
         return cls(status, code, msgspec.json.encode({"error": error}), message=message)
 
@@ -54,7 +57,8 @@ class ApiError(Exception):
 
     @classmethod
     def refusal(cls, reject: Reject) -> Self:
-        status, message = _REFUSALS[reject.outcome]
+        """Build the error for a request that the flow core has rejected."""
+        status, message = _STATUS_AND_MESSAGE[reject.outcome]
         error = cls.of(status, reject.outcome.value, f"{message} {reject.detail}".strip())
         error.rule = reject.rule
         error.headers["retry-after"] = str(math.ceil(reject.retry_after))
@@ -67,17 +71,18 @@ class ApiError(Exception):
 
 
 def rate_limit_headers(allowances: Allowances) -> dict[str, str]:
+    """Return OpenAI's `x-ratelimit-*` headers for what is left of a tenant's rate limits."""
     headers = {}
     for kind, allowance in (("requests", allowances.requests), ("tokens", allowances.tokens)):
         if allowance:
             headers[f"x-ratelimit-limit-{kind}"] = str(allowance.limit)
             headers[f"x-ratelimit-remaining-{kind}"] = str(allowance.remaining)
-            headers[f"x-ratelimit-reset-{kind}"] = _duration(allowance.reset)
+            headers[f"x-ratelimit-reset-{kind}"] = _format_reset(allowance.reset)
     return headers
 
 
-def _duration(seconds: float) -> str:
-    """As OpenAI writes them: 20ms, 1.5s, 6m0s."""
+def _format_reset(seconds: float) -> str:
+    """Format a duration as OpenAI does: 20ms, 1.5s, 6m0s."""
     minutes, ms = divmod(math.ceil(seconds * 1000), 60_000)
     if minutes:
         return f"{minutes}m{ms / 1000:g}s"

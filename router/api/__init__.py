@@ -1,1 +1,1 @@
-"""The ways in: HTTP routes and the Ray handle."""
+"""The two ways to call Sluice: its HTTP routes and its Ray handle."""

@@ -1,4 +1,4 @@
-"""The admin routes. A config can run commands, so all of them need the token."""
+"""The `/admin` routes. All of them need the admin token, since a config can run commands."""
 
 import asyncio
 from typing import Annotated, Any
@@ -10,40 +10,17 @@ from fastapi.responses import JSONResponse
 from router.api.inference import read_admin_body
 from router.config.admin_token import is_admin
 from router.errors import ApiError
-from router.request.caller import known_as
+from router.request.caller import normalise_id
 from router.router import Router
 from router.telemetry.overview import overview
 from router.usage.database import LedgerError
 from router.usage.ledger import UsageLedger
 from router.usage.report import UsageQuery
 
-# MERGED route:
-# MERGED `GET /admin/usage`.
-
-
-async def usage_response(ledger: UsageLedger | None, request: Request) -> Response:
-    if not ledger:
-        raise ApiError.of(404, "no_ledger", "This router keeps no usage ledger.")
-    if len(request.query_params.multi_items()) > len(request.query_params):
-        raise ApiError.bad_request("Give each parameter only once.")
-    try:
-        query = UsageQuery.parse(request.query_params)
-    except ValueError as error:
-        raise ApiError.bad_request(str(error)) from None
-    try:
-        return Response(
-            await asyncio.to_thread(_answer, ledger, query), media_type="application/json"
-        )
-    except LedgerError as error:
-        raise ApiError.of(503, "ledger_unavailable", f"Cannot read the ledger: {error}") from None
-
-
-def _answer(ledger: UsageLedger, query: UsageQuery) -> bytes:
-    report = query.report(ledger.lines(query.selection))
-    return msgspec.json.encode(report | {"problem": ledger.problem})
-
 
 def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
+    """Build the admin routes. `/admin/status` shows `data_path`, the way that requests come in."""
+
     async def authorise(authorization: Annotated[str, Header()] = "") -> None:
         if not is_admin(authorization, token):
             message = "Send Authorization: Bearer <token>."
@@ -57,6 +34,7 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
             raise ApiError.bad_request(f"The body is not JSON: {error}") from None
 
     async def forward(operation: str, *arguments: Any) -> Response:
+        """Have the fleet carry out an admin operation, and return its reply."""
         reply = await router.admin(operation, *arguments)
         return JSONResponse(reply.body, reply.status, {"etag": reply.etag} if reply.etag else None)
 
@@ -67,17 +45,18 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
         return JSONResponse({"dataPath": data_path, **await router.status()})
 
     @routes.get("/overview")
-    async def who_waits(since: float = 0) -> Response:
+    async def get_overview(since: float = 0) -> Response:
         shown = overview(router.history, router.front.config, since)
         return Response(msgspec.json.encode(shown), media_type="application/json")
 
     @routes.get("/usage")
     async def usage(request: Request) -> Response:
-        return await usage_response(router.usage, request)
+        return await _usage_response(router.usage, request)
 
     @routes.get("/requests/{name:path}")
     async def explain(name: str) -> Response:
-        if not (found := router.recent.find(known_as(name))):
+        found = router.recent.find(normalise_id(name))
+        if not found:
             count = router.timings.requests_kept
             kept = f"the Router keeps the last {count:,} of each outcome, until it restarts"
             raise ApiError.of(404, "request_not_found", f"No request has this id; {kept}.")
@@ -112,3 +91,25 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
         return await forward("logs", name)
 
     return routes
+
+
+async def _usage_response(ledger: UsageLedger | None, request: Request) -> Response:
+    """Answer `GET /admin/usage`. The ledger is read in a thread, so that no stream waits for it."""
+    if not ledger:
+        raise ApiError.of(404, "no_ledger", "This router keeps no usage ledger.")
+    if len(request.query_params.multi_items()) > len(request.query_params):
+        raise ApiError.bad_request("Give each parameter only once.")
+    try:
+        query = UsageQuery.parse(request.query_params)
+    except ValueError as error:
+        raise ApiError.bad_request(str(error)) from None
+    try:
+        report = await asyncio.to_thread(_usage_report, ledger, query)
+    except LedgerError as error:
+        raise ApiError.of(503, "ledger_unavailable", f"Cannot read the ledger: {error}") from None
+    return Response(report, media_type="application/json")
+
+
+def _usage_report(ledger: UsageLedger, query: UsageQuery) -> bytes:
+    report = query.report(ledger.lines(query.selection))
+    return msgspec.json.encode(report | {"problem": ledger.problem})

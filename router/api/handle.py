@@ -1,7 +1,4 @@
-"""The methods of `serve.get_app_handle("sluice")`. Only built-in types go in or come out.
-
-Each takes a body and, by keyword, `tenant`, `objective`, `ttft_ms` and `request_id`.
-"""
+"""Serves inference through a Ray handle, `serve.get_app_handle("sluice")`."""
 
 import asyncio
 import contextlib
@@ -13,82 +10,96 @@ import msgspec
 from router.errors import ApiError
 from router.flow.events import Outcome
 from router.relay.frontend import FrontEnd
-from router.relay.rewriter import END
+from router.relay.rewriter import DONE_EVENT
 from router.relay.stream import payload_of
 from router.request.body import UNREADABLE, Body, Route
-from router.request.caller import Caller, from_arguments, known_as
+from router.request.caller import Caller, from_arguments, normalise_id
 
 Json = dict[str, Any]
 
 
-class _Buffer:
-    """Never blocks, so a stream whose caller has stopped reading still ends and frees its place."""
+class HandleApi:
+    """The methods of the app's handle, for the Serve deployments to inherit.
+
+    Each takes a body and, by keyword, `tenant`, `objective`, `ttft_ms` and `request_id`. Only
+    built-in types go in or come out, so a caller need not have Sluice installed.
+    """
+
+    front: FrontEnd
+
+    async def chat(self, body: Json, **options: Any) -> Json:
+        return await self._answer(Route.CHAT, body, options)
+
+    async def completions(self, body: Json, **options: Any) -> Json:
+        return await self._answer(Route.COMPLETIONS, body, options)
+
+    async def embeddings(self, body: Json, **options: Any) -> Json:
+        return await self._answer(Route.EMBEDDINGS, body, options)
+
+    async def stream_chat(self, body: Json, **options: Any) -> AsyncIterator[Json]:
+        return self._stream(Route.CHAT, body, options)
+
+    async def stream_completions(self, body: Json, **options: Any) -> AsyncIterator[Json]:
+        return self._stream(Route.COMPLETIONS, body, options)
+
+    async def _answer(self, route: Route, body: Json, options: Json) -> Json:
+        with _portable_errors():
+            parsed, caller = self._parse(route, body, options, stream=False)
+            return _decode_answer(await self.front.serve(parsed, caller, _QueueSink()))
+
+    async def _stream(self, route: Route, body: Json, options: Json) -> AsyncIterator[Json]:
+        sink = _QueueSink()
+        with _portable_errors():
+            parsed, caller = self._parse(route, body, options, stream=True)
+            answer = asyncio.create_task(self.front.serve(parsed, caller, sink))
+            answer.add_done_callback(lambda _: sink.events.put_nowait(None))
+            try:
+                while events := await sink.events.get():
+                    for chunk in _chunks(events):
+                        yield chunk
+                rest = await answer
+                if rest.endswith(DONE_EVENT):
+                    for chunk in _chunks(rest.removesuffix(DONE_EVENT)):
+                        yield chunk
+                else:  # the engine did not stream
+                    yield _decode_answer(rest)
+            finally:
+                answer.cancel()
+
+    def _parse(self, route: Route, body: Json, options: Json, stream: bool) -> tuple[Body, Caller]:
+        """Check a call's arguments. A rejection is reported to the Router."""
+        bounds = self.front.config.bounds
+        tenant = None
+        try:
+            caller = from_arguments(bounds, **options)
+            tenant = caller.tenant
+            bounds.check_body_object(body)  # first, as `[text] * n` is small until it is encoded
+            return Body(route, _encode_body(body, stream), bounds), caller
+        except ApiError as error:
+            sent = options.get("request_id")
+            request_id = normalise_id(sent if isinstance(sent, str) else None)
+            self.front.turn_away(error, request_id, tenant)
+            raise
+
+
+class _QueueSink:
+    """Holds a stream's events until the handle's caller takes them.
+
+    It never blocks, so a stream whose caller has stopped reading still ends and frees its place.
+    """
 
     def __init__(self) -> None:
         self.events: asyncio.Queue[bytes | None] = asyncio.Queue()
 
     async def start(self, headers: dict[str, str]) -> None:
-        """A handle's caller gets no headers."""
+        """Do nothing, since a handle's caller gets no headers."""
 
     async def write(self, events: bytes) -> None:
         self.events.put_nowait(events)
 
 
-class HandleApi:
-    front: FrontEnd
-
-    async def chat(self, body: Json, **who: Any) -> Json:
-        return await self._whole(Route.CHAT, body, who)
-
-    async def completions(self, body: Json, **who: Any) -> Json:
-        return await self._whole(Route.COMPLETIONS, body, who)
-
-    async def embeddings(self, body: Json, **who: Any) -> Json:
-        return await self._whole(Route.EMBEDDINGS, body, who)
-
-    async def stream_chat(self, body: Json, **who: Any) -> AsyncIterator[Json]:
-        return self._stream(Route.CHAT, body, who)
-
-    async def stream_completions(self, body: Json, **who: Any) -> AsyncIterator[Json]:
-        return self._stream(Route.COMPLETIONS, body, who)
-
-    async def _whole(self, route: Route, body: Json, who: Json) -> Json:
-        with _portable_errors():
-            answer = await self.front.serve(*self._parse(route, body, who, False), _Buffer())
-            return _decode(answer)
-
-    async def _stream(self, route: Route, body: Json, who: Json) -> AsyncIterator[Json]:
-        buffer = _Buffer()
-        with _portable_errors():
-            answer = asyncio.create_task(
-                self.front.serve(*self._parse(route, body, who, True), buffer)
-            )
-            answer.add_done_callback(lambda _: buffer.events.put_nowait(None))
-            try:
-                while events := await buffer.events.get():
-                    for chunk in _chunks(events):
-                        yield chunk
-                rest = await answer
-                streamed = rest.endswith(END)  # or else the engine answered whole
-                for chunk in _chunks(rest.removesuffix(END)) if streamed else [_decode(rest)]:
-                    yield chunk
-            finally:
-                answer.cancel()
-
-    def _parse(self, route: Route, body: Json, who: Json, stream: bool) -> tuple[Body, Caller]:
-        tenant, bounds = None, self.front.config.bounds
-        try:
-            tenant = (caller := from_arguments(bounds, **who)).tenant
-            bounds.check_body(bounds.body.passed_by(body))  # `[text] * n` is small until written
-            return Body(route, _encode(body, stream), bounds), caller
-        except ApiError as error:
-            sent = who.get("request_id")
-            self.front.turn_away(error, known_as(sent if isinstance(sent, str) else None), tenant)
-            raise
-
-
-def _encode(body: Json, stream: bool) -> bytes:
-    """The method, not the body, says whether to stream."""
+def _encode_body(body: Json, stream: bool) -> bytes:
+    """Return a body as JSON. The method that was called, not the body, says whether to stream."""
     try:
         fields = {**body, "stream": True}
         if not stream:
@@ -101,10 +112,10 @@ def _encode(body: Json, stream: bool) -> bytes:
 def _chunks(events: bytes) -> Iterator[Json]:
     for event in events.split(b"\n\n"):
         if payload := payload_of(event):
-            yield _decode(payload)
+            yield _decode_answer(payload)
 
 
-def _decode(data: bytes) -> Json:
+def _decode_answer(data: bytes) -> Json:
     try:
         return msgspec.json.decode(data, type=Json)
     except UNREADABLE:
@@ -113,7 +124,7 @@ def _decode(data: bytes) -> Json:
 
 @contextlib.contextmanager
 def _portable_errors() -> Iterator[None]:
-    """A class of ours could not be unpickled by a caller that does not have it."""
+    """Turn an ApiError into a RuntimeError, which a caller without Sluice can unpickle."""
     try:
         yield
     except ApiError as error:

@@ -1,4 +1,7 @@
-"""API keys. Only their hashes are kept; a key is random enough to need no salt and no slow hash."""
+"""API keys, and the record on disk of the keys that an app has had.
+
+Only a key's hash is ever kept. A key is random enough to need no salt and no slow hash.
+"""
 
 import hashlib
 import os
@@ -12,14 +15,16 @@ from typing import Annotated
 import msgspec
 from pydantic import PlainValidator
 
-PREFIX = "sk-sluice-"
-PLAIN_KEY = re.compile(rf"{PREFIX}\w+")
+KEY_PREFIX = "sk-sluice-"
+PLAIN_KEY = re.compile(rf"{KEY_PREFIX}\w+")  # finds a key that was written in place of its hash
+# Users keep keys.json, so any change to it needs a new version, and a way to upgrade from this one.
+RECORD_VERSION = 1
 
 _HASH = re.compile(r"sha256:[0-9a-f]{64}")
 
 
 def new_key() -> str:
-    return PREFIX + secrets.token_hex(24)
+    return KEY_PREFIX + secrets.token_hex(24)
 
 
 def hash_of(key: bytes) -> str:
@@ -27,13 +32,14 @@ def hash_of(key: bytes) -> str:
 
 
 def brief(key_hash: str) -> str:
-    """Enough to find it in a config."""
+    """Return the start of a key's hash, which is enough to find the key in a config."""
     return f"{key_hash[:15]}..."
 
 
-def _parse(value: object) -> str:
-    """No message repeats the value, which may be a key."""
-    if not isinstance(value, str) or not _HASH.fullmatch(key_hash := value.strip().lower()):
+def _parse_hash(value: object) -> str:
+    """Check a key's hash from the config. No error repeats the value, which may be a key."""
+    key_hash = value.strip().lower() if isinstance(value, str) else ""
+    if not _HASH.fullmatch(key_hash):
         raise ValueError(
             "should be sha256: and 64 hex digits, as `sluice key` prints. If this is a key itself, "
             "make a new one: Serve logs the config"
@@ -43,55 +49,59 @@ def _parse(value: object) -> str:
     return key_hash
 
 
-KeyHash = Annotated[str, PlainValidator(_parse, json_schema_input_type=str)]
-
-
-# MERGED record:
-# MERGED What an app remembers of its keys. A deploy begins from a file, and that file may be old.
-
-
-FORMAT = 1  # users keep these files: any change needs a new one, and a step up to it from this one
+KeyHash = Annotated[str, PlainValidator(_parse_hash, json_schema_input_type=str)]
 
 
 class RecordError(Exception):
-    """The record cannot be trusted, so no config may be put in force."""
+    """The key record cannot be read or written, so no config may be put in force."""
 
 
 class KeyRecord(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
-    """Each mapping is by a key's hash. No field has a default, so a damaged file is an error."""
+    """What an app remembers of its keys, in keys.json.
+
+    A deploy begins from a config file, which may be old. The record keeps such a file from
+    bringing a revoked key back. Keys are named by their hashes throughout. No field has a default,
+    so a damaged file is an error.
+    """
 
     version: int
-    keys_required: bool  # now, or ever before
-    in_force: dict[str, str]  # its tenant
-    revoked: dict[str, str]  # its last tenant
-    moved_from: dict[str, list[str]]  # the tenants that it may not return to
+    keys_required: bool  # whether any config so far has required keys
+    in_force: dict[str, str]  # each working key's tenant
+    revoked: dict[str, str]  # each revoked key's last tenant
+    moved_from: dict[str, list[str]]  # each key's earlier tenants, to which it may not return
 
     @classmethod
     def empty(cls) -> "KeyRecord":
-        return cls(FORMAT, False, {}, {}, {})
+        return cls(RECORD_VERSION, False, {}, {}, {})
 
     def refuses(self, key: str, tenant: str) -> bool:
+        """Return whether a key was revoked, or was moved away from this tenant."""
         return key in self.revoked or tenant in self.moved_from.get(key, ())
 
     def after(self, listed: Mapping[str, str], keys_required: bool) -> "KeyRecord":
-        """With a config in force that lists these keys. One that it leaves out is revoked."""
+        """Return the record once a config that lists these keys, with their tenants, is in force.
+
+        A key that the config leaves out is revoked.
+        """
         in_force = {key: tenant for key, tenant in listed.items() if not self.refuses(key, tenant)}
-        revoked, moved_from = dict(self.revoked), dict(self.moved_from)
+        revoked = dict(self.revoked)
+        moved_from = dict(self.moved_from)
         for key, tenant in self.in_force.items():
             if key not in in_force:
                 revoked[key] = tenant
             elif in_force[key] != tenant:
                 moved_from[key] = sorted({*moved_from.get(key, ()), tenant})
-        return KeyRecord(FORMAT, self.keys_required or keys_required, in_force, revoked, moved_from)
+        keys_required = self.keys_required or keys_required
+        return KeyRecord(RECORD_VERSION, keys_required, in_force, revoked, moved_from)
 
     def joined(self, other: "KeyRecord") -> "KeyRecord":
-        """Two copies as one, which refuses whatever either does."""
+        """Merge two copies of the record into one, which rejects every key that either does."""
         moved_from = {
             key: sorted({*self.moved_from.get(key, ()), *other.moved_from.get(key, ())})
             for key in self.moved_from | other.moved_from
         }
         return KeyRecord(
-            FORMAT,
+            RECORD_VERSION,
             self.keys_required or other.keys_required,
             self.in_force | other.in_force,
             self.revoked | other.revoked,
@@ -99,6 +109,7 @@ class KeyRecord(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fiel
         )
 
     def why_refused(self, key: str, tenant: str) -> str:
+        """Return the message for a config that lists a key which the record rejects."""
         fate = "was revoked" if key in self.revoked else "was moved away from it"
         return (
             f"tenant {tenant!r} lists the key {brief(key)}, which {fate} and will not work. "
@@ -107,6 +118,8 @@ class KeyRecord(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fiel
 
 
 class _Versioned(msgspec.Struct):
+    """The one field that every version of keys.json has."""
+
     version: int
 
 
@@ -115,12 +128,14 @@ def record_path(state_dir: str, app: str) -> Path:
 
 
 def load(path: Path) -> KeyRecord:
+    """Read the record, or return an empty one if there is no file. Raises RecordError."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        if (version := msgspec.json.decode(text, type=_Versioned).version) > FORMAT:
+        version = msgspec.json.decode(text, type=_Versioned).version
+        if version > RECORD_VERSION:
             raise RecordError(
                 f"cannot read the record of revoked keys, {path}: it has format version {version}, "
-                f"and this release reads up to {FORMAT}; upgrade Sluice"
+                f"and this release reads up to {RECORD_VERSION}; upgrade Sluice"
             )
         return msgspec.json.decode(text, type=KeyRecord)
     except FileNotFoundError:
@@ -133,21 +148,21 @@ def load(path: Path) -> KeyRecord:
 
 
 def save(path: Path, record: KeyRecord) -> None:
-    """Whole or not at all, and on the disk before this returns."""
+    """Write the record atomically, and return once it is on the disk. Raises RecordError."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             draft = Path(scratch, path.name)
             draft.touch(mode=0o600)
             draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
-            _flush(draft)
+            _fsync(draft)
             draft.replace(path)
-        _flush(path.parent)
+        _fsync(path.parent)
     except OSError as error:
         raise RecordError(f"cannot write the record of revoked keys, {path}: {error}") from None
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

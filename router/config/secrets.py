@@ -1,4 +1,4 @@
-"""A value that is written in the config, or that the config only points to."""
+"""Config values that may be secret, and so may be given by reference to a variable or a file."""
 
 import os
 import re
@@ -10,16 +10,18 @@ from pydantic import PlainSerializer, PlainValidator
 
 from policies.settings import Problem, Settings, Written
 
-# Secrets should come by reference. One that was written out anyway is known by its name.
+# A secret that is written into the config anyway is recognised by its name, and shown as `HIDDEN`.
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)$|^apiKey$")
 HIDDEN = "<hidden>"
 
 
 class SecretRef(Settings):
+    """Where to read a secret, so that the config need not hold it."""
+
     from_env: str | None = None
-    """A variable of the node that uses it."""
+    """The name of an environment variable on the node that uses the secret."""
     from_file: str | None = None
-    """A file on that node."""
+    """The path of a file on the node that uses the secret."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterable[Problem]:
@@ -27,6 +29,7 @@ class SecretRef(Settings):
             yield (), "needs exactly one of fromEnv and fromFile"
 
     def read(self) -> str:
+        """Read the secret on this node. Raises LookupError or OSError if it is not there."""
         if self.from_file is not None:
             return Path(self.from_file).expanduser().read_text(encoding="utf-8-sig").strip()
         if self.from_env is None or self.from_env not in os.environ:
@@ -35,6 +38,7 @@ class SecretRef(Settings):
 
 
 def read_value(value: str | SecretRef) -> str:
+    """Return a value that is written out, or read one that is given by reference."""
     return value if isinstance(value, str) else value.read()
 
 
@@ -52,6 +56,7 @@ def _dump(value: str | SecretRef) -> Any:
     return value if isinstance(value, str) else value.model_dump(exclude_none=True)
 
 
+# The type of a config field that takes either text or a `SecretRef`.
 EnvValue = Annotated[
     str | SecretRef,
     PlainValidator(_parse, json_schema_input_type=str | float | bool | SecretRef),

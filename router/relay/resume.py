@@ -1,4 +1,8 @@
-"""The token ids of a stream so far, from which another attempt can continue it."""
+"""Lets a new attempt continue a stream that was paused, or whose engine failed.
+
+A `Transcript` keeps the stream's token ids as they pass. `router.request.resumable` makes the
+request for the rest from them, and a `Splicer` makes its answer read as the same stream.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -11,152 +15,170 @@ from router.relay.stream import RunningUsage, TokenChoice
 from router.relay.token_count import Usage
 from router.request.body import UNREADABLE, Body, Fields, Route
 
-# MERGED seam:
-# MERGED Makes the events of a continuation read as the rest of the stream that it continues.
-
-
-ENVELOPE = ("id", "object", "created")
-
 Json = dict[str, Any]
 
-
-@dataclass(frozen=True, slots=True)
-class Seam:
-    envelope: Fields
-    carried: int  # output tokens that the continuation takes for part of its prompt
-    is_chat: bool
-
-    def mend(self, payload: bytes) -> bytes:
-        """An error, or an event of an odd shape, is left as it came."""
-        try:
-            event = msgspec.json.decode(payload)
-            for choice in event["choices"]:
-                self._mend_choice(choice)
-            if event.get("usage"):
-                self._mend_usage(event["usage"])
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return payload
-        return msgspec.json.encode(event | self.envelope)
-
-    def _mend_choice(self, choice: Json) -> None:
-        choice.pop("prompt_token_ids", None)
-        if self.is_chat:
-            choice["delta"] = {"content": choice.pop("text")}
-
-    def _mend_usage(self, usage: Json) -> None:
-        usage["prompt_tokens"] -= self.carried
-        usage["completion_tokens"] += self.carried
-        if (details := usage.get("prompt_tokens_details")) and details.get("cached_tokens"):
-            details["cached_tokens"] = min(details["cached_tokens"], usage["prompt_tokens"])
-
-
 _NULL = Raw(b"null")
-_EMPTY = (_NULL, Raw(b'""'), Raw(b"[]"))
-_PLAIN_DELTA = ("role", "content")
+_EMPTY_VALUES = (_NULL, Raw(b'""'), Raw(b"[]"))
+_ENVELOPE_FIELDS = ("id", "object", "created")  # the same in every chunk of a stream
+_PLAIN_DELTA_FIELDS = ("role", "content")
 _HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
-_PROMPT_IDS = b'"prompt_token_ids":['
+_PROMPT_IDS_START = b'"prompt_token_ids":['
 
-_read_choices = msgspec.json.Decoder(tuple[Fields]).decode
+_read_only_choice = msgspec.json.Decoder(tuple[Fields]).decode
 _read_delta = msgspec.json.Decoder(Fields).decode
 _read_ids = msgspec.json.Decoder(list[int]).decode
-_read_new_ids = msgspec.json.Decoder(list[int] | None).decode
+_read_ids_or_null = msgspec.json.Decoder(list[int] | None).decode
 
 
 class Transcript:
+    """The token ids of a stream's prompt, and of its output so far.
+
+    Recording a chunk also removes the ids from it, unless the client asked for them.
+    """
+
     def __init__(self, body: Body) -> None:
         self.output: list[int] = []
         self._is_chat = body.route is Route.CHAT
-        self._shows_ids = body.wants_token_ids
+        self._client_sees_ids = body.wants_token_ids
         self._prompt = _NULL  # left as JSON, since most streams are never continued
         self._envelope: Fields = {}
         self._settled = 0  # leading output tokens whose text is known to have gone out in full
-        self._faithful = True
+        self._faithful = True  # until something goes out that the ids do not account for
 
     @property
     def can_continue(self) -> bool:
-        """An id that the client has seen cannot be taken back."""
-        seen_unsettled = self._shows_ids and self._settled < len(self.output)
+        """Whether the ids are enough to continue the stream exactly where the client is."""
+        # An unsettled token may have to be dropped, which cannot be done once its id has been seen.
+        seen_unsettled = self._client_sees_ids and self._settled < len(self.output)
         return self._faithful and self._prompt != _NULL and not seen_unsettled
 
     @property
     def prompt(self) -> list[int]:
         return _read_ids(self._prompt)
 
-    def spoil(self) -> None:
-        """Something has gone out that the ids do not account for."""
-        self._faithful = False
+    def take_prompt_ids(self, event: bytes) -> bytes:
+        """Keep the prompt's ids if this event has them, and return the event without them.
 
-    def take_prompt(self, data: bytes) -> bytes:
-        """Cuts the prompt's ids out unread, as they can be a megabyte of numbers."""
-        if self._shows_ids or (key := data.find(_PROMPT_IDS)) < 0:
-            return data
-        start = key + len(_PROMPT_IDS) - 1
-        if not (end := data.find(b"]", start) + 1):
-            return data
+        They are cut out unparsed, as they can be a megabyte of numbers.
+        """
+        if self._client_sees_ids:
+            return event
+        key = event.find(_PROMPT_IDS_START)
+        if key < 0:
+            return event
+        start = key + len(_PROMPT_IDS_START) - 1
+        last = event.find(b"]", start)
+        if last < 0:
+            return event
         if self._prompt == _NULL:
-            self._prompt = Raw(data[start:end])
-        return b"%bnull%b" % (data[:start], data[end:])
+            self._prompt = Raw(event[start : last + 1])
+        return b"%bnull%b" % (event[:start], event[last + 1 :])
 
-    def record(self, chunk: Fields, usage: Usage | None) -> None:
-        """Also takes the ids out of the chunk, unless the client asked for them."""
+    def record_chunk(self, chunk: Fields, usage: Usage | None) -> None:
+        """Record the ids in a chunk of any kind."""
         try:
-            [choice] = _read_choices(chunk.get("choices", _NULL))
-            self._record(chunk, choice, usage or Usage())
+            [choice] = _read_only_choice(chunk.get("choices", _NULL))
+            self._record_choice(chunk, choice, usage or Usage())
         except UNREADABLE:
-            self.spoil()
+            self._faithful = False
 
     def record_token(self, choice: TokenChoice, usage: RunningUsage) -> None:
+        """Record the ids in a chunk that took the rewriter's fast path."""
         if self._faithful:
-            text = self._content(choice.delta or {}) if self._is_chat else choice.text
+            text = self._text_of_delta(choice.delta or {}) if self._is_chat else choice.text
             self._extend(choice.token_ids or [], text, usage)
-        if not self._shows_ids:
+        if not self._client_sees_ids:
             choice.token_ids = choice.prompt_token_ids = UNSET
 
     async def drop_half_character(self, decode: Callable[[list[int]], Awaitable[str]]) -> None:
-        """Its tokens have shown no text, and vLLM would repeat a prompt that ended in them."""
+        """Drop the last tokens if they end in half a character, so that they are written again.
+
+        The client has had no text for them, and vLLM would repeat a prompt that ended in them.
+        """
         while unsettled := self.output[self._settled :]:
             if not (await decode(unsettled)).endswith(_HALF_A_CHARACTER):
                 break
             self.output.pop()
         self._settled = len(self.output)
 
-    def seam(self) -> Seam:
-        return Seam(self._envelope, len(self.output), self._is_chat)
+    def seam(self) -> "Splicer":
+        """Return the splicer for an attempt that continues the stream from here."""
+        return Splicer(self._envelope, len(self.output), self._is_chat)
 
-    def _record(self, chunk: Fields, choice: Fields, usage: Usage) -> None:
+    def _record_choice(self, chunk: Fields, choice: Fields, usage: Usage) -> None:
         ids = choice.get("token_ids", _NULL)
         if not self._envelope:
-            self._envelope = {name: chunk[name].copy() for name in ENVELOPE if name in chunk}
+            self._envelope = {key: chunk[key].copy() for key in _ENVELOPE_FIELDS if key in chunk}
         if self._prompt is _NULL:
-            self._prompt = (
-                (chunk if self._is_chat else choice).get("prompt_token_ids", _NULL).copy()
-            )
-        if not self._shows_ids:
+            holder = chunk if self._is_chat else choice
+            self._prompt = holder.get("prompt_token_ids", _NULL).copy()
+        if not self._client_sees_ids:
             _hide_ids(chunk, choice)
         if self._faithful:
-            text = choice.get("text", _NULL)
             if self._is_chat:
-                text = self._content(_read_delta(choice.get("delta", _NULL)))
-            self._extend(_read_new_ids(ids) or [], text, usage)
+                text = self._text_of_delta(_read_delta(choice.get("delta", _NULL)))
+            else:
+                text = choice.get("text", _NULL)
+            self._extend(_read_ids_or_null(ids) or [], text, usage)
 
     def _extend(self, ids: list[int], text: Raw, usage: Usage | RunningUsage) -> None:
+        """Add a chunk's ids to the output, and check them against the engine's own count."""
         self.output += ids
         count = len(self.output)
-        # Text is held back while it ends in half a character. Of several tokens, the last may.
-        if len(ids) == 1 and text not in _EMPTY:
+        # vLLM holds text back while it ends in half a character. So a lone token that shows text is
+        # settled, while the last of several may not be.
+        if len(ids) == 1 and text not in _EMPTY_VALUES:
             self._settled = count
         if usage.completion_tokens != count or usage.completion_tokens_details:
-            self.spoil()
+            self._faithful = False
 
-    def _content(self, delta: Fields) -> Raw:
+    def _text_of_delta(self, delta: Fields) -> Raw:
+        """Return a chat delta's text. Anything more in it means that the stream cannot continue.
+
+        Reasoning and tool calls come from a parser, and the completions route has none.
+        """
         for name in delta:
-            if name not in _PLAIN_DELTA and delta[name] not in _EMPTY:
-                self.spoil()  # a parser made that, and the completions route has none
+            if name not in _PLAIN_DELTA_FIELDS and delta[name] not in _EMPTY_VALUES:
+                self._faithful = False
         return delta.get("content", _NULL)
 
 
 def _hide_ids(chunk: Fields, choice: Fields) -> None:
+    """Remove the token ids from a chunk and from its one choice."""
     chunk.pop("prompt_token_ids", None)
     hidden = choice.pop("prompt_token_ids", None), choice.pop("token_ids", None)
     if any(hidden):
         chunk["choices"] = Raw(msgspec.json.encode((choice,)))
+
+
+@dataclass(frozen=True, slots=True)
+class Splicer:
+    """Makes the events of a continuation read as the rest of the stream that it continues."""
+
+    envelope: Fields  # the first attempt's `id`, `object` and `created`
+    earlier_output: int  # tokens, which the continuation counts as part of its prompt
+    is_chat: bool
+
+    def splice(self, payload: bytes) -> bytes:
+        """Return a chunk as the first attempt would have sent it. Anything else is unchanged."""
+        try:
+            chunk = msgspec.json.decode(payload)
+            for choice in chunk["choices"]:
+                self._splice_choice(choice)
+            if chunk.get("usage"):
+                self._splice_usage(chunk["usage"])
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return payload
+        return msgspec.json.encode(chunk | self.envelope)
+
+    def _splice_choice(self, choice: Json) -> None:
+        choice.pop("prompt_token_ids", None)
+        if self.is_chat:
+            choice["delta"] = {"content": choice.pop("text")}
+
+    def _splice_usage(self, usage: Json) -> None:
+        usage["prompt_tokens"] -= self.earlier_output
+        usage["completion_tokens"] += self.earlier_output
+        details = usage.get("prompt_tokens_details")
+        if details and details.get("cached_tokens"):
+            details["cached_tokens"] = min(details["cached_tokens"], usage["prompt_tokens"])

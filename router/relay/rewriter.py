@@ -1,5 +1,11 @@
-"""The one place where an answer is read: counts its tokens, restores the model's name, and hides
-the usage and ids that the client did not ask for. All else goes out as it came in.
+"""Rewrites an engine's answer for the client, and counts its tokens on the way.
+
+This is the one place where an answer is read. The model's name is put back as the client sent it,
+and the usage and token ids that only the router asked for are removed. All else goes out as it
+came in.
+
+There are two kinds of stream. A chat or a completion is a series of chunks, and then `[DONE]`. The
+Responses API and Anthropic's send named events, the last of which closes the stream.
 """
 
 import msgspec
@@ -7,34 +13,35 @@ from msgspec import UNSET, Raw
 
 from router.errors import ApiError
 from router.flow.events import Outcome
-from router.relay.resume import Seam, Transcript
+from router.relay.resume import Splicer, Transcript
 from router.relay.stream import (
     Choice,
     Chunk,
     Ending,
-    Named,
-    Scanner,
-    TotalsChunk,
+    EventSplitter,
+    NamedEvent,
+    WithUsage,
     any_aborted,
     error_in,
     fields_of,
-    frame,
-    is_text,
+    frame_event,
+    is_utf8,
     is_well_formed,
     payload_of,
     read_as,
-    read_token,
+    read_token_chunk,
 )
 from router.relay.token_count import TokenCount, Usage, estimate_output
 from router.request.body import CHUNKED, UNREADABLE, Body, Fields
 
-END = b"data: [DONE]\n\n"
+DONE_EVENT = b"data: [DONE]\n\n"
 
-# vLLM sends these before its prefill, so they are no sign that it will answer.
-_PREAMBLE = ("response.created", "response.in_progress", "ping")
-_CLOSING = ("message_stop", "response.completed", "response.incomplete", "response.failed")
-_SNAPSHOTS = ("message", "response")  # the answer so far, with its model and usage
-_ENDINGS = ("message_delta", "response.completed")
+# vLLM sends these named events before its prefill, so they are no sign that it will answer.
+_PREAMBLE_TYPES = ("response.created", "response.in_progress", "ping")
+_CLOSING_TYPES = ("message_stop", "response.completed", "response.incomplete", "response.failed")
+_TYPES_THAT_SHOW_ABORTS = ("message_delta", "response.completed")
+_SNAPSHOT_FIELDS = ("message", "response")  # each holds the answer so far, with its model and usage
+
 _ABORTED = ApiError.of(502, Outcome.ENGINE_ERROR.value, "The engine aborted the answer.").body
 _GARBLED = ApiError.of(502, Outcome.ENGINE_ERROR.value, "The engine's stream is garbled.").body
 _LF, _CR = b"\n\r"  # as numbers, which are quicker to search for
@@ -43,35 +50,45 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Rewriter(TokenCount):
-    """Once it has `started`, it serves every later attempt at the same answer."""
+    """Rewrites the answer to one request, over all its attempts, and keeps its token count.
+
+    A stream is given to `feed` as it comes, and an unstreamed answer to `whole`.
+    """
 
     def __init__(self, body: Body, resumable: bool = False) -> None:
         super().__init__(body)
         self.transcript = Transcript(body) if resumable else None
-        self.started = False
-        self.ended = False  # this attempt has nothing more to give
-        self.closing = END  # the last event, which `feed` holds back
-        self.error: bytes | None = None  # the engine's own error event
+        self.started = False  # whether any of the answer has been passed on
+        self.ended = False  # whether this attempt has nothing more to give
+        self.closing = DONE_EVENT  # the stream's last event, which `feed` holds back
+        self.error: bytes | None = None  # the body of the error that ended this attempt
         self.error_status = 502
         self._model = Raw(_encode(body.model))
         self._chunked = body.route in CHUNKED
         self._one_prompt = body.prompt.count == 1
         self._sequences = body.sequences
-        self._wants_total = body.asks_for("include_usage")
-        self._wants_each = self._wants_total and body.asks_for("continuous_usage_stats")
-        self._plain = self._chunked and self._sequences == 1 and not self._wants_each
-        self._steady = False  # whether the next event may be one for `_token`
-        self._owed_total: Fields | None = None
+        self._wants_total_usage = body.has_stream_option("include_usage")
+        self._wants_running_usage = self._wants_total_usage and body.has_stream_option(
+            "continuous_usage_stats"
+        )
+        self._fast_path_possible = (
+            self._chunked and self._sequences == 1 and not self._wants_running_usage
+        )
+        self._fast_path_open = False  # whether the next event may take it
+        self._hidden_total: Fields | None = None  # the last chunk, if its usage is still owed
         self._output_by_choice: dict[int, int] = {}
-        self._finished: dict[int, None] = {}
-        self._scanner = Scanner()
-        self._preamble = b""
-        self._seam: Seam | None = None
+        self._finished_choices: dict[int, None] = {}  # a set, which is smaller as a dict
+        self._splitter = EventSplitter()
+        self._preamble = b""  # named events that are held back until the answer starts
+        self._splicer: Splicer | None = None  # set while this attempt continues an earlier one
 
     @property
     def complete(self) -> bool:
-        """Some engines send no `[DONE]`; a finish reason for every choice says the same."""
-        return (self.ended and not self.error) or len(self._finished) >= self._sequences
+        """Whether the whole answer has come.
+
+        Some engines send no `[DONE]`, and a finish reason for every choice says the same.
+        """
+        return (self.ended and not self.error) or len(self._finished_choices) >= self._sequences
 
     @property
     def can_continue(self) -> bool:
@@ -80,166 +97,206 @@ class Rewriter(TokenCount):
             return True
         return self.transcript is not None and self.transcript.can_continue and not self.complete
 
-    def next_attempt(self, seam: Seam | None) -> None:
-        self._seam, self._scanner, self._preamble = seam, Scanner(), b""
-        self.error, self.ended, self._steady = None, False, False
-        self._redo()
+    def next_attempt(self, splicer: Splicer | None) -> None:
+        """Get ready for a new attempt. It needs a splicer if it continues an answer."""
+        self._splicer = splicer
+        self._splitter = EventSplitter()
+        self._preamble = b""
+        self.error = None
+        self.ended = False
+        self._fast_path_open = False
+        self._count_redone()
 
     def interrupted(self) -> None:
-        """By a failure or a pause. If the client has had nothing yet, it owes nothing."""
+        """Note that an attempt failed or was paused. A client that has had nothing owes nothing."""
         if not self.started:
             self.forgive()
 
     def whole(self, answer: bytes) -> bytes | None:
-        """None if it is not a JSON object, or was aborted."""
-        if not is_text(answer) or (fields := fields_of(answer)) is None:
+        """Rewrite an unstreamed answer. Return None if it was aborted or is not a JSON object."""
+        fields = fields_of(answer) if is_utf8(answer) else None
+        if fields is None:
             return None
-        if self._writes and read_as(Ending, answer).aborted:
+        if self._generates and read_as(Ending, answer).aborted:
             return None
         self._start()
         if "usage" in fields and self._billed:
-            self._take_totals(
-                read_as(TotalsChunk, _encode({"usage": fields["usage"]})).usage or Usage()
-            )
-        if self._output_guessed:
+            usage = read_as(WithUsage, _encode({"usage": fields["usage"]})).usage
+            self._take_totals(usage or Usage())
+        if self._output_estimated:
             self.output_tokens = estimate_output(answer)
-        return self._renamed(fields)
+        return self._with_clients_model(fields)
 
     def feed(self, data: bytes) -> bytes:
-        """Only whole events go out, so that an error event can follow. `closing` is not one."""
-        if not self._scanner.partial and (token := self._token(data)):
-            return token
-        events = self._scanner.events(data)
-        return b"".join([self._token(event + b"\n\n") or self._rewrite(event) for event in events])
+        """Take the next bytes of a stream, and return the events to send to the client.
+
+        Only whole events are returned, so that an error event can always follow. The closing event
+        is not returned, but kept in `closing`.
+        """
+        if not self._splitter.partial and (rewritten := self._rewrite_fast(data)):
+            return rewritten
+        events = self._splitter.feed(data)
+        return b"".join([self._rewrite_fast(e + b"\n\n") or self._rewrite(e) for e in events])
 
     def missing_total(self) -> bytes:
-        """For an engine that gave its totals on the last choice, where they were hidden."""
-        if not self._owed_total:
-            return b""
-        return frame(self._renamed(self._owed_total | {"choices": Raw(b"[]")}))
+        """Return the chunk of total usage that the client asked for, if the engine sent none.
 
-    def _token(self, event: bytes) -> bytes | None:
-        """Does what `_rewrite` would in a quarter of the time, or nothing."""
-        if not self._steady or event[:6] != b"data: " or event[-2:] != b"\n\n":
+        Some engines give their totals only with the last choice, from which they were removed.
+        """
+        if not self._hidden_total:
+            return b""
+        return frame_event(self._with_clients_model(self._hidden_total | {"choices": Raw(b"[]")}))
+
+    def _rewrite_fast(self, event: bytes) -> bytes | None:
+        """Rewrite a `TokenChunk` as `_rewrite` would, in a quarter of the time.
+
+        For any other bytes, change nothing and return None.
+        """
+        if not self._fast_path_open or event[:6] != b"data: " or event[-2:] != b"\n\n":
             return None
-        if event.find(_LF) != len(event) - 2 or _CR in event or not is_text(event):
+        if event.find(_LF) != len(event) - 2 or _CR in event or not is_utf8(event):
             return None  # it is several lines, or garbled
         try:
-            token = read_token(self._seam.mend(event[6:]) if self._seam else event[6:])
+            chunk = read_token_chunk(
+                self._splicer.splice(event[6:]) if self._splicer else event[6:]
+            )
         except UNREADABLE:
             return None
-        if not (usage := token.usage) or usage.prompt_tokens != self.input_tokens:
+        usage = chunk.usage
+        if not usage or usage.prompt_tokens != self.input_tokens:
             return None
         if self.transcript:
-            self.transcript.record_token(token.choices[0], usage)
+            self.transcript.record_token(chunk.choices[0], usage)
         self.output_tokens = self._output_by_choice[0] = usage.completion_tokens
-        token.model, token.usage, self._owed_total = self._model, UNSET, None
-        return b"data: %b\n\n" % _encode(token)
+        self._hidden_total = None
+        chunk.model = self._model
+        chunk.usage = UNSET
+        return b"data: %b\n\n" % _encode(chunk)
 
     def _rewrite(self, event: bytes) -> bytes:
+        """Rewrite any one event, and return what the client should get for it, if anything."""
         if self.ended:
             return b""
         if self.transcript:
-            event = self.transcript.take_prompt(event)
-        rewritten = self._rewrite_any(event) if is_well_formed(event) else self._fail(_GARBLED)
-        self._steady = self._plain and self.started and not (self.ended or self.estimated)
+            event = self.transcript.take_prompt_ids(event)
+        rewritten = self._rewrite_valid(event) if is_well_formed(event) else self._fail(_GARBLED)
+        self._fast_path_open = (
+            self._fast_path_possible and self.started and not (self.ended or self.estimated)
+        )
         return rewritten
 
-    def _rewrite_any(self, event: bytes) -> bytes:
+    def _rewrite_valid(self, event: bytes) -> bytes:
         payload = payload_of(event)
-        if not payload:
+        if not payload:  # a comment, such as a keep-alive
             return event + b"\n\n" if self.started else b""
         if payload == b"[DONE]" and self._chunked:  # the other APIs end with an event of their own
             self._start()
             self.ended = True
             return b""
-        payload = self._seam.mend(payload) if self._seam else payload
-        if (fields := fields_of(payload)) is None:
+        if self._splicer:
+            payload = self._splicer.splice(payload)
+        fields = fields_of(payload)
+        if fields is None:
             return self._fail(_GARBLED)
         if error := error_in(fields):
             return self._fail(payload, error)
-        if not self._chunked:
-            return self._rewrite_named(event, payload)
-        if not (chunk := read_as(Chunk, payload)).choices:  # odd usage must not hide an abort
+        if self._chunked:
+            return self._rewrite_chunk(fields, payload)
+        return self._rewrite_named(event, payload)
+
+    def _rewrite_chunk(self, fields: Fields, payload: bytes) -> bytes:
+        """Count and rewrite an event of a chat or a completion."""
+        chunk = read_as(Chunk, payload)
+        if not chunk.choices:  # read them again by themselves, as odd usage must not hide an abort
             chunk.choices = read_as(Ending, payload).choices
         if any_aborted(chunk.choices):
             return self._fail(_ABORTED)
         self._start()
-        return self._rewrite_chunk(fields, chunk)
-
-    def _rewrite_chunk(self, fields: Fields, chunk: Chunk) -> bytes:
         if chunk.usage and not chunk.choices:
             self._take_totals(chunk.usage)
-            self._owed_total = None
-            return frame(self._renamed(fields)) if self._wants_total else b""
+            self._hidden_total = None
+            return frame_event(self._with_clients_model(fields)) if self._wants_total_usage else b""
         if self.transcript:
-            self.transcript.record(fields, chunk.usage)
+            self.transcript.record_chunk(fields, chunk.usage)
         for choice in chunk.choices or ():
-            self._count(choice, chunk.usage or Usage())
-        if chunk.usage and not self._wants_each:
-            self._owed_total = dict(fields) if self._wants_total else None
+            self._count_choice(choice, chunk.usage or Usage())
+        if chunk.usage and not self._wants_running_usage:
+            self._hidden_total = dict(fields) if self._wants_total_usage else None
             del fields["usage"]
-        return frame(self._renamed(fields))
+        return frame_event(self._with_clients_model(fields))
 
-    def _count(self, choice: Choice, usage: Usage) -> None:
-        """vLLM's running usage is for each choice. With none, an event counts as one token."""
+    def _count_choice(self, choice: Choice, usage: Usage) -> None:
+        """Count a choice's new tokens, and note whether it has finished.
+
+        vLLM's running usage is that of the one choice. With no usage, a chunk counts as one token.
+        """
         before = self._output_by_choice.get(choice.index, 0)
         after = before + 1 if usage.completion_tokens is None else usage.completion_tokens
         self._output_by_choice[choice.index] = after
         self.output_tokens = max(self.output_tokens + after - before, 0)
-        self._output_guessed = usage.completion_tokens is None
+        self._output_estimated = usage.completion_tokens is None
         if self._one_prompt:
             self._take_input(usage)
         if choice.finish_reason and 0 <= choice.index < self._sequences:
-            self._finished[choice.index] = None
+            self._finished_choices[choice.index] = None
 
     def _rewrite_named(self, event: bytes, payload: bytes) -> bytes:
-        """These APIs count only at the end, so until then each delta counts as one token."""
-        named = read_as(Named, payload)
-        if named.type == "error":
+        """Count and rewrite an event of the Responses API or of Anthropic's.
+
+        These APIs give the output's usage only at the end, so until then a delta is one token.
+        """
+        event_type = read_as(NamedEvent, payload).type
+        if event_type == "error":
             return self._fail(payload)
-        if named.type in _ENDINGS and read_as(Ending, payload).aborted:
+        if event_type in _TYPES_THAT_SHOW_ABORTS and read_as(Ending, payload).aborted:
             return self._fail(_ABORTED)
-        if named.type not in _PREAMBLE:
+        if event_type not in _PREAMBLE_TYPES:
             self._start()
-        if usage := read_as(TotalsChunk, payload).usage:
+        if usage := read_as(WithUsage, payload).usage:
             self._take_totals(usage)
-        elif named.type.endswith("delta"):
-            self.output_tokens, self._output_guessed = self.output_tokens + 1, True
+        elif event_type.endswith("delta"):
+            self.output_tokens += 1
+            self._output_estimated = True
         else:
-            event = self._with_snapshot_read(event, payload)
+            event = self._rewrite_snapshot(event, payload)
         self._preamble += event + b"\n\n"
         if not self.started:
             return b""
         events, self._preamble = self._preamble, b""
-        if named.type not in _CLOSING:
+        if event_type not in _CLOSING_TYPES:
             return events
-        self.closing, self.ended = events, True
+        self.closing = events
+        self.ended = True
         return b""
 
-    def _with_snapshot_read(self, event: bytes, payload: bytes) -> bytes:
+    def _rewrite_snapshot(self, event: bytes, payload: bytes) -> bytes:
+        """If a named event holds the answer so far, take its usage and restore its model's name."""
         fields = fields_of(payload) or {}
-        for name in _SNAPSHOTS:
+        for name in _SNAPSHOT_FIELDS:
             if name in fields and (snapshot := fields_of(fields[name])):
-                self._take_totals(read_as(TotalsChunk, fields[name]).usage or Usage())
-                fields[name] = Raw(self._renamed(snapshot))
+                self._take_totals(read_as(WithUsage, fields[name]).usage or Usage())
+                fields[name] = Raw(self._with_clients_model(snapshot))
                 others = [line for line in event.split(b"\n") if not line.startswith(b"data:")]
-                return b"\n".join([*others, frame(_encode(fields))[:-2]])
+                return b"\n".join([*others, frame_event(_encode(fields))[:-2]])
         return event
 
     def _start(self) -> None:
+        """Mark the answer as started. From now on, its prompt is billed."""
         if not self.started:
             self.started = True
             self.guess(0)
 
     def _fail(self, payload: bytes, error: object = None) -> bytes:
-        """vLLM puts the status it would have sent in `code`."""
+        """End the attempt with the error in `payload`, and return no events for the client."""
+        # vLLM puts the status that it would have sent in the error's `code`.
         code = error.get("code") if isinstance(error, dict) else None
         self.error_status = code if isinstance(code, int) and 400 <= code < 600 else 502
-        self.error, self.ended = payload, True
+        self.error = payload
+        self.ended = True
         return b""
 
-    def _renamed(self, fields: Fields) -> bytes:
+    def _with_clients_model(self, fields: Fields) -> bytes:
+        """Return the fields as JSON, with the model named as the client named it."""
         if "model" in fields:
             fields["model"] = self._model
         return _encode(fields)

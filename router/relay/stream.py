@@ -1,4 +1,4 @@
-"""Server-sent events, and the shapes in which they are read."""
+"""Reads and writes server-sent events, and defines the structs into which their JSON is read."""
 
 import codecs
 from typing import Literal, TypeVar
@@ -7,32 +7,33 @@ import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from router.relay.token_count import Usage
-from router.request.body import UNREADABLE, Fields, Size, read_fields
+from router.request.body import UNREADABLE, Count, Fields, read_fields
 
-Shape = TypeVar("Shape", bound=Struct)
+_ABSENT = Raw(b"null")
+_EVENT_FIELDS = (b"data", b"event", b"id", b"retry", b"")  # a comment is a line with no name
 
-ABSENT = Raw(b"null")
-
-_FIELDS = (b"data", b"event", b"id", b"retry", b"")  # a comment has no name
+Payload = TypeVar("Payload", bound=Struct)
 
 
-class Scanner:
-    """Finds the events in a stream, wherever it is split and however its lines end."""
+class EventSplitter:
+    """Finds the events in a stream of bytes, wherever it is split and however its lines end."""
 
     __slots__ = ("_after_cr", "partial")
 
     def __init__(self) -> None:
-        self.partial = bytearray()
-        self._after_cr = False
+        self.partial = bytearray()  # the start of an event whose end has not come
+        self._after_cr = False  # whether the last piece ended in CR, which may be half of CRLF
 
-    def events(self, data: bytes) -> list[bytes]:
-        """Those that `data` completes, with LF between their lines and nothing after."""
+    def feed(self, data: bytes) -> list[bytes]:
+        """Return the events that `data` completes, with LF between their lines and none after."""
         if self._after_cr and data:
-            data, self._after_cr = data.removeprefix(b"\n"), False
+            data = data.removeprefix(b"\n")
+            self._after_cr = False
         if b"\r" in data:
             self._after_cr = data.endswith(b"\r")
             data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        if partial := self.partial:
+        partial = self.partial
+        if partial:
             unsearched = len(partial) - 1
             partial += data
             if partial.find(b"\n\n", unsearched) < 0:
@@ -44,52 +45,83 @@ class Scanner:
         return [each.removeprefix(codecs.BOM_UTF8).lstrip(b"\n") for each in events if each]
 
 
+def frame_event(payload: bytes, name: bytes = b"") -> bytes:
+    """Return the event that carries `payload` as its data, ready to send."""
+    data = b"data: " + payload.replace(b"\n", b"\ndata: ") + b"\n\n"
+    return b"event: %b\n%b" % (name, data) if name else data
+
+
+def payload_of(event: bytes) -> bytes | None:
+    """Return an event's data, or None if it has none, as with a comment."""
+    data = [line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:")]
+    return b"\n".join(data) if data else None
+
+
 def is_well_formed(event: bytes) -> bool:
-    """A client would skip a line that is no field, and with it what that line once was."""
-    return is_text(event) and all(line.partition(b":")[0] in _FIELDS for line in event.split(b"\n"))
+    """Return whether an event is UTF-8, and each of its lines is a known field or a comment.
+
+    A client would silently skip any other line, and so lose whatever was garbled into it.
+    """
+    if not is_utf8(event):
+        return False
+    return all(line.partition(b":")[0] in _EVENT_FIELDS for line in event.split(b"\n"))
 
 
-def is_text(data: bytes) -> bool:
-    """The JSON decoders do not check what they skip."""
+def is_utf8(data: bytes) -> bool:
+    """Return whether bytes are UTF-8. The JSON decoders do not check the parts that they skip."""
     try:
         return data.isascii() or bool(data.decode())
     except UnicodeDecodeError:
         return False
 
 
-def frame(payload: bytes, name: bytes = b"") -> bytes:
-    data = b"data: " + payload.replace(b"\n", b"\ndata: ") + b"\n\n"
-    return b"event: %b\n%b" % (name, data) if name else data
+def fields_of(payload: bytes | Raw) -> Fields | None:
+    """Return the fields of a JSON object, left unparsed, or None if the payload is not one."""
+    try:
+        return read_fields(payload)
+    except UNREADABLE:
+        return None
 
 
-def payload_of(event: bytes) -> bytes | None:
-    """The data of one event. A comment has none."""
-    data = [line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:")]
-    return b"\n".join(data) if data else None
+def error_in(fields: Fields) -> object:
+    """Return the value of a payload's `error` field: None if it has none, True if it is unreadable.
+
+    The field is read by itself, so that no odd field beside it can hide it.
+    """
+    try:
+        return msgspec.json.decode(fields["error"]) if "error" in fields else None
+    except UNREADABLE:
+        return True
 
 
 class Choice(Struct):
+    """One of the sequences in a chat or a completion."""
+
     index: int = 0
     finish_reason: str | None = None
 
 
 class Chunk(Struct):
+    """An event of a streamed chat or completion."""
+
     choices: list[Choice] | None = None
     usage: Usage | None = None
 
 
-class TotalsChunk(Struct):
-    usage: Usage | None = None
-
-
-class Named(Struct):
-    """An event of the Responses API or of Anthropic's."""
+class NamedEvent(Struct):
+    """An event of the Responses API or of Anthropic's, in which each event names its type."""
 
     type: str = ""
 
 
+class WithUsage(Struct):
+    """Any answer or event, read only for its usage."""
+
+    usage: Usage | None = None
+
+
 class Ending(Struct):
-    """How a whole answer ends, or one of the last events of a stream, in any of the APIs."""
+    """A whole answer or one of a stream's last events, in any API, read for how the answer ends."""
 
     type: str = ""
     choices: list[Choice] | None = None
@@ -100,67 +132,59 @@ class Ending(Struct):
 
     @property
     def aborted(self) -> bool:
-        if self.type in ("message", "message_delta"):  # Anthropic's API has no word for it
+        if self.type in ("message", "message_delta"):  # Anthropic's API has no reason for an abort
             return (self.delta or self).stop_reason is None
         return (self.response or self).status == "cancelled" or any_aborted(self.choices)
 
 
 def any_aborted(choices: list[Choice] | None) -> bool:
-    """A vLLM that is told to stop ends each answer where it stands, with a 200 and a `[DONE]`."""
+    """Return whether the engine aborted one of these choices.
+
+    A vLLM that is told to stop ends each answer where it stands, with a 200 and a `[DONE]`.
+    """
     return any(choice.finish_reason == "abort" for choice in choices or ())
 
 
 _DECODERS = {
-    shape: msgspec.json.Decoder(shape).decode for shape in (Chunk, TotalsChunk, Named, Ending)
+    kind: msgspec.json.Decoder(kind).decode for kind in (Chunk, WithUsage, NamedEvent, Ending)
 }
 
 
-def read_as(shape: type[Shape], payload: bytes | Raw) -> Shape:
-    """Nothing is counted from an event of an odd shape."""
+def read_as(kind: type[Payload], payload: bytes | Raw) -> Payload:
+    """Read JSON into a struct. If it does not fit, return an empty one, so nothing is counted."""
     try:
-        read: Shape = _DECODERS[shape](payload)  # type: ignore[assignment,index]
+        read: Payload = _DECODERS[kind](payload)  # type: ignore[assignment,index]
     except UNREADABLE:
-        return shape()
+        return kind()
     return read
 
 
-def fields_of(payload: bytes | Raw) -> Fields | None:
-    """None if it is not a JSON object."""
-    try:
-        return read_fields(payload)
-    except UNREADABLE:
-        return None
-
-
-def error_in(fields: Fields) -> object:
-    """Read apart from the rest, so that no odd field beside it can hide it."""
-    try:
-        return msgspec.json.decode(fields["error"]) if "error" in fields else None
-    except UNREADABLE:
-        return True
-
-
 class RunningUsage(Struct, gc=False):
-    prompt_tokens: Size
-    completion_tokens: Size
+    """The usage so far, as vLLM gives it in a `TokenChunk`."""
+
+    prompt_tokens: Count
+    completion_tokens: Count
     completion_tokens_details: object = None
 
 
 class TokenChoice(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True, gc=False):
+    """The one unfinished choice in a `TokenChunk`."""
+
     index: Literal[0]
     delta: Fields | UnsetType = UNSET
-    text: Raw = ABSENT
-    logprobs: Raw = ABSENT
+    text: Raw = _ABSENT
+    logprobs: Raw = _ABSENT
     finish_reason: None
-    stop_reason: Raw = ABSENT
+    stop_reason: Raw = _ABSENT
     prompt_token_ids: UnsetType | None = UNSET
     token_ids: list[int] | UnsetType | None = UNSET
 
 
-class Token(Struct, forbid_unknown_fields=True, gc=False):
-    """vLLM's chunk in the middle of an only choice, which is nearly every chunk.
+class TokenChunk(Struct, forbid_unknown_fields=True, gc=False):
+    """vLLM's chunk in the middle of an answer with one choice, which is nearly every chunk.
 
-    It is read and written in one step each. Any other chunk fails to be read as this.
+    The rewriter's fast path reads it in one step and writes it in another. The struct is strict,
+    so that any other chunk fails to be read as one.
     """
 
     id: Raw
@@ -171,4 +195,4 @@ class Token(Struct, forbid_unknown_fields=True, gc=False):
     usage: RunningUsage | UnsetType
 
 
-read_token = msgspec.json.Decoder(Token).decode
+read_token_chunk = msgspec.json.Decoder(TokenChunk).decode

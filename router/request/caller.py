@@ -1,4 +1,8 @@
-"""Who is calling and for what, from headers or from a handle call's arguments."""
+"""Who is calling and for what, read from HTTP headers or from a handle call's arguments.
+
+This includes what names a request across systems: its id and its W3C trace context. EPP is llm-d's
+Endpoint Picker, whose headers are read as well as Sluice's own.
+"""
 
 import contextlib
 import math
@@ -17,87 +21,55 @@ from router.config.bounds import DEFAULT_BOUNDS, Bounds
 from router.config.keys import hash_of
 from router.config.routing import MAX_NAME_LENGTH, check_name
 from router.errors import ApiError
-from router.request.rejections import TTL_HEADER
 
-# MERGED context:
-# MERGED What names a request across systems: its id, and its W3C trace context.
-
-
-REQUEST_ID = "x-request-id"
+# In each, Sluice's own header comes first, then EPP's current name and its older one.
+TENANT_HEADERS = (
+    "x-sluice-tenant",
+    "x-llm-d-inference-fairness-id",
+    "x-gateway-inference-fairness-id",
+)
+OBJECTIVE_HEADERS = (
+    "x-sluice-objective",
+    "x-llm-d-inference-objective",
+    "x-gateway-inference-objective",
+)
+TTFT_HEADERS = ("x-sluice-ttft-ms", "x-llm-d-slo-ttft-ms", "x-slo-ttft-ms")
+MODEL_HEADER = "x-llm-d-model-name-rewrite"
+OLD_MODEL_HEADER = "x-gateway-model-name-rewrite"
+TTL_HEADER = "x-llm-d-inference-ttl"
+REQUEST_ID_HEADER = "x-request-id"
 
 _PLAIN_ID = re.compile(r"[!-~]{1,200}")
 # Some of vLLM's KV connectors read an address out of the id, from between runs of underscores.
-_NOT_FOR_ENGINES = re.compile(r"[^A-Za-z0-9._-]|__+")
+_UNSAFE_IN_ENGINE_ID = re.compile(r"[^A-Za-z0-9._-]|__+")
 _TRACEPARENT = re.compile(
     r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
-    r"(?:(?<!^00.{53})-[!-~]{0,200})?"  # only a later version may have more
+    r"(?:(?<!^00.{53})-[!-~]{0,200})?"  # only a version after 00 may have more fields
 )
 _TRACESTATE = re.compile(r"[ -~]{1,512}")
+
+_GO_UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3}
+_GO_UNIT_SECONDS |= {"s": 1.0, "m": 60.0, "h": 3600.0}
+_GO_DURATION_PART = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_GO_UNIT_SECONDS)})")
+_MAX_DURATION_LENGTH = 64  # characters
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """Who sent a request, and what they asked for outside its body."""
+
     request_id: str
     tenant: str = "default"
     objective: str | None = None
-    objective_must_exist: bool = True  # EPP's header gives the default for an unknown one
-    ttft: float | None = None
-    in_cluster: bool = False
+    objective_must_exist: bool = True  # with EPP's header, an unknown one means the default
+    ttft: float | None = None  # the target for the first token, in seconds
+    in_cluster: bool = False  # whether the call came through a Ray handle
     key_hash: str = field(default="", repr=False)
-    model: str | None = None  # in place of the body's
-    max_wait: float | None = None
-    trace: dict[str, str] = field(default_factory=dict)  # headers, for the engine
-
-
-def known_as(sent: str | None) -> str:
-    """An id that is too long or odd to keep is known by its hash, so it can still be asked for."""
-    if not sent:
-        return uuid.uuid4().hex
-    if _PLAIN_ID.fullmatch(sent):
-        return sent
-    return xxhash.xxh3_128_hexdigest(sent.encode(errors="replace"))
-
-
-def id_for_engine(request_id: str) -> str:
-    """With an ending of ours, since a caller's id could be the same as another tenant's."""
-    return f"{_NOT_FOR_ENGINES.sub('-', request_id[:64])}-{secrets.token_hex(8)}"
-
-
-def trace_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    """Those that are well formed. A state means nothing without its parent."""
-    parent, state = headers.get("traceparent"), headers.get("tracestate")
-    if not (parent and _TRACEPARENT.fullmatch(parent)):
-        return {}
-    if state and _TRACESTATE.fullmatch(state):
-        return {"traceparent": parent, "tracestate": state}
-    return {"traceparent": parent}
-
-
-def echoing_request_id(scope: Scope, send: Send) -> Send:
-    """Gives the request an id if it has none, and the answer the same one, as Serve does."""
-    sent = MutableHeaders(scope=scope)
-    sent[REQUEST_ID] = name = sent.get(REQUEST_ID) or known_as(None)
-
-    async def send_with_id(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            MutableHeaders(scope=message)[REQUEST_ID] = name
-        await send(message)
-
-    return send_with_id
-
-
-Value = TypeVar("Value")
-
-# Ours first, then EPP's current and older names.
-TENANT = ("x-sluice-tenant", "x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
-OBJECTIVE = ("x-sluice-objective", "x-llm-d-inference-objective", "x-gateway-inference-objective")
-TTFT = ("x-sluice-ttft-ms", "x-llm-d-slo-ttft-ms", "x-slo-ttft-ms")
-MODEL, OLD_MODEL = "x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"
-
-_GO_UNITS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3}
-_GO_UNITS |= {"s": 1.0, "m": 60.0, "h": 3600.0}
-_GO_PART = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_GO_UNITS)})")
-_LONGEST_DURATION = 64  # characters
+    model: str | None = None  # named by a header, in place of the body's
+    max_wait: float | None = None  # the TTL that a header asked for, in seconds
+    trace: dict[str, str] = field(default_factory=dict)  # trace headers, to pass to the engine
 
 
 def from_headers(
@@ -105,28 +77,28 @@ def from_headers(
     owners: Mapping[str, str] | None = None,
     bounds: Bounds = DEFAULT_BOUNDS,
 ) -> Caller:
-    """With `owners`, the key alone decides the tenant."""
+    """Identify the caller of an HTTP request. Raises ApiError for a bad key or header.
+
+    `owners` maps each key's hash to its tenant. If it is given, the key alone decides the tenant.
+    """
     headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in raw}
     if owners is None:
-        key_hash, tenant = "", _header(headers, TENANT, _tenant(bounds)) or "default"
+        key_hash = ""
+        tenant = _read_header(headers, TENANT_HEADERS, _tenant_parser(bounds)) or "default"
     else:
-        tenant = owners[key_hash := _valid_key(headers, owners)]
+        key_hash = _authenticate(headers, owners)
+        tenant = owners[key_hash]
     return Caller(
-        request_id=known_as(headers.get(REQUEST_ID)),
+        request_id=normalise_id(headers.get(REQUEST_ID_HEADER)),
         tenant=tenant,
-        objective=_header(headers, OBJECTIVE, _name),
-        objective_must_exist=OBJECTIVE[0] in headers,
-        ttft=_header(headers, TTFT, _seconds),
+        objective=_read_header(headers, OBJECTIVE_HEADERS, _parse_name),
+        objective_must_exist=OBJECTIVE_HEADERS[0] in headers,
+        ttft=_read_header(headers, TTFT_HEADERS, _parse_milliseconds),
         key_hash=key_hash,
-        model=headers.get(MODEL) or headers.get(OLD_MODEL),
-        max_wait=_go_duration(headers[TTL_HEADER]) if TTL_HEADER in headers else None,
-        trace=trace_headers(headers),
+        model=headers.get(MODEL_HEADER) or headers.get(OLD_MODEL_HEADER),
+        max_wait=_parse_go_duration(headers[TTL_HEADER]) if TTL_HEADER in headers else None,
+        trace=_trace_headers(headers),
     )
-
-
-def id_among(raw: Iterable[tuple[bytes, bytes]]) -> str:
-    """For a caller that could not be identified."""
-    return known_as(dict(raw).get(REQUEST_ID.encode(), b"").decode(errors="replace"))
 
 
 def from_arguments(
@@ -137,41 +109,100 @@ def from_arguments(
     ttft_ms: object = None,
     request_id: object = None,
 ) -> Caller:
+    """Identify the caller of a handle's method. Raises ApiError for a bad argument."""
+    sent_id = None if request_id is None else _checked("request_id", request_id, _parse_name)
     return Caller(
-        request_id=known_as(
-            None if request_id is None else _checked("request_id", request_id, _name)
-        ),
-        tenant="default" if tenant is None else _checked("tenant", tenant, _tenant(bounds)),
-        objective=None if objective is None else _checked("objective", objective, _name),
-        ttft=None if ttft_ms is None else _checked("ttft_ms", ttft_ms, _seconds),
+        request_id=normalise_id(sent_id),
+        tenant="default" if tenant is None else _checked("tenant", tenant, _tenant_parser(bounds)),
+        objective=None if objective is None else _checked("objective", objective, _parse_name),
+        ttft=None if ttft_ms is None else _checked("ttft_ms", ttft_ms, _parse_milliseconds),
         in_cluster=True,
     )
 
 
-def _valid_key(headers: dict[str, str], owners: Mapping[str, str]) -> str:
-    """Anthropic's clients may send both headers. Timing the look-up reveals at most a hash."""
+def normalise_id(sent: str | None) -> str:
+    """Return the id under which a request is recorded, which is a new one if none was sent.
+
+    An id that is too long or odd to keep is replaced by its hash, so it can still be looked up.
+    """
+    if not sent:
+        return uuid.uuid4().hex
+    if _PLAIN_ID.fullmatch(sent):
+        return sent
+    return xxhash.xxh3_128_hexdigest(sent.encode(errors="replace"))
+
+
+def id_from_headers(raw: Iterable[tuple[bytes, bytes]]) -> str:
+    """Return the id of a request whose caller could not be identified."""
+    return normalise_id(dict(raw).get(REQUEST_ID_HEADER.encode(), b"").decode(errors="replace"))
+
+
+def id_for_engine(request_id: str) -> str:
+    """Return the id to give an engine. It has a random ending, as two tenants may send one id."""
+    return f"{_UNSAFE_IN_ENGINE_ID.sub('-', request_id[:64])}-{secrets.token_hex(8)}"
+
+
+def echo_request_id(scope: Scope, send: Send) -> Send:
+    """Give a request an id if it has none, and return a `send` that puts the id in the response.
+
+    This is what Serve's proxy does, for an app that is not behind it.
+    """
+    headers = MutableHeaders(scope=scope)
+    request_id = headers.get(REQUEST_ID_HEADER) or normalise_id(None)
+    headers[REQUEST_ID_HEADER] = request_id
+
+    async def send_with_id(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message)[REQUEST_ID_HEADER] = request_id
+        await send(message)
+
+    return send_with_id
+
+
+def _authenticate(headers: dict[str, str], owners: Mapping[str, str]) -> str:
+    """Return the hash of the valid API key in the headers, or raise a 401.
+
+    Both headers are tried, as Anthropic's clients may send both. The look-up need not take
+    constant time, since timing it reveals at most a hash.
+    """
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    sent = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-    for key in sent:
-        if key and (key_hash := hash_of(key.strip().encode())) in owners:
+    bearer = token if scheme.lower() == "bearer" else ""
+    keys = [key for key in (bearer, headers.get("x-api-key")) if key]
+    for key in keys:
+        key_hash = hash_of(key.strip().encode())
+        if key_hash in owners:
             return key_hash
     if not owners:
         problem = "Keys are required, and none is in force; see `sluice status`."
-    elif any(sent):
+    elif keys:
         problem = "The API key is not valid, or has been revoked."
     else:
         problem = "Send an API key, as Authorization: Bearer <key> or x-api-key: <key>."
     raise ApiError.unauthorised("invalid_api_key", problem)
 
 
-def _header(
+def _trace_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """Return the well-formed trace headers. `tracestate` means nothing without `traceparent`."""
+    parent = headers.get("traceparent")
+    if not (parent and _TRACEPARENT.fullmatch(parent)):
+        return {}
+    state = headers.get("tracestate")
+    if state and _TRACESTATE.fullmatch(state):
+        return {"traceparent": parent, "tracestate": state}
+    return {"traceparent": parent}
+
+
+def _read_header(
     headers: dict[str, str], names: tuple[str, ...], parse: Callable[[object], Value]
 ) -> Value | None:
-    """A bad value is an error in our header, and ignored in EPP's, as it is there."""
-    ours, *theirs = names
-    if ours in headers:
-        return _checked(ours, headers[ours], parse)
-    for name in theirs:
+    """Parse the first of the named headers that was sent.
+
+    A bad value is an error in Sluice's own header. In one of EPP's it is ignored, as EPP does.
+    """
+    own_name, *epp_names = names
+    if own_name in headers:
+        return _checked(own_name, headers[own_name], parse)
+    for name in epp_names:
         if headers.get(name):
             with contextlib.suppress(ValueError):
                 return parse(headers[name])
@@ -180,32 +211,36 @@ def _header(
 
 
 def _checked(source: str, value: object, parse: Callable[[object], Value]) -> Value:
+    """Parse a value, or raise a 400 that names the header or argument that it came from."""
     try:
         return parse(value)
     except ValueError as error:
         raise ApiError.bad_request(f"{source} {error}.", param=source) from None
 
 
-def _tenant(bounds: Bounds) -> Callable[[object], str]:
-    return lambda value: _name(value, bounds.max_tenant_name_length)
+def _tenant_parser(bounds: Bounds) -> Callable[[object], str]:
+    return lambda value: _parse_name(value, bounds.max_tenant_name_length)
 
 
-def _name(value: object, longest: float = MAX_NAME_LENGTH) -> str:
+def _parse_name(value: object, max_length: float = MAX_NAME_LENGTH) -> str:
     if not isinstance(value, str):
         raise ValueError("should be text")
-    return check_name(value, longest)
+    return check_name(value, max_length)
 
 
-def _go_duration(text: str) -> float | None:
-    """None unless it is above 0, and written as Go would read it."""
-    text = text.removeprefix("+")
-    if len(text) > _LONGEST_DURATION or _GO_PART.sub("", text):
-        return None
-    return sum(float(amount) * _GO_UNITS[unit] for amount, unit in _GO_PART.findall(text)) or None
-
-
-def _seconds(milliseconds: object) -> float:
+def _parse_milliseconds(value: object) -> float:
+    """Return a positive number of milliseconds as seconds."""
     with contextlib.suppress(ValueError):
-        if 0 < (seconds := float(str(milliseconds)) / 1000) < math.inf:
+        seconds = float(str(value)) / 1000
+        if 0 < seconds < math.inf:
             return seconds
     raise ValueError("should be a number of milliseconds above 0")
+
+
+def _parse_go_duration(text: str) -> float | None:
+    """Return the seconds in a Go duration, such as `1m30s`, or None if it is invalid or 0."""
+    text = text.removeprefix("+")
+    if len(text) > _MAX_DURATION_LENGTH or _GO_DURATION_PART.sub("", text):
+        return None
+    parts = _GO_DURATION_PART.findall(text)
+    return sum(float(amount) * _GO_UNIT_SECONDS[unit] for amount, unit in parts) or None

@@ -1,20 +1,23 @@
-"""The setting behind a refusal: where it is written in the config, and its value."""
+"""Turns a request's error into the `Rejection` that `sluice explain` shows.
+
+A rejection names the setting that caused it, by its path in the config, and gives its value.
+"""
 
 import math
 
 from pydantic.alias_generators import to_snake
 
 from policies.settings import format_duration
-from router.config.bounds import KEYS_BY_CODE
+from router.config.bounds import BOUND_BY_ERROR_CODE
 from router.config.routing import RouterConfig
 from router.errors import ApiError
 from router.flow.events import Outcome, Rule
+from router.request.caller import TTL_HEADER
 from router.request.record import Rejection, RequestRecord
 
-TTL_HEADER = "x-llm-d-inference-ttl"
-LONGEST_MESSAGE = 400
+MAX_MESSAGE_LENGTH = 400
 
-_DURATIONS = {"ttl", "defaultRequestTTL", "maxPause"}
+_DURATION_KEYS = {"ttl", "defaultRequestTTL", "maxPause"}
 _BAND_FIELDS = {
     key: to_snake(key)
     for key in (
@@ -26,35 +29,42 @@ _BAND_FIELDS = {
     )
 }
 
-Setting = tuple[str, int | str | list[str]]
+Setting = tuple[str, int | str | list[str]]  # its path in the config, and its value
 
 
 def of_admitted(error: ApiError, record: RequestRecord, config: RouterConfig) -> Rejection:
-    """An engine's own message is left out, since it may quote the prompt."""
+    """Describe the error of a request that reached a queue.
+
+    An engine's own message is left out, since it may quote the prompt.
+    """
     if error.reason in (Outcome.INVALID, Outcome.ENGINE_ERROR):
         return Rejection(error.status, error.reason, "")
-    refusal = Rejection(error.status, error.reason, error.message[:LONGEST_MESSAGE])
+    rejection = Rejection(error.status, error.reason, error.message[:MAX_MESSAGE_LENGTH])
     if error.rule and record.model in config.models:
-        refusal.setting, refusal.value = _path(error.rule, record, config), _value(error.rule)
-    return refusal
+        rejection.setting = _rule_path(error.rule, record, config)
+        rejection.value = _rule_value(error.rule)
+    return rejection
 
 
 def of_turned_away(error: ApiError, tenant: str | None, config: RouterConfig) -> Rejection:
+    """Describe the error of a request that was rejected before it reached a queue."""
     setting = _access_setting(error.reason, tenant or "", config) or (None, None)
-    return Rejection(error.status, error.reason, error.message[:LONGEST_MESSAGE], *setting)
+    return Rejection(error.status, error.reason, error.message[:MAX_MESSAGE_LENGTH], *setting)
 
 
 def _access_setting(code: str, tenant: str, config: RouterConfig) -> Setting | None:
-    access, whose = config.access, f"tenants[name={tenant}]"
-    if key := KEYS_BY_CODE.get(code):
+    """Return the bound or the access setting that gives the error `code`, if there is one."""
+    if key := BOUND_BY_ERROR_CODE.get(code):
         return key, config.bounds.shown(key)
+    access = config.access
+    tenant_path = f"tenants[name={tenant}]"
     match code:
         case "invalid_api_key":
             return "tenants[].keys", f"{len(access.owners or ())} in force"
         case "model_not_allowed":
-            return f"{whose}.models", access.models.get(tenant, [])
+            return f"{tenant_path}.models", access.models.get(tenant, [])
         case "objective_not_allowed":
-            return f"{whose}.objectives", access.objectives.get(tenant, [])
+            return f"{tenant_path}.objectives", access.objectives.get(tenant, [])
         case "media_not_allowed":
             return "allowedMediaDomains", sorted(access.media_hosts)
         case "model_not_found":
@@ -62,33 +72,37 @@ def _access_setting(code: str, tenant: str, config: RouterConfig) -> Setting | N
     return None
 
 
-def _path(rule: Rule, record: RequestRecord, config: RouterConfig) -> str:
-    model, key = config.models[record.model], rule.key
+def _rule_path(rule: Rule, record: RequestRecord, config: RouterConfig) -> str:
+    """Return where in the config the rule that rejected a request is written."""
+    model = config.models[record.model]
+    key = rule.key
+    objective = f"objectives[name={record.objective}]"
+    limits = f"tenants[name={record.tenant}].limits"
 
-    def under(written: str, overrides: frozenset[str], path: str) -> str:
-        return f"models[name={record.model}].{path}" if written in overrides else path
+    def located(path: str, overridden: bool) -> str:
+        """Put a path under the model's entry, if the model overrides the shared setting."""
+        return f"models[name={record.model}].{path}" if overridden else path
 
-    objective, limits = f"objectives[name={record.objective}]", f"tenants[name={record.tenant}]"
     match rule.scope:
         case "caller":
             return f"header {TTL_HEADER}"
         case "tenant":
-            return f"{limits}.limits.{key}"
+            return f"{limits}.{key}"
         case "tenant-objective":
-            return f"{limits}.limits.{objective}.{key}"
+            return f"{limits}.{objective}.{key}"
         case "objective":
-            return under(record.objective or "", model.own_objectives, f"{objective}.{key}")
+            return located(f"{objective}.{key}", (record.objective or "") in model.own_objectives)
         case "band":
             band = model.flow_control.nearest_listed(record.priority)
             if band and _BAND_FIELDS[key] in band.model_fields_set:
                 path = f"flowControl.priorityBands[priority={band.priority}].{key}"
-                return under("priorityBands", model.own_keys, path)
-    return under(key, model.own_keys, f"flowControl.{key}")
+                return located(path, "priorityBands" in model.own_keys)
+    return located(f"flowControl.{key}", key in model.own_keys)
 
 
-def _value(rule: Rule) -> int | str:
+def _rule_value(rule: Rule) -> int | str:
     if isinstance(rule.value, str):
         return rule.value
-    if rule.key in _DURATIONS or rule.value == math.inf:
+    if rule.key in _DURATION_KEYS or rule.value == math.inf:
         return format_duration(rule.value)
     return int(rule.value)

@@ -1,6 +1,8 @@
-"""Which requests can be continued from their token ids, and the request that does it.
+"""Which streams can be resumed from their token ids, and the request that resumes one.
 
-Only fields that are known to survive the move are allowed, so a new one errs on the safe side.
+That request, the continuation, is a completion whose prompt is the old prompt plus the output so
+far. A stream is resumable only if all its fields are known to survive that change, so a field that
+vLLM adds later errs on the safe side.
 """
 
 from typing import Any
@@ -11,18 +13,20 @@ from msgspec import Raw
 from router.config.bounds import NO_BOUNDS
 from router.request.body import CHUNKED, Body, Route
 
-COMPLETION_MAX_TOKENS = 16  # OpenAI's default, which vLLM keeps. A chat has none.
+DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default, which vLLM keeps. A chat has none.
 
-# These mean the same on both routes, and do not tell the prompt from the output.
-_CARRIED = frozenset(
+# A continuation keeps these. They mean the same in a chat and a completion, and they treat prompt
+# tokens and output tokens alike.
+_COPIED_FIELDS = frozenset(
     """
     model stream temperature top_p top_k min_p repetition_penalty logit_bias allowed_token_ids
     stop_token_ids ignore_eos skip_special_tokens include_stop_str_in_output
     cache_salt session_id user
     """.split()  # noqa: SIM905
 )
-# These have done their work once the prompt is token ids, or the router sees to them.
-_SPENT = frozenset(
+# A continuation does without these. They have done their work once the prompt is token ids, or else
+# the router applies them itself.
+_DROPPED_FIELDS = frozenset(
     """
     messages prompt documents chat_template chat_template_kwargs reasoning_effort
     add_generation_prompt continue_final_message add_special_tokens truncate_prompt_tokens
@@ -31,7 +35,7 @@ _SPENT = frozenset(
     """.split()  # noqa: SIM905
 )
 # Any other field must be null, or have a value that switches it off.
-_OFF: dict[str, tuple[Any, ...]] = {
+_OFF_VALUES: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "frequency_penalty": (0, 0.0),
     "presence_penalty": (0, 0.0),
@@ -42,29 +46,34 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("none", "auto"),
     "response_format": ({"type": "text"},),
 }
-_SHORT = 32  # bytes; no value that switches a field off is longer
+_MAX_OFF_VALUE_BYTES = 32
 
 
 def is_resumable(body: Body) -> bool:
+    """Return whether a request's answer could be stopped midway and continued on any replica."""
     if body.route not in CHUNKED or not body.streamed:
         return False
     if body.sequences != 1 or body.prompt.has_media:
         return False
-    others = body.fields.keys() - _CARRIED - _SPENT
+    others = body.fields.keys() - _COPIED_FIELDS - _DROPPED_FIELDS
     if body.greedy:
         others.discard("seed")
     return all(_is_off(name, body.fields[name]) for name in others)
 
 
 def output_limit(body: Body) -> int | None:
-    """None where the answer may run to the end of the context."""
-    default = COMPLETION_MAX_TOKENS if body.route is Route.COMPLETIONS else None
+    """Return the most tokens that a sequence may write, or None if it may fill the context."""
+    default = DEFAULT_COMPLETION_TOKENS if body.route is Route.COMPLETIONS else None
     return body.max_output_tokens or default
 
 
 def continuation(body: Body, prompt: list[int], output: list[int], limit: int) -> Body:
-    """A completion, since only that route takes token ids."""
-    fields: dict[str, object] = {name: body.fields[name] for name in body.fields.keys() & _CARRIED}
+    """Return the request for the rest of an answer, which may have `limit` tokens in all.
+
+    It is a completion even for a chat, since only that route takes token ids.
+    """
+    copied = body.fields.keys() & _COPIED_FIELDS
+    fields: dict[str, object] = {name: body.fields[name] for name in copied}
     fields |= {"prompt": prompt + output, "max_tokens": limit - len(output)}
     if body.min_tokens > len(output):
         fields["min_tokens"] = body.min_tokens - len(output)
@@ -72,8 +81,8 @@ def continuation(body: Body, prompt: list[int], output: list[int], limit: int) -
 
 
 def _is_off(name: str, value: Raw) -> bool:
-    """Compared as JSON, in which `false` is not `0`."""
-    if len(value) > _SHORT:
+    """Return whether a value switches its field off. It is compared as JSON: `false` is not `0`."""
+    if len(value) > _MAX_OFF_VALUE_BYTES:
         return False
     written = bytes(value).replace(b" ", b"")
-    return written in map(msgspec.json.encode, (None, *_OFF.get(name, ())))
+    return written in map(msgspec.json.encode, (None, *_OFF_VALUES.get(name, ())))

@@ -1,4 +1,4 @@
-"""The rewriter, with what goes in and what comes out both read by the `openai` client's decoder."""
+"""Feeds the rewriter split, cut and garbled streams, and reads its output as `openai` would."""
 
 import codecs
 import json
@@ -8,7 +8,7 @@ import pytest
 from openai._streaming import SSEDecoder
 
 from router.relay.rewriter import Rewriter
-from router.relay.stream import frame
+from router.relay.stream import frame_event
 from router.request.body import Body, Route
 from tests.fuzz.budget import draws
 from tests.fuzz.mutations import ODD_BYTES, garbled, mutated, pieces
@@ -58,16 +58,18 @@ def events(route):
 
 
 def written(route, sent):
-    named, data = route in (Route.RESPONSES, Route.MESSAGES), b""
+    """Return the bytes of a stream of these events."""
+    named = route in (Route.RESPONSES, Route.MESSAGES)
+    data = b""
     for each in sent:
         text = json.dumps(each, ensure_ascii=False, separators=(",", ":"), default=str)
         name = str(each.get("type")) if named and isinstance(each, dict) else ""
-        data += frame(text.encode(errors="surrogatepass"), name.encode(errors="replace"))
+        data += frame_event(text.encode(errors="surrogatepass"), name.encode(errors="replace"))
     return data if named else data + DONE
 
 
 def relayed(route, resumable, parts):
-    """What the client gets, whether that is given as the whole answer, and the bill."""
+    """Return what the client gets, whether the router takes it for complete, and the bill."""
     body = {"model": "chat", "prompt": "a", "input": "a", "messages": [{}], "stream": True}
     subject = Rewriter(Body(route, json.dumps(body).encode()), resumable)
     out = b"".join(map(subject.feed, parts))
@@ -92,6 +94,7 @@ def text_of(data):
 
 
 def looks_finished(data):
+    """Return whether a client would find a closing event in the stream."""
     closing = ("message_stop", "response.completed")
     return any(
         p.startswith("[DONE]") or json.loads(p).get("type") in closing for p in payloads(data)
@@ -111,7 +114,7 @@ def test_every_split_gives_the_same_whole_answer(route, resumable, newline):
 
 
 @pytest.mark.parametrize("then", [b"", b"\n\n", b"\n\n" + DONE], ids=["eof", "blank", "done"])
-def test_a_stream_cut_at_any_byte_is_whole_or_does_not_look_it(route, resumable, then):
+def test_a_stream_cut_at_any_byte_looks_finished_only_if_it_is_whole(route, resumable, then):
     sent = written(route, events(route))
     for at in range(len(sent)):
         if DONE in then and DONE in sent and BETWEEN_EVENTS.search(sent[:at]):

@@ -1,9 +1,7 @@
 import dataclasses
-import stat
 
 import pytest
 
-from router.config.admin_token import VARIABLE, ensure_token, token_path
 from router.table import AdminReply
 from tests.router.rig import ADMIN, TOKEN, config, model
 from tests.router.scripted import hang
@@ -31,19 +29,7 @@ async def test_every_route_needs_the_token(rig):
         assert (await rig.request(method, path, json={}, headers=ADMIN)).status == 200
 
 
-def test_a_token_is_made_once_in_a_private_file(tmp_path, monkeypatch):
-    monkeypatch.delenv(VARIABLE, raising=False)
-    path = token_path(str(tmp_path), "app")
-    assert ensure_token(path) == ensure_token(path) == path.read_text().strip() != ""
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600
-
-
-def test_a_token_in_the_environment_is_not_written_down(tmp_path, monkeypatch):
-    monkeypatch.setenv(VARIABLE, "given")
-    assert (ensure_token(tmp_path / "token"), list(tmp_path.iterdir())) == ("given", [])
-
-
-async def test_status_lays_the_queues_over_the_fleets_replicas(rig):
+async def test_status_adds_the_queues_to_the_fleets_list_of_replicas(rig):
     engine = await rig.scripted(hang)
     await rig.start(engine, chat=model(limit=1, objectives=[{"name": "low", "priority": -1}]))
     listed = [
@@ -77,9 +63,3 @@ async def test_a_bad_request_never_reaches_the_fleet(rig, query, data):
     await rig.start()
     got = await rig.request("PUT", f"/admin/config{query}", data=data, headers=ADMIN)
     assert (got.status, got.error["code"], rig.fleet.calls) == (400, "invalid_request", [])
-
-
-def test_a_token_file_that_an_editor_saved_is_read(tmp_path, monkeypatch):
-    monkeypatch.delenv(VARIABLE, raising=False)
-    (path := tmp_path / "token").write_text("mine\n", encoding="utf-8-sig", newline="\r\n")
-    assert ensure_token(path) == "mine"

@@ -32,6 +32,7 @@ ALIAS = {"name": "any", "targets": [{"model": "chat"}]}
 
 @pytest.fixture
 async def code(rig):
+    """Start a router with the models `chat` and `code`, and return the engine of `code`."""
     chat, code = await rig.scripted(), await rig.scripted()
     models = {"chat": model(), "code": model(objectives=OBJECTIVES)}
     await rig.start(chat, backend(code, "code"), aliases=[ALIAS], **models)
@@ -39,11 +40,13 @@ async def code(rig):
 
 
 async def change(rig, **fields):
+    """Put a config in force that differs in these fields."""
     rig.offer(rig.fleet.table.backends, replace(rig.fleet.table.config, **fields))
     await until(lambda: rig.front.config == rig.fleet.table.config)
 
 
 async def seen_as(rig, answer):
+    """Return the tenant, model and priority that the router recorded for an answer."""
     found = (await rig.get(f"/admin/requests/{answer.headers['x-request-id']}", ADMIN)).json
     return [found["requests"][0][key] for key in ("tenant", "model", "priority")]
 
@@ -129,10 +132,11 @@ async def start_counting(rig, *engines, prefix="llm_d_epp", **flow_control):
         ),
     ],
 )
-async def test_a_refusal_has_epps_status_reason_and_outcome(
+async def test_a_rejection_has_epps_status_reason_and_outcome(
     rig, ready, limit, ttl, status, reason, outcome
 ):
-    await start_counting(rig, *[await rig.scripted(hang)] * ready, **limit)
+    engines = [await rig.scripted(hang)] if ready else []
+    await start_counting(rig, *engines, **limit)
     if ready:
         await rig.begin()
     answer = await rig.complete(headers={TTL: ttl})

@@ -15,7 +15,7 @@ async def collect(call):
 
 
 async def failure(call):
-    """As its caller would get it."""
+    """Return a failed call's status, reason and retry time, after pickling as Ray would."""
     with pytest.raises(RuntimeError) as caught:
         await call
     pickled = pickle.dumps(caught.value)
@@ -45,7 +45,7 @@ async def test_a_caller_names_its_tenant_and_objective(rig):
     assert await rig.metric("requests_total", tenant="default", priority="0") == 1
 
 
-async def test_errors_are_portable(rig):
+async def test_an_error_can_be_unpickled_without_sluice(rig):
     await rig.start(chat=model(defaultRequestTTL="1ms"))
     handle, invalid = rig.handle, (400, "invalid_request", None)
     assert await failure(handle.chat(CHAT)) == (503, "rejected-no-endpoints", 5)
@@ -90,7 +90,7 @@ async def test_a_closed_stream_stops_the_engine(rig):
     await until(lambda: engine.requests[0].aborted)
 
 
-async def test_with_no_ttl_a_call_waits_for_room_where_others_are_refused(rig):
+async def test_with_no_ttl_a_call_waits_for_room_where_others_are_rejected(rig):
     opened, batch = asyncio.Event(), {"name": "batch", "ttl": "none"}
     engine = await rig.scripted(after(opened))
     await rig.start(engine, chat=model(limit=1, maxRequests=1, objectives=[batch]))

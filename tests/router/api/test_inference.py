@@ -1,12 +1,19 @@
 import json
 from collections import Counter
 
+import anthropic.types
 import openai
+import openai.types
 import pytest
+from openai.types.responses import ResponseErrorEvent
 
-from router.request.body import STEERING
+from router.api.inference import error_reply
+from router.errors import ApiError
+from router.relay.stream import payload_of
+from router.request.body import STEERING_FIELDS, Route
+from tests.router.api.test_clients import named
 from tests.router.rig import HELLO, backend, model
-from tests.router.scripted import reply
+from tests.router.scripted import drop, reply, stream
 
 
 @pytest.fixture
@@ -113,10 +120,12 @@ async def test_fields_pass_through_byte_for_byte(rig, engine):
     assert engine.requests[0].data == data.replace(b'"chat"', b'"served"')
 
 
-async def test_steering_fields_and_the_callers_headers_stop_here(rig, engine):
+async def test_steering_fields_and_the_callers_headers_do_not_reach_the_engine(rig, engine):
     headers = {"authorization": "Bearer mine", "cookie": "a=b", "x-data-parallel-rank": "1"}
     headers["x-sluice-tenant"] = "search"
-    await rig.complete(headers=headers | {"x-request-id": "r1"}, **dict.fromkeys(STEERING, 1))
+    await rig.complete(
+        headers=headers | {"x-request-id": "r1"}, **dict.fromkeys(STEERING_FIELDS, 1)
+    )
     (seen,) = engine.requests
     assert seen.body == {"model": "served", "prompt": "Hello"}
     assert not seen.headers.keys() & headers.keys()
@@ -192,3 +201,30 @@ async def test_an_engines_4xx_comes_back_as_it_is_and_is_not_retried(rig, stream
         assert got.headers["content-type"] == "text/plain"
     assert sum(len(engine.requests) for engine in engines) == 8
     assert all(rig.health(engine).usable for engine in engines)
+
+
+# What the router writes itself is read by the official clients' types, with no leniency.
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 404, 405, 408, 429, 500, 502, 503, 504])
+def test_an_error_is_valid_for_openais_client_and_for_anthropics(status):
+    error = ApiError.of(status, "a_code", "Words.")
+    _, body = error_reply(Route.CHAT, error)
+    assert openai.types.ErrorObject.model_validate(json.loads(body)["error"]).code == "a_code"
+    _, body = error_reply(Route.MESSAGES, error)
+    assert anthropic.types.ErrorResponse.model_validate_json(body).error.message == "Words."
+
+
+async def test_an_error_in_a_responses_stream_takes_the_next_number(rig):
+    delta = 'it says "sequence_number": 99'
+    words = [named("response.output_text.delta", sequence_number=n, delta=delta) for n in (0, 1)]
+    await rig.start(await rig.scripted(stream(*words, drop)))
+    body = {"model": "chat", "input": "Hello", "stream": True}
+    *_, last, _ = (await rig.request("POST", Route.RESPONSES, json=body)).data.split(b"\n\n")
+    assert ResponseErrorEvent.model_validate_json(payload_of(last)).sequence_number == 2
+
+
+async def test_a_model_card_has_openais_type(rig):
+    await rig.start()
+    [card] = (await rig.request("GET", "/v1/models")).json["data"]
+    assert openai.types.Model.model_validate(card).id == "chat"

@@ -1,52 +1,81 @@
-"""A body goes as soon as its request has ended, and does not wait for the cycle collector."""
+"""A body is freed as soon as its request has ended, without waiting for the cycle collector."""
 
+import asyncio
 import gc
+import json
 import sys
 
 import pytest
 
-from router.api import inference
-from router.request.body import Body
+from router.api.inference import infer
+from router.request.body import Route
 from tests.router.rig import model, until
 from tests.router.scripted import answer, chunk, drop, hang, reply, stream
 
 
-@pytest.fixture
-def bodies(monkeypatch):
-    """Gives how many bodies' bytes something still refers to."""
-    seen = [bytes(100)]  # nothing refers to the first
+class Client:
+    """Sends one completion over ASGI, so that the router gets the very bytes that it keeps."""
 
-    def tracked(route, data, bounds):
-        seen.append(bytes(bytearray(data)))
-        return Body(route, seen[-1], bounds)
+    def __init__(self, rig, **fields):
+        self.status = None
+        self._data = json.dumps({"model": "chat", "prompt": "Hello"} | fields).encode()
+        self._own_references = sys.getrefcount(self._data)
+        self._messages = asyncio.Queue()
+        self._messages.put_nowait({"type": "http.request", "body": self._data})
+        scope = {"path": Route.COMPLETIONS.value, "query_string": b"", "headers": []}
+        self.done = asyncio.create_task(
+            infer(rig.front, Route.COMPLETIONS, scope, self._messages.get, self._send)
+        )
 
-    def held():
-        unused, *counts = map(sys.getrefcount, seen)
-        assert counts
-        return sum(count > unused for count in counts)
+    @property
+    def body_is_held(self):
+        return sys.getrefcount(self._data) > self._own_references
 
-    monkeypatch.setattr(inference, "Body", tracked)
+    def disconnect(self):
+        self._messages.put_nowait({"type": "http.disconnect"})
+
+    async def _send(self, message):
+        self.status = message.get("status", self.status)
+
+
+@pytest.fixture(autouse=True)
+def no_cycle_collector():
     gc.disable()
-    yield held
+    yield
     gc.enable()
 
 
 @pytest.mark.parametrize(
-    "script",
-    [answer, reply(400), reply(500), drop, stream(chunk(), drop)],
+    ("script", "status"),
+    [
+        (answer, 200),
+        (reply(400), 400),
+        (reply(500), 500),
+        (drop, 502),
+        (stream(chunk(), drop), 200),
+    ],
     ids=["answered", "invalid", "error", "dropped", "cut"],
 )
-async def test_after_an_answer_or_a_failure(rig, bodies, script):
+async def test_a_body_is_freed_after_an_answer_or_a_failure(rig, script, status):
     await rig.start(await rig.scripted(script), await rig.scripted(script))
-    await rig.complete(stream=True)
-    await until(lambda: not bodies())
+    client = Client(rig, stream=True)
+    await client.done
+    assert client.status == status
+    await until(lambda: not client.body_is_held)
 
 
-async def test_after_a_refusal_and_a_cancel(rig, bodies):
+async def test_a_body_is_freed_after_a_rejection_or_a_disconnect(rig):
     await rig.start(await rig.scripted(hang), chat=model(limit=1, maxRequests=1))
-    running, waiting = await rig.begin(), await rig.begin()
-    assert (await rig.complete()).status == 429
-    for request, left in ((waiting, 2), (running, 1)):
-        await until(lambda left=left: bodies() == left)
-        request.cancel()
-    await until(lambda: not bodies())
+    running = Client(rig)
+    await until(lambda: rig.held == 1)
+    waiting = Client(rig)
+    await until(lambda: rig.held == 2)
+    rejected = Client(rig)
+    await rejected.done
+    assert rejected.status == 429
+    await until(lambda: not rejected.body_is_held)
+    for client in (waiting, running):
+        assert client.body_is_held
+        client.disconnect()
+        await client.done
+        await until(lambda client=client: not client.body_is_held)

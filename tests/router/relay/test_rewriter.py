@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 
@@ -129,17 +130,17 @@ def test_an_error_event_ends_the_stream_with_its_status(error, status):
 
 
 def vllm_chunks(route, draw):
-    """A stream in vLLM's exact shape, with now and then something out of the ordinary."""
+    """Yield chunks with vLLM's exact fields, and now and then something out of the ordinary."""
     count = 0
     for number in range(12):
         ids = [draw.randrange(9)] * draw.choice([1, 1, 1, 2])
-        count += len(ids) + (draw.random() < 0.02)
+        count += len(ids) + 1 if draw.random() < 0.02 else len(ids)
         words = draw.choice(["a", "", 'é"\n\n', '"prompt_token_ids":[1]'])
         name = "reasoning" if draw.random() < 0.03 else "content"
         choice = {"index": 0, "delta": {name: words}} if route is Route.CHAT else {"text": words}
         choice |= {"index": 0, "logprobs": None, "finish_reason": "stop" if number == 11 else None}
         choice["token_ids"] = ids
-        fields = {"id": "i", "object": "o", "created": 1, "model": "served", "choices": [choice]}
+        fields = {"object": "o", "id": "i", "created": 1, "model": "served", "choices": [choice]}
         fields |= {"usage": usage(3, count)} | ({"odd": 1} if draw.random() < 0.1 else {})
         if not number:
             (fields if route is Route.CHAT else choice)["prompt_token_ids"] = [1, 2, 3]
@@ -149,27 +150,40 @@ def vllm_chunks(route, draw):
 @pytest.mark.parametrize("route", [Route.CHAT, Route.COMPLETIONS])
 @pytest.mark.parametrize("resumable", [False, True])
 @pytest.mark.parametrize("shows_ids", [False, True])
-def test_the_short_way_for_a_token_gives_what_the_long_way_does(route, resumable, shows_ids):
-    class LongWay(Rewriter):
-        def _token(self, event):
-            return None
+async def test_the_fast_path_gives_what_the_general_one_does(route, resumable, shows_ids):
+    """An event whose `data:` has no space after it means the same, but never takes the fast path.
 
-    class ShortWay(Rewriter):
-        taken = 0
-
-        def _token(self, event):
-            ShortWay.taken += bool(out := super()._token(event))
-            return out
-
-    def after(subject, data):
-        out, kept = parsed(subject.feed(data)), subject.transcript
-        state = subject.output_tokens, subject.estimated, subject.complete, subject.can_continue
-        return out, state, kept and (kept.prompt, kept.output, kept._settled)
-
+    Only the fast path puts a chunk's fields in order, which shows how often it was taken.
+    """
     fields = {"model": "chat", "prompt": "a", "messages": [{}], "return_token_ids": shows_ids}
     body = Body(route, json.dumps(fields).encode())
+    taken = 0
     for seed in range(20):
-        short, long = ShortWay(body, resumable), LongWay(body, resumable)
+        fast, general = Rewriter(body, resumable), Rewriter(body, resumable)
         for data in vllm_chunks(route, random.Random(seed)):
-            assert after(short, data) == after(long, data)
-    assert ShortWay.taken > 150
+            out = fast.feed(data)
+            expected = general.feed(data.replace(b"data: ", b"data:", 1))
+            assert parsed(out) == parsed(expected)
+            assert await state(fast) == await state(general)
+            assert not expected.startswith(b'data: {"id"')
+            if out.startswith(b'data: {"id"'):
+                taken += 1
+    assert taken > 150
+
+
+async def state(subject):
+    counts = subject.output_tokens, subject.estimated, subject.complete, subject.can_continue
+    kept = subject.transcript
+    return counts, kept and (kept.prompt, kept.output, await settled_output(kept))
+
+
+async def settled_output(transcript):
+    """Return the ids that would be kept if every doubtful one were half a character."""
+
+    async def decode(ids):
+        return "\N{REPLACEMENT CHARACTER}"
+
+    trial = copy.copy(transcript)
+    trial.output = list(transcript.output)
+    await trial.drop_half_character(decode)
+    return trial.output

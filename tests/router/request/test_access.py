@@ -35,7 +35,8 @@ def key(tenant):
 
 def config(keyed=TENANTS, fairness="virtual-token-count", **settings):
     tenants = [
-        {"name": name, "keys": [hash_of(f"key-of-{name}".encode())] * (name in keyed)} | rights
+        {"name": name, "keys": [hash_of(f"key-of-{name}".encode())] if name in keyed else []}
+        | rights
         for name, rights in TENANTS.items()
     ]
     gate = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 1}}
@@ -62,7 +63,7 @@ async def engine(rig):
 
 @pytest.fixture
 async def configure(rig, engine):
-    """Puts a config in force as the fleet would. The first is the default one."""
+    """Put the default config in force, and return a function that changes it as the fleet would."""
     record = KeyRecord.empty()
 
     async def configure(**settings):
@@ -79,13 +80,16 @@ pytestmark = pytest.mark.usefixtures("configure")
 
 
 async def served_as(rig):
-    """The tenant and priority of the one request that has been served."""
+    """Return the tenant and priority of the one request that has been served."""
     (sample,) = await rig.samples("requests_total")
     return sample.labels["tenant"], int(sample.labels["priority"])
 
 
 async def order_served(rig, engine, *requests):
-    """Of requests that all wait behind another, each given as its headers and extra fields."""
+    """Queue requests behind a running one, and return their indices in the order served.
+
+    Each request is given as its headers and its extra fields.
+    """
     engine.next.append(after(gate := asyncio.Event()))
     tasks = [await rig.begin("first", key("plain"))]
     await until(lambda: engine.requests)
@@ -163,7 +167,7 @@ async def test_the_key_is_checked_before_the_body_is_read(rig):
     writer.close()
 
 
-async def test_a_key_that_is_revoked_while_its_body_is_awaited_is_refused(rig, configure):
+async def test_a_key_that_is_revoked_while_its_body_is_awaited_is_rejected(rig, configure):
     body = b'{"model": "chat", "prompt": "Hello"}'
     reader, writer = await asyncio.open_connection(*rig.url.removeprefix("http://").split(":"))
     writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\nx-api-key: key-of-plain\r\n")
@@ -176,7 +180,7 @@ async def test_a_key_that_is_revoked_while_its_body_is_awaited_is_refused(rig, c
 
 
 @pytest.mark.parametrize("gateways", [0, 1])
-async def test_keys_are_revoked_live_and_the_last_opens_nothing(rig, configure):
+async def test_keys_are_revoked_live_and_revoking_the_last_does_not_open_the_router(rig, configure):
     async def statuses():
         callers = key("search"), key("plain"), {}
         return [(await rig.complete(headers=headers)).status for headers in callers]
@@ -276,7 +280,9 @@ async def test_no_header_or_field_overtakes_another_tenant(rig, engine, configur
     ("fairness", "targets"),
     [("virtual-token-count", (20_000, 1)), ("global-strict", (50_000, 20_000))],
 )
-async def test_a_target_still_orders_a_tenants_own(rig, engine, configure, fairness, targets):
+async def test_a_target_still_orders_a_tenants_own_requests(
+    rig, engine, configure, fairness, targets
+):
     await configure(fairness=fairness)
     requests = [(key("search") | {"x-sluice-ttft-ms": str(ms)}, {}) for ms in targets]
     assert await order_served(rig, engine, *requests) == [1, 0]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from router.errors import ApiError
-from router.request.body import STEERING, Body, Route
+from router.request.body import STEERING_FIELDS, Body, Route
 from router.request.prompt import TOKENS_PER_MEDIA_PART
 
 URL = "https://pictures.example/a.png"
@@ -26,7 +26,7 @@ def saying(*parts):
 
 @pytest.mark.parametrize("route", Route)
 def test_no_spelling_of_a_steering_field_reaches_the_engine(route):
-    spelt = {spell(name): 1 for name in STEERING for spell in (str, str.upper, str.title)}
+    spelt = {spell(name): 1 for name in STEERING_FIELDS for spell in (str, str.upper, str.title)}
     shadows = {"Model": "other", "MAX_TOKENS": 9, "Cache_Salt": "a", "Previous_Response_Id": "r"}
     fields = ANY_ROUTE | spelt | shadows | {"vllm_xargs": spelt | {"mine": 1}, "VLLM_XARGS": spelt}
     written = json.dumps({"model": "other"} | fields)[:-1]
@@ -131,7 +131,7 @@ def test_only_what_would_be_fetched_is_a_media_url():
     assert subject.media_urls == ("file:///a",)
 
 
-def test_a_prompt_whose_urls_cannot_be_read_is_refused():
+def test_a_prompt_whose_urls_cannot_be_read_is_rejected():
     data = b'{"model":"m","messages":[{"content":[{"image_url":"a","x":1e999}]}]}'
     with pytest.raises(ApiError):
         _ = Body(Route.CHAT, data).media_urls

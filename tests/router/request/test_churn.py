@@ -1,7 +1,12 @@
+"""Tenants come and go without growing the router's memory or its metrics."""
+
+import pytest
+
 from benchmarks.tenant_churn import measure
 from policies.fairness import REMEMBERED
 
 
+@pytest.mark.slow
 async def test_a_new_tenant_in_every_request_leaves_nothing_behind():
     step = REMEMBERED + 100
     first, second = await measure(churn=True, requests=2 * step, samples=2)

@@ -51,7 +51,7 @@ def test_an_allowed_host_and_inline_data_pass(url):
         "file://img.example/a.png",
     ],
 )
-def test_anything_else_is_refused(url):
+def test_anything_else_is_rejected(url):
     assert not passes(url)
 
 
@@ -64,6 +64,7 @@ def test_no_host_is_allowed_by_default_and_a_star_allows_any_but_no_file():
 PIECES = st.sampled_from([*"/\\@:?#.[]; \t\n\N{FULLWIDTH SOLIDUS}", "%2f", "80", "other.example"])
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=500, deadline=None)
 @given(st.sampled_from(["", "/", "?", "#", ":80/"]), st.lists(PIECES, max_size=5))
 def test_what_passes_has_that_host_for_each_parser_that_vllm_uses(end, pieces):

@@ -52,7 +52,7 @@ def test_plain_sampling_is_resumable(fields):
     ],
     ids=str,
 )
-def test_what_would_not_survive_the_move_is_not(fields):
+def test_a_field_that_a_continuation_would_lose_makes_a_request_unresumable(fields):
     assert not is_resumable(chat(**fields))
 
 
@@ -95,11 +95,11 @@ SPOILERS = {
 
 
 @pytest.mark.parametrize("spoiler", SPOILERS)
-def test_any_other_stream_cannot(spoiler):
+def test_a_stream_that_its_ids_do_not_account_for_cannot_continue(spoiler):
     assert not can_continue(event(OPENING) + SPOILERS[spoiler])
 
 
-def test_nor_can_one_without_the_ids_of_its_prompt():
+def test_a_stream_without_the_ids_of_its_prompt_cannot_continue():
     assert not can_continue(event(OPENING | {"prompt_token_ids": None}) + token())
 
 

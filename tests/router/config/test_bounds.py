@@ -1,6 +1,7 @@
 import json
 import math
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +16,7 @@ ANY = Shape(math.inf, math.inf, math.inf, math.inf)
 
 
 def measured(value):
-    """Its depth, values and parts."""
+    """Return the depth, values and parts of a value, counted the slow and obvious way."""
     if not isinstance(value, list | dict):
         return 0, 1, int(isinstance(value, str))
     keys, inner = (len(value), value.values()) if isinstance(value, dict) else (0, value)
@@ -23,14 +24,22 @@ def measured(value):
     return 1 + max(depths), max(sum(values), 1), 1 + sum(parts)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(JSON, st.booleans())
 def test_each_measure_is_exact_whatever_the_strings_hold(value, escaped):
-    value = [value]
+    assert_measured_exactly([value], escaped)
+
+
+def test_marks_and_escapes_inside_strings_are_not_counted():
+    assert_measured_exactly([{'a"[': ["{,\\", 1, []]}, None], escaped=True)
+
+
+def assert_measured_exactly(value, escaped):
     data = json.dumps(value, ensure_ascii=escaped).encode()
     exact = Shape(len(data), *measured(value))
-    assert exact.passed_by_json(data) is exact.passed_by(value) is None
+    assert exact.exceeded_by_json(data) is exact.passed_by(value) is None
     for name, count in exact._asdict().items():
         lower = ANY._replace(**{name: count - 1})
-        assert lower.passed_by_json(data) == name
+        assert lower.exceeded_by_json(data) == name
         assert lower.passed_by(value) == name or name in ("size", "parts")

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.router.rig import ADMIN, backend, model
+
+pytestmark = pytest.mark.parametrize("gateways", [0, 1], ids=["alone", "gateway"])
 
 
 async def test_health_and_readiness(rig):

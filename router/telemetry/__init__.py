@@ -1,1 +1,8 @@
-"""Metrics, status, explanations and the live page. They read snapshots and decide nothing."""
+"""What the Router shows its operator. It reads snapshots and records, and decides nothing.
+
+- `metrics` and `epp_metrics` serve `/metrics`, with the helpers in `metric_families`.
+- `status` gives the Router's part of `/admin/status`.
+- `explain` remembers requests for `sluice explain`.
+- `history` samples each flow's `flow_stats`, `overview` turns the samples into `/admin/overview`,
+  and the page in `static/` draws that.
+"""

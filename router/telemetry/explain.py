@@ -1,4 +1,7 @@
-"""The Router's memory of requests. A request pays for one encoding, and a question for the rest."""
+"""Remembers recent requests, and explains each as JSON for `sluice explain` and the request log.
+
+Remembering a request costs one encoding. The search and the JSON are left until somebody asks.
+"""
 
 import contextlib
 import json
@@ -15,36 +18,101 @@ from router.flow.snapshots import Snapshots
 from router.request.record import EarlyRejection, RequestRecord
 from router.timings import DEFAULT_TIMINGS, Timings
 
-# MERGED account:
-# MERGED One request as JSON, for `sluice explain` and the request log.
-
-
-ELSEWHERE = "elsewhere"  # than in this Router's queues
-NOTICEABLE = 0.001
+MAX_MATCHES = 20  # callers choose their ids, so many requests may share one
+# The cause given to waiting outside this Router's queues, if that lasted long enough to show.
+_ELSEWHERE = "elsewhere"
+_MIN_ELSEWHERE_SECONDS = 0.001
 
 Json = dict[str, Any]
 
-
-def of_turned_away(request: EarlyRejection) -> Json:
-    return {
-        "requestId": request.request_id,
-        "arrived": _date(request.arrived),
-        "tenant": request.tenant,
-        "outcome": "turned-away",
-        "refusal": msgspec.structs.asdict(request.refusal),
-    }
+_encode = msgspec.msgpack.Encoder().encode
+_decode_ended = msgspec.msgpack.Decoder(tuple[RequestRecord, list[WaitSpan]]).decode
+_decode_early_rejection = msgspec.msgpack.Decoder(EarlyRejection).decode
 
 
-def of_open(record: RequestRecord, spans: Sequence[WaitSpan]) -> Json:
+class RecentRequests:
+    """Finds a request by its id, among the open ones and the latest of each outcome."""
+
+    def __init__(
+        self,
+        snapshots: Snapshots,
+        open_records: Callable[[], Iterable[RequestRecord]],
+        clock: Clock,
+        timings: Timings = DEFAULT_TIMINGS,
+    ) -> None:
+        self.logging = False  # whether each request's explanation is also printed when it ends
+        self._snapshots = snapshots
+        self._open_records = open_records
+        self._clock = clock
+        self._ended_by_outcome = defaultdict[str, _RingBuffer](
+            lambda: _RingBuffer(timings.requests_kept)
+        )
+        self._early_rejections = _RingBuffer(timings.requests_kept)
+
+    def ended(self, record: RequestRecord, spans: Sequence[WaitSpan]) -> None:
+        """Remember a request that has ended."""
+        self._ended_by_outcome[record.outcome].add(record.request_id, (record, spans))
+        if self.logging:
+            _log(_explain_ended(record, spans))
+
+    def turned_away(self, request: EarlyRejection) -> None:
+        """Remember a request that was rejected before it reached any queue."""
+        self._early_rejections.add(request.request_id, request)
+        if self.logging:
+            _log(_explain_early_rejection(request))
+
+    def find(self, request_id: str) -> list[Json]:
+        """Return the explanations of the requests that have this id, the newest first."""
+        found = [
+            _explain_open(record, self._snapshots.wait_spans(record.id, self._clock.now))
+            for record in self._open_records()
+            if record.request_id == request_id
+        ]
+        for ended in self._ended_by_outcome.values():
+            for encoded in ended.find(request_id):
+                found.append(_explain_ended(*_decode_ended(encoded)))
+        for encoded in self._early_rejections.find(request_id):
+            found.append(_explain_early_rejection(_decode_early_rejection(encoded)))
+        found.sort(key=lambda explanation: explanation["arrived"], reverse=True)
+        return found[:MAX_MATCHES]
+
+
+class _RingBuffer:
+    """The latest requests, as bytes, which are small and which the garbage collector skips."""
+
+    def __init__(self, size: int) -> None:
+        self._ids = deque[str](maxlen=size)
+        self._encoded = deque[bytes](maxlen=size)
+
+    def add(self, request_id: str, request: object) -> None:
+        self._ids.append(request_id)
+        self._encoded.append(_encode(request))
+
+    def find(self, request_id: str) -> list[bytes]:
+        """Return the latest requests that have this id, still encoded."""
+        entries = zip(self._ids, self._encoded, strict=True)
+        return [encoded for entry_id, encoded in entries if entry_id == request_id][-MAX_MATCHES:]
+
+
+def _log(explanation: Json) -> None:
+    """Print one line of JSON. It is ASCII, so that no name can end the line or steer a terminal."""
+    with contextlib.suppress(OSError):  # a full disk must not cost a request its answer or its bill
+        print(json.dumps(explanation), flush=True)
+
+
+# One request as JSON.
+
+
+def _explain_open(record: RequestRecord, spans: Sequence[WaitSpan]) -> Json:
     state = "running" if spans and spans[-1].replica else "waiting"
-    return {**_identity(record), "outcome": state, **_waits(spans, 0.0)}
+    return {**_identity(record), "outcome": state, **_explain_waits(spans, 0.0)}
 
 
-def of_ended(record: RequestRecord, spans: Sequence[WaitSpan]) -> Json:
+def _explain_ended(record: RequestRecord, spans: Sequence[WaitSpan]) -> Json:
     return {
         **_identity(record),
         "outcome": record.outcome.value,
-        **_waits(spans, record.wait),
+        **_explain_waits(spans, record.wait),
         "ttft": _rounded(record.ttft),
         "duration": _rounded(record.duration),
         "inputTokens": record.input_tokens,
@@ -53,10 +121,21 @@ def of_ended(record: RequestRecord, spans: Sequence[WaitSpan]) -> Json:
     }
 
 
+def _explain_early_rejection(request: EarlyRejection) -> Json:
+    return {
+        "requestId": request.request_id,
+        "arrived": _iso_time(request.arrived),
+        "tenant": request.tenant,
+        "outcome": "turned-away",
+        "refusal": msgspec.structs.asdict(request.refusal),
+    }
+
+
 def _identity(record: RequestRecord) -> Json:
+    """Return the fields that say which request this is, and whose."""
     return {
         "requestId": record.request_id,
-        "arrived": _date(record.arrived),
+        "arrived": _iso_time(record.arrived),
         "traceId": record.trace_id,
         "tenant": record.tenant,
         "model": record.model,
@@ -66,26 +145,36 @@ def _identity(record: RequestRecord) -> Json:
     }
 
 
-def _waits(spans: Sequence[WaitSpan], felt: float) -> Json:
-    """`felt` is the front end's measure, which includes the way to the core and back."""
-    total = defaultdict[str, float](float)
+def _explain_waits(spans: Sequence[WaitSpan], front_end_wait: float) -> Json:
+    """Return how long a request waited, for which causes, and where each of its attempts went.
+
+    The wait that its front end measured also includes the way to the core and back.
+    """
+    by_cause = defaultdict[str, float](float)
     for span in spans:
         for cause, seconds in span.waited.items():
-            total[cause] += seconds
-    queued = sum(total.values())
-    if felt - queued >= NOTICEABLE:
-        total[ELSEWHERE] = felt - queued
-    attempts = [_attempt(span) for span in spans]
-    return {"wait": _rounded(max(felt, queued)), "waitedOn": _longest(total), "attempts": attempts}
+            by_cause[cause] += seconds
+    core_wait = sum(by_cause.values())
+    if front_end_wait - core_wait >= _MIN_ELSEWHERE_SECONDS:
+        by_cause[_ELSEWHERE] = front_end_wait - core_wait
+    return {
+        "wait": _rounded(max(front_end_wait, core_wait)),
+        "waitedOn": _longest_first(by_cause),
+        "attempts": [_explain_attempt(span) for span in spans],
+    }
 
 
-def _attempt(span: WaitSpan) -> Json:
-    attempt = {"after": span.after, "waitedOn": _longest(span.waited), "replica": span.replica}
-    if not span.picker:
+def _explain_attempt(span: WaitSpan) -> Json:
+    attempt = {
+        "after": span.after,
+        "waitedOn": _longest_first(span.waited),
+        "replica": span.replica,
+    }
+    if not span.picker:  # this Router has chosen no replica for it
         return attempt
     return attempt | {
         "prefill": span.prefill,
-        "why": _why(span),
+        "why": _why_chosen(span),
         "picker": span.picker,
         "replicas": dict(zip(("ready", "suitable", "withRoom"), span.choices, strict=True)),
         "inFlight": span.in_flight,
@@ -93,87 +182,26 @@ def _attempt(span: WaitSpan) -> Json:
     }
 
 
-def _why(span: WaitSpan) -> str:
+def _why_chosen(span: WaitSpan) -> str:
+    """Return the reason why an attempt went to its replica."""
     ready, suitable, with_room = span.choices
     if with_room == 1:
-        return "only-ready" if ready == 1 else "only-suitable" if suitable == 1 else "only-room"
+        if ready == 1:
+            return "only-ready"
+        return "only-suitable" if suitable == 1 else "only-room"
     if span.picker == "least-work":
         return "cached-prefix" if span.most_cached else "least-work"
     return "picker"
 
 
-def _longest(waited: Mapping[str, float]) -> dict[str, float]:
-    return {cause: round(waited[cause], 6) for cause in sorted(waited, key=lambda c: -waited[c])}
+def _longest_first(waited: Mapping[str, float]) -> dict[str, float]:
+    causes = sorted(waited, key=lambda cause: -waited[cause])
+    return {cause: round(waited[cause], 6) for cause in causes}
 
 
 def _rounded(seconds: float | None) -> float | None:
     return None if seconds is None else round(seconds, 6)
 
 
-def _date(unix_time: float) -> str:
+def _iso_time(unix_time: float) -> str:
     return datetime.fromtimestamp(unix_time, UTC).isoformat(timespec="milliseconds")
-
-
-SHOWN = 20  # of those that share an id
-
-_encode = msgspec.msgpack.Encoder().encode
-_read_ended = msgspec.msgpack.Decoder(tuple[RequestRecord, list[WaitSpan]]).decode
-_read_turned_away = msgspec.msgpack.Decoder(EarlyRejection).decode
-
-
-class _Kept:
-    """As bytes, which are small, and which the garbage collector never visits."""
-
-    def __init__(self, size: int) -> None:
-        self._ids, self._packed = deque[str](maxlen=size), deque[bytes](maxlen=size)
-
-    def add(self, request_id: str, value: object) -> None:
-        self._ids.append(request_id)
-        self._packed.append(_encode(value))
-
-    def last(self, request_id: str) -> list[bytes]:
-        pairs = zip(self._ids, self._packed, strict=True)
-        return [packed for each, packed in pairs if each == request_id][-SHOWN:]
-
-
-class RecentRequests:
-    def __init__(
-        self,
-        snapshots: Snapshots,
-        open_records: Callable[[], Iterable[RequestRecord]],
-        clock: Clock,
-        timings: Timings = DEFAULT_TIMINGS,
-    ) -> None:
-        self._clock = clock
-        self.logging = False
-        self._snapshots, self._open_records = snapshots, open_records
-        self._ended = defaultdict[str, _Kept](lambda: _Kept(timings.requests_kept))
-        self._turned_away = _Kept(timings.requests_kept)
-
-    def ended(self, record: RequestRecord, spans: Sequence[WaitSpan]) -> None:
-        self._ended[record.outcome].add(record.request_id, (record, spans))
-        if self.logging:
-            _log(of_ended(record, spans))
-
-    def turned_away(self, request: EarlyRejection) -> None:
-        self._turned_away.add(request.request_id, request)
-        if self.logging:
-            _log(of_turned_away(request))
-
-    def find(self, request_id: str) -> list[Json]:
-        """The newest first."""
-        found = [self._open(r) for r in self._open_records() if r.request_id == request_id]
-        for kept in self._ended.values():
-            found += [of_ended(*_read_ended(each)) for each in kept.last(request_id)]
-        for each in self._turned_away.last(request_id):
-            found.append(of_turned_away(_read_turned_away(each)))
-        return sorted(found, key=lambda each: each["arrived"], reverse=True)[:SHOWN]
-
-    def _open(self, record: RequestRecord) -> Json:
-        return of_open(record, self._snapshots.wait_spans(record.id, self._clock.now))
-
-
-def _log(request: Json) -> None:
-    """In ASCII, so that no name can end the line or steer a terminal."""
-    with contextlib.suppress(OSError):  # a full disk must not cost a request its answer or its bill
-        print(json.dumps(request), flush=True)

@@ -1,59 +1,147 @@
-"""The last minutes of every model, in bounded memory.
+"""Samples of every model's traffic over the last few minutes, in bounded memory.
 
-A request adds to its flow's tally as it ends. At each step the open requests are counted in, with
-the tokens that they have had so far, and the tallies become a sample.
+A request is added to its flow's statistics when it ends. At each step of a timer the open requests
+are added too, with the tokens that they have had so far, and the statistics become one sample.
 """
 
 import asyncio
-import bisect
-import functools
-import heapq
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 from router.clock import Clock
-from router.flow.events import Outcome
 from router.flow.snapshots import CongestionSnapshot, RequestSnapshot, Snapshots, State
 from router.request.record import RequestRecord
+from router.telemetry.flow_stats import Flows, FlowStats, bucket_of, keep_busiest, percentile
 from router.timings import DEFAULT_TIMINGS, Timings
 
-# MERGED tally:
-# MERGED What one flow did in a while, in a form that adds up and never grows with the traffic.
+# Of one model, between two samples. Beyond it, only listed tenants are counted by name.
+MAX_FLOWS_COUNTED = 500
+
+Json = dict[str, Any]
 
 
-# Durations are counted in buckets that widen with them, from a millisecond to three days.
-_WIDENING = 2 ** (1 / 16)  # so the middle of one is within 2.2% of all that it holds
-bucket_of = functools.partial(bisect.bisect, [0.001 * _WIDENING**step for step in range(448)])
+@dataclass(frozen=True, slots=True)
+class HistorySample:
+    """One model's busiest flows over one step, and how full its replicas were at the end."""
+
+    seconds: float
+    flows: Flows
+    pressures: dict[str, float]
 
 
-# The first five are the built-in gates' pressures. Another gate's are shown by their own names.
-WORDS = {
-    "slots": ("Slots", "every slot is taken"),
-    "kv-memory": ("KV memory", "the KV cache is full"),
-    "prefill": ("Prefill", "the engines have all the prompts that they can read"),
-    "engine-queue": ("Engine queue", "the engines' own queues are at their threshold"),
-    "token-gap": ("Token gap", "tokens come slower than targetTimeBetweenTokens"),
-    "saturation": ("Saturation", "the saturation controller admits no more"),
-    "ceiling": ("Band ceiling", "the rest is kept for a higher band"),
-    "higher-band": ("Higher band", "a higher band goes first"),
-    "no-replica": ("No replica", "no replica that could answer is ready"),
-    "tenant-limit": ("Own limit", "the tenant is at its own limit"),
-}
+class ModelHistory:
+    """The samples of one model, and the statistics that will become its next sample."""
+
+    def __init__(self, timings: Timings) -> None:
+        self.unsampled: Flows = {}
+        # The latest samples in full, from which the overview computes its figures.
+        self.samples: deque[HistorySample] = deque(maxlen=timings.history_recent)
+        # A longer run of samples, each reduced to what the charts draw.
+        self.points: deque[Json] = deque(maxlen=timings.history_points)
 
 
-def label(cause: str) -> str:
-    return WORDS[cause][0] if cause in WORDS else cause
+class History:
+    """Records the requests that end, and samples every model at a fixed interval."""
 
+    def __init__(
+        self, snapshots: Snapshots, clock: Clock, timings: Timings = DEFAULT_TIMINGS
+    ) -> None:
+        self.timings = timings
+        self.models: defaultdict[str, ModelHistory] = defaultdict(lambda: ModelHistory(timings))
+        self.listed: Collection[str] = ()  # the tenants that the config names
+        self._snapshots = snapshots
+        self._clock = clock
+        # The input and output tokens of each open request that earlier samples already hold.
+        self._sampled_tokens: dict[int, tuple[int, int]] = {}
+        self._sampled_at = clock.now
+        self._timer: asyncio.TimerHandle | None = None
 
-def sentence(cause: str) -> str:
-    return WORDS[cause][1] if cause in WORDS else f"the replicas are full ({cause})"
+    def start(self) -> None:
+        """Take a sample at every step from now on."""
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(self.timings.history_step, self._on_timer)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def record(self, record: RequestRecord) -> None:
+        """Add a request that has ended to its model's next sample."""
+        stats = self._stats_for(self.models[record.model].unsampled, record.priority, record.tenant)
+        stats.outcomes[record.outcome] += 1
+        sampled_input, sampled_output = self._sampled_tokens.pop(record.id, (0, 0))
+        if record.ttft is not None:
+            stats.input_tokens += record.input_tokens - sampled_input
+            stats.output_tokens += record.output_tokens - sampled_output
+            stats.waits[bucket_of(record.wait)] += 1
+            if record.streamed:
+                stats.ttfts[bucket_of(record.ttft)] += 1
+
+    def sample(self, now: float) -> None:
+        """Add one sample to each model's history, and forget the models that are gone."""
+        seconds = now - self._sampled_at
+        self._sampled_at = now
+        sampled_tokens = self._sampled_tokens
+        self._sampled_tokens = {}  # refilled below, for the requests that are still open
+        names = self._snapshots.model_names()
+        for name in self.models.keys() - names:
+            del self.models[name]
+        for name in names:
+            model = self.models[name]
+            flows = model.unsampled
+            model.unsampled = {}
+            congestion = self._snapshots.congestion(name, now)
+            requests = self._snapshots.requests(name)
+            self._add_open_requests(flows, requests, congestion, sampled_tokens, now)
+            sample = HistorySample(seconds, keep_busiest(flows, self.listed), congestion.pressures)
+            model.samples.append(sample)
+            model.points.append(_chart_point(sample, congestion.ready_replicas))
+
+    def _on_timer(self) -> None:
+        self.start()  # first, since a sample calls the gate, which may be a user's and may raise
+        self.sample(self._clock.now)
+
+    def _add_open_requests(
+        self,
+        flows: Flows,
+        requests: Iterable[RequestSnapshot],
+        congestion: CongestionSnapshot,
+        sampled_tokens: Mapping[int, tuple[int, int]],
+        now: float,
+    ) -> None:
+        """Count each request as running or waiting, and add its tokens since the last sample."""
+        for request in requests:
+            stats = self._stats_for(flows, request.priority, request.tenant)
+            if request.running:
+                stats.running += 1
+            else:
+                stats.waiting[_cause_of_wait(request, congestion)] += 1
+                # A paused request's age is not its wait, since it has also spent time running.
+                if now - request.arrived_at > stats.longest_wait and not request.was_paused:
+                    stats.longest_wait = now - request.arrived_at
+            if request.output_tokens:
+                sampled_input, sampled_output = sampled_tokens.get(request.id, (0, 0))
+                stats.input_tokens += request.input_tokens - sampled_input
+                stats.output_tokens += request.output_tokens - sampled_output
+                self._sampled_tokens[request.id] = request.input_tokens, request.output_tokens
+
+    def _stats_for(self, flows: Flows, priority: int, tenant: str) -> FlowStats:
+        """Return a flow's statistics. With too many flows, a new one shares its band's."""
+        if stats := flows.get((priority, tenant)):
+            return stats
+        by_name = len(flows) < MAX_FLOWS_COUNTED or tenant in self.listed
+        key = (priority, tenant if by_name else None)
+        return flows.get(key) or flows.setdefault(key, FlowStats())
 
 
 def _cause_of_wait(request: RequestSnapshot, congestion: CongestionSnapshot) -> str:
-    """Name what a request waits for. None may pass the one that is next, so most wait with it."""
+    """Return what a request is waiting for, as a key of `overview.CAUSE_WORDS` or a pressure.
+
+    No request may pass the one whose turn it is, so most wait for whatever that one waits for.
+    """
     if request.state is State.PARKED:
         return "no-replica"
     if request.throttled:
@@ -64,219 +152,35 @@ def _cause_of_wait(request: RequestSnapshot, congestion: CongestionSnapshot) -> 
     return congestion.bottleneck
 
 
-def percentile(buckets: Mapping[int, int], share: float) -> float | None:
-    left = share * sum(buckets.values())
-    for bucket in sorted(buckets):
-        if (left := left - buckets[bucket]) <= 0:
-            return round(0.001 * _WIDENING ** (bucket - 0.5), 6) if bucket else 0
-    return None
+def _chart_point(sample: HistorySample, ready_replicas: int) -> Json:
+    """Reduce a sample to a list of (name, value) pairs for each of the page's charts.
 
-
-@dataclass(slots=True)
-class FlowStats:
-    # Over the while:
-    input_tokens: int = 0
-    output_tokens: int = 0
-    outcomes: defaultdict[Outcome, int] = field(default_factory=lambda: defaultdict(int))
-    waits: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))  # by bucket
-    ttfts: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
-    # At its end:
-    running: int = 0
-    waiting: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by cause
-    longest_wait: float = 0.0
-
-    @classmethod
-    def total(cls, tallies: Iterable["FlowStats"]) -> Self:
-        """Of several flows in the same while."""
-        total = cls()
-        for tally in tallies:
-            total.add_past(tally)
-            total.running += tally.running
-            total.longest_wait = max(total.longest_wait, tally.longest_wait)
-            _add(total.waiting, tally.waiting)
-        return total
-
-    def add_past(self, other: "FlowStats") -> None:
-        self.input_tokens += other.input_tokens
-        self.output_tokens += other.output_tokens
-        _add(self.outcomes, other.outcomes)
-        _add(self.waits, other.waits)
-        _add(self.ttfts, other.ttfts)
-
-    @property
-    def tokens(self) -> int:
-        return self.input_tokens + self.output_tokens
-
-    @property
-    def queued(self) -> int:
-        return sum(self.waiting.values())
-
-    @property
-    def requests(self) -> int:
-        return self.running + self.queued + sum(self.outcomes.values())
-
-    @property
-    def cause(self) -> str | None:
-        """What most of its waiting requests wait for."""
-        return max(self.waiting, key=self.waiting.__getitem__, default=None)
-
-    @property
-    def refusals(self) -> dict[str, int]:
-        """The commonest first. What an engine failed is counted too."""
-        counts = Counter(self.outcomes).most_common()
-        return {outcome.value: count for outcome, count in counts if outcome not in _NO_REFUSAL}
-
-
-_NO_REFUSAL = (Outcome.COMPLETED, Outcome.CANCELLED, Outcome.INVALID)
-_Key = TypeVar("_Key")
-
-
-def _add(total: defaultdict[_Key, int], more: Mapping[_Key, int]) -> None:
-    for key, count in more.items():
-        total[key] += count
-
-
-FLOWS_COUNTED = 500  # of a model, between two samples; listed tenants are counted beyond that
-FLOWS_SHOWN = 10  # the busiest, and as many again of listed tenants
-
-Json = dict[str, Any]
-FlowKey = tuple[int, str | None]  # priority and tenant; None stands for all that are not named
-Flows = dict[FlowKey, FlowStats]
-
-
-@dataclass(frozen=True, slots=True)
-class HistorySample:
-    seconds: float
-    flows: Flows
-    pressures: dict[str, float]
-
-
-class Past:
-    """One model's."""
-
-    def __init__(self, timings: Timings) -> None:
-        self.open: Flows = {}
-        self.recent: deque[HistorySample] = deque(maxlen=timings.history_recent)
-        self.points: deque[Json] = deque(maxlen=timings.history_points)
-
-
-class History:
-    def __init__(
-        self, snapshots: Snapshots, clock: Clock, timings: Timings = DEFAULT_TIMINGS
-    ) -> None:
-        self.timings = timings
-        self._clock = clock
-        self.models: defaultdict[str, Past] = defaultdict(lambda: Past(timings))
-        self.listed: Collection[str] = ()
-        self._snapshots = snapshots
-        self._counted: dict[int, tuple[int, int]] = {}  # open requests' tokens in past samples
-        self._sampled_at = self._clock.now
-        self._timer: asyncio.TimerHandle | None = None
-
-    def record(self, record: RequestRecord) -> None:
-        tally = self._tally(self.models[record.model].open, record.priority, record.tenant)
-        tally.outcomes[record.outcome] += 1
-        read, written = self._counted.pop(record.id, (0, 0))
-        if record.ttft is not None:
-            tally.input_tokens += record.input_tokens - read
-            tally.output_tokens += record.output_tokens - written
-            tally.waits[bucket_of(record.wait)] += 1
-            if record.streamed:
-                tally.ttfts[bucket_of(record.ttft)] += 1
-
-    def start(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(
-            self.timings.history_step, self._on_timer
-        )
-
-    def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    def _on_timer(self) -> None:
-        self.start()  # first, since a sample calls the gate, which may be a user's and may raise
-        self.sample(self._clock.now)
-
-    def sample(self, at: float) -> None:
-        seconds, self._sampled_at = at - self._sampled_at, at
-        counted, self._counted = self._counted, {}
-        names = self._snapshots.model_names()
-        for name in self.models.keys() - names:
-            del self.models[name]
-        for name in names:
-            past = self.models[name]
-            flows, past.open = past.open, {}
-            congestion = self._snapshots.congestion(name, at)
-            self._count_open(self._snapshots.requests(name), congestion, flows, counted, at)
-            sample = HistorySample(seconds, busiest(flows, self.listed), congestion.pressures)
-            past.recent.append(sample)
-            past.points.append(_point(sample, congestion.ready_replicas))
-
-    def _count_open(
-        self,
-        requests: Iterable[RequestSnapshot],
-        congestion: CongestionSnapshot,
-        flows: Flows,
-        counted: Mapping[int, tuple[int, int]],
-        at: float,
-    ) -> None:
-        for request in requests:
-            tally = self._tally(flows, request.priority, request.tenant)
-            if request.running:
-                tally.running += 1
-            else:
-                tally.waiting[_cause_of_wait(request, congestion)] += 1
-                # A paused request has spent some of its time running.
-                if at - request.arrived_at > tally.longest_wait and not request.was_paused:
-                    tally.longest_wait = at - request.arrived_at
-            if request.output_tokens:
-                read, written = counted.get(request.id, (0, 0))
-                tally.input_tokens += request.input_tokens - read
-                tally.output_tokens += request.output_tokens - written
-                self._counted[request.id] = request.input_tokens, request.output_tokens
-
-    def _tally(self, flows: Flows, priority: int, tenant: str) -> FlowStats:
-        if tally := flows.get((priority, tenant)):
-            return tally
-        named = len(flows) < FLOWS_COUNTED or tenant in self.listed
-        key = priority, tenant if named else None
-        return flows.get(key) or flows.setdefault(key, FlowStats())
-
-
-def busiest(flows: Flows, listed: Collection[str]) -> Flows:
-    """The rest of each band become one. A crowd of unknown names cannot hide a listed tenant."""
-    named = {key: tally.requests for key, tally in flows.items() if key[1] is not None}
-    shown = {
-        key
-        for among in (named, [key for key in named if key[1] in listed])
-        for key in heapq.nlargest(FLOWS_SHOWN, among, key=named.__getitem__)
-    }
-    groups = defaultdict(list)
-    for key, tally in flows.items():
-        groups[key if key in shown else (key[0], None)].append(tally)
-    return {key: FlowStats.total(group) for key, group in groups.items()}
-
-
-def _point(sample: HistorySample, ready: int) -> Json:
-    """Names are values, never keys, since a page must not find `__proto__` among those."""
-    by_band, by_tenant = defaultdict(list), defaultdict(list)
-    for (priority, tenant), tally in sample.flows.items():
-        by_band[priority].append(tally)
-        by_tenant[tenant].append(tally)
+    Names are never keys, since a tenant may call itself `__proto__`, which JavaScript treats
+    specially.
+    """
+    by_band = defaultdict(list)
+    by_tenant = defaultdict(list)
+    for (priority, tenant), stats in sample.flows.items():
+        by_band[priority].append(stats)
+        by_tenant[tenant].append(stats)
     bands = {priority: FlowStats.total(group) for priority, group in by_band.items()}
     tenants = {tenant: FlowStats.total(group) for tenant, group in by_tenant.items()}
-    refusals = FlowStats.total(bands.values()).refusals
+    rejections = FlowStats.total(bands.values()).rejections
 
-    def rate(count: int) -> float:
+    def per_second(count: int) -> float:
         return round(max(count, 0) / sample.seconds, 2)
 
     return {
         "at": round(time.time(), 3),
-        "ready": ready,
-        "tokens": [(tenant, rate(tally.tokens)) for tenant, tally in tenants.items()],
-        "ttft": [(name, percentile(t.ttfts, 0.95)) for name, t in tenants.items() if t.ttfts],
-        "queued": [(priority, tally.queued) for priority, tally in bands.items()],
-        "wait": [(priority, round(tally.longest_wait, 3)) for priority, tally in bands.items()],
-        "refusals": [(reason, rate(count)) for reason, count in refusals.items()],
+        "ready": ready_replicas,
+        "tokens": [(tenant, per_second(stats.tokens)) for tenant, stats in tenants.items()],
+        "ttft": [
+            (tenant, percentile(stats.ttfts, 0.95))
+            for tenant, stats in tenants.items()
+            if stats.ttfts
+        ],
+        "queued": [(priority, stats.queued) for priority, stats in bands.items()],
+        "wait": [(priority, round(stats.longest_wait, 3)) for priority, stats in bands.items()],
+        "refusals": [(reason, per_second(count)) for reason, count in rejections.items()],
         "pressures": list(sample.pressures.items()),
     }

@@ -1,157 +1,206 @@
-"""What `/admin/overview` says: who waits and why, in figures and in words."""
+"""The body of `/admin/overview`: who is waiting and why, in figures and in words.
+
+The page at `/ui` and `sluice status --watch` both show it.
+"""
 
 import json
 import time
+from collections import Counter
+from typing import NamedTuple
 
 from policies.fairness import VirtualTokenCount
 from router.config.routing import RouterConfig
 from router.errors import ApiError
 from router.flow.events import Outcome, Reject
-from router.telemetry.history import (
-    WORDS,
-    Flows,
-    FlowStats,
-    History,
-    Json,
-    Past,
-    busiest,
-    label,
-    percentile,
-    sentence,
-)
+from router.telemetry.flow_stats import Flows, FlowStats, keep_busiest, percentile
+from router.telemetry.history import History, Json, ModelHistory
 
-# MERGED causes:
-# MERGED Why requests wait, in a word and in a sentence.
+_OTHER_TENANTS = "all others"
+_MAX_TENANTS_IN_HEADLINE = 3
 
 
-OTHERS = "all others"
+class CauseWords(NamedTuple):
+    """How one cause of waiting is put to the operator."""
+
+    label: str  # for a table or a chart
+    clause: str  # follows "3 requests waiting: " in the headline
 
 
-def overview(kept: History, config: RouterConfig, since: float) -> Json:
-    """The charts' points are those after `since`, a Unix time."""
-    models = {
-        name: _model(past, name, config)
-        | {"history": [point for point in past.points if point["at"] > since]}
-        for name in config.models
-        if (past := kept.models.get(name)) and past.recent
-    }
+# The first five are the built-in gates' pressures. A user's gate may name others.
+CAUSE_WORDS = {
+    "slots": CauseWords("Slots", "every slot is taken"),
+    "kv-memory": CauseWords("KV memory", "the KV cache is full"),
+    "prefill": CauseWords("Prefill", "the engines have all the prompts that they can read"),
+    "engine-queue": CauseWords("Engine queue", "the engines' own queues are at their threshold"),
+    "token-gap": CauseWords("Token gap", "tokens come slower than targetTimeBetweenTokens"),
+    "saturation": CauseWords("Saturation", "the saturation controller admits no more"),
+    "ceiling": CauseWords("Band ceiling", "the rest is kept for a higher band"),
+    "higher-band": CauseWords("Higher band", "a higher band goes first"),
+    "no-replica": CauseWords("No replica", "no replica that could answer is ready"),
+    "tenant-limit": CauseWords("Own limit", "the tenant is at its own limit"),
+}
+
+
+def overview(history: History, config: RouterConfig, since: float) -> Json:
+    """Return the overview of every sampled model, with its chart points after Unix time `since`."""
+    models = {}
+    for name in config.models:
+        model = history.models.get(name)
+        if model and model.samples:
+            points = [point for point in model.points if point["at"] > since]
+            models[name] = _describe_model(model, name, config) | {"history": points}
+    timings = history.timings
     return {
         "now": time.time(),
-        "span": kept.timings.history_step * kept.timings.history_points,
-        "window": kept.timings.history_step * kept.timings.history_recent,
-        "labels": {cause: label(cause) for cause in WORDS},
+        "span": timings.history_step * timings.history_points,  # the seconds that the charts cover
+        "window": timings.history_step * timings.history_recent,  # and that the figures cover
+        "labels": {cause: words.label for cause, words in CAUSE_WORDS.items()},
         "models": models,
     }
 
 
-def _model(past: Past, name: str, config: RouterConfig) -> Json:
-    flows = busiest(_recent(past), config.weights)
-    whole = FlowStats.total(flows.values())
-    seconds = sum(sample.seconds for sample in past.recent)
+# Figures.
+
+
+def _describe_model(model: ModelHistory, name: str, config: RouterConfig) -> Json:
+    flows = keep_busiest(_flows_over_window(model), config.weights)
+    total = FlowStats.total(flows.values())
+    seconds = sum(sample.seconds for sample in model.samples)
+    pressures = model.samples[-1].pressures
     priorities = sorted({priority for priority, _ in flows}, reverse=True)
     return {
-        **_headline(whole, flows, past.recent[-1].pressures),
-        **_figures(whole, seconds),
-        "pressures": past.recent[-1].pressures,
+        **_headline(total, flows, pressures),
+        **_figures(total, seconds),
+        "pressures": pressures,
         "refusals": [
-            {"reason": reason, "count": count, "meaning": _meaning(Outcome(reason))}
-            for reason, count in whole.refusals.items()
+            {"reason": reason, "count": count, "meaning": _rejection_message(Outcome(reason))}
+            for reason, count in total.rejections.items()
         ],
-        "bands": [_band(priority, flows, seconds, name, config) for priority in priorities],
+        "bands": [
+            _describe_band(priority, flows, seconds, name, config) for priority in priorities
+        ],
     }
 
 
-def _recent(past: Past) -> Flows:
-    """Each flow as it is now, with what it did in the earlier samples added."""
-    *earlier, last = past.recent
-    flows = {key: FlowStats.total([tally]) for key, tally in last.flows.items()}
+def _flows_over_window(model: ModelHistory) -> Flows:
+    """Return each flow's state in the last sample, with its activity in all the samples."""
+    *earlier, last = model.samples
+    flows = {key: FlowStats.total([stats]) for key, stats in last.flows.items()}  # copies
     for sample in earlier:
-        for key, tally in sample.flows.items():
-            (flows.get(key) or flows.setdefault(key, FlowStats())).add_past(tally)
+        for key, stats in sample.flows.items():
+            if key not in flows:
+                flows[key] = FlowStats()
+            flows[key].add_activity(stats)
     return flows
 
 
-def _band(priority: int, flows: Flows, seconds: float, name: str, config: RouterConfig) -> Json:
-    model = config.models[name]
+def _describe_band(
+    priority: int, flows: Flows, seconds: float, model_name: str, config: RouterConfig
+) -> Json:
+    """Return a band's figures, with each tenant's share of its service and the share it is due."""
+    model = config.models[model_name]
     fairness = model.flow_control.rules_for(priority).fairness
-    tallies = {tenant: tally for (band, tenant), tally in flows.items() if band == priority}
-    service = {tenant: _service(tally, fairness) for tenant, tally in tallies.items()}
-    weights = {tenant: config.weights.get(tenant, 1.0) for tenant in tallies if tenant is not None}
-    served = sum(service.values())
-    # The weight of the unnamed is not known, so the named are due what they had between them.
-    named = 1 - service.get(None, 0) / served if served else 1
-    tenants = [
-        {
-            "name": tenant,
-            "weight": None if tenant is None else weights[tenant],
-            "share": service[tenant] / served if served else None,
-            "due": None if tenant is None else named * weights[tenant] / sum(weights.values()),
-            **_figures(tallies[tenant], seconds),
-        }
-        for tenant in sorted(tallies, key=lambda tenant: (tenant is None, tenant))
-    ]
+    tenants = {tenant: stats for (band, tenant), stats in flows.items() if band == priority}
+    weights = {tenant: config.weights.get(tenant, 1.0) for tenant in tenants if tenant is not None}
+    total_weight = sum(weights.values())
+    service = {tenant: _service(stats, fairness) for tenant, stats in tenants.items()}
+    total_service = sum(service.values())
+    # The weights of the tenants that are summed under None are unknown. So the others are due,
+    # between them, the share that they had.
+    named_share = 1 - service.get(None, 0) / total_service if total_service else 1
     return {
         "priority": priority,
-        "objectives": [key for key, each in model.objectives.items() if each.priority == priority],
-        **_figures(FlowStats.total(tallies.values()), seconds),
-        "tenants": tenants,
+        "objectives": [
+            name for name, objective in model.objectives.items() if objective.priority == priority
+        ],
+        **_figures(FlowStats.total(tenants.values()), seconds),
+        "tenants": [
+            {
+                "name": tenant,
+                "weight": None if tenant is None else weights[tenant],
+                "share": service[tenant] / total_service if total_service else None,
+                "due": None if tenant is None else named_share * weights[tenant] / total_weight,
+                **_figures(tenants[tenant], seconds),
+            }
+            for tenant in sorted(tenants, key=lambda tenant: (tenant is None, tenant))
+        ],
     }
 
 
-def _service(tally: FlowStats, fairness: object) -> float:
-    """Priced as the band's policy prices it, or a fair split would not look like one."""
+def _service(stats: FlowStats, fairness: object) -> float:
+    """Return a flow's tokens, priced as its band's fairness policy prices them.
+
+    At any other price, a fair split would not look like one.
+    """
     if not isinstance(fairness, VirtualTokenCount):
-        return max(tally.tokens, 0)
-    read = fairness.cost_per_input_token * tally.input_tokens
-    return max(read + fairness.cost_per_output_token * tally.output_tokens, 0)
+        return max(stats.tokens, 0)
+    input_cost = fairness.cost_per_input_token * stats.input_tokens
+    output_cost = fairness.cost_per_output_token * stats.output_tokens
+    return max(input_cost + output_cost, 0)
 
 
-def _figures(tally: FlowStats, seconds: float) -> Json:
+def _figures(stats: FlowStats, seconds: float) -> Json:
+    """Return the figures that a model, a band and a tenant all have."""
     return {
-        "queued": tally.queued,
-        "inFlight": tally.running,
-        "cause": tally.cause,
-        "longestWait": round(tally.longest_wait, 3),
-        "waitP95": percentile(tally.waits, 0.95),
-        "ttftP50": percentile(tally.ttfts, 0.5),
-        "ttftP95": percentile(tally.ttfts, 0.95),
-        "tokensPerSecond": round(max(tally.tokens, 0) / seconds, 1),
-        "refused": sum(tally.refusals.values()),
+        "queued": stats.queued,
+        "inFlight": stats.running,
+        "cause": stats.main_cause,
+        "longestWait": round(stats.longest_wait, 3),
+        "waitP95": percentile(stats.waits, 0.95),
+        "ttftP50": percentile(stats.ttfts, 0.5),
+        "ttftP95": percentile(stats.ttfts, 0.95),
+        "tokensPerSecond": round(max(stats.tokens, 0) / seconds, 1),
+        "refused": sum(stats.rejections.values()),
     }
 
 
-def _headline(whole: FlowStats, flows: Flows, pressures: dict[str, float]) -> Json:
-    # A higher band only passes on what it waits for itself.
-    own = {cause: count for cause, count in whole.waiting.items() if cause != "higher-band"}
-    if not (cause := max(own, key=own.__getitem__, default=whole.cause)):
-        detail = f"{_requests(whole.running)} running."
-        if refused := sum(whole.refusals.values()):
-            detail += f" {_requests(refused)} refused lately."
+# Words.
+
+
+def _headline(total: FlowStats, flows: Flows, pressures: dict[str, float]) -> Json:
+    """Return a sentence on why requests wait, one on whose they are, and the scarce resource."""
+    # "higher-band" is no root cause, since that band is itself waiting for something.
+    causes = {cause: count for cause, count in total.waiting.items() if cause != "higher-band"}
+    cause = max(causes, key=causes.__getitem__, default=total.main_cause)
+    if not cause:
+        detail = f"{_count_requests(total.running)} running."
+        if rejected := sum(total.rejections.values()):
+            detail += f" {_count_requests(rejected)} refused lately."
         return {"headline": "Nobody is waiting.", "detail": detail, "scarce": None}
-    queued: dict[str, int] = {}
-    for (_, tenant), tally in flows.items():
-        if tally.queued:
-            shown = OTHERS if tenant is None else tenant
-            queued[shown] = queued.get(shown, 0) + tally.queued
-    most = sorted(queued, key=queued.__getitem__, reverse=True)[:3]
-    who = ", ".join(f"{tenant} ({queued[tenant]:,})" for tenant in most)
-    scarce, why = cause if cause in pressures else None, sentence(cause)
+    scarce = cause if cause in pressures else None
+    why = _words_for(cause).clause
     if cause == "ceiling" and pressures:
         scarce = max(pressures, key=pressures.__getitem__)
-        why = f"{label(scarce)} at {pressures[scarce]:.0%}, and {why}"
+        why = f"{_words_for(scarce).label} at {pressures[scarce]:.0%}, and {why}"
     return {
-        "headline": f"{_requests(whole.queued)} waiting: {why}.",
+        "headline": f"{_count_requests(total.queued)} waiting: {why}.",
         "scarce": scarce,
-        "detail": f"Most of all: {who}." if len(queued) > len(most) else f"Who waits: {who}.",
+        "detail": _who_waits(flows),
     }
 
 
-def _meaning(outcome: Outcome) -> str:
-    """What the caller was told."""
+def _who_waits(flows: Flows) -> str:
+    """Return a sentence that names the tenants with the most waiting requests."""
+    queued = Counter[str]()
+    for (_, tenant), stats in flows.items():
+        if stats.queued:
+            queued[_OTHER_TENANTS if tenant is None else tenant] += stats.queued
+    most = queued.most_common(_MAX_TENANTS_IN_HEADLINE)
+    who = ", ".join(f"{tenant} ({count:,})" for tenant, count in most)
+    return f"Most of all: {who}." if len(queued) > len(most) else f"Who waits: {who}."
+
+
+def _words_for(cause: str) -> CauseWords:
+    return CAUSE_WORDS.get(cause) or CauseWords(cause, f"the replicas are full ({cause})")
+
+
+def _rejection_message(outcome: Outcome) -> str:
+    """Return the message that callers get with this outcome."""
     if outcome is Outcome.ENGINE_ERROR:
         return "An engine failed to answer."
-    return str(json.loads(ApiError.refusal(Reject(0, outcome)).body)["error"]["message"])
+    error = ApiError.refusal(Reject(0, outcome))
+    return str(json.loads(error.body)["error"]["message"])
 
 
-def _requests(count: int) -> str:
+def _count_requests(count: int) -> str:
     return f"{count:,} request{'' if count == 1 else 's'}"

@@ -1,4 +1,7 @@
-"""What `/admin/status` says: the router's queues and ledger, laid over the fleet's replicas."""
+"""The Router's part of `/admin/status`: its queues, its tenants' limits, and plugins' faults.
+
+The fleet gives the rest. The limits and the faults are also served as metrics.
+"""
 
 import heapq
 import logging
@@ -8,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from policies.faults import Fault
@@ -16,71 +19,86 @@ from router.clock import now
 from router.engines.client import EngineClient
 from router.engines.monitor import Engines
 from router.flow.snapshots import (
-    AccountSnapshot,
     BandSnapshot,
+    LimitSnapshot,
     ModelSnapshot,
     RequestSnapshot,
     Snapshots,
 )
-from router.telemetry.metrics import Labels, counter
+from router.telemetry.metric_families import Labels, counter, gauge
 
-TENANTS_SHOWN = 20
+logger = logging.getLogger("sluice")
+
+MAX_TENANTS_SHOWN = 20  # in each band
+FAULT_LOG_INTERVAL = 60.0  # the least seconds between two log lines about one fault
+FAULT_WARNING_SECONDS = 600.0  # how long the status warns of a fault after it last happened
 
 Json = dict[str, Any]
+
+
+# Models.
 
 
 def describe_models(
     snapshots: Snapshots, engines: Engines, fleet: dict[str, Json]
 ) -> dict[str, Json]:
-    described: dict[str, Json] = {
+    """Return the fleet's status of each model, with the Router's queues and replica load added.
+
+    `fleet` is empty if the fleet did not answer. Its entries for replicas are changed in place.
+    """
+    models: dict[str, Json] = {
         name: {"queued": 0, "paused": 0, "inFlight": 0, "bands": []} | fleet[name] for name in fleet
     }
     for model in snapshots.models(now()):
-        queues = _queues(model, snapshots.requests(model.name))
-        described[model.name] = {"replicas": []} | described.get(model.name, {}) | queues
+        queues = _describe_queues(model, snapshots.requests(model.name))
+        models[model.name] = {"replicas": []} | models.get(model.name, {}) | queues
     listed = {replica["id"]: replica for model in fleet.values() for replica in model["replicas"]}
     for engine in engines:
         backend = engine.backend
-        replica = listed.get(backend.endpoint.id)
-        if not replica and backend.model in described and not backend.draining:
-            endpoint = backend.endpoint
+        endpoint = backend.endpoint
+        replica = listed.get(endpoint.id)
+        if not replica and backend.model in models and not backend.draining:
+            # The fleet has not listed this engine, but the Router sends requests to it.
             replica = {
                 "id": endpoint.id,
                 "name": endpoint.name,
                 "state": "ready",
                 "url": backend.url,
             }
-            described[backend.model]["replicas"].append(replica)
+            models[backend.model]["replicas"].append(replica)
         if replica:
-            _overlay(replica, engine, snapshots)
-    return described
+            _add_load_and_health(replica, engine, snapshots)
+    return models
 
 
-def _queues(model: ModelSnapshot, requests: list[RequestSnapshot]) -> Json:
+def _describe_queues(model: ModelSnapshot, requests: list[RequestSnapshot]) -> Json:
     waiting = [request for request in requests if not request.running]
     bands = sorted(model.bands, key=lambda band: -band.priority)
     return {
         "queued": len(waiting),
-        "paused": sum(request.was_paused for request in waiting),
+        "paused": len([request for request in waiting if request.was_paused]),
         "inFlight": len(requests) - len(waiting),
         "saturation": round(model.saturation, 3),
-        "bands": [_band(band) for band in bands],
+        "bands": [_describe_band(band) for band in bands],
     }
 
 
-def _band(band: BandSnapshot) -> Json:
+def _describe_band(band: BandSnapshot) -> Json:
     flows = band.flows
-    busiest = heapq.nlargest(TENANTS_SHOWN, flows, key=lambda flow: flow.queued + flow.running)
+    busiest = heapq.nlargest(MAX_TENANTS_SHOWN, flows, key=lambda flow: flow.queued + flow.running)
     return {
         "priority": band.priority,
         "sheddable": band.priority < 0,
         "queued": sum(flow.queued for flow in flows),
         "inFlight": sum(flow.running for flow in flows),
-        "tenants": {f.tenant: {"queued": f.queued, "inFlight": f.running} for f in busiest},
+        "tenants": {
+            flow.tenant: {"queued": flow.queued, "inFlight": flow.running} for flow in busiest
+        },
     }
 
 
-def _overlay(replica: Json, engine: EngineClient, snapshots: Snapshots) -> None:
+def _add_load_and_health(replica: Json, engine: EngineClient, snapshots: Snapshots) -> None:
+    """Add a replica's load to its entry. If the Router cannot use a "ready" one, say so."""
     load = snapshots.replica(engine.backend.model, engine.backend.endpoint.id)
     replica["inFlight"] = load.in_flight if load else 0
     replica["tokens"] = load.tokens if load else 0
@@ -92,99 +110,115 @@ def _overlay(replica: Json, engine: EngineClient, snapshots: Snapshots) -> None:
         replica.update(state="unreachable", message=engine.problem)
 
 
-# MERGED faults:
-# MERGED Tells the operator what users' policies and plugins have got wrong, here and in the fleet.
-
-
-logger = logging.getLogger("sluice")
-
-LOG_EVERY = 60.0
-WARN_FOR = 600.0
-
-
-@dataclass(slots=True)
-class _Seen:
-    fault: Fault
-    changed_at: float
-    logged_at: float
-    logged_count: int
-
-
-class FaultReport(Collector):
-    def __init__(self, snapshots: Snapshots) -> None:
-        self.in_fleet: tuple[Fault, ...] = ()
-        self._snapshots = snapshots
-        self._seen: dict[Labels, _Seen] = {}
-
-    def log(self, now: float) -> None:
-        """The first failure of a method with its traceback, and then a line a minute at most."""
-        known, self._seen = self._seen, {}
-        for key, fault in self._faults().items():
-            if not (seen := known.get(key)):
-                trace = textwrap.indent(fault.trace, "    | ")
-                logger.warning("%s", f"{describe(fault)}\n{trace}".rstrip())
-                seen = _Seen(fault, now, now, fault.count)
-            elif fault != seen.fault:
-                seen.fault, seen.changed_at = fault, now
-            if fault.count != seen.logged_count and now >= seen.logged_at + LOG_EVERY:
-                logger.warning("%s", describe(fault))
-                seen.logged_at, seen.logged_count = now, fault.count
-            self._seen[key] = seen
-
-    def warnings(self, now: float) -> list[str]:
-        self.log(now)
-        return [describe(s.fault) for s in self._seen.values() if now < s.changed_at + WARN_FOR]
-
-    def collect(self) -> Iterator[Metric]:
-        counts = {key: fault.count for key, fault in self._faults().items()}
-        meaning = "Times that a user's policy or plugin raised, or gave an answer of no use."
-        yield counter("sluice_plugin_failures", meaning, ("model", "plugin", "method"), counts)
-
-    def _faults(self) -> dict[Labels, Fault]:
-        here = self._snapshots.faults()
-        return {(f.model, f.policy, f.method): f for f in (*here, *self.in_fleet)}
-
-
-def describe(fault: Fault) -> str:
-    times = f", {fault.count:,} times so far" if fault.count > 1 else ""
-    return f"{fault.policy} failed in {fault.method} for model {fault.model}{times}: {fault.error}"
-
-
-# MERGED limits:
-# MERGED What surrounds the core's limits: the ledger behind the budgets, status and metrics.
+# Tenants' limits.
 
 
 class LimitReport(Collector):
+    """Reports each tenant's limits and how much of them is in use, as status and as metrics."""
+
     def __init__(self, snapshots: Snapshots) -> None:
         self._snapshots = snapshots
 
     def describe(self) -> dict[str, Json]:
+        """Return each tenant's limits, with those of its objectives nested inside."""
         tenants: dict[str, Json] = {}
         for account in self._snapshots.accounts(now()):
             entry = tenants.setdefault(account.tenant, {})
             if account.objective:
                 entry = entry.setdefault("objectives", {}).setdefault(account.objective, {})
-            entry.update(held=account.throttled, **_uses(account))
+            entry["held"] = account.throttled
+            for name, limit in account.limits.items():
+                entry[name] = _describe_limit(limit)
         return tenants
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        labels = ["tenant", "objective", "limit"]
-        limit = GaugeMetricFamily("sluice_limit", "A tenant's own limit.", labels=labels)
-        used = GaugeMetricFamily("sluice_limit_used", "How much of it is in use.", labels=labels)
-        held = GaugeMetricFamily("sluice_held", "Requests that wait on it.", labels=labels[:2])
+    def collect(self) -> Iterator[Metric]:
+        limits: dict[Labels, float] = {}
+        used: dict[Labels, float] = {}
+        throttled: dict[Labels, float] = {}
         for account in self._snapshots.accounts(now()):
-            whose = [account.tenant, account.objective or ""]
-            held.add_metric(whose, account.throttled)
-            for name, use in _uses(account).items():
-                limit.add_metric([*whose, name], use["limit"])
-                used.add_metric([*whose, name], use["used"])
-        yield from (limit, used, held)
+            owner = (account.tenant, account.objective or "")
+            throttled[owner] = account.throttled
+            for name, limit in account.limits.items():
+                limits[*owner, name] = limit.limit
+                used[*owner, name] = round(limit.used)
+        owner_labels = ("tenant", "objective")
+        limit_labels = (*owner_labels, "limit")
+        yield gauge("sluice_limit", "A tenant's own limit.", limit_labels, limits)
+        yield gauge("sluice_limit_used", "How much of a limit is in use.", limit_labels, used)
+        yield gauge("sluice_held", "Requests throttled by a limit.", owner_labels, throttled)
 
 
-def _uses(account: AccountSnapshot) -> dict[str, Json]:
-    uses: dict[str, Json] = {}
-    for name, each in account.limits.items():
-        uses[name] = {"limit": each.limit, "used": round(each.used)}
-        if each.renews_in is not None:
-            uses[name]["renewsIn"] = math.ceil(each.renews_in)
-    return uses
+def _describe_limit(limit: LimitSnapshot) -> Json:
+    described = {"limit": limit.limit, "used": round(limit.used)}
+    if limit.renews_in is not None:
+        described["renewsIn"] = math.ceil(limit.renews_in)
+    return described
+
+
+# Faults of users' policies and plugins.
+
+
+@dataclass(slots=True)
+class _LoggedFault:
+    """A fault that has been logged at least once."""
+
+    fault: Fault
+    changed_at: float
+    logged_at: float
+    logged_count: int  # the fault's count in its last log line
+
+
+class FaultReport(Collector):
+    """Reports the failures of users' policies and plugins in the log, the status and a metric."""
+
+    def __init__(self, snapshots: Snapshots) -> None:
+        self.in_fleet: tuple[Fault, ...] = ()  # the Router sets them from each table
+        self._snapshots = snapshots
+        self._logged: dict[Labels, _LoggedFault] = {}
+
+    def log(self, now: float) -> None:
+        """Log each new fault with its traceback, and a recurring one at most once a minute."""
+        earlier = self._logged
+        self._logged = {}  # so that a fault which is no longer reported is forgotten
+        for key, fault in self._faults().items():
+            logged = earlier.get(key)
+            if not logged:
+                trace = textwrap.indent(fault.trace, "    | ")
+                logger.warning("%s", f"{describe(fault)}\n{trace}".rstrip())
+                logged = _LoggedFault(fault, now, now, fault.count)
+            elif fault != logged.fault:
+                logged.fault = fault
+                logged.changed_at = now
+            if fault.count != logged.logged_count and now >= logged.logged_at + FAULT_LOG_INTERVAL:
+                logger.warning("%s", describe(fault))
+                logged.logged_at = now
+                logged.logged_count = fault.count
+            self._logged[key] = logged
+
+    def warnings(self, now: float) -> list[str]:
+        """Return one line for each fault that has happened lately, after logging any new ones."""
+        self.log(now)
+        return [
+            describe(logged.fault)
+            for logged in self._logged.values()
+            if now < logged.changed_at + FAULT_WARNING_SECONDS
+        ]
+
+    def collect(self) -> Iterator[Metric]:
+        yield counter(
+            "sluice_plugin_failures",
+            "Times that a user's policy or plugin raised, or gave an unusable answer.",
+            ("model", "plugin", "method"),
+            {key: fault.count for key, fault in self._faults().items()},
+        )
+
+    def _faults(self) -> dict[Labels, Fault]:
+        """Return the Router's own faults and the fleet's, by model, policy and method."""
+        faults = (*self._snapshots.faults(), *self.in_fleet)
+        return {(fault.model, fault.policy, fault.method): fault for fault in faults}
+
+
+def describe(fault: Fault) -> str:
+    """Return one line that says what failed, how often, and with which error."""
+    times = f", {fault.count:,} times so far" if fault.count > 1 else ""
+    return f"{fault.policy} failed in {fault.method} for model {fault.model}{times}: {fault.error}"

@@ -1,4 +1,5 @@
-// The last minutes, drawn by uPlot. Each point of the history has [name, value] pairs for each chart.
+// Draws the charts of the last few minutes with uPlot. Each point of a model's history has a list
+// of [name, value] pairs for each chart.
 
 import { Palette } from "./colours.js";
 import {
@@ -6,14 +7,15 @@ import {
 } from "./text.js";
 
 const HEIGHT = 128;
-const SHORTEST_SPAN = 60;
-const LINES = 12;
-const LONGEST_STEP = 10; // seconds between two points, beyond which the Router was away
+const SHORTEST_SPAN = 60; // seconds on the time axis
+const LINES = 12; // the most that one chart draws
+const LONGEST_STEP = 10; // seconds; a longer step means that the Router was down, so lines break
 
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(name);
 const whole = (value) => compact(Math.round(value));
 const bandName = (priority) => `priority ${priority}`;
 
+/** One chart and its legend. `key` names its pairs in a point, and `absent` fills in for a missing one. */
 class Chart {
   #plot = null;
   #drawn = "";
@@ -33,7 +35,7 @@ class Chart {
     return { width: this.#area.clientWidth, height: HEIGHT };
   }
 
-  /** The names with the most to show, in a steady order. */
+  /** Returns the names with the largest totals, in an order that does not change with them. */
   names(points) {
     const totals = new Map();
     for (const [name, value] of points.flatMap((point) => point[this.key])) {
@@ -62,7 +64,7 @@ class Chart {
     this.#showValues();
   }
 
-  /** Those under the pointer, or else the latest. */
+  /** Fills the legend with the values under the pointer, or else with the latest ones. */
   #showValues() {
     const { data, cursor } = this.#plot;
     const entries = this.#lines.map(({ name, colour }, index) => {
@@ -118,6 +120,7 @@ class Chart {
   }
 }
 
+/** All the page's charts, which share one time axis. */
 export class Charts {
   tenants = new Palette(0);
   #bands = new Palette(8);
@@ -146,7 +149,7 @@ export class Charts {
     parent.append(...this.#charts.map((chart) => chart.card));
   }
 
-  /** `tenants` are those in the table, which need a colour too. */
+  /** Redraws every chart. `tenants` are the names in the table, which need a colour too. */
   draw(points, now, tenants) {
     const names = new Map([[this.tenants, tenants]]);
     for (const chart of this.#charts) {

@@ -1,4 +1,4 @@
-// Groups, roles, the rollout and scaling: one model of /admin/status.
+// Shows one model's groups, replicas, rollout and scaling decisions, from /admin/status.
 
 import { byId, clock, el, fill } from "./text.js";
 

@@ -1,25 +1,25 @@
-// Keeps the token, asks the app, and shows the chosen model.
+// The page's entry point. It holds the admin token, polls the app, and shows the chosen model.
 
 import { Charts } from "./charts.js";
 import { showFleet } from "./fleet.js";
 import { byId, clock, count, el, fill } from "./text.js";
 import { showTraffic } from "./traffic.js";
 
-const INTERVAL = 2000;
+const INTERVAL = 2000; // milliseconds between two polls
 const TIMEOUT = 8000;
-const TOKEN = `sluice-token:${location.pathname}`; // one address may serve several apps
+const TOKEN = `sluice-token:${location.pathname}`; // a storage key; one host may serve several apps
 
 const main = document.querySelector("main");
-const points = new Map(); // by model
+const points = new Map(); // the charts' points, by model
 let overview = null;
 let status = null;
-let away = false;
+let away = false; // whether the last poll of the overview failed
 let chosen = new URLSearchParams(location.search).get("model");
 
 const causeName = (cause) => (Object.hasOwn(overview.labels, cause) ? overview.labels[cause] : cause);
 const charts = new Charts(byId("charts"), causeName);
 
-/** Null if the token is missing or refused. */
+/** Returns the JSON of an admin route, or null if the token is missing or rejected. */
 async function ask(path) {
   const token = sessionStorage.getItem(TOKEN);
   if (!token) return null;
@@ -34,6 +34,7 @@ async function ask(path) {
   return response.json();
 }
 
+/** Reads the overview, asking only for the chart points that the page does not have yet. */
 async function readOverview() {
   const latest = Math.min(...[...points.values()].map((kept) => kept.at(-1)?.at ?? 0));
   const fresh = await ask(`overview?since=${points.size ? latest : 0}`);
@@ -46,7 +47,7 @@ async function readOverview() {
   overview = fresh;
 }
 
-// Each is asked on its own, so that a slow Fleet does not hold up the queues' figures.
+// The two routes are polled apart, so that a slow Fleet does not hold up the queues' figures.
 const readers = [
   () => readOverview().then(() => (away = false), () => (away = true)),
   () => ask("status").then((fresh) => (status = fresh), () => {}),
@@ -109,7 +110,7 @@ function setLink(state, words) {
 }
 
 function signIn(token) {
-  // `fetch` would throw on what a header cannot hold, which would look like an app that is away.
+  // `fetch` throws on characters that a header cannot hold, which would look as if the app were down.
   if (/[^\x20-\xff]/.test(token)) return signOut("The admin token was refused.");
   sessionStorage.setItem(TOKEN, token);
   byId("sign-in").hidden = true;
@@ -125,6 +126,7 @@ function signOut(why) {
   return (overview = status = null);
 }
 
+/** Signs in with the token that `sluice ui` puts in the link, and removes it from the address bar. */
 function takeTokenFromAddress() {
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
   history.replaceState(null, "", location.pathname + location.search);

@@ -1,8 +1,9 @@
-// Elements and figures. A string only ever becomes a text node, so a name cannot be markup.
+// Builds elements and formats numbers. A string only ever becomes a text node, so a tenant's name
+// cannot inject markup.
 
 export const byId = (id) => document.getElementById(id);
 
-/** `kind` is a tag with its classes, as in "span.chip.bad". */
+/** Returns a new element. `kind` is a tag with its classes, as in "span.chip.bad". */
 export function el(kind, ...children) {
   const [tag, ...classes] = kind.split(".");
   const element = document.createElement(tag);
@@ -11,7 +12,7 @@ export function el(kind, ...children) {
   return element;
 }
 
-/** Leaves alone what has not changed, and what the reader has selected, to copy it. */
+/** Replaces an element's children, unless they are the same or the user is selecting text in them. */
 export function fill(parent, ...children) {
   const selection = getSelection();
   if (!selection.isCollapsed && parent.contains(selection.anchorNode)) return;

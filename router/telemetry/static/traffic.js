@@ -1,4 +1,4 @@
-// Who waits and why: one model of /admin/overview.
+// Shows who is waiting for one model and why, from /admin/overview.
 
 import {
   NOTHING, byId, count, duration, el, fill, percent, reasonName, styled, tenantName,
@@ -41,6 +41,7 @@ export function showTraffic(model, window, causeName, palette) {
 const figure = (name, value) => el("div", el("dt", name), el("dd", value));
 const wide = (...children) => Object.assign(el("td", ...children), { colSpan: 9 });
 
+/** Returns a bar filled to `share`, with a mark at `due` if that is given. */
 function bar(share, due) {
   const along = (part) => `${(Math.min(part ?? 0, 1) * 100).toFixed(1)}%`;
   const mark = due != null && styled(el("i.due"), { left: along(due) });

@@ -26,13 +26,15 @@ ROOT = Path(__file__).parents[3]
 SHIPPED = ROOT / "deploy/monitoring"
 RULES = yaml.safe_load((SHIPPED / "alerts.yaml").read_text())["groups"][0]["rules"]
 CASES = Path(__file__).with_name("alert_cases.yaml")
-FLOWS = {
+# The labels that FLOW stands for in the manual, by the first word of a metric's name.
+FLOW_LABELS = {
     "sluice": {"model", "tenant", "priority"},
     "llm": {"fairness_id", "priority", "inference_pool", "model_name", "target_model_name"},
 }
 
 
 def program(name):
+    """Return the path of one of Prometheus's programs, or skip the test."""
     return shutil.which(name) or pytest.skip(f"{name} is not on PATH; Debian's prometheus has it")
 
 
@@ -48,9 +50,10 @@ def gateways():
 
 @pytest.fixture
 async def traffic(rig, tmp_path):
-    """An app with every kind of metric, and one round of everything that they count."""
+    """Start an app that has every metric, and return a function that makes each of them move."""
     rig.ledger = tmp_path / "usage.db"
-    engine, objectives = await rig.scripted(), [{"name": "batch", "priority": -1}]
+    engine = await rig.scripted()
+    objectives = [{"name": "batch", "priority": -1}]
     models = {"chat": model(limit=1, objectives=objectives), "absent": model()}
     await rig.start(engine, **models)
     limits = {"default": TenantLimits.model_validate({"concurrency": 9, "tokensPerDay": "1G"})}
@@ -85,23 +88,24 @@ async def traffic(rig, tmp_path):
 
 
 def documented():
+    """Yield the name of each metric in the manual's tables, with its type and labels."""
     row = r"\n\| `(\w+)` \| (counter|gauge|histogram) \|(.*?)\|"
-    for name, kind, labels in re.findall(row, (ROOT / "docs/metrics.md").read_text()):
-        flow = FLOWS[name.split("_")[0]] if "FLOW" in labels else ()
+    for name, kind, labels in re.findall(row, (ROOT / "docs/operations.md").read_text()):
+        flow = FLOW_LABELS[name.split("_")[0]] if "FLOW" in labels else ()
         yield name, (kind, {*re.findall(r"`(\w+)`", labels), *flow})
 
 
 async def test_what_is_served_is_what_is_documented(rig, traffic):
     served = {}
     for family in text_string_to_metric_families((await rig.get("/metrics")).data.decode()):
-        name = family.name + "_total" * (family.type == "counter")
+        name = f"{family.name}_total" if family.type == "counter" else family.name
         served[name] = family.type, {key for s in family.samples for key in s.labels} - {"le"}
     assert served == dict(documented())
 
 
 async def test_the_metrics_pass_prometheus_own_lint(rig, traffic):
     served = (await rig.get("/metrics")).data
-    # It takes the "d" in EPP's own prefix for a unit, days.
+    # promtool takes the "d" in EPP's own prefix for a unit, days.
     promtool("check", "metrics", stdin=served.replace(b"llm_d_epp_", b"epp_"))
 
 
@@ -112,7 +116,10 @@ def test_each_alert_fires_when_it_should_and_only_then():
 
 
 def queries():
-    """An alert's thresholds are taken off, so that what it measures shows while all is well."""
+    """Yield every query of the dashboard and the alerts.
+
+    An alert's thresholds are removed, so that its query has data even while all is well.
+    """
     for panel in json.loads((SHIPPED / "dashboard.json").read_text())["panels"]:
         for target in panel["targets"]:
             yield target["expr"].replace("$model", ".*").replace("$__rate_interval", "1m")
@@ -122,6 +129,7 @@ def queries():
 
 @pytest.fixture
 async def prometheus(rig, traffic, tmp_path):
+    """An HTTP session with a real Prometheus, which scrapes the app under the shipped config."""
     settings = yaml.safe_load((SHIPPED / "prometheus.yaml").read_text())
     settings["global"]["scrape_interval"] = "500ms"
     settings["scrape_configs"][0]["static_configs"][0]["targets"] = [rig.url.split("//")[1]]
@@ -147,8 +155,10 @@ async def has_data(prometheus, query):
     return any(math.isfinite(float(each["value"][1])) for each in answer["data"]["result"])
 
 
+@pytest.mark.slow
 async def test_every_query_gets_data_from_a_real_prometheus(prometheus, traffic):
-    empty, clock = list(queries()), asyncio.get_running_loop().time
+    empty = list(queries())
+    clock = asyncio.get_running_loop().time
     give_up = clock() + 60
     while empty and clock() < give_up:
         await asyncio.sleep(0.5)

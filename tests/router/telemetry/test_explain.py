@@ -1,3 +1,5 @@
+"""`sluice explain`, the request log and trace headers, against a real router."""
+
 import asyncio
 import json
 from dataclasses import replace
@@ -18,21 +20,26 @@ from tests.router.scripted import WHOLE, after, drop, hang, reply, usage
 
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 BODY = {"model": "chat", "prompt": "Hello"}
-ONE_PLACE = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 1}}
+ONE_SLOT = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 1}}
 
 
 def named(request_id, **more):
+    """Return the headers that give a request this id. Each keyword is an `x-sluice-` header."""
     return {"x-request-id": request_id} | {f"x-sluice-{key}": v for key, v in more.items()}
 
 
 async def explained(rig, request_id):
-    """A gateway's question follows its news on one connection, so nothing need be waited for."""
+    """Return the explanations of the requests with this id.
+
+    There is no need to wait first: a gateway sends its events and this query on one connection.
+    """
     return (await rig.get(f"/admin/requests/{quote(request_id, safe='')}", ADMIN)).json["requests"]
 
 
 async def configure(rig, engine, chat=None, **args):
+    """Start the rig with a config parsed from `args`, in which a replica has one slot."""
     models = [{"name": "chat", "model": "m"} | (chat or {}), {"name": "other", "model": "m"}]
-    args["flowControl"] = {"saturationController": ONE_PLACE} | args.get("flowControl", {})
+    args["flowControl"] = {"saturationController": ONE_SLOT} | args.get("flowControl", {})
     await rig.start(engine)
     rig.offer([engine], parse_args({"models": models} | args).routing())
     await until(lambda: rig.front.config == rig.fleet.table.config)
@@ -50,13 +57,17 @@ def cli(rig, monkeypatch):
 
 
 async def test_a_request_is_explained_while_it_waits_while_it_runs_and_after(rig, cli):
-    engine, first, second = await rig.scripted(), asyncio.Event(), asyncio.Event()
+    engine = await rig.scripted()
+    first, second = asyncio.Event(), asyncio.Event()
     engine.next.extend([after(first), after(second)])
     await rig.start(engine, chat=model(limit=1))
     await rig.begin(headers=named("ahead"))
     mine = await rig.begin(headers=named("mine", tenant="a"))
     (waiting,) = await explained(rig, "mine")
     assert (waiting["outcome"], list(waiting["waitedOn"])) == ("waiting", ["full-replicas:slots"])
+    router = rig.router
+    ids = [record.id for record in (*router.front.open_records, *router.gateways.open_records)]
+    assert [len(router.snapshots.wait_spans(each, router.clock.now)) for each in ids] == [1, 1]
     first.set()
     await until(lambda: len(engine.requests) == 2)
     assert (await explained(rig, "mine"))[0]["outcome"] == "running"
@@ -71,7 +82,8 @@ async def test_a_request_is_explained_while_it_waits_while_it_runs_and_after(rig
     assert "it was next, and no replica had room for it (slots)" in text
     assert "Sent to e0: the only ready replica." in text
     assert json.loads((await cli("mine", "--json")).stdout) == {"requests": [ended]}
-    assert not rig.router.driver._core._ended_spans
+    # The core has forgotten the waits of both requests.
+    assert not any(router.snapshots.wait_spans(each, router.clock.now) for each in ids)
 
 
 async def test_the_choice_of_replica_is_explained(rig):
@@ -90,11 +102,12 @@ async def test_the_choice_of_replica_is_explained(rig):
     assert await choices("warm") == [("arrival", "e0", "cached-prefix")]
     (failed, (began, replica, why)) = await choices("retried")
     assert (failed[1], began, replica) == ("e0", "failure", "e1")
-    assert why in ("only-suitable", "only-ready")  # by whether e0 is still listed
+    assert why in ("only-suitable", "only-ready")  # depending on whether e0 is still ready
 
 
-async def test_a_pause_is_told_of(rig, cli):
-    await rig.start(engine := await rig.scripted(), chat=model(1, [{"name": "b", "priority": -1}]))
+async def test_a_pause_is_explained(rig, cli):
+    engine = await rig.scripted()
+    await rig.start(engine, chat=model(1, [{"name": "b", "priority": -1}]))
     engine.next.append(hang)
     low = asyncio.create_task(rig.handle.completions(BODY, objective="b", request_id="low"))
     await until(lambda: engine.requests)
@@ -109,7 +122,7 @@ async def test_a_pause_is_told_of(rig, cli):
     assert lines[5].startswith("Waited ")
 
 
-async def test_numbers_of_any_size_can_be_kept(rig):
+async def test_a_request_with_huge_numbers_is_remembered(rig):
     huge = WHOLE | {"usage": usage(10**30, 10**30)}
     await rig.start(await rig.scripted(reply(200, json.dumps(huge).encode())))
     for fields in ({}, {"max_tokens": 10**30}, {"max_tokens": -(10**30)}, {"n": 10**30}):
@@ -155,7 +168,7 @@ LIMITED = {"name": "default", "limits": {"requestsPerMinute": 1}}
         ({"tenants": [LIMITED]}, {}, "tenants[name=default].limits.requestsPerMinute", 1),
     ],
 )
-async def test_a_refusal_names_the_setting_that_governs_it(rig, args, headers, setting, value):
+async def test_a_rejection_names_the_setting_that_governs_it(rig, args, headers, setting, value):
     await configure(rig, await rig.scripted(hang), **args)
     await rig.begin()
     answer = await rig.complete(headers=headers)
@@ -164,7 +177,7 @@ async def test_a_refusal_names_the_setting_that_governs_it(rig, args, headers, s
     assert (refusal["setting"], refusal["value"]) == (setting, value)
 
 
-async def test_what_is_turned_away_is_explained_and_counted(rig, cli):
+async def test_a_rejection_before_any_queue_is_explained_and_counted(rig, cli):
     tenant = {"name": "a", "keys": [hash_of(b"secret-key")], "models": ["chat"]}
     await configure(rig, await rig.scripted(), tenants=[tenant], maxBodyBytes=200)
     key = {"authorization": "Bearer secret-key"}
@@ -176,14 +189,15 @@ async def test_what_is_turned_away_is_explained_and_counted(rig, cli):
         (403, "tenants[name=a].models", {"headers": key, "model": "other"}),
     ):
         answer = await rig.complete(**arguments)
-        (found,) = await explained(rig, request_id := answer.headers["x-request-id"])
+        request_id = answer.headers["x-request-id"]
+        (found,) = await explained(rig, request_id)
         assert (found["refusal"]["status"], found["refusal"]["setting"]) == (status, setting)
         assert "secret" not in json.dumps(found)
         assert await rig.metric("turned_away_total", status=str(status)) == 1
     assert "Setting: tenants[name=a].models = [chat]" in (await cli(request_id)).stdout
 
 
-async def test_an_engines_error_is_not_kept_since_it_may_quote_the_prompt(rig):
+async def test_an_engines_error_is_not_remembered_since_it_may_quote_the_prompt(rig):
     await rig.start(await rig.scripted(reply(400, b'{"error": {"message": "secret"}}')))
     await rig.complete("secret", named("r"))
     (found,) = await explained(rig, "r")
@@ -201,9 +215,10 @@ async def test_any_id_that_an_answer_carries_can_be_asked_about(rig, cli, reques
     assert [each["tenant"] for each in found] == ["second", "first"]
 
 
-async def test_the_memory_is_bounded_and_refusals_push_out_no_answer(rig, cli):
+async def test_the_memory_is_bounded_and_failures_evict_no_answered_request(rig, cli):
     rig.set_timings(requests_kept=2)
-    await rig.start(engine := await rig.scripted())
+    engine = await rig.scripted()
+    await rig.start(engine)
     await rig.complete(headers=named("answered"))
     engine.script = reply(400)
     for request_id in "abc":
@@ -215,7 +230,8 @@ async def test_the_memory_is_bounded_and_refusals_push_out_no_answer(rig, cli):
 
 
 async def test_the_log_has_one_line_of_json_a_request_when_it_is_asked_for(rig, capsys):
-    await rig.start(engine := await rig.scripted())
+    engine = await rig.scripted()
+    await rig.start(engine)
     await rig.complete()
     await rig.at_rest()
     logging = Monitoring.model_validate({"requestLog": True})
@@ -226,9 +242,9 @@ async def test_the_log_has_one_line_of_json_a_request_when_it_is_asked_for(rig, 
     await rig.complete(model="two\nlines\u2028")
     (found,) = await explained(rig, "r")
     log = capsys.readouterr().out
-    answered, turned_away = map(json.loads, log.splitlines())
+    answered, rejected = map(json.loads, log.splitlines())
     assert log.isascii() and "secret" not in log
-    assert answered == found and turned_away["outcome"] == "turned-away"
+    assert answered == found and rejected["outcome"] == "turned-away"
     assert (found["tenant"], found["traceId"]) == (tenant, TRACE[3:35])
 
 
@@ -244,8 +260,9 @@ async def test_the_trace_and_the_id_reach_the_engine_on_every_attempt(rig):
     assert first["x-request-id"] != second["x-request-id"]
 
 
-async def test_a_malformed_trace_stops_here(rig):
-    await rig.start(engine := await rig.scripted())
+async def test_a_malformed_trace_does_not_reach_the_engine(rig):
+    engine = await rig.scripted()
+    await rig.start(engine)
     zero = f"00-{'0' * 32}-b7ad6b7169203331-01"
     for parent in (TRACE.upper(), TRACE + "-more", "ff" + TRACE[2:], zero, TRACE[:-1]):
         await rig.complete(headers={"traceparent": parent, "tracestate": "a=b"})

@@ -1,8 +1,8 @@
-from prometheus_client import Histogram
+"""The metrics of requests and queues, as `/metrics` serves them."""
 
-from router.flow.core import FlowCore
-from router.request.record import RequestRecord
-from router.telemetry.metrics import _SECONDS, UNLISTED_VALUES, Metrics
+import pytest
+
+from router.telemetry.metric_families import MAX_UNLISTED_VALUES
 from tests.router.rig import model
 from tests.router.scripted import hang
 
@@ -34,12 +34,13 @@ async def test_gauges_follow_the_queue_and_return_to_zero(rig):
     assert [(await rig.samples(name))[0].value for name in gauges] == [0, 0, 0, 1]
 
 
+@pytest.mark.slow
 async def test_tenant_labels_are_bounded_but_listed_tenants_keep_their_names(rig):
     await rig.start(await rig.scripted(), tenants=["listed"])
-    for name in [*map(str, range(UNLISTED_VALUES + 5)), "listed", "default"]:
+    for name in [*map(str, range(MAX_UNLISTED_VALUES + 5)), "listed", "default"]:
         await rig.complete(headers={"x-sluice-tenant": name})
     counts = {each.labels["tenant"]: each.value for each in await rig.samples("requests_total")}
-    assert len(counts) == UNLISTED_VALUES + 3
+    assert len(counts) == MAX_UNLISTED_VALUES + 3
     assert (counts["other"], counts["listed"], counts["default"]) == (5, 1, 1)
 
 
@@ -48,16 +49,3 @@ async def test_a_hostile_tenant_name_stays_text(rig):
     name = 'a"} 1\\nsluice_forged{é="\\'
     await rig.complete(headers={"x-sluice-tenant": name})
     assert [each.labels["tenant"] for each in await rig.samples("requests_total")] == [name]
-
-
-def test_a_histogram_has_the_samples_that_the_library_would_give():
-    metrics, flow = (
-        Metrics(FlowCore().snapshots, list),
-        {"model": "chat", "tenant": "a", "priority": "0"},
-    )
-    theirs = Histogram("sluice_queue_wait_seconds", "", flow, registry=None, buckets=_SECONDS)
-    for wait in (0, 0.005, 0.0051, 1, 7, 301):
-        metrics.record(RequestRecord(1, "id", "chat", "a", None, 0, True, wait=wait), ())
-        theirs.labels(**flow).observe(wait)
-    (ours,) = (each for each in metrics.collect() if each.name == "sluice_queue_wait_seconds")
-    assert ours.samples == [s for s in theirs.collect()[0].samples if "created" not in s.name]

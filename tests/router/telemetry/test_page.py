@@ -43,13 +43,14 @@ def quick_samples(rig):
 
 @pytest.fixture
 async def page():
-    """Also fails a test in which a script failed or broke the content security policy."""
+    """A browser tab. It fails the test if a script fails or breaks the content security policy."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("there is no chromium on PATH")
     expect.set_options(timeout=30_000)
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-        page, errors = await browser.new_page(), []
+        page = await browser.new_page()
+        errors = []
         page.on("pageerror", lambda error: errors.append(str(error)))
         page.on("console", lambda line: line.type == "error" and errors.append(line.text))
         yield page
@@ -58,11 +59,12 @@ async def page():
 
 
 async def behind_a_prefix(page, rig, prefix):
-    """As Serve's proxy does it: what is outside the prefix is not the app's."""
+    """Serve the app only under a prefix, as Serve's proxy does. Return the URLs that get asked."""
     asked = []
 
     async def proxy(route):
-        asked.append(url := route.request.url)
+        url = route.request.url
+        asked.append(url)
         if not url.startswith(rig.url + prefix):
             return await route.abort()
         return await route.continue_(url=url.replace(prefix, "", 1))
@@ -71,6 +73,7 @@ async def behind_a_prefix(page, rig, prefix):
     return asked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gateways", [1])
 async def test_a_flood_is_shown_through_a_gateway_and_under_a_prefix(rig, page):
     rig.fleet.reply = AdminReply(200, {"models": {"chat": FLEET}})
@@ -80,7 +83,8 @@ async def test_a_flood_is_shown_through_a_gateway_and_under_a_prefix(rig, page):
     for _ in range(3):
         await rig.begin(headers={"x-sluice-tenant": MARKUP}, max_tokens=50_000, stream=True)
     assert (await rig.complete(headers={"x-sluice-tenant": MARKUP})).status == 429
-    before = len(points := rig.router.history.models["chat"].points)
+    points = rig.router.history.models["chat"].points
+    before = len(points)
     await until(lambda: len(points) > before + 10)
 
     asked = await behind_a_prefix(page, rig, "/llm")
@@ -113,7 +117,8 @@ async def test_a_flood_is_shown_through_a_gateway_and_under_a_prefix(rig, page):
     await page.close()
 
 
-async def test_it_says_when_the_token_is_missing_or_refused_and_when_the_app_is_away(rig, page):
+@pytest.mark.slow
+async def test_the_page_says_when_the_token_is_missing_or_wrong_and_when_the_app_is_down(rig, page):
     await rig.start()
     await page.goto(f"{rig.url}/ui/")
     for state, token in (("needs the admin token", "wrong"), ("was refused", TOKEN)):

@@ -1,4 +1,4 @@
-"""The `flowControl` section, and how a band's settings follow from it."""
+"""The config that the flow core reads: `flowControl`, `tokenWeights` and tenants' `limits`."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -22,74 +22,25 @@ from policies.settings import (
     repeats,
 )
 
-# MERGED settings:
-# MERGED A tenant's `limits`, and a model's `tokenWeights`.
-
-
-MOST = 10**15  # below this, sums of tokens are exact
+MAX_AMOUNT = 10**15  # below this, sums of tokens are exact
 
 
 def _countable(limit: float) -> float:
-    if MOST < limit < math.inf:
+    if MAX_AMOUNT < limit < math.inf:
         raise ValueError("should be at most 1P; for no limit, write none")
     return limit
 
 
+Priority = Annotated[int, Field(strict=True, ge=-(2**31), lt=2**31)]
+Share = Annotated[Positive, Field(le=1)]
 Amount = Annotated[Limit, AfterValidator(_countable)]
 Weight = Annotated[float, Field(strict=True, ge=0, le=10**6, allow_inf_nan=False)]
 
 
-class Limits(Settings):
-    concurrency: Amount = math.inf
-    """Requests running at once. The excess waits."""
-    requests_per_minute: Amount = math.inf
-    """The excess gets 429."""
-    tokens_per_minute: Amount = math.inf
-    """The excess gets 429."""
-    tokens_per_day: Amount = math.inf
-    """A budget for each UTC day."""
-    tokens_per_month: Amount = math.inf
-    """A budget for each UTC month."""
-
-    @property
-    def any(self) -> bool:
-        return any(getattr(self, name) < math.inf for name in Limits.model_fields)
-
-
-class ObjectiveLimits(Limits):
-    name: Annotated[str, Field(coerce_numbers_to_str=True)]
-    """The objective's."""
-
-
-class TenantLimits(Limits):
-    """A request must be within its tenant's limits, and within those of its objective here."""
-
-    objectives: list[ObjectiveLimits] = []
-    """Further limits, each on the requests of one objective."""
-
-    @classmethod
-    def conflicts(cls, written: Written) -> Iterable[Problem]:
-        return repeats(written, "objectives")
-
-
-class TokenWeights(Settings):
-    """What one of a model's tokens counts for against a limit."""
-
-    input: Weight = 1.0
-    """For a token of the prompt."""
-    output: Weight = 1.0
-    """For a token of the answer."""
-
-    def cost(self, input_tokens: float, output_tokens: float) -> float:
-        return self.input * input_tokens + self.output * output_tokens
-
-
-Priority = Annotated[int, Field(strict=True, ge=-(2**31), lt=2**31)]
-Share = Annotated[Positive, Field(le=1)]
-
-
 @dataclass(frozen=True, slots=True)
 class QueueCapacity:
+    """A number of queued requests, and of the bytes in their bodies."""
+
     requests: float
     bytes: float
 
@@ -99,6 +50,8 @@ class QueueCapacity:
 
 @dataclass(frozen=True, slots=True)
 class BandRules:
+    """The settings of one band, with whatever it left unset filled in from `flowControl`."""
+
     fairness: FairnessPolicy
     ordering: OrderingPolicy
     capacity: QueueCapacity
@@ -109,63 +62,65 @@ class BandRules:
 
 
 class PriorityBand(Settings):
-    """What is left unset follows `flowControl`."""
+    """The settings of one priority band. What is left unset follows `flowControl`."""
 
     priority: Priority
-    """Which band this is."""
+    """The priority of the band that these settings apply to."""
     fairness_policy: FairnessRef | None = None
     """Which tenant goes next."""
     ordering_policy: OrderingRef | None = None
-    """Which of its requests."""
+    """Which of a tenant's requests goes next."""
     max_requests: Limit = math.inf
-    """Queued in this band. The overall bound applies as well."""
+    """The most requests that may be queued in this band. The model's capacity applies as well."""
     max_bytes: Limit = math.inf
-    """The same, in body bytes."""
+    """The most bytes of request bodies that may be queued in this band."""
     max_requests_per_flow: Limit | None = None
-    """Queued by one tenant."""
+    """The most requests that one tenant may have queued in this band."""
     max_bytes_per_flow: Limit | None = None
-    """The same, in body bytes."""
+    """The most bytes of request bodies that one tenant may have queued in this band."""
     default_request_ttl: TimeLimit | None = Field(default=None, alias="defaultRequestTTL")
-    """The longest wait in the queue."""
+    """The longest that a request may wait in the queue, unless its objective has a `ttl`."""
     ceiling: Share | None = None
-    """Of a replica's [saturation](admission.md#headroom-and-minshare). Unset, it follows
-    `headroom`."""
+    """The [saturation](scheduling.md#headroom-and-minshare) at which a replica stops taking this
+    band's requests. Unset, it follows `headroom`."""
     min_share: Share | None = None
-    """Of the tokens served while it has requests waiting."""
+    """The least share of the tokens served that this band gets while it has requests waiting."""
 
 
 class FlowControl(Settings):
+    """How a model's requests are queued, admitted and sent to replicas."""
+
     saturation_controller: SaturationRef = SaturationRef.named("token-budget")
-    """When a request may go. [Flow control](flow-control.md) explains each policy."""
+    """When a request may go. [Scheduling](scheduling.md) explains each policy."""
     fairness_policy: FairnessRef = FairnessRef.named("virtual-token-count")
     """Which tenant goes next."""
     ordering_policy: OrderingRef = OrderingRef.named("earliest-deadline-first")
-    """Which of its requests."""
+    """Which of a tenant's requests goes next."""
     replica_picker: PickerRef = PickerRef.named("least-work")
-    """To which replica."""
-    # The two shared bounds cap the router's memory. A flood that reaches them only displaces
-    # itself, so a flow needs no bound of its own.
+    """Which replica a request goes to."""
+    # The two shared capacities cap the router's memory. A flood that reaches them only displaces
+    # itself, so a flow needs no capacity of its own.
     max_requests: Limit = 10_000
-    """Queued, over all bands."""
+    """The most requests that may be queued, over all bands."""
     max_bytes: Limit = 2**30
-    """The same, in body bytes."""
+    """The most bytes of request bodies that may be queued, over all bands."""
     max_requests_per_flow: Limit = math.inf
-    """Queued by one tenant in one band."""
+    """The most requests that one tenant may have queued in one band."""
     max_bytes_per_flow: Limit = math.inf
-    """The same, in body bytes."""
+    """The most bytes of request bodies that one tenant may have queued in one band."""
     default_request_ttl: TimeLimit = Field(default=60.0, alias="defaultRequestTTL")
-    """The longest wait in the queue."""
+    """The longest that a request may wait in the queue, unless its objective has a `ttl`."""
     headroom: bool = True
-    """[Keep room](admission.md#headroom-and-minshare) for higher bands while they are in use."""
+    """[Keep room](scheduling.md#headroom-and-minshare) for higher bands while they are in use."""
     preemption: bool = True
-    """[Pause](admission.md#preemption) sheddable work for a higher band."""
+    """[Pause](scheduling.md#preemption) sheddable work for a higher band."""
     max_pause: TimeLimit = 600.0
     """The longest that one pause may last."""
     unlisted_bands: Literal["default", "floor", "ceiling"] = "default"
     """With `floor` or `ceiling`, an unlisted priority takes the settings of the nearest listed band
     below or above."""
     priority_bands: list[PriorityBand] = []
-    """Where a band differs."""
+    """The bands whose settings differ from these."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterable[Problem]:
@@ -175,7 +130,7 @@ class FlowControl(Settings):
             yield ("priorityBands",), "the minShare values add up to more than 1"
 
     def rules_for(self, priority: int, faults: Faults | None = None) -> BandRules:
-        """With `faults`, a user's policies come guarded."""
+        """Return a band's settings. With `faults`, users' policies are guarded and report there."""
         band = self.nearest_listed(priority) or PriorityBand(priority=priority)
         fairness = band.fairness_policy or self.fairness_policy
         ordering = band.ordering_policy or self.ordering_policy
@@ -193,14 +148,67 @@ class FlowControl(Settings):
         )
 
     def nearest_listed(self, priority: int) -> PriorityBand | None:
+        """Return the entry of `priorityBands` that applies to a priority, if any does."""
         low = -math.inf if self.unlisted_bands == "floor" else priority
         high = math.inf if self.unlisted_bands == "ceiling" else priority
         within = [band for band in self.priority_bands if low <= band.priority <= high]
         return min(within, key=lambda band: abs(band.priority - priority), default=None)
 
 
+class Limits(Settings):
+    """Limits on the requests of a tenant, over all models."""
+
+    concurrency: Amount = math.inf
+    """The most requests that may run at once. Any more wait."""
+    requests_per_minute: Amount = math.inf
+    """The most requests in a minute. Any more get 429."""
+    tokens_per_minute: Amount = math.inf
+    """The most tokens in a minute. A request that needs more gets 429."""
+    tokens_per_day: Amount = math.inf
+    """A budget of tokens for each UTC day."""
+    tokens_per_month: Amount = math.inf
+    """A budget of tokens for each UTC month."""
+
+    @property
+    def any(self) -> bool:
+        """Whether any limit is set."""
+        return any(getattr(self, name) < math.inf for name in Limits.model_fields)
+
+
+class ObjectiveLimits(Limits):
+    """Limits on those of a tenant's requests that have one objective."""
+
+    name: Annotated[str, Field(coerce_numbers_to_str=True)]
+    """The name of the objective that these limits apply to."""
+
+
+class TenantLimits(Limits):
+    """A request must be within its tenant's limits, and within those of its objective here."""
+
+    objectives: list[ObjectiveLimits] = []
+    """Further limits, each on the requests of one objective."""
+
+    @classmethod
+    def conflicts(cls, written: Written) -> Iterable[Problem]:
+        return repeats(written, "objectives")
+
+
+class TokenWeights(Settings):
+    """What one of a model's tokens counts for against a limit."""
+
+    input: Weight = 1.0
+    """The weight of a token of the prompt."""
+    output: Weight = 1.0
+    """The weight of a token of the answer."""
+
+    def cost(self, input_tokens: float, output_tokens: float) -> float:
+        return self.input * input_tokens + self.output * output_tokens
+
+
 @dataclass(frozen=True, slots=True)
 class PoolSettings:
+    """All of one model's config that the flow core needs."""
+
     flow_control: FlowControl
     priorities: frozenset[int] = frozenset()  # those that the model's objectives name
     token_weights: TokenWeights = field(default_factory=TokenWeights)

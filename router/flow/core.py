@@ -4,10 +4,10 @@
 returns what the front ends must now do. Asking the gate, picking a replica and reserving room are
 one step, so a burst cannot get past the gate before the count moves.
 
-Only `Finished`, `AttemptFailed` and `Paused` free a running request's room; a timer or a reading
-never does. An event about a request that has ended is ignored, so a cancellation may cross a
-dispatch or a rejection. Tenants' limits span all models, so an event in one model may dispatch a
-request in another.
+Only `Finished`, `AttemptFailed` and `Paused` free the room on the replica that answers; a timer or
+a reading never does. An event about a request that has ended is ignored, so a cancellation may
+cross a dispatch or a rejection. Tenants' limits span all models, so an event in one model may
+dispatch a request in another.
 
 This module decides when a request changes state. `state_machine` makes each change.
 """
@@ -46,11 +46,11 @@ class FlowCore:
     """Decides which request goes next, when, and to which replica.
 
     With `explains`, it also finds out why each request waits, and keeps an ended request's waits
-    until `take_wait_spans` collects them.
+    until `take_wait_spans` collects them. A test may pass its own `machine`, to look inside it.
     """
 
-    def __init__(self, explains: bool = False) -> None:
-        self._machine = machine = StateMachine()
+    def __init__(self, explains: bool = False, machine: StateMachine | None = None) -> None:
+        self._machine = machine = machine or StateMachine()
         self._models = machine.models
         self._tickets = machine.tickets
         self._concurrency_throttle = machine.concurrency_throttle
@@ -102,9 +102,11 @@ class FlowCore:
         charge = None
         if arrival.tenant in machine.accounts.tenants:
             charge = machine.accounts.charge_for(arrival, size, model.token_weights)
-        if charge and not arrival.waits_for_room and (rejection := charge.admit(arrival.id, now)):
-            self._commands.append(rejection)
-            return
+        if charge and not arrival.waits_for_room:
+            rejection = charge.admit(arrival.id, now)
+            if rejection:
+                self._commands.append(rejection)
+                return
         ticket = machine.issue(model, arrival, size, charge, now)
         if charge:
             self._queue_under_limits(model, ticket, charge, now)

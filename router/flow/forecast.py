@@ -6,16 +6,19 @@ from policies.averages import TenantAverages
 from router.flow.events import Arrival
 
 # Added to both counts, so that the chat template around a short prompt is not taken for a ratio.
-PADDING = 256
-MAX_ERROR = 4.0
+PADDING_TOKENS = 256
+MAX_SIZE_RATIO = 4.0  # an estimate is corrected by at most this factor, either way
 
-STEP = 0.05
-HALF_LIFE = 30.0
-MARGIN = 1.5  # mean deviations: about nine first tokens in ten come sooner
+SAMPLE_WEIGHT = 0.05  # of the latest first token, in the moving averages
+TRUST_HALF_LIFE = 30.0  # seconds
+MARGIN_DEVIATIONS = 1.5  # about nine first tokens in ten come sooner than predicted
 
 
 class PromptSizes:
-    """Tokens to a character vary with the tokenizer and the language, and so with the tenant."""
+    """Corrects estimates of a prompt's tokens by what engines have counted for the same tenant.
+
+    The tokens in a character vary with the tokenizer and the language, and so with the tenant.
+    """
 
     def __init__(self) -> None:
         self._ratios = TenantAverages()
@@ -24,36 +27,50 @@ class PromptSizes:
         return round(arrival.input_tokens * (self._ratios.get(arrival.tenant) or 1.0))
 
     def learn(self, arrival: Arrival, counted: int) -> None:
-        ratio = (counted + PADDING) / (arrival.input_tokens + PADDING)
-        self._ratios.add(arrival.tenant, min(max(ratio, 1 / MAX_ERROR), MAX_ERROR))
+        ratio = (counted + PADDING_TOKENS) / (arrival.input_tokens + PADDING_TOKENS)
+        self._ratios.add(arrival.tenant, min(max(ratio, 1 / MAX_SIZE_RATIO), MAX_SIZE_RATIO))
 
 
 class FirstTokenTimes:
-    """From dispatch to first token: a moving least-squares line over the tokens to prefill."""
+    """Predicts the seconds from dispatch to first token, from the tokens to prefill.
+
+    It fits a moving least-squares line to recent requests.
+    """
 
     def __init__(self) -> None:
-        self._samples, self._learned_at = 0, 0.0
-        self._tokens = self._seconds = self._variance = self._covariance = self._deviation = 0.0
+        self._samples = 0
+        self._learned_at = 0.0
+        self._mean_tokens = self._mean_seconds = 0.0
+        self._variance = self._covariance = 0.0
+        self._deviation = 0.0  # the mean distance of a sample from the line
 
     def predict(self, tokens: int, now: float) -> float:
-        """It fades while nothing confirms it, or it could shed all that would correct it."""
-        trust = math.exp2(-max(now - self._learned_at, 0) / HALF_LIFE)
-        return trust * (self._line(tokens) + MARGIN * self._deviation)
+        """Return a time within which the first token will probably come.
+
+        The prediction fades while no sample confirms it. Otherwise a high one could shed every
+        request that would correct it.
+        """
+        trust = math.exp2(-max(now - self._learned_at, 0) / TRUST_HALF_LIFE)
+        return trust * (self._line(tokens) + MARGIN_DEVIATIONS * self._deviation)
 
     def learn(self, tokens: int, seconds: float, now: float) -> None:
         if self._samples:
-            self._deviation += STEP * (abs(seconds - self._line(tokens)) - self._deviation)
-        self._samples, self._learned_at = self._samples + 1, now
-        step = max(STEP, 1 / self._samples)
-        more, longer = tokens - self._tokens, seconds - self._seconds
-        self._tokens += step * more
-        self._seconds += step * longer
-        self._variance = (1 - step) * (self._variance + step * more * more)
-        self._covariance = (1 - step) * (self._covariance + step * more * longer)
+            self._deviation += SAMPLE_WEIGHT * (abs(seconds - self._line(tokens)) - self._deviation)
+        self._samples += 1
+        self._learned_at = now
+        weight = max(SAMPLE_WEIGHT, 1 / self._samples)
+        extra_tokens = tokens - self._mean_tokens
+        extra_seconds = seconds - self._mean_seconds
+        self._mean_tokens += weight * extra_tokens
+        self._mean_seconds += weight * extra_seconds
+        self._variance = (1 - weight) * (self._variance + weight * extra_tokens * extra_tokens)
+        self._covariance = (1 - weight) * (self._covariance + weight * extra_tokens * extra_seconds)
 
     def _line(self, tokens: int) -> float:
         if self._covariance <= 0:
-            return self._seconds
+            return self._mean_seconds
         # Prompts of nearly one size say nothing of the slope, so no token costs over the mean.
-        slope = min(self._covariance / (self._variance + 1), self._seconds / (self._tokens + 1))
-        return self._seconds + slope * (tokens - self._tokens)
+        slope = min(
+            self._covariance / (self._variance + 1), self._mean_seconds / (self._mean_tokens + 1)
+        )
+        return self._mean_seconds + slope * (tokens - self._mean_tokens)

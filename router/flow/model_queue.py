@@ -7,11 +7,11 @@ from policies.faults import Faults
 from router.flow.config import PoolSettings
 from router.flow.events import Outcome, Outlook, Rule
 from router.flow.forecast import FirstTokenTimes, PromptSizes
+from router.flow.meter import Meter
 from router.flow.pool import Pool
 from router.flow.preemption import Preemptor
 from router.flow.queues import Queues
 from router.flow.ticket import Ticket
-from router.flow.traffic import Meter
 from router.flow.waits import Cause, Waits
 
 MIN_RETRY_AFTER = 1.0

@@ -1,4 +1,14 @@
-"""One model's bands: which request is next, and which must go when the queues are full."""
+"""One model's queues: which request is next, and which must leave when they are full.
+
+`Queues` has a `Band` for each priority, and a band has a `FlowQueue` for each tenant. The highest
+band goes first. Within it the fairness policy chooses a flow, and the ordering policy sorts that
+flow's requests.
+
+Being queued and being counted against the capacity are separate. A throttled or parked request
+counts but is not queued, and one that waits for room is queued but does not count.
+"""
+
+from __future__ import annotations
 
 import bisect
 from collections import OrderedDict, defaultdict
@@ -12,108 +22,220 @@ from router.flow.config import BandRules, PoolSettings, QueueCapacity
 from router.flow.events import Rule
 from router.flow.ticket import Ticket
 
-# MERGED drain:
-# MERGED How fast one flow's queue has been moving since it was last empty.
+Measure = Literal["requests", "bytes"]
+MEASURES: tuple[Measure, ...] = ("requests", "bytes")
+_CONFIG_KEYS = {"requests": "maxRequests", "bytes": "maxBytes"}
 
-
-WINDOW = 30.0
-# Departures granted on trust, so that a young backlog is never judged slow.
+DEPARTURE_WINDOW = 30.0  # seconds; older departures count for less and less
+# Added to the departures that were seen, so that a young backlog is never judged slow.
 ASSUMED_DEPARTURES = 3
 
 
-class DepartureRate:
-    """It is measured, not derived, so it holds for any fairness policy and any bands above."""
+class Queues:
+    """All the priority bands of one model."""
 
-    __slots__ = ("_served", "_since")
+    def __init__(
+        self, settings: PoolSettings, tenant_weights: Mapping[str, float], faults: Faults
+    ) -> None:
+        self._faults = faults
+        self.bands: dict[int, Band] = {}
+        self._backlogged: list[int] = []  # priorities, in rising order
+        self._guaranteed: dict[int, Band] = {}  # those that are backlogged and have a `minShare`
+        self.configure(settings, tenant_weights, ())
 
-    def __init__(self, now: float) -> None:
-        self._since, self._served = now, 0.0
+    def configure(
+        self, settings: PoolSettings, tenant_weights: Mapping[str, float], tickets: Iterable[Ticket]
+    ) -> None:
+        """Apply new settings to every band, keeping these open requests."""
+        self._control = settings.flow_control
+        self._tenant_weights = tenant_weights
+        listed = {band.priority for band in self._control.priority_bands}
+        # Any other band is dropped once it is empty.
+        self._permanent = {0, *listed, *settings.priorities}
+        self._guaranteed.clear()
+        by_priority = defaultdict(list)
+        for ticket in tickets:
+            by_priority[ticket.request.priority].append(ticket)
+        for priority in self._permanent | self.bands.keys():
+            rules = self._control.rules_for(priority, self._faults)
+            band = self.band(priority).reconfigured(rules, tenant_weights, by_priority[priority])
+            self.bands[priority] = band
+            self._reindex(band)
 
-    def served(self, now: float) -> None:
-        if (elapsed := now - self._since) > WINDOW:
-            self._since, self._served = now - WINDOW / 2, self._served * WINDOW / 2 / elapsed
-        self._served += 1
+    def band(self, priority: int) -> Band:
+        """Return the band of a priority, creating it if need be."""
+        band = self.bands.get(priority)
+        if not band:
+            rules = self._control.rules_for(priority, self._faults)
+            band = self.bands[priority] = Band(priority, rules, self._tenant_weights)
+        return band
 
-    def seconds_for(self, requests: int, now: float) -> float:
-        return requests * (now - self._since) / (self._served + ASSUMED_DEPARTURES)
+    def flow(self, ticket: Ticket) -> FlowQueue | None:
+        band = self.bands.get(ticket.request.priority)
+        return band.flows.get(ticket.request.tenant) if band else None
 
+    def next(self) -> Ticket | None:
+        """Return the request whose turn it is.
 
-# MERGED band:
-# MERGED One priority's queues, one for each tenant, and the fairness policy's view of them.
+        It comes from the highest band with anything queued, unless a band is owed its `minShare`.
+        """
+        if self._guaranteed:
+            owed = [priority for priority, band in self._guaranteed.items() if band.owed]
+            if owed:
+                return self.bands[max(owed)].next()
+        return self.bands[self._backlogged[-1]].next() if self._backlogged else None
 
+    def enqueue(self, ticket: Ticket, now: float) -> None:
+        band = self.band(ticket.request.priority)
+        flow = band.enqueue(ticket)
+        if not flow.departures:
+            flow.departures = DepartureRate(now)
+        if flow.queued == 1 == len(band.backlogged):  # the band had nothing queued
+            self._reindex(band)
 
-Measure = Literal["requests", "bytes"]
-MEASURES: tuple[Measure, ...] = ("requests", "bytes")
+    def set_aside(self, ticket: Ticket) -> None:
+        """Take a request out of its queue, but go on counting it against the capacity."""
+        band = self.band(ticket.request.priority)
+        band.set_aside(ticket)
+        self._reindex(band)
 
+    def remove(self, ticket: Ticket) -> None:
+        """Forget a waiting request."""
+        band = self.band(ticket.request.priority)
+        band.remove(ticket)
+        self._reindex(band)
 
-def size_of(ticket: Ticket, measure: Measure) -> int:
-    return 1 if measure == "requests" else ticket.request.body_bytes
+    def start(self, ticket: Ticket, now: float) -> None:
+        """Take a request out of its queue, and count it as running."""
+        band = self.bands[ticket.request.priority]
+        if departures := band.flows[ticket.request.tenant].departures:
+            departures.record(now)
+        if band.credit < 0:
+            band.credit = 0.0  # room that nobody above it wanted is no debt
+        if self._guaranteed:
+            self._credit_min_shares(band, ticket.request.input_tokens)
+        band.start(ticket)
+        if not band.backlogged:
+            self._reindex(band)
 
+    def charge(self, ticket: Ticket, input_tokens: int, output_tokens: int) -> None:
+        """Count tokens as service to a request's tenant and band. A refund is negative."""
+        band = self.bands[ticket.request.priority]
+        band.charge(ticket, input_tokens, output_tokens)
+        if self._guaranteed:
+            self._credit_min_shares(band, input_tokens + output_tokens)
 
-class FlowQueue:
-    __slots__ = (
-        *("bounded", "departures", "first", "head", "last", "last_key", "queued"),
-        *("ranked", "rest", "running", "size", "tenant", "weight"),
-    )
+    def stop(self, ticket: Ticket) -> None:
+        """Stop counting a request as running."""
+        band = self.bands[ticket.request.priority]
+        band.stop(ticket)
+        if not band.flows and band.priority not in self._permanent:
+            self._reindex(band)
 
-    # While any is queued: the ticket that would go next, and its request.
-    first: Ticket
-    head: Request
+    def count(self, newcomer: Ticket) -> bool:
+        """Count a request against the capacity. Return whether its flow is still within its own."""
+        band = self.band(newcomer.request.priority)
+        newcomer.takes_capacity = True
+        capacity = band.rules.flow_capacity
+        size = band.count(newcomer).size
+        if capacity.holds(size):
+            return True
+        measure = "requests" if size["requests"] > capacity.requests else "bytes"
+        newcomer.exceeded = Rule(
+            "band", f"{_CONFIG_KEYS[measure]}PerFlow", getattr(capacity, measure)
+        )
+        return False
 
-    def __init__(self, tenant: str, weight: float) -> None:
-        self.tenant = tenant
-        self.weight = weight
-        self.queued = self.running = 0
-        self.rest: Heap[Ticket] = Heap()  # those behind the first
-        # Oldest first. A plain dict would scan past its deleted entries to find the newest.
-        self.bounded: OrderedDict[Ticket, None] = OrderedDict()
-        self.size: dict[Measure, int] = {"requests": 0, "bytes": 0}
-        self.departures: DepartureRate | None = None
-        self.ranked = False  # by its length, at any time
-        # The request that sorts after all that have joined since the queue was empty.
-        self.last: Ticket | None = None
-        self.last_key: Any = None
+    def make_room(self, newcomer: Ticket) -> list[Ticket]:
+        """Return what to reject now that `newcomer` counts: other requests, or itself alone."""
+        band = self.bands[newcomer.request.priority]
+        if band.rules.capacity.holds(band.size) and self._within_shared_capacity():
+            return []
+        shared = QueueCapacity(self._control.max_requests, self._control.max_bytes)
+        victims: list[Ticket] = []
+        _displace_for(newcomer, [band], band.rules.capacity, "band", victims)
+        _displace_for(newcomer, list(self.bands.values()), shared, "model", victims)
+        if newcomer not in victims:
+            return victims
+        # It does not get in after all, so nobody need make way for it.
+        for ticket in reversed(victims):
+            self.bands[ticket.request.priority].count(ticket)
+        return [newcomer]
 
-    def __contains__(self, ticket: Ticket) -> bool:
-        return self.queued > 0 and (ticket is self.first or ticket in self.rest)
+    def _within_shared_capacity(self) -> bool:
+        requests = self._control.max_requests
+        size = self._control.max_bytes
+        for band in self.bands.values():
+            requests -= band.size["requests"]
+            size -= band.size["bytes"]
+        return requests >= 0 and size >= 0
 
-    @property
-    def head_key(self) -> Any:
-        return self.first.rank
+    def _credit_min_shares(self, served: Band, tokens: int) -> None:
+        """Credit each waiting band its `minShare` of these tokens, and debit the one served."""
+        for band in self._guaranteed.values():
+            paid = 1 if band is served else 0
+            band.credit += tokens * (band.rules.min_share - paid)
 
-    @property
-    def newest(self) -> Ticket:
-        return next(reversed(self.bounded))
+    def _reindex(self, band: Band) -> None:
+        """Record whether a band has anything queued, and drop it if it is no longer needed."""
+        place = bisect.bisect_left(self._backlogged, band.priority)
+        indexed = band.priority in self._backlogged[place : place + 1]
+        if not band.backlogged:
+            if indexed:
+                del self._backlogged[place]
+            self._guaranteed.pop(band.priority, None)
+            band.credit = min(band.credit, 0.0)
+        else:
+            if not indexed:
+                self._backlogged.insert(place, band.priority)
+            if band.rules.min_share:
+                self._guaranteed[band.priority] = band
+        if not band.flows and band.priority not in self._permanent:
+            del self.bands[band.priority]
 
 
 class Band:
-    def __init__(self, priority: int, rules: BandRules, weights: Mapping[str, float]) -> None:
+    """One priority's flows, and its fairness policy's state, which it tells of every change."""
+
+    def __init__(
+        self, priority: int, rules: BandRules, tenant_weights: Mapping[str, float]
+    ) -> None:
         self.priority = priority
         self.rules = rules
         self.flows: dict[str, FlowQueue] = {}
         self.backlogged: dict[str, FlowQueue] = {}
-        self.size = dict.fromkeys(MEASURES, 0)  # of what counts against the bounds
-        self.credit = 0.0  # tokens short of its `minShare`
-        self._weights = weights
-        self._state = rules.fairness.new_state()
-        # Ranked only when a bound is hit, so that the usual path pays nothing for it.
+        self.size = dict.fromkeys(MEASURES, 0)  # of what counts against the capacity
+        self.credit = 0.0  # the tokens by which it is short of its `minShare`
+        self._tenant_weights = tenant_weights
+        self._fairness_state = rules.fairness.new_state()
+        # Brought up to date only when a capacity is exceeded, so the usual path pays nothing.
         self._longest: dict[Measure, Heap[FlowQueue]] = {measure: Heap() for measure in MEASURES}
-        self._unranked: set[FlowQueue] = set()
+        self._resized: set[FlowQueue] = set()  # since `_longest` was brought up to date
+
+    @property
+    def queued(self) -> int:
+        return sum(flow.queued for flow in self.backlogged.values())
 
     @property
     def owed(self) -> bool:
+        """Whether it has had less than its `minShare`, and so goes before higher bands."""
         return self.credit > 0
 
     def reconfigured(
-        self, rules: BandRules, weights: Mapping[str, float], tickets: Iterable[Ticket]
-    ) -> "Band":
-        """This band under new settings. New policies meet its requests as if they just arrived."""
+        self, rules: BandRules, tenant_weights: Mapping[str, float], tickets: Iterable[Ticket]
+    ) -> Band:
+        """Return this band under new rules, or a new band if its policies have changed.
+
+        New policies meet the open requests as if those had just arrived.
+        """
         if (rules.fairness, rules.ordering) == (self.rules.fairness, self.rules.ordering):
-            self.rules, self._weights, self.credit = rules, weights, 0.0
+            self.rules = rules
+            self._tenant_weights = tenant_weights
+            self.credit = 0.0
             for flow in self.flows.values():
-                flow.weight = weights.get(flow.tenant, 1.0)
+                flow.weight = tenant_weights.get(flow.tenant, 1.0)
             return self
-        band = Band(self.priority, rules, weights)
+        band = Band(self.priority, rules, tenant_weights)
         for ticket in tickets:
             if ticket.takes_capacity:
                 band.count(ticket)
@@ -124,31 +246,36 @@ class Band:
         return band
 
     def next(self) -> Ticket:
-        chosen = self.rules.fairness.select_queue(self._state, self.backlogged)
+        """Return the first request of the flow that the fairness policy chooses."""
+        chosen = self.rules.fairness.select_queue(self._fairness_state, self.backlogged)
         return self.backlogged[chosen.tenant].first
 
     def enqueue(self, ticket: Ticket) -> FlowQueue:
         request = ticket.request
         flow = self.flows.get(request.tenant) or self._open(request.tenant)
         self.backlogged[flow.tenant] = flow
-        key = ticket.rank = self.rules.ordering.sort_key(request), request.arrival, request.id
+        rank = ticket.rank = self.rules.ordering.sort_key(request), request.arrival, request.id
         if not flow.queued:
-            flow.first, flow.head = ticket, request
-        elif key < flow.first.rank:
+            flow.first = ticket
+            flow.head = request
+        elif rank < flow.first.rank:
             flow.rest.put(flow.first, *flow.first.rank)
-            flow.first, flow.head = ticket, request
+            flow.first = ticket
+            flow.head = request
         else:
-            flow.rest.put(ticket, *key)
-        if not flow.queued or flow.last_key < key:
-            flow.last, flow.last_key = ticket, key
+            flow.rest.put(ticket, *rank)
+        if not flow.queued or flow.last_rank < rank:
+            flow.last = ticket
+            flow.last_rank = rank
         flow.queued += 1
-        self.rules.fairness.on_enqueued(self._state, flow, request)
+        self.rules.fairness.on_enqueued(self._fairness_state, flow, request)
         return flow
 
     def set_aside(self, ticket: Ticket) -> None:
-        """Out of the queue, but it still takes up room, so it still counts against the bounds."""
+        """Dequeue a request if it is queued, and rank it, since the throttle sorts by rank."""
         request = ticket.request
-        if (flow := self.flows.get(request.tenant)) and ticket in flow:
+        flow = self.flows.get(request.tenant)
+        if flow and ticket in flow:
             self._dequeue(flow, ticket)
             self._drop_if_idle(flow)
         ticket.rank = self.rules.ordering.sort_key(request), request.arrival, request.id
@@ -167,37 +294,38 @@ class Band:
             self.uncount(ticket)
             ticket.takes_capacity = False
         self._dequeue(flow, ticket)
-        self.rules.fairness.on_dispatched(self._state, flow, ticket.request)
+        self.rules.fairness.on_dispatched(self._fairness_state, flow, ticket.request)
 
     def charge(self, ticket: Ticket, input_tokens: int, output_tokens: int) -> None:
         flow = self.flows[ticket.request.tenant]
-        self.rules.fairness.on_tokens(self._state, flow, input_tokens, output_tokens)
+        self.rules.fairness.on_tokens(self._fairness_state, flow, input_tokens, output_tokens)
 
     def stop(self, ticket: Ticket) -> None:
         flow = self.flows[ticket.request.tenant]
         flow.running -= 1
-        self.rules.fairness.on_finished(self._state, flow, ticket.request)
+        self.rules.fairness.on_finished(self._fairness_state, flow, ticket.request)
         self._drop_if_idle(flow)
 
     def count(self, ticket: Ticket) -> FlowQueue:
+        """Count a request against the capacity, and return its flow."""
         flow = self.flows.get(ticket.request.tenant) or self._open(ticket.request.tenant)
-        flow.bounded[ticket] = None
+        flow.counted[ticket] = None
         self._resize(flow, ticket, +1)
         return flow
 
     def uncount(self, ticket: Ticket) -> None:
         flow = self.flows[ticket.request.tenant]
-        if ticket in flow.bounded:
-            del flow.bounded[ticket]
+        if ticket in flow.counted:
+            del flow.counted[ticket]
             self._resize(flow, ticket, -1)
 
     def newest_of_longest(self, measure: Measure) -> Ticket:
-        """Between equally long queues, the later arrival."""
-        while self._unranked:
-            flow = self._unranked.pop()
-            flow.ranked = True
+        """Return the newest request of the longest flow. Of equal flows, the later arrival wins."""
+        while self._resized:
+            flow = self._resized.pop()
+            flow.in_longest = True
             for by, longest in self._longest.items():
-                if flow.bounded:
+                if flow.counted:
                     newest = flow.newest.request
                     longest.put(flow, -flow.size[by], -newest.arrival, -newest.id)
                 else:
@@ -205,7 +333,7 @@ class Band:
         return self._longest[measure].first().newest
 
     def _open(self, tenant: str) -> FlowQueue:
-        flow = self.flows[tenant] = FlowQueue(tenant, self._weights.get(tenant, 1.0))
+        flow = self.flows[tenant] = FlowQueue(tenant, self._tenant_weights.get(tenant, 1.0))
         return flow
 
     def _dequeue(self, flow: FlowQueue, ticket: Ticket) -> None:
@@ -220,182 +348,127 @@ class Band:
             flow.rest.discard(flow.first)
         else:
             flow.rest.discard(ticket)
-        self.rules.fairness.on_dequeued(self._state, flow, ticket.request)
+        self.rules.fairness.on_dequeued(self._fairness_state, flow, ticket.request)
 
     def _resize(self, flow: FlowQueue, ticket: Ticket, sign: int) -> None:
-        size, own, whole = sign * ticket.request.body_bytes, flow.size, self.size
-        own["requests"] += sign
-        own["bytes"] += size
-        whole["requests"] += sign
-        whole["bytes"] += size
-        self._unranked.add(flow)
+        body_bytes = sign * ticket.request.body_bytes
+        flow.size["requests"] += sign
+        flow.size["bytes"] += body_bytes
+        self.size["requests"] += sign
+        self.size["bytes"] += body_bytes
+        self._resized.add(flow)
 
     def _drop_if_idle(self, flow: FlowQueue) -> None:
-        if not (flow.queued or flow.running or flow.bounded):
+        if not (flow.queued or flow.running or flow.counted):
             del self.flows[flow.tenant]
-            self._unranked.discard(flow)
-            if flow.ranked:
+            self._resized.discard(flow)
+            if flow.in_longest:
                 for longest in self._longest.values():
                     longest.discard(flow)
 
 
-_KEYS = {"requests": "maxRequests", "bytes": "maxBytes"}
+class FlowQueue:
+    """One tenant's requests in one band. Policies see it as a `policies.Flow`."""
+
+    __slots__ = (
+        "counted",
+        "departures",
+        "first",
+        "head",
+        "in_longest",
+        "last",
+        "last_rank",
+        "queued",
+        "rest",
+        "running",
+        "size",
+        "tenant",
+        "weight",
+    )
+
+    # While any is queued: the ticket that would go next, and its request.
+    first: Ticket
+    head: Request
+
+    def __init__(self, tenant: str, weight: float) -> None:
+        self.tenant = tenant
+        self.weight = weight
+        self.queued = self.running = 0
+        self.rest: Heap[Ticket] = Heap()  # those behind the first
+        # Those that count against the capacity, oldest first. A plain dict would scan past its
+        # deleted entries to find the newest.
+        self.counted: OrderedDict[Ticket, None] = OrderedDict()
+        self.size: dict[Measure, int] = {"requests": 0, "bytes": 0}
+        self.departures: DepartureRate | None = None
+        self.in_longest = False  # whether it has ever been in its band's heaps of longest flows
+        # The request that sorts after all that have joined since the queue was empty.
+        self.last: Ticket | None = None
+        self.last_rank: Any = None
+
+    def __contains__(self, ticket: Ticket) -> bool:
+        return self.queued > 0 and (ticket is self.first or ticket in self.rest)
+
+    @property
+    def head_key(self) -> Any:
+        return self.first.rank
+
+    @property
+    def newest(self) -> Ticket:
+        """The last to arrive of the requests that count against the capacity."""
+        return next(reversed(self.counted))
 
 
-class Queues:
-    def __init__(
-        self, settings: PoolSettings, weights: Mapping[str, float], faults: Faults
-    ) -> None:
-        self._faults = faults
-        self.bands: dict[int, Band] = {}
-        self._backlogged: list[int] = []  # priorities, in rising order
-        self._guaranteed: dict[int, Band] = {}  # those that are backlogged and have a `minShare`
-        self.configure(settings, weights, ())
+class DepartureRate:
+    """How fast one flow's queue has been moving since it was last empty.
 
-    def configure(
-        self, settings: PoolSettings, weights: Mapping[str, float], tickets: Iterable[Ticket]
-    ) -> None:
-        self._control, self._weights = settings.flow_control, weights
-        listed = {band.priority for band in self._control.priority_bands}
-        self._named = {0, *listed, *settings.priorities}
-        self._guaranteed.clear()
-        by_priority = defaultdict(list)
-        for ticket in tickets:
-            by_priority[ticket.request.priority].append(ticket)
-        for priority in self._named | self.bands.keys():
-            rules = self._control.rules_for(priority, self._faults)
-            band = self.band(priority).reconfigured(rules, weights, by_priority[priority])
-            self.bands[priority] = band
-            self._refile(band)
+    The rate is measured, so it holds for any fairness policy and any load in higher bands.
+    """
 
-    def band(self, priority: int) -> Band:
-        if not (band := self.bands.get(priority)):
-            rules = self._control.rules_for(priority, self._faults)
-            band = self.bands[priority] = Band(priority, rules, self._weights)
-        return band
+    __slots__ = ("_departures", "_since")
 
-    def flow(self, ticket: Ticket) -> FlowQueue | None:
-        band = self.bands.get(ticket.request.priority)
-        return band.flows.get(ticket.request.tenant) if band else None
+    def __init__(self, now: float) -> None:
+        self._since = now
+        self._departures = 0.0
 
-    def next(self) -> Ticket | None:
-        """While the highest band has anything queued the others wait, unless they are owed."""
-        if self._guaranteed and (owed := [p for p, band in self._guaranteed.items() if band.owed]):
-            return self.bands[max(owed)].next()
-        return self.bands[self._backlogged[-1]].next() if self._backlogged else None
+    def record(self, now: float) -> None:
+        elapsed = now - self._since
+        if elapsed > DEPARTURE_WINDOW:  # keep the rate, but as if measured over half a window
+            self._since = now - DEPARTURE_WINDOW / 2
+            self._departures = self._departures * DEPARTURE_WINDOW / 2 / elapsed
+        self._departures += 1
 
-    def enqueue(self, ticket: Ticket, now: float) -> None:
-        band = self.band(ticket.request.priority)
-        flow = band.enqueue(ticket)
-        if not flow.departures:
-            flow.departures = DepartureRate(now)
-        if flow.queued == 1 == len(band.backlogged):
-            self._refile(band)
-
-    def set_aside(self, ticket: Ticket) -> None:
-        band = self.band(ticket.request.priority)
-        band.set_aside(ticket)
-        self._refile(band)
-
-    def remove(self, ticket: Ticket) -> None:
-        band = self.band(ticket.request.priority)
-        band.remove(ticket)
-        self._refile(band)
-
-    def start(self, ticket: Ticket, now: float) -> None:
-        band = self.bands[ticket.request.priority]
-        if drain := band.flows[ticket.request.tenant].departures:
-            drain.served(now)
-        if band.credit < 0:
-            band.credit = 0.0  # room that nobody above it wanted is no debt
-        if self._guaranteed:
-            self._share_out(band, ticket.request.input_tokens)
-        band.start(ticket)
-        if not band.backlogged:
-            self._refile(band)
-
-    def charge(self, ticket: Ticket, input_tokens: int, output_tokens: int) -> None:
-        band = self.bands[ticket.request.priority]
-        band.charge(ticket, input_tokens, output_tokens)
-        if self._guaranteed:
-            self._share_out(band, input_tokens + output_tokens)
-
-    def stop(self, ticket: Ticket) -> None:
-        band = self.bands[ticket.request.priority]
-        band.stop(ticket)
-        if not band.flows and band.priority not in self._named:
-            self._refile(band)
-
-    def count(self, newcomer: Ticket) -> bool:
-        """Against the bounds, from now on. Returns whether its own flow is within its bound."""
-        band, newcomer.takes_capacity = self.band(newcomer.request.priority), True
-        bound, size = band.rules.flow_capacity, band.count(newcomer).size
-        if bound.holds(size):
-            return True
-        measure = "requests" if size["requests"] > bound.requests else "bytes"
-        newcomer.exceeded = Rule("band", f"{_KEYS[measure]}PerFlow", getattr(bound, measure))
-        return False
-
-    def make_room(self, newcomer: Ticket) -> list[Ticket]:
-        """Who must be removed now that `newcomer` is queued: others, or else itself alone."""
-        band = self.bands[newcomer.request.priority]
-        if band.rules.capacity.holds(band.size) and self._within_shared_bound():
-            return []
-        shared = QueueCapacity(self._control.max_requests, self._control.max_bytes)
-        victims: list[Ticket] = []
-        for bands, bound in (([band], band.rules.capacity), (list(self.bands.values()), shared)):
-            for measure in MEASURES:
-                limit, before = getattr(bound, measure), len(victims)
-                _shed(bands, measure, limit, newcomer, victims)
-                for victim in victims[before:]:
-                    victim.exceeded = Rule(
-                        "model" if bound is shared else "band", _KEYS[measure], limit
-                    )
-        if newcomer not in victims:
-            return victims
-        # It does not get in after all, so nobody need make way for it.
-        for ticket in reversed(victims):
-            self.bands[ticket.request.priority].count(ticket)
-        return [newcomer]
-
-    def _within_shared_bound(self) -> bool:
-        requests, size = self._control.max_requests, self._control.max_bytes
-        for band in self.bands.values():
-            requests -= band.size["requests"]
-            size -= band.size["bytes"]
-        return requests >= 0 and size >= 0
-
-    def _share_out(self, served: Band, tokens: int) -> None:
-        """A waiting band earns its `minShare` of every token served, and pays for its own."""
-        for band in self._guaranteed.values():
-            band.credit += tokens * (band.rules.min_share - (band is served))
-
-    def _refile(self, band: Band) -> None:
-        place = bisect.bisect_left(self._backlogged, band.priority)
-        filed = band.priority in self._backlogged[place : place + 1]
-        if not band.backlogged:
-            del self._backlogged[place : place + filed]
-            self._guaranteed.pop(band.priority, None)
-            band.credit = min(band.credit, 0.0)
-        else:
-            if not filed:
-                self._backlogged.insert(place, band.priority)
-            if band.rules.min_share:
-                self._guaranteed[band.priority] = band
-        if not band.flows and band.priority not in self._named:
-            del self.bands[band.priority]
+    def seconds_for(self, requests: int, now: float) -> float:
+        """Return how long this many requests should take to leave the queue."""
+        return requests * (now - self._since) / (self._departures + ASSUMED_DEPARTURES)
 
 
-def _shed(
-    bands: list[Band], measure: Measure, limit: float, newcomer: Ticket, victims: list[Ticket]
+def _displace_for(
+    newcomer: Ticket,
+    bands: list[Band],
+    capacity: QueueCapacity,
+    scope: Literal["band", "model"],
+    victims: list[Ticket],
 ) -> None:
-    """Adds to `victims`. They only stop counting, so one that is spared has not lost its turn."""
-    # No more in all than the newcomer's own size: a limit lowered live evicts nobody by itself.
-    growth = size_of(newcomer, measure) - sum(size_of(victim, measure) for victim in victims)
-    excess = min(sum(band.size[measure] for band in bands) - limit, growth)
-    while excess > 0 and newcomer not in victims[-1:]:
-        # What waits on its tenant's own limit must displace nobody, whatever its priority.
-        newest = {band.newest_of_longest(measure): band for band in bands if band.size[measure]}
-        victims.append(victim := min(newest, key=lambda t: (not t.throttled, t.request.priority)))
-        newest[victim].uncount(victim)
-        excess -= size_of(victim, measure)
+    """Add to `victims` until these bands are within their capacity, or the newcomer is a victim.
+
+    A victim only stops counting and stays queued, so one that is spared has not lost its turn.
+    """
+    for measure in MEASURES:
+        limit = getattr(capacity, measure)
+        # Free no more than the newcomer's own size, so a lowered capacity evicts nobody by itself.
+        growth = _size_of(newcomer, measure) - sum(_size_of(each, measure) for each in victims)
+        excess = min(sum(band.size[measure] for band in bands) - limit, growth)
+        while excess > 0 and newcomer not in victims[-1:]:
+            band_of = {
+                band.newest_of_longest(measure): band for band in bands if band.size[measure]
+            }
+            # A throttled request goes first, whatever its priority: it must displace nobody.
+            victim = min(band_of, key=lambda each: (not each.throttled, each.request.priority))
+            victim.exceeded = Rule(scope, _CONFIG_KEYS[measure], limit)
+            victims.append(victim)
+            band_of[victim].uncount(victim)
+            excess -= _size_of(victim, measure)
+
+
+def _size_of(ticket: Ticket, measure: Measure) -> int:
+    return 1 if measure == "requests" else ticket.request.body_bytes

@@ -6,7 +6,7 @@
                                                           PARKED     failed, or paused
 
 A request skips each throttle that its tenant's limits do not call for, so most go from NEW to
-QUEUED to RUNNING in one instant. A request can end in any state.
+QUEUED to RUNNING in one instant. A request can end in any state but NEW.
 
 `TRANSITIONS` lists the legal moves. Each method of `StateMachine` makes a move, and with it
 updates the queues, the throttles, the tenant's quotas and the replicas' load, so that they always
@@ -84,7 +84,7 @@ class StateMachine:
         return ticket
 
     def recover(self, model: ModelQueue, recovered: RecoveredRequest, now: float) -> Ticket:
-        """Put a request from an earlier Router in the state that it had there."""
+        """Open a ticket for a request from an earlier Router, in the state that it had there."""
         arrival = recovered.arrival
         ticket = _reissue(model, recovered, now)
         self.tickets[arrival.id] = model.tickets[arrival.id] = ticket
@@ -227,7 +227,7 @@ class StateMachine:
     def end(
         self, model: ModelQueue, ticket: Ticket, billed: tuple[int, int] | None, now: float
     ) -> None:
-        """Move a ticket from any state to ENDED. Its tenant's quotas count the `billed` tokens."""
+        """Move a waiting or running ticket to ENDED. Its quotas count the `billed` tokens."""
         arrival = ticket.arrival
         if ticket.state is RATE_THROTTLED:
             self.rate_throttle.remove(ticket)

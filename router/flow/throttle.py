@@ -34,6 +34,7 @@ class _Line:
 
     @property
     def turn(self) -> tuple[int, float, int]:
+        """The key by which lines get places: the highest priority first, then the oldest."""
         first = self.tickets[0].request
         return -first.priority, first.arrival, first.id
 

@@ -1,25 +1,31 @@
-"""Puts a run together, and takes it from the first arrival to the last answer."""
+"""Runs a workload through the real flow core and autoscaler, with simulated engines and time.
+
+`virtual_frontend` stands in for the Router's relay, `virtual_fleet` for the fleet, and
+`virtual_engine` for vLLM. All of them run on one `virtual_clock`.
+"""
 
 import math
 from collections.abc import Callable, Iterable
 from statistics import fmean
 
 from policies.settings import suggest
+from router.flow.core import FlowCore
 from router.relay.engine_call import REPORT_TOKENS
 from router.telemetry.status import describe
 from serving.config.root import Config
+from serving.simulation.engine_options import not_simulated
 from serving.simulation.results import Result, Run, Sample
 from serving.simulation.virtual_clock import VirtualClock
 from serving.simulation.virtual_engine import VirtualEngine
-from serving.simulation.virtual_fleet import VirtualFleet, choose_model, first_counts, left_out
+from serving.simulation.virtual_fleet import VirtualFleet, choose_model, first_counts
 from serving.simulation.virtual_frontend import VirtualFrontEnd
 from serving.simulation.workload import MAX_SPAN, Request, SimulationError, merge
 
-DELAY = 0.001  # each way: the relay's own cost, and a hop in a data centre
-COLD_START = 60.0
+DELAY = 0.001  # seconds each way: the relay's own cost, and a hop in a data centre
+COLD_START = 60.0  # seconds from asking for a replica until it is ready
 SAMPLE_EVERY = 0.5
-MAX_SAMPLES = 2000  # for the workload's own span, so that a day's trace does not fill memory
-PATIENCE = 600.0  # for requests with no TTL that no replica will ever take
+MAX_SAMPLES = 2000  # over the arrivals' span, so that a day's trace does not fill memory
+STUCK_AFTER = 600.0  # ends a run whose last requests have no TTL, and no replica to take them
 
 
 def simulate(
@@ -34,48 +40,63 @@ def simulate(
     report_every: int = REPORT_TOKENS,
     on_progress: Callable[[int], None] = lambda ended: None,
     stop: Callable[[float, list[Result]], bool] | None = None,
+    core: FlowCore | None = None,
 ) -> Run:
-    """Runs until every request has ended. At `until`, or on `stop`, the rest count as cancelled.
+    """Run a workload until every request has ended, and return what happened to each.
 
-    The core hears of an answer's first token, of every `report_every`-th after it, and of its
-    last. `replicas` fixes the number of groups, in place of any autoscaling.
+    The run ends early at the time `until`, or once `stop` returns True, and open requests then
+    count as cancelled. `replicas` fixes the number of groups, in place of any autoscaling.
+    `on_progress` is told how many requests have ended.
+
+    The core hears of an answer's first token, of every `report_every`-th after it, and of its last.
+    To watch those events, pass a new `core` of your own.
     """
-    requests, spec = merge(workload), choose_model(config, model)
+    requests = merge(workload)
+    model_config = choose_model(config, model)
     check(config, requests, model)
-    clock, counts = VirtualClock(), first_counts(spec, replicas)
-    router = VirtualFrontEnd(clock, config.routing(), spec.name)
+    clock = VirtualClock()
+    counts = first_counts(model_config, replicas)
+    front_end = VirtualFrontEnd(core or FlowCore(), clock, config.routing(), model_config.name)
     fleet = VirtualFleet(
-        clock, router, spec, counts, lambda each: VirtualEngine(clock, each, delay, report_every)
+        clock,
+        front_end,
+        model_config,
+        counts,
+        lambda options: VirtualEngine(clock, options, delay, report_every),
     )
-    if autoscaled := spec.autoscaled and replicas is None:
+    autoscaled = model_config.autoscaled and replicas is None
+    if autoscaled:
         fleet.autoscale(cold_start)
     elif not fleet.size:
-        raise SimulationError(f"model {spec.name!r} has no replicas, and none is ever added")
-    results = [router.expect(request) for request in requests]
-    every = max(SAMPLE_EVERY, math.ceil(min(until, requests[-1].arrival)) // MAX_SAMPLES)
+        raise SimulationError(
+            f"model {model_config.name!r} has no replicas, and none is ever added"
+        )
+    results = [front_end.expect(request) for request in requests]
+    sample_every = max(SAMPLE_EVERY, math.ceil(min(until, requests[-1].arrival)) // MAX_SAMPLES)
     samples = []
-    while router.ended < len(results) and clock.now < until:
-        if router.stuck_for > PATIENCE + cold_start or (stop and stop(clock.now, results)):
+    while front_end.ended < len(results) and clock.now < until:
+        if front_end.stuck_for > STUCK_AFTER + cold_start or (stop and stop(clock.now, results)):
             break
-        clock.run_until(min(until, clock.now + every))
-        _stop_on_fault(router, clock.now)
-        samples.append(_sample(clock.now, router, fleet))
-        on_progress(router.ended)
+        clock.run_until(min(until, clock.now + sample_every))
+        _stop_on_fault(front_end, clock.now)
+        samples.append(_sample(clock.now, front_end, fleet))
+        on_progress(front_end.ended)
     duration = max(clock.now if each.ended_at is None else each.ended_at for each in results)
     return Run(
         results=results,
         samples=samples,
-        sample_every=every,
+        sample_every=sample_every,
         replicas=counts.groups,
         replica_seconds=fleet.replica_seconds(duration),
         decisions=fleet.decisions if autoscaled else None,
         duration=duration,
         engine_preemptions=sum(each.scheduler.totals.preemptions for each in fleet.engines),
-        notes=tuple(left_out(spec)),
+        notes=tuple(not_simulated(model_config)),
     )
 
 
 def check(config: Config, requests: list[Request], model: str | None) -> None:
+    """Raise `SimulationError` if this workload cannot be run on this config."""
     objectives = config.routing().models[choose_model(config, model).name].objectives
     if not requests:
         raise SimulationError("the workload has no requests")
@@ -87,18 +108,23 @@ def check(config: Config, requests: list[Request], model: str | None) -> None:
         raise SimulationError(f"there is no objective {name!r}; {hint}")
 
 
-def _stop_on_fault(router: VirtualFrontEnd, now: float) -> None:
-    """Live, a built-in policy would stand in. Here its figures would pass for the user's own."""
-    if faults := [f"{describe(fault)}\n{fault.trace}".rstrip() for fault in router.faults]:
+def _stop_on_fault(front_end: VirtualFrontEnd, now: float) -> None:
+    """Raise `SimulationError` if a user's policy has failed.
+
+    A live Router would use a built-in policy instead. Here, that one's figures would pass for the
+    user's own.
+    """
+    if faults := [f"{describe(fault)}\n{fault.trace}".rstrip() for fault in front_end.faults]:
         raise SimulationError(*(f"by {now:g} s, {fault}" for fault in faults))
 
 
-def _sample(now: float, router: VirtualFrontEnd, fleet: VirtualFleet) -> Sample:
-    (input_tokens, output_tokens), engines = router.take_service(), fleet.ready
+def _sample(now: float, front_end: VirtualFrontEnd, fleet: VirtualFleet) -> Sample:
+    input_tokens, output_tokens = front_end.take_service()
+    engines = fleet.ready
     return Sample(
         time=now,
-        queued=router.queued,
-        in_flight=router.in_flight,
+        queued=front_end.queued,
+        in_flight=front_end.in_flight,
         engine_waiting=sum(len(engine.scheduler.waiting) for engine in engines),
         kv_usage=fmean([engine.scheduler.pool.usage for engine in engines] or [0.0]),
         replicas=fleet.size,

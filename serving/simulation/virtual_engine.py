@@ -1,4 +1,4 @@
-"""The step model in virtual time, at the far end of a connection."""
+"""One engine in the simulator: the simulated engine's scheduler, stepped in virtual time."""
 
 from collections.abc import Callable
 
@@ -7,11 +7,11 @@ from serving.simulated.options import Options
 from serving.simulated.scheduler import FRONT_END_MS, Scheduler, Sequence, Step
 from serving.simulation.virtual_clock import VirtualClock
 
-Listener = Callable[[int, bool], None]  # the tokens so far, and whether they are all
+Listener = Callable[[int, bool], None]  # is told an answer's tokens so far, and if it has ended
 
 
 class VirtualEngine:
-    """Whatever goes to it or comes from it takes `delay` seconds."""
+    """An engine at the far end of a connection, which takes `delay` seconds each way."""
 
     def __init__(
         self, clock: VirtualClock, options: Options, delay: float, report_every: int
@@ -23,19 +23,20 @@ class VirtualEngine:
         self._report_every = report_every
         self._seconds_per_ms = 0.001 / options.speed
         self._listeners: dict[Sequence, Listener] = {}
-        self._inbound: set[Sequence] = set()
+        self._inbound: set[Sequence] = set()  # submitted, and still on their way here
         self._stepping = False
 
-    def takes(self, tokens: int) -> bool:
+    def fits_context(self, tokens: int) -> bool:
         return tokens <= self.context_length
 
     def submit(self, sequence: Sequence, listener: Listener) -> None:
+        """Send the engine a sequence, whose tokens `listener` will be told of."""
         self._listeners[sequence] = listener
         self._inbound.add(sequence)
         self._clock.after(self._delay + FRONT_END_MS * self._seconds_per_ms, self._add, sequence)
 
     def abort(self, sequence: Sequence) -> None:
-        """Its listener hears no more, though the engine goes on until it gets the news."""
+        """Abort a sequence. Its listener hears no more, but the engine runs it until told."""
         self._listeners.pop(sequence, None)
         self._clock.after(self._delay, self._drop, sequence)
 
@@ -43,8 +44,10 @@ class VirtualEngine:
         self._clock.after(self._delay, self._send_metrics, self._clock.now, reply)
 
     def _send_metrics(self, asked_at: float, reply: Callable[[Reading], None]) -> None:
-        engine = self.scheduler
-        reading = Reading(asked_at, len(engine.waiting), engine.pool.usage, engine.limits.kv_tokens)
+        scheduler = self.scheduler
+        reading = Reading(
+            asked_at, len(scheduler.waiting), scheduler.pool.usage, scheduler.limits.kv_tokens
+        )
         self._clock.after(self._delay, reply, reading)
 
     def _add(self, sequence: Sequence) -> None:
@@ -61,6 +64,7 @@ class VirtualEngine:
             self._wake()
 
     def _wake(self) -> None:
+        """Begin to step, if the engine is idle."""
         if not self._stepping:
             self._stepping = True
             self._clock.after(0, self._begin_step)  # after all that comes at this same moment
@@ -72,6 +76,7 @@ class VirtualEngine:
             self._stepping = False
 
     def _end_step(self, step: Step) -> None:
+        """Report each first, last and `report_every`-th token, and begin the next step."""
         every = self._report_every
         reports = [
             (sequence, sequence.generated, sequence.ended)

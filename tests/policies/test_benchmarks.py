@@ -31,7 +31,7 @@ def test_every_setup_serves_a_small_workload():
 def test_the_core_is_timed_with_its_backlog_whole():
     load = Load(DEFAULT, tenants=10, queued=100, seed=0)
     load.microseconds()
-    assert len(load._core.snapshots.requests("chat")) - len(load._running) == 100
+    assert len([each for each in load.snapshots.requests("chat") if not each.running]) == 100
 
 
 def test_a_missed_target_is_marked_drawn_and_fails_the_command(monkeypatch, tmp_path, capsys):

@@ -33,22 +33,20 @@ class Never(SaturationController):
         return []
 
 
-@pytest.fixture
-def heard(monkeypatch):
-    """The events of one kind that the core is given, each with its time."""
+class RecordingCore(FlowCore):
+    """A core that keeps the events of one kind, and the time of each."""
 
-    def listen(kind):
-        events, handle = [], FlowCore.handle
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+        self.events = []
+        self.times = []
 
-        def spy(core, event, now):
-            if isinstance(event, kind):
-                events.append((event, now))
-            return handle(core, event, now)
-
-        monkeypatch.setattr(FlowCore, "handle", spy)
-        return events
-
-    return listen
+    def handle(self, event, now):
+        if isinstance(event, self.kind):
+            self.events.append(event)
+            self.times.append(now)
+        return super().handle(event, now)
 
 
 def busy_mix(seed):
@@ -76,16 +74,15 @@ def test_every_token_is_served_once_through_pauses(model):
     assert (last.queued, last.in_flight, last.kv_usage) == (0, 0, 0)
 
 
-def test_a_paused_answer_goes_on_from_where_it_was(heard):
-    progress = heard(Progressed)
+def test_a_paused_answer_goes_on_from_where_it_was():
+    core = RecordingCore(Progressed)
     low, high = Request(0, 1000, 200, objective="low"), Request(1, 100, 10, objective="high")
     alone = simulate(config(limit(1), objectives=BANDS), [low]).results[0]
-    progress.clear()
-    paused, urgent = simulate(config(limit(1), objectives=BANDS), [low, high]).results
+    paused, urgent = simulate(config(limit(1), objectives=BANDS), [low, high], core=core).results
     assert (paused.pauses, paused.ttft) == (1, alone.ttft)
     assert urgent.ttft < 0.05
     assert paused.latency == pytest.approx(alone.latency + urgent.latency, abs=0.03)
-    totals = [(e.input_tokens, e.output_tokens) for e, _ in progress if e.request == 0]
+    totals = [(e.input_tokens, e.output_tokens) for e in core.events if e.request == 0]
     assert totals == sorted(totals)
     assert (totals[0], totals[-1]) == ((1000, 1), (1000, 200))
 
@@ -97,10 +94,10 @@ def test_the_delay_is_paid_both_ways_and_does_not_scale(delay, speed):
     assert run.results[0].ttft == pytest.approx(in_engine + 2 * delay)
 
 
-def test_the_core_is_told_the_clients_limit_and_not_the_length(heard):
-    arrivals = heard(Arrival)
-    run = simulate(config(), [Request(0, 10, 50), Request(1, 10, 50, max_tokens=20)])
-    assert [arrival.max_output_tokens for arrival, _ in arrivals] == [None, 20]
+def test_the_core_is_told_the_clients_limit_and_not_the_length():
+    core = RecordingCore(Arrival)
+    run = simulate(config(), [Request(0, 10, 50), Request(1, 10, 50, max_tokens=20)], core=core)
+    assert [arrival.max_output_tokens for arrival in core.events] == [None, 20]
     assert [each.output_tokens for each in run.results] == [50, 20]
 
 
@@ -108,18 +105,17 @@ def test_the_core_is_told_the_clients_limit_and_not_the_length(heard):
     ("every", "streamed", "expected"),
     [(8, True, [1, 9, 12]), (1, True, list(range(1, 13))), (1, False, [12])],
 )
-def test_what_the_core_hears_of_an_answer(heard, every, streamed, expected):
-    progress = heard(Progressed)
-    simulate(config(), [Request(0, 10, 12, streamed=streamed)], report_every=every)
-    assert [event.output_tokens for event, _ in progress] == expected
+def test_what_the_core_hears_of_an_answer(every, streamed, expected):
+    core = RecordingCore(Progressed)
+    simulate(config(), [Request(0, 10, 12, streamed=streamed)], report_every=every, core=core)
+    assert [event.output_tokens for event in core.events] == expected
 
 
-def test_metrics_are_read_at_the_gates_interval_only_while_busy(heard):
-    readings = heard(MetricsSeen)
+def test_metrics_are_read_at_the_gates_interval_only_while_busy():
+    core = RecordingCore(MetricsSeen)
     workload = [Request(0, 10, 200), Request(9, 10, 1)]
-    simulate(config({"pluginRef": "static-threshold"}), workload, delay=0)
-    times = [now for *_, now in readings]
-    gaps = [(later, later - time) for time, later in itertools.pairwise(times)]
+    simulate(config({"pluginRef": "static-threshold"}), workload, delay=0, core=core)
+    gaps = [(later, later - time) for time, later in itertools.pairwise(core.times)]
     assert {round(gap, 2) for time, gap in gaps if time < 1.3} == {0.05}
     assert {round(gap) for time, gap in gaps if 2 < time < 9} == {1}
 
@@ -153,7 +149,7 @@ def test_the_default_picker_sees_prefixes():
     assert [each.cached_tokens for each in run.results] == [0, 0, 0, 512, 512, 512]
 
 
-def test_refusals_come_when_they_are_due():
+def test_rejections_come_when_they_are_due():
     objectives = [{"name": "ttl", "ttl": "2s"}, {"name": "shed", "ttft": "1s", "onMiss": "shed"}]
     waiting = [Request(0.5, 10, 10, objective=each["name"]) for each in objectives]
     run = simulate(config(limit(1), objectives=objectives), [Request(0, 10, 1000), *waiting])

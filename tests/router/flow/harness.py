@@ -22,6 +22,7 @@ from router.flow.events import (
     Revoke,
     TimerDue,
 )
+from router.flow.state_machine import StateMachine
 
 MODEL = "chat"
 
@@ -35,10 +36,17 @@ def endpoint(name, **fields):
 
 
 class Rig:
-    """One model. Extra keywords are `flowControl` keys; `slots` is each replica's concurrency."""
+    """A flow core with one model, and a front end that a test works by hand.
 
-    def __init__(self, replicas=("a",), explains=False, **settings):
-        self.core, self.now = FlowCore(explains), 0.0
+    Extra keywords are `flowControl` keys, and `slots` is each replica's concurrency. `model`,
+    `bands` and `replica` look inside the state machine, for what no snapshot shows.
+    """
+
+    def __init__(self, replicas=("a",), explains=False, machine=None, **settings):
+        self.machine = machine or StateMachine()
+        self.core = FlowCore(explains, self.machine)
+        self.snapshots = self.core.snapshots
+        self.now = 0.0
         self.arrivals = {}
         self.running = {}  # request: its Dispatch, oldest first
         self.started = []
@@ -51,7 +59,7 @@ class Rig:
 
     @property
     def model(self):
-        return self.core._models[MODEL]
+        return self.machine.models[MODEL]
 
     @property
     def bands(self):
@@ -60,10 +68,20 @@ class Rig:
     def replica(self, name):
         return self.model.pool.replicas.get(name)
 
+    def open_requests(self):
+        """Return the ids of the requests that are waiting or running, in any model."""
+        names = self.snapshots.model_names()
+        return [request.id for name in names for request in self.snapshots.requests(name)]
+
+    def band_snapshots(self):
+        [model] = self.snapshots.models(self.now)
+        return {band.priority: band for band in model.bands}
+
     def where(self, request):
         return self.running[request].answer.endpoint
 
     def event(self, event):
+        """Give the core an event, record its commands, and return them."""
         commands = self.core.handle(event, self.now)
         for command in commands:
             if isinstance(command, Dispatch):
@@ -106,7 +124,7 @@ class Rig:
         return self.event(AttemptFailed(request, failed_on or failed.answer.endpoint))
 
     def pause(self):
-        """Obeys every order to pause, and gives the requests that were."""
+        """Obey every order to pause, and return the requests that were paused."""
         paused = []
         while self.pausing:
             paused.append(self.pausing.pop(0))
@@ -119,7 +137,7 @@ class Rig:
         return self.event(Finished(request))
 
     def wait(self, seconds):
-        """Fires the timer only when the core asked for it."""
+        """Let time pass, firing the timer only when the core asked for it."""
         until = self.now + seconds
         while self.core.next_timer <= until:
             self.now = self.core.next_timer
@@ -127,7 +145,7 @@ class Rig:
         self.now = until
 
     def drain(self):
-        """Finishes the oldest running request until none is left, and gives the order."""
+        """Finish the oldest running request until none is left, and return their order."""
         order = []
         while self.running:
             order.append(next(iter(self.running)))
@@ -186,7 +204,7 @@ class Load:
         self._emitted = Counter()
 
     def run(self, ticks):
-        """Each tenant's share of the service given during these ticks."""
+        """Return each tenant's share of the service given during this many more ticks."""
         before = self.service.copy()
         for _ in range(ticks):
             self._tick()

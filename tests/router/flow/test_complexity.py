@@ -1,4 +1,4 @@
-"""Cost is counted, never timed."""
+"""How the core's work and memory grow with its load. Cost is counted in steps, never timed."""
 
 import functools
 import itertools
@@ -14,6 +14,8 @@ from policies.registry import FairnessRef, PickerRef, SaturationRef
 from tests.router.flow.harness import Rig, endpoint, ref
 
 FAIRNESS = list(FairnessRef.family.built_in)
+
+pytestmark = pytest.mark.slow
 
 
 @functools.total_ordering
@@ -117,6 +119,6 @@ def test_nothing_grows_with_the_tenants_seen(mix, backlog):
             rig.finish(request)
         if number % 1250 == 1249:
             sizes.append(footprint(rig.core))
-    assert len(rig.model.tickets) >= backlog / 2
+    assert len(rig.open_requests()) >= backlog / 2
     # One reference for each tenant would add 5,000; the heaps' slack comes and goes.
     assert max(sizes[4:]) - max(sizes[:4]) < 2000

@@ -1,13 +1,13 @@
-"""Which replicas a request may use: ready ones, in pairs, with its adapter."""
+"""Which replica a request goes to, and the load that it is counted as there."""
+
+import random
 
 import pytest
 
-from router.flow.events import (
-    Outcome,
-    Prefilled,
-    ReplicaLost,
-    Revoke,
-)
+from policies import Reading
+from policies.picking import LeastWork
+from policies.token_budget import TokenBudget
+from router.flow.events import Outcome, Prefilled, ReplicaLost, Revoke
 from tests.router.flow.harness import MODEL, Rig, endpoint, ref
 
 WITH_ADAPTER = endpoint("b", adapters=frozenset({"lora"}))
@@ -34,7 +34,7 @@ def books(replica):
     )
 
 
-def test_the_ledger_follows_a_request_through_its_life():
+def test_a_replicas_load_follows_a_request_through_its_life():
     rig = Rig()
     request = rig.send(input_tokens=100)
     assert books(rig.replica("a")) == (1, 1, 100, 100)
@@ -141,3 +141,46 @@ def test_requests_for_a_missing_adapter_are_bounded_and_make_room():
     assert list(rig.rejected) == flood[3:]
     rig.send_many(2, "other")
     assert list(rig.rejected) == [*flood[3:], flood[2]]
+
+
+REPLICAS = "abcdefghijkl"
+asked = []  # how many replicas the gate was asked about, each time
+
+
+class CountingGate(TokenBudget):
+    def should_dispatch(self, state, request, replicas, now):
+        asked.append(len(replicas))
+        return super().should_dispatch(state, request, replicas, now)
+
+
+class NoShortlist(LeastWork):
+    def shortlist(self, state, request, replicas):
+        return replicas
+
+
+def placements(picker):
+    """Light load and then overload, on replicas of uneven memory, with shared prefixes."""
+    gate = ref(f"{__name__}:CountingGate")
+    rig = Rig(REPLICAS, saturationController=gate, replicaPicker=ref(picker))
+    for name in REPLICAS:
+        rig.read(name, Reading(rig.now, 0, 0.0, 6000))
+    draw = random.Random(0)
+    places = []
+    for step in range(400):
+        prefix = (draw.randrange(8),)
+        size = draw.randrange(100, 1500)
+        rig.send(input_tokens=size, prefix_hashes=prefix, prefix_block_tokens=64)
+        rig.wait(0.01)
+        for request in draw.sample(list(rig.running), min(2, len(rig.running))):
+            rig.progress(request, rig.arrivals[request].input_tokens, 1)
+        if rig.running and draw.random() < (0.9 if step < 200 else 0.4):
+            places.append((done := draw.choice(list(rig.running)), rig.where(done)))
+            rig.finish(done)
+    return places
+
+
+def test_a_shortlist_spares_the_gate_and_changes_no_choice():
+    asked.clear()
+    with_shortlist = placements("least-work")
+    assert asked[:50] == [3] * 50 and 12 in asked
+    assert placements(f"{__name__}:NoShortlist") == with_shortlist

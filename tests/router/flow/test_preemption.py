@@ -1,11 +1,14 @@
-import pytest
+"""How a higher band gets room: by pausing sheddable requests, and by headroom."""
 
-from policies import Reading
-from router.flow.events import (
-    Outcome,
-    PauseDeclined,
-)
-from tests.router.flow.harness import Rig, budget_rig, decoding, endpoint, ref
+from collections import Counter
+
+import pytest
+from pydantic import ValidationError
+
+from policies import FairnessPolicy, Reading
+from router.flow.config import FlowControl
+from router.flow.events import Outcome, PauseDeclined
+from tests.router.flow.harness import Client, Load, Rig, budget_rig, decoding, endpoint, ref
 
 BATCH = {"priority": -1, "resumable": True}
 
@@ -36,9 +39,27 @@ def test_a_resumed_attempt_reads_the_output_so_far_and_may_write_only_the_rest()
     assert (rig.replica("a").tokens, attempt.output_tokens) == (135, 5)
 
 
+charges = Counter()
+
+
+class RecordingFairness(FairnessPolicy):
+    """Adds up in `charges` the tokens that each tenant is charged for, a prompt at its dispatch."""
+
+    def select_queue(self, state, flows):
+        return next(iter(flows.values()))
+
+    def on_dispatched(self, state, flow, request):
+        self.on_tokens(state, flow, request.input_tokens, 0)
+
+    def on_tokens(self, state, flow, input_tokens, output_tokens):
+        charges[flow.tenant, "input"] += input_tokens
+        charges[flow.tenant, "output"] += output_tokens
+
+
 @pytest.mark.parametrize("written", [0, 30])
 def test_a_tenant_is_charged_once(written):
-    rig = Rig(priorities=[-1])
+    charges.clear()
+    rig = Rig(priorities=[-1], fairnessPolicy=ref(f"{__name__}:RecordingFairness"))
     rig.send("batch", input_tokens=100, **BATCH)
     if written:
         rig.progress(0, 100, written)
@@ -46,7 +67,7 @@ def test_a_tenant_is_charged_once(written):
     rig.pause()
     rig.finish(1)
     rig.progress(0, 100, 40)
-    assert rig.bands[-1]._state.by_tenant["batch"].service == 100 + 2 * 40
+    assert +charges == {("batch", "input"): 100, ("batch", "output"): 40}
 
 
 def test_a_paused_request_is_not_expired_shed_or_displaced_but_has_its_own_limit():
@@ -162,3 +183,50 @@ def test_an_answer_continues_only_on_the_same_weights_and_blocks_nobody_meanwhil
     assert rig.send() in rig.running and begun not in rig.running
     rig.set_replicas(new, endpoint("again", weights="1"))
     assert (rig.where(begun), rig.replica("again").tokens) == ("again", 130)
+
+
+def filled(*seen, after=0, **settings):
+    """How many of 20 slots band 0 takes, some time after these bands were seen."""
+    rig = Rig(slots=20, **settings)
+    for priority in seen:
+        rig.finish(rig.send(priority=priority))
+    rig.wait(after)
+    rig.send_many(30)
+    return len(rig.running)
+
+
+def test_room_is_kept_only_while_higher_bands_have_lately_been_seen():
+    assert [filled(), filled(-1), filled(1), filled(1, 2), filled(1, 2, 3)] == [20, 20, 17, 15, 15]
+    assert [filled(1, after=29), filled(1, after=31)] == [17, 20]
+    assert filled(1, headroom=False) == 20
+
+
+def test_a_ceiling_holds_whatever_has_been_seen():
+    assert filled(priorityBands=[{"priority": 0, "ceiling": 0.5}]) == 10
+    assert filled(1, priorityBands=[{"priority": 0, "ceiling": 1}]) == 20
+
+
+def test_an_idle_replica_takes_one_request_above_any_ceiling():
+    assert filled(priorityBands=[{"priority": 0, "ceiling": 0.001}]) == 1
+
+
+@pytest.mark.parametrize("priority", [0, -1], ids=["plain", "sheddable"])
+@pytest.mark.parametrize("share", [None, 0.1, 0.4])
+def test_min_share_is_what_a_band_gets_under_a_flood(share, priority):
+    rig = Rig(slots=8, priorityBands=[{"priority": priority, "minShare": share}])
+    shares = Load(rig, Client("high", priority=5), Client("low", priority=priority)).run(400)
+    assert shares["low"] == pytest.approx(share or 0, abs=0.02)
+    assert rig.pausing == []
+
+
+def test_time_alone_in_the_pool_is_no_debt_against_min_share():
+    rig = Rig(slots=8, priorityBands=[{"priority": 0, "minShare": 0.25}])
+    load = Load(rig, Client("high", priority=5, start=300), Client("low"))
+    load.run(320)
+    assert load.run(200)["low"] == pytest.approx(0.25, abs=0.03)
+
+
+def test_the_shares_cannot_exceed_the_whole():
+    bands = [{"priority": priority, "minShare": 0.6} for priority in (0, 1)]
+    with pytest.raises(ValidationError, match="add up to more than 1"):
+        FlowControl.model_validate({"priorityBands": bands})

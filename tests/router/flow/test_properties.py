@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from dataclasses import dataclass, field
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -37,6 +38,7 @@ from router.flow.events import (
     Revoke,
     TimerDue,
 )
+from router.flow.state_machine import StateMachine
 from tests.router.flow.harness import MODEL, endpoint, ref
 
 LORA = frozenset({"lora"})
@@ -54,6 +56,8 @@ ENDPOINTS = {
 }
 DEFAULT_TTL, MAX_PAUSE = 4, 7
 UNBOUNDED = 10**6
+
+pytestmark = pytest.mark.slow
 
 one_of = st.sampled_from
 picks = st.integers(0, 30)
@@ -94,6 +98,8 @@ requests = st.fixed_dictionaries(
 
 @dataclass
 class Hold:
+    """What the test expects one attempt to hold on one replica."""
+
     endpoint: str
     input_tokens: int
     output_tokens: int = 0
@@ -103,6 +109,8 @@ class Hold:
 
 @dataclass(eq=False)
 class Entry:
+    """The test's own record of one open request."""
+
     arrival: Arrival
     expires: float
     bounded: bool
@@ -132,11 +140,18 @@ def routes(names):
 
 
 class Books(RuleBasedStateMachine):
+    """Keeps its own record of each request, and checks each of the core's commands against it."""
+
     def __init__(self):
         super().__init__()
-        self.core, self.now = FlowCore(), 0
+        self.start_core()
+        self.now = 0
         self.ids = (number * 37 % 1009 for number in itertools.count())  # in no order
         self.live, self.ready, self.places = {}, [], {}
+
+    def start_core(self):
+        self.machine = StateMachine()
+        self.core = FlowCore(machine=self.machine)
 
     @property
     def running(self):
@@ -150,7 +165,7 @@ class Books(RuleBasedStateMachine):
         return [hold for entry in self.running for hold in entry.holds if hold.endpoint == name]
 
     def has_room(self, route, entry):
-        """For token-budget, only what is sure: an idle replica has."""
+        """Return whether a route has room. Under token-budget, only an idle one is sure to."""
         ceiling = self.config["lowest"].get("ceiling", 1) if entry.arrival.priority < 0 else 1
         if not (slots := self.config["slots"]):
             return not any(self.holds_on(name) for name in route)
@@ -193,8 +208,8 @@ class Books(RuleBasedStateMachine):
     def event(self, event):
         return self.obey(self.core.handle(event, self.now), type(event))
 
-    def survivor(self, entry):
-        """A running request is known to be answering only by its output."""
+    def recovered(self, entry):
+        """Return the event by which a gateway would report this request to a new Router."""
         allowed = MAX_PAUSE if entry.paused else entry.arrival.ttl or DEFAULT_TTL
         if entry.expires < math.inf:
             entry.expires = self.now + allowed
@@ -232,7 +247,7 @@ class Books(RuleBasedStateMachine):
         assert not self.config["slots"] or self.has_room(route, entry), "a limit was passed"
         assert self.in_turn(entry), "it passed a higher band"
         assert self.has_place(entry), "its tenant's limit was passed"
-        size = self.core._models[MODEL].tickets[entry.arrival.id].request.input_tokens
+        size = self.machine.models[MODEL].tickets[entry.arrival.id].request.input_tokens
         if entry.input_tokens is None:
             assert entry.arrival.input_tokens / 4 <= size <= entry.arrival.input_tokens * 4
         else:
@@ -292,6 +307,8 @@ class Books(RuleBasedStateMachine):
 
 
 class Events(Books):
+    """The events that Hypothesis draws from, and what must hold after each of them."""
+
     @initialize(config=configs, fleet=fleets)
     def start(self, config, fleet):
         self.reconfigure(config)
@@ -359,15 +376,16 @@ class Events(Books):
     @rule(replicas_first=st.booleans(), backwards=st.booleans())
     def restart(self, replicas_first, backwards):
         """A new core hears of every open request, before or after it hears of the replicas."""
-        self.core, fleet = FlowCore(), " ".join(self.ready)
+        self.start_core()
+        fleet = " ".join(self.ready)
         self.event(LoadUnknown())
         self.reconfigure(self.config)
         self.change_replicas(fleet if replicas_first else "")
         for entry in list(self.live.values())[:: -1 if backwards else 1]:
             entry.bounded = entry.pausing = entry.pinned = False
             entry.failed_on = None
-            commands = self.core.handle(self.survivor(entry), self.now)
-            ticket = self.core._tickets.get(entry.arrival.id)
+            commands = self.core.handle(self.recovered(entry), self.now)
+            ticket = self.machine.tickets.get(entry.arrival.id)
             assert bool(ticket and ticket.attempts) == bool(entry.holds)
             assert all(isinstance(command, Reject) for command in commands)
             self.obey(commands, RecoveredRequest)
@@ -449,14 +467,14 @@ class Events(Books):
 
     @invariant()
     def the_core_has_the_same_requests_and_the_timer_is_set_for_the_first_to_expire(self):
-        assert self.core._models[MODEL].tickets.keys() == self.live.keys()
+        assert {each.id for each in self.core.snapshots.requests(MODEL)} == self.live.keys()
         first = min((entry.expires for entry in self.waiting), default=math.inf)
         assert self.now < self.core.next_timer <= first
 
     @invariant()
-    def the_ledger_is_the_sum_over_live_attempts(self):
+    def each_replicas_load_is_the_sum_over_its_attempts(self):
         for name in ENDPOINTS:
-            holds, replica = self.holds_on(name), self.core._models[MODEL].pool.replicas.get(name)
+            holds, replica = self.holds_on(name), self.machine.models[MODEL].pool.replicas.get(name)
             unanswered = [hold for hold in holds if not hold.answering]
             expected = {
                 "in_flight": sum(hold.slot for hold in holds),
@@ -476,28 +494,28 @@ class Events(Books):
         servable = [e for e in self.waiting if self.routes_for(e) and self.has_place(e)]
         if servable:
             # Whose turn it is within a band is the policies' to say.
-            head = self.live[self.core._models[MODEL].queues.next().request.id]
+            head = self.live[self.machine.models[MODEL].queues.next().request.id]
             assert self.in_turn(head) and head in servable
             assert not any(self.has_room(route, head) for route in self.routes_for(head))
 
     @invariant()
     def a_tenant_has_only_the_places_of_its_running_requests(self):
         own = [e.arrival.objective for e in self.running if e.arrival.tenant == "x"]
-        for account in self.core._machine.accounts:
+        for account in self.machine.accounts:
             assert account.running == (own.count("o") if account.objective else len(own))
 
     def teardown(self):
-        if sys.exception() or not self.core._models:
+        if sys.exception() or not self.machine.models:
             return
         while self.live:
             self.end(next(iter(self.live)))
-        self.the_ledger_is_the_sum_over_live_attempts()
-        for account in self.core._machine.accounts:
-            assert not account.running and not self.core._concurrency_throttle.count(account)
+        self.each_replicas_load_is_the_sum_over_its_attempts()
+        for account in self.machine.accounts:
+            assert not account.running and not self.machine.concurrency_throttle.count(account)
             assert all(b.used(self.now) == b.spent(self.now) for b in account.quotas.values())
         self.now += 60
         assert self.event(TimerDue()) == [] and self.core.next_timer == math.inf
-        bands = self.core._models[MODEL].queues.bands
+        bands = self.machine.models[MODEL].queues.bands
         assert bands.keys() == {-9, 0, *self.config["priorities"]}
         assert not any(band.flows or any(band.size.values()) for band in bands.values())
 

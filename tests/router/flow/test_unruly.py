@@ -46,12 +46,11 @@ CASES = [
 
 
 def failures(rig):
-    return {(fault.policy, fault.method) for fault in rig.model.faults}
+    return {(fault.policy, fault.method) for fault in rig.snapshots.faults()}
 
 
 def serve_a_backlog(rig):
-    """Calls on every method of every family. No replica ever holds more than its slots."""
-    rig.core._explains = True
+    """Serve enough to call every policy method, checking that no replica exceeds its slots."""
     sent = [rig.send("xy"[n % 2], ttl=math.inf, ttft=40 - n) for n in range(24)]
     rig.read("a", Reading(rig.now, 0, 0.0))
     for _ in range(100):
@@ -60,7 +59,7 @@ def serve_a_backlog(rig):
         if rig.running:
             rig.progress(oldest := next(iter(rig.running)))
             rig.finish(oldest)
-        elif rig.model.tickets:
+        elif rig.open_requests():
             rig.wait(PATIENCE)
     assert sorted(rig.started) == sent and not rig.rejected
     assert not any(r.busy or r.in_flight or r.tokens for r in rig.model.pool.ready)
@@ -71,7 +70,7 @@ def serve_a_backlog(rig):
 @pytest.mark.parametrize(("kind", "method", "ways"), CASES, ids=[f"{k}.{m}" for k, m, _ in CASES])
 def test_a_method_that_fails_is_named_and_everything_is_still_served(kind, method, ways):
     for way in ways:
-        rig = Rig(REPLICAS, slots=SLOTS, **unruly(kind, method, way))
+        rig = Rig(REPLICAS, explains=True, slots=SLOTS, **unruly(kind, method, way))
         serve_a_backlog(rig)
         assert (name_of(kind), method) in failures(rig), way
 
@@ -87,14 +86,14 @@ def test_everything_is_served_while_every_policy_misbehaves_at_random(seed):
     for _ in range(60):
         rig.drain()
         rig.wait(PATIENCE)
-    assert sorted(rig.started) == sent and not rig.model.tickets
+    assert sorted(rig.started) == sent and not rig.open_requests()
 
 
 @pytest.mark.parametrize("kind", DECIDING)
 def test_a_policy_that_behaves_is_not_blamed_and_decides_as_it_would_unguarded(kind):
     plain, guarded_rig = (
-        Rig(REPLICAS, slots=SLOTS),
-        Rig(REPLICAS, slots=SLOTS, **unruly(kind, rate=0)),
+        Rig(REPLICAS, explains=True, slots=SLOTS),
+        Rig(REPLICAS, explains=True, slots=SLOTS, **unruly(kind, rate=0)),
     )
     for rig in (plain, guarded_rig):
         serve_a_backlog(rig)
@@ -123,7 +122,7 @@ def test_an_inconsistent_compare_gives_way_to_the_deadlines(way):
 
 
 class Intransitive(OrderingPolicy):
-    """Each pair is consistent, so it cannot be caught out."""
+    """An ordering with a cycle, which no guard can catch since each pair is consistent."""
 
     def compare(self, a, b):
         return (a.id - b.id) * (1 if (a.id * b.id) % 7 < 3 else -1)
@@ -139,7 +138,7 @@ def test_an_intransitive_order_loses_nobody_from_a_tenants_line():
 
 
 class Counting(SaturationController):
-    """Its count never rises, so by itself it would let everything in."""
+    """A gate whose count never rises, so that by itself it would let everything in."""
 
     def new_state(self):
         return {"running": 0}
@@ -225,7 +224,7 @@ def test_a_policy_that_has_been_uninstalled_is_stood_in_for(kind, monkeypatch):
     gate = {"saturationController": ref("concurrency-limit")}
     sent = pickle.dumps(FlowControl.model_validate(gate | unruly(kind, rate=0)))
     monkeypatch.delattr(bad, kind)
-    rig = Rig(REPLICAS)
+    rig = Rig(REPLICAS, explains=True)
     rig.event(Configured({MODEL: PoolSettings(pickle.loads(sent))}, {}))
     serve_a_backlog(rig)
     assert failures(rig) == {(name_of(kind), "load")}
@@ -283,13 +282,13 @@ class UnrulyEvents(properties.Events):
 
     @invariant()
     def what_is_next_does_not_fit(self):
-        """Such policies need not repeat themselves. But all that reads the gate must work."""
-        model = self.core._models[MODEL]
+        """Check only that the gate can be read, since these policies may not repeat a choice."""
+        model = self.machine.models[MODEL]
         assert 0 <= model.pool.saturation(self.now) < math.inf
         assert all(
             use.fullness <= 1 for use in self.core.take_traffic(MODEL, self.now).stages.values()
         )
 
 
-TestUnrulyEvents = UnrulyEvents.TestCase
+TestUnrulyEvents = pytest.mark.slow(UnrulyEvents.TestCase)
 TestUnrulyEvents.settings = settings(properties.TestEvents.settings, max_examples=40)

@@ -20,12 +20,12 @@ def watched(*arguments, **settings):
     return Rig(*arguments, explains=True, **settings)
 
 
-def legs(rig, request):
+def spans(rig, request):
     return rig.core.snapshots.wait_spans(request, rig.now)
 
 
 def waited(rig, request):
-    return pytest.approx(dict(sum((Counter(leg.waited) for leg in legs(rig, request)), Counter())))
+    return pytest.approx(dict(sum((Counter(leg.waited) for leg in spans(rig, request)), Counter())))
 
 
 def limit(rig, **limits):
@@ -80,7 +80,7 @@ def test_a_tenants_limits_and_a_missing_adapter_are_causes_of_their_own():
     assert waited(rig, stranded) == {"no-suitable-replica": 3}
 
 
-def test_a_pause_and_a_failure_each_begin_a_leg():
+def test_a_pause_and_a_failure_each_begin_a_wait_span():
     rig = watched(replicas=("a",))
     low = rig.send(priority=-1)
     urgent = rig.send(priority=1)
@@ -90,30 +90,30 @@ def test_a_pause_and_a_failure_each_begin_a_leg():
     rig.set_replicas("a", "b")
     rig.requeue(low)
     rig.finish(low)
-    assert [(leg.after, leg.replica, leg.waited, leg.choices) for leg in legs(rig, low)] == [
+    assert [(leg.after, leg.replica, leg.waited, leg.choices) for leg in spans(rig, low)] == [
         ("arrival", "a", {}, (1, 1, 1)),
         ("pause", "a", {"full-replicas:slots": 2}, (1, 1, 1)),
         ("failure", "b", {}, (2, 1, 1)),
     ]
 
 
-def test_a_leg_has_what_the_picker_chose_from():
+def test_a_wait_span_has_what_the_picker_chose_from():
     rig = watched(replicas=("a", "b"), slots=9)
     prompt = {"input_tokens": 1000, "prefix_hashes": (1, 2, 3), "prefix_block_tokens": 256}
     rig.finish(rig.send(**prompt))
-    (leg,) = legs(rig, rig.send(**prompt))
+    (leg,) = spans(rig, rig.send(**prompt))
     assert (leg.replica, leg.choices, leg.picker) == ("a", (2, 2, 2), "least-work")
     assert (leg.cached_tokens, leg.most_cached) == (768, True)
 
 
 def test_a_split_request_counts_only_those_that_could_answer():
     rig = watched([endpoint("p", stage="prefill"), endpoint("d", stage="decode")])
-    (leg,) = legs(rig, rig.send())
+    (leg,) = spans(rig, rig.send())
     assert (leg.replica, leg.prefill, leg.choices) == ("d", "p", (1, 1, 1))
 
 
 def cause_now(rig, ticket):
-    """Worked out afresh, from the state of the queues."""
+    """Return why a request is waiting, worked out afresh from the state of the queues."""
     front, own = rig.model.queues.next(), ticket.request
     if ticket.throttled:
         return "tenant-rate" if ticket.state is State.RATE_THROTTLED else "tenant-concurrency"
@@ -154,7 +154,7 @@ def test_the_totals_equal_a_stopwatch_on_each_request(seed):
     supplies = [[], ["a"], ["a", "b"], ["a", endpoint("c", adapters=frozenset({"lora"}))]]
     steps = [send, send, send, pass_time, pass_time, on_any(rig.running, rig.finish)] * 2 + [
         on_any(rig.model.tickets, rig.finish),
-        on_any(rig.model.tickets, lambda request: legs(rig, request)),
+        on_any(rig.model.tickets, lambda request: spans(rig, request)),
         on_any(rig.running, rig.requeue),
         on_any(rig.running, lambda request: rig.progress(request, 10, 50)),
         lambda: rig.set_replicas(*draw.choice(supplies)),
@@ -164,16 +164,20 @@ def test_the_totals_equal_a_stopwatch_on_each_request(seed):
         draw.choice(steps)()
         rig.pause()
     for request, seconds in expected.items():
-        if legs(rig, request):
+        if spans(rig, request):
             assert waited(rig, request) == {cause: s for cause, s in seconds.items() if s > 1e-7}
     for request in list(rig.model.tickets):
         rig.finish(request)
-    waits = rig.model.waits
-    assert not (waits._queued or waits._joining or waits._aside or waits._bands or waits._flows)
+    assert not [each for each in vars(rig.model.waits).values() if holds_requests(each)]
 
 
-def refusal(rig, **fields):
-    """The rule behind the first refusal that two more requests, and a long wait, come to."""
+def holds_requests(value):
+    """Return whether this is a table with an entry for a request, a flow or a band."""
+    return isinstance(value, dict) and any(not isinstance(key, str) for key in value)
+
+
+def rejection(rig, **fields):
+    """Send two more requests, wait long, and return the rule behind the first rejection."""
     rejects, event = [], rig.event
     rig.event = lambda *arguments: rejects.extend(c for c in event(*arguments) if "rule" in dir(c))
     rig.send_many(2, body_bytes=10, **fields)
@@ -195,10 +199,10 @@ def refusal(rig, **fields):
         ({}, {"ttft": 1, "sheds_on_miss": True}, ("objective", "onMiss", "shed")),
     ],
 )
-def test_a_refusal_names_its_rule(settings, fields, rule):
+def test_a_rejection_names_its_rule(settings, fields, rule):
     rig = Rig(**settings)
     rig.send()
-    assert refusal(rig, **fields) == Rule(*rule)
+    assert rejection(rig, **fields) == Rule(*rule)
 
 
 def test_a_callers_own_ttl_ends_its_wait_and_gains_it_no_turn():

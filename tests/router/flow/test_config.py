@@ -1,3 +1,5 @@
+"""The `flowControl` section, and how a band's rules follow from it."""
+
 import math
 
 import pytest

@@ -1,3 +1,5 @@
+"""Tenants' limits: the concurrency throttle, per-minute rates, and budgets."""
+
 import math
 import random
 from dataclasses import replace
@@ -47,7 +49,7 @@ def two_models(slots=100, weights=None, **limits):
 
 
 def answer(rig, input_tokens, output_tokens, **fields):
-    """Gives the outcome of a request that uses all that it asks for."""
+    """Return the outcome of a request that uses all that it asks for."""
     request = rig.send(input_tokens=input_tokens, max_output_tokens=output_tokens, **fields)
     if request in rig.running:
         rig.progress(request, input_tokens, output_tokens)
@@ -56,7 +58,7 @@ def answer(rig, input_tokens, output_tokens, **fields):
 
 
 def used(rig, name):
-    return next(iter(rig.core._machine.accounts)).quotas[name].used(rig.now)
+    return rig.snapshots.accounts(rig.now)[0].limits[name].used
 
 
 def set_date(rig, *date):
@@ -105,7 +107,7 @@ class TestConcurrency:
         chat = rig.send_many(3, objective="chat")
         assert list(rig.running) == [batch[0], *chat[:2]]
 
-    def test_what_is_held_is_no_demand_until_it_could_be_taken(self):
+    def test_what_is_throttled_is_no_demand_until_it_could_be_taken(self):
         rig = limited(concurrency=2)
         rig.set_replicas()
         rig.send_many(50)
@@ -116,7 +118,7 @@ class TestConcurrency:
         demand = rig.core.take_traffic(MODEL, rig.now).firm
         assert (demand.arrivals, demand.queued) == (1, 0)
 
-    def test_what_is_held_outlasts_a_cold_start(self):
+    def test_what_is_throttled_outlasts_a_cold_start(self):
         rig = limited(concurrency=1)
         rig.set_replicas()
         rig.event(OutlookChanged(MODEL, Outlook(patience=600)))
@@ -125,7 +127,7 @@ class TestConcurrency:
         rig.set_replicas("a")
         assert rig.drain() == requests
 
-    def test_what_is_held_makes_nobody_pause(self):
+    def test_what_is_throttled_makes_nobody_pause(self):
         rig = limited(slots=2, flow_control={"headroom": False}, concurrency=1)
         batch = rig.send("u", priority=-1)
         rig.send_many(2, priority=5)
@@ -133,13 +135,13 @@ class TestConcurrency:
         limit(rig, concurrency=2)
         assert rig.pausing == [batch]
 
-    def test_what_is_held_is_the_first_to_go_from_a_full_queue(self):
+    def test_what_is_throttled_is_the_first_to_go_from_a_full_queue(self):
         rig = limited(slots=1, flow_control={"maxRequests": 3}, concurrency=1)
         own = rig.send_many(4, priority=5)
         rig.send("u")
         assert rig.rejected == {own[-1]: Outcome.SATURATED}
 
-    def test_time_spent_held_earns_no_credit(self):
+    def test_time_spent_throttled_earns_no_credit(self):
         load = Load(limited(slots=4, concurrency=1), Client("t"), Client("u"))
         assert load.run(400)["t"] == pytest.approx(0.25, abs=0.03)
         limit(load.rig)
@@ -216,7 +218,7 @@ class TestRates:
         assert used(rig, "tokensPerMinute") == used(rig, "tokensPerDay") == 0
 
     @pytest.mark.parametrize("replicas", ["", "a"])
-    def test_a_request_that_is_refused_or_finds_no_replica_uses_nothing(self, replicas):
+    def test_a_request_that_is_rejected_or_finds_no_replica_uses_nothing(self, replicas):
         limits = {"requestsPerMinute": 1, "tokensPerMinute": 100, "tokensPerDay": 100}
         rig = limited(slots=1, **limits)
         rig.send("u")
@@ -226,12 +228,12 @@ class TestRates:
         assert request in rig.rejected
         assert [used(rig, name) for name in limits] == [0, 0, 0]
 
-    def test_what_a_quota_refuses_is_no_demand(self):
+    def test_what_a_quota_rejects_is_no_demand(self):
         rig = limited(requestsPerMinute=1)
         rig.send_many(9)
         assert rig.core.take_traffic(MODEL, rig.now).firm.arrivals == 1
 
-    def test_a_caller_that_waits_for_room_is_paced_in_place_of_being_refused(self):
+    def test_a_caller_that_waits_for_room_is_paced_in_place_of_being_rejected(self):
         rig = limited(requestsPerMinute=2)
         requests = rig.send_many(5, **WAITS)
         rig.finish(requests.pop(2))
@@ -249,7 +251,7 @@ class TestRates:
         assert used(rig, "tokensPerDay") == 60
         assert [answer(rig, 1, 1) for _ in range(2)] == [Outcome.COMPLETED, Outcome.RATE_LIMITED]
 
-    def test_an_adopted_request_has_its_place_and_its_budget_but_has_paid_its_rates(self):
+    def test_an_recovered_request_has_its_place_and_its_budget_but_has_paid_its_rates(self):
         rig = limited(concurrency=1, requestsPerMinute=1, tokensPerDay=100)
         arrival = Arrival(100, MODEL, "t", input_tokens=10, max_output_tokens=20)
         rig.core.handle(RecoveredRequest(arrival, answer=endpoint("a")), rig.now)
@@ -277,7 +279,7 @@ class TestBudgets:
         _, second = rig.send_many(2, input_tokens=10, max_output_tokens=80)
         assert rig.rejected == {second: Outcome.RATE_LIMITED}
 
-    def test_what_is_queued_is_refused_once_others_have_overspent(self):
+    def test_what_is_queued_is_rejected_once_others_have_overspent(self):
         rig = limited(slots=1, tokensPerDay=1000)
         first, second = rig.send_many(2)
         rig.wait(1)
@@ -291,7 +293,7 @@ class TestBudgets:
         spent = [Spent("t", "batch", OTHER, 10, 10), Spent("t", None, "gone", 1, 1)]
         rig.event(SpendingSeen("month", [*spent, Spent("u", None, MODEL, 9, 9)]))
         answer(rig, 1, 1, model=OTHER)
-        assert [a.quotas["tokensPerMonth"].used(0) for a in rig.core._machine.accounts] == [79, 70]
+        assert [a.limits["tokensPerMonth"].used for a in rig.snapshots.accounts(0)] == [79, 70]
 
     def test_work_redone_after_a_pause_is_not_charged(self):
         rig = limited(slots=1, tokensPerDay=1000)
@@ -308,7 +310,7 @@ class TestBudgets:
 def test_a_tenant_with_no_limits_has_no_state():
     rig = limited()
     requests = [rig.send(tenant) for tenant in "tu"]
-    assert not list(rig.core._machine.accounts)
+    assert not rig.snapshots.accounts(rig.now)
     assert not any(rig.model.tickets[request].charge for request in requests)
 
 
@@ -320,7 +322,7 @@ def test_under_any_traffic_over_two_models_the_limits_hold_and_nothing_is_left(s
     )
     served = 0
     for _ in range(300):
-        live = [r for r in rig.arrivals if any(r in m.tickets for m in rig.core._models.values())]
+        live = sorted(rig.open_requests())
         step, running = draw.random(), list(rig.running)
         if step < 0.45:
             fields = {"objective": draw.choice([None, "batch"]), "priority": draw.randint(-1, 1)}
@@ -341,8 +343,10 @@ def test_under_any_traffic_over_two_models_the_limits_hold_and_nothing_is_left(s
         assert served <= 600 + 10 * rig.now
     while rig.drain() or rig.core.next_timer < math.inf:
         rig.wait(1)
-    assert not any(model.tickets for model in rig.core._models.values())
-    assert not any(account.running for account in rig.core._machine.accounts)
+    assert not rig.open_requests()
+    assert not any(
+        account.limits["concurrency"].used for account in rig.snapshots.accounts(rig.now)
+    )
     assert not any(account.throttled for account in rig.core.snapshots.accounts(rig.now))
-    budget = next(iter(rig.core._machine.accounts)).quotas["tokensPerDay"]
+    budget = next(iter(rig.machine.accounts)).quotas["tokensPerDay"]
     assert budget.used(rig.now) == budget.spent(rig.now) >= served > 0

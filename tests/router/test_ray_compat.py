@@ -45,8 +45,9 @@ from serving.replica.process import BLOCKS, SIDE_CHANNELS
 
 ROOT = Path(__file__).parents[2]
 COMPAT = ROOT / "router/ray_compat.py"
-# It writes Serve's variables into a user's config, as text. Importing Ray would slow every command.
-CONFIG_WRITER = ROOT / "serving/cli/init.py"
+# The CLI may name Serve's variables, as text that it writes to or reads from a user's config.
+# Importing `ray_compat`, and so Ray, would slow every command.
+CLI = [*ROOT.glob("serving/cli/*.py")]
 
 
 @pytest.fixture(autouse=True)
@@ -119,7 +120,7 @@ def test_no_other_module_uses_a_private_or_unstable_part_of_ray():
         for file in set((ROOT / package).rglob("*.py")) - {COMPAT}:
             source = file.read_text()
             uses = unstable_uses(source)
-            if file != CONFIG_WRITER:
+            if file not in CLI:
                 uses.update(SERVE_VARIABLE.findall(source))
             if uses:
                 found[str(file.relative_to(ROOT))] = uses
@@ -342,7 +343,7 @@ def test_labels_and_keys_have_rays_names():
 
 def test_serve_reads_every_variable_that_we_use():
     """Serve ignores one that it does not know."""
-    files = [*ROOT.glob("configs/*.yaml"), *ROOT.glob("deploy/*.yaml"), COMPAT, CONFIG_WRITER]
+    files = [*ROOT.glob("configs/*.yaml"), *ROOT.glob("deploy/*.yaml"), COMPAT, *CLI]
     ours = {name for file in files for name in SERVE_VARIABLE.findall(file.read_text())}
     assert ours and ours <= set(re.findall(r'"(RAY_SERVE_\w+)"', inspect.getsource(constants)))
 

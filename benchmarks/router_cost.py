@@ -1,4 +1,4 @@
-"""The Router's CPU time behind gateways, its metrics and usage ledger included.
+"""Measures the Router's CPU time behind gateways, its metrics and usage ledger included.
 
     python -m benchmarks.router_cost
 
@@ -10,14 +10,13 @@ with the rest in virtual time, so that a busy or small machine still offers it t
 import argparse
 import asyncio
 import contextlib
-import functools
 import itertools
 import logging
 import random
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,15 +27,19 @@ from benchmarks.fixed_fleet import FixedFleet
 from router.api.server import router_routes
 from router.control.wire import RouterAddress
 from router.flow.core import FlowCore
-from router.flow.events import Arrival, Command, Dispatch, Outcome, Progressed
+from router.flow.events import Arrival, Command, Dispatch, Event, Outcome, Progressed
 from router.gateway import Gateway
+from router.relay.engine_call import REPORT_SECONDS
 from router.request.record import RequestRecord
 from router.router import Router
 from serving.config.root import Config
 
-GATEWAYS, TENANTS = 2, 100
-PROMPT, OUTPUT, BLOCK = 1024, 200, 64
-FIRST_TOKEN, REPORT_EVERY = 0.02, 0.25  # the second is how often the relay reports a stream
+GATEWAYS = 2
+TENANTS = 100
+PROMPT_TOKENS = 1024
+OUTPUT_TOKENS = 200
+BLOCK_TOKENS = 64
+FIRST_TOKEN = 0.02  # seconds after the dispatch
 WARM_UP = 2.0
 TICK = 0.001  # what gateways say within one reaches the Router together
 
@@ -54,6 +57,8 @@ METRICS = (
 
 @dataclass(frozen=True)
 class Load:
+    """The traffic and the pool of one row of the table."""
+
     engines: int
     rate: int  # requests a second, in all
     seconds: float  # from a request's first token to its last
@@ -79,41 +84,48 @@ LOADS = (
 )
 
 
-class Clock:
-    time = 0.0
+class VirtualTime:
+    """The time that both event loops and the router's modules read. `World.run` advances it."""
+
+    now = 0.0
 
     def read(self) -> float:
-        return self.time
+        return self.now
 
 
-CLOCK = Clock()
-clock = CLOCK.read
+TIME = VirtualTime()
 
 
 class Loop(asyncio.SelectorEventLoop):
+    """An event loop in virtual time, which runs only when it is given a turn."""
+
     def time(self) -> float:
-        return CLOCK.time
+        return TIME.now
 
     def take_turn(self) -> None:
-        """Twice round: once to read, and once to write what that set off."""
+        """Go twice round the loop: once to read, and once to write what that set off."""
         self.call_soon(self.call_soon, self.stop)
         self.run_forever()
 
 
 class World:
+    """The Router's event loop, and another for the rest: the gateways and the engines."""
+
     def __init__(self) -> None:
-        self.router, self.rest = Loop(), Loop()
+        self.router = Loop()
+        self.rest = Loop()
         self._spent_on_the_rest = 0.0
 
     @property
     def router_cpu(self) -> float:
-        """Its ledger's thread included."""
+        """The CPU seconds that the Router has used, its usage ledger's thread included."""
         return time.process_time() - self._spent_on_the_rest
 
     def run(self, loop: Loop, work: Coroutine[Any, Any, Result]) -> Result:
+        """Run `work` on one loop to its end, giving both loops a turn at each tick."""
         task = loop.create_task(work)
         while not task.done():
-            CLOCK.time += TICK
+            TIME.now += TICK
             began = time.thread_time()
             self.rest.take_turn()
             self._spent_on_the_rest += time.thread_time() - began
@@ -128,34 +140,36 @@ class World:
             loop.close()
 
 
-class Requests:
-    """Says to a gateway's `Control` what a front end would."""
+class FakeFrontEnd:
+    """Takes the place of a gateway's front end, and reports made-up requests to its `Control`."""
 
     def __init__(self, gateway: Gateway, load: Load, first_id: int) -> None:
-        self._control, self._load = gateway.control, load
-        self._ids, self._draw = itertools.count(first_id), random.Random(first_id)
+        self._control = gateway.control
+        self._load = load
+        self._ids = itertools.count(first_id)
+        self._draw = random.Random(first_id)
         self._records: dict[int, RequestRecord] = {}
         self._later = asyncio.get_running_loop().call_later
         vars(gateway.front)["deliver"] = self._deliver
 
     async def send(self) -> None:
-        due = clock()
+        due = TIME.now
         while True:
             await asyncio.sleep(TICK)
-            while due < clock():
+            while due < TIME.now:
                 due += self._draw.expovariate(self._load.rate / GATEWAYS)
                 self._arrive(next(self._ids), f"tenant-{self._draw.randrange(TENANTS)}")
 
     def _arrive(self, request: int, tenant: str) -> None:
-        hashes = tuple(self._draw.getrandbits(64) for _ in range(PROMPT // BLOCK))
+        hashes = tuple(self._draw.getrandbits(64) for _ in range(PROMPT_TOKENS // BLOCK_TOKENS))
         arrival = Arrival(
             request,
             "chat",
             tenant,
-            input_tokens=PROMPT,
-            max_output_tokens=OUTPUT,
+            input_tokens=PROMPT_TOKENS,
+            max_output_tokens=OUTPUT_TOKENS,
             prefix_hashes=hashes,
-            prefix_block_tokens=BLOCK,
+            prefix_block_tokens=BLOCK_TOKENS,
         )
         self._records[request] = RequestRecord(
             request, f"{request:032x}", "chat", tenant, None, 0, True
@@ -169,15 +183,21 @@ class Requests:
             self._control.close(self._records.pop(command.request))
 
     def _write(self, dispatch: Dispatch, elapsed: float) -> None:
+        """Report a stream's progress, and plan its next report or end it."""
         seconds = self._load.seconds
-        progress = Progressed(dispatch.request, PROMPT, max(int(OUTPUT * elapsed / seconds), 1))
+        progress = Progressed(
+            dispatch.request, PROMPT_TOKENS, max(int(OUTPUT_TOKENS * elapsed / seconds), 1)
+        )
         self._control.report(progress, self._records[dispatch.request])
-        if step := min(REPORT_EVERY, seconds - elapsed):
+        if step := min(REPORT_SECONDS, seconds - elapsed):
             self._later(step, self._write, dispatch, elapsed + step)
             return
         record = self._records.pop(dispatch.request)
-        record.outcome, record.ttft, record.duration = Outcome.COMPLETED, FIRST_TOKEN, seconds
-        record.input_tokens, record.output_tokens = PROMPT, OUTPUT
+        record.outcome = Outcome.COMPLETED
+        record.ttft = FIRST_TOKEN
+        record.duration = seconds
+        record.input_tokens = PROMPT_TOKENS
+        record.output_tokens = OUTPUT_TOKENS
         self._control.engine(dispatch.answer.endpoint).health.succeeded()
         self._control.close(record)
 
@@ -192,35 +212,35 @@ async def _start_engines(count: int) -> list[str]:
 
 
 async def _start_router(
-    urls: list[str], policies: str, folder: Path
+    urls: list[str], policies: str, folder: Path, core: FlowCore
 ) -> tuple[Router, RouterAddress]:
     model = {"name": "chat", "endpoints": urls, "flowControl": POLICIES[policies]}
     config = Config.model_validate({"models": [model]})
-    router = Router(FixedFleet(config, urls, "chat"), GATEWAYS, folder / "usage.sqlite")
+    router = Router(FixedFleet(config, urls, "chat"), GATEWAYS, folder / "usage.sqlite", core=core)
     await router.start()
     return router, await router.gateways.open(router_routes(router, "-", "proxy"), "-")
 
 
-async def _send(load: Load, door: RouterAddress) -> None:
+async def _send(load: Load, address: RouterAddress) -> None:
     async def find_router() -> RouterAddress:
-        return door
+        return address
 
     gateways = [Gateway(find_router) for _ in range(GATEWAYS)]
     for gateway in gateways:
         await gateway.start()
-    await asyncio.gather(*(Requests(g, load, n << 60).send() for n, g in enumerate(gateways, 1)))
+    await asyncio.gather(
+        *(FakeFrontEnd(g, load, n << 60).send() for n, g in enumerate(gateways, 1))
+    )
 
 
-class CoreTimer:
-    """Reading the clock adds to the Router's figure too, by a few µs an event."""
+class TimedCore(FlowCore):
+    """A flow core that adds up its CPU time. The timing adds a few µs an event to the Router's."""
 
-    def __init__(self, core: FlowCore) -> None:
-        self.seconds = 0.0
-        core.handle = functools.partial(self._time, core.handle)  # type: ignore[method-assign]
+    seconds = 0.0
 
-    def _time(self, event: Callable[..., Result], *arguments: Any) -> Result:
+    def handle(self, event: Event, now: float) -> list[Command]:
         began = time.thread_time()
-        commands = event(*arguments)
+        commands = super().handle(event, now)
         self.seconds += time.thread_time() - began
         return commands
 
@@ -231,24 +251,27 @@ def _completed(router: Router) -> float:
     return sum(sample.value for sample in ended if sample.labels["outcome"] == "completed")
 
 
-def _one_second(world: World, router: Router, timer: CoreTimer) -> tuple[float, float, float]:
-    """The Router's and its core's time for each request, and how many were completed."""
-    done, cpu, timer.seconds = _completed(router), world.router_cpu, 0.0
+def _one_second(world: World, router: Router, core: TimedCore) -> tuple[float, float, float]:
+    """Run for a second. Return the Router's and the core's CPU a request, and the requests done."""
+    done_before = _completed(router)
+    cpu_before = world.router_cpu
+    core.seconds = 0.0
     world.run(world.rest, asyncio.sleep(1))
-    cpu, done = world.router_cpu - cpu, _completed(router) - done
-    return cpu / done, timer.seconds / done, done
+    cpu = world.router_cpu - cpu_before
+    done = _completed(router) - done_before
+    return cpu / done, core.seconds / done, done
 
 
 def measure(load: Load, seconds: int, folder: Path) -> str:
-    """A row of the table."""
+    """Run one load, and return its row of the table."""
+    timed = TimedCore(explains=True)
     with contextlib.closing(World()) as world:
         urls = world.run(world.rest, _start_engines(load.engines))
-        router, door = world.run(world.router, _start_router(urls, load.policies, folder))
-        sending = world.rest.create_task(_send(load, door))
+        router, address = world.run(world.router, _start_router(urls, load.policies, folder, timed))
+        sending = world.rest.create_task(_send(load, address))
         world.run(world.rest, asyncio.sleep(load.seconds + WARM_UP))
-        timer = CoreTimer(router.driver._core)
-        # The cheapest, since other work on the machine can only add.
-        cpu, core, done = min(_one_second(world, router, timer) for _ in range(seconds))
+        # Take the cheapest second, since other work on the machine can only add.
+        cpu, core, done = min(_one_second(world, router, timed) for _ in range(seconds))
         sending.cancel()
         world.run(world.router, router.close())
     asked = f"{load.engines} | {load.policies} | {load.seconds:g} s | {done:,.0f}"
@@ -256,9 +279,10 @@ def measure(load: Load, seconds: int, folder: Path) -> str:
 
 
 def _use_virtual_time() -> None:
+    """Point `router.clock.now`, and each module's import of it, at the virtual time."""
     for name, module in sys.modules.items():
         if name.startswith("router.") and getattr(module, "now", None) is time.monotonic:
-            vars(module)["now"] = clock
+            vars(module)["now"] = TIME.read
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Whether anything grows when every request names a tenant that has never been seen.
+"""Measures whether anything grows when every request names a tenant that has never been seen.
 
     python -m benchmarks.tenant_churn
 
@@ -40,6 +40,8 @@ ANSWER = {
 
 @dataclass(frozen=True)
 class Sample:
+    """The size of the Router's process after this many requests."""
+
     requests: int
     resident_bytes: int
     objects: int
@@ -48,6 +50,8 @@ class Sample:
 
 
 class Stopwatch:
+    """Adds up the CPU time spent in the methods that it is attached to."""
+
     def __init__(self) -> None:
         self.seconds = 0.0
 
@@ -64,6 +68,7 @@ class Stopwatch:
 
 
 async def call(app: HttpApp, method: str, path: str, tenant: str = "default") -> bytes:
+    """Make one request of the ASGI app, and return the response's body."""
     incoming: asyncio.Queue[Message] = asyncio.Queue()
     incoming.put_nowait({"type": "http.request", "body": BODY})
     sent: list[Message] = []
@@ -111,16 +116,21 @@ async def running_router() -> AsyncIterator[Router]:
 
 
 async def measure(churn: bool, requests: int, samples: int) -> list[Sample]:
+    """Send the requests, each from a new tenant if `churn`, and sample at even steps."""
+
     async def client(numbers: Iterator[int]) -> None:
         for number in numbers:
             await call(app, "POST", "/v1/completions", f"tenant-{number if churn else 0}")
 
-    taken, step, core = [], requests // samples, Stopwatch()
+    taken = []
+    step = requests // samples
+    core = Stopwatch()
     async with running_router() as router:
         app = HttpApp(router, "unused", "none")
         core.attach(router.driver, "handle")
         for done in range(step, requests + 1, step):
-            core.seconds, numbers = 0.0, iter(range(done - step, done))
+            core.seconds = 0.0
+            numbers = iter(range(done - step, done))
             await asyncio.gather(*(client(numbers) for _ in range(CLIENTS)))
             assert router.usage
             await asyncio.to_thread(router.usage.flush)

@@ -1,1 +1,1 @@
-"""A request's life: the API, the flow core and the relay."""
+"""A request's life, from the API through the queues to an engine. Start at `router.router`."""

@@ -26,10 +26,10 @@ class CoreDriver:
     """
 
     def __init__(self, core: FlowCore, clock: Clock, deliver: Callable[[Command], None]) -> None:
+        self.clock = clock
         self.snapshots = core.snapshots
         self.take_wait_spans = core.take_wait_spans
         self._core = core
-        self._clock = clock
         self._deliver = deliver
         self._timer: Timer | None = None
         self._timer_due = math.inf
@@ -39,7 +39,7 @@ class CoreDriver:
         return self._timer_due < math.inf
 
     def handle(self, event: Event) -> None:
-        commands = self._core.handle(event, self._clock.now)
+        commands = self._core.handle(event, self.clock.now)
         for command in commands:
             self._deliver(command)
         # Progress is by far the commonest event. If it moved nothing, the next one sets the timer.
@@ -54,11 +54,11 @@ class CoreDriver:
 
     def set_date(self) -> None:
         """Tell the core the wall clock's time, which may have been stepped since it last heard."""
-        self.handle(DateSeen(self._clock.unix_time))
+        self.handle(DateSeen(self.clock.unix_time))
 
     def take_traffic(self, model: str) -> Traffic:
         """Return a model's traffic since the last call, for the autoscaler."""
-        return self._core.take_traffic(model, self._clock.now)
+        return self._core.take_traffic(model, self.clock.now)
 
     def _set_timer(self) -> None:
         """Bring the timer forward if need be. One that fires early is harmless, so is left."""
@@ -67,7 +67,7 @@ class CoreDriver:
             if self._timer:
                 self._timer.cancel()
             self._timer_due = due
-            self._timer = self._clock.call_at(due, self._on_timer)
+            self._timer = self.clock.call_at(due, self._on_timer)
 
     def _on_timer(self) -> None:
         self._timer_due = math.inf

@@ -1,4 +1,11 @@
-"""A gateway: the front end, and a connection to whichever Router is alive. It needs no Ray."""
+"""A gateway: a process that parses and relays requests, and leaves every decision to the Router.
+
+    client -> gateway <---- prompts and answers ----> engine
+                 ^------- summaries and decisions --> Router
+
+One process can relay only so many tokens a second, so gateways spread that work over more cores.
+They also keep their requests when the Router dies. Nothing here needs Ray.
+"""
 
 import asyncio
 import itertools
@@ -6,7 +13,6 @@ import logging
 import pickle
 import secrets
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import msgspec
 from starlette.datastructures import Headers
@@ -15,12 +21,21 @@ from starlette.types import Receive, Scope, Send
 
 from router.api.inference import read_admin_body
 from router.api.server import FrontApp, route_path
-from router.clock import now, until
+from router.clock import Clock, now, until
 from router.config.admin_token import is_admin
-from router.control import wire
-from router.control import wire as m
-from router.control.remote import RemoteControl
-from router.control.wire import Event, RouterAddress, Wire
+from router.control.messages import (
+    AsgiEvent,
+    ForwardedRequest,
+    ForwardedResponse,
+    RecordsStored,
+    Resync,
+    Revoked,
+    Setup,
+    SetupApplied,
+    ToGateway,
+)
+from router.control.remote import ROUTER_RESTARTING, RemoteControl
+from router.control.wire import HOST, RouterAddress, Wire
 from router.errors import ApiError
 from router.flow.events import Dispatch, Reject
 from router.relay.frontend import FrontEnd
@@ -28,48 +43,60 @@ from router.timings import DEFAULT_TIMINGS, Timings
 
 logger = logging.getLogger("sluice")
 
-SEARCH_TIMEOUT = 5.0  # a call to a replica that has just died may never return
+FIND_ROUTER_TIMEOUT = 5.0  # a call to a replica that has just died may never return
 
-_decode = msgspec.msgpack.Decoder(m.Down).decode
+_FORWARDED_SCOPE = ("type", "method", "path", "root_path", "query_string", "headers")
+_decode = msgspec.msgpack.Decoder(ToGateway).decode
 
 
 class Gateway:
-    admin_token: str
+    """A front end, and its connection to whichever Router is alive."""
+
+    admin_token: str  # comes with the first `Setup`
 
     def __init__(
         self,
         find_router: Callable[[], Awaitable[RouterAddress]],
         timings: Timings = DEFAULT_TIMINGS,
+        clock: Clock | None = None,
     ) -> None:
         self.timings = timings
         self.control = RemoteControl(lambda command: self.front.deliver(command), timings)
-        # Far apart by chance, so that no two gateways need to agree on ids.
-        self.front: FrontEnd = FrontEnd(self.control, first_id=secrets.randbits(62))
+        # Ids start far apart by chance, so that no two gateways need to agree on them.
+        self.front: FrontEnd = FrontEnd(self.control, secrets.randbits(62), clock)
         self._find_router = find_router
         self._wire: Wire | None = None
-        self._beats_alone = 0
+        self._unconnected_heartbeats = 0  # since a Router last sent a message
         self._configured = asyncio.Event()
-        self._questions: dict[int, asyncio.Future[list[Event]]] = {}
-        self._question_ids = itertools.count()
+        self._forwarded: dict[int, asyncio.Future[list[AsgiEvent]]] = {}
+        self._forwarded_ids = itertools.count()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        self._tasks = [asyncio.create_task(work()) for work in (self._stay_connected, self._beat)]
+        """Connect to the Router, and return once it has sent the config."""
+        self._tasks = [
+            asyncio.create_task(self._stay_connected()),
+            asyncio.create_task(self._send_heartbeats()),
+        ]
         await self._configured.wait()
 
     async def drain(self, timeout: float, leeway: float) -> None:
-        """Stays until a Router has its records, since during a deploy there may be none yet."""
+        """End every request, and wait for a Router to store their usage.
+
+        During a deploy there may be no Router for a while.
+        """
         deadline = now() + timeout + leeway
         await self.front.drain(timeout)
-        if not await until(lambda: not self.control.unkept, deadline):
-            logger.warning("No Router took the usage of %d requests.", self.control.unkept)
+        control = self.control
+        if not await until(lambda: not control.unstored_records, deadline):
+            logger.warning("No Router took the usage of %d requests.", control.unstored_records)
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         if self._wire:
             self._wire.close()
-        await self.control.engines.close()
+        await self.control.close_connections()
 
     @property
     def connected(self) -> bool:
@@ -77,42 +104,47 @@ class Gateway:
 
     @property
     def given_up(self) -> bool:
-        silent = self._wire.silent_beats if self._wire else 0
-        return silent + self._beats_alone > self.timings.router_wait_heartbeats
+        """Whether there has been no Router for so long that requests should no longer wait."""
+        missed = self._wire.missed_heartbeats if self._wire else 0
+        return missed + self._unconnected_heartbeats > self.timings.router_wait_heartbeats
 
-    async def ask(self, scope: dict[str, Any], body: bytes) -> list[Event]:
+    async def forward(self, scope: Scope, body: bytes) -> list[AsgiEvent]:
+        """Have the Router answer an HTTP request. Raise a 503 if there is no Router."""
         if not (self._wire and self.connected):
             raise _no_router()
-        self._wire.send(m.Question(question := next(self._question_ids), scope, body))
+        request_id = next(self._forwarded_ids)
+        carried = {key: scope[key] for key in _FORWARDED_SCOPE if key in scope}
+        self._wire.send(ForwardedRequest(request_id, carried, body))
+        response = self._forwarded[request_id] = asyncio.Future()
         try:
-            return await self._questions.setdefault(question, asyncio.Future())
+            return await response
         finally:
-            del self._questions[question]
+            del self._forwarded[request_id]
 
-    def _hear(self, news: m.Down) -> None:
-        self._beats_alone = 0
-        control = self.control
+    def _on_message(self, message: ToGateway) -> None:
+        self._unconnected_heartbeats = 0
         assert self._wire
-        match news:
+        match message:
             case Dispatch():
-                control.dispatched(news)
+                self.control.dispatch(message)
             case Reject():
-                self.front.deliver(news)
-            case m.Revoked():
-                control.revoked(news.command, news.lost)
-            case m.Kept():
-                control.kept(news.records)
-            case m.Resync():
-                control.resync(self._wire)
-            case m.Setup():
-                self._set_up(news.contents)
-                self._wire.send(m.Confirmed(news.serial))
-            case m.Answer():
-                if (asked := self._questions.get(news.id)) and not asked.done():
-                    asked.set_result(news.events)
+                self.front.deliver(message)
+            case Revoked():
+                self.control.revoke(message.command, message.lost)
+            case RecordsStored():
+                self.control.forget_records(message.count)
+            case Resync():
+                self.control.resync(self._wire)
+            case Setup():
+                self._apply(message)
+                self._wire.send(SetupApplied(message.serial))
+            case ForwardedResponse():
+                response = self._forwarded.get(message.id)
+                if response and not response.done():
+                    response.set_result(message.events)
 
-    def _set_up(self, contents: bytes) -> None:
-        self.admin_token, (config, backends) = pickle.loads(contents)
+    def _apply(self, setup: Setup) -> None:
+        self.admin_token, (config, backends) = pickle.loads(setup.contents)
         if not self._configured.is_set() or config != self.front.config:
             self.front.configure(config)
         self.control.configure(config, backends)
@@ -121,70 +153,80 @@ class Gateway:
     async def _stay_connected(self) -> None:
         while True:
             try:
-                await (await self._connect()).closed
+                wire = await self._connect()
+                await wire.closed
                 logger.warning("The Router has gone. Streams go on, and new requests wait.")
             except Exception as error:
                 logger.debug("No Router yet: %r", error)
             self._wire = None
             self.control.disconnect()
-            self._fail_questions()
+            self._fail_forwarded()
             await asyncio.sleep(self.timings.reconnect_interval)
 
     async def _connect(self) -> Wire:
-        async with asyncio.timeout(SEARCH_TIMEOUT):
-            door = await self._find_router()
-        self._wire = opened = Wire(door.routers_password, _decode, self._hear, timings=self.timings)
-        await asyncio.get_running_loop().create_connection(lambda: opened, wire.HOST, door.port)
-        opened.greet(door.gateways_password)
-        return opened
+        async with asyncio.timeout(FIND_ROUTER_TIMEOUT):
+            address = await self._find_router()
+        wire = Wire(address.routers_password, _decode, self._on_message, timings=self.timings)
+        self._wire = wire
+        await asyncio.get_running_loop().create_connection(lambda: wire, HOST, address.port)
+        wire.send_password(address.gateways_password)
+        return wire
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
+        """At each heartbeat, also act on a Router that has hung, woken or stayed away too long."""
         while True:
             await asyncio.sleep(self.timings.heartbeat_interval)
             if self._wire:
-                self._wire.beat()
+                self._wire.heartbeat()
             else:
-                self._beats_alone += 1
+                self._unconnected_heartbeats += 1
             if self.connected:
-                self.control.tell_untold()
+                self.control.send_unsent_arrivals()
             else:
-                self._fail_questions()
+                self._fail_forwarded()
             if self.given_up:
-                self.control.refuse_waiting()
+                self.control.reject_waiting()
 
-    def _fail_questions(self) -> None:
-        for asked in self._questions.values():
-            if not asked.done():
-                asked.set_exception(_no_router())
-
-
-def _no_router() -> ApiError:
-    error = ApiError.of(503, "router_unavailable", "The Router is restarting.")
-    error.headers["retry-after"] = "1"
-    return error
-
-
-# MERGED app:
-# MERGED A gateway's HTTP application. It serves `/v1` itself, and passes the rest to the Router.
+    def _fail_forwarded(self) -> None:
+        for response in self._forwarded.values():
+            if not response.done():
+                response.set_exception(_no_router())
 
 
 class GatewayApp(FrontApp):
+    """A gateway's HTTP application. It serves `/v1` itself, and forwards the rest to the Router."""
+
     def __init__(self, gateway: Gateway, behind_serve: bool = True) -> None:
-        super().__init__(gateway.front, self._pass_on, behind_serve)
+        super().__init__(gateway.front, self._forward, behind_serve)
         self._gateway = gateway
 
-    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self.own_routes(scope, receive, send)
-        gateway, bounds = self._gateway, self._gateway.front.config.bounds
-        # Only an admin's body is of any use to the Router, so nobody else can load it with one.
-        admin = is_admin(Headers(scope=scope).get("authorization", ""), gateway.admin_token)
+            await self.own_routes(scope, receive, send)
+            return
         try:
-            body = await read_admin_body(scope, receive, bounds) if admin else b""
-            return await wire.forward(gateway.ask, scope, body, send)
+            events = await self._gateway.forward(scope, await self._body(scope, receive))
         except ApiError as error:
-            response = Response(error.body, error.status, error.headers)
-        # A balancer must not take out a gateway that is keeping requests for the next Router.
-        if route_path(scope) == "/health" and not gateway.given_up:
-            response = JSONResponse({"status": "waiting-for-router"})
-        return await response(scope, receive, send)
+            await self._error_response(scope, error)(scope, receive, send)
+            return
+        for event in events:
+            await send(event)
+
+    async def _body(self, scope: Scope, receive: Receive) -> bytes:
+        """Read the body only of an admin, so that nobody else can load the Router with one."""
+        authorization = Headers(scope=scope).get("authorization", "")
+        if not is_admin(authorization, self._gateway.admin_token):
+            return b""
+        return await read_admin_body(scope, receive, self._gateway.front.config.bounds)
+
+    def _error_response(self, scope: Scope, error: ApiError) -> Response:
+        # A balancer must not take out a gateway that is holding requests for the next Router.
+        if route_path(scope) == "/health" and not self._gateway.given_up:
+            return JSONResponse({"status": "waiting-for-router"})
+        return Response(error.body, error.status, error.headers)
+
+
+def _no_router() -> ApiError:
+    error = ApiError.of(503, "router_unavailable", ROUTER_RESTARTING)
+    error.headers["retry-after"] = "1"
+    return error

@@ -1,4 +1,10 @@
-"""Puts the router together and keeps it in step with the fleet. Nothing here needs Ray."""
+"""The Router: the one process that holds the queues. It joins this package's parts together.
+
+A request comes in through `api`, is parsed and authorised in `request`, and is then held by a
+`relay.frontend.FrontEnd`. That reports it through `control` to the `flow` core, which decides when
+and where it runs. `engines` reaches and watches the engines. When a request ends, `telemetry`
+counts it and `usage` bills it. Nothing here needs Ray, which `deployment` adds.
+"""
 
 import asyncio
 import dataclasses
@@ -10,6 +16,7 @@ from typing import Any
 from prometheus_client import Gauge
 
 from router.clock import Clock, LiveClock
+from router.config.routing import RouterConfig
 from router.control.hub import Hub
 from router.control.local import LocalControl
 from router.driver import CoreDriver
@@ -30,12 +37,19 @@ from router.usage.ledger import UsageLedger
 
 logger = logging.getLogger("sluice")
 
-RETRY_INTERVAL = 0.5
+# In seconds, for calls to the fleet.
+SYNC_RETRY_INTERVAL = 0.5
 STATUS_TIMEOUT = 3.0
 ADMIN_TIMEOUT = 60.0
 
 
 class Router:
+    """Owns the flow core and all that feeds it, and keeps them in step with the fleet's table.
+
+    `gateways` is how many are expected to connect, and `ledger` is the path of the usage ledger.
+    Only tests and benchmarks pass `timings`, `clock` or `core`.
+    """
+
     def __init__(
         self,
         fleet: FleetLink,
@@ -44,50 +58,47 @@ class Router:
         *,
         timings: Timings = DEFAULT_TIMINGS,
         clock: Clock | None = None,
+        core: FlowCore | None = None,
     ) -> None:
         self.timings = timings
         self.clock = clock or LiveClock()
-        self.driver = CoreDriver(FlowCore(explains=True), self.clock, self._deliver)
+        self.driver = CoreDriver(core or FlowCore(explains=True), self.clock, self._deliver)
         self.snapshots = snapshots = self.driver.snapshots
         self.engines = Engines(self.driver, timings)
+
         self.metrics = Metrics(snapshots, self._open_records)
         self.recent = RecentRequests(snapshots, self._open_records, self.clock, timings)
         self.history = History(snapshots, self.clock, timings)
-        self.usage = UsageLedger(ledger) if ledger else None
-        if self.usage:
-            self.metrics.registry.register(self.usage)
-        self._budgets = BudgetLoader(self.driver, self.usage)
         self._limits = LimitReport(snapshots)
-        self.metrics.registry.register(self._limits)
+        self._scaling = ScalingMetrics()
+        self._faults = FaultReport(snapshots)
+        self.usage = UsageLedger(ledger) if ledger else None
+        self._budgets = BudgetLoader(self.driver, self.usage)
+
         control = LocalControl(
             self.driver, self.engines, self.metrics, self.recent, self.history, self.usage
         )
-        self.front = FrontEnd(control)
+        self.front = FrontEnd(control, clock=clock)
         self.gateways = Hub(control, gateways, timings)
-        if gateways:
-            meaning = "Gateways that the Router hears from."
-            gauge = Gauge("sluice_gateways", meaning, registry=self.metrics.registry)
-            gauge.set_function(self.gateways.count_present)
-        self._scaling = ScalingMetrics()
-        self.metrics.registry.register(self._scaling)
-        self._faults = FaultReport(snapshots)
-        self.metrics.registry.register(self._faults)
+        self._register_metrics()
+
         self._fleet = fleet
         self._id = uuid.uuid4().hex
         self._table: Table | None = None
-        self._following: asyncio.Task[None] | None = None
+        self._syncing: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
+        """Wait for the fleet's first table, and from then on follow the fleet in the background."""
         if self.usage:
             self.usage.start()
         while not self._table:
             await self._sync()
-        self._following = asyncio.create_task(self._follow())
+        self._syncing = asyncio.create_task(self._keep_syncing())
         self.history.start()
 
     async def close(self) -> None:
-        if self._following:
-            self._following.cancel()
+        if self._syncing:
+            self._syncing.cancel()
         self.history.close()
         self.gateways.close()
         await self.engines.close()
@@ -95,26 +106,23 @@ class Router:
             await asyncio.to_thread(self.usage.close)
 
     def apply(self, table: Table) -> None:
+        """Put a table from the fleet in force, unless it is no newer than the one that is."""
         if self._table and table.version <= self._table.version:
             return
-        # With those no longer listed, since a `Dispatch` to one may still be on its way.
+        # Gateways also get the backends that have just gone: a `Dispatch` to one may be on its way.
         known = [dataclasses.replace(engine.backend, draining=True) for engine in self.engines]
-        self.gateways.offer(table.config, [*known, *table.backends])
+        self.gateways.configure(table.config, [*known, *table.backends])
         if not self._table or table.config != self._table.config:
-            self.front.configure(table.config)
-            self.metrics.configure(table.config)
-            self.history.listed = table.config.weights
-            self.recent.logging = table.config.monitoring.request_log
-            if self.usage:
-                self.usage.configure(table.config.usage, table.config.weights)
-            self.driver.configure(table.config)
+            self._configure(table.config)
         self._table = table
         self.engines.update(table)
-        self._scaling.scales, self._faults.in_fleet = table.scales, table.faults
+        self._scaling.scales = table.scales
+        self._faults.in_fleet = table.faults
         for name in table.config.models:
             self.driver.handle(OutlookChanged(name, table.outlooks.get(name, Outlook())))
 
     def is_ready(self, name: str) -> bool:
+        """Return whether a request for this model, adapter or alias would find a replica."""
         targets = self.front.catalog.targets(name)
         able = all(self.snapshots.can_serve(target.model, target.adapter) for target in targets)
         return able and not self.front.stopping
@@ -122,6 +130,7 @@ class Router:
     async def admin(
         self, operation: str, *arguments: Any, wait: float = ADMIN_TIMEOUT
     ) -> AdminReply:
+        """Pass an admin operation to the fleet, and wait until any change is in force."""
         try:
             reply = await asyncio.wait_for(self._fleet.admin(operation, *arguments), wait)
         except Exception as error:
@@ -129,52 +138,68 @@ class Router:
             raise ApiError.of(503, "fleet_unavailable", "The fleet did not answer.") from error
         if reply.table:
             self.apply(reply.table)
-            await self._budgets.catch_up(self.gateways.reports)
-            await self._until_in_force()
+            await self._budgets.catch_up(self.gateways.resyncs)
+            await self._wait_for_gateways_to_apply()
         return reply
 
     async def status(self) -> dict[str, Any]:
+        """Return `/admin/status`: the fleet's status, with what the Router knows laid over it."""
         try:
             fleet = (await self.admin("status", wait=STATUS_TIMEOUT)).body
         except ApiError:
             fleet = {"fleet": "unreachable", "models": {}}
-        models = describe_models(self.snapshots, self.engines, fleet["models"])
-        gateways = {"gateways": self.gateways.describe()} if self.gateways.expected else {}
-        usage = {"usage": self.usage.status()} if self.usage else {}
-        warnings = [*fleet.get("warnings", ()), *self._faults.warnings(self.clock.now)]
-        own = {"warnings": warnings, "limits": self._limits.describe(), "models": models}
-        return {**fleet, **gateways, **usage, **own}
+        status = dict(fleet)
+        if self.gateways.expected:
+            status["gateways"] = self.gateways.describe()
+        if self.usage:
+            status["usage"] = self.usage.status()
+        status["warnings"] = [*fleet.get("warnings", ()), *self._faults.warnings(self.clock.now)]
+        status["limits"] = self._limits.describe()
+        status["models"] = describe_models(self.snapshots, self.engines, fleet["models"])
+        return status
+
+    def _register_metrics(self) -> None:
+        registry = self.metrics.registry
+        if self.usage:
+            registry.register(self.usage)
+        registry.register(self._limits)
+        if self.gateways.expected:
+            meaning = "Gateways that the Router hears from."
+            gauge = Gauge("sluice_gateways", meaning, registry=registry)
+            gauge.set_function(self.gateways.count_in_sync)
+        registry.register(self._scaling)
+        registry.register(self._faults)
+
+    def _configure(self, config: RouterConfig) -> None:
+        self.front.configure(config)
+        self.metrics.configure(config)
+        self.history.listed = config.weights
+        self.recent.logging = config.monitoring.request_log
+        if self.usage:
+            self.usage.configure(config.usage, config.weights)
+        self.driver.configure(config)
 
     def _open_records(self) -> list[RequestRecord]:
         return [*self.front.open_records, *self.gateways.open_records]
 
     def _deliver(self, command: Command) -> None:
+        """Give a command to the front end that holds its request: a gateway's, or our own."""
         if not self.gateways.deliver(command):
             self.front.deliver(command)
 
-    async def _until_in_force(self) -> None:
+    async def _wait_for_gateways_to_apply(self) -> None:
         try:
-            await asyncio.wait_for(self.gateways.in_force(), ADMIN_TIMEOUT)
+            await asyncio.wait_for(self.gateways.until_applied(), ADMIN_TIMEOUT)
         except TimeoutError:
             message = "The change is made, but a gateway has not confirmed it."
             raise ApiError.of(504, "gateway_unconfirmed", message) from None
 
-    async def _follow(self) -> None:
+    async def _keep_syncing(self) -> None:
         while True:
             await self._sync()
 
-    def _report(self) -> Report:
-        if not self._table:
-            return Report(self._id)
-        if not self.gateways.load_known:
-            every = frozenset(backend.endpoint.id for backend in self._table.backends)
-            return Report(self._id, self._table.version, busy=every)
-        scaled = {scale.model for scale in self._scaling.scales}
-        traffic = {name: self.driver.take_traffic(name) for name in scaled}
-        busy = self.engines.busy | self.gateways.busy
-        return Report(self._id, self._table.version, busy, self.engines.condemned, traffic)
-
     async def _sync(self) -> None:
+        """Send the fleet a report, and apply the newer table that it may answer with."""
         self.engines.forget_unlisted()
         self._faults.log(self.clock.now)
         report = self._report()
@@ -184,5 +209,17 @@ class Router:
         except Exception as error:
             # The last table stays in force: engines outlive the fleet, and so does traffic.
             logger.warning("Could not hear from the fleet: %r", error)
-            await asyncio.sleep(RETRY_INTERVAL)
-        await self._budgets.catch_up(self.gateways.reports)
+            await asyncio.sleep(SYNC_RETRY_INTERVAL)
+        await self._budgets.catch_up(self.gateways.resyncs)
+
+    def _report(self) -> Report:
+        if not self._table:
+            return Report(self._id)
+        if not self.gateways.load_known:
+            # A gateway may be using any engine, so the fleet must not scale or take one for idle.
+            every = frozenset(backend.endpoint.id for backend in self._table.backends)
+            return Report(self._id, self._table.version, busy=every)
+        scaled = {scale.model for scale in self._scaling.scales}
+        traffic = {name: self.driver.take_traffic(name) for name in scaled}
+        busy = self.engines.busy | self.gateways.busy
+        return Report(self._id, self._table.version, busy, self.engines.condemned, traffic)

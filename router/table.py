@@ -1,4 +1,7 @@
-"""What the router and whoever runs the engines tell each other, as plain data."""
+"""What the Router and the fleet, which runs the engines, tell each other.
+
+The Router keeps sending a `Report`, and the fleet answers with a `Table` when it has a newer one.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -12,15 +15,15 @@ from router.flow.traffic import Traffic
 
 @dataclass(frozen=True)
 class Backend:
-    """An endpoint, and how to reach it."""
+    """One engine that the Router may send requests to, and how to reach it."""
 
     endpoint: Endpoint
     model: str
     url: str
     served_name: str  # what the engine calls the model
     api_key: str | SecretRef | None = field(default=None, repr=False)
-    external: bool = False  # someone else runs it, so nobody vouches for it
-    draining: bool = False
+    external: bool = False  # the fleet does not run it, so cannot say whether it is up
+    draining: bool = False  # it finishes its requests, and gets no new ones
 
 
 @dataclass(frozen=True)
@@ -29,36 +32,41 @@ class Scale:
 
     model: str
     role: str
-    desired: int
-    decisions: dict[str, int]  # by reason
-    figures: dict[str, float]  # of the last
+    desired: int  # replicas
+    decisions: dict[str, int]  # how many there have been, by reason
+    figures: dict[str, float]  # those that the last decision went by
 
 
 @dataclass(frozen=True)
 class Table:
-    """Everything the router needs. A backend of ours that is no longer listed has stopped."""
+    """All that the Router needs from the fleet: the config, and the engines that exist now.
+
+    A backend that is no longer listed has stopped, unless it is external.
+    """
 
     version: int
     config: RouterConfig
     backends: tuple[Backend, ...]
-    outlooks: dict[str, Outlook] = field(default_factory=dict)
+    outlooks: dict[str, Outlook] = field(default_factory=dict)  # by model
     scales: tuple[Scale, ...] = ()
     faults: tuple[Fault, ...] = ()  # of scaling policies and launch plugins
 
 
 @dataclass(frozen=True)
 class Report:
-    """One router's state, as of the table with this version."""
+    """What a Router tells the fleet, as of the table with this version."""
 
-    router: str
+    router: str  # an id that each new Router draws
     version: int = 0
-    busy: frozenset[str] = frozenset()  # endpoint ids
-    condemned: dict[str, str] = field(default_factory=dict)  # endpoint id: why
+    busy: frozenset[str] = frozenset()  # the endpoints that have requests on them
+    condemned: dict[str, str] = field(default_factory=dict)  # endpoints to replace, and why
     traffic: dict[str, Traffic] = field(default_factory=dict)  # of each model that is autoscaled
 
 
 @dataclass(frozen=True)
 class AdminReply:
+    """The fleet's answer to an admin operation, as it is to go out over HTTP."""
+
     status: int
     body: Any
     etag: str | None = None
@@ -66,7 +74,10 @@ class AdminReply:
 
 
 class FleetLink(Protocol):
-    async def sync(self, report: Report) -> Table | None:
-        """A newer table than the report's, or None if none comes soon."""
+    """The calls that the Router makes to the fleet."""
 
-    async def admin(self, operation: str, *arguments: Any) -> AdminReply: ...
+    async def sync(self, report: Report) -> Table | None:
+        """Return a newer table than the report's, or None if none comes soon."""
+
+    async def admin(self, operation: str, *arguments: Any) -> AdminReply:
+        """Run the admin operation with this name, such as `status` or `get_config`."""

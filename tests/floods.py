@@ -19,18 +19,20 @@ from router.request.body import Body, Route
 from serving.config.file import ConfigError, parse_args, read_documents
 from serving.importing.source import Manifests
 
-MEMORY = 400 * 2**20  # beyond the imports'
+MEMORY = 400 * 2**20  # beyond what the imports take
 SECONDS = 30  # of CPU, for all of them
 FULL = int(DEFAULT_BOUNDS.max_body_bytes) - 1000
 
 
 def body(piece, start=b'"prompt":[', end=b"0]", size=FULL):
+    """Parse a completion whose body repeats `piece` until it has about `size` bytes."""
     return Body(
         Route.COMPLETIONS, b'{"model":"m",%b%b%b}' % (start, piece * (size // len(piece)), end)
     )
 
 
 def handle(**fields):
+    """Begin a handle's call with these fields, which runs until it first waits."""
     api = HandleApi()
     api.front = FrontEnd(Mock())
     api.front.configure(RouterConfig({}, {}, {}))
@@ -42,6 +44,7 @@ def doubled(value, times):
 
 
 def aliases(first, twice, times):
+    """Return YAML in which each anchor is `twice`, with `@` for the anchor before it."""
     lines = (f"a{n + 1}: &a{n + 1} {twice.replace('@', f'*a{n}')}\n" for n in range(times))
     return f"a0: &a0 {first}\n{''.join(lines)}"
 
@@ -61,7 +64,7 @@ def loop():
     return itself
 
 
-# Each with what its refusal says.
+# Each flood, with words that its error must have.
 FLOODS = {
     "numbers": (lambda: body(b"999,"), "maxBodyValues"),
     "lists": (lambda: body(b"[],", size=10**7), "maxBodyParts"),
@@ -85,6 +88,7 @@ FLOODS = {
 
 
 def refusal(flood):
+    """Try a flood, and return the message of the error that stops it."""
     try:
         flood()
     except (ApiError, ConfigError, RuntimeError) as error:

@@ -1,4 +1,8 @@
-"""The router's part of the config."""
+"""The router's part of the config.
+
+The `Settings` classes are what a user writes. `RouterConfig` is what the fleet makes of them, and
+sends to the Router.
+"""
 
 import unicodedata
 from collections.abc import Iterable
@@ -22,24 +26,11 @@ from router.config.bounds import DEFAULT_BOUNDS, Bounds
 from router.config.keys import KeyHash
 from router.flow.config import FlowControl, PoolSettings, Priority, TenantLimits, TokenWeights
 
-# MERGED settings:
-# MERGED The config's `usage`.
-
-
-class Retention(Settings):
-    """How long a request keeps its own row. It stays in its day's totals for good."""
-
-    keep_days: Limit = 31
-    """Whole UTC days."""
-    max_rows: Limit = 2_000_000
-    """Past this, the oldest go sooner."""
-
-
 MAX_NAME_LENGTH = 128
 
 
 def check_name(name: str, longest: float = MAX_NAME_LENGTH) -> str:
-    """Gives it with its accents composed, so that names that look the same are the same."""
+    """Check a name, and return it with its accents composed, so that look-alikes are equal."""
     if not (0 < len(name) <= longest and name.isprintable() and name == name.strip()):
         raise ValueError(
             f"should be 1 to {longest} printable characters, with no space at either end"
@@ -62,46 +53,54 @@ Name = Annotated[
 
 
 class Objective(Settings):
+    """A class of service that a request can ask for by name."""
+
     name: Name
-    """What a request names."""
+    """The name by which a request asks for it."""
     priority: Priority = 0
     """An int32. Higher goes first, and below 0 is sheddable."""
     ttft: TimeLimit | None = None
-    """The target for the first token."""
+    """The target for the time to the first token."""
     ttl: TimeLimit | None = None
     """The longest wait in the queue, in place of the band's."""
     on_miss: Literal["serve", "shed"] = "serve"
-    """With `serve` the target only orders; `shed` [refuses what would miss
-    it](admission.md#early-shedding)."""
+    """With `serve`, the target only orders the queue. With `shed`, a request that would miss it is
+    [rejected early](scheduling.md#early-shedding)."""
 
 
 class Tenant(Settings):
+    """A team or an application that is given its own share, keys, limits and bill."""
+
     name: Name
-    """As in the header, the metrics and the ledger."""
+    """Its name in the tenant header, the metrics and the usage ledger."""
     weight: Positive = 1.0
-    """Its share under `virtual-token-count`."""
+    """Its share relative to other tenants, under `virtual-token-count`."""
     keys: list[KeyHash] = []
-    """Hashes from `sluice key`. One key under two tenants is an error."""
+    """The hashes of its API keys, from `sluice key`. One key under two tenants is an error."""
     objectives: list[Name] | None = None
-    """[What it may ask for](keys.md#objectives). The first is its default."""
+    """The [objectives that it may ask for](tenants.md#objectives). The first is its default."""
     models: list[Name] | None = None
-    """Names that it may send as `model`. Default: all."""
+    """The names that it may send as `model`. Default: all."""
     limits: TenantLimits | None = None
-    """Over all models and gateways; see [limits](limits.md)."""
+    """Its [limits](tenants.md#limits), which hold over all models and gateways."""
 
 
 class AliasTarget(Settings):
+    """One of the models that an alias stands for."""
+
     model: Name
     """A model or an adapter."""
     weight: Count = 100
-    """Relative to the others'."""
+    """Its share of the alias's requests, relative to the other targets'."""
 
 
 class Alias(Settings):
+    """A model name that stands for one or more models or adapters."""
+
     name: Name
     """What clients send as `model`."""
     targets: Annotated[list[AliasTarget], Field(min_length=1)]
-    """Each request draws one by weight."""
+    """Each request goes to one of these, drawn by weight."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterable[Problem]:
@@ -110,23 +109,32 @@ class Alias(Settings):
             yield ("targets",), "needs at least one weight above 0"
 
 
+class Retention(Settings):
+    """How long the usage ledger keeps each request's row. A day's totals are kept for good."""
+
+    keep_days: Limit = 31
+    """How many whole UTC days a row is kept."""
+    max_rows: Limit = 2_000_000
+    """The most rows to keep. Past this, the oldest are deleted early."""
+
+
 class Monitoring(Settings):
-    """What is reported besides Sluice's own [metrics](metrics.md)."""
+    """What is reported besides Sluice's own [metrics](operations.md#metrics)."""
 
     epp_metrics: Literal["none", "llm_d_epp", "inference_extension"] = "none"
-    """Also serves [EPP's flow-control metrics](metrics.md#epps-names), with this prefix."""
+    """Also serves [EPP's flow-control metrics](operations.md#epps-names), with this prefix."""
     request_log: bool = False
-    """Prints [a line of JSON](explain.md#the-request-log) for each request that ends."""
+    """Prints [a line of JSON](operations.md#explaining-a-request) for each request that ends."""
 
 
 @dataclass(frozen=True)
 class RoutedModel:
-    """A model with the top-level settings merged in."""
+    """What the Router needs of one model's config, with the top-level defaults merged in."""
 
     flow_control: FlowControl
     objectives: dict[str, Objective]
     adapters: tuple[str, ...]
-    stall_timeout: float
+    stall_timeout: float  # how long a busy engine may do no work before it is taken for hung
     token_weights: TokenWeights = field(default_factory=TokenWeights)
     # The keys of `flowControl`, and the objectives, that it does not take from the top level.
     own_keys: frozenset[str] = frozenset()
@@ -134,25 +142,31 @@ class RoutedModel:
 
     @property
     def pool_settings(self) -> PoolSettings:
+        """The part of this that the flow core needs."""
         priorities = frozenset(objective.priority for objective in self.objectives.values())
         return PoolSettings(self.flow_control, priorities, self.token_weights)
 
 
 @dataclass(frozen=True)
 class Access:
-    # Each key's tenant, by its hash. Only None lets a caller in without one.
+    """Who may call, and what each tenant may ask for."""
+
+    # Each key's tenant, by its hash. If this is None, callers need no key.
     owners: dict[str, str] | None = field(default=None, repr=False)
-    objectives: dict[str, list[str]] = field(default_factory=dict)  # of tenants that list them
-    models: dict[str, list[str]] = field(default_factory=dict)  # likewise
+    # What each tenant may use. A tenant whose config has no such list is absent.
+    objectives: dict[str, list[str]] = field(default_factory=dict)
+    models: dict[str, list[str]] = field(default_factory=dict)
     media_hosts: frozenset[str] = frozenset()
     isolate_prefix_caches: bool = False
 
 
 @dataclass(frozen=True)
 class RouterConfig:
+    """All of the config that the Router and its gateways go by."""
+
     models: dict[str, RoutedModel]
     aliases: dict[str, Alias]
-    weights: dict[str, float]
+    weights: dict[str, float]  # of every tenant that the config lists
     bounds: Bounds = DEFAULT_BOUNDS
     access: Access = field(default_factory=Access)
     limits: dict[str, TenantLimits] = field(default_factory=dict, kw_only=True)  # by tenant

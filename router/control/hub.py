@@ -1,4 +1,14 @@
-"""The Router's side of all its gateways: who is there, and whether the load is known."""
+"""The Router's side of its gateways: their connections, and the requests that each has open.
+
+The Router keeps every queue and makes every decision, so fairness and limits hold over all
+gateways together. The hub also deals with a process that fails:
+
+- A gateway dies. Its requests' room is freed, and they are recorded as cancelled.
+- A gateway falls silent. Their room is freed, but they stay open. If it wakes they count again,
+  so a limit may be exceeded until they end.
+- This Router is new. It dispatches nothing until every gateway has reported what runs, what waits
+  and what ended meanwhile, or until it has waited long enough.
+"""
 
 import asyncio
 import logging
@@ -12,15 +22,27 @@ from typing import Any, get_args
 
 import msgspec
 from starlette.types import ASGIApp
+from starlette.types import Message as AsgiMessage
 
 from router.clock import now, until
 from router.config.routing import RouterConfig
-from router.control import wire
-from router.control import wire as m
-from router.control import wire as tunnel
-from router.control.interface import Notice, RequestNews
+from router.control.interface import Notice, RequestUpdate
 from router.control.local import LocalControl
-from router.control.wire import RouterAddress, Wire
+from router.control.messages import (
+    AsgiEvent,
+    Closed,
+    ForwardedRequest,
+    ForwardedResponse,
+    Opened,
+    RecordsStored,
+    Resync,
+    Resynced,
+    Revoked,
+    Setup,
+    SetupApplied,
+    ToRouter,
+)
+from router.control.wire import HOST, RouterAddress, Wire
 from router.flow.events import (
     Arrival,
     AttemptFailed,
@@ -39,221 +61,65 @@ from router.request.record import RequestRecord
 from router.table import Backend
 from router.timings import Timings
 
-# MERGED link:
-# MERGED One gateway, as the Router knows it: its connection, and the requests that it has open.
-
-
-# A gateway keeps a record until the usage ledger has had time to write it. The ledger knows one
-# that it is offered twice.
-WRITE_BEATS = 3
-
-
-@dataclass(slots=True)
-class _Open:
-    record: RequestRecord
-    arrived_at: float
-    waiting_since: float | None
-    endpoints: tuple[str, ...] = ()  # of its latest attempt
-    charged: tuple[int, int] = (0, 0)  # input and output, when its gateway was given up on
-
-    def last_known(self) -> RequestRecord:
-        if self.waiting_since is not None:
-            self.record.wait += now() - self.waiting_since
-        return self.record
-
-
-class GatewayLink:
-    def __init__(self, wire: Wire, control: LocalControl, owners: dict[int, "GatewayLink"]) -> None:
-        self.wire = wire
-        self.pid = 0  # until it has reported
-        self.present = False  # whether the core holds its requests
-        self.silent = False  # it was given up on, and has not answered since
-        self.confirmed = 0
-        self.requests: dict[int, _Open] = {}
-        self._control, self._owners = control, owners
-        self._early: dict[int, Arrival] | None = {}  # new requests, until the core can judge them
-        self._unseen: set[int] = set()  # running on a model that is gone, so not in the core
-        self._records_taken = 0
-        self._unwritten = deque([0] * WRITE_BEATS)
-        self.handlers: dict[type, Callable[..., None]] = {
-            m.Opened: self._opened,
-            m.Closed: self._closed,
-            **dict.fromkeys(get_args(RequestNews), self._reported),
-            **dict.fromkeys(get_args(Notice), control.notify),
-        }
-
-    @property
-    def busy(self) -> set[str]:
-        """Endpoints that it uses and the core does not know of."""
-        return {each for request in self._unseen for each in self.requests[request].endpoints}
-
-    def deliver(self, command: Command) -> None:
-        request = self.requests[command.request]
-        if isinstance(command, Dispatch):
-            answer, prefill = command.answer.endpoint, command.prefill
-            request.endpoints = (answer, prefill.endpoint) if prefill else (answer,)
-            request.last_known()
-            request.waiting_since = None
-            self.wire.send(command)
-        elif isinstance(command, Reject):
-            self.wire.send(command)
-        else:
-            engines = filter(None, map(self._control.engines.get, request.endpoints))
-            lost = [engine.backend.endpoint.id for engine in engines if engine.health.lost]
-            self.wire.send(m.Revoked(command, lost))
-
-    def admit(self) -> None:
-        """Lets its new requests into the core, from now on."""
-        early, self._early = self._early or {}, None
-        for arrival in early.values():
-            self._control.open(arrival, self.requests[arrival.id].record)
-
-    def acknowledge(self) -> None:
-        """On each beat, the records that were taken `WRITE_BEATS` ago."""
-        self._unwritten.append(self._records_taken)
-        self._records_taken = 0
-        if written := self._unwritten.popleft():
-            self.wire.send_later(m.Kept(written))
-
-    def free_places(self) -> None:
-        """The waiting go first, or they would be given the places of the running."""
-        self.present, self._early = False, self._early or {}
-        for request in self.requests:
-            self._owners.pop(request, None)
-        for request in sorted(self.requests, key=lambda r: self.requests[r].waiting_since is None):
-            if known := self._control.driver.snapshots.request(request):
-                self._charge(self.requests[request], known.input_tokens, known.output_tokens)
-
-    def close_requests(self) -> None:
-        self.free_places()
-        for request in self.requests.values():
-            self._control.close(request.last_known())
-
-    def _charge(self, request: _Open, input_tokens: int, output_tokens: int) -> None:
-        """Frees its place. It may be taken back, and its tenant's limits count each token once."""
-        read, written = request.charged
-        request.charged = max(input_tokens, read), max(output_tokens, written)
-        owed = request.charged[0] - read, request.charged[1] - written
-        self._control.driver.handle(Finished(request.record.id, owed))
-
-    def _opened(self, news: m.Opened) -> None:
-        self._owners[news.record.id] = self
-        if isinstance(news.event, Arrival):
-            self._arrived(news.event, news.record)
-        else:
-            self._recovered(news.event, news.record)
-
-    def _arrived(self, arrival: Arrival, record: RequestRecord) -> None:
-        at = now()
-        self.requests[arrival.id] = _Open(record, at, at)
-        if self._early is None:
-            self._control.open(arrival, record)
-        else:
-            self._early[arrival.id] = arrival
-
-    def _recovered(self, recovered: RecoveredRequest, record: RequestRecord) -> None:
-        request = record.id
-        if request in (self._early or ()):
-            return  # it came while the gateway was given up on, and is still to be judged
-        known = self.requests.get(request)
-        self.requests[request] = _reopened(recovered, record)
-        if known:
-            self.requests[request].charged = known.charged
-        self._control.driver.handle(recovered)
-        if recovered.answer and not self._control.driver.snapshots.request(request):
-            self._unseen.add(request)
-
-    def _reported(self, news: RequestNews) -> None:
-        request = self.requests[news.request]
-        record = request.record
-        if isinstance(news, Progressed):
-            record.input_tokens = news.input_tokens
-            record.output_tokens = news.output_tokens
-            if record.ttft is None:
-                record.ttft = now() - request.arrived_at
-        elif isinstance(news, AttemptFailed | Paused):
-            self._back_in_queue(news.request)
-        self._control.report(news, record)
-
-    def _back_in_queue(self, request: int) -> None:
-        self.requests[request].waiting_since = now()
-        if request in self._unseen:
-            self._unseen.remove(request)
-            self.deliver(Reject(request, Outcome.NO_ENDPOINTS))
-
-    def _closed(self, news: m.Closed) -> None:
-        """Also of a request that ended while there was no Router."""
-        request = news.record.id
-        self._records_taken += 1
-        self._owners.pop(request, None)
-        known = self.requests.pop(request, None)
-        self._unseen.discard(request)
-        if self._early:
-            self._early.pop(request, None)
-        if known and any(known.charged):
-            self._charge(known, news.record.input_tokens, news.record.output_tokens)
-        self._control.close(news.record)
-
-
-def _reopened(survivor: RecoveredRequest, record: RequestRecord) -> _Open:
-    endpoints = tuple(each.id for each in (survivor.answer, survivor.prefill) if each)
-    record.input_tokens, record.output_tokens = survivor.input_tokens or 0, survivor.output_tokens
-    if record.ttft is None and survivor.output_tokens:
-        record.ttft = survivor.age
-    return _Open(record, now() - survivor.age, None if endpoints else now(), endpoints)
-
-
 logger = logging.getLogger("sluice")
 
+# A record is acknowledged this many heartbeats after it came, by when the usage ledger should have
+# written it. If a new Router is sent it again, the ledger knows it and bills it once.
+ACKNOWLEDGE_AFTER_HEARTBEATS = 3
 
-_decode = msgspec.msgpack.Decoder(m.Up).decode
+Handlers = dict[type, Callable[..., None]]  # by the type of the message
+
+_decode = msgspec.msgpack.Decoder(ToRouter).decode
 
 
 class Hub:
-    """With no gateway expected, it does nothing."""
+    """Accepts the gateways' connections, and keeps them set up. With none expected, it is idle."""
 
     def __init__(self, control: LocalControl, expected: int, timings: Timings) -> None:
-        self._timings = timings
         self.expected = expected
-        self.load_known = not expected
-        self.reports = 0  # each may have brought requests that ended unseen by the core
+        self.load_known = not expected  # false while it waits for the gateways to report
+        self.resyncs = 0  # each may have brought requests that ended without the core's knowledge
         self.links: set[GatewayLink] = set()
         self._control = control
-        self._owners: dict[int, GatewayLink] = {}
-        self._wires: set[Wire] = set()
-        self._serial = 0
-        self._offered: tuple[RouterConfig, dict[str, Backend]] | None = None
-        self._changed = asyncio.Event()
+        self._timings = timings
+        self._owners: dict[int, GatewayLink] = {}  # by request
+        self._wires: set[Wire] = set()  # also those that have not yet given the password
+        self._setup: tuple[RouterConfig, dict[str, Backend]] | None = None
+        self._setup_serial = 0
+        self._changed = asyncio.Event()  # wakes `until_applied`
         self._tasks: set[asyncio.Task[None]] = set()
         self._server: asyncio.Server | None = None
         if expected:
             control.driver.handle(LoadUnknown())
 
     async def open(self, routes: ASGIApp, admin_token: str) -> RouterAddress:
-        self._routes, self._admin_token = routes, admin_token
-        self._server = await asyncio.get_running_loop().create_server(self._accept, wire.HOST, 0)
+        """Start listening for gateways. `routes` answers the HTTP requests that they forward."""
+        self._routes = routes
+        self._admin_token = admin_token
+        self._server = await asyncio.get_running_loop().create_server(self._accept, HOST, 0)
         port = self._server.sockets[0].getsockname()[1]
-        self._door = RouterAddress(port, secrets.token_bytes(32), secrets.token_bytes(32))
-        self._spawn(self._beat())
-        self._spawn(self._bound_the_wait())
-        return self._door
+        self._address = RouterAddress(port, secrets.token_bytes(32), secrets.token_bytes(32))
+        self._spawn(self._send_heartbeats())
+        self._spawn(self._limit_wait_for_gateways())
+        return self._address
 
     async def outlast(self, timeout: float) -> None:
-        """Returns once every gateway has left. For when no other Router will hear from them."""
+        """Wait until every gateway has left. This is for when no later Router will bill them."""
         await until(lambda: not self.links, now() + timeout)
 
     def close(self) -> None:
-        """The gateways' requests go on, so none is recorded as ended."""
+        """Drop every connection. The gateways' requests go on, so none is recorded as ended."""
         for task in self._tasks:
             task.cancel()
         if self._server:
             self._server.close()
         self.links.clear()
-        for each in self._wires:
-            each.close()
+        for wire in self._wires:
+            wire.close()
 
     @property
     def busy(self) -> set[str]:
+        """The endpoints that gateways are using without the flow core's knowledge."""
         return {endpoint for link in self.links for endpoint in link.busy}
 
     @property
@@ -261,8 +127,9 @@ class Hub:
         return [request.record for link in self.links for request in link.requests.values()]
 
     def describe(self) -> dict[str, Any]:
+        """Return the `gateways` part of `/admin/status`."""
         connected = [
-            {"pid": link.pid, "silent": link.silent, "requests": len(link.requests)}
+            {"pid": link.pid, "silent": link.given_up, "requests": len(link.requests)}
             for link in sorted(self.links, key=lambda link: link.pid)
             if link.pid
         ]
@@ -273,77 +140,65 @@ class Hub:
             "routerPid": os.getpid(),
         }
 
-    def count_present(self) -> int:
-        return sum(link.present for link in self.links)
+    def count_in_sync(self) -> int:
+        """Return how many gateways have reported their requests and are still heard from."""
+        return len([link for link in self.links if link.in_sync])
 
     def deliver(self, command: Command) -> bool:
-        """Whether the request is a gateway's."""
+        """Send a command to the gateway that has its request, and return whether any has."""
         if link := self._owners.get(command.request):
             link.deliver(command)
         return link is not None
 
-    def offer(self, config: RouterConfig, backends: Iterable[Backend]) -> None:
-        """Before the core hears of a backend, so that no `Dispatch` can overtake it."""
-        offered = config, {backend.endpoint.id: backend for backend in backends}
-        if self.expected and offered != self._offered:
-            self._offered = offered
-            self._serial += 1
-            self._send_setup(self.links)
+    def configure(self, config: RouterConfig, backends: Iterable[Backend]) -> None:
+        """Send the gateways a config and the backends, if either has changed.
 
-    async def in_force(self) -> None:
-        """Returns once each gateway has the last offer, or has been given up on."""
-        serial = self._serial
+        Call this before the core hears of a new backend, so that no `Dispatch` can overtake it.
+        """
+        setup = config, {backend.endpoint.id: backend for backend in backends}
+        if self.expected and setup != self._setup:
+            self._setup = setup
+            self._setup_serial += 1
+            for link in self.links:
+                self._send_setup(link)
+
+    async def until_applied(self) -> None:
+        """Wait until each gateway has applied the last `configure`, or has been given up on."""
+        serial = self._setup_serial
         while not self.load_known or any(
-            link.confirmed < serial and not link.silent for link in self.links
+            link.applied_serial < serial and not link.given_up for link in self.links
         ):
             self._changed.clear()
             await self._changed.wait()
 
     def _accept(self) -> Wire:
-        handlers: dict[type, Callable[..., None]] = {}
-        accepted = Wire(
-            self._door.gateways_password,
+        handlers: Handlers = {}
+        wire = Wire(
+            self._address.gateways_password,
             _decode,
-            on_message=lambda news: handlers[type(news)](news),
-            on_trusted=lambda: handlers.update(self._welcome(accepted)),
+            on_message=lambda message: handlers[type(message)](message),
+            on_trusted=lambda: handlers.update(self._add_link(wire)),
             timings=self._timings,
         )
-        self._wires.add(accepted)
-        accepted.closed.add_done_callback(lambda _: self._wires.discard(accepted))
-        return accepted
+        self._wires.add(wire)
+        wire.closed.add_done_callback(lambda _: self._wires.discard(wire))
+        return wire
 
-    def _welcome(self, accepted: Wire) -> dict[type, Callable[..., None]]:
-        self.links.add(link := GatewayLink(accepted, self._control, self._owners))
-        accepted.closed.add_done_callback(lambda _: self._lose(link))
-        accepted.greet(self._door.routers_password)
-        self._send_setup([link])
-        accepted.send(m.Resync())
+    def _add_link(self, wire: Wire) -> Handlers:
+        """Set up a gateway that has given its password, and return its messages' handlers."""
+        link = GatewayLink(wire, self._control, self._owners)
+        self.links.add(link)
+        wire.closed.add_done_callback(lambda _: self._remove_link(link))
+        wire.send_password(self._address.routers_password)
+        self._send_setup(link)
+        wire.send(Resync())
         return link.handlers | {
-            m.Present: lambda news: self._present(link, news.pid),
-            m.Confirmed: lambda news: self._confirmed(link, news.serial),
-            m.Question: lambda question: self._spawn(self._answer(link, question)),
+            Resynced: lambda message: self._on_resynced(link, message.pid),
+            SetupApplied: lambda message: self._on_setup_applied(link, message.serial),
+            ForwardedRequest: lambda request: self._spawn(self._answer(link, request)),
         }
 
-    def _send_setup(self, links: Iterable[GatewayLink]) -> None:
-        for link in links:
-            link.wire.send(m.Setup(self._serial, pickle.dumps((self._admin_token, self._offered))))
-
-    def _present(self, link: GatewayLink, pid: int) -> None:
-        link.pid, link.present, link.silent = pid, True, False
-        self.reports += 1
-        if self.load_known:
-            link.admit()
-        elif self.count_present() >= self.expected:
-            self._stop_waiting()
-
-    def _confirmed(self, link: GatewayLink, serial: int) -> None:
-        link.confirmed = serial
-        self._changed.set()
-
-    async def _answer(self, link: GatewayLink, question: m.Question) -> None:
-        link.wire.send(await tunnel.answer(self._routes, question))
-
-    def _lose(self, link: GatewayLink) -> None:
+    def _remove_link(self, link: "GatewayLink") -> None:
         if link in self.links:
             self.links.remove(link)
             if link.requests:
@@ -351,38 +206,249 @@ class Hub:
             link.close_requests()
             self._changed.set()
 
-    def _give_up_on(self, link: GatewayLink) -> None:
-        """Its records wait, since it may yet come back and finish its requests."""
-        logger.warning("Gateway %s is silent. Its places are freed.", link.pid)
-        link.silent = True
-        link.free_places()
-        link.wire.send(m.Resync())
+    def _send_setup(self, link: "GatewayLink") -> None:
+        contents = pickle.dumps((self._admin_token, self._setup))
+        link.wire.send(Setup(self._setup_serial, contents))
+
+    def _on_resynced(self, link: "GatewayLink", pid: int) -> None:
+        link.pid = pid
+        link.in_sync = True
+        link.given_up = False
+        self.resyncs += 1
+        if self.load_known:
+            link.admit_arrivals()
+        elif self.count_in_sync() >= self.expected:
+            self._start_dispatching()
+
+    def _on_setup_applied(self, link: "GatewayLink", serial: int) -> None:
+        link.applied_serial = serial
         self._changed.set()
 
-    def _stop_waiting(self) -> None:
+    async def _answer(self, link: "GatewayLink", request: ForwardedRequest) -> None:
+        link.wire.send(await _respond(self._routes, request))
+
+    def _give_up_on(self, link: "GatewayLink") -> None:
+        """Free a silent gateway's room. Its records stay open, since it may wake and finish."""
+        logger.warning("Gateway %s is silent. Its places are freed.", link.pid)
+        link.given_up = True
+        link.free_room()
+        link.wire.send(Resync())
+        self._changed.set()
+
+    def _start_dispatching(self) -> None:
         self.load_known = True
         self._control.driver.handle(LoadKnown())
         for link in self.links:
-            if link.present:
-                link.admit()
+            if link.in_sync:
+                link.admit_arrivals()
         self._changed.set()
 
-    async def _bound_the_wait(self) -> None:
+    async def _limit_wait_for_gateways(self) -> None:
         await asyncio.sleep(self._timings.gateway_wait)
         if not self.load_known:
-            logger.warning("Only %d of %d gateways reported.", self.count_present(), self.expected)
-            self._stop_waiting()
+            logger.warning("Only %d of %d gateways reported.", self.count_in_sync(), self.expected)
+            self._start_dispatching()
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(self._timings.heartbeat_interval)
             for link in self.links:
-                link.acknowledge()
-                if link.wire.silent and not link.silent:
+                link.acknowledge_records()
+                if link.wire.silent and not link.given_up:
                     self._give_up_on(link)
-            for each in self._wires:
-                each.beat()
+            for wire in self._wires:
+                wire.heartbeat()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+@dataclass(slots=True)
+class _MirroredRequest:
+    """What the Router knows of a gateway's open request: enough to bill it if the gateway dies."""
+
+    record: RequestRecord
+    arrived_at: float
+    waiting_since: float | None  # None while it runs
+    endpoints: tuple[str, ...] = ()  # of its latest attempt
+    # The input and output tokens that its tenant's limits counted when its room was freed.
+    charged: tuple[int, int] = (0, 0)
+
+    def end_wait(self) -> None:
+        """Add the wait that it is in, if any, to its record."""
+        if self.waiting_since is not None:
+            self.record.wait += now() - self.waiting_since
+            self.waiting_since = None
+
+
+class GatewayLink:
+    """One gateway as the Router knows it: its connection, and the requests that it has open."""
+
+    def __init__(self, wire: Wire, control: LocalControl, owners: dict[int, "GatewayLink"]) -> None:
+        self.wire = wire
+        self.pid = 0  # until its first `Resynced`
+        self.in_sync = False  # whether the core has its requests
+        self.given_up = False  # it fell silent, and has not resynced since
+        self.applied_serial = 0  # of the last `Setup` that it has applied
+        self.requests: dict[int, _MirroredRequest] = {}
+        self.handlers: Handlers = {
+            Opened: self._on_opened,
+            Closed: self._on_closed,
+            **dict.fromkeys(get_args(RequestUpdate), self._on_update),
+            **dict.fromkeys(get_args(Notice), control.notify),
+        }
+        self._control = control
+        self._owners = owners
+        # New requests wait here until the core knows the load, by which it admits or rejects them.
+        self._admitting = False
+        self._pending_arrivals: dict[int, Arrival] = {}
+        self._outside_core: set[int] = set()  # running on a model that is no longer configured
+        self._new_records = 0  # since the last heartbeat
+        self._unacknowledged = deque([0] * ACKNOWLEDGE_AFTER_HEARTBEATS)  # records, by heartbeat
+
+    @property
+    def busy(self) -> set[str]:
+        """The endpoints that this gateway is using without the flow core's knowledge."""
+        return {each for request in self._outside_core for each in self.requests[request].endpoints}
+
+    def deliver(self, command: Command) -> None:
+        request = self.requests[command.request]
+        if isinstance(command, Dispatch):
+            answer = command.answer.endpoint
+            request.endpoints = (answer, command.prefill.endpoint) if command.prefill else (answer,)
+            request.end_wait()
+            self.wire.send(command)
+        elif isinstance(command, Reject):
+            self.wire.send(command)
+        else:
+            engines = filter(None, map(self._control.engines.get, request.endpoints))
+            self.wire.send(Revoked(command, [each.id for each in engines if each.health.lost]))
+
+    def admit_arrivals(self) -> None:
+        """Give the core the new requests that have waited, and each later one as it comes."""
+        self._admitting = True
+        pending, self._pending_arrivals = self._pending_arrivals, {}
+        for arrival in pending.values():
+            self._control.open(arrival, self.requests[arrival.id].record)
+
+    def acknowledge_records(self) -> None:
+        """Tell the gateway of the records that should be on disk by now. Call once a heartbeat."""
+        self._unacknowledged.append(self._new_records)
+        self._new_records = 0
+        if count := self._unacknowledged.popleft():
+            self.wire.send_later(RecordsStored(count))
+
+    def free_room(self) -> None:
+        """Take this gateway's requests out of the core, but keep their records open."""
+        self.in_sync = False
+        self._admitting = False
+        for request_id in self.requests:
+            self._owners.pop(request_id, None)
+        # The waiting go first, or they would be given the room of the running.
+        for request in sorted(self.requests.values(), key=lambda each: each.waiting_since is None):
+            if in_core := self._control.driver.snapshots.request(request.record.id):
+                self._finish_in_core(request, in_core.input_tokens, in_core.output_tokens)
+
+    def close_requests(self) -> None:
+        """End every request of a gateway that has died, with the tokens last heard of."""
+        self.free_room()
+        for request in self.requests.values():
+            request.end_wait()
+            self._control.close(request.record)
+
+    def _finish_in_core(
+        self, request: _MirroredRequest, input_tokens: int, output_tokens: int
+    ) -> None:
+        """Free a request's room, and charge its tenant's limits for the tokens not yet charged.
+
+        This can happen to one request many times, if its gateway keeps falling silent and waking.
+        """
+        old_input, old_output = request.charged
+        new_input = max(input_tokens - old_input, 0)
+        new_output = max(output_tokens - old_output, 0)
+        request.charged = old_input + new_input, old_output + new_output
+        self._control.driver.handle(Finished(request.record.id, (new_input, new_output)))
+
+    def _on_opened(self, message: Opened) -> None:
+        self._owners[message.record.id] = self
+        if isinstance(message.event, Arrival):
+            self._on_arrival(message.event, message.record)
+        else:
+            self._on_recovered(message.event, message.record)
+
+    def _on_arrival(self, arrival: Arrival, record: RequestRecord) -> None:
+        at = now()
+        self.requests[arrival.id] = _MirroredRequest(record, arrived_at=at, waiting_since=at)
+        if self._admitting:
+            self._control.open(arrival, record)
+        else:
+            self._pending_arrivals[arrival.id] = arrival
+
+    def _on_recovered(self, recovered: RecoveredRequest, record: RequestRecord) -> None:
+        if record.id in self._pending_arrivals:
+            return  # it came while the gateway was given up on, and has yet to be admitted
+        request = _mirror(recovered, record)
+        if earlier := self.requests.get(record.id):
+            request.charged = earlier.charged
+        self.requests[record.id] = request
+        self._control.driver.handle(recovered)
+        if recovered.answer and not self._control.driver.snapshots.request(record.id):
+            self._outside_core.add(record.id)
+
+    def _on_update(self, update: RequestUpdate) -> None:
+        request = self.requests[update.request]
+        record = request.record
+        if isinstance(update, Progressed):
+            record.input_tokens = update.input_tokens
+            record.output_tokens = update.output_tokens
+            if record.ttft is None:
+                record.ttft = now() - request.arrived_at
+        elif isinstance(update, AttemptFailed | Paused):
+            request.waiting_since = now()
+            if update.request in self._outside_core:  # its model has no queue to go back to
+                self._outside_core.remove(update.request)
+                self.deliver(Reject(update.request, Outcome.NO_ENDPOINTS))
+        self._control.report(update, record)
+
+    def _on_closed(self, message: Closed) -> None:
+        """End a request, which is unknown here if it ended while there was no Router."""
+        record = message.record
+        self._new_records += 1
+        self._owners.pop(record.id, None)
+        self._outside_core.discard(record.id)
+        self._pending_arrivals.pop(record.id, None)
+        request = self.requests.pop(record.id, None)
+        if request and any(request.charged):
+            self._finish_in_core(request, record.input_tokens, record.output_tokens)
+        self._control.close(record)
+
+
+def _mirror(recovered: RecoveredRequest, record: RequestRecord) -> _MirroredRequest:
+    """Return the Router's copy of a request that a gateway already had, its record up to date."""
+    record.input_tokens = recovered.input_tokens or 0
+    record.output_tokens = recovered.output_tokens
+    if record.ttft is None and recovered.output_tokens:
+        record.ttft = recovered.age
+    endpoints = tuple(each.id for each in (recovered.answer, recovered.prefill) if each)
+    waiting_since = None if endpoints else now()
+    return _MirroredRequest(record, now() - recovered.age, waiting_since, endpoints)
+
+
+async def _respond(routes: ASGIApp, request: ForwardedRequest) -> ForwardedResponse:
+    """Run a forwarded HTTP request through the Router's routes, and collect the response."""
+    unread: list[AsgiMessage] = [{"type": "http.request", "body": request.body}]
+    events: list[AsgiEvent] = []
+
+    async def receive() -> AsgiMessage:
+        return unread.pop() if unread else await asyncio.Future()
+
+    async def send(event: AsgiMessage) -> None:
+        events.append(dict(event))
+
+    try:
+        await routes(request.scope, receive, send)
+    except Exception:  # the routes have answered 500 by now
+        logger.exception("%s failed", request.scope["path"])
+    return ForwardedResponse(request.id, events)

@@ -54,7 +54,7 @@ class PrefillAbandoned(Message, frozen=True):
     kv_transfer_params: bytes  # JSON
 
 
-RequestNews = AttemptEvent | Resumed
+RequestUpdate = AttemptEvent | Resumed
 Notice = RejectedEarly | EngineSucceeded | EngineFailed | EngineBlamed | PrefillAbandoned
 
 
@@ -64,7 +64,7 @@ class Control(Protocol):
     def open(self, arrival: Arrival, record: RequestRecord) -> None:
         """Queue a new request."""
 
-    def report(self, news: RequestNews, record: RequestRecord) -> None:
+    def report(self, update: RequestUpdate, record: RequestRecord) -> None:
         """Tell the Router what has happened to an open request."""
 
     def close(self, record: RequestRecord) -> None:

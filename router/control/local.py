@@ -11,7 +11,7 @@ from router.control.interface import (
     Notice,
     PrefillAbandoned,
     RejectedEarly,
-    RequestNews,
+    RequestUpdate,
     Resumed,
 )
 from router.driver import CoreDriver
@@ -23,7 +23,7 @@ from router.table import Backend
 from router.telemetry.explain import RecentRequests
 from router.telemetry.history import History
 from router.telemetry.metrics import Metrics
-from router.usage.database import UsageRow
+from router.usage.billing import UsageRow
 from router.usage.ledger import UsageLedger
 
 
@@ -49,13 +49,13 @@ class LocalControl:
     def open(self, arrival: Arrival, record: RequestRecord) -> None:
         self.driver.handle(arrival)
 
-    def report(self, news: RequestNews, record: RequestRecord) -> None:
-        if isinstance(news, Resumed):
+    def report(self, update: RequestUpdate, record: RequestRecord) -> None:
+        if isinstance(update, Resumed):
             self._metrics.resumed(record)
             return
-        if isinstance(news, Paused):
+        if isinstance(update, Paused):
             self._metrics.paused(record)
-        self.driver.handle(news)
+        self.driver.handle(update)
 
     def close(self, record: RequestRecord) -> None:
         """Free a request's room, count it, and bill it. Every request with a record ends here."""

@@ -1,4 +1,4 @@
-"""Every engine that the router knows, and which of them the core may use."""
+"""Watches every engine that the Router knows, and tells the flow core which ones it may use."""
 
 import asyncio
 import contextlib
@@ -6,111 +6,203 @@ import dataclasses
 import functools
 import logging
 import math
-import re
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 
-from policies import Reading
-from router.clock import now
 from router.config.routing import RoutedModel
 from router.driver import CoreDriver
-from router.engines.client import EngineClient, free_prefill
+from router.engines.client import EngineClient
 from router.engines.connection import Session
+from router.engines.readings import parse_metrics
 from router.flow.events import MetricsSeen, ReplicaLost, ReplicasChanged
+from router.flow.snapshots import ReplicaSnapshot
 from router.table import Backend, Table
 from router.timings import Timings
-
-# MERGED readings:
-# MERGED Reads the few lines that matter out of vLLM's `/metrics`, which runs to 100 KB.
-
-
-# Of one engine. Anything beyond these was garbled on its way.
-MOST_WAITING = 2**20
-CAPACITIES = range(16, 2**32)
-
-_WAITING, _KV_USAGE = b"num_requests_waiting", b"kv_cache_usage_perc"
-_WORK = (b"prompt_tokens_total", b"generation_tokens_total", _KV_USAGE)
-_SAMPLE = re.compile(rb"\nvllm:(%b)(?:\{.*\}|(?=\s))[ \t]*(\S*)" % b"|".join((_WAITING, *_WORK)))
-_DEFERRED = b'reason="deferred"'
-_BY_REASON = re.compile(rb"\nvllm:num_requests_waiting_by_reason\{(.*)\}[ \t]*(\S*)")
-_CACHE_INFO = re.compile(rb"\nvllm:cache_config_info\{(.*)\}")
-_NUMERIC_LABEL = re.compile(rb'\b(\w++)="(\d{1,18})"')
-
-
-def parse_metrics(text: bytes, at: float) -> tuple[Reading | None, tuple[float, ...]]:
-    """The reading, and figures that change for as long as the engine gets any work done.
-
-    One impossible figure spoils the whole reading, and the gates go by the ledger.
-    """
-    text = b"\n" + text
-    samples = defaultdict(list)  # a data-parallel server has a sample for each of its engines
-    for name, value in _SAMPLE.findall(text):
-        samples[name].append(_number(value))
-    work = tuple(sum(n for n in samples[name] if 0 <= n < 2**63) for name in _WORK)
-    waiting, usages = samples[_WAITING], samples[_KV_USAGE]
-    deferred = [_number(n) for labels, n in _BY_REASON.findall(text) if _DEFERRED in labels]
-    possible = all(0 <= n <= MOST_WAITING for n in waiting + deferred)
-    possible &= all(0 <= n <= 1 for n in usages)
-    if not (waiting and possible):
-        return None, work
-    # With a capacity and no usage, the cache would be taken for empty.
-    cache = (sum(usages) / len(usages), _capacity(text)) if usages else (0.0, None)
-    return Reading(at, round(sum(waiting)), *cache, round(min(sum(deferred), sum(waiting)))), work
-
-
-def _number(written: bytes) -> float:
-    with contextlib.suppress(ValueError):
-        return float(written)
-    return math.nan
-
-
-def _capacity(text: bytes) -> int | None:
-    engines = _CACHE_INFO.findall(text)
-    each = [_kv_capacity(labels, len(engines)) for labels in engines]
-    return sum(each) if each and all(tokens in CAPACITIES for tokens in each) else None
-
-
-def _kv_capacity(labels: bytes, engines: int) -> int:
-    """One engine's. vLLM gives each its own tokens, but the blocks of them all."""
-    info = {name: int(value) for name, value in _NUMERIC_LABEL.findall(labels)}
-    blocks = info.get(b"num_gpu_blocks", 0) * info.get(b"block_size", 0)
-    return info.get(b"kv_cache_size_tokens", blocks // engines)
-
-
-# MERGED watch:
-# MERGED Keeps an eye on one engine: reads its metrics, notices a hang, and tries it again when out.
-
 
 logger = logging.getLogger("sluice")
 
 TRIAL_TIMEOUT = 10.0
+PREFILL_LEASE = 30.0  # after this, vLLM frees an abandoned prefill's KV blocks by itself
+
+
+class Engines:
+    """The Router's engines by endpoint id, each with a client and a monitor."""
+
+    def __init__(self, driver: CoreDriver, timings: Timings) -> None:
+        self._driver = driver
+        self._timings = timings
+        self._session = Session()
+        self._monitors: dict[str, EngineMonitor] = {}
+        self._unlisted: set[str] = set()  # no longer in the table, and not yet forgotten
+        self._prefill_cleanups: set[asyncio.Task[None]] = set()
+
+    def __getitem__(self, endpoint: str) -> EngineClient:
+        return self._monitors[endpoint].engine
+
+    def get(self, endpoint: str) -> EngineClient | None:
+        monitor = self._monitors.get(endpoint)
+        return monitor.engine if monitor else None
+
+    def __iter__(self) -> Iterator[EngineClient]:
+        return (monitor.engine for monitor in self._monitors.values())
+
+    @property
+    def busy(self) -> frozenset[str]:
+        """The endpoints that have requests on them."""
+        return frozenset(endpoint for endpoint, monitor in self._monitors.items() if monitor.busy)
+
+    @property
+    def condemned(self) -> dict[str, str]:
+        """The endpoints that the fleet should replace, each with the reason."""
+        return {
+            engine.id: engine.health.ejected_for or ""
+            for engine in self
+            if engine.health.condemned and (engine.health.lost or self._has_usable_peer(engine))
+        }
+
+    def update(self, table: Table) -> None:
+        """Start watching a table's new backends, and stop using those that it no longer lists."""
+        listed = {backend.endpoint.id: backend for backend in table.backends}
+        for backend in listed.values():
+            self._track(backend, table)
+        self._unlisted = self._monitors.keys() - listed.keys()
+        gone = [self[endpoint] for endpoint in self._unlisted]
+        for engine in gone:
+            engine.backend = dataclasses.replace(engine.backend, draining=True)
+        for model in table.config.models:
+            self._publish_ready(model)
+        for engine in gone:
+            # An external engine may well be running still, so its requests are left to finish.
+            if not engine.backend.external:
+                engine.health.mark_lost("it has stopped", self._driver.clock.now)
+                self._driver.handle(ReplicaLost(engine.backend.model, engine.id))
+        self.forget_unlisted()
+
+    def forget_unlisted(self) -> None:
+        """Drop the unlisted engines that are idle. A busy one's requests will still look it up."""
+        for endpoint in self._unlisted - self.busy:
+            self._unlisted.remove(endpoint)
+            self._monitors.pop(endpoint).stop()
+
+    def failed(
+        self, engine: EngineClient, fingerprint: int, tenant: str, unreachable: bool
+    ) -> None:
+        """Count a failed request against an engine, which may eject it."""
+        if unreachable:
+            engine.health.reachable = False
+        engine.health.failed(fingerprint, tenant)
+        self._eject_if_failing(engine)
+
+    def blame(self, engine: EngineClient) -> None:
+        """Note that an engine's failures were its own fault, which may eject it."""
+        engine.health.blame()
+        self._eject_if_failing(engine)
+
+    def free_prefill(self, decode: EngineClient, params: object) -> None:
+        """Free the KV blocks of a prefill that `decode` did not take.
+
+        This goes on in the background, since the request may be over.
+        """
+        task = asyncio.create_task(self._free_prefill(decode, params))
+        self._prefill_cleanups.add(task)
+        task.add_done_callback(self._prefill_cleanups.discard)
+
+    async def close(self) -> None:
+        for monitor in self._monitors.values():
+            monitor.stop()
+        for task in self._prefill_cleanups:
+            task.cancel()
+        await self._session.close()
+
+    def _track(self, backend: Backend, table: Table) -> None:
+        """Start a monitor for a backend, or bring the one that it has up to date."""
+        model = table.config.models.get(backend.model)
+        if monitor := self._monitors.get(backend.endpoint.id):
+            monitor.engine.backend = backend
+            monitor.model = model or monitor.model
+        elif model:
+            engine = EngineClient(backend, self._session, self._timings)
+            publish = functools.partial(self._publish_ready, backend.model)
+            monitor = EngineMonitor(engine, model, self._driver, publish, self._timings)
+            self._monitors[engine.id] = monitor
+
+    def _eject_if_failing(self, engine: EngineClient) -> None:
+        health = engine.health
+        if health.failing and not health.ejected_for and self._has_usable_peer(engine):
+            health.eject("it fails its requests", self._driver.clock.now)
+        self._publish_ready(engine.backend.model)
+
+    def _publish_ready(self, model: str) -> None:
+        """Tell the flow core which of a model's replicas may take new requests."""
+        if model not in self._driver.snapshots.model_names():
+            return
+        engines = self._not_draining(model)
+        covered = {engine.backend.endpoint.stage for engine in engines if engine.health.usable}
+        # Errors alone never take out a stage's last engine: an error beats no engine at all.
+        ready = [
+            engine.backend.endpoint
+            for engine in engines
+            if engine.health.reachable and not engine.health.lost
+            if engine.health.usable or engine.backend.endpoint.stage not in covered
+        ]
+        self._driver.handle(ReplicasChanged(model, ready))
+
+    def _not_draining(self, model: str) -> list[EngineClient]:
+        return [e for e in self if e.backend.model == model and not e.backend.draining]
+
+    def _has_usable_peer(self, engine: EngineClient) -> bool:
+        """Return whether another engine of the same model and stage could take this one's work."""
+        stage = engine.backend.endpoint.stage
+        return any(
+            peer is not engine and peer.health.usable and peer.backend.endpoint.stage == stage
+            for peer in self._not_draining(engine.backend.model)
+        )
+
+    async def _free_prefill(self, decode: EngineClient, params: object) -> None:
+        """Ask the group's decode engines in turn, since only they can have a prefill freed."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(PREFILL_LEASE):
+                while True:
+                    for engine in self._decoders_beside(decode):
+                        if await engine.free_prefill(params):
+                            return
+                    await asyncio.sleep(self._timings.free_prefill_interval)
+
+    def _decoders_beside(self, decode: EngineClient) -> list[EngineClient]:
+        """Return its group's reachable decode engines. Its peers go first: it may have failed."""
+        role = _role(decode.backend)
+        able = [e for e in self if _role(e.backend) == role and e.health.reachable]
+        return sorted(able, key=lambda engine: (engine.health.lost, engine is decode))
 
 
 class EngineMonitor:
+    """Reads one engine's metrics, notices when it hangs, and tries it again while it is out."""
+
     def __init__(
         self,
         engine: EngineClient,
         model: RoutedModel,
         driver: CoreDriver,
-        on_change: Callable[[], None],
+        on_health_change: Callable[[], None],
         timings: Timings,
     ) -> None:
-        self._timings = timings
         self.engine = engine
         self.model = model
+        self._model_name = engine.backend.model
         self._driver = driver
-        self._on_change = on_change
-        self._key = engine.backend.model, engine.backend.endpoint.id
+        self._clock = driver.clock
+        self._on_health_change = on_health_change
+        self._timings = timings
         self._read_at = -math.inf
-        self._work: object = None
-        self._silence = 0.0
+        self._activity: object = None  # figures that change whenever the engine gets work done
+        self._stalled_for = 0.0  # seconds for which it has been busy and they have not changed
         # Side by side, because an engine that is out may still hang with requests on it.
-        self._tasks = [asyncio.create_task(self._repeat(s)) for s in (self._recover, self._observe)]
+        steps = (self._recover, self._observe)
+        self._tasks = [asyncio.create_task(self._repeat(step)) for step in steps]
 
     @property
     def busy(self) -> bool:
-        replica = self._driver.snapshots.replica(*self._key)
-        return replica is not None and replica.busy
+        load = self._load()
+        return load is not None and load.busy
 
     def stop(self) -> None:
         while self._tasks:  # let go of each, since its traceback would hold us in a cycle
@@ -125,187 +217,76 @@ class EngineMonitor:
                 await asyncio.sleep(self._timings.idle_metrics_interval)
 
     async def _recover(self) -> None:
+        """Bring an unreachable or ejected engine back into service, if it now works."""
         health = self.engine.health
         if not health.reachable and await self.engine.is_up():
             health.reachable = True
-            self._on_change()
-        if health.reachable and health.ejected_for and now() >= health.trial_at:
-            await self._try_again()
+            self._on_health_change()
+        if health.reachable and health.ejected_for and self._clock.now >= health.trial_at:
+            await self._try_to_reinstate()
         await asyncio.sleep(self._timings.recovery_interval)
 
-    async def _try_again(self) -> None:
+    async def _try_to_reinstate(self) -> None:
         health = self.engine.health
         status = await self._trial(min(TRIAL_TIMEOUT, self.model.stall_timeout / 2))
         if status and status < 500:
             health.reinstate()
         else:
-            health.eject(health.ejected_for or "", now())
-        self._on_change()
+            health.eject(health.ejected_for or "", self._clock.now)
+        self._on_health_change()
 
     async def _observe(self) -> None:
-        began = now()
+        """Read the engine's metrics when they are due, and check it if its work has stalled."""
+        began = self._clock.now
         gate = self.model.flow_control.saturation_controller.policy
         await asyncio.sleep(min(gate.metrics_interval, self._timings.max_metrics_interval))
-        due = (
-            self.engine.health.reachable
-            and now() >= self._read_at + self._timings.idle_metrics_interval
-        )
+        idle_read_at = self._read_at + self._timings.idle_metrics_interval
+        due = self.engine.health.reachable and self._clock.now >= idle_read_at
         if not (self.busy or due):
             return
-        if await self._work_has_moved():
-            self._silence = 0.0
+        if await self._read_metrics():
+            self._stalled_for = 0.0
         elif self.busy:
-            self._silence += now() - began
-        if self._silence > self.model.stall_timeout / 2:
+            self._stalled_for += self._clock.now - began
+        # The trial request gets the other half of the timeout.
+        if self._stalled_for > self.model.stall_timeout / 2:
             await self._check_for_hang()
 
-    async def _work_has_moved(self) -> bool:
-        self._read_at = now()
+    async def _read_metrics(self) -> bool:
+        """Give the core a new reading, and return whether any work was done since the last."""
+        self._read_at = self._clock.now
         text = await self.engine.metrics()
         if text is None:
             self.engine.health.reachable = False
-            self._on_change()
-        reading, work = parse_metrics(text or b"", self._read_at)
-        self._driver.handle(MetricsSeen(*self._key, reading))
-        before, self._work = self._work, (work, self._updates())
-        return self._work != before
+            self._on_health_change()
+        reading, counters = parse_metrics(text or b"", self._read_at)
+        self._driver.handle(MetricsSeen(self._model_name, self.engine.id, reading))
+        load = self._load()
+        before = self._activity
+        self._activity = (counters, load.updates if load else 0)
+        return self._activity != before
 
     async def _check_for_hang(self) -> None:
-        """Silence proves nothing, since an unstreamed answer is silent too. So ask for a token."""
+        """Ask a stalled engine for a token, and take it for hung if nothing comes.
+
+        The stall alone proves nothing, since an unstreamed answer is silent too.
+        """
         answered = await self._trial(self.model.stall_timeout / 2)
-        if not answered and not await self._work_has_moved():
-            self.engine.health.lose("it hangs", now())
-            self._on_change()
-            self._driver.handle(ReplicaLost(*self._key))
-        self._silence = 0.0
+        if not answered and not await self._read_metrics():
+            self.engine.health.mark_lost("it hangs", self._clock.now)
+            self._on_health_change()
+            self._driver.handle(ReplicaLost(self._model_name, self.engine.id))
+        self._stalled_for = 0.0
 
     async def _trial(self, timeout: float) -> int | None:
         with contextlib.suppress(TimeoutError):
             return await asyncio.wait_for(self.engine.trial(), timeout)
         return None
 
-    def _updates(self) -> int:
-        replica = self._driver.snapshots.replica(*self._key)
-        return replica.updates if replica else 0
+    def _load(self) -> ReplicaSnapshot | None:
+        return self._driver.snapshots.replica(self._model_name, self.engine.id)
 
 
-class Engines:
-    def __init__(self, driver: CoreDriver, timings: Timings) -> None:
-        self._timings = timings
-        self._driver = driver
-        self._session = Session()
-        self._watches: dict[str, EngineMonitor] = {}
-        self._unlisted: set[str] = set()
-        self._errands: set[asyncio.Task[None]] = set()
-
-    def __getitem__(self, endpoint: str) -> EngineClient:
-        return self._watches[endpoint].engine
-
-    def get(self, endpoint: str) -> EngineClient | None:
-        watch = self._watches.get(endpoint)
-        return watch.engine if watch else None
-
-    def __iter__(self) -> Iterator[EngineClient]:
-        return (watch.engine for watch in self._watches.values())
-
-    @property
-    def busy(self) -> frozenset[str]:
-        return frozenset(endpoint for endpoint, watch in self._watches.items() if watch.busy)
-
-    @property
-    def condemned(self) -> dict[str, str]:
-        return {
-            engine.backend.endpoint.id: engine.health.ejected_for or ""
-            for engine in self
-            if engine.health.condemned and (engine.health.lost or self._has_usable_peer(engine))
-        }
-
-    def update(self, table: Table) -> None:
-        listed = {backend.endpoint.id: backend for backend in table.backends}
-        for backend in listed.values():
-            self._track(backend, table)
-        self._unlisted = self._watches.keys() - listed.keys()
-        gone = [self[endpoint] for endpoint in self._unlisted]
-        for engine in gone:
-            engine.backend = dataclasses.replace(engine.backend, draining=True)
-        for model in table.config.models:
-            self._publish(model)
-        for engine in gone:
-            if not engine.backend.external:
-                engine.health.lose("it has stopped", now())
-                self._driver.handle(ReplicaLost(engine.backend.model, engine.backend.endpoint.id))
-        self.forget_unlisted()
-
-    def forget_unlisted(self) -> None:
-        """One that is still busy stays for now, as its attempts will look it up."""
-        for endpoint in self._unlisted - self.busy:
-            self._unlisted.remove(endpoint)
-            self._watches.pop(endpoint).stop()
-
-    def free_prefill(self, decode: EngineClient, params: object) -> None:
-        """In the background, since the request may be over."""
-        errand = asyncio.create_task(
-            free_prefill(self, decode, params, self._timings.free_prefill_interval)
-        )
-        self._errands.add(errand)
-        errand.add_done_callback(self._errands.discard)
-
-    def failed(
-        self, engine: EngineClient, fingerprint: int, tenant: str, unreachable: bool
-    ) -> None:
-        if unreachable:
-            engine.health.reachable = False
-        engine.health.failed(fingerprint, tenant)
-        self._judge(engine)
-
-    def blame(self, engine: EngineClient) -> None:
-        engine.health.blame()
-        self._judge(engine)
-
-    async def close(self) -> None:
-        for watch in self._watches.values():
-            watch.stop()
-        for errand in self._errands:
-            errand.cancel()
-        await self._session.close()
-
-    def _judge(self, engine: EngineClient) -> None:
-        health = engine.health
-        if health.failing and not health.ejected_for and self._has_usable_peer(engine):
-            health.eject("it fails its requests", now())
-        self._publish(engine.backend.model)
-
-    def _track(self, backend: Backend, table: Table) -> None:
-        model = table.config.models.get(backend.model)
-        if watch := self._watches.get(backend.endpoint.id):
-            watch.engine.backend, watch.model = backend, model or watch.model
-        elif model:
-            engine = EngineClient(backend, self._session, self._timings)
-            publish = functools.partial(self._publish, backend.model)
-            self._watches[backend.endpoint.id] = EngineMonitor(
-                engine, model, self._driver, publish, self._timings
-            )
-
-    def _publish(self, model: str) -> None:
-        if model not in self._driver.snapshots.model_names():
-            return
-        engines = self._serving(model)
-        covered = {engine.backend.endpoint.stage for engine in engines if engine.health.usable}
-        # Errors alone never take out the last one: an engine's error beats no engine at all.
-        ready = [
-            engine.backend.endpoint
-            for engine in engines
-            if engine.health.reachable and not engine.health.lost
-            if engine.health.usable or engine.backend.endpoint.stage not in covered
-        ]
-        self._driver.handle(ReplicasChanged(model, ready))
-
-    def _serving(self, model: str) -> list[EngineClient]:
-        return [e for e in self if e.backend.model == model and not e.backend.draining]
-
-    def _has_usable_peer(self, engine: EngineClient) -> bool:
-        stage = engine.backend.endpoint.stage
-        return any(
-            peer is not engine and peer.health.usable and peer.backend.endpoint.stage == stage
-            for peer in self._serving(engine.backend.model)
-        )
+def _role(backend: Backend) -> tuple[str, str, str]:
+    """Return what interchangeable engines have in common: their model, group and stage."""
+    return backend.model, backend.endpoint.group, backend.endpoint.stage

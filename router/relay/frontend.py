@@ -1,14 +1,19 @@
-"""The one attempt loop, for HTTP and handle alike. It holds the bodies; the core sees summaries."""
+"""Sees a request through from its arrival to its end, whether it came by HTTP or by a handle.
+
+The front end holds the bodies, and the flow core sees only summaries. It reports each arrival,
+waits for the core's `Dispatch`, and runs an `EngineCall`. After a pause or a failure the request
+goes back to its place in the queue, and the next attempt continues the same answer.
+"""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import msgspec
 
-from router.clock import POLL_INTERVAL, now, until
+from router.clock import POLL_INTERVAL, Clock, now, until
 from router.config.routing import RouterConfig
 from router.control.interface import (
     Control,
@@ -46,78 +51,93 @@ RETRIES = 1
 
 
 @dataclass(slots=True)
-class _Running:
-    attempt: int
+class _RunningAttempt:
+    """The task that runs an attempt, and the reason if the front end has cancelled it."""
+
+    number: int
     task: asyncio.Task[bytes]
     revoked: Revoke | None = None
-    cut_off: bool = False  # by a shutdown
+    shut_down: bool = False
 
 
-class _Paused(Exception):
-    """The attempt was aborted to make room, through nobody's fault."""
+class _AttemptPaused(Exception):
+    """An attempt was aborted to make room, through nobody's fault."""
 
 
 class FrontEnd:
+    """Holds the open requests of one process, which is the Router or a gateway."""
+
+    # Set by `configure`.
     config: RouterConfig
     catalog: Catalog
     rights: Rights
 
-    def __init__(self, control: Control, first_id: int = 0) -> None:
+    def __init__(self, control: Control, first_id: int = 0, clock: Clock | None = None) -> None:
         self.errands = UnqueuedCalls(control)
         self.stopping = False
         self._control = control
-        self._calls: dict[int, OpenRequest] = {}
-        self._running: dict[int, _Running] = {}
-        self._tenants: set[str] = set()  # the first two that it has seen
+        # The time is read for every token, so the machine's is read with no `Clock` in between.
+        self._now: Callable[[], float] = (lambda: clock.now) if clock else now
         self._ids = itertools.count(first_id)
+        self._requests: dict[int, OpenRequest] = {}
+        self._running: dict[int, _RunningAttempt] = {}  # by request
+        self._tenants_seen: set[str] = set()  # the first two, to know if there is more than one
 
     def configure(self, config: RouterConfig) -> None:
-        self.config, self.catalog = config, Catalog(config)
+        self.config = config
+        self.catalog = Catalog(config)
         self.rights = Rights(config, self.catalog)
 
     def identify(self, raw_headers: Iterable[tuple[bytes, bytes]]) -> Caller:
+        """Return who sent an HTTP request. Raise if its key or headers will not do."""
         return from_headers(raw_headers, self.config.access.owners, self.config.bounds)
 
     def turn_away(self, error: ApiError, request_id: str, tenant: str | None) -> None:
-        """Tells the Router of a request that will never reach a queue."""
-        refusal = rejections.of_turned_away(error, tenant, self.config)
-        self._control.notify(RejectedEarly(EarlyRejection(request_id, tenant, refusal)))
+        """Tell the Router of a request that was rejected before it reached a queue."""
+        rejection = rejections.of_turned_away(error, tenant, self.config)
+        self._control.notify(RejectedEarly(EarlyRejection(request_id, tenant, rejection)))
 
     @property
     def open_records(self) -> list[RequestRecord]:
-        return [call.record for call in self._calls.values()]
+        return [request.record for request in self._requests.values()]
 
     def deliver(self, command: Command) -> None:
-        if not (call := self._calls.get(command.request)):
+        """Take a command from the flow core. One for a request that has ended is ignored."""
+        request = self._requests.get(command.request)
+        if not request:
             return
         if isinstance(command, Revoke):
-            # Not from inside the attempt, whose own progress may have set this off.
-            asyncio.get_running_loop().call_soon(self._revoke, call, command)
-        elif not call.decision.done():  # it is cancelled when the client has just left
-            call.decision.set_result(command)
+            # Not at once: we may be inside the attempt, whose own progress set this off.
+            asyncio.get_running_loop().call_soon(self._revoke, request, command)
+        elif not request.decision.done():  # it is cancelled when the client has just left
+            request.decision.set_result(command)
 
     async def serve(self, body: Body, caller: Caller, sink: Sink) -> bytes:
-        """Returns the last bytes of the answer, to be sent now that its place has been freed."""
+        """Queue a request and relay its answer to `sink`. Raise `ApiError` if it gets none.
+
+        The answer's last bytes are returned, for the caller to send now that its room is free.
+        """
         try:
-            target = self._admit(body, caller)
+            target = self._authorise(body, caller)
             objective = self.rights.objective(target.model, caller)
         except ApiError as error:
             self.turn_away(error, caller.request_id, caller.tenant)
             raise
-        if body.route in FREE and (answer := await self.errands.tokenize(body, target, sink)):
-            return answer
+        if body.route in FREE:
+            answer = await self.errands.tokenize(body, target, sink)
+            if answer:
+                return answer
         ttft = self.rights.ttft(target.model, objective, caller)
         arrival = summarise(next(self._ids), work_in(body, target), caller, target, objective, ttft)
         record = open_record(arrival, caller, body)
-        call = OpenRequest(
-            arrival, record, body, caller, sink, Rewriter(body, arrival.resumable), now()
-        )
-        self._calls[arrival.id] = call
-        if len(self._tenants) < 2:
-            self._tenants.add(caller.tenant)
+        rewriter = Rewriter(body, arrival.resumable)
+        request = OpenRequest(arrival, record, body, caller, sink, rewriter, self._now())
+        self._requests[arrival.id] = request
+        if len(self._tenants_seen) < 2:
+            self._tenants_seen.add(caller.tenant)
         try:
             self._control.open(arrival, record)
-            rest = await self._attempt_until_answered(call)
+            rest = await self._attempt_until_answered(request)
             record.outcome = Outcome.COMPLETED
             return rest
         except ApiError as error:
@@ -125,116 +145,132 @@ class FrontEnd:
             record.refusal = rejections.of_admitted(error, record, self.config)
             raise
         finally:
-            del self._calls[arrival.id]
-            self._control.close(call.close_record())
+            del self._requests[arrival.id]
+            self._control.close(request.close_record(self._now()))
             body.release()
 
     async def drain(self, timeout: float) -> None:
-        """Refuses all that waits or comes. What runs may go on for this long, then gets an error.
+        """Reject all that waits or comes. What runs may go on for `timeout`, then gets an error.
 
-        The core needs no word of it: each request leaves by `finish`, as ever.
+        The core needs no word of this, since each request still ends through `serve`.
         """
         self.stopping = True
-        for request in self._calls.keys() - self._running.keys():
-            self.deliver(Reject(request, Outcome.SHUTTING_DOWN))
-        if not await until(lambda: not self._calls, now() + timeout):
-            logger.warning("%d requests outlasted shutdownTimeout.", len(self._calls))
-        while self._calls:
+        for waiting in self._requests.keys() - self._running.keys():
+            self.deliver(Reject(waiting, Outcome.SHUTTING_DOWN))
+        if not await until(lambda: not self._requests, now() + timeout):
+            logger.warning("%d requests outlasted shutdownTimeout.", len(self._requests))
+        while self._requests:
             for running in self._running.values():
-                running.cut_off = running.cut_off or running.task.cancel()
+                if not running.shut_down:
+                    running.shut_down = running.task.cancel()
             await asyncio.sleep(POLL_INTERVAL)
 
-    def _admit(self, body: Body, caller: Caller) -> Target:
-        """A header may name another model, though an alias comes first, as EPP's rules do."""
+    def _authorise(self, body: Body, caller: Caller) -> Target:
+        """Check that the caller may make this request, and return the model that it goes to."""
         if self.stopping:
             raise _shutting_down()
         sent = body.model
+        # A header may name another model, though an alias comes first, as EPP's rules do.
         if caller.model and sent not in self.config.aliases:
             body.model = caller.model
         self.rights.admit(body, caller)
         target = self.errands.destination(body, caller.tenant, self.catalog)
-        body.model = sent  # which the answer shows
+        body.model = sent  # the answer shows the name that the client sent
         return target
 
-    async def _attempt_until_answered(self, call: OpenRequest) -> bytes:
+    async def _attempt_until_answered(self, request: OpenRequest) -> bytes:
+        """Run an attempt at each `Dispatch`, until one succeeds or the request is given up."""
         failures: list[EngineFailure] = []
         while True:
-            decision = await self._wait(call)
+            decision = await self._wait_for_decision(request)
             if isinstance(decision, Reject):
-                unretried = decision.outcome is Outcome.ENGINE_ERROR
-                raise failures[-1].error if unretried else ApiError.refusal(decision)
-            call.decision = asyncio.Future()
+                if decision.outcome is Outcome.ENGINE_ERROR:  # the core will not retry it
+                    raise failures[-1].error
+                raise ApiError.refusal(decision)
+            request.decision = asyncio.Future()
             try:
-                rest = await self._attempt(call, decision)
-            except _Paused:
-                self._control.report(Paused(call.arrival.id), call.record)
+                rest = await self._attempt(request, decision)
+            except _AttemptPaused:
+                self._control.report(Paused(request.arrival.id), request.record)
             except EngineFailure as failure:
                 failures.append(failure)
-                self._report(call, failure)
-                if not call.rewriter.can_continue or len(failures) > RETRIES:
+                self._report_failure(request, failure)
+                if not request.rewriter.can_continue or len(failures) > RETRIES:
                     raise failure.error from None
-                self._control.report(AttemptFailed(call.arrival.id, failure.engine.id), call.record)
+                failed = AttemptFailed(request.arrival.id, failure.engine.id)
+                self._control.report(failed, request.record)
             else:
-                for earlier in failures:
+                for earlier in failures:  # the request has just proved to be a sound one
                     self._control.notify(EngineBlamed(earlier.engine.id))
                 return rest
 
-    def _report(self, call: OpenRequest, failure: EngineFailure) -> None:
-        endpoint, fingerprint = failure.engine.id, call.body.fingerprint()
-        self._control.notify(
-            EngineFailed(endpoint, fingerprint, call.caller.tenant, failure.unreachable)
-        )
-        # No retry and no other tenant can bear it out, but then nobody else can be hurt either.
-        if not call.rewriter.can_continue and len(self._tenants | self.config.weights.keys()) == 1:
-            self._control.notify(EngineBlamed(endpoint))
-
-    async def _wait(self, call: OpenRequest) -> Dispatch | Reject:
-        if self.stopping and not call.decision.done():
+    async def _wait_for_decision(self, request: OpenRequest) -> Dispatch | Reject:
+        if self.stopping and not request.decision.done():
             raise _shutting_down()
-        since = now()
+        since = self._now()
         try:
-            return await call.decision
+            return await request.decision
         finally:
-            call.queued_for += now() - since
+            request.queued_for += self._now() - since
 
-    async def _attempt(self, call: OpenRequest, dispatch: Dispatch) -> bytes:
-        prefill = self._control.engine(dispatch.prefill.endpoint) if dispatch.prefill else None
-        engine = self._control.engine(dispatch.answer.endpoint)
-        attempt = EngineCall(call, self._control, engine, prefill)
+    async def _attempt(self, request: OpenRequest, dispatch: Dispatch) -> bytes:
+        """Run one `EngineCall`, in a task of its own so that it can be cancelled alone."""
+        control = self._control
+        prefill = control.engine(dispatch.prefill.endpoint) if dispatch.prefill else None
+        engine = control.engine(dispatch.answer.endpoint)
+        call = EngineCall(request, control, engine, prefill, self._now)
         if dispatch.allowances:
-            attempt.headers |= rate_limit_headers(dispatch.allowances)
-        if call.rewriter.started:
-            self._control.report(Resumed(call.arrival.id), call.record)
-        running = _Running(dispatch.answer.attempt, asyncio.create_task(attempt.run()))
-        self._running[call.arrival.id] = running
+            call.headers |= rate_limit_headers(dispatch.allowances)
+        if request.rewriter.started:
+            control.report(Resumed(request.arrival.id), request.record)
+        running = _RunningAttempt(dispatch.answer.attempt, asyncio.create_task(call.run()))
+        self._running[request.arrival.id] = running
         try:
             return await running.task
         except asyncio.CancelledError:
             if _caller_has_left():
                 raise
-            if running.cut_off:
+            if running.shut_down:
                 raise _shutting_down() from None
             if not running.revoked:
                 raise
-            call.rewriter.interrupted()
-            raise (_Paused() if running.revoked.pause else attempt.lost()) from None
+            request.rewriter.interrupted()
+            if running.revoked.pause:
+                raise _AttemptPaused from None
+            raise call.lost_engine_failure() from None
         finally:
-            del self._running[call.arrival.id]
-            if attempt.untaken:
-                self._control.notify(
-                    PrefillAbandoned(engine.id, msgspec.json.encode(attempt.untaken))
-                )
+            del self._running[request.arrival.id]
+            if call.untaken_prefill:
+                params = msgspec.json.encode(call.untaken_prefill)
+                control.notify(PrefillAbandoned(engine.id, params))
 
-    def _revoke(self, call: OpenRequest, revoke: Revoke) -> None:
-        """Decided and done in one step, so that no event can go out in between."""
+    def _revoke(self, request: OpenRequest, revoke: Revoke) -> None:
+        """Abort a running attempt, or decline a pause after which it could not be continued.
+
+        It decides and cancels in one step, so that no token can go out in between.
+        """
         running = self._running.get(revoke.request)
-        if not running or running.attempt != revoke.attempt or running.revoked:
+        if not running or running.number != revoke.attempt or running.revoked:
             return
-        if revoke.pause and (self.stopping or not call.rewriter.can_continue):
-            self._control.report(PauseDeclined(revoke.request), call.record)
+        if revoke.pause and (self.stopping or not request.rewriter.can_continue):
+            self._control.report(PauseDeclined(revoke.request), request.record)
         else:
             running.revoked = revoke
             running.task.cancel()
+
+    def _report_failure(self, request: OpenRequest, failure: EngineFailure) -> None:
+        """Count a failure against its engine's health."""
+        endpoint = failure.engine.id
+        fingerprint = request.body.fingerprint()
+        tenant = request.caller.tenant
+        self._control.notify(EngineFailed(endpoint, fingerprint, tenant, failure.unreachable))
+        # With no retry and no second tenant, nothing could ever show that the engine is at fault.
+        # But then a wrong ejection hurts no other tenant, so it is blamed at once.
+        if not request.rewriter.can_continue and self._has_only_one_tenant():
+            self._control.notify(EngineBlamed(endpoint))
+
+    def _has_only_one_tenant(self) -> bool:
+        return len(self._tenants_seen | self.config.weights.keys()) == 1
 
 
 def _shutting_down() -> ApiError:
@@ -242,5 +278,6 @@ def _shutting_down() -> ApiError:
 
 
 def _caller_has_left() -> bool:
+    """Return whether the task that runs `serve` is being cancelled, and not just its attempt."""
     task = asyncio.current_task()
     return bool(task and task.cancelling())

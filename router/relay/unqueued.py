@@ -1,4 +1,7 @@
-"""What an engine gives without running its model, so in no queue: token ids, stored responses."""
+"""The requests that need an engine but not its model, and so can skip the queues.
+
+They are the tokenizer's routes, and reading a response that an engine has stored.
+"""
 
 import asyncio
 import contextlib
@@ -21,19 +24,25 @@ from router.request.access import Catalog, Target
 from router.request.body import Body
 from router.table import Backend
 
-AT_ONCE = 16  # tokenizer calls; any more take their turn in the queues, so a flood harms nobody
+# Any more than this take their turn in the queues, so that a flood of them harms nobody.
+MAX_TOKENIZER_CALLS = 16
 TIMEOUT = 10.0
 
 
 class UnqueuedCalls:
+    """Sends such requests straight to an engine, and finds the engine that stored a response."""
+
     def __init__(self, control: Control) -> None:
         self._control = control
         self._tokenizing = 0
 
     async def tokenize(self, body: Body, target: Target, sink: Sink) -> bytes | None:
-        """None leaves it to the queues, which wait, retry and refuse."""
-        backends = list(self._serving(target))
-        if not backends or self._tokenizing >= AT_ONCE:
+        """Return an engine's answer to a tokenizer call, having sent `sink` its headers.
+
+        Return None to leave the call to the queues, which can wait, retry and reject.
+        """
+        backends = list(self._backends_for(target))
+        if not backends or self._tokenizing >= MAX_TOKENIZER_CALLS:
             return None
         backend = random.choice(backends)
         engine = self._control.engine(backend.endpoint.id)
@@ -41,7 +50,7 @@ class UnqueuedCalls:
         self._tokenizing += 1
         try:
             post = engine.post(body.route, data, secrets.token_hex(16))
-            status, answer = await _reply(post, body.bounds)
+            status, answer = await _status_and_body(post, body.bounds)
         finally:
             self._tokenizing -= 1
         if status != 200:
@@ -51,10 +60,11 @@ class UnqueuedCalls:
         return answer
 
     def destination(self, body: Body, tenant: str, catalog: Catalog) -> Target:
-        """A request that continues a stored response goes where that is."""
+        """Return where a request goes. One that continues a stored response goes to its engine."""
         if body.previous_response is None:
             return catalog.draw(body.model)
-        if (backend := self._holder(body.previous_response, tenant)).draining:
+        backend = self._holder(body.previous_response, tenant)
+        if backend.draining:
             raise not_found(body.previous_response)
         for target in catalog.targets(body.model):
             if target.model == backend.model:
@@ -65,12 +75,14 @@ class UnqueuedCalls:
     async def stored_response(
         self, response: str, tenant: str, catalog: Catalog, bounds: Bounds
     ) -> bytes:
+        """Fetch a tenant's stored response, under the model name that it was asked for by."""
         backend = self._holder(response, tenant)
         engine = self._control.engine(backend.endpoint.id)
-        status, answer = await _reply(engine.get(f"/v1/responses/{response}"), bounds)
+        status, answer = await _status_and_body(engine.get(f"/v1/responses/{response}"), bounds)
         if status == 404:
             raise not_found(response)
-        if status != 200 or (fields := fields_of(answer)) is None:
+        fields = fields_of(answer) if status == 200 else None
+        if fields is None:
             message = f"The engine {backend.endpoint.name} did not give the response."
             raise ApiError.of(502, Outcome.ENGINE_ERROR.value, message)
         names = filter(ResponseId.owned(response, tenant).is_of, catalog.names)
@@ -78,21 +90,24 @@ class UnqueuedCalls:
         return msgspec.json.encode(fields)
 
     def _holder(self, response: str, tenant: str) -> Backend:
-        """A response is gone with the engine that stored it."""
+        """Return the backend that stored a response. Raise a 404 if that engine has gone."""
         stored = ResponseId.owned(response, tenant)
         for backend in self._control.backends():
             if stored.is_on(backend.endpoint.id):
                 return backend
         raise not_found(response)
 
-    def _serving(self, target: Target) -> Iterator[Backend]:
+    def _backends_for(self, target: Target) -> Iterator[Backend]:
         for backend in self._control.backends():
-            has_it = not target.adapter or target.adapter in backend.endpoint.adapters
-            if backend.model == target.model and has_it and not backend.draining:
+            has_adapter = not target.adapter or target.adapter in backend.endpoint.adapters
+            if backend.model == target.model and has_adapter and not backend.draining:
                 yield backend
 
 
-async def _reply(request: Awaitable[Response], bounds: Bounds) -> tuple[int | None, bytes]:
+async def _status_and_body(
+    request: Awaitable[Response], bounds: Bounds
+) -> tuple[int | None, bytes]:
+    """Return an engine's status and body. The status is None if it fails or takes too long."""
     with contextlib.suppress(HttpError, TimeoutError):
         async with asyncio.timeout(TIMEOUT):
             with await request as response:

@@ -1,4 +1,4 @@
-"""What a caller may ask for, once it is known who it is."""
+"""What a known caller may ask for: which models, objectives, deadlines and media URLs."""
 
 import math
 import random
@@ -16,71 +16,37 @@ from router.errors import ApiError
 from router.request.body import Body
 from router.request.caller import Caller
 
-# MERGED media:
-# MERGED Which URLs in a prompt an engine may fetch.
-# MERGED
-# MERGED vLLM reads a URL with urllib3, and then fetches it with aiohttp or requests. Parsers
-# disagree on
-# MERGED odd URLs, so only a host written plainly is accepted: no user name, escape or backslash.
-
-
 ANY_HOST = "*"
+NO_OBJECTIVE = Objective(name="none")
 
+# These never compare the deadlines of different tenants. Any other fairness policy may.
+_BLIND_TO_DEADLINES = (VirtualTokenCount, RoundRobin)
+
+# vLLM reads a URL with urllib3, and then fetches it with aiohttp or requests. Parsers disagree on
+# odd URLs, so only a host written plainly is accepted: no user name, escape or backslash.
 _HOST = r"[a-z0-9_.-]+|\[[0-9a-f:]+\]"
 _URL = re.compile(rf"https?://({_HOST})(:[0-9]{{1,5}})?([/?#]|\Z)", re.ASCII | re.IGNORECASE)
 
 
-def host_of(url: str) -> str | None:
-    return match[1].lower() if (match := _URL.match(url)) else None
-
-
-def check_media(urls: Iterable[str], allowed: Collection[str]) -> None:
-    for url in urls:
-        if url[:5].lower() == "data:":
-            continue
-        if not (host := host_of(url)):
-            raise _refusal("A media URL should begin with data:, or with http(s):// and a host.")
-        if host not in allowed and ANY_HOST not in allowed:
-            raise _refusal(
-                f"Media is not fetched from {host[:253]}, which is not in allowedMediaDomains. "
-                "Send it as a data: URL."
-            )
-
-
-def _refusal(message: str) -> ApiError:
-    return ApiError.of(403, "media_not_allowed", message)
-
-
-def _check_host(written: str) -> str:
-    if (host := written.strip().lower()) != ANY_HOST and not re.fullmatch(_HOST, host):
-        raise ValueError(
-            "should be one host in ASCII, such as images.example.com, with no scheme, port or "
-            'path; or "*" alone, for any host'
-        )
-    return host
-
-
-MediaHost = Annotated[str, AfterValidator(_check_host)]
-
-
-# MERGED catalog:
-# MERGED The names that clients may send as `model`.
-
-
 @dataclass(frozen=True, slots=True)
 class Target:
+    """The model, and perhaps the adapter, that a request is to run on."""
+
     model: str
     adapter: str | None = None
-    endpoint: str | None = None  # if only one will do
+    endpoint: str | None = None  # set if only this one may answer
 
 
 class Catalog:
+    """The names that clients may send as `model`: models, adapters and aliases."""
+
     def __init__(self, config: RouterConfig) -> None:
         served = {name: Target(name) for name in config.models} | {
             adapter: Target(name, adapter)
             for name, model in config.models.items()
             for adapter in model.adapters
         }
+        # For each name, its targets and their weights.
         self._choices = {name: ([target], [1]) for name, target in served.items()}
         for name, alias in config.aliases.items():
             drawn = [target for target in alias.targets if target.weight]
@@ -91,35 +57,33 @@ class Catalog:
         return list(self._choices)
 
     def targets(self, name: str) -> list[Target]:
+        """Return all that a name may stand for. Raise a 404 if it is unknown."""
         if name not in self._choices:
             message = f"The model {name[:200]!r} does not exist. Known: {', '.join(self.names)}."
             raise ApiError.of(404, "model_not_found", message, param="model")
         return self._choices[name][0]
 
     def draw(self, name: str) -> Target:
+        """Return one of a name's targets, drawn by weight."""
         targets = self.targets(name)
         if len(targets) == 1:
             return targets[0]
         return random.choices(targets, self._choices[name][1])[0]
 
 
-NO_OBJECTIVE = Objective(name="none")
-
-# Any other policy may compare the deadlines of different tenants.
-_BLIND_TO_DEADLINES = (VirtualTokenCount, RoundRobin)
-
-
 class Rights:
+    """Checks each request against what its tenant is allowed. A check fails by `ApiError`."""
+
     def __init__(self, config: RouterConfig, catalog: Catalog) -> None:
         self._access = config.access
         self._models = config.models
         self._catalog = catalog
 
     def admit(self, body: Body, caller: Caller) -> None:
-        """Raises if the body asks for what the caller may not have; else marks it as its own."""
+        """Check a body's key, model and media, and salt it if prefix caches are to be isolated."""
         owners = self._access.owners or {}
         if self._needs_key(caller) and owners.get(caller.key_hash) != caller.tenant:
-            # Or a caller could keep connections waiting, to use after its key is revoked.
+            # Checked again, or a caller could hold uploads open to use after its key is revoked.
             message = "The keys changed while the body was being read."
             raise ApiError.unauthorised("invalid_api_key", message)
         self.check_model(caller.tenant, body.model)
@@ -128,11 +92,15 @@ class Rights:
             body.salt_with(caller.tenant)
 
     def models(self, tenant: str) -> list[str]:
+        """Return the names that a tenant may send as `model`."""
         listed = self._access.models.get(tenant)
         return [name for name in self._catalog.names if listed is None or name in listed]
 
     def check_model(self, tenant: str, name: str) -> None:
-        """By the name sent: a model does not bring its adapters, nor an alias its targets."""
+        """Raise unless a tenant may send this name as `model`.
+
+        Only the name counts: a model does not bring its adapters, nor an alias its targets.
+        """
         listed = self._access.models.get(tenant)
         if listed is None or name in listed:
             return
@@ -144,7 +112,9 @@ class Rights:
         raise ApiError.of(404, "model_not_found", message, param="model")
 
     def objective(self, model: str, caller: Caller) -> Objective:
-        objectives, asked = self._models[model].objectives, caller.objective
+        """Return the objective that a request runs under. Raise if it may not have it."""
+        objectives = self._models[model].objectives
+        asked = caller.objective
         listed = self._access.objectives.get(caller.tenant)
         if listed is None and not self._needs_key(caller):
             allowed = list(objectives)
@@ -155,7 +125,11 @@ class Rights:
         return choose_objective(objectives, asked, listed or ())
 
     def ttft(self, model: str, objective: Objective, caller: Caller) -> float | None:
-        """A caller may reorder its own requests, but never overtake another tenant's."""
+        """Return a request's target for its first token.
+
+        A caller's own target may reorder its tenant's requests, but never overtake another's. So
+        where deadlines are compared between tenants, it may only be later than the objective's.
+        """
         if caller.ttft is None or not self._needs_key(caller):
             return choose_ttft(objective, caller.ttft)
         rules = self._models[model].flow_control.rules_for(objective.priority)
@@ -165,7 +139,10 @@ class Rights:
         return caller.ttft if caller.ttft > (target or objective.ttl or rules.ttl) else target
 
     def _needs_key(self, caller: Caller) -> bool:
-        """Any other caller is trusted, or could simply name another tenant."""
+        """Return whether this caller had to give a key.
+
+        One that did not is trusted, since it could simply name another tenant.
+        """
         return self._access.owners is not None and not caller.in_cluster
 
 
@@ -193,14 +170,49 @@ def _check_fallback(
     """Raise unless a request that names no allowed objective may take its tenant's default."""
     asked = caller.objective
     if asked in objectives:
-        raise _objective_refusal(f"The objective {asked!r} is not allowed", caller, allowed)
+        raise _objective_rejection(f"The objective {asked!r} is not allowed", caller, allowed)
     if asked is not None and caller.objective_must_exist:
         hint = suggest(asked, allowed) if allowed else "none is configured for this tenant"
         raise ApiError.bad_request(f"Unknown objective {asked!r}; {hint}")
     if listed and not allowed:  # priority 0 could be above all that it has been given
-        raise _objective_refusal("This model has none of the tenant's objectives", caller, [])
+        raise _objective_rejection("This model has none of the tenant's objectives", caller, [])
 
 
-def _objective_refusal(what: str, caller: Caller, allowed: list[str]) -> ApiError:
+def _objective_rejection(what: str, caller: Caller, allowed: list[str]) -> ApiError:
     message = f"{what}. Tenant {caller.tenant!r} may use: {', '.join(allowed) or 'none'}."
     return ApiError.of(403, "objective_not_allowed", message)
+
+
+def check_media(urls: Iterable[str], allowed: Collection[str]) -> None:
+    """Raise if a prompt has a URL that would make an engine fetch from a host not `allowed`."""
+    for url in urls:
+        if url[:5].lower() == "data:":
+            continue
+        match = _URL.match(url)
+        if not match:
+            raise _media_rejection(
+                "A media URL should begin with data:, or with http(s):// and a host."
+            )
+        host = match[1].lower()
+        if host not in allowed and ANY_HOST not in allowed:
+            raise _media_rejection(
+                f"Media is not fetched from {host[:253]}, which is not in allowedMediaDomains. "
+                "Send it as a data: URL."
+            )
+
+
+def _media_rejection(message: str) -> ApiError:
+    return ApiError.of(403, "media_not_allowed", message)
+
+
+def _check_host(written: str) -> str:
+    host = written.strip().lower()
+    if host != ANY_HOST and not re.fullmatch(_HOST, host):
+        raise ValueError(
+            "should be one host in ASCII, such as images.example.com, with no scheme, port or "
+            'path; or "*" alone, for any host'
+        )
+    return host
+
+
+MediaHost = Annotated[str, AfterValidator(_check_host)]  # an entry of `allowedMediaDomains`

@@ -28,6 +28,7 @@ class Work(Struct, gc=False):
 
 
 def work_in(body: Body, target: Target) -> Work:
+    """Return the work that a body asks for. It takes the body's prefix hashes, so call it once."""
     return Work(
         input_tokens=body.prompt.tokens,
         max_output_tokens=body.max_output_tokens,
@@ -73,6 +74,7 @@ def summarise(
 
 
 def open_record(arrival: Arrival, caller: Caller, body: Body) -> RequestRecord:
+    """Return a new request's record, which says what it asked for and nothing yet of its end."""
     return RequestRecord(
         id=arrival.id,
         request_id=caller.request_id,

@@ -1,4 +1,4 @@
-"""How one request went, as plain data. Each ends with one, and the Router accounts by it."""
+"""The record of how one request went, by which the Router counts, explains and bills it."""
 
 import time
 
@@ -8,29 +8,32 @@ from router.flow.events import Outcome
 
 
 class Rejection(Struct, array_like=True, gc=False):
-    """The error that a request got."""
+    """The error that a request got, and the setting that caused it, if any did."""
 
     status: int
     code: str
     message: str
-    setting: str | None = None  # the path of the one that governs it
+    setting: str | None = None  # its path in the config
     value: int | str | list[str] | None = None
 
 
 class EarlyRejection(Struct, array_like=True, gc=False):
-    """A request that was refused before it had a `RequestRecord`."""
+    """A request that was rejected before it had a `RequestRecord`."""
 
     request_id: str
     tenant: str | None
     refusal: Rejection
-    arrived: float = field(default_factory=time.time)
+    arrived: float = field(default_factory=time.time)  # Unix time
 
 
 class RequestRecord(Struct, array_like=True, gc=False):
-    """Opened when the request arrives, so that the Router has it should a gateway die."""
+    """What one request asked for, how it ended, and what it used.
+
+    It is opened when the request arrives, so that the Router has one to bill should a gateway die.
+    """
 
     id: int  # the `Arrival`'s
-    request_id: str
+    request_id: str  # the one that the client sees, which need not be unique
     model: str
     tenant: str
     objective: str | None
@@ -41,11 +44,11 @@ class RequestRecord(Struct, array_like=True, gc=False):
     ttft: float | None = None  # seconds from arrival to the answer's first byte, if one was sent
     input_tokens: int = 0
     output_tokens: int = 0
-    cached_tokens: int = 0  # among the input
-    redone_tokens: int = 0  # after a pause or a failure; not billed
+    cached_tokens: int = 0  # a part of the input tokens
+    redone_tokens: int = 0  # computed again after a pause or a failure; not billed
     estimated: bool = False  # whether any of these counts is not the engine's
     duration: float | None = None  # None unless its front end has closed it
-    arrived: float = field(default_factory=time.time)
+    arrived: float = field(default_factory=time.time)  # Unix time
     # What it asked for, from which it can be replayed.
     adapter: str | None = None
     prompt_tokens: int = 0  # an estimate
@@ -53,7 +56,7 @@ class RequestRecord(Struct, array_like=True, gc=False):
     sequences: int = 1
     ttft_target: float | None = None  # its own, not its objective's
     resumable: bool = False
-    in_cluster: bool = False
+    in_cluster: bool = False  # it came by a Ray handle
     asked_for: str = ""  # the model's name as it was sent
     trace_id: str | None = None
     refusal: Rejection | None = None

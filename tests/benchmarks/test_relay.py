@@ -24,7 +24,7 @@ from benchmarks.relay.rows import (
     gaps_within,
     percentile,
 )
-from router.engines.monitor import parse_metrics
+from router.engines.readings import parse_metrics
 from router.request.body import Body, Route
 from router.request.resumable import is_resumable
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.engines.monitor import parse_metrics
+from router.engines.readings import parse_metrics
 from tests.fuzz.budget import draws, examples
 from tests.fuzz.mutations import garbled
 from tests.router.engines.test_readings import VLLM
@@ -41,7 +41,7 @@ def test_what_prometheus_writes_is_read(engines, line_end):
 
 
 def values(text, name):
-    """Line by line, since the parser refuses a whole page for one bad line."""
+    """Return one metric's values. Only its lines are parsed: one bad line fails a whole page."""
     lines = [line for line in text.split(b"\n") if line.startswith(name.encode())]
     families = text_string_to_metric_families(b"\n".join(lines).decode(errors="replace"))
     return [each.value for family in families for each in family.samples if each.name == name]

@@ -19,6 +19,8 @@ def connected():
 
 
 class Transport:
+    """A transport that keeps what is written to it."""
+
     def __init__(self):
         self.written, self.aborted = b"", False
 
@@ -33,19 +35,21 @@ class Transport:
 
 
 def conversation(draw):
+    """Return the bytes that one side writes for a few random messages, and those messages."""
     wire, transport, _ = connected()
     wire.data_received(PASSWORD)
-    wire.greet(PASSWORD)
+    wire.send_password(PASSWORD)
     said = [[index, draw.randbytes(draw.choice([0, 3, 300]))] for index in range(6)]
     for message in said:
         wire.send_later(message)
         for _ in range(draw.randrange(3)):
-            wire.beat()
-    wire.beat()
+            wire.heartbeat()
+    wire.heartbeat()
     return transport.written, said
 
 
 def hear(parts):
+    """Feed bytes to a new wire, and return the messages that it delivers."""
     wire, transport, heard = connected()
     with contextlib.suppress(msgspec.DecodeError):  # at which asyncio closes the connection
         for part in parts:

@@ -6,19 +6,26 @@ import dataclasses
 
 
 class Cable:
+    """A TCP proxy for one gateway's connections to the Router."""
+
     def __init__(self):
         self.plugged_in = True
-        self.up, self.down = asyncio.Event(), asyncio.Event()  # whether each way flows
-        self.to_router = bytearray()
-        self._server, self._writers, self._tasks = None, [], []
+        self.up = asyncio.Event()  # set while bytes flow to the Router
+        self.down = asyncio.Event()  # set while bytes flow to the gateway
+        self.to_router = bytearray()  # all that the gateway has sent
+        self.connections = 0
+        self._server = None
+        self._writers = []
+        self._tasks = []
         self.thaw()
 
-    async def to(self, door):
+    async def to(self, address):
+        """Return an address that leads through this cable to the Router at `address`."""
         if not self.plugged_in:
             raise ConnectionError("No Router can be found.")
-        self._port = door.port
+        self._port = address.port
         self._server = self._server or await asyncio.start_server(self._join, "127.0.0.1", 0)
-        return dataclasses.replace(door, port=self._server.sockets[0].getsockname()[1])
+        return dataclasses.replace(address, port=self._server.sockets[0].getsockname()[1])
 
     def freeze(self):
         self.up.clear()
@@ -29,7 +36,7 @@ class Cable:
         self.down.set()
 
     def cut(self):
-        """What is on its way is lost."""
+        """Break the connection, losing what is on its way, and allow none until `plugged_in`."""
         self.plugged_in = False
         for task in self._tasks:
             task.cancel()
@@ -43,6 +50,7 @@ class Cable:
             self._server.close()
 
     async def _join(self, from_gateway, to_gateway):
+        self.connections += 1
         self._writers.append(to_gateway)
         try:
             from_router, to_router = await asyncio.open_connection("127.0.0.1", self._port)

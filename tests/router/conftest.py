@@ -1,3 +1,5 @@
+"""The `rig` fixture, which most of the router's tests go through."""
+
 import logging
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -7,13 +9,12 @@ import pytest
 from router.timings import Timings
 from tests.router.rig import Rig
 
-# Where the front end and the Router meet. These run once more, through a gateway.
+# These modules test where a front end and the Router meet, so they also run through a gateway.
 BOTH_WAYS = {
     "api/test_admin.py",
     "api/test_app.py",
     "api/test_epp_clients.py",
-    "engines/test_registry.py",
-    "engines/test_watch.py",
+    "engines/test_monitor.py",
     "relay/test_frontend.py",
     "relay/test_resume.py",
     "relay/test_split.py",
@@ -44,12 +45,13 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def gateways():
+    """How many gateways the rig starts."""
     return 0
 
 
 @pytest.fixture
 async def rig(caplog, gateways):
-    """Also fails a test in which the server or a background task logged an error."""
+    """A `Rig` on short intervals. It fails a test in which anything has logged an error."""
     async with AsyncExitStack() as stack:
         yield Rig(stack, gateways, QUICK)
     errors = [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
@@ -58,4 +60,5 @@ async def rig(caplog, gateways):
 
 @pytest.fixture
 def quick_trials(rig):
+    """Have an ejected engine tried again at once."""
     rig.set_timings(first_trial_delay=0.01)

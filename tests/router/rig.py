@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import json
 import socket
+import time
 
 import aiohttp
 import openai
@@ -33,12 +34,14 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 async def until(condition):
+    """Wait for a condition, and fail the test if it does not come."""
     async with asyncio.timeout(20):
         while not condition():
             await asyncio.sleep(0.005)
 
 
 def model(limit=None, objectives=(), adapters=(), stall_timeout=600, **flow_control):
+    """Return a model's config, which lets `limit` requests run on each replica."""
     gate = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": limit or 100}}
     control = FlowControl.model_validate({"saturationController": gate} | flow_control)
     named = {each["name"]: Objective.model_validate(each) for each in objectives}
@@ -46,6 +49,7 @@ def model(limit=None, objectives=(), adapters=(), stall_timeout=600, **flow_cont
 
 
 def config(aliases=(), tenants=(), bounds=None, **models):
+    """Return a router's config. With no models given, it has one named `chat`."""
     aliases = {each["name"]: Alias.model_validate(each) for each in aliases}
     weights = dict.fromkeys(tenants, 1.0)
     return RouterConfig(models or {"chat": model()}, aliases, weights, Bounds(**bounds or {}))
@@ -56,7 +60,40 @@ def backend(engine, model="chat", stage="whole", group="", adapters=(), **fields
     return Backend(endpoint, model, engine.url, **{"served_name": "served"} | fields)
 
 
+class ScaledClock:
+    """A `Clock` that runs at `speed` times the real one. A test may change that at any time."""
+
+    def __init__(self, speed):
+        self._speed = speed
+        self._now = self._read_at = time.monotonic()
+
+    @property
+    def now(self):
+        real = time.monotonic()
+        self._now += (real - self._read_at) * self._speed
+        self._read_at = real
+        return self._now
+
+    @property
+    def unix_time(self):
+        return time.time()
+
+    def set_speed(self, speed):
+        self._now = self.now
+        self._speed = speed
+
+    def advance(self, seconds):
+        self._now += seconds
+
+    def call_at(self, when, action):
+        # The speed may change meanwhile, and the core takes no harm from a timer that is early.
+        delay = min((when - self.now) / self._speed, 0.05)
+        return asyncio.get_running_loop().call_later(delay, action)
+
+
 class Fleet:
+    """A fake `FleetLink`. It hands out `table`, and keeps the last report and each admin call."""
+
     def __init__(self):
         self.table = self.report = None
         self.down = False
@@ -81,6 +118,8 @@ class Fleet:
 
 @dataclasses.dataclass
 class Reply:
+    """An HTTP response that has been read to its end."""
+
     status: int
     headers: dict
     data: bytes
@@ -101,6 +140,8 @@ class Reply:
 
 @dataclasses.dataclass
 class Ingress:
+    """A way in for requests: the HTTP server of the Router or of one gateway."""
+
     owner: Router | Gateway
     url: str
     http: aiohttp.ClientSession
@@ -108,21 +149,25 @@ class Ingress:
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that leaves signals alone and stops at once."""
+
     def capture_signals(self):
         return contextlib.nullcontext()
 
     async def main_loop(self):
-        """Uvicorn's own would notice the end of each test only at its next tick."""
+        """Wait to be cancelled. Uvicorn's own loop would notice only at its next tick."""
         await asyncio.Event().wait()
 
 
 class Rig:
+    """Starts engines, a Router and its gateways, sends them requests, and reads their state."""
+
     def __init__(self, stack, gateways=0, timings=DEFAULT_TIMINGS):
         self.timings = timings
-        self.clock = None  # the Router's, if it is not to be the live one
+        self.clock = None  # for the Router and the gateways, in place of the live one
         self.fleet = Fleet()
         self.gateways = []
-        self.ledger = None  # a path, to keep one
+        self.ledger = None  # the path of a usage ledger, if the Router is to keep one
         self._expected = gateways
         self._stack = stack
         self._engines = 0
@@ -142,7 +187,7 @@ class Rig:
         return await self._listen(engine, app)
 
     async def start(self, *backends, root_path="", **settings):
-        """An engine stands for a plain backend of the model `chat`."""
+        """Start the Router and its gateways. A bare engine stands for a backend of `chat`."""
         self.offer(backends, config(**settings))
         self._root_path = root_path
         await self.start_router()
@@ -152,11 +197,7 @@ class Rig:
             await until(lambda: self.router.gateways.load_known)
             self.through(self.gateways[0])
         else:
-            self.through(
-                await self._open(
-                    self.router, HttpApp(self.router, TOKEN, "proxy", behind_serve=False)
-                )
-            )
+            await self.serve_router()
 
     async def start_router(self):
         self.router = router = Router(
@@ -165,12 +206,41 @@ class Rig:
         self._stack.push_async_callback(router.close)
         await router.start()
         if self._expected:
-            self.door = await router.gateways.open(router_routes(router, TOKEN, "proxy"), TOKEN)
+            self.router_address = await router.gateways.open(
+                router_routes(router, TOKEN, "proxy"), TOKEN
+            )
 
-    async def add_gateway(self):
-        cable = Cable()
+    async def serve_router(self):
+        """Give the Router an HTTP server of its own, and send requests there from now on."""
+        app = HttpApp(self.router, TOKEN, "proxy", behind_serve=False)
+        self.through(await self._open(self.router, app))
+
+    async def kill_router(self):
+        """End the Router with no last word. No gateway finds another until it is `reconnect`ed."""
+        for ingress in self.gateways:
+            ingress.cable.freeze()
+        await self.router.close()
+        for ingress in self.gateways:
+            ingress.cable.cut()
+        await until(lambda: not any(ingress.owner.connected for ingress in self.gateways))
+
+    async def reconnect(self, *ingresses):
+        """Let these gateways find the Router, and wait until they have reported to it."""
+        hub = self.router.gateways
+        expected = hub.count_in_sync() + len(ingresses)
+        for ingress in ingresses:
+            ingress.cable.plugged_in = True
+        await until(lambda: hub.count_in_sync() == expected)
+
+    async def replace_router(self):
+        """Start a Router after `kill_router`, and have every gateway report to it."""
+        await self.start_router()
+        await self.reconnect(*self.gateways)
+
+    async def add_gateway(self, cable=None):
+        cable = cable or Cable()
         self._stack.push_async_callback(cable.close)
-        gateway = Gateway(lambda: cable.to(self.door), self.timings)
+        gateway = Gateway(lambda: cable.to(self.router_address), self.timings, self.clock)
         self._stack.push_async_callback(gateway.close)
         await gateway.start()
         self.gateways.append(
@@ -179,13 +249,16 @@ class Rig:
         return self.gateways[-1]
 
     def through(self, ingress):
-        """Where requests go from now on."""
-        self.front, self.url, self.http = ingress.owner.front, ingress.url, ingress.http
+        """Send requests through this ingress from now on."""
+        self.front = ingress.owner.front
+        self.url = ingress.url
+        self.http = ingress.http
         self.handle = HandleApi()
         self.handle.front = self.front
         return self
 
     async def publish(self, *backends, **settings):
+        """Have the fleet list these backends, and wait until the Router has applied that."""
         self.offer(backends, config(**settings) if settings else self.fleet.table.config)
         await until(lambda: self.fleet.report.version == self.fleet.table.version)
 
@@ -211,11 +284,18 @@ class Rig:
         return await self.request("POST", "/v1/completions", json=body, headers=headers)
 
     async def begin(self, *arguments, **fields):
-        """Sends a completion, and gives its task once the router holds it."""
-        before = self._tickets
+        """Send a completion, and return its task once the flow core has it."""
+        before = self._open_ids
         task = asyncio.create_task(self.complete(*arguments, **fields))
         self._stack.callback(task.cancel)
-        await until(lambda: self._tickets - before)
+        await until(lambda: self._open_ids - before)
+        return task
+
+    async def begin_at_gateway(self, *arguments, **fields):
+        """Send a completion, and return its task once the front end has it. No Router is needed."""
+        before = len(self.front.open_records)
+        task = asyncio.create_task(self.complete(*arguments, **fields))
+        await until(lambda: len(self.front.open_records) > before)
         return task
 
     def open_stream(self, **fields):
@@ -227,6 +307,7 @@ class Rig:
         return [s for family in families for s in family.samples if s.name == f"sluice_{name}"]
 
     async def metric(self, name, **labels):
+        """Return the sum of the samples of `sluice_<name>` that have these labels."""
         samples = await self.samples(name)
         return sum(each.value for each in samples if labels.items() <= each.labels.items())
 
@@ -234,23 +315,29 @@ class Rig:
         status = (await self.get("/admin/status", ADMIN)).json
         return {each["name"]: each for each in status["models"]["chat"]["replicas"]}
 
+    def load(self, engine):
+        return self.router.snapshots.replica("chat", engine.name)
+
     def health(self, engine):
         return self.router.engines[engine.name].health
 
     @property
     def held(self):
-        return len(self._tickets)
+        """How many requests the flow core has, waiting or running."""
+        return len(self._open_ids)
 
     @property
-    def _tickets(self):
+    def _open_ids(self):
         snapshots = self.router.snapshots
         return {each.id for name in snapshots.model_names() for each in snapshots.requests(name)}
 
     async def at_rest(self):
+        """Wait until every request has ended, and return whether every engine is then idle."""
         await until(lambda: not self.held)
         return not self.router.engines.busy
 
     def offer(self, backends, settings):
+        """Give the fleet a new table, without waiting for a Router to take it."""
         listed = tuple(each if isinstance(each, Backend) else backend(each) for each in backends)
         version = self.fleet.table.version + 1 if self.fleet.table else 1
         self.fleet.table = Table(version, settings, listed)
@@ -283,6 +370,8 @@ class Rig:
 
 @dataclasses.dataclass
 class Simulated:
+    """A simulated vLLM. The rig gives it a `name` and a `url`."""
+
     scheduler: object
 
 

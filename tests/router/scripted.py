@@ -29,7 +29,7 @@ def usage(prompt, completion):
     return {"prompt_tokens": prompt, "completion_tokens": completion}
 
 
-# A script is a request handler.
+# A script is an aiohttp request handler. These are scripts, or return one.
 
 
 async def answer(request):
@@ -55,6 +55,8 @@ def reply(status, body=b'{"error": {"message": "no"}}', **headers):
 
 
 def after(gate, script=answer):
+    """Return a script that waits for the event `gate`, and then runs `script`."""
+
     async def gated(request):
         await gate.wait()
         return await script(request)
@@ -63,7 +65,7 @@ def after(gate, script=answer):
 
 
 def stream(*steps):
-    """Each step is bytes to send, an event to wait for, or a script to end with."""
+    """Return a script that streams. A step is bytes to send, an event to wait for, or a script."""
 
     async def script(request):
         response = web.StreamResponse(headers=SSE)
@@ -80,6 +82,8 @@ def stream(*steps):
 
 @dataclass
 class Seen:
+    """A request that the engine has received."""
+
     data: bytes
     headers: dict
     aborted: bool = False
@@ -90,12 +94,15 @@ class Seen:
 
 
 class Scripted:
-    """Runs the scripts in `next`, one for each request, and then `script` for all the rest."""
+    """An engine that runs the scripts in `next`, one a request, and then always `script`."""
 
     def __init__(self, script=answer):
-        self.script, self.next = script, deque()
-        self.health, self.metrics = reply(200), reply(404)
-        self.requests, self.probes = [], []  # the clients', and the router's own
+        self.script = script
+        self.next = deque()
+        self.health = reply(200)
+        self.metrics = reply(404)
+        self.requests = []  # the clients'
+        self.probes = []  # the router's own
         self.app = web.Application(
             client_max_size=2**26, handler_args={"handler_cancellation": True}
         )

@@ -11,19 +11,20 @@ from aiohttp import web
 from router.api.inference import infer
 from router.config.bounds import CONFIG_VARIABLE
 from router.errors import ApiError
-from router.relay import engine_call
+from router.relay.engine_call import REPORT_SECONDS
 from router.request.body import Body, Route
 from router.request.caller import Caller
-from tests.router.rig import ADMIN, TOKEN, until
+from tests.router.rig import ADMIN, TOKEN, ScaledClock, until
 from tests.router.scripted import DONE, SSE, after, chunk, hang, reply, stream
 
 PATH = "/v1/completions"
 BODY = {"model": "chat", "prompt": "Hello"}
+STILL = 1e-6  # a clock's speed
 
 
 @contextlib.asynccontextmanager
 async def connected(url, path=PATH, body=b"", length=None, method="POST"):
-    """A client that reads only when it is told to."""
+    """Send a request, and give a reader that takes nothing from the socket until it is read."""
     sock = socket.socket()
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     sock.connect(("127.0.0.1", int(url.rpartition(":")[2])))
@@ -52,11 +53,10 @@ def endless(piece, headers=SSE, status=200):
 
 
 @pytest.fixture
-def start_clock(monkeypatch):
-    """No silence is timed before it is called, so that a busy machine cannot cause one."""
-    clock = engine_call.now
-    monkeypatch.setattr(engine_call, "now", lambda: 0.0)
-    return lambda: monkeypatch.setattr(engine_call, "now", clock)
+def start_clock(rig):
+    """Hold time all but still until this is called, so that a busy machine causes no silence."""
+    rig.clock = ScaledClock(STILL)
+    return lambda: rig.clock.set_speed(1)
 
 
 def nested(depth):
@@ -73,7 +73,7 @@ def nested(depth):
         ("maxSequences", 6, 400, "too_many_sequences", {"n": 6}, {"n": 4, "prompt": ["a", "b"]}),
     ],
 )
-async def test_a_body(rig, key, limit, status, code, at, past):
+async def test_a_body_past_a_bound_is_rejected(rig, key, limit, status, code, at, past):
     engine = await rig.scripted()
     await rig.start(engine, bounds={key: limit})
     refused = await rig.complete(**past, headers={"x-request-id": "r"})
@@ -89,7 +89,7 @@ async def test_a_body(rig, key, limit, status, code, at, past):
 
 
 @pytest.mark.parametrize(("method", "path"), [("POST", PATH), ("PUT", "/admin/config")])
-async def test_an_upload_that_is_too_long_or_too_slow(rig, method, path):
+async def test_an_upload_that_is_too_long_or_too_slow_is_rejected(rig, method, path):
     await rig.start(bounds={"uploadTimeout": "50ms"})
     async with connected(rig.url, path, length=10**12, method=method) as reader:
         assert b" 413 " in await reader.readline()
@@ -98,7 +98,7 @@ async def test_an_upload_that_is_too_long_or_too_slow(rig, method, path):
     assert b" 408 " in reply and b"within uploadTimeout, 0.05s" in reply
 
 
-async def test_a_body_of_no_stated_length_is_refused_before_its_end(rig):
+async def test_a_body_of_no_stated_length_is_rejected_before_its_end(rig):
     async def unfinished():
         yield b" " * 2000
         await asyncio.Event().wait()
@@ -118,7 +118,7 @@ async def test_an_admins_body_has_a_configs_limits(rig, monkeypatch):
     assert (await rig.request("PUT", "/admin/config", json=[1] * 100, headers=ADMIN)).status == 200
 
 
-async def test_headers_on_every_route(rig):
+async def test_headers_are_bounded_on_every_route(rig):
     await rig.start(bounds={"maxHeaderBytes": "2k"})
     long = {"cookie": "x" * 2000}
     replies = [await rig.get(path, long) for path in ("/v1/models", "/health", "/admin/status")]
@@ -127,7 +127,7 @@ async def test_headers_on_every_route(rig):
     assert (await rig.get("/health", {"cookie": "x" * 1500})).status == 200
 
 
-async def test_a_tenants_name(rig):
+async def test_a_tenants_name_is_bounded(rig):
     await rig.start(await rig.scripted(), bounds={"maxTenantNameLength": 200})
     assert (await rig.complete(headers={"x-sluice-tenant": "x" * 200})).status == 200
     assert await rig.handle.completions(BODY, tenant="x" * 200)
@@ -140,7 +140,7 @@ async def test_a_tenants_name(rig):
     assert await rig.metric("turned_away_total", code="invalid_request") == 2
 
 
-async def test_a_bound_that_is_lifted_during_an_upload_still_refuses_it_clearly(rig):
+async def test_a_bound_that_is_lifted_during_an_upload_still_rejects_it_clearly(rig):
     await rig.start(bounds={"maxBodyBytes": 9})
 
     async def receive():
@@ -227,18 +227,15 @@ async def test_a_stream_that_falls_silent_ends_in_an_error(rig, start_clock):
         await anext(chunks)
 
 
-async def test_each_event_puts_the_silence_off(rig, monkeypatch):
-    ticks = [0.0]
-
+@pytest.mark.slow
+async def test_each_event_puts_the_silence_timeout_off(rig):
     async def tick(request):
-        ticks[0] += 0.004
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(0.12)  # so that the timeout is checked well into the stream
+        rig.clock.advance(REPORT_SECONDS)
 
-    for module in (engine_call,):
-        monkeypatch.setattr(module, "now", lambda: ticks[0])
-    monkeypatch.setattr(engine_call, "REPORT_SECONDS", 0)
+    rig.clock = ScaledClock(STILL)
     engine = await rig.scripted(stream(*[chunk(), tick] * 10, DONE))
-    await rig.start(engine, bounds={"silenceTimeout": "20ms"})
+    await rig.start(engine, bounds={"silenceTimeout": "800ms"})
     assert (await rig.complete(stream=True)).events[10] == "DONE"
 
 

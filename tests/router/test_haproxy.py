@@ -26,7 +26,7 @@ CLIENT_TIMEOUT = 1  # in place of Serve's hour
 
 @pytest.fixture
 def in_front(tmp_path):
-    """Starts it before a URL, and gives its own."""
+    """A function that starts HAProxy in front of a URL, and returns HAProxy's own."""
     started = []
 
     def start(url, client_timeout=3600):
@@ -36,14 +36,15 @@ def in_front(tmp_path):
             HAProxyConfig(), timeout_client_s=client_timeout, retry_on=retry_on
         )
         defaults = re.search(r"(?sm)^defaults.*?balance .*?$", HAPROXY_CONFIG_TEMPLATE)[0]
-        with socket.create_server(("127.0.0.1", 0)) as door:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
             (file := tmp_path / "haproxy.cfg").write_text(
                 f"global\n maxconn 100\n{jinja2.Template(defaults).render(config=config)}\n"
-                f"listen front\n bind fd@{door.fileno()}\n server one {url.partition('//')[2]}\n"
+                f"listen front\n bind fd@{listener.fileno()}\n"
+                f" server one {url.partition('//')[2]}\n"
             )
             command = [get_haproxy_binary(), "-db", "-f", file]
-            started.append(subprocess.Popen(command, pass_fds=[door.fileno()]))
-            return f"http://127.0.0.1:{door.getsockname()[1]}"
+            started.append(subprocess.Popen(command, pass_fds=[listener.fileno()]))
+            return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
     yield start
     for process in started:
@@ -55,6 +56,7 @@ def test_serve_does_not_time_an_answer():
     assert HAProxyConfig().timeout_server_s is HTTPOptionsSchema().request_timeout_s is None
 
 
+@pytest.mark.slow
 async def test_a_silence_outlasts_the_client_timeout_before_and_after_the_first_event(
     rig, in_front
 ):
@@ -77,7 +79,7 @@ async def test_a_silence_outlasts_the_client_timeout_before_and_after_the_first_
         assert await asyncio.gather(*requests) == [(200, True)] * 3
 
 
-async def test_a_stalled_reader_is_noticed_behind_it(rig, in_front, caplog):
+async def test_a_stalled_reader_is_noticed_behind_haproxy(rig, in_front, caplog):
     caplog.set_level("CRITICAL", "uvicorn.error")  # as Serve does
     engine = await rig.scripted(endless(chunk("x" * 50_000)))
     await rig.start(engine, bounds={"sendTimeout": "100ms"})

@@ -1,3 +1,5 @@
+"""Tenants' limits and budgets, through HTTP and the handle, with a gateway and without."""
+
 import asyncio
 import re
 from dataclasses import replace
@@ -7,12 +9,11 @@ import openai
 import pytest
 from rich.console import Console
 
-from router.api.server import HttpApp
 from router.errors import rate_limit_headers
 from router.flow.config import TenantLimits, TokenWeights
 from router.flow.events import Allowance, Allowances
 from serving.cli.terminal import render_status
-from tests.router.rig import ADMIN, HELLO, TOKEN, config, model, until
+from tests.router.rig import ADMIN, HELLO, config, model, until
 from tests.router.scripted import after, chunk, hang, reply, stream
 
 BODY = {"model": "chat", "prompt": "Hello", "max_tokens": 2}
@@ -42,7 +43,7 @@ async def restart(rig):
     if rig.gateways:
         await until(lambda: rig.router.gateways.load_known)
     else:
-        rig.through(await rig._open(rig.router, HttpApp(rig.router, TOKEN, "proxy")))
+        await rig.serve_router()
 
 
 async def uses(rig):
@@ -99,12 +100,12 @@ async def test_a_limit_of_one_still_works_after_every_way_of_ending_badly(rig, c
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-async def test_answers_and_refusals_tell_of_the_allowance(rig, streamed):
+async def test_answers_and_rejections_show_the_allowance(rig, streamed):
     await start(rig, requestsPerMinute=1, tokensPerMinute="6k")
     first, second = [await rig.complete(max_tokens=48, stream=streamed) for _ in range(2)]
-    told = {name.removeprefix("x-ratelimit-"): value for name, value in first.headers.items()}
-    assert (told["limit-requests"], told["remaining-requests"]) == ("1", "0")
-    assert told["limit-tokens"] == "6000" and 5900 < int(told["remaining-tokens"]) <= 6000
+    shown = {name.removeprefix("x-ratelimit-"): value for name, value in first.headers.items()}
+    assert (shown["limit-requests"], shown["remaining-requests"]) == ("1", "0")
+    assert shown["limit-tokens"] == "6000" and 5900 < int(shown["remaining-tokens"]) <= 6000
     assert (second.status, second.error["code"]) == (429, "rejected-rate-limit")
     assert "requestsPerMinute limit of 1" in second.error["message"]
     assert 30 < int(second.headers["retry-after"]) <= 60

@@ -1,3 +1,5 @@
+"""The Router and the tables that the fleet sends it."""
+
 import asyncio
 
 from router.router import Router

@@ -10,7 +10,6 @@ from router.gateway import Gateway
 from router.router import Router
 from router.usage import database
 from router.usage.database import reading
-from tests.router.control.test_failures import held_by_gateway, kill_router, new_router
 from tests.router.pausing import BATCH, URGENT, one_place, past_some_text
 from tests.router.rig import Reply, config, model, until
 from tests.router.scripted import DONE, after, chunk, drop, hang, stream, usage
@@ -23,12 +22,13 @@ two_gateways = pytest.mark.parametrize("gateways", [2])
 
 
 async def stopping(rig, timeout=LONG):
+    """Begin to drain the front end, and return the task that does it."""
     draining = asyncio.create_task(rig.front.drain(timeout))
     await until(lambda: rig.front.stopping)
     return draining
 
 
-def assert_refused(reply):
+def assert_rejected(reply):
     assert (reply.status, reply.error["code"]) == (503, REASON)
     assert reply.headers["x-llm-d-request-dropped-reason"] == REASON
     assert reply.headers["retry-after"] == "1"
@@ -40,7 +40,7 @@ def billed(rig):
 
 
 @both_ways
-async def test_what_waits_or_comes_is_refused_while_a_stream_finishes(rig):
+async def test_what_waits_or_comes_is_rejected_while_a_stream_finishes(rig):
     engine = await rig.scripted(
         stream(chunk(), finish := asyncio.Event(), chunk("b", "stop"), DONE)
     )
@@ -50,7 +50,7 @@ async def test_what_waits_or_comes_is_refused_while_a_stream_finishes(rig):
 
     draining = await stopping(rig)
     for reply in (*await asyncio.gather(*queued), await rig.complete()):
-        assert_refused(reply)
+        assert_rejected(reply)
     assert not draining.done()
 
     finish.set()
@@ -62,7 +62,7 @@ async def test_what_waits_or_comes_is_refused_while_a_stream_finishes(rig):
     assert await rig.metric("turned_away_total", code=REASON) == 1
 
 
-async def test_it_is_no_longer_ready(rig):
+async def test_a_draining_router_is_no_longer_ready(rig):
     await rig.start(await rig.scripted())
     assert (await rig.get("/ready")).status == 200
     await rig.front.drain(LONG)
@@ -71,7 +71,7 @@ async def test_it_is_no_longer_ready(rig):
 
 @both_ways
 @pytest.mark.parametrize("limits", [{"concurrency": 1}, {"requestsPerMinute": 1}])
-async def test_a_call_held_by_its_tenants_limit_is_refused(rig, limits):
+async def test_a_call_throttled_by_its_tenants_limit_is_rejected(rig, limits):
     engine = await rig.scripted(hang)
     await rig.start(engine)
     settings = config(chat=model(objectives=[{"name": "patient", "ttl": "none"}]))
@@ -123,7 +123,7 @@ async def test_what_outlasts_the_timeout_gets_an_error_and_is_billed_for_what_it
         first, last = Reply(200, {}, await response.read()).events
 
     assert (first["choices"][0]["finish_reason"], last["error"]["code"]) == (None, REASON)
-    assert_refused(await whole)
+    assert_rejected(await whole)
     with pytest.raises(RuntimeError, match=REASON):
         await anext(by_handle)
     await until(lambda: all(seen.aborted for seen in engine.requests))
@@ -132,7 +132,7 @@ async def test_what_outlasts_the_timeout_gets_an_error_and_is_billed_for_what_it
     assert billed(rig) == [(REASON, 0), (REASON, 7), (REASON, 7)]
 
 
-async def test_a_reader_that_has_stalled_does_not_hold_it_up(rig):
+async def test_a_reader_that_has_stalled_does_not_hold_the_shutdown_up(rig):
     sent = asyncio.Event()
 
     async def mark(request):
@@ -156,7 +156,7 @@ async def test_a_request_whose_engine_fails_meanwhile_does_not_wait_for_another(
     await until(lambda: engine.requests)
     draining = await stopping(rig)
     fail.set()
-    assert_refused(await request)
+    assert_rejected(await request)
     await draining
 
 
@@ -168,29 +168,28 @@ async def test_another_gateway_keeps_its_queue_and_cannot_pause_a_last_stream(ri
         await past_some_text(response.content)
         draining = await stopping(rig)
         urgent = await rig.through(rig.gateways[1]).begin(headers=URGENT, max_tokens=1)
-        tickets = rig.router.driver._core._tickets
-        await until(lambda: any(not ticket.restarts_left for ticket in tickets.values()))
+        await until(lambda: b"PauseDeclined" in rig.gateways[0].cable.to_router)
         assert not draining.done()
     assert (await urgent).status == 200
 
 
 @two_gateways
-async def test_a_gateway_refuses_with_no_router_and_stays_until_one_has_its_usage(rig, tmp_path):
+async def test_a_gateway_rejects_with_no_router_and_stays_until_one_has_its_usage(rig, tmp_path):
     rig.ledger = tmp_path / "usage.db"
     engine = await rig.scripted(after(finish := asyncio.Event()))
     await rig.start(engine)
     running = await rig.begin()
     await until(lambda: engine.requests)
-    await kill_router(rig)
-    waiting = await held_by_gateway(rig)
+    await rig.kill_router()
+    waiting = await rig.begin_at_gateway()
 
     draining = asyncio.create_task(rig.gateways[0].owner.drain(LONG, leeway=LONG))
-    assert_refused(await waiting)
+    assert_rejected(await waiting)
     finish.set()
     assert (await running).status == 200
     assert not (await asyncio.wait([draining], timeout=0.15))[0]
 
-    await new_router(rig)
+    await rig.replace_router()
     await draining
     await rig.router.close()
     assert billed(rig) == [("completed", 2), (REASON, 0)]
@@ -199,10 +198,10 @@ async def test_a_gateway_refuses_with_no_router_and_stays_until_one_has_its_usag
 @two_gateways
 async def test_a_gateway_does_not_wait_for_ever_for_a_router(rig, caplog):
     await rig.start(await rig.scripted())
-    await kill_router(rig)
-    waiting = await held_by_gateway(rig)
+    await rig.kill_router()
+    waiting = await rig.begin_at_gateway()
     await rig.gateways[0].owner.drain(0.01, leeway=0.01)
-    assert_refused(await waiting)
+    assert_rejected(await waiting)
     assert "No Router took the usage of 1 requests" in caplog.text
 
 
@@ -217,7 +216,7 @@ async def test_the_last_router_outlasts_its_gateways_but_not_for_ever(rig):
     await outlasting
 
 
-async def test_each_can_be_stopped_before_it_has_started(rig, tmp_path):
+async def test_a_router_and_a_gateway_can_be_stopped_before_they_have_started(rig, tmp_path):
     router, gateway = Router(rig.fleet, 2, tmp_path / "usage.db"), Gateway(asyncio.Future)
     await router.front.drain(LONG)
     await router.gateways.outlast(LONG)

@@ -42,7 +42,7 @@ async def whole(engine, path, **fields):
 
 
 async def streamed(engine, path, **fields):
-    """The chunks of a stream, whose framing is checked on the way."""
+    """Return the chunks of a stream, checking its framing on the way."""
     async with engine.post(path, json=body(path, stream=True, **fields)) as response:
         assert (response.status, response.content_type) == (200, "text/event-stream")
         *events, done, rest = (await response.read()).split(b"\n\n")
@@ -80,7 +80,7 @@ async def until_load(engine, running, waiting):
 
 @asynccontextmanager
 async def in_flight(engine, **fields):
-    """A long request, whose client disconnects on leaving the block."""
+    """Run a long request, whose client disconnects on leaving the block."""
 
     async def send():
         request = body(COMPLETIONS, max_tokens=LONG, **fields)
@@ -194,7 +194,7 @@ async def test_a_chat_goes_on_from_its_final_message(engine):
 
 
 def ids_of(chunks):
-    """The prompt's and the output's. A chat has the prompt's outside its first choice."""
+    """Return the prompt's ids and the output's. A chat has the prompt's outside its choices."""
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
     prompt = (chunks[0] if "delta" in choices[0] else choices[0])["prompt_token_ids"]
     return prompt, [each for choice in choices for each in choice.get("token_ids") or ()]

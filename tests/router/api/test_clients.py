@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from router.relay.response_id import ResponseId
-from router.relay.unqueued import AT_ONCE
+from router.relay.unqueued import MAX_TOKENIZER_CALLS
 from router.request.body import SCORING, Route
 from tests.engines import backend_at
 from tests.router.rig import HELLO, backend, model, until
@@ -33,7 +33,7 @@ WORD = named("response.output_text.delta", delta="a")
 
 @pytest.fixture
 async def claude(rig):
-    """To be called once the rig has started."""
+    """A function that returns Anthropic's client. Call it once the rig has started."""
     async with anthropic.DefaultAsyncHttpxClient(trust_env=False, verify=False) as http:
         yield lambda retries=0: anthropic.AsyncAnthropic(
             base_url=rig.url, api_key="the-callers-key", max_retries=retries, http_client=http
@@ -157,9 +157,9 @@ async def test_tokenizer_calls_pass_a_full_pool_until_they_are_a_flood(rig):
     await rig.start(engine, chat=model(limit=1))
     await rig.begin()
     body = {"model": "chat", "prompt": "a"}
-    calls = [rig.request("POST", "/tokenize", json=body) for _ in range(AT_ONCE + 2)]
+    calls = [rig.request("POST", "/tokenize", json=body) for _ in range(MAX_TOKENIZER_CALLS + 2)]
     calls = asyncio.gather(*calls)
-    await until(lambda: (len(engine.requests), rig.held) == (1 + AT_ONCE, 3))
+    await until(lambda: (len(engine.requests), rig.held) == (1 + MAX_TOKENIZER_CALLS, 3))
     calls.cancel()
     await asyncio.wait([calls])
     calls.exception()
@@ -174,7 +174,7 @@ async def test_a_tokenizer_call_waits_for_a_replica_and_is_not_billed(rig):
     assert ((await call).json["input_tokens"] > 0, await charged(rig)) == (True, [0, 0])
 
 
-async def test_our_refusals_are_in_anthropics_form(rig):
+async def test_our_rejections_are_in_anthropics_form(rig):
     await rig.start(bounds={"maxBodyBytes": 200}, chat=model(defaultRequestTTL="1ms"))
     good = {"model": "chat", "messages": HELLO, "max_tokens": 1}
     bodies = [{}, good | {"model": "none"}, good | {"system": "a" * 200}, good]
@@ -214,13 +214,12 @@ async def test_a_response_that_was_only_announced_is_retried(rig):
         assert (kinds.count("response.created"), kinds[-1]) == (1, "response.completed")
 
 
-async def test_both_clients_wait_as_long_as_our_retry_after_says(rig, claude, monkeypatch):
-    monkeypatch.setattr(
-        "router.flow.core.NO_REPLICA_RETRY_AFTER", 1.0
-    )  # their own first wait is 0.5 s
-    await rig.start(aliases=[ALIAS], chat=model(defaultRequestTTL="1ms"))
+@pytest.mark.slow
+async def test_both_clients_wait_as_long_as_our_retry_after_says(rig, claude):
+    await rig.start(aliases=[ALIAS])
+    await rig.front.drain(0)  # so ours says 1 s; their own first wait is 0.5 s
 
-    async def seconds_until_refused_again(call):
+    async def seconds_until_rejected_again(call):
         start = time.monotonic()
         with pytest.raises((openai.InternalServerError, anthropic.APIStatusError)):
             await call
@@ -230,5 +229,5 @@ async def test_both_clients_wait_as_long_as_our_retry_after_says(rig, claude, mo
         rig.openai().with_options(max_retries=1).responses.create(**RESPONSE),
         claude(retries=1).messages.create(**MESSAGE),
     )
-    assert min(await asyncio.gather(*map(seconds_until_refused_again, calls))) >= 0.99
-    assert await rig.metric("requests_total", outcome="rejected-no-endpoints") == 4
+    assert min(await asyncio.gather(*map(seconds_until_rejected_again, calls))) >= 0.99
+    assert await rig.metric("turned_away_total", code="rejected-shutting-down") == 4

@@ -18,65 +18,33 @@ def tokens(count, **fields):
 
 
 def until_opened(gate):
+    """Return a script that writes seven tokens, waits for `gate`, and ends with nine."""
     return stream(tokens(7), gate, tokens(9, finish="stop"), DONE)
-
-
-async def kill_router(rig):
-    """It gets no last word, and a gateway finds the next one only once it is plugged in."""
-    for ingress in rig.gateways:
-        ingress.cable.freeze()
-    await rig.router.close()
-    for ingress in rig.gateways:
-        ingress.cable.cut()
-    await until(lambda: not any(ingress.owner.connected for ingress in rig.gateways))
-
-
-async def report(rig, *ingresses):
-    present = rig.router.gateways.count_present()
-    for ingress in ingresses:
-        ingress.cable.plugged_in = True
-    await until(lambda: rig.router.gateways.count_present() == present + len(ingresses))
-
-
-async def new_router(rig):
-    await rig.start_router()
-    await report(rig, *rig.gateways)
-
-
-async def held_by_gateway(rig, *arguments, **fields):
-    before = len(rig.front._calls)
-    task = asyncio.create_task(rig.complete(*arguments, **fields))
-    await until(lambda: len(rig.front._calls) > before)
-    return task
 
 
 def offer(rig, *backends, **settings):
     rig.offer(backends, config(**settings) if settings else rig.fleet.table.config)
 
 
-def ledger(rig, engine):
-    return rig.router.snapshots.replica("chat", engine.name)
-
-
-async def test_a_dead_gateways_places_are_freed_and_its_requests_recorded(rig):
+async def test_a_dead_gateways_room_is_freed_and_its_requests_recorded(rig):
     engine = await rig.scripted()
     engine.next.append(stream(tokens(7), hang))
     await rig.start(engine, chat=model(limit=1))
     doomed, other = rig.gateways
     await rig.begin("running", stream=True)
     await rig.begin("waiting")
-    await until(lambda: ledger(rig, engine).tokens == 10)
-    survivor = await rig.through(other).begin("survivor")
+    await until(lambda: rig.load(engine).tokens == 10)
+    unaffected = await rig.through(other).begin("unaffected")
     doomed.cable.cut()
-    assert (await survivor).status == 200
+    assert (await unaffected).status == 200
     assert await rig.at_rest()
-    assert engine.prompts == ["running", "survivor"]
+    assert engine.prompts == ["running", "unaffected"]
     assert await rig.metric("requests_total", outcome="cancelled") == 2
     assert (await rig.metric("output_tokens_total"), await rig.metric("gateways")) == (7 + 2, 1)
 
 
 @pytest.mark.parametrize("thaws", [True, False])
-async def test_a_frozen_gateways_places_are_freed_and_each_request_is_recorded_once(rig, thaws):
+async def test_a_frozen_gateways_room_is_freed_and_each_request_is_recorded_once(rig, thaws):
     engine = await rig.scripted()
     engine.next.append(until_opened(opened := asyncio.Event()))
     await rig.start(engine, chat=model(limit=1))
@@ -84,7 +52,7 @@ async def test_a_frozen_gateways_places_are_freed_and_each_request_is_recorded_o
     requests = [await rig.begin(stream=True), await rig.begin()]
     await until(lambda: engine.requests)
     frozen.cable.freeze()
-    requests.append(await held_by_gateway(rig))
+    requests.append(await rig.begin_at_gateway())
     assert (await rig.through(other).complete()).status == 200
     assert await rig.metric("requests_total") == 1
     if thaws:
@@ -106,11 +74,12 @@ async def limit(rig, engine, **limits):
     await until(lambda: rig.front.config.limits)
 
 
+@pytest.mark.slow
 async def test_a_budget_counts_a_stream_once_however_often_its_gateway_is_given_up_on(rig):
     await rig.start(engine := await rig.scripted(until_opened(opened := asyncio.Event())))
     await limit(rig, engine, tokensPerMonth=1000)
     request, cable = await rig.begin(stream=True), rig.gateways[0].cable
-    await until(lambda: ledger(rig, engine).tokens == 10)
+    await until(lambda: rig.load(engine).tokens == 10)
     for _ in range(2):
         cable.freeze()
         await until(lambda: not rig.held)
@@ -126,14 +95,14 @@ async def test_a_budget_counts_what_ended_while_its_gateway_was_given_up_on(rig,
     await rig.start(engine := await rig.scripted(until_opened(opened := asyncio.Event())))
     await limit(rig, engine, tokensPerMonth=1000)
     request, cable = await rig.begin(stream=True), rig.gateways[0].cable
-    await until(lambda: ledger(rig, engine).tokens == 10)
+    await until(lambda: rig.load(engine).tokens == 10)
     cable.freeze()
     await until(lambda: not rig.held)
     opened.set()
     await request
     cable.thaw()
-    [(_, budget)] = rig.router.driver._core._machine.accounts.budgets
-    await until(lambda: budget.used(now()) == 3 + 9)
+    accounts = rig.router.snapshots.accounts
+    await until(lambda: accounts(now())[0].limits["tokensPerMonth"].used == 3 + 9)
 
 
 async def test_no_request_is_lost_with_the_router(rig):
@@ -145,19 +114,19 @@ async def test_no_request_is_lost_with_the_router(rig):
     await until(lambda: engine.requests)
     requests = [await rig.begin("runs on", stream=True), await rig.begin("waits")]
     leaves = await rig.through(rig.gateways[1]).begin("leaves")
-    await until(lambda: ledger(rig, engine).tokens == 20)
+    await until(lambda: rig.load(engine).tokens == 20)
 
-    await kill_router(rig)
+    await rig.kill_router()
     early.set()
     assert (await ends_meanwhile).events[-1] == "DONE"
     leaves.cancel()
-    await until(lambda: not rig.front._calls)
-    requests.append(await held_by_gateway(rig, "comes meanwhile"))
+    await until(lambda: not rig.front.open_records)
+    requests.append(await rig.begin_at_gateway("comes meanwhile"))
     offer(rig, engine, chat=model(limit=1))
-    await new_router(rig)
+    await rig.replace_router()
 
     assert (await rig.metric("in_flight"), await rig.metric("queue_size")) == (1, 2)
-    assert ledger(rig, engine).tokens == 10
+    assert rig.load(engine).tokens == 10
     late.set()
     assert {each.status for each in await asyncio.gather(*requests)} == {200}
     assert engine.prompts == ["ends meanwhile", "runs on", "waits", "comes meanwhile"]
@@ -180,18 +149,18 @@ async def test_a_dispatch_or_a_record_that_dies_with_the_router_is_made_up_for(r
     cable.freeze()
     opened.set()
     await unrecorded
-    await kill_router(rig)
-    await new_router(rig)
+    await rig.kill_router()
+    await rig.replace_router()
     assert (await undispatched).status == 200
     assert (await rig.metric("requests_total"), len(engine.requests)) == (2, 2)
 
 
-async def test_a_record_that_was_kept_is_not_offered_again(rig):
+async def test_a_record_that_was_stored_is_not_sent_again(rig):
     await rig.start(await rig.scripted())
     await rig.complete()
-    await until(lambda: not rig.gateways[0].owner.control._unkept)
-    await kill_router(rig)
-    await new_router(rig)
+    await until(lambda: not rig.gateways[0].owner.control.unstored_records)
+    await rig.kill_router()
+    await rig.replace_router()
     assert await rig.metric("requests_total") == 0
 
 
@@ -201,18 +170,18 @@ async def test_load_is_unknown_until_every_gateway_has_reported(rig):
     first, second = rig.gateways
     await rig.through(second).begin("running")
     await until(lambda: engine.requests)
-    await kill_router(rig)
-    await held_by_gateway(rig.through(first), "waiting")
+    await rig.kill_router()
+    await rig.through(first).begin_at_gateway("waiting")
     offer(rig, engine, backend(idle, draining=True))
     rig.fleet.table = dataclasses.replace(rig.fleet.table, scales=(Scale("chat", "r", 1, {}, {}),))
 
     await rig.start_router()
-    await report(rig, first)
+    await rig.reconnect(first)
     await until(lambda: rig.fleet.report.version == rig.fleet.table.version)
     assert (rig.fleet.report.busy, rig.fleet.report.traffic) == ({engine.name, idle.name}, {})
     assert not (await rig.get("/admin/status", ADMIN)).json["gateways"]["loadKnown"]
 
-    await report(rig, second)
+    await rig.reconnect(second)
     await until(lambda: rig.fleet.report.traffic)
     assert rig.fleet.report.busy == {engine.name}
     assert (engine.prompts, await rig.metric("queue_size")) == (["running"], 1)
@@ -225,12 +194,12 @@ async def test_a_new_router_does_not_wait_for_ever_and_adopts_a_latecomer(rig):
     first, late = rig.gateways
     await rig.through(late).begin()
     await until(lambda: engine.requests)
-    await kill_router(rig)
+    await rig.kill_router()
     rig.set_timings(gateway_wait=0.05)
     await rig.start_router()
-    await report(rig, first)
+    await rig.reconnect(first)
     assert (await rig.through(first).complete()).status == 200
-    await report(rig, late)
+    await rig.reconnect(late)
     assert await rig.metric("in_flight") == 1
 
 
@@ -240,8 +209,8 @@ async def test_a_new_router_can_pause_a_request_that_the_last_one_began(rig):
     engine.next.append(hang)
     batch = await rig.begin("batch", BATCH)
     await until(lambda: len(engine.requests) == 2)
-    await kill_router(rig)
-    await new_router(rig)
+    await rig.kill_router()
+    await rig.replace_router()
     await rig.through(rig.gateways[1]).complete("urgent", URGENT)
     assert ((await batch).status, await rig.metric("pauses_total")) == (200, 1)
     assert engine.prompts == ["first", "batch", "urgent", "batch"]
@@ -251,9 +220,9 @@ async def test_a_request_leaves_an_engine_that_stopped_while_there_was_no_router
     await rig.start(stopped := await rig.scripted(hang))
     request = await rig.begin()
     await until(lambda: stopped.requests)
-    await kill_router(rig)
+    await rig.kill_router()
     offer(rig, successor := await rig.scripted())
-    await new_router(rig)
+    await rig.replace_router()
     assert ((await request).status, len(successor.requests)) == (200, 1)
 
 
@@ -262,9 +231,9 @@ async def test_an_engine_of_a_removed_model_stays_busy_until_its_stream_ends(rig
     await rig.start(engine)
     request = await rig.begin(stream=True)
     await until(lambda: engine.requests)
-    await kill_router(rig)
+    await rig.kill_router()
     offer(rig, backend(engine, draining=True), other=model())
-    await new_router(rig)
+    await rig.replace_router()
     rig.fleet.report = None
     await until(lambda: rig.fleet.report)
     assert rig.fleet.report.busy == {engine.name}
@@ -275,8 +244,8 @@ async def test_an_engine_of_a_removed_model_stays_busy_until_its_stream_ends(rig
 
 async def test_with_no_router_a_gateway_holds_a_bounded_queue_for_a_bounded_time(rig):
     await rig.start(await rig.scripted(), chat=model(maxRequests=1))
-    await kill_router(rig)
-    held = await held_by_gateway(rig)
+    await rig.kill_router()
+    held = await rig.begin_at_gateway()
     assert (await rig.complete()).error["code"] == "rejected-saturated"
     paths = ("/health", "/v1/models", "/ready", "/metrics")
     assert [(await rig.get(path)).status for path in paths] == [200, 200, 503, 503]
@@ -284,7 +253,7 @@ async def test_with_no_router_a_gateway_holds_a_bounded_queue_for_a_bounded_time
     gateway.timings = dataclasses.replace(rig.timings, router_wait_heartbeats=0)
     assert ((await held).status, (await rig.get("/health")).status) == (503, 503)
     gateway.timings = rig.timings
-    await new_router(rig)
+    await rig.replace_router()
     assert (await rig.complete()).status == 200
     assert await rig.metric("requests_total") == 3
 
@@ -302,12 +271,24 @@ async def test_what_comes_while_the_router_hangs_is_bounded_and_then_limited(rig
     ingress = rig.gateways[0]
     ingress.cable.down.clear()
     await until(lambda: not ingress.owner.connected)
-    held = [await held_by_gateway(rig) for _ in range(2)]
+    held = [await rig.begin_at_gateway() for _ in range(2)]
     async with asyncio.timeout(20):
         assert (await rig.complete()).error["code"] == "rejected-saturated"
         if wakes:
             ingress.cable.thaw()
         else:
-            await kill_router(rig)
-            await new_router(rig)
+            await rig.kill_router()
+            await rig.replace_router()
         assert [each.status for each in await asyncio.gather(*held)] == [200, 429]
+
+
+async def test_a_new_router_explains_what_it_has_taken_over(rig):
+    await rig.start(engine := await rig.scripted(hang))
+    await rig.begin(headers={"x-request-id": "r"})
+    await until(lambda: engine.requests)
+    await rig.router.close()
+    await rig.start_router()
+    await until(lambda: rig.router.gateways.load_known)
+    (found,) = (await rig.get("/admin/requests/r", ADMIN)).json["requests"]
+    assert found["outcome"] == "running"
+    assert found["attempts"] == [{"after": "restart", "waitedOn": {}, "replica": "e0"}]

@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 
 from router.table import AdminReply
+from tests.router.cable import Cable
 from tests.router.pausing import URGENT
 from tests.router.rig import ADMIN, backend, config, model, until
 from tests.router.scripted import DONE, after, chunk, hang, stream, usage
@@ -74,7 +75,7 @@ async def add_objective(rig):
     return await rig.request("PUT", "/admin/objectives/urgent", json={}, headers=ADMIN)
 
 
-async def test_a_dispatch_may_arrive_with_the_news_that_its_engine_is_unlisted(rig):
+async def test_a_dispatch_may_arrive_just_as_its_engine_is_unlisted(rig):
     engine = await rig.scripted()
     await rig.start(backend(engine, external=True))
     await until(lambda: rig.router.is_ready("chat"))
@@ -89,7 +90,7 @@ async def test_a_dispatch_may_arrive_with_the_news_that_its_engine_is_unlisted(r
 @pytest.mark.parametrize("greeting", [b"x" * 32, b""], ids=["wrong", "none"])
 async def test_a_stranger_is_told_nothing(rig, greeting):
     await rig.start()
-    reader, writer = await asyncio.open_connection("127.0.0.1", rig.door.port)
+    reader, writer = await asyncio.open_connection("127.0.0.1", rig.router_address.port)
     writer.write(greeting)
     assert await reader.read() == b""
     writer.close()
@@ -98,9 +99,9 @@ async def test_a_stranger_is_told_nothing(rig, greeting):
 
 async def test_a_gateway_takes_no_config_from_a_stranger(rig):
     await rig.start()
-    rig.door = dataclasses.replace(rig.door, routers_password=b"x" * 32)
-    joining = asyncio.create_task(rig.add_gateway())
-    greeted = set()
-    await until(lambda: greeted.update(rig.router.gateways._wires) or len(greeted) > 3)
+    rig.router_address = dataclasses.replace(rig.router_address, routers_password=b"x" * 32)
+    cable = Cable()
+    joining = asyncio.create_task(rig.add_gateway(cable))
+    await until(lambda: cable.connections > 1)
     assert not joining.done()
     joining.cancel()

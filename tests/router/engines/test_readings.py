@@ -1,7 +1,9 @@
+"""Reading an engine's load from its `/metrics`."""
+
 import pytest
 
 from policies import Reading
-from router.engines.monitor import parse_metrics
+from router.engines.readings import parse_metrics
 
 # From vLLM 0.32, with most of the cache's labels left out.
 VLLM = b"""\
@@ -21,7 +23,7 @@ num_gpu_blocks_override="None",user_specified_block_size="False"} 1.0
 """
 
 
-def test_vllms_lines():
+def test_vllms_own_lines_are_read():
     assert parse_metrics(VLLM, 5) == (Reading(5, 3, 0.25, 23296), (1_620_000, 21, 0.25))
 
 

@@ -1,4 +1,4 @@
-"""Queueing, refusals, and clients that leave or lag."""
+"""Queueing, rejections, and clients that leave or lag."""
 
 import asyncio
 
@@ -13,13 +13,13 @@ from tests.router.scripted import SSE, after, chunk, hang
 
 @pytest.fixture
 async def engine(rig):
-    """It holds its first request for ever, and answers the rest."""
+    """An engine that holds its first request for ever, and answers the rest."""
     engine = await rig.scripted()
     engine.next.append(hang)
     return engine
 
 
-def assert_refused(got, status, reason):
+def assert_rejected(got, status, reason):
     assert (got.status, got.error["code"]) == (status, reason)
     assert got.headers["x-llm-d-request-dropped-reason"] == reason
     assert int(got.headers["retry-after"]) > 0
@@ -29,20 +29,20 @@ def assert_refused(got, status, reason):
     ("bound", "reason"),
     [("maxRequests", "rejected-saturated"), ("maxRequestsPerFlow", "rejected-flow-limit")],
 )
-async def test_a_full_queue_refuses(rig, engine, bound, reason):
+async def test_a_full_queue_rejects(rig, engine, bound, reason):
     await rig.start(engine, chat=model(limit=1, **{bound: 1}))
     await rig.begin()
     await rig.begin()
-    assert_refused(await rig.complete(stream=True), 429, reason)
+    assert_rejected(await rig.complete(stream=True), 429, reason)
     assert await rig.metric("requests_total", outcome=reason) == 1
 
 
 async def test_a_request_waits_no_longer_than_its_ttl(rig, engine):
     await rig.start(engine, chat=model(limit=1, defaultRequestTTL="20ms"))
     await rig.begin()
-    assert_refused(await rig.complete(), 429, "rejected-ttl-expired")
+    assert_rejected(await rig.complete(), 429, "rejected-ttl-expired")
     await rig.publish()
-    assert_refused(await rig.complete(), 503, "rejected-no-endpoints")
+    assert_rejected(await rig.complete(), 503, "rejected-no-endpoints")
 
 
 async def test_a_request_waits_for_a_first_replica(rig):
@@ -52,11 +52,11 @@ async def test_a_request_waits_for_a_first_replica(rig):
     assert (await waiting).status == 200
 
 
-async def test_removing_a_model_refuses_its_queue(rig):
+async def test_removing_a_model_rejects_its_queue(rig):
     await rig.start()
     waiting = await rig.begin()
     await rig.publish(other=model())
-    assert_refused(await waiting, 503, "rejected-no-endpoints")
+    assert_rejected(await waiting, 503, "rejected-no-endpoints")
 
 
 async def test_a_client_that_leaves_the_queue_never_reaches_the_engine(rig, engine):

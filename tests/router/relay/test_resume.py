@@ -7,43 +7,28 @@ import pytest
 
 from router.request.body import Body, Route
 from router.request.caller import Caller
-from tests.router.pausing import BATCH, URGENT, counts, interrupted, one_place, text_of
+from tests.router.pausing import (
+    BATCH,
+    PROMPT_IDS,
+    START,
+    URGENT,
+    counts,
+    interrupted,
+    one_place,
+    rest,
+    text_of,
+    tokens,
+)
 from tests.router.rig import ADMIN, HELLO, Reply, backend, model, until
 from tests.router.scripted import DONE, after, answer, drop, event, hang, reply, stream, usage
 
 PROMPTS = {Route.CHAT: {"messages": HELLO}, Route.COMPLETIONS: {"prompt": "Hello"}}
-PROMPT_IDS = [1, 2, 3]
 
 both_routes = pytest.mark.parametrize("route", PROMPTS)
 
 
-def tokens(*steps, prompt=PROMPT_IDS, finish=None):
-    """vLLM's events for a completion. Each step is a text and its ids."""
-    events, count = [], 0
-    for number, (text, ids) in enumerate(steps, start=1):
-        count += len(ids)
-        choice = {
-            "index": 0,
-            "text": text,
-            "finish_reason": finish if number == len(steps) else None,
-            "prompt_token_ids": prompt if number == 1 else None,
-            "token_ids": ids,
-        }
-        fields = {"id": f"cmpl-{len(prompt)}", "created": len(prompt), "choices": [choice]}
-        events.append(event(fields | {"usage": usage(len(prompt), count)}))
-    return b"".join(events)
-
-
-START = tokens(("a", [10]), ("b", [11]))
-
-
-async def rest(request):
-    prompt = (await request.json())["prompt"]
-    return await stream(tokens(("z", [99]), prompt=prompt, finish="stop"), DONE)(request)
-
-
 async def batch_stream(rig, **fields):
-    """Returns once its first bytes have gone out."""
+    """Begin a batch stream, and return its response once the first bytes have gone out."""
     body = {"model": "chat", "prompt": "Hello", "stream": True} | fields
     return await rig.http.post("/v1/completions", json=body, headers=BATCH)
 
@@ -64,6 +49,7 @@ async def status(rig):
 
 
 @both_routes
+@pytest.mark.slow
 async def test_a_stream_that_is_paused_again_and_again_equals_an_undisturbed_one(rig, route):
     engine = await rig.simulated(speed=3)
     await rig.start(engine, chat=one_place())
@@ -82,6 +68,7 @@ async def test_a_stream_that_is_paused_again_and_again_equals_an_undisturbed_one
 
 
 @both_routes
+@pytest.mark.slow
 async def test_a_stream_with_no_max_tokens_ends_where_it_would_have(rig, route):
     await rig.start(await rig.simulated(speed=0.1), chat=one_place())
     calm, disturbed = [await interrupted(rig, route, PROMPTS[route], times) for times in (0, 1)]
@@ -89,6 +76,7 @@ async def test_a_stream_with_no_max_tokens_ends_where_it_would_have(rig, route):
     assert await rig.metric("resumes_total") == 1
 
 
+@pytest.mark.slow
 async def test_a_split_request_is_continued_through_prefill_and_decode(rig):
     prefill, decode = await rig.simulated(), await rig.simulated(speed=3)
     stages = backend(prefill, stage="prefill"), backend(decode, stage="decode")
@@ -118,11 +106,9 @@ async def test_the_continuation_asks_for_what_is_left(rig):
     assert (first.aborted, second.body) == (True, first.body | changed)
 
 
-async def test_a_pause_is_not_reported_as_a_failure(rig, monkeypatch):
+async def test_a_pause_is_not_reported_as_a_failure(rig):
     engine = await rig.scripted()
     await rig.start(engine, chat=one_place())
-    failures = []
-    monkeypatch.setattr(rig.router.engines, "failed", lambda *failure: failures.append(failure))
     engine.next.append(stream(START, hang))
     for count in range(4):
         more = tokens(("c", [12]), prompt=[*PROMPT_IDS, 10, 11] + [12] * count)
@@ -131,7 +117,10 @@ async def test_a_pause_is_not_reported_as_a_failure(rig, monkeypatch):
     for _ in range(4):
         await rig.complete(headers=URGENT)
         await response.content.readuntil(b'"c"')
-    assert (failures, (await status(rig))["inFlight"]) == ([], 1)
+    assert (await status(rig))["inFlight"] == 1
+    for ingress in rig.gateways:  # whose cable shows every notice that the front end sends
+        assert b"Paused" in ingress.cable.to_router
+        assert b"EngineFailed" not in ingress.cable.to_router
 
 
 async def test_a_client_that_asks_for_ids_gets_each_once(rig):
@@ -212,8 +201,8 @@ async def test_a_pause_does_not_wait_for_a_slow_reader_and_loses_nothing(rig):
     await until(lambda: reader.waiting)
     assert (await rig.complete(headers=URGENT)).status == 200
     reader.reads.set()
-    rest = await served
-    assert text_of(Reply(200, {}, reader.data + rest).events) == "abz"
+    last = await served
+    assert text_of(Reply(200, {}, reader.data + last).events) == "abz"
 
 
 async def test_a_client_that_leaves_while_paused_frees_its_place(rig):

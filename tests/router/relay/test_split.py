@@ -1,3 +1,5 @@
+"""Requests whose prefill runs on one engine, and whose decode on another."""
+
 import asyncio
 
 import pytest
@@ -24,10 +26,6 @@ def group(prefiller, *decoders, name="g"):
     return backend(prefiller, stage="prefill", group=name), *decoding
 
 
-def ledger(rig, engine):
-    return rig.router.snapshots.replica("chat", engine.name)
-
-
 async def test_a_split_request_gives_the_answer_of_a_whole_one(rig, prefiller, decoder):
     await rig.start(*group(prefiller, decoder))
     chat = rig.openai().chat.completions
@@ -47,10 +45,10 @@ async def test_decode_is_reserved_first_and_prefills_slot_is_freed_when_done(rig
     prefiller, decoder = await rig.scripted(after(prefilled, handover)), await rig.scripted(hang)
     await rig.start(*group(prefiller, decoder))
     await rig.begin(stream=True, max_tokens=9, kv_transfer_params={"forged": 1})
-    assert (ledger(rig, prefiller).in_flight, ledger(rig, decoder).in_flight) == (1, 1)
+    assert (rig.load(prefiller).in_flight, rig.load(decoder).in_flight) == (1, 1)
     prefilled.set()
     await until(lambda: decoder.requests)
-    assert ledger(rig, prefiller).in_flight == 0
+    assert rig.load(prefiller).in_flight == 0
     first, second = prefiller.requests[0].body, decoder.requests[0].body
     assert (first["max_tokens"], "stream" in first) == (1, False)
     assert (second["max_tokens"], second["kv_transfer_params"]) == (9, {"lease": 1})
@@ -70,7 +68,7 @@ async def test_a_skipped_prefill_gives_up_its_slot_at_once(rig):
     await rig.start(*group(prefiller, decoder))
     await rig.begin(n=2)
     await until(lambda: decoder.requests)
-    assert ledger(rig, prefiller).in_flight == 0
+    assert rig.load(prefiller).in_flight == 0
     assert decoder.requests[0].body["kv_transfer_params"] == COMPUTE_HERE
 
 

@@ -1,11 +1,17 @@
+"""The hashes of a prompt's leading blocks, by which a replica with it in cache is found."""
+
 import json
+from unittest.mock import Mock
 
 import pytest
 
-from router.flow.events import Arrival
+from router.errors import ApiError
+from router.flow.events import Outcome, Reject
+from router.relay.frontend import FrontEnd
 from router.request.body import Body, Route
+from router.request.caller import Caller
 from router.request.prompt import BLOCK_TOKENS, MAX_BLOCKS
-from tests.router.rig import model
+from tests.router.rig import config, model
 
 LONG = "Il était une fois. " * 100
 
@@ -67,16 +73,18 @@ def test_a_huge_prompt_has_a_bounded_chain():
     assert len(prompt(Route.COMPLETIONS, prompt="x" * 400_000).blocks) == MAX_BLOCKS
 
 
-async def test_the_core_is_told_of_no_block_shared_across_adapters_or_salts(rig, monkeypatch):
-    await rig.start(chat=model(adapters=["lora"], defaultRequestTTL="1ms"))
-    arrivals, arrive = [], rig.router.driver.handle
-    monkeypatch.setattr(
-        rig.router.driver,
-        "handle",
-        lambda a: (isinstance(a, Arrival) and arrivals.append(a)) or arrive(a),
+async def test_the_core_sees_no_block_shared_across_adapters_or_salts():
+    control = Mock()
+    front = FrontEnd(control)
+    front.configure(config(chat=model(adapters=["lora"])))
+    control.open.side_effect = lambda arrival, _: front.deliver(
+        Reject(arrival.id, Outcome.SATURATED)
     )
     for fields in [{}, {}, {"model": "lora"}, {"cache_salt": "a"}, {"cache_salt": "b"}]:
-        await rig.complete(LONG, **fields)
+        data = json.dumps({"model": "chat", "prompt": LONG} | fields).encode()
+        with pytest.raises(ApiError):
+            await front.serve(Body(Route.COMPLETIONS, data), Caller("id"), sink=None)
+    arrivals = [call.args[0] for call in control.open.call_args_list]
     first, again, *others = [set(arrival.prefix_hashes) for arrival in arrivals]
     assert first == again
     assert len(first.union(*others)) == 4 * len(first) > 0

@@ -7,7 +7,6 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from router.engines import client
 from router.usage import database
 from router.usage.database import reading
 from tests.router.pausing import URGENT, one_place
@@ -32,7 +31,7 @@ def ledger(rig, path):
 
 
 async def rows(rig, count):
-    """Once there are that many."""
+    """Return the usage ledger's rows, once there are at least `count`."""
     async with asyncio.timeout(20):
         while (await report(rig))["total"]["requests"] < count:
             await asyncio.sleep(0.005)
@@ -45,7 +44,7 @@ async def report(rig, query=""):
 
 
 def breaking_off(engine, then=None, events=5):
-    """A script that passes the engine's answer on; with `then`, only the start of a stream."""
+    """Return a script that passes the engine's answer on. `then` takes over after a few events."""
 
     async def script(request):
         call = aiohttp.request("POST", engine.url + request.path, json=await request.json())
@@ -78,8 +77,8 @@ async def send(rig, kind, way, tenant, begun):
 
 
 @pytest.mark.parametrize("kind", WORK)
-async def test_the_same_work_is_billed_the_same_whatever_befalls_it(rig, kind, monkeypatch):
-    monkeypatch.setattr(client, "DISTINCT_FAILURES", 99)
+@pytest.mark.slow
+async def test_the_same_work_is_billed_the_same_whatever_happens_to_it(rig, kind, quick_trials):
     engine, held = await rig.simulated(speed=1000), asyncio.Event()
     path, body = WORK[kind]
     async with aiohttp.request("POST", engine.url + path, json=body | {"max_tokens": 30}) as direct:
@@ -100,6 +99,7 @@ async def test_the_same_work_is_billed_the_same_whatever_befalls_it(rig, kind, m
     await rig.start(*proxies, chat=one_place())
     cases = [(way, fault) for fault in FAULTS for way in WAYS]
     for way, fault in cases:
+        await rig.at_rest()  # by when any ejection has happened
         await until(lambda: all(rig.health(each).usable for each in proxies))
         if fault == "paused" and spare in proxies:
             proxies.remove(spare)
@@ -212,8 +212,7 @@ async def test_the_admin_route_has_the_request_that_has_just_ended(rig):
         assert refusal.status == 400 and cause in refusal.error["message"]
 
 
-async def test_serving_goes_on_while_the_file_cannot_be_written(rig, caplog, monkeypatch):
-    monkeypatch.setattr(database, "LOCK_WAIT", 0.01)
+async def test_serving_goes_on_while_the_file_cannot_be_written(rig, caplog):
     await rig.start(await rig.scripted())
     await report(rig)
     with locked(rig.ledger):

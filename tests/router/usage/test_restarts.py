@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from tests.router.control.test_failures import kill_router, new_router
 from tests.router.rig import until
 from tests.router.scripted import chunk, hang, stream, usage
 from tests.router.usage.test_billing import rows
@@ -17,19 +16,18 @@ def gateways():
 
 async def test_a_record_that_two_routers_take_is_billed_once(rig, path):
     rig.set_timings(silent_heartbeats=10**6)
-    engine, rig.ledger = (
-        await rig.scripted(stream(opened := asyncio.Event(), chunk("a", "stop"))),
-        path,
-    )
+    rig.ledger = path
+    opened = asyncio.Event()
+    engine = await rig.scripted(stream(opened, chunk("a", "stop")))
     await rig.start(engine)
     request = await rig.begin(stream=True)
     await until(lambda: engine.requests)
-    rig.gateways[0].cable.down.clear()  # so the gateway never hears that it was kept
+    rig.gateways[0].cable.down.clear()  # so the gateway never hears that it was stored
     opened.set()
     await request
     assert await rig.at_rest()
-    await kill_router(rig)
-    await new_router(rig)
+    await rig.kill_router()
+    await rig.replace_router()
     assert await rig.metric("requests_total") == 1
     assert len(await rows(rig, 1)) == 1
 
@@ -41,9 +39,5 @@ async def test_a_dead_gateways_stream_is_billed_by_an_estimate(rig, path):
     await until(lambda: rig.router.snapshots.replica("chat", "e0").tokens == 10)
     rig.gateways[0].cable.cut()
     (row,) = await rows(rig.through(rig.gateways[1]), 1)
-    assert (row.outcome, row.input_tokens, row.output_tokens, row.estimated) == (
-        "cancelled",
-        3,
-        7,
-        1,
-    )
+    assert (row.outcome, row.input_tokens, row.output_tokens) == ("cancelled", 3, 7)
+    assert row.estimated

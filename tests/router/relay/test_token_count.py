@@ -2,35 +2,42 @@
 
 import asyncio
 import json
+from collections import namedtuple
 
 import pytest
 
-from router.relay import frontend
-from router.relay.rewriter import Rewriter
 from router.request.body import Route
+from router.usage import database
 from tests.router.pausing import BATCH, URGENT, interrupted, one_place
 from tests.router.rig import HELLO, until
 from tests.router.scripted import DONE, answer, chunk, drop, hang, reply, stream, usage
 
 PROMPT = "four" * 10
 
+Bill = namedtuple("Bill", "input_tokens cached_tokens output_tokens redone_tokens estimated")
+
 
 @pytest.fixture
-def bills(monkeypatch):
-    """Each request's input, cached, output and redone tokens, and whether any is an estimate."""
-    made = []
-    monkeypatch.setattr(frontend, "Rewriter", lambda *a: made.append(Rewriter(*a)) or made[-1])
-    return lambda: [
-        (r.input_tokens, r.cached_tokens, r.output_tokens, r.redone_tokens, r.estimated)
-        for r in made
-    ]
+def bills(rig, tmp_path):
+    """A function that reads each request's `Bill` from the usage ledger, in order of arrival."""
+    rig.ledger = tmp_path / "usage.db"
+
+    async def bills():
+        assert await rig.at_rest()
+        await asyncio.to_thread(rig.router.usage.flush)
+        with database.reading(rig.ledger) as db:
+            rows = sorted(database.rows(db, 0, 2e10), key=lambda row: row.ended - row.duration)
+        return [Bill(*(getattr(row, field) for field in Bill._fields)) for row in rows]
+
+    return bills
 
 
+@pytest.mark.slow
 async def test_a_paused_stream_is_billed_as_an_undisturbed_one(rig, bills):
     await rig.start(await rig.simulated(speed=3), chat=one_place())
     for times in (0, 2):
         await interrupted(rig, Route.CHAT, {"messages": HELLO, "max_tokens": 150}, times)
-    (read, _, written, redone, estimated), disturbed = bills()[:2]
+    (read, _, written, redone, estimated), disturbed = (await bills())[:2]
     assert (written, redone, estimated) == (150, 0, False)
     assert (disturbed[0], disturbed[2], disturbed[4]) == (read, 150, False)
     assert disturbed[3] > 2 * read
@@ -41,7 +48,7 @@ async def test_a_retry_is_billed_once(rig, bills):
     await rig.start(bad, good)
     while not bad.requests:
         await rig.complete(PROMPT)
-    assert bills()[-1] == (3, 0, 2, 10, False)
+    assert (await bills())[-1] == (3, 0, 2, 10, False)
 
 
 async def test_an_unstreamed_request_that_is_started_again_is_billed_once(rig, bills):
@@ -52,20 +59,20 @@ async def test_an_unstreamed_request_that_is_started_again_is_billed_once(rig, b
     await until(lambda: engine.requests)
     await rig.complete(headers=URGENT)
     await batch
-    assert bills()[0] == (3, 0, 2, 10, False)
+    assert (await bills())[0] == (3, 0, 2, 10, False)
 
 
 @pytest.mark.parametrize("script", [reply(400), reply(500), drop])
 async def test_a_request_that_gets_nothing_costs_nothing(rig, bills, script):
     await rig.start(await rig.scripted(script))
     await rig.complete(PROMPT)
-    assert [bill[:3] for bill in bills()] == [(0, 0, 0)]
+    assert [bill[:3] for bill in await bills()] == [(0, 0, 0)]
 
 
 async def test_a_request_that_leaves_the_queue_costs_nothing(rig, bills):
     await rig.start()
     (await rig.begin(PROMPT)).cancel()
-    assert (await rig.at_rest(), bills()) == (True, [(0, 0, 0, 0, False)])
+    assert await bills() == [(0, 0, 0, 0, False)]
 
 
 async def test_a_cancelled_stream_is_charged_to_its_last_token(rig, bills):
@@ -78,7 +85,7 @@ async def test_a_cancelled_stream_is_charged_to_its_last_token(rig, bills):
             await response.content.readuntil(b"\n\n")
             gate.set()
         await response.content.readuntil(b"\n\n")
-    assert (await rig.at_rest(), bills()) == (True, [(7, 0, 4, 0, False)])
+    assert await bills() == [(7, 0, 4, 0, False)]
     assert await rig.metric("output_tokens_total") == 4
 
 
@@ -93,7 +100,7 @@ async def test_a_cancelled_unstreamed_request_is_charged_by_the_engines_pace(
     request = await rig.begin(PROMPT, max_tokens=limit, n=2)
     await until(lambda: len(engine.requests) == 2)
     request.cancel()
-    assert (await rig.at_rest(), bills()[1]) == (True, (10, 0, 2 * each, 0, True))
+    assert (await bills())[1] == (10, 0, 2 * each, 0, True)
 
 
 async def test_an_answer_with_no_usage_is_estimated(rig, bills):
@@ -103,7 +110,7 @@ async def test_an_answer_with_no_usage_is_estimated(rig, bills):
     await rig.start(engine)
     for streamed in (False, True):
         await rig.complete(PROMPT, stream=streamed)
-    assert bills() == [(10, 0, 3, 0, True)] * 2
+    assert await bills() == [(10, 0, 3, 0, True)] * 2
 
 
 async def test_the_same_work_costs_the_same_on_every_route_streamed_or_not(rig, bills):
@@ -115,5 +122,5 @@ async def test_the_same_work_costs_the_same_on_every_route_streamed_or_not(rig, 
     for route in (Route.CHAT, Route.RESPONSES, Route.MESSAGES):
         for streamed in (False, True):
             await rig.request("POST", route, json=body | {"stream": streamed})
-    first, *others = bills()
+    first, *others = await bills()
     assert (first, others) == ((104, 0, 9, 0, False), [(104, 96, 9, 0, False)] * 6)

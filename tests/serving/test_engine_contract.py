@@ -254,6 +254,7 @@ MONTHS = [{"role": "user", "content": "List the twelve months of the year, separ
     ],
     ids=["chat", "chat with no limit", "completion", "characters of several tokens"],
 )
+@pytest.mark.slow
 async def test_a_greedy_answer_that_the_router_pauses_equals_an_undisturbed_one(
     router, path, fields, pauses
 ):

@@ -30,7 +30,7 @@ serve: export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
 
 serve: $(TO_SERVE)
 	@"$(BIN)/sluice" check $(CONFIG) >/dev/null
-	@# Serve's fast front keeps its files here, and other users of this machine need it too.
+	@# HAProxy keeps its files here, and other users of this machine need it too.
 	@mkdir -p -m 1777 /tmp/haproxy-serve
 	"$(BIN)/serve" run $(CONFIG)
 

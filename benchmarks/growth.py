@@ -75,7 +75,7 @@ def answer_work(data: bytes, stream: bool) -> Work:
             for start in range(0, len(data), PACKET_BYTES):
                 rewriter.feed(data[start : start + PACKET_BYTES])
         else:
-            assert rewriter.whole(data)
+            assert rewriter.rewrite_whole(data)
 
     return relay
 

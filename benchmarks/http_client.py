@@ -52,7 +52,7 @@ class SluiceClient:
 
     async def stream(self, body: bytes, counter: EventCounter) -> None:
         with await self._session.request("POST", self._url, STREAM_PATH, HEADERS, body) as response:
-            response.stand_in = counter.feed
+            response.on_piece = counter.feed
             counter.feed(response.take())
             while not response.complete:
                 await response.more()

@@ -52,7 +52,7 @@ class Fleet:
 
     def bring_up(self) -> "Fleet":
         """Place and start every replica directly, as the planner would take hundreds of passes."""
-        for position, (model_state, replica) in enumerate(self.state.units()):
+        for position, (model_state, replica) in enumerate(self.state.all_replicas()):
             Place(model_state, replica, [Spot(f"n{position // 8}", 0)]).apply(NOW)
             assert replica.placement
             replica.placement.granted = True

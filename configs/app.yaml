@@ -1,7 +1,7 @@
 # One real model. This file works with a GPU or without one, as `device` defaults to `auto`.
 http_options: {host: 127.0.0.1, port: 8000}
 
-# Serve's fast front, HAProxy (Linux only). Serve reads these only when it starts its controller.
+# HAProxy, Serve's faster proxy (Linux only). Serve reads these only when it starts its controller.
 controller_options:
   runtime_env:
     env_vars:

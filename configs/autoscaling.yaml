@@ -3,7 +3,7 @@
 http_options: {host: 127.0.0.1, port: 8000}
 proxy_location: HeadOnly  # a proxy on a GPU node would keep it from ever being idle
 
-# Serve's fast front, HAProxy (Linux only). Serve reads these only when it starts its controller.
+# HAProxy, Serve's faster proxy (Linux only). Serve reads these only when it starts its controller.
 controller_options:
   runtime_env:
     env_vars:

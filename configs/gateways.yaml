@@ -2,7 +2,7 @@
 # The engines are simulated, so no GPU is needed.
 http_options: {host: 127.0.0.1, port: 8000}
 
-# Serve's fast front, HAProxy (Linux only). Serve reads these only when it starts its controller.
+# HAProxy, Serve's faster proxy (Linux only). Serve reads these only when it starts its controller.
 controller_options:
   runtime_env:
     env_vars:

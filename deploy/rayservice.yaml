@@ -31,7 +31,7 @@ spec:
     # Any pod can reach this, through the service sluice-serve-svc.
     http_options: {host: 0.0.0.0, port: 8000}
     proxy_location: HeadOnly
-    # Serve's fast front; configs/app.yaml says what each line is for.
+    # HAProxy; configs/app.yaml says what each line is for.
     controller_options:
       runtime_env:
         env_vars:

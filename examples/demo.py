@@ -22,7 +22,7 @@ from pathlib import Path
 import aiohttp
 import yaml
 
-from router.config.admin_token import VARIABLE
+from router.config.admin_token import TOKEN_VARIABLE
 from serving.cli.client import AdminClient
 from serving.cli.main import page_link
 from serving.config.file import read_app
@@ -159,7 +159,9 @@ async def run(file: Path, keep_going: Callable[[], bool]) -> None:
 
 
 def main() -> None:
-    os.environ.pop(VARIABLE, None)  # the link is printed, so it must not hold a real app's token
+    os.environ.pop(
+        TOKEN_VARIABLE, None
+    )  # the link is printed, so it must not hold a real app's token
     # A signal is only noted, so that it cannot cut the start or the clean-up short.
     stops: list[int] = []
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

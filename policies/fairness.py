@@ -18,7 +18,7 @@ from policies.interfaces import FairnessPolicy
 from policies.settings import Positive
 from policies.views import Flow, Request
 
-REMEMBERED = 1024  # the most idle tenants whose counters are kept
+MAX_IDLE_TENANTS = 1024  # the most idle tenants whose counters are kept
 
 
 @dataclass(slots=True)
@@ -61,7 +61,7 @@ class ServiceCounters:
         self.backlogged.discard(flow.tenant)
         if not flow.running:
             self.idle.put(flow.tenant, service)
-            if len(self.idle) > REMEMBERED:
+            if len(self.idle) > MAX_IDLE_TENANTS:
                 forgotten = self.idle.first()
                 self.idle.discard(forgotten)
                 del self.by_tenant[forgotten]

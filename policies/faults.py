@@ -8,7 +8,7 @@ MAX_ERROR_CHARACTERS = 300
 MAX_TRACE_CHARACTERS = 8000
 
 
-class Nonsense(Exception):
+class UnusableAnswer(Exception):
     """A policy or plugin did not raise, but gave an answer that cannot be used."""
 
 
@@ -40,14 +40,22 @@ class Faults:
         if known := self._by_method.get((policy, method)):
             fault = replace(known, count=known.count + 1, error=summary)
         else:
-            trace = "" if isinstance(error, Nonsense) else _join(traceback.format_exception(error))
+            trace = (
+                ""
+                if isinstance(error, UnusableAnswer)
+                else _join(traceback.format_exception(error))
+            )
             fault = Fault(self._model, policy, method, 1, summary, trace[-MAX_TRACE_CHARACTERS:])
         self._by_method[policy, method] = fault
 
 
 def summarise(error: BaseException) -> str:
     """Return an error as one short printable line, even if its own `__str__` raises."""
-    lines = [str(error)] if isinstance(error, Nonsense) else traceback.format_exception_only(error)
+    lines = (
+        [str(error)]
+        if isinstance(error, UnusableAnswer)
+        else traceback.format_exception_only(error)
+    )
     line = " ".join(_join(lines).split())[:MAX_ERROR_CHARACTERS]
     # The message may quote a client, whose control characters must not reach a terminal.
     return "".join(c if c.isprintable() else "?" for c in line)

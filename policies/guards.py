@@ -26,7 +26,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar, cast
 
-from policies.faults import Faults, Nonsense
+from policies.faults import Faults, UnusableAnswer
 from policies.interfaces import OrderingPolicy
 from policies.registry import FairnessRef, OrderingRef, PickerRef, Policy, PolicyRef, SaturationRef
 from policies.views import Attempt, Flow, Load, Replica, Request, paired
@@ -34,7 +34,7 @@ from policies.views import Attempt, Flow, Load, Replica, Request, paired
 MAX_AMOUNT = 1e9  # a saturation or a count of replicas above this is a mistake
 # The seconds for which a gate may keep a request from replicas that are all idle. No request is
 # running whose end could open it.
-PATIENCE = 10.0
+STUCK_GATE_SECONDS = 10.0
 # For this long, a reading can show that other clients are using an engine, so that it is not idle.
 FRESH_SECONDS = 5.0
 
@@ -200,7 +200,7 @@ class GuardedOrdering(PolicyGuard):
         forward = _check_number(self._policy.compare(a, b))
         backward = _check_number(self._policy.compare(b, a))
         if _sign(forward) != -_sign(backward):
-            raise Nonsense(f"gave {forward:g} for (a, b) and {backward:g} for (b, a)")
+            raise UnusableAnswer(f"gave {forward:g} for (a, b) and {backward:g} for (b, a)")
         return _sign(forward)
 
 
@@ -279,7 +279,7 @@ class GuardedGate(_GuardedPoolPolicy):
         delay = self._ask("recheck_after", check, state, list(replicas), now)
         if delay is None:
             delay = math.inf
-        until_stuck = state.shut_since + PATIENCE - now
+        until_stuck = state.shut_since + STUCK_GATE_SECONDS - now
         return min(delay, until_stuck) if until_stuck > 0 else delay
 
     def saturation(self, state: GuardState, replica: Replica, now: float) -> float:
@@ -308,10 +308,12 @@ class GuardedGate(_GuardedPoolPolicy):
         if not state.stuck:
             all_idle = len(idle) == len(replicas)
             state.shut_since = min(state.shut_since, now) if all_idle else math.inf
-            state.stuck = now >= state.shut_since + PATIENCE
+            state.stuck = now >= state.shut_since + STUCK_GATE_SECONDS
         if not (state.stuck and paired(idle)):
             return []
-        error = Nonsense(f"has let nothing in for {PATIENCE:g} s, though the replicas were idle")
+        error = UnusableAnswer(
+            f"has let nothing in for {STUCK_GATE_SECONDS:g} s, though the replicas were idle"
+        )
         self._record_failure("should_dispatch", error)
         return idle
 
@@ -349,7 +351,7 @@ _GUARDS: dict[type[PolicyRef[Any]], type[PolicyGuard]] = {
 }
 
 
-# Each check below returns a policy's answer in a form that is safe to use, or raises `Nonsense`.
+# Each check below returns a policy's answer in a safe form, or raises `UnusableAnswer`.
 
 
 def _check_flow(offered: Mapping[str, Flow], answer: Any) -> Flow:
@@ -413,8 +415,8 @@ def _check_dict(answer: Any, check_value: Callable[[Any], float]) -> dict[str, f
     raise _unexpected(answer, "a dict of numbers by name")
 
 
-def _unexpected(answer: object, expected: str) -> Nonsense:
-    return Nonsense(f"gave {reprlib.repr(answer)}, which is not {expected}")
+def _unexpected(answer: object, expected: str) -> UnusableAnswer:
+    return UnusableAnswer(f"gave {reprlib.repr(answer)}, which is not {expected}")
 
 
 def _sign(value: float) -> int:

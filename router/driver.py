@@ -48,7 +48,7 @@ class CoreDriver:
 
     def configure(self, config: RouterConfig) -> None:
         pools = {name: model.pool_settings for name, model in config.models.items()}
-        self.handle(Configured(pools, config.weights))
+        self.handle(Configured(pools, config.tenant_weights))
         self.set_date()
         self.handle(LimitsChanged(config.limits))
 

@@ -56,7 +56,7 @@ class ApiError(Exception):
         return error
 
     @classmethod
-    def refusal(cls, reject: Reject) -> Self:
+    def from_reject(cls, reject: Reject) -> Self:
         """Build the error for a request that the flow core has rejected."""
         status, message = _STATUS_AND_MESSAGE[reject.outcome]
         error = cls.of(status, reject.outcome.value, f"{message} {reject.detail}".strip())

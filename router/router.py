@@ -154,7 +154,7 @@ class Router:
         if self.usage:
             status["usage"] = self.usage.status()
         status["warnings"] = [*fleet.get("warnings", ()), *self._faults.warnings(self.clock.now)]
-        status["limits"] = self._limits.describe()
+        status["limits"] = self._limits.status()
         status["models"] = describe_models(self.snapshots, self.engines, fleet["models"])
         return status
 
@@ -173,10 +173,10 @@ class Router:
     def _configure(self, config: RouterConfig) -> None:
         self.front.configure(config)
         self.metrics.configure(config)
-        self.history.listed = config.weights
+        self.history.listed_tenants = config.tenant_weights
         self.recent.logging = config.monitoring.request_log
         if self.usage:
-            self.usage.configure(config.usage, config.weights)
+            self.usage.configure(config.usage, config.tenant_weights)
         self.driver.configure(config)
 
     def _open_records(self) -> list[RequestRecord]:

@@ -19,7 +19,7 @@ from typing import Literal, Self
 from policies.faults import Faults
 from policies.guards import GuardedScaling
 from policies.views import Load, Tokens
-from router.flow.traffic import Traffic, Use
+from router.flow.traffic import StageLoad, Traffic
 from serving.config.model import Model
 from serving.config.role import Autoscaling, Role, Scalable, stage_of
 
@@ -47,14 +47,14 @@ class Counts:
     @classmethod
     def first(cls, spec: Model) -> Self:
         """Return the counts that a model starts with."""
-        return cls(spec.first_count, {role.name: role.first_count for role in spec.roles})
+        return cls(spec.initial_count, {role.name: role.initial_count for role in spec.roles})
 
     @classmethod
     def for_totals(cls, spec: Model, totals: Mapping[str, int]) -> Self:
         """Spread this many replicas of each role over the fewest groups that the config allows."""
-        roles = [role for role in spec.roles if role.range.most]
-        groups_needed = (math.ceil(totals[role.name] / role.range.most) for role in roles)
-        groups = spec.range.clamp(max(groups_needed, default=0))
+        roles = [role for role in spec.roles if role.replica_range.most]
+        groups_needed = (math.ceil(totals[role.name] / role.replica_range.most) for role in roles)
+        groups = spec.replica_range.clamp(max(groups_needed, default=0))
         per_group = {name: math.ceil(total / (groups or 1)) for name, total in totals.items()}
         return cls(groups, per_group)._clamped(spec)
 
@@ -73,8 +73,11 @@ class Counts:
         return self.groups * self.roles[role]
 
     def _clamped(self, spec: Model) -> Self:
-        roles = {r.name: r.range.clamp(self.roles.get(r.name, r.first_count)) for r in spec.roles}
-        return type(self)(spec.range.clamp(self.groups), roles)
+        roles = {
+            r.name: r.replica_range.clamp(self.roles.get(r.name, r.initial_count))
+            for r in spec.roles
+        }
+        return type(self)(spec.replica_range.clamp(self.groups), roles)
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,7 +155,7 @@ class Scaler:
                 if counts != self._last_counts:  # the config has changed them
                     scaler.restart_delay(current, self._now)
                 load = _load_of(role, current, supplies, traffic, settings)
-                maximum = spec.range.most * role.range.most
+                maximum = spec.replica_range.most * role.replica_range.most
                 totals[role.name] = scaler.decide(load, traffic.busy, maximum, self._now)
         new = self._last_counts = Counts.for_totals(spec, totals)
         changed = [name for name in totals if new.total(name) != counts.total(name)]
@@ -225,7 +228,7 @@ def _load_of(
     """Return one role's part of its model's traffic, as a scaling policy sees it."""
     stage = stage_of(role.name)
     supply = supplies[role.name]
-    use = traffic.stages.get(stage, Use())
+    use = traffic.stages.get(stage, StageLoad())
     # Roles of one stage share a queue, so its load is divided by how many replicas each has ready.
     peers = [other.ready for name, other in supplies.items() if stage_of(name) == stage]
     share = supply.ready / sum(peers) if any(peers) else 1 / len(peers)
@@ -256,4 +259,4 @@ def _share_of(share: float, amounts: list[Tokens]) -> Tokens:
 
 def _count_edited(old: Scalable | None, new: Scalable) -> bool:
     """Return whether the new config sets `replicas` to something other than the old one did."""
-    return "replicas" in new.model_fields_set and (not old or old.first_count != new.replicas)
+    return "replicas" in new.model_fields_set and (not old or old.initial_count != new.replicas)

@@ -17,7 +17,7 @@ PARALLEL_SIZES = (
 )
 SHORT_NAMES = dict(zip(("tp", "pp", "dp", "pcp"), PARALLEL_SIZES, strict=True))
 # The flags that a role may not set, each with the reason.
-REFUSED = {
+FORBIDDEN_FLAGS = {
     "model": "set the model's own `model`",
     "served-model-name": "it is the model's `name`",
     "api-key": "it would lock the router out of its own engine",
@@ -48,8 +48,8 @@ def _normalise(written: dict[str, Any]) -> dict[str, Any]:
             continue
         flag, dot, field = key.lstrip("-").partition(".")
         name = SHORT_NAMES.get(flag, flag.replace("_", "-")) + dot + field
-        if name in REFUSED:
-            problems.append(((key,), f"cannot be set here: {REFUSED[name]}"))
+        if name in FORBIDDEN_FLAGS:
+            problems.append(((key,), f"cannot be set here: {FORBIDDEN_FLAGS[name]}"))
         elif name in args:
             problems.append(((key,), f"{name} is given twice"))
         elif name in _BACKENDS and value == "ray":

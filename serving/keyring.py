@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from router.config.keys import KeyRecord, brief, load, record_path, save
+from router.config.keys import KeyRecord, load_record, record_path, save_record, short_hash
 from serving.config.root import Config
 
 logger = logging.getLogger("sluice")
@@ -24,19 +24,19 @@ class Keyring:
 
     def read(self, config: Config, known: KeyRecord) -> KeyRecord:
         """Return the record on disk, joined with the known one."""
-        return known.joined(load(record_path(config.state_dir, self.app)))
+        return known.joined(load_record(record_path(config.state_dir, self.app)))
 
-    def settle(self, config: Config, known: KeyRecord) -> KeyRecord:
+    def update_record(self, config: Config, known: KeyRecord) -> KeyRecord:
         """Save and return the record as it is once this config is in force, and log any warnings.
 
         The config may be put in force only after this has returned.
         """
         path = record_path(config.state_dir, self.app)
-        stored = load(path)
+        stored = load_record(path)
         before = known.joined(stored)
         record = config.keys_after(before)
         if record != stored:
-            save(path, record)
+            save_record(path, record)
         for warning in self.warnings(config, before):
             logger.warning("WARNING: %s", warning)
         return record
@@ -46,10 +46,11 @@ class Keyring:
         after = config.keys_after(before)
         for key, tenant in config.listed_keys.items():
             if key not in after.in_force:
-                yield before.why_refused(key, tenant)
+                yield before.why_rejected(key, tenant)
         for key, tenant in after.revoked.items():
             if key not in before.revoked:
-                yield f"this config revokes the key {brief(key)} of tenant {tenant!r}, for good"
+                shown = short_hash(key)
+                yield f"this config revokes the key {shown} of tenant {tenant!r}, for good"
         if config.needs_keys(after):
             if not after.in_force:
                 yield (
@@ -64,14 +65,16 @@ class Keyring:
             )
 
 
-def newly_refused(old: Config, new: Config, record: KeyRecord) -> list[str]:
+def forbidden_new_keys(old: Config, new: Config, record: KeyRecord) -> list[str]:
     """Return a problem for each key that the new config adds and the record forbids.
 
     A forbidden key that the old config also lists is left out: a deploy may have brought it in, and
     it must not block every later change.
     """
     added = sorted(new.listed_keys.items() - old.listed_keys.items())
-    return [record.why_refused(key, tenant) for key, tenant in added if record.refuses(key, tenant)]
+    return [
+        record.why_rejected(key, tenant) for key, tenant in added if record.rejects(key, tenant)
+    ]
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,1 +1,1 @@
-"""Two long tests on a real Ray cluster: the fault run and the soak. See docs/benchmarks.md."""
+"""Two long tests on a real Ray cluster: the fault run and the soak. See benchmarks/README.md."""

@@ -1,4 +1,4 @@
-"""python -m benchmarks.endurance: the fault run and the soak. See docs/benchmarks.md."""
+"""python -m benchmarks.endurance: the fault run and the soak. See benchmarks/README.md."""
 
 import argparse
 import asyncio
@@ -26,7 +26,7 @@ def main() -> None:
     prepare_to_run_servers()
     with contextlib.ExitStack() as stack:
         home = options.keep or stack.enter_context(tempfile.TemporaryDirectory(prefix="se"))
-        cluster = LocalCluster(Path(home), fast_front=not options.proxy)
+        cluster = LocalCluster(Path(home), haproxy=not options.proxy)
         stack.enter_context(cluster.running())
         problems = asyncio.run(_run(cluster, options))
     print(f"\n{len(problems)} problems", *problems[:PROBLEMS_SHOWN], sep="\n")

@@ -32,10 +32,10 @@ _HEAD: dict[str, Any] = {"num_gpus": 0, "include_dashboard": False, "node_ip_add
 class LocalCluster:
     """A head and two GPU nodes, each a set of processes on this machine."""
 
-    def __init__(self, home: Path, fast_front: bool) -> None:
+    def __init__(self, home: Path, haproxy: bool) -> None:
         self.home = home
         self.nodes: dict[str, Any] = {}
-        self._document = shipped() if fast_front else {}
+        self._document = shipped() if haproxy else {}
         port = free_port()
         self._document["http_options"] = {"host": "127.0.0.1", "port": port}
         self.url = f"http://127.0.0.1:{port}"

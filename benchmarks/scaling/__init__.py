@@ -1,1 +1,1 @@
-"""Autoscaling policies side by side, in the simulator. docs/benchmarks.md has the method."""
+"""Autoscaling policies side by side, in the simulator. benchmarks/README.md has the method."""

@@ -111,5 +111,5 @@ async def _usage_response(ledger: UsageLedger | None, request: Request) -> Respo
 
 
 def _usage_report(ledger: UsageLedger, query: UsageQuery) -> bytes:
-    report = query.report(ledger.lines(query.selection))
+    report = query.report(ledger.daily_totals(query.selection))
     return msgspec.json.encode(report | {"problem": ledger.problem})

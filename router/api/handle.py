@@ -12,7 +12,7 @@ from router.flow.events import Outcome
 from router.relay.frontend import FrontEnd
 from router.relay.rewriter import DONE_EVENT
 from router.relay.stream import payload_of
-from router.request.body import UNREADABLE, Body, Route
+from router.request.body import JSON_ERRORS, Body, Route
 from router.request.caller import Caller, from_arguments, normalise_id
 
 Json = dict[str, Any]
@@ -78,7 +78,7 @@ class HandleApi:
         except ApiError as error:
             sent = options.get("request_id")
             request_id = normalise_id(sent if isinstance(sent, str) else None)
-            self.front.turn_away(error, request_id, tenant)
+            self.front.reject_early(error, request_id, tenant)
             raise
 
 
@@ -118,7 +118,7 @@ def _chunks(events: bytes) -> Iterator[Json]:
 def _decode_answer(data: bytes) -> Json:
     try:
         return msgspec.json.decode(data, type=Json)
-    except UNREADABLE:
+    except JSON_ERRORS:
         raise ApiError.of(502, Outcome.ENGINE_ERROR.value, "The answer is not JSON.") from None
 
 

@@ -12,11 +12,11 @@ import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from router.config.bounds import Bounds, config_problem, config_shape
+from router.config.bounds import Bounds, config_bounds, config_problem
 from router.errors import ApiError
 from router.relay.frontend import FrontEnd
 from router.relay.stream import error_in, fields_of, frame_event
-from router.request.body import ANTHROPIC_ROUTES, UNREADABLE, Body, Route
+from router.request.body import ANTHROPIC_ROUTES, JSON_ERRORS, Body, Route
 from router.request.caller import Caller, id_from_headers
 
 EPP_QUEUE_HEADER = b"x-llm-d-flow-queue-duration-ms"  # llm-d's name for `x-sluice-queue-ms`
@@ -61,7 +61,7 @@ async def _read_request(
         tenant = caller.tenant
         return caller, Body(route, await read_body(scope, receive, bounds), bounds)
     except ApiError as error:
-        front.turn_away(error, id_from_headers(scope["headers"]), tenant)
+        front.reject_early(error, id_from_headers(scope["headers"]), tenant)
         raise
 
 
@@ -70,14 +70,14 @@ def check_header_size(scope: Scope, bounds: Bounds) -> None:
     size = len(scope["path"]) + len(scope["query_string"])
     size += sum([len(name) + len(value) for name, value in scope["headers"]])
     if size > bounds.max_header_bytes:
-        raise bounds.refusal("maxHeaderBytes")
+        raise bounds.error_for("maxHeaderBytes")
 
 
 async def read_body(scope: Scope, receive: Receive, bounds: Bounds) -> bytes:
     """Return an inference request's body, or raise ApiError if it is too large or too slow."""
     data = await _read_up_to(bounds.max_body_bytes, scope, receive, bounds)
     if data is None:
-        raise bounds.refusal("maxBodyBytes")
+        raise bounds.error_for("maxBodyBytes")
     return data
 
 
@@ -86,7 +86,7 @@ async def read_admin_body(scope: Scope, receive: Receive, bounds: Bounds) -> byt
 
     Its size is bounded as a config's is, so that a low `maxBodyBytes` can always be raised again.
     """
-    most = config_shape()
+    most = config_bounds()
     data = await _read_up_to(most.size, scope, receive, bounds)
     exceeded = "size" if data is None else most.exceeded_by_json(data)
     if exceeded:
@@ -114,7 +114,7 @@ async def _read_up_to(limit: float, scope: Scope, receive: Receive, bounds: Boun
                 if not message.get("more_body"):
                     return b"".join(parts)
     except TimeoutError:
-        error = bounds.refusal("uploadTimeout")
+        error = bounds.error_for("uploadTimeout")
         error.headers["connection"] = "close"
         raise error from None
     raise ClientDisconnect
@@ -253,7 +253,7 @@ def _error_details(error: ApiError) -> dict[str, Any]:
     """Return an error's fields, with a `message` among them whatever an engine may have sent."""
     try:
         body = msgspec.json.decode(error.body, type=dict[str, Any])
-    except UNREADABLE:
+    except JSON_ERRORS:
         body = {}
     details = body.get("error", body)
     if isinstance(details, dict) and isinstance(details.get("message"), str):

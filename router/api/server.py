@@ -115,7 +115,7 @@ def _front_routes(front: FrontEnd) -> FastAPI:
     @app.get("/v1/responses/{name}")
     async def response(name: str, caller: Annotated[Caller, Depends(identify)]) -> Response:
         bounds = front.config.bounds
-        stored = await front.errands.stored_response(name, caller.tenant, front.catalog, bounds)
+        stored = await front.unqueued.stored_response(name, caller.tenant, front.catalog, bounds)
         return Response(stored, media_type="application/json")
 
     return app

@@ -7,7 +7,7 @@ import os
 import secrets
 from pathlib import Path
 
-VARIABLE = "SLUICE_ADMIN_TOKEN"
+TOKEN_VARIABLE = "SLUICE_ADMIN_TOKEN"
 
 
 def token_path(state_dir: str, app: str) -> Path:
@@ -16,7 +16,7 @@ def token_path(state_dir: str, app: str) -> Path:
 
 def find_token(path: Path) -> str:
     """Return the token from the environment or else from the file, or "" if there is none."""
-    if token := os.environ.get(VARIABLE, "").strip():
+    if token := os.environ.get(TOKEN_VARIABLE, "").strip():
         return token
     return path.read_text(encoding="utf-8-sig").strip() if path.exists() else ""
 

@@ -99,14 +99,14 @@ class Bounds(Settings):
     def check_body_json(self, data: bytes) -> None:
         """Raise a 413 if a body, given as JSON, is over one of the bounds on bodies."""
         if measure := self._body_bounds.exceeded_by_json(data):
-            raise self.refusal(_BOUND_BY_MEASURE[measure])
+            raise self.error_for(_BOUND_BY_MEASURE[measure])
 
     def check_body_object(self, body: object) -> None:
         """Raise a 413 if a body, given as Python objects, is over one of the bounds on bodies."""
-        if measure := self._body_bounds.passed_by(body):
-            raise self.refusal(_BOUND_BY_MEASURE[measure])
+        if measure := self._body_bounds.exceeded_by(body):
+            raise self.error_for(_BOUND_BY_MEASURE[measure])
 
-    def refusal(self, key: str) -> ApiError:
+    def error_for(self, key: str) -> ApiError:
         """Return the error for exceeding the bound with this config key, such as `sendTimeout`."""
         status, code, message_start = _ERRORS[key]
         return ApiError.of(status, code, f"{message_start} {key}, {self.shown(key)}.")
@@ -119,8 +119,8 @@ class Bounds(Settings):
         return format_duration(value) if key.endswith("Timeout") else int(value)
 
     @property
-    def _body_bounds(self) -> "Shape":
-        return Shape(
+    def _body_bounds(self) -> "JsonBounds":
+        return JsonBounds(
             self.max_body_bytes, self.max_body_depth, self.max_body_values, self.max_body_parts
         )
 
@@ -136,7 +136,7 @@ _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes:
 _CONTAINERS = (dict, list, tuple, set, frozenset)
 
 
-class Shape(NamedTuple):
+class JsonBounds(NamedTuple):
     """The most that a JSON document may have of each of four measures.
 
     A document is measured without being parsed, since one byte of JSON can become a hundred bytes
@@ -168,7 +168,7 @@ class Shape(NamedTuple):
         outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
         return self._exceeded_by_marks(outside_strings, strings)
 
-    def passed_by(self, value: object) -> str | None:
+    def exceeded_by(self, value: object) -> str | None:
         """Return the name of a measure that a Python value exceeds, or None.
 
         An object that is held twice counts twice. The count is low, so that nothing is rejected
@@ -184,14 +184,14 @@ class Shape(NamedTuple):
                 depth += 1
             parts += len(inner)
             values += sum([len(each) - 1 for each in inner if each])
-            if measure := self.passed_by_counts(size, depth, values, parts):
+            if measure := self.exceeded_by_counts(size, depth, values, parts):
                 return measure
             keys = chain.from_iterable(each for each in inner if isinstance(each, dict))
             size += sum([len(key) for key in keys if isinstance(key, str)])
             level = [*chain.from_iterable(e.values() if isinstance(e, dict) else e for e in inner)]
         return None
 
-    def passed_by_counts(self, *counts: int) -> str | None:
+    def exceeded_by_counts(self, *counts: int) -> str | None:
         """Return the name of the first measure that its count exceeds, or None.
 
         The counts are in the order of the fields, and the later ones may be left out.
@@ -206,22 +206,22 @@ class Shape(NamedTuple):
         opened = marks.count(b"[") + marks.count(b"{")
         steps = array("b", marks.translate(_DEPTH_STEPS, b",")[: 2 * int(min(self.parts, opened))])
         depth = max(accumulate(steps), default=0)
-        return self.passed_by_counts(0, depth, marks.count(b",") + 1, strings + opened)
+        return self.exceeded_by_counts(0, depth, marks.count(b",") + 1, strings + opened)
 
 
-def config_shape() -> Shape:
+def config_bounds() -> JsonBounds:
     """Return the bounds on a config, which apply with its YAML aliases written out."""
     try:
         size = parse_quantity(os.environ.get(CONFIG_VARIABLE) or DEFAULT_MAX_CONFIG_BYTES)
     except ValueError as error:
         raise ValueError(f"{CONFIG_VARIABLE}: {error}") from None
     values = size / CONFIG_BYTES_PER_VALUE
-    return Shape(size, MAX_CONFIG_DEPTH, values, parts=values)
+    return JsonBounds(size, MAX_CONFIG_DEPTH, values, parts=values)
 
 
 def config_problem(measure: str) -> str:
     """Return the end of the sentence that says that a config exceeds this measure."""
-    most = config_shape()
+    most = config_bounds()
     if measure == "depth":
         return f"is nested over {most.depth} deep"
     if measure == "size":

@@ -31,7 +31,7 @@ def hash_of(key: bytes) -> str:
     return f"sha256:{hashlib.sha256(key).hexdigest()}"
 
 
-def brief(key_hash: str) -> str:
+def short_hash(key_hash: str) -> str:
     """Return the start of a key's hash, which is enough to find the key in a config."""
     return f"{key_hash[:15]}..."
 
@@ -74,7 +74,7 @@ class KeyRecord(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fiel
     def empty(cls) -> "KeyRecord":
         return cls(RECORD_VERSION, False, {}, {}, {})
 
-    def refuses(self, key: str, tenant: str) -> bool:
+    def rejects(self, key: str, tenant: str) -> bool:
         """Return whether a key was revoked, or was moved away from this tenant."""
         return key in self.revoked or tenant in self.moved_from.get(key, ())
 
@@ -83,7 +83,7 @@ class KeyRecord(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fiel
 
         A key that the config leaves out is revoked.
         """
-        in_force = {key: tenant for key, tenant in listed.items() if not self.refuses(key, tenant)}
+        in_force = {key: tenant for key, tenant in listed.items() if not self.rejects(key, tenant)}
         revoked = dict(self.revoked)
         moved_from = dict(self.moved_from)
         for key, tenant in self.in_force.items():
@@ -108,11 +108,11 @@ class KeyRecord(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fiel
             moved_from,
         )
 
-    def why_refused(self, key: str, tenant: str) -> str:
+    def why_rejected(self, key: str, tenant: str) -> str:
         """Return the message for a config that lists a key which the record rejects."""
         fate = "was revoked" if key in self.revoked else "was moved away from it"
         return (
-            f"tenant {tenant!r} lists the key {brief(key)}, which {fate} and will not work. "
+            f"tenant {tenant!r} lists the key {short_hash(key)}, which {fate} and will not work. "
             "Remove it, and make a new one with `sluice key`"
         )
 
@@ -127,7 +127,7 @@ def record_path(state_dir: str, app: str) -> Path:
     return Path(state_dir).expanduser() / app / "keys.json"
 
 
-def load(path: Path) -> KeyRecord:
+def load_record(path: Path) -> KeyRecord:
     """Read the record, or return an empty one if there is no file. Raises RecordError."""
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -147,7 +147,7 @@ def load(path: Path) -> KeyRecord:
         ) from None
 
 
-def save(path: Path, record: KeyRecord) -> None:
+def save_record(path: Path, record: KeyRecord) -> None:
     """Write the record atomically, and return once it is on the disk. Raises RecordError."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

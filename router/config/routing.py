@@ -113,7 +113,7 @@ class Retention(Settings):
     """How long the usage ledger keeps each request's row. A day's totals are kept for good."""
 
     keep_days: Limit = 31
-    """How many whole UTC days a row is kept."""
+    """How many days a row is kept after its request ends."""
     max_rows: Limit = 2_000_000
     """The most rows to keep. Past this, the oldest are deleted early."""
 
@@ -166,7 +166,7 @@ class RouterConfig:
 
     models: dict[str, RoutedModel]
     aliases: dict[str, Alias]
-    weights: dict[str, float]  # of every tenant that the config lists
+    tenant_weights: dict[str, float]  # of every tenant that the config lists
     bounds: Bounds = DEFAULT_BOUNDS
     access: Access = field(default_factory=Access)
     limits: dict[str, TenantLimits] = field(default_factory=dict, kw_only=True)  # by tenant

@@ -51,17 +51,17 @@ class LocalControl:
 
     def report(self, update: RequestUpdate, record: RequestRecord) -> None:
         if isinstance(update, Resumed):
-            self._metrics.resumed(record)
+            self._metrics.count_resume(record)
             return
         if isinstance(update, Paused):
-            self._metrics.paused(record)
+            self._metrics.count_pause(record)
         self.driver.handle(update)
 
     def close(self, record: RequestRecord) -> None:
         """Free a request's room, count it, and bill it. Every request with a record ends here."""
         self.driver.handle(Finished(record.id, (record.input_tokens, record.output_tokens)))
         spans = self.driver.take_wait_spans(record.id)
-        self._recent.ended(record, spans)
+        self._recent.record(record, spans)
         self._metrics.record(record, spans)
         self._history.record(record)
         if self._usage:
@@ -69,8 +69,8 @@ class LocalControl:
 
     def notify(self, notice: Notice) -> None:
         if isinstance(notice, RejectedEarly):
-            self._metrics.turned_away(notice.request.refusal)
-            self._recent.turned_away(notice.request)
+            self._metrics.count_early_rejection(notice.request.rejection)
+            self._recent.record_early_rejection(notice.request)
             return
         engine = self.engines.get(notice.endpoint)
         if not engine:

@@ -273,7 +273,7 @@ class RemoteControl:
     def _end_attempt(self, request: _TrackedRequest) -> None:
         self._send_progress(request)
         if request.answer and request.output_tokens:
-            request.weights_id = request.answer.backend.endpoint.weights
+            request.weights_id = request.answer.backend.endpoint.weights_id
         request.answer = request.prefill = None
         request.prefilled = False
         request.progress_due = -math.inf

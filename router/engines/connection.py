@@ -4,7 +4,7 @@ It is used in place of aiohttp because it takes clearly less CPU, for a token an
 docs/benchmarks.md has the figures, and `python -m benchmarks.http_client` measures them.
 
 httptools does the parsing. All that one read of the socket brings is handed on in one piece, and a
-reader can take it in a callback (`Response.stand_in`), so that no task has to wake for a token.
+reader can take it in a callback (`Response.on_piece`), so that no task has to wake for a token.
 """
 
 import asyncio
@@ -122,7 +122,7 @@ class Response:
         self.unread = 0  # bytes received since the last `take`
         # While the reader awaits `more`, this callback is given each piece of the body that comes.
         # It returns True if it has dealt with the piece, or False to wake the reader.
-        self.stand_in: Callable[[bytes], bool] | None = None
+        self.on_piece: Callable[[bytes], bool] | None = None
         self.on_body = self.pieces.append  # called by the parser
         self.parser = httptools.HttpResponseParser(self)
         self._connection = connection
@@ -137,7 +137,7 @@ class Response:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stand_in = None
+        self.on_piece = None
         if self.complete or self._skipping_rest:
             self._connection.release()
         else:
@@ -213,13 +213,13 @@ class Response:
     def offer_to_callback(self) -> bool:
         """Give what has come to the reader's callback, and return whether that dealt with it."""
         waiter = self._waiter
-        if not (self.stand_in and waiter) or waiter.done() or self.complete:
+        if not (self.on_piece and waiter) or waiter.done() or self.complete:
             return False
         pieces = self.pieces
         data = b"".join(pieces)
         pieces.clear()
         try:
-            return self.stand_in(data)
+            return self.on_piece(data)
         except Exception as error:  # it is raised in the reader, as the connection is not at fault
             waiter.set_exception(error)
             return False

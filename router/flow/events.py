@@ -46,7 +46,7 @@ class Endpoint:
     group: str = ""  # prefill and decode pair up only within a group
     adapters: frozenset[str] = frozenset()
     max_sequences: int | None = None
-    weights: str = ""  # names the model's weights; an answer continues only on the same ones
+    weights_id: str = ""  # names the model's weights; an answer continues only on the same ones
 
 
 @dataclass(frozen=True, slots=True)

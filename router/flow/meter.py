@@ -9,7 +9,7 @@ from policies.views import Stage, Tokens
 from router.flow.pool import Pool
 from router.flow.queues import Queues
 from router.flow.ticket import Ticket
-from router.flow.traffic import Demand, Traffic, Use
+from router.flow.traffic import Demand, StageLoad, Traffic
 
 SAMPLE_WEIGHT = 0.01  # of the latest request, in the mean sizes
 
@@ -81,13 +81,13 @@ class Meter:
         self._read = self._written = 0
 
 
-def _use(pool: Pool, stage: Stage, blocked: Ticket | None, now: float) -> Use:
+def _use(pool: Pool, stage: Stage, blocked: Ticket | None, now: float) -> StageLoad:
     replicas = [replica for replica in pool.ready if replica.stage == stage]
     readings = [replica.reading for replica in replicas if replica.reading]
     running = [each for replica in replicas for each in replica.attempts if each.holds_slot]
     # The engines' own view stands in for a gate that does not say how full a replica is.
     by_engines = fmean([1.0 if r.waiting else r.kv_usage for r in readings] or [0.0])
-    return Use(
+    return StageLoad(
         ready=len(replicas),
         fullness=pool.fullness(replicas, blocked, now) or by_engines,
         running=len(running),

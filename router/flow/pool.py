@@ -202,7 +202,9 @@ class Pool:
     def _suitable(self, ticket: Ticket) -> Sequence[ReplicaLoad]:
         serving = self.serving(ticket.request.adapter)
         if ticket.weights_id is not None:
-            serving = self._paired([r for r in serving if r.endpoint.weights == ticket.weights_id])
+            serving = self._paired(
+                [r for r in serving if r.endpoint.weights_id == ticket.weights_id]
+            )
         if pinned_to := ticket.arrival.endpoint:
             serving = self._paired(
                 [r for r in serving if r.id == pinned_to or r.stage == "prefill"]

@@ -209,7 +209,7 @@ class StateMachine:
         elif not answer.output_tokens:
             ticket.restarts_left -= 1
         if ticket.output_tokens:
-            ticket.weights_id = answer.replica.endpoint.weights
+            ticket.weights_id = answer.replica.endpoint.weights_id
         else:  # refund the prompt, since the next dispatch charges for it again
             model.queues.charge(ticket, -ticket.input_tokens, 0)
         self._release_room(model, ticket, now)

@@ -16,7 +16,7 @@ class Demand:
 
 
 @dataclass(frozen=True, slots=True)
-class Use:
+class StageLoad:
     """How busy the ready replicas of one stage are at the end of the period."""
 
     ready: int = 0
@@ -35,5 +35,5 @@ class Traffic:
     firm: Demand = Demand()  # of priority 0 and above
     sheddable: Demand = Demand()  # of priorities below 0
     served: Tokens = field(default_factory=Tokens)
-    stages: dict[Stage, Use] = field(default_factory=dict)
+    stages: dict[Stage, StageLoad] = field(default_factory=dict)
     busy: bool = False  # whether any request arrived, is queued or is running

@@ -22,7 +22,7 @@ from router.flow.events import Arrival, Dispatch, Outcome, Prefilled, Progressed
 from router.relay.response_id import ResponseId
 from router.relay.resume import Transcript
 from router.relay.rewriter import Rewriter
-from router.request.body import UNREADABLE, Body, Route
+from router.request.body import JSON_ERRORS, Body, Route
 from router.request.caller import Caller, id_for_engine
 from router.request.record import RequestRecord
 from router.request.resumable import continuation, output_limit
@@ -152,10 +152,10 @@ class EngineCall:
             async with self._silence.enforced():
                 return await self._answer()
         except TimeoutError:
-            error = self._bounds.refusal("silenceTimeout")
+            error = self._bounds.error_for("silenceTimeout")
             raise EngineFailure(self._awaited_engine, error) from None
         except TooLong:  # a request can ask for that much, so it is not held against the engine
-            raise self._bounds.refusal("maxAnswerBytes") from None
+            raise self._bounds.error_for("maxAnswerBytes") from None
 
     async def _answer(self) -> bytes:
         engine = self._engine
@@ -183,11 +183,11 @@ class EngineCall:
             return self._request.body
         try:
             body = await self._continuation(rewriter.transcript)
-        except (HttpError, *UNREADABLE) as error:
+        except (HttpError, *JSON_ERRORS) as error:
             raise _failure(self._engine, "could not continue the answer") from error
         except ApiError:  # as when its context is shorter than the last one's; it is not at fault
             raise _failure(self._engine, "has no room for the rest of the answer").error from None
-        rewriter.next_attempt(rewriter.transcript.seam())
+        rewriter.next_attempt(rewriter.transcript.splicer())
         return body
 
     async def _continuation(self, transcript: Transcript) -> Body:
@@ -222,7 +222,7 @@ class EngineCall:
             answer = await self._read(response)
         try:
             params = msgspec.json.decode(answer, type=dict[str, Any]).get("kv_transfer_params")
-        except UNREADABLE:
+        except JSON_ERRORS:
             raise _failure(engine, "gave a prefill answer that is not JSON") from None
         engine.health.succeeded()
         return params
@@ -250,7 +250,7 @@ class EngineCall:
         """Read an unstreamed answer, send the client its headers, and return its body."""
         if self._rewriter.started:
             raise _failure(self._engine, "did not stream the rest of the answer")
-        answer = self._rewriter.whole(await self._read(response))
+        answer = self._rewriter.rewrite_whole(await self._read(response))
         if not answer:
             raise _failure(self._engine, "aborted the answer, or gave one that is not JSON")
         self._report_progress()
@@ -270,9 +270,9 @@ class EngineCall:
             request.unsent += events
             if rewriter.ended or response.complete:
                 return await self._end_stream(response)
-            if events or response.stand_in:
+            if events or response.on_piece:
                 await self._flush()
-                response.stand_in = self._relay_at_once
+                response.on_piece = self._relay_at_once
             if not (response.pieces or response.complete):
                 await response.more()
 
@@ -343,7 +343,7 @@ class EngineCall:
             async with asyncio.timeout(self._bounds.send_timeout):
                 await sending
         except TimeoutError:
-            raise self._bounds.refusal("sendTimeout") from None
+            raise self._bounds.error_for("sendTimeout") from None
         self._silence.since = self._now()
 
     # What the Router is told.
@@ -378,7 +378,7 @@ class EngineCall:
         elif rewriter.started:  # only an earlier one has, and its counts stand
             return
         elif isinstance(error, asyncio.CancelledError):
-            rewriter.guess(self._estimate_output())
+            rewriter.bill_estimate(self._estimate_output())
         elif not isinstance(error.__cause__, NoConnection):  # an engine may have worked on it
             rewriter.interrupted()
 

@@ -40,7 +40,7 @@ from router.relay.unqueued import UnqueuedCalls
 from router.request import rejections
 from router.request.access import Catalog, Rights, Target
 from router.request.arrival import open_record, summarise, work_in
-from router.request.body import FREE, Body
+from router.request.body import TOKENIZER_ROUTES, Body
 from router.request.caller import Caller, from_headers
 from router.request.record import EarlyRejection, RequestRecord
 
@@ -73,7 +73,7 @@ class FrontEnd:
     rights: Rights
 
     def __init__(self, control: Control, first_id: int = 0, clock: Clock | None = None) -> None:
-        self.errands = UnqueuedCalls(control)
+        self.unqueued = UnqueuedCalls(control)
         self.stopping = False
         self._control = control
         # The time is read for every token, so the machine's is read with no `Clock` in between.
@@ -92,9 +92,9 @@ class FrontEnd:
         """Return who sent an HTTP request. Raise if its key or headers will not do."""
         return from_headers(raw_headers, self.config.access.owners, self.config.bounds)
 
-    def turn_away(self, error: ApiError, request_id: str, tenant: str | None) -> None:
+    def reject_early(self, error: ApiError, request_id: str, tenant: str | None) -> None:
         """Tell the Router of a request that was rejected before it reached a queue."""
-        rejection = rejections.of_turned_away(error, tenant, self.config)
+        rejection = rejections.of_early_rejection(error, tenant, self.config)
         self._control.notify(RejectedEarly(EarlyRejection(request_id, tenant, rejection)))
 
     @property
@@ -121,10 +121,10 @@ class FrontEnd:
             target = self._authorise(body, caller)
             objective = self.rights.objective(target.model, caller)
         except ApiError as error:
-            self.turn_away(error, caller.request_id, caller.tenant)
+            self.reject_early(error, caller.request_id, caller.tenant)
             raise
-        if body.route in FREE:
-            answer = await self.errands.tokenize(body, target, sink)
+        if body.route in TOKENIZER_ROUTES:
+            answer = await self.unqueued.tokenize(body, target, sink)
             if answer:
                 return answer
         ttft = self.rights.ttft(target.model, objective, caller)
@@ -142,7 +142,7 @@ class FrontEnd:
             return rest
         except ApiError as error:
             record.outcome = Outcome(error.reason)
-            record.refusal = rejections.of_admitted(error, record, self.config)
+            record.rejection = rejections.of_admitted(error, record, self.config)
             raise
         finally:
             del self._requests[arrival.id]
@@ -173,8 +173,8 @@ class FrontEnd:
         # A header may name another model, though an alias comes first, as EPP's rules do.
         if caller.model and sent not in self.config.aliases:
             body.model = caller.model
-        self.rights.admit(body, caller)
-        target = self.errands.destination(body, caller.tenant, self.catalog)
+        self.rights.authorise(body, caller)
+        target = self.unqueued.destination(body, caller.tenant, self.catalog)
         body.model = sent  # the answer shows the name that the client sent
         return target
 
@@ -186,7 +186,7 @@ class FrontEnd:
             if isinstance(decision, Reject):
                 if decision.outcome is Outcome.ENGINE_ERROR:  # the core will not retry it
                     raise failures[-1].error
-                raise ApiError.refusal(decision)
+                raise ApiError.from_reject(decision)
             request.decision = asyncio.Future()
             try:
                 rest = await self._attempt(request, decision)
@@ -270,11 +270,11 @@ class FrontEnd:
             self._control.notify(EngineBlamed(endpoint))
 
     def _has_only_one_tenant(self) -> bool:
-        return len(self._tenants_seen | self.config.weights.keys()) == 1
+        return len(self._tenants_seen | self.config.tenant_weights.keys()) == 1
 
 
 def _shutting_down() -> ApiError:
-    return ApiError.refusal(Reject(0, Outcome.SHUTTING_DOWN))
+    return ApiError.from_reject(Reject(0, Outcome.SHUTTING_DOWN))
 
 
 def _caller_has_left() -> bool:

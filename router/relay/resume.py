@@ -13,7 +13,7 @@ from msgspec import UNSET, Raw
 
 from router.relay.stream import RunningUsage, TokenChoice
 from router.relay.token_count import Usage
-from router.request.body import UNREADABLE, Body, Fields, Route
+from router.request.body import JSON_ERRORS, Body, Fields, Route
 
 Json = dict[str, Any]
 
@@ -79,7 +79,7 @@ class Transcript:
         try:
             [choice] = _read_only_choice(chunk.get("choices", _NULL))
             self._record_choice(chunk, choice, usage or Usage())
-        except UNREADABLE:
+        except JSON_ERRORS:
             self._faithful = False
 
     def record_token(self, choice: TokenChoice, usage: RunningUsage) -> None:
@@ -101,7 +101,7 @@ class Transcript:
             self.output.pop()
         self._settled = len(self.output)
 
-    def seam(self) -> "Splicer":
+    def splicer(self) -> "Splicer":
         """Return the splicer for an attempt that continues the stream from here."""
         return Splicer(self._envelope, len(self.output), self._is_chat)
 

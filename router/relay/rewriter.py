@@ -32,7 +32,7 @@ from router.relay.stream import (
     read_token_chunk,
 )
 from router.relay.token_count import TokenCount, Usage, estimate_output
-from router.request.body import CHUNKED, UNREADABLE, Body, Fields
+from router.request.body import CHUNKED_ROUTES, JSON_ERRORS, Body, Fields
 
 DONE_EVENT = b"data: [DONE]\n\n"
 
@@ -52,7 +52,7 @@ _encode = msgspec.json.Encoder().encode
 class Rewriter(TokenCount):
     """Rewrites the answer to one request, over all its attempts, and keeps its token count.
 
-    A stream is given to `feed` as it comes, and an unstreamed answer to `whole`.
+    A stream is given to `feed` as it comes, and an unstreamed answer to `rewrite_whole`.
     """
 
     def __init__(self, body: Body, resumable: bool = False) -> None:
@@ -64,7 +64,7 @@ class Rewriter(TokenCount):
         self.error: bytes | None = None  # the body of the error that ended this attempt
         self.error_status = 502
         self._model = Raw(_encode(body.model))
-        self._chunked = body.route in CHUNKED
+        self._chunked = body.route in CHUNKED_ROUTES
         self._one_prompt = body.prompt.count == 1
         self._sequences = body.sequences
         self._wants_total_usage = body.has_stream_option("include_usage")
@@ -112,7 +112,7 @@ class Rewriter(TokenCount):
         if not self.started:
             self.forgive()
 
-    def whole(self, answer: bytes) -> bytes | None:
+    def rewrite_whole(self, answer: bytes) -> bytes | None:
         """Rewrite an unstreamed answer. Return None if it was aborted or is not a JSON object."""
         fields = fields_of(answer) if is_utf8(answer) else None
         if fields is None:
@@ -160,7 +160,7 @@ class Rewriter(TokenCount):
             chunk = read_token_chunk(
                 self._splicer.splice(event[6:]) if self._splicer else event[6:]
             )
-        except UNREADABLE:
+        except JSON_ERRORS:
             return None
         usage = chunk.usage
         if not usage or usage.prompt_tokens != self.input_tokens:
@@ -284,7 +284,7 @@ class Rewriter(TokenCount):
         """Mark the answer as started. From now on, its prompt is billed."""
         if not self.started:
             self.started = True
-            self.guess(0)
+            self.bill_estimate(0)
 
     def _fail(self, payload: bytes, error: object = None) -> bytes:
         """End the attempt with the error in `payload`, and return no events for the client."""

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from router.relay.token_count import Usage
-from router.request.body import UNREADABLE, Count, Fields, read_fields
+from router.request.body import JSON_ERRORS, Count, Fields, read_fields
 
 _ABSENT = Raw(b"null")
 _EVENT_FIELDS = (b"data", b"event", b"id", b"retry", b"")  # a comment is a line with no name
@@ -79,7 +79,7 @@ def fields_of(payload: bytes | Raw) -> Fields | None:
     """Return the fields of a JSON object, left unparsed, or None if the payload is not one."""
     try:
         return read_fields(payload)
-    except UNREADABLE:
+    except JSON_ERRORS:
         return None
 
 
@@ -90,7 +90,7 @@ def error_in(fields: Fields) -> object:
     """
     try:
         return msgspec.json.decode(fields["error"]) if "error" in fields else None
-    except UNREADABLE:
+    except JSON_ERRORS:
         return True
 
 
@@ -154,7 +154,7 @@ def read_as(kind: type[Payload], payload: bytes | Raw) -> Payload:
     """Read JSON into a struct. If it does not fit, return an empty one, so nothing is counted."""
     try:
         read: Payload = _DECODERS[kind](payload)  # type: ignore[assignment,index]
-    except UNREADABLE:
+    except JSON_ERRORS:
         return kind()
     return read
 

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct
 
-from router.request.body import FREE, Body, Count
+from router.request.body import TOKENIZER_ROUTES, Body, Count
 from router.request.prompt import estimate_tokens
 
 # The fields in which the APIs put what the model wrote.
@@ -79,7 +79,7 @@ class TokenCount:
         self.redone_tokens = 0  # read or written again after a pause or a failure; not billed
         self._prompt_estimate = body.prompt.tokens
         self._unbilled_tokens = 0  # the work of an interrupted attempt, which the next does again
-        self._billed = body.route not in FREE
+        self._billed = body.route not in TOKENIZER_ROUTES
         self._generates = body.max_output_tokens != 0
         self._input_estimated = self._output_estimated = False
 
@@ -88,7 +88,7 @@ class TokenCount:
         """Whether any count is an estimate, because the engine has not given it."""
         return self._input_estimated or self._output_estimated
 
-    def guess(self, output_tokens: int) -> None:
+    def bill_estimate(self, output_tokens: int) -> None:
         """Bill the prompt's estimated size and this much output, until the engine gives counts."""
         self.input_tokens = self._prompt_estimate
         self.output_tokens = output_tokens

@@ -79,7 +79,7 @@ class Rights:
         self._models = config.models
         self._catalog = catalog
 
-    def admit(self, body: Body, caller: Caller) -> None:
+    def authorise(self, body: Body, caller: Caller) -> None:
         """Check a body's key, model and media, and salt it if prefix caches are to be isolated."""
         owners = self._access.owners or {}
         if self._needs_key(caller) and owners.get(caller.key_hash) != caller.tenant:

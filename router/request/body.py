@@ -47,10 +47,16 @@ class Route(enum.StrEnum):
     COUNT_TOKENS = "/v1/messages/count_tokens"
 
 
-CHUNKED = frozenset({Route.CHAT, Route.COMPLETIONS})  # their streams are chunks, then `[DONE]`
-GENERATING_ROUTES = CHUNKED | {Route.RESPONSES, Route.MESSAGES}
-SCORING = frozenset({Route.SCORE, Route.SCORE_V1, Route.RERANK, Route.RERANK_V1, Route.RERANK_V2})
-FREE = frozenset({Route.TOKENIZE, Route.DETOKENIZE, Route.COUNT_TOKENS})  # the model does not run
+CHUNKED_ROUTES = frozenset(
+    {Route.CHAT, Route.COMPLETIONS}
+)  # their streams are chunks, then `[DONE]`
+GENERATING_ROUTES = CHUNKED_ROUTES | {Route.RESPONSES, Route.MESSAGES}
+SCORING_ROUTES = frozenset(
+    {Route.SCORE, Route.SCORE_V1, Route.RERANK, Route.RERANK_V1, Route.RERANK_V2}
+)
+TOKENIZER_ROUTES = frozenset(
+    {Route.TOKENIZE, Route.DETOKENIZE, Route.COUNT_TOKENS}
+)  # the model does not run
 ANTHROPIC_ROUTES = frozenset({Route.MESSAGES, Route.COUNT_TOKENS})
 
 # Fields with which a caller could steer the engine past the router, or hide its output from the
@@ -62,7 +68,7 @@ STEERING_FIELDS = frozenset(
     """.split()  # noqa: SIM905
 )
 MAX_MODEL_LENGTH = 1024  # with the model named in a header, every event repeats what the body said
-UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)  # what bad JSON can raise
+JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)  # what bad JSON can raise
 
 Fields = dict[str, Raw]  # a JSON object whose values are left unparsed
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -90,7 +96,7 @@ class Body:
             self.fields = _drop_unsafe_fields(read_fields(data))
             known = _read_known_fields(route, self.fields)
             self.prompt = _measure_prompt(route, known, self.fields)
-        except UNREADABLE as error:
+        except JSON_ERRORS as error:
             raise _invalid_body(error) from None
         self.route = route
         self.size = len(data)
@@ -98,7 +104,7 @@ class Body:
         self.previous_response = known.previous_response_id
         self.sequences = self.prompt.count * (known.n or 1)
         if self.sequences > bounds.max_sequences:
-            raise bounds.refusal("maxSequences")
+            raise bounds.error_for("maxSequences")
         self.min_tokens = known.min_tokens or 0
         self.greedy: bool = known.temperature == 0
         self.wants_token_ids = bool(known.return_token_ids)
@@ -123,7 +129,7 @@ class Body:
         """Every URL that the engine would fetch for this request."""
         try:
             return find_media_urls(self.fields) if may_have_urls(self._data) else ()
-        except UNREADABLE as error:
+        except JSON_ERRORS as error:
             raise _invalid_body(error) from None
 
     def has_stream_option(self, name: str) -> bool:
@@ -153,7 +159,7 @@ class Body:
         A stream is asked for its usage in every event, so that it can be billed wherever it ends.
         """
         fields = {**self.fields, "model": model, **extra}
-        if self.streamed and self.route in CHUNKED:
+        if self.streamed and self.route in CHUNKED_ROUTES:
             fields["stream_options"] = self._stream_options | _USAGE_IN_EVERY_EVENT
         return msgspec.json.encode(fields)
 
@@ -233,8 +239,8 @@ _FIELDS_READ = {
     ),
     Route.MESSAGES: _with_common_fields("messages system tools max_tokens stream"),
     Route.EMBEDDINGS: _with_common_fields("input messages"),
-    **dict.fromkeys(SCORING, _with_common_fields(_SCORE_SIDES)),
-    **dict.fromkeys(FREE, _with_common_fields("")),
+    **dict.fromkeys(SCORING_ROUTES, _with_common_fields(_SCORE_SIDES)),
+    **dict.fromkeys(TOKENIZER_ROUTES, _with_common_fields("")),
 }
 
 # Other fields that a template may write into each prompt. Only their length is read.
@@ -244,8 +250,8 @@ _TEMPLATE_FIELDS: dict[Route, tuple[str, ...]] = {
     Route.RESPONSES: ("chat_template_kwargs",),
     Route.MESSAGES: ("chat_template_kwargs",),
     Route.EMBEDDINGS: ("chat_template", "chat_template_kwargs"),
-    **dict.fromkeys(SCORING, ("instruction", "chat_template_kwargs")),
-    **dict.fromkeys(FREE, ()),
+    **dict.fromkeys(SCORING_ROUTES, ("instruction", "chat_template_kwargs")),
+    **dict.fromkeys(TOKENIZER_ROUTES, ()),
 }
 
 # The field that the error names when a body has no prompt.
@@ -255,7 +261,7 @@ _REQUIRED_FIELD = {
     Route.COMPLETIONS: "prompt",
     Route.RESPONSES: "input",
     Route.EMBEDDINGS: "input",
-    **dict.fromkeys(SCORING, "documents"),
+    **dict.fromkeys(SCORING_ROUTES, "documents"),
 }
 
 _XARGS = "vllm_xargs"  # vLLM merges this object with some of the steering fields
@@ -312,7 +318,7 @@ def _measure_main_prompt(route: Route, known: _KnownFields) -> Prompt:
     if documents := known.data_2 or known.documents or known.items or known.text_2:
         queries = known.data_1 or known.query or known.queries or known.text_1
         return Prompt.of_pairs(queries, documents)
-    if route in FREE:
+    if route in TOKENIZER_ROUTES:
         return Prompt(0)
     required = _REQUIRED_FIELD[route]
     raise ApiError.bad_request(f"The body needs `{required}`.", param=required)

@@ -22,7 +22,7 @@ class EarlyRejection(Struct, array_like=True, gc=False):
 
     request_id: str
     tenant: str | None
-    refusal: Rejection
+    rejection: Rejection
     arrived: float = field(default_factory=time.time)  # Unix time
 
 
@@ -59,4 +59,4 @@ class RequestRecord(Struct, array_like=True, gc=False):
     in_cluster: bool = False  # it came by a Ray handle
     asked_for: str = ""  # the model's name as it was sent
     trace_id: str | None = None
-    refusal: Rejection | None = None
+    rejection: Rejection | None = None

@@ -46,7 +46,7 @@ def of_admitted(error: ApiError, record: RequestRecord, config: RouterConfig) ->
     return rejection
 
 
-def of_turned_away(error: ApiError, tenant: str | None, config: RouterConfig) -> Rejection:
+def of_early_rejection(error: ApiError, tenant: str | None, config: RouterConfig) -> Rejection:
     """Describe the error of a request that was rejected before it reached a queue."""
     setting = _access_setting(error.reason, tenant or "", config) or (None, None)
     return Rejection(error.status, error.reason, error.message[:MAX_MESSAGE_LENGTH], *setting)

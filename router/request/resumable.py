@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw
 
 from router.config.bounds import NO_BOUNDS
-from router.request.body import CHUNKED, Body, Route
+from router.request.body import CHUNKED_ROUTES, Body, Route
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default, which vLLM keeps. A chat has none.
 
@@ -51,7 +51,7 @@ _MAX_OFF_VALUE_BYTES = 32
 
 def is_resumable(body: Body) -> bool:
     """Return whether a request's answer could be stopped midway and continued on any replica."""
-    if body.route not in CHUNKED or not body.streamed:
+    if body.route not in CHUNKED_ROUTES or not body.streamed:
         return False
     if body.sequences != 1 or body.prompt.has_media:
         return False

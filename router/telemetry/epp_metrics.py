@@ -74,7 +74,7 @@ class EppMetrics(Collector):
     def configure(self, config: RouterConfig) -> None:
         prefix = config.monitoring.epp_metrics
         self._prefix = None if prefix == "none" else f"{prefix}_flow_control"
-        self._tenant_label.listed = {_DEFAULT_FLOW, *config.weights}
+        self._tenant_label.listed = {_DEFAULT_FLOW, *config.tenant_weights}
         adapters = (adapter for model in config.models.values() for adapter in model.adapters)
         self._model_name_label.listed = {*config.models, *config.aliases, *adapters}
 

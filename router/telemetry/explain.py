@@ -49,13 +49,13 @@ class RecentRequests:
         )
         self._early_rejections = _RingBuffer(timings.requests_kept)
 
-    def ended(self, record: RequestRecord, spans: Sequence[WaitSpan]) -> None:
+    def record(self, record: RequestRecord, spans: Sequence[WaitSpan]) -> None:
         """Remember a request that has ended."""
         self._ended_by_outcome[record.outcome].add(record.request_id, (record, spans))
         if self.logging:
             _log(_explain_ended(record, spans))
 
-    def turned_away(self, request: EarlyRejection) -> None:
+    def record_early_rejection(self, request: EarlyRejection) -> None:
         """Remember a request that was rejected before it reached any queue."""
         self._early_rejections.add(request.request_id, request)
         if self.logging:
@@ -117,7 +117,7 @@ def _explain_ended(record: RequestRecord, spans: Sequence[WaitSpan]) -> Json:
         "duration": _rounded(record.duration),
         "inputTokens": record.input_tokens,
         "outputTokens": record.output_tokens,
-        "refusal": record.refusal and msgspec.structs.asdict(record.refusal),
+        "refusal": record.rejection and msgspec.structs.asdict(record.rejection),
     }
 
 
@@ -127,7 +127,7 @@ def _explain_early_rejection(request: EarlyRejection) -> Json:
         "arrived": _iso_time(request.arrived),
         "tenant": request.tenant,
         "outcome": "turned-away",
-        "refusal": msgspec.structs.asdict(request.refusal),
+        "refusal": msgspec.structs.asdict(request.rejection),
     }
 
 

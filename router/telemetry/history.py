@@ -51,7 +51,7 @@ class History:
     ) -> None:
         self.timings = timings
         self.models: defaultdict[str, ModelHistory] = defaultdict(lambda: ModelHistory(timings))
-        self.listed: Collection[str] = ()  # the tenants that the config names
+        self.listed_tenants: Collection[str] = ()  # the tenants that the config names
         self._snapshots = snapshots
         self._clock = clock
         # The input and output tokens of each open request that earlier samples already hold.
@@ -96,7 +96,9 @@ class History:
             congestion = self._snapshots.congestion(name, now)
             requests = self._snapshots.requests(name)
             self._add_open_requests(flows, requests, congestion, sampled_tokens, now)
-            sample = HistorySample(seconds, keep_busiest(flows, self.listed), congestion.pressures)
+            sample = HistorySample(
+                seconds, keep_busiest(flows, self.listed_tenants), congestion.pressures
+            )
             model.samples.append(sample)
             model.points.append(_chart_point(sample, congestion.ready_replicas))
 
@@ -132,7 +134,7 @@ class History:
         """Return a flow's statistics. With too many flows, a new one shares its band's."""
         if stats := flows.get((priority, tenant)):
             return stats
-        by_name = len(flows) < MAX_FLOWS_COUNTED or tenant in self.listed
+        by_name = len(flows) < MAX_FLOWS_COUNTED or tenant in self.listed_tenants
         key = (priority, tenant if by_name else None)
         return flows.get(key) or flows.setdefault(key, FlowStats())
 

@@ -77,7 +77,7 @@ class Metrics(Collector):
         self.registry.register(self._epp)
 
     def configure(self, config: RouterConfig) -> None:
-        self._tenant_label.listed = {"default", *config.weights}
+        self._tenant_label.listed = {"default", *config.tenant_weights}
         self._epp.configure(config)
 
     # Counting.
@@ -97,16 +97,16 @@ class Metrics(Collector):
             if record.streamed:
                 totals.ttft_seconds.observe(record.ttft)
 
-    def paused(self, record: RequestRecord) -> None:
+    def count_pause(self, record: RequestRecord) -> None:
         """Count an attempt that was aborted to make room for a higher band."""
         self._totals_for(record).pauses += 1
         self._epp.count_pause(record)
 
-    def resumed(self, record: RequestRecord) -> None:
+    def count_resume(self, record: RequestRecord) -> None:
         """Count a stream that was continued after a pause or a failure."""
         self._totals_for(record).resumes += 1
 
-    def turned_away(self, rejection: Rejection) -> None:
+    def count_early_rejection(self, rejection: Rejection) -> None:
         """Count a request that was rejected before it reached any queue."""
         self._early_rejections[str(rejection.status), rejection.code] += 1
 

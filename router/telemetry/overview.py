@@ -63,7 +63,7 @@ def overview(history: History, config: RouterConfig, since: float) -> Json:
 
 
 def _describe_model(model: ModelHistory, name: str, config: RouterConfig) -> Json:
-    flows = keep_busiest(_flows_over_window(model), config.weights)
+    flows = keep_busiest(_flows_over_window(model), config.tenant_weights)
     total = FlowStats.total(flows.values())
     seconds = sum(sample.seconds for sample in model.samples)
     pressures = model.samples[-1].pressures
@@ -101,7 +101,9 @@ def _describe_band(
     model = config.models[model_name]
     fairness = model.flow_control.rules_for(priority).fairness
     tenants = {tenant: stats for (band, tenant), stats in flows.items() if band == priority}
-    weights = {tenant: config.weights.get(tenant, 1.0) for tenant in tenants if tenant is not None}
+    weights = {
+        tenant: config.tenant_weights.get(tenant, 1.0) for tenant in tenants if tenant is not None
+    }
     total_weight = sum(weights.values())
     service = {tenant: _service(stats, fairness) for tenant, stats in tenants.items()}
     total_service = sum(service.values())
@@ -198,7 +200,7 @@ def _rejection_message(outcome: Outcome) -> str:
     """Return the message that callers get with this outcome."""
     if outcome is Outcome.ENGINE_ERROR:
         return "An engine failed to answer."
-    error = ApiError.refusal(Reject(0, outcome))
+    error = ApiError.from_reject(Reject(0, outcome))
     return str(json.loads(error.body)["error"]["message"])
 
 

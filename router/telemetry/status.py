@@ -119,7 +119,7 @@ class LimitReport(Collector):
     def __init__(self, snapshots: Snapshots) -> None:
         self._snapshots = snapshots
 
-    def describe(self) -> dict[str, Json]:
+    def status(self) -> dict[str, Json]:
         """Return each tenant's limits, with those of its objectives nested inside."""
         tenants: dict[str, Json] = {}
         for account in self._snapshots.accounts(now()):
@@ -184,13 +184,13 @@ class FaultReport(Collector):
             logged = earlier.get(key)
             if not logged:
                 trace = textwrap.indent(fault.trace, "    | ")
-                logger.warning("%s", f"{describe(fault)}\n{trace}".rstrip())
+                logger.warning("%s", f"{describe_fault(fault)}\n{trace}".rstrip())
                 logged = _LoggedFault(fault, now, now, fault.count)
             elif fault != logged.fault:
                 logged.fault = fault
                 logged.changed_at = now
             if fault.count != logged.logged_count and now >= logged.logged_at + FAULT_LOG_INTERVAL:
-                logger.warning("%s", describe(fault))
+                logger.warning("%s", describe_fault(fault))
                 logged.logged_at = now
                 logged.logged_count = fault.count
             self._logged[key] = logged
@@ -199,7 +199,7 @@ class FaultReport(Collector):
         """Return one line for each fault that has happened lately, after logging any new ones."""
         self.log(now)
         return [
-            describe(logged.fault)
+            describe_fault(logged.fault)
             for logged in self._logged.values()
             if now < logged.changed_at + FAULT_WARNING_SECONDS
         ]
@@ -218,7 +218,7 @@ class FaultReport(Collector):
         return {(fault.model, fault.policy, fault.method): fault for fault in faults}
 
 
-def describe(fault: Fault) -> str:
+def describe_fault(fault: Fault) -> str:
     """Return one line that says what failed, how often, and with which error."""
     times = f", {fault.count:,} times so far" if fault.count > 1 else ""
     return f"{fault.policy} failed in {fault.method} for model {fault.model}{times}: {fault.error}"

@@ -21,8 +21,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple
 
-from router.usage.billing import OTHERS, DailyTotals, Selection, Totals, TotalsKey
-from router.usage.billing import UsageRow as UsageRow
+from router.usage.billing import OTHERS, DailyTotals, Selection, Totals, TotalsKey, UsageRow
 
 FILE_NAME = "usage.db"
 VERSION = 1
@@ -235,7 +234,7 @@ def read_totals(db: sqlite3.Connection, selection: Selection) -> list[DailyTotal
     return [_as_daily_totals(values) for values in msgspec.json.decode(found)]
 
 
-def rows(db: sqlite3.Connection, start: float, end: float) -> Iterator[UsageRow]:
+def read_rows(db: sqlite3.Connection, start: float, end: float) -> Iterator[UsageRow]:
     """Return the requests that arrived from `start` up to `end`, in Unix time.
 
     They are fetched one at a time, which is too slow beside the Router's event loop.

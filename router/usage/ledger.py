@@ -60,8 +60,8 @@ DEFAULT_CAPS = LedgerCaps()
 class UsageLedger(Collector):
     """Bills requests into usage.db from a thread of its own, and answers queries for totals.
 
-    `flush`, `lines`, `spent_since` and `close` wait for the disk, so keep them off the event loop.
-    `clock` gives Unix time.
+    `flush`, `daily_totals`, `spent_since` and `close` wait for the disk, so keep them off the
+    event loop. `clock` gives Unix time.
     """
 
     def __init__(
@@ -118,7 +118,7 @@ class UsageLedger(Collector):
             else:
                 self._set_problem(None)
 
-    def lines(self, selection: Selection) -> list[DailyTotals]:
+    def daily_totals(self, selection: Selection) -> list[DailyTotals]:
         """Return the selected totals of every recorded request, whether it is written or not.
 
         Raises `LedgerError` if the file cannot be read.
@@ -132,7 +132,7 @@ class UsageLedger(Collector):
 
     def spent_since(self, day: date) -> dict[tuple[str, ...], Totals]:
         """Return the totals from that UTC day on, by tenant, objective ("" for none) and model."""
-        return sum_by(self.lines(Selection(since=day)), ("tenant", "objective", "model"))
+        return sum_by(self.daily_totals(Selection(since=day)), ("tenant", "objective", "model"))
 
     def status(self) -> dict[str, Any]:
         """Return the `usage` section of `/admin/status`."""

@@ -162,7 +162,7 @@ def _launched_models(client: AdminClient, only: str | None) -> dict[str, Json] |
     try:
         status = client.call("GET", "status")
     except AdminError as error:
-        if error.passing:
+        if error.transient:
             return None
         raise
     if status.get("fleet") == "unreachable":

@@ -61,7 +61,7 @@ def _key_warnings(file: AppFile) -> Iterator[str]:
 def machine_warnings(config: Config, with_haproxy: bool) -> Iterator[str]:
     """Yield what would stop a valid config from running on this machine, in this folder."""
     if with_haproxy and (why := haproxy_obstacle()):
-        yield f"Serve's fast front cannot start here, as {why}. Leave out controller_options."
+        yield f"HAProxy cannot start here, as {why}. Leave out controller_options."
     names = ", ".join(_models_that_need_vllm(config))
     if names and not has_vllm():
         missing = f"vLLM is not installed here, and the nodes that run {names} need it."
@@ -75,7 +75,7 @@ def has_vllm() -> bool:
 
 
 def uses_haproxy(document: object) -> bool:
-    """Return whether a Serve config turns on HAProxy, which messages call Serve's fast front."""
+    """Return whether a Serve config turns on HAProxy."""
     for key in ("controller_options", "runtime_env", "env_vars", HAPROXY_VARIABLE):
         document = document.get(key) if isinstance(document, dict) else None
     return document == "1"

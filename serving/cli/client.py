@@ -13,7 +13,7 @@ from typing import Annotated, Any, Self
 
 import typer
 
-from router.config.admin_token import VARIABLE, find_token, token_path
+from router.config.admin_token import TOKEN_VARIABLE, find_token, token_path
 from serving.config.file import AppFile, ConfigError, read_app
 from serving.config.root import DEFAULT_STATE_DIR
 
@@ -39,9 +39,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 class AdminError(Exception):
     """A command on a running app failed, with one line for the user about each problem."""
 
-    def __init__(self, *problems: str, passing: bool = False) -> None:
+    def __init__(self, *problems: str, transient: bool = False) -> None:
         self.problems = problems
-        self.passing = passing  # trying again may work, as the app may be restarting
+        self.transient = transient  # trying again may work, as the app may be restarting
 
 
 @dataclass(frozen=True)
@@ -80,17 +80,19 @@ class AdminClient:
             with _NO_PROXY.open(request, timeout=TIMEOUT) as response:
                 return json.load(response), response.headers.get("etag", "*")
         except urllib.error.HTTPError as error:
-            raise AdminError(*self._problems(error), passing=error.code >= 500) from None
+            raise AdminError(*self._problems(error), transient=error.code >= 500) from None
         except (OSError, ValueError) as error:
             cause = getattr(error, "reason", error)
-            raise AdminError(f"cannot reach Sluice at {self.url}: {cause}", passing=True) from None
+            raise AdminError(
+                f"cannot reach Sluice at {self.url}: {cause}", transient=True
+            ) from None
 
     def _problems(self, error: urllib.error.HTTPError) -> list[str]:
         """Return what to tell the user about an error reply."""
         if error.code == 401:
             return [
-                f"the admin token was refused: set {VARIABLE}, or give --config so that it is read "
-                f"from the app's stateDir (tried {self.token_file})"
+                f"the admin token was refused: set {TOKEN_VARIABLE}, or give --config so that it "
+                f"is read from the app's stateDir (tried {self.token_file})"
             ]
         text = error.read().decode(errors="replace")
         try:

@@ -8,7 +8,6 @@ from urllib.parse import quote
 import typer
 
 from serving.cli.client import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error
-from serving.cli.terminal import CAUSES
 
 Json = dict[str, Any]
 
@@ -26,6 +25,24 @@ _INTERRUPTIONS = {
     "pause": "Paused, to make room for a higher band.",
     "failure": "That attempt failed.",
     "restart": "Taken over by this Router, which did not see what came before.",
+}
+
+
+# Why a request waited, by the keys of an attempt's `waitedOn`.
+CAUSES = {
+    "higher-band": "a higher band had the turn",
+    "min-share": "a lower band was owed its minShare",
+    "other-tenants": "other tenants in its band had the turn",
+    "own-requests": "its tenant's own requests were ahead of it",
+    "full-replicas": "it was next, and no replica had room for it",
+    "ceiling": "it was next, and the room left was above its band's ceiling",
+    "cold-start": "the first replica was starting",
+    "no-replica": "no replica was ready",
+    "load-unknown": "a new Router was waiting for its gateways to report",
+    "tenant-concurrency": "its tenant was at its concurrency limit",
+    "tenant-rate": "its tenant was at a limit for the minute",
+    "no-suitable-replica": "no replica had its adapter, weights or stored response",
+    "elsewhere": "it was on its way to or from the queue, or with an earlier Router",
 }
 
 

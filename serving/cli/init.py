@@ -16,7 +16,6 @@ from typing import Annotated
 import typer
 
 from serving.cli.check import HOW_TO_GET_VLLM, haproxy_obstacle, has_vllm, machine_warnings
-from serving.cli.check import PACKAGES as PACKAGES  # only for tests/e2e/test_wheel.py
 from serving.cli.client import exit_on_error, warn
 from serving.config.file import ConfigError, parse_args, parse_documents
 
@@ -28,7 +27,7 @@ http_options: {host: 127.0.0.1, port: 8000}
 """
 
 _HAPROXY = r"""
-# Serve's fast front, HAProxy (Linux only). Serve reads these only when it starts its controller.
+# HAProxy, Serve's faster proxy (Linux only). Serve reads these only when it starts its controller.
 controller_options:
   runtime_env:
     env_vars:
@@ -113,7 +112,7 @@ def init(
     if model_keys == _SIMULATED_MODEL and not simulated:
         _note(f"vLLM is not installed, so the engine is simulated.\n{HOW_TO_GET_VLLM}")
     if why_no_haproxy:
-        _note(f"Serve's fast front is left out, as {why_no_haproxy}.")
+        _note(f"HAProxy is left out, as {why_no_haproxy}.")
     warn(machine_warnings(config, with_haproxy=False))
 
 

@@ -46,22 +46,6 @@ _WATCH_HEADERS = (
     "For",
 )
 
-# Why a request waited, by the keys of an attempt's `waitedOn`.
-CAUSES = {
-    "higher-band": "a higher band had the turn",
-    "min-share": "a lower band was owed its minShare",
-    "other-tenants": "other tenants in its band had the turn",
-    "own-requests": "its tenant's own requests were ahead of it",
-    "full-replicas": "it was next, and no replica had room for it",
-    "ceiling": "it was next, and the room left was above its band's ceiling",
-    "cold-start": "the first replica was starting",
-    "no-replica": "no replica was ready",
-    "load-unknown": "a new Router was waiting for its gateways to report",
-    "tenant-concurrency": "its tenant was at its concurrency limit",
-    "tenant-rate": "its tenant was at a limit for the minute",
-    "no-suitable-replica": "no replica had its adapter, weights or stored response",
-    "elsewhere": "it was on its way to or from the queue, or with an earlier Router",
-}
 
 Json = dict[str, Any]
 
@@ -189,7 +173,7 @@ def _frame(client: AdminClient) -> list[RenderableType]:
         overview = client.call("GET", "overview")
         return list(_render_overview(overview, client.call("GET", "status")))
     except AdminError as error:
-        if not error.passing:
+        if not error.transient:
             raise
         return [plain(f"{'; '.join(error.problems)}. Trying again.", "red")]
 

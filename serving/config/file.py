@@ -17,7 +17,7 @@ import yaml
 from pydantic import ValidationError
 
 from policies.settings import KeyPath, Problem, describe, entries, format_path, suggest
-from router.config.bounds import Shape, config_problem, config_shape
+from router.config.bounds import JsonBounds, config_bounds, config_problem
 from router.config.keys import PLAIN_KEY
 from router.config.secrets import HIDDEN
 from serving.config.root import Config
@@ -91,7 +91,7 @@ def app_in(documents: list[Any], path: Path, name: str | None) -> AppFile:
 
 def parse_args(args: object) -> Config:
     """Check the application's `args`, and return them as a `Config`."""
-    if excess := _config_limits().passed_by(args):  # `serve run` has read them with no limit
+    if excess := _config_limits().exceeded_by(args):  # `serve run` has read them with no limit
         raise ConfigError(f"args: {config_problem(excess)}")
     problems = [f"{format_path(path) or 'args'}: {why}" for path, why in _non_json_values(args)]
     if problems:
@@ -223,10 +223,10 @@ def _syntax_problems(error: yaml.MarkedYAMLError, data: bytes) -> Iterator[str]:
             yield f"line {number}: has a no-break space, which YAML does not take for a space"
 
 
-def _config_limits() -> Shape:
+def _config_limits() -> JsonBounds:
     """Return the size, depth and number of values of the largest config that may be read."""
     try:
-        return config_shape()
+        return config_bounds()
     except ValueError as error:
         raise ConfigError(str(error)) from None
 
@@ -257,7 +257,7 @@ class ParseBudget:
         """Add `size` and `values` to the total. Fail at `mark` if it or `depth` is too large."""
         self.size += size
         self.values += values
-        if excess := self._limits.passed_by_counts(self.size, depth, self.values):
+        if excess := self._limits.exceeded_by_counts(self.size, depth, self.values):
             problem = f"with its aliases written out, it {config_problem(excess)}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 

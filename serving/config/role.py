@@ -109,20 +109,20 @@ class Scalable(Settings):
             yield ("replicas",), f"is the count to start at, so it should be {least} to {most}"
 
     @property
-    def range(self) -> ReplicaRange:
+    def replica_range(self) -> ReplicaRange:
         """The counts that are allowed. Without autoscaling, both ends are `replicas`."""
         if self.autoscaling:
             return ReplicaRange(self.autoscaling.min_replicas, self.autoscaling.max_replicas)
         return ReplicaRange(self.replicas, self.replicas)
 
     @property
-    def first_count(self) -> int:
+    def initial_count(self) -> int:
         """The count to start at: `replicas` if the config gives it, and else the lowest allowed."""
-        return self.replicas if "replicas" in self.model_fields_set else self.range.least
+        return self.replicas if "replicas" in self.model_fields_set else self.replica_range.least
 
     @field_serializer("replicas")
-    def _dump_first_count(self, replicas: int) -> int:
-        return self.first_count
+    def _dump_initial_count(self, replicas: int) -> int:
+        return self.initial_count
 
 
 def _parse_count_or_percent(value: Any) -> int | str:

@@ -125,7 +125,7 @@ class Config(Bounds, _Sections):
         return RouterConfig(
             models={model.name: self._routed_model(model) for model in self.models},
             aliases={alias.name: alias for alias in self.aliases},
-            weights={tenant.name: tenant.weight for tenant in self.tenants},
+            tenant_weights={tenant.name: tenant.weight for tenant in self.tenants},
             limits={tenant.name: tenant.limits for tenant in self.tenants if tenant.limits},
             bounds=Bounds.model_construct(**vars(self)),
             usage=self.usage,

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from router.config.keys import brief
+from router.config.keys import short_hash
 from router.config.routing import RoutedModel
 from router.config.secrets import HIDDEN, SECRET_NAME
 from serving.config.model import KEYS_FOR_ENDPOINTS, Model
@@ -73,8 +73,10 @@ def _differences(path: str, old: Any, new: Any, key: str = "") -> Iterator[str]:
     elif key == "keys" and path.startswith(".tenants."):  # hashes are too long to show side by side
         old_keys = set(old or ())
         new_keys = set(new or ())
-        yield from (f"{path[1:]}: added {brief(each)}" for each in sorted(new_keys - old_keys))
-        yield from (f"{path[1:]}: removed {brief(each)}" for each in sorted(old_keys - new_keys))
+        yield from (f"{path[1:]}: added {short_hash(each)}" for each in sorted(new_keys - old_keys))
+        yield from (
+            f"{path[1:]}: removed {short_hash(each)}" for each in sorted(old_keys - new_keys)
+        )
     elif old != new:
         yield f"{path[1:]}: {_describe_change(old, new, key)}"
 

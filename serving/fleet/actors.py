@@ -18,7 +18,7 @@ from ray.util.placement_group import PlacementGroup
 
 from serving.config.role import Bundle
 from serving.fleet import keeper
-from serving.fleet.cluster import ASK, NODE_ID_LABEL, Ask
+from serving.fleet.cluster import NODE_ID_LABEL, STAND_IN_PREFIX, StandIn
 from serving.fleet.state import FleetState
 from serving.plan.records import EngineProcessState, ModelState, Node, RoleReplica
 from serving.replica.actor import Observation
@@ -48,7 +48,7 @@ class KeeperClient:
             except RayActorError:
                 await asyncio.sleep(0.5)  # that keeper was on its way out
 
-    async def commit(self, state: FleetState, asks: Mapping[str, Ask]) -> None:
+    async def commit(self, state: FleetState, asks: Mapping[str, StandIn]) -> None:
         """Save the records, create what they name, and release what they no longer name.
 
         It is one call to the keeper, so a new Fleet finds no duplicate and no leak. `asks` are the
@@ -57,7 +57,9 @@ class KeeperClient:
         """
         wanted, create = self._wanted_and_missing(state, asks)
         # Stand-ins go first, or Ray would grant one the resources that a replica gives up.
-        release = sorted(self._held.keys() - wanted, key=lambda key: not key.startswith(ASK))
+        release = sorted(
+            self._held.keys() - wanted, key=lambda key: not key.startswith(STAND_IN_PREFIX)
+        )
         encoded = msgspec.json.encode(state)
         changed = encoded if encoded != self._saved else None
         result = await self._keeper.commit.remote(self._epoch, changed, create, release)
@@ -76,12 +78,12 @@ class KeeperClient:
         return {key: cast(PlacementGroup, self._held[key]) for key in ids if key in self._held}
 
     def _wanted_and_missing(
-        self, state: FleetState, asks: Mapping[str, Ask]
+        self, state: FleetState, asks: Mapping[str, StandIn]
     ) -> tuple[set[str], dict[str, dict[str, Any]]]:
         """Return the ids of all that the keeper should hold, and a spec for each one to create."""
         wanted = set(asks)
         missing = {key: _placement_spec(asks[key].bundles) for key in asks if key not in self._held}
-        for model, replica in state.units():
+        for model, replica in state.all_replicas():
             placement = replica.placement
             if not placement:
                 continue
@@ -138,7 +140,7 @@ class ActorWatcher:
     def update(self, state: FleetState, nodes: Mapping[str, Node]) -> None:
         """Bring the actor of each running process up to date, and stop watching the others."""
         running = set()
-        for model, replica, process in state.replicas():
+        for model, replica, process in state.all_processes():
             if process.id and process.running:
                 running.add(process.id)
                 if actor := self._keeper.actor(process):

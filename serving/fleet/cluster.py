@@ -20,7 +20,7 @@ NODE_ID_LABEL = "ray.io/node-id"
 # Seconds by which the autoscaler has seen a new placement group, and reported on it.
 VERDICT_WAIT = 2 * ray_compat.autoscaler_interval() + 2.0
 
-ASK = "ask-"  # begins the key of every stand-in
+STAND_IN_PREFIX = "ask-"  # begins the key of every stand-in
 MAX_STAND_INS = 256  # those that have waited longest are shown
 MAX_BACK_OFF = 60.0
 
@@ -42,18 +42,18 @@ def read_nodes() -> dict[str, Node]:
     }
 
 
-def granted(groups: Mapping[str, PlacementGroup]) -> set[str]:
+def granted_groups(groups: Mapping[str, PlacementGroup]) -> set[str]:
     """Return the keys of the placement groups whose resources Ray has reserved."""
     return {key for key, group in groups.items() if ray_compat.is_granted(group)}
 
 
-def refused_nodes(stand_ins: Mapping[str, PlacementGroup]) -> set[str]:
+def with_no_node_coming(stand_ins: Mapping[str, PlacementGroup]) -> set[str]:
     """Return the keys of the pending stand-ins for which no node will be added."""
     return ray_compat.groups_with_no_node_coming(stand_ins)
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class StandIn:
     """A stand-in: a placement group that only shows Ray's autoscaler what we are waiting for."""
 
     model: ModelState
@@ -72,7 +72,7 @@ class NodeDemand:
     """
 
     def __init__(self, verdict_wait: float) -> None:
-        self.asks: dict[str, Ask] = {}  # the stand-ins that should exist now
+        self.stand_ins: dict[str, StandIn] = {}  # the stand-ins that should exist now
         self._verdict_wait = verdict_wait
         self._shown_at: dict[str, float] = {}
         self._all_withdrawn_until = 0.0
@@ -89,10 +89,12 @@ class NodeDemand:
         self._back_off_until = {key: at for key, at in self._back_off_until.items() if at > now}
         if now < self._all_withdrawn_until or (wanted and _resources_are_moving(state, now)):
             wanted = {}
-        self.asks = {key: each for key, each in wanted.items() if key not in self._back_off_until}
-        self._shown_at = {key: self._shown_at.get(key, now) for key in self.asks}
+        self.stand_ins = {
+            key: each for key, each in wanted.items() if key not in self._back_off_until
+        }
+        self._shown_at = {key: self._shown_at.get(key, now) for key in self.stand_ins}
 
-    def granted(self, keys: Collection[str], now: float) -> None:
+    def note_granted(self, keys: Collection[str], now: float) -> None:
         """Note that Ray has granted these stand-ins, so that the next update withdraws them all."""
         for key in keys:
             self._grants[key] += 1
@@ -105,7 +107,7 @@ class NodeDemand:
 
         `refused` has the keys of the stand-ins for which no node will be added.
         """
-        for key, stand_in in self.asks.items():
+        for key, stand_in in self.stand_ins.items():
             if now - self._shown_at[key] > self._verdict_wait:
                 no_node_coming = key in refused
                 for replica in stand_in.replicas:
@@ -113,38 +115,43 @@ class NodeDemand:
                         yield Verdict(stand_in.model, replica, no_node_coming)
 
 
-def _stand_ins_for(state: FleetState) -> Iterator[tuple[str, Ask]]:
+def _stand_ins_for(state: FleetState) -> Iterator[tuple[str, StandIn]]:
     """Yield a key and a stand-in for everything that waits for resources."""
     for model in state.servings.values():
         yield from _for_unplaced_gangs(model)
         for replica in model.units.values():
             if replica.refused:  # it has been placed, but Ray does not grant the placement
                 bundles = list(model.bundles(replica))
-                yield f"{ASK}{replica.id}", Ask(model, [], bundles, replica.created_at)
+                yield (
+                    f"{STAND_IN_PREFIX}{replica.id}",
+                    StandIn(model, [], bundles, replica.created_at),
+                )
         if model.blocked and model.rolling:
             yield _for_blocked_rollout(model)
 
 
-def _for_unplaced_gangs(model: ModelState) -> Iterator[tuple[str, Ask]]:
+def _for_unplaced_gangs(model: ModelState) -> Iterator[tuple[str, StandIn]]:
     if not any(replica.lacks for replica in model.units.values()):
         return
     for group in groups_of(model):
         for request in requests_of(model, group):
-            gang = request.units
+            gang = request.replicas
             if gang[0].lacks:
                 bundles = [bundle for replica in gang for bundle in model.bundles(replica)]
                 yield (
-                    f"{ASK}{gang[0].id}-{len(gang)}",
-                    Ask(model, gang, bundles, gang[0].created_at),
+                    f"{STAND_IN_PREFIX}{gang[0].id}-{len(gang)}",
+                    StandIn(model, gang, bundles, gang[0].created_at),
                 )
 
 
-def _for_blocked_rollout(model: ModelState) -> tuple[str, Ask]:
+def _for_blocked_rollout(model: ModelState) -> tuple[str, StandIn]:
     """Return the key and the stand-in for one gang of the revision that is being rolled out."""
     bundles_by_role = model.revisions[model.target].bundles
     gang = Counter(size_of(model, model.target).gang)
     bundles = [bundle for role in gang.elements() for bundle in bundles_by_role[role]]
-    return f"{ASK}{model.name}-{model.target}", Ask(model, [], bundles, model.progressed_at)
+    return f"{STAND_IN_PREFIX}{model.name}-{model.target}", StandIn(
+        model, [], bundles, model.progressed_at
+    )
 
 
 def _resources_are_moving(state: FleetState, now: float) -> bool:
@@ -156,5 +163,5 @@ def _resources_are_moving(state: FleetState, now: float) -> bool:
         return True
     return any(
         replica.placement and not (replica.granted or replica.refused)
-        for _, replica in state.units()
+        for _, replica in state.all_replicas()
     )

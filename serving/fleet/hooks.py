@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from policies.faults import Nonsense
+from policies.faults import UnusableAnswer
 from serving.fleet.publisher import FleetFaults
 from serving.fleet.state import FleetState
 from serving.plan.actions import Action, Fail, Ready
@@ -100,7 +100,9 @@ class _Job:
     def timeout_error(self, now: float) -> PluginError | None:
         if now - self.since < HOOK_TIMEOUT:
             return None
-        return PluginError(*self.call.at, Nonsense(f"it did not return within {HOOK_TIMEOUT:g} s"))
+        return PluginError(
+            *self.call.at, UnusableAnswer(f"it did not return within {HOOK_TIMEOUT:g} s")
+        )
 
 
 class HookRunner:
@@ -130,7 +132,7 @@ class HookRunner:
         """
         actions: list[Action] = []
         starting = set()
-        for model, replica, process in state.replicas():
+        for model, replica, process in state.all_processes():
             if process.phase != "starting" or not process.id:
                 continue
             starting.add(process.id)
@@ -179,7 +181,7 @@ class HookRunner:
         if job.call.chain.is_built_in:
             job.run()
         elif len(hung) >= self._max_abandoned:
-            cause = Nonsense(f"{len(hung)} earlier calls have still not returned")
+            cause = UnusableAnswer(f"{len(hung)} earlier calls have still not returned")
             job.error = PluginError(*hung[-1].at, cause)
             job.done = True
         else:

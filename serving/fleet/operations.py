@@ -26,7 +26,7 @@ from serving.config.root import Config
 from serving.config.show import differences
 from serving.fleet.reconciler import Reconciler
 from serving.fleet.state import FleetState
-from serving.keyring import newly_refused
+from serving.keyring import forbidden_new_keys
 from serving.plan.capacity import Capacity, Shape
 from serving.plan.planner import ModelLayout, is_settled
 from serving.plan.records import (
@@ -116,7 +116,7 @@ class Admin:
         # During a surge two processes have one name, and the newer is kept.
         named = {
             model.name_of(replica, process): (replica, process)
-            for model, replica, process in self._fleet.state.replicas()
+            for model, replica, process in self._fleet.state.all_processes()
         }
         if name not in named:
             return _error(404, "replica_not_found", f"No replica {name!r}; {suggest(name, named)}")
@@ -144,7 +144,7 @@ class Admin:
         for name in _SET_BY_DEPLOY:
             if getattr(config, name) != getattr(fleet.config, name):
                 return _invalid(f"{to_camel(name)}: cannot be changed live; use `serve deploy`")
-        if refused := newly_refused(fleet.config, config, fleet.state.keys):
+        if refused := forbidden_new_keys(fleet.config, config, fleet.state.keys):
             return _invalid(*refused)
         effects = {
             "changes": differences(fleet.config, config),
@@ -267,8 +267,8 @@ def _describe_autoscaling(model: ModelState, counts: Counts) -> Json:
     roles = {
         role.name: {
             "desired": counts.total(role.name),
-            "min": model.spec.range.least * role.range.least,
-            "max": model.spec.range.most * role.range.most,
+            "min": model.spec.replica_range.least * role.replica_range.least,
+            "max": model.spec.replica_range.most * role.replica_range.most,
             "coldStart": model.cold_starts.get(role.name),
         }
         for role in model.spec.roles

@@ -54,7 +54,7 @@ class Publisher:
         if config is not self._config:
             self._config = config
             self._routing = config.routing(state.keys)
-        launched = (_backend_of(model, replica) for model, replica in state.units())
+        launched = (_backend_of(model, replica) for model, replica in state.all_replicas())
         backends = (*_external_backends(config), *filter(None, launched))
         outlooks = {model.name: outlook_of(model) for model in state.models}
         scales = tuple(scale for model in state.models for scale in scales_of(model))
@@ -144,7 +144,7 @@ def _backend_of(model: ModelState, replica: RoleReplica) -> Backend | None:
         group=replica.group,
         adapters=frozenset(entry.adapters),
         max_sequences=int(str(limit)) * ranks if str(limit).isdecimal() else None,
-        weights=_weights_id(revision),
+        weights_id=_weights_id(revision),
     )
     named_by_us = revision.roles[replica.role].kind != "command"
     served_name = model.name if named_by_us else revision.spec.served_name
@@ -196,7 +196,9 @@ def _may_scale_up(model: ModelState) -> bool:
     A fixed `replicas: 0` stops a model, whatever else of it is autoscaled.
     """
     spec = model.spec
-    return spec.range.most > 0 and can_answer(role.name for role in spec.roles if role.range.most)
+    return spec.replica_range.most > 0 and can_answer(
+        role.name for role in spec.roles if role.replica_range.most
+    )
 
 
 def _is_stuck(model: ModelState, replica: RoleReplica) -> bool:

@@ -106,7 +106,7 @@ class Reconciler:
 
     async def configure(self, args: dict[str, Any], config: Config) -> None:
         """Make a validated config the live one. It is saved and published before this returns."""
-        self.state.keys = self.keyring.settle(config, self.state.keys)
+        self.state.keys = self.keyring.update_record(config, self.state.keys)
         self.config = config
         self.state.configure(args, config, time.time())
         await self._commit()
@@ -156,30 +156,30 @@ class Reconciler:
 
     async def _note_grants(self) -> bool:
         """Mark the placements that Ray has granted. Return whether any was pending."""
-        placements = (replica.placement for _, replica in self.state.units())
+        placements = (replica.placement for _, replica in self.state.all_replicas())
         pending = [placement for placement in placements if placement and not placement.granted]
         if pending:
             groups = self.keeper.placement_groups([placement.id for placement in pending])
-            granted = await asyncio.to_thread(cluster.granted, groups)
+            granted = await asyncio.to_thread(cluster.granted_groups, groups)
             for placement in pending:
                 placement.granted = placement.id in granted
         return bool(pending)
 
     async def _ask_the_autoscaler(self) -> set[str]:
         """Return the keys of the stand-ins for which Ray's autoscaler will add no node."""
-        invalid = self._demand.asks.keys() & self.keeper.refused.keys()
-        groups = self.keeper.placement_groups(self._demand.asks)
+        invalid = self._demand.stand_ins.keys() & self.keeper.refused.keys()
+        groups = self.keeper.placement_groups(self._demand.stand_ins)
         if not groups:
             return invalid
-        granted = await asyncio.to_thread(cluster.granted, groups)
-        self._demand.granted(granted, time.time())
-        refused = await asyncio.to_thread(cluster.refused_nodes, groups)
+        granted = await asyncio.to_thread(cluster.granted_groups, groups)
+        self._demand.note_granted(granted, time.time())
+        refused = await asyncio.to_thread(cluster.with_no_node_coming, groups)
         return invalid | (refused - granted)
 
     def _read_news(self) -> Iterator[Action]:
         """Take in what the actors and routers say of each process, and fail those that broke."""
         condemned = self.publisher.condemned()
-        for model, replica, process in self.state.replicas():
+        for model, replica, process in self.state.all_processes():
             if process.id and process.running:
                 if process.id in condemned:
                     why = f"was given up by the router: {condemned[process.id]}"
@@ -217,7 +217,7 @@ class Reconciler:
         """Bring the keeper, then the actors, and then the routers up to date with the records."""
         async with self._committing:
             try:
-                await self.keeper.commit(self.state, self._demand.asks)
+                await self.keeper.commit(self.state, self._demand.stand_ins)
             except RayActorError:
                 await self._replace_keeper()
             self._watcher.update(self.state, self.nodes)
@@ -230,7 +230,7 @@ class Reconciler:
             for model in self.state.models:
                 model.units.clear()
                 model.released_at = time.time()
-        await self.keeper.commit(self.state, self._demand.asks)
+        await self.keeper.commit(self.state, self._demand.stand_ins)
 
 
 class _ProgressLog:
@@ -266,7 +266,7 @@ class _ProgressLog:
         if now - self._last_progress < PROGRESS_INTERVAL:
             return
         self._last_progress = now
-        for model, replica, process in state.replicas():
+        for model, replica, process in state.all_processes():
             if process.phase == "starting":
                 name = model.name_of(replica, process)
                 doing = process.message[:200] or "no output yet"

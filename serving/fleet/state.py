@@ -60,14 +60,14 @@ class FleetState:
         """Drop the models that have left the config and have no replica left."""
         self.servings = {n: m for n, m in self.servings.items() if m.role_replicas or not m.removed}
 
-    def units(self) -> Iterator[tuple[ModelState, RoleReplica]]:
+    def all_replicas(self) -> Iterator[tuple[ModelState, RoleReplica]]:
         """Yield every role replica, with its model."""
         for model in self.models:
             for replica in model.role_replicas:
                 yield model, replica
 
-    def replicas(self) -> Iterator[tuple[ModelState, RoleReplica, EngineProcessState]]:
+    def all_processes(self) -> Iterator[tuple[ModelState, RoleReplica, EngineProcessState]]:
         """Yield every engine process, with its model and its role replica."""
-        for model, replica in self.units():
+        for model, replica in self.all_replicas():
             for process in replica.processes:
                 yield model, replica, process

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from router.config.secrets import SECRET_NAME
-from serving.engine_args import REFUSED, SHORT_NAMES
+from serving.engine_args import FORBIDDEN_FLAGS, SHORT_NAMES
 from serving.importing.shell import UNKNOWN, WORD
 from serving.importing.source import Field, normalized
 
@@ -21,13 +21,13 @@ _LONG_NAMES = SHORT_NAMES | {
     "ep": "enable-expert-parallel",
 }
 # The flags that a config may not give vLLM, each with the reason.
-_RESERVED_FLAGS = REFUSED | dict.fromkeys(
+_RESERVED_FLAGS = FORBIDDEN_FLAGS | dict.fromkeys(
     (
         *("distributed-executor-backend", "data-parallel-backend", "data-parallel-address"),
         *("data-parallel-rpc-port", "data-parallel-rank", "data-parallel-start-rank"),
         *("data-parallel-size-local", "data-parallel-hybrid-lb"),
     ),
-    REFUSED["nnodes"],
+    FORBIDDEN_FLAGS["nnodes"],
 )
 
 _SECRET_FLAG = re.compile(

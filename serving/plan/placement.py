@@ -31,7 +31,7 @@ class PlacementRequest(NamedTuple):
 
     model: ModelState
     group: Group
-    units: list[RoleReplica]
+    replicas: list[RoleReplica]
     is_gang: bool
 
 
@@ -79,10 +79,12 @@ class Placer:
         self._evictor = Evictor(self._capacity, self._models, evictable, self._now)
         requests.sort(key=self._place_in_line)
 
-        yield from self._place_each(request for request in requests if request.units[0].claim)
+        yield from self._place_each(request for request in requests if request.replicas[0].claim)
         self._close_held_nodes(except_for={model.name for model, _ in models})
         self._close_reserved_nodes()
-        yield from self._place_each(request for request in requests if not request.units[0].claim)
+        yield from self._place_each(
+            request for request in requests if not request.replicas[0].claim
+        )
         for request in self._broken_gangs.values():
             yield from self._break_up(request.model, request.group)
 
@@ -90,11 +92,11 @@ class Placer:
         return (
             not self._is_within_minimum(request),
             not request.is_gang,
-            request.units[0].created_at,
+            request.replicas[0].created_at,
         )
 
     def _is_within_minimum(self, request: PlacementRequest) -> bool:
-        return request.units[0].id not in self._beyond_minimum
+        return request.replicas[0].id not in self._beyond_minimum
 
     def _place_each(self, requests: Iterable[PlacementRequest]) -> Iterator[Action]:
         for request in requests:
@@ -299,7 +301,7 @@ def beyond_minimum(model: ModelState, groups: Iterable[Group]) -> Iterator[list[
         key=lambda g: (not g.available, not any(r.placement for r in g.live), g.index),
     )
     indices = list(dict.fromkeys(group.index for group in ranked))
-    minimum = set(indices[: _minimum(model, model.spec.range.least)])
+    minimum = set(indices[: _minimum(model, model.spec.replica_range.least)])
     for group in ranked:
         if group.index in minimum:
             yield from ([replica] for replica in _beyond_role_minimums(model, group))
@@ -313,7 +315,7 @@ def _beyond_role_minimums(model: ModelState, group: Group) -> Iterator[RoleRepli
             replicas = [replica for replica in group.live if replica.role == role.name]
             replicas.sort(key=lambda r: (not r.ready, not r.placement, r.index))
             indices = list(dict.fromkeys(replica.index for replica in replicas))
-            minimum = _minimum(model, role.range.least)
+            minimum = _minimum(model, role.replica_range.least)
             if minimum:
                 minimum = max(minimum, group.size.gang.get(role.name, 0))
             beyond = set(indices[minimum:])

@@ -483,8 +483,8 @@ def size_of(model: ModelState, revision: str) -> GroupSize:
     gang = {}
     for name, role in model.revisions[revision].roles.items():
         spec = newest.get(name, role)
-        wanted[name] = scaled.get(name, spec.first_count)
-        fewest = minimums.get(name, spec.range.least)
+        wanted[name] = scaled.get(name, spec.initial_count)
+        fewest = minimums.get(name, spec.replica_range.least)
         if name in SPLIT_ROLES:  # neither can answer without the other
             fewest = max(fewest, 1)
         gang[name] = min(fewest, wanted[name])

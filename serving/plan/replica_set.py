@@ -152,7 +152,9 @@ class GroupSet(ReplicaSet):
         members = [Member(g.index, g.live, g.available, g.ready) for g in groups if g.live]
         leaving = (group for group in groups if not group.live)
         draining = sum(1 for group in leaving if any(r.being_replaced for r in group.replicas))
-        super().__init__(model, wanted, spec.range.least, limits, members, draining, freeing)
+        super().__init__(
+            model, wanted, spec.replica_range.least, limits, members, draining, freeing
+        )
 
     def create(self, index: int, reservation: NodeReservation | None = None) -> Iterator[Action]:
         model = self.model
@@ -186,7 +188,7 @@ class RoleSet(ReplicaSet):
         draining = sum(1 for r in group.replicas if r.role == role and r.being_replaced)
         spec = model.revisions[group.revision].roles[role]
         limits = spec if model.spec.rolls_by_role else None
-        minimum = spec.range.least if model.scaled else wanted
+        minimum = spec.replica_range.least if model.scaled else wanted
         super().__init__(model, wanted, minimum, limits, members, draining, freeing)
 
     def create(self, index: int, reservation: NodeReservation | None = None) -> Iterator[Action]:

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from policies.faults import Nonsense, summarise
+from policies.faults import UnusableAnswer, summarise
 from router.config.secrets import SecretRef
 from serving.engine_args import PARALLEL_SIZES, as_flags
 from serving.plugins.builtin import EngineFlags, Identity, KvConnector
@@ -103,18 +103,18 @@ def _copy_through_json(launch: Launch) -> Launch:
 def _check_launch(launch: Launch) -> None:
     """Raise if a launch could not be started. Later, the plugin at fault would not be known."""
     if not launch.command:
-        raise Nonsense("it left the command empty")
+        raise UnusableAnswer("it left the command empty")
     for name in PARALLEL_SIZES:
         size = launch.engine_args.get(name, 1)
         if type(size) is not int or size <= 0:
-            raise Nonsense(f"it left {name} at {size!r}, which is not a whole number above 0")
+            raise UnusableAnswer(f"it left {name} at {size!r}, which is not a whole number above 0")
     words = [*launch.command, *as_flags(launch.engine_args), *launch.env]
     for name, value in launch.env.items():
         if not name or "=" in name:
-            raise Nonsense(f"it left {name!r} as the name of a variable")
+            raise UnusableAnswer(f"it left {name!r} as the name of a variable")
         if isinstance(value, str):
             words.append(value)
         else:
             SecretRef.model_validate(value)
     if any("\0" in word for word in words):
-        raise Nonsense("it left a NUL character in the command line or the environment")
+        raise UnusableAnswer("it left a NUL character in the command line or the environment")

@@ -13,7 +13,7 @@ KEY_VARIABLE = "SLUICE_ENGINE_KEY"
 OPEN_PATH = "/health"
 
 
-def bears(authorization: str, key: str) -> bool:
+def has_bearer_key(authorization: str, key: str) -> bool:
     """Return whether an `Authorization` header has the key as its bearer token."""
     scheme, _, token = authorization.partition(" ")
     matches = secrets.compare_digest(token.encode(errors="replace"), key.encode())
@@ -44,4 +44,4 @@ class Guard:
         if not self._key or scope["type"] == "lifespan" or scope["path"] == OPEN_PATH:
             return True
         authorization = dict(scope["headers"]).get(b"authorization", b"")
-        return bears(authorization.decode("latin-1"), self._key)
+        return has_bearer_key(authorization.decode("latin-1"), self._key)

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO
 
-from router.config.admin_token import VARIABLE as ADMIN_TOKEN_VARIABLE
+from router.config.admin_token import TOKEN_VARIABLE as ADMIN_TOKEN_VARIABLE
 from router.config.secrets import HIDDEN, SECRET_NAME, SecretRef
 from serving.engine_args import as_flags
 from serving.plugins import Launch

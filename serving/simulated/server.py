@@ -15,7 +15,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from serving.replica.guard import KEY_VARIABLE, OPEN_PATH, bears
+from serving.replica.guard import KEY_VARIABLE, OPEN_PATH, has_bearer_key
 from serving.simulated import protocol
 from serving.simulated.engine import TAKE_PATH, Leases, RealTimeEngine, take_prefill
 from serving.simulated.options import Options
@@ -105,7 +105,7 @@ def _require_key(key: str | None, covers: Callable[[str], bool]) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         authorization = request.headers.get("authorization", "")
-        if key and covers(request.path) and not bears(authorization, key):
+        if key and covers(request.path) and not has_bearer_key(authorization, key):
             return web.json_response({"error": "Unauthorized"}, status=401)
         return await handler(request)
 

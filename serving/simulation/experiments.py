@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from policies.settings import suggest
 from serving.config.root import Config
 from serving.simulation.results import Result, Run, by_tenant
-from serving.simulation.simulator import check, simulate
+from serving.simulation.simulator import check_workload, simulate
 from serving.simulation.workload import Request, SimulationError
 
 MAX_REPLICAS = 64  # the default of `--max-replicas`
@@ -68,7 +68,7 @@ class Comparison:
         """Check every config first, so that a mistake in the last does not wait for the runs."""
         for name, config in self.configs.items():
             try:
-                check(config, self.workload, self.model)
+                check_workload(config, self.workload, self.model)
             except SimulationError as error:
                 raise SimulationError(f"{name}: {error}") from None
 

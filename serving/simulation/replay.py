@@ -61,7 +61,7 @@ def read_ledger(path: Path, excerpt: LedgerExcerpt) -> list[Request]:
     start, end = excerpt.period.start.timestamp(), excerpt.period.end.timestamp()
     try:
         with reading(path) as db:
-            rows = [_checked(row) for row in database.rows(db, start, end)]
+            rows = [_checked(row) for row in database.read_rows(db, start, end)]
             rows = _of_one_model(rows, excerpt.model, path)
             dropped = _dropped_rows_remark(db, excerpt)
     except LedgerError as error:

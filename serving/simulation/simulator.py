@@ -11,7 +11,7 @@ from statistics import fmean
 from policies.settings import suggest
 from router.flow.core import FlowCore
 from router.relay.engine_call import REPORT_TOKENS
-from router.telemetry.status import describe
+from router.telemetry.status import describe_fault
 from serving.config.root import Config
 from serving.simulation.engine_options import not_simulated
 from serving.simulation.results import Result, Run, Sample
@@ -53,7 +53,7 @@ def simulate(
     """
     requests = merge(workload)
     model_config = choose_model(config, model)
-    check(config, requests, model)
+    check_workload(config, requests, model)
     clock = VirtualClock()
     counts = first_counts(model_config, replicas)
     front_end = VirtualFrontEnd(core or FlowCore(), clock, config.routing(), model_config.name)
@@ -95,7 +95,7 @@ def simulate(
     )
 
 
-def check(config: Config, requests: list[Request], model: str | None) -> None:
+def check_workload(config: Config, requests: list[Request], model: str | None) -> None:
     """Raise `SimulationError` if this workload cannot be run on this config."""
     objectives = config.routing().models[choose_model(config, model).name].objectives
     if not requests:
@@ -114,7 +114,7 @@ def _stop_on_fault(front_end: VirtualFrontEnd, now: float) -> None:
     A live Router would use a built-in policy instead. Here, that one's figures would pass for the
     user's own.
     """
-    if faults := [f"{describe(fault)}\n{fault.trace}".rstrip() for fault in front_end.faults]:
+    if faults := [f"{describe_fault(fault)}\n{fault.trace}".rstrip() for fault in front_end.faults]:
         raise SimulationError(*(f"by {now:g} s, {fault}" for fault in faults))
 
 

@@ -111,7 +111,7 @@ def test_with_no_request_there_is_no_gpu(example):
     assert example.config.device == "gpu"
 
 
-def test_serve_takes_the_app_with_the_whole_fast_front_on_the_head(example):
+def test_serve_takes_the_app_with_all_of_haproxys_settings_on_the_head(example):
     serve, tested = (
         ServeDeploySchema.model_validate(yaml.safe_load(file.read_text()))
         for file in (example.file, ROOT / "configs/app.yaml")

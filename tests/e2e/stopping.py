@@ -75,5 +75,5 @@ class OpenRequests:
 def last_billed(app, count):
     """Return the outcome of each of the ledger's last requests, and whether it had any output."""
     with reading(ledger_path(DEFAULT_STATE_DIR, app.name)) as db:
-        rows = list(database.rows(db, 0, 2e10))
+        rows = list(database.read_rows(db, 0, 2e10))
     return sorted((row.outcome, row.output_tokens > 0) for row in rows[-count:])

@@ -1,4 +1,4 @@
-"""`serve run` with Serve's fast front, as in configs/app.yaml, over simulated engines."""
+"""`serve run` with HAProxy, as in configs/app.yaml, over simulated engines."""
 
 import http.client
 import json
@@ -68,7 +68,7 @@ def running_in_engine(app, model):
     return float(next(x for x in lines if x.startswith("vllm:num_requests_running")).split()[-1])
 
 
-def test_an_answer_comes_through_the_fast_front_with_our_headers(app):
+def test_an_answer_comes_through_haproxy_with_our_headers(app):
     reply = app.chat(headers={"x-request-id": "mine"})
 
     assert app.status()["dataPath"] == "haproxy"

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from serving.cli.init import PACKAGES
+from serving.cli.check import PACKAGES
 from tests.e2e.harness import ROOT, ServeRun, run
 
 pytestmark = pytest.mark.skipif("WHEEL_ENV" not in os.environ, reason="`make test` runs these")

@@ -24,7 +24,7 @@ from schemathesis.specs.openapi.checks import content_type_conformance, response
 from router.api.server import HttpApp, router_routes
 from router.config.secrets import SecretRef
 from router.engines.connection import NoConnection, Session
-from router.request.body import CHUNKED, Route
+from router.request.body import CHUNKED_ROUTES, Route
 from serving.fleet.operations import Admin
 from serving.plan.planner import plan
 from tests.fuzz.budget import draws, examples
@@ -57,7 +57,7 @@ class RealFleet:
 
 
 async def engine_script(request):
-    streams = request.path in CHUNKED and b'"continuous_usage_stats"' in await request.read()
+    streams = request.path in CHUNKED_ROUTES and b'"continuous_usage_stats"' in await request.read()
     return await answer(request) if streams else web.json_response(WHOLE)
 
 

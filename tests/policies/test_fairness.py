@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from policies.fairness import REMEMBERED
+from policies.fairness import MAX_IDLE_TENANTS
 from tests.router.flow.harness import Client, Load, Rig, busy_rig, ref
 
 # virtual-token-count
@@ -98,7 +98,7 @@ def test_a_crowd_of_newcomers_does_not_erase_a_heavy_users_debt():
     rig.send_many(3, "s", input_tokens=10)
     rig.finish(0)
     rig.finish(1)
-    for number in range(2 * REMEMBERED):
+    for number in range(2 * MAX_IDLE_TENANTS):
         rig.finish(rig.send(f"visitor-{number}"))
     rig.send("h")
     assert rig.tenants(rig.drain()) == "sssh"

@@ -12,7 +12,6 @@ from tests.router.rig import Rig
 # These modules test where a front end and the Router meet, so they also run through a gateway.
 BOTH_WAYS = {
     "api/test_admin.py",
-    "api/test_app.py",
     "api/test_epp_clients.py",
     "engines/test_monitor.py",
     "relay/test_frontend.py",
@@ -23,6 +22,7 @@ BOTH_WAYS = {
     "test_limits.py",
     "telemetry/test_metrics.py",
 }
+assert all((Path(__file__).parent / module).exists() for module in BOTH_WAYS)
 
 QUICK = Timings(
     idle_metrics_interval=0.02,

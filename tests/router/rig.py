@@ -322,7 +322,7 @@ class Rig:
         return self.router.engines[engine.name].health
 
     @property
-    def held(self):
+    def open_requests(self):
         """How many requests the flow core has, waiting or running."""
         return len(self._open_ids)
 
@@ -333,7 +333,7 @@ class Rig:
 
     async def at_rest(self):
         """Wait until every request has ended, and return whether every engine is then idle."""
-        await until(lambda: not self.held)
+        await until(lambda: not self.open_requests)
         return not self.router.engines.busy
 
     def offer(self, backends, settings):

@@ -72,12 +72,12 @@ async def test_a_limit_of_one_still_works_after_every_way_of_ending_badly(rig, c
     running = asyncio.create_task(call(rig, BODY))
     await until(lambda: engine.requests)
     waiting = asyncio.create_task(call(rig, BODY))
-    await until(lambda: rig.held == 2)
+    await until(lambda: rig.open_requests == 2)
     assert await rig.metric("held", tenant="default") == 1
     assert await call(rig, BODY, "brief") == 429
     assert (await rig.complete(headers={"x-sluice-tenant": "another"})).status == 200
     waiting.cancel()
-    await until(lambda: rig.held == 1)
+    await until(lambda: rig.open_requests == 1)
     running.cancel()
     await rig.at_rest()
 
@@ -93,7 +93,7 @@ async def test_a_limit_of_one_still_works_after_every_way_of_ending_badly(rig, c
 
     before, engine.script = len(engine.requests), after(gate := asyncio.Event())
     calls = asyncio.gather(call(rig, BODY), call(rig, BODY))
-    await until(lambda: rig.held == 2 and len(engine.requests) > before)
+    await until(lambda: rig.open_requests == 2 and len(engine.requests) > before)
     assert await rig.metric("in_flight") == 1
     gate.set()
     assert await calls == [200, 200]

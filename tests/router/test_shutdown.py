@@ -36,7 +36,7 @@ def assert_rejected(reply):
 
 def billed(rig):
     with reading(rig.ledger) as db:
-        return sorted((row.outcome, row.output_tokens) for row in database.rows(db, 0, 2e10))
+        return sorted((row.outcome, row.output_tokens) for row in database.read_rows(db, 0, 2e10))
 
 
 @both_ways
@@ -81,7 +81,7 @@ async def test_a_call_throttled_by_its_tenants_limit_is_rejected(rig, limits):
     await rig.begin()
     body = {"model": "chat", "prompt": "Hello"}
     call = asyncio.create_task(rig.handle.completions(body, objective="patient"))
-    await until(lambda: rig.held == 2)
+    await until(lambda: rig.open_requests == 2)
 
     draining = await stopping(rig)
     with pytest.raises(RuntimeError) as caught:

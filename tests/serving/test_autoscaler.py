@@ -131,7 +131,7 @@ def test_a_role_takes_what_it_leaves_unset_from_its_models_autoscaling():
     for seconds in (1, 11):
         counts, _ = scaler.decide(spec, counts, supplies, Traffic(seconds))
     assert counts == Counts(1, {"a": 1, "b": 3})
-    assert [tuple(role.range) for role in spec.roles] == [(1, 3), (1, 3)]
+    assert [tuple(role.replica_range) for role in spec.roles] == [(1, 3), (1, 3)]
 
 
 def plain_config(**keys):

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.config.keys import KeyRecord, RecordError, hash_of, load, record_path
+from router.config.keys import KeyRecord, RecordError, hash_of, load_record, record_path
 from serving.config.file import parse_args
-from serving.keyring import Keyring, newly_refused
+from serving.keyring import Keyring, forbidden_new_keys
 from tests.stored import STORED
 
 A, B, C = (hash_of(key) for key in (b"a", b"b", b"c"))
@@ -32,7 +32,7 @@ def start(tmp_path):
 
     def start(app="llm", **keys):
         written = config(tmp_path, **keys)
-        record = Keyring(app, "127.0.0.1").settle(written, KeyRecord.empty())
+        record = Keyring(app, "127.0.0.1").update_record(written, KeyRecord.empty())
         return written.routing(record).access.owners
 
     return start
@@ -97,16 +97,16 @@ def test_a_record_of_version_1_is_read_whole_by_every_release(start, tmp_path):
     path = record_path(tmp_path, "llm")
     path.parent.mkdir()
     shutil.copy(STORED / "keys-1.json", path)
-    assert load(path) == KeyRecord(1, True, {A: "free"}, {B: "ads"}, {A: ["premium"]})
+    assert load_record(path) == KeyRecord(1, True, {A: "free"}, {B: "ads"}, {A: ["premium"]})
     assert start(premium=[A], ads=[B, C]) == {C: "ads"}
 
 
 def test_a_record_that_an_editor_saved_is_read(start, tmp_path):
     start(t=[A])
     path = record_path(tmp_path, "llm")
-    before = load(path)
+    before = load_record(path)
     path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert load(path) == before
+    assert load_record(path) == before
 
 
 def test_a_failed_write_leaves_the_last_record_whole(start, tmp_path, monkeypatch):
@@ -117,24 +117,24 @@ def test_a_failed_write_leaves_the_last_record_whole(start, tmp_path, monkeypatc
     monkeypatch.setattr("os.fsync", full)
     with pytest.raises(RecordError, match=r"cannot write .*No space left"):
         start(t=[B])
-    assert [load(path).in_force for path in (tmp_path / "llm").iterdir()] == [{A: "t"}]
+    assert [load_record(path).in_force for path in (tmp_path / "llm").iterdir()] == [{A: "t"}]
 
 
 def test_a_running_app_outlasts_a_lost_file_and_a_new_state_dir(tmp_path):
     keyring, record = Keyring("llm", "127.0.0.1"), KeyRecord.empty()
     for keys in [A], []:
-        record = keyring.settle(config(tmp_path, t=keys), record)
+        record = keyring.update_record(config(tmp_path, t=keys), record)
     shutil.rmtree(tmp_path / "llm")
     for folder in tmp_path, tmp_path / "new":
-        assert not keyring.settle(config(folder, t=[A]), record).in_force
-        assert load(record_path(folder, "llm")).revoked == {A: "t"}
+        assert not keyring.update_record(config(folder, t=[A]), record).in_force
+        assert load_record(record_path(folder, "llm")).revoked == {A: "t"}
 
 
 def test_only_a_change_that_adds_a_revoked_key_is_refused():
     record = config(t=[B]).keys_after(config(t=[A]).keys_after(KeyRecord.empty()))
-    (problem,) = newly_refused(config(t=[B]), config(t=[A, B]), record)
+    (problem,) = forbidden_new_keys(config(t=[B]), config(t=[A, B]), record)
     assert A[:15] in problem and "was revoked" in problem
-    assert not newly_refused(config(t=[A, B]), config(t=[A, B, C]), record)
+    assert not forbidden_new_keys(config(t=[A, B]), config(t=[A, B, C]), record)
 
 
 @pytest.mark.slow

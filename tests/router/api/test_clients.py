@@ -10,7 +10,7 @@ import pytest
 
 from router.relay.response_id import ResponseId
 from router.relay.unqueued import MAX_TOKENIZER_CALLS
-from router.request.body import SCORING, Route
+from router.request.body import SCORING_ROUTES, Route
 from tests.engines import backend_at
 from tests.router.rig import HELLO, backend, model, until
 from tests.router.scripted import drop, hang, reply, stream
@@ -143,7 +143,7 @@ async def test_a_split_request_gives_what_a_whole_one_does(rig, route):
     assert (two[said], two["usage"]["output_tokens"]) == (one[said], 5)
 
 
-@pytest.mark.parametrize("route", sorted(SCORING))
+@pytest.mark.parametrize("route", sorted(SCORING_ROUTES))
 async def test_scores_are_queued_and_charged(rig, route):
     scores = {"model": "served", "results": [], "usage": {"prompt_tokens": 9, "total_tokens": 9}}
     await rig.start(await rig.scripted(reply(200, json.dumps(scores))))
@@ -159,7 +159,7 @@ async def test_tokenizer_calls_pass_a_full_pool_until_they_are_a_flood(rig):
     body = {"model": "chat", "prompt": "a"}
     calls = [rig.request("POST", "/tokenize", json=body) for _ in range(MAX_TOKENIZER_CALLS + 2)]
     calls = asyncio.gather(*calls)
-    await until(lambda: (len(engine.requests), rig.held) == (1 + MAX_TOKENIZER_CALLS, 3))
+    await until(lambda: (len(engine.requests), rig.open_requests) == (1 + MAX_TOKENIZER_CALLS, 3))
     calls.cancel()
     await asyncio.wait([calls])
     calls.exception()
@@ -169,7 +169,7 @@ async def test_a_tokenizer_call_waits_for_a_replica_and_is_not_billed(rig):
     await rig.start()
     body = {"model": "chat", "messages": HELLO}
     call = asyncio.create_task(rig.request("POST", Route.COUNT_TOKENS, json=body))
-    await until(lambda: rig.held)
+    await until(lambda: rig.open_requests)
     await rig.publish(await rig.simulated())
     assert ((await call).json["input_tokens"] > 0, await charged(rig)) == (True, [0, 0])
 

@@ -155,7 +155,7 @@ async def test_a_queue_is_measured_and_a_client_that_leaves_it_is_counted(rig):
     assert queued.labels == flow | {"model_name": "sent", "target_model_name": "chat"}
     assert (await epp_samples(rig, "global_capacity_utilization_requests"))[0].value == 0.25
     waiting.cancel()
-    await until(lambda: rig.held == 1)
+    await until(lambda: rig.open_requests == 1)
     (counted,) = await epp_samples(rig, "requests_total")
     assert counted.labels["outcome"] == "EvictedContextCancelled"
 

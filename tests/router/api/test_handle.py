@@ -76,7 +76,7 @@ async def test_an_abandoned_stream_frees_its_place_at_its_own_end(rig):
     await rig.start(await rig.scripted(stream(chunk(), finish, chunk() * 1000, DONE)))
     chunks = await rig.handle.stream_completions(TEXT)
     await anext(chunks)
-    assert rig.held == 1
+    assert rig.open_requests == 1
     finish.set()
     assert await rig.at_rest()
 
@@ -95,7 +95,7 @@ async def test_with_no_ttl_a_call_waits_for_room_where_others_are_rejected(rig):
     engine = await rig.scripted(after(opened))
     await rig.start(engine, chat=model(limit=1, maxRequests=1, objectives=[batch]))
     calls = asyncio.gather(*(rig.handle.completions(TEXT, objective="batch") for _ in range(5)))
-    await until(lambda: rig.held == 5)
+    await until(lambda: rig.open_requests == 5)
     await rig.begin()
     assert await failure(rig.handle.completions(TEXT)) == (429, "rejected-saturated", 1)
     assert (await rig.complete(headers={"x-sluice-objective": "batch"})).status == 429

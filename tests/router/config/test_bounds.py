@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.config.bounds import Shape
+from router.config.bounds import JsonBounds
 
 TEXT = st.text('"\\[]{},:é\n', max_size=6)
 JSON = st.recursive(
     st.none() | st.integers() | TEXT,
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(TEXT, inner, max_size=4),
 )
-ANY = Shape(math.inf, math.inf, math.inf, math.inf)
+ANY = JsonBounds(math.inf, math.inf, math.inf, math.inf)
 
 
 def measured(value):
@@ -37,9 +37,9 @@ def test_marks_and_escapes_inside_strings_are_not_counted():
 
 def assert_measured_exactly(value, escaped):
     data = json.dumps(value, ensure_ascii=escaped).encode()
-    exact = Shape(len(data), *measured(value))
-    assert exact.exceeded_by_json(data) is exact.passed_by(value) is None
+    exact = JsonBounds(len(data), *measured(value))
+    assert exact.exceeded_by_json(data) is exact.exceeded_by(value) is None
     for name, count in exact._asdict().items():
         lower = ANY._replace(**{name: count - 1})
         assert lower.exceeded_by_json(data) == name
-        assert lower.passed_by(value) == name or name in ("size", "parts")
+        assert lower.exceeded_by(value) == name or name in ("size", "parts")

@@ -57,7 +57,7 @@ async def test_a_frozen_gateways_room_is_freed_and_each_request_is_recorded_once
     assert await rig.metric("requests_total") == 1
     if thaws:
         frozen.cable.thaw()
-        await until(lambda: rig.held == 3)
+        await until(lambda: rig.open_requests == 3)
         assert (await rig.metric("in_flight"), await rig.metric("queue_size")) == (1, 2)
         opened.set()
         assert {each.status for each in await asyncio.gather(*requests)} == {200}
@@ -82,9 +82,9 @@ async def test_a_budget_counts_a_stream_once_however_often_its_gateway_is_given_
     await until(lambda: rig.load(engine).tokens == 10)
     for _ in range(2):
         cable.freeze()
-        await until(lambda: not rig.held)
+        await until(lambda: not rig.open_requests)
         cable.thaw()
-        await until(lambda: rig.held)
+        await until(lambda: rig.open_requests)
     opened.set()
     assert ((await request).status, await rig.at_rest()) == (200, True)
     assert await rig.metric("limit_used") == 3 + 9
@@ -97,7 +97,7 @@ async def test_a_budget_counts_what_ended_while_its_gateway_was_given_up_on(rig,
     request, cable = await rig.begin(stream=True), rig.gateways[0].cable
     await until(lambda: rig.load(engine).tokens == 10)
     cable.freeze()
-    await until(lambda: not rig.held)
+    await until(lambda: not rig.open_requests)
     opened.set()
     await request
     cable.thaw()

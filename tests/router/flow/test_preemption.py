@@ -164,9 +164,9 @@ def test_a_split_request_is_paused_on_both_its_replicas():
 
 
 def test_an_answer_with_no_ttl_does_not_wait_for_ever_for_weights_that_are_gone():
-    rig = Rig([endpoint("old", weights="1")], maxPause=100, defaultRequestTTL="none")
+    rig = Rig([endpoint("old", weights_id="1")], maxPause=100, defaultRequestTTL="none")
     begun = decoding(rig, 100, 30, resumable=True)
-    rig.set_replicas(endpoint("new", weights="2"))
+    rig.set_replicas(endpoint("new", weights_id="2"))
     rig.requeue(begun)
     rig.wait(99)
     assert begun not in rig.rejected
@@ -175,13 +175,13 @@ def test_an_answer_with_no_ttl_does_not_wait_for_ever_for_weights_that_are_gone(
 
 
 def test_an_answer_continues_only_on_the_same_weights_and_blocks_nobody_meanwhile():
-    old, new = endpoint("old", weights="1"), endpoint("new", weights="2")
+    old, new = endpoint("old", weights_id="1"), endpoint("new", weights_id="2")
     rig = Rig([old], slots=5, fairnessPolicy=ref("global-strict"))
     begun = decoding(rig, 100, 30, resumable=True)
     rig.set_replicas(new)
     rig.requeue(begun)
     assert rig.send() in rig.running and begun not in rig.running
-    rig.set_replicas(new, endpoint("again", weights="1"))
+    rig.set_replicas(new, endpoint("again", weights_id="1"))
     assert (rig.where(begun), rig.replica("again").tokens) == ("again", 130)
 
 

@@ -46,7 +46,7 @@ ENDPOINTS = {
     each.id: each
     for each in (
         endpoint("a"),
-        endpoint("b", adapters=LORA, weights="new", max_sequences=2),
+        endpoint("b", adapters=LORA, weights_id="new", max_sequences=2),
         endpoint("p1", stage="prefill", group="1", adapters=LORA),
         endpoint("d1", stage="decode", group="1", adapters=LORA),
         endpoint("p2", stage="prefill", group="2"),
@@ -192,7 +192,7 @@ class Books(RuleBasedStateMachine):
 
     def routes_for(self, entry):
         adapter = entry.arrival.adapter
-        same = [n for n in self.ready if entry.weights in (None, ENDPOINTS[n].weights)]
+        same = [n for n in self.ready if entry.weights in (None, ENDPOINTS[n].weights_id)]
         able = routes([n for n in same if not adapter or adapter in ENDPOINTS[n].adapters])
         return [route for route in able if entry.failed_on not in route] or able
 
@@ -290,7 +290,7 @@ class Books(RuleBasedStateMachine):
 
     def put_back(self, entry, paused):
         if entry.output_tokens:
-            entry.weights = ENDPOINTS[entry.holds[0].endpoint].weights
+            entry.weights = ENDPOINTS[entry.holds[0].endpoint].weights_id
         entry.holds, entry.pausing, entry.paused = [], False, entry.paused or paused
         entry.expires += self.now - entry.sent_at
         if entry.paused and entry.expires < math.inf:

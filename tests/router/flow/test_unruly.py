@@ -13,7 +13,7 @@ from pydantic import PrivateAttr, ValidationError
 
 from policies import OrderingPolicy, Reading, SaturationController
 from policies.faults import Faults
-from policies.guards import PATIENCE, guarded
+from policies.guards import STUCK_GATE_SECONDS, guarded
 from policies.registry import FairnessRef, OrderingRef, PickerRef, SaturationRef
 from router.flow.config import FlowControl, PoolSettings, TenantLimits
 from router.flow.events import (
@@ -60,7 +60,7 @@ def serve_a_backlog(rig):
             rig.progress(oldest := next(iter(rig.running)))
             rig.finish(oldest)
         elif rig.open_requests():
-            rig.wait(PATIENCE)
+            rig.wait(STUCK_GATE_SECONDS)
     assert sorted(rig.started) == sent and not rig.rejected
     assert not any(r.busy or r.in_flight or r.tokens for r in rig.model.pool.ready)
     assert len(rig.model.pool.ready) == len(REPLICAS)
@@ -85,7 +85,7 @@ def test_everything_is_served_while_every_policy_misbehaves_at_random(seed):
     sent = [rig.send("xy"[n % 2], ttl=math.inf, ttft=1 + n % 7) for n in range(60)]
     for _ in range(60):
         rig.drain()
-        rig.wait(PATIENCE)
+        rig.wait(STUCK_GATE_SECONDS)
     assert sorted(rig.started) == sent and not rig.open_requests()
 
 
@@ -159,7 +159,7 @@ def test_a_gate_whose_hook_has_failed_is_not_left_open():
 def test_a_gate_that_never_opens_is_overruled_for_idle_replicas_only():
     rig = Rig("ab", **unruly("Gate", "should_dispatch", "nothing"))
     sent = rig.send_many(5)
-    rig.wait(PATIENCE - 0.1)
+    rig.wait(STUCK_GATE_SECONDS - 0.1)
     assert not rig.running and not failures(rig)
     rig.wait(0.2)
     assert list(rig.running) == sent[:2]
@@ -180,8 +180,8 @@ def test_a_gate_that_permits_no_pair_of_a_split_pool_is_overruled(names):
     pool = [endpoint(stage[0] + n, stage=stage, group=n) for stage in stages for n in "01"]
     rig = Rig(pool, saturationController=ref(f"{__name__}:Only", names=names))
     sent = rig.send_many(3, ttl=math.inf)
-    for _ in range(round(PATIENCE) + 1):
-        assert rig.now >= PATIENCE or not rig.running
+    for _ in range(round(STUCK_GATE_SECONDS) + 1):
+        assert rig.now >= STUCK_GATE_SECONDS or not rig.running
         rig.core.take_traffic(MODEL, rig.now)  # which asks the gate about one stage at a time
         rig.wait(1)
     assert list(rig.running) == sent[:2]

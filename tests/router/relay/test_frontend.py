@@ -66,7 +66,7 @@ async def test_a_client_that_leaves_the_queue_never_reaches_the_engine(rig, engi
     ]
     await until(lambda: engine.requests)
     leaving.cancel()
-    await until(lambda: rig.held == 2)
+    await until(lambda: rig.open_requests == 2)
     running.cancel()
     assert (await staying).status == 200
     assert engine.prompts == ["running", "staying"]
@@ -110,7 +110,7 @@ async def test_a_client_that_leaves_mid_body_is_never_queued(rig, engine):
     writer.write_eof()
     await reader.read()
     writer.close()
-    assert (await rig.metric("requests_total"), rig.held, engine.requests) == (0, 0, [])
+    assert (await rig.metric("requests_total"), rig.open_requests, engine.requests) == (0, 0, [])
 
 
 async def test_a_slow_reader_slows_only_itself(rig):
@@ -132,7 +132,7 @@ async def test_a_slow_reader_slows_only_itself(rig):
     async with rig.open_stream():
         await until(blocked.is_set)
         assert (await rig.complete(stream=True)).events[-1] == "DONE"
-        await until(lambda: rig.held == 1)
+        await until(lambda: rig.open_requests == 1)
     assert await rig.at_rest()
     await until(lambda: engine.requests[0].aborted)
 

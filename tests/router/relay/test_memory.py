@@ -67,9 +67,9 @@ async def test_a_body_is_freed_after_an_answer_or_a_failure(rig, script, status)
 async def test_a_body_is_freed_after_a_rejection_or_a_disconnect(rig):
     await rig.start(await rig.scripted(hang), chat=model(limit=1, maxRequests=1))
     running = Client(rig)
-    await until(lambda: rig.held == 1)
+    await until(lambda: rig.open_requests == 1)
     waiting = Client(rig)
-    await until(lambda: rig.held == 2)
+    await until(lambda: rig.open_requests == 2)
     rejected = Client(rig)
     await rejected.done
     assert rejected.status == 429

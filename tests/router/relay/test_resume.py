@@ -213,7 +213,7 @@ async def test_a_client_that_leaves_while_paused_frees_its_place(rig):
     await until(lambda: len(engine.requests) == 2)
     assert (await status(rig))["paused"] == 1
     response.close()
-    await until(lambda: rig.held == 1)
+    await until(lambda: rig.open_requests == 1)
     finish.set()
     await urgent
     assert await rig.at_rest()

@@ -63,7 +63,7 @@ def test_nothing_follows_done():
 def test_absurd_usage_is_not_counted_and_the_name_is_still_restored(tokens):
     subject, fields = rewriter(), {"model": "served", "usage": usage(tokens, tokens)}
     assert parsed(subject.feed(event(fields)))[0]["model"] == "chat"
-    assert json.loads(subject.whole(json.dumps(fields).encode()))["model"] == "chat"
+    assert json.loads(subject.rewrite_whole(json.dumps(fields).encode()))["model"] == "chat"
     assert (subject.input_tokens, subject.output_tokens) == (2, 0)
 
 

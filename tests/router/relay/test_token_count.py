@@ -26,7 +26,7 @@ def bills(rig, tmp_path):
         assert await rig.at_rest()
         await asyncio.to_thread(rig.router.usage.flush)
         with database.reading(rig.ledger) as db:
-            rows = sorted(database.rows(db, 0, 2e10), key=lambda row: row.ended - row.duration)
+            rows = sorted(database.read_rows(db, 0, 2e10), key=lambda row: row.ended - row.duration)
         return [Bill(*(getattr(row, field) for field in Bill._fields)) for row in rows]
 
     return bills

@@ -16,9 +16,9 @@ class SampledRig(Rig):
     def __init__(self, weights=None, **settings):
         super().__init__(weights=weights, **settings)
         self.config = config()
-        self.config.weights.update(weights or {})
+        self.config.tenant_weights.update(weights or {})
         self.history = History(self.core.snapshots, clock=self)
-        self.history.listed = self.config.weights
+        self.history.listed_tenants = self.config.tenant_weights
 
     def end(self, tenant, request=-1, outcome=Outcome.COMPLETED, **fields):
         """Record that a request has ended. By default it is one that the core has never seen."""

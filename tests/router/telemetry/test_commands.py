@@ -7,7 +7,7 @@ from urllib.parse import quote
 import pytest
 from typer.testing import CliRunner
 
-from router.config.admin_token import VARIABLE
+from router.config.admin_token import TOKEN_VARIABLE
 from serving.cli.client import AdminClient, AdminError
 from serving.cli.main import app
 from serving.cli.terminal import watch
@@ -17,7 +17,7 @@ from tests.router.rig import TOKEN, model, until
 @pytest.fixture
 def sluice(rig, monkeypatch):
     rig.set_timings(history_step=0.02)
-    monkeypatch.setenv(VARIABLE, TOKEN)
+    monkeypatch.setenv(TOKEN_VARIABLE, TOKEN)
     return lambda *argv: asyncio.to_thread(
         CliRunner().invoke, app, [*argv, "--url", rig.url], catch_exceptions=False
     )
@@ -31,7 +31,7 @@ async def test_ui_gives_the_token_to_the_browser_and_prints_it_only_if_asked(
     monkeypatch.setattr("webbrowser.open", lambda link: opened.append(link) or True)
     assert (await sluice("ui")).output == f"Opened {rig.url}/ui\n"
     assert (await sluice("ui", "--print")).output == f"{link}\n"
-    monkeypatch.setenv(VARIABLE, "wrong")
+    monkeypatch.setenv(TOKEN_VARIABLE, "wrong")
     assert "token was refused" in (await sluice("ui")).stderr
     assert opened == [link]
 
@@ -45,7 +45,7 @@ async def test_watch_shows_who_waits_and_keeps_trying_while_the_app_is_away(
     before = len(points := rig.router.history.models["chat"].points)
     await until(lambda: len(points) > before or len(points) == rig.timings.history_points)
     real = AdminClient(rig.url, tmp_path / "unused")
-    script = iter([AdminError("it is away", passing=True), None, None, AdminError("refused")])
+    script = iter([AdminError("it is away", transient=True), None, None, AdminError("refused")])
 
     def call(*arguments):
         if error := next(script):
@@ -64,7 +64,7 @@ async def test_watch_shows_who_waits_and_keeps_trying_while_the_app_is_away(
 
 async def test_watch_exits_with_1_if_the_token_is_rejected(rig, sluice, monkeypatch):
     await rig.start()
-    monkeypatch.setenv(VARIABLE, "wrong")
+    monkeypatch.setenv(TOKEN_VARIABLE, "wrong")
     done = await sluice("status", "--watch")
     assert done.exit_code == 1
     assert done.stderr.startswith("error: the admin token was refused")

@@ -8,12 +8,12 @@ from urllib.parse import quote
 import pytest
 from typer.testing import CliRunner
 
-from router.config.admin_token import VARIABLE
+from router.config.admin_token import TOKEN_VARIABLE
 from router.config.keys import hash_of
 from router.config.routing import Monitoring
 from router.flow.waits import Cause
+from serving.cli.explanation import CAUSES
 from serving.cli.main import app
-from serving.cli.terminal import CAUSES
 from serving.config.file import parse_args
 from tests.router.rig import ADMIN, TOKEN, config, model, until
 from tests.router.scripted import WHOLE, after, drop, hang, reply, usage
@@ -47,7 +47,7 @@ async def configure(rig, engine, chat=None, **args):
 
 @pytest.fixture
 def cli(rig, monkeypatch):
-    monkeypatch.setenv(VARIABLE, TOKEN)
+    monkeypatch.setenv(TOKEN_VARIABLE, TOKEN)
 
     async def run(*arguments):
         line = ["explain", "--url", rig.url, *arguments]

@@ -36,7 +36,7 @@ async def rows(rig, count):
         while (await report(rig))["total"]["requests"] < count:
             await asyncio.sleep(0.005)
     with reading(rig.ledger) as db:
-        return list(database.rows(db, 0, 2e10))
+        return list(database.read_rows(db, 0, 2e10))
 
 
 async def report(rig, query=""):

@@ -16,7 +16,7 @@ def test_a_file_of_version_1_is_read_and_added_to(open_ledger, path):
     with contextlib.closing(sqlite3.connect(path)) as db:
         db.executescript((STORED / "usage-1.sql").read_text())
     with reading(path) as db:
-        assert list(database.rows(db, 0, 2e9)) == [
+        assert list(database.read_rows(db, 0, 2e9)) == [
             UsageRow(
                 *(1709316946.5, "search", "chat", "batch", "completed", 310, 256, 42, False, 17),
                 *(0.25, 0.5, 2.0, "abc", None, 310, 64, 1, None, True, True, False),

@@ -56,7 +56,7 @@ def metric(ledger, name):
 
 
 def requests(ledger):
-    return sum_by(ledger.lines(Selection()), ())[()].requests
+    return sum_by(ledger.daily_totals(Selection()), ())[()].requests
 
 
 @contextlib.contextmanager
@@ -204,7 +204,7 @@ def test_a_file_that_is_newer_or_foreign_is_left_untouched(open_ledger, path, ch
     write(ledger := open_ledger(), [row(), row()])
     assert cause in ledger.problem
     with pytest.raises(LedgerError, match=cause):
-        ledger.lines(Selection())
+        ledger.daily_totals(Selection())
     assert path.read_bytes() == before
     path.rename(path.with_name("elsewhere.db"))
     ledger.flush()

@@ -20,7 +20,7 @@ def test_a_row_comes_back_as_it_went_in(open_ledger, path):
     )
     write(open_ledger(), [full, bare := UsageRow(1e10, "007", "1e3")])
     with reading(path) as db:
-        assert list(database.rows(db, 0, 2e10)) == [full, bare]
+        assert list(database.read_rows(db, 0, 2e10)) == [full, bare]
     assert path.stat().st_mode & 0o777 == 0o600
 
 
@@ -56,7 +56,7 @@ def test_a_query_has_the_request_that_has_just_ended(open_ledger):
     ledger = open_ledger()
     ledger.record(row())
     ledger.record(row("other"))
-    assert [key.tenant for key, _ in ledger.lines(Selection(tenant="search"))] == ["search"]
+    assert [key.tenant for key, _ in ledger.daily_totals(Selection(tenant="search"))] == ["search"]
 
 
 def test_the_thread_writes_by_itself_and_once_more_as_it_closes(open_ledger, path):
@@ -141,7 +141,7 @@ def test_the_daily_cap_on_unlisted_tenants_holds_across_a_restart(open_ledger):
     ledger = open_ledger(**options)
     ledger.flush()
     write(ledger, [row("c", ended=now), row("a", ended=now)])
-    totals = sum_by(ledger.lines(Selection()), ["tenant"])
+    totals = sum_by(ledger.daily_totals(Selection()), ["tenant"])
     assert {key: each.requests for (key,), each in totals.items()} == {OTHERS: 1, "a": 2, "b": 1}
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from router.config.admin_token import VARIABLE
+from router.config.admin_token import TOKEN_VARIABLE
 from serving.cli.apply import follow_rollouts
 from serving.cli.client import AdminError
 from tests.serving.cli.commands import EXAMPLE, sluice, sluice_on_pipe
@@ -42,7 +42,7 @@ class ConfigRoute(BaseHTTPRequestHandler):
 @pytest.fixture
 def admin(monkeypatch):
     """A stand-in for a running app's admin routes."""
-    monkeypatch.setenv(VARIABLE, "token")
+    monkeypatch.setenv(TOKEN_VARIABLE, "token")
     with HTTPServer(("127.0.0.1", 0), ConfigRoute) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.live_args = {"models": []}

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from ray.serve._private import constants
 
-from router.config.keys import KeyRecord, hash_of, record_path, save
+from router.config.keys import KeyRecord, hash_of, record_path, save_record
 from serving.cli.check import HAPROXY_FOLDER
 from tests.serving.cli.commands import EXAMPLE, sluice, sluice_on_pipe
 
@@ -77,12 +77,12 @@ def test_loopback_needs_no_warning(warnings_for, host):
 
 def test_check_reads_the_record_of_keys_and_does_not_change_it(warnings_for, tmp_path):
     path = record_path(tmp_path, "llm")
-    save(path, KeyRecord.empty().after({A: "t"}, True))
+    save_record(path, KeyRecord.empty().after({A: "t"}, True))
     before = path.read_bytes()
     assert "revokes the key" in warnings_for("127.0.0.1")
     assert path.read_bytes() == before
 
-    save(path, KeyRecord.empty().after({A: "t"}, True).after({}, False))
+    save_record(path, KeyRecord.empty().after({A: "t"}, True).after({}, False))
     assert "was revoked" in warnings_for("127.0.0.1", tenants=[{"name": "t", "keys": [A]}])
 
     path.write_text("{")

@@ -11,7 +11,7 @@ from tests.serving.plugins.launches import NODES, placed
 async def test_a_worker_whose_entry_never_started_is_heard_to_stop():
     """That happens when a plugin fails for the entry alone."""
     state = placed(roles=[{"engine": "simulated", "workerReplicas": 1}])
-    ((model_state, replica),) = state.units()
+    ((model_state, replica),) = state.all_replicas()
     Start(model_state, replica, 1).apply(0)
 
     async def observe(known):

@@ -78,7 +78,7 @@ class Fleet:
                 action.apply(now)
             if tuple(replica.entry.phase for replica in self.replicas) == phases:
                 return
-            for _, _, process in self.state.replicas():
+            for _, _, process in self.state.all_processes():
                 if process.launch:
                     self.hooks.engine_ready(process.id)
             self._news.wait(0.01)

@@ -15,7 +15,7 @@ from tests.serving.plugins.launches import NODES, placed
 def running(device="gpu", sync_wait=0, other_routers_wait=0, **model):
     """Return the state of a model whose engines are ready, and a publisher that lists them."""
     state = placed(device, **model)
-    for model_state, replica, process in list(state.replicas()):
+    for model_state, replica, process in list(state.all_processes()):
         start = Start(model_state, replica, process.index)
         start.apply(1)
         start.process.launch = (
@@ -30,7 +30,7 @@ def running(device="gpu", sync_wait=0, other_routers_wait=0, **model):
 
 async def test_a_draining_engine_is_busy_until_every_router_has_seen_it_go_and_is_done():
     state, publisher = running()
-    ((model_state, replica, entry),) = state.replicas()
+    ((model_state, replica, entry),) = state.all_processes()
     offered = publisher.table.version
     Drain(model_state, replica, "removed").apply(2)
     publisher.publish(parse_args(state.args), state)
@@ -48,7 +48,7 @@ async def test_a_draining_engine_is_busy_until_every_router_has_seen_it_go_and_i
 
 async def test_a_new_fleet_leaves_time_for_a_router_that_is_stopping_to_be_heard():
     state, publisher = running(other_routers_wait=600)
-    ((model_state, replica, entry),) = state.replicas()
+    ((model_state, replica, entry),) = state.all_processes()
     Drain(model_state, replica, "removed").apply(2)
     publisher.publish(parse_args(state.args), state)
     await publisher.sync(Report("new", publisher.table.version))
@@ -68,7 +68,7 @@ async def test_a_waiting_router_gets_a_change_at_once():
     waiting = asyncio.create_task(publisher.sync(report))
     await asyncio.sleep(0)
     publisher.publish(parse_args(state.args | {"tenants": [{"name": "t"}]}), state)
-    assert (await waiting).config.weights == {"t": 1}
+    assert (await waiting).config.tenant_weights == {"t": 1}
 
 
 async def test_a_clock_that_went_back_does_not_strand_a_router():
@@ -96,7 +96,7 @@ def test_the_router_learns_what_the_engine_was_started_with(
 def test_weights_differ_by_what_is_loaded_and_not_by_how_the_engine_is_tuned():
     def weights(model="org/a", **engine_args):
         _, publisher = running(model=model, roles=[{"engineArgs": engine_args}])
-        return publisher.table.backends[0].endpoint.weights
+        return publisher.table.backends[0].endpoint.weights_id
 
     assert weights() == weights(seed=1)
     assert len({weights(), weights("org/b"), weights(revision="v2"), weights(dtype="half")}) == 4

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from router.config.keys import hash_of, load
+from router.config.keys import hash_of, load_record
 from serving.fleet.deployment import FleetDeployment
 from tests.serving.fleet.fakes import FakeKeeper, reconciler_without_ray
 
@@ -17,7 +17,7 @@ async def test_a_key_that_was_revoked_live_stays_revoked(app, event, caplog):
     await app.start("first", A, B)
     reply = await app.apply(B)
     assert reply.table.config.access.owners == {B: "t"}
-    assert load(app.record).revoked == {A: "t"}
+    assert load_record(app.record).revoked == {A: "t"}
 
     if event == "new cluster":
         app.keeper = FakeKeeper()
@@ -43,7 +43,7 @@ async def test_a_dry_run_says_what_it_would_revoke(app):
     await app.start("first", A)
     revokes, closes = (await app.apply(dry_run=True)).body["warnings"]
     assert A[:15] in revokes and "auth: none" in closes
-    assert app.working == set(load(app.record).in_force) == {A}
+    assert app.working == set(load_record(app.record).in_force) == {A}
 
 
 async def test_a_change_that_cannot_be_recorded_is_not_made(app):

@@ -28,7 +28,7 @@ def test_records_of_version_1_are_read_whole_and_restart_nothing():
     assert is_kept(json.loads(VERSION_1), json.loads(msgspec.json.encode(state)))
     state.configure(state.args, parse_args(state.args), now)
     nodes = {"n0": Node("n0", "n0", cpus=64, gpus=2, free_cpus=63, free_gpus=0, labels={})}
-    assert [replica.ready for _, replica in state.units()] == [True, True]
+    assert [replica.ready for _, replica in state.all_replicas()] == [True, True]
     assert plan(state.models, nodes, (), now) == []
 
 

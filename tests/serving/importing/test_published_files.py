@@ -49,7 +49,7 @@ def test_flow_control_gives_each_objective_its_bands_capacity():
     control = config.flow_control
     assert (control.max_requests, control.max_bytes) == (1000, 10 * 2**30)
     assert control.saturation_controller.policy.max_concurrency == 132
-    bounds = [control.rules_for(each.priority).bound for each in config.objectives]
+    bounds = [control.rules_for(each.priority).capacity for each in config.objectives]
     assert [(bound.requests, bound.bytes) for bound in bounds] == [
         (500, 1e9),
         (200, 1e9),

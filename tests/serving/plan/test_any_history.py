@@ -199,7 +199,7 @@ class LimitChecker:
                 if isinstance(action, Start):
                     self._check_gang(model_state, action.replica)
         self.were_leaving = {
-            replica.id for _, replica in self.world.state.units() if replica.leaving
+            replica.id for _, replica in self.world.state.all_replicas() if replica.leaving
         }
 
     def _check_available(self, members, retired, floor, by_role):
@@ -268,7 +268,9 @@ class History:
 
     def kill(self):
         state = self.world.state
-        running = [m.name_of(r, process) for m, r, process in state.replicas() if process.running]
+        running = [
+            m.name_of(r, process) for m, r, process in state.all_processes() if process.running
+        ]
         if running and self.world.find(name := self.rng.choice(running))[2].running:
             self.world.kill(name)
 
@@ -308,7 +310,7 @@ class History:
         """Run until nothing moves for longer than a back-off. A bad engine may keep restarting."""
 
         def layout():
-            replicas = self.world.state.units()
+            replicas = self.world.state.all_replicas()
             return {(r.id, r.placement and r.placement.id, r.has_worked) for _, r in replicas}
 
         for _ in range(20):
@@ -379,7 +381,7 @@ def test_any_history_of_autoscaled_counts_converges_and_leaves_nothing_behind(se
         assert list(world.ready(name).values()) == ["last"] * wanted
         assert len(world.role_replicas(name)) == wanted
     check_nothing_is_left(world)
-    assert not world.demand.asks
+    assert not world.demand.stand_ins
 
 
 def check_nothing_is_left(world):

@@ -101,7 +101,7 @@ def test_a_granted_stand_in_is_withdrawn_and_is_repeated_ever_less_often():
     world = Cloud(full=False).apply(scaled("a")).scale("a", 1).run(1)
     rests = []
     for _ in range(3):
-        world.demand.granted(list(world.demand.asks), world.now)
+        world.demand.note_granted(list(world.demand.stand_ins), world.now)
         assert world.run(0.5).asked() == []
         rests.append(world.until(world.asked))
     assert rests == sorted(set(rests))

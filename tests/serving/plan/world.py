@@ -134,7 +134,7 @@ class World:
 
     def find(self, name):
         """Return the model, the role replica and the process that have this name."""
-        return next((m, r, p) for m, r, p in self.state.replicas() if m.name_of(r, p) == name)
+        return next((m, r, p) for m, r, p in self.state.all_processes() if m.name_of(r, p) == name)
 
     def role_replicas(self, name="m"):
         return list(self.state.servings[name].role_replicas)
@@ -159,7 +159,7 @@ class World:
         """Return each process's id, by its name. A restart changes the id."""
         return {
             model_state.name_of(replica, process): process.id
-            for model_state, replica, process in self.state.replicas()
+            for model_state, replica, process in self.state.all_processes()
         }
 
     def restarted_since(self, ids):
@@ -184,21 +184,23 @@ class World:
         action.apply(self.now)
 
     def _grant(self):
-        for model_state, replica in self.state.units():
+        for model_state, replica in self.state.all_replicas():
             if (placement := replica.placement) and not placement.granted:
                 bundles = model_state.bundles(replica)
                 placement.granted = self.cluster.grant(placement.id, placement.nodes, bundles)
                 self._granted.add(placement.id)
 
     def _release(self):
-        wanted = {replica.placement.id for _, replica in self.state.units() if replica.placement}
+        wanted = {
+            replica.placement.id for _, replica in self.state.all_replicas() if replica.placement
+        }
         for key in self._granted - wanted:
             self.cluster.release(key)
         self._granted &= wanted
 
     def _news(self):
         """Move the fake engines along, and yield the actions that their news would cause."""
-        for model_state, replica, process in self.state.replicas():
+        for model_state, replica, process in self.state.all_processes():
             if replica.leaving and replica.leaving.stopping_since:
                 if process.running:
                     stopped = self.now - replica.leaving.stopping_since >= STOP
@@ -230,7 +232,7 @@ class World:
     def _check_books(self):
         """Assert that no node is overbooked, and that no engine runs without a placement."""
         cpus, gpus = Counter(), Counter()
-        for model_state, replica in self.state.units():
+        for model_state, replica in self.state.all_replicas():
             if replica.placement:
                 for node, bundle in zip(
                     replica.placement.nodes, model_state.bundles(replica), strict=True
@@ -253,7 +255,7 @@ class Cloud(World):
 
     def step(self):
         """Run and check one pass, and return its actions."""
-        for verdict in self.demand.verdicts(self.demand.asks if self.full else (), self.now):
+        for verdict in self.demand.verdicts(self.demand.stand_ins if self.full else (), self.now):
             self._apply(verdict)
         actions = super().step()
         self.demand.update(self.state, self.now)
@@ -268,7 +270,9 @@ class Cloud(World):
 
     def asked(self):
         """Return the GPUs of each bundle of each stand-in that Ray's autoscaler is shown."""
-        return sorted([bundle.gpus for bundle in ask.bundles] for ask in self.demand.asks.values())
+        return sorted(
+            [bundle.gpus for bundle in ask.bundles] for ask in self.demand.stand_ins.values()
+        )
 
     def outlook(self, name):
         return outlook_of(self.state.servings[name])

@@ -25,5 +25,5 @@ def launches(device="gpu", **model):
     plugins = PluginPass(NODES)
     return {
         owner.name_of(replica, process): plugins.call("on_create", owner, replica, process).run()
-        for owner, replica, process in placed(device, **model).replicas()
+        for owner, replica, process in placed(device, **model).all_processes()
     }

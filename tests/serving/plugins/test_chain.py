@@ -53,7 +53,7 @@ def test_a_pass_builds_the_chain_once_and_nothing_leaks_between_replicas():
     one_pass = PluginPass(NODES)
     assert not CALLS
 
-    for model, replica, process in state.replicas():
+    for model, replica, process in state.all_processes():
         process.launch = one_pass.call("on_create", model, replica, process).run()
         one_pass.call("on_ready", model, replica, process).run()
         name = model.name_of(replica, process)
@@ -102,7 +102,7 @@ def test_a_plugin_reaches_only_its_scope(scope, reached):
 )
 def test_an_error_names_the_plugin_and_the_hook(fault, words):
     state = placed(plugins=[{"name": f"{__name__}:Faulty", "config": {"fault": fault}}])
-    (where,) = state.replicas()
+    (where,) = state.all_processes()
     with pytest.raises(PluginError, match=f"Faulty' failed in {words}"):
         PluginPass(NODES).call("on_create", *where).run()
         PluginPass(NODES).call("on_ready", *where).run()

@@ -185,7 +185,9 @@ async def test_our_rejections_are_in_anthropics_form(rig):
         (413, "error", "request_too_large"),
         (503, "error", "overloaded_error"),
     ]
-    assert "No replica" in replies[-1].error["message"] and replies[-1].headers["retry-after"]
+    assert "No replica" in replies[-1].error["message"]
+    assert replies[-1].headers["retry-after"] == "5"
+    assert await rig.metric("requests_total", outcome="rejected-no-endpoints") == 1
 
 
 ERROR = named("error", error={"type": "internal_error", "message": "out of memory"})

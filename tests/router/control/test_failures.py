@@ -103,6 +103,7 @@ async def test_a_budget_counts_what_ended_while_its_gateway_was_given_up_on(rig,
     cable.thaw()
     accounts = rig.router.snapshots.accounts
     await until(lambda: accounts(now())[0].limits["tokensPerMonth"].used == 3 + 9)
+    assert len(rig.router.snapshots.budget_identities()) == 1
 
 
 async def test_no_request_is_lost_with_the_router(rig):

@@ -102,6 +102,6 @@ async def test_a_gateway_takes_no_config_from_a_stranger(rig):
     rig.router_address = dataclasses.replace(rig.router_address, routers_password=b"x" * 32)
     cable = Cable()
     joining = asyncio.create_task(rig.add_gateway(cable))
-    await until(lambda: cable.connections > 1)
+    await until(lambda: cable.connections > 3)
     assert not joining.done()
     joining.cancel()

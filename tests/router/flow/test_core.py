@@ -1,6 +1,7 @@
 """Dispatch, expiry, a blocked request, changes of config, and requests from an earlier Router."""
 
 import math
+from unittest.mock import ANY
 
 import pytest
 
@@ -44,8 +45,7 @@ def test_an_expired_request_is_not_dispatched_when_the_timer_is_late():
     rig = busy_rig()
     late = rig.send(ttl=1)
     rig.now = 1
-    [reject] = rig.finish(0)
-    assert (reject.request, reject.outcome) == (late, Outcome.TTL_EXPIRED)
+    assert rig.finish(0) == [Reject(late, Outcome.TTL_EXPIRED, rule=ANY)]
 
 
 def test_no_timer_frees_a_running_requests_place():

@@ -164,8 +164,7 @@ def test_the_totals_equal_a_stopwatch_on_each_request(seed):
         draw.choice(steps)()
         rig.pause()
     for request, seconds in expected.items():
-        if spans(rig, request):
-            assert waited(rig, request) == {cause: s for cause, s in seconds.items() if s > 1e-7}
+        assert waited(rig, request) == {cause: s for cause, s in seconds.items() if s > 1e-7}
     for request in list(rig.model.tickets):
         rig.finish(request)
     assert not [each for each in vars(rig.model.waits).values() if holds_requests(each)]

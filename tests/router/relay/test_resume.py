@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from router.engines.health import DISTINCT_FAILURES
 from router.request.body import Body, Route
 from router.request.caller import Caller
 from tests.router.pausing import (
@@ -121,6 +122,19 @@ async def test_a_pause_is_not_reported_as_a_failure(rig):
     for ingress in rig.gateways:  # whose cable shows every notice that the front end sends
         assert b"Paused" in ingress.cable.to_router
         assert b"EngineFailed" not in ingress.cable.to_router
+
+
+async def test_a_pause_does_not_count_against_the_engines_health(rig):
+    engine = await engine_that_is_paused(rig, urgent=hang)  # an answer would clear any failure
+    async with await batch_stream(rig):
+        await rig.begin(headers=URGENT)
+        await until(lambda: len(engine.requests) == 2)
+        assert await rig.metric("pauses_total") == 1
+        health = rig.health(engine)
+        for fingerprint in range(DISTINCT_FAILURES):  # it still takes the full number
+            assert not health.failing
+            health.failed(fingerprint, f"tenant {fingerprint}")
+        assert health.failing
 
 
 async def test_a_client_that_asks_for_ids_gets_each_once(rig):

@@ -382,7 +382,7 @@ class PrefillWindow:
         return min(self._probe_latencies * self.latency, MAX_PROBE_SECONDS)
 
     def _max_assumed_progress(self) -> float:
-        """Return the most prefill to assume done with no first token, as an engine may be stuck."""
+        """Cap the prefill presumed done before a first token shows it: the engine may be stuck."""
         oldest_prompt = next(iter(self._pending.values()))
         return max(oldest_prompt, self.cap)
 

@@ -6,12 +6,12 @@ same methods and never raises. For each decision, the guard
 
 1. gives the policy copies of the core's collections, so that it cannot change them;
 2. checks the answer, and records any failure in `Faults`, where operators see it;
-3. on a failure, has the family's stand-in, a built-in policy, make that one decision.
+3. on a failure, has the family's fallback, a built-in policy, make that one decision.
 
-The stand-in has a state of its own and hears every hook, so it is always ready to take over.
+The fallback has a state of its own and hears every hook, so it is always ready to take over.
 
 Two families need more. A gate can fail by never opening, so its guard overrules one that keeps
-requests from idle replicas. A scaling policy's guard uses no stand-in, and keeps the count as is.
+requests from idle replicas. A scaling policy's guard uses no fallback, and keeps the count as is.
 
 A guard is no sandbox. It cannot stop a policy that blocks, or one that assigns to a view.
 """
@@ -53,10 +53,10 @@ def guarded(ref: PolicyRef[Policy], faults: Faults) -> Policy:
 
 @dataclass(slots=True)
 class GuardState:
-    """A guard's state, which holds the states of the user's policy and of the stand-in."""
+    """A guard's state, which holds the states of the user's policy and of the fallback."""
 
     policy: Any
-    stand_in: Any
+    fallback: Any
     # The step that failed, and its error, if the policy's state could not be made.
     setup_failure: tuple[str, BaseException] | None = None
     hook_failed: bool = False  # if so, the policy's state may have missed an event
@@ -69,7 +69,7 @@ class PolicyGuard:
         self._ref = ref
         self._faults = faults
         self._policy = ref.policy
-        self._stand_in: Any = ref.family.stand_in()
+        self._fallback: Any = ref.family.fallback()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PolicyGuard) and self._identity == other._identity
@@ -80,7 +80,7 @@ class PolicyGuard:
         return self._ref.plugin_ref, self._ref.parameters, self._ref.load_error is None
 
     def new_state(self) -> GuardState:
-        state = GuardState(policy=None, stand_in=self._stand_in.new_state())
+        state = GuardState(policy=None, fallback=self._fallback.new_state())
         if error := self._ref.load_error:
             state.setup_failure = "load", error
             return state
@@ -105,8 +105,8 @@ class PolicyGuard:
             return None
 
     def _notify(self, hook: str, state: GuardState, *arguments: Any) -> None:
-        """Call an `on_` hook of both the stand-in and the policy."""
-        getattr(self._stand_in, hook)(state.stand_in, *arguments)
+        """Call an `on_` hook of both the fallback and the policy."""
+        getattr(self._fallback, hook)(state.fallback, *arguments)
         if not state.setup_failure:
             try:
                 getattr(self._policy, hook)(state.policy, *arguments)
@@ -126,7 +126,7 @@ class GuardedFairness(PolicyGuard):
     def select_queue(self, state: GuardState, flows: Mapping[str, Flow]) -> Flow:
         check = partial(_check_flow, flows)
         chosen = self._ask("select_queue", check, state, MappingProxyType(flows))
-        return chosen or self._stand_in.select_queue(state.stand_in, flows)
+        return chosen or self._fallback.select_queue(state.fallback, flows)
 
     def on_enqueued(self, state: GuardState, flow: Flow, request: Request) -> None:
         self._notify("on_enqueued", state, flow, request)
@@ -193,7 +193,7 @@ class GuardedOrdering(PolicyGuard):
                 return self._compare_both_ways(a.request, b.request)
             except BaseException as error:
                 self._record_failure("sort_key" if self._has_sort_key else "compare", error)
-        return int(self._stand_in.compare(a.request, b.request))
+        return int(self._fallback.compare(a.request, b.request))
 
     def _compare_both_ways(self, a: Request, b: Request) -> int:
         """Return the sign of the policy's `compare`, which must flip when `a` and `b` swap."""
@@ -229,7 +229,7 @@ class GuardedPicker(_GuardedPoolPolicy):
     def pick(self, state: GuardState, request: Request, replicas: Sequence[Replica]) -> Replica:
         check = partial(_check_replica, replicas)
         chosen = self._ask("pick", check, state, request, list(replicas))
-        return chosen or self._stand_in.pick(state.stand_in, request, replicas)
+        return chosen or self._fallback.pick(state.fallback, request, replicas)
 
     def shortlist(
         self, state: GuardState, request: Request, replicas: Sequence[Replica]
@@ -251,7 +251,7 @@ class GuardedGate(_GuardedPoolPolicy):
 
     def new_state(self) -> GateGuardState:
         state = super().new_state()
-        return GateGuardState(state.policy, state.stand_in, state.setup_failure)
+        return GateGuardState(state.policy, state.fallback, state.setup_failure)
 
     def should_dispatch(
         self, state: GateGuardState, request: Request, replicas: Sequence[Replica], now: float
@@ -265,10 +265,10 @@ class GuardedGate(_GuardedPoolPolicy):
             state.shut_since = math.inf
             state.stuck = False
         if permitted is None:
-            return list(self._stand_in.should_dispatch(state.stand_in, request, replicas, now))
+            return list(self._fallback.should_dispatch(state.fallback, request, replicas, now))
         if permitted and state.hook_failed:
-            # A gate that has missed an event may count too little, so the stand-in must agree.
-            return list(self._stand_in.should_dispatch(state.stand_in, request, permitted, now))
+            # A gate that has missed an event may count too little, so the fallback must agree.
+            return list(self._fallback.should_dispatch(state.fallback, request, permitted, now))
         return permitted
 
     def recheck_after(
@@ -285,7 +285,7 @@ class GuardedGate(_GuardedPoolPolicy):
     def saturation(self, state: GuardState, replica: Replica, now: float) -> float:
         saturation = self._ask("saturation", _check_amount, state, replica, now)
         if saturation is None:
-            return float(self._stand_in.saturation(state.stand_in, replica, now))
+            return float(self._fallback.saturation(state.fallback, replica, now))
         return saturation
 
     def pressures(
@@ -294,7 +294,7 @@ class GuardedGate(_GuardedPoolPolicy):
         check = partial(_check_dict, check_value=_check_amount)
         pressures = self._ask("pressures", check, state, replica, waiting, now)
         if pressures is None:
-            return dict(self._stand_in.pressures(state.stand_in, replica, waiting, now))
+            return dict(self._fallback.pressures(state.fallback, replica, waiting, now))
         return pressures
 
     def _overrule_if_stuck(

@@ -45,7 +45,7 @@ class Family:
     base: type[Settings]
     entry_point_group: str
     built_in: dict[str, type[Settings]]
-    stand_in: type[Settings] = Settings  # the built-in that decides when a user's policy fails
+    fallback: type[Settings] = Settings  # the built-in that decides when a user's policy fails
 
     def find(self, ref: str) -> type[Settings]:
         """Return the class that `ref` names. Raise ValueError if there is none that can be used."""
@@ -137,7 +137,7 @@ class PolicyRef(Settings, Generic[Policy]):
 
     @property
     def policy(self) -> Policy:
-        """The policy, or the family's stand-in if the policy can no longer be loaded."""
+        """The policy, or the family's fallback if the policy can no longer be loaded."""
         return self._loaded[0]
 
     @property
@@ -150,7 +150,7 @@ class PolicyRef(Settings, Generic[Policy]):
         try:
             return self.family.build(self.plugin_ref, self.parameters), None
         except ValueError as error:
-            return cast(Policy, self.family.stand_in()), error
+            return cast(Policy, self.family.fallback()), error
 
 
 def _as_json(policy: Settings) -> dict[str, Any]:
@@ -178,7 +178,7 @@ class FairnessRef(PolicyRef[FairnessPolicy]):
             "round-robin": RoundRobin,
             "global-strict": GlobalStrict,
         },
-        stand_in=VirtualTokenCount,
+        fallback=VirtualTokenCount,
     )
 
 
@@ -189,7 +189,7 @@ class OrderingRef(PolicyRef[OrderingPolicy]):
         OrderingPolicy,
         "sluice.ordering",
         {"earliest-deadline-first": EarliestDeadlineFirst, "fcfs": FirstComeFirstServed},
-        stand_in=EarliestDeadlineFirst,
+        fallback=EarliestDeadlineFirst,
     )
 
 
@@ -205,7 +205,7 @@ class SaturationRef(PolicyRef[SaturationController]):
             "static-threshold": StaticThreshold,
             "none": NoGate,
         },
-        stand_in=ConcurrencyLimit,  # it is a hard limit, even for an engine with no metrics
+        fallback=ConcurrencyLimit,  # it is a hard limit, even for an engine with no metrics
     )
 
 
@@ -220,7 +220,7 @@ class PickerRef(PolicyRef[ReplicaPicker]):
             "fewest-in-flight": FewestInFlight,
             "round-robin": RoundRobinPicker,
         },
-        stand_in=LeastWork,
+        fallback=LeastWork,
     )
 
 
@@ -231,5 +231,5 @@ class ScalingRef(PolicyRef[ScalingPolicy]):
         ScalingPolicy,
         "sluice.scaling",
         {"offered-work": OfferedWork, "target-metric": TargetMetric},
-        stand_in=OfferedWork,
+        fallback=OfferedWork,
     )

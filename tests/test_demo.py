@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from examples import demo
 from serving.config.file import read_app
@@ -34,12 +35,14 @@ def start(folder, serve):
     )
 
 
+@pytest.mark.slow
 def test_it_has_its_own_port_and_state(tmp_path):
     app = read_app(demo.write_config(tmp_path))
     assert Path(app.config.state_dir).parent == tmp_path
     assert app.url != read_app(demo.CONFIG).url
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
     with start(tmp_path, SERVE) as running:
         wait_for(lambda: (tmp_path / "child").exists() or running.poll() is not None)
@@ -50,6 +53,7 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"serve", "child"}
 
 
+@pytest.mark.slow
 def test_a_server_that_ends_has_its_log_shown(tmp_path):
     with start(tmp_path, "#!/bin/sh\necho no room") as running:
         assert "no room" in running.communicate(timeout=120)[1]

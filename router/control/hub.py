@@ -346,7 +346,7 @@ class GatewayLink:
         self._admitting = False
         for request_id in self.requests:
             self._owners.pop(request_id, None)
-        # The waiting go first, or they would be given the room of the running.
+        # End the waiting requests first, or the core would dispatch them into the freed room.
         for request in sorted(self.requests.values(), key=lambda each: each.waiting_since is None):
             if in_core := self._control.driver.snapshots.request(request.record.id):
                 self._finish_in_core(request, in_core.input_tokens, in_core.output_tokens)

@@ -36,7 +36,7 @@ from router.flow.snapshots import Snapshots
 from router.flow.state_machine import ENDED, QUEUED, StateMachine
 from router.flow.ticket import Ticket
 from router.flow.traffic import Traffic
-from router.flow.waits import Cause
+from router.flow.waits import WaitCause
 
 NO_REPLICA_RETRY_AFTER = 5.0  # no engine starts sooner than this
 THROTTLED_DETAIL = "It was held by its tenant's own limits."
@@ -319,7 +319,7 @@ class FlowCore:
                     del self._changed_by_throttles[model]
 
     def _advance_if_changed(self, model: ModelQueue, now: float) -> None:
-        """Advance, unless the request that was blocked is still next: nothing has made room."""
+        """Dispatch what fits, unless the same blocked request is next and no throttle changed."""
         if self._throttles_changed(now) or not model.still_blocked():
             self._advance(now, model)
 
@@ -334,13 +334,13 @@ class FlowCore:
         if not ticket:
             return False
         if not (self._load_known and model.pool.ready):
-            cause = model.why_no_replica if self._load_known else Cause.LOAD_UNKNOWN
+            cause = model.why_no_replica if self._load_known else WaitCause.LOAD_UNKNOWN
             model.waits.blocked(ticket, cause, now)
             return False
         charge = ticket.charge
         if (
             charge
-            and charge.made_at < now
+            and charge.admitted_at < now
             and self._reject_if_overspent(model, ticket, charge, now)
         ):
             return True
@@ -350,7 +350,7 @@ class FlowCore:
             self._check_expiry(model, ticket, now)
             return True
         ceiling = model.preemptor.ceiling(ticket, now)
-        replicas = model.pool.place(ticket, able, ceiling, now)
+        replicas = model.pool.choose_replicas(ticket, able, ceiling, now)
         if not replicas:
             self._wait_or_preempt(model, ticket, able, ceiling, now)
             return False
@@ -373,7 +373,7 @@ class FlowCore:
     ) -> None:
         """Note why the next request does not fit, and preempt lower bands if that makes room."""
         preemptor = model.preemptor
-        cause = Cause.FULL
+        cause = WaitCause.FULL
         if self._explains:
             cause = preemptor.obstacle(ticket, able, ceiling, now) if able else model.why_no_replica
         model.waits.blocked(ticket, cause, now)

@@ -81,7 +81,7 @@ class WaitSpan(Struct, array_like=True, gc=False):
     """One of a request's waits in the queue, and the replica that it went to afterwards."""
 
     after: Literal["arrival", "pause", "failure", "restart"] = "arrival"
-    waited: dict[str, float] = {}  # seconds, by `waits.Cause`
+    waited: dict[str, float] = {}  # seconds, by `waits.WaitCause`
     replica: str | None = None
     prefill: str | None = None
     # How many replicas were ready, how many of those suited it, and how many of those had room.

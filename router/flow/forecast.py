@@ -69,7 +69,7 @@ class FirstTokenTimes:
     def _line(self, tokens: int) -> float:
         if self._covariance <= 0:
             return self._mean_seconds
-        # Prompts of nearly one size say nothing of the slope, so no token costs over the mean.
+        # Cap the slope at the mean time per token, since prompts of one size make it unreliable.
         slope = min(
             self._covariance / (self._variance + 1), self._mean_seconds / (self._mean_tokens + 1)
         )

@@ -12,7 +12,7 @@ from router.flow.pool import Pool
 from router.flow.preemption import Preemptor
 from router.flow.queues import Queues
 from router.flow.ticket import Ticket
-from router.flow.waits import Cause, Waits
+from router.flow.waits import WaitCause, Waits
 
 MIN_RETRY_AFTER = 1.0
 MAX_RETRY_AFTER = 60.0
@@ -64,7 +64,7 @@ class ModelQueue:
 
     @property
     def why_no_replica(self) -> str:
-        return Cause.COLD_START if self._cold_since < math.inf else Cause.NO_REPLICA
+        return WaitCause.COLD_START if self._cold_since < math.inf else WaitCause.NO_REPLICA
 
     def still_blocked(self) -> bool:
         """Return whether the request that found no room is still next, under the same ceiling."""

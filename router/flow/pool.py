@@ -94,7 +94,7 @@ class Pool:
         with_room: Sequence[ReplicaLoad] = self._paired(permitted) if self._split else permitted
         return with_room
 
-    def place(
+    def choose_replicas(
         self, ticket: Ticket, able: Sequence[ReplicaLoad], ceiling: float, now: float
     ) -> list[ReplicaLoad]:
         """Return the replica that answers, then any prefill replica; or none if all are full."""

@@ -17,7 +17,7 @@ from router.flow.pool import Pool
 from router.flow.queues import Queues
 from router.flow.replica_load import ReplicaLoad
 from router.flow.ticket import Ticket
-from router.flow.waits import Cause
+from router.flow.waits import WaitCause
 
 # A search for victims scans the running requests, so one that finds none is not repeated at once.
 SEARCH_INTERVAL = 0.05
@@ -46,7 +46,7 @@ class Preemptor:
         self._tickets = tickets
         self._next_search = -math.inf
         self._search_put_off = False
-        self._obstacle: str = Cause.FULL
+        self._obstacle: str = WaitCause.FULL
         self._diagnosed_at = -math.inf
         self._diagnosed_under = 1.0
 
@@ -61,12 +61,12 @@ class Preemptor:
     def obstacle(
         self, ticket: Ticket, able: Sequence[ReplicaLoad], ceiling: float, now: float
     ) -> str:
-        """Return the `Cause` for which none of these replicas took a request."""
+        """Return the `WaitCause` for which none of these replicas took a request."""
         if now >= self._diagnosed_at + DIAGNOSIS_INTERVAL or ceiling != self._diagnosed_under:
             self._diagnosed_at = now
             self._diagnosed_under = ceiling
             fits = ceiling < 1 and self._pool.with_room(ticket, able, 1.0, now)
-            self._obstacle = Cause.CEILING if fits else self._shortage(ticket, able, now)
+            self._obstacle = WaitCause.CEILING if fits else self._shortage(ticket, able, now)
         return self._obstacle
 
     def victims_for(self, ticket: Ticket, able: Sequence[ReplicaLoad], now: float) -> list[Ticket]:
@@ -107,7 +107,7 @@ class Preemptor:
         """Return `Cause.FULL`, with the resource that the most replicas have run out of."""
         each = (self._pool.pressures(replica, ticket.request, now).items() for replica in able)
         exhausted = Counter(name for pressures in each for name, level in pressures if level >= 1)
-        return f"{Cause.FULL}:{exhausted.most_common(1)[0][0]}" if exhausted else Cause.FULL
+        return f"{WaitCause.FULL}:{exhausted.most_common(1)[0][0]}" if exhausted else WaitCause.FULL
 
 
 class Headroom:

@@ -111,7 +111,7 @@ class Queues:
         if departures := band.flows[ticket.request.tenant].departures:
             departures.record(now)
         if band.credit < 0:
-            band.credit = 0.0  # room that nobody above it wanted is no debt
+            band.credit = 0.0  # a band owes nothing for using room that no higher band wanted
         if self._guaranteed:
             self._credit_min_shares(band, ticket.request.input_tokens)
         band.start(ticket)
@@ -133,7 +133,7 @@ class Queues:
             self._reindex(band)
 
     def count(self, newcomer: Ticket) -> bool:
-        """Count a request against the capacity. Return whether its flow is still within its own."""
+        """Count a request against the capacity. Return False if its flow is now too large."""
         band = self.band(newcomer.request.priority)
         newcomer.takes_capacity = True
         capacity = band.rules.flow_capacity
@@ -462,7 +462,7 @@ def _displace_for(
             band_of = {
                 band.newest_of_longest(measure): band for band in bands if band.size[measure]
             }
-            # A throttled request goes first, whatever its priority: it must displace nobody.
+            # A throttled request is rejected first, whatever its priority: it may displace nobody.
             victim = min(band_of, key=lambda each: (not each.throttled, each.request.priority))
             victim.exceeded = Rule(scope, _CONFIG_KEYS[measure], limit)
             victims.append(victim)

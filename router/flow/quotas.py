@@ -150,8 +150,8 @@ class QuotaCharge:
     # guess at the answer's length, for which nobody should be rejected.
     asked: float
     expected: float
-    # When `admit` let it in. If it came in some other way, no rate gives it anything back.
-    made_at: float = -math.inf
+    # When `admit` accepted it. If that never happened, the rate limits refund nothing.
+    admitted_at: float = -math.inf
     requests: list[Quota] = field(default_factory=list)  # the quotas that it took a request from
     tokens: dict[Quota, float] = field(default_factory=dict)  # the tokens taken, by quota
 
@@ -164,7 +164,7 @@ class QuotaCharge:
         """Take the request's share of every quota, or take nothing and return its rejection."""
         rejection = self._rejection(request, self.asked, now)
         if not rejection:
-            self.made_at = now
+            self.admitted_at = now
             self.take(now)
         return rejection
 
@@ -199,7 +199,7 @@ class QuotaCharge:
     def settle(self, input_tokens: int, output_tokens: int, now: float) -> None:
         """Replace what was taken by what was used. With no tokens, it is no request either."""
         cost = round(self.token_weights.cost(input_tokens, output_tokens))
-        age = now - self.made_at
+        age = now - self.admitted_at
         for quota, taken in self.tokens.items():
             quota.settle(taken, cost, age, now)
         if not (input_tokens or output_tokens):

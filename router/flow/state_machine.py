@@ -25,7 +25,7 @@ from router.flow.quotas import Accounts, QuotaCharge
 from router.flow.replica_load import ReplicaLoad
 from router.flow.throttle import ConcurrencyThrottle, RateThrottle
 from router.flow.ticket import State, Ticket
-from router.flow.waits import Cause
+from router.flow.waits import WaitCause
 
 # An enum's members are slow to look up, and every request passes through here.
 NEW = State.NEW
@@ -130,7 +130,7 @@ class StateMachine:
             model.queues.set_aside(ticket)
         _move(ticket, RATE_THROTTLED)
         self.rate_throttle.add(ticket)
-        model.waits.set_aside(ticket, Cause.RATE, now)
+        model.waits.set_aside(ticket, WaitCause.RATE, now)
 
     def rebalance_concurrency(self, now: float) -> Iterator[ModelQueue]:
         """Move tickets between CONCURRENCY_THROTTLED and QUEUED, to match tenants' free places.
@@ -153,7 +153,7 @@ class StateMachine:
         _move(ticket, PARKED)
         model.queues.set_aside(ticket)
         model.parked[ticket] = None
-        model.waits.set_aside(ticket, Cause.NO_SUITABLE_REPLICA, now)
+        model.waits.set_aside(ticket, WaitCause.NO_SUITABLE_REPLICA, now)
 
     def unpark_all(self, model: ModelQueue, now: float) -> None:
         """Move a model's PARKED tickets back to the queue, since its replicas have changed."""
@@ -293,7 +293,7 @@ class StateMachine:
     def _throttle_by_concurrency(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
         _move(ticket, CONCURRENCY_THROTTLED)
         model.queues.set_aside(ticket)
-        model.waits.set_aside(ticket, Cause.CONCURRENCY, now)
+        model.waits.set_aside(ticket, WaitCause.CONCURRENCY, now)
 
     def _release_room(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
         """Undo `start`: free the ticket's room on its replicas and under its tenant's limit."""

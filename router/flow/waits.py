@@ -16,10 +16,10 @@ from router.flow.ticket import Ticket
 Seconds = dict[str, float]  # by cause
 
 
-class Cause:
+class WaitCause:
     """The reasons for which a request waits. They are plain strings, as an enum is slow to read."""
 
-    # Whose front_priority it was.
+    # Whose turn it was.
     HIGHER_BAND = "higher-band"
     MIN_SHARE = "min-share"
     OTHER_TENANTS = "other-tenants"
@@ -37,7 +37,7 @@ class Cause:
     NO_SUITABLE_REPLICA = "no-suitable-replica"
 
 
-_STOPS_ALL_QUEUES = {Cause.COLD_START, Cause.NO_REPLICA, Cause.LOAD_UNKNOWN}
+_STOPS_ALL_QUEUES = {WaitCause.COLD_START, WaitCause.NO_REPLICA, WaitCause.LOAD_UNKNOWN}
 _ROUNDING = 1e-7  # a wait of fewer seconds is only an error of rounding
 
 
@@ -77,7 +77,7 @@ class Waits:
     def __init__(self) -> None:
         self._counted_until = 0.0
         self._front: Ticket | None = None
-        self._obstacle = Cause.NO_REPLICA
+        self._obstacle = WaitCause.NO_REPLICA
         self._joining: dict[Ticket, None] = {}  # queued at this instant, so with no mark yet
         self._queued: dict[Ticket, _Mark] = {}
         self._aside: dict[Ticket, tuple[str, float]] = {}  # why, and since when
@@ -179,10 +179,10 @@ class Waits:
         band = mark.band
         own_flow = mark.flow.own - mark.own_flow
         if band.higher != mark.higher or band.lower != mark.lower:
-            _add(waited, Cause.HIGHER_BAND, band.higher - mark.higher)
-            _add(waited, Cause.MIN_SHARE, band.lower - mark.lower)
-        _add(waited, Cause.OTHER_TENANTS, band.own - mark.own_band - own_flow)
-        _add(waited, Cause.OWN_REQUESTS, own_flow - mark.in_front)
+            _add(waited, WaitCause.HIGHER_BAND, band.higher - mark.higher)
+            _add(waited, WaitCause.MIN_SHARE, band.lower - mark.lower)
+        _add(waited, WaitCause.OTHER_TENANTS, band.own - mark.own_band - own_flow)
+        _add(waited, WaitCause.OWN_REQUESTS, own_flow - mark.in_front)
         if mark.stopped is not self._stopped:
             for cause, total in self._stopped.items():
                 _add(waited, cause, total - mark.stopped.get(cause, 0.0))

@@ -349,11 +349,11 @@ class EngineCall:
     # What the Router is told.
 
     def _report_progress(self) -> None:
-        """Tell the core of any new tokens, and put the silence timeout off."""
+        """Tell the core of any new tokens, and restart the silence timeout."""
         request = self._request
         self.untaken_prefill = None
         input_tokens = self._rewriter.input_tokens
-        # Half a character that is written again has been counted already.
+        # A resumed attempt may redo the tokens of a split character, so never report fewer.
         output_tokens = max(self._rewriter.output_tokens, self._earlier_output)
         changed = output_tokens != request.reported_output or input_tokens != request.reported_input
         if changed or not self._report_at:

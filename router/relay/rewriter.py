@@ -207,7 +207,8 @@ class Rewriter(TokenCount):
     def _rewrite_chunk(self, fields: Fields, payload: bytes) -> bytes:
         """Count and rewrite an event of a chat or a completion."""
         chunk = read_as(Chunk, payload)
-        if not chunk.choices:  # read them again by themselves, as odd usage must not hide an abort
+        # Malformed usage may have spoiled the decoding. The choices alone still show an abort.
+        if not chunk.choices:
             chunk.choices = read_as(Ending, payload).choices
         if any_aborted(chunk.choices):
             return self._fail(_ABORTED)
@@ -228,7 +229,7 @@ class Rewriter(TokenCount):
     def _count_choice(self, choice: Choice, usage: Usage) -> None:
         """Count a choice's new tokens, and note whether it has finished.
 
-        vLLM's running usage is that of the one choice. With no usage, a chunk counts as one token.
+        vLLM's running usage counts this choice only. With no usage, a chunk counts as one token.
         """
         before = self._output_by_choice.get(choice.index, 0)
         after = before + 1 if usage.completion_tokens is None else usage.completion_tokens

@@ -141,7 +141,7 @@ class Rights:
     def _needs_key(self, caller: Caller) -> bool:
         """Return whether this caller had to give a key.
 
-        One that did not is trusted, since it could simply name another tenant.
+        A caller that needs none can claim to be any tenant, so limiting its rights is pointless.
         """
         return self._access.owners is not None and not caller.in_cluster
 

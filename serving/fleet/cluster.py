@@ -21,7 +21,7 @@ NODE_ID_LABEL = "ray.io/node-id"
 VERDICT_WAIT = 2 * ray_compat.autoscaler_interval() + 2.0
 
 STAND_IN_PREFIX = "ask-"  # begins the key of every stand-in
-MAX_STAND_INS = 256  # those that have waited longest are shown
+MAX_STAND_INS = 256  # those that have waited longest are shown to Ray's autoscaler
 MAX_BACK_OFF = 60.0
 
 
@@ -117,9 +117,9 @@ class NodeDemand:
 
 def _stand_ins_for(state: FleetState) -> Iterator[tuple[str, StandIn]]:
     """Yield a key and a stand-in for everything that waits for resources."""
-    for model in state.servings.values():
+    for model in state.models:
         yield from _for_unplaced_gangs(model)
-        for replica in model.units.values():
+        for replica in model.role_replicas:
             if replica.refused:  # it has been placed, but Ray does not grant the placement
                 bundles = list(model.bundles(replica))
                 yield (
@@ -131,7 +131,7 @@ def _stand_ins_for(state: FleetState) -> Iterator[tuple[str, StandIn]]:
 
 
 def _for_unplaced_gangs(model: ModelState) -> Iterator[tuple[str, StandIn]]:
-    if not any(replica.lacks for replica in model.units.values()):
+    if not any(replica.lacks for replica in model.role_replicas):
         return
     for group in groups_of(model):
         for request in requests_of(model, group):
@@ -159,7 +159,7 @@ def _resources_are_moving(state: FleetState, now: float) -> bool:
 
     A placement that Ray has refused before does not count, since it may never be granted.
     """
-    if any(model.has_just_released(now) for model in state.servings.values()):
+    if any(model.has_just_released(now) for model in state.models):
         return True
     return any(
         replica.placement and not (replica.granted or replica.refused)

@@ -358,7 +358,7 @@ def rolled_back(written: Json, model: ModelState, revision: str) -> Json:
     """Return a model's config, as written, with the launch settings of an earlier revision."""
     old = model.revisions[revision]
     current = model.revisions[model.target]
-    # Adapters change on their own, unless they belong to another base model or turned LoRA on.
+    # Keep today's adapters, unless the base model or the LoRA setting differs.
     with_adapters = (old.spec.model, old.lora) != (current.spec.model, current.lora)
     keys = (*_RESTORED_KEYS, "adapters") if with_adapters else _RESTORED_KEYS
     kept = {key: value for key, value in written.items() if key not in keys}

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from serving.plan.capacity import Spot
 from serving.plan.records import (
-    Cause,
     EngineProcessState,
     Leaving,
+    LeavingCause,
     ModelState,
     NodeReservation,
     Phase,
@@ -177,7 +177,7 @@ class Start(ProcessAction):
 
 @dataclass(frozen=True, slots=True)
 class Ready(ProcessAction):
-    """Marks a process as ready. A replica's first clean start also times its role's cold start."""
+    """Marks a process as ready. On a replica's first try, it also records how long that took."""
 
     def apply(self, now: float) -> None:
         _set_phase(self.process, "ready", now)
@@ -233,7 +233,7 @@ class Reset(ProcessAction):
 class Drain(ReplicaAction):
     """Withdraws a replica from the routers, so that it finishes its requests and gets no more."""
 
-    cause: Cause
+    cause: LeavingCause
     evicted_for: str = ""  # the name of the model that needs its GPUs, if that is why
 
     def apply(self, now: float) -> None:
@@ -247,7 +247,7 @@ class Drain(ReplicaAction):
 class Move(Drain):
     """Drains a replica and creates another like it, which can start elsewhere meanwhile."""
 
-    cause: Cause = "moved"
+    cause: LeavingCause = "moved"
 
     def apply(self, now: float) -> None:
         Drain.apply(self, now)

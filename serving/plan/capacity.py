@@ -167,7 +167,7 @@ class Capacity:
             return self._empty_cluster.take(shapes, topology) is not None
 
     def domain_of(self, replicas: Iterable[RoleReplica], topology: NetworkTopology) -> str | None:
-        """Return the rack, or the like, that these replicas are in and their group must stay in."""
+        """Return the topology domain, such as a rack, that this group already occupies, if any."""
         if policy := topology.group_policy:
             for replica in replicas:
                 if replica.placement and (free := self._by_node.get(replica.placement.nodes[0])):

@@ -155,7 +155,7 @@ class Placer:
     def _break_up(self, model: ModelState, group: Group) -> Iterator[Action]:
         """Give up the nodes of a group whose gang cannot be completed.
 
-        What is left of the group cannot answer, and may hold just what another broken one needs.
+        The rest of the group cannot serve, and another incomplete group may need its nodes.
         """
         if not model.is_freeing(self._now):
             yield from (vacate(model, r) for r in group.live if r.placement and not r.leaving)

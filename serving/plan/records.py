@@ -39,7 +39,7 @@ _ROLLOUT_KEYS = {"max_unavailable", "max_surge", "partition"}
 _UNHASHED_ROLE_KEYS = {"replicas", "autoscaling", "resources", "worker", *_ROLLOUT_KEYS}
 
 Phase = Literal["idle", "starting", "ready", "failed", "stopped"]
-Cause = Literal["removed", "replaced", "moved", "restarted"]
+LeavingCause = Literal["removed", "replaced", "moved", "restarted"]
 
 
 @dataclass(slots=True)
@@ -86,7 +86,7 @@ class NodeReservation:
 class Leaving:
     """Why and since when a role replica is on its way out. It drains first, and then stops."""
 
-    cause: Cause
+    cause: LeavingCause
     since: float
     stopping_since: float | None = None  # None while it drains
 

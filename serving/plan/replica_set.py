@@ -18,8 +18,8 @@ from serving.config.role import RollingUpdate, RolloutBudget
 from serving.plan.actions import Action, Create, Drain, NewReplica
 from serving.plan.capacity import Occupancy, Shape
 from serving.plan.records import (
-    Cause,
     Group,
+    LeavingCause,
     ModelState,
     NodeReservation,
     RoleReplica,
@@ -90,7 +90,7 @@ class ReplicaSet(ABC):
     def outdated(self) -> list[Member]:
         return [member for member in self.members if member.outdated]
 
-    def drain(self, members: Iterable[Member], cause: Cause) -> list[Action]:
+    def drain(self, members: Iterable[Member], cause: LeavingCause) -> list[Action]:
         return [Drain(self.model, replica, cause) for m in members for replica in m.replicas]
 
     def replace(self, old: Member, nodes: list[str]) -> list[Action]:

@@ -145,7 +145,7 @@ class ReplicaActor:
         return self._fail("\n".join([why, *list(process.lines)[-LINES_IN_FAILURE:]]))
 
     async def _serve(self, process: EngineProcess, url: str) -> str:
-        """Mark an entry ready once it is healthy. Return the reason when it stops being so."""
+        """Mark the engine ready once it is healthy, then watch it. Return why it has failed."""
         observation = self._observation
         connector = aiohttp.TCPConnector(force_close=True)
         headers = {"authorization": f"Bearer {observation.key}"} if observation.key else {}
@@ -198,6 +198,8 @@ async def _is_healthy(engine: aiohttp.ClientSession, timeout: float) -> bool:
 
 
 class _LoadFailure(NamedTuple):
+    """When and why an adapter failed to load."""
+
     at: float
     error: str
 

@@ -148,7 +148,10 @@ class PortBlock:
         self.base = self._claim_first_free([preferred, *bases] if preferred else bases, BLOCKS)
 
     def placeholders(self, entry_base: int) -> dict[str, int]:
-        """Return the port for each placeholder of a launch. Two come from the entry's block."""
+        """Return the port for each placeholder of a launch.
+
+        Workers reach their entry on `master_port` and `rpc_port`, so those are in its block.
+        """
         return {
             "port": self.base,
             "master_port": entry_base + 1,

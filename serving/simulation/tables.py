@@ -24,7 +24,7 @@ _OUTCOME_WORDING = {
 
 
 def as_json(runs: Mapping[str, Run], sizings: Mapping[str, Sizing]) -> dict[str, Any]:
-    """Return what `sluice simulate --json` prints. Both mappings are by the config's name."""
+    """Return what `sluice simulate --json` prints. Both arguments are keyed by config name."""
     described = {name: _run_as_json(run) for name, run in runs.items()}
     for name, sizing in sizings.items():
         described[name] |= {"fewestReplicas": sizing.fewest, "percentMet": sizing.reached}

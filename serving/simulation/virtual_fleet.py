@@ -23,6 +23,8 @@ Slot = tuple[int, str, int]  # a replica's group, its role, and its number in th
 
 @dataclass(frozen=True, slots=True)
 class _Replica:
+    """A simulated replica, with when it was ordered and when it is ready."""
+
     endpoint: Endpoint
     engine: VirtualEngine
     ordered_at: float

@@ -96,7 +96,7 @@ def test_a_full_reading_holds_traffic_only_while_it_is_fresh(rig, full):
     assert rig.started == [request]
 
 
-def test_with_no_metrics_the_routers_own_counts_stand_in(rig):
+def test_with_no_metrics_the_routers_own_counts_fallback(rig):
     rig.send_many(100)
     assert len(rig.running) == 5
     assert len(rig.drain()) == 100

@@ -40,7 +40,8 @@ QUICK = Timings(
 def pytest_generate_tests(metafunc):
     module = metafunc.definition.path.relative_to(Path(__file__).parent).as_posix()
     if module in BOTH_WAYS and "gateways" in metafunc.fixturenames:
-        metafunc.parametrize("gateways", [0, 1], ids=["alone", "gateway"])
+        through_a_gateway = pytest.param(1, marks=pytest.mark.slow)
+        metafunc.parametrize("gateways", [0, through_a_gateway], ids=["alone", "gateway"])
 
 
 @pytest.fixture

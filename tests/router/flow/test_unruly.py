@@ -106,7 +106,7 @@ def test_built_in_policies_have_no_guard(family):
         assert guarded(each, Faults(MODEL)) is each.policy
 
 
-def test_the_stand_in_for_fairness_knows_who_has_been_served():
+def test_the_fallback_for_fairness_knows_who_has_been_served():
     rig = busy_rig(**unruly("Fairness", "select_queue", "raises"))
     rig.send_many(3, "a", input_tokens=10)
     rig.send_many(3, "b", input_tokens=10)

@@ -77,7 +77,7 @@ def test_an_unreadable_event_is_an_error_whatever_follows(field, garbage):
     subject = rewriter()
     assert len(parsed(subject.feed(chunk() + field + garbage + b"\n\n" + chunk() + DONE))) == 1
     assert b"garbled" in subject.error and not subject.complete
-    assert rewriter().whole(garbage) is None
+    assert rewriter().rewrite_whole(garbage) is None
 
 
 def test_an_error_is_seen_beside_an_odd_field():

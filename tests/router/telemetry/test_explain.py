@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from router.config.admin_token import TOKEN_VARIABLE
 from router.config.keys import hash_of
 from router.config.routing import Monitoring
-from router.flow.waits import Cause
+from router.flow.waits import WaitCause
 from serving.cli.explanation import CAUSES
 from serving.cli.main import app
 from serving.config.file import parse_args
@@ -274,4 +274,4 @@ async def test_a_malformed_trace_does_not_reach_the_engine(rig):
 
 
 def test_the_command_has_words_for_every_cause():
-    assert {word for name, word in vars(Cause).items() if name.isupper()} <= CAUSES.keys()
+    assert {word for name, word in vars(WaitCause).items() if name.isupper()} <= CAUSES.keys()

@@ -1,4 +1,5 @@
 # Sluice on Kubernetes, with KubeRay 1.7. docs/deploying.md has the steps.
+# It was checked once against KubeRay 1.7.0's CRD, and has never run on Kubernetes.
 # Change the image (built from deploy/Dockerfile), the node selector and the storage class.
 apiVersion: v1
 kind: PersistentVolumeClaim

@@ -257,6 +257,12 @@ class FlowCore:
                 model.pool.observe(replica, event.reading)
             self._advance(now, model)
 
+    def _on_engine_reported(self, event: events.EngineReported, now: float) -> None:
+        model = self._models.get(event.model)
+        if model and (replica := model.pool.replicas.get(event.endpoint)):
+            model.take_report(replica, event.report, now)
+            self._advance(now, model)
+
     def _on_load_unknown(self, event: events.LoadUnknown, now: float) -> None:
         self._load_known = False
 
@@ -517,6 +523,7 @@ _HANDLERS: dict[type[events.Event], Callable[[FlowCore, Any, float], None]] = {
     events.OutlookChanged: FlowCore._on_outlook_changed,
     events.ReplicaLost: FlowCore._on_replica_lost,
     events.MetricsSeen: FlowCore._on_metrics_seen,
+    events.EngineReported: FlowCore._on_engine_reported,
     events.LoadUnknown: FlowCore._on_load_unknown,
     events.LoadKnown: FlowCore._on_load_known,
     events.TimerDue: FlowCore._on_timer_due,

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from policies import Reading
 from policies.views import Stage as Stage
+from router.engine_protocol import UNRANKED, EngineReport, Rank
 from router.flow.config import PoolSettings, TenantLimits
 
 Period = Literal["day", "month"]
@@ -90,6 +91,10 @@ class WaitSpan(Struct, array_like=True, gc=False):
     in_flight: int = 0  # the requests that the chosen replica already had
     cached_tokens: int = 0  # the prompt's tokens that were probably in that replica's cache
     most_cached: bool = False  # whether no other replica with room had as many
+    standing: int = 0  # an `engine_protocol.Standing`
+    # What the engine's scheduler plugin then did to it.
+    preemptions: int = 0
+    paced: bool = False
 
 
 class Allowance(Struct, gc=False):
@@ -263,6 +268,14 @@ class MetricsSeen(Message, frozen=True):
     reading: Reading | None
 
 
+class EngineReported(Message, frozen=True):
+    """A replica's scheduler plugin has reported. With None, the plugin is absent or has stopped."""
+
+    model: str
+    endpoint: str
+    report: EngineReport | None
+
+
 class LoadUnknown(Message, frozen=True):
     """Gateways may have running requests that the core has not heard of, so dispatch must wait."""
 
@@ -289,6 +302,7 @@ Event = (
     | OutlookChanged
     | ReplicaLost
     | MetricsSeen
+    | EngineReported
     | LoadUnknown
     | LoadKnown
     | TimerDue
@@ -305,6 +319,7 @@ class Dispatch(Message, frozen=True):
     answer: Reservation
     prefill: Reservation | None = None
     allowances: Allowances | None = None
+    rank: Rank = UNRANKED  # for the engines' scheduler plugins
 
 
 class Reject(Message, frozen=True):

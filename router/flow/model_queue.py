@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from policies.faults import Faults
+from router.engine_protocol import EngineReport
 from router.flow.config import PoolSettings
 from router.flow.events import Outcome, Outlook, Rule
 from router.flow.forecast import FirstTokenTimes, PromptSizes
@@ -11,6 +12,7 @@ from router.flow.meter import Meter
 from router.flow.pool import Pool
 from router.flow.preemption import Preemptor
 from router.flow.queues import Queues
+from router.flow.replica_load import ReplicaLoad
 from router.flow.ticket import Ticket
 from router.flow.waits import WaitCause, Waits
 
@@ -90,6 +92,9 @@ class ModelQueue:
         if ticket.charge:
             ticket.charge.grow(input_tokens, output_tokens, now)
         self.pool.advance(answer, input_tokens + earlier, output_tokens - earlier, now)
+
+    def take_report(self, replica: ReplicaLoad, report: EngineReport | None, now: float) -> None:
+        """Count what a replica's scheduler plugin has reported."""
 
     # How long a request may wait.
 

@@ -254,31 +254,31 @@ class Band:
         request = ticket.request
         flow = self.flows.get(request.tenant) or self._open(request.tenant)
         self.backlogged[flow.tenant] = flow
-        rank = ticket.rank = self.rules.ordering.sort_key(request), request.arrival, request.id
+        key = ticket.sort_key = self.rules.ordering.sort_key(request), request.arrival, request.id
         if not flow.queued:
             flow.first = ticket
             flow.head = request
-        elif rank < flow.first.rank:
-            flow.rest.put(flow.first, *flow.first.rank)
+        elif key < flow.first.sort_key:
+            flow.rest.put(flow.first, *flow.first.sort_key)
             flow.first = ticket
             flow.head = request
         else:
-            flow.rest.put(ticket, *rank)
-        if not flow.queued or flow.last_rank < rank:
+            flow.rest.put(ticket, *key)
+        if not flow.queued or flow.last_key < key:
             flow.last = ticket
-            flow.last_rank = rank
+            flow.last_key = key
         flow.queued += 1
         self.rules.fairness.on_enqueued(self._fairness_state, flow, request)
         return flow
 
     def set_aside(self, ticket: Ticket) -> None:
-        """Dequeue a request if it is queued, and rank it, since the throttle sorts by rank."""
+        """Dequeue a request if it is queued, and give it its sort key, which the throttle needs."""
         request = ticket.request
         flow = self.flows.get(request.tenant)
         if flow and ticket in flow:
             self._dequeue(flow, ticket)
             self._drop_if_idle(flow)
-        ticket.rank = self.rules.ordering.sort_key(request), request.arrival, request.id
+        ticket.sort_key = self.rules.ordering.sort_key(request), request.arrival, request.id
 
     def remove(self, ticket: Ticket) -> None:
         if flow := self.flows.get(ticket.request.tenant):
@@ -377,7 +377,7 @@ class FlowQueue:
         "head",
         "in_longest",
         "last",
-        "last_rank",
+        "last_key",
         "queued",
         "rest",
         "running",
@@ -403,14 +403,14 @@ class FlowQueue:
         self.in_longest = False  # whether it has ever been in its band's heaps of longest flows
         # The request that sorts after all that have joined since the queue was empty.
         self.last: Ticket | None = None
-        self.last_rank: Any = None
+        self.last_key: Any = None
 
     def __contains__(self, ticket: Ticket) -> bool:
         return self.queued > 0 and (ticket is self.first or ticket in self.rest)
 
     @property
     def head_key(self) -> Any:
-        return self.first.rank
+        return self.first.sort_key
 
     @property
     def newest(self) -> Ticket:

@@ -260,7 +260,7 @@ class StateMachine:
     ) -> None:
         """Give a model new settings, keeping its requests."""
         self.unpark_all(model, now)
-        # A new ordering policy gives new ranks, so the throttle must sort its tickets anew.
+        # A new ordering policy gives new sort keys, so the throttle must sort its tickets anew.
         throttle = self.concurrency_throttle
         limited = [ticket for ticket in model.tickets.values() if throttle.tracks(ticket)]
         for ticket in limited:

@@ -19,7 +19,7 @@ from router.flow.ticket import Ticket
 SHORTEST_WAIT = 0.001
 
 _LineKey = tuple[str, int, str | None]  # model, priority and objective
-_rank = attrgetter("rank")
+_sort_key = attrgetter("sort_key")
 
 
 @dataclass(eq=False, slots=True)
@@ -73,7 +73,7 @@ class ConcurrencyThrottle:
         key = _line_key(ticket)
         line = lines.get(key) or lines.setdefault(key, _Line(ticket.arrival.model))
         line.accounts = ticket.charge.accounts
-        index = bisect.bisect(line.tickets, ticket.rank, key=_rank)
+        index = bisect.bisect(line.tickets, ticket.sort_key, key=_sort_key)
         line.tickets.insert(index, ticket)
         self._line_of[ticket] = line
         self.changed[ticket.arrival.tenant] = None
@@ -87,7 +87,7 @@ class ConcurrencyThrottle:
         line = self._line_of.pop(ticket, None)
         if not line:
             return
-        index = bisect.bisect_left(line.tickets, ticket.rank, key=_rank)
+        index = bisect.bisect_left(line.tickets, ticket.sort_key, key=_sort_key)
         if ticket not in line.tickets[index : index + 1]:  # a user's ordering is inconsistent
             index = line.tickets.index(ticket)
         del line.tickets[index]

@@ -50,7 +50,7 @@ class Ticket(Struct, eq=False):
     # While it is on a replica: the attempt that answers, and then any on a prefill replica.
     attempts: list[AttemptLoad] = []
     charge: QuotaCharge | None = None  # if its tenant has limits
-    rank: Any = None  # its sort key within its queue
+    sort_key: Any = None  # within its queue
 
     # Whether it counts against the queues' capacity, and so can be displaced. A caller that waits
     # for room does not count, nor does a request that has been dispatched before.

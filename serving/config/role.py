@@ -261,6 +261,9 @@ class Role(Scalable, RollingUpdate):
     form, and quote a list that vLLM wants as JSON."""
     resources: Resources = Resources()
     """Sets what the entry and each worker need of a node."""
+    scheduler_plugin: bool = True
+    """Whether the engine runs [Sluice's scheduler plugin](scheduling.md#fairness-inside-engines).
+    A `command` role never does."""
     env: Env = {}
     """Sets environment variables. Each value is text, or a reference to a secret."""
     runtime_env: dict[str, JsonValue] = {}

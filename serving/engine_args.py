@@ -32,6 +32,9 @@ FORBIDDEN_FLAGS = {
         "it follows from `workerReplicas`",
     ),
 }
+# The range of a derived `max-loras`. The floor leaves room for adapters that are added without a
+# restart. The cap is there because vLLM takes each slot's memory out of the KV cache, used or not.
+FEWEST_LORAS, MOST_LORAS = 4, 8
 _BACKENDS = ("distributed-executor-backend", "data-parallel-backend")
 _NOT_ON_RAY = "cannot be ray: vLLM would wait for GPUs that it already holds; use `workerReplicas`"
 
@@ -68,6 +71,22 @@ EngineArgs = Annotated[dict[str, JsonValue], AfterValidator(_normalise)]
 def world_size(args: Mapping[str, Any]) -> int:
     """Return how many devices an engine with these arguments runs on."""
     return math.prod(int(args.get(name, 1)) for name in PARALLEL_SIZES)
+
+
+def max_loras(engine_args: Mapping[str, Any], adapters: int = 0) -> int:
+    """Return how many adapters an engine can run in one step, if it starts with this many.
+
+    A model's adapters change while its engines run. So ask about a running engine with the
+    arguments of its launch, which hold the answer, and leave `adapters` out.
+    """
+    given = str(engine_args.get("max-loras"))
+    if given.isdecimal():
+        return int(given)
+    if not adapters:
+        return 1  # vLLM's default
+    derived = min(max(adapters, FEWEST_LORAS), MOST_LORAS)
+    in_host_memory = str(engine_args.get("max-cpu-loras"))  # vLLM refuses to have fewer there
+    return min(derived, int(in_host_memory)) if in_host_memory.isdecimal() else derived
 
 
 def as_flags(args: Mapping[str, Any]) -> Iterator[str]:

@@ -77,6 +77,8 @@ class PluginPass:
             address=self.nodes[nodes[process.index]].address,
             entry_address=self.nodes[nodes[0]].address,
             url=process.url,
+            adapters=len(model.adapters_for(replica)),
+            scheduler_plugin=role.scheduler_plugin,
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import field_validator
 
-from serving.engine_args import PARALLEL_SIZES, EngineArgs
+from serving.engine_args import PARALLEL_SIZES, EngineArgs, max_loras
 from serving.plugins.interface import Env, HookRequest, LaunchPlugin, Text
 
 VLLM_MEMORY_SHARE = 0.9  # of its part of a GPU, for an engine that shares one
@@ -57,6 +57,8 @@ def _vllm_args(request: HookRequest) -> dict[str, Any]:
     args["enable-prompt-tokens-details"] = True  # cached tokens, for the usage ledger
     if request.lora:
         args["enable-lora"] = True
+        # Adapters may come later, so an engine that starts with none still gets slots for them.
+        args["max-loras"] = max_loras(request.launch.engine_args, max(request.adapters, 1))
     if request.lora and request.is_entry:  # with more, vLLM refuses to load adapters as it runs
         args["api-server-count"] = 1
     if request.device == "cpu":

@@ -65,6 +65,8 @@ class HookRequest:
     address: str  # of its node
     entry_address: str
     url: str | None = None  # an entry's, once it is ready
+    adapters: int = 0  # how many it is to load at first
+    scheduler_plugin: bool = True  # the role's `schedulerPlugin`
 
     @property
     def is_entry(self) -> bool:

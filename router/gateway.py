@@ -11,7 +11,6 @@ import asyncio
 import itertools
 import logging
 import pickle
-import secrets
 from collections.abc import Awaitable, Callable
 
 import msgspec
@@ -62,8 +61,7 @@ class Gateway:
     ) -> None:
         self.timings = timings
         self.control = RemoteControl(lambda command: self.front.deliver(command), timings)
-        # Ids start far apart by chance, so that no two gateways need to agree on them.
-        self.front: FrontEnd = FrontEnd(self.control, secrets.randbits(62), clock)
+        self.front: FrontEnd = FrontEnd(self.control, clock)
         self._find_router = find_router
         self._wire: Wire | None = None
         self._unconnected_heartbeats = 0  # since a Router last sent a message

@@ -78,7 +78,7 @@ class Router:
         control = LocalControl(
             self.driver, self.engines, self.metrics, self.recent, self.history, self.usage
         )
-        self.front = FrontEnd(control, clock=clock)
+        self.front = FrontEnd(control, clock)
         self.gateways = Hub(control, gateways, timings)
         self._register_metrics()
 

@@ -16,6 +16,9 @@ class Timings:
     max_metrics_interval: float = math.inf
     # Between two checks on an engine that is unreachable or ejected.
     recovery_interval: float = 0.25
+    # Before an engine's reports are asked for again: once they have ended, and after a 404.
+    reports_retry_interval: float = 1.0
+    no_plugin_retry_interval: float = 300.0
     # Before an ejected engine's first trial request. Each strike doubles it, up to the maximum.
     first_trial_delay: float = 2.0
     max_trial_delay: float = 60.0

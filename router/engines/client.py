@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Mapping
 import msgspec
 
 from router.config.secrets import read_value
+from router.engine_protocol import RANK_HEADER, Rank
 from router.engines.connection import HttpError, NoConnection, Response, Session
 from router.engines.health import Health
 from router.table import Backend
@@ -47,11 +48,19 @@ class EngineClient:
         self._auth: dict[str, str] = {}
 
     def post(
-        self, path: str, body: bytes, request_id: str, trace: Mapping[str, str] | None = None
+        self,
+        path: str,
+        body: bytes,
+        request_id: str,
+        trace: Mapping[str, str] | None = None,
+        rank: Rank | None = None,
     ) -> Awaitable[Response]:
+        """Send a request. Its rank goes only to an engine that Sluice has launched."""
         headers = {"content-type": "application/json", "x-request-id": request_id, **self._auth}
         if trace:
             headers |= trace
+        if rank and not self.backend.external:
+            headers[RANK_HEADER] = msgspec.json.encode(rank).decode()
         return self._session.request("POST", self.backend.url, path, headers, body)
 
     def get(self, path: str) -> Awaitable[Response]:

@@ -11,7 +11,7 @@ import asyncio
 import functools
 import ssl
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Self, cast
 
@@ -178,6 +178,20 @@ class Response:
             size += len(parts[-1])
         parts.clear()  # the traceback would keep them
         raise TooLong(f"the answer is over {limit} bytes")
+
+    async def lines(self, limit: int) -> AsyncIterator[bytes]:
+        """Yield the body's whole lines as they come. Raise TooLong at one of over `limit` bytes."""
+        rest = b""
+        while True:
+            *lines, rest = (rest + self.take()).split(b"\n")
+            if max(map(len, (*lines, rest))) > limit:
+                raise TooLong(f"a line is over {limit} bytes")
+            for line in lines:
+                yield line
+            if not self.pieces:
+                if self.complete:
+                    return
+                await self.more()
 
     def skip_rest(self) -> None:
         """Let the connection discard the rest of the body and be reused, and not be closed.

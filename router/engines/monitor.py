@@ -6,14 +6,23 @@ import dataclasses
 import functools
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 
 from router.config.routing import RoutedModel
 from router.driver import CoreDriver
-from router.engines.client import EngineClient
-from router.engines.connection import Session
+from router.engine_protocol import REPORTS_PATH, EngineReport
+from router.engines.client import PROBE_TIMEOUT, EngineClient
+from router.engines.connection import HttpError, Session, TooLong
 from router.engines.readings import parse_metrics
-from router.flow.events import MetricsSeen, ReplicaLost, ReplicasChanged
+from router.engines.reports import (
+    GARBLED,
+    MAX_REPORT_BYTES,
+    PluginStatus,
+    PluginTotals,
+    parse_report,
+)
+from router.flow.events import EngineReported, MetricsSeen, ReplicaLost, ReplicasChanged
 from router.flow.snapshots import ReplicaSnapshot
 from router.table import Backend, Table
 from router.timings import Timings
@@ -28,6 +37,7 @@ class Engines:
     """The Router's engines by endpoint id, each with a client and a monitor."""
 
     def __init__(self, driver: CoreDriver, timings: Timings) -> None:
+        self.plugin_totals = defaultdict[str, PluginTotals](PluginTotals)  # by model
         self._driver = driver
         self._timings = timings
         self._session = Session()
@@ -44,6 +54,9 @@ class Engines:
 
     def __iter__(self) -> Iterator[EngineClient]:
         return (monitor.engine for monitor in self._monitors.values())
+
+    def plugin(self, endpoint: str) -> PluginStatus:
+        return self._monitors[endpoint].plugin
 
     @property
     def busy(self) -> frozenset[str]:
@@ -82,6 +95,9 @@ class Engines:
         for endpoint in self._unlisted - self.busy:
             self._unlisted.remove(endpoint)
             self._monitors.pop(endpoint).stop()
+        models = {*self._driver.snapshots.model_names(), *(each.backend.model for each in self)}
+        for removed in self.plugin_totals.keys() - models:
+            del self.plugin_totals[removed]
 
     def failed(
         self, engine: EngineClient, fingerprint: int, tenant: str, unreachable: bool
@@ -122,7 +138,8 @@ class Engines:
         elif model:
             engine = EngineClient(backend, self._session, self._timings)
             publish = functools.partial(self._publish_ready, backend.model)
-            monitor = EngineMonitor(engine, model, self._driver, publish, self._timings)
+            plugin = PluginStatus(self.plugin_totals[backend.model])
+            monitor = EngineMonitor(engine, plugin, model, self._driver, publish, self._timings)
             self._monitors[engine.id] = monitor
 
     def _eject_if_failing(self, engine: EngineClient) -> None:
@@ -175,17 +192,19 @@ class Engines:
 
 
 class EngineMonitor:
-    """Reads one engine's metrics, notices when it hangs, and tries it again while it is out."""
+    """Reads one engine's metrics and reports, notices a hang, and retries it while it is out."""
 
     def __init__(
         self,
         engine: EngineClient,
+        plugin: PluginStatus,
         model: RoutedModel,
         driver: CoreDriver,
         on_health_change: Callable[[], None],
         timings: Timings,
     ) -> None:
         self.engine = engine
+        self.plugin = plugin
         self.model = model
         self._model_name = engine.backend.model
         self._driver = driver
@@ -196,7 +215,9 @@ class EngineMonitor:
         self._activity: object = None  # figures that change whenever the engine gets work done
         self._stalled_for = 0.0  # seconds for which it has been busy and they have not changed
         # Side by side, because an engine that is out may still hang with requests on it.
-        steps = (self._recover, self._observe)
+        steps = [self._recover, self._observe]
+        if not engine.backend.external:
+            steps.append(self._follow_reports)
         self._tasks = [asyncio.create_task(self._repeat(step)) for step in steps]
 
     @property
@@ -265,6 +286,43 @@ class EngineMonitor:
         before = self._activity
         self._activity = (counters, load.updates if load else 0)
         return self._activity != before
+
+    async def _follow_reports(self) -> None:
+        """Pass on the scheduler plugin's reports while they come, and then wait to ask again."""
+        if not self.engine.health.reachable:
+            await asyncio.sleep(self._timings.recovery_interval)
+        elif await self._read_reports() == 404:
+            self._take_report(None)
+            await asyncio.sleep(self._timings.no_plugin_retry_interval)
+        else:
+            if not self.plugin.fault:  # a fault stands until the engine says otherwise
+                self._take_report(None)
+            await asyncio.sleep(self._timings.reports_retry_interval)
+
+    async def _read_reports(self) -> int | None:
+        """Read one stream of reports to its end. Return its status, or None if it broke off."""
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT):
+                response = await self.engine.get(REPORTS_PATH)
+            with response:
+                if response.status == 200:
+                    async for line in response.lines(MAX_REPORT_BYTES):
+                        self._take_report(parse_report(line))
+                return response.status
+        except TooLong:
+            self._take_report(GARBLED)
+        except (HttpError, TimeoutError):
+            pass  # the other checks judge whether the engine is up
+        return None
+
+    def _take_report(self, report: EngineReport | None) -> None:
+        """Give the core a sound report, or tell it that those have stopped."""
+        before = self.plugin.state
+        self.plugin.note(report)
+        if self.plugin.state == "on":
+            self._driver.handle(EngineReported(self._model_name, self.engine.id, report))
+        elif before == "on":
+            self._driver.handle(EngineReported(self._model_name, self.engine.id, None))
 
     async def _check_for_hang(self) -> None:
         """Ask a stalled engine for a token, and take it for hung if nothing comes.

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import msgspec
 
 from router.control.interface import Control
+from router.engine_protocol import Rank
 from router.engines.client import COMPUTE_HERE, EngineClient
 from router.engines.connection import HttpError, NoConnection, Response, TooLong
 from router.errors import ApiError
@@ -104,6 +105,7 @@ class EngineCall:
         control: Control,
         engine: EngineClient,
         prefill: EngineClient | None,
+        rank: Rank,
         now: Callable[[], float],
     ) -> None:
         self.headers = {  # for the client
@@ -116,6 +118,7 @@ class EngineCall:
         self._control = control
         self._engine = engine
         self._prefill_engine = prefill
+        self._rank = rank
         self._now = now
         self._rewriter = request.rewriter
         self._bounds = request.body.bounds
@@ -162,7 +165,8 @@ class EngineCall:
         body = await self._body_to_send()
         extra = await self._extra_fields(body)
         self._sent_at = self._silence.since = self._now()
-        with _blaming_drops_on(engine), await self._post(engine, body, extra) as response:
+        post = self._post(engine, body.route, body.for_engine(self._served_name(engine), **extra))
+        with _blaming_drops_on(engine), await post as response:
             await self._check_status(engine, response)
             self.headers["content-type"] = response.headers.get("content-type", _JSON)
             if body.streamed and response.content_type == "text/event-stream":
@@ -215,8 +219,7 @@ class EngineCall:
 
     async def _prefill(self, engine: EngineClient, body: Body) -> Any:
         """Run the prefill step, and return the KV parameters by which decode can fetch it."""
-        data = body.for_prefill(self._served_name(engine))
-        post = engine.post(body.route, data, self._request_id, self._request.caller.trace)
+        post = self._post(engine, body.route, body.for_prefill(self._served_name(engine)))
         with _blaming_drops_on(engine), await post as response:
             await self._check_status(engine, response)
             answer = await self._read(response)
@@ -227,9 +230,8 @@ class EngineCall:
         engine.health.succeeded()
         return params
 
-    def _post(self, engine: EngineClient, body: Body, extra: dict[str, Any]) -> Awaitable[Response]:
-        data = body.for_engine(self._served_name(engine), **extra)
-        return engine.post(body.route, data, self._request_id, self._request.caller.trace)
+    def _post(self, engine: EngineClient, route: Route, data: bytes) -> Awaitable[Response]:
+        return engine.post(route, data, self._request_id, self._request.caller.trace, self._rank)
 
     def _served_name(self, engine: EngineClient) -> str:
         return self._request.arrival.adapter or engine.backend.served_name

@@ -8,6 +8,7 @@ goes back to its place in the queue, and the next attempt continues the same ans
 import asyncio
 import itertools
 import logging
+import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -72,13 +73,15 @@ class FrontEnd:
     catalog: Catalog
     rights: Rights
 
-    def __init__(self, control: Control, first_id: int = 0, clock: Clock | None = None) -> None:
+    def __init__(self, control: Control, clock: Clock | None = None) -> None:
         self.unqueued = UnqueuedCalls(control)
         self.stopping = False
         self._control = control
         # The time is read for every token, so the machine's is read with no `Clock` in between.
         self._now: Callable[[], float] = (lambda: clock.now) if clock else now
-        self._ids = itertools.count(first_id)
+        # Ids start far apart by chance. Those of two gateways meet in a Router, and those of an old
+        # and a new Router meet in an engine.
+        self._ids = itertools.count(secrets.randbits(62))
         self._requests: dict[int, OpenRequest] = {}
         self._running: dict[int, _RunningAttempt] = {}  # by request
         self._tenants_seen: set[str] = set()  # the first two, to know if there is more than one
@@ -218,7 +221,7 @@ class FrontEnd:
         control = self._control
         prefill = control.engine(dispatch.prefill.endpoint) if dispatch.prefill else None
         engine = control.engine(dispatch.answer.endpoint)
-        call = EngineCall(request, control, engine, prefill, self._now)
+        call = EngineCall(request, control, engine, prefill, dispatch.rank, self._now)
         if dispatch.allowances:
             call.headers |= rate_limit_headers(dispatch.allowances)
         if request.rewriter.started:

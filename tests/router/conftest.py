@@ -15,6 +15,7 @@ BOTH_WAYS = {
     "api/test_epp_clients.py",
     "engines/test_monitor.py",
     "relay/test_frontend.py",
+    "relay/test_ranks.py",
     "relay/test_resume.py",
     "relay/test_split.py",
     "test_bounds.py",
@@ -28,6 +29,7 @@ QUICK = Timings(
     idle_metrics_interval=0.02,
     max_metrics_interval=0.05,
     recovery_interval=0.02,
+    reports_retry_interval=0.02,
     first_trial_delay=60,  # so an ejected engine stays out, unless a test asks for `quick_trials`
     free_prefill_interval=0.02,
     heartbeat_interval=0.02,

@@ -165,6 +165,7 @@ class Rig:
     def __init__(self, stack, gateways=0, timings=DEFAULT_TIMINGS):
         self.timings = timings
         self.clock = None  # for the Router and the gateways, in place of the live one
+        self.core = None  # for the Router, in place of a new one
         self.fleet = Fleet()
         self.gateways = []
         self.ledger = None  # the path of a usage ledger, if the Router is to keep one
@@ -201,7 +202,12 @@ class Rig:
 
     async def start_router(self):
         self.router = router = Router(
-            self.fleet, self._expected, self.ledger, timings=self.timings, clock=self.clock
+            self.fleet,
+            self._expected,
+            self.ledger,
+            timings=self.timings,
+            clock=self.clock,
+            core=self.core,
         )
         self._stack.push_async_callback(router.close)
         await router.start()

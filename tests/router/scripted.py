@@ -5,7 +5,10 @@ import json
 from collections import deque
 from dataclasses import dataclass
 
+import msgspec
 from aiohttp import web
+
+from router.engine_protocol import REPORTS_PATH, EngineReport
 
 DONE = b"data: [DONE]\n\n"
 SSE = {"content-type": "text/event-stream"}
@@ -27,6 +30,12 @@ def event(fields):
 
 def usage(prompt, completion):
     return {"prompt_tokens": prompt, "completion_tokens": completion}
+
+
+def report_line(**fields):
+    """Return a report of a scheduler plugin, as it is streamed."""
+    report = EngineReport(**{"kv_capacity": 4096, "max_sequences": 8} | fields)
+    return msgspec.json.encode(report) + b"\n"
 
 
 # A script is an aiohttp request handler. These are scripts, or return one.
@@ -101,6 +110,8 @@ class Scripted:
         self.next = deque()
         self.health = reply(200)
         self.metrics = reply(404)
+        self.reports = reply(404)
+        self.report_requests = 0
         self.requests = []  # the clients'
         self.probes = []  # the router's own
         self.app = web.Application(
@@ -113,6 +124,9 @@ class Scripted:
         return [seen.body["prompt"] for seen in self.requests]
 
     async def _handle(self, request):
+        if request.path == REPORTS_PATH:
+            self.report_requests += 1
+            return await self.reports(request)
         if request.method == "GET":
             return await getattr(self, request.match_info["path"])(request)
         seen = Seen(await request.read(), {k.lower(): v for k, v in request.headers.items()})

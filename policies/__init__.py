@@ -17,12 +17,13 @@ from policies.interfaces import (
     SaturationController,
     ScalingPolicy,
 )
-from policies.views import Attempt, Flow, Load, Reading, Replica, Request, Stage, Tokens
+from policies.views import Attempt, Flow, Holding, Load, Reading, Replica, Request, Stage, Tokens
 
 __all__ = [
     "Attempt",
     "FairnessPolicy",
     "Flow",
+    "Holding",
     "KeyedOrdering",
     "Load",
     "OrderingPolicy",

@@ -53,3 +53,8 @@ class TenantAverages:
         by_tenant.move_to_end(tenant)
         if len(by_tenant) > MAX_TENANTS:
             by_tenant.popitem(last=False)
+
+    def set(self, tenant: str, average: float) -> None:
+        """Replace a tenant's average with one that is known by other means."""
+        self.add(tenant, average)
+        self._by_tenant[tenant] = average

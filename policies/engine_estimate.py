@@ -22,6 +22,7 @@ READING_FRESH_SECONDS = 5.0  # after this, the router's own counts stand in for 
 # may be sent this share of its KV cache, or this multiple of what it began last time if more.
 UNSEEN_KV_SHARE = 0.125
 UNSEEN_GROWTH = 1.5
+FORECAST_SECONDS = 0.5  # readings that come sooner than this do not redo the memory forecast
 TOKEN_GAP_STEPS = 32  # the time between tokens is a mean over about this many engine steps
 
 
@@ -33,6 +34,7 @@ class EngineEstimate:
         self.sequence_limit = SequenceLimit()
         self.kv_capacity = math.inf  # the usable part; unlimited until a reading gives the size
         self._memory = MemoryForecast()
+        self._forecast_due = -math.inf
         self._fresh_until = -math.inf  # when the last reading goes stale
         self._unseen_sent = 0  # unseen prefill left at the last reading, plus that sent since
         self._unseen_cap = math.inf
@@ -49,10 +51,33 @@ class EngineEstimate:
         """Return whether a request and its expected `output` tokens fit in the KV cache."""
         if not (replica.sequences or replica.tokens):
             return True
-        if request.input_tokens > self.kv_capacity:
+        if request.input_tokens > self.kv_capacity * request.sequences:
             return True  # no wait would make room for it, and only the engine may reject it
         size = request.input_tokens + (0 if replica.stage == "prefill" else output)
+        size += self._memory.sequence_overhead * request.sequences
+        # A light request will have ended before the others grow by more than it does.
+        if request.light and size + replica.tokens + output * replica.sequences <= self.kv_capacity:
+            return not self._memory.sequence_overhead or size <= self.free_memory(replica, now)
         return size <= self.free_memory(replica, now)
+
+    def can_make_room(self, request: Request, output: float, replica: Replica) -> bool:
+        """Return whether a scheduler plugin could start a request by making others yield.
+
+        `output` is what each of its sequences is expected to write.
+        """
+        ahead = replica.ahead_of(request) if replica.has_plugin else None
+        if not ahead:
+            return False
+        if not ahead.sequences:
+            return True
+        sequences = ahead.sequences + request.sequences
+        growth = (output + self._memory.sequence_overhead) * sequences
+        prefill = ahead.prefill_tokens + request.input_tokens - replica.cached_tokens(request)
+        return (
+            sequences <= (replica.max_sequences or math.inf)
+            and ahead.tokens + request.input_tokens + growth <= self.kv_capacity
+            and (not ahead.prefill_tokens or prefill <= self.prefill.cap)
+        )
 
     def free_memory(self, replica: Replica, now: float) -> float:
         """Return the KV cache that will be free at the peak. It is negative if overcommitted."""
@@ -102,7 +127,8 @@ class EngineEstimate:
         self.kv_capacity = USABLE_KV_SHARE * reading.kv_capacity
         self._fresh_until = reading.at + READING_FRESH_SECONDS
         self._memory.on_reading(replica, reading)
-        if replica.stage != "prefill":
+        if replica.stage != "prefill" and reading.at >= self._forecast_due:
+            self._forecast_due = reading.at + FORECAST_SECONDS
             self._memory.recompute_peak(replica, answer_lengths)
         begun = self._unseen_sent - replica.unseen_tokens
         self._unseen_sent = replica.unseen_tokens
@@ -126,6 +152,10 @@ FIRST_OUTPUT_GUESS = 256
 LONGEST_FIRST_OUTPUT_GUESS = 1024
 # An answer that is already longer than usual is expected to grow by this share of its length.
 OVERRUN_SHARE = 0.15
+# A tenant's answers are taken to be at least this many times as long as its running ones are so
+# far, if it has this many on a replica.
+RUNNING_GROWTH = 1.3
+MIN_RUNNING_ANSWERS = 4
 
 
 class MemoryForecast:
@@ -136,7 +166,14 @@ class MemoryForecast:
     correct for what the router cannot count: shared blocks, and memory that others use.
     """
 
-    __slots__ = ("_growth", "_new_attempts", "_uncounted", "_unshared", "_unwatched")
+    __slots__ = (
+        "_growth",
+        "_new_attempts",
+        "_uncounted",
+        "_unshared",
+        "_unwatched",
+        "sequence_overhead",
+    )
 
     def __init__(self) -> None:
         self._growth = 0.0  # the tokens that each sequence adds, on average, from now to the peak
@@ -145,10 +182,12 @@ class MemoryForecast:
         self._unshared = 1.0  # memory used over tokens counted: below 1 if requests share blocks
         self._uncounted = 0.0  # memory used by other clients, or by unstreamed output
         self._unwatched = 0  # attempts whose output the router could not see
+        # What a sequence takes beyond its tokens, as with Mamba. Only a plugin's reports show it.
+        self.sequence_overhead = 0.0
 
     def needed(self, replica: Replica, reading_is_fresh: bool) -> float:
         """Return the tokens of KV cache that will be in use at the peak."""
-        growth = self._growth * replica.sequences
+        growth = (self._growth + self.sequence_overhead) * replica.sequences
         if not reading_is_fresh:
             return replica.tokens + growth
         starting = replica.prefill_tokens + replica.unseen_tokens
@@ -169,6 +208,7 @@ class MemoryForecast:
 
     def recompute_peak(self, replica: Replica, answer_lengths: TenantAverages) -> None:
         """Work out the growth afresh, from every attempt on the replica."""
+        _learn_from_running(replica, answer_lengths)
         peak = _peak([_outlook(attempt, answer_lengths) for attempt in replica.attempts])
         self._growth = max(peak - replica.tokens, 0) / max(replica.sequences, 1)
         self._new_attempts = 0
@@ -176,8 +216,14 @@ class MemoryForecast:
     def on_reading(self, replica: Replica, reading: Reading) -> None:
         """Compare the memory that the engine really uses with the tokens that the router counts."""
         used = reading.kv_usage * (reading.kv_capacity or 0)
-        self._uncounted = max(used - replica.tokens, 0)
-        self._unwatched = sum(1 for a in replica.attempts if not (a.watched or a.answering))
+        beyond_tokens = max(used - replica.tokens, 0)
+        if replica.has_plugin:  # every token is counted, so the rest is what sequences take anyway
+            self.sequence_overhead = beyond_tokens / max(replica.sequences - reading.waiting, 1)
+            self._uncounted = self._unwatched = 0
+        else:
+            self.sequence_overhead = 0.0
+            self._uncounted = beyond_tokens
+            self._unwatched = sum(1 for a in replica.attempts if not (a.watched or a.answering))
         started = replica.tokens - replica.prefill_tokens - replica.unseen_tokens
         # A request that the engine has preempted holds no memory. That looks like sharing, but the
         # request will need its memory again.
@@ -199,6 +245,24 @@ def output_to_come(answer_lengths: TenantAverages, request: Request, written: in
     overrun = OVERRUN_SHARE * so_far
     expected = usual - so_far if usual - so_far > overrun else overrun  # faster than `max`
     return expected if limit is None else max(min(expected, limit - written), 0)
+
+
+def _learn_from_running(replica: Replica, answer_lengths: TenantAverages) -> None:
+    """Raise a tenant's usual length if its running answers have outgrown it.
+
+    The answers that have ended are the short ones, so they alone would overfill the engine.
+    """
+    written: dict[str, list[int]] = {}
+    for attempt in replica.attempts:
+        if attempt.output_tokens:
+            request = attempt.request
+            length = request.resumed_at + attempt.output_tokens // (request.sequences or 1)
+            written.setdefault(request.tenant, []).append(length)
+    for tenant, lengths in written.items():
+        if len(lengths) >= MIN_RUNNING_ANSWERS:
+            at_least = RUNNING_GROWTH * sum(lengths) / len(lengths)
+            if at_least > (answer_lengths.get(tenant) or FIRST_OUTPUT_GUESS):
+                answer_lengths.set(tenant, at_least)
 
 
 def _outlook(attempt: Attempt, answer_lengths: TenantAverages) -> tuple[float, int, int]:

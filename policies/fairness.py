@@ -3,10 +3,12 @@
 The default, `VirtualTokenCount`, follows Sheng et al., "Fairness in Serving Large Language Models"
 (OSDI 2024). Each tenant has a counter of the service that it has had, divided by its weight, and
 the tenant with the lowest counter goes next. When a tenant starts to queue, its counter is lifted
-to the lowest among those already queued, so that idle time earns no credit.
+to the lowest among those already queued, so that idle time earns next to no credit.
 
-There is one departure from the paper, to bound memory. Of the idle tenants, only those with the
-highest counters are remembered. The others return as newcomers, which would be lifted anyway.
+There are two departures from the paper. A counter is lifted only to `IDLE_CREDIT` below the lowest,
+or a light tenant would wait behind the first request of a flood that has no room. And to bound
+memory, only the idle tenants with the highest counters are remembered. The others return as
+newcomers, which would be lifted anyway.
 """
 
 from collections import OrderedDict
@@ -19,6 +21,7 @@ from policies.settings import Positive
 from policies.views import Flow, Request
 
 MAX_IDLE_TENANTS = 1024  # the most idle tenants whose counters are kept
+IDLE_CREDIT = 8192.0  # in the cost of tokens
 
 
 @dataclass(slots=True)
@@ -87,7 +90,7 @@ class VirtualTokenCount(FairnessPolicy):
         if starts_to_queue:
             counter = state.by_tenant.get(flow.tenant) or ServiceCounter()
             state.by_tenant[flow.tenant] = counter
-            counter.service = max(counter.service, state.floor)
+            counter.service = max(counter.service, state.floor - IDLE_CREDIT / flow.weight)
             state.idle.discard(flow.tenant)
         if starts_to_queue or flow.head is request:
             state.reposition(flow)
@@ -123,6 +126,9 @@ class RoundRobin(FairnessPolicy):
     def select_queue(self, state: Ring, flows: Mapping[str, Flow]) -> Flow:
         return flows[next(iter(state))]
 
+    def share(self, state: Ring, flow: Flow) -> float:
+        return 1.0
+
     def on_enqueued(self, state: Ring, flow: Flow, request: Request) -> None:
         state.setdefault(flow.tenant)
 
@@ -143,6 +149,9 @@ class GlobalStrict(FairnessPolicy):
 
     def select_queue(self, state: Heap[str], flows: Mapping[str, Flow]) -> Flow:
         return flows[state.first()]
+
+    def share(self, state: Heap[str], flow: Flow) -> float:
+        return 0.0
 
     def on_enqueued(self, state: Heap[str], flow: Flow, request: Request) -> None:
         state.put(flow.tenant, flow.head_key)

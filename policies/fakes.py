@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from policies.interfaces import FairnessPolicy, PoolPolicy
-from policies.views import Reading, Request, Stage
+from policies.views import Holding, Reading, Request, Stage
 
 
 @dataclass(eq=False)
@@ -112,6 +112,18 @@ class FakeReplica:
     restarts: int = 0
     cached: set[int] = field(default_factory=set)  # the prefix hashes of its last request
     group: str = ""
+    has_plugin: bool = False
+    paced: bool = False
+
+    def ahead_of(self, request: Request) -> Holding | None:
+        ahead = [a for a in self.attempts if a.request.priority >= request.priority]
+        if len(ahead) == len(self.attempts):
+            return None
+        return Holding(
+            sum(attempt.input_tokens + attempt.output_tokens for attempt in ahead),
+            sum(attempt.request.sequences for attempt in ahead),
+            sum(attempt.prefill_tokens for attempt in ahead),
+        )
 
     @property
     def id(self) -> str:

@@ -128,6 +128,10 @@ class GuardedFairness(PolicyGuard):
         chosen = self._ask("select_queue", check, state, MappingProxyType(flows))
         return chosen or self._fallback.select_queue(state.fallback, flows)
 
+    def share(self, state: GuardState, flow: Flow) -> float:
+        share = self._ask("share", _check_amount, state, flow)
+        return flow.weight if share is None else share
+
     def on_enqueued(self, state: GuardState, flow: Flow, request: Request) -> None:
         self._notify("on_enqueued", state, flow, request)
 

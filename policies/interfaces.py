@@ -50,6 +50,14 @@ class FairnessPolicy(Settings):
         Do not charge the flow here, since its request may find no room. Use `on_dispatched`.
         """
 
+    def share(self, state: Any, flow: Flow) -> float:
+        """Return the flow's fair share of the engines' room, relative to the other flows'.
+
+        A flow that holds far less than this may preempt one that holds far more, once
+        `select_queue` has chosen it. A flow with a share of 0 neither preempts nor is preempted.
+        """
+        return flow.weight
+
     def on_enqueued(self, state: Any, flow: Flow, request: Request) -> None:
         """Called when a request joins the flow's queue, on arrival or for another attempt."""
 

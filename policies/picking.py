@@ -27,6 +27,11 @@ ADAPTER_LOAD_TOKENS = 2048
 # A replica is assumed to have loaded the last this many adapters that it was sent.
 LOADED_ADAPTERS = 4
 SHORTLIST_LENGTH = 3
+# Short steps waste part of an engine, so light tenants and higher bands are kept together. Making
+# one more replica pace its steps counts as this many tokens of prefill, and each sequence that
+# such a request would share its steps with as this many.
+PACING_TOKENS = 4096
+SEQUENCE_TOKENS = 64
 
 
 @dataclass
@@ -121,11 +126,27 @@ def _scores(
     size = BASE_TOKENS + request.input_tokens
     adapter = request.adapter
     turns = state.last_by_name
+    favoured = request.light or request.outranks
     scores = []
     for index, replica in enumerate(replicas):
         uncached = size - replica.cached_tokens(request)
         if adapter and adapter not in state.adapters[replica.id]:
             uncached += ADAPTER_LOAD_TOKENS
         prefill = replica.prefill_tokens + replica.unseen_tokens + OWN_PREFILL_WEIGHT * uncached
-        scores.append((prefill * (replica.sequences + 1), turns.get(replica.name, -1), index))
+        if favoured and replica.has_plugin:
+            work = _work_for_favoured(request, replica, uncached)
+        else:
+            work = prefill * (replica.sequences + 1)
+        scores.append((work, turns.get(replica.name, -1), index))
     return scores
+
+
+def _work_for_favoured(request: Request, replica: Replica, uncached: int) -> int:
+    """Score a replica for a request that its plugin will put first, and keep steps short for."""
+    work = OWN_PREFILL_WEIGHT * uncached
+    ahead = replica.ahead_of(request)
+    if not ahead:
+        waiting = replica.prefill_tokens + replica.unseen_tokens
+        return work + waiting + SEQUENCE_TOKENS * replica.sequences
+    work += ahead.prefill_tokens + SEQUENCE_TOKENS * ahead.sequences
+    return work if replica.paced else work + PACING_TOKENS

@@ -14,7 +14,10 @@ An idle replica takes any request. A busy one takes a request only if all of the
    Otherwise the engine would preempt requests by itself, with no regard to their priority.
 4. Time between tokens. Its streams are no slower than the target, if the config sets one.
 
-There is one exception, for a request so large that making room for it would drain every replica.
+An engine with Sluice's scheduler plugin makes room for a higher band, or for a tenant that is owed
+service. Such a request is therefore judged only against the work that will not yield to it.
+
+A request may be so large that making room for it would drain every replica.
 After a short wait it is sent to wait inside the roomiest engine, and the others go on.
 
 This module makes the decision. `engine_estimate` learns the limits.
@@ -59,6 +62,19 @@ class TokenBudget(SaturationController):
         return TokenBudgetState()
 
     def should_dispatch(
+        self, state: TokenBudgetState, request: Request, replicas: Sequence[Replica], now: float
+    ) -> Sequence[Replica]:
+        permitted = self._with_room(state, request, replicas, now)
+        if request.owed or request.outranks:
+            output = output_to_come(state.answer_lengths, request)
+            return [
+                r
+                for r in replicas
+                if r in permitted or state.engines[r.id].can_make_room(request, output, r)
+            ]
+        return permitted
+
+    def _with_room(
         self, state: TokenBudgetState, request: Request, replicas: Sequence[Replica], now: float
     ) -> Sequence[Replica]:
         # This is the core's hottest code. It uses loops, as each comprehension would cost a call.

@@ -42,7 +42,7 @@ class Request(Struct, frozen=True, gc=False):
     """How many answers it asks for: more than one with `n`, or with a list of prompts."""
     body_bytes: int = 0
     streamed: bool = True
-    """Whether the answer is streamed. If not, the router never sees its first token."""
+    """Whether the answer is streamed. If not, only a scheduler plugin shows its first token."""
     sparse: bool = False
     """Whether its tenant had nothing else waiting in the band when it arrived."""
     adapter: str | None = None
@@ -56,6 +56,23 @@ class Request(Struct, frozen=True, gc=False):
 
     They have been added to `input_tokens`, and taken off `max_output_tokens`.
     """
+    # The rest is judged when the request comes to the front of the queue.
+    share: float = 1.0
+    """What `FairnessPolicy.share` gives its tenant."""
+    owed: bool = False
+    """Whether its tenant is under its fair share, while another in the band is far over."""
+    light: bool = False
+    """Whether it is `owed`, and all that its tenant asks for is far under its fair share."""
+    outranks: bool = False
+    """Whether a lower band has requests."""
+
+
+class Holding(Struct, gc=False):
+    """The part of a replica that some of its attempts hold."""
+
+    tokens: int = 0
+    sequences: int = 0
+    prefill_tokens: int = 0
 
 
 class Flow(Protocol):
@@ -157,11 +174,28 @@ class Replica(Protocol):
 
     @property
     def max_sequences(self) -> int | None:
-        """The most sequences that it runs at once, if Sluice launched it with `max-num-seqs`."""
+        """The most sequences that it runs at once, if its config or its scheduler plugin says."""
 
     @property
     def reading(self) -> Reading | None:
         """Its latest reading, however old, or None if there has been none."""
+
+    @property
+    def has_plugin(self) -> bool:
+        """Whether it runs Sluice's scheduler plugin, and so makes room for a request by itself.
+
+        Such an engine also reports the progress of unstreamed requests.
+        """
+
+    @property
+    def paced(self) -> bool:
+        """Whether its plugin is keeping its steps short, for a light tenant or a higher band."""
+
+    def ahead_of(self, request: Request) -> Holding | None:
+        """Return the work that would not yield to a request, or None if none of it would yield.
+
+        Lower bands yield. If the request is `owed`, so do tenants that hold far more than its own.
+        """
 
     def cached_tokens(self, request: Request) -> int:
         """Return how many tokens of the prompt are probably in the replica's prefix cache.
@@ -189,7 +223,7 @@ class Attempt(Protocol):
 
     @property
     def answering(self) -> bool:
-        """Whether its first token has come. An unstreamed answer shows none until it ends."""
+        """Whether its first token has come. Unstreamed, only a scheduler plugin shows it."""
 
     @property
     def input_tokens(self) -> int:
@@ -207,7 +241,8 @@ class Attempt(Protocol):
     def watched(self) -> bool:
         """Whether the router will see its prefill end.
 
-        It will not if the answer is unstreamed, or if another replica does the prefill.
+        It will not if another replica does the prefill, or if the answer is unstreamed and the
+        engine has no scheduler plugin.
         """
 
     @property

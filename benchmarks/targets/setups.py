@@ -16,10 +16,12 @@ class Setup:
     name: str
     flow_control: Json = field(default_factory=dict)
     sheds: bool = True  # if not, a request that misses its TTFT target is served anyway
+    has_plugin: bool = True
 
     def config(self, replicas: int, engine_args: Json | None = None, **top_level: Any) -> Config:
         """Return the config of one model on simulated engines, with this flow control."""
-        role = {"name": "server", "engine": "simulated", "engineArgs": engine_args or {}}
+        role: Json = {"name": "server", "engine": "simulated", "engineArgs": engine_args or {}}
+        role["schedulerPlugin"] = self.has_plugin
         model = {"name": "chat", "replicas": replicas, "roles": [role]}
         args = {"models": [model], "flowControl": self.flow_control, **top_level}
         if not self.sheds:
@@ -37,7 +39,7 @@ def _baseline(name: str, gate: Json, fairness: str, picker: str) -> Setup:
         "headroom": False,
         "preemption": False,
     }
-    return Setup(name, flow_control, sheds=False)
+    return Setup(name, flow_control, sheds=False, has_plugin=False)
 
 
 def _concurrency_limited(limit: int) -> Setup:
@@ -57,5 +59,9 @@ EPP = _baseline(
     "global-strict",
     f"{__package__}.epp:MaxScore",
 )
-FCFS = Setup("FCFS", {"fairnessPolicy": _ref("global-strict"), "orderingPolicy": _ref("fcfs")})
+FCFS = Setup(
+    "FCFS",
+    {"fairnessPolicy": _ref("global-strict"), "orderingPolicy": _ref("fcfs")},
+    has_plugin=False,
+)
 ALL = (DEFAULT, NO_GATE, EPP, *map(_concurrency_limited, (16, 32, 100, 256)))

@@ -149,7 +149,7 @@ class FlowCore:
         if not ticket or not ticket.attempts:
             return
         model = self._models[ticket.arrival.model]
-        first_token = not ticket.attempts[0].answering
+        first_token = not ticket.attempts[0].delivering
         model.count_progress(ticket, event.input_tokens, event.output_tokens, now)
         if first_token and len(ticket.attempts) > 1:  # the decode replica has taken the prefill
             model.pool.release(ticket.attempts.pop(), now)
@@ -355,18 +355,22 @@ class FlowCore:
             self._machine.park(model, ticket, now)
             self._check_expiry(model, ticket, now)
             return True
+        may_preempt = model.control.preemption
+        model.standings.judge(ticket, may_preempt, now)
         ceiling = model.preemptor.ceiling(ticket, now)
         replicas = model.pool.choose_replicas(ticket, able, ceiling, now)
         if not replicas:
             self._wait_or_preempt(model, ticket, able, ceiling, now)
             return False
         self._expiries.discard(ticket)
+        has_min_share = model.queues.bands[ticket.request.priority].owed
+        rank = model.standings.rank(ticket, pinned=has_min_share or not may_preempt)
         self._machine.start(model, ticket, replicas, now)
         attempts = ticket.attempts
         answer = Reservation(attempts[0].id, replicas[0].id)
         prefill = Reservation(attempts[1].id, replicas[1].id) if len(replicas) > 1 else None
         allowances = charge.allowances(now) if charge else None
-        self._commands.append(Dispatch(ticket.request.id, answer, prefill, allowances))
+        self._commands.append(Dispatch(ticket.request.id, answer, prefill, allowances, rank))
         return True
 
     def _wait_or_preempt(

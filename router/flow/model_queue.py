@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from policies import Reading
 from policies.faults import Faults
 from router.engine_protocol import EngineReport
 from router.flow.config import PoolSettings
@@ -12,7 +13,8 @@ from router.flow.meter import Meter
 from router.flow.pool import Pool
 from router.flow.preemption import Preemptor
 from router.flow.queues import Queues
-from router.flow.replica_load import ReplicaLoad
+from router.flow.replica_load import AttemptLoad, ReplicaLoad
+from router.flow.standing import Standings
 from router.flow.ticket import Ticket
 from router.flow.waits import WaitCause, Waits
 
@@ -40,6 +42,7 @@ class ModelQueue:
         self.blocked: Ticket | None = None  # the request whose turn it is, which found no room
         self.pool = Pool(self.control, self.faults)
         self.preemptor = Preemptor(self.control, self.queues, self.pool, self.tickets)
+        self.standings = Standings(self.queues, self.pool)
         self.outlook = Outlook()
         self.last_dispatch_at = -math.inf
         self._cold_since = math.inf  # when it began to wait for a first replica, if it is waiting
@@ -82,11 +85,11 @@ class ModelQueue:
         """Count a running request's new totals for fairness, its quotas and its replica's load."""
         answer = ticket.attempts[0]
         earlier = ticket.request.resumed_at
-        if not answer.answering and not earlier and (ticket.request.streamed or answer.watched):
-            self._first_tokens.learn(answer.prefill_tokens, now - answer.sent_at, now)
-        written = output_tokens - ticket.output_tokens
+        written = output_tokens - ticket.output_tokens - answer.reported_output
+        self._count_service(ticket, answer, input_tokens, written, now)
         self.queues.charge(ticket, input_tokens - ticket.input_tokens, written)
-        self.meter.served(0 if answer.answering else input_tokens, written)
+        answer.reported_output = 0
+        answer.delivering = True
         ticket.input_tokens = input_tokens
         ticket.output_tokens = output_tokens
         if ticket.charge:
@@ -95,6 +98,36 @@ class ModelQueue:
 
     def take_report(self, replica: ReplicaLoad, report: EngineReport | None, now: float) -> None:
         """Count what a replica's scheduler plugin has reported."""
+        replica.take_report(report)
+        if not report:
+            return
+        for progress in report.requests:
+            ticket = self.tickets.get(progress.request)
+            if not (ticket and ticket.attempts and ticket.attempts[0].replica is replica):
+                continue
+            answer = ticket.attempts[0]
+            span = ticket.spans[-1]
+            span.preemptions = max(span.preemptions, progress.preemptions)
+            span.paced = span.paced or progress.paced
+            if progress.prefilled and not (ticket.request.streamed or answer.delivering):
+                # Only the load and the tenant's share count these. The client has had none of them.
+                written = max(progress.output_tokens - answer.reported_output, 0)
+                answer.reported_output += written
+                self._count_service(ticket, answer, progress.input_tokens, written, now)
+                self.queues.charge(ticket, 0, written)
+                self.pool.advance(answer, progress.input_tokens, progress.output_tokens, now)
+        self.pool.observe(
+            replica, Reading(now, report.waiting, report.kv_usage, report.kv_capacity)
+        )
+
+    def _count_service(
+        self, ticket: Ticket, answer: AttemptLoad, input_tokens: int, written: int, now: float
+    ) -> None:
+        """Count new output for the autoscaler, and learn from a first token."""
+        request = ticket.request
+        if not answer.answering and not request.resumed_at and (request.streamed or answer.watched):
+            self._first_tokens.learn(answer.prefill_tokens, now - answer.sent_at, now)
+        self.meter.served(0 if answer.answering else input_tokens, written)
 
     # How long a request may wait.
 

@@ -1,7 +1,8 @@
-"""The two ways in which a higher band gets room from lower ones: headroom and preemption.
+"""How the Router gets room for a request that is owed it: by headroom, and by preemption.
 
 Headroom keeps lower bands under a ceiling, so that some room stays free. Preemption pauses running
-requests of sheddable bands, which are those below priority 0.
+requests: those of sheddable bands, which are below priority 0, and the streams of a tenant that is
+far over its share. It works on any engine. One with a scheduler plugin also makes room by itself.
 
 To find victims, the gate itself is asked what would fit with them left out of the replicas' load.
 So preemption works with any gate that reads that load, and nobody is paused in vain.
@@ -12,6 +13,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from policies import Request
 from router.flow.config import FlowControl
 from router.flow.pool import Pool
 from router.flow.queues import Queues
@@ -77,7 +79,7 @@ class Preemptor:
         """
         self._search_put_off = False
         outranks = self.sheddable and ticket.request.priority > min(self.sheddable)
-        if not outranks or self.pausing or not self.control.preemption:
+        if not (outranks or ticket.request.owed) or self.pausing or not self.control.preemption:
             return []
         if now < self._next_search:
             self._search_put_off = True
@@ -101,10 +103,10 @@ class Preemptor:
                 ticket, _with_partners(replica, able), ceiling, now
             )
 
-        return _fewest_victims(ticket.request.priority, able, self._tickets, fits)
+        return _fewest_victims(ticket.request, able, self._tickets, fits)
 
     def _shortage(self, ticket: Ticket, able: Sequence[ReplicaLoad], now: float) -> str:
-        """Return `Cause.FULL`, with the resource that the most replicas have run out of."""
+        """Return `WaitCause.FULL`, with the resource that the most replicas have run out of."""
         each = (self._pool.pressures(replica, ticket.request, now).items() for replica in able)
         exhausted = Counter(name for pressures in each for name, level in pressures if level >= 1)
         return f"{WaitCause.FULL}:{exhausted.most_common(1)[0][0]}" if exhausted else WaitCause.FULL
@@ -135,7 +137,7 @@ class Headroom:
 
 
 def _fewest_victims(
-    priority: int, replicas: Iterable[ReplicaLoad], tickets: Mapping[int, Ticket], fits: Fits
+    request: Request, replicas: Iterable[ReplicaLoad], tickets: Mapping[int, Ticket], fits: Fits
 ) -> list[Ticket]:
     """Return the cheapest set of requests to pause on any one replica, or none if none will do.
 
@@ -144,8 +146,7 @@ def _fewest_victims(
     """
     plans = []
     for replica in replicas:
-        running = (tickets[attempt.request.id] for attempt in reversed(replica.attempts))
-        newest = [t for t in running if t.request.priority < min(priority, 0) and t.pausable]
+        newest = _pausable_for(request, replica, tickets)
         # The newest free slots and prefill at the least loss; the largest free the most memory.
         largest = sorted(newest, key=_tokens_held, reverse=True)
         for order in [newest] if _overflowing(replica) else [newest, largest]:
@@ -155,6 +156,22 @@ def _fewest_victims(
                 break
             plans.append(enough if _overflowing(replica) else _trimmed(enough, replica, fits))
     return min(plans, key=_cost, default=[])
+
+
+def _pausable_for(
+    request: Request, replica: ReplicaLoad, tickets: Mapping[int, Ticket]
+) -> list[Ticket]:
+    """Return the requests on a replica that may be paused for this one, the newest first."""
+    yielding = {id(holding) for holding in replica.yielding_to(request)}
+    found = []
+    for attempt in reversed(replica.attempts):
+        if id(attempt.holding) in yielding:
+            priority = attempt.request.priority
+            # Within a band, only a stream is paused, since that throws none of its answer away.
+            allowed = attempt.delivering if priority == request.priority else priority < 0
+            if allowed and (ticket := tickets[attempt.request.id]).pausable:
+                found.append(ticket)
+    return found
 
 
 def _overflowing(replica: ReplicaLoad) -> bool:

@@ -250,6 +250,13 @@ class Band:
         chosen = self.rules.fairness.select_queue(self._fairness_state, self.backlogged)
         return self.backlogged[chosen.tenant].first
 
+    def flow_of(self, ticket: Ticket) -> FlowQueue:
+        return self.flows[ticket.request.tenant]
+
+    def share_of(self, ticket: Ticket) -> float:
+        """Return the fair share that the fairness policy gives a queued request's flow."""
+        return self.rules.fairness.share(self._fairness_state, self.flow_of(ticket))
+
     def enqueue(self, ticket: Ticket) -> FlowQueue:
         request = ticket.request
         flow = self.flows.get(request.tenant) or self._open(request.tenant)

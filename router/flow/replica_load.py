@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Reversible, Sequence
 
 from msgspec import Struct
 
-from policies import Reading, Request
+from policies import Holding, Reading, Request
+from router.engine_protocol import YIELD_RATIO, EngineReport, usage
 from router.flow.events import Endpoint
 
 ASSUMED_KV_CAPACITY = 500_000  # tokens, for an engine that does not say
+ASSUMED_MAX_SEQUENCES = 1024  # likewise
 MAX_INDEXED_BLOCKS = 65_536
 
 
@@ -23,11 +26,16 @@ class ReplicaLoad:
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
+        self.report: EngineReport | None = None  # its scheduler plugin's latest
+        self.has_plugin = False
         self.describe(endpoint)
         self.reading: Reading | None = None
         self.updates = 0  # rises whenever one of its attempts makes progress
         self.in_flight = self.sequences = self.unanswered = 0
         self.tokens = self.prefill_tokens = self.unseen_tokens = 0
+        self.holdings: dict[tuple[int, str], FlowHolding] = {}  # by priority and tenant
+        self._protected = 0  # attempts that are light, or outrank others
+        self._pacing = False  # as of the last report
         self._attempts: dict[int, AttemptLoad] = {}
         self._prefixes = PrefixIndex()
         self.cached_tokens: Callable[[Request], int] = self._prefixes.cached_tokens
@@ -41,6 +49,52 @@ class ReplicaLoad:
     def busy(self) -> bool:
         return bool(self._attempts)
 
+    @property
+    def paced(self) -> bool:
+        return self._pacing or self._protected > 0
+
+    def usage(self, tokens: int, sequences: int) -> float:
+        """Return the share of this replica that so many tokens and sequences take."""
+        slots = self.max_sequences or ASSUMED_MAX_SEQUENCES
+        return usage(tokens, sequences, self._prefixes.capacity, slots)
+
+    def yielding_to(self, request: Request) -> list[FlowHolding]:
+        """Return the holdings of lower bands, and of tenants far over an `owed` request's own."""
+        bar = math.inf
+        if request.owed:
+            own = self.holdings.get((request.priority, request.tenant)) or Holding()
+            tokens = own.tokens + request.input_tokens
+            bar = (
+                YIELD_RATIO * self.usage(tokens, own.sequences + request.sequences) / request.share
+            )
+        return [
+            each
+            for (priority, _), each in self.holdings.items()
+            if priority < request.priority
+            or (
+                priority == request.priority
+                and self.usage(each.tokens, each.sequences) >= bar * each.share > 0
+            )
+        ]
+
+    def ahead_of(self, request: Request) -> Holding | None:
+        yielding = self.yielding_to(request)
+        if not yielding:
+            return None
+        ahead = Holding(self.tokens, self.sequences, self.prefill_tokens + self.unseen_tokens)
+        for each in yielding:
+            ahead.tokens -= each.tokens
+            ahead.sequences -= each.sequences
+            ahead.prefill_tokens -= each.prefill_tokens
+        return ahead
+
+    def take_report(self, report: EngineReport | None) -> None:
+        """Keep the scheduler plugin's latest report, or with None note that it has stopped."""
+        self._pacing = bool(report and self.report and report.paced_steps > self.report.paced_steps)
+        self.report = report
+        self.has_plugin = report is not None
+        self.describe(self.endpoint)
+
     def describe(self, endpoint: Endpoint) -> None:
         """Take on an endpoint's description, keeping the load."""
         self.endpoint = endpoint
@@ -48,14 +102,22 @@ class ReplicaLoad:
         self.name = endpoint.name
         self.stage = endpoint.stage
         self.group = endpoint.group
-        self.max_sequences = endpoint.max_sequences
+        self.max_sequences = self.report.max_sequences if self.report else endpoint.max_sequences
 
     def reserve(self, attempt_id: int, request: Request, now: float) -> AttemptLoad:
         """Count a new attempt, and assume that its prompt is cached here from now on."""
-        attempt = AttemptLoad(attempt_id, request, self, now, request.input_tokens)
+        key = request.priority, request.tenant
+        holding = self.holdings.get(key) or self.holdings.setdefault(key, FlowHolding())
+        holding.share = request.share
+        holding.attempts += 1
+        if request.light or request.outranks:
+            self._protected += 1
+        attempt = AttemptLoad(attempt_id, request, self, now, holding, request.input_tokens)
         attempt.prefill_tokens = max(request.input_tokens - self.cached_tokens(request), 1)
         if self.stage != "prefill":
-            shows_first_token = request.streamed or request.max_output_tokens in (0, 1)
+            shows_first_token = (
+                request.streamed or self.has_plugin or request.max_output_tokens in (0, 1)
+            )
             attempt.watched = shows_first_token and self.stage == "whole"
         if request.prefix_hashes:
             self._prefixes.add(request)
@@ -65,7 +127,9 @@ class ReplicaLoad:
 
     def advance(self, attempt: AttemptLoad, input_tokens: int, output_tokens: int) -> None:
         """Count an attempt's new token totals. The first call marks the end of its prefill."""
-        self.tokens += input_tokens + output_tokens - attempt.input_tokens - attempt.output_tokens
+        growth = input_tokens + output_tokens - attempt.input_tokens - attempt.output_tokens
+        self.tokens += growth
+        attempt.holding.tokens += growth
         attempt.input_tokens = input_tokens
         attempt.output_tokens = output_tokens
         if not attempt.answering:
@@ -82,6 +146,12 @@ class ReplicaLoad:
     def release(self, attempt: AttemptLoad) -> None:
         del self._attempts[attempt.id]
         self._count(attempt, -1)
+        request = attempt.request
+        if request.light or request.outranks:
+            self._protected -= 1
+        attempt.holding.attempts -= 1
+        if not attempt.holding.attempts:
+            del self.holdings[request.priority, request.tenant]
 
     def observe(self, reading: Reading) -> None:
         """Keep a reading, and infer from it which prefills that cannot be watched have begun.
@@ -111,19 +181,31 @@ class ReplicaLoad:
 
     def _count(self, attempt: AttemptLoad, sign: int) -> None:
         """Add an attempt to the totals, or with a `sign` of -1 subtract it."""
-        self.tokens += sign * (attempt.input_tokens + attempt.output_tokens)
+        tokens = sign * (attempt.input_tokens + attempt.output_tokens)
+        self.tokens += tokens
+        attempt.holding.tokens += tokens
         if attempt.holds_slot:
             self.in_flight += sign
-            self.sequences += sign * attempt.request.sequences
+            sequences = sign * attempt.request.sequences
+            self.sequences += sequences
+            attempt.holding.sequences += sequences
         if not attempt.answering:
             self.unanswered += sign
             self._count_prefill(attempt, sign)
 
     def _count_prefill(self, attempt: AttemptLoad, sign: int) -> None:
+        attempt.holding.prefill_tokens += sign * attempt.prefill_tokens
         if attempt.watched:
             self.prefill_tokens += sign * attempt.prefill_tokens
         else:
             self.unseen_tokens += sign * attempt.prefill_tokens
+
+
+class FlowHolding(Holding, eq=False, gc=False):
+    """The part of a replica that one tenant holds in one band."""
+
+    share: float = 1.0  # that of its latest attempt
+    attempts: int = 0
 
 
 class AttemptLoad(Struct, eq=False):
@@ -133,6 +215,7 @@ class AttemptLoad(Struct, eq=False):
     request: Request
     replica: ReplicaLoad
     sent_at: float
+    holding: FlowHolding
     input_tokens: int
     output_tokens: int = 0
     prefill_tokens: int = 0
@@ -141,6 +224,9 @@ class AttemptLoad(Struct, eq=False):
     interrupted: bool = False
     # A finished prefill has given up its slot, but holds its tokens until decode takes them.
     holds_slot: bool = True
+    # Whether the front end has had output. A scheduler plugin can show it `answering` sooner.
+    delivering: bool = False
+    reported_output: int = 0  # what has been counted as service on the plugin's word alone
 
 
 class PrefixIndex:

@@ -206,7 +206,7 @@ class StateMachine:
         answer.interrupted = True
         if failed_on is not None:
             ticket.failed_on = failed_on
-        elif not answer.output_tokens:
+        elif ticket.output_tokens == ticket.request.resumed_at:
             ticket.restarts_left -= 1
         if ticket.output_tokens:
             ticket.weights_id = answer.replica.endpoint.weights_id
@@ -237,7 +237,7 @@ class StateMachine:
             if ticket.output_tokens and arrival.max_output_tokens is None:
                 charge.learn(ticket.output_tokens / (arrival.sequences or 1))
         if ticket.attempts:
-            if ticket.attempts[0].answering:  # learn only now: some engines count only at the end
+            if ticket.attempts[0].delivering:  # learn only now: some engines count only at the end
                 model.prompt_sizes.learn(arrival, ticket.input_tokens)
                 model.meter.answered(ticket.output_tokens)
             self._release_room(model, ticket, now)
@@ -325,6 +325,7 @@ class StateMachine:
             ticket.attempts.append(
                 model.pool.adopt(replica, attempt_id, ticket.request, written, now)
             )
+        ticket.attempts[0].delivering = written > 0
         if recovered.prefilled and len(ticket.attempts) > 1:
             model.pool.free_slot(ticket.attempts[1], now)
         ticket.output_tokens = recovered.output_tokens

@@ -124,7 +124,7 @@ class Ticket(Struct, eq=False):
         """Whether this running request may be paused, and could be continued afterwards."""
         if self.restarts_left <= 0:
             return False
-        return self.arrival.resumable or not (self.output_tokens or self.attempts[0].answering)
+        return self.arrival.resumable or not (self.output_tokens or self.attempts[0].delivering)
 
     @property
     def used_tokens(self) -> tuple[int, int]:

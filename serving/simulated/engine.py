@@ -55,7 +55,7 @@ class RealTimeEngine:
         await asyncio.sleep(FRONT_END_MS * self._seconds_per_ms)
         tokens: asyncio.Queue[int] = asyncio.Queue()
         for index, sequence in enumerate(sequences):
-            self.scheduler.add(sequence)
+            self.scheduler.add(sequence, asyncio.get_running_loop().time())
             self._listeners[sequence] = partial(tokens.put_nowait, index)
         self._changed.set()
         output_tokens = sum(each.max_length - each.prompt_tokens for each in sequences)
@@ -77,7 +77,7 @@ class RealTimeEngine:
     async def _run_until_idle(self) -> None:
         now = asyncio.get_running_loop().time
         due = now()
-        while step := self.scheduler.begin_step():
+        while step := self.scheduler.begin_step(now()):
             due = max(due, now() - MAX_CATCH_UP_SECONDS) + step.ms * self._seconds_per_ms
             await asyncio.sleep(due - now())
             for sequence in self.scheduler.end_step(step):

@@ -10,13 +10,19 @@ Each step has a budget of tokens:
    a slot, or room for all its tokens.
 4. Every sequence that has computed all its tokens so far emits one more.
 
+With an `Arbiter`, which is Sluice's scheduler plugin, each step first follows its plan.
+
 The caller keeps the time: `begin_step`, let `step.ms` pass, `end_step`. It may add and abort
 sequences at any point.
 """
 
+import bisect
 from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field
+
+from router.engine_protocol import UNRANKED, EngineReport, Rank
+from serving.arbiter import Arbiter, Plan
 
 # How long vLLM takes to serve Llama-3.1-8B, in 16 bits, on one H100 80 GB. The costs of a token
 # follow from the hardware. The two fixed costs, STEP_MS and FRONT_END_MS, were matched by hand to
@@ -51,6 +57,8 @@ class SchedulerLimits:
     block_size: int = 16
     num_blocks: int = 29_205
     prefix_caching: bool = True
+    max_loras: int = 1  # the adapters that one step can use
+    by_priority: bool = False  # vLLM's `--scheduling-policy priority`
 
     @property
     def kv_tokens(self) -> int:
@@ -65,6 +73,7 @@ class Sequence:
     """
 
     __slots__ = (
+        "adapter",
         "block_hashes",
         "blocks",
         "cached_blocks",
@@ -73,9 +82,13 @@ class Sequence:
         "ended",
         "keep_blocks",
         "length",
+        "lost",
         "max_length",
+        "preemptions",
         "prefilled",
         "prompt_tokens",
+        "rank",
+        "waiting_since",
     )
 
     def __init__(
@@ -86,7 +99,11 @@ class Sequence:
         *,
         prefilled: bool = False,
         keep_blocks: bool = False,
+        rank: Rank = UNRANKED,
+        adapter: str | None = None,
     ) -> None:
+        self.rank = rank
+        self.adapter = adapter
         self.prompt_tokens = prompt_tokens
         self.max_length = prompt_tokens + output_tokens
         self.block_hashes = list(block_hashes)
@@ -99,6 +116,9 @@ class Sequence:
         self.cached_blocks = 0  # how many of those, from the first, are in the prefix cache
         self.cached_tokens: int | None = None  # its prefix cache hit, when first admitted
         self.ended = False
+        self.preemptions = 0
+        self.lost = 0  # the tokens that it had computed when it was last preempted
+        self.waiting_since = 0.0
 
     @property
     def generated(self) -> int:
@@ -129,22 +149,36 @@ class SchedulerTotals:
     preemptions: int = 0
     queried_tokens: int = 0  # looked up in the prefix cache
     hit_tokens: int = 0  # found there
+    recomputed_tokens: int = 0  # computed a second time, after a preemption
 
 
 class Scheduler:
     """Decides which sequences each step computes, by the rules in the module's docstring."""
 
-    def __init__(self, limits: SchedulerLimits) -> None:
+    def __init__(self, limits: SchedulerLimits, arbiter: Arbiter[Sequence] | None = None) -> None:
         self.limits = limits
+        self.arbiter = arbiter
         self.pool = BlockPool(limits.num_blocks, limits.block_size, limits.prefix_caching)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.totals = SchedulerTotals()
+        self.deferred = 0  # the waiting sequences that the last step had no adapter slot for
+        self.max_sequences = limits.max_num_seqs
+        self.max_step_tokens = limits.max_num_batched_tokens
+        self.kv_capacity = limits.kv_tokens
+        self._budget = 0  # the tokens that the step being made may have
+        self._now = 0.0
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, now: float = 0.0) -> None:
         if not 0 < sequence.prompt_tokens < sequence.max_length <= self.limits.kv_tokens:
             raise ValueError("a sequence needs a prompt and an output that fit in KV memory")
-        self.waiting.append(sequence)
+        sequence.waiting_since = now
+        if self.limits.by_priority:
+            bisect.insort(self.waiting, sequence, key=_by_priority)
+        else:
+            self.waiting.append(sequence)
+        if self.arbiter:
+            self.arbiter.added(sequence)
 
     def abort(self, sequence: Sequence) -> None:
         """Drop a sequence, waiting or running. This also frees the blocks of `keep_blocks`."""
@@ -152,19 +186,50 @@ class Scheduler:
             sequence.ended = True
             holder = self.running if sequence.blocks else self.waiting
             holder.remove(sequence)
+            if self.arbiter:
+                self.arbiter.removed(sequence)
         self.pool.release(sequence)
 
-    def begin_step(self) -> Step | None:
+    def begin_step(self, now: float = 0.0) -> Step | None:
         """Return the next step, or None if nothing can run until an `add` or an `abort`."""
-        step = Step()
-        preemptions_before = self.totals.preemptions
-        self._continue_running(step)
-        if self.totals.preemptions == preemptions_before:
-            self._admit_waiting(step)
+        self._now = now
+        plan = self.arbiter.plan(self, now) if self.arbiter else None
+        if plan:
+            self._follow(plan)
+        step = self._make_step(plan)
+        if plan and not step.tokens:
+            step = self._make_step(None)
         return step if step.tokens else None
+
+    def report(self, now: float, force: bool = False) -> EngineReport | None:
+        """Return the arbiter's report, if one is due."""
+        return self.arbiter.report(self, now, force) if self.arbiter else None
+
+    @property
+    def kv_usage(self) -> float:
+        return self.pool.usage
+
+    @property
+    def spare_blocks(self) -> int:
+        blocks_for = self.pool.blocks_for
+        return self.pool.free - sum(blocks_for(each.length) - each.blocks for each in self.running)
+
+    def blocks_to_start(self, sequence: Sequence) -> int | None:
+        if sequence.adapter and not self._has_adapter_slot(sequence, self._adapters()):
+            return None
+        return self.pool.lacking(sequence)
+
+    def blocks_freed_by(self, sequence: Sequence) -> int:
+        return self.pool.blocks_for(sequence.length) - self.pool.shared_blocks(sequence)
 
     def end_step(self, step: Step) -> list[Sequence]:
         """Return the sequences that emit a token. Those for which it is the last have `ended`."""
+        if self.arbiter:
+            # The arbiter compares only times of steps, so the model's own will do at any `speed`.
+            seconds = step.ms / 1000
+            self.arbiter.step_times.observe(
+                step.tokens, step.decode_context, step.prefill_pairs, seconds
+            )
         emitting = [sequence for sequence in step.caught_up if not sequence.ended]
         for sequence in emitting:
             if sequence.length == sequence.prompt_tokens:
@@ -175,30 +240,83 @@ class Scheduler:
         self.totals.generated_tokens += len(emitting)
         return emitting
 
-    def _continue_running(self, step: Step) -> None:
-        # Preemption pops from the end of this list, which is safe: the loop has not passed there.
+    def _follow(self, plan: Plan[Sequence]) -> None:
+        for sequence in plan.preempted:
+            self._preempt(sequence)
+        self.running = plan.running
+        self.waiting = deque(plan.waiting)
+
+    def _make_step(self, plan: Plan[Sequence] | None) -> Step:
+        step = Step()
+        self._budget = plan.max_tokens if plan else self.limits.max_num_batched_tokens
+        preemptions_before = self.totals.preemptions
+        self._continue_running(step, plan.skipped if plan else ())
+        if self.totals.preemptions == preemptions_before:
+            self._admit_waiting(step, plan.max_started if plan else len(self.waiting))
+        return step
+
+    def _continue_running(self, step: Step, skipped: Container[Sequence]) -> None:
+        # Preemption removes from this list, which is safe: the loop has not passed there.
         for sequence in self.running:
+            if step.tokens >= self._budget:
+                return
+            if skipped and sequence in skipped:
+                continue
             while not self._compute(sequence, step):
-                if self._preempt_newest() is sequence:
+                victim = self.running.pop(self._victim_index(sequence))
+                self._preempt(victim)
+                if self.limits.by_priority:
+                    bisect.insort_left(self.waiting, victim, key=_by_priority)
+                else:
+                    self.waiting.appendleft(victim)
+                if victim is sequence:
                     return
 
-    def _admit_waiting(self, step: Step) -> None:
+    def _victim_index(self, lacking: Sequence) -> int:
+        """Return whom to preempt for a block: the newest, or the newest of the lowest priority."""
+        if not self.limits.by_priority:
+            return -1
+        later = range(self.running.index(lacking), len(self.running))
+        return max(later, key=lambda index: (_by_priority(self.running[index]), index))
+
+    def _admit_waiting(self, step: Step, most: int) -> None:
+        deferred = []
+        adapters = None
         while (
             self.waiting
-            and step.tokens < self.limits.max_num_batched_tokens
+            and most > 0
+            and step.tokens < self._budget
             and len(self.running) < self.limits.max_num_seqs
-            and self.pool.admit(self.waiting[0])
         ):
-            sequence = self.waiting.popleft()
-            self._start(sequence)
+            sequence = self.waiting[0]
+            if sequence.adapter:
+                adapters = adapters or self._adapters()
+                if not self._has_adapter_slot(sequence, adapters):
+                    deferred.append(self.waiting.popleft())
+                    continue
+                adapters.add(sequence.adapter)
+            if not self.pool.admit(sequence):
+                break
+            most -= 1
+            self._start(self.waiting.popleft())
             self._compute(sequence, step)
+        self.deferred = len(deferred)
+        self.waiting.extendleft(reversed(deferred))
+
+    def _adapters(self) -> set[str]:
+        return {sequence.adapter for sequence in self.running if sequence.adapter}
+
+    def _has_adapter_slot(self, sequence: Sequence, adapters: set[str]) -> bool:
+        return sequence.adapter in adapters or len(adapters) < self.limits.max_loras
 
     def _start(self, sequence: Sequence) -> None:
         """Make an admitted sequence a running one, which skips the tokens that are cached."""
         self.running.append(sequence)
         sequence.computed = sequence.blocks * self.limits.block_size
         if sequence.cached_tokens is not None:
-            return  # it is back from a preemption, and has been counted already
+            # It is back from a preemption, and has been counted already.
+            self.totals.recomputed_tokens += max(sequence.lost - sequence.computed, 0)
+            return
         sequence.cached_tokens = sequence.computed
         self.totals.queried_tokens += sequence.prompt_tokens
         self.totals.hit_tokens += sequence.computed
@@ -212,8 +330,8 @@ class Scheduler:
         """
         past = sequence.computed
         chunk = sequence.length - past
-        if step.tokens + chunk > self.limits.max_num_batched_tokens:
-            chunk = self.limits.max_num_batched_tokens - step.tokens
+        if step.tokens + chunk > self._budget:
+            chunk = self._budget - step.tokens
         end = past + chunk
         if end >= sequence.blocks * self.limits.block_size and not self.pool.grow(sequence, end):
             return False
@@ -227,19 +345,26 @@ class Scheduler:
             step.caught_up.append(sequence)
         return True
 
-    def _preempt_newest(self) -> Sequence:
-        sequence = self.running.pop()
+    def _preempt(self, sequence: Sequence) -> None:
         self.pool.release(sequence)
-        self.waiting.appendleft(sequence)
+        sequence.lost = sequence.computed
+        sequence.computed = 0
+        sequence.preemptions += 1
+        sequence.waiting_since = self._now
         self.totals.preemptions += 1
-        return sequence
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.ended = True
         self.running.remove(sequence)
         self.totals.finished += 1
+        if self.arbiter:
+            self.arbiter.removed(sequence)
         if not sequence.keep_blocks:
             self.pool.release(sequence)
+
+
+def _by_priority(sequence: Sequence) -> int:
+    return -sequence.rank.priority
 
 
 class BlockPool:
@@ -268,6 +393,17 @@ class BlockPool:
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
+
+    def lacking(self, sequence: Sequence) -> int:
+        """Return the free blocks that a waiting sequence needs, for all of its tokens so far."""
+        already_held = sum(block in self._references for block in self._cached_prefix(sequence))
+        return self.blocks_for(sequence.length) - already_held
+
+    def shared_blocks(self, sequence: Sequence) -> int:
+        """Return how many of a sequence's blocks another also holds. They are its first ones."""
+        cached = range(sequence.cached_blocks)
+        hashes = sequence.block_hashes
+        return bisect.bisect(cached, False, key=lambda index: self._references[hashes[index]] < 2)
 
     def admit(self, sequence: Sequence) -> bool:
         """Give a sequence its cached prefix. Return False if the rest of it would not fit."""

@@ -62,7 +62,7 @@ def simulate(
         front_end,
         model_config,
         counts,
-        lambda options: VirtualEngine(clock, options, delay, report_every),
+        lambda options, has_plugin: VirtualEngine(clock, options, has_plugin, delay, report_every),
     )
     autoscaled = model_config.autoscaled and replicas is None
     if autoscaled:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 
+from router.flow.events import Dispatch
 from serving.simulated.scheduler import Sequence
 from serving.simulation.virtual_engine import Listener, VirtualEngine
 from serving.simulation.workload import Request
@@ -15,9 +16,14 @@ class VirtualCall:
     """
 
     def __init__(
-        self, attempt: int, request: Request, engine: VirtualEngine, previous: "VirtualCall | None"
+        self,
+        dispatch: Dispatch,
+        request: Request,
+        engine: VirtualEngine,
+        previous: "VirtualCall | None",
     ) -> None:
-        self.attempt = attempt  # the core's id for it
+        self.attempt = dispatch.answer.attempt  # the core's id for it
+        self._rank = dispatch.rank
         self.earlier_output: int = previous.delivered if previous else 0
         self.delivered: int = self.earlier_output  # the tokens that the client has, in all
         self._request = request
@@ -70,7 +76,9 @@ class VirtualCall:
 
     def _sequence(self, engine: VirtualEngine, output_tokens: int) -> Sequence:
         hashes = _shared_hashes(self._request, engine.scheduler.limits.block_size)
-        return Sequence(self._request.input_tokens + self.earlier_output, output_tokens, hashes)
+        return Sequence(
+            self._request.input_tokens + self.earlier_output, output_tokens, hashes, rank=self._rank
+        )
 
 
 def prompt_hashes(request: Request, number: int, block_tokens: int) -> tuple[int, ...]:

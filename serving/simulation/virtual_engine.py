@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 from policies import Reading
+from router.engine_protocol import EngineReport
+from serving.arbiter import Arbiter
 from serving.simulated.options import Options
 from serving.simulated.scheduler import FRONT_END_MS, Scheduler, Sequence, Step
 from serving.simulation.virtual_clock import VirtualClock
@@ -14,9 +16,15 @@ class VirtualEngine:
     """An engine at the far end of a connection, which takes `delay` seconds each way."""
 
     def __init__(
-        self, clock: VirtualClock, options: Options, delay: float, report_every: int
+        self,
+        clock: VirtualClock,
+        options: Options,
+        has_plugin: bool,
+        delay: float,
+        report_every: int,
     ) -> None:
-        self.scheduler = Scheduler(options.limits)
+        self.scheduler = Scheduler(options.limits, Arbiter() if has_plugin else None)
+        self._on_report: Callable[[EngineReport], None] | None = None
         self.context_length = options.context_length
         self._clock = clock
         self._delay = delay
@@ -43,17 +51,30 @@ class VirtualEngine:
     def read_metrics(self, reply: Callable[[Reading], None]) -> None:
         self._clock.after(self._delay, self._send_metrics, self._clock.now, reply)
 
+    def read_reports(self, on_report: Callable[[EngineReport], None]) -> None:
+        """Have each of the scheduler plugin's reports sent, if the engine has one."""
+        self._on_report = on_report
+        self._send_report(force=True)
+
+    def _send_report(self, force: bool = False) -> None:
+        if self._on_report and (report := self.scheduler.report(self._clock.now, force)):
+            self._clock.after(self._delay, self._on_report, report)
+
     def _send_metrics(self, asked_at: float, reply: Callable[[Reading], None]) -> None:
         scheduler = self.scheduler
         reading = Reading(
-            asked_at, len(scheduler.waiting), scheduler.pool.usage, scheduler.limits.kv_tokens
+            asked_at,
+            len(scheduler.waiting),
+            scheduler.pool.usage,
+            scheduler.limits.kv_tokens,
+            scheduler.deferred,
         )
         self._clock.after(self._delay, reply, reading)
 
     def _add(self, sequence: Sequence) -> None:
         if sequence in self._inbound:
             self._inbound.remove(sequence)
-            self.scheduler.add(sequence)
+            self.scheduler.add(sequence, self._clock.now)
             self._wake()
 
     def _drop(self, sequence: Sequence) -> None:
@@ -70,7 +91,7 @@ class VirtualEngine:
             self._clock.after(0, self._begin_step)  # after all that comes at this same moment
 
     def _begin_step(self) -> None:
-        if step := self.scheduler.begin_step():
+        if step := self.scheduler.begin_step(self._clock.now):
             self._clock.after(step.ms * self._seconds_per_ms, self._end_step, step)
         else:
             self._stepping = False
@@ -85,6 +106,7 @@ class VirtualEngine:
         ]
         if reports:
             self._clock.after(self._delay, self._deliver, reports)
+        self._send_report()
         self._begin_step()
 
     def _deliver(self, reports: list[tuple[Sequence, int, bool]]) -> None:

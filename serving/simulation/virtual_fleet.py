@@ -44,7 +44,7 @@ class VirtualFleet:
         front_end: VirtualFrontEnd,
         model: Model,
         counts: Counts,
-        new_engine: Callable[[Options], VirtualEngine],
+        new_engine: Callable[[Options, bool], VirtualEngine],
     ) -> None:
         self.decisions: list[tuple[float, Decision]] = []
         self.engines: list[VirtualEngine] = []  # including those that are gone
@@ -112,7 +112,7 @@ class VirtualFleet:
         for slot in wanted:
             if slot not in self._slots:
                 endpoint, options = _describe_replica(self._model, *slot, started_at=now)
-                engine = self._new_engine(options)
+                engine = self._new_engine(options, _has_plugin(self._model, slot[1]))
                 self.engines.append(engine)
                 self._slots[slot] = _Replica(endpoint, engine, now, now + self._cold_start)
         self._publish()
@@ -139,6 +139,11 @@ def first_counts(model: Model, groups: int | None) -> Counts:
     if groups is None:
         groups = len(set(model.endpoints)) if model.endpoints else counts.groups
     return Counts(groups, counts.roles)
+
+
+def _has_plugin(model: Model, role_name: str) -> bool:
+    role = next(role for role in model.roles if role.name == role_name)
+    return role.scheduler_plugin and role.kind != "command" and not model.endpoints
 
 
 def _describe_replica(

@@ -9,12 +9,14 @@ from policies import Reading
 from policies.faults import Fault, Faults
 from router.config.routing import Objective, RouterConfig
 from router.driver import CoreDriver
+from router.engine_protocol import EngineReport
 from router.flow.core import FlowCore
 from router.flow.events import (
     Arrival,
     Command,
     Dispatch,
     Endpoint,
+    EngineReported,
     Finished,
     MetricsSeen,
     Outcome,
@@ -77,6 +79,7 @@ class VirtualFrontEnd:
             if endpoint.id not in self._engines:
                 self._engines[endpoint.id] = engine
                 self._schedule_reading(endpoint.id, read_at=-math.inf)
+                engine.read_reports(partial(self._on_report, endpoint.id))
 
     def is_busy(self, endpoint: Endpoint) -> bool:
         replica = self._snapshots.replica(self._model_name, endpoint.id)
@@ -169,7 +172,7 @@ class VirtualFrontEnd:
         ):
             self._end(number, Outcome.INVALID)
             return
-        call = VirtualCall(dispatch.answer.attempt, request, engine, self._paused.pop(number, None))
+        call = VirtualCall(dispatch, request, engine, self._paused.pop(number, None))
         self._running[number] = call
         if prefill:
             call.prefill(prefill, then=partial(self._prefilled, number, call))
@@ -245,3 +248,6 @@ class VirtualFrontEnd:
     def _on_reading(self, endpoint: str, reading: Reading) -> None:
         self._driver.handle(MetricsSeen(self._model_name, endpoint, reading))
         self._schedule_reading(endpoint, reading.at)
+
+    def _on_report(self, endpoint: str, report: EngineReport) -> None:
+        self._driver.handle(EngineReported(self._model_name, endpoint, report))

@@ -253,7 +253,10 @@ def _shape_step(
     plan: Plan[J], starting: list[J], protected: set[_FlowKey], cost: StepCost | None, step: int
 ) -> None:
     """Order the step so that protected jobs come first, and cut it to their pace."""
-    own_decodes, own_prefills, decodes, prefills = [], [], [], []
+    own_decodes: list[J] = []
+    own_prefills: list[J] = []
+    decodes: list[J] = []
+    prefills: list[J] = []
     for job in plan.running:
         is_decoding = job.length - job.computed <= 1
         if (job.rank.priority, job.rank.flow) in protected:

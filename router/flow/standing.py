@@ -79,7 +79,7 @@ class Standings:
         return Rank(
             request.id,
             request.priority,
-            xxhash.xxh3_64_intdigest(request.tenant) >> 1,
+            xxhash.xxh3_64_intdigest(request.tenant.encode()) >> 1,
             request.share,
             standing,
             pinned,

@@ -93,7 +93,7 @@ paths:
 
   /admin/status:
     get: &admin
-      summary: Queues and replicas
+      summary: Queues, replicas and their scheduler plugins
       security: [{adminToken: []}]
       responses: *json
   /admin/overview:

@@ -30,7 +30,7 @@ from router.table import AdminReply, FleetLink, Report, Table
 from router.telemetry.explain import RecentRequests
 from router.telemetry.history import History
 from router.telemetry.metrics import Metrics, ScalingMetrics
-from router.telemetry.status import FaultReport, LimitReport, describe_models
+from router.telemetry.status import FaultReport, LimitReport, SchedulerPluginReport, describe_models
 from router.timings import DEFAULT_TIMINGS, Timings
 from router.usage.budgets import BudgetLoader
 from router.usage.ledger import UsageLedger
@@ -68,10 +68,11 @@ class Router:
 
         self.metrics = Metrics(snapshots, self._open_records)
         self.recent = RecentRequests(snapshots, self._open_records, self.clock, timings)
-        self.history = History(snapshots, self.clock, timings)
+        self.history = History(snapshots, self.engines.plugin_totals, self.clock, timings)
         self._limits = LimitReport(snapshots)
         self._scaling = ScalingMetrics()
         self._faults = FaultReport(snapshots)
+        self._scheduler_plugins = SchedulerPluginReport(self.engines)
         self.usage = UsageLedger(ledger) if ledger else None
         self._budgets = BudgetLoader(self.driver, self.usage)
 
@@ -153,7 +154,11 @@ class Router:
             status["gateways"] = self.gateways.describe()
         if self.usage:
             status["usage"] = self.usage.status()
-        status["warnings"] = [*fleet.get("warnings", ()), *self._faults.warnings(self.clock.now)]
+        status["warnings"] = [
+            *fleet.get("warnings", ()),
+            *self._faults.warnings(self.clock.now),
+            *self._scheduler_plugins.warnings(),
+        ]
         status["limits"] = self._limits.status()
         status["models"] = describe_models(self.snapshots, self.engines, fleet["models"])
         return status
@@ -169,6 +174,7 @@ class Router:
             gauge.set_function(self.gateways.count_in_sync)
         registry.register(self._scaling)
         registry.register(self._faults)
+        registry.register(self._scheduler_plugins)
 
     def _configure(self, config: RouterConfig) -> None:
         self.front.configure(config)

@@ -55,6 +55,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The usage ledger cannot be written, and a restart would lose what waits in memory.
+      - alert: SluiceSchedulerPluginFailed
+        expr: sluice_scheduler_plugins{state="failed"} > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The scheduler plugin has failed in an engine of {{ $labels.model }}. See `sluice status`.
       - alert: SluicePluginFailing
         # A series begins at its first failure, which `increase` cannot see.
         expr: >-

@@ -18,6 +18,7 @@ from router.engines.readings import parse_metrics
 from router.engines.reports import (
     GARBLED,
     MAX_REPORT_BYTES,
+    PluginState,
     PluginStatus,
     PluginTotals,
     parse_report,
@@ -319,9 +320,9 @@ class EngineMonitor:
         """Give the core a sound report, or tell it that those have stopped."""
         before = self.plugin.state
         self.plugin.note(report)
-        if self.plugin.state == "on":
+        if self.plugin.state is PluginState.ON:
             self._driver.handle(EngineReported(self._model_name, self.engine.id, report))
-        elif before == "on":
+        elif before is PluginState.ON:
             self._driver.handle(EngineReported(self._model_name, self.engine.id, None))
 
     async def _check_for_hang(self) -> None:

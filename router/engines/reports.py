@@ -1,7 +1,7 @@
 """Checks the reports of an engine's scheduler plugin, and keeps what operators see of them."""
 
+import enum
 from dataclasses import dataclass
-from typing import Literal
 
 import msgspec
 
@@ -52,6 +52,14 @@ def _one_line(text: str) -> str:
     return "".join(c if c.isprintable() else " " for c in text[:MAX_FAULT_LENGTH]).strip()
 
 
+class PluginState(enum.StrEnum):
+    """Whether an engine runs the scheduler plugin."""
+
+    ON = "on"
+    OFF = "off"  # it gives no reports
+    FAILED = "failed"
+
+
 @dataclass(slots=True)
 class PluginTotals:
     """What the plugins in one model's engines have done while this Router has watched them."""
@@ -64,7 +72,7 @@ class PluginStatus:
     """Whether one engine's scheduler plugin works, going by its reports."""
 
     def __init__(self, totals: PluginTotals) -> None:
-        self.state: Literal["on", "off", "failed"] = "off"
+        self.state = PluginState.OFF
         self.fault: str | None = None  # while it has failed
         self._totals = totals
         self._counted: EngineReport | None = None  # the last sound report
@@ -73,11 +81,11 @@ class PluginStatus:
         """Take in a report. None means that the engine gives none."""
         self.fault = report.fault if report else None
         if not report:
-            self.state = "off"
+            self.state = PluginState.OFF
         elif report.fault:
-            self.state = "failed"
+            self.state = PluginState.FAILED
         else:
-            self.state = "on"
+            self.state = PluginState.ON
             self._count(report)
 
     def _count(self, report: EngineReport) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from router.clock import Clock
+from router.engine_protocol import Standing
 from router.flow.events import WaitSpan
 from router.flow.snapshots import Snapshots
 from router.request.record import EarlyRejection, RequestRecord
@@ -179,6 +180,9 @@ def _explain_attempt(span: WaitSpan) -> Json:
         "replicas": dict(zip(("ready", "suitable", "withRoom"), span.choices, strict=True)),
         "inFlight": span.in_flight,
         "cachedTokens": span.cached_tokens,
+        "standing": Standing(span.standing).name.lower(),
+        "enginePreemptions": span.preemptions,
+        "paced": span.paced,
     }
 
 

@@ -8,10 +8,11 @@ import asyncio
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from router.clock import Clock
+from router.engines.reports import PluginTotals
 from router.flow.snapshots import CongestionSnapshot, RequestSnapshot, Snapshots, State
 from router.request.record import RequestRecord
 from router.telemetry.flow_stats import Flows, FlowStats, bucket_of, keep_busiest, percentile
@@ -30,6 +31,9 @@ class HistorySample:
     seconds: float
     flows: Flows
     pressures: dict[str, float]
+    # What its engines' scheduler plugins did in the step.
+    preemptions: int
+    paced_steps: int
 
 
 class ModelHistory:
@@ -37,6 +41,7 @@ class ModelHistory:
 
     def __init__(self, timings: Timings) -> None:
         self.unsampled: Flows = {}
+        self.plugin_totals = PluginTotals()  # as they were at the last sample
         # The latest samples in full, from which the overview computes its figures.
         self.samples: deque[HistorySample] = deque(maxlen=timings.history_recent)
         # A longer run of samples, each reduced to what the charts draw.
@@ -47,12 +52,17 @@ class History:
     """Records the requests that end, and samples every model at a fixed interval."""
 
     def __init__(
-        self, snapshots: Snapshots, clock: Clock, timings: Timings = DEFAULT_TIMINGS
+        self,
+        snapshots: Snapshots,
+        plugin_totals: Mapping[str, PluginTotals],
+        clock: Clock,
+        timings: Timings = DEFAULT_TIMINGS,
     ) -> None:
         self.timings = timings
         self.models: defaultdict[str, ModelHistory] = defaultdict(lambda: ModelHistory(timings))
         self.listed_tenants: Collection[str] = ()  # the tenants that the config names
         self._snapshots = snapshots
+        self._plugin_totals = plugin_totals  # by model
         self._clock = clock
         # The input and output tokens of each open request that earlier samples already hold.
         self._sampled_tokens: dict[int, tuple[int, int]] = {}
@@ -96,8 +106,14 @@ class History:
             congestion = self._snapshots.congestion(name, now)
             requests = self._snapshots.requests(name)
             self._add_open_requests(flows, requests, congestion, sampled_tokens, now)
+            before = model.plugin_totals
+            totals = model.plugin_totals = replace(self._plugin_totals.get(name, before))
             sample = HistorySample(
-                seconds, keep_busiest(flows, self.listed_tenants), congestion.pressures
+                seconds,
+                keep_busiest(flows, self.listed_tenants),
+                congestion.pressures,
+                max(totals.preemptions - before.preemptions, 0),
+                max(totals.paced_steps - before.paced_steps, 0),
             )
             model.samples.append(sample)
             model.points.append(_chart_point(sample, congestion.ready_replicas))

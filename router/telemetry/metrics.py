@@ -34,7 +34,7 @@ _ROLE_LABELS = ("model", "role")
 _COUNTERS = {
     "input_tokens": "Input tokens of answered requests.",
     "output_tokens": "Output tokens of answered requests.",
-    "pauses": "Attempts aborted to make room for a higher band.",
+    "pauses": "Attempts aborted to make room for a higher band, or for a tenant that is owed it.",
     "resumes": "Streams continued after a pause or a failure.",
 }
 _HISTOGRAMS = {
@@ -98,7 +98,7 @@ class Metrics(Collector):
                 totals.ttft_seconds.observe(record.ttft)
 
     def count_pause(self, record: RequestRecord) -> None:
-        """Count an attempt that was aborted to make room for a higher band."""
+        """Count an attempt that was aborted to make room for another request."""
         self._totals_for(record).pauses += 1
         self._epp.count_pause(record)
 

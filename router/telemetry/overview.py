@@ -67,11 +67,14 @@ def _describe_model(model: ModelHistory, name: str, config: RouterConfig) -> Jso
     total = FlowStats.total(flows.values())
     seconds = sum(sample.seconds for sample in model.samples)
     pressures = model.samples[-1].pressures
+    paced_steps = sum(sample.paced_steps for sample in model.samples)
     priorities = sorted({priority for priority, _ in flows}, reverse=True)
     return {
         **_headline(total, flows, pressures),
         **_figures(total, seconds),
         "pressures": pressures,
+        "enginePreemptions": sum(sample.preemptions for sample in model.samples),
+        "pacedStepsPerSecond": round(paced_steps / seconds, 1),
         "refusals": [
             {"reason": reason, "count": count, "meaning": _rejection_message(Outcome(reason))}
             for reason, count in total.rejections.items()

@@ -1,6 +1,7 @@
 """The Router's part of `/admin/status`: its queues, its tenants' limits, and plugins' faults.
 
-The fleet gives the rest. The limits and the faults are also served as metrics.
+The fleet gives the rest. The limits, the faults and the engines' scheduler plugins are also served
+as metrics.
 """
 
 import heapq
@@ -18,6 +19,7 @@ from policies.faults import Fault
 from router.clock import now
 from router.engines.client import EngineClient
 from router.engines.monitor import Engines
+from router.engines.reports import PluginState
 from router.flow.snapshots import (
     BandSnapshot,
     LimitSnapshot,
@@ -68,6 +70,7 @@ def describe_models(
             models[backend.model]["replicas"].append(replica)
         if replica:
             _add_load_and_health(replica, engine, snapshots)
+            replica["schedulerPlugin"] = engines.plugin(engine.id).state.value
     return models
 
 
@@ -108,6 +111,48 @@ def _add_load_and_health(replica: Json, engine: EngineClient, snapshots: Snapsho
         replica.update(state="ejected", message=engine.health.ejected_for)
     elif not engine.health.reachable:
         replica.update(state="unreachable", message=engine.problem)
+
+
+# The engines' scheduler plugins.
+
+
+class SchedulerPluginReport(Collector):
+    """Reports how the engines' scheduler plugins stand and what they have done."""
+
+    def __init__(self, engines: Engines) -> None:
+        self._engines = engines
+
+    def warnings(self) -> list[str]:
+        """Return one line for each engine whose plugin has failed."""
+        return [
+            f"The scheduler plugin of {engine.backend.endpoint.name} has failed: {fault}"
+            for engine in self._engines
+            if (fault := self._engines.plugin(engine.id).fault)
+        ]
+
+    def collect(self) -> Iterator[Metric]:
+        totals = self._engines.plugin_totals
+        states = {(model, state.value): 0 for model in totals for state in PluginState}
+        for engine in self._engines:
+            states[engine.backend.model, self._engines.plugin(engine.id).state] += 1
+        yield gauge(
+            "sluice_scheduler_plugins",
+            "Engines, by the state of their scheduler plugin.",
+            ("model", "state"),
+            states,
+        )
+        yield counter(
+            "sluice_engine_preemptions",
+            "Sequences that the scheduler plugin preempted inside an engine.",
+            ("model",),
+            {(model,): total.preemptions for model, total in totals.items()},
+        )
+        yield counter(
+            "sluice_engine_paced_steps",
+            "Engine steps that the scheduler plugin paced, to keep some answers quick.",
+            ("model",),
+            {(model,): total.paced_steps for model, total in totals.items()},
+        )
 
 
 # Tenants' limits.

@@ -20,9 +20,14 @@ _CHOICES = {
     "least-work": "of {withRoom} with room, none had less work",
     "picker": "chosen by {picker}, of {withRoom} with room",
 }
+# What the engine was told of its tenant, by an attempt's `standing`.
+_STANDINGS = {
+    "owed": "Its tenant was well under its fair share, so it could take room from others.",
+    "light": "Its tenant was light, so it could take room from others and have them slowed.",
+}
 # What came before an attempt that was not the first, by its `after`.
 _INTERRUPTIONS = {
-    "pause": "Paused, to make room for a higher band.",
+    "pause": "Paused, to make room for a higher band or for a tenant that was owed it.",
     "failure": "That attempt failed.",
     "restart": "Taken over by this Router, which did not see what came before.",
 }
@@ -106,8 +111,19 @@ def _attempt_lines(attempt: Json) -> Iterator[str]:
         cached = attempt["cachedTokens"]
         cache = f", and probably {cached} of the prompt's tokens cached" if cached else ""
         yield f"  It had {attempt['inFlight']} running{cache}."
+        yield from _engine_lines(attempt)
     elif attempt["replica"]:
         yield f"It was running on {attempt['replica']}."
+
+
+def _engine_lines(attempt: Json) -> Iterator[str]:
+    """Yield an attempt's standing in its engine, and what the scheduler plugin did to it."""
+    if standing := _STANDINGS.get(attempt.get("standing", "")):
+        yield f"  {standing}"
+    if count := attempt.get("enginePreemptions"):
+        yield f"  The engine preempted it {'once' if count == 1 else f'{count} times'}."
+    if attempt.get("paced"):
+        yield "  The engine slowed it, to keep other answers quick."
 
 
 def _duration(seconds: float) -> str:

@@ -100,7 +100,7 @@ def _render_fleet(model: Json) -> Iterator[RenderableType]:
         at = time.strftime("%H:%M:%S", time.localtime(decision["at"]))
         yield Text(f"{at} scaled {decision['text']}")
     yield _table(
-        ("Replica", "State", "Role revision", "GPUs", "In flight", "Note"),
+        ("Replica", "State", "Role revision", "GPUs", "In flight", "Plugin", "Note"),
         [_replica_row(replica) for replica in model["replicas"]],
     )
 
@@ -145,7 +145,9 @@ def _replica_row(replica: Json) -> tuple[object, ...]:
     revision = replica.get("revision", "")
     gpus = f"{replica['gpus']:g}" if "gpus" in replica else ""
     in_flight = replica.get("inFlight", "")
-    return replica["name"], replica["state"], revision, gpus, in_flight, replica_note(replica)
+    plugin = replica.get("schedulerPlugin", "")
+    note = replica_note(replica)
+    return replica["name"], replica["state"], revision, gpus, in_flight, plugin, note
 
 
 def watch(client: AdminClient, interval: float = WATCH_INTERVAL) -> None:
@@ -199,6 +201,9 @@ def _render_queues(name: str, model: Json, overview: Json) -> Iterator[Renderabl
     pressures = [f"{labels.get(key, key)} {value:.0%}" for key, value in model["pressures"].items()]
     yield plain(f"Saturation: {', '.join(pressures) or 'no replica is ready'}")
     yield Text(f"Queue depth: {_sparkline(model['history'][-SPARKLINE_POINTS:])}")
+    preempted, paced = model.get("enginePreemptions", 0), model.get("pacedStepsPerSecond", 0)
+    if preempted or paced:
+        yield Text(f"In the engines: {preempted:,} preempted, {paced:g} paced steps a second")
     rejected = ", ".join(f"{each['count']:,} {each['reason']}" for each in model["refusals"])
     yield Text(f"Refused in {_duration(overview['window'])}: {rejected or 'none'}\n")
     if rows := [row for band in model["bands"] for row in _watch_rows(band, labels)]:

@@ -7,6 +7,7 @@ const TONES = {
   ready: "good", complete: "good",
   failed: "bad", ejected: "bad", unreachable: "bad", restarting: "bad", stopped: "bad",
 };
+const PLUGIN_LOOKS = { on: "muted", off: "muted", failed: "chip.bad" };
 
 const chip = (state) => el(`span.chip.${TONES[state] ?? "warn"}`, state);
 
@@ -47,6 +48,7 @@ function replicaLine(replica) {
       replica.revision && el("code", replica.revision),
       chip(replica.state),
       replica.outdated && chip("outdated"),
+      replica.schedulerPlugin && el(`span.${PLUGIN_LOOKS[replica.schedulerPlugin]}`, `plugin ${replica.schedulerPlugin}`),
       replica.inFlight != null && el("span.muted", `${replica.inFlight} running`),
     ),
     note && el("p.muted", note.split("\n")[0]),

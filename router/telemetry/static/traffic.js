@@ -17,6 +17,8 @@ export function showTraffic(model, window, causeName, palette) {
     figure("TTFT p50", duration(model.ttftP50)),
     figure("TTFT p95", duration(model.ttftP95)),
     figure("Tokens a second", count(Math.round(model.tokensPerSecond))),
+    figure("Engine preemptions", count(model.enginePreemptions)),
+    figure("Paced steps a second", count(Math.round(model.pacedStepsPerSecond))),
   );
   const gauges = Object.entries(model.pressures).map(([cause, value]) =>
     el(

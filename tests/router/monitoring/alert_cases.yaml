@@ -99,3 +99,15 @@ tests:
             exp_annotations: {summary: often fails in pick for m. See `sluice status`.}
           - exp_labels: {severity: warning, model: m, plugin: once, method: pick}
             exp_annotations: {summary: once fails in pick for m. See `sluice status`.}
+  - interval: 1m
+    input_series:
+      - {series: 'sluice_scheduler_plugins{model="broken", state="failed"}', values: 1+0x20}
+      - {series: 'sluice_scheduler_plugins{model="blip", state="failed"}', values: 0+0x19 1}
+      - {series: 'sluice_scheduler_plugins{model="without", state="failed"}', values: 0+0x20}
+      - {series: 'sluice_scheduler_plugins{model="without", state="off"}', values: 1+0x20}
+    alert_rule_test:
+      - alertname: SluiceSchedulerPluginFailed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: broken, state: failed}
+            exp_annotations: {summary: The scheduler plugin has failed in an engine of broken. See `sluice status`.}

@@ -1,5 +1,6 @@
 """A flow core in virtual time, with a `History` that samples it only when a test says so."""
 
+from router.engines.reports import PluginTotals
 from router.flow.events import Outcome
 from router.request.record import RequestRecord
 from router.telemetry.history import History
@@ -17,7 +18,8 @@ class SampledRig(Rig):
         super().__init__(weights=weights, **settings)
         self.config = config()
         self.config.tenant_weights.update(weights or {})
-        self.history = History(self.core.snapshots, clock=self)
+        self.plugin_totals = PluginTotals()
+        self.history = History(self.core.snapshots, {MODEL: self.plugin_totals}, clock=self)
         self.history.listed_tenants = self.config.tenant_weights
 
     def end(self, tenant, request=-1, outcome=Outcome.COMPLETED, **fields):

@@ -1,4 +1,4 @@
-"""`sluice ui` and `sluice status --watch`, against a real router."""
+"""`sluice ui` and `sluice status`, against a real router."""
 
 import asyncio
 from types import SimpleNamespace
@@ -12,6 +12,7 @@ from serving.cli.client import AdminClient, AdminError
 from serving.cli.main import app
 from serving.cli.terminal import watch
 from tests.router.rig import TOKEN, model, until
+from tests.router.scripted import hang, report_line, stream
 
 
 @pytest.fixture
@@ -34,6 +35,19 @@ async def test_ui_gives_the_token_to_the_browser_and_prints_it_only_if_asked(
     monkeypatch.setenv(TOKEN_VARIABLE, "wrong")
     assert "token was refused" in (await sluice("ui")).stderr
     assert opened == [link]
+
+
+async def test_status_shows_each_scheduler_plugin_and_warns_of_a_fault(rig, sluice):
+    engines = on, _, failed = [await rig.scripted() for _ in range(3)]
+    on.reports = stream(report_line(), hang)
+    failed.reports = stream(report_line(fault="KeyError: 7"), hang)
+    await rig.start(*engines)
+    states = ["on", "off", "failed"]
+    await until(lambda: [rig.router.engines.plugin(each.name).state for each in engines] == states)
+    done = await sluice("status")
+    assert [line.split()[-1] for line in done.stdout.splitlines()[-4:]] == ["Note", *states]
+    assert "The scheduler plugin of e2 has failed: KeyError: 7" in done.stderr
+    assert [await rig.metric("scheduler_plugins", state=state) for state in states] == [1, 1, 1]
 
 
 async def test_watch_shows_who_waits_and_keeps_trying_while_the_app_is_away(

@@ -118,7 +118,7 @@ async def test_a_pause_is_explained(rig, cli):
         "tenant default, model chat, objective b, priority -1",
         "Sent at once to e0: the only ready replica.",
     ]
-    assert lines[4] == "Paused, to make room for a higher band."
+    assert lines[4].startswith("Paused, to make room for a higher band")
     assert lines[5].startswith("Waited ")
 
 

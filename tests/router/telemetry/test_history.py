@@ -34,6 +34,18 @@ def test_a_flood_of_tenant_names_stays_bounded_adds_up_and_hides_no_listed_tenan
     assert model["refused"] == DEFAULT_TIMINGS.history_recent * (4 * MAX_FLOWS_COUNTED + 1)
 
 
+def test_preemptions_and_paced_steps_are_shown_for_as_long_as_the_window_lasts():
+    rig = SampledRig()
+    for _ in range(2):
+        rig.plugin_totals.preemptions += 3
+        rig.plugin_totals.paced_steps += 10 * STEP
+        model = rig.next_overview()
+    assert (model["enginePreemptions"], model["pacedStepsPerSecond"]) == (6, 10)
+    for _ in range(DEFAULT_TIMINGS.history_recent):
+        model = rig.next_overview()
+    assert (model["enginePreemptions"], model["pacedStepsPerSecond"]) == (0, 0)
+
+
 def test_old_samples_and_removed_models_are_forgotten():
     rig = SampledRig()
     rig.end("once", ttft=1)

@@ -1,10 +1,12 @@
 """The metrics of requests and queues, as `/metrics` serves them."""
 
+import asyncio
+
 import pytest
 
 from router.telemetry.metric_families import MAX_UNLISTED_VALUES
-from tests.router.rig import model
-from tests.router.scripted import hang
+from tests.router.rig import model, until
+from tests.router.scripted import hang, report_line, stream
 
 
 async def test_answered_requests_are_counted(rig):
@@ -32,6 +34,26 @@ async def test_gauges_follow_the_queue_and_return_to_zero(rig):
         request.cancel()
     await rig.at_rest()
     assert [(await rig.samples(name))[0].value for name in gauges] == [0, 0, 0, 1]
+
+
+async def test_what_a_plugin_does_from_now_on_is_counted_and_outlasts_its_engine(rig):
+    engine, later = await rig.scripted(), asyncio.Event()
+    old, new = (
+        report_line(preemptions=5, paced_steps=70),
+        report_line(preemptions=7, paced_steps=99),
+    )
+    engine.reports = stream(old, later, new, hang)
+    await rig.start(engine)
+    await until(lambda: rig.router.engines.plugin(engine.name).state == "on")
+    names = ("engine_preemptions_total", "engine_paced_steps_total")
+    assert [(await rig.samples(name))[0].value for name in names] == [0, 0]
+    later.set()
+    await until(lambda: rig.router.engines.plugin_totals["chat"].preemptions)
+    await rig.publish()
+    await until(lambda: not list(rig.router.engines))
+    assert [await rig.metric(name, model="chat") for name in names] == [2, 29]
+    await rig.publish(other=model())
+    await until(lambda: not rig.router.engines.plugin_totals)
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ def test_shares_are_priced_as_the_fairness_policy_prices_them():
 
 def overview_now(rig):
     """Return the overview of the core as it is, with no time passing in which that could change."""
-    history = History(rig.core.snapshots, clock=SimpleNamespace(now=rig.now - 1))
+    history = History(rig.core.snapshots, {}, clock=SimpleNamespace(now=rig.now - 1))
     history.sample(rig.now)
     return overview(history, config(), 0)
 

@@ -214,6 +214,7 @@ class EngineMonitor:
         self._timings = timings
         self._read_at = -math.inf
         self._activity: object = None  # figures that change whenever the engine gets work done
+        self._reported_updates = 0  # those of its load that came from reports, and prove nothing
         self._stalled_for = 0.0  # seconds for which it has been busy and they have not changed
         # Side by side, because an engine that is out may still hang with requests on it.
         steps = [self._recover, self._observe]
@@ -283,9 +284,8 @@ class EngineMonitor:
             self._on_health_change()
         reading, counters = parse_metrics(text or b"", self._read_at)
         self._driver.handle(MetricsSeen(self._model_name, self.engine.id, reading))
-        load = self._load()
         before = self._activity
-        self._activity = (counters, load.updates if load else 0)
+        self._activity = (counters, self._updates() - self._reported_updates)
         return self._activity != before
 
     async def _follow_reports(self) -> None:
@@ -321,7 +321,9 @@ class EngineMonitor:
         before = self.plugin.state
         self.plugin.note(report)
         if self.plugin.state is PluginState.ON:
+            updates = self._updates()
             self._driver.handle(EngineReported(self._model_name, self.engine.id, report))
+            self._reported_updates += self._updates() - updates
         elif before is PluginState.ON:
             self._driver.handle(EngineReported(self._model_name, self.engine.id, None))
 
@@ -341,6 +343,10 @@ class EngineMonitor:
         with contextlib.suppress(TimeoutError):
             return await asyncio.wait_for(self.engine.trial(), timeout)
         return None
+
+    def _updates(self) -> int:
+        load = self._load()
+        return load.updates if load else 0
 
     def _load(self) -> ReplicaSnapshot | None:
         return self._driver.snapshots.replica(self._model_name, self.engine.id)

@@ -19,6 +19,8 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
+from router.engine_protocol import EngineReport
+from serving.arbiter import Arbiter
 from serving.simulated import protocol
 from serving.simulated.options import KvTransferConfig
 from serving.simulated.protocol import KvTransferParams, NotFound, VllmError
@@ -34,11 +36,13 @@ TAKE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 class RealTimeEngine:
     """Runs the step model on the event loop, sleeping for as long as each step takes."""
 
-    def __init__(self, limits: SchedulerLimits, speed: float) -> None:
-        self.scheduler = Scheduler(limits)
+    def __init__(self, limits: SchedulerLimits, speed: float, plugin: bool = True) -> None:
+        self.scheduler = Scheduler(limits, Arbiter() if plugin else None)
         self._seconds_per_ms = 0.001 / speed
         self._listeners: dict[Sequence, Callable[[], None]] = {}
         self._changed = asyncio.Event()
+        self._report = EngineReport()  # the latest
+        self._report_readers: set[asyncio.Event] = set()  # each is set while it has one to read
 
     async def run(self) -> None:
         """Run steps whenever there is work, until this task is cancelled."""
@@ -72,7 +76,26 @@ class RealTimeEngine:
 
     def abort(self, sequence: Sequence) -> None:
         self.scheduler.abort(sequence)
+        self._publish_report()
         self._changed.set()
+
+    async def reports(self) -> AsyncGenerator[EngineReport, None]:
+        """Yield the plugin's reports, the first at once. A slow reader gets only the latest."""
+        unread = asyncio.Event()
+        self._report_readers.add(unread)
+        self._publish_report(force=True)
+        try:
+            while await unread.wait():
+                unread.clear()
+                yield self._report
+        finally:
+            self._report_readers.remove(unread)
+
+    def _publish_report(self, force: bool = False) -> None:
+        if report := self.scheduler.report(asyncio.get_running_loop().time(), force):
+            self._report = report
+            for unread in self._report_readers:
+                unread.set()
 
     async def _run_until_idle(self) -> None:
         now = asyncio.get_running_loop().time
@@ -82,6 +105,7 @@ class RealTimeEngine:
             await asyncio.sleep(due - now())
             for sequence in self.scheduler.end_step(step):
                 self._listeners[sequence]()
+            self._publish_report()
 
 
 @dataclass(frozen=True)

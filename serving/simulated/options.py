@@ -39,8 +39,10 @@ class Options:
     block_size: int = SchedulerLimits.block_size
     num_gpu_blocks_override: int | None = None
     enable_prefix_caching: bool = SchedulerLimits.prefix_caching
+    max_loras: int = SchedulerLimits.max_loras
     kv_transfer_config: dict[str, Any] = field(default_factory=dict)
     headless: bool = False
+    scheduler_plugin: bool = True
     speed: float = 1.0
     startup_delay: float = 0.0
     api_key: str | None = field(default_factory=lambda: os.getenv("VLLM_API_KEY"), repr=False)
@@ -60,6 +62,7 @@ class Options:
             block_size=self.block_size,
             num_blocks=blocks,
             prefix_caching=self.enable_prefix_caching,
+            max_loras=self.max_loras,
         )
 
     @property
@@ -94,8 +97,10 @@ def parser() -> argparse.ArgumentParser:
     add("--block-size", type=positive_integer, help="tokens in a KV block")
     add("--num-gpu-blocks-override", type=positive_integer, help="KV blocks in all")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="on by default")
+    add("--max-loras", type=positive_integer, help="adapters that one step can use")
     add("--kv-transfer-config", type=kv_transfer_json, help="JSON, as for NixlConnector")
     add("--headless", action="store_true", help="be a worker: serve nothing, until signalled")
+    add("--scheduler-plugin", action=argparse.BooleanOptionalAction, help="Sluice's; on by default")
     add("--speed", type=positive_number, help="2 is twice as fast")
     add("--startup-delay", type=seconds, help="seconds before /health answers 200")
     return flags

@@ -15,6 +15,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from router.engine_protocol import RANK_HEADER, REPORTS_PATH, UNRANKED, Rank
 from serving.replica.guard import KEY_VARIABLE, OPEN_PATH, has_bearer_key
 from serving.simulated import protocol
 from serving.simulated.engine import TAKE_PATH, Leases, RealTimeEngine, take_prefill
@@ -40,7 +41,7 @@ SCHEDULER = web.AppKey("scheduler", Scheduler)  # lets a test look into a runnin
 
 def create_app(options: Options, engine: RealTimeEngine | None = None) -> web.Application:
     """Return the engine's web application. Pass `engine` to run a subclass, as for faults."""
-    engine = engine or RealTimeEngine(options.limits, options.speed)
+    engine = engine or RealTimeEngine(options.limits, options.speed, options.scheduler_plugin)
     app = web.Application(
         middlewares=[
             _unavailable_for(options.startup_delay),
@@ -57,6 +58,10 @@ def create_app(options: Options, engine: RealTimeEngine | None = None) -> web.Ap
     )
     app[SCHEDULER] = engine.scheduler
     app.add_routes(_routes(options, engine))
+    if engine.scheduler.arbiter:
+        reports = ReportStreams(engine)
+        app.router.add_get(REPORTS_PATH, reports.stream)
+        app.on_shutdown.append(reports.end_all)
     app.cleanup_ctx.append(partial(_run_engine, engine))
     return app
 
@@ -122,6 +127,32 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return web.json_response({"detail": "Not Found"}, status=404)
 
 
+class ReportStreams:
+    """Serves the scheduler plugin's reports, one line of JSON each."""
+
+    def __init__(self, engine: RealTimeEngine) -> None:
+        self._engine = engine
+        self._handlers: set[asyncio.Task[None]] = set()
+
+    async def stream(self, request: web.Request) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"content-type": "application/x-ndjson"})
+        self._handlers.add(request.task)
+        try:
+            with suppress(ConnectionError):  # the reader has left
+                await response.prepare(request)
+                async with aclosing(self._engine.reports()) as reports:
+                    async for report in reports:
+                        await response.write(msgspec.json.encode(report) + b"\n")
+        finally:
+            self._handlers.discard(request.task)
+        return response
+
+    async def end_all(self, _: web.Application) -> None:
+        """End the streams, which a server that is shutting down would otherwise wait for."""
+        for handler in self._handlers:
+            handler.cancel()
+
+
 class ServedModels:
     """The names that the engine answers to: its model, and the LoRA adapters that are loaded."""
 
@@ -183,6 +214,7 @@ class InferenceRoutes:
         self._engine = engine
         self._models = models
         self._leases = leases
+        self._base_model = options.name
         self._block_size = options.block_size
         self._context_length = options.context_length
         self._only_decodes = options.kv_transfer.kv_role == "kv_consumer"
@@ -240,7 +272,8 @@ class InferenceRoutes:
         body = await read_body(request, protocol.Embedding)
         model = self._models.resolve(body.model)
         prompts = body.prompts()
-        await self._run([self._sequence(body, prompt, 1) for prompt in prompts])
+        rank = _rank(request)
+        await self._run([self._sequence(body, rank, prompt, 1) for prompt in prompts])
         return _json(embeddings_reply(_request_id(request), model, body, prompts))
 
     async def detokenize(self, request: web.Request) -> web.Response:
@@ -257,7 +290,8 @@ class InferenceRoutes:
         prefill_checksum = await self._take_prefill(body)
         model = self._models.resolve(body.model)
         self._check(body)
-        reply = reply_type(_request_id(request), model, body, self._choices(body, prefill_checksum))
+        choices = self._choices(body, _rank(request), prefill_checksum)
+        reply = reply_type(_request_id(request), model, body, choices)
         if isinstance(body, protocol.Responses) and body.store:
             self._store(body, reply)
         if body.stream:
@@ -294,13 +328,15 @@ class InferenceRoutes:
             )
 
     def _choices(
-        self, body: protocol.Generation, prefill_checksum: int | None
+        self, body: protocol.Generation, rank: Rank, prefill_checksum: int | None
     ) -> list[ReplyChoice]:
         prompts = body.prompts()
         if prefill_checksum not in (None, protocol.checksum(prompts[0])):
             raise VllmError("The prefill was of another prompt.", "kv_transfer_params")
         choices = [
-            ReplyChoice(prompt, self._sequence(body, prompt, self._output_tokens(body, prompt)))
+            ReplyChoice(
+                prompt, self._sequence(body, rank, prompt, self._output_tokens(body, prompt))
+            )
             for prompt in prompts
             for _ in range(body.n or 1)
         ]
@@ -323,7 +359,9 @@ class InferenceRoutes:
                 return max(DEFAULT_OUTPUT_TOKENS - protocol.count_tokens(answer), 1)
         return limit or DEFAULT_OUTPUT_TOKENS
 
-    def _sequence(self, body: protocol.PromptBody, prompt: bytes, output_tokens: int) -> Sequence:
+    def _sequence(
+        self, body: protocol.PromptBody, rank: Rank, prompt: bytes, output_tokens: int
+    ) -> Sequence:
         prompt_tokens = protocol.count_tokens(prompt)
         room = self._context_length - prompt_tokens
         if not prompt:
@@ -334,9 +372,10 @@ class InferenceRoutes:
                 f"and the prompt has {prompt_tokens}.",
                 "input_tokens",
             )
-        namespace = (self._models.resolve(body.model), body.cache_salt)
-        hashes = protocol.block_hashes(prompt, self._block_size, namespace)
-        return Sequence(prompt_tokens, min(output_tokens, room), hashes)
+        model = self._models.resolve(body.model)
+        adapter = None if model == self._base_model else model
+        hashes = protocol.block_hashes(prompt, self._block_size, (model, body.cache_salt))
+        return Sequence(prompt_tokens, min(output_tokens, room), hashes, rank=rank, adapter=adapter)
 
     async def _run(self, sequences: list[Sequence]) -> None:
         async for _ in self._engine.generate(sequences):
@@ -381,6 +420,14 @@ def _request_id(request: web.Request) -> str:
     return request.headers.get("x-request-id") or uuid.uuid4().hex
 
 
+def _rank(request: web.Request) -> Rank:
+    """Return the rank in a request's header. With none that can be read, it is unranked."""
+    try:
+        return msgspec.json.decode(request.headers.get(RANK_HEADER, ""), type=Rank)
+    except (msgspec.DecodeError, UnicodeError):
+        return UNRANKED
+
+
 def _json(body: Json) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), content_type="application/json")
 
@@ -403,6 +450,9 @@ class EngineMetrics(Collector):
         labels = self._labels
         yield _gauge("num_requests_running", len(scheduler.running), labels)
         yield _gauge("num_requests_waiting", len(scheduler.waiting), labels)
+        yield _gauge(
+            "num_requests_waiting_by_reason", scheduler.deferred, labels | {"reason": "deferred"}
+        )
         yield _gauge("kv_cache_usage_perc", scheduler.pool.usage, labels)
         yield _gauge("cache_config_info", 1, self._cache_config())
         yield _counter("prompt_tokens", totals.prompt_tokens, labels)

@@ -19,6 +19,7 @@ BOTH_WAYS = {
     "relay/test_resume.py",
     "relay/test_split.py",
     "test_bounds.py",
+    "test_engine_fairness.py",
     "telemetry/test_explain.py",
     "test_limits.py",
     "telemetry/test_metrics.py",

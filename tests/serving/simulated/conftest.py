@@ -12,10 +12,11 @@ from serving.simulated.server import SCHEDULER, create_app
 class Served:
     """An engine in this process, and a client for it."""
 
-    def __init__(self, url, session, scheduler):
+    def __init__(self, url, session, runner):
         self.url = url
         self.session = session
-        self.scheduler = scheduler
+        self.runner = runner
+        self.scheduler = runner.app[SCHEDULER]
 
     async def post(self, path, **body):
         async with self.session.post(path, json=body) as response:
@@ -44,6 +45,6 @@ async def serve():
             await web.TCPSite(runner, "127.0.0.1", 0).start()
             url = f"http://127.0.0.1:{runner.addresses[0][1]}"
             session = await stack.enter_async_context(aiohttp.ClientSession(url))
-            return Served(url, session, app[SCHEDULER])
+            return Served(url, session, runner)
 
         yield start

@@ -24,10 +24,11 @@ def test_the_defaults_are_the_h100s():
 def test_flags_set_the_schedulers_limits():
     options = parse(
         "--max-num-seqs 2 --max-num-batched-tokens 64 --block-size 8 "
-        "--num-gpu-blocks-override 10 --no-enable-prefix-caching"
+        "--num-gpu-blocks-override 10 --no-enable-prefix-caching --max-loras 3"
     )
-    assert options.limits == SchedulerLimits(2, 64, 8, 10, prefix_caching=False)
+    assert options.limits == SchedulerLimits(2, 64, 8, 10, prefix_caching=False, max_loras=3)
     assert options.context_length == 80
+    assert options.scheduler_plugin and not parse("--no-scheduler-plugin").scheduler_plugin
 
 
 @pytest.mark.parametrize(

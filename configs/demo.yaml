@@ -19,5 +19,6 @@ applications:
         - {name: interactive, priority: 10, ttft: 2s}
       tenants:
         - {name: crawler}
+        - {name: reasoner}
         - {name: reports, weight: 2}
         - {name: support}

@@ -1,7 +1,7 @@
 """`make demo`: runs Sluice on simulated engines, floods it, and opens the live page.
 
-Two tenants send a little all the time, and two others flood in turn. The page shows that the light
-tenants are still served quickly.
+Two tenants send a little all the time, and three others flood in turn: one with long reasoning,
+and two with many short requests. The page shows that the light tenants are still served quickly.
 """
 
 import asyncio
@@ -48,13 +48,15 @@ class Client:
     start: float = 0
     end: float = CYCLE
     objective: str | None = None
+    reasons: bool = False  # whether its answers are long enough to hold a slot for half a minute
 
 
 CLIENTS = (
     Client("support", 0.5, objective="interactive"),
     Client("search", 0.5),
-    Client("crawler", 6, start=6, end=100),
-    Client("reports", 3, start=30, end=90),
+    Client("reasoner", 1.5, start=4, end=18, reasons=True),
+    Client("crawler", 6, start=55, end=105),
+    Client("reports", 3, start=70, end=100),
 )
 
 
@@ -65,6 +67,9 @@ async def send(http: aiohttp.ClientSession, url: str, client: Client) -> None:
         headers["x-sluice-objective"] = client.objective
     prompt = " ".join(str(random.randrange(1000)) for _ in range(30))
     body = {"model": "chat", "prompt": prompt, "max_tokens": random.randint(15, 35), "stream": True}
+    if client.reasons:
+        # The Router cannot resume a stream that has a penalty, so the engine must make the room.
+        body |= {"max_tokens": random.randint(200, 350), "presence_penalty": 1.5}
     with contextlib.suppress(aiohttp.ClientError, TimeoutError):
         async with http.post(f"{url}/v1/completions", json=body, headers=headers) as response:
             await response.read()
@@ -145,7 +150,8 @@ async def show(file: Path) -> None:
     link = page_link(admin)
     print(f"The page:      {link}")
     print(f"In a terminal: {BIN / 'sluice'} status --watch --config {file}")
-    print("crawler floods, then reports too. Watch search and support. Ctrl-C stops.", flush=True)
+    print("reasoner fills every slot with long answers. Later, crawler and reports flood.")
+    print("Watch search and support. Ctrl-C stops.", flush=True)
     await asyncio.gather(asyncio.to_thread(webbrowser.open, link), flood(admin.url))
 
 

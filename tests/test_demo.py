@@ -1,9 +1,11 @@
 """The parts of `make demo` that need no Ray."""
 
+import asyncio
 import os
 import signal
 import subprocess
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import psutil
@@ -12,6 +14,7 @@ import pytest
 from examples import demo
 from serving.config.file import read_app
 from tests.e2e.harness import is_running, wait_for
+from tests.router.rig import Rig, until
 
 # It stands for `serve run`, and leaves behind a child that Ctrl-C does not reach.
 SERVE = """#!/bin/sh
@@ -40,6 +43,24 @@ def test_it_has_its_own_port_and_state(tmp_path):
     app = read_app(demo.write_config(tmp_path))
     assert Path(app.config.state_dir).parent == tmp_path
     assert app.url != read_app(demo.CONFIG).url
+
+
+@pytest.mark.slow
+async def test_the_engine_makes_room_in_the_reasoning_flood_for_a_light_tenant():
+    clients = {client.tenant: client for client in demo.CLIENTS}
+    config = read_app(demo.CONFIG).config
+    slots = config.models[0].roles[0].engine_args["max-num-seqs"]
+    async with AsyncExitStack() as stack:
+        rig = Rig(stack)
+        engine = await rig.simulated(max_num_seqs=slots, speed=1)
+        await rig.start(engine, **config.routing().models)
+        for _ in range(2 * slots):
+            request = asyncio.create_task(demo.send(rig.http, "", clients["reasoner"]))
+            stack.callback(request.cancel)
+        await until(lambda: len(engine.scheduler.running) == slots)
+        await demo.send(rig.http, "", clients["search"])
+        assert engine.scheduler.totals.preemptions
+        assert await rig.metric("requests_total", tenant="search", outcome="completed") == 1
 
 
 @pytest.mark.slow

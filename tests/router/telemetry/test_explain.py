@@ -11,12 +11,13 @@ from typer.testing import CliRunner
 from router.config.admin_token import TOKEN_VARIABLE
 from router.config.keys import hash_of
 from router.config.routing import Monitoring
+from router.engine_protocol import EngineProgress
 from router.flow.waits import WaitCause
 from serving.cli.explanation import CAUSES
 from serving.cli.main import app
 from serving.config.file import parse_args
 from tests.router.rig import ADMIN, TOKEN, config, model, until
-from tests.router.scripted import WHOLE, after, drop, hang, reply, usage
+from tests.router.scripted import WHOLE, after, drop, hang, reply, report_line, stream, usage
 
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 BODY = {"model": "chat", "prompt": "Hello"}
@@ -120,6 +121,40 @@ async def test_a_pause_is_explained(rig, cli):
     ]
     assert lines[4].startswith("Paused, to make room for a higher band")
     assert lines[5].startswith("Waited ")
+
+
+async def test_what_the_engine_did_to_a_request_is_explained(rig, cli):
+    engine, lines = await rig.scripted(hang), asyncio.Queue()
+
+    async def reports(request):
+        return await stream(await lines.get(), hang)(request)
+
+    engine.reports = reports
+    await rig.start(engine)
+    await rig.begin(headers=named("mine"), stream=True)
+    (request,) = rig.router.snapshots.requests("chat")
+    assert "The engine" not in (await cli("mine")).stdout
+    lines.put_nowait(report_line(requests=[EngineProgress(request.id, 2, 0, False, 3, True)]))
+    await until(lambda: rig.router.engines.plugin(engine.name).state == "on")
+    (attempt,) = (await explained(rig, "mine"))[0]["attempts"]
+    assert [attempt[key] for key in ("standing", "enginePreemptions", "paced")] == [
+        "plain",
+        3,
+        True,
+    ]
+    assert (await cli("mine")).stdout.splitlines()[-2:] == [
+        "  The engine preempted it 3 times.",
+        "  The engine slowed it, to keep other answers quick.",
+    ]
+
+
+async def test_a_tenants_standing_is_explained(rig, cli):
+    await rig.start(await rig.scripted(hang))
+    for _ in range(4):
+        await rig.begin(headers=named("flood", tenant="flood"))
+    await rig.begin(headers=named("mine", tenant="a"))
+    assert "Its tenant was light" in (await cli("mine")).stdout
+    assert "Its tenant" not in (await cli("flood")).stdout
 
 
 async def test_a_request_with_huge_numbers_is_remembered(rig):

@@ -8,6 +8,7 @@ from playwright.async_api import async_playwright, expect
 
 from router.table import AdminReply
 from tests.router.rig import ADMIN, TOKEN, model, until
+from tests.router.scripted import hang, report_line, stream
 
 FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
@@ -114,6 +115,21 @@ async def test_a_flood_is_shown_through_a_gateway_and_under_a_prefix(rig, page):
     await page.get_by_role("button", name="idle").click()
     await expect(page.locator("#headline")).to_have_text("Nobody is waiting.")
     assert all(url.startswith(f"{rig.url}/llm/") and TOKEN not in url for url in asked)
+    await page.close()
+
+
+@pytest.mark.slow
+async def test_the_page_shows_what_the_scheduler_plugins_do(rig, page):
+    working, failed = await rig.scripted(), await rig.scripted()
+    working.reports = stream(report_line(), report_line(preemptions=12, paced_steps=10**6), hang)
+    failed.reports = stream(report_line(fault=MARKUP), hang)
+    await rig.start(working, failed)
+    await page.goto(f"{rig.url}/ui#token={quote(TOKEN)}")
+    figures = page.locator("#figures div")
+    await expect(figures.filter(has_text="Engine preemptions").locator("dd")).to_have_text("12")
+    await expect(figures.filter(has_text="Paced steps").locator("dd")).not_to_have_text("0")
+    await expect(page.locator(".replica")).to_contain_text(["plugin on", "plugin failed"])
+    await expect(page.locator("#notices")).to_contain_text(f"e1 has failed: {MARKUP}")
     await page.close()
 
 

@@ -36,6 +36,7 @@ class Options:
     max_model_len: int = 131_072
     max_num_seqs: int = SchedulerLimits.max_num_seqs
     max_num_batched_tokens: int = SchedulerLimits.max_num_batched_tokens
+    scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     block_size: int = SchedulerLimits.block_size
     num_gpu_blocks_override: int | None = None
     enable_prefix_caching: bool = SchedulerLimits.prefix_caching
@@ -59,6 +60,7 @@ class Options:
         return SchedulerLimits(
             max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self.max_num_batched_tokens,
+            by_priority=self.scheduling_policy == "priority",
             block_size=self.block_size,
             num_blocks=blocks,
             prefix_caching=self.enable_prefix_caching,
@@ -94,6 +96,7 @@ def parser() -> argparse.ArgumentParser:
     add("--max-model-len", type=positive_integer, help="tokens of prompt and output together")
     add("--max-num-seqs", type=positive_integer, help="sequences that run at once")
     add("--max-num-batched-tokens", type=positive_integer, help="tokens computed in a step")
+    add("--scheduling-policy", choices=("fcfs", "priority"), help="priority follows the bands")
     add("--block-size", type=positive_integer, help="tokens in a KV block")
     add("--num-gpu-blocks-override", type=positive_integer, help="KV blocks in all")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="on by default")

@@ -79,11 +79,7 @@ def read_ledger(path: Path, excerpt: LedgerExcerpt) -> list[Request]:
     )
     lengths = _OutputLengths(demand)
     first_arrival = min(row.ended - row.duration for row in demand)
-    return merge(
-        request
-        for row in demand
-        for request in _requests(row, first_arrival, lengths.per_sequence(row))
-    )
+    return merge(_request(row, first_arrival, lengths.per_sequence(row)) for row in demand)
 
 
 def _checked(row: UsageRow) -> UsageRow:
@@ -157,17 +153,17 @@ class _OutputLengths:
         return max(received, likely)
 
 
-def _requests(row: UsageRow, first_arrival: float, output_tokens: int) -> list[Request]:
-    """Return a request for each of a row's sequences, with an equal share of its input.
+def _request(row: UsageRow, first_arrival: float, output_per_sequence: int) -> Request:
+    """Return the request that a row records.
 
     The tokens that were cached become a prefix that all the tenant's prompts share.
     """
     sequences = _sequences(row)
     prefix_length = row.cached_tokens // sequences // _TOKENS_PER_PREFIX_ID
-    request = Request(
+    return Request(
         arrival=round(row.ended - row.duration - first_arrival, 6),
-        input_tokens=max(1, (row.input_tokens or row.prompt_tokens) // sequences),
-        output_tokens=max(1, output_tokens),
+        input_tokens=max(sequences, row.input_tokens or row.prompt_tokens),
+        output_tokens=max(1, output_per_sequence) * sequences,
         tenant=row.tenant,
         objective=row.objective or None,
         ttft=row.ttft_target,
@@ -177,8 +173,8 @@ def _requests(row: UsageRow, first_arrival: float, output_tokens: int) -> list[R
         streamed=bool(row.streamed),
         resumable=bool(row.resumable),
         in_cluster=bool(row.in_cluster),
+        sequences=sequences,
     )
-    return [request] * sequences
 
 
 def _sequences(row: UsageRow) -> int:

@@ -59,8 +59,13 @@ class Sample:
     engine_waiting: int  # of those in flight
     kv_usage: float  # 0 to 1, the mean over the engines
     replicas: int  # of all roles, with those that are starting or draining
-    input_tokens: Counter[str]  # a prompt counts at its first token
+    # A token counts when an engine first reads or writes it, whenever the client hears of it.
+    input_tokens: Counter[str]
     output_tokens: Counter[str]
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens.total() + self.output_tokens.total()
 
     def service(self, tenant: str) -> int:
         """Return a tenant's weighted tokens in this sample."""
@@ -78,12 +83,18 @@ class Run:
     replica_seconds: float  # of all roles, each from its order to its release
     decisions: list[tuple[float, Decision]] | None  # the autoscaler's; None without one
     duration: float
-    engine_preemptions: int  # by the engines themselves, for lack of KV memory
+    engine_preemptions: int  # inside the engines: by the scheduler plugin, or for lack of memory
+    recomputed_tokens: int  # after those preemptions, and after the Router's pauses
     notes: tuple[str, ...]  # what in the config was not simulated
 
     @property
     def tenants(self) -> list[str]:
         return sorted({result.request.tenant for result in self.results})
+
+    @property
+    def recomputed_share(self) -> float:
+        """The tokens that were computed again, as a share of all that were served."""
+        return self.recomputed_tokens / (sum(each.tokens for each in self.samples) or 1)
 
     def service(self, start: float = 0.0, end: float = math.inf) -> dict[str, int]:
         """Return each tenant's weighted tokens from `start` to `end`, to the nearest samples."""
@@ -92,8 +103,7 @@ class Run:
 
     def tokens_per_second(self, start: float = 0.0, end: float = math.inf) -> float:
         """Return the throughput, input and output together, to the nearest samples."""
-        samples = self._between(start, end)
-        tokens = sum(each.input_tokens.total() + each.output_tokens.total() for each in samples)
+        tokens = sum(each.tokens for each in self._between(start, end))
         return tokens / (min(end, self.duration) - start) if tokens else 0.0
 
     def _between(self, start: float, end: float) -> list[Sample]:

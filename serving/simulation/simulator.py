@@ -5,7 +5,7 @@
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from statistics import fmean
 
 from policies.settings import suggest
@@ -82,6 +82,7 @@ def simulate(
         samples.append(_sample(clock.now, front_end, fleet))
         on_progress(front_end.ended)
     duration = max(clock.now if each.ended_at is None else each.ended_at for each in results)
+    totals = [engine.scheduler.totals for engine in fleet.engines]
     return Run(
         results=results,
         samples=samples,
@@ -90,22 +91,27 @@ def simulate(
         replica_seconds=fleet.replica_seconds(duration),
         decisions=fleet.decisions if autoscaled else None,
         duration=duration,
-        engine_preemptions=sum(each.scheduler.totals.preemptions for each in fleet.engines),
+        engine_preemptions=sum(each.preemptions for each in totals),
+        recomputed_tokens=front_end.recomputed_tokens + sum(t.recomputed_tokens for t in totals),
         notes=tuple(not_simulated(model_config)),
     )
 
 
 def check_workload(config: Config, requests: list[Request], model: str | None) -> None:
     """Raise `SimulationError` if this workload cannot be run on this config."""
-    objectives = config.routing().models[choose_model(config, model).name].objectives
+    routed = config.routing().models[choose_model(config, model).name]
     if not requests:
         raise SimulationError("the workload has no requests")
     if max(request.arrival for request in requests) > MAX_SPAN:
         raise SimulationError("the workload lasts over a year; check its speed")
-    named = {request.objective for request in requests if request.objective is not None}
-    for name in sorted(named - objectives.keys()):
-        hint = suggest(name, objectives) if objectives else "the config has none"
-        raise SimulationError(f"there is no objective {name!r}; {hint}")
+    _check_names("objective", {request.objective for request in requests}, routed.objectives)
+    _check_names("adapter", {request.adapter for request in requests}, routed.adapters)
+
+
+def _check_names(kind: str, named: set[str | None], known: Collection[str]) -> None:
+    for name in sorted(name for name in named if name is not None and name not in known):
+        hint = suggest(name, known) if known else "the config has none"
+        raise SimulationError(f"there is no {kind} {name!r}; {hint}")
 
 
 def _stop_on_fault(front_end: VirtualFrontEnd, now: float) -> None:

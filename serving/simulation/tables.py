@@ -43,7 +43,7 @@ def render(runs: Mapping[str, Run]) -> Iterator[RenderableType]:
     yield Text()
     yield _tenant_table(runs)
     for name, run in runs.items():
-        for note in (*_unanswered_notes(totals[name]), *run.notes):
+        for note in (*_preemption_notes(run), *_unanswered_notes(totals[name]), *run.notes):
             yield Text(f"{name}: {note}", "dim")
 
 
@@ -67,6 +67,7 @@ def _run_as_json(run: Run) -> dict[str, Any]:
         "duration": round(run.duration, 6),
         "tokensPerSecond": round(run.tokens_per_second(), 1),
         "enginePreemptions": run.engine_preemptions,
+        "recomputedShare": round(run.recomputed_share, 6),
         "notes": run.notes,
         "total": _summary_as_json(run.results),
         "tenants": {
@@ -116,6 +117,14 @@ def _tenant_table(runs: Mapping[str, Run]) -> Table:
             rows.append((*names, f"{summary.requests:,}", *shares, *times))
     headers = (*name_headers, "Sent", *share_headers, "TTFT p50", "TTFT p99", "Mean total")
     return _table(headers, rows, len(name_headers))
+
+
+def _preemption_notes(run: Run) -> Iterator[str]:
+    if run.engine_preemptions or run.recomputed_tokens:
+        yield (
+            f"{run.engine_preemptions:,} preempted inside engines; "
+            f"{run.recomputed_share:.1%} of tokens computed twice"
+        )
 
 
 def _unanswered_notes(total: Summary) -> Iterator[str]:

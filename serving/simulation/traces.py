@@ -21,14 +21,19 @@ from router.usage.dates import parse_timestamp
 from serving.simulation.replay import WHOLE_LEDGER, LedgerExcerpt, is_ledger, read_ledger
 from serving.simulation.workload import MAX_SPAN, Request, SimulationError, merge
 
+_OPTIONAL = ("tenant", "objective", "max_tokens", "ttft_ms", "hash_ids", "streamed")
 # The headings that each column may have: ours, then Mooncake's, Azure's and OpenAI's.
 _HEADINGS = {
     "arrival": ("arrival_s", "arrival_ms", "arrival", "timestamp"),
     "input_tokens": ("input_tokens", "input_length", "ContextTokens", "prompt_tokens"),
     "output_tokens": ("output_tokens", "output_length", "GeneratedTokens", "completion_tokens"),
-    **{name: (name,) for name in ("tenant", "objective", "max_tokens", "ttft_ms", "hash_ids")},
+    **{name: (name,) for name in _OPTIONAL},
 }
 _REQUIRED = ("arrival", "input_tokens", "output_tokens")
+_TRUTH_VALUES = {
+    **dict.fromkeys(("true", "yes", "1"), True),
+    **dict.fromkeys(("false", "no", "0"), False),
+}
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 
@@ -104,6 +109,7 @@ def _requests(rows: list[_Row], default_tenant: str) -> list[Request]:
             ttft=target,
             max_tokens=_max_tokens(row),
             prefix_ids=prefix_ids,
+            streamed=_streamed(row),
         )
         for row, arrival, target, prefix_ids in columns
     ]
@@ -172,6 +178,16 @@ def _max_tokens(row: _Row) -> int | None:
     if not cell:
         return None
     return _whole_number(cell) or None
+
+
+def _streamed(row: _Row) -> bool:
+    """Return whether the answer is streamed. An empty cell means that it is."""
+    cell = _optional(row, "streamed")
+    if not cell:
+        return True
+    if cell.text.lower() not in _TRUTH_VALUES:
+        raise cell.error("write true or false")
+    return _TRUTH_VALUES[cell.text.lower()]
 
 
 def _name(row: _Row, column: str) -> str | None:

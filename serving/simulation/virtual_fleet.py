@@ -9,6 +9,7 @@ from serving.autoscaler import Counts, Decision, Scaler, Supply
 from serving.config.model import Model
 from serving.config.role import stage_of
 from serving.config.root import Config
+from serving.engine_args import max_loras
 from serving.simulated.options import Options
 from serving.simulation.engine_options import options_for
 from serving.simulation.virtual_clock import VirtualClock
@@ -151,10 +152,15 @@ def _describe_replica(
 ) -> tuple[Endpoint, Options]:
     """Return a new replica's endpoint, and the options of its engine."""
     role = next(role for role in model.roles if role.name == role_name)
-    given = options_for(role)
+    given = options_for(role) | {"max_loras": max_loras(role.engine_args, len(model.adapters))}
     name = f"{model.name}-{group}-{role.name}-{index}-0"
     endpoint_id = f"{name}@{started_at:g}" if started_at else name
     endpoint = Endpoint(
-        endpoint_id, name, stage_of(role.name), str(group), max_sequences=given.get("max_num_seqs")
+        endpoint_id,
+        name,
+        stage_of(role.name),
+        str(group),
+        adapters=frozenset(adapter.name for adapter in model.adapters),
+        max_sequences=given.get("max_num_seqs"),
     )
     return endpoint, Options(**given)

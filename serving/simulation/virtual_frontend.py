@@ -69,6 +69,7 @@ class VirtualFrontEnd:
         self._paused: dict[int, VirtualCall] = {}
         self._read = Counter[str]()  # tokens by tenant, since `take_service`
         self._written = Counter[str]()
+        self._recomputed = 0  # tokens, by the calls that are over
         self._moved_at = 0.0  # when a request was last dispatched, paused or ended
         self._driver.configure(replace(config, models={model: self._model}))
 
@@ -104,6 +105,11 @@ class VirtualFrontEnd:
         return self._arrived - self.ended - self.in_flight
 
     @property
+    def recomputed_tokens(self) -> int:
+        """The tokens that engines have computed a second time because of a pause."""
+        return self._recomputed + sum(call.recomputed_tokens for call in self._running.values())
+
+    @property
     def stuck_for(self) -> float:
         """How long nothing has moved, or 0 if a request runs or is to come, or a timer is set."""
         active = self._running or self._arrived < len(self._results) or self._driver.timer_set
@@ -117,11 +123,27 @@ class VirtualFrontEnd:
         return result
 
     def take_service(self) -> tuple[Counter[str], Counter[str]]:
-        """Return each tenant's input tokens and output tokens since the last call."""
+        """Return the input and output tokens that engines did for each tenant since last asked."""
+        for number, call in self._running.items():
+            self._count_service(number, call)
         served = self._read, self._written
         self._read = Counter()
         self._written = Counter()
         return served
+
+    def _count_service(self, number: int, call: VirtualCall) -> None:
+        read, written = call.take_new_tokens()
+        if read or written:
+            tenant = self._results[number].request.tenant
+            self._read[tenant] += read
+            self._written[tenant] += written
+
+    def _close_call(self, number: int) -> VirtualCall:
+        """Take a request's call from the running ones, and count the last of its work."""
+        call = self._running.pop(number)
+        self._count_service(number, call)
+        self._recomputed += call.recomputed_tokens
+        return call
 
     def _arrive(self, number: int) -> None:
         self._arrived += 1
@@ -133,15 +155,16 @@ class VirtualFrontEnd:
         work = Work(
             input_tokens=request.input_tokens,
             max_output_tokens=request.max_tokens,
-            sequences=1,
+            sequences=request.sequences,
             body_bytes=request.input_tokens * CHARACTERS_PER_TOKEN,
             streamed=request.streamed,
-            resumable=request.resumable and request.streamed,
+            resumable=request.can_continue,
             prefix_hashes=prompt_hashes(request, number, BLOCK_TOKENS)[:MAX_BLOCKS],
         )
         caller = Caller(str(number), request.tenant, in_cluster=request.in_cluster)
         objective = self._objective(request)
-        return summarise(number, work, caller, Target(self._model_name), objective, result.target)
+        target = Target(self._model_name, adapter=request.adapter)
+        return summarise(number, work, caller, target, objective, result.target)
 
     def _objective(self, request: Request) -> Objective:
         tenants_own = self._tenant_objectives.get(request.tenant, ())
@@ -167,8 +190,9 @@ class VirtualFrontEnd:
         if result.dispatched_at is None:
             result.dispatched_at = self._clock.now
         prefill = self._engines[dispatch.prefill.endpoint] if dispatch.prefill else None
-        if not engine.fits_context(request.input_tokens + (request.max_tokens or 1)) or (
-            prefill and not prefill.fits_context(request.input_tokens + 1)
+        longest_prompt, _ = request.sequence_lengths(0)
+        if not engine.fits_context(longest_prompt + (request.max_tokens or 1)) or (
+            prefill and not prefill.fits_context(longest_prompt + 1)
         ):
             self._end(number, Outcome.INVALID)
             return
@@ -186,14 +210,14 @@ class VirtualFrontEnd:
         if not call or call.attempt != revoke.attempt:
             return
         result = self._results[number]
-        if call.delivered and not result.request.resumable:
+        if call.delivered and not result.request.can_continue:
             self._driver.handle(PauseDeclined(number))
             return
         if call.delivered > call.earlier_output:
             self._report(number, call, call.kept_on_pause)
         call.abort()
         result.pauses += 1
-        self._paused[number] = self._running.pop(number)
+        self._paused[number] = self._close_call(number)
         self._driver.handle(Paused(number))
 
     def _prefilled(self, number: int, call: VirtualCall) -> None:
@@ -215,8 +239,6 @@ class VirtualFrontEnd:
         if result.first_token_at is None:
             result.first_token_at = now
             result.cached_tokens = call.cached_tokens
-            self._read[request.tenant] += request.input_tokens
-        self._written[request.tenant] += total - result.output_tokens
         result.output_tokens = call.delivered = total
         self._driver.handle(Progressed(number, request.input_tokens, total))
 
@@ -226,7 +248,8 @@ class VirtualFrontEnd:
         result.ended_at = self._clock.now
         self.ended += 1
         self._moved_at = self._clock.now
-        self._running.pop(number, None)
+        if number in self._running:
+            self._close_call(number)
         self._paused.pop(number, None)
         billed = (0, 0) if outcome is Outcome.INVALID else None
         self._driver.handle(Finished(number, billed))

@@ -35,10 +35,25 @@ class Request:
     streamed: bool = True
     resumable: bool = True  # False for a request with tools, a grammar or the like
     in_cluster: bool = False  # a handle call, which waits for room if it has no TTL
+    # A list of prompts has several. They share the input and output tokens equally, and each has
+    # the whole of `max_tokens` and `prefix_ids`.
+    sequences: int = 1
+    adapter: str | None = None
 
     @property
     def lengths(self) -> Lengths:
         return self.input_tokens, self.output_tokens
+
+    @property
+    def can_continue(self) -> bool:
+        """Whether the Router can pause its answer once that has begun."""
+        return self.resumable and self.streamed and self.sequences == 1
+
+    def sequence_lengths(self, index: int) -> Lengths:
+        """Return the lengths of one of its sequences. The first is the longest."""
+        extra = self.sequences - 1 - index
+        prompt, output = (max(1, (total + extra) // self.sequences) for total in self.lengths)
+        return prompt, output
 
 
 def poisson(

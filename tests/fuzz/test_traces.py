@@ -13,7 +13,7 @@ from tests.router.usage.ledgers import row, saved
 
 ROWS = [
     {"timestamp": 1500 * n, "input_length": 600, "output_length": 5, "hash_ids": [0, n]}
-    | {"tenant": "a", "ttft_ms": 250.5, "max_tokens": 9}
+    | {"tenant": "a", "ttft_ms": 250.5, "max_tokens": 9, "streamed": False}
     for n in range(2)
 ]
 TABLES = [

@@ -51,6 +51,19 @@ def test_configs_are_compared_on_the_same_workload():
     }
 
 
+def test_preemptions_are_shown_and_follow_the_scheduler_plugin():
+    for name, has_plugin in (("with", True), ("without", False)):
+        role = {"engine": "simulated", "schedulerPlugin": has_plugin}
+        settings = args(model={"roles": [role | {"engineArgs": {"max-num-seqs": 4}}]})
+        served = {"import_path": "serving.app:build", "args": settings}
+        Path(f"{name}.yaml").write_text(yaml.safe_dump({"applications": [served]}))
+    header = "arrival_s,input_tokens,output_tokens,tenant,streamed\n"
+    Path("held.csv").write_text(header + "0,100,400,heavy,false\n" * 8 + "1,100,5,light,true\n")
+    line = "with.yaml held.csv --compare without.yaml"
+    assert [each["enginePreemptions"] for each in figures(line).values()] == [1, 0]
+    assert "with: 1 preempted inside engines" in run(line).stdout
+
+
 def test_an_option_for_one_file_wins_over_that_for_all():
     [one] = figures("one.yaml burst.csv late.csv --tenant 1=a --speed late=4 --speed 2").values()
     assert {name: each["requests"] for name, each in one["tenants"].items()} == {"a": 3, "late": 1}

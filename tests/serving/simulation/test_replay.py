@@ -57,7 +57,7 @@ def test_demand_that_was_not_met_is_replayed_with_a_likely_length(path):
 
 def test_several_sequences_keep_their_tokens_without_one_long_prompt(path):
     requests = read_trace(saved(path, [row(sequences=4, input_tokens=400, output_tokens=80)]))
-    assert [request.lengths for request in requests] == [(100, 20)] * 4
+    assert [(each.lengths, each.sequences) for each in requests] == [((400, 80), 4)]
 
 
 def test_cached_tokens_are_cached_again_within_their_tenant(path):

@@ -123,8 +123,87 @@ def test_metrics_are_read_at_the_gates_interval_only_while_busy():
 def test_a_gate_protects_a_light_tenant_where_none_does_not():
     flood = poisson(80, 5, [(1000, 50)], tenant="flood")
     workload = merge(flood, evenly(4, 5, [(300, 20)], tenant="light"))
-    gated, ungated = (by_tenant(simulate(config(g), workload).results) for g in (None, NO_GATE))
+    model = {"roles": [{"engine": "simulated", "schedulerPlugin": False}]}
+    setups = (config(gate, model=model) for gate in (None, NO_GATE))
+    gated, ungated = (by_tenant(simulate(setup, workload).results) for setup in setups)
     assert summarise(gated["light"]).ttft_p99 < summarise(ungated["light"]).ttft_p99 / 5
+
+
+def test_an_unstreamed_answer_counts_as_it_is_written():
+    streamed, unstreamed = (
+        simulate(config(), [Request(0, 30_000, 1000, streamed=each)], until=3)
+        for each in (True, False)
+    )
+    assert unstreamed.results[0].first_token_at is None
+    assert unstreamed.service() == streamed.service()
+    assert 0 < unstreamed.samples[0].input_tokens.total() < 30_000
+
+
+@pytest.mark.parametrize("has_plugin", [True, False], ids=["in the engine", "by the router"])
+def test_tokens_computed_twice_are_counted_apart(has_plugin):
+    role = {"engine": "simulated", "schedulerPlugin": has_plugin}
+    role["engineArgs"] = {"max-num-seqs": 1, "enable-prefix-caching": False}
+    setup = config(model={"roles": [role]}, objectives=BANDS)
+    low = Request(0, 1000, 200, objective="low", resumable=not has_plugin)
+    run = simulate(setup, [low, Request(1, 100, 10, objective="high")])
+    assert (run.engine_preemptions, run.results[0].pauses) == ((1, 0) if has_plugin else (0, 1))
+    assert sum(sample.tokens for sample in run.samples) == 1310
+    assert run.recomputed_tokens == pytest.approx(1000 + 135, abs=10)  # a second's output
+    assert run.recomputed_share == run.recomputed_tokens / 1310
+
+
+def test_a_reasoning_flood_slows_only_its_sender():
+    flood = evenly(20, 4, [(100, 1500)], tenant="flood", resumable=False)
+    workload = merge(flood, evenly(2, 4, [(300, 20)], tenant="light", start=2))
+    waits = []
+    for gate, has_plugin in ((None, True), (NO_GATE, False)):
+        role = {"engine": "simulated", "schedulerPlugin": has_plugin}
+        role["engineArgs"] = {"num-gpu-blocks-override": 400}
+        run = simulate(config(gate, model={"roles": [role]}), workload, until=7)
+        light = by_tenant(run.results)["light"]
+        waits.append(max((each.first_token_at or 7) - each.request.arrival for each in light))
+    assert waits[0] < 0.25 < 2 < waits[1]
+
+
+@pytest.mark.parametrize("model", [{}, SPLIT], ids=["whole", "split"])
+def test_a_list_of_prompts_is_one_request_of_several_sequences(model):
+    core = RecordingCore(Arrival)
+    setup = config(engine={"max-model-len": 200}, model=model)
+    run = simulate(setup, [Request(0, 1003, 207, sequences=10)], core=core)
+    [arrival], [result] = core.events, run.results
+    assert (arrival.input_tokens, arrival.sequences, arrival.resumable) == (1003, 10, False)
+    assert (result.outcome, result.output_tokens) == (Outcome.COMPLETED, 207)
+    assert result.latency < 0.3  # side by side
+    assert run.service() == {"default": 1003 + 2 * 207}
+    assert run.samples[-1].kv_usage == 0
+
+
+def test_a_list_of_prompts_does_not_hold_up_a_light_tenant():
+    prompts = Request(0, 200 * 50, 200 * 100, "flood", sequences=200)
+    workload = [prompts, Request(0.5, 100, 10, "light")]
+    _, light = simulate(config(engine={"max-num-seqs": 8}), workload, until=2).results
+    assert light.completed
+    assert light.ttft < 0.25
+
+
+@pytest.mark.parametrize(("engine", "together"), [({}, True), ({"max-loras": 1}, False)])
+def test_two_adapters_run_together_if_each_has_a_slot(engine, together):
+    adapters = [{"name": name, "source": f"/adapters/{name}"} for name in "ab"]
+    workload = [Request(0, 100, 100, adapter="a"), Request(0.1, 100, 100, adapter="b")]
+    first, second = simulate(config(engine=engine, model={"adapters": adapters}), workload).results
+    assert first.completed and second.completed
+    assert (second.first_token_at < first.ended_at) == together
+
+
+@pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1, 2]), ("priority", [0, 2, 1])])
+def test_an_engine_with_no_plugin_follows_its_own_scheduling_policy(policy, order):
+    role = {"engine": "simulated", "schedulerPlugin": False}
+    role["engineArgs"] = {"max-num-seqs": 1, "scheduling-policy": policy}
+    setup = config(NO_GATE, model={"roles": [role]}, objectives=BANDS, preemption=False)
+    bands = ("low", "low", "high")
+    workload = [Request(0.1 * n, 10, 100, objective=band) for n, band in enumerate(bands)]
+    results = simulate(setup, workload).results
+    assert sorted(range(3), key=lambda index: results[index].first_token_at) == order
 
 
 def test_weights_set_the_shares_of_service():
@@ -207,6 +286,7 @@ def test_each_endpoint_is_an_engine():
     [
         ([], {}, "no requests"),
         ([Request(0, 1, 1, objective="hihg")], {}, "did you mean 'high'"),
+        ([Request(0, 1, 1, adapter="sql")], {}, "no adapter 'sql'"),
         ([Request(0, 1, 1)], {"model": "chta"}, "did you mean 'chat'"),
         ([Request(0, 1, 1)], {"replicas": 0}, "no replicas"),
     ],

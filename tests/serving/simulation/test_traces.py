@@ -49,6 +49,15 @@ def test_the_optional_columns(read):
     ]
 
 
+def test_streamed_is_read_as_people_and_spreadsheets_write_it(read):
+    written = {"true": True, "TRUE": True, " Yes": True, "1": True, "": True}
+    written |= {"false": False, "FALSE": False, "no": False, "0": False}
+    text = HEADER.strip() + ",Streamed\n" + "".join(f"0,9,1,{each}\n" for each in written)
+    assert [each.streamed for each in read(text)] == list(written.values())
+    line = '{"arrival_s": 0, "input_tokens": 9, "output_tokens": 1, "streamed": %s}\n'
+    assert [each.streamed for each in read(line % "false" + line % "true")] == [False, True]
+
+
 def test_a_name_is_the_same_however_its_accents_are_saved(read):
     text = HEADER.strip() + ",tenant\n0,9,1,cafe\u0301\n1,9,1,café\n"
     assert {each.tenant for each in read(text)} == {"café"}
@@ -71,6 +80,7 @@ def test_prefixes_are_shared_within_a_file_only(read):
         (HEADER.strip() + ",prompt_tokens\n", "line 1: .* are the same column"),
         (HEADER + "0,1,1\n\n1,many,1\n", "line 4: input_tokens is 'many'"),
         (HEADER + "0,1.200,1\n", "line 2: input_tokens is '1.200'"),
+        (HEADER.strip() + ",streamed\n0,1,1,no\n0,1,1,maybe\n", "line 3: .* true or false"),
         (HEADER + "0,1\n", "line 2: output_tokens is ''"),
         (HEADER + "0,5,1,1\n", "line 2: has 4 values for 3 columns"),
         (HEADER + "-1,1,1\n", "line 2: .* 0 or above"),

@@ -1,21 +1,27 @@
 """Runs the scheduling benchmarks, and prints their figures beside the targets.
 
-python -m benchmarks.targets TRACES [--plots FOLDER] [--only ROW ...]
+python -m benchmarks.targets TRACES [--plots FOLDER] [--only ROW ...] [--floods FLOOD ...]
+    [--setups SETUP ...] [--seed N] [--jobs N]
 """
 
 import argparse
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.targets import workloads
+from benchmarks.targets import floods, workloads
+from benchmarks.targets.bench import Bench
 from benchmarks.targets.core_cost import core_cost
 from benchmarks.targets.figures import Figure
 from benchmarks.targets.setups import ALL
+from serving.simulated.options import positive_integer
 from serving.simulation import SimulationError
 
 ROWS = {
-    "flood": workloads.flood,
+    "flood": floods.floods,
+    "no-plugin": floods.without_plugin,
+    "no-light-tenant": floods.no_light_tenant,
     "slow-flood": workloads.slow_flood,
     "burst": workloads.burst,
     "arena": workloads.arena,
@@ -24,20 +30,27 @@ ROWS = {
     "prefixes": workloads.prefixes,
     "core": core_cost,
 }
+SETUPS = {setup.name.lower().replace(" ", "-"): setup for setup in ALL}
 COLUMNS = [setup.name for setup in ALL]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Print a Markdown table, each line as soon as it is known. Return 1 if a target is missed."""
     options = _parser().parse_args(arguments)
-    bench = workloads.Bench(options.traces, ALL, options.seed)
+    setups = [SETUPS[name] for name in options.setups]
+    workers = ProcessPoolExecutor(options.jobs) if options.jobs > 1 else None
+    bench = Bench(options.traces, setups, options.seed, options.floods, workers)
     figures = []
     _print_line(["Workload", "Measure", "Target", *COLUMNS])
     _print_line(["---"] * 3 + ["---:"] * len(COLUMNS))
-    for row in options.only:
-        for figure in ROWS[row](bench):
-            _print_line(_cells(figure))
-            figures.append(figure)
+    try:
+        for row in options.only:
+            for figure in ROWS[row](bench):
+                _print_line(_cells(figure))
+                figures.append(figure)
+    finally:
+        if workers:
+            workers.shutdown(cancel_futures=True)
     if options.plots:
         from benchmarks.targets.plots import draw  # matplotlib is an extra
 
@@ -50,7 +63,24 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("traces", type=Path, help="the folder of traces; see docs/benchmarks.md")
     parser.add_argument("--plots", type=Path, help="a folder to draw into")
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), help="rows to run")
-    parser.add_argument("--seed", type=int, default=0, help="the seed for arrivals and lengths")
+    parser.add_argument(
+        "--floods", nargs="+", choices=floods.FLOODS, default=(), help="floods to run in those rows"
+    )
+    parser.add_argument(
+        "--setups",
+        nargs="+",
+        choices=SETUPS,
+        default=list(SETUPS),
+        help="columns to fill; Sluice always runs, and so does what a figure is relative to",
+    )
+    parser.add_argument(
+        "--seed",
+        type=int,
+        default=0,
+        help="draws the arrivals and lengths, and scales the synthetic floods' sizes and rates by "
+        f"up to {floods.VARIATION} times either way",
+    )
+    parser.add_argument("--jobs", type=positive_integer, default=1, help="runs to make at once")
     return parser
 
 

@@ -6,9 +6,9 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
+from benchmarks.targets.bench import Bench
 from benchmarks.targets.figures import Figure
-from benchmarks.targets.setups import Setup
-from benchmarks.targets.workloads import Bench
+from benchmarks.targets.setups import DEFAULT, Setup
 from policies import Reading
 from router.flow.config import TenantLimits
 from router.flow.core import FlowCore
@@ -56,7 +56,7 @@ def core_cost(bench: Bench) -> Iterator[Figure]:
         small, large, unqueued, limited = map(min, zip(*times, strict=True))
         return small, large / small, unqueued, limited - unqueued
 
-    cost, growth, unqueued, limits = Bench(bench.traces, bench.setups[:1]).each(measure)
+    cost, growth, unqueued, limits = Bench(bench.traces).each(measure, [DEFAULT])  # no workers
     yield Figure("Core alone", "CPU for a request", "µs", cost, at_most=100)
     yield Figure("Core alone", "at 10x tenants and queue", "x", growth, at_most=1.5)
     yield Figure("Core alone", "CPU for a request that finds room", "µs", unqueued, at_most=100)

@@ -16,6 +16,11 @@ class Figure:
     at_most: float = math.inf
 
     @property
+    def default(self) -> float:
+        """The default config's value."""
+        return next(iter(self.values.values()))
+
+    @property
     def target(self) -> str:
         """The target as text, or an empty string if there is none."""
         if self.at_least > -math.inf:
@@ -25,7 +30,7 @@ class Figure:
     @property
     def met(self) -> bool:
         """Whether the default config meets the target."""
-        return self.at_least <= next(iter(self.values.values())) <= self.at_most
+        return self.at_least <= self.default <= self.at_most
 
     def show(self, value: float) -> str:
         """Format a value in this figure's unit."""

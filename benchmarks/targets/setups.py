@@ -1,10 +1,15 @@
 """The configs that are compared. Every workload runs with each of them, unchanged."""
 
-from dataclasses import dataclass, field
+import math
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from router.relay.engine_call import REPORT_TOKENS
 from serving.config.file import parse_args
 from serving.config.root import Config
+from serving.simulation import Request, Run, simulate
 
 Json = dict[str, Any]
 
@@ -17,10 +22,22 @@ class Setup:
     flow_control: Json = field(default_factory=dict)
     sheds: bool = True  # if not, a request that misses its TTFT target is served anyway
     has_plugin: bool = True
+    by_priority: bool = False  # the engines run vLLM's own priority scheduling
+    # Policies that never look at an answer's progress need not hear of it, which saves much time.
+    report_every: int = REPORT_TOKENS
+
+    def run(
+        self, replicas: int, workload: Iterable[Request], until: float = math.inf, **settings: Any
+    ) -> Run:
+        """Simulate a workload. The `settings` are those of `config`."""
+        config = self.config(replicas, **settings)
+        return simulate(config, workload, until=until, report_every=self.report_every)
 
     def config(self, replicas: int, engine_args: Json | None = None, **top_level: Any) -> Config:
         """Return the config of one model on simulated engines, with this flow control."""
-        role: Json = {"name": "server", "engine": "simulated", "engineArgs": engine_args or {}}
+        policy = {"scheduling-policy": "priority"} if self.by_priority else {}
+        role: Json = {"name": "server", "engine": "simulated"}
+        role["engineArgs"] = (engine_args or {}) | policy
         role["schedulerPlugin"] = self.has_plugin
         model = {"name": "chat", "replicas": replicas, "roles": [role]}
         args = {"models": [model], "flowControl": self.flow_control, **top_level}
@@ -39,7 +56,7 @@ def _baseline(name: str, gate: Json, fairness: str, picker: str) -> Setup:
         "headroom": False,
         "preemption": False,
     }
-    return Setup(name, flow_control, sheds=False, has_plugin=False)
+    return Setup(name, flow_control, sheds=False, has_plugin=False, report_every=sys.maxsize)
 
 
 def _concurrency_limited(limit: int) -> Setup:
@@ -64,4 +81,7 @@ FCFS = Setup(
     {"fairnessPolicy": _ref("global-strict"), "orderingPolicy": _ref("fcfs")},
     has_plugin=False,
 )
-ALL = (DEFAULT, NO_GATE, EPP, *map(_concurrency_limited, (16, 32, 100, 256)))
+PRIORITY = replace(NO_GATE, name="vLLM priority", by_priority=True)
+NO_PLUGIN = replace(DEFAULT, has_plugin=False)  # Sluice as it runs on `endpoints`
+LIMITS = tuple(map(_concurrency_limited, (32, 256)))
+ALL = (DEFAULT, NO_GATE, EPP, PRIORITY, *LIMITS)

@@ -1,16 +1,17 @@
-"""The simulated workloads. Each public function runs one with every setup, and yields figures."""
+"""The workloads other than `floods`. Each public function runs one, and yields its figures."""
 
 import functools
 import itertools
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
+from benchmarks.targets.bench import Bench
 from benchmarks.targets.figures import Figure, relative
-from benchmarks.targets.setups import FCFS, NO_GATE, Setup
+from benchmarks.targets.setups import EPP, FCFS, LIMITS, NO_GATE, Json, Setup
 from serving.simulated.scheduler import SchedulerLimits
 from serving.simulation import (
     Request,
@@ -19,7 +20,6 @@ from serving.simulation import (
     percentile,
     poisson,
     read_trace,
-    simulate,
     speed_up,
     summarise,
 )
@@ -29,40 +29,28 @@ from serving.simulation.workload import Lengths
 WARM_UP = 20.0  # seconds at the start of a run that throughput and shares leave out
 GAP_WINDOW = 60  # seconds over which service is compared, as in the VTC paper
 ARENA_PASSES = 16
-
-
-@dataclass(frozen=True)
-class Bench:
-    """What every workload needs: the folder of traces, the setups to compare, and a seed."""
-
-    traces: Path
-    setups: Sequence[Setup]
-    seed: int = 0
-
-    def lengths(self, trace: str) -> tuple[Lengths, ...]:
-        """Return the input and output lengths of each request in a trace."""
-        return tuple(request.lengths for request in read_trace(self.traces / trace))
-
-    def each(
-        self, measure: Callable[[Setup], tuple[float, ...]], *more: Setup
-    ) -> list[dict[str, float]]:
-        """Call `measure` with every setup, and return a dict by setup for each of its numbers."""
-        results = {setup.name: measure(setup) for setup in (*self.setups, *more)}
-        return [
-            dict(zip(results, each, strict=True)) for each in zip(*results.values(), strict=True)
-        ]
-
-
-def flood(bench: Bench) -> Iterator[Figure]:
-    """One tenant floods four H100s. Is a light tenant still quick, and is throughput kept?"""
-    for trace in ("azure_conv", "azure_code"):
-        yield from _flood(bench, trace, f"Flood, {trace}", slower=1, kv_share=1, target=0.25)
+BASELINES = (NO_GATE, EPP, *LIMITS)
+SLOWER = 8  # how many times slower the engines of `slow_flood` are
 
 
 def slow_flood(bench: Bench) -> Iterator[Figure]:
-    """The same flood on engines that are 8 times slower, with a quarter of the KV cache."""
+    """One tenant floods engines that are 8 times slower, with a quarter of the KV cache."""
+    duration = 100 * SLOWER
+    light = poisson(2 / SLOWER, duration, [(300, 100)], seed=bench.seed + 1, tenant="light")
     for trace in ("azure_conv", "azure_code"):
-        yield from _flood(bench, trace, f"Slow flood, {trace}", slower=8, kv_share=0.25, target=2)
+        lengths = bench.lengths(f"{trace}.csv")
+        heavy = poisson(170 / SLOWER, duration, lengths, seed=bench.seed, tenant="heavy")
+        measure = partial(_measure_slow_flood, [*heavy, *light], duration)
+        ttft, throughput = bench.each(measure, bench.chosen(BASELINES, NO_GATE))
+        name = f"Slow flood, {trace}"
+        yield Figure(name, "light p99 TTFT", "s", ttft, at_most=2)
+        yield Figure(name, "throughput", "%", relative(throughput, NO_GATE.name), at_least=0.95)
+
+
+def _measure_slow_flood(workload: list[Request], until: float, setup: Setup) -> tuple[float, ...]:
+    engine = {"speed": 1 / SLOWER, "num-gpu-blocks-override": SchedulerLimits.num_blocks // 4}
+    run = setup.run(4, workload, until, engine_args=engine)
+    return _p99_ttft(run, "light"), run.tokens_per_second(WARM_UP * SLOWER)
 
 
 def burst(bench: Bench) -> Iterator[Figure]:
@@ -73,21 +61,22 @@ def burst(bench: Bench) -> Iterator[Figure]:
     batch = [Request(0.0, *size, tenant="batch", objective="batch") for size in sizes]
     rate = 0.3 * 4 * _capacity(chat)
     users = poisson(rate, 20, chat, start=30, seed=bench.seed, tenant="users", objective="users")
+    measure = partial(_measure_burst, batch, users)
+    ttft, lost, alone = bench.each(measure, bench.chosen(BASELINES, NO_GATE))
+    yield Figure("Burst over batch", "interactive p99 TTFT", "s", ttft, at_most=0.5)
+    yield Figure("Burst over batch", "batch requests lost", "", lost, at_most=0)
+    yield Figure("Batch alone", "throughput", "%", relative(alone, NO_GATE.name), at_least=0.95)
+
+
+def _measure_burst(batch: list[Request], users: list[Request], setup: Setup) -> tuple[float, ...]:
     objectives = [
         {"name": "users", "priority": 10},
         {"name": "batch", "priority": -10, "ttl": "none"},
     ]
-
-    def measure(setup: Setup) -> tuple[float, ...]:
-        config = setup.config(4, objectives=objectives)
-        run = simulate(config, [*batch, *users])
-        lost = sum(1 for r in run.results if r.request.tenant == "batch" and not r.completed)
-        return _p99_ttft(run, "users"), lost, simulate(config, batch).tokens_per_second()
-
-    ttft, lost, alone = bench.each(measure)
-    yield Figure("Burst over batch", "interactive p99 TTFT", "s", ttft, at_most=0.5)
-    yield Figure("Burst over batch", "batch requests lost", "", lost, at_most=0)
-    yield Figure("Batch alone", "throughput", "%", relative(alone, NO_GATE.name), at_least=0.95)
+    run = setup.run(4, [*batch, *users], objectives=objectives)
+    lost = sum(1 for r in run.results if r.request.tenant == "batch" and not r.completed)
+    alone = setup.run(4, batch, objectives=objectives)
+    return _p99_ttft(run, "users"), lost, alone.tokens_per_second()
 
 
 def arena(bench: Bench) -> Iterator[Figure]:
@@ -99,35 +88,35 @@ def arena(bench: Bench) -> Iterator[Figure]:
     span = trace[-1].arrival
     looped = [replace(r, arrival=r.arrival + n * span) for n in range(ARENA_PASSES) for r in trace]
     workload = speed_up(looped, 2 * _capacity(tuple(r.lengths for r in trace)) * span / len(trace))
-
-    def measure(setup: Setup) -> tuple[float, ...]:
-        return (_service_gap(simulate(setup.config(1), workload, until=workload[-1].arrival)),)
-
-    [gap] = bench.each(measure, FCFS)
+    [gap] = bench.each(partial(_measure_arena, workload), bench.chosen(BASELINES, FCFS))
     gap = relative(gap, FCFS.name)
     yield Figure("vtc_arena, 2x overload", "service gap, of FCFS's", "x", gap, at_most=0.5)
+
+
+def _measure_arena(workload: list[Request], setup: Setup) -> tuple[float, ...]:
+    return (_service_gap(setup.run(1, workload, until=workload[-1].arrival)),)
 
 
 def weights(bench: Bench) -> Iterator[Figure]:
     """Four tenants of different weights all flood. Do their shares follow the weights?"""
     chat = bench.lengths("azure_conv.csv")
     shares = {f"t{n}": n for n in (1, 2, 3, 4)}
-    tenants = [{"name": name, "weight": weight} for name, weight in shares.items()]
     floods = (
         poisson(_capacity(chat), 80, chat, seed=bench.seed + weight, tenant=name)
         for name, weight in shares.items()
     )
-    workload = list(itertools.chain(*floods))
-
-    def measure(setup: Setup) -> tuple[float, ...]:
-        service = simulate(setup.config(1, tenants=tenants), workload, until=80).service(WARM_UP)
-        fair_share = sum(service.values()) / sum(shares.values())
-        return (
-            max(abs(service[name] / (fair_share * weight) - 1) for name, weight in shares.items()),
-        )
-
-    [error] = bench.each(measure)
+    measure = partial(_measure_weights, list(itertools.chain(*floods)), shares)
+    [error] = bench.each(measure, bench.chosen(BASELINES))
     yield Figure("Weights 1:2:3:4", "worst error of a share", "%", error, at_most=0.03)
+
+
+def _measure_weights(
+    workload: list[Request], shares: dict[str, int], setup: Setup
+) -> tuple[float, ...]:
+    tenants = [{"name": name, "weight": weight} for name, weight in shares.items()]
+    service = setup.run(1, workload, until=80, tenants=tenants).service(WARM_UP)
+    fair_share = sum(service.values()) / sum(shares.values())
+    return (max(abs(service[name] / (fair_share * weight) - 1) for name, weight in shares.items()),)
 
 
 def deadlines(bench: Bench) -> Iterator[Figure]:
@@ -142,17 +131,21 @@ def deadlines(bench: Bench) -> Iterator[Figure]:
         replace(request, tenant=draw.choice("abcd"), objective=f"{draw.choice(targets)}s")
         for request in poisson(2 * capacity, duration, chat, seed=bench.seed)
     ]
-
-    def measure(setup: Setup) -> tuple[float, ...]:
-        results = simulate(setup.config(2, objectives=objectives), workload).results
-        met = [r for r in results if r.on_time and WARM_UP <= (r.dispatched_at or 0) < duration]
-        possible = capacity * (duration - WARM_UP)
-        tokens = sum(sum(result.request.lengths) for result in met)
-        return len(met) / possible, tokens / (possible * fmean(map(sum, chat)))
-
-    requests, tokens = bench.each(measure)
+    measure = partial(_measure_deadlines, workload, objectives, duration)
+    met, met_tokens = bench.each(measure, bench.chosen(BASELINES))
+    possible = capacity * (duration - WARM_UP)
+    requests = {name: count / possible for name, count in met.items()}
+    tokens = {name: n / (possible * fmean(map(sum, chat))) for name, n in met_tokens.items()}
     yield Figure("Deadlines, 2x overload", "on time, of capacity", "%", requests, at_least=0.9)
     yield Figure("Deadlines, 2x overload", "the same in tokens", "%", tokens)
+
+
+def _measure_deadlines(
+    workload: list[Request], objectives: list[Json], duration: float, setup: Setup
+) -> tuple[float, ...]:
+    results = setup.run(2, workload, objectives=objectives).results
+    met = [r for r in results if r.on_time and WARM_UP <= (r.dispatched_at or 0) < duration]
+    return len(met), sum(sum(result.request.lengths) for result in met)
 
 
 def prefixes(bench: Bench) -> Iterator[Figure]:
@@ -161,44 +154,23 @@ def prefixes(bench: Bench) -> Iterator[Figure]:
         yield from _prefixes(bench, f"mooncake_{name}", hits)
 
 
-def _flood(
-    bench: Bench, trace: str, name: str, slower: int, kv_share: float, target: float
-) -> Iterator[Figure]:
-    duration = 100 * slower
-    lengths = bench.lengths(f"{trace}.csv")
-    engine = {
-        "speed": 1 / slower,
-        "num-gpu-blocks-override": int(SchedulerLimits.num_blocks * kv_share),
-    }
-    heavy = poisson(170 / slower, duration, lengths, seed=bench.seed, tenant="heavy")
-    light = poisson(2 / slower, duration, [(300, 100)], seed=bench.seed + 1, tenant="light")
-
-    def measure(setup: Setup) -> tuple[float, ...]:
-        run = simulate(setup.config(4, engine), [*heavy, *light], until=duration)
-        return _p99_ttft(run, "light"), run.tokens_per_second(WARM_UP * slower)
-
-    ttft, throughput = bench.each(measure)
-    yield Figure(name, "light p99 TTFT", "s", ttft, at_most=target)
-    yield Figure(name, "throughput", "%", relative(throughput, NO_GATE.name), at_least=0.95)
-
-
 def _prefixes(bench: Bench, trace: str, target: float) -> Iterator[Figure]:
     workload = speed_up(read_trace(bench.traces / f"{trace}.jsonl"), 2)
-
-    def measure(setup: Setup) -> tuple[float, ...]:
-        summary = summarise(simulate(setup.config(8), workload).results)
-        return summary.cached_share, summary.ttft_mean
-
-    hits, ttft = bench.each(measure)
+    hits, ttft = bench.each(partial(_measure_prefixes, workload), bench.chosen(BASELINES, NO_GATE))
     yield Figure(trace, "prefix hits", "%", hits, at_least=target)
     yield Figure(trace, "mean TTFT, of no gate's", "x", relative(ttft, NO_GATE.name), at_most=0.65)
+
+
+def _measure_prefixes(workload: list[Request], setup: Setup) -> tuple[float, ...]:
+    summary = summarise(setup.run(8, workload).results)
+    return summary.cached_share, summary.ttft_mean
 
 
 @functools.cache
 def _capacity(lengths: tuple[Lengths, ...]) -> float:
     """Return the requests a second that one ungated replica serves when it never runs dry."""
     drawn = random.Random(0).choices(lengths, k=12_000)
-    run = simulate(NO_GATE.config(1), evenly(1000, 12, drawn), until=80)
+    run = NO_GATE.run(1, evenly(1000, 12, drawn), until=80)
     return run.tokens_per_second(WARM_UP) / fmean(map(sum, lengths))
 
 

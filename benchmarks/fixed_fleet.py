@@ -9,12 +9,17 @@ from serving.config.root import Config
 
 
 class FixedFleet:
-    """Stands in for the Fleet, with one model whose engines never change."""
+    """Stands in for the Fleet, with one model whose engines never change.
 
-    def __init__(self, config: Config, urls: list[str], served_name: str) -> None:
+    The router sends ranks, and reads reports, only if the engines are not `external`.
+    """
+
+    def __init__(
+        self, config: Config, urls: list[str], served_name: str, external: bool = True
+    ) -> None:
         (model,) = config.models
         backends = (
-            Backend(Endpoint(u, u), model.name, u, served_name, external=True) for u in urls
+            Backend(Endpoint(u, u), model.name, u, served_name, external=external) for u in urls
         )
         self._table = Table(1, config.routing(), tuple(backends))
 

@@ -1,9 +1,9 @@
 """One tenant floods real vLLM while another in the same band sends a little.
 
-    python -m benchmarks.live_flood
+    python -m benchmarks.live_flood [--flood chat]
 
-Starts one vLLM engine on CPU, and sends it the same requests at the same times through a router in
-this process: first with no gate, then with the default config. Each router starts knowing nothing.
+Sends the same requests at the same times to vLLM on CPU, through a router in this process: first
+with no gate and no scheduler plugin, then with the defaults. Each gets a new engine and router.
 Throughput is counted while requests still arrive; the light tenant's last answers are waited for.
 """
 
@@ -16,24 +16,19 @@ import random
 import statistics
 import sys
 import time
-import uuid
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import psutil
 
 from benchmarks.fixed_fleet import FixedFleet
 from benchmarks.processes import free_port, started
+from benchmarks.targets.setups import DEFAULT, NO_GATE, Setup
 from router.api.handle import HandleApi
 from router.router import Router
 from serving.config.root import Config
 
-CONFIGS: dict[str, Any] = {
-    "no gate": {"saturationController": {"pluginRef": "none"}},
-    "default": {},
-}
-ENGINE = """-m vllm.entrypoints.openai.api_server --served-model-name chat --host 127.0.0.1
+ENGINE = """--served-model-name chat --host 127.0.0.1
     --enforce-eager --dtype float32 --max-model-len 2048""".split()  # noqa: SIM905
 ENGINE_ENV = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
@@ -41,9 +36,23 @@ ENGINE_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "OMP_NUM_THREADS": "1",
 }
-# The mean tokens in and out. The flood's are about a sixth of the Azure conversation trace's.
-FLOOD_LENGTHS = (192, 32)
-LIGHT_LENGTHS = (48, 16)
+LIGHT_LENGTHS = (48, 16)  # tokens in and out
+
+
+@dataclass(frozen=True)
+class Flood:
+    """What the flooding tenant sends, and the engine that it is sized for."""
+
+    lengths: tuple[int, int]  # the mean tokens in and out
+    rate: float  # requests a second
+    slots: int  # the engine's `max-num-seqs`
+
+
+FLOODS = {
+    "long-answers": Flood((48, 256), rate=0.5, slots=8),
+    "chat": Flood((192, 32), rate=1.6, slots=128),  # a sixth of the Azure conversations' lengths
+}
+SETUPS = (NO_GATE, DEFAULT)
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,7 @@ class Result:
     """What has been measured so far in one run."""
 
     light_ttfts: list[float] = field(default_factory=list)
+    light_wholes: list[float] = field(default_factory=list)  # seconds to the last token
     input_tokens: int = 0  # of requests that have had a first token
     output_tokens: int = 0
 
@@ -78,15 +88,17 @@ def workload(options: argparse.Namespace) -> list[Request]:
             read, written = (round(n * draw.uniform(1 - spread, 1 + spread)) for n in lengths)
             yield Request(at, name, draw.choices(range(100, 40_000), k=read), written)
 
-    flood = tenant("flood", options.flood_rate, FLOOD_LENGTHS, spread=0.75)
-    return [*flood, *tenant("light", options.light_rate, LIGHT_LENGTHS, spread=0)]
+    flood = FLOODS[options.flood]
+    heavy = tenant("flood", options.flood_rate or flood.rate, flood.lengths, spread=0.75)
+    return [*heavy, *tenant("light", options.light_rate, LIGHT_LENGTHS, spread=0)]
 
 
 @contextlib.asynccontextmanager
-async def routed(url: str, flow_control: dict[str, Any]) -> AsyncIterator[HandleApi]:
+async def routed(url: str, setup: Setup) -> AsyncIterator[HandleApi]:
     """Run a new router over the engine at `url`, and give its API once it is warm."""
-    args = {"models": [{"name": "chat", "endpoints": [url]}], "flowControl": flow_control}
-    router = Router(FixedFleet(Config.model_validate(args), [url], "chat"))
+    args = {"models": [{"name": "chat", "endpoints": [url]}], "flowControl": setup.flow_control}
+    config = Config.model_validate(args)
+    router = Router(FixedFleet(config, [url], "chat", external=not setup.has_plugin))
     await router.start()
     try:
         async with asyncio.timeout(600):
@@ -94,14 +106,13 @@ async def routed(url: str, flow_control: dict[str, Any]) -> AsyncIterator[Handle
                 await asyncio.sleep(0.2)
         api = HandleApi()
         api.front = router.front
-        # Warms the engine up, and waits out the step that the last run left it in.
         await api.completions({"model": "chat", "prompt": "Hi", "max_tokens": 4}, tenant="warm-up")
         yield api
     finally:
         await router.close()
 
 
-async def send(api: HandleApi, request: Request, result: Result, salt: str) -> None:
+async def send(api: HandleApi, request: Request, result: Result) -> None:
     """Send a request at its time, and add its tokens and its TTFT to `result`."""
     await asyncio.sleep(request.at)
     body = {
@@ -109,7 +120,6 @@ async def send(api: HandleApi, request: Request, result: Result, salt: str) -> N
         "prompt": request.prompt,
         "max_tokens": request.max_tokens,
         "ignore_eos": True,
-        "cache_salt": salt,  # so that a run finds nothing of the one before in the cache
         "stream_options": {"include_usage": True, "continuous_usage_stats": True},
     }
     sent = time.monotonic()
@@ -121,6 +131,8 @@ async def send(api: HandleApi, request: Request, result: Result, salt: str) -> N
                 result.light_ttfts.append(time.monotonic() - sent)
         result.output_tokens += chunk["usage"]["completion_tokens"] - written
         written = chunk["usage"]["completion_tokens"]
+    if request.tenant == "light":
+        result.light_wholes.append(time.monotonic() - sent)
 
 
 def engine_cpu_seconds() -> float:
@@ -131,8 +143,7 @@ def engine_cpu_seconds() -> float:
 async def measure(api: HandleApi, requests: list[Request], seconds: float) -> str:
     """Run the workload, and return a line with the light tenant's TTFT and the throughput."""
     result = Result()
-    salt = uuid.uuid4().hex
-    tasks = [asyncio.create_task(send(api, request, result, salt)) for request in requests]
+    tasks = [asyncio.create_task(send(api, request, result)) for request in requests]
     cpu_before = engine_cpu_seconds()
     await asyncio.sleep(seconds)
     cores = (engine_cpu_seconds() - cpu_before) / seconds
@@ -144,40 +155,43 @@ async def measure(api: HandleApi, requests: list[Request], seconds: float) -> st
     ttfts = result.light_ttfts
     return (
         f"light TTFT median {statistics.median(ttfts):.2f} s, max {max(ttfts):.2f} s "
-        f"(of {len(ttfts)}); {(read + written) / seconds:.0f} tokens/s "
+        f"(of {len(ttfts)}), whole answer {statistics.fmean(result.light_wholes):.2f} s; "
+        f"{(read + written) / seconds:.0f} tokens/s "
         f"({written / seconds:.1f} output); engine used {cores:.2f} cores, "
         f"load average {os.getloadavg()[0]:.1f}"
     )
 
 
 @contextlib.contextmanager
-def vllm_engine(options: argparse.Namespace) -> Iterator[str]:
+def vllm_engine(options: argparse.Namespace, has_plugin: bool) -> Iterator[str]:
     """Run vLLM on CPU, and give its URL once it is healthy."""
     port = free_port()
-    flags = ["--model", options.model, "--port", str(port)]
-    flags += ["--max-num-batched-tokens", str(options.step_tokens)]
-    with started([sys.executable, *ENGINE, *flags], port, ENGINE_ENV | os.environ) as server:
+    command = [sys.executable, "-m", "serving.replica.vllm_serve", options.model, *ENGINE]
+    command += ["--port", port, "--max-num-batched-tokens", options.step_tokens]
+    command += ["--max-num-seqs", FLOODS[options.flood].slots]
+    command += ["--scheduler-plugin" if has_plugin else "--no-scheduler-plugin"]
+    with started(command, port, ENGINE_ENV | os.environ) as server:
         server.wait_for("/health")
         yield server.url
 
 
-async def compare(url: str, options: argparse.Namespace) -> None:
-    requests = workload(options)
-    for name, flow_control in CONFIGS.items():
-        async with routed(url, flow_control) as api:
-            print(f"{name:>8}: {await measure(api, requests, options.seconds)}", flush=True)
+async def run(url: str, setup: Setup, options: argparse.Namespace) -> str:
+    async with routed(url, setup) as api:
+        return await measure(api, workload(options), options.seconds)
 
 
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     flags.add_argument("--seconds", type=float, default=80, help="how long each config is run")
-    flags.add_argument("--flood-rate", type=float, default=1.6, help="requests a second")
+    flags.add_argument("--flood", choices=FLOODS, default="long-answers")
+    flags.add_argument("--flood-rate", type=float, help="requests a second, if not the flood's own")
     flags.add_argument("--light-rate", type=float, default=0.25, help="requests a second")
     flags.add_argument("--step-tokens", type=int, default=512, help="max-num-batched-tokens")
     options = flags.parse_args()
-    with vllm_engine(options) as url:
-        asyncio.run(compare(url, options))
+    for setup in SETUPS:
+        with vllm_engine(options, setup.has_plugin) as url:
+            print(f"{setup.name:>8}: {asyncio.run(run(url, setup, options))}", flush=True)
 
 
 if __name__ == "__main__":

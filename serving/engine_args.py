@@ -22,6 +22,7 @@ FORBIDDEN_FLAGS = {
     "served-model-name": "it is the model's `name`",
     "api-key": "it would lock the router out of its own engine",
     "hf-token": "it would show in the list of processes; use env: {HF_TOKEN: {fromEnv: HF_TOKEN}}",
+    "scheduler-plugin": "set the role's own `schedulerPlugin`",
     "help": "the engine would exit",
     **dict.fromkeys(("host", "port"), "Sluice picks a free one"),
     **dict.fromkeys(

@@ -21,12 +21,13 @@ from serving.replica.process import PortBlock
 
 MAX_MODEL_LEN = 2048
 API_KEY = "contract-key"
-FLAGS = f"""--model HuggingFaceTB/SmolLM2-135M-Instruct --served-model-name chat --host 127.0.0.1
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLAGS = f"""--served-model-name chat --host 127.0.0.1
     --max-model-len {MAX_MODEL_LEN} --max-num-seqs 2""".split()
 # Slowed, so that a long request outlasts the wait for its abort.
-SIMULATED = "serving.simulated --speed 0.2"
-VLLM = """vllm.entrypoints.openai.api_server
-    --enforce-eager --dtype float32 --enable-prompt-tokens-details"""
+SIMULATED = f"serving.simulated --model {MODEL} --speed 0.2"
+VLLM = f"""serving.replica.vllm_serve {MODEL}
+    --enforce-eager --dtype float32 --enable-prompt-tokens-details --max-num-batched-tokens 512"""
 ENVIRONMENT = {
     "VLLM_API_KEY": API_KEY,
     "VLLM_ENABLE_RESPONSES_API_STORE": "1",

@@ -38,6 +38,11 @@ class EngineFlags(LaunchPlugin):
         args["served-model-name"] = request.model_name
         if not request.is_entry:
             args["headless"] = True
+        if request.lora or request.engine == "simulated":  # which always takes adapters
+            # Adapters may come later, so an engine that starts with none still gets slots.
+            args["max-loras"] = max_loras(launch.engine_args, max(request.adapters, 1))
+        if not request.scheduler_plugin:
+            args["scheduler-plugin"] = False
         if request.engine == "simulated":
             launch.command = ["python", "-m", "serving.simulated"]
             args["model"] = request.model or request.model_name
@@ -57,8 +62,6 @@ def _vllm_args(request: HookRequest) -> dict[str, Any]:
     args["enable-prompt-tokens-details"] = True  # cached tokens, for the usage ledger
     if request.lora:
         args["enable-lora"] = True
-        # Adapters may come later, so an engine that starts with none still gets slots for them.
-        args["max-loras"] = max_loras(request.launch.engine_args, max(request.adapters, 1))
     if request.lora and request.is_entry:  # with more, vLLM refuses to load adapters as it runs
         args["api-server-count"] = 1
     if request.device == "cpu":

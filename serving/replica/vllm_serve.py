@@ -1,4 +1,4 @@
-"""Runs `vllm serve` with Sluice's middleware, on the GPU build of vLLM or the CPU one.
+"""Runs `vllm serve` with Sluice's middleware and scheduler, on vLLM's GPU build or its CPU one.
 
 The `vllm` command looks up a distribution named `vllm`, which the community CPU build is not, and
 `vllm.entrypoints.openai.api_server` cannot run a headless worker. So this calls the subcommand.
@@ -9,9 +9,15 @@ import importlib.util
 import ipaddress
 import os
 import sys
+import tempfile
 
 from serving.replica.guard import KEY_VARIABLE, Guard
 from serving.replica.mends import Mends
+from serving.replica.report_socket import SOCKET_VARIABLE
+from serving.replica.router_link import RouterLink
+from serving.replica.scheduler import Scheduler
+
+CPU_WORKER_MENDS = "serving.replica.cpu_worker.CpuWorkerMends"  # only a worker is to import it
 
 
 def main() -> None:
@@ -28,20 +34,30 @@ def main() -> None:
     cli_env_setup()
     args = parse(sys.argv[1:])
     configure_logging_from_args(args)
-    ServeSubcommand.cmd(args)
+    with tempfile.TemporaryDirectory(prefix="sluice-") as private:
+        # Data-parallel ranks have a scheduler each, and a report of one would be wrong for all.
+        os.environ[SOCKET_VARIABLE] = f"{private}/reports" if args.data_parallel_size == 1 else ""
+        ServeSubcommand.cmd(args)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    """Parse the arguments of `vllm serve` with vLLM's own parser, and add our middleware."""
+    """Parse the arguments of `vllm serve` with vLLM's own parser, and add our classes."""
     from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = FlexibleArgumentParser(prog="vllm")
     serve = ServeSubcommand()
-    serve.subparser_init(parser.add_subparsers(dest="subparser"))
+    flags = serve.subparser_init(parser.add_subparsers(dest="subparser"))
+    flags.add_argument("--scheduler-plugin", action=argparse.BooleanOptionalAction, default=True)
     args: argparse.Namespace = parser.parse_args(["serve", *argv])
     serve.validate(args)
     args.middleware = [_import_path(Mends), *args.middleware]
+    if args.scheduler_plugin and not args.scheduler_cls:
+        args.scheduler_cls = _import_path(Scheduler)
+        args.middleware.append(_import_path(RouterLink))
+    if current_platform.is_cpu() and not args.worker_extension_cls:
+        args.worker_extension_cls = CPU_WORKER_MENDS
     add_guard(args)
     return args
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 from pydantic import TypeAdapter
 
-from serving.engine_args import EngineArgs, as_flags
+from serving.engine_args import EngineArgs, as_flags, max_loras
 from serving.replica.guard import KEY_VARIABLE
 from tests.serving.plugins.launches import launches
 
@@ -32,6 +32,7 @@ for reason in (None, "stop", "length", "abort", "error"):
 print(json.dumps(parsed, default=lambda value: getattr(value, "__dict__", str(value))))
 """
 MENDS, GUARD = "serving.replica.mends.Mends", "serving.replica.guard.Guard"
+LINK, SCHEDULER = "serving.replica.router_link.RouterLink", "serving.replica.scheduler.Scheduler"
 OWN = {
     "enforce_eager": False,
     "--max-model-len": "4k",
@@ -43,6 +44,8 @@ CASES = {
     "gpu": launches(),
     "cpu": launches("cpu"),
     "own": launches("cpu", roles=[{"engineArgs": OWN}]),
+    "off": launches(roles=[{"schedulerPlugin": False}]),
+    "theirs": launches(roles=[{"engineArgs": {"scheduler-cls": "a.B"}}]),
     "half": launches(roles=[{"resources": {"gpus": 0.5}}], adapters=[]),
     "nodes": launches(roles=[{"workerReplicas": 1, "engineArgs": {"tp": 8, "pp": 2}}]),
     "wide": launches(roles=[{"workerReplicas": 1, "engineArgs": {"tp": 8, "api-server-count": 2}}]),
@@ -89,7 +92,12 @@ def parsed():
             {"enforce_eager": False, "max_model_len": 4000, "limit_mm_per_prompt": {"image": 2}}
             | {"allowed_media_domains": ["a.example", "b.example"]},
         ),
-        ("own chat-0-server-0-0", {"middleware": [MENDS, "their.Own", GUARD]}),
+        ("own chat-0-server-0-0", {"middleware": [MENDS, "their.Own", LINK, GUARD]}),
+        ("gpu chat-0-server-0-0", {"scheduler_cls": SCHEDULER}),
+        ("nodes chat-0-server-0-1", {"scheduler_cls": SCHEDULER}),
+        ("off chat-0-server-0-0", {"scheduler_cls": None, "middleware": [MENDS, GUARD]}),
+        ("theirs chat-0-server-0-0", {"scheduler_cls": "a.B", "middleware": [MENDS, GUARD]}),
+        ("half chat-0-server-0-0", {"max_loras": 4}),
         ("wide chat-0-server-0-0", {"api_server_count": 2, "disable_custom_all_reduce": True}),
         ("wide chat-0-server-0-1", {"api_server_count": None, "disable_custom_all_reduce": True}),
         ("nodes chat-0-server-0-1", {"disable_custom_all_reduce": False}),
@@ -135,6 +143,30 @@ def test_a_role_can_name_another_connector():
     }
     addresses = {name: launch.env["VLLM_HOST_IP"] for name, launch in found.items()}
     assert addresses == {"chat-0-prefill-0-0": "10.0.0.5", "chat-0-decode-0-0": "127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("adapters", "args", "slots"),
+    [
+        (None, {}, 1),
+        (0, {}, 4),
+        (6, {}, 6),
+        (30, {}, 8),
+        (6, {"max-loras": 2}, 2),
+        (6, {"max-cpu-loras": 3}, 3),
+    ],
+)
+def test_an_engine_has_a_slot_for_each_adapter_within_limits(adapters, args, slots):
+    listed = [{"name": f"a{index}", "source": f"org/a{index}"} for index in range(adapters or 0)]
+    model = {} if adapters is None else {"adapters": listed}
+    (launch,) = launches(roles=[{"engineArgs": args}], **model).values()
+    assert max_loras(launch.engine_args) == slots
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_simulated_engine_runs_the_scheduler_plugin_unless_the_role_says_not(is_on):
+    (launch,) = launches(roles=[{"engine": "simulated", "schedulerPlugin": is_on}]).values()
+    assert ("--no-scheduler-plugin" in as_flags(launch.engine_args)) == (not is_on)
 
 
 def test_only_a_lone_engine_on_part_of_a_gpu_takes_turns_to_load():

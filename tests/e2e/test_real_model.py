@@ -1,11 +1,15 @@
 """`serve run configs/app.yaml`, changed only in its port, on real vLLM. The tests run in order."""
 
+import json
+import re
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
-from tests.e2e.harness import HELLO, ServeRun, engine_processes, example, is_running, wait_for
+from router.engine_protocol import RANK_HEADER, REPORTS_PATH
+from tests.e2e.harness import HELLO, App, ServeRun, engine_processes, example, is_running, wait_for
 from tests.e2e.listening import open_to_others
 
 pytestmark = pytest.mark.vllm
@@ -16,6 +20,16 @@ def served(home):
     with ServeRun(example("app.yaml")) as served:
         served.wait_until_ready(timeout=480)
         yield served
+
+
+def engine_of(app):
+    """Return a client for the model's one engine, which on loopback asks for no key."""
+    return App(app.replicas()["chat-0-server-0-0"]["url"])
+
+
+def metric(engine, name):
+    values = re.findall(rf"^vllm:{name}{{.*}} (.+)$", engine.request("GET", "/metrics").text, re.M)
+    return sum(map(float, values))
 
 
 def test_says_what_it_is_waiting_for_while_the_model_loads(served):
@@ -56,6 +70,40 @@ def test_a_second_serve_app_is_answered_through_the_handle(served):
     assert seen["chunks"][-1]["choices"][0]["finish_reason"]
 
 
+def test_a_light_tenant_takes_a_slot_from_long_answers_which_are_unchanged(served):
+    app, engine = served.app, engine_of(served.app)
+    if app.replicas()["chat-0-server-0-0"]["gpus"]:
+        pytest.skip("on a GPU, the engine has too many slots to fill")
+    slots, length = 8, 64
+    answers = [[] for _ in range(slots)]
+
+    def ask_at_length(tokens):
+        for chunk in app.openai.completions.create(
+            model="chat",
+            prompt="Once upon a time",
+            max_tokens=length,
+            temperature=0,
+            frequency_penalty=0.5,  # so that the Router cannot pause it
+            stream=True,
+            extra_body={"ignore_eos": True, "return_token_ids": True},
+            extra_headers={"x-sluice-tenant": "long"},
+        ):
+            tokens += chunk.choices[0].token_ids
+
+    with ThreadPoolExecutor(slots) as pool:
+        asked = pool.map(ask_at_length, answers)
+        wait_for(lambda: all(answers))
+        light = app.chat(headers={"x-sluice-tenant": "light"}, max_tokens=1)
+        longest = max(map(len, answers))
+        list(asked)
+
+    assert light.status == 200
+    assert longest < length
+    assert metric(engine, "num_preemptions_total") == 1
+    assert len(answers[0]) == length
+    assert answers == [answers[0]] * slots  # the victim's, and seven that were not disturbed
+
+
 def test_a_light_tenant_goes_ahead_of_a_floods_backlog(served):
     app, ended = served.app, []
 
@@ -84,3 +132,39 @@ def test_ctrl_c_leaves_no_engine_process(served):
     assert len(engine) > 2  # the server and its children
     served.interrupt()
     wait_for(lambda: not any(map(is_running, engine)), timeout=10)
+
+
+@pytest.mark.long
+def test_an_urgent_embedding_passes_a_sheddable_list():
+    document = example("app.yaml")
+    [role] = document["applications"][0]["args"]["models"][0]["roles"]
+    role["engineArgs"] |= {"runner": "pooling", "max-num-seqs": 8}
+    texts = [f"{index} is one of many texts that can wait their turn." for index in range(256)]
+    with ServeRun(document) as served, ThreadPoolExecutor() as pool:
+        served.wait_until_ready(timeout=480)
+        app, engine = served.app, engine_of(served.app)
+
+        def embed(objective, texts):
+            headers = {"x-sluice-objective": objective}
+            return app.request("POST", "/v1/embeddings", {"model": "chat", "input": texts}, headers)
+
+        sheddable = pool.submit(embed, "batch", texts)
+        wait_for(lambda: metric(engine, "num_requests_waiting") > len(texts) / 2)
+        assert embed("interactive", "Now.").status == 200
+        assert metric(engine, "num_requests_waiting") > len(texts) / 4
+        assert len(sheddable.result().json["data"]) == len(texts)
+
+        for path, body in [
+            ("/score", {"text_1": "Which?", "text_2": texts[:32]}),
+            ("/rerank", {"query": "Which?", "documents": texts[32:64]}),
+        ]:
+            assert_is_ranked(engine, pool, path, body)
+
+
+def assert_is_ranked(engine, pool, path, body):
+    """Send a request straight to an engine, and find its rank in the engine's reports."""
+    headers = {RANK_HEADER: "[7, 0, 0, 0, 0, false, true]", "content-type": "application/json"}
+    with urllib.request.urlopen(engine.url + REPORTS_PATH, timeout=60) as reports:
+        reply = pool.submit(engine.request, "POST", path, body, headers)
+        assert any(each[0] == 7 for line in reports for each in json.loads(line)["requests"])
+    assert reply.result().status == 200

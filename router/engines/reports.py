@@ -7,7 +7,6 @@ import msgspec
 
 from router.engine_protocol import EngineReport
 from router.engines.readings import KV_CAPACITIES, MAX_WAITING
-from router.request.body import JSON_ERRORS
 
 MAX_REPORT_BYTES = 2**20  # enough for 20,000 requests
 MAX_FAULT_LENGTH = 300
@@ -23,7 +22,7 @@ def parse_report(line: bytes) -> EngineReport:
     """Return the report in a line. One that is garbled or impossible is turned into a fault."""
     try:
         report = _decode(line)
-    except JSON_ERRORS:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return GARBLED
     if report.fault is not None:
         return EngineReport(fault=_one_line(report.fault) or "it gave no reason")

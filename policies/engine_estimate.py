@@ -76,7 +76,7 @@ class EngineEstimate:
         return (
             sequences <= (replica.max_sequences or math.inf)
             and ahead.tokens + request.input_tokens + growth <= self.kv_capacity
-            and (not ahead.prefill_tokens or prefill <= self.prefill.cap)
+            and (not ahead.prefill_tokens or prefill <= max(self.prefill.cap, FIRST_CAP))
         )
 
     def free_memory(self, replica: Replica, now: float) -> float:
@@ -299,6 +299,8 @@ NEARLY_DONE_SHARE = 0.18
 # A sparse request, whose tenant has nothing else queued, may fill this many caps. It then seldom
 # waits for another tenant's flood.
 SPARSE_ALLOWANCE = 1.4
+# A scheduler plugin puts urgent requests first by itself, so its engine may be kept better fed.
+PLUGIN_ALLOWANCE = 3.0
 BURST_SECONDS = 1.0  # a request that has waited longer than this is in an overload, not a burst
 RATE_MEMORY = 16  # how far back the rate looks, as a multiple of the time to a first token
 # A rate that is too low explains a whole wait for a first token as prefill. The latency is then
@@ -363,6 +365,8 @@ class PrefillWindow:
         if nearly_done and (request.sparse or not self._pending_sparse):
             return True
         cap = self.cap * SPARSE_ALLOWANCE if request.sparse else self.cap
+        if replica.has_plugin:
+            cap = self.cap * PLUGIN_ALLOWANCE
         cached = replica.cached_tokens(request)
         if now - request.arrival < BURST_SECONDS:
             cap += cached  # waiting behind that many tokens is no worse than a cache miss elsewhere

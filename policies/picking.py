@@ -27,10 +27,10 @@ ADAPTER_LOAD_TOKENS = 2048
 # A replica is assumed to have loaded the last this many adapters that it was sent.
 LOADED_ADAPTERS = 4
 SHORTLIST_LENGTH = 3
-# Short steps waste part of an engine, so light tenants and higher bands are kept together. Making
-# one more replica pace its steps counts as this many tokens of prefill, and each sequence that
-# such a request would share its steps with as this many.
-PACING_TOKENS = 4096
+# Short steps waste part of an engine, so light tenants and higher bands are kept together. The
+# waste counts as this many tokens of prefill, divided among the requests that it is made for. Each
+# sequence that would share those steps counts too, so that a crowd spreads out again.
+PACING_TOKENS = 8192
 SEQUENCE_TOKENS = 64
 
 
@@ -149,4 +149,5 @@ def _work_for_favoured(request: Request, replica: Replica, uncached: int) -> int
         waiting = replica.prefill_tokens + replica.unseen_tokens
         return work + waiting + SEQUENCE_TOKENS * replica.sequences
     work += ahead.prefill_tokens + SEQUENCE_TOKENS * ahead.sequences
-    return work if replica.paced else work + PACING_TOKENS
+    sharing_the_waste = ahead.sequences + (2 if replica.paced else 1)
+    return work + PACING_TOKENS // sharing_the_waste

@@ -98,6 +98,8 @@ class TokenBudget(SaturationController):
         for r in candidates:
             if engines[r.id].has_memory_for(request, output, r, now):
                 fitting.append(r)
+        if not fitting and (roomiest := _roomiest_with_plugin(state, candidates, now)):
+            return roomiest
         if len(fitting) < len(candidates):
             kv_capacity = engines[candidates[0].id].kv_capacity
             if _is_huge_and_overdue(request, output, kv_capacity, now):
@@ -158,6 +160,23 @@ class TokenBudget(SaturationController):
 
     def on_replica_gone(self, state: TokenBudgetState, replica: Replica) -> None:
         state.engines.pop(replica.id, None)
+
+
+def _roomiest_with_plugin(
+    state: TokenBudgetState, candidates: list[Replica], now: float
+) -> list[Replica]:
+    """Return the replica in which a request that fits nowhere should wait, if there is one.
+
+    With a scheduler plugin it holds up nobody who is owed service, and the other replicas need not
+    drain for it. Only one such request waits in an engine.
+    """
+    most_free, roomiest = 0.0, []
+    for r in candidates:
+        if r.has_plugin and r.stage == "whole":
+            free = state.engines[r.id].free_memory(r, now)
+            if free > most_free:
+                most_free, roomiest = free, [r]
+    return roomiest
 
 
 def _is_huge_and_overdue(request: Request, output: float, kv_capacity: float, now: float) -> bool:

@@ -60,7 +60,7 @@ def create_app(options: Options, engine: RealTimeEngine | None = None) -> web.Ap
     app.add_routes(_routes(options, engine))
     if engine.scheduler.arbiter:
         reports = ReportStreams(engine)
-        app.router.add_get(REPORTS_PATH, reports.stream)
+        app.router.add_get(REPORTS_PATH, reports.stream, allow_head=False)
         app.on_shutdown.append(reports.end_all)
     app.cleanup_ctx.append(partial(_run_engine, engine))
     return app

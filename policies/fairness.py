@@ -39,15 +39,16 @@ class ServiceCounters:
     backlogged: Heap[str] = field(default_factory=Heap)  # tenants with a request queued
     idle: Heap[str] = field(default_factory=Heap)  # tenants with nothing queued or running
     last_emptied: ServiceCounter = field(default_factory=ServiceCounter)
+    floor: float = 0.0  # a tenant that starts to queue is lifted to `IDLE_CREDIT` below this
 
-    @property
-    def floor(self) -> float:
-        """The service to which a tenant is lifted when it starts to queue.
+    def raise_floor(self) -> None:
+        """Raise the floor to the lowest queued tenant's service, or else to the last to queue.
 
-        That is the lowest among the queued tenants, or else that of the last one to have queued.
+        It never falls, or each of several newcomers would start `IDLE_CREDIT` below the one before.
         """
         lowest = self.by_tenant[self.backlogged.first()] if self.backlogged else self.last_emptied
-        return lowest.service
+        if lowest.service > self.floor:
+            self.floor = lowest.service
 
     def charge(self, flow: Flow, cost: float) -> None:
         self.by_tenant[flow.tenant].service += cost / flow.weight
@@ -90,6 +91,7 @@ class VirtualTokenCount(FairnessPolicy):
         if starts_to_queue:
             counter = state.by_tenant.get(flow.tenant) or ServiceCounter()
             state.by_tenant[flow.tenant] = counter
+            state.raise_floor()
             counter.service = max(counter.service, state.floor - IDLE_CREDIT / flow.weight)
             state.idle.discard(flow.tenant)
         if starts_to_queue or flow.head is request:

@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from policies.fairness import MAX_IDLE_TENANTS
+from policies.fairness import IDLE_CREDIT, MAX_IDLE_TENANTS
 from tests.router.flow.harness import Client, Load, Rig, busy_rig, ref
 
 # virtual-token-count
@@ -78,18 +78,32 @@ def test_a_cancelled_stream_keeps_its_charge():
     assert rig.tenants(rig.drain()) == "bba"
 
 
-def test_idle_time_earns_no_burst():
+def test_idle_time_earns_no_more_than_the_idle_credit():
     load = Load(Rig(slots=4), Client("steady"), Client("late", start=1000))
     assert load.run(1000)["steady"] == 1
+    before = load.service["steady"]
+    load.run(500)
+    lead = load.service["late"] - (load.service["steady"] - before)
+    assert lead == pytest.approx(IDLE_CREDIT, rel=0.05)
     assert load.run(100)["late"] == pytest.approx(0.5, abs=0.05)
 
 
 def test_a_newcomers_counter_is_lifted_even_when_nobody_is_queued():
     rig = Rig()
-    rig.send("a", input_tokens=10_000)
-    rig.send_many(3, "b", input_tokens=10)
-    rig.send_many(3, "a", input_tokens=10)
-    assert rig.tenants(rig.drain()) == "abababa"
+    size = int(IDLE_CREDIT)
+    rig.send("a", input_tokens=10 * size)
+    rig.send_many(3, "b", input_tokens=size)
+    rig.send_many(3, "a", input_tokens=size)
+    assert rig.tenants(rig.drain()) == "abbabaa"
+
+
+def test_the_idle_credit_of_several_newcomers_does_not_add_up():
+    size = int(IDLE_CREDIT)
+    rig = Rig()
+    rig.send("a", input_tokens=100 * size)
+    for tenant in "abcde":
+        rig.send_many(5, tenant, input_tokens=size)
+    assert rig.tenants(rig.drain()).startswith("a" + "bcde" + "abcde")
 
 
 def test_a_crowd_of_newcomers_does_not_erase_a_heavy_users_debt():

@@ -67,13 +67,14 @@ def test_nothing_passes_a_head_that_does_not_fit_until_it_expires():
 
 def test_a_token_that_passes_the_turn_to_a_request_that_fits_dispatches_it():
     rig = Rig(saturationController=TOKEN_CAP)
+    rig.finish(rig.send("b", input_tokens=13))  # a little more service than "a" is about to have
     stream = rig.send("a", input_tokens=10)
     rig.progress(stream, 10, 1)
     rig.send("a", input_tokens=100)
     small = rig.send("b", input_tokens=1)
-    assert rig.started == [stream]
+    assert list(rig.running) == [stream]
     rig.progress(stream, 10, 2)
-    assert rig.started == [stream, small]
+    assert list(rig.running) == [stream, small]
 
 
 def test_with_no_replica_requests_wait_and_that_is_why_they_are_rejected():

@@ -141,10 +141,11 @@ class TestConcurrency:
         rig.send("u")
         assert rig.rejected == {own[-1]: Outcome.SATURATED}
 
-    def test_time_spent_throttled_earns_no_credit(self):
+    def test_time_spent_throttled_earns_only_the_idle_credit(self):
         load = Load(limited(slots=4, concurrency=1), Client("t"), Client("u"))
-        assert load.run(400)["t"] == pytest.approx(0.25, abs=0.03)
+        assert load.run(1200)["t"] == pytest.approx(0.25, abs=0.03)
         limit(load.rig)
+        load.run(400)  # long enough to spend `IDLE_CREDIT`, but not to make up all that it missed
         assert load.run(100)["t"] == pytest.approx(0.5, abs=0.06)
 
     def test_a_new_limit_counts_what_is_running(self):

@@ -27,7 +27,7 @@ class Request(Struct, frozen=True, gc=False):
 
     id: int
     tenant: str
-    """The team or service that sent it."""
+    """The team or service that sent it. First requests of unlisted ones may be "(newcomers)"."""
     priority: int = 0
     """Its band. Higher goes first, and below 0 it is sheddable."""
     arrival: float = 0.0

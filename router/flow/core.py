@@ -18,6 +18,7 @@ from typing import Any
 
 from policies.heap import Heap
 from router.flow import events
+from router.flow.claims import last_open
 from router.flow.config import TenantLimits
 from router.flow.events import (
     Command,
@@ -33,12 +34,13 @@ from router.flow.model_queue import ModelQueue
 from router.flow.quotas import QuotaCharge
 from router.flow.replica_load import ReplicaLoad
 from router.flow.snapshots import Snapshots
-from router.flow.state_machine import ENDED, QUEUED, StateMachine
+from router.flow.state_machine import ENDED, PARKED, QUEUED, StateMachine
 from router.flow.ticket import Ticket
 from router.flow.traffic import Traffic
 from router.flow.waits import WaitCause
 
 NO_REPLICA_RETRY_AFTER = 5.0  # no engine starts sooner than this
+SPARED_RECHECK = 1.0  # how often to look whether a replica is still being kept open for others
 THROTTLED_DETAIL = "It was held by its tenant's own limits."
 
 
@@ -84,7 +86,7 @@ class FlowCore:
     def take_traffic(self, name: str, now: float) -> Traffic:
         """Return a model's traffic since the last call, for the autoscaler."""
         model = self._models[name]
-        return model.meter.take(model.queues, model.pool, model.blocked, now)
+        return model.meter.take(model.queues, model.claims.parked, model.pool, model.blocked, now)
 
     def take_wait_spans(self, request: int) -> Sequence[WaitSpan]:
         """Return the waits of a request that has ended, and forget them."""
@@ -230,8 +232,10 @@ class FlowCore:
     def _on_replicas_changed(self, event: events.ReplicasChanged, now: float) -> None:
         model = self._models.get(event.model)
         if model and not model.removed:
+            before = [replica.endpoint for replica in model.pool.ready]
             model.pool.set_ready(event.ready)
-            self._machine.unpark_all(model, now)
+            if before != [replica.endpoint for replica in model.pool.ready]:
+                self._machine.unpark_all(model, now)
             self._concurrency_throttle.mark_all_changed()
             self._follow_supply(model, now)
 
@@ -305,7 +309,7 @@ class FlowCore:
             self._advance_if_changed(model, now)
             if ticket.attempts or places == math.inf:
                 return
-            if ticket.state is QUEUED:
+            if ticket.state is QUEUED and not self._concurrency_throttle.tracks(ticket):
                 self._concurrency_throttle.add(ticket)
         self._advance_if_changed(model, now)
 
@@ -336,6 +340,8 @@ class FlowCore:
         """
         if self._concurrency_throttle.changed:
             self._rebalance_concurrency(now)
+        if model.claims.parked and self._serve_claims(model, now):
+            return True
         ticket = model.blocked = model.queues.next()
         if not ticket:
             return False
@@ -343,6 +349,34 @@ class FlowCore:
             cause = model.why_no_replica if self._load_known else WaitCause.LOAD_UNKNOWN
             model.waits.blocked(ticket, cause, now)
             return False
+        return self._try_to_dispatch(model, ticket, now)
+
+    def _serve_claims(self, model: ModelQueue, now: float) -> bool:
+        """Try the parked requests that have a claim. Return True once any request has moved on."""
+        machine = self._machine
+        if contenders := model.claims.contenders():
+            for ticket in contenders:
+                machine.unpark(model, ticket, now)
+            return True
+        front = model.queues.next()
+        if not self._load_known or (front and model.queues.bands[front.request.priority].owed):
+            return False
+        for claim in model.claims.in_order:
+            ticket = claim.ticket
+            outranked = front is not None and front.request.priority > claim.need.priority
+            band = model.control.nearest_listed(claim.need.priority) if outranked else None
+            # Only in the queue does a request earn its band's `minShare`, or wait for a place.
+            if (band and band.min_share) or (ticket.charge and ticket.charge.free_places < 1):
+                machine.unpark(model, ticket, now)
+            elif not outranked:
+                machine.queue(model, ticket, now)
+                self._try_to_dispatch(model, ticket, now)
+            if ticket.state is not PARKED:
+                return True
+        return False
+
+    def _try_to_dispatch(self, model: ModelQueue, ticket: Ticket, now: float) -> bool:
+        """Dispatch, park or reject a queued request. Return False if it must wait in the queue."""
         charge = ticket.charge
         if (
             charge
@@ -358,10 +392,12 @@ class FlowCore:
         may_preempt = model.control.preemption
         model.standings.judge(ticket, may_preempt, now)
         ceiling = model.preemptor.ceiling(ticket, now)
-        replicas = model.pool.choose_replicas(ticket, able, ceiling, now)
+        offered = able
+        if ticket.request.adapter or ticket.request.sequences > 1 or model.claims.parked:
+            offered = model.offered_to(ticket, able, now)
+        replicas = model.pool.choose_replicas(ticket, offered, ceiling, now)
         if not replicas:
-            self._wait_or_preempt(model, ticket, able, ceiling, now)
-            return False
+            return self._wait_for_room(model, ticket, able, offered, ceiling, now)
         self._expiries.discard(ticket)
         has_min_share = model.queues.bands[ticket.request.priority].owed
         rank = model.standings.rank(ticket, pinned=has_min_share or not may_preempt)
@@ -373,25 +409,44 @@ class FlowCore:
         self._commands.append(Dispatch(ticket.request.id, answer, prefill, allowances, rank))
         return True
 
-    def _wait_or_preempt(
+    def _wait_for_room(
         self,
         model: ModelQueue,
         ticket: Ticket,
         able: Sequence[ReplicaLoad],
+        offered: Sequence[ReplicaLoad],
         ceiling: float,
         now: float,
-    ) -> None:
-        """Note why the next request does not fit, and preempt lower bands if that makes room."""
-        preemptor = model.preemptor
+    ) -> bool:
+        """Have a request that does not fit wait, parked or at the front. Return True if parked."""
+        if able and model.stands_aside(ticket, offered):
+            if not model.claims.is_taken(ticket, able):
+                self._preempt_for(model, ticket, offered, now)
+            self._machine.park_for_room(model, ticket, able, offered, now)
+            return True
         cause = WaitCause.FULL
         if self._explains:
-            cause = preemptor.obstacle(ticket, able, ceiling, now) if able else model.why_no_replica
+            obstacle = model.preemptor.obstacle
+            cause = obstacle(ticket, able, ceiling, now) if able else model.why_no_replica
         model.waits.blocked(ticket, cause, now)
-        for victim in preemptor.victims_for(ticket, able, now):
+        self._preempt_for(model, ticket, offered, now)
+        return False
+
+    def _preempt_for(
+        self, model: ModelQueue, ticket: Ticket, offered: Sequence[ReplicaLoad], now: float
+    ) -> None:
+        """Preempt others if that makes room for a request, and set the timer to try it again."""
+        preemptor = model.preemptor
+        for victim in preemptor.victims_for(ticket, offered, now):
             self._machine.preempt(model, victim)
             self._commands.append(Revoke(victim.request.id, victim.attempts[0].id, pause=True))
-        due = preemptor.recheck_at(able, now)
+        due = preemptor.recheck_at(offered, now)
+        if ticket.request.sequences > 1 and last_open(ticket.request, model.pool.ready):
+            due = min(due, now + SPARED_RECHECK)
+        if model.claims.parked and now < model.recheck_at < due:
+            return  # a parked request needs the timer sooner
         if due < math.inf:
+            model.recheck_at = due
             self._rechecks.put(model, due)
             if due < self._earliest_timer:
                 self._earliest_timer = due
@@ -498,6 +553,8 @@ class FlowCore:
     ) -> None:
         if not ticket.attempts:
             self._expiries.discard(ticket)
+            if model.claims.parked:  # others may have been waiting behind it
+                self._changed_by_throttles[model] = None
         self._machine.end(model, ticket, billed, now)
         if self._explains:
             self._ended_spans[ticket.request.id] = ticket.spans

@@ -48,6 +48,7 @@ class Endpoint:
     adapters: frozenset[str] = frozenset()
     max_sequences: int | None = None
     weights_id: str = ""  # names the model's weights; an answer continues only on the same ones
+    max_adapters: int | None = None  # the most that it runs at once, if that is known
 
 
 @dataclass(frozen=True, slots=True)

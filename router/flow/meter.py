@@ -1,5 +1,6 @@
 """Measures one model's traffic, for the autoscaler."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -50,11 +51,24 @@ class Meter:
         """Learn the length of an answer that has ended."""
         self._answer_size.add(output_tokens)
 
-    def take(self, queues: Queues, pool: Pool, blocked: Ticket | None, now: float) -> Traffic:
-        """Return the traffic of the period that ends now, and begin the next period."""
+    def take(
+        self,
+        queues: Queues,
+        parked: Collection[Ticket],
+        pool: Pool,
+        blocked: Ticket | None,
+        now: float,
+    ) -> Traffic:
+        """Return the traffic of the period that ends now, and begin the next period.
+
+        The requests that are `parked` for want of room count as queued.
+        """
         bands = queues.bands.values()
-        firm = self._demand(self._firm, sum(b.queued for b in bands if b.priority >= 0))
-        sheddable = self._demand(self._sheddable, sum(b.queued for b in bands if b.priority < 0))
+        queued = len(parked) + sum(band.queued for band in bands)
+        below_zero = sum(ticket.request.priority < 0 for ticket in parked)
+        below_zero += sum(band.queued for band in bands if band.priority < 0)
+        firm = self._demand(self._firm, queued - below_zero)
+        sheddable = self._demand(self._sheddable, below_zero)
         asked = any(demand.arrivals or demand.queued for demand in (firm, sheddable))
         stages = {replica.stage for replica in pool.ready}
         traffic = Traffic(

@@ -1,17 +1,19 @@
 """One model's part of the flow core, and the rules for how long its requests may wait."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from policies import Reading
 from policies.faults import Faults
 from router.engine_protocol import EngineReport
+from router.flow.claims import Claims, last_open
 from router.flow.config import PoolSettings
 from router.flow.events import Outcome, Outlook, Rule
 from router.flow.forecast import FirstTokenTimes, PromptSizes
 from router.flow.meter import Meter
+from router.flow.newcomers import Newcomers
 from router.flow.pool import Pool
-from router.flow.preemption import Preemptor
+from router.flow.preemption import HEADROOM_WINDOW, Preemptor
 from router.flow.queues import Queues
 from router.flow.replica_load import AttemptLoad, ReplicaLoad
 from router.flow.standing import Standings
@@ -38,7 +40,11 @@ class ModelQueue:
 
         self.tickets: dict[int, Ticket] = {}
         self.queues = Queues(settings, tenant_weights, self.faults)
-        self.parked: dict[Ticket, None] = {}  # an ordered set
+        self.listed_tenants = tenant_weights
+        self.newcomers = Newcomers()
+        self.parked: dict[Ticket, None] = {}  # those that no replica suits, in order
+        self.claims = Claims()  # it has the other parked requests
+        self.recheck_at = -math.inf  # when it last asked to try a blocked request again
         self.blocked: Ticket | None = None  # the request whose turn it is, which found no room
         self.pool = Pool(self.control, self.faults)
         self.preemptor = Preemptor(self.control, self.queues, self.pool, self.tickets)
@@ -55,6 +61,7 @@ class ModelQueue:
     def configure(self, settings: PoolSettings, tenant_weights: Mapping[str, float]) -> None:
         self.control = self.preemptor.control = settings.flow_control
         self.token_weights = settings.token_weights
+        self.listed_tenants = tenant_weights
         self.removed = False
         self.queues.configure(settings, tenant_weights, self.tickets.values())
         self.pool.configure(self.control)
@@ -78,6 +85,31 @@ class ModelQueue:
             return False
         # A band that has fallen below its `minShare` loses its ceiling, so it may fit now.
         return not (ticket and self.queues.bands[ticket.request.priority].owed)
+
+    def offered_to(
+        self, ticket: Ticket, able: Sequence[ReplicaLoad], now: float
+    ) -> Sequence[ReplicaLoad]:
+        """Return those of the replicas that suit a queued request that it may take, given room."""
+        request = ticket.request
+        band = self.queues.bands[request.priority]
+        if request.adapter:
+            able = [replica for replica in able if replica.has_slot_for(request.adapter)]
+        if request.sequences > 1 and (spared := last_open(request, self.pool.ready)):
+            higher_band_in_use = self.preemptor.headroom.ceiling(request.priority, now) < 1
+            if higher_band_in_use or band.used_by_others(ticket, now - HEADROOM_WINDOW):
+                able = [replica for replica in able if replica not in spared]
+        return able if band.owed else self.claims.left_for(ticket, able)
+
+    def stands_aside(self, ticket: Ticket, offered: Sequence[ReplicaLoad]) -> bool:
+        """Return whether a request that found no room should be parked, to let others by."""
+        request = ticket.request
+        if ticket in self.claims.parked:
+            return True
+        if not (ticket.needs_specific_replica or last_open(request, self.pool.ready)):
+            return False
+        if self.queues.bands[request.priority].owed:  # parking would forfeit its `minShare`
+            return not offered
+        return len(offered) < len(self.pool.serving(None))
 
     def count_progress(
         self, ticket: Ticket, input_tokens: int, output_tokens: int, now: float

@@ -11,6 +11,7 @@ counts but is not queued, and one that waits for room is queued but does not cou
 from __future__ import annotations
 
 import bisect
+import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
@@ -208,6 +209,9 @@ class Band:
         self.credit = 0.0  # the tokens by which it is short of its `minShare`
         self._tenant_weights = tenant_weights
         self._fairness_state = rules.fairness.new_state()
+        # The tenant of the latest arrival, its time, and the time of the latest from any other.
+        self._last_tenant = ""
+        self._last_at = self._other_at = -math.inf
         # Brought up to date only when a capacity is exceeded, so the usual path pays nothing.
         self._longest: dict[Measure, Heap[FlowQueue]] = {measure: Heap() for measure in MEASURES}
         self._resized: set[FlowQueue] = set()  # since `_longest` was brought up to date
@@ -249,6 +253,20 @@ class Band:
         """Return the first request of the flow that the fairness policy chooses."""
         chosen = self.rules.fairness.select_queue(self._fairness_state, self.backlogged)
         return self.backlogged[chosen.tenant].first
+
+    def saw(self, tenant: str, now: float) -> None:
+        """Note that a tenant's request has arrived."""
+        if tenant != self._last_tenant:
+            self._last_tenant = tenant
+            self._other_at = self._last_at
+        self._last_at = now
+
+    def used_by_others(self, ticket: Ticket, since: float) -> bool:
+        """Return whether another tenant has requests here, or has sent one since a given time."""
+        sent_at = self._other_at if ticket.arrival.tenant == self._last_tenant else self._last_at
+        own = self.flow_of(ticket)
+        others = (flow for flow in self.flows.values() if flow is not own)
+        return sent_at > since or any(flow.queued or flow.running for flow in others)
 
     def flow_of(self, ticket: Ticket) -> FlowQueue:
         return self.flows[ticket.request.tenant]

@@ -34,6 +34,8 @@ class ReplicaLoad:
         self.in_flight = self.sequences = self.unanswered = 0
         self.tokens = self.prefill_tokens = self.unseen_tokens = 0
         self.holdings: dict[tuple[int, str], FlowHolding] = {}  # by priority and tenant
+        self.adapters: dict[str, int] = {}  # those in use, each with its number of attempts
+        self.adapters_served: set[str] = set()  # those of them of which an attempt has ended
         self._protected = 0  # attempts that are light, or outrank others
         self._pacing = False  # as of the last report
         self._attempts: dict[int, AttemptLoad] = {}
@@ -57,6 +59,12 @@ class ReplicaLoad:
         """Return the share of this replica that so many tokens and sequences take."""
         slots = self.max_sequences or ASSUMED_MAX_SEQUENCES
         return usage(tokens, sequences, self._prefixes.capacity, slots)
+
+    def has_slot_for(self, adapter: str | None) -> bool:
+        """Return whether its engine could run this adapter beside those that are in use."""
+        if not adapter or adapter in self.adapters:
+            return True
+        return len(self.adapters) < (self.endpoint.max_adapters or math.inf)
 
     def yielding_to(self, request: Request) -> list[FlowHolding]:
         """Return the holdings of lower bands, and of tenants far over an `owed` request's own."""
@@ -110,6 +118,8 @@ class ReplicaLoad:
         holding = self.holdings.get(key) or self.holdings.setdefault(key, FlowHolding())
         holding.share = request.share
         holding.attempts += 1
+        if request.adapter:
+            self.adapters[request.adapter] = self.adapters.get(request.adapter, 0) + 1
         if request.light or request.outranks:
             self._protected += 1
         attempt = AttemptLoad(attempt_id, request, self, now, holding, request.input_tokens)
@@ -152,6 +162,12 @@ class ReplicaLoad:
         attempt.holding.attempts -= 1
         if not attempt.holding.attempts:
             del self.holdings[request.priority, request.tenant]
+        if adapter := request.adapter:
+            self.adapters[adapter] -= 1
+            self.adapters_served.add(adapter)
+            if not self.adapters[adapter]:
+                del self.adapters[adapter]
+                self.adapters_served.remove(adapter)
 
     def observe(self, reading: Reading) -> None:
         """Keep a reading, and infer from it which prefills that cannot be watched have begun.

@@ -1,6 +1,7 @@
 """Read-only copies of the flow core's state, which is all that code outside the core may see."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean, mode
 
@@ -10,6 +11,7 @@ from policies.faults import Fault
 from router.flow.config import QueueCapacity
 from router.flow.events import WaitSpan
 from router.flow.model_queue import ModelQueue
+from router.flow.newcomers import NEWCOMERS
 from router.flow.queues import Band
 from router.flow.quotas import Account, Budget
 from router.flow.state_machine import StateMachine
@@ -23,7 +25,7 @@ class RequestSnapshot(Struct, frozen=True, gc=False):
     id: int
     tenant: str
     priority: int
-    state: State
+    state: State  # one that is parked only for want of room shows as queued
     arrived_at: float
     was_paused: bool
     body_bytes: int
@@ -131,11 +133,12 @@ class Snapshots:
         )
 
     def requests(self, model: str) -> list[RequestSnapshot]:
-        return [_request(ticket) for ticket in self._models[model].tickets.values()]
+        queue = self._models[model]
+        return [_request(ticket, queue) for ticket in queue.tickets.values()]
 
     def request(self, request: int) -> RequestSnapshot | None:
         ticket = self._machine.tickets.get(request)
-        return _request(ticket) if ticket else None
+        return _request(ticket, self._models[ticket.arrival.model]) if ticket else None
 
     def wait_spans(self, request: int, now: float) -> Sequence[WaitSpan]:
         """Return a request's waits up to now. It must be open, or its waits not yet taken."""
@@ -174,13 +177,13 @@ class Snapshots:
         return [fault for model in self._models.values() for fault in model.faults]
 
 
-def _request(ticket: Ticket) -> RequestSnapshot:
+def _request(ticket: Ticket, model: ModelQueue) -> RequestSnapshot:
     request = ticket.request
     return RequestSnapshot(
         request.id,
-        request.tenant,
+        ticket.arrival.tenant,
         request.priority,
-        ticket.state,
+        State.QUEUED if ticket in model.claims.parked else ticket.state,
         request.arrival,
         ticket.was_paused,
         request.body_bytes,
@@ -194,14 +197,26 @@ def _model(model: ModelQueue, now: float) -> ModelSnapshot:
         ready_replicas=len(model.pool.ready),
         saturation=model.pool.saturation(now),
         capacity=QueueCapacity(model.control.max_requests, model.control.max_bytes),
-        bands=[_band(band) for band in model.queues.bands.values()],
+        bands=[_band(band, model) for band in model.queues.bands.values()],
     )
 
 
-def _band(band: Band) -> BandSnapshot:
-    flows = [
-        FlowSnapshot(f.tenant, f.queued, f.running, f.size["bytes"]) for f in band.flows.values()
-    ]
+def _band(band: Band, model: ModelQueue) -> BandSnapshot:
+    """Describe a band by its tenants' true names. Requests parked for room count as queued."""
+    totals = defaultdict[str, list[int]](lambda: [0, 0, 0])  # queued, running and bytes
+    for flow in band.flows.values():
+        if flow.tenant != NEWCOMERS:
+            totals[flow.tenant] = [flow.queued, flow.running, flow.size["bytes"]]
+    for ticket, need in model.claims.parked.items():
+        if need.priority == band.priority:
+            totals[ticket.arrival.tenant][0] += 1
+    for ticket in model.tickets.values() if NEWCOMERS in band.flows else ():
+        if (ticket.request.tenant, ticket.request.priority) == (NEWCOMERS, band.priority):
+            own = totals[ticket.arrival.tenant]
+            own[0] += ticket.state is State.QUEUED
+            own[1] += ticket.state in ON_A_REPLICA
+            own[2] += ticket.request.body_bytes if ticket.takes_capacity else 0
+    flows = [FlowSnapshot(tenant, *own) for tenant, own in totals.items()]
     size = QueueCapacity(band.size["requests"], band.size["bytes"])
     return BandSnapshot(band.priority, band.rules.capacity, size, flows)
 

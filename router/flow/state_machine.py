@@ -18,9 +18,12 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from router.flow.config import PoolSettings
 from router.flow.events import Arrival, Endpoint, RecoveredRequest, WaitSpan
 from router.flow.model_queue import ModelQueue
+from router.flow.newcomers import NEWCOMERS
 from router.flow.quotas import Accounts, QuotaCharge
 from router.flow.replica_load import ReplicaLoad
 from router.flow.throttle import ConcurrencyThrottle, RateThrottle
@@ -74,11 +77,14 @@ class StateMachine:
         self, model: ModelQueue, arrival: Arrival, size: int, charge: QuotaCharge | None, now: float
     ) -> Ticket:
         """Open a NEW ticket for an arrival whose prompt is estimated at `size` tokens."""
+        flow = arrival.tenant
+        if not (flow in model.newcomers.returned or flow in model.listed_tenants or charge):
+            flow = self._meet(model, flow, now)
         band = model.queues.band(arrival.priority)
-        sparse = arrival.tenant not in band.backlogged
+        sparse = flow not in band.backlogged
         if charge and arrival.tenant in self.concurrency_throttle:
             sparse = sparse and not self.concurrency_throttle.count(charge.accounts[-1])
-        ticket = Ticket.issue(arrival, size, band.rules.ttl, sparse, now)
+        ticket = Ticket.issue(arrival, flow, size, band.rules.ttl, sparse, now)
         ticket.charge = charge
         self.tickets[arrival.id] = model.tickets[arrival.id] = ticket
         return ticket
@@ -86,7 +92,12 @@ class StateMachine:
     def recover(self, model: ModelQueue, recovered: RecoveredRequest, now: float) -> Ticket:
         """Open a ticket for a request from an earlier Router, in the state that it had there."""
         arrival = recovered.arrival
-        ticket = _reissue(model, recovered, now)
+        flow = arrival.tenant
+        if not (
+            flow in model.newcomers.returned or flow in model.listed_tenants or recovered.answer
+        ):
+            flow = self._meet(model, flow, now)
+        ticket = _reissue(model, recovered, flow, now)
         self.tickets[arrival.id] = model.tickets[arrival.id] = ticket
         model.preemptor.headroom.saw(arrival.priority, now)
         self.queue(model, ticket, now)
@@ -107,11 +118,15 @@ class StateMachine:
         _move(ticket, QUEUED)
         model.queues.enqueue(ticket, now)
         model.waits.enqueue(ticket, now)
+        request = ticket.request
+        if request.tenant is NEWCOMERS:
+            model.newcomers.waiting[ticket.arrival.tenant] = ticket
         # It is demand only from now on: more replicas would not have helped it while throttled.
         if not ticket.counted_as_demand:
             ticket.counted_as_demand = True
-            model.preemptor.headroom.saw(ticket.request.priority, now)
-            model.meter.offered(ticket.request)
+            model.preemptor.headroom.saw(request.priority, now)
+            model.queues.bands[request.priority].saw(ticket.arrival.tenant, now)
+            model.meter.offered(request)
 
     def queue_or_throttle(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
         """Move a ticket to QUEUED, by way of the concurrency throttle if its tenant has one."""
@@ -149,11 +164,25 @@ class StateMachine:
         """Move a ticket that no replica suits to PARKED, so that it does not block the queue."""
         if ticket.expires == ticket.parked_until == math.inf:
             ticket.parked_until = now + model.control.max_pause
-        self.concurrency_throttle.discard(ticket)
-        _move(ticket, PARKED)
-        model.queues.set_aside(ticket)
+        self._park(model, ticket, WaitCause.NO_SUITABLE_REPLICA, now)
         model.parked[ticket] = None
-        model.waits.set_aside(ticket, WaitCause.NO_SUITABLE_REPLICA, now)
+
+    def park_for_room(
+        self,
+        model: ModelQueue,
+        ticket: Ticket,
+        able: Sequence[ReplicaLoad],
+        offered: Sequence[ReplicaLoad],
+        now: float,
+    ) -> None:
+        """Move a ticket to PARKED, with a claim on the replicas that it waits for or behind one."""
+        self._park(model, ticket, WaitCause.FULL, now)
+        model.claims.add(ticket, able, offered)
+
+    def unpark(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
+        """Move a ticket that was PARKED for room back to the queue. It gives up any claim."""
+        model.claims.discard(ticket)
+        self.queue_or_throttle(model, ticket, now)
 
     def unpark_all(self, model: ModelQueue, now: float) -> None:
         """Move a model's PARKED tickets back to the queue, since its replicas have changed."""
@@ -162,6 +191,8 @@ class StateMachine:
                 ticket.parked_until = math.inf
             self.queue_or_throttle(model, ticket, now)
         model.parked.clear()
+        for ticket in list(model.claims.parked):
+            self.unpark(model, ticket, now)
 
     # Running.
 
@@ -175,6 +206,11 @@ class StateMachine:
             ticket.restarts_left = 0  # a `minShare` is no use if a higher band can take it back
         model.queues.start(ticket, now)
         model.waits.end(ticket, now)
+        if model.claims.parked:
+            model.claims.discard(ticket)
+            self.concurrency_throttle.mark_changed(ticket.arrival.tenant)
+        if request.tenant is NEWCOMERS:
+            model.newcomers.waiting.pop(ticket.arrival.tenant, None)
         if ticket.charge:
             ticket.charge.count_running(+1)
             self.concurrency_throttle.discard(ticket, to_run=True)
@@ -214,6 +250,8 @@ class StateMachine:
             model.queues.charge(ticket, -ticket.input_tokens, 0)
         self._release_room(model, ticket, now)
         ticket.fold_output_into_prompt()
+        if ticket.request.tenant is NEWCOMERS and ticket.arrival.tenant in model.newcomers.returned:
+            ticket.request = replace(ticket.request, tenant=ticket.arrival.tenant)
         if failed_on is None or ticket.output_tokens > 0:
             ticket.was_paused = True
         ticket.spans.append(WaitSpan("pause" if failed_on is None else "failure"))
@@ -246,6 +284,9 @@ class StateMachine:
             model.queues.remove(ticket)
             model.waits.end(ticket, now)
             model.parked.pop(ticket, None)
+            model.claims.discard(ticket)
+            if ticket.request.tenant is NEWCOMERS:
+                model.newcomers.waiting.pop(arrival.tenant, None)
         _move(ticket, ENDED)
         del self.tickets[arrival.id], model.tickets[arrival.id]
 
@@ -290,6 +331,31 @@ class StateMachine:
             self.queue_or_throttle(model, ticket, now)
         self.rate_throttle.wake(tenant)
 
+    def _meet(self, model: ModelQueue, name: str, now: float) -> str:
+        """Return the flow for a request under a name that is unlisted, and has not yet returned."""
+        flow, promoted = model.newcomers.meet(name)
+        if promoted and not promoted.charge:
+            self._leave_newcomers(model, promoted, now)
+        return flow
+
+    def _leave_newcomers(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
+        """Move a waiting ticket to the queue of a flow of its own."""
+        if ticket.state is QUEUED:
+            self._park(model, ticket, WaitCause.OTHER_TENANTS, now)
+        model.parked.pop(ticket, None)
+        model.claims.discard(ticket)
+        model.queues.remove(ticket)
+        ticket.request = replace(ticket.request, tenant=ticket.arrival.tenant)
+        self.queue(model, ticket, now)
+        if ticket.takes_capacity:
+            model.queues.count(ticket)
+
+    def _park(self, model: ModelQueue, ticket: Ticket, cause: str, now: float) -> None:
+        self.concurrency_throttle.discard(ticket)
+        _move(ticket, PARKED)
+        model.queues.set_aside(ticket)
+        model.waits.set_aside(ticket, cause, now)
+
     def _throttle_by_concurrency(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
         _move(ticket, CONCURRENCY_THROTTLED)
         model.queues.set_aside(ticket)
@@ -303,7 +369,7 @@ class StateMachine:
         model.preemptor.pausing.discard(ticket)
         if ticket.charge:
             ticket.charge.count_running(-1)
-            self.concurrency_throttle.mark_changed(ticket.request.tenant)
+            self.concurrency_throttle.mark_changed(ticket.arrival.tenant)
         if ticket.request.priority < 0:
             model.preemptor.sheddable -= Counter([ticket.request.priority])
 
@@ -337,13 +403,13 @@ class StateMachine:
         return bool(self.models[model].pool.serving(None))
 
 
-def _reissue(model: ModelQueue, recovered: RecoveredRequest, now: float) -> Ticket:
+def _reissue(model: ModelQueue, recovered: RecoveredRequest, flow: str, now: float) -> Ticket:
     """Make a NEW ticket that has a recovered request's history, and a fresh TTL."""
     arrival = recovered.arrival
     counted = recovered.input_tokens
     size = model.prompt_sizes.corrected(arrival) if counted is None else counted
     band_ttl = model.queues.band(arrival.priority).rules.ttl
-    ticket = Ticket.issue(arrival, size, band_ttl, False, now - recovered.age)
+    ticket = Ticket.issue(arrival, flow, size, band_ttl, False, now - recovered.age)
     ticket.was_paused = recovered.was_paused
     ticket.weights_id = recovered.weights_id
     ticket.counted_as_demand = True  # by the earlier Router

@@ -25,7 +25,7 @@ class State(enum.StrEnum):
     RATE_THROTTLED = "rate-throttled"  # waits for its tenant's per-minute limits to allow it
     CONCURRENCY_THROTTLED = "concurrency-throttled"  # waits for one of its tenant's requests to end
     QUEUED = "queued"  # waits for its turn, and for room on a replica
-    PARKED = "parked"  # waits for a replica with the adapter, weights or conversation that it needs
+    PARKED = "parked"  # waits out of the queue, as only some replicas or none may take it
     RUNNING = "running"  # holds room on a replica
     PAUSING = "pausing"  # still holds that room, but has been told to give it to a higher band
     ENDED = "ended"
@@ -68,14 +68,20 @@ class Ticket(Struct, eq=False):
 
     @classmethod
     def issue(
-        cls, arrival: Arrival, input_tokens: int, band_ttl: float, sparse: bool, now: float
+        cls,
+        arrival: Arrival,
+        flow: str,
+        input_tokens: int,
+        band_ttl: float,
+        sparse: bool,
+        now: float,
     ) -> "Ticket":
-        """Make the ticket for an arrival. `sparse` says that its tenant has nothing waiting."""
+        """Make the ticket for an arrival. `sparse` says that its flow has nothing waiting."""
         ttl = arrival.ttl or band_ttl
         block = arrival.prefix_block_tokens
         request = Request(
             arrival.id,
-            arrival.tenant,
+            flow,
             arrival.priority,
             now,
             now + (arrival.ttft or ttl),

@@ -18,6 +18,7 @@ from router.flow.events import Endpoint, Outlook
 from router.table import Backend, Report, Scale, Table
 from serving.config.role import stage_of
 from serving.config.root import Config
+from serving.engine_args import max_loras
 from serving.fleet.state import FleetState
 from serving.plan.records import ModelState, Revision, RoleReplica, can_answer
 from serving.plan.rollout import FAILED_STARTS
@@ -137,6 +138,8 @@ def _backend_of(model: ModelState, replica: RoleReplica) -> Backend | None:
     revision = model.revisions[replica.revision]
     limit = entry.launch.engine_args.get("max-num-seqs")
     ranks = entry.launch.engine_args.get("data-parallel-size", 1)  # the limit is for each rank
+    named_by_us = revision.roles[replica.role].kind != "command"
+    slots_known = named_by_us or "max-loras" in entry.launch.engine_args
     endpoint = Endpoint(
         id=entry.id,
         name=model.name_of(replica, entry),
@@ -145,8 +148,8 @@ def _backend_of(model: ModelState, replica: RoleReplica) -> Backend | None:
         adapters=frozenset(entry.adapters),
         max_sequences=int(str(limit)) * ranks if str(limit).isdecimal() else None,
         weights_id=_weights_id(revision),
+        max_adapters=max_loras(entry.launch.engine_args) if slots_known else None,
     )
-    named_by_us = revision.roles[replica.role].kind != "command"
     served_name = model.name if named_by_us else revision.spec.served_name
     draining = model.removed or not replica.ready
     return Backend(endpoint, model.name, entry.url, served_name, entry.key, draining=draining)

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from policies import Reading
+from router.engine_protocol import EngineReport
 from router.flow.config import FlowControl, PoolSettings
 from router.flow.core import FlowCore
 from router.flow.events import (
@@ -13,6 +14,7 @@ from router.flow.events import (
     Configured,
     Dispatch,
     Endpoint,
+    EngineReported,
     Finished,
     MetricsSeen,
     Paused,
@@ -118,6 +120,12 @@ class Rig:
 
     def read(self, replica, reading):
         return self.event(MetricsSeen(MODEL, replica, reading))
+
+    def report(self, replica, *requests, **fields):
+        """Have a replica's scheduler plugin report, with the progress of these requests."""
+        fields = {"kv_capacity": 10_000, "max_sequences": 8} | fields
+        report = EngineReport(requests=list(requests), **fields)
+        return self.event(EngineReported(MODEL, replica, report))
 
     def requeue(self, request, failed_on=None):
         failed = self.running.pop(request)

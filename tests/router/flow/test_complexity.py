@@ -61,10 +61,12 @@ def count_steps(work):
 
 
 def steps_with_backlog(size, tenants, fairness):
-    rng, rig = Random(0), Rig(fairnessPolicy=ref(fairness), maxRequests=size)
+    listed = {str(number): 1 for number in range(size + 400)}  # or they would share one flow
+    rng, rig = Random(0), Rig(fairnessPolicy=ref(fairness), maxRequests=size, weights=listed)
+    numbers = itertools.count()
 
     def send():
-        rig.send(f"{rng.randrange(tenants)}", ttft=rng.random(), input_tokens=rng.randrange(99))
+        rig.send(str(next(numbers) % tenants), ttft=rng.random(), input_tokens=rng.randrange(99))
 
     def serve(rounds):
         for _ in range(rounds):

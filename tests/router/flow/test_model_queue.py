@@ -5,7 +5,7 @@ import math
 import pytest
 
 from policies.views import Tokens
-from router.flow.events import Outcome, Outlook, OutlookChanged
+from router.flow.events import LoadUnknown, Outcome, Outlook, OutlookChanged
 from tests.router.flow.harness import MODEL, Rig, busy_rig, endpoint
 
 
@@ -137,7 +137,7 @@ def test_what_was_learned_fades():
 
 def test_nothing_is_shed_on_a_prediction_while_a_replica_is_idle():
     rig = learned_rig([endpoint("a", adapters=frozenset({"lora"})), "b"])
-    rig.send(adapter="lora", priority=1)  # it blocks the queue, though "b" is idle
+    rig.event(LoadUnknown())  # nothing is dispatched, though "b" is idle
     late = rig.send(ttft=2, input_tokens=5000, **SHEDS)
     rig.wait(1.9)
     assert rig.rejected == {}

@@ -210,6 +210,7 @@ SAMPLE_EVENTS = [
     events.OutlookChanged(MODEL, events.Outlook()),
     events.ReplicaLost(MODEL, "a"),
     events.MetricsSeen(MODEL, "a", None),
+    events.EngineReported(MODEL, "a", None),
     events.LoadUnknown(),
     events.LoadKnown(),
     events.TimerDue(),

@@ -119,6 +119,8 @@ def cause_now(rig, ticket):
         return "tenant-rate" if ticket.state is State.RATE_THROTTLED else "tenant-concurrency"
     if ticket in rig.model.parked:
         return "no-suitable-replica"
+    if ticket.state is State.PARKED:
+        return "full-replicas"
     if not rig.model.pool.ready:
         return "no-replica"
     if front.request.priority != own.priority:

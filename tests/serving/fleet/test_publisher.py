@@ -93,6 +93,15 @@ def test_the_router_learns_what_the_engine_was_started_with(
     assert (backend.served_name, backend.endpoint.max_sequences) == (served_name, max_sequences)
 
 
+@pytest.mark.parametrize(
+    ("role", "max_adapters"),
+    [({}, 1), ({"engineArgs": {"max-loras": 3}}, 3), ({"command": ["x"]}, None)],
+)
+def test_the_router_learns_how_many_adapters_an_engine_runs_at_once(role, max_adapters):
+    (backend,) = running(roles=[role])[1].table.backends
+    assert backend.endpoint.max_adapters == max_adapters
+
+
 def test_weights_differ_by_what_is_loaded_and_not_by_how_the_engine_is_tuned():
     def weights(model="org/a", **engine_args):
         _, publisher = running(model=model, roles=[{"engineArgs": engine_args}])

@@ -150,7 +150,7 @@ def _pass_through_band(band: FakeBand, request: Request) -> None:
 
 
 def _checked_select(band: FakeBand) -> FakeFlow:
-    """Ask the band's fairness policy for a flow, and check its answer."""
+    """Ask the band's fairness policy for a flow and its share, and check the answers."""
     flows = band.backlogged
     chosen: Any = band.policy.select_queue(band.state, flows)
     _require(flows == band.backlogged, "select_queue must not change the flows it is given")
@@ -158,6 +158,13 @@ def _checked_select(band: FakeBand) -> FakeFlow:
     _require(
         band.policy.select_queue(band.state, flows) is chosen,
         "choosing must cost nothing: asked twice, select_queue must give the same flow",
+    )
+    share: Any = band.policy.share(band.state, chosen)
+    sane = isinstance(share, int | float) and 0 <= share <= MAX_AMOUNT
+    _require(sane, "share must give a number from 0 to a billion")
+    _require(
+        band.policy.share(band.state, chosen) == share,
+        "asked twice, share must give the same number",
     )
     return flows[chosen.tenant]
 

@@ -104,6 +104,9 @@ def stale_is_full(request, replicas):
 
 
 BROKEN = [
+    ("share must give a number", variant(Alphabetical, share=lambda *_: -1.0)),
+    ("share must give a number", variant(Alphabetical, share=lambda *_: math.nan)),
+    ("share must give the same", rotating(Alphabetical, "share", lambda _, s, flow: next(s))),
     ("one of the flows", variant(Alphabetical, select_queue=lambda _, s, flows: min(flows))),
     ("not change the flows", variant(Alphabetical, select_queue=lambda _, s, f: f.popitem()[1])),
     (

@@ -3,6 +3,7 @@
 import pytest
 
 from policies import Reading
+from policies.engine_estimate import FORECAST_SECONDS
 from serving.config.file import parse_args
 from serving.simulation import poisson, simulate, summarise
 from tests.router.flow.harness import budget_rig, decoding, endpoint, ref
@@ -29,7 +30,8 @@ def test_memory_that_will_be_freed_before_the_peak_is_not_reserved_twice():
     for _ in range(8):
         decoding(rig, 1000, max_output_tokens=5)
     decoding(rig, 10, max_output_tokens=1000)
-    rig.read("a", Reading(0, 0, 0.8, 10_000))
+    rig.wait(FORECAST_SECONDS)
+    rig.read("a", Reading(rig.now, 0, 0.8, 10_000))
     assert admitted(rig, 1, 1500, max_output_tokens=5) == 1
 
 
@@ -123,7 +125,13 @@ def run(flow_control, roles, workload, until):
 
 
 def role(name="server", **engine_args):
-    return {"name": name, "engine": "simulated", "engineArgs": engine_args}
+    """Return a role with no scheduler plugin, so that only the gate protects anybody."""
+    return {
+        "name": name,
+        "engine": "simulated",
+        "engineArgs": engine_args,
+        "schedulerPlugin": False,
+    }
 
 
 CPU = {"max-num-seqs": 8, "num-gpu-blocks-override": 1437}

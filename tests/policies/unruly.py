@@ -98,7 +98,7 @@ class _ByDeadline(OrderingPolicy):
         return (a.deadline > b.deadline) - (a.deadline < b.deadline)
 
 
-Fairness = _unruly_subclass(VirtualTokenCount, f"new_state select_queue {FAIRNESS_HOOKS}")
+Fairness = _unruly_subclass(VirtualTokenCount, f"new_state select_queue share {FAIRNESS_HOOKS}")
 Comparing = _unruly_subclass(_ByDeadline, "compare")
 Keyed = _unruly_subclass(EarliestDeadlineFirst, "sort_key")
 Gate = _unruly_subclass(

@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from policies import Reading
 from policies.registry import FairnessRef, OrderingRef, PickerRef
+from router.engine_protocol import EngineProgress, EngineReport, Standing
 from router.flow.config import FlowControl, PoolSettings, TenantLimits
 from router.flow.core import FlowCore
 from router.flow.events import (
@@ -20,6 +21,7 @@ from router.flow.events import (
     AttemptFailed,
     Configured,
     Dispatch,
+    EngineReported,
     Finished,
     LimitsChanged,
     LoadKnown,
@@ -38,17 +40,19 @@ from router.flow.events import (
     Revoke,
     TimerDue,
 )
+from router.flow.newcomers import NEWCOMERS
 from router.flow.state_machine import StateMachine
 from tests.router.flow.harness import MODEL, endpoint, ref
 
-LORA = frozenset({"lora"})
+LORA = frozenset({"lora", "other"})
 ENDPOINTS = {
     each.id: each
     for each in (
         endpoint("a"),
         endpoint("b", adapters=LORA, weights_id="new", max_sequences=2),
+        endpoint("c", adapters=LORA, max_adapters=1),
         endpoint("p1", stage="prefill", group="1", adapters=LORA),
-        endpoint("d1", stage="decode", group="1", adapters=LORA),
+        endpoint("d1", stage="decode", group="1", adapters=LORA, max_adapters=1),
         endpoint("p2", stage="prefill", group="2"),
         endpoint("d2", stage="decode", group="2"),
         endpoint("d3", stage="decode", group="2"),
@@ -61,7 +65,9 @@ pytestmark = pytest.mark.slow
 
 one_of = st.sampled_from
 picks = st.integers(0, 30)
-fleets = one_of(["p2 d2 d3", "a", "a b", "", "p1 d1", "p1 d2", "p1 d1 p2 d2 d3", "b p2 d2 d3"])
+fleets = one_of(
+    ["p2 d2 d3", "a", "a b", "a c", "c", "", "p1 d1", "p1 d2", "p1 d1 p2 d2 d3", "b p2 d2 d3"]
+)
 counts, sizes = one_of([UNBOUNDED, 2, 5]), one_of([UNBOUNDED, 150, 400])
 configs = st.fixed_dictionaries(
     {
@@ -79,13 +85,13 @@ configs = st.fixed_dictionaries(
 )
 requests = st.fixed_dictionaries(
     {
-        "tenant": one_of("xxyz"),
+        "tenant": one_of("xxyz?"),  # "?" is a new name each time
         "objective": one_of([None, "o"]),
         "priority": st.integers(-1, 1),
         "ttft": one_of([None, 1, 9]),
         "ttl": one_of([None, 1, math.inf]),
         "waits_for_room": one_of([False, False, False, True]),
-        "adapter": one_of([None, None, None, "lora"]),
+        "adapter": one_of([None, None, None, "lora", "other"]),
         "input_tokens": one_of([0, 10, 70]),
         "body_bytes": one_of([10, 60, 200]),
         "max_output_tokens": one_of([None, 500]),
@@ -105,6 +111,7 @@ class Hold:
     output_tokens: int = 0
     answering: bool = False
     slot: bool = True
+    delivering: bool = False  # the client has had output, which a plugin's report does not show
 
 
 @dataclass(eq=False)
@@ -171,9 +178,22 @@ class Books(RuleBasedStateMachine):
             return not any(self.holds_on(name) for name in route)
         return all(sum(h.slot for h in self.holds_on(n)) < ceiling * slots for n in route)
 
+    def adapters_on(self, name):
+        on_it = [e for e in self.running if any(hold.endpoint == name for hold in e.holds)]
+        return Counter(entry.arrival.adapter for entry in on_it if entry.arrival.adapter)
+
+    def has_slot(self, route, entry):
+        own = {entry.arrival.adapter} - {None}
+        return all(
+            len(self.adapters_on(name).keys() | own) <= (ENDPOINTS[name].max_adapters or math.inf)
+            for name in route
+        )
+
     def in_turn(self, entry):
         # Whether a limited one was held at that moment is not known here.
+        # One that only some replicas suit may have been parked.
         rivals = [o for o in self.waiting if self.routes_for(o) and not self.limits_on(o)]
+        rivals = [o for o in rivals if not o.arrival.adapter and o.weights is None]
         top = max(other.arrival.priority for other in (entry, *rivals))
         guaranteed = "minShare" in self.config["lowest"] and entry.arrival.priority < 0
         return entry.arrival.priority == top or guaranteed
@@ -214,7 +234,9 @@ class Books(RuleBasedStateMachine):
         if entry.expires < math.inf:
             entry.expires = self.now + allowed
         if entry.holds:
-            entry.holds[0].answering = entry.output_tokens > entry.carried
+            answer = entry.holds[0]  # what only a plugin had reported is forgotten
+            answer.output_tokens = entry.output_tokens - entry.carried
+            answer.answering = answer.delivering = answer.output_tokens > 0
         counted = entry.input_tokens
         if entry.holds and counted is None:
             counted = entry.input_tokens = entry.holds[0].input_tokens
@@ -245,6 +267,8 @@ class Books(RuleBasedStateMachine):
         assert self.now < entry.expires, "dispatched after it expired"
         assert route in self.routes_for(entry), "sent to a replica that it may not use"
         assert not self.config["slots"] or self.has_room(route, entry), "a limit was passed"
+        assert self.has_slot(route, entry), "an engine was sent too many adapters"
+        assert self.config["preemption"] or dispatch.rank.standing is Standing.PLAIN
         assert self.in_turn(entry), "it passed a higher band"
         assert self.has_place(entry), "its tenant's limit was passed"
         size = self.machine.models[MODEL].tickets[entry.arrival.id].request.input_tokens
@@ -284,8 +308,12 @@ class Books(RuleBasedStateMachine):
             assert event is ReplicaLost
             return
         assert self.config["preemption"] and not entry.pinned and not entry.pausing
-        assert entry.arrival.priority < min(0, max(each.arrival.priority for each in self.waiting))
-        assert entry.arrival.resumable or not (entry.output_tokens or entry.holds[0].answering)
+        own, delivering = entry.arrival, entry.holds[0].delivering
+        others = [each.arrival for each in self.waiting]
+        outranked = own.priority < min(0, max(other.priority for other in others))
+        rivalled = any(o.priority == own.priority and o.tenant != own.tenant for o in others)
+        assert outranked or (rivalled and delivering)
+        assert own.resumable or not (entry.output_tokens or delivering)
         entry.pausing = True
 
     def put_back(self, entry, paused):
@@ -358,7 +386,9 @@ class Events(Books):
     @rule(burst=st.lists(requests, min_size=1, max_size=6))
     def arrive(self, burst):
         for fields in burst:
-            arrival, before = Arrival(next(self.ids), MODEL, **fields), self.queue_sizes()
+            number = next(self.ids)
+            named = fields | {"tenant": fields["tenant"].replace("?", f"new-{number}")}
+            arrival, before = Arrival(number, MODEL, **named), self.queue_sizes()
             expires = self.now + (arrival.ttl or DEFAULT_TTL)
             deadline = self.now + arrival.ttft if arrival.ttft else expires
             bounded = not arrival.waits_for_room
@@ -372,6 +402,11 @@ class Events(Books):
     def outrank(self, fields):
         """Too rare by chance: sheddable work takes every place, and then a higher band comes."""
         self.arrive([fields | {"priority": priority} for priority in (-1, -1, -1, 1)])
+
+    @rule(fields=requests)
+    def make_up_names(self, fields):
+        """Too rare by chance: enough new names to use up the passes."""
+        self.arrive([fields | {"tenant": "?"}] * 6)
 
     @rule(replicas_first=st.booleans(), backwards=st.booleans())
     def restart(self, replicas_first, backwards):
@@ -412,7 +447,7 @@ class Events(Books):
         for tokens in more:
             entry.input_tokens, entry.output_tokens = input_tokens, entry.output_tokens + tokens
             held = input_tokens + entry.carried, entry.output_tokens - entry.carried
-            entry.holds = [Hold(entry.holds[0].endpoint, *held, answering=True)]
+            entry.holds = [Hold(entry.holds[0].endpoint, *held, answering=True, delivering=True)]
             self.event(Progressed(entry.arrival.id, input_tokens, entry.output_tokens))
 
     @precondition(lambda self: any(entry.pausing for entry in self.running))
@@ -459,6 +494,23 @@ class Events(Books):
         reading = None if waiting is None else Reading(self.now, waiting, 0.5, 1000)
         self.event(MetricsSeen(MODEL, nth(self.ready, pick), reading))
 
+    @precondition(lambda self: self.ready)
+    @rule(pick=picks, more=st.none() | st.integers(0, 40))
+    def report(self, pick, more):
+        """A plugin stops, or reports that each unstreamed answer has `more` tokens."""
+        name = nth(self.ready, pick)
+        report = None if more is None else EngineReport(0.5, 1000, 2)
+        for entry in self.running if report else ():
+            hold = entry.holds[0]
+            output = hold.output_tokens + more
+            # It also names streams and other replicas' requests, which must change nothing.
+            report.requests.append(
+                EngineProgress(entry.arrival.id, hold.input_tokens, output, True, 0, False)
+            )
+            if hold.endpoint == name and not (entry.arrival.streamed or hold.delivering):
+                hold.output_tokens, hold.answering = output, True
+        self.event(EngineReported(MODEL, name, report))
+
     @rule(seconds=st.integers(1, 3))
     def pass_time(self, seconds):
         self.now += seconds
@@ -490,13 +542,46 @@ class Events(Books):
                 assert min(replica.prefill_tokens, replica.unseen_tokens) >= 0
 
     @invariant()
+    def each_replicas_holdings_and_adapters_are_the_sums_over_its_attempts(self):
+        for replica in self.machine.models[MODEL].pool.replicas.values():
+            expected = {}
+            for each in replica.attempts:
+                sums = expected.setdefault((each.request.priority, each.request.tenant), [0] * 4)
+                sums[0] += each.input_tokens + each.output_tokens
+                sums[1] += each.request.sequences * each.holds_slot
+                sums[2] += each.prefill_tokens
+                sums[3] += 1
+            assert expected == {
+                key: [held.tokens, held.sequences, held.prefill_tokens, held.attempts]
+                for key, held in replica.holdings.items()
+            }
+            assert replica.adapters == self.adapters_on(replica.id)
+
+    @invariant()
+    def the_waiting_newcomers_are_known(self):
+        model = self.machine.models[MODEL]
+        pooled = {ticket for ticket in model.waiting() if ticket.request.tenant == NEWCOMERS}
+        assert set(model.newcomers.waiting.values()) == pooled
+
+    @invariant()
     def what_is_next_does_not_fit(self):
+        """Whose turn it is within a band is the policies' to say."""
+        model = self.machine.models[MODEL]
         servable = [e for e in self.waiting if self.routes_for(e) and self.has_place(e)]
-        if servable:
-            # Whose turn it is within a band is the policies' to say.
-            head = self.live[self.machine.models[MODEL].queues.next().request.id]
+        front, claims = model.queues.next(), model.claims.in_order
+        assert front or claims or not servable, "a request was left parked for nothing"
+        if front and servable:
+            head = self.live[front.request.id]
             assert self.in_turn(head) and head in servable
-            assert not any(self.has_room(route, head) for route in self.routes_for(head))
+            claimed = {replica.id for claim in claims for replica in claim.room_on}
+            claimed |= {claim.drains[0].id for claim in claims if claim.drains}
+            assert not self.fits(head, avoiding=claimed)
+        elif claims:
+            assert not self.fits(self.live[claims[0].ticket.request.id], avoiding=set())
+
+    def fits(self, entry, avoiding):
+        open_routes = [route for route in self.routes_for(entry) if avoiding.isdisjoint(route)]
+        return any(self.has_room(r, entry) and self.has_slot(r, entry) for r in open_routes)
 
     @invariant()
     def a_tenant_has_only_the_places_of_its_running_requests(self):
@@ -515,6 +600,7 @@ class Events(Books):
             assert all(b.used(self.now) == b.spent(self.now) for b in account.quotas.values())
         self.now += 60
         assert self.event(TimerDue()) == [] and self.core.next_timer == math.inf
+        assert not any(vars(self.machine.models[MODEL].claims).values())
         bands = self.machine.models[MODEL].queues.bands
         assert bands.keys() == {-9, 0, *self.config["priorities"]}
         assert not any(band.flows or any(band.size.values()) for band in bands.values())

@@ -28,7 +28,7 @@ from tests.router.flow.harness import MODEL, Rig, busy_rig, endpoint, ref
 SLOTS = 2
 REPLICAS = [endpoint(name, max_sequences=SLOTS) for name in "abcdef"]
 DECIDING = {
-    "Fairness": "select_queue",
+    "Fairness": "select_queue share",
     "Comparing": "compare",
     "Keyed": "sort_key",
     "Gate": "should_dispatch recheck_after saturation pressures",

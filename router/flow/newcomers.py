@@ -14,7 +14,9 @@ from router.flow.ticket import Ticket
 
 NEWCOMERS = "(newcomers)"
 MAX_PASSES = 8  # a model starts with this many, and saves no more
-MAX_NAMES = 4096  # of each kind; one that has been forgotten is new again
+# The most names that are remembered. One that has been forgotten is new again.
+MAX_SEEN_ONCE = 4096
+MAX_RETURNED = 32_768
 
 
 class Newcomers:
@@ -33,20 +35,20 @@ class Newcomers:
         Returns the request's flow, and any waiting request that has now earned a flow of its own.
         """
         if name not in self._seen_once:
-            _remember(self._seen_once, name)
+            _remember(self._seen_once, name, MAX_SEEN_ONCE)
             if not self._passes:
                 return NEWCOMERS, None
             self._passes -= 1
             return name, None
         del self._seen_once[name]
-        _remember(self.returned, name)
+        _remember(self.returned, name, MAX_RETURNED)
         if self.waiting:
             return name, self.waiting.pop(name, None) or self.waiting.popitem(last=False)[1]
         self._passes = min(self._passes + 1, MAX_PASSES)
         return name, None
 
 
-def _remember(names: OrderedDict[str, None], name: str) -> None:
+def _remember(names: OrderedDict[str, None], name: str, most: int) -> None:
     names[name] = None
-    if len(names) > MAX_NAMES:
+    if len(names) > most:
         names.popitem(last=False)

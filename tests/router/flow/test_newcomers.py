@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from router.engine_protocol import Standing
-from router.flow.newcomers import MAX_NAMES, MAX_PASSES
+from router.flow.newcomers import MAX_PASSES, MAX_SEEN_ONCE
 from tests.router.flow.harness import Client, Load, Rig, busy_rig, decoding, ref
 
 ISOLATING = ["virtual-token-count", "round-robin"]
@@ -111,7 +111,7 @@ def test_snapshots_keep_the_true_names():
 def test_listed_tenants_and_those_that_came_back_outlast_any_number_of_made_up_names():
     rig = Rig(slots=9, weights={"listed": 1})
     rig.send_many(2, "regular")
-    for number in range(MAX_NAMES + 1):
+    for number in range(MAX_SEEN_ONCE + 1):
         rig.finish(rig.send(f"name-{number}"))
     flows = [
         rig.running[decoding(rig, 1, tenant=t)].rank.flow for t in ("listed", "regular", "p", "q")

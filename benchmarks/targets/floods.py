@@ -236,7 +236,7 @@ def without_plugin(bench: Bench) -> Iterator[Figure]:
 def no_light_tenant(bench: Bench) -> Iterator[Figure]:
     """Where nobody is owed anything, does fairness cost nothing? No gate ignores the tenants."""
     pending = {}
-    for trial in _trials(bench, usual=("chat", "reasoning")):
+    for trial in _trials(bench, usual=("chat", "reasoning", "documents")):
         one = replace(trial, heavy=assign(trial.heavy, tenant="heavy"), light=[])
         many = replace(one, heavy=Sender(bench, "equal", 0).spread(one.heavy, EQUAL_TENANTS))
         pending[trial.name] = (

@@ -152,7 +152,8 @@ def _describe_replica(
 ) -> tuple[Endpoint, Options]:
     """Return a new replica's endpoint, and the options of its engine."""
     role = next(role for role in model.roles if role.name == role_name)
-    given = options_for(role) | {"max_loras": max_loras(role.engine_args, len(model.adapters))}
+    given = options_for(role)
+    given["max_loras"] = max_loras(role.engine_args, len(model.adapters))
     name = f"{model.name}-{group}-{role.name}-{index}-0"
     endpoint_id = f"{name}@{started_at:g}" if started_at else name
     endpoint = Endpoint(

@@ -163,5 +163,6 @@ def _describe_replica(
         str(group),
         adapters=frozenset(adapter.name for adapter in model.adapters),
         max_sequences=given.get("max_num_seqs"),
+        max_adapters=None if model.endpoints else given["max_loras"],
     )
     return endpoint, Options(**given)

@@ -66,6 +66,7 @@ class Setup:
     blocks: int = 96
     step_tokens: int = 512
     is_async: bool = False
+    in_flight: int = 2  # steps at once, if it is async; a pipeline has more
     policy: str = "fcfs"
     prefix_caching: bool = True
     chunked: bool = True
@@ -262,7 +263,7 @@ class Engine:
             step = self.scheduler.schedule(False)
             self._in_flight.append((step, *self.runner.run(step)))
             scheduled = step.num_scheduled_tokens
-            if self.setup.is_async and len(self._in_flight) < 2:
+            if self.setup.is_async and len(self._in_flight) < self.setup.in_flight:
                 return scheduled
         if self._in_flight:
             self._take_in(*self._in_flight.popleft())

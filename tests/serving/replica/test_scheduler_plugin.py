@@ -40,7 +40,9 @@ SETUPS = {
     f"{name}, {'async' if is_async else 'sync'}": features | {"is_async": is_async}
     for name, features in FEATURES.items()
     for is_async in (False, True)
-} | {"drafts, sync": {"drafts": True}}
+}
+SETUPS["drafts, sync"] = {"drafts": True}
+SETUPS["connector, pipeline"] = SETUPS["connector, async"] | {"in_flight": 3}
 MOST_STEPS = 5000
 
 both_schedulers = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
@@ -167,9 +169,30 @@ def test_a_light_request_takes_no_more_than_it_lacks_within_a_few_steps(vllm, fe
 
     engine.add("light", [1] * 290, 4, LIGHT)
 
-    assert steps_until(engine, lambda: engine.outputs["light"]) <= 7
-    assert sum(request.num_preemptions for request in held) - before in (1, 2)
+    assert steps_until(engine, lambda: engine.outputs["light"]) <= 4 * engine.setup.in_flight
+    assert sum(request.num_preemptions for request in held) - before == 1
     assert not any(request.is_finished() for request in held)
+
+
+def test_drafts_do_not_use_up_the_tokens_that_a_light_request_is_given(vllm):
+    engine = vllm.Engine(vllm.Setup(slots=64, blocks=2000, drafts=True), WithFixedCosts())
+    flood(engine, 40, prompt=4, length=200)
+    steps_until(engine, lambda: engine.outputs["flood39"])
+    engine.add("light", [1] * 10, 4, LIGHT)
+    assert engine.step()["light"] == 10
+
+
+def test_nobody_is_preempted_for_a_request_until_its_grammar_is_compiled(vllm):
+    engine = vllm.Engine(vllm.Setup())
+    held = flood(engine, 4, prompt=10, length=100)
+    engine.step()
+    light = engine.add("light", [1] * 10, 4, LIGHT)
+    light.status = vllm.RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+    light.structured_output_request = SimpleNamespace(grammar=None)
+    engine.step()
+    assert not any(request.num_preemptions for request in held)
+    light.structured_output_request.grammar = object()
+    assert "light" in engine.scheduler.schedule().num_scheduled_tokens
 
 
 @both_schedulers

@@ -74,7 +74,7 @@ def test_a_light_tenant_takes_a_slot_from_long_answers_which_are_unchanged(serve
     app, engine = served.app, engine_of(served.app)
     if app.replicas()["chat-0-server-0-0"]["gpus"]:
         pytest.skip("on a GPU, the engine has too many slots to fill")
-    slots, length = 8, 64
+    slots, length = 8, 48
     answers = [[] for _ in range(slots)]
 
     def ask_at_length(tokens):

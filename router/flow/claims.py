@@ -9,7 +9,8 @@ the first of each tenant goes back to the queue, so the fairness policy decides 
 
 An engine runs only so many adapters at once. If no replica has a slot for a claim's adapter, the
 claim drains one: the adapter in that slot gets no more requests there, once one of them has ended.
-Until then it may fill the replica, or two busy adapters would take turns of one request each.
+Until then it may fill the replica, or two busy adapters would take turns of one request each. Only
+a higher band, or a light tenant with few requests waiting, does not allow it that turn.
 
 This module only says which requests should move; `state_machine` moves them.
 """
@@ -26,6 +27,7 @@ from router.flow.ticket import State, Ticket
 
 # When a claim ends, this many tenants compete for the next. Any more take turns to compete.
 MAX_CONTENDERS = 8
+FEW_FOLLOWERS = 8  # a light tenant with more parked than this has a backlog after all
 USUAL_MAX_SEQUENCES = 256  # vLLM's default on most GPUs, for an engine that does not say
 
 
@@ -46,14 +48,17 @@ class Claim:
     need: Need
     room_on: Sequence[ReplicaLoad] = ()
     drains: tuple[ReplicaLoad, str] | None = None  # the replica and adapter whose slot it will take
+    urgent: bool = False  # whether it drains that slot at once, even within its band
 
     def bars(self, request: Request, replica: ReplicaLoad) -> bool:
         """Return whether a request of this band or a lower one must keep off a replica."""
         adapter = request.adapter
-        if self.drains == (replica, adapter) and adapter in replica.adapters_served:
+        own = self.ticket.request
+        if self.drains == (replica, adapter) and (
+            self.urgent or own.priority > request.priority or adapter in replica.adapters_served
+        ):
             return True
         # A tenant that is owed service would have passed it in the queue too.
-        own = self.ticket.request
         passes = request.owed and not own.owed and request.priority == own.priority
         takes_slot = adapter is not None and adapter not in replica.adapters
         return replica in self.room_on and (takes_slot or not passes)
@@ -111,6 +116,8 @@ class Claims:
             return
         claim.room_on = offered
         claim.drains = self._slot_to_drain(claim, able) if request.adapter else None
+        behind = self._followers.get(need, {}).get(_sender(ticket))
+        claim.urgent = request.light and not (behind and len(behind.tickets) > FEW_FOLLOWERS)
 
     def discard(self, ticket: Ticket) -> None:
         """Forget a request, and end its claim if it has one."""
@@ -173,11 +180,12 @@ def would_close(request: Request, replica: ReplicaLoad) -> bool:
 
 def last_open(request: Request, ready: Sequence[ReplicaLoad]) -> list[ReplicaLoad]:
     """Return each replica that a request would close, and that is the last open in its stage."""
+    if request.sequences <= 1 or not any(would_close(request, replica) for replica in ready):
+        return []
     by_stage: dict[str, list[ReplicaLoad]] = {}
-    if any(would_close(request, replica) for replica in ready):
-        for replica in ready:
-            if not any(would_close(attempt.request, replica) for attempt in replica.attempts):
-                by_stage.setdefault(replica.stage, []).append(replica)
+    for replica in ready:
+        if not any(would_close(attempt.request, replica) for attempt in replica.attempts):
+            by_stage.setdefault(replica.stage, []).append(replica)
     return [
         only for only, *others in by_stage.values() if not others and would_close(request, only)
     ]

@@ -441,7 +441,7 @@ class FlowCore:
             self._machine.preempt(model, victim)
             self._commands.append(Revoke(victim.request.id, victim.attempts[0].id, pause=True))
         due = preemptor.recheck_at(offered, now)
-        if ticket.request.sequences > 1 and last_open(ticket.request, model.pool.ready):
+        if last_open(ticket.request, model.pool.ready):
             due = min(due, now + SPARED_RECHECK)
         if model.claims.parked and now < model.recheck_at < due:
             return  # a parked request needs the timer sooner

@@ -94,7 +94,7 @@ class ModelQueue:
         band = self.queues.bands[request.priority]
         if request.adapter:
             able = [replica for replica in able if replica.has_slot_for(request.adapter)]
-        if request.sequences > 1 and (spared := last_open(request, self.pool.ready)):
+        if spared := last_open(request, self.pool.ready):
             higher_band_in_use = self.preemptor.headroom.ceiling(request.priority, now) < 1
             if higher_band_in_use or band.used_by_others(ticket, now - HEADROOM_WINDOW):
                 able = [replica for replica in able if replica not in spared]

@@ -152,11 +152,24 @@ def test_only_one_slot_is_drained():
     assert sorted(replica.in_flight for replica in rig.model.pool.ready) == [1, 4]
 
 
+@pytest.mark.parametrize(
+    ("count", "priority", "at_once"), [(1, 0, True), (20, 1, True), (20, 0, False)]
+)
+def test_a_light_tenant_or_a_higher_band_drains_a_slot_at_once(count, priority, at_once):
+    rig = Rig([with_adapters("a", 1)], slots=20)
+    rig.send_many(10, adapter="x")
+    rig.wait(1)
+    rig.send_many(count, "other", adapter="y", priority=priority)
+    rig.wait(1)
+    rig.read("a", None)
+    assert (rig.send(adapter="x") not in rig.running) == at_once
+
+
 def test_two_busy_adapters_take_turns_of_a_full_batch():
     rig = Rig([with_adapters("a", 1)], slots=4)
-    rig.send_many(10, "t", adapter="x")
-    rig.send_many(10, "u", adapter="y")
-    served = "".join(each.adapter for each in serve(rig, 40))
+    rig.send_many(20, "t", adapter="x")
+    rig.send_many(20, "u", adapter="y")
+    served = "".join(each.adapter for each in serve(rig, 60))
     assert "xxxxyyyy" * 3 in served
 
 

@@ -168,7 +168,9 @@ def latest_reading(rig):
 
 
 async def test_a_busy_engines_metrics_reach_the_gate(rig, spied_model):
-    engine = await rig.simulated(speed=1, num_gpu_blocks_override=10_000, block_size=16)
+    engine = await rig.simulated(
+        speed=1, num_gpu_blocks_override=10_000, block_size=16, scheduler_plugin=False
+    )
     await rig.start(engine, chat=spied_model)
     await rig.begin(max_tokens=100_000)
     await until(lambda: (reading := latest_reading(rig)) and reading.kv_usage > 0)
@@ -177,7 +179,7 @@ async def test_a_busy_engines_metrics_reach_the_gate(rig, spied_model):
 
 async def test_a_monitor_outlives_an_error(rig, spied_model, caplog):
     SpyGate.broken = True
-    await rig.start(await rig.simulated(), chat=spied_model)
+    await rig.start(await rig.simulated(scheduler_plugin=False), chat=spied_model)
     await until(lambda: "Could not check on e0" in caplog.text)
     assert not latest_reading(rig)
     SpyGate.broken = False

@@ -44,7 +44,8 @@ async def test_status_adds_the_queues_to_the_fleets_list_of_replicas(rig):
     assert (status["dataPath"], chat["queued"], chat["inFlight"]) == ("proxy", 2, 1)
     assert [band["priority"] for band in chat["bands"]] == [0, -1]
     assert chat["bands"][0]["tenants"] == {"search": {"queued": 2, "inFlight": 1}}
-    assert chat["replicas"] == [listed[0] | {"inFlight": 1, "tokens": 2}, listed[1]]
+    added = {"inFlight": 1, "tokens": 2, "schedulerPlugin": "off"}
+    assert chat["replicas"] == [listed[0] | added, listed[1]]
 
 
 async def test_a_change_is_in_force_when_its_reply_comes(rig):

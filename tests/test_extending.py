@@ -36,7 +36,7 @@ def test_the_policy_keeps_its_contract_and_has_the_effect_that_the_page_gives(mo
     (command,) = blocks("sh")
     printed = CliRunner().invoke(app, [*shlex.split(command)[1:], "--json"]).stdout
     medians = [each["total"]["ttftP50"] for each in json.loads(printed)["configs"].values()]
-    assert medians == pytest.approx([0.3, 0.5], abs=0.05)
+    assert medians == pytest.approx([0.1, 0.7], abs=0.05)
 
 
 def test_the_plugin_reaches_the_launch():

@@ -179,15 +179,21 @@ def would_close(request: Request, replica: ReplicaLoad) -> bool:
 
 
 def last_open(request: Request, ready: Sequence[ReplicaLoad]) -> list[ReplicaLoad]:
-    """Return each replica that a request would close, and that is the last open in its stage."""
+    """Return each replica that a request would close, and that is the last open in its stage.
+
+    A stage's only replica is left out, since the request would otherwise wait until it expired.
+    """
     if request.sequences <= 1 or not any(would_close(request, replica) for replica in ready):
         return []
     by_stage: dict[str, list[ReplicaLoad]] = {}
     for replica in ready:
         if not any(would_close(attempt.request, replica) for attempt in replica.attempts):
             by_stage.setdefault(replica.stage, []).append(replica)
+    last = [only for only, *others in by_stage.values() if not others]
     return [
-        only for only, *others in by_stage.values() if not others and would_close(request, only)
+        each
+        for each in last
+        if would_close(request, each) and sum(r.stage == each.stage for r in ready) > 1
     ]
 
 

@@ -58,6 +58,9 @@ class Preemptor:
         # A band that is owed its `minShare` goes first, so its ceiling would hold back every band.
         if band.owed:
             return 1.0
+        # Headroom would keep a tenant that is owed service behind a flood.
+        if ticket.request.owed:
+            return band.rules.ceiling or 1.0
         return band.rules.ceiling or self.headroom.ceiling(band.priority, now)
 
     def obstacle(

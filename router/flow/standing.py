@@ -5,7 +5,8 @@ shares that the fairness policy gives their tenants. Room is memory or slots, wh
 scarcer. A tenant's demand is what it holds, and what it has queued behind its next request.
 
 A tenant is owed service if its whole demand is under its fair share, or if what it holds is far
-under it. It is light if even its demand is far under it. Nobody is owed unless somebody floods.
+under it. It is light if even its demand is far under it. Nobody is owed unless one tenant
+dominates the band, or others have a backlog.
 """
 
 from collections import defaultdict
@@ -20,8 +21,11 @@ from router.flow.ticket import Ticket
 
 LIGHT_DEMAND = 0.5  # of its fair share
 OWED_HOLDING = 0.25  # likewise
-# With no backlog in the band, a tenant floods only if it holds this much of what the band holds.
+# A tenant dominates a band if it holds this much of all that the band holds.
 FLOOD_SHARE = 0.25
+# Where no tenant holds that much, chance alone puts some of a crowd well under their fair share.
+# One is then owed only if its demand, with its next request, is under this much of it.
+LIGHT_IN_A_CROWD = 0.2
 SURVEY_SECONDS = 0.5  # a survey is redone after this, or once a quarter of the requests are new
 
 
@@ -102,8 +106,11 @@ class Standings:
         size = self._pool.ready[0].usage(request.input_tokens, request.sequences)
         if survey.highest < YIELD_RATIO * (held + size) / share:
             return Standing.PLAIN
-        fair = survey.total * share / (survey.shares + (0.0 if held else share))
         demand = held + size * (band.flow_of(ticket).queued - 1)
+        if not survey.dominated:
+            fair = survey.total * share / max(survey.shares, len(band.flows))
+            return Standing.LIGHT if demand + size <= LIGHT_IN_A_CROWD * fair else Standing.PLAIN
+        fair = survey.total * share / (survey.shares + (0.0 if held else share))
         if demand <= LIGHT_DEMAND * fair:
             return Standing.LIGHT
         return Standing.OWED if demand < fair or held <= OWED_HOLDING * fair else Standing.PLAIN

@@ -169,3 +169,27 @@ def test_the_memory_that_a_report_shows_in_use_changes_what_is_admitted():
     mamba, plain, sliding_window = admitted(0.6), admitted(0.4), admitted(0.2)
     # With Mamba, each new sequence takes half as much again as its tokens.
     assert mamba <= plain / 2 and sliding_window >= 2 * plain > 0
+
+
+@pytest.mark.parametrize(
+    ("bands", "goes"), [([], True), ([{"priority": 0, "ceiling": 0.8}], False)]
+)
+def test_headroom_does_not_hold_back_an_owed_request_but_a_written_ceiling_does(bands, goes):
+    rig = Rig(slots=8, priorityBands=bands)
+    rig.finish(rig.send("urgent", priority=10))
+    rig.send_many(12, "flood")
+    rig.wait(SURVEY_SECONDS)
+    assert len(rig.running) == 7
+    assert (rig.send("light") in rig.running) is goes
+
+
+def test_in_a_crowd_only_a_tenant_far_under_its_share_is_owed():
+    rig = Rig(slots=400, weights={str(number): 1 for number in range(10)})
+    for number in range(200):
+        rig.send(str(number % 10))
+    rig.set_replicas()
+    waiting = rig.send_many(1, "light") + rig.send_many(5, "0")
+    rig.wait(SURVEY_SECONDS)
+    rig.set_replicas("a")
+    standings = [standing(rig, request) for request in waiting]
+    assert standings == [Standing.LIGHT, *[Standing.PLAIN] * 5]

@@ -113,7 +113,7 @@ class FlowControl(Settings):
     headroom: bool = True
     """[Keep room](scheduling.md#headroom-and-minshare) for higher bands while they are in use."""
     preemption: bool = True
-    """[Pause](scheduling.md#preemption) sheddable work for a higher band."""
+    """[Take room back](scheduling.md#preemption) for a higher band, or a tenant that is owed it."""
     max_pause: TimeLimit = 600.0
     """The longest that one pause may last."""
     unlisted_bands: Literal["default", "floor", "ceiling"] = "default"

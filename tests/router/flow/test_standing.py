@@ -177,7 +177,7 @@ def test_the_memory_that_a_report_shows_in_use_changes_what_is_admitted():
 def test_headroom_does_not_hold_back_an_owed_request_but_a_written_ceiling_does(bands, goes):
     rig = Rig(slots=8, priorityBands=bands)
     rig.finish(rig.send("urgent", priority=10))
-    rig.send_many(12, "flood")
+    rig.send_many(12, "flood", input_tokens=100)
     rig.wait(SURVEY_SECONDS)
     assert len(rig.running) == 7
     assert (rig.send("light") in rig.running) is goes

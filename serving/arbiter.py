@@ -11,7 +11,7 @@ The Router gives every request a `Rank`. From the ranks and from what each tenan
    cut to `PACE` times the length that it would have with them alone.
 
 Nothing starves. Preemptions are bounded by a request's progress, the others get most of every
-paced step, and a request that has waited `MAX_WAIT` goes before all.
+paced step, and a tenant that has had nothing running for `MAX_WAIT` goes before all.
 """
 
 import math
@@ -128,16 +128,15 @@ def decide(
     if len(shares.usages) < 2 and not lingering:
         return None
 
-    def order(job: J) -> tuple[bool, int, int, float]:
-        overdue = now - job.waiting_since > MAX_WAIT
-        return not overdue, -job.rank.priority, -shares.standing(job.rank), shares.of(job.rank)
-
-    waiting = sorted(engine.waiting, key=order)
+    starved = _starved(engine, now)
+    waiting = shares.in_order(engine.waiting, first=starved)
     starting, preempted = _make_room(engine, shares, waiting)
     running = [job for job in engine.running if job not in preempted]
     max_started = len(starting) if preempted else len(waiting)
     # A victim goes back ahead of its own tenant's later requests, but behind those it made way for.
-    rest = sorted([*preempted, *waiting[len(starting) :]], key=order)
+    rest = waiting[len(starting) :]
+    if preempted:
+        rest = shares.in_order([*preempted, *rest], first=starved)
     plan = Plan(list(preempted), running, [*starting, *rest], engine.max_step_tokens, max_started)
     protected = shares.protected()
     if protected or lingering:
@@ -146,6 +145,22 @@ def decide(
 
 
 _FlowKey = tuple[int, int]  # a priority and a flow
+
+
+def _starved(engine: Engine[J], now: float) -> Collection[J]:
+    """Return one job of each flow that has nothing running, and has waited for `MAX_WAIT`.
+
+    A flow that has something running is only waiting for itself. If its backlog went first too, a
+    long flood would hold up everyone else.
+    """
+    running = {(job.rank.priority, job.rank.flow) for job in engine.running}
+    found: dict[_FlowKey, J] = {}
+    for job in engine.waiting:
+        if now - job.waiting_since > MAX_WAIT:
+            key = job.rank.priority, job.rank.flow
+            if key not in running:
+                found.setdefault(key, job)
+    return set(found.values())
 
 
 class _Shares(Generic[J]):
@@ -180,6 +195,20 @@ class _Shares(Generic[J]):
         if rank.standing and self._highest[rank.priority] >= YIELD_RATIO * self.of(rank) > 0:
             return rank.standing
         return Standing.PLAIN
+
+    def in_order(self, jobs: Iterable[J], first: Collection[J]) -> list[J]:
+        """Sort waiting jobs: the `first`, then by band, by standing, and by least held."""
+        keys: dict[tuple[int, int, int], tuple[int, int, float]] = {}  # a list has many jobs alike
+
+        def key(job: J) -> tuple[int, int, float]:
+            rank = job.rank
+            kind = rank.priority, rank.flow, rank.standing
+            if kind not in keys:
+                keys[kind] = -rank.priority, -self.standing(rank), self.of(rank)
+            return keys[kind]
+
+        ordered = sorted(jobs, key=key)
+        return sorted(ordered, key=lambda job: job not in first) if first else ordered
 
     def protected(self) -> set[_FlowKey]:
         """Return the top band's light tenants, or else the whole top band if there is a lower."""

@@ -145,9 +145,12 @@ class ModelQueue:
                 # Only the load and the tenant's share count these. The client has had none of them.
                 written = max(progress.output_tokens - answer.reported_output, 0)
                 answer.reported_output += written
-                self._count_service(ticket, answer, progress.input_tokens, written, now)
+                read = progress.input_tokens
+                if ticket.request.sequences > 1:  # the choices of one prompt each report all of it
+                    read = min(read, ticket.request.input_tokens)
+                self._count_service(ticket, answer, read, written, now)
                 self.queues.charge(ticket, 0, written)
-                self.pool.advance(answer, progress.input_tokens, progress.output_tokens, now)
+                self.pool.advance(answer, read, progress.output_tokens, now)
         self.pool.observe(
             replica, Reading(now, report.waiting, report.kv_usage, report.kv_capacity)
         )

@@ -285,3 +285,15 @@ def test_nothing_starves_under_an_endless_stream_of_favoured_requests(seed, rank
         if all(each.ended for each in backlog):
             return
     pytest.fail(f"still open: {[each.generated for each in backlog if not each.ended]}")
+
+
+@pytest.mark.parametrize("rank", [LIGHT, URGENT])
+def test_a_floods_old_backlog_does_not_go_before_a_favoured_request(rank):
+    rig = Rig(max_num_seqs=4)
+    for _ in range(40):
+        rig.add(10, 1000, HEAVY)
+    rig.run(3)
+    rig.now += 2 * MAX_WAIT
+    favoured = rig.add(10, 5, rank)
+    rig.step()
+    assert favoured.generated == 1

@@ -193,3 +193,11 @@ def test_in_a_crowd_only_a_tenant_far_under_its_share_is_owed():
     rig.set_replicas("a")
     standings = [standing(rig, request) for request in waiting]
     assert standings == [Standing.LIGHT, *[Standing.PLAIN] * 5]
+
+
+def test_a_prompt_that_many_choices_share_is_counted_once_from_a_report():
+    rig = budget_rig()
+    rig.report("a")
+    request = rig.send(input_tokens=100, sequences=4, streamed=False)
+    rig.report("a", EngineProgress(request, 400, 4, True, 0, False))
+    assert rig.replica("a").tokens == 104

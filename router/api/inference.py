@@ -4,38 +4,21 @@ This is plain ASGI, with no framework, because every token passes through it.
 """
 
 import asyncio
-import contextlib
-import re
-from typing import Any
 
-import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from router.api.reply import HttpSink
 from router.config.bounds import Bounds, config_bounds, config_problem
 from router.errors import ApiError
 from router.relay.frontend import FrontEnd
-from router.relay.stream import error_in, fields_of, frame_event
-from router.request.body import ANTHROPIC_ROUTES, JSON_ERRORS, Body, Route
+from router.request.body import Body, Route
 from router.request.caller import Caller, id_from_headers
-
-EPP_QUEUE_HEADER = b"x-llm-d-flow-queue-duration-ms"  # llm-d's name for `x-sluice-queue-ms`
-
-_ANTHROPIC_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-    504: "timeout_error",
-}
-_SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
 
 
 async def infer(front: FrontEnd, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
     """Serve one inference request, from its first byte to the last of its answer."""
-    sink = _HttpSink(send, front.config.bounds.send_timeout)
+    sink = HttpSink(send, front.config.bounds.send_timeout)
     try:
         caller, body = await _read_request(front, route, scope, receive)
         with _UntilDisconnect(receive):
@@ -44,9 +27,6 @@ async def infer(front: FrontEnd, route: Route, scope: Scope, receive: Receive, s
         await sink.fail(route, error)
     except ClientDisconnect:
         pass
-
-
-# Reading the request.
 
 
 async def _read_request(
@@ -120,51 +100,6 @@ async def _read_up_to(limit: float, scope: Scope, receive: Receive, bounds: Boun
     raise ClientDisconnect
 
 
-# Writing the answer.
-
-
-class _HttpSink:
-    """Writes an answer, or an error in its place, to an HTTP client."""
-
-    __slots__ = ("_last_events", "_send", "_send_timeout", "_started")
-
-    def __init__(self, send: Send, send_timeout: float) -> None:
-        self._send = send
-        self._send_timeout = send_timeout
-        self._started = False
-        self._last_events = b""
-
-    async def start(self, headers: dict[str, str], status: int = 200) -> None:
-        encoded = [(key.encode(), text.encode(errors="replace")) for key, text in headers.items()]
-        if "x-sluice-replica" in headers:
-            encoded.append((EPP_QUEUE_HEADER, headers.get("x-sluice-queue-ms", "0").encode()))
-        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
-        self._started = True
-
-    async def write(self, events: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": events, "more_body": True})
-        self._last_events = events
-
-    async def end(self, rest: bytes, head: tuple[dict[str, str], int] | None = None) -> None:
-        """Send the last bytes of the response, after the headers and status in `head`, if given.
-
-        If the client does not take them in time, the server closes the unfinished response.
-        """
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._send_timeout):
-                if head:
-                    await self.start(*head)
-                await self._send({"type": "http.response.body", "body": rest})
-
-    async def fail(self, route: Route, error: ApiError) -> None:
-        """Send an error: as the whole response, or as the last event if a stream has begun."""
-        if self._started:
-            await self.end(_error_event(route, error, self._last_events))
-        else:
-            headers, body = error_reply(route, error)
-            await self.end(body, (headers | {"content-length": str(len(body))}, error.status))
-
-
 class _UntilDisconnect:
     """Cancels its `with` block when the client disconnects, and swallows that cancellation.
 
@@ -192,70 +127,3 @@ class _UntilDisconnect:
 
     def _cancel_task(self, _: object) -> None:
         self._cancelled = bool(self._task and self._task.cancel())
-
-
-# Writing an error in the form of the API that was called. Until here, each is in OpenAI's form.
-
-
-def error_reply(route: Route, error: ApiError) -> tuple[dict[str, str], bytes]:
-    """Return the headers and the body of an error response on this route."""
-    if route not in ANTHROPIC_ROUTES:
-        return error.headers, error.body
-    return error.headers | {"content-type": "application/json"}, _anthropic_error(error)
-
-
-def _error_event(route: Route, error: ApiError, last_events: bytes) -> bytes:
-    """Return the event that ends a stream with an error, which the official clients raise.
-
-    No closing event follows it.
-    """
-    if route in ANTHROPIC_ROUTES:
-        return frame_event(_anthropic_error(error), b"error")
-    if route is Route.RESPONSES:
-        return frame_event(_responses_error(error, last_events), b"error")
-    return frame_event(_openai_error(error))
-
-
-def _openai_error(error: ApiError) -> bytes:
-    """Return an error event's data for a chat or a completion, always with an `error` field.
-
-    Without that field, a client would take it for one more chunk, and the stream for finished.
-    """
-    if error_in(fields_of(error.body) or {}):
-        return error.body.replace(b"\r", b"")  # a CR would end the event's line
-    return msgspec.json.encode({"error": {"code": error.reason} | _error_details(error)})
-
-
-def _responses_error(error: ApiError, last_events: bytes) -> bytes:
-    """Return an error event's data for the Responses API, numbered to follow `last_events`."""
-    details = _error_details(error)
-    last_number = max(map(int, _SEQUENCE_NUMBER.findall(last_events)), default=-1)
-    return msgspec.json.encode(
-        {
-            "type": "error",
-            "code": error.reason,
-            "message": details["message"],
-            "param": details.get("param"),
-            "sequence_number": last_number + 1,
-            "error": details,  # the API's reference has no such field, but OpenAI's clients need it
-        }
-    )
-
-
-def _anthropic_error(error: ApiError) -> bytes:
-    other = "api_error" if error.status >= 500 else "invalid_request_error"
-    kind = _ANTHROPIC_ERROR_TYPES.get(error.status, other)
-    details = {"type": kind, "message": _error_details(error)["message"]}
-    return msgspec.json.encode({"type": "error", "error": details})
-
-
-def _error_details(error: ApiError) -> dict[str, Any]:
-    """Return an error's fields, with a `message` among them whatever an engine may have sent."""
-    try:
-        body = msgspec.json.decode(error.body, type=dict[str, Any])
-    except JSON_ERRORS:
-        body = {}
-    details = body.get("error", body)
-    if isinstance(details, dict) and isinstance(details.get("message"), str):
-        return details
-    return {"message": error.body.decode(errors="replace") or f"Status {error.status}."}

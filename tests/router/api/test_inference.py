@@ -7,7 +7,7 @@ import openai.types
 import pytest
 from openai.types.responses import ResponseErrorEvent
 
-from router.api.inference import error_reply
+from router.api.reply import error_reply
 from router.errors import ApiError
 from router.relay.stream import payload_of
 from router.request.body import STEERING_FIELDS, Route

@@ -168,6 +168,7 @@ class RecoveredRequest(Message, frozen=True):
     prefill: Endpoint | None = None  # until the first token
     prefilled: bool = False
     earlier_output: int = 0  # the tokens that its earlier attempts wrote
+    max_output_tokens: int | None = None  # that of its latest `Dispatch`, whether it runs or waits
 
 
 class Prefilled(Message, frozen=True):
@@ -321,6 +322,9 @@ class Dispatch(Message, frozen=True):
     prefill: Reservation | None = None
     allowances: Allowances | None = None
     rank: Rank = UNRANKED  # for the engines' scheduler plugins
+    # The most that its tenant's budgets let it write, over all its attempts and choices. It is at
+    # least a token for each choice. With None, the request's own `max_tokens` is bound enough.
+    max_output_tokens: int | None = None
 
 
 class Reject(Message, frozen=True):

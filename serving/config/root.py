@@ -43,7 +43,7 @@ MAX_NAME_PROBLEMS = 50  # each one costs a search of every known name for a sugg
 
 def _require_finite(seconds: float) -> float:
     if seconds == math.inf:
-        raise ValueError("should be a duration, or a Router that hangs would never be stopped")
+        raise ValueError("should be a duration, or the app might never stop")
     return seconds
 
 
@@ -71,12 +71,12 @@ class _Sections(Settings):
     """Lists the hosts that an engine may [fetch media](tenants.md#media-urls) from."""
     isolate_prefix_caches: bool = False
     """Keeps tenants from sharing an engine's [prefix cache](tenants.md#prefix-caches)."""
-    gateways: Annotated[Count, Field(le=MAX_GATEWAYS)] = 0
-    """Runs this many [gateways](deploying.md#gateways) to take clients' requests. With 0, the
-    Router takes them itself."""
+    gateways: Annotated[Count, Field(le=MAX_GATEWAYS)] = 1
+    """Runs this many [gateways](deploying.md#gateways) to take clients' requests. There is always
+    at least one."""
     shutdown_timeout: Annotated[TimeLimit, AfterValidator(_require_finite)] = 20.0
-    """Limits how long running requests may go on during a [shutdown or
-    deploy](operations.md#shutdown)."""
+    """Limits how long running requests may go on once the app is
+    [stopped or deleted](operations.md#shutdown)."""
     monitoring: Monitoring = Monitoring()
     """Controls the request log, and whether metrics are also served under EPP's names."""
     usage: Retention = Retention()

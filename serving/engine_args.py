@@ -1,7 +1,9 @@
 """A role's `engineArgs`: how the mapping in the config is checked, and turned into flags."""
 
+import fnmatch
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
@@ -36,8 +38,33 @@ FORBIDDEN_FLAGS = {
 # The range of a derived `max-loras`. The floor leaves room for adapters that are added without a
 # restart. The cap is there because vLLM takes each slot's memory out of the KV cache, used or not.
 FEWEST_LORAS, MOST_LORAS = 4, 8
+# The flags that change an engine's speed, capacity or logs, and its answers only by rounding.
+TUNING_FLAGS = (
+    *("*-parallel-size", "data-parallel-*", "enable-expert-parallel", "*-backend", "*eplb*"),
+    *("max-num-*", "max-model-len", "long-prefill-*", "*schedul*", "enable-chunked-prefill"),
+    *("gpu-memory-utilization", "kv-cache-memory-bytes", "num-gpu-blocks-override", "*offload*"),
+    *("block-size", "*prefix-caching*", "kv-transfer-config", "kv-events-config", "mm-*cache*"),
+    *("enforce-eager", "compilation-config", "*cudagraph*", "optimization-level", "*-all-reduce"),
+    *("enable-lora", "max-lora*", "max-cpu-loras", "speculative-config", "stream-interval"),
+    *(
+        "api-server-count",
+        "download-dir",
+        "seed",
+        "*-log-*",
+        "*-metrics*",
+        "*-traces*",
+        "*timeout*",
+    ),
+)
+_TUNING = re.compile("|".join(map(fnmatch.translate, TUNING_FLAGS)))
 _BACKENDS = ("distributed-executor-backend", "data-parallel-backend")
 _NOT_ON_RAY = "cannot be ray: vLLM would wait for GPUs that it already holds; use `workerReplicas`"
+
+
+def _flag_of(key: str) -> str:
+    """Return the full name of the flag that a key sets, or sets a field of."""
+    flag = key.lstrip("-").partition(".")[0]
+    return SHORT_NAMES.get(flag, flag.replace("_", "-"))
 
 
 def _normalise(written: dict[str, Any]) -> dict[str, Any]:
@@ -50,8 +77,8 @@ def _normalise(written: dict[str, Any]) -> dict[str, Any]:
     for key, value in written.items():
         if value is None:  # a key left empty takes its default
             continue
-        flag, dot, field = key.lstrip("-").partition(".")
-        name = SHORT_NAMES.get(flag, flag.replace("_", "-")) + dot + field
+        _, dot, field = key.partition(".")
+        name = _flag_of(key) + dot + field
         if name in FORBIDDEN_FLAGS:
             problems.append(((key,), f"cannot be set here: {FORBIDDEN_FLAGS[name]}"))
         elif name in args:
@@ -72,6 +99,11 @@ EngineArgs = Annotated[dict[str, JsonValue], AfterValidator(_normalise)]
 def world_size(args: Mapping[str, Any]) -> int:
     """Return how many devices an engine with these arguments runs on."""
     return math.prod(int(args.get(name, 1)) for name in PARALLEL_SIZES)
+
+
+def without_tuning(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments that may change an engine's answers. An unknown one is taken to."""
+    return {key: value for key, value in args.items() if not _TUNING.match(_flag_of(key))}
 
 
 def max_loras(engine_args: Mapping[str, Any], adapters: int = 0) -> int:

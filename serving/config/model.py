@@ -3,6 +3,7 @@
 The keys that launch engines follow Kthena's ModelServing.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -38,22 +39,27 @@ KEYS_FOR_ENDPOINTS = {
     "objectives",
     "tokenWeights",
 }
+# People have an address to hand as OpenAI's clients take it, with /v1, or as curl does.
+_API_PATH = re.compile(
+    r"(/v1(/(completions|responses|messages|embeddings|rerank|score|models))?"
+    r"|(/v1)?/chat/completions)$"
+)
 
 
 def _base_url(url: str) -> str:
-    """Check an endpoint's URL, and return it without a trailing `/` or `/v1`."""
+    """Check an endpoint's URL, and return it without a trailing `/`, `/v1` or route of the API."""
     parts = urlsplit(url.strip())
     if (
         parts.scheme not in ("http", "https")
         or not parts.hostname
         or parts.query
+        or parts.fragment
         or parts.port == 0
     ):
         raise ValueError("should be a URL such as http://127.0.0.1:9001")
     if parts.username or parts.password:
         raise ValueError("must not hold a password, which status would show; use apiKey")
-    # OpenAI clients are given the address with /v1, so that is how people have it to hand.
-    return parts.geturl().rstrip("/").removesuffix("/v1")
+    return parts._replace(path=_API_PATH.sub("", parts.path.rstrip("/"))).geturl()
 
 
 class Adapter(Settings):
@@ -167,6 +173,11 @@ class Model(Scalable):
     def autoscaled(self) -> bool:
         """Whether the model or any of its roles has an `autoscaling` section."""
         return any(part.autoscaling for part in (self, *self.roles))
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        """Whether any of its vLLM roles is given `gpus` or an `acceleratorType`."""
+        return any(role.kind == "vllm" and role.asks_for_gpus for role in self.roles)
 
     @property
     def rolls_by_role(self) -> bool:

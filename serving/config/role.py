@@ -213,7 +213,7 @@ class Resources(Settings):
 
     gpus: Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)] | None = None
     """Reserves whole GPUs, or a fraction of one. For vLLM, the default [follows from the parallel
-    sizes](fleet.md#engines); for other engines it is 0."""
+    sizes](fleet.md#engines); for other engines it is 0. An engine sees no other GPU."""
     cpus: Annotated[Positive, Field(ge=MIN_CPUS)] = MIN_CPUS
     """Reserves whole CPUs, or a fraction of one. On `device: cpu`, this number rounded up is also
     vLLM's thread count."""
@@ -331,6 +331,12 @@ class Role(Scalable, RollingUpdate):
     def kind(self) -> Literal["vllm", "simulated", "command"]:
         """What the role runs: a built-in engine, or the user's own command."""
         return "command" if self.command else self.engine
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        """Whether the config gives its entry or its workers `gpus` or an `acceleratorType`."""
+        written = (self.resources, self.worker.resources)
+        return any(resources.gpus or resources.accelerator_type for resources in written)
 
     def bundles(self, device: Device) -> tuple[Bundle, ...]:
         """Return what one replica needs of the cluster: the entry's bundle, then each worker's."""

@@ -21,6 +21,7 @@ from serving.fleet import keeper
 from serving.fleet.cluster import NODE_ID_LABEL, STAND_IN_PREFIX, StandIn
 from serving.fleet.state import FleetState
 from serving.plan.records import EngineProcessState, ModelState, Node, RoleReplica
+from serving.plugins.interface import GPU_VARIABLES
 from serving.replica.actor import Observation
 
 
@@ -107,6 +108,8 @@ class KeeperClient:
         app_env = self._runtime_env
         role_env = model.revisions[replica.revision].roles[replica.role].runtime_env
         env_vars = app_env.get("env_vars", {}) | (role_env.get("env_vars") or {})
+        if bundle.gpus:  # some images tell Ray not to hide the GPUs that an actor has not reserved
+            env_vars |= {f"RAY_EXPERIMENTAL_NOSET_{name}": "0" for name in GPU_VARIABLES}
         return {
             "placement": replica.placement.id,
             "bundle": process.index,

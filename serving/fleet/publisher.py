@@ -20,7 +20,7 @@ from serving.config.role import stage_of
 from serving.config.root import Config
 from serving.engine_args import max_loras
 from serving.fleet.state import FleetState
-from serving.plan.records import ModelState, Revision, RoleReplica, can_answer
+from serving.plan.records import ModelState, RoleReplica, can_answer
 from serving.plan.rollout import FAILED_STARTS
 
 SYNC_WAIT = 0.5  # how long a router's call waits for a new table
@@ -30,9 +30,6 @@ REPORT_LIFETIME = 5.0
 OTHER_ROUTERS_WAIT = REPORT_LIFETIME
 # A policy can fail twice a second for ever, and each new count of its failures makes a new table.
 FAULT_COUNT_INTERVAL = 5.0
-
-# The engine flags that change which weights are loaded, or how they are read.
-_WEIGHT_ARGS = ("revision", "tokenizer", "tokenizer-revision", "quantization", "dtype")
 
 
 class Publisher:
@@ -147,24 +144,12 @@ def _backend_of(model: ModelState, replica: RoleReplica) -> Backend | None:
         group=replica.group,
         adapters=frozenset(entry.adapters),
         max_sequences=int(str(limit)) * ranks if str(limit).isdecimal() else None,
-        weights_id=_weights_id(revision),
+        weights_id=revision.weights_id,
         max_adapters=max_loras(entry.launch.engine_args) if slots_known else None,
     )
     served_name = model.name if named_by_us else revision.spec.served_name
     draining = model.removed or not replica.ready
     return Backend(endpoint, model.name, entry.url, served_name, entry.key, draining=draining)
-
-
-def _weights_id(revision: Revision) -> str:
-    """Return a text that two revisions share if their engines load the same weights.
-
-    It ignores other settings, so that a stream can be resumed across a rollout that only tunes.
-    """
-    sources = {
-        repr((role.kind, role.command, [role.engine_args.get(name) for name in _WEIGHT_ARGS]))
-        for role in revision.roles.values()
-    }
-    return repr((revision.spec.model, sorted(sources)))
 
 
 def scales_of(model: ModelState) -> Iterator[Scale]:

@@ -25,7 +25,9 @@ from policies.registry import ALREADY_CHECKED
 from serving.autoscaler import Counts, DecisionLog
 from serving.config.model import Model
 from serving.config.role import Bundle, Device, Role
+from serving.engine_args import without_tuning
 from serving.plugins import Launch
+from serving.plugins.ref import PLUGINS
 
 # Ray's count of free resources lags a release by up to a second or so.
 RELEASE_LAG = 2.0
@@ -54,7 +56,7 @@ class EngineProcessState:
     launch: Launch | None = None  # its command line, once the plugins have built it
     url: str | None = None
     pid: int | None = None
-    key: str | None = field(default=None, repr=False)  # its API key, if it listens beyond loopback
+    key: str | None = field(default=None, repr=False)  # an entry's API key
     adapters: dict[str, str] = field(default_factory=dict)  # the source of each loaded one, by name
     adapter_errors: dict[str, str] = field(default_factory=dict)  # why a load failed, by source
 
@@ -211,6 +213,29 @@ class Revision:
     @cached_property
     def hash(self) -> str:
         return _digest(self.role_hashes)
+
+    @cached_property
+    def weights_id(self) -> str:
+        """A text that two revisions share if their engines give the same answers.
+
+        It ignores tuning, so that a stream can be resumed across a rollout that only tunes.
+        """
+        roles = {_digest(self._answer_settings(role)) for role in self.spec.roles}
+        return _digest([self.spec.model, sorted(roles)])
+
+    def _answer_settings(self, role: Role) -> object:
+        """Return the launch settings of a role that may change its answers."""
+        if role.kind == "simulated":
+            return role.kind
+        args = dict(role.engine_args)
+        own_plugins = []
+        for ref in self.spec.plugins:
+            if ref.name not in PLUGINS.built_in:
+                own_plugins.append([ref.name, ref.config])
+            elif ref.scope.covers(role.name, is_entry=True):
+                tweaks = ref.config.get("engineArgs")
+                args |= tweaks if isinstance(tweaks, dict) else {}
+        return [role.command or self.device, without_tuning(args), own_plugins]
 
     @property
     def rollout_settings(self) -> object:

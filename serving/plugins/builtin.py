@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import field_validator
 
 from serving.engine_args import PARALLEL_SIZES, EngineArgs, max_loras
-from serving.plugins.interface import Env, HookRequest, LaunchPlugin, Text
+from serving.plugins.interface import GPU_VARIABLES, Env, HookRequest, LaunchPlugin, Text
 
 VLLM_MEMORY_SHARE = 0.9  # of its part of a GPU, for an engine that shares one
 
@@ -114,7 +114,7 @@ def _has_peers(request: HookRequest) -> bool:
 
 
 class Identity(LaunchPlugin):
-    """Tells each process who it is, in labels and in Kthena's variables.
+    """Tells each process who it is, in labels and in Kthena's variables, and if it has no GPU.
 
     These replace the role's own values.
     """
@@ -126,6 +126,8 @@ class Identity(LaunchPlugin):
             ENTRY_ADDRESS=request.entry_address,
             SLUICE_REPLICA=request.name,
         )
+        if not request.gpus:  # Ray would leave it every GPU of its node
+            request.launch.env.update(dict.fromkeys(GPU_VARIABLES, ""))
         request.launch.labels.update(
             group=request.group,
             role=request.role,
@@ -144,6 +146,8 @@ class KvConnector(LaunchPlugin):
         given = launch.engine_args.get("kv-transfer-config", {})
         if request.engine != "command" and isinstance(given, dict):
             connector = {"kv_connector": "NixlConnector", "kv_role": _KV_ROLES[request.role]}
+            # With `recompute`, the Router would never learn that a prefill's link is broken.
+            connector["kv_load_failure_policy"] = "fail"
             launch.engine_args["kv-transfer-config"] = connector | given
 
 

@@ -3,25 +3,35 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationInfo
 
-from policies.settings import Settings, text_or_number, validation_error
+from policies.registry import ALREADY_CHECKED
+from policies.settings import Problem, Settings, text_or_number, validation_error
 from router.config.secrets import EnvValue
 
 # A config value that is text, though YAML may have read it as a number.
 Text = Annotated[str, Field(coerce_numbers_to_str=True), text_or_number("text")]
 
 
-def _reject_engine_keys(env: dict[str, Any]) -> dict[str, Any]:
-    if keys := [name for name in ("VLLM_API_KEY", "SLUICE_ENGINE_KEY") if name in env]:
-        raise validation_error([((keys[0],), "would lock the router out of its own engine")])
+KEY_VARIABLES = ("SLUICE_ENGINE_KEY", "VLLM_API_KEY")
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+_RESERVED = {
+    **dict.fromkeys(KEY_VARIABLES, "would lock the router out of its own engine"),
+    **dict.fromkeys(GPU_VARIABLES, "would take GPUs that others have reserved; set resources.gpus"),
+}
+
+
+def _reject_reserved(env: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+    problems: list[Problem] = [((name,), why) for name, why in _RESERVED.items() if name in env]
+    if problems and info.context != ALREADY_CHECKED:  # an earlier release may have taken them
+        raise validation_error(problems)
     return env
 
 
 # An engine's environment variables, as the config gives them.
 Env = Annotated[
     dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], EnvValue],
-    AfterValidator(_reject_engine_keys),
+    AfterValidator(_reject_reserved),
 ]
 
 

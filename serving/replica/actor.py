@@ -17,7 +17,6 @@ from yarl import URL
 from serving.plugins import Launch
 from serving.replica.process import EngineProcess, PortBlock
 
-LOOPBACK = "127.0.0.1"
 LINES_IN_FAILURE = 40  # of the engine's last output
 HEALTH_INTERVAL = 2.0
 HEALTH_TIMEOUT = 10.0
@@ -41,7 +40,7 @@ class Observation:
     message: str = ""  # while the engine starts, its last line; once it has failed, why
     adapters: dict[str, str] = field(default_factory=dict)  # the source of each that is loaded
     adapter_errors: dict[str, str] = field(default_factory=dict)  # by source
-    key: str | None = field(default=None, repr=False)  # of an entry that listens beyond loopback
+    key: str | None = field(default=None, repr=False)  # an entry's API key
 
 
 class ReplicaActor:
@@ -116,7 +115,7 @@ class ReplicaActor:
     async def _supervise(self, launch: Launch, host: str, entry_ports: int, entry: bool) -> None:
         """Run the engine until it exits or stops answering, and then report why."""
         observation = self._observation
-        if entry and host != LOOPBACK:
+        if entry:
             observation.key = secrets.token_hex(32)
         try:
             if launch.loads_alone:
@@ -148,7 +147,7 @@ class ReplicaActor:
         """Mark the engine ready once it is healthy, then watch it. Return why it has failed."""
         observation = self._observation
         connector = aiohttp.TCPConnector(force_close=True)
-        headers = {"authorization": f"Bearer {observation.key}"} if observation.key else {}
+        headers = {"authorization": f"Bearer {observation.key}"}
         async with aiohttp.ClientSession(url, connector=connector, headers=headers) as engine:
             while not await _is_healthy(engine, self._health_timeout):
                 observation.message = process.lines[-1] if process.lines else ""

@@ -1,4 +1,4 @@
-"""Keeps everyone but the router out of an engine that other machines can reach.
+"""Keeps everyone but the router out of an engine, on its own machine too.
 
 vLLM's own key guards only `/v1` and three more prefixes, and leaves `/invocations`, `/score`,
 `/tokenize` and others open. This guard leaves `/health` open, and closes everything else.

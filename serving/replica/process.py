@@ -21,8 +21,8 @@ from router.config.admin_token import TOKEN_VARIABLE as ADMIN_TOKEN_VARIABLE
 from router.config.secrets import HIDDEN, SECRET_NAME, SecretRef
 from serving.engine_args import as_flags
 from serving.plugins import Launch
+from serving.plugins.interface import KEY_VARIABLES
 from serving.replica import tether
-from serving.replica.guard import KEY_VARIABLE
 
 LINES_KEPT = 2000
 LONGEST_LINE = 2000
@@ -35,12 +35,8 @@ BLOCKS = range(20_000, 22_000 - BLOCK_SIZE, BLOCK_SIZE)
 SIDE_CHANNEL_SIZE = 35  # a port for each data-parallel rank
 SIDE_CHANNELS = range(22_000, 29_500 - SIDE_CHANNEL_SIZE, SIDE_CHANNEL_SIZE)
 
-# vLLM reads the second, so a `command` that runs it without our guard still protects its API.
-_KEY_VARIABLES = (KEY_VARIABLE, "VLLM_API_KEY")
-_NOT_INHERITED = (
-    ADMIN_TOKEN_VARIABLE,
-    *_KEY_VARIABLES,
-)  # someone else's key would lock the router out
+# Someone else's key would lock the router out.
+_NOT_INHERITED = (ADMIN_TOKEN_VARIABLE, *KEY_VARIABLES)
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -122,8 +118,8 @@ def _environment(
         else:
             env[name] = SecretRef.model_validate(value).read()
             secrets.append(env[name])
-    if key:
-        env |= dict.fromkeys(_KEY_VARIABLES, key)
+    if key:  # in vLLM's variable too, so a `command` without our guard still protects its API
+        env |= dict.fromkeys(KEY_VARIABLES, key)
     for name, value in env.items():
         if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET:
             secrets.append(value)

@@ -18,6 +18,7 @@ from serving.replica.router_link import RouterLink
 from serving.replica.scheduler import Scheduler
 
 CPU_WORKER_MENDS = "serving.replica.cpu_worker.CpuWorkerMends"  # only a worker is to import it
+STORE_VARIABLE = "VLLM_ENABLE_RESPONSES_API_STORE"
 
 
 def main() -> None:
@@ -59,7 +60,17 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if current_platform.is_cpu() and not args.worker_extension_cls:
         args.worker_extension_cls = CPU_WORKER_MENDS
     add_guard(args)
+    keep_one_response_store(args)
     return args
+
+
+def keep_one_response_store(args: argparse.Namespace) -> None:
+    """Run one API process if responses are stored, since each process has a store of its own."""
+    if args.headless or not int(os.environ.get(STORE_VARIABLE, "0")):
+        return
+    if (args.api_server_count or 1) > 1:
+        sys.exit(f"api-server-count must be 1 with {STORE_VARIABLE}: processes share no responses")
+    args.api_server_count = 1  # by default there is one for each data-parallel rank
 
 
 def add_guard(args: argparse.Namespace) -> None:

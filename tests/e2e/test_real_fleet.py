@@ -17,9 +17,10 @@ RANK = 8  # of the adapter
 def served(home):
     document = example("app.yaml")
     args = document["applications"][0]["args"]
+    args["device"] = "cpu"
     (model,) = args["models"]
     model["adapters"] = []
-    model["roles"][0] |= {"workerReplicas": 1, "resources": {"gpus": 0.5}}
+    model["roles"][0] |= {"workerReplicas": 1}
     # The model's 9 heads cannot be split in two, and vLLM's CPU build cannot run a pipeline without
     # compiling. That leaves data parallelism.
     model["roles"][0]["engineArgs"]["data-parallel-size"] = 2

@@ -102,10 +102,41 @@ def test_the_router_learns_how_many_adapters_an_engine_runs_at_once(role, max_ad
     assert backend.endpoint.max_adapters == max_adapters
 
 
-def test_weights_differ_by_what_is_loaded_and_not_by_how_the_engine_is_tuned():
-    def weights(model="org/a", **engine_args):
-        _, publisher = running(model=model, roles=[{"engineArgs": engine_args}])
-        return publisher.table.backends[0].endpoint.weights_id
+def weights(device="gpu", args=None, **model):
+    _, publisher = running(device, roles=[{"engineArgs": args or {}}], **model)
+    return publisher.table.backends[0].endpoint.weights_id
 
-    assert weights() == weights(seed=1)
-    assert len({weights(), weights("org/b"), weights(revision="v2"), weights(dtype="half")}) == 4
+
+def tweaks(args):
+    return [{"name": "replica-tweaks", "config": {"engineArgs": args}}]
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"revision": "v2"},
+        {"dtype": "half"},
+        {"hf-overrides": {"rope_theta": 1}},
+        {"hf-overrides.rope_theta": 1},
+        {"kv_cache_dtype": "fp8"},
+        {"override-generation-config": {"temperature": 0}},
+        {"a-flag-of-a-later-vllm": True},
+    ],
+)
+def test_a_flag_that_may_change_answers_makes_other_weights(args):
+    assert weights() not in (weights(args=args), weights(plugins=tweaks(args)))
+
+
+def test_another_model_or_device_makes_other_weights():
+    assert len({weights(), weights(model="org/b"), weights("cpu")}) == 3
+
+
+def test_tuning_keeps_the_weights():
+    args = {"seed": 1, "tp": 2, "max_num_seqs": 4, "compilation-config.mode": 0}
+    assert weights() == weights(args=args) == weights(plugins=tweaks({"max_num_seqs": 4}))
+
+
+def test_an_engine_from_before_every_engine_had_a_key_is_still_offered():
+    state, publisher = running()
+    assert [process.key for *_, process in state.all_processes()] == [None]
+    assert [(b.api_key, b.draining) for b in publisher.table.backends] == [(None, False)]

@@ -1,5 +1,6 @@
 """What the built-in plugins give an engine. vLLM's own parser reads back every command line."""
 
+import fnmatch
 import importlib.util
 import json
 import os
@@ -10,7 +11,7 @@ import sys
 import pytest
 from pydantic import TypeAdapter
 
-from serving.engine_args import EngineArgs, as_flags, max_loras
+from serving.engine_args import TUNING_FLAGS, EngineArgs, as_flags, max_loras
 from serving.replica.guard import KEY_VARIABLE
 from tests.serving.plugins.launches import launches
 
@@ -121,6 +122,13 @@ def test_vllm_reads_the_flags_as_we_mean_them(parsed, replica, expected):
 def test_split_roles_get_their_connector(parsed, role, kv_role):
     connector = parsed[f"split chat-0-{role}-0-0"]["kv_transfer_config"]
     assert (connector["kv_connector"], connector["kv_role"]) == ("NixlConnector", kv_role)
+    assert connector["kv_load_failure_policy"] == "fail"
+
+
+@pytest.mark.vllm
+def test_vllm_has_every_flag_that_we_take_for_tuning(parsed):
+    flags = [name.replace("_", "-") for name in parsed["gpu chat-0-server-0-0"]]
+    assert [pattern for pattern in TUNING_FLAGS if not fnmatch.filter(flags, pattern)] == []
 
 
 @pytest.mark.vllm
@@ -140,6 +148,7 @@ def test_a_role_can_name_another_connector():
     assert found["chat-0-prefill-0-0"].engine_args["kv-transfer-config"] == {
         "kv_connector": "LMCacheConnectorV1",
         "kv_role": "kv_producer",
+        "kv_load_failure_policy": "fail",
     }
     addresses = {name: launch.env["VLLM_HOST_IP"] for name, launch in found.items()}
     assert addresses == {"chat-0-prefill-0-0": "10.0.0.5", "chat-0-decode-0-0": "127.0.0.1"}
@@ -191,9 +200,25 @@ def test_flags_with_which_an_engine_would_never_be_ready_are_refused(args):
         TypeAdapter(EngineArgs).validate_python(args)
 
 
+@pytest.mark.parametrize(
+    ("role", "visible"),
+    [
+        ({"command": ["x"]}, [""]),
+        ({"engine": "simulated"}, [""]),
+        ({"command": ["x"], "resources": {"gpus": 0.5}}, [None]),
+        ({"command": ["x"], "workerReplicas": 1, "worker": {"resources": {"gpus": 1}}}, ["", None]),
+    ],
+)
+def test_a_process_with_no_gpu_sees_none_and_ray_tells_the_others_theirs(role, visible):
+    found = launches(roles=[role]).values()
+    assert [launch.env.get("CUDA_VISIBLE_DEVICES") for launch in found] == visible
+
+
 def test_cpu_settings_stay_off_a_gpu():
     (on_gpu,), (on_cpu,) = CASES["gpu"].values(), CASES["cpu"].values()
     assert set(on_cpu.env) - set(on_gpu.env) == {
+        "CUDA_VISIBLE_DEVICES",
+        "HIP_VISIBLE_DEVICES",
         "VLLM_CPU_KVCACHE_SPACE",
         "VLLM_CPU_OMP_THREADS_BIND",
     }

@@ -1,7 +1,6 @@
-"""An engine that other machines can reach works only for whoever has its key."""
+"""A launched engine works only for whoever has its key."""
 
 import argparse
-import socket
 from pkgutil import resolve_name
 
 import aiohttp
@@ -23,18 +22,8 @@ KEY = "the-routers-key"
 SHOW_KEYS = "import os; print(os.getenv('SLUICE_ENGINE_KEY'), os.getenv('VLLM_API_KEY'))"
 
 
-@pytest.fixture
-def elsewhere():
-    """A second loopback address, which stands for that of another node."""
-    try:
-        socket.create_server(("127.0.0.2", 0)).close()
-    except OSError:
-        pytest.skip("this system has only one loopback address")
-    return "127.0.0.2"
-
-
-async def test_an_engine_on_another_node_serves_only_with_its_key(start, elsewhere):
-    actor = await start([*SIMULATED, "--host", "{host}"], adapters={"a": "org/a"}, host=elsewhere)
+async def test_an_engine_serves_only_with_its_key_even_on_loopback(start):
+    actor = await start([*SIMULATED, "--host", "{host}"], adapters={"a": "org/a"})
     seen = await until(actor, phase="ready")
     assert seen["adapters"] == {"a": "org/a"}
     assert (await actor.observe(None))["key"] == seen["key"]  # as a new Fleet asks
@@ -53,23 +42,22 @@ async def test_an_engine_on_another_node_serves_only_with_its_key(start, elsewhe
         assert await closed(seen["key"]) == set()
 
 
-async def test_each_command_gets_a_key_of_its_own_which_its_log_hides(start, elsewhere):
-    actors = [await start(["python", "-c", SHOW_KEYS], host=elsewhere) for _ in range(2)]
+async def test_each_command_gets_a_key_of_its_own_which_its_log_hides(start):
+    actors = [await start(["python", "-c", SHOW_KEYS]) for _ in range(2)]
     first, second = [await until(actor, phase="failed") for actor in actors]
     assert first["key"] != second["key"]
     assert first["message"].endswith("\n<hidden> <hidden>")
     assert await actors[0].logs() == ["<hidden> <hidden>"]
 
 
-async def test_an_engine_on_loopback_and_a_worker_get_no_key(start, elsewhere, monkeypatch):
+async def test_a_worker_gets_no_key(start, monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, KEY)
-    for where in ({}, {"host": elsewhere, "entry": False}):
-        actor = await start(["python", "-c", SHOW_KEYS], **where)
-        assert (await until(actor, phase="failed"))["key"] is None
-        assert await actor.logs() == ["None None"]
+    actor = await start(["python", "-c", SHOW_KEYS], entry=False)
+    assert (await until(actor, phase="failed"))["key"] is None
+    assert await actor.logs() == ["None None"]
 
 
-async def test_an_adapters_error_does_not_show_the_key(start, elsewhere):
+async def test_an_adapters_error_does_not_show_the_key(start):
     garbles_posts = "import http.server as h\n" + (
         "class H(h.BaseHTTPRequestHandler):\n"
         "    def do_GET(s): s.send_response(200); s.end_headers()\n"
@@ -77,7 +65,7 @@ async def test_an_adapters_error_does_not_show_the_key(start, elsewhere):
         "        s.rfile.read(int(s.headers['content-length'])); s.wfile.write(b'?\\r\\n\\r\\n')\n"
         "h.HTTPServer(('{host}', {port}), H).serve_forever()"
     )
-    actor = await start(["python", "-c", garbles_posts], adapters={"a": "org/a"}, host=elsewhere)
+    actor = await start(["python", "-c", garbles_posts], adapters={"a": "org/a"})
     seen = await until(actor, phase="ready")
     assert "ClientResponseError" in seen["adapter_errors"]["org/a"]
     assert seen["key"] not in seen["adapter_errors"]["org/a"]

@@ -1,0 +1,52 @@
+"""A model's endpoints, and what its roles say of GPUs."""
+
+import pytest
+
+from policies.registry import ALREADY_CHECKED
+from serving.config.model import Model
+
+
+def model(context=None, **keys):
+    return Model.model_validate({"name": "chat", "model": "org/m", **keys}, context=context)
+
+
+@pytest.mark.parametrize(
+    ("url", "base"),
+    [
+        ("http://h:1/v1/chat/completions", "http://h:1"),
+        ("http://h:1/v1/completions/", "http://h:1"),
+        ("http://h:1/v1/models", "http://h:1"),
+        ("https://h/team/v1/embeddings", "https://h/team"),
+        ("https://h/team/chat/completions", "https://h/team"),
+        ("https://h/v1/team/models", "https://h/v1/team/models"),
+        ("https://h/serving/score", "https://h/serving/score"),
+        ("http://v1", "http://v1"),
+    ],
+)
+def test_an_endpoint_loses_the_route_that_it_was_pasted_with(url, base):
+    assert model(endpoints=[url]).endpoints == [base]
+
+
+@pytest.mark.parametrize(
+    ("role", "asks"),
+    [
+        ({}, False),
+        ({"resources": {"gpus": 0}}, False),
+        ({"resources": {"gpus": 2}}, True),
+        ({"resources": {"acceleratorType": "H100"}}, True),
+        (
+            {"workerReplicas": 1, "engineArgs": {"tp": 2}, "worker": {"resources": {"gpus": 1}}},
+            True,
+        ),
+        ({"command": ["x"], "resources": {"gpus": 2}}, False),
+    ],
+)
+def test_only_a_vllm_role_with_gpus_written_asks_for_them(role, asks):
+    assert model(roles=[role]).asks_for_gpus == asks
+
+
+def test_a_role_cannot_choose_its_gpus_but_one_that_already_runs_is_still_read():
+    roles = [{"env": {"CUDA_VISIBLE_DEVICES": "1"}}]
+    with pytest.raises(ValueError, match=r"set resources\.gpus"):
+        model(roles=roles)
+    assert model(ALREADY_CHECKED, roles=roles).roles[0].env == roles[0]["env"]

@@ -121,6 +121,10 @@ paths:
       summary: Replace them
       parameters:
         - {name: dryRun, in: query, schema: {type: boolean}}
+        - name: restoreKey
+          in: query
+          description: The hash, or its first 8 digits or more, of a revoked key that this config lists and that is to work again
+          schema: {type: array, items: {type: string}}
         - {name: if-match, in: header, schema: {type: string}}
       requestBody:
         required: true

@@ -71,8 +71,10 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
         request: Request,
         if_match: Annotated[str | None, Header()] = None,
         dry_run: Annotated[bool, Query(alias="dryRun")] = False,
+        restore: Annotated[list[str] | None, Query(alias="restoreKey")] = None,
     ) -> Response:
-        return await forward("put_config", await json_body(request), if_match, dry_run)
+        args = await json_body(request)
+        return await forward("put_config", args, if_match, dry_run, *(restore or ()))
 
     @routes.put("/objectives/{name:path}")
     async def put_objective(name: str, request: Request) -> Response:

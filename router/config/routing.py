@@ -4,6 +4,7 @@ The `Settings` classes are what a user writes. `RouterConfig` is what the fleet 
 sends to the Router.
 """
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -50,6 +51,20 @@ Name = Annotated[
     Field(coerce_numbers_to_str=True),
     text_or_number("text"),
 ]
+
+
+def _check_origin(written: str) -> str:
+    """Return an origin as a browser sends it: in lower case, with no last slash or usual port."""
+    origin = written.strip().lower().removesuffix("/")
+    if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
+        raise ValueError(
+            "should be a scheme and a host in ASCII, such as https://chat.example.com or "
+            'http://localhost:3000, with no path; or "*" alone, for any origin'
+        )
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
+Origin = Annotated[str, AfterValidator(_check_origin)]  # an entry of `allowedOrigins`
 
 
 class Objective(Settings):
@@ -158,6 +173,7 @@ class Access:
     models: dict[str, list[str]] = field(default_factory=dict)
     media_hosts: frozenset[str] = frozenset()
     isolate_prefix_caches: bool = False
+    origins: frozenset[str] = frozenset()  # of the pages that may call from a browser
 
 
 @dataclass(frozen=True)

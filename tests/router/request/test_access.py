@@ -316,6 +316,7 @@ async def test_prefix_caches_are_kept_apart_on_request(rig, engine, configure):
         await rig.complete(headers=key(tenant), **fields)
         return engine.requests[-1].body.get("cache_salt")
 
+    await configure(isolatePrefixCaches=False)
     assert await salt("search") is None
     await configure(isolatePrefixCaches=True)
     theirs = await salt("search")

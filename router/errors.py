@@ -23,6 +23,9 @@ _STATUS_AND_MESSAGE = {
     Outcome.NO_ENDPOINTS: (503, "No replica of this model is ready."),
     Outcome.SHUTTING_DOWN: (503, "The server is shutting down."),
 }
+# OpenAI's client gives up at a longer `Retry-After`, and Anthropic's would sleep through all of it.
+MAX_RETRY_WAIT = 120
+_TRANSIENT_STATUSES = {408, 429, *range(500, 600)} - {501}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -36,6 +39,23 @@ class ApiError(Exception):
     headers: dict[str, str] = field(default_factory=lambda: {"content-type": "application/json"})
     message: str = ""  # empty if the body is an engine's
     rule: Rule | None = None  # the setting that made the flow core reject the request
+
+    def __post_init__(self) -> None:
+        wait = self.retry_after or 0
+        worth_retrying = self.status in _TRANSIENT_STATUSES and wait <= MAX_RETRY_WAIT
+        # OpenAI's and Anthropic's clients obey this header, whatever the status.
+        self.headers.setdefault("x-should-retry", "true" if worth_retrying else "false")
+
+    @property
+    def retry_after(self) -> int | None:
+        """The seconds in the `Retry-After` header, if it gives a number of them."""
+        seconds = self.headers.get("retry-after", "")
+        return int(seconds) if seconds.isdecimal() and len(seconds) < 19 else None
+
+    def final(self) -> Self:
+        """Tell the client not to send the request again, and return the error."""
+        self.headers["x-should-retry"] = "false"
+        return self
 
     @classmethod
     def of(cls, status: int, code: str, message: str, param: str | None = None) -> Self:
@@ -65,8 +85,8 @@ class ApiError(Exception):
         error.headers["x-llm-d-request-dropped-reason"] = reject.outcome.value
         if reject.allowances:
             error.headers |= rate_limit_headers(reject.allowances)
-        if reject.outcome is Outcome.BUDGET_SPENT:
-            error.headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's clients obey it
+        if reject.outcome is Outcome.BUDGET_SPENT or reject.retry_after > MAX_RETRY_WAIT:
+            error.final()
         return error
 
 

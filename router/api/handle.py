@@ -129,7 +129,7 @@ def _portable_errors() -> Iterator[None]:
         yield
     except ApiError as error:
         portable = RuntimeError(f"{error.status} {error.body.decode(errors='replace')}")
-        seconds = error.headers.get("retry-after", "")
-        retry_after = int(seconds) if seconds.isdecimal() else None
-        vars(portable).update(status=error.status, reason=error.reason, retry_after=retry_after)
+        vars(portable).update(
+            status=error.status, reason=error.reason, retry_after=error.retry_after
+        )
         raise portable from None

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from router.flow.events import Message
 
 MAX_SUSPECTS = 20_000  # the oldest are forgotten first
+SAME_CRASH_SECONDS = 60.0
 
 
 class Suspected(Message, frozen=True):
     """A body was on an engine when that engine crashed."""
 
     fingerprint: int
-    size: int  # so that few other bodies need be hashed to be told from it
     output_tokens: int  # how far its answer had got
     seconds: float  # how long the engine had had it
     until: float  # when it is forgotten, by the clock that the Router and its gateways share
@@ -65,7 +65,8 @@ class SuspectList:
     def update(self, news: Suspected | Cleared) -> None:
         known = self.by_fingerprint.pop(news.fingerprint, None)
         if isinstance(news, Suspected):
-            stands = known and known.refused and not news.refused and known.until > news.until
+            # Copies that were in the same crash may report it after the one that was on trial.
+            stands = known and known.refused and news.until - known.until < SAME_CRASH_SECONDS
             self.by_fingerprint[news.fingerprint] = known if known and stands else news
         if len(self.by_fingerprint) > MAX_SUSPECTS:
             del self.by_fingerprint[next(iter(self.by_fingerprint))]

@@ -2,18 +2,24 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Awaitable, Mapping
 
 import msgspec
 
-from router.config.secrets import read_value
+from router.clock import now
+from router.config.secrets import SecretRef, read_value
 from router.engine_protocol import RANK_HEADER, Rank
 from router.engines.connection import HttpError, NoConnection, Response, Session
 from router.engines.health import Health
+from router.engines.traits import Detokenized, ModelList, Traits, discover
 from router.table import Backend
 from router.timings import DEFAULT_TIMINGS, Timings
 
 PROBE_TIMEOUT = 5.0
+# How long an engine's traits are trusted: if it gave them all, and if not.
+TRAITS_LIFETIME = 300.0
+PARTIAL_TRAITS_LIFETIME = 30.0
 PACE_WEIGHT = 0.1  # of one answer, in an engine's average pace
 
 # The KV parameters that tell a decode engine to do its own prefill.
@@ -21,6 +27,8 @@ COMPUTE_HERE = {"do_remote_prefill": False, "do_remote_decode": False}
 # What `read_key` raises if the key's file or variable is missing or malformed.
 UNREADABLE_KEY = (OSError, LookupError, ValueError)
 
+KEY_REFUSED = (401, 403, 407)
+TRAITS_ID = "sluice-traits"
 _PROBE_ID = "sluice-probe"
 _PROBE_ERRORS = (HttpError, *UNREADABLE_KEY)
 
@@ -40,12 +48,20 @@ class EngineClient:
         self.id = backend.endpoint.id
         self.backend = backend
         # The fleet has seen its own engines come up. A probe must reach any other, or read its key.
-        needs_probe = backend.external or backend.api_key is not None
+        needs_probe = backend.external or isinstance(backend.api_key, SecretRef)
         self.health = Health(reachable=not needs_probe, timings=timings)
         self.problem: str | None = None  # why it cannot be reached
         self.pace = 0.0  # tokens a second that one sequence has lately got, its prefill included
+        # Of the fields that Sluice adds, by route and name: see `router.relay.additions`.
+        self.accepted_fields: set[tuple[str, str]] = set()
+        self.refused_fields: dict[tuple[str, str], float] = {}  # each until it is tried again
         self._session = session
         self._auth: dict[str, str] = {}
+        self._traits = Traits()
+        self._traits_expire = -math.inf
+        self._discovery: asyncio.Task[None] | None = None
+        if not needs_probe:
+            self.read_key()
 
     def post(
         self,
@@ -54,9 +70,10 @@ class EngineClient:
         request_id: str,
         trace: Mapping[str, str] | None = None,
         rank: Rank | None = None,
+        content_type: str = "application/json",
     ) -> Awaitable[Response]:
         """Send a request. Its rank goes only to an engine that Sluice has launched."""
-        headers = {"content-type": "application/json", "x-request-id": request_id, **self._auth}
+        headers = {"content-type": content_type, "x-request-id": request_id, **self._auth}
         if trace:
             headers |= trace
         if rank and not self.backend.external:
@@ -98,26 +115,37 @@ class EngineClient:
 
     async def trial(self) -> int | None:
         """Ask for one token. Return the status, or None if the connection fails."""
-        common: dict[str, object] = {"model": self.backend.served_name}
-        if self.backend.endpoint.stage == "decode":
-            common["kv_transfer_params"] = COMPUTE_HERE
         for path, fields in _TRIALS.items():
-            status = await self._probe_post(path, common | fields)
+            status = await self._probe_post(path, self._probe_fields() | fields)
             if status != 404:
                 break
         return status
 
-    async def context_length(self) -> int:
-        """Return the `max_model_len` that `/v1/models` gives. Raise if it gives none."""
-        with await self.get("/v1/models") as response:
-            cards = msgspec.json.decode(await response.read(), type=_ModelList).data
-        lengths = (card.max_model_len for card in cards if card.max_model_len)
-        return msgspec.convert(min(lengths, default=None), int)
+    async def why_unfit(self) -> str | None:
+        """Return why its list of models suggests that the engine will refuse our requests."""
+        name = self.backend.served_name
+        with contextlib.suppress(*_PROBE_ERRORS):  # a timeout is among them, and so is bad JSON
+            status, text = await self._probe_get("/v1/models")
+            if status in KEY_REFUSED:
+                return f"it {refuses_key(status)}"
+            if status == 404:
+                return "it answers 404 to /v1/models; check its address"
+            listed = [card.id for card in msgspec.json.decode(text, type=ModelList).data]
+            if name not in listed:
+                return f"it does not list the model {name!r}, but {str(listed[:5])[:200]}"
+        return None
+
+    async def traits(self) -> Traits:
+        """Return the engine's traits. They are asked for only when needed, and then kept."""
+        if now() >= self._traits_expire:
+            self._discovery = self._discovery or asyncio.create_task(self._discover())
+            await asyncio.shield(self._discovery)
+        return self._traits
 
     async def detokenize(self, model: str, ids: list[int]) -> str:
         body = msgspec.json.encode({"model": model, "tokens": ids})
         with await self.post("/detokenize", body, _PROBE_ID) as response:
-            return msgspec.json.decode(await response.read(), type=_Detokenized).prompt
+            return msgspec.json.decode(await response.read(), type=Detokenized).prompt
 
     async def free_prefill(self, params: object) -> bool:
         """Have this decode engine free a prefill's KV blocks, and return whether it answered.
@@ -130,6 +158,27 @@ class EngineClient:
                 status = await self._probe_post("/v1/completions", fields)
             return status is not None and status < 500
         return False
+
+    async def _discover(self) -> None:
+        try:
+            found = await discover(self._ask, PROBE_TIMEOUT)
+        finally:
+            self._discovery = None
+        if found.can_resume or not self._traits.can_resume:  # a paused stream counts on the old
+            self._traits = found
+        lifetime = TRAITS_LIFETIME if found.can_resume else PARTIAL_TRAITS_LIFETIME
+        self._traits_expire = now() + lifetime
+
+    def _ask(self, path: str, fields: dict[str, object] | None) -> Awaitable[Response]:
+        if fields is None:
+            return self.get(path)
+        return self.post(path, msgspec.json.encode(self._probe_fields() | fields), TRAITS_ID)
+
+    def _probe_fields(self) -> dict[str, object]:
+        fields: dict[str, object] = {"model": self.backend.served_name}
+        if self.backend.endpoint.stage == "decode":
+            fields["kv_transfer_params"] = COMPUTE_HERE
+        return fields
 
     async def _probe_post(self, path: str, fields: dict[str, object]) -> int | None:
         """Send a request of Sluice's own. Return the status, or None if the connection fails."""
@@ -147,19 +196,5 @@ class EngineClient:
                 return response.status, await response.read()
 
 
-class _ModelCard(msgspec.Struct):
-    """One entry of `/v1/models`."""
-
-    max_model_len: int | None = None  # an adapter has none
-
-
-class _ModelList(msgspec.Struct):
-    """The answer of `/v1/models`."""
-
-    data: list[_ModelCard]
-
-
-class _Detokenized(msgspec.Struct):
-    """The answer of `/detokenize`."""
-
-    prompt: str
+def refuses_key(status: int) -> str:
+    return f"refused the router's key with {status}; check its apiKey"

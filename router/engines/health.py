@@ -4,12 +4,16 @@ An engine that hangs is ejected. So is one that fails several distinct requests 
 on one tenant's evidence alone, since that tenant's requests might fail anywhere. After a delay an
 ejected engine gets a trial request. Each ejection or failed trial is a strike, and a real answer
 clears them all. At `MAX_STRIKES` the engine is condemned, which asks the fleet to replace it.
+
+An engine that declines a request, as with a 429, is not ejected but rested for a few seconds.
 """
 
 from router.timings import DEFAULT_TIMINGS, Timings
 
 DISTINCT_FAILURES = 3  # so that one poisonous request, however often it is sent, ejects nothing
 MAX_STRIKES = 3
+FIRST_REST = 1.0  # seconds; it doubles until the engine answers a request
+MAX_REST = 30.0
 _MAX_DOUBLINGS = 16
 
 
@@ -22,6 +26,11 @@ class Health:
         self.ejected_for: str | None = None  # the reason, while it is ejected
         self.trial_at = 0.0  # when an ejected engine is next tried
         self.strikes = 0
+        self.resting_until: float | None = None
+        self.has_answered = False
+        self.complaint: str | None = None  # what has last gone wrong since its last answer
+        self.broken_links: set[str] = set()  # the peers with which a KV transfer has since failed
+        self._rests = 0
         self._timings = timings
         # The run of failures since its last success:
         self._fingerprints: set[int] = set()
@@ -30,7 +39,7 @@ class Health:
 
     @property
     def usable(self) -> bool:
-        return self.reachable and not self.ejected_for
+        return self.reachable and not self.ejected_for and self.resting_until is None
 
     @property
     def condemned(self) -> bool:
@@ -44,7 +53,18 @@ class Health:
     def succeeded(self) -> None:
         """Note an answer to a real request, which clears the failures and the strikes."""
         self._fingerprints.clear()
-        self.strikes = 0
+        self.broken_links.clear()
+        self.strikes = self._rests = 0
+        self.has_answered = True
+        if self.resting_until is None:
+            self.complaint = None
+
+    def rest(self, asked_for: float, now: float) -> None:
+        """Send the engine nothing for the seconds that it has asked for, within limits."""
+        if self.resting_until is None:  # or else this request was sent before the rest began
+            backoff = FIRST_REST * 2 ** min(self._rests, _MAX_DOUBLINGS)
+            self.resting_until = now + min(max(asked_for, backoff), MAX_REST)
+            self._rests += 1
 
     def failed(self, fingerprint: int, tenant: str) -> None:
         """Note a failed request. Failures for two tenants show that the engine is at fault."""

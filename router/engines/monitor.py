@@ -31,6 +31,7 @@ from router.timings import Timings
 logger = logging.getLogger("sluice")
 
 TRIAL_TIMEOUT = 10.0
+FITNESS_INTERVAL = 10.0  # between two looks at the models of an endpoint that has not yet answered
 PREFILL_LEASE = 30.0  # after this, vLLM frees an abandoned prefill's KV blocks by itself
 
 
@@ -101,13 +102,37 @@ class Engines:
             del self.plugin_totals[removed]
 
     def failed(
-        self, engine: EngineClient, fingerprint: int, tenant: str, unreachable: bool
+        self, engine: EngineClient, fingerprint: int, tenant: str, unreachable: bool, why: str = ""
     ) -> None:
         """Count a failed request against an engine, which may eject it."""
         if unreachable:
             engine.health.reachable = False
+        engine.health.complaint = why
         engine.health.failed(fingerprint, tenant)
         self._eject_if_failing(engine)
+
+    def declined(self, engine: EngineClient, why: str, retry_after: float) -> None:
+        """Rest an engine that has declined a request which another might take."""
+        _complain(engine, why)
+        engine.health.rest(retry_after, self._driver.clock.now)
+        self._publish_ready(engine.backend.model)
+
+    def transfer_failed(self, prefill: EngineClient, decode_id: str, request: int) -> None:
+        """Count a failed KV transfer against the prefill engine, unless its link is the sound one.
+
+        That is so if the decode engine fails with several prefill engines, and this with no other.
+        """
+        decode = self.get(decode_id)
+        if not decode:
+            return
+        prefill.health.broken_links.add(decode.id)
+        decode.health.broken_links.add(prefill.id)
+        sound_prefill = len(prefill.health.broken_links) == 1 < len(decode.health.broken_links)
+        engine, peer = (decode, prefill) if sound_prefill else (prefill, decode)
+        _complain(engine, f"its KV transfer with {peer.backend.endpoint.name} failed")
+        engine.health.failed(request, tenant="")
+        engine.health.blame()
+        self._eject_if_failing(engine, "its KV transfers fail")
 
     def blame(self, engine: EngineClient) -> None:
         """Note that an engine's failures were its own fault, which may eject it."""
@@ -143,10 +168,10 @@ class Engines:
             monitor = EngineMonitor(engine, plugin, model, self._driver, publish, self._timings)
             self._monitors[engine.id] = monitor
 
-    def _eject_if_failing(self, engine: EngineClient) -> None:
+    def _eject_if_failing(self, engine: EngineClient, why: str = "it fails its requests") -> None:
         health = engine.health
         if health.failing and not health.ejected_for and self._has_usable_peer(engine):
-            health.eject("it fails its requests", self._driver.clock.now)
+            health.eject(why, self._driver.clock.now)
         self._publish_ready(engine.backend.model)
 
     def _publish_ready(self, model: str) -> None:
@@ -213,13 +238,13 @@ class EngineMonitor:
         self._on_health_change = on_health_change
         self._timings = timings
         self._read_at = -math.inf
+        self._unfit_for: str | None = None
         self._activity: object = None  # figures that change whenever the engine gets work done
         self._reported_updates = 0  # those of its load that came from reports, and prove nothing
         self._stalled_for = 0.0  # seconds for which it has been busy and they have not changed
         # Side by side, because an engine that is out may still hang with requests on it.
         steps = [self._recover, self._observe]
-        if not engine.backend.external:
-            steps.append(self._follow_reports)
+        steps.append(self._check_fitness if engine.backend.external else self._follow_reports)
         self._tasks = [asyncio.create_task(self._repeat(step)) for step in steps]
 
     @property
@@ -240,14 +265,34 @@ class EngineMonitor:
                 await asyncio.sleep(self._timings.idle_metrics_interval)
 
     async def _recover(self) -> None:
-        """Bring an unreachable or ejected engine back into service, if it now works."""
+        """Bring a rested, unreachable or ejected engine back into service, if it now works."""
         health = self.engine.health
+        if health.resting_until is not None and self._clock.now >= health.resting_until:
+            health.resting_until = None
+            self._on_health_change()
         if not health.reachable and await self.engine.is_up():
             health.reachable = True
             self._on_health_change()
         if health.reachable and health.ejected_for and self._clock.now >= health.trial_at:
             await self._try_to_reinstate()
         await asyncio.sleep(self._timings.recovery_interval)
+
+    async def _check_fitness(self) -> None:
+        """Tell the operator of a wrong key, address or model name, before any request meets it.
+
+        The endpoint stays in service, since some servers list other models than they answer for.
+        """
+        health = self.engine.health
+        if not health.reachable:
+            await asyncio.sleep(self._timings.recovery_interval)
+            return
+        why = None if health.has_answered else await self.engine.why_unfit()
+        if why and not health.has_answered:
+            _complain(self.engine, why)
+        elif health.complaint == self._unfit_for:
+            health.complaint = None
+        self._unfit_for = why
+        await asyncio.sleep(FITNESS_INTERVAL)
 
     async def _try_to_reinstate(self) -> None:
         health = self.engine.health
@@ -350,6 +395,13 @@ class EngineMonitor:
 
     def _load(self) -> ReplicaSnapshot | None:
         return self._driver.snapshots.replica(self._model_name, self.engine.id)
+
+
+def _complain(engine: EngineClient, why: str) -> None:
+    """Show what is wrong with an engine in the status, and in the log unless it is there."""
+    if why != engine.health.complaint and engine.health.resting_until is None:
+        logger.warning("%s cannot serve: %s.", engine.backend.endpoint.name, why)
+    engine.health.complaint = why
 
 
 def _role(backend: Backend) -> tuple[str, str, str]:

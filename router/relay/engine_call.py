@@ -201,7 +201,7 @@ class EngineCall:
         prompt = transcript.prompt
         detokenize = functools.partial(engine.detokenize, self._served_name(engine))
         await transcript.drop_half_character(detokenize)
-        limit = output_limit(body) or await engine.context_length() - len(prompt)
+        limit = output_limit(body) or ((await engine.traits()).context_length or 0) - len(prompt)
         return continuation(body, prompt, transcript.output, limit)
 
     async def _extra_fields(self, body: Body) -> dict[str, Any]:

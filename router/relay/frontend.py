@@ -37,6 +37,7 @@ from router.flow.events import (
 )
 from router.relay.engine_call import EngineCall, EngineFailure, OpenRequest, Sink
 from router.relay.rewriter import Rewriter
+from router.relay.suspects import Suspects
 from router.relay.unqueued import UnqueuedCalls
 from router.request import rejections
 from router.request.access import Catalog, Rights, Target
@@ -79,6 +80,7 @@ class FrontEnd:
         self._control = control
         # The time is read for every token, so the machine's is read with no `Clock` in between.
         self._now: Callable[[], float] = (lambda: clock.now) if clock else now
+        self.suspects = Suspects(control, self._now)
         # Ids start far apart by chance. Those of two gateways meet in a Router, and those of an old
         # and a new Router meet in an engine.
         self._ids = itertools.count(secrets.randbits(62))

@@ -9,9 +9,11 @@ import msgspec
 from aiohttp import web
 
 from router.engine_protocol import REPORTS_PATH, EngineReport
+from router.engines.client import TRAITS_ID
 
 DONE = b"data: [DONE]\n\n"
 SSE = {"content-type": "text/event-stream"}
+CONTEXT = 4096
 WHOLE = {
     "model": "served",
     "choices": [{"index": 0, "text": "hi", "finish_reason": "stop"}],
@@ -89,6 +91,23 @@ def stream(*steps):
     return script
 
 
+def vllm_defaults(max_new_tokens=None, ceiling=False, lacks=(), **penalties):
+    """Return a script that answers the questions about an engine's traits as vLLM would."""
+
+    async def script(request):
+        if request.path in lacks:
+            return web.json_response({"detail": "Not Found"}, status=404)
+        body = await request.json()
+        if request.path == "/detokenize":
+            return web.json_response({"prompt": "!"})
+        limit = body.get("max_output_tokens") or max_new_tokens or CONTEXT - len(body["input"])
+        settings = {"max_output_tokens": min(limit, max_new_tokens) if ceiling else limit}
+        created = event({"type": "response.created", "response": settings | penalties})
+        return await stream(b"event: response.created\n" + created, hang)(request)
+
+    return script
+
+
 @dataclass
 class Seen:
     """A request that the engine has received."""
@@ -111,6 +130,8 @@ class Scripted:
         self.health = reply(200)
         self.metrics = reply(404)
         self.reports = reply(404)
+        self.models = reply(200, json.dumps({"data": [{"id": "served", "max_model_len": CONTEXT}]}))
+        self.traits = vllm_defaults()
         self.report_requests = 0
         self.requests = []  # the clients'
         self.probes = []  # the router's own
@@ -128,7 +149,9 @@ class Scripted:
             self.report_requests += 1
             return await self.reports(request)
         if request.method == "GET":
-            return await getattr(self, request.match_info["path"])(request)
+            return await getattr(self, request.path.rpartition("/")[2])(request)
+        if request.headers["x-request-id"] == TRAITS_ID:
+            return await self.traits(request)
         seen = Seen(await request.read(), {k.lower(): v for k, v in request.headers.items()})
         is_probe = seen.headers["x-request-id"] == "sluice-probe"
         (self.probes if is_probe else self.requests).append(seen)

@@ -1,0 +1,122 @@
+"""A gateway's half of `router.control.quarantine`: it runs the trials, and refuses the guilty."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from router.clock import until
+from router.control.interface import Control
+from router.control.quarantine import (
+    Bulletin,
+    Cleared,
+    Suspected,
+    SuspectList,
+    TrialEnded,
+    TrialGranted,
+    TrialWanted,
+)
+from router.errors import ApiError
+from router.flow.events import Outcome
+from router.relay.rewriter import Rewriter
+from router.request.body import Body
+
+REMEMBERED_SECONDS = 600.0  # for which a body stays a suspect, or stays refused
+MAX_TRIAL_WAIT = 20.0  # after this a suspect is sent anyway, as when there is no Router to ask
+# A stream shows how far it has got, so its trial is short. Any other must outlast the crash.
+TRIAL_TOKENS = 16
+STREAM_TRIAL_SECONDS = 2.0
+TRIAL_MARGIN_SECONDS = 3.0
+
+_REFUSAL = "This request was on two engines as they crashed, so it is refused for ten minutes."
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """An attempt at a suspect, which passes once it has got beyond the point of the crash."""
+
+    suspicion: Suspected
+    answer: Rewriter
+    streamed: bool
+    began: float
+
+    def has_passed(self, now: float) -> bool:
+        lasted = now - self.began
+        if not self.streamed:
+            return lasted > 2 * self.suspicion.seconds + TRIAL_MARGIN_SECONDS
+        further = self.answer.output_tokens - self.suspicion.output_tokens
+        return further > TRIAL_TOKENS and lasted > STREAM_TRIAL_SECONDS
+
+
+class Suspects:
+    """The bodies that were on an engine as it crashed, whichever gateway had them."""
+
+    def __init__(self, control: Control, now: Callable[[], float]) -> None:
+        self._control = control
+        self._now = now
+        self._list = SuspectList()
+        self._grants: dict[int, asyncio.Event] = {}  # by request
+
+    def __contains__(self, body: Body) -> bool:
+        return self._suspicion_of(body) is not None
+
+    def hear(self, bulletin: Bulletin) -> None:
+        if not isinstance(bulletin, TrialGranted):
+            self._list.update(bulletin)
+        elif grant := self._grants.get(bulletin.request):
+            grant.set()
+
+    def check(self, body: Body, admitted: bool = False) -> None:
+        """Raise `ApiError` if this body is refused. An admitted request's code is an `Outcome`."""
+        suspicion = self._suspicion_of(body)
+        if suspicion and suspicion.refused:
+            status, code = (502, Outcome.ENGINE_ERROR) if admitted else (422, "crashes_engines")
+            raise ApiError.of(status, str(code), _REFUSAL).final()
+
+    def accuse(self, body: Body, output_tokens: int, seconds: float, guilty: bool) -> None:
+        """Note that an engine has crashed after it had this body for `seconds`."""
+        forgotten = self._now() + REMEMBERED_SECONDS
+        self._publish(Suspected(body.fingerprint(), output_tokens, seconds, forgotten, guilty))
+
+    def clear(self, body: Body) -> None:
+        if body in self:
+            self._publish(Cleared(body.fingerprint()))
+
+    @contextlib.asynccontextmanager
+    async def trial(
+        self, wanted: TrialWanted, body: Body, answer: Rewriter
+    ) -> AsyncIterator[Trial | None]:
+        """Wait for a suspect's turn, and hold it until the trial passes or the block ends.
+
+        Give None if the body was cleared meanwhile, and raise `ApiError` if it was refused.
+        """
+        with contextlib.ExitStack() as turn:
+            grant = self._grants[wanted.request] = asyncio.Event()
+            turn.callback(self._grants.pop, wanted.request)
+            turn.callback(self._control.notify, TrialEnded(wanted.request))
+            self._control.notify(wanted)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(grant.wait(), MAX_TRIAL_WAIT)
+            self.check(body, admitted=True)
+            if suspicion := self._suspicion_of(body):
+                trial = Trial(suspicion, answer, body.streamed, self._now())
+                watch = asyncio.create_task(self._clear_once_passed(trial, body, wanted.request))
+                turn.callback(watch.cancel)
+                yield trial
+                return
+        yield None
+
+    async def _clear_once_passed(self, trial: Trial, body: Body, request: int) -> None:
+        await until(lambda: trial.has_passed(self._now()), math.inf)
+        self.clear(body)
+        self._control.notify(TrialEnded(request))
+
+    def _suspicion_of(self, body: Body) -> Suspected | None:
+        suspects = self._list.by_fingerprint
+        suspicion = suspects.get(body.fingerprint()) if suspects else None
+        return suspicion if suspicion and suspicion.until > self._now() else None
+
+    def _publish(self, news: Suspected | Cleared) -> None:
+        self._list.update(news)  # at once, since there may be no Router to send it back
+        self._control.notify(news)

@@ -6,9 +6,11 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import psutil
 import pytest
 
 from router.engine_protocol import RANK_HEADER, REPORTS_PATH
+from serving.replica.guard import KEY_VARIABLE
 from tests.e2e.harness import HELLO, App, ServeRun, engine_processes, example, is_running, wait_for
 from tests.e2e.listening import open_to_others
 
@@ -23,12 +25,17 @@ def served(home):
 
 
 def engine_of(app):
-    """Return a client for the model's one engine, which on loopback asks for no key."""
-    return App(app.replicas()["chat-0-server-0-0"]["url"])
+    """Return a client for the model's one engine, with the header that holds its key."""
+    replica = app.replicas()["chat-0-server-0-0"]
+    engine = App(replica["url"])
+    key = psutil.Process(replica["pid"]).environ()[KEY_VARIABLE]
+    engine.key = {"authorization": f"Bearer {key}"}
+    return engine
 
 
 def metric(engine, name):
-    values = re.findall(rf"^vllm:{name}{{.*}} (.+)$", engine.request("GET", "/metrics").text, re.M)
+    page = engine.request("GET", "/metrics", headers=engine.key).text
+    values = re.findall(rf"^vllm:{name}{{.*}} (.+)$", page, re.M)
     return sum(map(float, values))
 
 
@@ -38,6 +45,11 @@ def test_says_what_it_is_waiting_for_while_the_model_loads(served):
 
 def test_neither_vllm_nor_sluice_listens_beyond_loopback(served):
     assert not open_to_others(served)
+
+
+def test_a_local_user_cannot_go_round_the_router(served):
+    engine = engine_of(served.app)
+    assert engine.chat().status == engine.request("POST", "/invocations", {}).status == 401
 
 
 def test_a_streamed_answer_equals_an_unstreamed_one(served):
@@ -164,7 +176,8 @@ def test_an_urgent_embedding_passes_a_sheddable_list():
 def assert_is_ranked(engine, pool, path, body):
     """Send a request straight to an engine, and find its rank in the engine's reports."""
     headers = {RANK_HEADER: "[7, 0, 0, 0, 0, false, true]", "content-type": "application/json"}
-    with urllib.request.urlopen(engine.url + REPORTS_PATH, timeout=60) as reports:
-        reply = pool.submit(engine.request, "POST", path, body, headers)
+    listen = urllib.request.Request(engine.url + REPORTS_PATH, headers=engine.key)
+    with urllib.request.urlopen(listen, timeout=60) as reports:
+        reply = pool.submit(engine.request, "POST", path, body, headers | engine.key)
         assert any(each[0] == 7 for line in reports for each in json.loads(line)["requests"])
     assert reply.result().status == 200

@@ -59,6 +59,8 @@ class EngineProcessState:
     key: str | None = field(default=None, repr=False)  # an entry's API key
     adapters: dict[str, str] = field(default_factory=dict)  # the source of each loaded one, by name
     adapter_errors: dict[str, str] = field(default_factory=dict)  # why a load failed, by source
+    adapter_versions: list[tuple[str, str]] = field(default_factory=list)  # as in `Endpoint`
+    adapter_paths: dict[str, str] = field(default_factory=dict)  # of its node's copies, by source
 
     @property
     def running(self) -> bool:

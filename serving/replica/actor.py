@@ -40,6 +40,8 @@ class Observation:
     message: str = ""  # while the engine starts, its last line; once it has failed, why
     adapters: dict[str, str] = field(default_factory=dict)  # the source of each that is loaded
     adapter_errors: dict[str, str] = field(default_factory=dict)  # by source
+    adapter_versions: list[tuple[str, str]] = field(default_factory=list)  # as in `Endpoint`
+    adapter_paths: dict[str, str] = field(default_factory=dict)  # by source
     key: str | None = field(default=None, repr=False)  # an entry's API key
 
 

@@ -51,7 +51,13 @@ class ServiceCounters:
             self.floor = lowest.service
 
     def charge(self, flow: Flow, cost: float) -> None:
-        self.by_tenant[flow.tenant].service += cost / flow.weight
+        counter = self.by_tenant[flow.tenant]
+        if cost < 0:
+            # Others may have been lifted to the charge that is refunded, so it must earn no credit.
+            lowest = min(counter.service, self.floor - IDLE_CREDIT / flow.weight)
+            counter.service = max(counter.service + cost / flow.weight, lowest)
+        else:
+            counter.service += cost / flow.weight
         if flow.queued:
             self.reposition(flow)
 

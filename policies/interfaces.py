@@ -37,6 +37,8 @@ class FairnessPolicy(Settings):
 
     Each hook sees the flow as it is after the change. Sluice drops a flow that has nothing queued
     or running. The policy must forget it too, or its state grows with every tenant ever seen.
+
+    A new Router replays recent requests through the hooks, so that tenants' shares carry over.
     """
 
     def new_state(self) -> Any:
@@ -71,7 +73,8 @@ class FairnessPolicy(Settings):
         """Called with the tokens that a running request has used since it was last reported.
 
         `input_tokens` corrects the estimate that the request was dispatched with, so it is negative
-        if that estimate was too high.
+        if that estimate was too high. It also refunds a prompt that the engine did not read, as
+        when it refused the request.
         """
 
     def on_finished(self, state: Any, flow: Flow, request: Request) -> None:

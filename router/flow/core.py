@@ -105,7 +105,7 @@ class FlowCore:
         if arrival.tenant in machine.accounts.tenants:
             charge = machine.accounts.charge_for(arrival, size, model.token_weights)
         if charge and not arrival.waits_for_room:
-            rejection = charge.admit(arrival.id, now)
+            rejection = charge.admit(now)
             if rejection:
                 self._commands.append(rejection)
                 return
@@ -228,6 +228,13 @@ class FlowCore:
     def _on_spending_seen(self, event: events.SpendingSeen, now: float) -> None:
         token_weights = {name: model.token_weights for name, model in self._models.items()}
         self._machine.accounts.seed(event.period, event.spent, token_weights, now)
+
+    def _on_history_seen(self, event: events.HistorySeen, now: float) -> None:
+        self._machine.restore_rates(event, now)
+        if not self._load_known:
+            for model in self._models.values():
+                self._machine.restore_shares(model, event.requests, now)
+        self._advance(now, *self._models.values())
 
     def _on_replicas_changed(self, event: events.ReplicasChanged, now: float) -> None:
         model = self._models.get(event.model)
@@ -376,14 +383,14 @@ class FlowCore:
         return False
 
     def _try_to_dispatch(self, model: ModelQueue, ticket: Ticket, now: float) -> bool:
-        """Dispatch, park or reject a queued request. Return False if it must wait in the queue."""
+        """Dispatch, set aside or reject a queued request. Return False if it must stay queued."""
         charge = ticket.charge
-        if (
-            charge
-            and charge.admitted_at < now
-            and self._reject_if_overspent(model, ticket, charge, now)
-        ):
-            return True
+        grant = None
+        if charge and charge.budgets and not charge.grant:
+            grant = charge.offer(now)
+            if not grant:
+                self._wait_for_grant(model, ticket, charge, now)
+                return True
         able = model.pool.able(ticket)
         if not able and ticket.needs_specific_replica:
             self._machine.park(model, ticket, now)
@@ -405,8 +412,16 @@ class FlowCore:
         attempts = ticket.attempts
         answer = Reservation(attempts[0].id, replicas[0].id)
         prefill = Reservation(attempts[1].id, replicas[1].id) if len(replicas) > 1 else None
-        allowances = charge.allowances(now) if charge else None
-        self._commands.append(Dispatch(ticket.request.id, answer, prefill, allowances, rank))
+        allowances = most = None
+        if charge:
+            if grant:
+                charge.hold(grant)
+            allowances = charge.allowances(now)
+            most = charge.grant.max_output_tokens if charge.grant else None
+        version = ticket.adapter_version
+        self._commands.append(
+            Dispatch(ticket.request.id, answer, prefill, allowances, rank, version, most)
+        )
         return True
 
     def _wait_for_room(
@@ -424,6 +439,7 @@ class FlowCore:
                 self._preempt_for(model, ticket, offered, now)
             self._machine.park_for_room(model, ticket, able, offered, now)
             return True
+        ticket.blocking_since = min(ticket.blocking_since, now)
         cause = WaitCause.FULL
         if self._explains:
             obstacle = model.preemptor.obstacle
@@ -513,15 +529,16 @@ class FlowCore:
         for ticket in model.queues.make_room(newcomer):
             self._reject_by_rule(model, ticket, Outcome.SATURATED, now)
 
-    def _reject_if_overspent(
+    def _wait_for_grant(
         self, model: ModelQueue, ticket: Ticket, charge: QuotaCharge, now: float
-    ) -> bool:
-        """Reject a request if its tenant's other requests used up a budget while it waited."""
-        rejection = None if ticket.was_paused else charge.spent_budget(ticket.arrival.id, 0, now)
-        if rejection:
+    ) -> None:
+        """Throttle a request while others hold its budget, or reject it if they have spent it."""
+        if rejection := charge.spent_budget(now):
             self._end(model, ticket, now)
             self._commands.append(rejection)
-        return rejection is not None
+        else:
+            charge.wants_grant = True
+            self._machine.throttle_by_rate(model, ticket, now)
 
     def _reject_by_rule(
         self, model: ModelQueue, ticket: Ticket, outcome: Outcome, now: float
@@ -580,6 +597,7 @@ _HANDLERS: dict[type[events.Event], Callable[[FlowCore, Any, float], None]] = {
     events.LimitsChanged: FlowCore._on_limits_changed,
     events.DateSeen: FlowCore._on_date_seen,
     events.SpendingSeen: FlowCore._on_spending_seen,
+    events.HistorySeen: FlowCore._on_history_seen,
     events.ReplicasChanged: FlowCore._on_replicas_changed,
     events.OutlookChanged: FlowCore._on_outlook_changed,
     events.ReplicaLost: FlowCore._on_replica_lost,

@@ -49,6 +49,12 @@ class Endpoint:
     max_sequences: int | None = None
     weights_id: str = ""  # names the model's weights; an answer continues only on the same ones
     max_adapters: int | None = None  # the most that it runs at once, if that is known
+    # Pairs of an adapter and the engine's name for one version of it, the newest version first.
+    adapter_versions: tuple[tuple[str, str], ...] = ()
+
+    def versions_of(self, adapter: str) -> list[str]:
+        """Return the engine's names for an adapter, newest first. By default it is its own name."""
+        return [version for name, version in self.adapter_versions if name == adapter] or [adapter]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +75,21 @@ class Spent:
     model: str
     input_tokens: int
     output_tokens: int
+
+
+class PastRequest(Struct, gc=False):
+    """A request that has ended and was billed some tokens. Its times are seconds ago."""
+
+    tenant: str
+    objective: str | None
+    model: str
+    priority: int
+    input_tokens: int
+    output_tokens: int
+    arrived: float
+    started: float
+    ended: float
+    waits_for_room: bool = False  # if so, the rate limits may have held it until it started
 
 
 class Rule(NamedTuple):
@@ -168,6 +189,7 @@ class RecoveredRequest(Message, frozen=True):
     prefill: Endpoint | None = None  # until the first token
     prefilled: bool = False
     earlier_output: int = 0  # the tokens that its earlier attempts wrote
+    adapter_version: str | None = None  # that of its last dispatch, whether or not it is running
     max_output_tokens: int | None = None  # that of its latest `Dispatch`, whether it runs or waits
 
 
@@ -241,6 +263,16 @@ class SpendingSeen(Message, frozen=True):
     spent: Iterable[Spent]
 
 
+class HistorySeen(Message, frozen=True):
+    """These requests have ended lately, under any Router. None of them is still open.
+
+    The per-minute limits count them. So do tenants' fair shares, while the load is unknown.
+    """
+
+    requests: Sequence[PastRequest]
+    seconds: float  # it has every request that ended this recently, and may have older ones
+
+
 class ReplicasChanged(Message, frozen=True):
     """These are now the replicas of a model that take new requests."""
 
@@ -300,6 +332,7 @@ Event = (
     | LimitsChanged
     | DateSeen
     | SpendingSeen
+    | HistorySeen
     | ReplicasChanged
     | OutlookChanged
     | ReplicaLost
@@ -322,6 +355,7 @@ class Dispatch(Message, frozen=True):
     prefill: Reservation | None = None
     allowances: Allowances | None = None
     rank: Rank = UNRANKED  # for the engines' scheduler plugins
+    adapter_version: str | None = None  # the engines' name for the request's adapter
     # The most that its tenant's budgets let it write, over all its attempts and choices. It is at
     # least a token for each choice. With None, the request's own `max_tokens` is bound enough.
     max_output_tokens: int | None = None

@@ -1,6 +1,7 @@
 """One model's part of the flow core, and the rules for how long its requests may wait."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
 from policies import Reading
@@ -24,6 +25,10 @@ MIN_RETRY_AFTER = 1.0
 MAX_RETRY_AFTER = 60.0
 SHED_MARGIN = 1.25  # a predicted wait must be this many times too long, since it is only a guess
 SHORTEST_TIMER = 0.001
+# For an attempt that ends with nothing billed; see `ModelQueue.refund_unread_prompt`.
+PROMPT_TOKENS_PER_SECOND = 10_000  # about what one GPU reads
+REPEAT_WINDOW = 60.0
+LEAST_REPEAT_SECONDS = 0.01
 
 
 class ModelQueue:
@@ -57,6 +62,7 @@ class ModelQueue:
         self.waits = Waits()
         self.prompt_sizes = PromptSizes()
         self._first_tokens = FirstTokenTimes()
+        self._refunded_at: OrderedDict[str, float] = OrderedDict()  # by flow, the oldest first
 
     def configure(self, settings: PoolSettings, tenant_weights: Mapping[str, float]) -> None:
         self.control = self.preemptor.control = settings.flow_control
@@ -127,6 +133,28 @@ class ModelQueue:
         if ticket.charge:
             ticket.charge.grow(input_tokens, output_tokens, now)
         self.pool.advance(answer, input_tokens + earlier, output_tokens - earlier, now)
+
+    def refund_unread_prompt(self, ticket: Ticket, now: float) -> None:
+        """Give back the share that a prompt cost at dispatch, now that it is refused or has failed.
+
+        Its tenant still pays for what an engine could have read while it held the room. If the
+        tenant repeats this, it also pays for the time that others waited behind it. Otherwise a
+        stream of refused prompts would always go first, and keep the pool empty for nothing.
+        """
+        answer = ticket.attempts[0]
+        if answer.answering or ticket.output_tokens:
+            return  # its engine has read it
+        recent = self._refunded_at
+        while recent and next(iter(recent.values())) < now - REPEAT_WINDOW:
+            recent.popitem(last=False)
+        seconds = now - answer.sent_at
+        if recent.pop(ticket.request.tenant, None) is not None:
+            blocked = max(answer.sent_at - ticket.blocking_since, 0.0)
+            seconds = max(seconds + blocked * len(self.pool.ready), LEAST_REPEAT_SECONDS)
+        recent[ticket.request.tenant] = now
+        unread = ticket.input_tokens - round(seconds * PROMPT_TOKENS_PER_SECOND)
+        if unread > 0:
+            self.queues.charge(ticket, -unread, 0)
 
     def take_report(self, replica: ReplicaLoad, report: EngineReport | None, now: float) -> None:
         """Count what a replica's scheduler plugin has reported."""

@@ -202,6 +202,8 @@ class Pool:
     def _suitable(self, ticket: Ticket) -> Sequence[ReplicaLoad]:
         serving = self.serving(ticket.request.adapter)
         if ticket.weights_id is not None:
+            if (adapter := ticket.request.adapter) and (version := ticket.adapter_version):
+                serving = [r for r in serving if version in r.endpoint.versions_of(adapter)]
             serving = self._paired(
                 [r for r in serving if r.endpoint.weights_id == ticket.weights_id]
             )

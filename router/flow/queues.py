@@ -11,16 +11,19 @@ counts but is not queued, and one that waits for room is queued but does not cou
 from __future__ import annotations
 
 import bisect
+import heapq
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from operator import attrgetter, itemgetter
 from typing import Any, Literal
 
 from policies import Request
 from policies.faults import Faults
 from policies.heap import Heap
 from router.flow.config import BandRules, PoolSettings, QueueCapacity
-from router.flow.events import Rule
+from router.flow.events import Arrival, PastRequest, Rule
 from router.flow.ticket import Ticket
 
 Measure = Literal["requests", "bytes"]
@@ -30,6 +33,7 @@ _CONFIG_KEYS = {"requests": "maxRequests", "bytes": "maxBytes"}
 DEPARTURE_WINDOW = 30.0  # seconds; older departures count for less and less
 # Added to the departures that were seen, so that a young backlog is never judged slow.
 ASSUMED_DEPARTURES = 3
+MAX_REPLAYED = 5000  # of one model's latest requests, when a new Router restores fair shares
 
 
 class Queues:
@@ -61,6 +65,24 @@ class Queues:
             rules = self._control.rules_for(priority, self._faults)
             band = self.band(priority).reconfigured(rules, tenant_weights, by_priority[priority])
             self.bands[priority] = band
+            self._reindex(band)
+
+    def replay(self, past: Iterable[PastRequest], tickets: Iterable[Ticket], now: float) -> None:
+        """Build the bands anew, as if they had seen these ended and open requests from the start.
+
+        Totals would not do: a policy may forgive what a tenant used while nobody else was waiting.
+        """
+        bands = {p: Band(p, band.rules, self._tenant_weights) for p, band in self.bands.items()}
+        steps: list[_Step] = []
+        for number, each in enumerate(heapq.nsmallest(MAX_REPLAYED, past, attrgetter("ended"))):
+            if band := bands.get(each.priority):
+                steps += _steps_of_ended(band, each, -1 - number, now)
+        for ticket in tickets:
+            steps += _steps_of_open(bands[ticket.request.priority], ticket, now)
+        for _, step in sorted(steps, key=itemgetter(0)):
+            step()
+        self.bands.update(bands)
+        for band in bands.values():
             self._reindex(band)
 
     def band(self, priority: int) -> Band:
@@ -465,6 +487,38 @@ class DepartureRate:
     def seconds_for(self, requests: int, now: float) -> float:
         """Return how long this many requests should take to leave the queue."""
         return requests * (now - self._since) / (self._departures + ASSUMED_DEPARTURES)
+
+
+_Step = tuple[float, Callable[[], object]]  # a change to a band, and its time
+
+
+def _steps_of_ended(band: Band, past: PastRequest, request: int, now: float) -> list[_Step]:
+    arrival = Arrival(request, past.model, past.tenant, past.priority)
+    arrived = now - past.arrived
+    started = max(now - past.started, arrived)
+    ended = max(now - past.ended, started)
+    ticket = Ticket.issue(arrival, past.tenant, past.input_tokens, band.rules.ttl, False, arrived)
+    return [
+        (arrived, partial(band.enqueue, ticket)),
+        (started, partial(band.start, ticket)),
+        (ended, partial(band.charge, ticket, 0, past.output_tokens)),
+        (ended, partial(band.stop, ticket)),
+    ]
+
+
+def _steps_of_open(band: Band, ticket: Ticket, now: float) -> list[_Step]:
+    """Return the steps that bring a band to where an open request is. None may be parked."""
+    request = ticket.request
+    steps: list[_Step] = []
+    if ticket.takes_capacity:
+        steps.append((request.arrival, partial(band.count, ticket)))
+    if not ticket.throttled:
+        steps.append((request.arrival, partial(band.enqueue, ticket)))
+    if ticket.attempts:  # when it started is not known
+        steps.append((request.arrival, partial(band.start, ticket)))
+        correction = ticket.input_tokens - request.input_tokens
+        steps.append((now, partial(band.charge, ticket, correction, ticket.output_tokens)))
+    return steps
 
 
 def _displace_for(

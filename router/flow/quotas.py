@@ -4,8 +4,11 @@ A tenant has an `Account`, and so has each of its objectives that has limits. An
 for each limit on requests or tokens: a `Rate`, which comes back steadily, or a `Budget`, which
 comes back on a date. Each request has a `QuotaCharge` on the accounts that apply to it.
 
-A request takes what it may need when it arrives, so a burst cannot pass before the count moves. It
-takes more if it outgrows that, and gives back the rest when it ends.
+A request takes what it may need of each rate when it arrives, so a burst cannot pass before the
+count moves. It takes more if it outgrows that, and gives back the rest when it ends.
+
+A budget is never to be overrun. So before a request starts, it is granted a part of each budget
+that no other request holds, and its answer ends where that grant does.
 """
 
 from __future__ import annotations
@@ -13,11 +16,22 @@ from __future__ import annotations
 import itertools
 import math
 from calendar import timegm
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from router.flow.config import Limits, TenantLimits, TokenWeights
-from router.flow.events import Allowance, Allowances, Arrival, Outcome, Period, Reject, Rule, Spent
+from router.flow.events import (
+    Allowance,
+    Allowances,
+    Arrival,
+    HistorySeen,
+    Outcome,
+    Period,
+    Reject,
+    Rule,
+    Spent,
+)
 
 MINUTE = 60.0
 DAY = 86_400.0
@@ -27,10 +41,16 @@ ROUNDING = 1e-6  # of a request or a token
 FIRST_OUTPUT_GUESS = 256.0
 OUTPUT_GUESS_STEP = 0.1  # the weight of the latest answer in that guess
 MAX_OUTPUT_TOKENS = 10**9  # a larger `max_tokens` counts as this, so that sums stay exact
+# A grant is ample if it allows each choice this many tokens, and this many times the usual answer.
+AMPLE_OUTPUT = 8192
+AMPLE_TIMES_USUAL = 4
+BUDGET_RECHECK = 1.0  # how often a request that waits for a grant looks whether a budget renewed
 
 REQUEST_RATE = "requestsPerMinute"
 TOKEN_RATE = "tokensPerMinute"
 BUDGET_PERIODS: dict[str, Period] = {"tokensPerDay": "day", "tokensPerMonth": "month"}
+
+_Use = tuple[float, float, bool]  # of a rate: when, how much, and whether it had to fit
 
 
 class Accounts:
@@ -68,6 +88,9 @@ class Accounts:
         for key, account in self._accounts.items():
             self._applying[key] = (*self.of(account.tenant, None), account)
 
+    def get(self, tenant: str, objective: str | None) -> Account | None:
+        return self._accounts.get((tenant, objective))
+
     def of(self, tenant: str, objective: str | None) -> tuple[Account, ...]:
         """Return the accounts that apply to a request: its tenant's, and then its objective's."""
         return self._applying.get((tenant, objective)) or self._applying.get((tenant, None), ())
@@ -84,7 +107,7 @@ class Accounts:
         output = min(max(each * arrival.sequences, 0), MAX_OUTPUT_TOKENS)
         expected = round(token_weights.cost(input_tokens, output))
         asked = expected if known else round(token_weights.cost(input_tokens, 0))
-        return QuotaCharge(accounts, token_weights, asked, expected)
+        return QuotaCharge(accounts, token_weights, arrival, input_tokens, asked, expected)
 
     def seed(
         self,
@@ -105,6 +128,33 @@ class Accounts:
         for account, budget in self.budgets:
             if budget.period == period:
                 budget.seed(round(totals[account]), now)
+
+    def seed_rates(
+        self,
+        history: HistorySeen,
+        admitted: Iterable[tuple[QuotaCharge, float]],
+        token_weights: Mapping[str, TokenWeights],
+        now: float,
+    ) -> None:
+        """Bring the rates up to what ended requests, and open ones at these times, took."""
+        uses = defaultdict[Rate, list[_Use]](list)
+        unweighted = TokenWeights()
+        for past in history.requests:
+            at = now - (past.started if past.waits_for_room else past.arrived)
+            for account in self.of(past.tenant, past.objective):
+                if isinstance(rate := account.quotas.get(REQUEST_RATE), Rate):
+                    uses[rate].append((at, 1, True))
+                if isinstance(rate := account.quotas.get(TOKEN_RATE), Rate):
+                    weights = token_weights.get(past.model, unweighted)
+                    uses[rate].append((at, weights.cost(past.input_tokens, 0), True))
+                    uses[rate].append(
+                        (now - past.ended, weights.cost(0, past.output_tokens), False)
+                    )
+        for charge, admitted_at in admitted:
+            for rate, amount in charge.readmit(admitted_at):
+                uses[rate].append((charge.admitted_at, amount, True))
+        for rate, own in uses.items():
+            rate.seed(own, now - history.seconds, now)
 
 
 class Account:
@@ -140,13 +190,23 @@ class Account:
         return f"Tenant {self.tenant!r}{whose} has a {name} limit of {limit:.0f}."
 
 
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """The part of its budgets that one request may use, and no other."""
+
+    tokens: float  # weighted
+    max_output_tokens: int | None  # None if all that it asks for is covered
+
+
 @dataclass(eq=False, slots=True)
 class QuotaCharge:
     """What one open request has taken from the quotas of its accounts."""
 
     accounts: tuple[Account, ...]
     token_weights: TokenWeights
-    # In weighted tokens. A request is judged by `asked`, and takes `expected`. They differ by a
+    arrival: Arrival
+    input_tokens: int  # an estimate
+    # In weighted tokens. A rate judges a request by `asked`, and takes `expected`. They differ by a
     # guess at the answer's length, for which nobody should be rejected.
     asked: float
     expected: float
@@ -154,19 +214,98 @@ class QuotaCharge:
     admitted_at: float = -math.inf
     requests: list[Quota] = field(default_factory=list)  # the quotas that it took a request from
     tokens: dict[Quota, float] = field(default_factory=dict)  # the tokens taken, by quota
+    budgets: list[Budget] = field(default_factory=list)  # those of its accounts, once it has taken
+    grant: Grant | None = None  # from its first start to its end, if it has any budget
+    wants_grant: bool = False  # its turn came while other requests held the budget
 
     @property
     def free_places(self) -> float:
         """How many more requests may run under the tightest `concurrency` of its accounts."""
         return min([each.concurrency - each.running for each in self.accounts], default=math.inf)
 
-    def admit(self, request: int, now: float) -> Reject | None:
-        """Take the request's share of every quota, or take nothing and return its rejection."""
-        rejection = self._rejection(request, self.asked, now)
+    def admit(self, now: float) -> Reject | None:
+        """Take the request's share of every quota, or take nothing and return its rejection.
+
+        One that `wants_grant` has taken those already, and now takes its grant in the same way.
+        """
+        if self.wants_grant:
+            if grant := self.offer(now):
+                self.hold(grant)
+                return None
+            waits = Reject(self.arrival.id, Outcome.RATE_LIMITED, BUDGET_RECHECK)
+            return self.spent_budget(now) or waits
+        rejection = self.rejection(now)
         if not rejection:
             self.admitted_at = now
             self.take(now)
         return rejection
+
+    def readmit(self, admitted_at: float) -> Iterator[tuple[Rate, float]]:
+        """Yield what the request has taken of each rate. It may be from an earlier Router."""
+        recovered = self.admitted_at == -math.inf
+        if recovered:
+            self.admitted_at = admitted_at
+        for account in self.accounts:
+            if isinstance(rate := account.quotas.get(REQUEST_RATE), Rate):
+                if recovered:
+                    self.requests.append(rate)
+                yield rate, 1
+            if isinstance(rate := account.quotas.get(TOKEN_RATE), Rate):
+                yield rate, self.tokens[rate]
+
+    def offer(self, now: float) -> Grant | None:
+        """Return the grant that the request could have now, or None if it should not start.
+
+        It gets all that it asks for if that is free. Otherwise it waits for other requests to end,
+        unless what is free is ample or is at least half of what is left. With no `max_tokens`, it
+        leaves some for others: it takes half of what is free, a third if one other holds a grant,
+        and so on, but never less than is ample.
+        """
+        prompt = self.token_weights.cost(self.input_tokens, 0)
+        free = min([budget.free(now) for budget in self.budgets], default=math.inf)
+        if self.arrival.max_output_tokens is not None and self.asked <= free:
+            return Grant(self.asked, None)
+        if free < self._least_cost:
+            return None
+        sequences = self._sequences
+        step = self.token_weights.cost(0, sequences)  # of one more token for each choice
+        if not step or free == math.inf:
+            return Grant(prompt, None)
+        room = (free - prompt) / step
+        left = (min(budget.left(now) for budget in self.budgets) - prompt) / step
+        ample = max(AMPLE_OUTPUT, AMPLE_TIMES_USUAL * self.accounts[-1].usual_output)
+        if room < min(ample, left / 2):
+            return None
+        if self.arrival.max_output_tokens is None:
+            others = max(budget.grants for budget in self.budgets)
+            room = min(room, max(room / (others + 2), ample))
+        each = max(int(min(room + ROUNDING, MAX_OUTPUT_TOKENS)), 1)
+        return Grant(round(prompt + each * step), each * sequences)
+
+    def hold(self, grant: Grant) -> None:
+        """Keep a grant from other requests until this one ends."""
+        self.grant = grant
+        self.wants_grant = False
+        for budget in self.budgets:
+            budget.hold(grant.tokens, +1)
+
+    def hold_as_before(self, max_output_tokens: int | None) -> None:
+        """Hold a grant for a request that started under an earlier Router, or with no budget."""
+        if max_output_tokens is None:
+            self.hold(Grant(self.expected, None))
+        else:
+            cost = self.token_weights.cost(self.input_tokens, max_output_tokens)
+            self.hold(Grant(round(cost), max_output_tokens))
+
+    @property
+    def _sequences(self) -> int:
+        return min(max(self.arrival.sequences, 1), MAX_OUTPUT_TOKENS)
+
+    @property
+    def _least_cost(self) -> float:
+        """The weighted tokens of its prompt and, if it writes any, of a token for each choice."""
+        output = 0 if self.arrival.max_output_tokens == 0 else self._sequences
+        return round(self.token_weights.cost(self.input_tokens, output))
 
     def take(self, now: float, rates_paid: bool = False) -> None:
         """Take the request's share of each quota that it has not yet taken from, full or not.
@@ -183,6 +322,16 @@ class QuotaCharge:
                     share = self.tokens[quota] = quota.share_of(self.expected)
                     if not (rates_paid and name == TOKEN_RATE):
                         quota.take(share, now)
+                    if isinstance(quota, Budget):
+                        self.budgets.append(quota)
+                        if self.grant:
+                            quota.hold(self.grant.tokens, +1)
+
+    def move_to(self, accounts: tuple[Account, ...]) -> None:
+        """Put the request under new accounts. A budget that has gone no longer holds it back."""
+        self.accounts = accounts
+        remaining = [quota for account in accounts for quota in account.quotas.values()]
+        self.budgets = [budget for budget in self.budgets if budget in remaining]
 
     def count_running(self, change: int) -> None:
         for account in self.accounts:
@@ -202,6 +351,9 @@ class QuotaCharge:
         age = now - self.admitted_at
         for quota, taken in self.tokens.items():
             quota.settle(taken, cost, age, now)
+        if self.grant:
+            for budget in self.budgets:
+                budget.hold(self.grant.tokens, -1)
         if not (input_tokens or output_tokens):
             for quota in self.requests:
                 quota.settle(1, 0, age, now)
@@ -214,33 +366,34 @@ class QuotaCharge:
                 usual + OUTPUT_GUESS_STEP * (output_tokens - usual), output_tokens
             )
 
-    def _rejection(self, request: int, need: float, now: float) -> Reject | None:
+    def rejection(self, now: float) -> Reject | None:
         """Return a rejection if any quota is short: by a spent budget, or by the longest wait."""
         longest = 0.0
         cause = None
         for account in self.accounts:
             for name, quota in account.quotas.items():
-                wait = quota.wait_for(1 if name == REQUEST_RATE else need, now)
-                if wait > longest:
+                if isinstance(quota, Budget):
+                    if not quota.has_left(self._least_cost, now):
+                        return self.spent_budget(now)
+                elif (
+                    wait := quota.wait_for(1 if name == REQUEST_RATE else self.asked, now)
+                ) > longest:
                     longest = wait
                     cause = (account, name, quota)
-        if not cause:
-            return None
-        spent = self.spent_budget(request, need, now)
-        return spent or self._reject(request, Outcome.RATE_LIMITED, longest, *cause, need, now)
+        return self._reject(Outcome.RATE_LIMITED, longest, *cause, now) if cause else None
 
-    def spent_budget(self, request: int, need: float, now: float) -> Reject | None:
-        """Return a rejection if any budget lacks `need` tokens, naming the last to renew."""
+    def spent_budget(self, now: float) -> Reject | None:
+        """Return a rejection if any budget allows no answer at all, naming the last to renew."""
         spent = [
             (quota.renews_in(now), account, name, quota)
             for account in self.accounts
             for name, quota in account.quotas.items()
-            if isinstance(quota, Budget) and not quota.has_left(need, now)
+            if isinstance(quota, Budget) and not quota.has_left(self._least_cost, now)
         ]
         if not spent:
             return None
         last = max(spent, key=lambda each: each[0])
-        return self._reject(request, Outcome.BUDGET_SPENT, *last, need, now)
+        return self._reject(Outcome.BUDGET_SPENT, *last, now)
 
     def allowances(self, now: float) -> Allowances | None:
         """Return what is left of the tightest per-minute limits, if there are any."""
@@ -258,22 +411,17 @@ class QuotaCharge:
         return least
 
     def _reject(
-        self,
-        request: int,
-        outcome: Outcome,
-        wait: float,
-        account: Account,
-        name: str,
-        quota: Quota,
-        need: float,
-        now: float,
+        self, outcome: Outcome, wait: float, account: Account, name: str, quota: Quota, now: float
     ) -> Reject:
         detail = account.describe_limit(name, quota.limit)
-        if name != REQUEST_RATE:
+        if isinstance(quota, Budget):
+            used = f"{quota.spent(now):.0f} are used"
+            detail += f" {used}, and the prompt and a first token come to {self._least_cost:.0f}."
+        elif name == TOKEN_RATE:
             used = f"{quota.used(now):.0f} are used or set aside"
-            detail += f" {used}, and the prompt and max_tokens come to {need:.0f}."
+            detail += f" {used}, and the prompt and max_tokens come to {self.asked:.0f}."
         rule = Rule("tenant-objective" if account.objective else "tenant", name, quota.limit)
-        return Reject(request, outcome, wait, detail, self.allowances(now), rule)
+        return Reject(self.arrival.id, outcome, wait, detail, self.allowances(now), rule)
 
 
 class Rate:
@@ -309,6 +457,22 @@ class Rate:
         undrained = max(self.limit * (1 - age / MINUTE), 0.0)
         self._used = max(self.used(now) - min(taken - owed, undrained), 0.0)
 
+    def seed(self, uses: list[_Use], complete_since: float, now: float) -> None:
+        """Raise the usage to what these uses leave. The two are not added, since they overlap.
+
+        A tenant that is always at its limit takes no more than drains away, which from a full
+        allowance would leave it full. So where the uses begin, none is taken to have been left.
+        """
+        replay = Rate(self.limit)
+        uses = sorted([*uses, (complete_since, self.limit, True)])
+        replay._at = uses[0][0]
+        for at, amount, had_to_fit in uses:
+            used = replay.used(min(at, now))
+            if had_to_fit:  # whatever the limit then was, it left room for this
+                used = min(used, self.limit - self.share_of(amount))
+            replay._used = used + amount
+        self._used = max(self.used(now), replay.used(now))
+
     def allowance(self, now: float) -> Allowance:
         used = self.used(now)
         remaining = max(math.floor(self.limit - used + ROUNDING), 0)
@@ -326,7 +490,9 @@ class Budget:
         self.period = period
         self._calendar = calendar
         self._spent = 0.0  # by requests that have ended
-        self._open = 0.0  # set aside for requests that have not
+        self._open = 0.0  # by requests that have not
+        self._granted = 0.0  # to those, including what they have used
+        self.grants = 0
         self._renews_at = -math.inf
 
     def spent(self, now: float) -> float:
@@ -344,23 +510,27 @@ class Budget:
         self._spent = max(self.spent(now), spent)
 
     def share_of(self, amount: float) -> float:
-        return amount
+        """Return how much to take at first, which is nothing: a grant sets tokens aside."""
+        return 0.0
+
+    def left(self, now: float) -> float:
+        return self.limit - self.spent(now)
 
     def has_left(self, amount: float, now: float) -> bool:
-        return self.spent(now) + (amount or 1) <= self.limit
+        return (amount or 1) <= self.left(now)
+
+    def free(self, now: float) -> float:
+        """Return what is left that no open request holds."""
+        return self.left(now) - self._granted
+
+    def hold(self, tokens: float, change: int) -> None:
+        """Count one grant of these tokens more, or one fewer."""
+        self.grants += change
+        self._granted = self._granted + change * tokens if self.grants else 0.0
 
     def renews_in(self, now: float) -> float:
         self.spent(now)
         return self._renews_at - now - self._calendar.offset
-
-    def wait_for(self, amount: float, now: float) -> float:
-        """Return the seconds after which to ask for `amount` again, or 0 if there is room now.
-
-        If only open requests are in the way the wait is short, since they may give some back.
-        """
-        if not self.has_left(amount, now):
-            return self.renews_in(now)
-        return 1.0 if self._spent + self._open + amount > self.limit else 0.0
 
     def take(self, amount: float, now: float) -> None:
         self._open += amount

@@ -8,8 +8,8 @@ from statistics import fmean, mode
 from msgspec import Struct
 
 from policies.faults import Fault
-from router.flow.config import QueueCapacity
-from router.flow.events import WaitSpan
+from router.flow.config import QueueCapacity, TokenWeights
+from router.flow.events import Arrival, Reject, WaitSpan
 from router.flow.model_queue import ModelQueue
 from router.flow.newcomers import NEWCOMERS
 from router.flow.queues import Band
@@ -17,6 +17,8 @@ from router.flow.quotas import Account, Budget
 from router.flow.state_machine import StateMachine
 from router.flow.ticket import ON_A_REPLICA, THROTTLED, Ticket
 from router.flow.ticket import State as State
+
+_UNWEIGHTED = TokenWeights()
 
 
 class RequestSnapshot(Struct, frozen=True, gc=False):
@@ -157,16 +159,32 @@ class Snapshots:
         return ReplicaSnapshot(load.busy, load.in_flight, load.tokens, load.updates)
 
     def accounts(self, now: float) -> list[AccountSnapshot]:
-        machine = self._machine
-        return [
-            AccountSnapshot(
-                account.tenant,
-                account.objective,
-                machine.concurrency_throttle.count(account) + machine.rate_throttle.count(account),
-                _limits(account, now),
-            )
-            for account in machine.accounts
-        ]
+        return [self._account(account, now) for account in self._machine.accounts]
+
+    def account_names(self) -> list[tuple[str, str | None]]:
+        """Return the tenant and the objective of each account."""
+        return [(account.tenant, account.objective) for account in self._machine.accounts]
+
+    def account(self, tenant: str, objective: str | None, now: float) -> AccountSnapshot | None:
+        """Return one account, or None if the config no longer has it."""
+        found = self._machine.accounts.get(tenant, objective)
+        return self._account(found, now) if found else None
+
+    def refusal(
+        self, tenant: str, objective: str | None, tokens: float, now: float
+    ) -> Reject | None:
+        """Return the rejection that a tenant's limits would now give a prompt of these tokens.
+
+        The tokens are weighted. Any request with a prompt at least as long would be rejected too.
+        """
+        least = Arrival(0, "", tenant, objective=objective, max_output_tokens=0)
+        charge = self._machine.accounts.charge_for(least, int(tokens), _UNWEIGHTED)
+        return charge.rejection(now) if charge else None
+
+    def _account(self, account: Account, now: float) -> AccountSnapshot:
+        throttles = self._machine.concurrency_throttle, self._machine.rate_throttle
+        throttled = sum(throttle.count(account) for throttle in throttles)
+        return AccountSnapshot(account.tenant, account.objective, throttled, _limits(account, now))
 
     def budget_identities(self) -> Sequence[object]:
         """Return one opaque object for each budget, which is the same for as long as it exists."""

@@ -21,7 +21,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from router.flow.config import PoolSettings
-from router.flow.events import Arrival, Endpoint, RecoveredRequest, WaitSpan
+from router.flow.events import (
+    Arrival,
+    Endpoint,
+    HistorySeen,
+    PastRequest,
+    RecoveredRequest,
+    WaitSpan,
+)
 from router.flow.model_queue import ModelQueue
 from router.flow.newcomers import NEWCOMERS
 from router.flow.quotas import Accounts, QuotaCharge
@@ -45,7 +52,7 @@ TRANSITIONS: dict[State, set[State]] = {
     RATE_THROTTLED: {CONCURRENCY_THROTTLED, QUEUED, ENDED},
     # It is throttled anew when its tenant's limits or its model's settings change.
     CONCURRENCY_THROTTLED: {CONCURRENCY_THROTTLED, QUEUED, ENDED},
-    # Only a request recovered from an earlier Router goes back to RATE_THROTTLED.
+    # It goes back to RATE_THROTTLED to wait for a grant, or if it came from an earlier Router.
     QUEUED: {RUNNING, PARKED, CONCURRENCY_THROTTLED, RATE_THROTTLED, ENDED},
     PARKED: {CONCURRENCY_THROTTLED, QUEUED, ENDED},
     RUNNING: {PAUSING, CONCURRENCY_THROTTLED, QUEUED, ENDED},
@@ -57,6 +64,11 @@ TRANSITIONS: dict[State, set[State]] = {
 def _move(ticket: Ticket, state: State) -> None:
     assert state in TRANSITIONS[ticket.state], f"{ticket.state} cannot become {state}"
     ticket.state = state
+
+
+def _awaits_rates(ticket: Ticket) -> bool:
+    """Return whether the per-minute limits have yet to admit a request."""
+    return ticket.state is RATE_THROTTLED and not (ticket.charge and ticket.charge.wants_grant)
 
 
 class StateMachine:
@@ -108,8 +120,25 @@ class StateMachine:
             ticket.charge = self._new_charge(model, ticket)
             if ticket.charge:
                 self.throttle_by_rate(model, ticket, now)
-        self.apply_new_limits(model, ticket, now)
+        self.apply_new_limits(model, ticket, now, recovered.max_output_tokens)
         return ticket
+
+    def restore_rates(self, history: HistorySeen, now: float) -> None:
+        """Count against the per-minute limits what an earlier Router admitted."""
+        admitted = [
+            (ticket.charge, now if ticket.arrival.waits_for_room else ticket.request.arrival)
+            for ticket in self.tickets.values()
+            if ticket.charge and not _awaits_rates(ticket)
+        ]
+        token_weights = {name: model.token_weights for name, model in self.models.items()}
+        self.accounts.seed_rates(history, admitted, token_weights, now)
+
+    def restore_shares(self, model: ModelQueue, past: Sequence[PastRequest], now: float) -> None:
+        """Have a model's fairness policies count the service that an earlier Router gave."""
+        own = [each for each in past if each.model == model.name]
+        if own or model.tickets:
+            self.unpark_all(model, now)
+            model.queues.replay(own, model.tickets.values(), now)
 
     # Waiting.
 
@@ -140,8 +169,10 @@ class StateMachine:
             self.queue(model, ticket, now)
 
     def throttle_by_rate(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
-        """Move a ticket to RATE_THROTTLED, where it has taken none of its tenant's quota yet."""
+        """Move a ticket to RATE_THROTTLED, until it can take its share of rates, or its grant."""
         if ticket.state is QUEUED:
+            self.concurrency_throttle.discard(ticket)
+            model.claims.discard(ticket)
             model.queues.set_aside(ticket)
         _move(ticket, RATE_THROTTLED)
         self.rate_throttle.add(ticket)
@@ -214,6 +245,8 @@ class StateMachine:
         if ticket.charge:
             ticket.charge.count_running(+1)
             self.concurrency_throttle.discard(ticket, to_run=True)
+        if request.adapter and replicas and ticket.weights_id is None:
+            ticket.adapter_version = replicas[0].endpoint.versions_of(request.adapter)[0]
         model.last_dispatch_at = now
         ticket.parked_until = math.inf
         if request.priority < 0:
@@ -250,6 +283,7 @@ class StateMachine:
             model.queues.charge(ticket, -ticket.input_tokens, 0)
         self._release_room(model, ticket, now)
         ticket.fold_output_into_prompt()
+        ticket.blocking_since = math.inf
         if ticket.request.tenant is NEWCOMERS and ticket.arrival.tenant in model.newcomers.returned:
             ticket.request = replace(ticket.request, tenant=ticket.arrival.tenant)
         if failed_on is None or ticket.output_tokens > 0:
@@ -278,6 +312,8 @@ class StateMachine:
             if ticket.attempts[0].delivering:  # learn only now: some engines count only at the end
                 model.prompt_sizes.learn(arrival, ticket.input_tokens)
                 model.meter.answered(ticket.output_tokens)
+            elif billed == (0, 0):
+                model.refund_unread_prompt(ticket, now)
             self._release_room(model, ticket, now)
         else:
             self.concurrency_throttle.discard(ticket)
@@ -310,8 +346,13 @@ class StateMachine:
         for ticket in limited:
             self.queue_or_throttle(model, ticket, now)
 
-    def apply_new_limits(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
-        """Move a ticket to its tenant's new limits, keeping its usage so far."""
+    def apply_new_limits(
+        self, model: ModelQueue, ticket: Ticket, now: float, granted: int | None = None
+    ) -> None:
+        """Move a ticket to its tenant's new limits, keeping its usage so far.
+
+        `granted` is the most output that an earlier Router allowed it.
+        """
         tenant = ticket.arrival.tenant
         charge = ticket.charge or self._new_charge(model, ticket)
         if not charge:
@@ -320,9 +361,12 @@ class StateMachine:
         if ticket.charge and ticket.attempts:
             charge.count_running(-1)
         ticket.charge = charge
-        charge.accounts = self.accounts.of(tenant, ticket.arrival.objective)
-        if ticket.state is not RATE_THROTTLED:
+        charge.move_to(self.accounts.of(tenant, ticket.arrival.objective))
+        if not _awaits_rates(ticket):
             charge.take(now, rates_paid=True)
+            begun = ticket.attempts or ticket.output_tokens or granted
+            if begun and charge.budgets and not charge.grant:
+                charge.hold_as_before(granted)
         if ticket.attempts:
             charge.count_running(+1)
             self.concurrency_throttle.mark_changed(tenant)
@@ -412,6 +456,7 @@ def _reissue(model: ModelQueue, recovered: RecoveredRequest, flow: str, now: flo
     ticket = Ticket.issue(arrival, flow, size, band_ttl, False, now - recovered.age)
     ticket.was_paused = recovered.was_paused
     ticket.weights_id = recovered.weights_id
+    ticket.adapter_version = recovered.adapter_version
     ticket.counted_as_demand = True  # by the earlier Router
     ticket.spans[0].after = "restart"
     if ticket.expires < math.inf:

@@ -132,8 +132,8 @@ class ConcurrencyThrottle:
 class RateThrottle:
     """Holds requests that wait for room until their tenant's per-minute limits allow them.
 
-    Any other request over such a limit is rejected at once. These go in order of arrival, within
-    each tenant and objective.
+    Any other request over such a limit is rejected at once. It also holds any request that waits
+    for a grant of its tenant's budget. They go in order, within each tenant and objective.
     """
 
     def __init__(self) -> None:
@@ -191,7 +191,7 @@ class RateThrottle:
         soonest = math.inf
         for ticket in sorted(heads, key=lambda t: (-t.request.priority, t.request.arrival)):
             assert ticket.charge
-            rejection = ticket.charge.admit(ticket.arrival.id, now)
+            rejection = ticket.charge.admit(now)
             if not rejection or rejection.outcome is not Outcome.RATE_LIMITED:
                 return ticket, rejection
             soonest = min(soonest, rejection.retry_after)

@@ -22,7 +22,7 @@ class State(enum.StrEnum):
     """Where a request is in its life. `state_machine` has every move between these states."""
 
     NEW = "new"  # only while its arrival is being handled
-    RATE_THROTTLED = "rate-throttled"  # waits for its tenant's per-minute limits to allow it
+    RATE_THROTTLED = "rate-throttled"  # waits for its tenant's rates, or for a grant of a budget
     CONCURRENCY_THROTTLED = "concurrency-throttled"  # waits for one of its tenant's requests to end
     QUEUED = "queued"  # waits for its turn, and for room on a replica
     PARKED = "parked"  # waits out of the queue, as only some replicas or none may take it
@@ -57,12 +57,14 @@ class Ticket(Struct, eq=False):
     takes_capacity: bool = False
     exceeded: Rule | None = None  # the capacity for which it was last chosen to be displaced
     counted_as_demand: bool = False
+    blocking_since: float = math.inf  # when others first had to wait behind it, for this attempt
 
     # What its earlier attempts have left.
     was_paused: bool = False  # by a higher band, or by a failure after its answer had begun
     restarts_left: int = MAX_RESTARTS  # at 0, it is never told to pause
     failed_on: str | None = None
     weights_id: str | None = None  # the weights that wrote its output
+    adapter_version: str | None = None  # that of its last dispatch, which it keeps with its weights
     # Bounds the parking of a request with no TTL, since what it needs may be gone for good.
     parked_until: float = math.inf
 

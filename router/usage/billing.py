@@ -2,12 +2,13 @@
 
 A request is billed its prompt once, and the output that its caller got, however often it was
 paused or retried. The relay counts those tokens into the `RequestRecord`, and `UsageRow.of` makes
-the bill from that. The fields here are the columns of usage.db. None holds a prompt or a key.
+the bill from that. The fields here are what usage.db keeps. None holds a prompt or a key.
 """
 
+import operator
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import NamedTuple, Self
@@ -47,6 +48,10 @@ class UsageRow(Struct, array_like=True, gc=False):
     streamed: bool = False
     resumable: bool = False
     in_cluster: bool = False
+    # The rest is kept only in the row's receipt.
+    id: int | None = None  # the `Arrival`'s, by which a request that comes twice is billed once
+    priority: int = 0
+    provisional: bool = False  # its gateway was taken for dead, and may yet send the true record
 
     @classmethod
     def of(cls, record: RequestRecord) -> Self:
@@ -80,7 +85,33 @@ class UsageRow(Struct, array_like=True, gc=False):
             streamed=record.streamed,
             resumable=record.resumable,
             in_cluster=record.in_cluster,
+            id=record.id,
+            priority=record.priority,
+            provisional=never_closed,
         )
+
+    def supersedes(self, earlier: Self) -> bool:
+        """Return whether this row should be billed in place of another of the same request."""
+        return earlier.provisional and (not self.provisional or self.ended > earlier.ended)
+
+
+def reconcile(rows: Iterable[UsageRow], billed: Mapping[int, UsageRow]) -> "Correction":
+    """Return what these rows change, given those of their requests that are `billed` already."""
+    without_id = []
+    new: dict[int, UsageRow] = {}
+    for row in rows:
+        if row.id is None:
+            without_id.append(row)
+        elif not (earlier := new.get(row.id) or billed.get(row.id)) or row.supersedes(earlier):
+            new[row.id] = row
+    return Correction([*without_id, *new.values()], [billed[each] for each in new.keys() & billed])
+
+
+class Correction(NamedTuple):
+    """The rows to add to the ledger, and the provisional ones that they replace."""
+
+    added: list[UsageRow]
+    replaced: list[UsageRow]
 
 
 class TotalsKey(NamedTuple):
@@ -125,6 +156,9 @@ class Totals(Struct, rename="camel", gc=False):
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+    def __sub__(self, other: Self) -> Self:
+        return type(self)(*map(operator.sub, astuple(self), astuple(other)))
 
 
 DailyTotals = tuple[TotalsKey, Totals]  # one line of the `days` table

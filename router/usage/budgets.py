@@ -7,6 +7,7 @@ from datetime import date
 
 from router.driver import CoreDriver
 from router.flow.events import Period, SpendingSeen, Spent
+from router.usage.billing import Selection, sum_by
 from router.usage.database import LedgerError, day_of
 from router.usage.ledger import UsageLedger
 
@@ -42,7 +43,8 @@ class BudgetLoader:
         starts: dict[Period, date] = {"day": today, "month": today.replace(day=1)}
         for period, start in starts.items():
             try:
-                totals = await asyncio.to_thread(ledger.spent_since, start)
+                daily = await asyncio.to_thread(ledger.daily_totals, Selection(since=start))
+                totals = sum_by(daily, ("tenant", "objective", "model"))
             except LedgerError as error:
                 logger.warning("Budgets do not yet count what was spent before: %s", error)
                 return

@@ -2,6 +2,8 @@
 
 The table `requests` has a row for each request, until retention drops it. `days` has the daily
 totals, which are kept for good. `listed` has every tenant that the config has ever listed.
+`receipts` has a copy of each recent row, whatever the retention. By it a request that is reported
+twice is billed once, and a new Router learns what tenants have just used.
 
 Many rows go in with one statement, and come out as one JSON text. That is because Python's sqlite3
 gives up the GIL at each step, and beside a busy event loop may wait 5 ms each time to get it back.
@@ -31,7 +33,13 @@ BATCH_ROWS = 5000  # the most rows in one transaction, so that none takes long
 _APPLICATION_ID = int.from_bytes(b"SLUI")
 _MAX_ROWS_PER_INSERT = 256
 
-# Users keep these files. Any change needs a new VERSION, and a step up to it from this one.
+RECEIPT_SECONDS = 900.0  # the least time for which a receipt is kept
+# One is kept for longer if its gateway may yet return, or if its tokens may still be a debt under
+# a `tokensPerMinute` as low as this.
+_LONGEST_RECEIPT_SECONDS = 86_400.0
+_LOW_TOKENS_PER_MINUTE = 1000
+
+# Users keep these files. Any change to these tables needs a new VERSION, and a step up to it.
 _SCHEMA = f"""
 PRAGMA auto_vacuum = FULL;
 BEGIN IMMEDIATE;
@@ -55,15 +63,20 @@ PRAGMA user_version = {VERSION};
 COMMIT;
 """
 
-# With these, a commit survives a crash of the process at once, and a loss of power from the next
-# checkpoint on. The write-ahead log needs a local disk: it does not work over NFS.
+# With these, a commit survives a loss of power. The write-ahead log needs a local disk: it does not
+# work over NFS. `receipts` is no part of the version: a file may lack it, and a release ignore it.
 _WRITER_SETTINGS = """
 PRAGMA journal_mode = WAL;
-PRAGMA synchronous = NORMAL;
+PRAGMA synchronous = FULL;
+PRAGMA fullfsync = ON;
 PRAGMA journal_size_limit = 8388608;
+CREATE TABLE IF NOT EXISTS receipts (
+    request INTEGER PRIMARY KEY, expires REAL, row_id INTEGER, row TEXT
+);
 """
 
-_REQUEST_COLUMNS = ", ".join(UsageRow.__struct_fields__)
+_COLUMN_COUNT = UsageRow.__struct_fields__.index("id")
+_REQUEST_COLUMNS = ", ".join(UsageRow.__struct_fields__[:_COLUMN_COUNT])
 _SUM_FIELDS = Totals.__struct_fields__
 _DAY_COLUMNS = ", ".join((*TotalsKey._fields, *_SUM_FIELDS))
 _DAY_COLUMN_TYPES = [str] * len(TotalsKey._fields) + [int] * len(_SUM_FIELDS)
@@ -79,6 +92,19 @@ class LedgerError(Exception):
 
 class CorruptLedger(LedgerError):
     """The ledger's file is damaged, or is no database at all."""
+
+
+class StaleConnection(LedgerError):
+    """The file is read-only or failing. A connection may stay so after the file has recovered."""
+
+
+_ERROR_KINDS = {
+    sqlite3.SQLITE_CORRUPT: CorruptLedger,
+    sqlite3.SQLITE_NOTADB: CorruptLedger,
+    sqlite3.SQLITE_READONLY: StaleConnection,
+    sqlite3.SQLITE_CANTOPEN: StaleConnection,
+    sqlite3.SQLITE_IOERR: StaleConnection,
+}
 
 
 def ledger_path(state_dir: str, app: str) -> Path:
@@ -99,10 +125,23 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
     with as_ledger_errors(path):
         if stat.S_ISDIR(path.stat().st_mode):
             raise LedgerError(f"{path} is a folder; name the {FILE_NAME} of an app")
-        with contextlib.closing(_connect(path, "ro")) as db:
+        with contextlib.closing(_connect_to_read(path)) as db:
             if not _has_tables(db, path):
                 raise LedgerError(f"{path} is empty")
             yield db
+
+
+@contextlib.contextmanager
+def reading_if_any(path: Path) -> Iterator[sqlite3.Connection]:
+    """Open a ledger read-only, or an empty one in memory if none could be created yet."""
+    with as_ledger_errors(path):
+        if path.exists() and path.stat().st_size:
+            with reading(path) as db:
+                yield db
+        else:
+            with contextlib.closing(sqlite3.connect(":memory:")) as db:
+                db.executescript(_SCHEMA)
+                yield db
 
 
 def open_for_writing(path: Path, lock_wait: float) -> sqlite3.Connection:
@@ -128,9 +167,10 @@ def as_ledger_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
-        code = getattr(error, "sqlite_errorname", "")
-        corrupt = code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
-        raise (CorruptLedger if corrupt else LedgerError)(f"{path}: {error}") from error
+        kind = _ERROR_KINDS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, LedgerError)
+        raise kind(f"{path}: {error}") from error
+    except msgspec.DecodeError as error:
+        raise CorruptLedger(f"{path}: {error}") from error
     except OSError as error:
         raise LedgerError(f"{path}: {error.strerror}") from error
 
@@ -138,6 +178,23 @@ def as_ledger_errors(path: Path) -> Iterator[None]:
 def _connect(path: Path, mode: str, lock_wait: float = LOCK_WAIT) -> sqlite3.Connection:
     address = f"{path.absolute().as_uri()}?mode={mode}"
     return sqlite3.connect(address, timeout=lock_wait, uri=True, check_same_thread=False)
+
+
+def _connect_to_read(path: Path) -> sqlite3.Connection:
+    """Connect read-only, even in a folder that is full or read-only.
+
+    SQLite cannot make its side files there. They are not needed if the log holds nothing.
+    """
+    db = _connect(path, "ro")
+    try:
+        db.execute("PRAGMA user_version")
+    except sqlite3.Error:
+        db.close()
+        log = Path(f"{path}-wal")
+        if Path(f"{path}-journal").exists() or (log.exists() and log.stat().st_size):
+            raise
+        return _connect(path, "ro&immutable=1")
+    return db
 
 
 def _has_tables(db: sqlite3.Connection, path: Path) -> bool:
@@ -159,8 +216,37 @@ def _has_tables(db: sqlite3.Connection, path: Path) -> bool:
 # Writing
 
 
-def add_rows(db: sqlite3.Connection, rows: Sequence[UsageRow]) -> None:
-    _insert(db, f"requests ({_REQUEST_COLUMNS})", [astuple(row) for row in rows])
+def add_rows(db: sqlite3.Connection, rows: Sequence[UsageRow], now: float) -> None:
+    """Insert rows, and the receipts of those that have an id."""
+    numbered = list(enumerate(rows, _value(db, "SELECT ifnull(max(id), 0) + 1 FROM requests")))
+    values = [(row_id, *astuple(row)[:_COLUMN_COUNT]) for row_id, row in numbered]
+    _insert(db, f"requests (id, {_REQUEST_COLUMNS})", values)
+    receipts = [
+        (row.id, now + _receipt_seconds(row), row_id, msgspec.json.encode(row).decode())
+        for row_id, row in numbered
+        if row.id is not None
+    ]
+    _insert(db, "receipts", receipts)
+
+
+def _receipt_seconds(row: UsageRow) -> float:
+    if row.provisional:
+        return _LONGEST_RECEIPT_SECONDS
+    debt = 60 * (row.input_tokens + row.output_tokens) / _LOW_TOKENS_PER_MINUTE
+    return min(max(debt, RECEIPT_SECONDS), _LONGEST_RECEIPT_SECONDS)
+
+
+def remove_rows(db: sqlite3.Connection, rows: Iterable[UsageRow]) -> None:
+    """Delete rows and their receipts. Retention may have dropped one, and its id been reused."""
+    receipt = "FROM receipts WHERE request = ?"
+    for row in rows:
+        query = f"DELETE FROM requests WHERE ended = ? AND id = (SELECT row_id {receipt})"
+        db.execute(query, [row.ended, row.id])
+        db.execute(f"DELETE {receipt}", [row.id])
+
+
+def drop_expired_receipts(db: sqlite3.Connection, now: float) -> None:
+    db.execute("DELETE FROM receipts WHERE expires < ?", [now])
 
 
 def add_totals(db: sqlite3.Connection, daily: Iterable[DailyTotals]) -> None:
@@ -249,14 +335,20 @@ def unlisted_tenants(db: sqlite3.Connection, day: str) -> set[str]:
     return set(msgspec.json.decode(_value(db, query, day)))
 
 
-def latest_requests(db: sqlite3.Connection) -> set[tuple[float, str]]:
-    """Return the end time and the request id of the last `BATCH_ROWS` requests.
-
-    These do not come out as JSON, which would round the times.
-    """
-    last_id = _value(db, "SELECT ifnull(max(id), 0) FROM requests")
-    query = "SELECT ended, request_id FROM requests WHERE request_id != '' AND id > ?"
-    return set(db.execute(query, [last_id - BATCH_ROWS]))
+def read_receipts(
+    db: sqlite3.Connection, of: Iterable[UsageRow] | None = None
+) -> dict[int, UsageRow]:
+    """Return the rows that have receipts, by id: all, or those of the same requests as `of`."""
+    if not _value(db, "SELECT count(*) FROM sqlite_master WHERE name = 'receipts'"):
+        return {}
+    query = "SELECT '{' || ifnull(group_concat('\"' || request || '\":' || row), '') || '}'"
+    if of is None:
+        found = _value(db, f"{query} FROM receipts")
+    else:
+        ids = msgspec.json.encode([row.id for row in of]).decode()
+        chosen = "request IN (SELECT value FROM json_each(?))"
+        found = _value(db, f"{query} FROM receipts WHERE {chosen}", ids)
+    return msgspec.json.decode(found, type=dict[int, UsageRow])
 
 
 def rows_dropped_before(db: sqlite3.Connection) -> float | None:

@@ -5,6 +5,9 @@ Serving never waits for the disk, and never stops for it. A row takes three step
 1. `UsageLedger.record` appends it to an inbox, on the event loop.
 2. The ledger's thread moves it to the `_Backlog`, where it stays while the file cannot be written.
 3. The `_Store` writes it, and adds it to its day's totals, in one transaction.
+
+Its gateway keeps a request's record until `UsageLedger.stored` covers it, and sends it again to a
+new Router until then. The file's receipts say whether it has been billed already.
 """
 
 import contextlib
@@ -19,23 +22,39 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from router.config.routing import Retention
 from router.usage import database
-from router.usage.billing import OTHERS, DailyTotals, Selection, Totals, TotalsKey, UsageRow, sum_by
-from router.usage.database import BATCH_ROWS, LOCK_WAIT, CorruptLedger, LedgerError, day_of
+from router.usage.billing import (
+    OTHERS,
+    Correction,
+    DailyTotals,
+    Selection,
+    Totals,
+    TotalsKey,
+    UsageRow,
+    reconcile,
+)
+from router.usage.database import (
+    BATCH_ROWS,
+    LOCK_WAIT,
+    RECEIPT_SECONDS,
+    CorruptLedger,
+    LedgerError,
+    StaleConnection,
+    day_of,
+)
 
 logger = logging.getLogger("sluice")
 
-WRITE_INTERVAL = 0.4  # with the write itself, well within the second that a SIGKILL may lose
+WRITE_INTERVAL = 0.4  # with the write itself, well within the second that a power cut may lose
 RETRY_INTERVAL = 1.0
-UPKEEP_INTERVAL = 60.0  # upkeep ends in a checkpoint, so this is what a loss of power may lose
+UPKEEP_INTERVAL = 60.0
 CLOSE_WAIT = 5.0
 
 _SECONDS_PER_DAY = 86_400
@@ -57,10 +76,17 @@ class LedgerCaps:
 DEFAULT_CAPS = LedgerCaps()
 
 
+class Extract(NamedTuple):
+    """What the ledger has billed at one moment, whether it is written or not."""
+
+    totals: list[DailyTotals]  # a key may come more than once
+    recent: dict[int, UsageRow]  # by id
+
+
 class UsageLedger(Collector):
     """Bills requests into usage.db from a thread of its own, and answers queries for totals.
 
-    `flush`, `daily_totals`, `spent_since` and `close` wait for the disk, so keep them off the
+    `flush`, `daily_totals`, `extract` and `close` wait for the disk, so keep them off the
     event loop. `clock` gives Unix time.
     """
 
@@ -74,10 +100,14 @@ class UsageLedger(Collector):
         caps: LedgerCaps = DEFAULT_CAPS,
     ) -> None:
         self.problem: str | None = None  # why the file is not being written
+        self.recorded = 0  # the rows that it has taken
+        self.stored = 0  # how many of the first of those would outlast a power cut
         self._store = _Store(path, clock, lock_wait, upkeep_interval, caps)
         self._inbox: deque[UsageRow] = deque()
         self._inbox_capacity = caps.waiting_rows
         self._lost_requests = 0
+        self._taken_from_inbox = 0
+        self._copies: dict[object, list[UsageRow]] = {}
         # One value, so that the thread never sees half of a new config.
         self._config: tuple[Retention | None, frozenset[str]] = None, frozenset()
         self._store_lock = threading.Lock()
@@ -88,9 +118,22 @@ class UsageLedger(Collector):
         """Bill a request that has ended. This costs one append, and the thread does the rest."""
         if len(self._inbox) < self._inbox_capacity:
             self._inbox.append(row)
+            self.recorded += 1
+            for rows in self._copies.values():
+                rows.append(row)
         else:  # only if the disk hangs, and the thread with it
             self._lost_requests += 1
             self.problem = f"{self._store.path}: the disk does not answer"
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[list[UsageRow]]:
+        """Give a list that gets each row that is recorded inside the block."""
+        key = object()
+        self._copies[key] = []
+        try:
+            yield self._copies[key]
+        finally:
+            del self._copies[key]
 
     def configure(self, retention: Retention, listed: Iterable[str]) -> None:
         """Set how long rows are kept, and list the tenants whose totals always keep their names."""
@@ -117,22 +160,21 @@ class UsageLedger(Collector):
                 self._set_problem(str(error))
             else:
                 self._set_problem(None)
+            if not (self._store.backlog.rows or self._store.backlog.totals):
+                self.stored = self._taken_from_inbox
 
     def daily_totals(self, selection: Selection) -> list[DailyTotals]:
         """Return the selected totals of every recorded request, whether it is written or not.
 
         Raises `LedgerError` if the file cannot be read.
         """
+        return self.extract(selection, with_recent=False).totals
+
+    def extract(self, selection: Selection, with_recent: bool) -> Extract:
+        """Return what `daily_totals` does and, if asked, the rows of at least `RECEIPT_SECONDS`."""
         self.flush()
         with self._store_lock:
-            try:
-                return self._store.read_totals(selection)
-            except CorruptLedger:  # the file has been set aside, so this reads a new one
-                return self._store.read_totals(selection)
-
-    def spent_since(self, day: date) -> dict[tuple[str, ...], Totals]:
-        """Return the totals from that UTC day on, by tenant, objective ("" for none) and model."""
-        return sum_by(self.daily_totals(Selection(since=day)), ("tenant", "objective", "model"))
+            return self._store.extract(selection, with_recent)
 
     def status(self) -> dict[str, Any]:
         """Return the `usage` section of `/admin/status`."""
@@ -185,6 +227,7 @@ class UsageLedger(Collector):
         backlog.listed |= listed
         for _ in range(len(self._inbox)):
             backlog.add(self._inbox.popleft())
+            self._taken_from_inbox += 1
 
     def _write(self) -> None:
         try:
@@ -216,36 +259,27 @@ class _Backlog:
         self.listed: frozenset[str] = frozenset()
         self._caps = caps
         self._recent_days: dict[float, tuple[str, set[str]]] = {}  # by days since 1970
-        self._already_written: set[tuple[float, str]] = set()
 
     def add(self, row: UsageRow) -> None:
         self.rows.append(row)
         if len(self.rows) > self._caps.waiting_rows:
             self.dropped_rows += 1
-            oldest = self.rows.popleft()
-            self._add_up(self.without_duplicates([oldest]), self.totals)
+            self._add_up([self.rows.popleft()], self.totals)
 
-    def without_duplicates(self, rows: Iterable[UsageRow]) -> list[UsageRow]:
-        """Return the rows that are not among the file's latest, so that none is billed twice.
-
-        A gateway offers a new Router every record that the old Router had not confirmed, though
-        the old one may have written it.
-        """
-        return [row for row in rows if (row.ended, row.request_id) not in self._already_written]
-
-    def totals_with(self, rows: Iterable[UsageRow]) -> list[DailyTotals]:
-        """Return a copy of `totals` with these rows added."""
+    def totals_with(self, correction: Correction) -> list[DailyTotals]:
+        """Return a copy of `totals` with this correction made. Some may be negative."""
         totals = defaultdict(Totals, {key: copy(sums) for key, sums in self.totals.items()})
-        self._add_up(rows, totals)
+        self._add_up(correction.added, totals)
+        taken_back = defaultdict[TotalsKey, Totals](Totals)
+        self._add_up(correction.replaced, taken_back)
+        for key, sums in taken_back.items():
+            totals[key] -= sums
         return list(totals.items())
 
-    def note_file_contents(
-        self, now: float, unlisted_today: set[str], latest_requests: set[tuple[float, str]]
-    ) -> None:
-        """Take note of what the file has already: today's unlisted tenants, and its last rows."""
+    def note_unlisted(self, now: float, unlisted_today: set[str]) -> None:
+        """Take note of the unlisted tenants that the file has billed by name today."""
         _, named = self._day_at(now)
         named.update(unlisted_today)
-        self._already_written = latest_requests
 
     def _add_up(self, rows: Iterable[UsageRow], totals: defaultdict[TotalsKey, Totals]) -> None:
         for row in rows:
@@ -300,6 +334,7 @@ class _Store:
         self._listed_in_file: frozenset[str] = frozenset()
         self._seen_data_version: int | None = None  # SQLite changes it when someone else writes
         self._upkeep_due = -math.inf
+        self._started = clock()
 
     def write(self) -> None:
         """Write the whole backlog, and then do the upkeep if it is due."""
@@ -314,14 +349,29 @@ class _Store:
             if self.retention and time.monotonic() >= self._upkeep_due:
                 self._upkeep(db)
 
-    def read_totals(self, selection: Selection) -> list[DailyTotals]:
-        """Return the selected totals of the file and of the backlog. A key may come from both."""
+    def extract(self, selection: Selection, with_recent: bool) -> Extract:
+        """Return what the file and the backlog hold together, even if it cannot be written."""
+        try:
+            with self._file() as db:
+                return self._extract(db, selection, with_recent)
+        except LedgerError:  # a corrupt file has been set aside, and its totals are in the backlog
+            self._seen_data_version = None
+            with database.reading_if_any(self.path) as db:
+                return self._extract(db, selection, with_recent)
+
+    def _extract(self, db: sqlite3.Connection, selection: Selection, with_recent: bool) -> Extract:
         backlog = self.backlog
-        with self._file() as db:
-            written = database.read_totals(db, selection)
+        with db:
+            db.execute("BEGIN")  # so that all is read at one moment, though another Router writes
+            totals = database.read_totals(db, selection)
+            billed = database.read_receipts(db, None if with_recent else backlog.rows)
             self._catch_up_with_file(db)
-        unwritten = backlog.totals_with(backlog.without_duplicates(backlog.rows))
-        return written + [(key, totals) for key, totals in unwritten if key in selection]
+        unwritten = reconcile(backlog.rows, billed)
+        totals += [each for each in backlog.totals_with(unwritten) if each[0] in selection]
+        if not with_recent:
+            return Extract(totals, {})
+        billed.update((row.id, row) for row in unwritten.added if row.id is not None)
+        return Extract(totals, billed)
 
     def close(self) -> None:
         if self._db:
@@ -335,9 +385,10 @@ class _Store:
         with db:
             db.execute("BEGIN IMMEDIATE")  # so that no other Router writes after we have looked
             self._catch_up_with_file(db)
-            rows = backlog.without_duplicates(batch)
-            database.add_totals(db, backlog.totals_with(rows))
-            database.add_rows(db, rows)
+            correction = reconcile(batch, database.read_receipts(db, batch))
+            database.add_totals(db, backlog.totals_with(correction))
+            database.remove_rows(db, correction.replaced)
+            database.add_rows(db, correction.added, self._clock())
             self._drop_old_rows(db)
         backlog.totals.clear()
         for _ in batch:
@@ -348,8 +399,7 @@ class _Store:
         (version,) = db.execute("PRAGMA data_version").fetchone()
         if version != self._seen_data_version:
             now = self._clock()
-            unlisted_today = database.unlisted_tenants(db, str(day_of(now)))
-            self.backlog.note_file_contents(now, unlisted_today, database.latest_requests(db))
+            self.backlog.note_unlisted(now, database.unlisted_tenants(db, str(day_of(now))))
             self._seen_data_version = version
 
     def _drop_old_rows(self, db: sqlite3.Connection) -> None:
@@ -364,6 +414,9 @@ class _Store:
         with db:
             database.merge_unlisted_totals(db, self._caps.unlisted_totals)
             self._drop_old_rows(db)
+            # However long there was no Router, gateways get time to send their records again.
+            if self._clock() - self._started > RECEIPT_SECONDS:
+                database.drop_expired_receipts(db, self._clock())
         db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         more_to_drop = db.total_changes - changes_before >= BATCH_ROWS
         if not more_to_drop:
@@ -378,6 +431,9 @@ class _Store:
         except CorruptLedger as error:
             with database.as_ledger_errors(self.path):
                 self._set_aside(error)
+            raise
+        except StaleConnection:
+            self.close()
             raise
 
     def _connection(self) -> sqlite3.Connection:

@@ -37,9 +37,10 @@ class VirtualCall:
         self._reached: Lengths = previous._reached if previous else (0, 0)
         self._reached_before = sum(self._reached)
         self._sequences = []
+        budgeted = (dispatch.max_output_tokens or 0) // request.sequences
         for prompt, output in map(request.sequence_lengths, range(request.sequences)):
             room = engine.context_length - prompt
-            output = max(1, min(output, request.max_tokens or room, room))
+            output = max(1, min(output, request.max_tokens or room, budgeted or room, room))
             self._sequences.append(
                 self._sequence(engine, prompt + self.earlier_output, output - self.earlier_output)
             )

@@ -252,11 +252,10 @@ class TestRates:
         assert used(rig, "tokensPerDay") == 60
         assert [answer(rig, 1, 1) for _ in range(2)] == [Outcome.COMPLETED, Outcome.RATE_LIMITED]
 
-    def test_an_recovered_request_has_its_place_and_its_budget_but_has_paid_its_rates(self):
+    def test_a_recovered_request_has_its_place_but_has_paid_its_rates(self):
         rig = limited(concurrency=1, requestsPerMinute=1, tokensPerDay=100)
         arrival = Arrival(100, MODEL, "t", input_tokens=10, max_output_tokens=20)
         rig.core.handle(RecoveredRequest(arrival, answer=endpoint("a")), rig.now)
-        assert used(rig, "tokensPerDay") == 30
         request = rig.send(max_output_tokens=1)
         assert request not in rig.running
         rig.finish(100)
@@ -274,11 +273,6 @@ class TestBudgets:
         assert rig.retry_after[refused] == hours * 3600
         rig.wait(hours * 3600)
         assert answer(rig, 60, 40) is Outcome.COMPLETED
-
-    def test_while_open_requests_may_give_some_back_a_retry_is_invited(self):
-        rig = limited(tokensPerDay=100)
-        _, second = rig.send_many(2, input_tokens=10, max_output_tokens=80)
-        assert rig.rejected == {second: Outcome.RATE_LIMITED}
 
     def test_what_is_queued_is_rejected_once_others_have_overspent(self):
         rig = limited(slots=1, tokensPerDay=1000)

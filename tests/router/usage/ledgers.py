@@ -42,6 +42,10 @@ def on_disk(path, *by):
     return totals if by else totals.get((), Totals())
 
 
+def spent_since(ledger, day):
+    return sum_by(ledger.daily_totals(Selection(since=day)), ("tenant", "objective", "model"))
+
+
 def select(path, query):
     with reading(path) as db, contextlib.closing(db.execute(query)) as found:
         return found.fetchall()

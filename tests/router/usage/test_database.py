@@ -7,7 +7,7 @@ from datetime import date
 from router.usage import database
 from router.usage.billing import Totals, UsageRow
 from router.usage.database import reading
-from tests.router.usage.ledgers import on_disk, row, write
+from tests.router.usage.ledgers import on_disk, row, spent_since, write
 from tests.stored import STORED
 
 
@@ -23,7 +23,7 @@ def test_a_file_of_version_1_is_read_and_added_to(open_ledger, path):
             )
         ]
     ledger = open_ledger()
-    assert ledger.spent_since(date(2024, 3, 1)) == {
+    assert spent_since(ledger, date(2024, 3, 1)) == {
         ("search", "batch", "chat"): Totals(10, 4, 3, 2, 1, 5, 900, 256, 80, 17)
     }
     write(ledger, [row()])

@@ -10,7 +10,16 @@ from router.usage import database
 from router.usage.billing import OTHERS, Selection, Totals, UsageRow, sum_by
 from router.usage.database import day_of, reading
 from router.usage.ledger import LedgerCaps
-from tests.router.usage.ledgers import DAY, KEEP_EVERY_ROW, kept_rows, on_disk, row, select, write
+from tests.router.usage.ledgers import (
+    DAY,
+    KEEP_EVERY_ROW,
+    kept_rows,
+    on_disk,
+    row,
+    select,
+    spent_since,
+    write,
+)
 
 
 def test_a_row_comes_back_as_it_went_in(open_ledger, path):
@@ -42,14 +51,14 @@ def test_a_new_ledger_knows_what_was_spent_since_a_day(open_ledger):
     write(open_ledger(), rows)
     later = open_ledger()
     today = day_of(midnight)
-    spent = later.spent_since(today)
+    spent = spent_since(later, today)
     assert {
         key: (t.input_tokens, t.cached_tokens, t.output_tokens) for key, t in spent.items()
     } == {
         ("search", "", "chat"): (20, 4, 6),
         ("search", "batch", "big"): (10, 0, 3),
     }
-    assert later.spent_since(today - timedelta(1))["search", "", "chat"].input_tokens == 30
+    assert spent_since(later, today - timedelta(1))["search", "", "chat"].input_tokens == 30
 
 
 def test_a_query_has_the_request_that_has_just_ended(open_ledger):

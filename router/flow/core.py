@@ -81,7 +81,7 @@ class FlowCore:
         """The time at which the core next needs a `TimerDue`."""
         expiry = self._expiries.first_key() if self._expiries else math.inf
         recheck = self._rechecks.first_key() if self._rechecks else math.inf
-        return min(expiry, recheck, self._rate_throttle.due)
+        return min(expiry, recheck, self._rate_throttle.due if self._load_known else math.inf)
 
     def take_traffic(self, name: str, now: float) -> Traffic:
         """Return a model's traffic since the last call, for the autoscaler."""
@@ -468,11 +468,13 @@ class FlowCore:
                 self._earliest_timer = due
 
     def _throttles_changed(self, now: float) -> bool:
-        return self._rate_throttle.due <= now or bool(
+        return (self._rate_throttle.due <= now and self._load_known) or bool(
             self._concurrency_throttle.changed or self._changed_by_throttles
         )
 
     def _release_rate_throttled(self, now: float) -> None:
+        if not self._load_known:
+            return  # nor is it known what is left of the rates
         for ticket, rejection in self._rate_throttle.ready(now):
             model = self._models[ticket.arrival.model]
             if rejection:

@@ -152,7 +152,7 @@ class Accounts:
                     )
         for charge, admitted_at in admitted:
             for rate, amount in charge.readmit(admitted_at):
-                uses[rate].append((charge.admitted_at, amount, True))
+                uses[rate].append((charge.admitted_at, amount, False))
         for rate, own in uses.items():
             rate.seed(own, now - history.seconds, now)
 
@@ -464,11 +464,15 @@ class Rate:
         allowance would leave it full. So where the uses begin, none is taken to have been left.
         """
         replay = Rate(self.limit)
-        uses = sorted([*uses, (complete_since, self.limit, True)])
+        start = (complete_since, 0.0, False)
+        uses = sorted([*uses, start])
         replay._at = uses[0][0]
-        for at, amount, had_to_fit in uses:
-            used = replay.used(min(at, now))
-            if had_to_fit:  # whatever the limit then was, it left room for this
+        for use in uses:
+            at, amount, had_to_fit = use
+            used = replay.used(at)
+            if use is start:
+                used = max(used, self.limit)
+            elif had_to_fit:  # whatever the limit then was, it left room for this
                 used = min(used, self.limit - self.share_of(amount))
             replay._used = used + amount
         self._used = max(self.used(now), replay.used(now))

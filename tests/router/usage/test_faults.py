@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -105,11 +106,29 @@ def test_an_outage_is_reported_once_and_loses_nothing(
         assert cause in ledger.status()["problem"]
         assert (metric(ledger, "failing"), metric(ledger, "unwritten")) == (1, 1000)
         assert (requests(ledger), on_disk(path).requests) == (1001, 1)
+        assert (ledger.recorded, ledger.stored) == (1001, 1)
     ledger.flush()
+    assert ledger.stored == 1001
     assert (ledger.problem, metric(ledger, "failing"), metric(ledger, "unwritten")) == (None, 0, 0)
     assert (kept_rows(path), on_disk(path).input_tokens) == (1001, 10_010)
     failed, recovered = caplog.messages
     assert cause in failed and "written again" in recovered
+
+
+def test_each_commit_waits_for_the_disk(open_ledger, connections):
+    write(open_ledger(), [row()])
+    assert connections[-1].execute("PRAGMA synchronous").fetchone() == (2,)  # FULL
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["full", "read-only", "read-only-file"])
+def test_a_real_folder_that_is_unwritable_from_the_start_loses_nothing(tmp_path, fault):
+    private_mounts = ["unshare", "--map-root-user", "--mount"]
+    probe = [*private_mounts, "mount", "-t", "tmpfs", "none", tmp_path]
+    if not shutil.which("unshare") or subprocess.run(probe, check=False).returncode:
+        pytest.skip("this system does not let a test mount a small file system of its own")
+    script = [sys.executable, "-m", "tests.router.usage.unwritable", tmp_path, fault]
+    subprocess.run([*private_mounts, *script], cwd=Path(__file__).parents[3], check=True)
 
 
 def test_a_long_outage_drops_rows_but_bills_them_all(open_ledger, path):
@@ -149,6 +168,7 @@ def test_a_folder_that_cannot_be_made_is_tried_again(open_ledger, path):
     path.parent.write_text("a file in its way")
     write(ledger := open_ledger(), [row()])
     assert "File exists" in ledger.problem
+    assert requests(ledger) == 1
     path.parent.unlink()
     ledger.flush()
     assert (ledger.problem, kept_rows(path)) == (None, 1)

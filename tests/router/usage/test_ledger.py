@@ -155,9 +155,9 @@ def test_the_daily_cap_on_unlisted_tenants_holds_across_a_restart(open_ledger):
 
 
 def test_a_record_that_is_offered_to_the_next_router_too_is_billed_once(open_ledger, path):
-    write(open_ledger(), [again := row(request_id="same")])
+    write(open_ledger(), [again := row(id=7, request_id="same")])
     (ledger := open_ledger()).flush()
-    write(ledger, [again, row(request_id="same", ended=again.ended + 0.001)])
+    write(ledger, [again, row(id=8, request_id="same", ended=again.ended)])
     assert on_disk(path).requests == kept_rows(path) == 2
 
 
@@ -167,13 +167,57 @@ def test_a_record_is_billed_once_even_if_both_routers_have_the_file_open(open_le
     ledgers = {"old": open_ledger(), "new": open_ledger()}
     for ledger in ledgers.values():
         write(ledger, [row()])
-    again = row(request_id="same")
+    again = row(id=7)
     for ledger in ledgers.pop(first), *ledgers.values():
         write(ledger, [again])
     assert on_disk(path).requests == kept_rows(path) == 3
 
 
 def test_a_record_is_billed_once_even_if_it_comes_before_the_file_is_open(open_ledger, path):
-    write(open_ledger(), [again := row(request_id="same")])
+    write(open_ledger(), [again := row(id=7)])
     write(open_ledger(), [again])
     assert on_disk(path).requests == kept_rows(path) == 1
+
+
+@pytest.mark.parametrize("retention", [{}, {"maxRows": 1}])
+def test_a_record_is_billed_once_however_often_and_however_late_it_comes(
+    open_ledger, path, retention
+):
+    rows = [row(id=2**62 + each) for each in range(database.BATCH_ROWS + 2)]
+    write(ledger := open_ledger(retention=retention), [*rows, rows[-1]])
+    write(ledger, rows[:1])
+    next_day = open_ledger(retention=retention, clock=lambda: time.time() + DAY)
+    next_day.flush()
+    write(next_day, rows[:1])
+    assert on_disk(path).requests == len(rows)
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+@pytest.mark.parametrize("order", ["estimate true", "true estimate", "estimate later true later"])
+def test_the_true_record_of_a_gateway_that_returns_replaces_the_estimate(
+    open_ledger, path, order, at_once
+):
+    guess = {"id": 7, "outcome": "cancelled", "estimated": True, "provisional": True}
+    rows = {
+        "estimate": row(ago=2, output_tokens=1, **guess),
+        "later": row(ago=1, output_tokens=2, **guess),
+        "true": row(id=7, output_tokens=50),
+    }
+    write(ledger := open_ledger(), [row(id=6)])
+    for name in order.split():
+        ledger.record(rows[name])
+        if not at_once:
+            ledger.flush()
+    ledger.flush()
+    assert on_disk(path) == Totals(requests=2, completed=2, input_tokens=20, output_tokens=53)
+    assert select(path, "SELECT output_tokens FROM requests") == [(3,), (50,)]
+
+
+def test_receipts_go_once_they_are_of_no_more_use(open_ledger, path):
+    times = [time.time()]
+    ledger = open_ledger(clock=lambda: times[-1], upkeep_interval=0)
+    write(ledger, [row(id=1), row(id=2, provisional=True), row(id=3, input_tokens=100_000)])
+    for seconds, kept in (600, [1, 2, 3]), (1000, [2, 3]), (7000, [2]), (2 * DAY, []):
+        times.append(times[0] + seconds)
+        assert sorted(ledger.extract(Selection(), with_recent=True).recent) == kept
+    assert kept_rows(path) == 3

@@ -465,7 +465,7 @@ class Rate:
         """
         replay = Rate(self.limit)
         start = (complete_since, 0.0, False)
-        uses = sorted([*uses, start])
+        uses = sorted([*uses, start], key=lambda use: (use[0], not use[2]))
         replay._at = uses[0][0]
         for use in uses:
             at, amount, had_to_fit = use

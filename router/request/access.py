@@ -1,13 +1,10 @@
 """What a known caller may ask for: which models, objectives, deadlines and media URLs."""
 
+import contextlib
 import math
 import random
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated
-
-from pydantic import AfterValidator
 
 from policies.fairness import RoundRobin, VirtualTokenCount
 from policies.settings import suggest
@@ -15,17 +12,13 @@ from router.config.routing import Objective, RouterConfig
 from router.errors import ApiError
 from router.request.body import Body
 from router.request.caller import Caller
+from router.request.media import MediaHost as MediaHost
+from router.request.media import check_media
 
-ANY_HOST = "*"
 NO_OBJECTIVE = Objective(name="none")
 
 # These never compare the deadlines of different tenants. Any other fairness policy may.
 _BLIND_TO_DEADLINES = (VirtualTokenCount, RoundRobin)
-
-# vLLM reads a URL with urllib3, and then fetches it with aiohttp or requests. Parsers disagree on
-# odd URLs, so only a host written plainly is accepted: no user name, escape or backslash.
-_HOST = r"[a-z0-9_.-]+|\[[0-9a-f:]+\]"
-_URL = re.compile(rf"https?://({_HOST})(:[0-9]{{1,5}})?([/?#]|\Z)", re.ASCII | re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,8 +79,9 @@ class Rights:
             # Checked again, or a caller could hold uploads open to use after its key is revoked.
             message = "The keys changed while the body was being read."
             raise ApiError.unauthorised("invalid_api_key", message)
+        body.model = body.model or self._only_model(caller.tenant)
         self.check_model(caller.tenant, body.model)
-        check_media(body.media_urls, self._access.media_hosts)
+        check_media(body.media_hosts, self._access.media_hosts)
         if self._access.isolate_prefix_caches:
             body.salt_with(caller.tenant)
 
@@ -124,6 +118,15 @@ class Rights:
             _check_fallback(objectives, caller, listed, allowed)
         return choose_objective(objectives, asked, listed or ())
 
+    def sure_objective(self, caller: Caller) -> str | None:
+        """Return the objective that a caller's request will have whatever its model, if any."""
+        names = set()
+        for model in self._models:
+            with contextlib.suppress(ApiError):
+                objective = self.objective(model, caller)
+                names.add(None if objective is NO_OBJECTIVE else objective.name)
+        return names.pop() if len(names) == 1 else None
+
     def ttft(self, model: str, objective: Objective, caller: Caller) -> float | None:
         """Return a request's target for its first token.
 
@@ -137,6 +140,17 @@ class Rights:
             return caller.ttft
         target = choose_ttft(objective, None)
         return caller.ttft if caller.ttft > (target or objective.ttl or rules.ttl) else target
+
+    def _only_model(self, tenant: str) -> str:
+        """Return the name that a body without one means. As in vLLM, adapters do not compete."""
+        names = self.models(tenant)
+        choice = [name for name in names if name in self._models] or names
+        if len(choice) != 1:
+            message = (
+                f"The body needs `model`. Tenant {tenant!r} may use: {', '.join(names) or 'none'}."
+            )
+            raise ApiError.bad_request(message, param="model")
+        return choice[0]
 
     def _needs_key(self, caller: Caller) -> bool:
         """Return whether this caller had to give a key.
@@ -181,38 +195,3 @@ def _check_fallback(
 def _objective_rejection(what: str, caller: Caller, allowed: list[str]) -> ApiError:
     message = f"{what}. Tenant {caller.tenant!r} may use: {', '.join(allowed) or 'none'}."
     return ApiError.of(403, "objective_not_allowed", message)
-
-
-def check_media(urls: Iterable[str], allowed: Collection[str]) -> None:
-    """Raise if a prompt has a URL that would make an engine fetch from a host not `allowed`."""
-    for url in urls:
-        if url[:5].lower() == "data:":
-            continue
-        match = _URL.match(url)
-        if not match:
-            raise _media_rejection(
-                "A media URL should begin with data:, or with http(s):// and a host."
-            )
-        host = match[1].lower()
-        if host not in allowed and ANY_HOST not in allowed:
-            raise _media_rejection(
-                f"Media is not fetched from {host[:253]}, which is not in allowedMediaDomains. "
-                "Send it as a data: URL."
-            )
-
-
-def _media_rejection(message: str) -> ApiError:
-    return ApiError.of(403, "media_not_allowed", message)
-
-
-def _check_host(written: str) -> str:
-    host = written.strip().lower()
-    if host != ANY_HOST and not re.fullmatch(_HOST, host):
-        raise ValueError(
-            "should be one host in ASCII, such as images.example.com, with no scheme, port or "
-            'path; or "*" alone, for any host'
-        )
-    return host
-
-
-MediaHost = Annotated[str, AfterValidator(_check_host)]  # an entry of `allowedMediaDomains`

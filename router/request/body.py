@@ -4,28 +4,29 @@ A body is checked and sized once. The router reads only the fields that it needs
 others to the engine byte for byte, for the engine to check.
 """
 
-import codecs
 import enum
 import hashlib
+import json
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, cast
 
 import msgspec
 from msgspec import Meta, Raw, Struct
+from xxhash import xxh3_64_intdigest
 
 from router.config.bounds import DEFAULT_BOUNDS, Bounds
 from router.errors import ApiError
+from router.request.media import MEDIA_FIELDS, find_media_hosts
 from router.request.prompt import (
     CHARACTERS_PER_TOKEN,
-    PROMPT_FIELDS,
     TOKENS_PER_MEDIA_PART,
     Content,
     Part,
     Prompt,
     Prompts,
-    find_media_urls,
+    estimate_tokens,
     is_given,
-    may_have_urls,
 )
 
 
@@ -33,24 +34,34 @@ class Route(enum.StrEnum):
     """A path whose POST requests are passed to an engine."""
 
     CHAT = "/v1/chat/completions"
+    CHAT_BATCH = "/v1/chat/completions/batch"
     COMPLETIONS = "/v1/completions"
     RESPONSES = "/v1/responses"
     MESSAGES = "/v1/messages"
+    TRANSCRIPTIONS = "/v1/audio/transcriptions"
+    TRANSLATIONS = "/v1/audio/translations"
     EMBEDDINGS = "/v1/embeddings"
+    COHERE_EMBED = "/v2/embed"
+    POOLING = "/pooling"
+    CLASSIFY = "/classify"
     SCORE = "/score"
     SCORE_V1 = "/v1/score"
     RERANK = "/rerank"
     RERANK_V1 = "/v1/rerank"
     RERANK_V2 = "/v2/rerank"
+    GENERATIVE_SCORING = "/generative_scoring"
+    DECISIONS = "/v1/systemone"
+    INVOCATIONS = "/invocations"  # SageMaker's, on which the body decides what is meant
     TOKENIZE = "/tokenize"
     DETOKENIZE = "/detokenize"
     COUNT_TOKENS = "/v1/messages/count_tokens"
 
 
-CHUNKED_ROUTES = frozenset(
-    {Route.CHAT, Route.COMPLETIONS}
-)  # their streams are chunks, then `[DONE]`
-GENERATING_ROUTES = CHUNKED_ROUTES | {Route.RESPONSES, Route.MESSAGES}
+AUDIO_ROUTES = frozenset({Route.TRANSCRIPTIONS, Route.TRANSLATIONS})  # their bodies are forms
+# Their streams are chunks, and then `[DONE]`.
+CHUNKED_ROUTES = AUDIO_ROUTES | {Route.CHAT, Route.COMPLETIONS}
+GENERATING_ROUTES = CHUNKED_ROUTES | {Route.CHAT_BATCH, Route.RESPONSES, Route.MESSAGES}
+POOLING_ROUTES = frozenset({Route.EMBEDDINGS, Route.POOLING, Route.CLASSIFY})
 SCORING_ROUTES = frozenset(
     {Route.SCORE, Route.SCORE_V1, Route.RERANK, Route.RERANK_V1, Route.RERANK_V2}
 )
@@ -68,6 +79,9 @@ STEERING_FIELDS = frozenset(
     """.split()  # noqa: SIM905
 )
 MAX_MODEL_LENGTH = 1024  # with the model named in a header, every event repeats what the body said
+# These keep down what the event loop does with a body after it has been parsed.
+MAX_FIELDS = 1024  # at the top level, and in `stream_options`
+MAX_ID_LENGTH = 4096  # of `cache_salt` and `previous_response_id`
 JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)  # what bad JSON can raise
 
 Fields = dict[str, Raw]  # a JSON object whose values are left unparsed
@@ -75,33 +89,46 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
 read_fields = msgspec.json.Decoder(Fields).decode
 
+_SPLITTABLE_ROUTES = (Route.CHAT, Route.COMPLETIONS, Route.RESPONSES, Route.MESSAGES)
+# An escape for half of a UTF-16 pair, with no other half beside it.
+_LONE_SURROGATE = re.compile(
+    rb"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|[c-fC-F](?<!\\u[dD][89abAB]..\\u[dD].)..)"
+)
 _TRUE = Raw(b"true")
+_LAX_TRUE = (_TRUE, Raw(b"1"), Raw(b'"true"'), Raw(b'"True"'))
 _USAGE_IN_EVERY_EVENT = {"include_usage": _TRUE, "continuous_usage_stats": _TRUE}
 
 
 class Body:
     """A request's checked body: what the router needs to know of it, and its fields as they came.
 
-    The fields are views into the bytes that came, so a queued request holds its body only once.
-    Raises ApiError if the body is invalid or over a bound.
+    Making one takes time for each value in it, so `BodyParser` makes most in another process. What
+    it then holds has few items, however many the body has. Raises ApiError if the body is invalid
+    or over a bound.
     """
 
+    content_type = "application/json"
+
     def __init__(self, route: Route, data: bytes, bounds: Bounds = DEFAULT_BOUNDS) -> None:
-        bounds.check_body_json(data)
-        self.bounds = bounds
-        self._data = data = data.removeprefix(codecs.BOM_UTF8)
         try:
-            if not data.isascii():
-                data.decode()  # the JSON decoders do not check the encoding of what they skip
-            self.fields = _drop_unsafe_fields(read_fields(data))
+            data = _as_utf8(data)
+            bounds.check_body_json(data)
+            self.fields = _drop_unsafe_fields(read_fields(_mend_half_characters(data)))
+            if route is Route.INVOCATIONS:
+                route = _invoked_route(self.fields)
             known = _read_known_fields(route, self.fields)
             self.prompt = _measure_prompt(route, known, self.fields)
+            in_lists = route in (Route.COHERE_EMBED, Route.DECISIONS)
+            self.media_hosts = find_media_hosts(data, self.fields, in_lists)
         except JSON_ERRORS as error:
-            raise _invalid_body(error) from None
+            raise invalid_body(error) from None
+        self.bounds = bounds
         self.route = route
         self.size = len(data)
-        self.model = known.model
+        self._hash = xxh3_64_intdigest(data) >> 1
+        self.model = known.model or ""  # `Rights.authorise` fills an empty one in
         self.previous_response = known.previous_response_id
+        self.binary_answer = known.encoding_format in ("bytes", "bytes_only")  # it is not JSON
         self.sequences = self.prompt.count * (known.n or 1)
         if self.sequences > bounds.max_sequences:
             raise bounds.error_for("maxSequences")
@@ -111,7 +138,7 @@ class Body:
         limit = known.max_completion_tokens or known.max_output_tokens or known.max_tokens
         self.max_output_tokens = limit if route in GENERATING_ROUTES else 0  # None if not given
         self.streamed = bool(known.stream)
-        self._stream_options = known.stream_options or {}
+        self.stream_options = {k: v.copy() for k, v in (known.stream_options or {}).items()}
         self._callers_salt = known.cache_salt
 
     @property
@@ -121,23 +148,15 @@ class Body:
         A prefill's reply has room for the KV parameters of only one sequence, and a stored
         conversation is on only one engine.
         """
-        generates = self.route in GENERATING_ROUTES
-        return generates and self.sequences == 1 and not self.previous_response
-
-    @property
-    def media_urls(self) -> tuple[str, ...]:
-        """Every URL that the engine would fetch for this request."""
-        try:
-            return find_media_urls(self.fields) if may_have_urls(self._data) else ()
-        except JSON_ERRORS as error:
-            raise _invalid_body(error) from None
+        splits = self.route in _SPLITTABLE_ROUTES
+        return splits and self.sequences == 1 and not self.previous_response
 
     def has_stream_option(self, name: str) -> bool:
-        return self._stream_options.get(name) == _TRUE
+        return self.stream_options.get(name) in _LAX_TRUE
 
     def fingerprint(self) -> int:
         """Return a hash of the body, which is the same when a client sends the request again."""
-        return hash(msgspec.json.encode(self.fields))
+        return self._hash
 
     def salt_with(self, text: str) -> None:
         """Mix `text` into the request's `cache_salt`.
@@ -157,11 +176,12 @@ class Body:
         """Return the body to send to an engine that serves the model under the name `model`.
 
         A stream is asked for its usage in every event, so that it can be billed wherever it ends.
+        An extra field replaces the caller's, and one that is None removes it.
         """
-        fields = {**self.fields, "model": model, **extra}
+        fields: dict[str, Any] = {**self.fields, "model": model}
         if self.streamed and self.route in CHUNKED_ROUTES:
-            fields["stream_options"] = self._stream_options | _USAGE_IN_EVERY_EVENT
-        return msgspec.json.encode(fields)
+            fields["stream_options"] = self.stream_options | _USAGE_IN_EVERY_EVENT
+        return msgspec.json.encode({k: v for k, v in (fields | extra).items() if v is not None})
 
     def for_prefill(self, model: str) -> bytes:
         """Return the body for a prefill engine: one token, unstreamed, with the KV cache kept."""
@@ -179,29 +199,60 @@ class Body:
 
         Otherwise a failure's traceback would keep them until the cycle collector came round.
         """
-        self._data = b""
         self.fields = {}
-        self._stream_options = {}
+        self.stream_options = {}
 
 
-def _invalid_body(error: Exception) -> ApiError:
-    return ApiError.bad_request(f"The body is not a valid request: {error}")
+def invalid_body(problem: object) -> ApiError:
+    return ApiError.bad_request(f"The body is not a valid request: {problem}")
+
+
+def _as_utf8(data: bytes) -> bytes:
+    """Return JSON as checked UTF-8 with no BOM. The decoders do not check what they skip."""
+    encoding = json.detect_encoding(data)
+    if encoding != "utf-8":
+        return data.decode(encoding).encode()
+    if not data.isascii():
+        data.decode()
+    return data
+
+
+def _mend_half_characters(data: bytes) -> bytes:
+    """Put U+FFFD in place of each half of an emoji, as is left when JavaScript cuts a text."""
+    if b"\\" not in data or not (b"\\ud" in data or b"\\uD" in data):
+        return data
+    # With each escaped backslash written as a number, every backslash left begins an escape.
+    mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", data.replace(b"\\\\", b"\\u005c"))
+    return mended if count else data
+
+
+def _invoked_route(fields: Fields) -> Route:
+    """Return the route that a body sent to `/invocations` is for, if it asks for text."""
+    if "messages" in fields:
+        return Route.CHAT
+    return Route.COMPLETIONS if fields.keys() & {"prompt", "prompt_embeds"} else Route.INVOCATIONS
+
+
+_Id = Annotated[str, Meta(max_length=MAX_ID_LENGTH)]
+_Input = str | list[str | int | list[int | Part] | Part]
 
 
 class _KnownFields(Struct):
     """Every field that the router reads, on any route."""
 
-    model: Annotated[str, Meta(max_length=MAX_MODEL_LENGTH)]
-    cache_salt: str | None = None
-    messages: Annotated[list[Part], Meta(min_length=1)] | None = None
+    model: Annotated[str, Meta(max_length=MAX_MODEL_LENGTH)] | None = None
+    cache_salt: _Id | None = None
+    messages: Annotated[list[Part | list[Part]], Meta(min_length=1)] | None = None
     system: Content = None
     instructions: str | None = None
     tools: Raw = Raw()
     prompt: Prompts | None = None
     prompt_embeds: Raw = Raw()
-    input: str | list[str | int | list[int] | Part] | None = None
+    input: _Input | None = None
+    data: Raw = Raw()  # for one of vLLM's input plugins
+    encoding_format: Any = None
     previous_input_messages: list[Part] | None = None
-    previous_response_id: str | None = None
+    previous_response_id: _Id | None = None
     # The two sides of a score go by several names.
     query: Content = None
     queries: Content = None
@@ -219,7 +270,7 @@ class _KnownFields(Struct):
     temperature: Any = None
     return_token_ids: Any = None
     stream: bool | None = None
-    stream_options: Fields | None = None
+    stream_options: Annotated[Fields, Meta(max_length=MAX_FIELDS)] | None = None
 
 
 def _with_common_fields(names: str) -> frozenset[str]:
@@ -232,44 +283,59 @@ _SCORE_SIDES = "query queries documents items text_1 text_2 data_1 data_2"
 # A field that vLLM ignores on a route is not read there, so it cannot make a request look smaller.
 _FIELDS_READ = {
     Route.CHAT: _with_common_fields(f"messages tools max_completion_tokens {_SAMPLING}"),
+    Route.CHAT_BATCH: _with_common_fields("messages n max_tokens max_completion_tokens"),
     Route.COMPLETIONS: _with_common_fields(f"prompt prompt_embeds {_SAMPLING}"),
     Route.RESPONSES: _with_common_fields(
         "input previous_input_messages instructions tools max_output_tokens previous_response_id"
         " stream"
     ),
     Route.MESSAGES: _with_common_fields("messages system tools max_tokens stream"),
-    Route.EMBEDDINGS: _with_common_fields("input messages"),
+    **dict.fromkeys(AUDIO_ROUTES, _with_common_fields("n max_completion_tokens stream")),
+    **dict.fromkeys(POOLING_ROUTES, _with_common_fields("input messages data encoding_format")),
+    Route.INVOCATIONS: _with_common_fields(f"input data encoding_format {_SCORE_SIDES}"),
     **dict.fromkeys(SCORING_ROUTES, _with_common_fields(_SCORE_SIDES)),
-    **dict.fromkeys(TOKENIZER_ROUTES, _with_common_fields("")),
 }
+_ALWAYS_READ = _with_common_fields("")
 
 # Other fields that a template may write into each prompt. Only their length is read.
 _TEMPLATE_FIELDS: dict[Route, tuple[str, ...]] = {
     Route.CHAT: ("documents", "chat_template", "chat_template_kwargs"),
+    Route.CHAT_BATCH: ("chat_template", "chat_template_kwargs"),
     Route.COMPLETIONS: ("suffix",),
     Route.RESPONSES: ("chat_template_kwargs",),
     Route.MESSAGES: ("chat_template_kwargs",),
-    Route.EMBEDDINGS: ("chat_template", "chat_template_kwargs"),
+    Route.DECISIONS: ("state", "instructions", "chat_template_kwargs"),
+    Route.INVOCATIONS: ("instruction", "chat_template", "chat_template_kwargs"),
+    **dict.fromkeys(POOLING_ROUTES, ("chat_template", "chat_template_kwargs")),
     **dict.fromkeys(SCORING_ROUTES, ("instruction", "chat_template_kwargs")),
-    **dict.fromkeys(TOKENIZER_ROUTES, ()),
 }
 
 # The field that the error names when a body has no prompt.
 _REQUIRED_FIELD = {
     Route.CHAT: "messages",
+    Route.CHAT_BATCH: "messages",
     Route.MESSAGES: "messages",
     Route.COMPLETIONS: "prompt",
     Route.RESPONSES: "input",
-    Route.EMBEDDINGS: "input",
+    Route.INVOCATIONS: "messages",
+    Route.COHERE_EMBED: "texts",
+    Route.GENERATIVE_SCORING: "items",
+    Route.DECISIONS: "questions",
+    **dict.fromkeys(POOLING_ROUTES, "input"),
     **dict.fromkeys(SCORING_ROUTES, "documents"),
 }
 
 _XARGS = "vllm_xargs"  # vLLM merges this object with some of the steering fields
 _CHECKED_FIELDS = STEERING_FIELDS.union(
-    PROMPT_FIELDS, _KnownFields.__struct_fields__, [_XARGS], *_TEMPLATE_FIELDS.values()
+    MEDIA_FIELDS,
+    ["texts", "questions"],
+    _KnownFields.__struct_fields__,
+    [_XARGS],
+    *_TEMPLATE_FIELDS.values(),
 )
 
-_decode_known_fields = msgspec.json.Decoder(_KnownFields).decode
+# Like vLLM, it takes "16" and 16.0 for 16, and "true" and 1 for true.
+_decode_known_fields = msgspec.json.Decoder(_KnownFields, strict=False).decode
 _decode_xargs = msgspec.json.Decoder(Fields | None).decode
 
 
@@ -279,6 +345,8 @@ def _drop_unsafe_fields(fields: Fields) -> Fields:
     Some servers match names in any case, and would read such a field in place of the one that was
     checked. Of a name that is given twice, the decoder has already kept only the last.
     """
+    if len(fields) > MAX_FIELDS:
+        raise invalid_body(f"it has over {MAX_FIELDS:,} fields")
     for name in list(fields):
         folded = name.casefold()
         if folded in STEERING_FIELDS or (folded != name and folded in _CHECKED_FIELDS):
@@ -290,25 +358,29 @@ def _drop_unsafe_fields(fields: Fields) -> Fields:
 
 
 def _read_known_fields(route: Route, fields: Fields) -> _KnownFields:
-    wanted = {name: fields[name] for name in _FIELDS_READ[route] & {*fields}}
+    wanted = {name: fields[name] for name in _FIELDS_READ.get(route, _ALWAYS_READ) & {*fields}}
     return _decode_known_fields(msgspec.json.encode(wanted))
 
 
 def _measure_prompt(route: Route, known: _KnownFields, fields: Fields) -> Prompt:
     """Measure the request's prompt, with whatever a template may add to it."""
-    prompt = _measure_main_prompt(route, known)
-    characters = sum([len(fields[name]) for name in _TEMPLATE_FIELDS[route] if name in fields])
+    prompt = _measure_main_prompt(route, known, fields)
+    if not prompt:
+        required = _REQUIRED_FIELD[route]
+        raise ApiError.bad_request(f"The body needs `{required}`.", param=required)
+    added = _TEMPLATE_FIELDS.get(route, ())
+    characters = sum([len(fields[name]) for name in added if name in fields])
     if characters:
         prompt = prompt.longer_by(characters // CHARACTERS_PER_TOKEN * prompt.count)
     return prompt
 
 
-def _measure_main_prompt(route: Route, known: _KnownFields) -> Prompt:
+def _measure_main_prompt(route: Route, known: _KnownFields, fields: Fields) -> Prompt | None:
     messages = _input_as_messages(known) if route is Route.RESPONSES else known.messages
     if messages:
         system = known.system or known.instructions
         opening = [Part(Raw(b'"system"'), content=system)] if system else []
-        return Prompt.of_chat(opening + messages, known.tools)
+        return _measure_chats([*opening, *messages], known.tools)
     if is_given(known.prompt_embeds):
         return Prompt.of_texts(known.prompt or "").longer_by(TOKENS_PER_MEDIA_PART, has_media=True)
     if known.prompt is not None:
@@ -318,10 +390,32 @@ def _measure_main_prompt(route: Route, known: _KnownFields) -> Prompt:
     if documents := known.data_2 or known.documents or known.items or known.text_2:
         queries = known.data_1 or known.query or known.queries or known.text_1
         return Prompt.of_pairs(queries, documents)
-    if route in TOKENIZER_ROUTES:
+    if is_given(known.data):
+        return Prompt(TOKENS_PER_MEDIA_PART, has_media=True)
+    if route in TOKENIZER_ROUTES or route in AUDIO_ROUTES:
         return Prompt(0)
-    required = _REQUIRED_FIELD[route]
-    raise ApiError.bad_request(f"The body needs `{required}`.", param=required)
+    return _measure_rare_prompt(route, fields)
+
+
+def _measure_rare_prompt(route: Route, fields: Fields) -> Prompt | None:
+    """Measure the prompt of a route whose fields are like no other route's."""
+
+    def read(name: str, kind: Any) -> Any:
+        return msgspec.json.decode(fields.get(name, b"null"), type=kind | None) or ()
+
+    if route is Route.GENERATIVE_SCORING and (items := read("items", Prompts)):
+        prompt = Prompt.of_texts(items)
+        return prompt.longer_by(estimate_tokens(read("query", Prompts) or "") * prompt.count)
+    if route is Route.DECISIONS and (questions := read("questions", Fields)):
+        media = sum([len(read(name, list[Raw])) for name in ("images", "audio", "videos")])
+        text = len(fields["questions"]) // CHARACTERS_PER_TOKEN
+        count = len(questions)
+        return Prompt(text + media * TOKENS_PER_MEDIA_PART * count, count, has_media=bool(media))
+    if route is Route.COHERE_EMBED:
+        pictures = [Part(image_url=image) for image in read("images", list[Raw])]
+        inputs = [*read("texts", list[str]), *pictures, *read("inputs", list[Part])]
+        return Prompt.of_pairs(None, inputs) if inputs else None
+    return None
 
 
 def _input_as_messages(known: _KnownFields) -> list[Part]:
@@ -332,8 +426,18 @@ def _input_as_messages(known: _KnownFields) -> list[Part]:
     return [*earlier, *(item for item in known.input or () if isinstance(item, Part))]
 
 
-def _measure_input(given: str | list[str | int | list[int] | Part]) -> Prompt:
-    """Measure an `input` of texts or token ids, or of a conversation, which vLLM embeds too."""
-    if isinstance(given, list) and Part in map(type, given):
-        return Prompt.of_chat([item for item in given if isinstance(item, Part)], Raw())
+def _measure_input(given: _Input) -> Prompt:
+    """Measure an `input` of texts or token ids, or of conversations, which vLLM embeds too."""
+    if isinstance(given, list) and given:
+        first = given[0][0] if isinstance(given[0], list) and given[0] else given[0]
+        if isinstance(first, Part):
+            return _measure_chats(given, Raw())
     return Prompt.of_texts(cast(Prompts, given))
+
+
+def _measure_chats(items: Sequence[object], tools: Raw) -> Prompt:
+    """Measure a list of messages, or a batch, which is a list of such lists."""
+    chats = [item for item in items if isinstance(item, list)] or [items]
+    return Prompt.of_batch(
+        [Prompt.of_chat([m for m in chat if isinstance(m, Part)], tools) for chat in chats]
+    )

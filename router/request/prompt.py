@@ -1,10 +1,10 @@
-"""What the router reads from a prompt: its size, its prefix hashes and its media URLs.
+"""What the router reads from a prompt: its size and its prefix hashes.
 
 The router has no tokeniser, so a size is an estimate and a hash is of a block of characters.
 """
 
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Self
@@ -16,20 +16,10 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 CHARACTERS_PER_TOKEN = 4
 TOKENS_PER_MESSAGE = 4  # for the chat template's markers
 TOKENS_PER_MEDIA_PART = 512  # fixed, since the bytes of a picture say nothing of its tokens
+AUDIO_TOKENS_PER_SECOND = 50  # as Whisper's encoder has
 
 BLOCK_TOKENS = 64  # each prefix hash covers this many more tokens than the one before
 MAX_BLOCKS = 1024  # prompts that agree for this long belong on one replica anyway
-
-# The fields of a body that can hold content parts, on any route.
-PROMPT_FIELDS = frozenset(
-    """
-    messages system input previous_input_messages
-    query queries documents items text_1 text_2 data_1 data_2
-    """.split()  # noqa: SIM905
-)
-# vLLM takes these with or without a `type`, as a string or as an object with a `url`.
-_URL_FIELDS = frozenset({"image_url", "audio_url", "video_url", "source"})
-_NESTING_FIELDS = frozenset({"content", "output"})
 
 _HASH_TYPECODE = "I"  # 4 bytes a hash while a request waits; a collision costs only a wrong guess
 _MEDIA_CHARACTERS = TOKENS_PER_MEDIA_PART * CHARACTERS_PER_TOKEN
@@ -107,6 +97,13 @@ class Prompt:
             return cls(estimate_tokens(prompts), 1, _hash_blocks(prompts))
         tokens = sum(1 if isinstance(each, int) else estimate_tokens(each) for each in prompts)
         return cls(tokens, len(prompts), _hash_blocks(prompts[0]))
+
+    @classmethod
+    def of_batch(cls, prompts: Sequence[Self]) -> Self:
+        """Add up the prompts of one request, of which there is at least one."""
+        tokens = sum([each.tokens for each in prompts])
+        count = sum([each.count for each in prompts])
+        return cls(tokens, count, prompts[0].blocks, any(each.has_media for each in prompts))
 
     @classmethod
     def of_pairs(cls, queries: Content, documents: Content) -> Self:
@@ -198,40 +195,3 @@ def _as_list(content: Content) -> Sequence[Part | str]:
     if content is None:
         return ()
     return content if isinstance(content, list) else (content,)
-
-
-def may_have_urls(data: bytes) -> bool:
-    """Return False if a body cannot hold a media URL, which is far quicker than parsing it.
-
-    Each URL is under a key that ends in `url`, whose letters JSON may also write as escapes.
-    """
-    return b'url"' in data or (b"\\" in data and (b"\\u007" in data or b"\\u006" in data))
-
-
-def find_media_urls(fields: Mapping[str, Raw]) -> tuple[str, ...]:
-    """Return the URLs that an engine would fetch for a body with these fields.
-
-    Only `data:` URLs are left out, so that one with an odd scheme is not let through unseen.
-    """
-    prompts = [msgspec.json.decode(raw) for name, raw in fields.items() if name in PROMPT_FIELDS]
-    return tuple(url for url in _urls_in(prompts) if url and url[:5].lower() != "data:")
-
-
-def _urls_in(node: object) -> Iterator[str]:
-    if isinstance(node, list):
-        for each in node:
-            yield from _urls_in(each)
-    elif isinstance(node, dict):
-        for name, value in node.items():
-            if name in _NESTING_FIELDS:
-                yield from _urls_in(value)
-            elif name in _URL_FIELDS:
-                url = _url_of_field(name, value)
-                if isinstance(url, str):
-                    yield url
-
-
-def _url_of_field(name: str, value: object) -> object:
-    if isinstance(value, dict):
-        return value.get("url")
-    return None if name == "source" else value

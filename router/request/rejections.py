@@ -32,6 +32,12 @@ _BAND_FIELDS = {
 Setting = tuple[str, int | str | list[str]]  # its path in the config, and its value
 
 
+class LimitReached(ApiError):
+    """A refusal by one of a tenant's limits, of a request whose body has not been parsed."""
+
+    objective: str | None = None
+
+
 def of_admitted(error: ApiError, record: RequestRecord, config: RouterConfig) -> Rejection:
     """Describe the error of a request that reached a queue.
 
@@ -49,6 +55,8 @@ def of_admitted(error: ApiError, record: RequestRecord, config: RouterConfig) ->
 def of_early_rejection(error: ApiError, tenant: str | None, config: RouterConfig) -> Rejection:
     """Describe the error of a request that was rejected before it reached a queue."""
     setting = _access_setting(error.reason, tenant or "", config) or (None, None)
+    if isinstance(error, LimitReached) and error.rule:
+        setting = _limit_path(error.rule, tenant, error.objective), _rule_value(error.rule)
     return Rejection(error.status, error.reason, error.message[:MAX_MESSAGE_LENGTH], *setting)
 
 
@@ -77,7 +85,6 @@ def _rule_path(rule: Rule, record: RequestRecord, config: RouterConfig) -> str:
     model = config.models[record.model]
     key = rule.key
     objective = f"objectives[name={record.objective}]"
-    limits = f"tenants[name={record.tenant}].limits"
 
     def located(path: str, overridden: bool) -> str:
         """Put a path under the model's entry, if the model overrides the shared setting."""
@@ -86,10 +93,8 @@ def _rule_path(rule: Rule, record: RequestRecord, config: RouterConfig) -> str:
     match rule.scope:
         case "caller":
             return f"header {TTL_HEADER}"
-        case "tenant":
-            return f"{limits}.{key}"
-        case "tenant-objective":
-            return f"{limits}.{objective}.{key}"
+        case "tenant" | "tenant-objective":
+            return _limit_path(rule, record.tenant, record.objective)
         case "objective":
             return located(f"{objective}.{key}", (record.objective or "") in model.own_objectives)
         case "band":
@@ -98,6 +103,11 @@ def _rule_path(rule: Rule, record: RequestRecord, config: RouterConfig) -> str:
                 path = f"flowControl.priorityBands[priority={band.priority}].{key}"
                 return located(path, "priorityBands" in model.own_keys)
     return located(f"flowControl.{key}", key in model.own_keys)
+
+
+def _limit_path(rule: Rule, tenant: str | None, objective: str | None) -> str:
+    within = f"objectives[name={objective}]." if rule.scope == "tenant-objective" else ""
+    return f"tenants[name={tenant}].limits.{within}{rule.key}"
 
 
 def _rule_value(rule: Rule) -> int | str:

@@ -107,10 +107,16 @@ def _add_load_and_health(replica: Json, engine: EngineClient, snapshots: Snapsho
     replica["tokens"] = load.tokens if load else 0
     if replica["state"] != "ready":
         return
-    if engine.health.ejected_for:
-        replica.update(state="ejected", message=engine.health.ejected_for)
-    elif not engine.health.reachable:
+    health = engine.health
+    if health.ejected_for:
+        complaint = f" ({health.complaint})" if health.complaint else ""
+        replica.update(state="ejected", message=health.ejected_for + complaint)
+    elif not health.reachable:
         replica.update(state="unreachable", message=engine.problem)
+    elif health.resting_until is not None:
+        replica.update(state="resting", message=health.complaint)
+    elif health.complaint:
+        replica["message"] = health.complaint
 
 
 # The engines' scheduler plugins.

@@ -5,6 +5,7 @@ import { byId, clock, el, fill } from "./text.js";
 const DECISIONS = 5;
 const TONES = {
   ready: "good", complete: "good",
+  resting: "bad",
   failed: "bad", ejected: "bad", unreachable: "bad", restarting: "bad", stopped: "bad",
 };
 const PLUGIN_LOOKS = { on: "muted", off: "muted", failed: "chip.bad" };

@@ -1,10 +1,11 @@
 import asyncio
+import io
 
 import openai
 import pytest
 
 from router.config.keys import KeyRecord, hash_of
-from router.request.body import Route
+from router.request.body import AUDIO_ROUTES, Route
 from serving.config.file import parse_args
 from tests.router.rig import ADMIN, HELLO, backend, model, until
 from tests.router.scripted import after, hang
@@ -115,7 +116,7 @@ async def test_every_route_that_is_not_known_to_be_open_needs_a_key(rig, engine)
 
 
 @pytest.mark.parametrize(
-    "path", ["/v1/load_lora_adapter", "/reset_prefix_cache", "/invocations", "/v1/completions/x"]
+    "path", ["/v1/load_lora_adapter", "/reset_prefix_cache", "/sleep", "/v1/completions/x"]
 )
 async def test_a_key_does_not_reach_an_engines_other_routes(rig, engine, path):
     reply = await rig.request("POST", path, json={"model": "chat"}, headers=key("search"))
@@ -246,9 +247,11 @@ async def test_a_tenant_sees_and_uses_only_its_listed_models(rig):
 
 async def test_the_lists_apply_on_every_route(rig):
     body = {"model": "code", "messages": HELLO, "prompt": "a", "input": "a", "query": "a"}
-    body |= {"documents": ["a"], "max_tokens": 1}
+    body |= {"documents": ["a"], "items": ["a"], "texts": ["a"], "questions": {"a": {}}}
     for route in Route:
-        reply = await rig.request("POST", route.value, json=body, headers=key("research"))
+        form = {"data": {"model": "code", "file": io.BytesIO(b"sound")}}
+        sent = form if route in AUDIO_ROUTES else {"json": body}
+        reply = await rig.request("POST", route.value, **sent, headers=key("research"))
         assert (route, reply.status) == (route, 403)
 
 

@@ -4,12 +4,14 @@ import pytest
 
 from router.errors import ApiError
 from router.request.body import STEERING_FIELDS, Body, Route
+from router.request.media import ODD_URL
 from router.request.prompt import TOKENS_PER_MEDIA_PART
 
 URL = "https://pictures.example/a.png"
 TEXT = "four" * 100
 USER = [{"role": "user", "content": TEXT}]
 ANY_ROUTE = {"messages": USER, "prompt": TEXT, "input": TEXT, "query": "", "documents": [TEXT]}
+OWN_FIELDS = {"items": [TEXT], "texts": [TEXT], "questions": {"a": {}}}  # of the rarer routes
 
 
 def body(route=Route.CHAT, **fields):
@@ -28,11 +30,17 @@ def saying(*parts):
 def test_no_spelling_of_a_steering_field_reaches_the_engine(route):
     spelt = {spell(name): 1 for name in STEERING_FIELDS for spell in (str, str.upper, str.title)}
     shadows = {"Model": "other", "MAX_TOKENS": 9, "Cache_Salt": "a", "Previous_Response_Id": "r"}
-    fields = ANY_ROUTE | spelt | shadows | {"vllm_xargs": spelt | {"mine": 1}, "VLLM_XARGS": spelt}
+    fields = (
+        ANY_ROUTE
+        | OWN_FIELDS
+        | spelt
+        | shadows
+        | {"vllm_xargs": spelt | {"mine": 1}, "VLLM_XARGS": spelt}
+    )
     written = json.dumps({"model": "other"} | fields)[:-1]
     subject = Body(route, f'{written}, "pri\\u006frity": -1, "model": "m"}}'.encode())
     assert subject.model == "m"
-    assert sent(subject) == ANY_ROUTE | {"model": "m", "vllm_xargs": {"mine": 1}}
+    assert sent(subject) == ANY_ROUTE | OWN_FIELDS | {"model": "m", "vllm_xargs": {"mine": 1}}
 
 
 @pytest.mark.parametrize(
@@ -71,6 +79,15 @@ def test_only_the_output_limit_that_the_engine_obeys_is_believed(route, limit):
         (Route.SCORE, {"text_1": [TEXT] * 2, "text_2": [TEXT] * 2}, 4),
         (Route.SCORE, {"queries": TEXT, "items": {"content": [{"text": TEXT}]}}, 2),
         (Route.TOKENIZE, {"prompt": TEXT}, 0),
+        (Route.CHAT_BATCH, {"messages": [USER, USER], "chat_template": TEXT}, 4),
+        (Route.EMBEDDINGS, {"messages": [USER, USER]}, 2),
+        (Route.EMBEDDINGS, {"input": [USER, USER]}, 2),
+        (Route.POOLING, {"input": [TEXT] * 3}, 3),
+        (Route.CLASSIFY, {"messages": USER}, 1),
+        (Route.COHERE_EMBED, {"texts": [TEXT], "inputs": [{"content": [{"text": TEXT}]}]}, 2),
+        (Route.GENERATIVE_SCORING, {"query": [1] * 100, "items": [TEXT] * 2}, 4),
+        (Route.DECISIONS, {"state": TEXT, "questions": {"a": TEXT, "b": ""}}, 3),
+        (Route.INVOCATIONS, {"query": TEXT, "documents": [TEXT]}, 2),
     ],
 )
 def test_every_text_of_a_prompt_is_sized(route, fields, texts):
@@ -116,25 +133,32 @@ IMAGE = {"type": "image", "source": {"type": "url", "url": URL}}
         (Route.COUNT_TOKENS, {"messages": saying({"type": "tool_result", "content": [IMAGE]})}),
         (Route.RERANK, {"query": "a", "documents": [{"content": [LINKED]}]}),
         (Route.SCORE, {"data_1": {"content": [LINKED]}, "data_2": "a"}),
+        (Route.CHAT_BATCH, {"messages": [USER, saying(LINKED)]}),
+        (Route.CLASSIFY, {"messages": saying(LINKED)}),
+        (Route.POOLING, {"data": {"scene": [URL]}}),
+        (Route.INVOCATIONS, {"input": saying(LINKED)}),
+        (Route.COHERE_EMBED, {"images": [URL]}),
+        (Route.COHERE_EMBED, {"inputs": [{"content": [LINKED]}]}),
+        *[(Route.DECISIONS, OWN_FIELDS | {kind: [URL]}) for kind in ("images", "audio", "videos")],
     ],
 )
 def test_a_url_is_found_wherever_vllm_looks(route, fields):
     data = json.dumps({"model": "m"} | fields).encode()
     for spelling in (b'url"', b'\\u0075rl"', b'ur\\u006C"'):
-        assert Body(route, data.replace(b'url"', spelling)).media_urls == (URL,)
+        assert Body(route, data.replace(b'url"', spelling)).media_hosts == ("pictures.example",)
 
 
 def test_only_what_would_be_fetched_is_a_media_url():
     inline, local = {"image_url": {"url": "DATA:,"}}, {"image_url": "file:///a"}
     mention, argument = {"text": URL}, {"type": "tool_use", "input": {"image_url": URL}}
     subject = body(messages=saying(inline, local, mention, argument), tools=[LINKED])
-    assert subject.media_urls == ("file:///a",)
+    assert subject.media_hosts == (ODD_URL,)
 
 
 def test_a_prompt_whose_urls_cannot_be_read_is_rejected():
     data = b'{"model":"m","messages":[{"content":[{"image_url":"a","x":1e999}]}]}'
     with pytest.raises(ApiError):
-        _ = Body(Route.CHAT, data).media_urls
+        Body(Route.CHAT, data)
 
 
 def test_a_salt_depends_on_ours_and_on_the_callers():
@@ -147,3 +171,54 @@ def test_a_salt_depends_on_ours_and_on_the_callers():
     salts = [salted("a"), salted("b"), salted("a", cache_salt="b"), salted("ab"), forged]
     assert (len(set(salts)), salted("a")) == (5, salts[0])
     assert salted("@/" * 200).isalnum()  # vLLM takes neither those characters nor that length
+
+
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [
+        (r"a\ud83d", "a\ufffd"),
+        (r"\uDE00\ud83d\ud83d\ude00\ude00", "\ufffd\ufffd\U0001f600\ufffd"),
+        (r"\\ud83d", "\\ud83d"),
+        (r"\\ud83d\ude00", "\\ud83d\ufffd"),
+        (r"\\\ud83d", "\\\ufffd"),
+    ],
+)
+def test_half_an_emoji_becomes_the_replacement_character(written, text):
+    data = f'{{"model": "m", "prompt": "{written}", "user": "{written}"}}'.encode()
+    assert sent(Body(Route.COMPLETIONS, data)) == {"model": "m", "prompt": text, "user": text}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_each_encoding_that_vllm_reads_is_read(encoding):
+    data = '{"model": "m", "prompt": "Zoë"}'.encode(encoding)
+    assert sent(Body(Route.COMPLETIONS, data))["prompt"] == "Zoë"
+
+
+def test_numbers_and_flags_are_read_as_loosely_as_vllm_reads_them():
+    loose = {"max_tokens": "16", "n": 2.0, "stream": 1, "stream_options": {"include_usage": "true"}}
+    subject = body(messages=USER, **loose)
+    assert (subject.max_output_tokens, subject.sequences, subject.streamed) == (16, 2, True)
+    assert subject.has_stream_option("include_usage")
+
+
+def test_an_invocation_that_asks_for_text_is_a_chat_or_a_completion():
+    assert body(Route.INVOCATIONS, **ANY_ROUTE).route is Route.CHAT
+    assert body(Route.INVOCATIONS, prompt=TEXT, input="").route is Route.COMPLETIONS
+
+
+MANY = dict.fromkeys(map(str, range(2000)), 0)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        MANY,
+        {"stream_options": MANY},
+        {"cache_salt": "x" * 5000},
+        {"messages": saying(*({"image_url": f"http://{host}/"} for host in MANY))},
+    ],
+    ids=["fields", "options", "salt", "hosts"],
+)
+def test_what_the_event_loop_would_go_through_is_bounded(fields):
+    with pytest.raises(ApiError):
+        body(**{"messages": USER} | fields)

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from urllib3.util import parse_url
 
 from router.errors import ApiError
-from router.request.access import check_media
+from router.request.media import check_media, hosts_of
 
 HOST = "img.example"
 
 
 def passes(url, allowed=(HOST,)):
     with contextlib.suppress(ApiError):
-        check_media([url], allowed)
+        check_media(hosts_of([url]), allowed)
         return True
     return False
 

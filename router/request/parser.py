@@ -1,0 +1,207 @@
+"""Parses requests' bodies, and keeps the event loop free while it does.
+
+A small, simple body is parsed at once. Any other goes to a child process, which is this module run
+as a program. A thread would not do: it would hold the GIL, and so stop every stream.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from router.config.bounds import Bounds, JsonBounds
+from router.errors import ApiError
+from router.request.body import AUDIO_ROUTES, Body, Route
+from router.request.compression import decompress
+from router.request.form import Form
+
+# A body within all of these takes about a millisecond at most.
+QUICK_BYTES = 2**17
+QUICK_NESTS = 128  # lists and objects
+QUICK_VALUES = 1024
+
+MAX_PROCESSES = 4  # a tenant uses one at a time
+NICENESS = 5  # so that streams go first when cores are short
+
+_QUICK = JsonBounds(QUICK_BYTES, QUICK_NESTS, QUICK_VALUES, QUICK_NESTS)
+_ALL_BUT_MARKS = bytes(set(range(256)) - set(b"[{,"))
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+@dataclass(slots=True)
+class SentBytes:
+    """A body as it came over HTTP."""
+
+    route: Route
+    data: bytes | bytearray
+    bounds: Bounds
+    encoding: str = ""
+    content_type: str = ""
+
+    @property
+    def is_quick(self) -> bool:
+        if len(self.data) > QUICK_BYTES or self.encoding or self.route in AUDIO_ROUTES:
+            return False
+        marks = self.data.translate(None, _ALL_BUT_MARKS)
+        commas = marks.count(b",")
+        return commas <= QUICK_VALUES and len(marks) - commas <= QUICK_NESTS
+
+    def parse(self) -> Body:
+        data = bytes(self.data)
+        if self.encoding:
+            data = decompress(data, self.encoding, self.bounds)
+        if self.route in AUDIO_ROUTES:
+            return Form(self.route, data, self.content_type, self.bounds)
+        return Body(self.route, data, self.bounds)
+
+
+@dataclass(frozen=True, slots=True)
+class SentObject:
+    """A body as it came through a Ray handle, whose method says whether to stream."""
+
+    route: Route
+    body: Any
+    stream: bool
+    bounds: Bounds
+
+    @property
+    def is_quick(self) -> bool:
+        return not _QUICK.exceeded_by(self.body)
+
+    def parse(self) -> Body:
+        self.bounds.check_body_object(self.body)  # first: `[text] * n` is small until it is encoded
+        try:
+            fields = {**self.body, "stream": True}
+            if not self.stream:
+                fields = {k: v for k, v in fields.items() if k not in ("stream", "stream_options")}
+            data = msgspec.json.encode(fields)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise _not_json(error) from None
+        return Body(self.route, data, self.bounds)
+
+
+Sent = SentBytes | SentObject
+
+
+class BodyParser:
+    """Parses the bodies of one front end. Tenants take turns at the child processes."""
+
+    def __init__(self) -> None:
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()  # by tenant, while it has any
+        _return_large_blocks_when_freed()
+
+    async def parse_object(
+        self, route: Route, body: Any, stream: bool, bounds: Bounds, tenant: str
+    ) -> Body:
+        """Parse the body of a handle's call. Raise ApiError if it is invalid or over a bound."""
+        sent = SentObject(route, body, stream, bounds)
+        return sent.parse() if sent.is_quick else await self.parse_apart(sent, tenant)
+
+    async def parse_apart(
+        self, sent: Sent, tenant: str, check: Callable[[], Awaitable[None]] | None = None
+    ) -> Body:
+        """Parse a body in a child process. `check` may refuse it when its turn has come."""
+        turn = self._turns.setdefault(tenant, asyncio.Lock())
+        await turn.acquire()
+        try:
+            if check:
+                await check()
+            parsing = asyncio.wrap_future(_threads.submit(_child.parse, sent))
+        except BaseException:
+            turn.release()
+            raise
+        # The turn outlasts a caller that leaves, or a tenant could fill every process by leaving.
+        parsing.add_done_callback(lambda _: turn.release())
+        parsed = await asyncio.shield(parsing)
+        if isinstance(parsed, ApiError):
+            raise parsed
+        return parsed
+
+
+class _ChildProcess(threading.local):
+    """The child process of each thread. It starts when first needed, and ends when we do."""
+
+    _process: subprocess.Popen[bytes] | None = None
+
+    def parse(self, sent: Sent) -> Body | ApiError:
+        """Have the process parse a body. This thread only waits on its pipes."""
+        try:
+            process = self._running()
+            assert process.stdin and process.stdout
+            pickle.dump(sent, process.stdin, pickle.HIGHEST_PROTOCOL)
+            process.stdin.flush()
+            parsed: Body | ApiError = pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            failure = ApiError.of(503, "parser_failed", "The body's parser has failed.")
+        except RecursionError:
+            failure = sent.bounds.error_for("maxBodyDepth")
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            failure = _not_json(error)
+        else:
+            return parsed
+        self._stop()  # it may be in the middle of a body
+        return failure
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        if not self._process or self._process.poll() is not None:
+            self._stop()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # so that it outlasts a Ctrl-C, as the drain does
+            )
+        return self._process
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(OSError), process:
+                process.kill()
+
+
+_threads = ThreadPoolExecutor(MAX_PROCESSES, "sluice-parser")
+_child = _ChildProcess()
+
+
+def _not_json(error: Exception) -> ApiError:
+    return ApiError.bad_request(f"The body is not a dict of JSON values: {error}")
+
+
+def _return_large_blocks_when_freed() -> None:
+    """Have glibc map each block of a megabyte or more apart, and so give it back at once.
+
+    By default it raises that threshold as large blocks are freed, and then keeps their memory.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 2**23)
+
+
+def _parse_next() -> Body | ApiError:
+    try:
+        sent: Sent = pickle.load(sys.stdin.buffer)
+        return sent.parse()
+    except ApiError as error:
+        return error.with_traceback(None)
+
+
+if __name__ == "__main__":
+    os.nice(NICENESS)
+    _return_large_blocks_when_freed()
+    with contextlib.suppress(EOFError, BrokenPipeError):  # the front end has gone
+        while True:
+            pickle.dump(_parse_next(), sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
+            sys.stdout.buffer.flush()

@@ -20,9 +20,9 @@ from dataclasses import replace
 import aiohttp
 import uvicorn
 
-from benchmarks.fixed_fleet import FixedFleet
+from benchmarks.fixed_fleet import FixedFleet, running
 from benchmarks.processes import free_port, started
-from router.api.server import HttpApp
+from router.gateway import GatewayApp
 from router.flow.events import Outcome
 from router.router import Router
 from serving.config.file import parse_args
@@ -59,22 +59,20 @@ def simulated_engine() -> Iterator[str]:
 @contextlib.asynccontextmanager
 async def live_router(engines: list[str]) -> AsyncIterator[str]:
     """Run the real router over these engines, and give its URL once it is ready."""
-    router = Router(FixedFleet(CONFIG, engines, "simulated"))
-    await router.start()
-    app = HttpApp(router, secrets.token_hex(), "proxy")
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning", ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server_task = asyncio.create_task(server.serve([listener]))
-        try:
-            async with asyncio.timeout(60):
-                while not (server.started and router.is_ready("chat")):
-                    await asyncio.sleep(0.1)
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            await server_task
-            await router.close()
+    async with running(FixedFleet(CONFIG, engines, "simulated")) as (router, gateway):
+        settings = uvicorn.Config(GatewayApp(gateway), lifespan="off", log_level="warning", ws="none")
+        server = uvicorn.Server(settings)
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            server_task = asyncio.create_task(server.serve([listener]))
+            try:
+                async with asyncio.timeout(60):
+                    while not (server.started and router.is_ready("chat")):
+                        await asyncio.sleep(0.1)
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            finally:
+                server.should_exit = True
+                await server_task
 
 
 async def send(http: aiohttp.ClientSession, url: str, request: Request, start: float) -> Result:

@@ -1,8 +1,15 @@
 """Lets a router run with no Ray, over engines that a benchmark starts itself."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
+from router.api.server import router_routes
+from router.control.wire import RouterAddress
+from router.gateway import Gateway
+from router.router import Router
 from router.flow.events import Endpoint
 from router.table import AdminReply, Backend, Report, Table
 from serving.config.root import Config
@@ -31,3 +38,33 @@ class FixedFleet:
 
     async def admin(self, operation: str, *arguments: Any) -> AdminReply:
         return AdminReply(404, {"error": "This fleet cannot be changed."})
+
+
+async def open_to(router: Router, *gateways: str, admin_token: str = "-") -> RouterAddress:
+    """Start a Router, which will dispatch once the gateways with these names have connected."""
+
+    async def roster() -> set[str]:
+        return set(gateways)
+
+    await router.start()
+    routes = router_routes(router, admin_token, "none")
+    return await router.gateways.open(routes, admin_token, roster)
+
+
+@contextlib.asynccontextmanager
+async def running(
+    fleet: FixedFleet, ledger: Path | None = None, admin_token: str = "-"
+) -> AsyncIterator[tuple[Router, Gateway]]:
+    """Run a Router and one gateway, both in this process."""
+
+    async def find_router() -> RouterAddress:
+        return address
+
+    router, gateway = Router(fleet, ledger=ledger), Gateway("only", find_router)
+    try:
+        address = await open_to(router, gateway.name, admin_token=admin_token)
+        await gateway.start()
+        yield router, gateway
+    finally:
+        await gateway.close()
+        await router.close()

@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from benchmarks.fixed_fleet import FixedFleet
+from benchmarks.fixed_fleet import FixedFleet, running
 from benchmarks.processes import free_port, started
 from benchmarks.targets.setups import DEFAULT, NO_GATE, Setup
 from router.api.handle import HandleApi
@@ -98,18 +98,15 @@ async def routed(url: str, setup: Setup) -> AsyncIterator[HandleApi]:
     """Run a new router over the engine at `url`, and give its API once it is warm."""
     args = {"models": [{"name": "chat", "endpoints": [url]}], "flowControl": setup.flow_control}
     config = Config.model_validate(args)
-    router = Router(FixedFleet(config, [url], "chat", external=not setup.has_plugin))
-    await router.start()
-    try:
+    fleet = FixedFleet(config, [url], "chat", external=not setup.has_plugin)
+    async with running(fleet) as (router, gateway):
         async with asyncio.timeout(600):
             while not router.is_ready("chat"):
                 await asyncio.sleep(0.2)
         api = HandleApi()
-        api.front = router.front
+        api.front = gateway.front
         await api.completions({"model": "chat", "prompt": "Hi", "max_tokens": 4}, tenant="warm-up")
         yield api
-    finally:
-        await router.close()
 
 
 async def send(api: HandleApi, request: Request, result: Result) -> None:

@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from benchmarks.fixed_fleet import FixedFleet
+from benchmarks.fixed_fleet import FixedFleet, open_to
 from router.api.server import router_routes
 from router.control.wire import RouterAddress
 from router.flow.core import FlowCore
@@ -217,15 +217,14 @@ async def _start_router(
     model = {"name": "chat", "endpoints": urls, "flowControl": POLICIES[policies]}
     config = Config.model_validate({"models": [model]})
     router = Router(FixedFleet(config, urls, "chat"), GATEWAYS, folder / "usage.sqlite", core=core)
-    await router.start()
-    return router, await router.gateways.open(router_routes(router, "-", "proxy"), "-")
+    return router, await open_to(router, *map(str, range(GATEWAYS)))
 
 
 async def _send(load: Load, address: RouterAddress) -> None:
     async def find_router() -> RouterAddress:
         return address
 
-    gateways = [Gateway(find_router) for _ in range(GATEWAYS)]
+    gateways = [Gateway(str(n), find_router) for n in range(GATEWAYS)]
     for gateway in gateways:
         await gateway.start()
     await asyncio.gather(

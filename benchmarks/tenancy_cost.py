@@ -34,8 +34,8 @@ import uvicorn
 import uvloop
 from aiohttp import web
 
-from benchmarks.fixed_fleet import FixedFleet
-from router.api.server import HttpApp
+from benchmarks.fixed_fleet import FixedFleet, running
+from router.gateway import GatewayApp
 from router.config.keys import hash_of
 from router.router import Router
 from serving.config.root import Config
@@ -127,11 +127,11 @@ def run_engine(listener: socket.socket) -> None:
 def run_router(listener: socket.socket, features: tuple[str, ...], engine: str, file: Path) -> None:
     async def serve() -> None:
         fleet = FixedFleet(config(features, engine), [engine], "chat")
-        router = Router(fleet, ledger=file if "ledger" in features else None)
-        await router.start()
-        app = HttpApp(router, ADMIN_TOKEN, "none")
-        settings = uvicorn.Config(app, lifespan="off", log_level="error", timeout_keep_alive=600)
-        await uvicorn.Server(settings).serve([listener])
+        ledger = file if "ledger" in features else None
+        async with running(fleet, ledger, ADMIN_TOKEN) as (_, gateway):
+            quiet: dict[str, Any] = {"lifespan": "off", "log_level": "error"}
+            settings = uvicorn.Config(GatewayApp(gateway), timeout_keep_alive=600, **quiet)
+            await uvicorn.Server(settings).serve([listener])
 
     uvloop.run(serve())
 

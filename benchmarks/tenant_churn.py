@@ -23,8 +23,8 @@ import psutil
 from aiohttp import web
 from starlette.types import Message
 
-from benchmarks.fixed_fleet import FixedFleet
-from router.api.server import HttpApp
+from benchmarks.fixed_fleet import FixedFleet, running
+from router.gateway import Gateway, GatewayApp
 from router.router import Router
 from router.usage.database import ledger_path
 from serving.config.root import Config
@@ -67,7 +67,7 @@ class Stopwatch:
         setattr(target, method, timed)
 
 
-async def call(app: HttpApp, method: str, path: str, tenant: str = "default") -> bytes:
+async def call(app: GatewayApp, method: str, path: str, tenant: str = "default") -> bytes:
     """Make one request of the ASGI app, and return the response's body."""
     incoming: asyncio.Queue[Message] = asyncio.Queue()
     incoming.put_nowait({"type": "http.request", "body": BODY})
@@ -100,19 +100,15 @@ async def instant_engine() -> AsyncIterator[str]:
 
 
 @contextlib.asynccontextmanager
-async def running_router() -> AsyncIterator[Router]:
+async def running_router() -> AsyncIterator[tuple[Router, Gateway]]:
     gate = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": PLACES}}
     async with instant_engine() as url:
         with tempfile.TemporaryDirectory() as state_dir:
             model = {"name": "chat", "endpoints": [url]}
             args = {"models": [model], "flowControl": {"saturationController": gate}}
             fleet = FixedFleet(Config.model_validate(args), [url], "chat")
-            router = Router(fleet, ledger=ledger_path(state_dir, "churn"))
-            await router.start()
-            try:
-                yield router
-            finally:
-                await router.close()
+            async with running(fleet, ledger_path(state_dir, "churn")) as both:
+                yield both
 
 
 async def measure(churn: bool, requests: int, samples: int) -> list[Sample]:
@@ -125,8 +121,8 @@ async def measure(churn: bool, requests: int, samples: int) -> list[Sample]:
     taken = []
     step = requests // samples
     core = Stopwatch()
-    async with running_router() as router:
-        app = HttpApp(router, "unused", "none")
+    async with running_router() as (router, gateway):
+        app = GatewayApp(gateway)
         core.attach(router.driver, "handle")
         for done in range(step, requests + 1, step):
             core.seconds = 0.0

@@ -1,22 +1,24 @@
 """The router as Ray Serve deployments.
 
-With no gateways, `RouterDeployment` takes the requests and decides on them. With gateways, each
-`GatewayDeployment` takes requests, and one `HubDeployment` decides for them all.
+Each `GatewayDeployment` takes requests, and one `RouterDeployment` decides for them all. In a
+deploy, Serve starts the new ones before it stops the old. The old Router then leaves at once, and
+the old gateways finish their requests under the new one.
 """
 
 import asyncio
 import contextlib
 import gc
 import logging
+import os
 import resource
-from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from ray.serve.handle import DeploymentHandle
 
 from router import ray_compat
 from router.api.handle import HandleApi
-from router.api.server import HttpApp, router_routes
+from router.api.server import router_routes
+from router.clock import now
 from router.config.admin_token import ensure_token, token_path
 from router.control.wire import RouterAddress
 from router.gateway import Gateway, GatewayApp
@@ -25,99 +27,84 @@ from router.table import AdminReply, Report, Table
 from router.usage.database import ledger_path
 
 GATEWAY = "Gateway"  # the name of the gateways' deployment
-# Seconds past `shutdownTimeout` for the last errors and usage to go out, before Serve kills us.
-SHUTDOWN_LEEWAY = 5.0
+
+# In seconds.
+SHUTDOWN_LEEWAY = 5.0  # past `shutdownTimeout`, for the last errors and usage to go out
+HANDOVER_TIMEOUT = 3600.0  # how long a gateway that has been replaced may go on with its requests
+DELETION_POLL_INTERVAL = 0.5
+CONTROLLER_PATCH_INTERVAL = 5.0
 
 
-class _Stoppable:
-    """The base of a deployment that drains as soon as Serve begins to stop it, and then closes."""
+class RouterDeployment:
+    """The Router. Only the gateways talk to it."""
 
     # Serve may stop a replica at any point of its start, and calls `__del__` all the same.
-    _draining: asyncio.Task[None] | None = None
-
-    def _on_stop(
-        self, drain: Callable[[], Awaitable[None]], close: Callable[[], Awaitable[None]]
-    ) -> None:
-        async def drain_when_told() -> None:
-            await ray_compat.wait_until_told_to_stop()
-            await drain()
-
-        self._draining = asyncio.create_task(drain_when_told())
-        self._close = close
-
-    async def __del__(self) -> None:
-        if self._draining:
-            try:
-                await self._draining
-            finally:
-                await self._close()
-
-
-class RouterDeployment(HandleApi, _Stoppable, ray_compat.Ingress):
-    """The Router of an application with no gateways. It serves HTTP and the Ray handle itself."""
-
-    def __init__(
-        self, fleet: DeploymentHandle[Any], state_dir: str, shutdown_timeout: float
-    ) -> None:
-        _prepare_process()
-        self._shutdown_timeout = shutdown_timeout
-        self._token = _admin_token(state_dir)
-        self._router = _new_router(fleet, state_dir)
-        self.front = self._router.front
-
-    async def _start_http_app(self) -> HttpApp:
-        self._on_stop(lambda: self.front.drain(self._shutdown_timeout), self._router.close)
-        await self._router.start()
-        return HttpApp(self._router, self._token, ray_compat.data_path())
-
-
-class HubDeployment(_Stoppable):
-    """The Router of an application with gateways. Only the gateways talk to it."""
+    _patching: asyncio.Task[None] | None = None
 
     async def __init__(  # type: ignore[misc]
         self, fleet: DeploymentHandle[Any], state_dir: str, shutdown_timeout: float, gateways: int
     ) -> None:
         _prepare_process()
+        app = ray_compat.app_name()
         self._shutdown_timeout = shutdown_timeout
-        self._router = _new_router(fleet, state_dir, gateways)
-        self._on_stop(self._wait_for_gateways_to_stop, self._router.close)
+        self._router = Router(_FleetHandle(fleet), gateways, ledger_path(state_dir, app))
+        self._patching = asyncio.create_task(_keep_proxies_closing_last())
         await self._router.start()
-        token = _admin_token(state_dir)
+        token = ensure_token(token_path(state_dir, app))
         routes = router_routes(self._router, token, ray_compat.data_path())
-        self._address = await self._router.gateways.open(routes, token)
+        self._address = await self._router.gateways.open(
+            routes, token, lambda: asyncio.to_thread(ray_compat.live_replicas, app, GATEWAY)
+        )
 
     async def address(self) -> RouterAddress:
         """Return where a gateway is to connect."""
         return self._address
 
-    async def _wait_for_gateways_to_stop(self) -> None:
-        """Stay for the last usage of gateways that are being deleted.
+    async def __del__(self) -> None:
+        """Stay for the gateways' last usage, unless they will take it to the next Router."""
+        if self._patching:
+            self._patching.cancel()
+            if await _app_is_ending():
+                await self._router.gateways.outlast(self._shutdown_timeout + SHUTDOWN_LEEWAY)
+            await self._router.close()
 
-        If the gateways are to go on, return at once: they take their requests to the next Router.
-        """
-        app = await asyncio.to_thread(ray_compat.app_status, ray_compat.app_name())
-        if app is None or app.deleting or GATEWAY not in app.deployments:
-            await self._router.gateways.outlast(self._shutdown_timeout + SHUTDOWN_LEEWAY)
 
-
-class GatewayDeployment(HandleApi, _Stoppable, ray_compat.Ingress):
+class GatewayDeployment(HandleApi, ray_compat.Ingress):
     """A gateway. It serves HTTP and the Ray handle, and leaves the decisions to the Router."""
+
+    _stopping: asyncio.Task[None] | None = None
 
     def __init__(self, router: DeploymentHandle[Any], shutdown_timeout: float) -> None:
         _prepare_process()
         self._router = router
         self._shutdown_timeout = shutdown_timeout
-        self._gateway = Gateway(self._find_router)
+        self._gateway = Gateway(ray_compat.replica_name(), self._find_router)
         self.front = self._gateway.front
 
     async def _start_http_app(self) -> GatewayApp:
-        gateway = self._gateway
-        self._on_stop(lambda: gateway.drain(self._shutdown_timeout, SHUTDOWN_LEEWAY), gateway.close)
-        await gateway.start()
-        return GatewayApp(gateway)
+        self._stopping = asyncio.create_task(self._stop_when_told())
+        await self._gateway.start()
+        return GatewayApp(self._gateway)
 
     async def _find_router(self) -> RouterAddress:
         return cast(RouterAddress, await self._router.address.remote())
+
+    async def _stop_when_told(self) -> None:
+        """Cut requests short if the app ends. A gateway that is only replaced lets them finish."""
+        await ray_compat.wait_until_told_to_stop()
+        deadline = now() + HANDOVER_TIMEOUT
+        while now() < deadline and not await _app_is_ending():
+            await asyncio.sleep(DELETION_POLL_INTERVAL)
+        # Serve's own deadline allows for a handover, and it would wait for any stalled client.
+        asyncio.get_running_loop().call_later(self._shutdown_timeout + SHUTDOWN_LEEWAY, os._exit, 0)
+        await self.front.drain(self._shutdown_timeout)
+
+    async def __del__(self) -> None:
+        """Hand in the last usage. Serve calls this once every request has ended."""
+        if self._stopping:
+            self._stopping.cancel()
+            await self._gateway.drain(self._shutdown_timeout, SHUTDOWN_LEEWAY)
+            await self._gateway.close()
 
 
 class _FleetHandle:
@@ -155,11 +142,18 @@ def _prepare_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def _new_router(fleet: DeploymentHandle[Any], state_dir: str, gateways: int = 0) -> Router:
-    ray_compat.close_proxies_last()
-    ledger = ledger_path(state_dir, ray_compat.app_name())
-    return Router(_FleetHandle(fleet), gateways, ledger)
+async def _app_is_ending() -> bool:
+    """Return whether this app is being deleted, or replaced by one that is not Sluice."""
+    try:
+        app = await asyncio.to_thread(ray_compat.app_status, ray_compat.app_name())
+    except Exception:  # the controller is restarting
+        return False
+    return app is None or app.deleting or GATEWAY not in app.deployments
 
 
-def _admin_token(state_dir: str) -> str:
-    return ensure_token(token_path(state_dir, ray_compat.app_name()))
+async def _keep_proxies_closing_last() -> None:
+    """Patch Serve's controller again and again, since one that has restarted has forgotten."""
+    while True:
+        with contextlib.suppress(Exception):
+            ray_compat.close_proxies_last()
+        await asyncio.sleep(CONTROLLER_PATCH_INTERVAL)

@@ -3,8 +3,8 @@
     client -> gateway <---- prompts and answers ----> engine
                  ^------- summaries and decisions --> Router
 
-One process can relay only so many tokens a second, so gateways spread that work over more cores.
-They also keep their requests when the Router dies. Nothing here needs Ray.
+A gateway keeps its requests when the Router dies or is replaced. One process can relay only so many
+tokens a second, so more gateways spread that work over more cores. Nothing here needs Ray.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ from router.control.messages import (
 from router.control.remote import ROUTER_RESTARTING, RemoteControl
 from router.control.wire import HOST, RouterAddress, Wire
 from router.errors import ApiError
-from router.flow.events import Dispatch, Reject
+from router.flow.events import Dispatch, Outcome, Reject
 from router.relay.frontend import FrontEnd
 from router.timings import DEFAULT_TIMINGS, Timings
 
@@ -55,10 +55,12 @@ class Gateway:
 
     def __init__(
         self,
+        name: str,
         find_router: Callable[[], Awaitable[RouterAddress]],
         timings: Timings = DEFAULT_TIMINGS,
         clock: Clock | None = None,
     ) -> None:
+        self.name = name
         self.timings = timings
         self.control = RemoteControl(lambda command: self.front.deliver(command), timings)
         self.front: FrontEnd = FrontEnd(self.control, clock)
@@ -132,7 +134,7 @@ class Gateway:
             case RecordsStored():
                 self.control.forget_records(message.count)
             case Resync():
-                self.control.resync(self._wire)
+                self.control.resync(self._wire, self.name)
             case Setup():
                 self._apply(message)
                 self._wire.send(SetupApplied(message.serial))
@@ -203,6 +205,8 @@ class GatewayApp(FrontApp):
             await self.own_routes(scope, receive, send)
             return
         try:
+            if self._gateway.front.stopping and route_path(scope).startswith("/ready"):
+                raise ApiError.from_reject(Reject(0, Outcome.SHUTTING_DOWN))
             events = await self._gateway.forward(scope, await self._body(scope, receive))
         except ApiError as error:
             await self._error_response(scope, error)(scope, receive, send)

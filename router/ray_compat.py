@@ -23,6 +23,7 @@ from ray.core.generated import autoscaler_pb2
 from ray.experimental import internal_kv
 from ray.serve import context as serve_context
 from ray.serve._private import replica as serve_replica
+from ray.serve._private.common import DeploymentID, ReplicaID
 from ray.util.placement_group import PlacementGroup, placement_group_table
 from starlette.types import ASGIApp
 
@@ -81,6 +82,28 @@ def app_name() -> str:
     Remove when: it is stable.
     """
     return serve.get_replica_context().app_name
+
+
+def replica_name() -> str:
+    """Return this Serve replica's name, as `live_replicas` gives it.
+
+    Why: `serve.get_replica_context` is a developer API, which any release may change.
+    Remove when: it is stable.
+    """
+    return serve.get_replica_context().replica_id.unique_id
+
+
+def live_replicas(app: str, deployment: str) -> set[str]:
+    """Return the names of a deployment's replicas, including those that start or stop.
+
+    Why: `serve.status` only counts them, so this reads the names that Serve gives its actors.
+    Remove when: a stable API lists a deployment's replicas.
+    """
+    actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+    names = (actor["name"] for actor in actors)
+    replicas = (ReplicaID.from_full_id_str(n) for n in names if ReplicaID.is_full_id_str(n))
+    wanted = DeploymentID(deployment, app)
+    return {replica.unique_id for replica in replicas if replica.deployment_id == wanted}
 
 
 def forget_controller() -> None:

@@ -1,9 +1,9 @@
 """The Router: the one process that holds the queues. It joins this package's parts together.
 
-A request comes in through `api`, is parsed and authorised in `request`, and is then held by a
-`relay.frontend.FrontEnd`. That reports it through `control` to the `flow` core, which decides when
-and where it runs. `engines` reaches and watches the engines. When a request ends, `telemetry`
-counts it and `usage` bills it. Nothing here needs Ray, which `deployment` adds.
+A request comes in through `api` on a gateway, is parsed and authorised in `request`, and is then
+held there by a `relay.frontend.FrontEnd`. That reports it through `control` to the `flow` core,
+which decides when and where it runs. `engines` watches the engines. When a request ends,
+`telemetry` counts it and `usage` bills it. Nothing here needs Ray, which `deployment` adds.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from router.engines.monitor import Engines
 from router.errors import ApiError
 from router.flow.core import FlowCore
 from router.flow.events import Command, Outlook, OutlookChanged
-from router.relay.frontend import FrontEnd
+from router.request.access import Catalog
 from router.request.record import RequestRecord
 from router.table import AdminReply, FleetLink, Report, Table
 from router.telemetry.explain import RecentRequests
@@ -46,14 +46,16 @@ ADMIN_TIMEOUT = 60.0
 class Router:
     """Owns the flow core and all that feeds it, and keeps them in step with the fleet's table.
 
-    `gateways` is how many are expected to connect, and `ledger` is the path of the usage ledger.
+    `gateways` is how many the config asks for, and `ledger` is the path of the usage ledger.
     Only tests and benchmarks pass `timings`, `clock` or `core`.
     """
+
+    config: RouterConfig  # comes with the first table
 
     def __init__(
         self,
         fleet: FleetLink,
-        gateways: int = 0,
+        gateways: int = 1,
         ledger: Path | None = None,
         *,
         timings: Timings = DEFAULT_TIMINGS,
@@ -79,7 +81,6 @@ class Router:
         control = LocalControl(
             self.driver, self.engines, self.metrics, self.recent, self.history, self.usage
         )
-        self.front = FrontEnd(control, clock)
         self.gateways = Hub(control, gateways, timings)
         self._register_metrics()
 
@@ -124,9 +125,12 @@ class Router:
 
     def is_ready(self, name: str) -> bool:
         """Return whether a request for this model, adapter or alias would find a replica."""
-        targets = self.front.catalog.targets(name)
-        able = all(self.snapshots.can_serve(target.model, target.adapter) for target in targets)
-        return able and not self.front.stopping
+        targets = self.catalog.targets(name)
+        return all(self.snapshots.can_serve(target.model, target.adapter) for target in targets)
+
+    @property
+    def front(self) -> "Router":
+        return self
 
     async def admin(
         self, operation: str, *arguments: Any, wait: float = ADMIN_TIMEOUT
@@ -150,8 +154,7 @@ class Router:
         except ApiError:
             fleet = {"fleet": "unreachable", "models": {}}
         status = dict(fleet)
-        if self.gateways.expected:
-            status["gateways"] = self.gateways.describe()
+        status["gateways"] = self.gateways.describe()
         if self.usage:
             status["usage"] = self.usage.status()
         status["warnings"] = [
@@ -168,16 +171,15 @@ class Router:
         if self.usage:
             registry.register(self.usage)
         registry.register(self._limits)
-        if self.gateways.expected:
-            meaning = "Gateways that the Router hears from."
-            gauge = Gauge("sluice_gateways", meaning, registry=registry)
-            gauge.set_function(self.gateways.count_in_sync)
+        gauge = Gauge("sluice_gateways", "Gateways that the Router hears from.", registry=registry)
+        gauge.set_function(self.gateways.count_in_sync)
         registry.register(self._scaling)
         registry.register(self._faults)
         registry.register(self._scheduler_plugins)
 
     def _configure(self, config: RouterConfig) -> None:
-        self.front.configure(config)
+        self.config = config
+        self.catalog = Catalog(config)
         self.metrics.configure(config)
         self.history.listed_tenants = config.tenant_weights
         self.recent.logging = config.monitoring.request_log
@@ -186,12 +188,10 @@ class Router:
         self.driver.configure(config)
 
     def _open_records(self) -> list[RequestRecord]:
-        return [*self.front.open_records, *self.gateways.open_records]
+        return self.gateways.open_records
 
     def _deliver(self, command: Command) -> None:
-        """Give a command to the front end that holds its request: a gateway's, or our own."""
-        if not self.gateways.deliver(command):
-            self.front.deliver(command)
+        self.gateways.deliver(command)
 
     async def _wait_for_gateways_to_apply(self) -> None:
         try:

@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=CHECKS)
     parser.add_argument("--seconds", type=int, default=600, help="the length of the long stream")
     parser.add_argument("--requests", type=int, default=10_000, help="how many to open at once")
-    parser.add_argument("--gateways", type=int, default=0)
+    parser.add_argument("--gateways", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3, help="the rounds of vllm and startup")
     return parser
 

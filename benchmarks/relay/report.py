@@ -149,10 +149,10 @@ class Report:
             if any(cells):
                 yield [f"{target.label}, {target.row}", f"{target.at_most}x {target.peer}", *cells]
         for row in ("requests-32", "requests-256"):
-            if found := self.values("sluice-gateway", row, "router_cpu_a_request"):
+            if found := self.values("sluice", row, "router_cpu_a_request"):
                 cpu = statistics.median(found)
                 text = verdict(f"{cpu * 1e6:.0f} µs", cpu <= MAX_ROUTER_CPU)
-                cells = [text if system == "sluice-gateway" else "" for system in ours]
+                cells = [text if system == "sluice" else "" for system in ours]
                 yield [f"The Router's CPU, {row}", f"{MAX_ROUTER_CPU * 1e6:.0f} µs", *cells]
 
 

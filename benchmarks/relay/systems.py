@@ -75,7 +75,6 @@ def ray_llm(engine: Server, fastest: bool) -> Iterator[Server]:
 SYSTEMS: dict[str, Callable[[Server], AbstractContextManager[Server]]] = {
     "direct": contextlib.nullcontext,
     "sluice": sluice,
-    "sluice-gateway": functools.partial(sluice, gateways=1),
     "vllm-router": vllm_router,
     "ray-llm": functools.partial(ray_llm, fastest=False),
     "ray-llm-fastest": functools.partial(ray_llm, fastest=True),

@@ -6,17 +6,19 @@ gateways together. The hub also deals with a process that fails:
 - A gateway dies. Its requests' room is freed, and they are recorded as cancelled.
 - A gateway falls silent. Their room is freed, but they stay open. If it wakes they count again,
   so a limit may be exceeded until they end.
-- This Router is new. It dispatches nothing until every gateway has reported what runs, what waits
-  and what ended meanwhile, or until it has waited long enough.
+- This Router is new. It dispatches nothing until every live gateway has reported what runs, what
+  waits and what ended meanwhile, or until it has waited long enough. A gateway talks to one Router
+  at a time, so in a deploy the new Router also begins only when the old one has let go.
 """
 
 import asyncio
+import contextlib
 import logging
 import os
 import pickle
 import secrets
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -68,16 +70,17 @@ logger = logging.getLogger("sluice")
 ACKNOWLEDGE_AFTER_HEARTBEATS = 3
 
 Handlers = dict[type, Callable[..., None]]  # by the type of the message
+Roster = Callable[[], Awaitable[set[str]]]  # returns the names of the gateways that are alive
 
 _decode = msgspec.msgpack.Decoder(ToRouter).decode
 
 
 class Hub:
-    """Accepts the gateways' connections, and keeps them set up. With none expected, it is idle."""
+    """Accepts the gateways' connections, and keeps them set up."""
 
     def __init__(self, control: LocalControl, expected: int, timings: Timings) -> None:
         self.expected = expected
-        self.load_known = not expected  # false while it waits for the gateways to report
+        self.load_known = False  # until the gateways have reported
         self.resyncs = 0  # each may have brought requests that ended without the core's knowledge
         self.links: set[GatewayLink] = set()
         self._control = control
@@ -89,10 +92,9 @@ class Hub:
         self._changed = asyncio.Event()  # wakes `until_applied`
         self._tasks: set[asyncio.Task[None]] = set()
         self._server: asyncio.Server | None = None
-        if expected:
-            control.driver.handle(LoadUnknown())
+        control.driver.handle(LoadUnknown())
 
-    async def open(self, routes: ASGIApp, admin_token: str) -> RouterAddress:
+    async def open(self, routes: ASGIApp, admin_token: str, roster: Roster) -> RouterAddress:
         """Start listening for gateways. `routes` answers the HTTP requests that they forward."""
         self._routes = routes
         self._admin_token = admin_token
@@ -100,7 +102,7 @@ class Hub:
         port = self._server.sockets[0].getsockname()[1]
         self._address = RouterAddress(port, secrets.token_bytes(32), secrets.token_bytes(32))
         self._spawn(self._send_heartbeats())
-        self._spawn(self._limit_wait_for_gateways())
+        self._spawn(self._wait_for_gateways(roster))
         return self._address
 
     async def outlast(self, timeout: float) -> None:
@@ -144,11 +146,10 @@ class Hub:
         """Return how many gateways have reported their requests and are still heard from."""
         return len([link for link in self.links if link.in_sync])
 
-    def deliver(self, command: Command) -> bool:
-        """Send a command to the gateway that has its request, and return whether any has."""
+    def deliver(self, command: Command) -> None:
+        """Send a command to the gateway that has its request, if any has."""
         if link := self._owners.get(command.request):
             link.deliver(command)
-        return link is not None
 
     def configure(self, config: RouterConfig, backends: Iterable[Backend]) -> None:
         """Send the gateways a config and the backends, if either has changed.
@@ -156,7 +157,7 @@ class Hub:
         Call this before the core hears of a new backend, so that no `Dispatch` can overtake it.
         """
         setup = config, {backend.endpoint.id: backend for backend in backends}
-        if self.expected and setup != self._setup:
+        if setup != self._setup:
             self._setup = setup
             self._setup_serial += 1
             for link in self.links:
@@ -193,7 +194,7 @@ class Hub:
         self._send_setup(link)
         wire.send(Resync())
         return link.handlers | {
-            Resynced: lambda message: self._on_resynced(link, message.pid),
+            Resynced: lambda message: self._on_resynced(link, message),
             SetupApplied: lambda message: self._on_setup_applied(link, message.serial),
             ForwardedRequest: lambda request: self._spawn(self._answer(link, request)),
         }
@@ -210,15 +211,15 @@ class Hub:
         contents = pickle.dumps((self._admin_token, self._setup))
         link.wire.send(Setup(self._setup_serial, contents))
 
-    def _on_resynced(self, link: "GatewayLink", pid: int) -> None:
-        link.pid = pid
+    def _on_resynced(self, link: "GatewayLink", message: Resynced) -> None:
+        link.name = message.name
+        link.pid = message.pid
         link.in_sync = True
         link.given_up = False
         self.resyncs += 1
         if self.load_known:
             link.admit_arrivals()
-        elif self.count_in_sync() >= self.expected:
-            self._start_dispatching()
+        self._changed.set()
 
     def _on_setup_applied(self, link: "GatewayLink", serial: int) -> None:
         link.applied_serial = serial
@@ -243,11 +244,29 @@ class Hub:
                 link.admit_arrivals()
         self._changed.set()
 
-    async def _limit_wait_for_gateways(self) -> None:
-        await asyncio.sleep(self._timings.gateway_wait)
-        if not self.load_known:
-            logger.warning("Only %d of %d gateways reported.", self.count_in_sync(), self.expected)
-            self._start_dispatching()
+    async def _wait_for_gateways(self, roster: Roster) -> None:
+        """Start dispatching once every live gateway has reported, or the wait has run out."""
+        try:
+            async with asyncio.timeout(self._timings.gateway_wait):
+                while not await self._all_have_reported(roster):
+                    self._changed.clear()
+                    with contextlib.suppress(TimeoutError):  # look again, since one may have died
+                        await asyncio.wait_for(
+                            self._changed.wait(), self._timings.heartbeat_interval
+                        )
+        except TimeoutError:
+            logger.warning(
+                "Not every gateway has reported. Going on with %d.", self.count_in_sync()
+            )
+        self._start_dispatching()
+
+    async def _all_have_reported(self, roster: Roster) -> bool:
+        try:
+            alive = await roster()
+        except Exception as error:
+            logger.warning("Could not list the gateways: %r", error)
+            return False
+        return alive <= {link.name for link in self.links if link.in_sync}
 
     async def _send_heartbeats(self) -> None:
         while True:
@@ -288,7 +307,8 @@ class GatewayLink:
 
     def __init__(self, wire: Wire, control: LocalControl, owners: dict[int, "GatewayLink"]) -> None:
         self.wire = wire
-        self.pid = 0  # until its first `Resynced`
+        self.name = ""  # this and the pid come with its first `Resynced`
+        self.pid = 0
         self.in_sync = False  # whether the core has its requests
         self.given_up = False  # it fell silent, and has not resynced since
         self.applied_serial = 0  # of the last `Setup` that it has applied

@@ -1,8 +1,8 @@
 """What a front end tells the Router, and what it asks of it.
 
 A front end reports the flow core's own events (`router.flow.events`), and the notices below, which
-concern the metrics and the engines' health. `local` passes them on by a direct call, and `remote`
-over a gateway's socket.
+concern the metrics and the engines' health. `remote` sends them over the gateway's socket, and in
+the Router `local` acts on them.
 """
 
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Hands what front ends report to the flow core, the telemetry and the usage ledger."""
 
-from collections.abc import Iterable
-
 import msgspec
 
 from router.control.interface import (
@@ -15,11 +13,9 @@ from router.control.interface import (
     Resumed,
 )
 from router.driver import CoreDriver
-from router.engines.client import EngineClient
 from router.engines.monitor import Engines
 from router.flow.events import Arrival, Finished, Paused
 from router.request.record import RequestRecord
-from router.table import Backend
 from router.telemetry.explain import RecentRequests
 from router.telemetry.history import History
 from router.telemetry.metrics import Metrics
@@ -28,7 +24,7 @@ from router.usage.ledger import UsageLedger
 
 
 class LocalControl:
-    """The `Control` inside the Router. What gateways report also ends up here."""
+    """The Router's end of a gateway's `Control`: all that gateways report ends up here."""
 
     def __init__(
         self,
@@ -84,9 +80,3 @@ class LocalControl:
                 self.engines.blame(engine)
             case PrefillAbandoned():
                 self.engines.free_prefill(engine, msgspec.json.decode(notice.kv_transfer_params))
-
-    def backends(self) -> Iterable[Backend]:
-        return (engine.backend for engine in self.engines)
-
-    def engine(self, endpoint: str) -> EngineClient:
-        return self.engines[endpoint]

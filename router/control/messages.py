@@ -37,6 +37,7 @@ class Closed(Message, frozen=True):
 class Resynced(Message, frozen=True):
     """The gateway has reported every open request, in answer to a `Resync`."""
 
+    name: str
     pid: int
 
 

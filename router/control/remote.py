@@ -196,7 +196,7 @@ class RemoteControl:
         for _ in range(count):
             self._unstored.popleft()
 
-    def resync(self, wire: Wire) -> None:
+    def resync(self, wire: Wire, name: str) -> None:
         """Report every open request. A new connection is also sent the unstored records."""
         if wire is not self._wire:
             for record in self._unstored:
@@ -209,7 +209,7 @@ class RemoteControl:
             else:
                 self._send_arrival(request, wire)
         self._clear_unsent_counts()
-        wire.send(Resynced(os.getpid()))
+        wire.send(Resynced(name, os.getpid()))
 
     # The Router's comings and goings.
 

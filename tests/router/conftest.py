@@ -2,29 +2,11 @@
 
 import logging
 from contextlib import AsyncExitStack
-from pathlib import Path
 
 import pytest
 
 from router.timings import Timings
 from tests.router.rig import Rig
-
-# These modules test where a front end and the Router meet, so they also run through a gateway.
-BOTH_WAYS = {
-    "api/test_admin.py",
-    "api/test_epp_clients.py",
-    "engines/test_monitor.py",
-    "relay/test_frontend.py",
-    "relay/test_ranks.py",
-    "relay/test_resume.py",
-    "relay/test_split.py",
-    "test_bounds.py",
-    "test_engine_fairness.py",
-    "telemetry/test_explain.py",
-    "test_limits.py",
-    "telemetry/test_metrics.py",
-}
-assert all((Path(__file__).parent / module).exists() for module in BOTH_WAYS)
 
 QUICK = Timings(
     idle_metrics_interval=0.02,
@@ -40,24 +22,17 @@ QUICK = Timings(
 )
 
 
-def pytest_generate_tests(metafunc):
-    module = metafunc.definition.path.relative_to(Path(__file__).parent).as_posix()
-    if module in BOTH_WAYS and "gateways" in metafunc.fixturenames:
-        through_a_gateway = pytest.param(1, marks=pytest.mark.slow)
-        metafunc.parametrize("gateways", [0, through_a_gateway], ids=["alone", "gateway"])
-
-
 @pytest.fixture
 def gateways():
     """How many gateways the rig starts."""
-    return 0
+    return 1
 
 
 @pytest.fixture
 async def rig(caplog, gateways):
     """A `Rig` on short intervals. It fails a test in which anything has logged an error."""
     async with AsyncExitStack() as stack:
-        yield Rig(stack, gateways, QUICK)
+        yield Rig(stack, max(gateways, 1), QUICK)
     errors = [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
     assert not [r.getMessage() for r in errors if r.name != "aiohttp.server"]
 

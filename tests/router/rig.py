@@ -1,4 +1,4 @@
-"""A router in this process, on a loopback port, with engines and a stand-in for the fleet."""
+"""A Router and its gateways in this process, with engines and a stand-in for the fleet."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from router.api.handle import HandleApi
-from router.api.server import HttpApp, router_routes
+from router.api.server import router_routes
 from router.config.bounds import Bounds
 from router.config.routing import Alias, Objective, RoutedModel, RouterConfig
 from router.flow.config import FlowControl
@@ -140,12 +140,12 @@ class Reply:
 
 @dataclasses.dataclass
 class Ingress:
-    """A way in for requests: the HTTP server of the Router or of one gateway."""
+    """A way in for requests: the HTTP server of one gateway."""
 
-    owner: Router | Gateway
+    owner: Gateway
     url: str
     http: aiohttp.ClientSession
-    cable: Cable | None
+    cable: Cable
 
 
 class _Server(uvicorn.Server):
@@ -162,13 +162,14 @@ class _Server(uvicorn.Server):
 class Rig:
     """Starts engines, a Router and its gateways, sends them requests, and reads their state."""
 
-    def __init__(self, stack, gateways=0, timings=DEFAULT_TIMINGS):
+    def __init__(self, stack, gateways=1, timings=DEFAULT_TIMINGS):
         self.timings = timings
         self.clock = None  # for the Router and the gateways, in place of the live one
         self.core = None  # for the Router, in place of a new one
         self.fleet = Fleet()
         self.gateways = []
         self.ledger = None  # the path of a usage ledger, if the Router is to keep one
+        self.alive = {f"g{n}" for n in range(gateways)}  # the gateways that a Router waits for
         self._expected = gateways
         self._stack = stack
         self._engines = 0
@@ -194,11 +195,8 @@ class Rig:
         await self.start_router()
         for _ in range(self._expected):
             await self.add_gateway()
-        if self.gateways:
-            await until(lambda: self.router.gateways.load_known)
-            self.through(self.gateways[0])
-        else:
-            await self.serve_router()
+        await until(lambda: self.router.gateways.load_known)
+        self.through(self.gateways[0])
 
     async def start_router(self):
         self.router = router = Router(
@@ -211,15 +209,11 @@ class Rig:
         )
         self._stack.push_async_callback(router.close)
         await router.start()
-        if self._expected:
-            self.router_address = await router.gateways.open(
-                router_routes(router, TOKEN, "proxy"), TOKEN
-            )
+        routes = router_routes(router, TOKEN, "proxy")
+        self.router_address = await router.gateways.open(routes, TOKEN, self._roster)
 
-    async def serve_router(self):
-        """Give the Router an HTTP server of its own, and send requests there from now on."""
-        app = HttpApp(self.router, TOKEN, "proxy", behind_serve=False)
-        self.through(await self._open(self.router, app))
+    async def _roster(self):
+        return self.alive
 
     async def kill_router(self):
         """End the Router with no last word. No gateway finds another until it is `reconnect`ed."""
@@ -242,11 +236,13 @@ class Rig:
         """Start a Router after `kill_router`, and have every gateway report to it."""
         await self.start_router()
         await self.reconnect(*self.gateways)
+        await until(lambda: self.router.gateways.load_known)
 
     async def add_gateway(self, cable=None):
         cable = cable or Cable()
         self._stack.push_async_callback(cable.close)
-        gateway = Gateway(lambda: cable.to(self.router_address), self.timings, self.clock)
+        name = f"g{len(self.gateways)}"
+        gateway = Gateway(name, lambda: cable.to(self.router_address), self.timings, self.clock)
         self._stack.push_async_callback(gateway.close)
         await gateway.start()
         self.gateways.append(
@@ -267,6 +263,7 @@ class Rig:
         """Have the fleet list these backends, and wait until the Router has applied that."""
         self.offer(backends, config(**settings) if settings else self.fleet.table.config)
         await until(lambda: self.fleet.report.version == self.fleet.table.version)
+        await self.router.gateways.until_applied()
 
     def openai(self):
         client = openai.AsyncOpenAI(
@@ -337,8 +334,13 @@ class Rig:
         snapshots = self.router.snapshots
         return {each.id for name in snapshots.model_names() for each in snapshots.requests(name)}
 
+    async def in_step(self):
+        """Wait until the Router has all that the gateway has sent it, and the other way round."""
+        await self.get("/health")
+
     async def at_rest(self):
         """Wait until every request has ended, and return whether every engine is then idle."""
+        await self.in_step()
         await until(lambda: not self.open_requests)
         return not self.router.engines.busy
 
@@ -348,7 +350,7 @@ class Rig:
         version = self.fleet.table.version + 1 if self.fleet.table else 1
         self.fleet.table = Table(version, settings, listed)
 
-    async def _open(self, owner, app, cable=None):
+    async def _open(self, owner, app, cable):
         url = await self._serve(app, self._root_path)
         session = aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0))
         return Ingress(owner, url, await self._stack.enter_async_context(session), cable)

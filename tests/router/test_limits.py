@@ -40,10 +40,7 @@ async def start(rig, **limits):
 async def restart(rig):
     await rig.router.close()
     await rig.start_router()
-    if rig.gateways:
-        await until(lambda: rig.router.gateways.load_known)
-    else:
-        await rig.serve_router()
+    await until(lambda: rig.router.gateways.load_known)
 
 
 async def uses(rig):

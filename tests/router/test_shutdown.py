@@ -1,4 +1,4 @@
-"""A front end that is told to stop, in the Router or in a gateway."""
+"""A gateway that is told to stop."""
 
 import asyncio
 import dataclasses
@@ -17,7 +17,6 @@ from tests.router.scripted import DONE, after, chunk, drop, hang, stream, usage
 REASON = "rejected-shutting-down"
 LONG = 600
 
-both_ways = pytest.mark.parametrize("gateways", [0, 1], ids=["alone", "gateway"])
 two_gateways = pytest.mark.parametrize("gateways", [2])
 
 
@@ -39,7 +38,6 @@ def billed(rig):
         return sorted((row.outcome, row.output_tokens) for row in database.read_rows(db, 0, 2e10))
 
 
-@both_ways
 async def test_what_waits_or_comes_is_rejected_while_a_stream_finishes(rig):
     engine = await rig.scripted(
         stream(chunk(), finish := asyncio.Event(), chunk("b", "stop"), DONE)
@@ -62,14 +60,13 @@ async def test_what_waits_or_comes_is_rejected_while_a_stream_finishes(rig):
     assert await rig.metric("turned_away_total", code=REASON) == 1
 
 
-async def test_a_draining_router_is_no_longer_ready(rig):
+async def test_a_draining_gateway_is_no_longer_ready(rig):
     await rig.start(await rig.scripted())
     assert (await rig.get("/ready")).status == 200
     await rig.front.drain(LONG)
     assert [(await rig.get(path)).status for path in ("/ready", "/health")] == [503, 200]
 
 
-@both_ways
 @pytest.mark.parametrize("limits", [{"concurrency": 1}, {"requestsPerMinute": 1}])
 async def test_a_call_throttled_by_its_tenants_limit_is_rejected(rig, limits):
     engine = await rig.scripted(hang)
@@ -90,7 +87,6 @@ async def test_a_call_throttled_by_its_tenants_limit_is_rejected(rig, limits):
     draining.cancel()
 
 
-@both_ways
 async def test_a_paused_stream_ends_with_an_error_event(rig):
     await rig.start(await rig.simulated(speed=1), chat=one_place())
     long = {"max_tokens": 2000, "stream": True}
@@ -108,7 +104,6 @@ async def test_a_paused_stream_ends_with_an_error_event(rig):
     draining.cancel()
 
 
-@both_ways
 async def test_what_outlasts_the_timeout_gets_an_error_and_is_billed_for_what_it_got(rig, tmp_path):
     rig.ledger = tmp_path / "usage.db"
     engine = await rig.scripted(hang)
@@ -148,7 +143,6 @@ async def test_a_reader_that_has_stalled_does_not_hold_the_shutdown_up(rig):
         assert await rig.at_rest()
 
 
-@both_ways
 async def test_a_request_whose_engine_fails_meanwhile_does_not_wait_for_another(rig):
     engine = await rig.scripted(after(fail := asyncio.Event(), drop))
     await rig.start(engine)
@@ -217,10 +211,9 @@ async def test_the_last_router_outlasts_its_gateways_but_not_for_ever(rig):
 
 
 async def test_a_router_and_a_gateway_can_be_stopped_before_they_have_started(rig, tmp_path):
-    router, gateway = Router(rig.fleet, 2, tmp_path / "usage.db"), Gateway(asyncio.Future)
-    await router.front.drain(LONG)
+    router, gateway = Router(rig.fleet, 2, tmp_path / "usage.db"), Gateway("g", asyncio.Future)
     await router.gateways.outlast(LONG)
     await gateway.drain(LONG, LONG)
     await router.close()
     await gateway.close()
-    assert router.front.stopping and gateway.front.stopping
+    assert gateway.front.stopping

@@ -10,7 +10,6 @@ model, and not the model itself.
 import asyncio
 import contextlib
 import json
-import secrets
 import socket
 import sys
 import time
@@ -22,9 +21,8 @@ import uvicorn
 
 from benchmarks.fixed_fleet import FixedFleet, running
 from benchmarks.processes import free_port, started
-from router.gateway import GatewayApp
 from router.flow.events import Outcome
-from router.router import Router
+from router.gateway import GatewayApp
 from serving.config.file import parse_args
 from serving.engine_args import as_flags
 from serving.simulated.protocol import TOKEN_BYTES
@@ -60,7 +58,9 @@ def simulated_engine() -> Iterator[str]:
 async def live_router(engines: list[str]) -> AsyncIterator[str]:
     """Run the real router over these engines, and give its URL once it is ready."""
     async with running(FixedFleet(CONFIG, engines, "simulated")) as (router, gateway):
-        settings = uvicorn.Config(GatewayApp(gateway), lifespan="off", log_level="warning", ws="none")
+        settings = uvicorn.Config(
+            GatewayApp(gateway), lifespan="off", log_level="warning", ws="none"
+        )
         server = uvicorn.Server(settings)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -8,9 +8,9 @@ from typing import Any
 
 from router.api.server import router_routes
 from router.control.wire import RouterAddress
+from router.flow.events import Endpoint
 from router.gateway import Gateway
 from router.router import Router
-from router.flow.events import Endpoint
 from router.table import AdminReply, Backend, Report, Table
 from serving.config.root import Config
 

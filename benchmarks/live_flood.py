@@ -25,7 +25,6 @@ from benchmarks.fixed_fleet import FixedFleet, running
 from benchmarks.processes import free_port, started
 from benchmarks.targets.setups import DEFAULT, NO_GATE, Setup
 from router.api.handle import HandleApi
-from router.router import Router
 from serving.config.root import Config
 
 ENGINE = """--served-model-name chat --host 127.0.0.1

@@ -24,7 +24,6 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from benchmarks.fixed_fleet import FixedFleet, open_to
-from router.api.server import router_routes
 from router.control.wire import RouterAddress
 from router.flow.core import FlowCore
 from router.flow.events import Arrival, Command, Dispatch, Event, Outcome, Progressed

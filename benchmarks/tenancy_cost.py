@@ -35,9 +35,8 @@ import uvloop
 from aiohttp import web
 
 from benchmarks.fixed_fleet import FixedFleet, running
-from router.gateway import GatewayApp
 from router.config.keys import hash_of
-from router.router import Router
+from router.gateway import GatewayApp
 from serving.config.root import Config
 
 MAX_ADDED_SHARE = 0.10

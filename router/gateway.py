@@ -33,6 +33,7 @@ from router.control.messages import (
     SetupApplied,
     ToGateway,
 )
+from router.control.quarantine import Cleared, Suspected, TrialGranted
 from router.control.remote import ROUTER_RESTARTING, RemoteControl
 from router.control.wire import HOST, RouterAddress, Wire
 from router.errors import ApiError
@@ -131,6 +132,8 @@ class Gateway:
                 self.front.deliver(message)
             case Revoked():
                 self.control.revoke(message.command, message.lost)
+            case Suspected() | Cleared() | TrialGranted():
+                self.front.suspects.hear(message)
             case RecordsStored():
                 self.control.forget_records(message.count)
             case Resync():

@@ -19,6 +19,7 @@ from router.clock import Clock, LiveClock
 from router.config.routing import RouterConfig
 from router.control.hub import Hub
 from router.control.local import LocalControl
+from router.control.quarantine import Quarantine
 from router.driver import CoreDriver
 from router.engines.monitor import Engines
 from router.errors import ApiError
@@ -78,10 +79,17 @@ class Router:
         self.usage = UsageLedger(ledger) if ledger else None
         self._budgets = BudgetLoader(self.driver, self.usage)
 
+        quarantine = Quarantine(lambda bulletin: self.gateways.announce(bulletin))
         control = LocalControl(
-            self.driver, self.engines, self.metrics, self.recent, self.history, self.usage
+            self.driver,
+            self.engines,
+            self.metrics,
+            self.recent,
+            self.history,
+            self.usage,
+            quarantine,
         )
-        self.gateways = Hub(control, gateways, timings)
+        self.gateways: Hub = Hub(control, gateways, timings)
         self._register_metrics()
 
         self._fleet = fleet

@@ -44,6 +44,7 @@ from router.control.messages import (
     SetupApplied,
     ToRouter,
 )
+from router.control.quarantine import Bulletin
 from router.control.wire import HOST, RouterAddress, Wire
 from router.flow.events import (
     Arrival,
@@ -151,6 +152,11 @@ class Hub:
         if link := self._owners.get(command.request):
             link.deliver(command)
 
+    def announce(self, bulletin: Bulletin) -> None:
+        """Tell every gateway some news of the requests that may crash engines."""
+        for link in self.links:
+            link.wire.send(bulletin)
+
     def configure(self, config: RouterConfig, backends: Iterable[Backend]) -> None:
         """Send the gateways a config and the backends, if either has changed.
 
@@ -192,6 +198,8 @@ class Hub:
         wire.closed.add_done_callback(lambda _: self._remove_link(link))
         wire.send_password(self._address.routers_password)
         self._send_setup(link)
+        for bulletin in self._control.quarantine.bulletins:
+            wire.send(bulletin)
         wire.send(Resync())
         return link.handlers | {
             Resynced: lambda message: self._on_resynced(link, message),

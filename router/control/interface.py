@@ -8,6 +8,7 @@ the Router `local` acts on them.
 from collections.abc import Iterable
 from typing import Protocol
 
+from router.control.quarantine import QuarantineNotice
 from router.engines.client import EngineClient
 from router.flow.events import Arrival, AttemptEvent, Message
 from router.request.record import EarlyRejection, RequestRecord
@@ -39,6 +40,23 @@ class EngineFailed(Message, frozen=True):
     fingerprint: int  # of the request's body, so that one request sent many times counts once
     tenant: str
     unreachable: bool
+    why: str = ""  # for the status
+
+
+class EngineDeclined(Message, frozen=True):
+    """An engine has declined a request that another might take, as with a 429 or a 401."""
+
+    endpoint: str
+    why: str
+    retry_after: float  # the seconds that it asked to be left alone, or 0
+
+
+class TransferFailed(Message, frozen=True):
+    """A decode engine failed a request with a prefill's KV cache, and then answered it without."""
+
+    endpoint: str  # the prefill engine's
+    decode: str
+    request: int
 
 
 class EngineBlamed(Message, frozen=True):
@@ -55,7 +73,16 @@ class PrefillAbandoned(Message, frozen=True):
 
 
 RequestUpdate = AttemptEvent | Resumed
-Notice = RejectedEarly | EngineSucceeded | EngineFailed | EngineBlamed | PrefillAbandoned
+Notice = (
+    RejectedEarly
+    | EngineSucceeded
+    | EngineFailed
+    | EngineDeclined
+    | TransferFailed
+    | EngineBlamed
+    | PrefillAbandoned
+    | QuarantineNotice
+)
 
 
 class Control(Protocol):

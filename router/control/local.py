@@ -4,6 +4,7 @@ import msgspec
 
 from router.control.interface import (
     EngineBlamed,
+    EngineDeclined,
     EngineFailed,
     EngineSucceeded,
     Notice,
@@ -11,7 +12,9 @@ from router.control.interface import (
     RejectedEarly,
     RequestUpdate,
     Resumed,
+    TransferFailed,
 )
+from router.control.quarantine import Quarantine, QuarantineNotice
 from router.driver import CoreDriver
 from router.engines.monitor import Engines
 from router.flow.events import Arrival, Finished, Paused
@@ -34,9 +37,11 @@ class LocalControl:
         recent: RecentRequests,
         history: History,
         usage: UsageLedger | None,
+        quarantine: Quarantine,
     ) -> None:
         self.driver = driver
         self.engines = engines
+        self.quarantine = quarantine
         self._metrics = metrics
         self._recent = recent
         self._history = history
@@ -56,6 +61,7 @@ class LocalControl:
     def close(self, record: RequestRecord) -> None:
         """Free a request's room, count it, and bill it. Every request with a record ends here."""
         self.driver.handle(Finished(record.id, (record.input_tokens, record.output_tokens)))
+        self.quarantine.end_trial(record.id)
         spans = self.driver.take_wait_spans(record.id)
         self._recent.record(record, spans)
         self._metrics.record(record, spans)
@@ -68,6 +74,9 @@ class LocalControl:
             self._metrics.count_early_rejection(notice.request.rejection)
             self._recent.record_early_rejection(notice.request)
             return
+        if isinstance(notice, QuarantineNotice):
+            self.quarantine.handle(notice)
+            return
         engine = self.engines.get(notice.endpoint)
         if not engine:
             return
@@ -75,7 +84,13 @@ class LocalControl:
             case EngineSucceeded():
                 engine.health.succeeded()
             case EngineFailed():
-                self.engines.failed(engine, notice.fingerprint, notice.tenant, notice.unreachable)
+                self.engines.failed(
+                    engine, notice.fingerprint, notice.tenant, notice.unreachable, notice.why
+                )
+            case EngineDeclined():
+                self.engines.declined(engine, notice.why, notice.retry_after)
+            case TransferFailed():
+                self.engines.transfer_failed(engine, notice.decode, notice.request)
             case EngineBlamed():
                 self.engines.blame(engine)
             case PrefillAbandoned():

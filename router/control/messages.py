@@ -13,6 +13,7 @@ new connection, and again after the Router has given up on a silent gateway.
 from typing import Any
 
 from router.control.interface import Notice, RequestUpdate
+from router.control.quarantine import Bulletin
 from router.flow.events import Arrival, Dispatch, Message, RecoveredRequest, Reject, Revoke
 from router.request.record import RequestRecord
 
@@ -91,4 +92,6 @@ class ForwardedResponse(Message, frozen=True):
     events: list[AsgiEvent]
 
 
-ToGateway = Setup | Resync | Dispatch | Reject | Revoked | RecordsStored | ForwardedResponse
+ToGateway = (
+    Setup | Resync | Dispatch | Reject | Revoked | Bulletin | RecordsStored | ForwardedResponse
+)

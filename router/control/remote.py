@@ -53,6 +53,7 @@ class _TrackedRequest:
     sent: bool = False  # whether any Router has been sent its arrival
     was_paused: bool = False
     weights_id: str | None = None  # the weights that wrote its output so far
+    dispatch: Dispatch | None = None  # the latest
     progress: Progressed | None = None  # the latest
     progress_unsent: bool = False
     progress_due: float = -math.inf  # when to send the next; an attempt's first is due at once
@@ -87,6 +88,8 @@ class _TrackedRequest:
             prefill=self.prefill.backend.endpoint if self.prefill else None,
             prefilled=self.prefilled,
             earlier_output=self.earlier_output,
+            adapter_version=self.dispatch.adapter_version if self.dispatch else None,
+            max_output_tokens=self.dispatch.max_output_tokens if self.dispatch else None,
         )
 
 
@@ -176,6 +179,7 @@ class RemoteControl:
     def dispatch(self, command: Dispatch) -> None:
         """Note where a request is to run, and pass the command to the front end."""
         if request := self._requests.get(command.request):
+            request.dispatch = command
             request.attempt = command.answer.attempt
             request.earlier_output = request.output_tokens
             request.answer = self._engines[command.answer.endpoint]

@@ -14,7 +14,7 @@ from benchmarks.endurance import report
 from benchmarks.endurance.app import App
 from benchmarks.endurance.cluster import LocalCluster
 from benchmarks.endurance.fault_run import FaultRun, Findings
-from benchmarks.endurance.faults import faults_for
+from benchmarks.endurance.faults import FAULTS
 from benchmarks.endurance.soak import soak
 from benchmarks.processes import prepare_to_run_servers
 
@@ -68,8 +68,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--faults", type=int, default=200, help="at least this many")
     add("--requests", type=int, default=100_000, help="at least this many")
     add("--rate", type=float, default=45, help="requests a second, under faults")
-    add("--gateways", type=int, nargs="+", default=[0, 2], help="an app for each, in turn")
-    add("--only", nargs="+", choices=[f.name for f in faults_for(1)], default=[], metavar="FAULT")
+    add("--gateways", type=int, nargs="+", default=[1], help="an app for each, in turn")
+    add("--only", nargs="+", choices=[f.name for f in FAULTS], default=[], metavar="FAULT")
     add("--minutes", type=float, default=30, help="of the soak")
     add("--proxy", action="store_true", help="through Serve's Python proxy, not HAProxy")
     add(

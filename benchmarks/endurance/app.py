@@ -49,11 +49,13 @@ class App:
         self._http = http
         self._url = f"{cluster.url}/{name}"
 
-    def model(self, name: str, replicas: int, resources: Json, **keys: object) -> Json:
-        """Return the config of a model that runs on `FaultyEngine`."""
-        engine = [sys.executable, "-m", "benchmarks.endurance.engine", "{host}", "{port}"]
-        role = {"command": [*engine, str(self.records)], "resources": resources}
-        return {"name": name, "replicas": replicas, "roles": [role], **keys}
+    def role(self, resources: Json, workers: int = 0, **keys: object) -> Json:
+        """Return the config of a role that runs `FaultyEngine`."""
+        program = [sys.executable, "-m", "benchmarks.endurance.engine", str(self.records)]
+        role = {"command": [*program, "{host}", "{port}"], "resources": resources, **keys}
+        return role | (
+            {"workerReplicas": workers, "worker": {"command": program}} if workers else {}
+        )
 
     async def deploy(self, args: Json) -> None:
         self.args = args
@@ -82,10 +84,10 @@ class App:
         status = self.last_status = await self.admin("GET", "status") or {}
         if not status or "fleet" in status:
             return False
-        gateways = status.get("gateways", {"connected": [], "loadKnown": True})
+        gateways = status["gateways"]
         return (
             gateways["loadKnown"]
-            and len(gateways["connected"]) == self.args["gateways"]
+            and len(gateways["connected"]) == self.args.get("gateways", 1)
             and all(_is_fully_ready(status["models"][m["name"]], m) for m in self.args["models"])
         )
 
@@ -99,6 +101,11 @@ class App:
     @property
     def replicas(self) -> list[Json]:
         return [r for model in self.last_status["models"].values() for r in model["replicas"]]
+
+    @property
+    def entries(self) -> list[Json]:
+        """The engine processes that take requests, as workers do not."""
+        return [replica for replica in self.replicas if not replica["workerIndex"]]
 
     async def order_fault(self, replica: Json, fault: str) -> None:
         """Tell a replica's engine to begin a fault, or with `none`, to end it."""
@@ -157,6 +164,13 @@ class App:
             raise
 
 
+def processes_of(model: Json) -> int:
+    """Return how many entries and workers a model has, or with autoscaling, has when it is idle."""
+    in_a_group = sum(1 + role.get("workerReplicas", 0) for role in model["roles"])
+    return int(model.get("replicas", 0) * in_a_group)
+
+
 def _is_fully_ready(status: Json, spec: Json) -> bool:
     states = [replica["state"] for replica in status["replicas"]]
-    return states == ["ready"] * spec["replicas"] and status["rollout"]["state"] == "complete"
+    wanted = len(states) if "autoscaling" in spec else processes_of(spec)
+    return states == ["ready"] * wanted and status["rollout"]["state"] == "complete"

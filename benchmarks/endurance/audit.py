@@ -1,6 +1,6 @@
 """Compares what the clients saw with what the engines recorded. Each check yields problems."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,8 +8,6 @@ from benchmarks.endurance.faults import Fault
 from benchmarks.endurance.load import Result
 from benchmarks.endurance.verdicts import Ending
 from benchmarks.endurance.witness import Attempt
-
-LONGEST_TRANSIT = 5.0  # seconds from a client to the Router
 
 _NEVER_RIGHT = (Ending.WRONG, Ending.CUT_SILENTLY, Ending.HUNG)
 
@@ -73,17 +71,35 @@ def check_limit(peaks: Mapping[str, int], prefix: str, limit: int) -> Iterator[s
             yield f"{name} ran {most} at once, over its limit of {limit}"
 
 
-def check_rate(sent: Sequence[float], episodes: Iterable[Episode], limit: int) -> Iterator[str]:
-    """Yield each span in which more requests ran than `limit` a minute allows.
+def check_rate(spans: Iterable[tuple[float, float]], limit: int) -> Iterator[str]:
+    """Yield the first stretch of time in which more requests ran than `limit` a minute allows.
 
-    The spans lie between restarts of the Router, since each Router begins with a full allowance.
+    A span is from when a request was sent until it ran, so it was admitted somewhere within.
     """
-    restarts = (at for e in episodes if e.fault.may_restart_router for at in (e.start, e.end))
-    edges = [min(sent, default=0), *restarts, max(sent, default=0)]
-    for start, end in zip(edges[::2], edges[1::2], strict=True):
-        taken = sum(start <= at <= end for at in sent)
-        if taken > limit * (1 + (max(end - start, 0) + LONGEST_TRANSIT) / 60):
-            yield f"{taken} requests ran in {end - start:.0f} s, at a limit of {limit} a minute"
+    in_order = sorted(spans, key=lambda span: span[1])
+    for start, _ in in_order:
+        ends = (ran for sent, ran in in_order if sent >= start)
+        for taken, end in enumerate(ends, 1):
+            if taken > limit * (1 + (end - start) / 60):
+                yield f"{taken} requests ran in {end - start:.0f} s, at a limit of {limit} a minute"
+                return
+
+
+def check_bills(
+    results: Iterable[Result], billed: Iterable[str], episodes: Sequence[Episode]
+) -> Iterator[str]:
+    """Yield each request with two rows in the ledger, and each that was answered and has none.
+
+    A record is lost only if the gateway that holds it dies while there is no Router.
+    """
+    rows = Counter(billed)
+    fatal = [episode for episode in episodes if episode.fault.name == "two at once"]
+    for result in results:
+        count = rows.pop(result.name, 0)
+        due = result.ending is Ending.WHOLE and not any(e.covers(result.end) for e in fatal)
+        if count > 1 or count < due:
+            yield f"{result.name} ended as {result.ending}, and has {count} rows in the ledger"
+    yield from (f"{name} was billed, but never sent" for name in rows)
 
 
 def peak(attempts: Iterable[Attempt]) -> int:

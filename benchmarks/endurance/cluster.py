@@ -22,7 +22,7 @@ from benchmarks.processes import BIN, ROOT, StartError, free_port, is_running, p
 from benchmarks.relay.systems import shipped
 
 NODES = 2
-GPUS_PER_NODE = 3  # Ray only counts them. They are too few for one node to hold every engine
+GPUS_PER_NODE = 7  # Ray only counts them. They are too few for one node to hold every engine
 ON_THE_HEAD = {"node": "head"}
 
 _SMALL: dict[str, Any] = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
@@ -105,6 +105,21 @@ class LocalCluster:
         live = [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
         kinds = ((self._kind(actor, app), actor) for actor in live)
         return {actor["Pid"]: actor | {"Kind": kind} for kind, actor in kinds if kind}
+
+    def controller(self) -> int:
+        """Return the pid of Serve's controller, or 0 while it restarts."""
+        actors = ray._private.state.actors().values()
+        alive = (a for a in actors if a["State"] == "ALIVE")
+        return next((a["Pid"] for a in alive if a["ActorClassName"] == "ServeController"), 0)
+
+    def haproxies(self) -> list[int]:
+        """Return the pids of HAProxy: the current one, and any that finish after a reload."""
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.name() == "haproxy":
+                    found.append(process.pid)
+        return found
 
     def census(self, app: str) -> Counter[str]:
         """Count the actors, placement groups and processes of an app that runs on the GPU nodes."""

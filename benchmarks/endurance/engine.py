@@ -1,6 +1,7 @@
 """The simulated engine, made to record its work and to misbehave when told to.
 
-Run it as `python -m benchmarks.endurance.engine HOST PORT FOLDER`.
+Run it as `python -m benchmarks.endurance.engine FOLDER HOST PORT`, or with only the folder to stand
+in for a worker.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from benchmarks.endurance.witness import Witness
+from serving.simulated.__main__ import idle
 from serving.simulated.engine import RealTimeEngine
 from serving.simulated.options import Options
 from serving.simulated.scheduler import Sequence
@@ -119,14 +121,16 @@ class FaultyEngine(RealTimeEngine):
         return self._random.choice([line, nonsense, nonsense, cut, self._random.randbytes(20)])
 
 
-def main(host: str, port: str, folder: str) -> None:
+def main(folder: str, host: str = "", port: str = "") -> None:
     replica = os.environ["SLUICE_REPLICA"]
     options = Options(served_model_name=replica.partition("-")[0], speed=SPEED)
+    if not host:
+        return idle(options)
     engine = FaultyEngine(options, Witness(Path(folder, f"{replica}.{os.getpid()}")))
     app = create_app(options, engine)
     app.middlewares.insert(0, engine.intercept)
     app.cleanup_ctx.append(engine.keep_looking)
-    web.run_app(app, host=host, port=int(port), shutdown_timeout=0.1, access_log=None)
+    return web.run_app(app, host=host, port=int(port), shutdown_timeout=0.1, access_log=None)
 
 
 if __name__ == "__main__":

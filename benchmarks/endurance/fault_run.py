@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from benchmarks.endurance import audit
 from benchmarks.endurance.app import App, Stuck, until
 from benchmarks.endurance.audit import Episode
-from benchmarks.endurance.faults import Fault, faults_for
+from benchmarks.endurance.faults import FAULTS, Fault
 from benchmarks.endurance.load import Load, Result
 from benchmarks.endurance.verdicts import Ending, Request
 from benchmarks.endurance.witness import Attempt, read_attempts
@@ -24,7 +24,10 @@ from benchmarks.endurance.workload import (
     args_for,
     census_for,
     draw,
+    long_answer,
 )
+from router.usage import database
+from serving.config.root import DEFAULT_STATE_DIR
 
 
 @dataclass
@@ -48,7 +51,7 @@ class FaultRun:
         self._app = app
         self._seed = seed
         self._random = random.Random(seed)
-        self._kinds = [f for f in faults_for(gateways) if not only or f.name in only]
+        self._kinds = [f for f in FAULTS if not only or f.name in only]
 
     async def run(self, faults: int, requests: int, rate: float) -> Findings:
         """Run at least this many faults and requests, at `rate` requests a second, and audit."""
@@ -105,6 +108,8 @@ class FaultRun:
     async def _run_episode(self, fault: Fault, load: Load) -> Episode:
         """Cause one fault, and wait until the app has recovered and open requests have ended."""
         app = self._app
+        if fault.needs_long_answer:
+            await load.begin(long_answer(len(self.findings.episodes)))
         start = time.monotonic()
         must_be_gone = await fault.harm(app, self._random)
         harmed = time.monotonic()
@@ -115,7 +120,7 @@ class FaultRun:
             actors = app.cluster.actors(app.name)
             serving = Counter(a["Kind"] for a in actors.values() if a["State"] == "ALIVE")
             listed = {*actors, *(replica["pid"] for replica in app.replicas)}
-            return serving == actors_for(app.args) and not must_be_gone & listed
+            return serving == actors_for(app.args, len(app.replicas)) and not must_be_gone & listed
 
         await until(recovered, f"recovery from '{fault.name}'")
         recovery = time.monotonic() - harmed
@@ -142,20 +147,21 @@ class FaultRun:
         found, problems = self.findings, self.findings.problems
         found.attempts = read_attempts(self._app.records)
         problems += audit.check_attempts(found.results, found.attempts)
-        exempt = [episode for episode in found.episodes if episode.fault.may_pass_limits]
-        bound = [a for a in found.attempts if not any(e.covers(a.start) for e in exempt)]
-        problems += audit.check_limit(
-            audit.peaks(bound, lambda a: a.tenant), "capped", CAPPED_CONCURRENCY
-        )
-        problems += audit.check_limit(
-            audit.peaks(bound, lambda a: a.engine), "code", ENGINE_CONCURRENCY
-        )
-        metered = {attempt.request for attempt in found.attempts if attempt.tenant == "metered"}
-        sent = [result.start for result in found.results if result.name in metered]
-        problems += audit.check_rate(sent, found.episodes, METERED_PER_MINUTE)
-        found.billed = (await self._app.admin("GET", "usage") or {})["total"]["requests"]
-        if found.billed > len(found.results):
-            problems.append(f"{found.billed} were billed, of {len(found.results)} sent")
+        by_tenant = audit.peaks(found.attempts, lambda attempt: attempt.tenant)
+        problems += audit.check_limit(by_tenant, "capped", CAPPED_CONCURRENCY)
+        by_engine = audit.peaks(found.attempts, lambda attempt: attempt.engine)
+        problems += audit.check_limit(by_engine, "code", ENGINE_CONCURRENCY)
+
+        metered = (attempt for attempt in found.attempts if attempt.tenant == "metered")
+        first_ran = {a.request: a.start for a in sorted(metered, key=lambda a: -a.start)}
+        spans = [(r.start, first_ran[r.name]) for r in found.results if r.name in first_ran]
+        problems += audit.check_rate(spans, METERED_PER_MINUTE)
+
+        await self._app.admin("GET", "usage")  # which first writes what the ledger has in memory
+        with database.reading(database.ledger_path(DEFAULT_STATE_DIR, self._app.name)) as db:
+            billed = [row.request_id for row in database.read_rows(db, 0, time.time())]
+        found.billed = len(billed)
+        problems += audit.check_bills(found.results, billed, found.episodes)
 
     async def _check_capacity(self, tenant: str, model: str, count: int, engines: int = 1) -> None:
         """Check that `count` requests can still run at once, on at least this many engines."""

@@ -9,8 +9,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import psutil
+from ray import serve
 
-from benchmarks.endurance.app import App
+from benchmarks.endurance.app import App, until
+from benchmarks.endurance.verdicts import Json
 
 # Causes a fault. It returns when the harm is over, with the pids that recovery must remove.
 Harm = Callable[[App, random.Random], Awaitable[set[int]]]
@@ -27,34 +29,7 @@ class Fault:
     per_round: int = 1  # slow faults come less often
     may_fail_requests: bool = True
     may_break_connections: bool = False
-    may_restart_router: bool = False
-    may_pass_limits: bool = False  # while the old Router's streams finish beside the new one's
-
-
-def faults_for(gateways: int) -> list[Fault]:
-    harmless = functools.partial(Fault, may_fail_requests=False)
-    fatal = functools.partial(Fault, may_break_connections=True)
-    of_router = harmless if gateways else fatal  # with no gateways, it holds the connections
-    return [
-        Fault("kill an engine", _kill_engine, 3),
-        Fault("kill a replica actor", _kill_replica_actor, 2),
-        *([fatal("kill a gateway", _killing("Gateway"), 3)] if gateways else []),
-        of_router("kill the Router", _killing("Router"), 2, may_restart_router=True),
-        harmless("kill the Fleet", _killing("Fleet"), 2),
-        Fault("kill the keeper", _kill_keeper),
-        Fault("kill a node", _kill_node),
-        Fault("freeze an engine", _freeze),
-        Fault("freeze an engine, and thaw it", _freeze_and_thaw),
-        harmless(
-            "stop an engine's metrics", _ordering_engine_fault("metrics-hang", "metrics-fail"), 2
-        ),
-        harmless("garble an engine's metrics", _ordering_engine_fault("metrics-garble"), 2),
-        Fault("cut streams mid-chunk", _ordering_engine_fault("cut"), 3),
-        harmless("apply a rollout", roll),
-        harmless("apply another count", _scale),
-        fatal("deploy again", _redeploy, may_restart_router=True, may_pass_limits=True),
-        fatal("two at once", _two_at_once, 2, may_restart_router=True),
-    ]
+    needs_long_answer: bool = False  # running when it comes
 
 
 def _signal(app: App, pid: int, number: signal.Signals = signal.SIGKILL) -> set[int]:
@@ -72,8 +47,16 @@ def _actors(app: App, *kinds: str) -> list[int]:
     return sorted(pid for pid, a in app.cluster.actors(app.name).items() if a["Kind"] in kinds)
 
 
-async def _kill_engine(app: App, rng: random.Random) -> set[int]:
-    return _signal(app, rng.choice(app.replicas)["pid"])
+def _killing_engine(chosen: Callable[[Json], object]) -> Harm:
+    """Return a harm that kills one of the engine processes whose status is `chosen`."""
+
+    async def kill(app: App, rng: random.Random) -> set[int]:
+        return _signal(app, rng.choice([r for r in app.replicas if chosen(r)])["pid"])
+
+    return kill
+
+
+_kill_engine = _killing_engine(lambda r: r["role"] == "server" and not r["workerIndex"])
 
 
 async def _kill_replica_actor(app: App, rng: random.Random) -> set[int]:
@@ -102,8 +85,23 @@ async def _kill_node(app: App, rng: random.Random) -> set[int]:
     return lost
 
 
+async def _kill_controller(app: App, rng: random.Random) -> set[int]:
+    (old,) = _signal(app, app.cluster.controller())
+
+    async def replaced() -> bool:
+        return app.cluster.controller() not in (0, old)
+
+    await until(replaced, "a new controller")
+    await asyncio.to_thread(serve.status)
+    return set()
+
+
+async def _kill_haproxy(app: App, rng: random.Random) -> set[int]:
+    return {pid for each in app.cluster.haproxies() for pid in _signal(app, each)}
+
+
 async def _freeze(app: App, rng: random.Random) -> set[int]:
-    return _signal(app, rng.choice(app.replicas)["pid"], signal.SIGSTOP)
+    return _signal(app, rng.choice(app.entries)["pid"], signal.SIGSTOP)
 
 
 async def _freeze_and_thaw(app: App, rng: random.Random) -> set[int]:
@@ -118,7 +116,7 @@ def _ordering_engine_fault(*faults: str) -> Harm:
     """Return a harm that has one engine show one of these faults for a while."""
 
     async def order(app: App, rng: random.Random) -> set[int]:
-        set_to = functools.partial(app.order_fault, rng.choice(app.replicas))
+        set_to = functools.partial(app.order_fault, rng.choice(app.entries))
         await set_to(rng.choice(faults))
         await asyncio.sleep(PASSING_FAULT_SECONDS)
         await set_to("none")
@@ -131,7 +129,8 @@ async def roll(app: App, rng: random.Random) -> set[int]:
     """Start a rollout of one model."""
     model = rng.choice(app.args["models"])
     old = {r["pid"] for r in app.replicas if r["name"].startswith(model["name"])}
-    model["roles"][0]["env"] = {"REVISION": str(rng.random())}
+    for role in model["roles"]:
+        role["env"] = {"REVISION": str(rng.random())}
     await app.apply()
     return old
 
@@ -153,7 +152,36 @@ async def _redeploy(app: App, rng: random.Random) -> set[int]:
 async def _two_at_once(app: App, rng: random.Random) -> set[int]:
     """Kill one of Sluice's actors while the fleet is dealing with another fault or change."""
     first = rng.choice([_kill_engine, _kill_replica_actor, _kill_keeper, roll, _scale])
-    actors = ["Router", "Fleet", "Fleet", "Gateway" if app.args["gateways"] else "Router"]
+    actors = ["Router", "Fleet", "Fleet", "Gateway"]
     gone = await first(app, rng)
     await asyncio.sleep(rng.uniform(0, 2))
     return gone | await _killing(rng.choice(actors))(app, rng)
+
+
+_harmless = functools.partial(Fault, may_fail_requests=False)
+_fatal = functools.partial(Fault, may_break_connections=True)
+
+FAULTS = [
+    Fault("kill an engine", _kill_engine, 2),
+    Fault("kill a prefill or decode", _killing_engine(lambda r: r["role"] != "server")),
+    Fault("kill a worker", _killing_engine(lambda r: r["workerIndex"])),
+    Fault("kill a replica actor", _kill_replica_actor, 2),
+    _fatal("kill a gateway", _killing("Gateway"), 2),
+    _harmless("kill the Router", _killing("Router"), 3),
+    _harmless("kill the Fleet", _killing("Fleet"), 2),
+    _harmless("kill Serve's controller", _kill_controller),
+    _fatal("kill HAProxy", _kill_haproxy),
+    Fault("kill the keeper", _kill_keeper),
+    Fault("kill a node", _kill_node),
+    Fault("freeze an engine", _freeze),
+    Fault("freeze an engine, and thaw it", _freeze_and_thaw),
+    _harmless(
+        "stop an engine's metrics", _ordering_engine_fault("metrics-hang", "metrics-fail"), 2
+    ),
+    _harmless("garble an engine's metrics", _ordering_engine_fault("metrics-garble"), 2),
+    Fault("cut streams mid-chunk", _ordering_engine_fault("cut"), 3),
+    _harmless("apply a rollout", roll),
+    _harmless("apply another count", _scale),
+    _harmless("deploy again", _redeploy, needs_long_answer=True),
+    _fatal("two at once", _two_at_once, 2),
+]

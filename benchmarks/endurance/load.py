@@ -80,13 +80,17 @@ class Load:
         """Wait for the requests that are open now, while new ones keep arriving."""
         await asyncio.gather(*self._open)
 
+    async def begin(self, request: Request) -> None:
+        """Send a request, without waiting for its answer."""
+        await self._open_slots.acquire()
+        self._open.add(asyncio.create_task(self._send(request)))
+
     async def _arrive(self) -> None:
         due = time.monotonic()
         for number in itertools.count():
             due = max(due, time.monotonic() - 1) + self._random.expovariate(self._rate)
             await asyncio.sleep(due - time.monotonic())
-            await self._open_slots.acquire()
-            self._open.add(asyncio.create_task(self._send(self._draw(self._random, number))))
+            await self.begin(self._draw(self._random, number))
 
     async def _send(self, request: Request) -> None:
         start = time.monotonic()

@@ -23,8 +23,6 @@ def fault_table(runs: Sequence[Findings]) -> Iterator[str]:
         failures = [result for result in run.results if result.failed]
         for episode in run.episodes:
             name = episode.fault.name[0].upper() + episode.fault.name[1:]
-            if run.gateways and episode.fault.may_restart_router:
-                name += ", with gateways"
             times[name].append(episode.recovery)
             endings[name].update(result.ending for result in episode.failures(failures))
     for name, taken in sorted(times.items()):

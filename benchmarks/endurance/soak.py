@@ -67,9 +67,9 @@ async def soak(app: App, minutes: float, seed: int) -> SoakResult:
     found = SoakResult(minutes)
     rng = random.Random(seed)
     objectives = [{"name": "interactive", "priority": 10}, {"name": "batch", "priority": -10}]
-    model = app.model("chat", 2, {"nodeLabels": ON_THE_HEAD})
+    model = {"name": "chat", "replicas": 2, "roles": [app.role({"nodeLabels": ON_THE_HEAD})]}
     try:
-        await app.start({"gateways": 1, "models": [model], "objectives": objectives})
+        await app.start({"models": [model], "objectives": objectives})
         async with Load(app, draw, RATE, seed) as load:
             found.results = load.results
             start = time.monotonic()

@@ -4,9 +4,8 @@ import socket
 
 import pytest
 
-from benchmarks.endurance import audit
+from benchmarks.endurance import audit, faults
 from benchmarks.endurance.audit import Episode
-from benchmarks.endurance.faults import faults_for
 from benchmarks.endurance.load import Result
 from benchmarks.endurance.soak import Sample, check_no_growth
 from benchmarks.endurance.verdicts import (
@@ -22,7 +21,7 @@ from benchmarks.endurance.witness import Attempt, Witness, read_attempts
 REQUEST = Request("search", 1, "chat", "standard", "Hello", tokens=3, route="completions")
 A, B, C = ({"choices": [{"text": REQUEST.answer[at : at + 4]}]} for at in (0, 4, 8))
 ERROR = {"error": {"code": "engine-error"}}
-FAULTS = {fault.name: fault for fault in faults_for(gateways=2)}
+FAULTS = {fault.name: fault for fault in faults.FAULTS}
 
 
 @pytest.mark.parametrize(
@@ -61,6 +60,8 @@ def test_events_are_read_from_data_lines():
         ("kill a gateway", Ending.CUT_SILENTLY, 15, False),
         ("kill a gateway", Ending.HUNG, 15, False),
         ("kill the Router", Ending.ERROR, 15, False),
+        ("deploy again", Ending.ERROR, 15, False),
+        ("deploy again", Ending.BROKEN, 15, False),
         ("apply a rollout", Ending.ERROR, 15, False),
     ],
 )
@@ -100,10 +101,25 @@ def test_a_limit_counts_what_runs_at_once():
     assert list(audit.check_limit(peaks, "code", 2))
 
 
-def test_a_rate_limit_begins_anew_only_with_a_new_router():
-    sent = [*range(10), *range(20, 30)]
-    assert list(audit.check_rate(sent, [Episode(FAULTS["kill the Fleet"], 12, 1, 15)], 10))
-    assert not list(audit.check_rate(sent, [Episode(FAULTS["kill the Router"], 12, 1, 15)], 10))
+def test_a_rate_limit_holds_over_every_stretch_of_the_run():
+    burst = [(0, 0)] * 10
+    assert not list(audit.check_rate([*burst, (6, 6), (7, 12)], 10))
+    assert list(audit.check_rate([*burst, (6, 6), (7, 11)], 10))
+    assert list(audit.check_rate([(-600, -600), *burst, (1, 1)], 10))
+
+
+@pytest.mark.parametrize(
+    ("ending", "billed", "right"),
+    [
+        (Ending.WHOLE, ["a.1"], True),
+        (Ending.WHOLE, [], False),
+        (Ending.BROKEN, [], True),
+        (Ending.BROKEN, ["a.1", "a.1"], False),
+        (Ending.WHOLE, ["a.1", "a.2"], False),
+    ],
+)
+def test_an_answered_request_has_one_row_and_no_request_has_two(ending, billed, right):
+    assert (not list(audit.check_bills([Result("a.1", 0, 5, ending)], billed, []))) == right
 
 
 def test_an_attempt_whose_connection_has_closed_does_not_overlap_the_next(tmp_path):

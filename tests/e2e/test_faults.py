@@ -16,7 +16,7 @@ FAULTS = [
 
 
 def test_the_engines_records_agree_with_every_request_and_nothing_leaks():
-    size = ["--faults", len(FAULTS), "--requests", 500, "--rate", 20, "--gateways", 2]
+    size = ["--faults", len(FAULTS), "--requests", 500, "--rate", 20]
     argv = ["python", "-m", "benchmarks.endurance", "faults", *size, "--only", *FAULTS]
     done = run(*argv, timeout=540)
     assert done.returncode == 0, done.stdout + done.stderr[-8000:]

@@ -7,16 +7,20 @@ Ray, start here. A function blocks unless it is `async`.
 
 import asyncio
 import contextlib
+import inspect
 import json
 import os
 import socket
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray import serve
 from ray._common.tls_utils import add_port_to_grpc_server
+from ray._private import services as ray_services
 from ray._private import state as ray_state
 from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
 from ray.core.generated import autoscaler_pb2
@@ -24,6 +28,7 @@ from ray.experimental import internal_kv
 from ray.serve import context as serve_context
 from ray.serve._private import replica as serve_replica
 from ray.serve._private.common import DeploymentID, ReplicaID
+from ray.serve.schema import ServeDeploySchema
 from ray.util.placement_group import PlacementGroup, placement_group_table
 from starlette.types import ASGIApp
 
@@ -142,6 +147,160 @@ def data_path() -> str:
     if is_on("RAY_SERVE_ENABLE_DIRECT_INGRESS") or is_on("RAY_SERVE_THROUGHPUT_OPTIMIZED"):
         return "direct-ingress"
     return "proxy"
+
+
+# How `sluice serve` runs a config file
+
+
+@dataclass(frozen=True, slots=True)
+class ServeApp:
+    """One of the applications on a cluster."""
+
+    route_prefix: str | None
+    running: bool
+    failure: str | None  # why its deploy failed
+
+
+@contextlib.contextmanager
+def no_cloud_lookups() -> Iterator[None]:
+    """Keep the dashboard of a cluster that starts in this block from asking metadata servers.
+
+    Why: even with usage reports and the dashboard off, its process asks which cloud it is on,
+    unless its home has a `ray_bootstrap_config.yaml`. So it alone is given such a home.
+    Remove when: Ray asks only if usage reports are on.
+    """
+    start = ray_services.start_api_server
+
+    def start_in_another_home(*arguments: Any, **options: Any) -> Any:
+        real_home = Path.home()
+        session = inspect.signature(start).bind(*arguments, **options).arguments["session_dir"]
+        home = Path(tempfile.mkdtemp(prefix="dashboard-", dir=session))
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        for shared in (".ray", ".local"):  # Ray's token, and what `pip install --user` installed
+            (home / shared).symlink_to(real_home / shared)
+        os.environ["HOME"] = str(home)
+        try:
+            return start(*arguments, **options)
+        finally:
+            os.environ["HOME"] = str(real_home)
+
+    ray_services.start_api_server = start_in_another_home
+    try:
+        yield
+    finally:
+        ray_services.start_api_server = start
+
+
+def check_serve_config(document: Mapping[str, Any]) -> None:
+    """Raise pydantic's ValidationError if Serve would not take this config file.
+
+    Why: the schema of the file is not a stable class.
+    Remove when: it is.
+    """
+    ServeDeploySchema.model_validate(document)
+
+
+def serve_is_running() -> bool:
+    """Return whether the cluster has a Serve controller.
+
+    Why: `serve.status` is the same for no Serve as for one with no applications.
+    Remove when: a stable API tells them apart.
+    """
+    return serve_context._get_global_client(raise_if_no_controller_running=False) is not None
+
+
+def start_serve(document: Mapping[str, Any]) -> None:
+    """Start Serve with the options of a config file.
+
+    Why: only Serve's command line reads these options from a file.
+    Remove when: Serve has a stable function that runs a file.
+    """
+    config = ServeDeploySchema.model_validate(document)
+    serve.start(
+        proxy_location=config.proxy_location,
+        http_options=config.http_options.model_dump(),
+        grpc_options=config.grpc_options.model_dump(),
+        logging_config=config.logging_config or {"log_level": "WARNING"},  # or it buries Sluice's
+        tracing_config=config.tracing_config,
+        controller_options=config.controller_options,
+    )
+
+
+def serve_apps() -> dict[str, ServeApp]:
+    """Return the cluster's applications, by name.
+
+    Why: `serve.status` is an alpha API, and gives no route prefix.
+    Remove when: a stable API gives both.
+    """
+    client: Any = serve_context._get_global_client()
+    return {
+        name: ServeApp(
+            route_prefix=app["route_prefix"],
+            running=app["status"] == "RUNNING",
+            failure=_deploy_failure(app) if app["status"] == "DEPLOY_FAILED" else None,
+        )
+        for name, app in client.get_serve_details()["applications"].items()
+    }
+
+
+def _deploy_failure(app: Mapping[str, Any]) -> str:
+    failed = [each for each in app["deployments"].values() if each["status"] == "DEPLOY_FAILED"]
+    return "\n".join(each["message"] for each in failed or [app]) or "Serve gives no reason"
+
+
+def deploy_beside_others(document: Mapping[str, Any]) -> None:
+    """Deploy the applications of a config file, and keep those that came from other files.
+
+    Why: Serve takes only a whole cluster's config, and deletes what that leaves out.
+    Remove when: Serve can deploy one application from its config.
+    """
+    ours = ServeDeploySchema.model_validate(document)
+    rest = _config_without({app.name for app in ours.applications})
+    for app in ours.applications:  # or the file's logging would be given to the others too
+        app.logging_config = app.logging_config or ours.logging_config
+    base = rest if rest.applications else ours
+    client: Any = serve_context._get_global_client()
+    client.deploy_apps(
+        base.model_copy(update={"applications": [*rest.applications, *ours.applications]})
+    )
+
+
+def remove_apps(names: Collection[str]) -> None:
+    """Begin to delete these applications, which came from a config file.
+
+    Why: `serve.delete` leaves them in Serve's saved config, from which a new controller would
+    deploy them again.
+    Remove when: it takes them out.
+    """
+    client: Any = serve_context._get_global_client()
+    client.deploy_apps(_config_without(names))
+
+
+def _config_without(names: Collection[str]) -> ServeDeploySchema:
+    client: Any = serve_context._get_global_client()
+    details = client.get_serve_details()
+    saved = ray.get(client._controller.get_app_configs.remote())  # `details` hides their secrets
+    kept = [
+        saved[name]
+        for name, app in details["applications"].items()
+        if name in saved and name not in names
+        if app["source"] == "declarative" and app["status"] != "DELETING"
+    ]
+    return ServeDeploySchema(
+        applications=kept,
+        target_capacity=details.get("target_capacity"),
+        config_id=details.get("applied_config_id"),
+    )
+
+
+def stop_serve(timeout: float) -> None:
+    """Shut Serve down, and wait up to `timeout` seconds for its applications to drain.
+
+    Why: `serve.shutdown` always gives up after 30 seconds.
+    Remove when: it takes a timeout.
+    """
+    if client := serve_context._get_global_client(raise_if_no_controller_running=False):
+        client.shutdown(timeout_s=timeout)
 
 
 # How a Serve replica starts and stops

@@ -47,7 +47,7 @@ ROOT = Path(__file__).parents[2]
 COMPAT = ROOT / "router/ray_compat.py"
 # The CLI may name Serve's variables, as text that it writes to or reads from a user's config.
 # Importing `ray_compat`, and so Ray, would slow every command.
-CLI = [*ROOT.glob("serving/cli/*.py")]
+CLI = [*ROOT.glob("serving/cli/*.py"), ROOT / "serving/haproxy.py"]
 
 
 @pytest.fixture(autouse=True)
@@ -64,17 +64,21 @@ STABLE_API = {
     "ray.exceptions.ActorUnavailableError",  # a developer API, but public calls raise it
     "ray.exceptions.RayActorError",
     "ray.exceptions.RayError",
+    "ray.get",
     "ray.get_runtime_context",
+    "ray.init",
     "ray.kill",
     "ray.remote",
     "ray.serve.Application",
     "ray.serve.deployment",
     "ray.serve.handle.DeploymentHandle",
     "ray.serve.ingress",
+    "ray.shutdown",
     "ray.util.get_node_ip_address",  # unmarked, but `ray.util` exports it
     "ray.util.placement_group.PlacementGroup",
     "ray.util.placement_group.placement_group",
     "ray.util.placement_group.remove_placement_group",
+    "ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy",
     "ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy",
     "ray.wait",
 }

@@ -12,7 +12,6 @@ applications:
       # An app that has had keys goes on requiring them. This one has a state folder of its own,
       # so that the other examples still need none.
       stateDir: ~/.local/state/sluice-tenants
-      isolatePrefixCaches: true
       allowedMediaDomains: [images.example.com]
       models:
         - name: chat

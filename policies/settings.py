@@ -6,12 +6,15 @@ as infinity. This is in `policies`, the lowest layer, because a policy is a sect
 """
 
 import difflib
+import functools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from fractions import Fraction
-from typing import Annotated, Any, Self
+from itertools import chain, islice
+from types import NoneType, UnionType
+from typing import Annotated, Any, Self, Union, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -32,14 +35,16 @@ KeyPath = tuple[str | int, ...]  # the place of a key in a config, such as ("mod
 Problem = tuple[KeyPath, str]  # a key, and what is wrong with it
 Written = Mapping[str, Any]  # a section as the user wrote it, before validation
 
-# These are strict, or YAML's `yes` would be read as 1.
+# These are strict, or YAML's `yes` would be read as 1. `Settings` still takes a quoted number.
 Count = Annotated[int, Field(strict=True, ge=0)]
 Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 
 MAX_SECONDS = 1e10  # above any duration that Go can write, so an imported one fits
 MAX_QUANTITY = 2**63 - 1
+MAX_PROBLEMS = 200  # that are listed; each may cost a search for a suggestion
 
 _NUMBER = r"(?:\d{1,40}+(?:\.\d*+)?|\.\d++)"
+_QUOTED_NUMBER = re.compile(r"-?[0-9]{1,18}(\.[0-9]{1,18})?")
 _UNIT_SECONDS = {"ms": Decimal("0.001"), "s": Decimal(1), "m": Decimal(60), "h": Decimal(3600)}
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|s|m|h)\s*")
 _DURATION = re.compile(rf"(?:{_DURATION_PART.pattern})+")
@@ -84,16 +89,65 @@ class Settings(BaseModel):
         known = [field.alias or name for name, field in cls.model_fields.items()]
         # A key left empty in YAML means its default.
         written = {
-            key: value for key, value in data.items() if value is not None or key not in known
+            key: value
+            for key, value in _unquote_section(cls, data).items()
+            if value is not None or key not in known
         }
-        problems = list(cls.conflicts(written))
+        found = cls.conflicts(written)
         try:
             settings = validate(written)
         except ValidationError as error:
-            problems = [_reword(detail, known) for detail in error.errors()] + problems
+            found = chain((_reword(detail, known) for detail in error.errors()), found)
+        problems = list(islice(found, MAX_PROBLEMS + 1))
+        if len(problems) > MAX_PROBLEMS:
+            problems[-1] = (), f"only the first {MAX_PROBLEMS} errors are listed"
         if problems:
             raise validation_error(problems)
         return settings
+
+
+def _unquoter(kind: Any) -> Callable[[Any], Any]:
+    """Return a function that reads a quoted number, as in `"2"`, wherever this type has a number.
+
+    It reaches into inner sections too, since an outer section's rules see their keys.
+    """
+    origin = get_origin(kind)
+    inner = [each for each in get_args(kind) if each is not NoneType]
+    if origin is Annotated or (origin in (Union, UnionType) and len(inner) == 1):
+        return _unquoter(inner[0])
+    if origin in (list, dict):
+        return functools.partial(_unquote_items, _unquoter(inner[-1]))
+    if isinstance(kind, type) and issubclass(kind, Settings):
+        return functools.partial(_unquote_section, kind)
+    return _unquote if kind in (int, float, int | str) else _unchanged
+
+
+@functools.cache
+def _unquoters_by_key(section: type[Settings]) -> dict[str, Callable[[Any], Any]]:
+    return {f.alias or name: _unquoter(f.annotation) for name, f in section.model_fields.items()}
+
+
+def _unquote_section(section: type[Settings], value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    by_key = _unquoters_by_key(section)
+    return {key: by_key.get(key, _unchanged)(item) for key, item in value.items()}
+
+
+def _unquote_items(unquote: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: unquote(item) for key, item in value.items()}
+    return [unquote(item) for item in value] if isinstance(value, list) else value
+
+
+def _unquote(value: Any) -> Any:
+    if isinstance(value, str) and (number := _QUOTED_NUMBER.fullmatch(value.strip())):
+        return float(value) if number[1] else int(value)
+    return value
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 def validation_error(problems: Iterable[Problem]) -> ValidationError:

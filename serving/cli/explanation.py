@@ -45,7 +45,7 @@ CAUSES = {
     "no-replica": "no replica was ready",
     "load-unknown": "a new Router was waiting for its gateways to report",
     "tenant-concurrency": "its tenant was at its concurrency limit",
-    "tenant-rate": "its tenant was at a limit for the minute",
+    "tenant-rate": "its tenant was at a limit for the minute, or other requests held its budget",
     "no-suitable-replica": "no replica had its adapter, weights or stored response",
     "elsewhere": "it was on its way to or from the queue, or with an earlier Router",
 }

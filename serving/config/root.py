@@ -26,6 +26,7 @@ from router.config.routing import (
     Alias,
     Monitoring,
     Objective,
+    Origin,
     Retention,
     RoutedModel,
     RouterConfig,
@@ -51,8 +52,8 @@ class _Sections(Settings):
     """The keys of `Config` other than the bounds. As a base class, they are listed first."""
 
     device: Literal["auto", "gpu", "cpu"] = "auto"
-    """Chooses what vLLM runs on. `auto` means `gpu` if the head node has the GPU build of vLLM,
-    and otherwise `cpu`."""
+    """Chooses what vLLM runs on. `auto` means `gpu` if any vLLM role asks for `gpus` or an
+    `acceleratorType`, or if the head node has the GPU build of vLLM. Otherwise it means `cpu`."""
     models: Annotated[list[Model], Field(min_length=1)]
     """Lists the models to serve. Each has its own engines and queues."""
     aliases: list[Alias] = []
@@ -66,11 +67,15 @@ class _Sections(Settings):
     key and no limit."""
     auth: Literal["auto", "keys", "none"] = "auto"
     """Sets when requests need an [API key](tenants.md#keys): with `auto`, once the app has ever had
-    a key; with `keys`, always; with `none`, never."""
+    a key; with `keys`, always; with `none`, never. An app that listens beyond loopback starts only
+    with keys or with `none`."""
     allowed_media_domains: list[MediaHost] = []
     """Lists the hosts that an engine may [fetch media](tenants.md#media-urls) from."""
-    isolate_prefix_caches: bool = False
-    """Keeps tenants from sharing an engine's [prefix cache](tenants.md#prefix-caches)."""
+    allowed_origins: list[Origin] = []
+    """Lists the origins whose pages may [call the API from a browser](api.md#browsers)."""
+    isolate_prefix_caches: bool | None = None
+    """Keeps tenants from sharing an engine's [prefix cache](tenants.md#prefix-caches). By default
+    it does so whenever requests need a key."""
     gateways: Annotated[Count, Field(le=MAX_GATEWAYS)] = 1
     """Runs this many [gateways](deploying.md#gateways) to take clients' requests. There is always
     at least one."""
@@ -82,8 +87,8 @@ class _Sections(Settings):
     usage: Retention = Retention()
     """Sets how much the [usage ledger](tenants.md#usage) keeps."""
     state_dir: Annotated[str, Field(min_length=1)] = DEFAULT_STATE_DIR
-    """Names the folder on the head node that holds each app's admin token, record of keys and usage
-    ledger."""
+    """Names the folder on the head node that holds each app's admin token, record of keys, live
+    changes and usage ledger."""
 
 
 class Config(Bounds, _Sections):
@@ -113,9 +118,11 @@ class Config(Bounds, _Sections):
         return self.auth != "none" and record.keys_required
 
     def resolve_device(self) -> Device:
-        """Return `device`, with `auto` decided by the build of vLLM on this machine."""
+        """Return `device`, with `auto` decided by the roles, or else by this machine's vLLM."""
         if self.device != "auto":
             return self.device
+        if any(model.asks_for_gpus for model in self.models):
+            return "gpu"
         # The community CPU build is a distribution of another name; the official one has `+cpu`.
         official = next(iter(importlib.metadata.distributions(name="vllm")), None)
         return "gpu" if official and "cpu" not in official.version else "cpu"
@@ -134,12 +141,15 @@ class Config(Bounds, _Sections):
         )
 
     def _access(self, record: KeyRecord) -> Access:
+        keyed = self.needs_keys(record)
+        isolated = self.isolate_prefix_caches
         return Access(
-            owners=record.in_force if self.needs_keys(record) else None,
+            owners=record.in_force if keyed else None,
             objectives={t.name: t.objectives for t in self.tenants if t.objectives is not None},
             models={t.name: t.models for t in self.tenants if t.models is not None},
             media_hosts=frozenset(self.allowed_media_domains),
-            isolate_prefix_caches=self.isolate_prefix_caches,
+            origins=frozenset(self.allowed_origins),
+            isolate_prefix_caches=keyed if isolated is None else isolated,
         )
 
     def _routed_model(self, model: Model) -> RoutedModel:

@@ -26,8 +26,9 @@ def differences(old: Config, new: Config) -> list[str]:
 def _settings(config: Config) -> dict[str, Any]:
     shown = config.model_dump(mode="json", exclude_none=True)
     shown["device"] = config.resolve_device()
-    routing = config.routing().models
-    shown["models"] = [_model_settings(model, routing[model.name]) for model in config.models]
+    routing = config.routing()
+    shown["isolatePrefixCaches"] = routing.access.isolate_prefix_caches
+    shown["models"] = [_model_settings(each, routing.models[each.name]) for each in config.models]
     for tenant in shown["tenants"]:
         if not tenant["keys"]:
             del tenant["keys"]
@@ -98,5 +99,5 @@ def _by_name(value: Any) -> Any:
 
 
 def _shortened(value: Any) -> str:
-    text = json.dumps(value)
+    text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= MAX_VALUE_WIDTH else text[: MAX_VALUE_WIDTH - 3] + "..."

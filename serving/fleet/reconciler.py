@@ -199,6 +199,8 @@ class Reconciler:
         process.key = seen.key
         process.message = seen.message
         process.adapters = seen.adapters
+        process.adapter_versions = seen.adapter_versions
+        process.adapter_paths = seen.adapter_paths
         process.adapter_errors = seen.adapter_errors
         ended = seen.phase in ("stopped", "failed")
         if ended and replica.stopping:

@@ -102,3 +102,18 @@ def test_changing_token_weights_restarts_no_engine():
 def test_a_mistake_in_limits_is_named(limits, message):
     line = problem({"limits": limits}, objectives=[{"name": "batch"}])
     assert line.startswith("tenants[0].limits.") and message in line
+
+
+@pytest.mark.parametrize(
+    ("settings", "apart"),
+    [
+        ({}, False),
+        ({"auth": "keys"}, True),
+        ({"tenants": [{"name": "t", "keys": [hash_of(b"a")]}]}, True),
+        ({"auth": "keys", "isolatePrefixCaches": False}, False),
+        ({"isolatePrefixCaches": True}, True),
+    ],
+)
+def test_prefix_caches_are_apart_once_there_are_keys(settings, apart):
+    config = parse_args({"models": [{"name": "chat", "model": "m"}], **settings})
+    assert config.routing().access.isolate_prefix_caches is apart

@@ -169,8 +169,6 @@ def as_ledger_errors(path: Path) -> Iterator[None]:
     except sqlite3.Error as error:
         kind = _ERROR_KINDS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, LedgerError)
         raise kind(f"{path}: {error}") from error
-    except msgspec.DecodeError as error:
-        raise CorruptLedger(f"{path}: {error}") from error
     except OSError as error:
         raise LedgerError(f"{path}: {error.strerror}") from error
 
@@ -348,7 +346,10 @@ def read_receipts(
         ids = msgspec.json.encode([row.id for row in of]).decode()
         chosen = "request IN (SELECT value FROM json_each(?))"
         found = _value(db, f"{query} FROM receipts WHERE {chosen}", ids)
-    return msgspec.json.decode(found, type=dict[int, UsageRow])
+    try:
+        return msgspec.json.decode(found, type=dict[int, UsageRow])
+    except msgspec.DecodeError as error:
+        raise CorruptLedger(f"a receipt is damaged: {error}") from error
 
 
 def rows_dropped_before(db: sqlite3.Connection) -> float | None:

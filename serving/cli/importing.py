@@ -47,10 +47,12 @@ def import_files(
         document, notes = translate(files, Choices(model, endpoint or (), pool, picker_config))
     if as_json:
         listed = [dataclasses.asdict(note) for note in notes]
-        print(json.dumps({"config": document, "notes": listed}, indent=2))
+        print(json.dumps({"config": document, "notes": listed}, indent=2, ensure_ascii=False))
     else:
         plain = json.loads(json.dumps(document))  # shared parts would be written as anchors
-        text = yaml.safe_dump(plain, sort_keys=False, default_flow_style=None, width=YAML_WIDTH)
+        text = yaml.safe_dump(
+            plain, sort_keys=False, default_flow_style=None, width=YAML_WIDTH, allow_unicode=True
+        )
         print(text, end="")
         show_notes(notes)
 

@@ -1,24 +1,51 @@
-"""Translates an engine's command line: vLLM's into settings, and any other's into a safe copy."""
+"""Finds vLLM's server in a command line, and translates its arguments into settings."""
 
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
-from router.config.secrets import SECRET_NAME
-from serving.engine_args import FORBIDDEN_FLAGS, SHORT_NAMES
-from serving.importing.shell import UNKNOWN, WORD
+from serving.config.file import parse_documents
+from serving.engine_args import FORBIDDEN_FLAGS, SHORT_NAMES, as_flags
+from serving.importing.draft import without_empty
+from serving.importing.secrets import Secrets
+from serving.importing.shell import UNKNOWN
 from serving.importing.source import Field, normalized
 
-_SERVER_MODULES = ("vllm.entrypoints.openai.api_server", "vllm.entrypoints.cli.main")
+# One of vLLM's servers, as a module or as a file.
+_SERVER_MODULE = re.compile(
+    r"(-m|.*/)?vllm[./]entrypoints[./]"
+    r"((openai[./])?api_server|launchers[./]api_server[./]entry)(\.py)?"
+)
+_CLI = re.compile(r"(-m|.*/)?vllm([./]entrypoints[./]cli[./]main(\.py)?)?")
+# Programs that may have vLLM's command among their words, and do not run it.
+_ONLY_MENTION = ("echo", "printf", "grep", "pgrep", "pkill")
+# Flags that tell vLLM's arguments from another engine's.
+_OWN_FLAGS = re.compile(
+    r"--(max.model.len|max.num.(seqs|batched.tokens)|gpu.memory.utilization|enforce.eager"
+    r"|(no.)?enable.prefix.caching|kv.transfer.config|enable.auto.tool.choice)(=.*)?"
+)
 _FLAG = re.compile(r"--?[A-Za-z]")
 _LONG_NAMES = SHORT_NAMES | {
     "q": "quantization",
+    "n": "nnodes",
+    "r": "node-rank",
+    "ac": "attention-config",
     "cc": "compilation-config",
+    "sc": "speculative-config",
     "ep": "enable-expert-parallel",
+    "asc": "api-server-count",
+    "dcp": "decode-context-parallel-size",
+    "dpa": "data-parallel-address",
+    "dpb": "data-parallel-backend",
+    "dph": "data-parallel-hybrid-lb",
+    "dpl": "data-parallel-size-local",
+    "dpn": "data-parallel-rank",
+    "dpp": "data-parallel-rpc-port",
+    "dpr": "data-parallel-start-rank",
 }
 # The flags that a config may not give vLLM, each with the reason.
 _RESERVED_FLAGS = FORBIDDEN_FLAGS | dict.fromkeys(
@@ -29,15 +56,6 @@ _RESERVED_FLAGS = FORBIDDEN_FLAGS | dict.fromkeys(
     ),
     FORBIDDEN_FLAGS["nnodes"],
 )
-
-_SECRET_FLAG = re.compile(
-    r"--(?:[a-z]+[-_])*(?:api[-_]?keys?|(?:hf|hub|api|auth|access)[-_]token|secret|password)"
-)
-_SECRET_FLAG_IN_SCRIPT = re.compile(
-    rf"(?<!\S)({_SECRET_FLAG.pattern})(?:=|(?:[^\S\n]|\\\n)++(?!--))({WORD})", re.S
-)
-_ASSIGNMENT = re.compile(rf"(?<![^\s;&|])(\w++)=({WORD})", re.S)
-_VARIABLE = re.compile(r"\"?\$\{?\w+\}?\"?")
 
 
 @dataclass
@@ -52,41 +70,74 @@ class VllmSettings:
 
 def vllm_arguments(words: list[str]) -> list[str] | None:
     """Return the arguments of vLLM's server in this command, or None if it runs something else."""
+    if PurePosixPath(words[0]).name in _ONLY_MENTION:
+        return None
     for position, word in enumerate(words):
-        rest = words[position + 1 :]
-        serve_follows = rest[:1] == ["serve"]
-        if word in _SERVER_MODULES or (PurePosixPath(word).name == "vllm" and serve_follows):
-            return rest[1:] if serve_follows else rest
+        if _SERVER_MODULE.fullmatch(word):
+            return words[position + 1 :]
+        if _CLI.fullmatch(word) and words[position + 1 : position + 2] == ["serve"]:
+            return words[position + 2 :]
     return None
 
 
-def read_vllm(words: list[str], where: Field) -> VllmSettings:
-    """Translate the arguments of vLLM's server. `where` takes notes on those that are left out."""
+def has_vllm_flags(words: list[str]) -> bool:
+    """Return whether these arguments have a flag that only vLLM takes."""
+    return any(map(_OWN_FLAGS.fullmatch, words))
+
+
+def read_vllm(
+    words: list[str], where: Field, secrets: Secrets, files: Mapping[str, Field]
+) -> VllmSettings:
+    """Translate the arguments of vLLM's server. `where` takes notes on those that are left out.
+
+    `files` are those that the pod mounts, by path. One of them may be vLLM's `--config`.
+    """
     flags = dict(_flags(words, where))
+    if config := flags.pop("config", None):
+        written = _config_words(files.get(config[0]), where)
+        secrets.note_command(["vllm", *written])
+        flags = dict(_flags(written, where)) | flags
     positional = flags.pop("", [])
     models = flags.pop("model", None) or positional
+    if positional and config:  # the command line wins over the file
+        models = positional
     if not models or UNKNOWN in models[0]:
         where.fail("cannot tell which model it serves; write it out, first or after --model")
+    if secrets.is_secret(models[0]):
+        where.fail("its model's address has a secret in it; name the model without")
     if any(word != models[0] for word in positional):
         where.leave_out_part(
             "a word that follows no flag", "only running the script would tell what it is"
         )
     vllm = VllmSettings(models[0])
     for name, values in flags.items():
-        if any(UNKNOWN in value for value in values) and name not in _RESERVED_FLAGS:
+        if name in _RESERVED_FLAGS and name != "served-model-name":
+            where.leave_out_part(f"--{name}", _RESERVED_FLAGS[name])
+        elif any(UNKNOWN in value for value in values):
             where.leave_out_part(f"--{name}", "its value is known only when the pod runs")
+        elif any(map(secrets.is_secret, values)):
+            where.leave_out_part(f"--{name}", "its value has a secret in it")
         elif name == "served-model-name":
             vllm.served_names = [normalized(value) for value in values]
         elif name == "lora-modules":
             vllm.adapters = dict(_adapter(value, where) for value in values)
-        elif name in _RESERVED_FLAGS:
-            where.leave_out_part(f"--{name}", _RESERVED_FLAGS[name])
         elif not values:
             vllm.args[name.removeprefix("no-")] = not name.startswith("no-")
         else:
             typed = [_typed(value) for value in values]
             vllm.args[name] = typed if len(typed) > 1 else typed[0]
     return vllm
+
+
+def _config_words(file: Field | None, where: Field) -> list[str]:
+    """Return the settings in vLLM's `--config` file as the words of a command line."""
+    if not file:
+        where.fail("its --config file is in no ConfigMap in these files; add that ConfigMap")
+    documents = parse_documents(file.verbatim().encode(), file.source.name)
+    if [type(each) for each in documents] != [dict]:
+        file.fail("should be one mapping of vLLM's flags")
+    plain = json.loads(json.dumps(documents[0], default=str, skipkeys=True))
+    return list(as_flags(without_empty(plain)))
 
 
 def _flags(words: list[str], where: Field) -> Iterator[tuple[str, list[str]]]:
@@ -112,7 +163,8 @@ def _long_name(written: str, where: Field) -> str:
     """Return a flag's name in `engineArgs`, such as `tensor-parallel-size` for `-tp`."""
     flag, dot, rest = written.lstrip("-").partition(".")
     if UNKNOWN in written or not (written.startswith("--") or flag in _LONG_NAMES):
-        where.fail(f"cannot read the flag {written.replace(UNKNOWN, '$')}; write its long name")
+        shown = written.replace(UNKNOWN, "$")[:4]  # a longer word may be a secret, and no flag
+        where.fail(f"cannot read the flag that starts with {shown}; write its long name")
     return _LONG_NAMES.get(flag, flag.replace("_", "-")) + dot + rest
 
 
@@ -137,59 +189,3 @@ def _adapter(value: str, where: Field) -> tuple[str, str]:
     if not equals:
         where.fail("--lora-modules should be NAME=PATH")
     return normalized(name), path
-
-
-def without_secrets(words: list[str], where: Field) -> list[str]:
-    """Return a command without the secrets in it, because Serve logs the config.
-
-    A secret may be the value of a flag or of a variable, in a word of its own or inside a script.
-    """
-    kept = []
-    rest = words[::-1]  # the next word is last
-    while rest:
-        word = rest.pop()
-        flag, equals, value = word.partition("=")
-        if _SECRET_FLAG.fullmatch(flag):
-            if equals:
-                if _drop_secret_flag(flag, value, where):
-                    continue
-            elif (
-                rest and not rest[-1].startswith("--") and _drop_secret_flag(flag, rest[-1], where)
-            ):
-                rest.pop()
-                continue
-        cleaned = _script_without_secrets(word, where)
-        if cleaned or not word:
-            kept.append(cleaned)
-    return kept
-
-
-def _script_without_secrets(script: str, where: Field) -> str:
-    """Remove a script's secret flags, and make its secret variables come from the environment."""
-
-    def replace_flag(match: re.Match[str]) -> str:
-        flag, value = match.groups()
-        return "" if _drop_secret_flag(flag, value, where) else match[0]
-
-    def replace_assignment(match: re.Match[str]) -> str:
-        name, value = match.groups()
-        if not SECRET_NAME.search(name) or _VARIABLE.fullmatch(value):
-            return match[0]
-        where.note_change(
-            f"{name} is read from the node's environment: set {name} where Ray starts"
-        )
-        is_whole_word = match[0] == match.string  # as after `env`, where no shell would fill it in
-        return "" if is_whole_word else f'{name}="${name}"'
-
-    return _ASSIGNMENT.sub(replace_assignment, _SECRET_FLAG_IN_SCRIPT.sub(replace_flag, script))
-
-
-def _drop_secret_flag(flag: str, value: str, where: Field) -> bool:
-    """Return whether a flag that takes a secret must be dropped, and if so note why."""
-    if "key" in flag:
-        where.leave_out_part(flag, "it would lock the router out of its own engine")
-        return True
-    if _VARIABLE.fullmatch(value):
-        return False
-    where.leave_out_part(flag, "it is a secret; give it in env, with fromEnv")
-    return True

@@ -12,6 +12,7 @@ from serving.config.role import ROLLING_UPDATE_KEYS
 from serving.importing.argv import VllmSettings
 from serving.importing.draft import Draft, Json, Targets, policy_ref, without_empty
 from serving.importing.pod import Environment, Pod, read_pod
+from serving.importing.secrets import Secrets
 from serving.importing.source import Field, Manifests, name_of
 
 # Kthena's own values.
@@ -34,7 +35,7 @@ def translate_model_servings(manifests: Manifests, draft: Draft) -> None:
         name = name_of(model_serving)
         if name in draft.models:
             model_serving["metadata"]["name"].fail("another ModelServing has this name")
-        model, engines = _model(model_serving, manifests)
+        model, engines = _model(model_serving, manifests, Secrets())
         draft.models[name] = model
         served_names = [each for vllm in engines for each in vllm.served_names or [vllm.model]]
         for served in dict.fromkeys(served_names):
@@ -46,7 +47,9 @@ def translate_model_servings(manifests: Manifests, draft: Draft) -> None:
                 )
 
 
-def _model(model_serving: Field, manifests: Manifests) -> tuple[Json, list[VllmSettings]]:
+def _model(
+    model_serving: Field, manifests: Manifests, secrets: Secrets
+) -> tuple[Json, list[VllmSettings]]:
     """Return the config of a ModelServing's model, and the settings of each role that runs vLLM."""
     spec = model_serving["spec"]
     template = spec["template"]
@@ -57,7 +60,9 @@ def _model(model_serving: Field, manifests: Manifests) -> tuple[Json, list[VllmS
     rollout_type = strategy["type"].one_of("ServingGroupRollingUpdate", "RoleRollingUpdate")
     rolls_by_role = rollout_type == "RoleRollingUpdate"
 
-    roles = [_role(role, names, rolls_by_role, manifests) for role in template["roles"].items()]
+    roles = [
+        _role(role, names, rolls_by_role, manifests, secrets) for role in template["roles"].items()
+    ]
     engines = [vllm for _, vllm in roles if vllm]
     if len({vllm.model for vllm in engines}) > 1:
         template["roles"].fail("serve different models; give each a ModelServing of its own")
@@ -78,7 +83,7 @@ def _model(model_serving: Field, manifests: Manifests) -> tuple[Json, list[VllmS
         "gangPolicy": without_empty({"minRoleReplicas": gang}),
         "networkTopology": dict(_topology(template["networkTopology"])),
         "plugins": [
-            p for each in spec["plugins"].items() if (p := _plugin(each, names, manifests))
+            p for each in spec["plugins"].items() if (p := _plugin(each, names, manifests, secrets))
         ],
         "roles": [role for role, _ in roles],
     }
@@ -86,10 +91,10 @@ def _model(model_serving: Field, manifests: Manifests) -> tuple[Json, list[VllmS
 
 
 def _role(
-    role: Field, names: dict[str, str], rolls_by_role: bool, manifests: Manifests
+    role: Field, names: dict[str, str], rolls_by_role: bool, manifests: Manifests, secrets: Secrets
 ) -> tuple[Json, VllmSettings | None]:
     """Return the config of a role, and its vLLM settings if it runs vLLM."""
-    entry = read_pod(role["entryTemplate"], manifests, is_entry=True)
+    entry = read_pod(role["entryTemplate"], manifests, secrets)
     settings: Json = {"name": names[role["name"].text()], "replicas": role["replicas"].integer(1)}
     if workers := role["workerReplicas"].integer(0):
         settings["workerReplicas"] = workers
@@ -103,11 +108,11 @@ def _role(
     else:
         settings["engine"] = "simulated"
         role["entryTemplate"].note_change(
-            "its image runs no engine that Sluice knows, so a simulated one stands in"
+            "its image is a placeholder and serves no model, so a simulated engine stands in"
         )
     settings |= {"resources": entry.resources, "env": entry.env}
     if workers:
-        settings["worker"] = _worker(role["workerTemplate"], entry, manifests)
+        settings["worker"] = _worker(role["workerTemplate"], entry, manifests, secrets)
     else:
         role["workerTemplate"].leave_out("workerReplicas is 0")
     if rolls_by_role:
@@ -115,9 +120,9 @@ def _role(
     return without_empty(settings), entry.vllm
 
 
-def _worker(template: Field, entry: Pod, manifests: Manifests) -> Json:
+def _worker(template: Field, entry: Pod, manifests: Manifests, secrets: Secrets) -> Json:
     """Return a role's `worker` section, with only what differs from the entry."""
-    worker = read_pod(template, manifests, is_entry=False)
+    worker = read_pod(template, manifests, secrets, entry)
     if not entry.command:
         worker.command_field.leave_out(
             "Sluice starts a worker with its entry's flags, and joins the two"
@@ -160,7 +165,9 @@ def _topology(section: Field) -> Iterator[tuple[str, Json]]:
             section[key].leave_out("Ray has no numbered tiers; give highestTierName a node label")
 
 
-def _plugin(plugin: Field, names: dict[str, str], manifests: Manifests) -> Json | None:
+def _plugin(
+    plugin: Field, names: dict[str, str], manifests: Manifests, secrets: Secrets
+) -> Json | None:
     """Return the config of Sluice's counterpart to a Kthena plugin, or None if there is none."""
     name = plugin["name"].text()
     config = plugin["config"]
@@ -171,8 +178,8 @@ def _plugin(plugin: Field, names: dict[str, str], manifests: Manifests) -> Json 
     plugin["type"].one_of("BuiltIn")
     if name == "demo-pod-tweaks":
         config["runtimeClassName"].leave_out("engines are processes on Ray's nodes, not pods")
-        env = Environment(config["env"], [], manifests).settings
-        if labels := config["annotations"].labels():
+        env = Environment(config["env"], [], manifests, secrets).settings()
+        if labels := _labels(config["annotations"], secrets):
             config["annotations"].note_change("they become the replica's labels, shown in status")
         settings: Json = {
             "name": "replica-tweaks",
@@ -185,6 +192,18 @@ def _plugin(plugin: Field, names: dict[str, str], manifests: Manifests) -> Json 
     target = scope["target"].one_of("All", "Entry", "Worker")
     narrowed = without_empty({"roles": roles, "target": target if target != "All" else None})
     return without_empty(settings | {"scope": narrowed})
+
+
+def _labels(annotations: Field, secrets: Secrets) -> dict[str, str]:
+    """Return a pod's annotations as labels, less any that holds a secret."""
+    labels = {}
+    for name, field in annotations.entries():
+        secrets.note_variable(name, value := field.text())
+        if secrets.is_secret(value):
+            field.leave_out("it has a secret in it")
+        else:
+            labels[name] = value
+    return labels
 
 
 def _selected_roles(model_serving: Field, selector: dict[str, str]) -> list[str]:

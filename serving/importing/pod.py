@@ -6,19 +6,22 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from router.config.secrets import SECRET_NAME
 from serving.config.role import MIN_CPUS
-from serving.importing.argv import VllmSettings, read_vllm, vllm_arguments, without_secrets
+from serving.importing.argv import VllmSettings, has_vllm_flags, read_vllm, vllm_arguments
 from serving.importing.draft import Json, without_empty
+from serving.importing.secrets import Secrets
 from serving.importing.shell import UNKNOWN, Command, commands, expand_kubernetes
 from serving.importing.source import Field, Manifests
 
 MAX_NESTING = 4  # of shells and scripts that call each other
 
-_SHELLS = ("sh", "bash", "dash", "zsh", "source", ".")
-_MENTIONS_VLLM = re.compile(r"vllm\.entrypoints|vllm\W+serve")
+_SHELLS = ("sh", "bash", "dash", "ash", "zsh", "source")
+_MENTIONS_VLLM = re.compile(r"vllm[./]entrypoints|(?i:vllm)\w*+\W+serve\b")
+# Images that examples use in place of an engine. Only these may become a simulated one.
+_PLACEHOLDER_IMAGE = re.compile(r"nginx|busybox|pause|podinfo|.*inference-sim|.*mocker.*")
 _GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
-_HARMLESS_PROGRAMS = ("set", "echo", "chmod", "true", "exit", "wait")  # dropped without a note
+# These are dropped without a note.
+_HARMLESS_PROGRAMS = ("set", "echo", "chmod", "true", "exit", "wait", "sleep", "test", "[", "[[")
 
 # Kthena gives these to each pod, so their values are known only when it runs.
 _KTHENA_VARIABLES = dict.fromkeys(("GROUP_SIZE", "WORKER_INDEX", "ENTRY_ADDRESS"), UNKNOWN)
@@ -27,7 +30,7 @@ _SET_BY_SLUICE = {
     *("VLLM_HOST_IP", "VLLM_API_KEY", "SLUICE_ENGINE_KEY", "CUDA_VISIBLE_DEVICES"),
     *("VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"),
 }
-_PLACEHOLDER = re.compile(r"\$\{?(\w+)\}?")  # a value such as ${HF_TOKEN}, left for a user to fill
+_PLACEHOLDER = re.compile(r"\$\{?([A-Z_][A-Z\d_]*)\}?")  # such as ${HF_TOKEN}, for a user to fill
 
 
 @dataclass(frozen=True)
@@ -41,92 +44,177 @@ class Pod:
     command_field: Field  # takes the notes about the command
 
 
-def read_pod(template: Field, manifests: Manifests, is_entry: bool) -> Pod:
-    """Read the engine's container in a pod template, and leave out all the others."""
+def read_pod(
+    template: Field, manifests: Manifests, secrets: Secrets, entry: Pod | None = None
+) -> Pod:
+    """Read the engine's container in a pod template, and leave out all the others.
+
+    For a worker, give its `entry`. An entry with neither `vllm` nor `command` is a placeholder.
+    """
     spec = template["spec"]
-    containers = [_Container(spec, each, manifests) for each in spec["containers"].items()]
+    containers = [_Container(spec, each, manifests, secrets) for each in spec["containers"].items()]
     if not containers:
         spec["containers"].fail("needs at least one container")
     engine = max(containers, key=_Container.engine_signs)
     for other in containers:
         if other is not engine:
             other.field.leave_out("it is a sidecar, not the engine")
-    pod = engine.read(is_entry)
+    pod = engine.read(entry)
     for each in spec["initContainers"].items():
-        _read_init_container(each, pod.vllm)
+        _read_init_container(each, pod.vllm, secrets)
     return pod
 
 
 class _Container:
     """One container of a pod template, which may be the engine."""
 
-    def __init__(self, pod_spec: Field, field: Field, manifests: Manifests) -> None:
+    def __init__(
+        self, pod_spec: Field, field: Field, manifests: Manifests, secrets: Secrets
+    ) -> None:
         self.field = field
         self._command_field = field["args"] or field["command"]
-        self._image = PurePosixPath(str(field["image"].value)).name.partition(":")[0]
+        image = str(field["image"].value).lower()
+        self._image_name = re.split("[:@]", PurePosixPath(image).name)[0]
+        self._is_placeholder = bool(_PLACEHOLDER_IMAGE.fullmatch(self._image_name))
+        self._has_vllm_image = "vllm" in image and not self._is_placeholder
         self._pod_spec = pod_spec
         self._manifests = manifests
+        self._secrets = secrets
 
     def engine_signs(self) -> tuple[bool, ...]:
         """Return the signs that this container is the engine, strongest first, to rank it by."""
         line = str([self.field["command"].value, self.field["args"].value])
         limits = self.field["resources"]["limits"].entries()
-        is_kthena_sidecar = self._image == "runtime"
+        is_kthena_sidecar = self._image_name == "runtime" and not self._has_vllm_image
         mentions_vllm = bool(_MENTIONS_VLLM.search(line))
         has_device = any("/" in name for name, _ in limits)  # such as nvidia.com/gpu
-        return not is_kthena_sidecar, mentions_vllm, has_device, "vllm" in self._image
+        return (
+            mentions_vllm,
+            has_device,
+            self._has_vllm_image,
+            not is_kthena_sidecar,
+            not self._is_placeholder,
+        )
 
-    def read(self, is_entry: bool) -> Pod:
-        """Read this container as the engine."""
+    def read(self, entry: Pod | None) -> Pod:
+        """Read this container as the engine: as an entry, or as a worker of this `entry`."""
         field = self.field
         field["name"].take()
-        env = Environment(field["env"], field["envFrom"].items(), self._manifests)
+        env = Environment(field["env"], field["envFrom"].items(), self._manifests, self._secrets)
+        resources = _resources(field["resources"])
         try:
             words = [expand_kubernetes(word, env.variables) for word in self._written_words()]
-            if not field["command"] and "vllm" in self._image:  # the image's own entry point
-                arguments = words[1:] if words[:1] == ["serve"] else words
-                words = ["vllm", "serve", *arguments]
-            run = list(self._commands_run(Command(words, {}), env.variables, MAX_NESTING))
+            run = self._all_commands(words, env.variables)
         except ValueError as error:
             self._command_field.fail(str(error))
+        for each in run:
+            self._secrets.note_command(each.words)
+            for name, value in each.exported.items():
+                self._secrets.note_variable(name, value)
         servers = [each for each in run if vllm_arguments(each.words) is not None]
-        vllm = self._read_vllm(servers, run, env) if servers and is_entry else None
-        command = self._other_engine_command(words) if field["command"] and not servers else None
-        return Pod(_resources(field["resources"]), env.settings, vllm, command, self._command_field)
+        vllm = command = None
+        if entry:
+            if entry.command and field["command"]:
+                command = self._other_engine_command(env)
+            elif entry.command:
+                field["args"].leave_out("with no command of its own, it runs its entry's")
+        elif servers:
+            vllm = self._read_vllm(servers, run, env)
+        elif field["command"]:
+            self._check_runs_no_vllm(words, run)
+            command = self._other_engine_command(env)
+        elif resources.get("gpus") or not self._is_placeholder:
+            field["image"].fail(
+                "cannot tell which engine this image starts; write out the container's command"
+            )
+        return Pod(resources, env.settings(), vllm, command, self._command_field)
 
     def _written_words(self) -> list[str]:
         return [word.verbatim() for key in ("command", "args") for word in self.field[key].items()]
+
+    def _all_commands(self, words: list[str], variables: dict[str, str]) -> list[Command]:
+        """Return the commands that the container runs, with vLLM's server written out."""
+        has_command = bool(self.field["command"])
+        if not has_command and len(words) == 1 and _MENTIONS_VLLM.search(words[0]):
+            words = ["sh", "-c", *words]  # the image's entry point must be a shell
+        run = list(self._commands_run(Command(words, {}), variables, MAX_NESTING))
+        if self._is_placeholder or any(vllm_arguments(each.words) is not None for each in run):
+            return run
+        if not has_command and (self._has_vllm_image or has_vllm_flags(words)):
+            return [Command(_as_vllm_server(words), {})]  # the image's own entry point
+        if run and (arguments := self._wrapper_arguments(run[-1].words)):
+            self._command_field.note_change(
+                "its script is not in these files, and is taken to pass its arguments to vLLM"
+            )
+            run[-1] = Command(_as_vllm_server(arguments), run[-1].exported)
+        return run
+
+    def _wrapper_arguments(self, words: list[str]) -> list[str]:
+        """Return what a command gives to a script in the image, if those are vLLM's arguments."""
+        arguments = words[2:] if PurePosixPath(words[0]).name in _SHELLS else words[1:]
+        names_model = arguments[:1] == ["serve"] or any(
+            word.partition("=")[0] == "--model" for word in arguments
+        )
+        are_for_vllm = has_vllm_flags(arguments) or (names_model and self._has_vllm_image)
+        return arguments if are_for_vllm and _program_name(words).endswith(".sh") else []
+
+    def _check_runs_no_vllm(self, words: list[str], run: list[Command]) -> None:
+        """Fail if the container may well start vLLM, though no command that does so was found."""
+        files = self._mounted_files()
+        used = {word for each in (words, *(c.words for c in run)) for word in each if word in files}
+        text = " ".join([*words, *(str(files[path].value) for path in used)])
+        runs_script = any(_program_name(each.words).endswith((".sh", UNKNOWN)) for each in run[-1:])
+        if _MENTIONS_VLLM.search(text) or (self._has_vllm_image and runs_script):
+            self._command_field.fail(
+                "cannot tell how it starts vLLM; write the command out as vllm serve MODEL FLAGS, "
+                "or add the ConfigMap that holds its shell script"
+            )
 
     def _commands_run(
         self, command: Command, variables: dict[str, str], depth_left: int
     ) -> Iterator[Command]:
         """Yield the commands that this one comes to, looking inside shells and their scripts."""
-        script = self._script_of(command.words)
-        if script is None:
+        command = _with_leading_variables(command)
+        found = self._script_of(command.words)
+        if found is None:
             if command.words:
                 yield command
             return
         if depth_left == 0:
             raise ValueError(f"its scripts call each other more than {MAX_NESTING} deep")
-        for inner in commands(script, variables | command.exported):
+        script, arguments = found
+        environment = variables | command.exported
+        for inner in commands(script, environment, arguments, self._secrets.note_variable):
             nested = Command(inner.words, command.exported | inner.exported)
             yield from self._commands_run(nested, variables, depth_left - 1)
 
-    def _script_of(self, words: list[str]) -> str | None:
-        """Return the script that a command runs, from `sh -c` or a mounted file, or None."""
-        is_shell = bool(words) and PurePosixPath(words[0]).name in _SHELLS
-        c_options = [word for word in words[1:] if re.fullmatch(r"-[a-z]*c[a-z]*", word)]
-        if is_shell and c_options:
-            after_option = words[words.index(c_options[0]) + 1 :]
-            return after_option[0] if after_option else ""
-        candidates = words[1:] if is_shell else words
-        path = next((word for word in candidates if not word.startswith("-")), "")
-        file = self._mounted_files().get(path)
-        if not file:
-            return None
-        if words[0] in ("source", ".") and not _MENTIONS_VLLM.search(str(file.value)):
-            return None  # the variables that it sets are not followed, so it must get a note
-        return file.verbatim()
+    def _script_of(self, words: list[str]) -> tuple[str, list[str]] | None:
+        """Return the script that a command runs, from `sh -c` or a mounted file, and its arguments.
+
+        The shell or the file may come after a wrapper, such as `tini --`.
+        """
+        if words[:1] == ["eval"]:
+            return " ".join(words[1:]), []
+        files = self._mounted_files()
+        # `cd` is not followed, so a script in the working folder goes by its name.
+        files |= {f"./{PurePosixPath(path).name}": file for path, file in files.items()}
+        in_shell = False
+        for position, word in enumerate(words):
+            rest = words[position + 1 :]
+            if in_shell and re.fullmatch(r"-[a-z]*c[a-z]*", word):
+                script, *after = (rest[1:] if rest[:1] == ["--"] else rest) or [""]
+                return script, after[1:]  # the first is the script's name, $0
+            is_run = position == 0 or in_shell or words[position - 1] == "--"
+            file = files.get(word) or (in_shell and files.get(f"./{word}"))
+            if is_run and file and not word.endswith(".py"):
+                is_sourced = words[0] in ("source", ".")
+                if is_sourced and not _MENTIONS_VLLM.search(str(file.value)):
+                    return None  # the variables that it sets are not followed, so it gets a note
+                return file.verbatim(), rest
+            if in_shell and word.endswith(".sh"):
+                return None  # the rest are that script's arguments
+            in_shell |= PurePosixPath(word).name in (*_SHELLS, "su") or (word, position) == (".", 0)
+        return None
 
     def _mounted_files(self) -> dict[str, Field]:
         """Return the files that the manifests' ConfigMaps mount, by path in the container."""
@@ -156,23 +244,31 @@ class _Container:
         for other in run:
             program = _program_name(other.words)
             if other is not server and program not in _HARMLESS_PROGRAMS:
+                is_secret = self._secrets.is_secret(program)
                 self._command_field.leave_out_part(
-                    program.replace(UNKNOWN, "$"),
+                    "a command" if is_secret else program.replace(UNKNOWN, "$"),
                     "Sluice runs one vLLM command, and joins workers to it itself",
                 )
         env.export(server.exported, self._command_field)
-        return read_vllm(vllm_arguments(server.words) or [], self._command_field)
+        arguments = vllm_arguments(server.words) or []
+        return read_vllm(arguments, self._command_field, self._secrets, self._mounted_files())
 
-    def _other_engine_command(self, words: list[str]) -> list[str]:
+    def _other_engine_command(self, env: "Environment") -> list[str]:
         """Return the command for a role's `command`: with `{port}` and `{host}`, and no secrets."""
-        if any(UNKNOWN in word for word in words):  # keep its variables, for a shell to fill in
-            if PurePosixPath(words[0]).name not in _SHELLS:
-                self._command_field.note_change(
-                    "only a shell would fill in its variables; wrap it in sh -c"
-                )
-            words = [re.sub(r"\$\(([A-Z_][A-Z\d_]*)\)", r"${\1}", w) for w in self._written_words()]
+        left_to_shell = {
+            name: f"${{{name}}}"
+            for name, value in env.variables.items()
+            if UNKNOWN in value or self._secrets.is_secret(value)
+        }
+        written = self._written_words()
+        words = [expand_kubernetes(word, env.variables | left_to_shell) for word in written]
+        needs_shell = any(f"$({name})" in word for name in left_to_shell for word in written)
+        if needs_shell and not any(PurePosixPath(word).name in _SHELLS for word in words):
+            self._command_field.note_change(
+                "only a shell would fill in its variables; wrap it in sh -c"
+            )
         # Joined, so that one pattern finds a flag's value in the same word or in the next.
-        joined = "\0".join(without_secrets(words, self._command_field))
+        joined = "\0".join(self._secrets.removed_from(words, self._command_field))
         for flag, value in (("port", r"\d+"), ("host", r"[\w.:]+")):
             joined = re.sub(rf"(--{flag}[=\s\0]+[\"']?){value}", rf"\g<1>{{{flag}}}", joined)
         return joined.split("\0")
@@ -181,9 +277,13 @@ class _Container:
 class Environment:
     """A container's environment variables, from its `env` and `envFrom`."""
 
-    def __init__(self, env: Field, env_from: list[Field], manifests: Manifests) -> None:
+    def __init__(
+        self, env: Field, env_from: list[Field], manifests: Manifests, secrets: Secrets
+    ) -> None:
         self.variables: dict[str, str] = dict(_KTHENA_VARIABLES)  # to fill in the command with
-        self.settings: Json = {}  # to write as `env` in the config
+        # Each value, or None for one from a Secret, and where it is given.
+        self._written: dict[str, tuple[str | None, Field]] = {}
+        self._secrets = secrets
         for each in env_from:
             self._add_config_map(each, manifests)
         for entry in env.items():
@@ -193,6 +293,27 @@ class Environment:
         """Set more variables, such as those that a script exports."""
         for name, value in variables.items():
             self._set(name, value, where)
+
+    def settings(self) -> Json:
+        """Return the config's `env`. Call it last: a command may show a value to be secret."""
+        settings: Json = {}
+        for name, (value, where) in self._written.items():
+            placeholder = _PLACEHOLDER.fullmatch(value or "")
+            if name in _SET_BY_SLUICE:
+                where.leave_out_part(name, "Sluice sets it for each engine")
+            elif value and UNKNOWN in value:
+                where.leave_out_part(name, "its value is known only when the pod runs")
+            elif value is None or placeholder or self._secrets.is_secret(value):
+                variable = placeholder[1] if placeholder else name
+                settings[name] = {"fromEnv": variable}
+                where.note_change(
+                    f"{name} is read from the node's environment: set {variable} where Ray starts"
+                )
+            else:
+                settings[name] = value
+                if name.endswith("_SOCKET_IFNAME"):
+                    where.note_change(f"{name} now names an interface of the node, not of a pod")
+        return settings
 
     def _add_config_map(self, source: Field, manifests: Manifests) -> None:
         if data := _config_map_data(source["configMapRef"], manifests):
@@ -204,9 +325,9 @@ class Environment:
     def _add_entry(self, entry: Field, manifests: Manifests) -> None:
         name = entry["name"].text()
         source = entry["valueFrom"]
-        if source.take() and source["secretKeyRef"] and name not in _SET_BY_SLUICE:
+        if source.take() and source["secretKeyRef"]:
             self.variables[name] = UNKNOWN
-            self._read_from_node(name, name, entry)
+            self._written[name] = None, entry
         else:
             self._set(name, self._value_of(entry, manifests), entry)
 
@@ -225,27 +346,8 @@ class Environment:
 
     def _set(self, name: str, value: str, where: Field) -> None:
         self.variables[name] = _KTHENA_VARIABLES.get(name, value)
-        self.settings.pop(name, None)
-        if name in _SET_BY_SLUICE:
-            where.leave_out_part(name, "Sluice sets it for each engine")
-        elif UNKNOWN in value:
-            where.leave_out_part(name, "its value is known only when the pod runs")
-        elif placeholder := _PLACEHOLDER.fullmatch(value):
-            self._read_from_node(name, placeholder[1], where)
-        elif value and SECRET_NAME.search(name):  # Serve logs the config
-            self.variables[name] = UNKNOWN  # or a command's copy of it would be written out
-            self._read_from_node(name, name, where)
-        else:
-            self.settings[name] = value
-            if name.endswith("_SOCKET_IFNAME"):
-                where.note_change(f"{name} now names an interface of the node, not of a pod")
-
-    def _read_from_node(self, name: str, variable: str, where: Field) -> None:
-        """Make `name` take its value from `variable` in the environment of the engine's node."""
-        self.settings[name] = {"fromEnv": variable}
-        where.note_change(
-            f"{name} is read from the node's environment: set {variable} where Ray starts"
-        )
+        self._written[name] = value, where
+        self._secrets.note_variable(name, value)
 
 
 def _config_map_data(ref: Field, manifests: Manifests) -> dict[str, Field]:
@@ -254,13 +356,27 @@ def _config_map_data(ref: Field, manifests: Manifests) -> dict[str, Field]:
     return dict(config_map["data"].entries()) if config_map else {}
 
 
+def _with_leading_variables(command: Command) -> Command:
+    """Move what `env NAME=value ...` sets from a command's words to its environment."""
+    words, exported = list(command.words), dict(command.exported)
+    if words and PurePosixPath(words[0]).name == "env":
+        del words[0]
+        while words and re.match(r"\w+=", words[0]):
+            name, _, exported[name] = words.pop(0).partition("=")
+    return Command(words, exported)
+
+
+def _as_vllm_server(arguments: list[str]) -> list[str]:
+    return ["vllm", "serve", *(arguments[1:] if arguments[:1] == ["serve"] else arguments)]
+
+
 def _program_name(words: list[str]) -> str:
     """Return the file name of a command's program or, if that is a shell, of its script."""
-    runs_script = words[0] in _SHELLS and len(words) > 1
+    runs_script = (words[0] == "." or PurePosixPath(words[0]).name in _SHELLS) and len(words) > 1
     return PurePosixPath(words[1] if runs_script else words[0]).name
 
 
-def _read_init_container(container: Field, vllm: VllmSettings | None) -> None:
+def _read_init_container(container: Field, vllm: VllmSettings | None, secrets: Secrets) -> None:
     """Leave out an init container. If it downloads vLLM's model, have vLLM download that instead.
 
     With such a downloader, vLLM's own command names only the folder that it fills.
@@ -271,7 +387,12 @@ def _read_init_container(container: Field, vllm: VllmSettings | None) -> None:
     folder = flags.get("output-dir") or flags.get("output_dir")
     if not (vllm and folder and folder.rstrip("/") == vllm.model.rstrip("/")):
         container.leave_out("Sluice runs nothing before an engine")
-    elif "://" in source.removeprefix("hf://") or "$" in source or not source:
+    elif (
+        "://" in source.removeprefix("hf://")
+        or "$" in source
+        or not source
+        or secrets.is_secret(source)
+    ):
         container.leave_out(
             f"Sluice cannot fetch from there: put the model at {folder} on every node"
         )

@@ -1,11 +1,12 @@
 """Finds the commands in a shell script, and fills in their variables, without running anything."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 # Stands for text that only running the script would give, such as the output of `$(hostname)`.
 UNKNOWN = "\0"
+_NEXT_WORD = "\x1f"  # parts the items of an array, or of `$@`, even inside quotes
 MAX_EXPANSION = 100_000  # characters in one word
 
 _SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*+\)|`[^`]*+`"
@@ -13,23 +14,24 @@ _VARIABLE = r"\$\{[^}]*+\}|\$[A-Za-z_]\w*+|\$[@*#?$!\d]"
 # One piece of a word: a quoted string, an escape, a substitution, a variable or a plain character.
 _PIECE = re.compile(
     rf"""'[^']*+'|"(?:\\.|{_SUBSTITUTION}|[^"\\])*+"|\\.|{_SUBSTITUTION}|{_VARIABLE}"""
-    r"""|(?!\$\{)[^\s;&|<>'"\\]""",
+    r"""|(?!\$\{)[^\s;&|<>()'"\\]""",
     re.DOTALL,
 )
 WORD = rf"(?:{_PIECE.pattern})++"
+_ARRAY = rf"[A-Za-z_]\w*+\+?=\((?:\s|\#[^\n]*+|{WORD})*+\)"
 _TOKEN = re.compile(
-    rf"(?P<blank>[^\S\n]+|\\\n|\\$|\#[^\n]*)|(?P<redirect>[\d&]?[<>]+&?)|(?P<end>[;&|\n]+)"
-    rf"|(?P<word>{WORD})",
+    rf"(?P<blank>[^\S\n]+|\\\n|\\$|\#[^\n]*)|(?P<redirect>[\d&]?[<>]+[&-]?)"
+    rf"|(?P<end>[;&|()]+|\n)|(?P<word>{_ARRAY}|{WORD})",
     re.DOTALL,
 )
 _IN_DOUBLE_QUOTES = re.compile(rf"\\[$`\"\\\n]|{_SUBSTITUTION}|{_VARIABLE}")
-# $NAME, ${NAME}, or ${NAME:-default} and its variants.
-_REFERENCE = re.compile(r"\$\{?(\w+)(?:(:?)[-=](.*))?\}|\$(\w+)", re.DOTALL)
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+# $NAME, ${NAME}, ${NAME[@]}, or ${NAME:-default} and its variants.
+_REFERENCE = re.compile(r"\$\{?(\w+|@)(?:\[@\]|(:?)[-=](.*)|:?\?.*)?\}|\$(\w+|@)", re.DOTALL)
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _BLOCK_STARTS = {"if", "for", "while", "until", "case"}
 _BLOCK_ENDS = {"fi", "done", "esac"}
 # Words that may come before a command without changing which command it is.
-_PREFIXES = {"then", "else", "do", "exec", "env", "nohup", "time", "{", "}"}
+_PREFIXES = {"then", "else", "do", "exec", "env", "nohup", "time", "!", "{", "}"}
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,20 @@ class Command:
     exported: dict[str, str]  # what the script has added to its environment
 
 
-def commands(script: str, variables: Mapping[str, str]) -> Iterator[Command]:
-    """Yield a script's commands in order, given the environment that it starts with.
+def commands(
+    script: str,
+    variables: Mapping[str, str],
+    arguments: Sequence[str] = (),
+    on_assignment: Callable[[str, str], None] = lambda name, value: None,
+) -> Iterator[Command]:
+    """Yield a script's commands in order, given the environment and arguments that it starts with.
 
     Raises `ValueError` if a quote or a brace is never closed, or the variables grow too large.
     """
-    known = dict(variables)
+    positional = {str(number): each for number, each in enumerate(arguments, start=1)}
+    if arguments:
+        positional["@"] = _NEXT_WORD.join(arguments)
+    known = {**variables, **positional}
     exported: set[str] = set()
     depth = 0  # how many blocks, such as `if` and `for`, are open
     for raw in _split_commands(script.replace("\r\n", "\n")):
@@ -54,15 +64,21 @@ def commands(script: str, variables: Mapping[str, str]) -> Iterator[Command]:
         first = raw[0] if raw else ""
         if first in _BLOCK_STARTS:
             depth += 1
-            continue
+            if first in ("for", "case"):
+                continue
+            del raw[0]  # its condition is a command too
         if first in _BLOCK_ENDS:
             depth = max(depth - 1, 0)
             continue
         if first == "elif":
             continue
+        if first == "shift" or raw[:2] == ["set", "--"]:
+            known |= dict.fromkeys(positional, UNKNOWN)
 
         is_export = first == "export"
         assigned, rest = _leading_assignments(raw[1:] if is_export else raw, known)
+        for name, value in assigned.items():
+            on_assignment(name, value)
         if rest and not is_export:
             words = [word for each in rest for word in _expand(each, known)]
             yield Command(words, {name: known[name] for name in sorted(exported)} | assigned)
@@ -90,7 +106,8 @@ def _split_commands(script: str) -> Iterator[list[str]]:
     """Yield the words of each simple command as written, without comments and redirections."""
     words: list[str] = []
     position = 0
-    redirected = False  # the next word is the target of a redirection
+    redirect = ""  # the redirection whose target the next word is
+    end_mark = ""  # of the here-document that starts on the next line
     while position < len(script):
         token = _TOKEN.match(script, position)
         if not token:
@@ -101,10 +118,17 @@ def _split_commands(script: str) -> Iterator[list[str]]:
         if token.lastgroup == "end":
             yield words
             words = []
-        elif token.lastgroup == "word" and not redirected:
+            if end_mark and token[0] == "\n":
+                last_line = re.compile(rf"^\t*{re.escape(end_mark)}$", re.M).search(
+                    script, position
+                )
+                position, end_mark = last_line.end() if last_line else len(script), ""
+        elif token.lastgroup == "word" and not redirect:
             words.append(token[0])
+        elif token.lastgroup == "word" and redirect in ("<<", "<<-"):
+            end_mark = token[0].strip("\"'\\")
         if token.lastgroup != "blank":
-            redirected = token.lastgroup == "redirect"
+            redirect = token[0] if token.lastgroup == "redirect" else ""
     yield words
 
 
@@ -114,10 +138,17 @@ def _leading_assignments(
     """Return the values of the `NAME=value` words that start a command, and the other words."""
     assigned: dict[str, str] = {}
     for position, word in enumerate(raw):
-        if not _ASSIGNMENT.match(word):
+        if not (match := _ASSIGNMENT.match(word)):
             return assigned, raw[position:]
-        name, _, value = word.partition("=")
-        assigned[name] = " ".join(_expand(value, variables | assigned))
+        name, appends, value = match.groups()
+        known = variables | assigned
+        before = known.get(name, "") if appends else ""
+        if value.startswith("("):
+            items = [each for line in _split_commands(value[1:-1]) for each in line]
+            words = [each for item in items for each in _expand(item, known)]
+            assigned[name] = _bounded(_NEXT_WORD.join([before, *words] if before else words))
+        else:
+            assigned[name] = _bounded(before + " ".join(_expand(value, known)))
     return assigned, []
 
 
@@ -143,6 +174,7 @@ def _expand(word: str, variables: Mapping[str, str]) -> list[str]:
             words += others
         _bounded(words[-1])
     _bounded(" ".join(words))
+    words = [item for each in words for item in each.split(_NEXT_WORD)]
     return [each for each in words if each or (quoted and len(words) == 1)]
 
 

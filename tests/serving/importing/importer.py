@@ -77,6 +77,14 @@ def vllm(*command, **fields):
     return {"name": "engine", "image": "vllm-openai", "command": list(command), **fields}
 
 
+def shell(script, **fields):
+    return vllm("bash", "-ec", args=[script], **fields)
+
+
+def env(**values):
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
 def model_serving(*roles, name="chat", **spec):
     """Return a ModelServing. A container may be given in place of a role."""
     roles = [

@@ -2,18 +2,19 @@
 
 import pytest
 
-from tests.serving.importing.importer import imported, model_serving, pod, refusal, resource, vllm
+from tests.serving.importing.importer import (
+    env,
+    imported,
+    model_serving,
+    pod,
+    refusal,
+    resource,
+    shell,
+    vllm,
+)
 
 SERVER = "python3 -m vllm.entrypoints.openai.api_server"
 PLAIN = vllm("vllm", "serve", "org/m")
-
-
-def shell(script, **fields):
-    return vllm("bash", "-ec", args=[script], **fields)
-
-
-def env(**values):
-    return [{"name": name, "value": value} for name, value in values.items()]
 
 
 def role(name, container=PLAIN, **keys):
@@ -276,25 +277,6 @@ def test_a_route_becomes_an_alias_and_a_server_names_the_split_roles():
     assert done.aliases == {"org/m": {"a": 70, "b": 30}}
     assert [each["name"] for each in done.args["models"][1]["roles"]] == ["prefill", "decode"]
     assert done.noted("rules[0]", "not by headers") and done.noted("rateLimit", "tenants")
-
-
-@pytest.mark.parametrize(
-    ("written", "kept"),
-    [
-        (["run", "--api-key", "s3 cr3t", "--eos-token", "x"], ["run", "--eos-token", "x"]),
-        (["run", "--admin_api_key=s3 cr3t", "--password", "--v"], ["run", "--password", "--v"]),
-        (["env", "HF_TOKEN=s3cr3t", "run", "--hf-token", "s3cr3t"], ["env", "run"]),
-        (["sh", "-c", "run --api-key \\\n 's3 cr3t' -v; next"], ["sh", "-c", "run  -v; next"]),
-        (
-            ["sh", "-c", "export HF_TOKEN=s3cr3t; run --hf-token=$HF_TOKEN"],
-            ["sh", "-c", 'export HF_TOKEN="$HF_TOKEN"; run --hf-token=$HF_TOKEN'],
-        ),
-    ],
-)
-def test_a_secret_in_another_engines_command_is_never_written(written, kept):
-    result = imported(model_serving({"command": written}))
-    assert result.role["command"] == kept
-    assert "cr3t" not in str(result) and len(result.notes) > 1
 
 
 def test_a_name_is_composed_as_clients_send_it_and_a_path_is_not():

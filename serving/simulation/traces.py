@@ -7,6 +7,7 @@ error names its line.
 """
 
 import csv
+import functools
 import io
 import json
 import math
@@ -21,12 +22,20 @@ from router.usage.dates import parse_timestamp
 from serving.simulation.replay import WHOLE_LEDGER, LedgerExcerpt, is_ledger, read_ledger
 from serving.simulation.workload import MAX_SPAN, Request, SimulationError, merge
 
-_OPTIONAL = ("tenant", "objective", "max_tokens", "ttft_ms", "hash_ids", "streamed")
-# The headings that each column may have: ours, then Mooncake's, Azure's and OpenAI's.
+_OPTIONAL = (
+    *("tenant", "objective", "max_tokens", "ttft_ms", "hash_ids", "block_size", "streamed"),
+    "parent_chat_id",  # only tells Qwen-Bailian's layout from Mooncake's
+)
+# The headings that each column may have: ours, then Mooncake's, Azure's, OpenAI's and BurstGPT's.
 _HEADINGS = {
     "arrival": ("arrival_s", "arrival_ms", "arrival", "timestamp"),
-    "input_tokens": ("input_tokens", "input_length", "ContextTokens", "prompt_tokens"),
-    "output_tokens": ("output_tokens", "output_length", "GeneratedTokens", "completion_tokens"),
+    "input_tokens": (
+        *("input_tokens", "input_length", "ContextTokens", "prompt_tokens", "Request tokens"),
+    ),
+    "output_tokens": (
+        *("output_tokens", "output_length", "GeneratedTokens", "completion_tokens"),
+        "Response tokens",
+    ),
     **{name: (name,) for name in _OPTIONAL},
 }
 _REQUIRED = ("arrival", "input_tokens", "output_tokens")
@@ -36,6 +45,10 @@ _TRUTH_VALUES = {
 }
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
+
+# The tokens that one of `hash_ids` may stand for, where no column says.
+_MOONCAKE_BLOCK, _BAILIAN_BLOCK = 512, 16
+_BLOCK_SIZES = [2**power for power in range(10)]
 
 _MIN_UNIX_TIME = 1e9  # seconds: the year 2001, or else a trace that lasts 31 years
 _DATE_ADVICE = "write it as 2024-03-01 18:15:46.68"
@@ -98,47 +111,116 @@ def read_trace(path: Path, excerpt: LedgerExcerpt = WHOLE_LEDGER) -> list[Reques
 
 
 def _requests(rows: list[_Row], default_tenant: str) -> list[Request]:
-    columns = zip(rows, _arrivals(rows), _ttft_targets(rows), _prefix_ids(rows), strict=True)
+    lengths = [max(1, _whole_number(row["input_tokens"])) for row in rows]
+    prefixes = _prefix_ids(rows)
+    block_sizes = _block_sizes(rows, lengths, prefixes)
+    arrivals = _arrivals(rows, block_sizes)
+    columns = zip(rows, arrivals, lengths, _ttft_targets(rows), prefixes, block_sizes, strict=True)
     return [
         Request(
             arrival=arrival,
-            input_tokens=max(1, _whole_number(row["input_tokens"])),
+            input_tokens=length,
             output_tokens=max(1, _whole_number(row["output_tokens"])),
             tenant=_name(row, "tenant") or default_tenant,
             objective=_name(row, "objective"),
             ttft=target,
             max_tokens=_max_tokens(row),
             prefix_ids=prefix_ids,
+            tokens_per_id=block_size,
             streamed=_streamed(row),
         )
-        for row, arrival, target, prefix_ids in columns
+        for row, arrival, length, target, prefix_ids, block_size in columns
     ]
 
 
-def _arrivals(rows: list[_Row]) -> list[float]:
-    """Return each row's arrival in seconds. Dates and Unix times count from the earliest."""
+def _arrivals(rows: list[_Row], block_sizes: list[int]) -> list[float]:
+    """Return each row's arrival in seconds. Dates and Unix times count from the earliest.
+
+    So do BurstGPT's times, since its later files begin months in.
+    """
     cells = [row["arrival"] for row in rows]
     if any(":" in cell.text for cell in cells):
         seconds = _seconds_from_earliest(cells)
     else:
-        numbers = zip(rows, _decimal_numbers(cells), strict=True)
-        seconds = [number / _units_per_second(row) for row, number in numbers]
-    start = min(seconds) if min(seconds) >= _MIN_UNIX_TIME else 0
+        numbers = zip(rows, _decimal_numbers(cells), block_sizes, strict=True)
+        seconds = [number / _units_per_second(row, number, size) for row, number, size in numbers]
+    start = min(seconds) if min(seconds) >= _MIN_UNIX_TIME or _is_burstgpt(rows[0]) else 0
     for cell, arrival in zip(cells, seconds, strict=True):
         if arrival - start > MAX_SPAN:
             raise cell.error("that is over a year into the trace; check its unit")
     return [arrival - start for arrival in seconds]
 
 
-def _units_per_second(row: _Row) -> int:
+def _units_per_second(row: _Row, arrival: float, block_size: int) -> int:
     """Return 1000 if the row's arrival is in milliseconds, and 1 if it is in seconds.
 
-    The unit of a number under `timestamp` is known only in Mooncake's format: milliseconds.
+    Under `timestamp`, only a known layout gives the unit. Others borrow Mooncake's headings and
+    count seconds, so a row must be like Mooncake's in its values too.
     """
     heading = _simplify(row["arrival"].heading)
-    if heading == "timestamp" and _simplify(row["input_tokens"].heading) != "inputlength":
-        raise row["arrival"].error("name the column arrival_s or arrival_ms, to give its unit")
-    return 1000 if heading in ("arrivalms", "timestamp") else 1
+    if heading != "timestamp":
+        return 1000 if heading == "arrivalms" else 1
+    if _is_burstgpt(row) or _is_bailian(row):
+        return 1
+    may_be_unix_seconds = _MIN_UNIX_TIME <= arrival < _MIN_UNIX_TIME * 1000
+    if (
+        _simplify(row["input_tokens"].heading) == "inputlength"
+        and block_size == _MOONCAKE_BLOCK
+        and arrival.is_integer()
+        and not may_be_unix_seconds
+    ):
+        return 1000
+    raise row["arrival"].error("name the column arrival_s or arrival_ms, to give its unit")
+
+
+def _is_burstgpt(row: _Row) -> bool:
+    headings = (_simplify(row[column].heading) for column in ("arrival", "input_tokens"))
+    return tuple(headings) == ("timestamp", "requesttokens")
+
+
+def _is_bailian(row: _Row) -> bool:
+    return "parent_chat_id" in row
+
+
+def _block_sizes(
+    rows: list[_Row], lengths: list[int], prefixes: list[tuple[int, ...]]
+) -> list[int]:
+    """Return how many tokens each of a row's `hash_ids` stands for."""
+    prompts = [
+        (row, length, len(ids))
+        for row, length, ids in zip(rows, lengths, prefixes, strict=True)
+        if ids and not _optional(row, "block_size")
+    ]
+    inferred = _infer_block_size(prompts) if prompts else _MOONCAKE_BLOCK
+    return [_written_block_size(row) or inferred for row in rows]
+
+
+def _written_block_size(row: _Row) -> int | None:
+    cell = _optional(row, "block_size")
+    if cell and not _whole_number(cell):
+        raise cell.error("write a number of tokens above 0")
+    return _whole_number(cell) if cell else None
+
+
+def _infer_block_size(prompts: list[tuple[_Row, int, int]]) -> int:
+    """Return the block size at which the ids cover every prompt.
+
+    Each prompt is its row, its length and its number of ids. A last block that is not full may
+    have an id or not.
+    """
+    first = prompts[0][0]
+    usual = _BAILIAN_BLOCK if _is_bailian(first) else _MOONCAKE_BLOCK
+    advice = "cannot tell how many tokens an id stands for; give that in a column block_size"
+    sizes = _BLOCK_SIZES
+    for row, length, count in prompts:
+        sizes = [size for size in sizes if length // size <= count <= math.ceil(length / size)]
+        if not sizes and _is_bailian(row):
+            return usual  # its publishers state it, so an odd row casts no doubt
+        if not sizes:
+            raise row["hash_ids"].error(advice)
+    if usual not in sizes and len(sizes) > 1:
+        raise first["hash_ids"].error(advice)
+    return usual if usual in sizes else sizes[0]
 
 
 def _ttft_targets(rows: list[_Row]) -> list[float | None]:
@@ -208,6 +290,7 @@ def _optional(row: _Row, column: str) -> _Cell | None:
 # From a file's text to rows of cells
 
 
+@functools.lru_cache
 def _simplify(heading: str) -> str:
     """Make "Arrival (s)" and "arrival_s" alike, by dropping case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", heading).lower()

@@ -1,11 +1,14 @@
 """Trace files, as people and spreadsheets save them."""
 
+import json
+
 import pytest
 
 from serving.simulation import Request, SimulationError, read_trace
 
 HEADER = "arrival_s,input_tokens,output_tokens\n"
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+MOONCAKE = "timestamp,input_length,output_length,hash_ids\n"
 
 
 @pytest.fixture
@@ -33,6 +36,10 @@ def read(tmp_path):
         AZURE + "16 Nov 2023 10:00:00 UTC,1200,30\n16-NOV-2023 11:00:01.5 +01:00,40,5\n",
         AZURE + "1899-12-30 10:00,1200,30\n1899/12/30 10:00:01.5,40,5\n",
         AZURE + "01.02.2024 10:00,1200,30\n01.02.2024 10:00:01.5,40,5\n",
+        "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+        "5270414,ChatGPT,1200,30,1230,API log\n5270415.5,GPT-4,40,5,45,Conversation log\n",
+        "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens\n"
+        "5,a,3,ChatGPT,1200,30\n6.5,,1,GPT-4,40,5\n",
         '{"timestamp": 0, "input_length": 1200, "output_length": 30}\n\n'
         '{"output_length": 5, "input_length": 40, "timestamp": 1500, "tenant": null}\n',
     ],
@@ -71,6 +78,35 @@ def test_prefixes_are_shared_within_a_file_only(read):
     assert read(line % 3)[0].prefix_ids[0] != first[0]
 
 
+def blocks_of_16(arrival="timestamp", **more):
+    """Return 200 s of prompts with an id for each 16 tokens, which share their first quarter."""
+    rows = [
+        {arrival: 2 * n, "input_length": 1024, "output_length": 1, **more}
+        | {"hash_ids": [*range(16), *range(100 * n + 16, 100 * n + 64)]}
+        for n in range(101)
+    ]
+    return "\n".join(map(json.dumps, rows))
+
+
+@pytest.mark.parametrize(
+    "text", [blocks_of_16(chat_id=1, parent_chat_id=-1), blocks_of_16("arrival_s")], ids=range(2)
+)
+def test_bailians_trace_counts_seconds_and_blocks_of_16(read, text):
+    requests = read(text)
+    assert requests[-1].arrival == 200
+    assert {(each.tokens_per_id, len(each.prefix_ids)) for each in requests} == {(16, 64)}
+
+
+def test_mooncakes_headings_with_other_blocks_do_not_give_the_unit(read):
+    with pytest.raises(SimulationError, match=r"line 1: timestamp is .* arrival_s or arrival_ms"):
+        read(blocks_of_16())
+
+
+def test_a_column_gives_the_block_size_of_ids_that_cover_part_of_a_prompt(read):
+    [request] = read(HEADER.strip() + ",hash_ids,Block size\n0,5000,1,7 8,100\n")
+    assert (request.tokens_per_id, len(request.prefix_ids)) == (100, 2)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -87,6 +123,11 @@ def test_prefixes_are_shared_within_a_file_only(read):
         (HEADER + '0,1,1\n"1,250",1,1\n', "line 3: .* decimals or thousands"),
         (HEADER + '"0,5",1,1\n1.5,1,1\n', "line 3: .* decimal comma"),
         (HEADER + "0,1,1\n1700000000,1,1\n", "line 3: .* check its unit"),
+        (MOONCAKE + "0,9,1,\n61.114,9,1,\n", "line 3: timestamp is .* arrival_s or arrival_ms"),
+        (MOONCAKE + "1700000000,9,1,\n", "line 2: timestamp is .* arrival_s or arrival_ms"),
+        (MOONCAKE + "0,600,1,1 2\n1,5000,1,1 2\n", "line 3: hash_ids is .* column block_size"),
+        (MOONCAKE + "0,40,1,1 2\n", "line 2: hash_ids is .* column block_size"),
+        (HEADER.strip() + ",block_size\n0,1,1,0\n", "line 2: block_size is '0'"),
         (AZURE + "15,1,1\n", "line 2: .* arrival_s or arrival_ms"),
         (AZURE + "01/02/2024 10:00,1,1\n02/02/2024 10:00,1,1\n", "line 3: .* day or the month"),
         (AZURE + "2024-02-01 10:00Z,1,1\n2024-02-01 10:00,1,1\n", "line 3: .* time zone"),

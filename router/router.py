@@ -33,7 +33,7 @@ from router.telemetry.history import History
 from router.telemetry.metrics import Metrics, ScalingMetrics
 from router.telemetry.status import FaultReport, LimitReport, SchedulerPluginReport, describe_models
 from router.timings import DEFAULT_TIMINGS, Timings
-from router.usage.budgets import BudgetLoader
+from router.usage.carryover import Carryover
 from router.usage.ledger import UsageLedger
 
 logger = logging.getLogger("sluice")
@@ -77,7 +77,7 @@ class Router:
         self._faults = FaultReport(snapshots)
         self._scheduler_plugins = SchedulerPluginReport(self.engines)
         self.usage = UsageLedger(ledger) if ledger else None
-        self._budgets = BudgetLoader(self.driver, self.usage)
+        self._carryover = Carryover(self.driver, self.usage)
 
         quarantine = Quarantine(lambda bulletin: self.gateways.announce(bulletin))
         control = LocalControl(
@@ -89,7 +89,7 @@ class Router:
             self.usage,
             quarantine,
         )
-        self.gateways: Hub = Hub(control, gateways, timings)
+        self.gateways: Hub = Hub(control, self._carryover, gateways, timings)
         self._register_metrics()
 
         self._fleet = fleet
@@ -151,7 +151,7 @@ class Router:
             raise ApiError.of(503, "fleet_unavailable", "The fleet did not answer.") from error
         if reply.table:
             self.apply(reply.table)
-            await self._budgets.catch_up(self.gateways.resyncs)
+            await self._carryover.catch_up()
             await self._wait_for_gateways_to_apply()
         return reply
 
@@ -224,7 +224,7 @@ class Router:
             # The last table stays in force: engines outlive the fleet, and so does traffic.
             logger.warning("Could not hear from the fleet: %r", error)
             await asyncio.sleep(SYNC_RETRY_INTERVAL)
-        await self._budgets.catch_up(self.gateways.resyncs)
+        await self._carryover.catch_up()
 
     def _report(self) -> Report:
         if not self._table:

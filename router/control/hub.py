@@ -17,7 +17,7 @@ import logging
 import os
 import pickle
 import secrets
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -63,14 +63,14 @@ from router.flow.events import (
 from router.request.record import RequestRecord
 from router.table import Backend
 from router.timings import Timings
+from router.usage.carryover import Carryover
 
 logger = logging.getLogger("sluice")
 
-# A record is acknowledged this many heartbeats after it came, by when the usage ledger should have
-# written it. If a new Router is sent it again, the ledger knows it and bills it once.
-ACKNOWLEDGE_AFTER_HEARTBEATS = 3
+MAX_ABANDONED = 100_000  # requests of lost gateways that are remembered, in case one returns
 
 Handlers = dict[type, Callable[..., None]]  # by the type of the message
+Charged = OrderedDict[int, tuple[int, int]]  # by request, as in `_MirroredRequest`
 Roster = Callable[[], Awaitable[set[str]]]  # returns the names of the gateways that are alive
 
 _decode = msgspec.msgpack.Decoder(ToRouter).decode
@@ -79,14 +79,17 @@ _decode = msgspec.msgpack.Decoder(ToRouter).decode
 class Hub:
     """Accepts the gateways' connections, and keeps them set up."""
 
-    def __init__(self, control: LocalControl, expected: int, timings: Timings) -> None:
+    def __init__(
+        self, control: LocalControl, carryover: Carryover, expected: int, timings: Timings
+    ) -> None:
         self.expected = expected
         self.load_known = False  # until the gateways have reported
-        self.resyncs = 0  # each may have brought requests that ended without the core's knowledge
         self.links: set[GatewayLink] = set()
         self._control = control
+        self._carryover = carryover
         self._timings = timings
         self._owners: dict[int, GatewayLink] = {}  # by request
+        self._abandoned: Charged = OrderedDict()
         self._wires: set[Wire] = set()  # also those that have not yet given the password
         self._setup: tuple[RouterConfig, dict[str, Backend]] | None = None
         self._setup_serial = 0
@@ -193,7 +196,7 @@ class Hub:
 
     def _add_link(self, wire: Wire) -> Handlers:
         """Set up a gateway that has given its password, and return its messages' handlers."""
-        link = GatewayLink(wire, self._control, self._owners)
+        link = GatewayLink(wire, self._control, self._owners, self._abandoned)
         self.links.add(link)
         wire.closed.add_done_callback(lambda _: self._remove_link(link))
         wire.send_password(self._address.routers_password)
@@ -224,10 +227,14 @@ class Hub:
         link.pid = message.pid
         link.in_sync = True
         link.given_up = False
-        self.resyncs += 1
         if self.load_known:
-            link.admit_arrivals()
+            self._spawn(self._admit_latecomer(link))
         self._changed.set()
+
+    async def _admit_latecomer(self, link: "GatewayLink") -> None:
+        await self._carryover.restore()  # it may have brought requests that ended unheard of
+        if link.in_sync:
+            link.admit_arrivals()
 
     def _on_setup_applied(self, link: "GatewayLink", serial: int) -> None:
         link.applied_serial = serial
@@ -266,6 +273,7 @@ class Hub:
             logger.warning(
                 "Not every gateway has reported. Going on with %d.", self.count_in_sync()
             )
+        await self._carryover.restore()
         self._start_dispatching()
 
     async def _all_have_reported(self, roster: Roster) -> bool:
@@ -313,7 +321,13 @@ class _MirroredRequest:
 class GatewayLink:
     """One gateway as the Router knows it: its connection, and the requests that it has open."""
 
-    def __init__(self, wire: Wire, control: LocalControl, owners: dict[int, "GatewayLink"]) -> None:
+    def __init__(
+        self,
+        wire: Wire,
+        control: LocalControl,
+        owners: dict[int, "GatewayLink"],
+        abandoned: Charged,
+    ) -> None:
         self.wire = wire
         self.name = ""  # this and the pid come with its first `Resynced`
         self.pid = 0
@@ -329,12 +343,12 @@ class GatewayLink:
         }
         self._control = control
         self._owners = owners
+        self._abandoned = abandoned
         # New requests wait here until the core knows the load, by which it admits or rejects them.
         self._admitting = False
         self._pending_arrivals: dict[int, Arrival] = {}
         self._outside_core: set[int] = set()  # running on a model that is no longer configured
-        self._new_records = 0  # since the last heartbeat
-        self._unacknowledged = deque([0] * ACKNOWLEDGE_AFTER_HEARTBEATS)  # records, by heartbeat
+        self._unacknowledged: deque[int] = deque()  # each record's number in the usage ledger
 
     @property
     def busy(self) -> set[str]:
@@ -362,10 +376,12 @@ class GatewayLink:
             self._control.open(arrival, self.requests[arrival.id].record)
 
     def acknowledge_records(self) -> None:
-        """Tell the gateway of the records that should be on disk by now. Call once a heartbeat."""
-        self._unacknowledged.append(self._new_records)
-        self._new_records = 0
-        if count := self._unacknowledged.popleft():
+        """Tell the gateway of the records that have reached the disk since it was last told."""
+        count = 0
+        while self._unacknowledged and self._control.is_stored(self._unacknowledged[0]):
+            self._unacknowledged.popleft()
+            count += 1
+        if count:
             self.wire.send_later(RecordsStored(count))
 
     def free_room(self) -> None:
@@ -385,6 +401,9 @@ class GatewayLink:
         for request in self.requests.values():
             request.end_wait()
             self._control.close(request.record)
+            self._abandoned[request.record.id] = request.charged
+        while len(self._abandoned) > MAX_ABANDONED:
+            self._abandoned.popitem(last=False)
 
     def _finish_in_core(
         self, request: _MirroredRequest, input_tokens: int, output_tokens: int
@@ -418,8 +437,8 @@ class GatewayLink:
         if record.id in self._pending_arrivals:
             return  # it came while the gateway was given up on, and has yet to be admitted
         request = _mirror(recovered, record)
-        if earlier := self.requests.get(record.id):
-            request.charged = earlier.charged
+        earlier = self.requests.get(record.id)
+        request.charged = earlier.charged if earlier else self._abandoned.pop(record.id, (0, 0))
         self.requests[record.id] = request
         self._control.driver.handle(recovered)
         if recovered.answer and not self._control.driver.snapshots.request(record.id):
@@ -443,14 +462,13 @@ class GatewayLink:
     def _on_closed(self, message: Closed) -> None:
         """End a request, which is unknown here if it ended while there was no Router."""
         record = message.record
-        self._new_records += 1
         self._owners.pop(record.id, None)
         self._outside_core.discard(record.id)
         self._pending_arrivals.pop(record.id, None)
         request = self.requests.pop(record.id, None)
         if request and any(request.charged):
             self._finish_in_core(request, record.input_tokens, record.output_tokens)
-        self._control.close(record)
+        self._unacknowledged.append(self._control.close(record))
 
 
 def _mirror(recovered: RecoveredRequest, record: RequestRecord) -> _MirroredRequest:

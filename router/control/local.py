@@ -58,16 +58,24 @@ class LocalControl:
             self._metrics.count_pause(record)
         self.driver.handle(update)
 
-    def close(self, record: RequestRecord) -> None:
-        """Free a request's room, count it, and bill it. Every request with a record ends here."""
+    def close(self, record: RequestRecord) -> int:
+        """Free a request's room, count it, and bill it. Every request with a record ends here.
+
+        Returns the number by which to ask whether its row `is_stored`.
+        """
         self.driver.handle(Finished(record.id, (record.input_tokens, record.output_tokens)))
         self.quarantine.end_trial(record.id)
         spans = self.driver.take_wait_spans(record.id)
         self._recent.record(record, spans)
         self._metrics.record(record, spans)
         self._history.record(record)
-        if self._usage:
-            self._usage.record(UsageRow.of(record))
+        if not self._usage:
+            return 0
+        self._usage.record(UsageRow.of(record))
+        return self._usage.recorded
+
+    def is_stored(self, number: int) -> bool:
+        return not self._usage or number <= self._usage.stored
 
     def notify(self, notice: Notice) -> None:
         if isinstance(notice, RejectedEarly):

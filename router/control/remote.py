@@ -39,7 +39,7 @@ from router.request.record import RequestRecord
 from router.table import Backend
 from router.timings import Timings
 
-MAX_UNSTORED_RECORDS = 1_000_000  # while there is no Router; any more are never billed
+MAX_UNSTORED_RECORDS = 1_000_000  # past this, the oldest is not kept for a later Router
 ROUTER_RESTARTING = "The Router is restarting."
 
 
@@ -104,6 +104,7 @@ class RemoteControl:
         self._wire: Wire | None = None  # to a Router that knows of our requests
         self._requests: dict[int, _TrackedRequest] = {}
         self._unstored: deque[RequestRecord] = deque()  # until a Router acknowledges them
+        self._dropped_unstored = 0  # of those that this connection's Router has yet to acknowledge
         # By model, the arrivals that no Router has been sent.
         self._unsent_requests = Counter[str]()
         self._unsent_bytes = Counter[str]()
@@ -148,8 +149,10 @@ class RemoteControl:
         self._send_progress(request)
         if not request.sent:
             self._count_unsent(request.arrival, -1)
-        if self._wire or len(self._unstored) < MAX_UNSTORED_RECORDS:
-            self._unstored.append(record)
+        self._unstored.append(record)
+        if len(self._unstored) > MAX_UNSTORED_RECORDS:
+            self._unstored.popleft()
+            self._dropped_unstored += 1
         self._send(Closed(record))
 
     def notify(self, notice: Notice) -> None:
@@ -197,12 +200,15 @@ class RemoteControl:
 
     def forget_records(self, count: int) -> None:
         """Drop the oldest records, which the Router has stored."""
-        for _ in range(count):
+        dropped = min(count, self._dropped_unstored)
+        self._dropped_unstored -= dropped
+        for _ in range(count - dropped):
             self._unstored.popleft()
 
     def resync(self, wire: Wire, name: str) -> None:
         """Report every open request. A new connection is also sent the unstored records."""
         if wire is not self._wire:
+            self._dropped_unstored = 0
             for record in self._unstored:
                 wire.send(Closed(record))
         self._wire = wire

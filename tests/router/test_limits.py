@@ -78,7 +78,7 @@ async def test_a_limit_of_one_still_works_after_every_way_of_ending_badly(rig, c
     running.cancel()
     await rig.at_rest()
 
-    assert await call(rig, {"prompt": "No model"}) == 400
+    assert await call(rig, BODY | {"model": 7}) == 400
     engine.next.extend([reply(400), reply(500)])
     assert [await call(rig, BODY), await call(rig, BODY)] == [400, 500]
     engine.next.append(stream(chunk(), hang))

@@ -16,6 +16,7 @@ paths:
         - {name: x-sluice-objective, in: header, schema: {type: string, minLength: 1, maxLength: 128}}
         - {name: x-sluice-ttft-ms, in: header, schema: {type: number, exclusiveMinimum: 0}}
         - {name: x-request-id, in: header, schema: {type: string}}
+        - {name: content-encoding, in: header, schema: {enum: [identity, gzip, deflate, zstd]}}
         - {name: traceparent, in: header, schema: {type: string}}
         - {name: tracestate, in: header, schema: {type: string}}
         - {name: x-llm-d-inference-fairness-id, in: header, schema: {type: string}}
@@ -27,6 +28,8 @@ paths:
       responses:
         "200": {$ref: "#/components/responses/Answer"}
         default: {$ref: "#/components/responses/Error"}
+  /v1/chat/completions/batch:
+    post: {<<: *inference, summary: A completion of each of several chats, requestBody: {$ref: "#/components/requestBodies/Chats"}}
   /v1/completions:
     post: {<<: *inference, summary: A completion, requestBody: {$ref: "#/components/requestBodies/Completion"}}
   /v1/responses:
@@ -36,7 +39,23 @@ paths:
   /v1/messages/count_tokens:
     post: {<<: *inference, summary: The tokens in a message}
   /v1/embeddings:
-    post: {<<: *inference, summary: Embeddings, requestBody: {$ref: "#/components/requestBodies/Embedding"}}
+    post: &embed {<<: *inference, summary: Embeddings, requestBody: {$ref: "#/components/requestBodies/Embedding"}}
+  /pooling:
+    post: {<<: *embed, summary: A pooling model's output}
+  /classify:
+    post: {<<: *embed, summary: Labels}
+  /v2/embed:
+    post: &rare {<<: *inference, summary: "Embeddings, in Cohere's API", requestBody: {$ref: "#/components/requestBodies/Any"}}
+  /generative_scoring:
+    post: {<<: *rare, summary: The probabilities of labels after each item}
+  /v1/systemone:
+    post: {<<: *rare, summary: Answers to questions about a state}
+  /invocations:
+    post: {<<: *inference, summary: "SageMaker's route, for the body of any other"}
+  /v1/audio/transcriptions:
+    post: &audio {<<: *inference, summary: Speech as text, requestBody: {$ref: "#/components/requestBodies/Audio"}}
+  /v1/audio/translations:
+    post: {<<: *audio, summary: Speech as English text}
   /score:
     post: &score {<<: *inference, summary: Scores of pairs, requestBody: {$ref: "#/components/requestBodies/Pairs"}}
   /v1/score: {post: *score}
@@ -50,11 +69,12 @@ paths:
     post: {<<: *tokenize, summary: Token ids to text}
 
   /v1/models:
-    get:
+    get: &models
       summary: The models, adapters and aliases that the caller may use
       responses: &json
         "200": {$ref: "#/components/responses/Object"}
         default: {$ref: "#/components/responses/Error"}
+  /v1/models/: {get: *models}
   /v1/models/{name}:
     get:
       summary: One of them
@@ -64,21 +84,27 @@ paths:
     get: {summary: A stored response, parameters: *named, responses: *json}
 
   /health:
-    get: {summary: 200 while the router runs, security: [], responses: *json}
+    get: &health {summary: 200 while the router runs, security: [], responses: *json}
+    head: &bare {summary: The status alone, security: [], responses: {default: {description: No body}}}
+  /ping: {get: *health, post: *health}
   /ready:
     get: &ready
-      summary: Whether every model can serve
-      security: []
+      summary: Whether every model can serve. With keys, only a token gets their names
+      security: &scraper [{}, {metricsToken: []}, {adminToken: []}]
       responses:
         <<: *json
         "503": {$ref: "#/components/responses/Object"}
+    head: *bare
   /ready/{name}:
     get: {<<: *ready, summary: Whether one can, parameters: *named}
+    head: {<<: *bare, parameters: *named}
   /metrics:
     get:
-      summary: Prometheus metrics
-      security: []
-      responses: {"200": {description: The text format, content: {text/plain: {}}}}
+      summary: Prometheus metrics. With keys, they need a token
+      security: *scraper
+      responses:
+        "200": {description: The text format, content: {text/plain: {}}}
+        default: {$ref: "#/components/responses/Error"}
   /ui:
     get: &page
       summary: The live page
@@ -155,6 +181,7 @@ components:
   securitySchemes:
     key: {type: http, scheme: bearer}
     anthropicKey: {type: apiKey, in: header, name: x-api-key}
+    metricsToken: {type: http, scheme: bearer}
     adminToken: {type: http, scheme: bearer}
 
   parameters:
@@ -166,7 +193,7 @@ components:
       content: {application/json: {schema: {type: object}}}
     Answer:
       description: The engine's answer, under the model name that was sent
-      content: {application/json: {schema: {type: object}}, text/event-stream: {}}
+      content: {application/json: {schema: {type: object}}, text/event-stream: {}, application/octet-stream: {}, text/plain: {}}
     Error:
       description: An error, in Anthropic's form on its two routes and in OpenAI's on the others
       content:
@@ -191,7 +218,6 @@ components:
         application/json:
           schema:
             type: object
-            required: [model]
             properties: &common
               model: {type: string}
               cache_salt: {type: string}
@@ -201,7 +227,7 @@ components:
         application/json:
           schema:
             type: object
-            required: [model, prompt]
+            required: [prompt]
             properties:
               <<: &sampling
                 <<: *common
@@ -221,20 +247,45 @@ components:
         application/json:
           schema:
             type: object
-            required: [model, messages]
+            required: [messages]
             properties:
               <<: *sampling
               messages: {$ref: "#/components/schemas/Messages"}
               system: {$ref: "#/components/schemas/Content"}
               tools: {type: array}
               max_completion_tokens: *count
+    Chats:
+      required: true
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [messages]
+            properties:
+              <<: *common
+              messages: {type: array, minItems: 1, items: {$ref: "#/components/schemas/Messages"}}
+              max_tokens: *count
+              max_completion_tokens: *count
+    Audio:
+      required: true
+      content:
+        multipart/form-data:
+          schema:
+            type: object
+            required: [file]
+            properties:
+              model: {type: string}
+              file: {type: string, format: binary}
+              response_format: {type: string}
+              max_completion_tokens: {type: integer, minimum: 0}
+              stream: {type: boolean}
     Response:
       required: true
       content:
         application/json:
           schema:
             type: object
-            required: [model, input]
+            required: [input]
             properties:
               <<: *common
               input: {anyOf: [{type: string}, {$ref: "#/components/schemas/Messages"}]}
@@ -249,7 +300,6 @@ components:
         application/json:
           schema:
             type: object
-            required: [model]
             properties:
               <<: *common
               input: {$ref: "#/components/schemas/Prompts"}
@@ -260,7 +310,6 @@ components:
         application/json:
           schema:
             type: object
-            required: [model]
             properties:
               <<: *common
               query: &content {$ref: "#/components/schemas/Content"}

@@ -8,6 +8,7 @@ tokens a second, so more gateways spread that work over more cores. Nothing here
 """
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import pickle
@@ -18,14 +19,16 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from router.api.inference import read_admin_body
-from router.api.server import FrontApp, route_path
+from router.api.reader import read_admin_body
+from router.api.server import HEALTH_PATHS, FrontApp, route_path
 from router.clock import Clock, now, until
 from router.config.admin_token import is_admin
 from router.control.messages import (
     AsgiEvent,
     ForwardedRequest,
     ForwardedResponse,
+    LimitAnswer,
+    LimitQuery,
     RecordsStored,
     Resync,
     Revoked,
@@ -69,8 +72,9 @@ class Gateway:
         self._wire: Wire | None = None
         self._unconnected_heartbeats = 0  # since a Router last sent a message
         self._configured = asyncio.Event()
-        self._forwarded: dict[int, asyncio.Future[list[AsgiEvent]]] = {}
-        self._forwarded_ids = itertools.count()
+        self._forwarded: dict[int, asyncio.Queue[AsgiEvent | ApiError | None]] = {}
+        self._queries: dict[int, asyncio.Future[Reject | None]] = {}
+        self._call_ids = itertools.count()  # for both of those
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -109,18 +113,42 @@ class Gateway:
         missed = self._wire.missed_heartbeats if self._wire else 0
         return missed + self._unconnected_heartbeats > self.timings.router_wait_heartbeats
 
-    async def forward(self, scope: Scope, body: bytes) -> list[AsgiEvent]:
-        """Have the Router answer an HTTP request. Raise a 503 if there is no Router."""
+    async def forward(self, scope: Scope, body: bytes, send: Send) -> None:
+        """Have the Router answer an HTTP request, piece by piece.
+
+        Raise a 503 if there is no Router. If it goes midway, the response is left unfinished.
+        """
         if not (self._wire and self.connected):
             raise _no_router()
-        request_id = next(self._forwarded_ids)
+        call = next(self._call_ids)
         carried = {key: scope[key] for key in _FORWARDED_SCOPE if key in scope}
-        self._wire.send(ForwardedRequest(request_id, carried, body))
-        response = self._forwarded[request_id] = asyncio.Future()
+        self._wire.send(ForwardedRequest(call, carried, body))
+        events = self._forwarded[call] = asyncio.Queue()
         try:
-            return await response
+            event = await events.get()
+            if isinstance(event, ApiError):
+                raise event
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self.front.config.bounds.send_timeout):
+                    while isinstance(event, dict):
+                        await send(event)
+                        event = await events.get()
         finally:
-            del self._forwarded[request_id]
+            del self._forwarded[call]
+
+    async def find_refusal(
+        self, tenant: str, objective: str | None, tokens: float
+    ) -> Reject | None:
+        """Return how a tenant's limits would refuse a prompt now. With no Router, none would."""
+        if not (self._wire and self.connected):
+            return None
+        call = next(self._call_ids)
+        self._wire.send(LimitQuery(call, tenant, objective, tokens))
+        answer = self._queries[call] = asyncio.Future()
+        try:
+            return await answer
+        finally:
+            del self._queries[call]
 
     def _on_message(self, message: ToGateway) -> None:
         self._unconnected_heartbeats = 0
@@ -142,9 +170,12 @@ class Gateway:
                 self._apply(message)
                 self._wire.send(SetupApplied(message.serial))
             case ForwardedResponse():
-                response = self._forwarded.get(message.id)
-                if response and not response.done():
-                    response.set_result(message.events)
+                if events := self._forwarded.get(message.id):
+                    events.put_nowait(message.event)
+            case LimitAnswer():
+                answer = self._queries.get(message.id)
+                if answer and not answer.done():
+                    answer.set_result(message.reject)
 
     def _apply(self, setup: Setup) -> None:
         self.admin_token, (config, backends) = pickle.loads(setup.contents)
@@ -163,7 +194,7 @@ class Gateway:
                 logger.debug("No Router yet: %r", error)
             self._wire = None
             self.control.disconnect()
-            self._fail_forwarded()
+            self._fail_calls()
             await asyncio.sleep(self.timings.reconnect_interval)
 
     async def _connect(self) -> Wire:
@@ -186,21 +217,23 @@ class Gateway:
             if self.connected:
                 self.control.send_unsent_arrivals()
             else:
-                self._fail_forwarded()
+                self._fail_calls()
             if self.given_up:
                 self.control.reject_waiting()
 
-    def _fail_forwarded(self) -> None:
-        for response in self._forwarded.values():
-            if not response.done():
-                response.set_exception(_no_router())
+    def _fail_calls(self) -> None:
+        for events in self._forwarded.values():
+            events.put_nowait(_no_router())
+        for answer in self._queries.values():
+            if not answer.done():
+                answer.set_result(None)
 
 
 class GatewayApp(FrontApp):
     """A gateway's HTTP application. It serves `/v1` itself, and forwards the rest to the Router."""
 
     def __init__(self, gateway: Gateway, behind_serve: bool = True) -> None:
-        super().__init__(gateway.front, self._forward, behind_serve)
+        super().__init__(gateway.front, gateway.find_refusal, self._forward, behind_serve)
         self._gateway = gateway
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -210,12 +243,9 @@ class GatewayApp(FrontApp):
         try:
             if self._gateway.front.stopping and route_path(scope).startswith("/ready"):
                 raise ApiError.from_reject(Reject(0, Outcome.SHUTTING_DOWN))
-            events = await self._gateway.forward(scope, await self._body(scope, receive))
+            await self._gateway.forward(scope, await self._body(scope, receive), send)
         except ApiError as error:
             await self._error_response(scope, error)(scope, receive, send)
-            return
-        for event in events:
-            await send(event)
 
     async def _body(self, scope: Scope, receive: Receive) -> bytes:
         """Read the body only of an admin, so that nobody else can load the Router with one."""
@@ -226,7 +256,7 @@ class GatewayApp(FrontApp):
 
     def _error_response(self, scope: Scope, error: ApiError) -> Response:
         # A balancer must not take out a gateway that is holding requests for the next Router.
-        if route_path(scope) == "/health" and not self._gateway.given_up:
+        if route_path(scope) in HEALTH_PATHS and not self._gateway.given_up:
             return JSONResponse({"status": "waiting-for-router"})
         return Response(error.body, error.status, error.headers)
 

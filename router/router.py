@@ -136,10 +136,6 @@ class Router:
         targets = self.catalog.targets(name)
         return all(self.snapshots.can_serve(target.model, target.adapter) for target in targets)
 
-    @property
-    def front(self) -> "Router":
-        return self
-
     async def admin(
         self, operation: str, *arguments: Any, wait: float = ADMIN_TIMEOUT
     ) -> AdminReply:
@@ -170,7 +166,7 @@ class Router:
             *self._faults.warnings(self.clock.now),
             *self._scheduler_plugins.warnings(),
         ]
-        status["limits"] = self._limits.status()
+        status["limits"] = await self._limits.status()
         status["models"] = describe_models(self.snapshots, self.engines, fleet["models"])
         return status
 

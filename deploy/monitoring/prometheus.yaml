@@ -4,6 +4,8 @@ global:
 rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: sluice
+    # Copy or link it here from ~/.local/state/sluice/sluice/. An app with no keys needs none.
+    authorization: {credentials_file: metrics-token}
     # One address, since every gateway gives the whole app's figures.
     static_configs:
       - targets: ["127.0.0.1:8000"]

@@ -4,29 +4,36 @@ An inference request goes straight to `router.api.inference`. The other `/v1` ro
 whichever front end got the request. The rest need the Router: admin, health, metrics and the page.
 """
 
+import asyncio
 import contextlib
 import time
+from collections.abc import AsyncIterator
 from importlib.resources import files
 from pathlib import PurePath
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Header, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, RedirectResponse
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from fastapi.responses import JSONResponse, RedirectResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router.api.admin import admin_routes
-from router.api.inference import check_header_size, infer
+from router.api.cors import check_origin, with_cors
+from router.api.inference import infer
+from router.api.reader import FindRefusal, RequestReader, check_header_size
+from router.config.admin_token import is_admin, metrics_token
 from router.errors import ApiError
 from router.relay.frontend import FrontEnd
 from router.request.body import Route
-from router.request.caller import Caller, echo_request_id
+from router.request.caller import Caller, echo_request_id, id_from_headers
 from router.router import Router
+from router.telemetry.exposition import exposition
 
 _INFERENCE_ROUTES = {route.value: route for route in Route}
+HEALTH_PATHS = ("/health", "/ping")  # the second is SageMaker's, which vLLM has too
 
 _PAGE_MEDIA_TYPES = {
     ".html": "text/html",
@@ -50,19 +57,42 @@ _PAGE_HEADERS = {
 class FrontApp:
     """The ASGI app of a front end. It serves inference and `/v1`, and `fallback` gets the rest."""
 
-    def __init__(self, front: FrontEnd, fallback: ASGIApp, behind_serve: bool = True) -> None:
+    def __init__(
+        self,
+        front: FrontEnd,
+        find_refusal: FindRefusal,
+        fallback: ASGIApp,
+        behind_serve: bool = True,
+    ) -> None:
         self.own_routes = _front_routes(front)
+        self._reader = RequestReader(front, find_refusal)
         self._front = front
         self._fallback = fallback
         self._behind_serve = behind_serve  # Serve's proxy sends the request's id back itself
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self._behind_serve and scope["type"] == "http":
-            send = echo_request_id(scope, send)
+        app: ASGIApp = self._route
+        if scope["type"] == "http":
+            if not self._behind_serve:
+                send = echo_request_id(scope, send)
+            if b"origin" in dict(scope["headers"]) and _is_for_clients(route_path(scope)):
+                app = self._for_browser(scope)
+        await app(scope, receive, send)
+
+    def _for_browser(self, scope: Scope) -> ASGIApp:
+        origins = self._front.config.access.origins
+        try:
+            check_origin(scope, origins)
+        except ApiError as error:
+            self._front.reject_early(error, id_from_headers(scope["headers"]), None)
+            return Response(error.body, error.status, error.headers)
+        return with_cors(self._route, origins) if origins else self._route
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = route_path(scope)
-        route = _INFERENCE_ROUTES.get(path)
+        route = _INFERENCE_ROUTES.get(path.removesuffix("/"))
         if route and scope.get("method") == "POST":
-            await infer(self._front, route, scope, receive, send)
+            await infer(self._reader, route, scope, receive, send)
             return
         app = self.own_routes if path.startswith("/v1/") else self._fallback
         try:
@@ -74,13 +104,9 @@ class FrontApp:
             await app(scope, receive, send)
 
 
-class HttpApp(FrontApp):
-    """The ASGI app of a Router that has no gateways, and so serves every route itself."""
-
-    def __init__(
-        self, router: Router, admin_token: str, data_path: str, behind_serve: bool = True
-    ) -> None:
-        super().__init__(router.front, router_routes(router, admin_token, data_path), behind_serve)
+def _is_for_clients(path: str) -> bool:
+    """Return whether another origin's page may be let call a path. The operator's never are."""
+    return path.startswith("/v1/") or path in HEALTH_PATHS or path.rstrip("/") in _INFERENCE_ROUTES
 
 
 def route_path(scope: Scope) -> str:
@@ -98,19 +124,22 @@ def _front_routes(front: FrontEnd) -> FastAPI:
     app.router.dependencies.append(Depends(identify))  # so that no route here can forget the key
     started = int(time.time())
 
-    def card(name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": started, "owned_by": "sluice"}
+    def card(name: str, lengths: dict[str, int]) -> dict[str, Any]:
+        known = [lengths[t.model] for t in front.catalog.targets(name) if t.model in lengths]
+        shown = {"id": name, "object": "model", "created": started, "owned_by": "sluice"}
+        return shown | {"max_model_len": min(known)} if known else shown
 
     @app.get("/v1/models")
+    @app.get("/v1/models/")
     async def models(caller: Annotated[Caller, Depends(identify)]) -> dict[str, Any]:
+        lengths = await front.unqueued.context_lengths()
         names = front.rights.models(caller.tenant)
-        return {"object": "list", "data": [card(name) for name in names]}
+        return {"object": "list", "data": [card(name, lengths) for name in names]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str, caller: Annotated[Caller, Depends(identify)]) -> dict[str, Any]:
         front.rights.check_model(caller.tenant, name)
-        front.catalog.targets(name)
-        return card(name)
+        return card(name, await front.unqueued.context_lengths())
 
     @app.get("/v1/responses/{name}")
     async def response(name: str, caller: Annotated[Caller, Depends(identify)]) -> Response:
@@ -129,29 +158,55 @@ def router_routes(router: Router, admin_token: str, data_path: str) -> FastAPI:
     app = _new_app()
     app.include_router(admin_routes(router, admin_token, data_path))
     app.include_router(_page_routes())
+    app.include_router(_monitoring_routes(router, admin_token))
+    return app
 
-    def readiness(*names: str) -> Response:
-        ready = {name: router.is_ready(name) for name in names}
-        return JSONResponse({"ready": ready}, 200 if all(ready.values()) else 503)
 
-    @app.get("/health")
+def _monitoring_routes(router: Router, admin_token: str) -> APIRouter:
+    """Build the routes for probes and scrapers. With keys, they name nobody to a stranger."""
+    routes = APIRouter()
+    tokens = (metrics_token(admin_token), admin_token)
+    scraping = asyncio.Lock()  # many scrapes at once would together hold the loop
+
+    async def is_trusted(authorization: Annotated[str, Header()] = "") -> bool:
+        is_open = router.config.access.owners is None
+        return is_open or any(is_admin(authorization, token) for token in tokens)
+
+    def readiness(trusted: bool, *names: str) -> Response:
+        if trusted:
+            ready = {name: router.is_ready(name) for name in names}
+            return JSONResponse({"ready": ready}, 200 if all(ready.values()) else 503)
+        # A name that does not exist is not told from one that is not ready.
+        if {*names} <= {*router.catalog.names} and all(map(router.is_ready, names)):
+            return JSONResponse({"status": "ready"})
+        return JSONResponse({"status": "not-ready"}, 503)
+
+    @routes.api_route("/health", methods=["GET", "HEAD"])
+    @routes.api_route("/ping", methods=["GET", "POST"])
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
-    @app.get("/ready")
-    async def all_ready() -> Response:
-        return readiness(*router.front.config.models)
+    @routes.api_route("/ready", methods=["GET", "HEAD"])
+    async def all_ready(trusted: Annotated[bool, Depends(is_trusted)]) -> Response:
+        return readiness(trusted, *router.config.models)
 
-    @app.get("/ready/{name:path}")
-    async def one_ready(name: str) -> Response:
-        return readiness(name)
+    @routes.api_route("/ready/{name:path}", methods=["GET", "HEAD"])
+    async def one_ready(name: str, trusted: Annotated[bool, Depends(is_trusted)]) -> Response:
+        return readiness(trusted, name)
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        text = generate_latest(router.metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    async def scrape() -> AsyncIterator[bytes]:
+        async with scraping:
+            async for piece in exposition(router.metrics.registry.collect()):
+                yield piece
 
-    return app
+    @routes.get("/metrics")
+    async def metrics(trusted: Annotated[bool, Depends(is_trusted)]) -> Response:
+        if not trusted:
+            message = "Send Authorization: Bearer <token>, with the token in metrics-token."
+            raise ApiError.unauthorised("invalid_metrics_token", message)
+        return StreamingResponse(scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return routes
 
 
 def _page_routes() -> APIRouter:

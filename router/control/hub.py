@@ -31,10 +31,11 @@ from router.config.routing import RouterConfig
 from router.control.interface import Notice, RequestUpdate
 from router.control.local import LocalControl
 from router.control.messages import (
-    AsgiEvent,
     Closed,
     ForwardedRequest,
     ForwardedResponse,
+    LimitAnswer,
+    LimitQuery,
     Opened,
     RecordsStored,
     Resync,
@@ -207,7 +208,8 @@ class Hub:
         return link.handlers | {
             Resynced: lambda message: self._on_resynced(link, message),
             SetupApplied: lambda message: self._on_setup_applied(link, message.serial),
-            ForwardedRequest: lambda request: self._spawn(self._answer(link, request)),
+            ForwardedRequest: lambda request: self._spawn(_respond(self._routes, request, wire)),
+            LimitQuery: lambda query: wire.send(self._answer(query)),
         }
 
     def _remove_link(self, link: "GatewayLink") -> None:
@@ -240,8 +242,11 @@ class Hub:
         link.applied_serial = serial
         self._changed.set()
 
-    async def _answer(self, link: "GatewayLink", request: ForwardedRequest) -> None:
-        link.wire.send(await _respond(self._routes, request))
+    def _answer(self, query: LimitQuery) -> LimitAnswer:
+        driver = self._control.driver
+        at = driver.clock.now
+        reject = driver.snapshots.refusal(query.tenant, query.objective, query.tokens, at)
+        return LimitAnswer(query.id, reject)
 
     def _give_up_on(self, link: "GatewayLink") -> None:
         """Free a silent gateway's room. Its records stay open, since it may wake and finish."""
@@ -482,19 +487,18 @@ def _mirror(recovered: RecoveredRequest, record: RequestRecord) -> _MirroredRequ
     return _MirroredRequest(record, now() - recovered.age, waiting_since, endpoints)
 
 
-async def _respond(routes: ASGIApp, request: ForwardedRequest) -> ForwardedResponse:
-    """Run a forwarded HTTP request through the Router's routes, and collect the response."""
+async def _respond(routes: ASGIApp, request: ForwardedRequest, wire: Wire) -> None:
+    """Run a forwarded HTTP request through the Router's routes, and send the response back."""
     unread: list[AsgiMessage] = [{"type": "http.request", "body": request.body}]
-    events: list[AsgiEvent] = []
 
     async def receive() -> AsgiMessage:
         return unread.pop() if unread else await asyncio.Future()
 
     async def send(event: AsgiMessage) -> None:
-        events.append(dict(event))
+        wire.send(ForwardedResponse(request.id, dict(event)))
 
     try:
         await routes(request.scope, receive, send)
     except Exception:  # the routes have answered 500 by now
         logger.exception("%s failed", request.scope["path"])
-    return ForwardedResponse(request.id, events)
+    wire.send(ForwardedResponse(request.id, None))

@@ -56,7 +56,25 @@ class ForwardedRequest(Message, frozen=True):
     body: bytes
 
 
-ToRouter = Opened | RequestUpdate | Closed | Notice | Resynced | SetupApplied | ForwardedRequest
+class LimitQuery(Message, frozen=True):
+    """Would a tenant's limits refuse a prompt? A gateway asks before it reads a costly body."""
+
+    id: int
+    tenant: str
+    objective: str | None
+    tokens: float  # weighted
+
+
+ToRouter = (
+    Opened
+    | RequestUpdate
+    | Closed
+    | Notice
+    | Resynced
+    | SetupApplied
+    | ForwardedRequest
+    | LimitQuery
+)
 
 # From the Router to a gateway.
 
@@ -86,12 +104,27 @@ class RecordsStored(Message, frozen=True):
 
 
 class ForwardedResponse(Message, frozen=True):
-    """The response to the `ForwardedRequest` with this id."""
+    """One event of the response to the `ForwardedRequest` with this id."""
 
     id: int
-    events: list[AsgiEvent]
+    event: AsgiEvent | None  # None after the last
+
+
+class LimitAnswer(Message, frozen=True):
+    """The answer to the `LimitQuery` with this id."""
+
+    id: int
+    reject: Reject | None
 
 
 ToGateway = (
-    Setup | Resync | Dispatch | Reject | Revoked | Bulletin | RecordsStored | ForwardedResponse
+    Setup
+    | Resync
+    | Dispatch
+    | Reject
+    | Revoked
+    | Bulletin
+    | RecordsStored
+    | ForwardedResponse
+    | LimitAnswer
 )

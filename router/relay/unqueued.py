@@ -1,6 +1,7 @@
 """The requests that need an engine but not its model, and so can skip the queues.
 
-They are the tokenizer's routes, and reading a response that an engine has stored.
+They are the tokenizer's routes, reading a response that an engine has stored, and asking for a
+model's context length.
 """
 
 import asyncio
@@ -12,21 +13,25 @@ from collections.abc import Awaitable, Iterator
 import msgspec
 from msgspec import Raw
 
+from router.clock import now
 from router.config.bounds import Bounds
 from router.control.interface import Control
 from router.engines.connection import HttpError, Response
+from router.engines.traits import ModelList
 from router.errors import ApiError
 from router.flow.events import Outcome
 from router.relay.engine_call import Sink
 from router.relay.response_id import ResponseId, not_found
 from router.relay.stream import fields_of
 from router.request.access import Catalog, Target
-from router.request.body import Body
+from router.request.body import JSON_ERRORS, Body
 from router.table import Backend
 
 # Any more than this take their turn in the queues, so that a flood of them harms nobody.
 MAX_TOKENIZER_CALLS = 16
 TIMEOUT = 10.0
+LENGTH_TIMEOUT = 2.0  # a list of models does not wait longer for an engine
+LENGTH_LIFETIME = 30.0
 
 
 class UnqueuedCalls:
@@ -35,6 +40,10 @@ class UnqueuedCalls:
     def __init__(self, control: Control) -> None:
         self._control = control
         self._tokenizing = 0
+        self._lengths: dict[str, int] = {}  # by model; they outlast a scaling to zero
+        self._lengths_read: asyncio.Task[None] | None = None
+        self._lengths_expire = 0.0
+        self._engines_asked: set[str] = set()
 
     async def tokenize(self, body: Body, target: Target, sink: Sink) -> bytes | None:
         """Return an engine's answer to a tokenizer call, having sent `sink` its headers.
@@ -46,7 +55,8 @@ class UnqueuedCalls:
             return None
         backend = random.choice(backends)
         engine = self._control.engine(backend.endpoint.id)
-        data = body.for_engine(target.adapter or backend.served_name)
+        version = target.adapter and backend.endpoint.versions_of(target.adapter)[0]
+        data = body.for_engine(version or backend.served_name)
         self._tokenizing += 1
         try:
             post = engine.post(body.route, data, secrets.token_hex(16))
@@ -88,6 +98,33 @@ class UnqueuedCalls:
         names = filter(ResponseId.owned(response, tenant).is_of, catalog.names)
         fields["model"] = Raw(msgspec.json.encode(next(names, backend.model)))
         return msgspec.json.encode(fields)
+
+    async def context_lengths(self) -> dict[str, int]:
+        """Return the shortest context among each model's engines, where any has told it."""
+        backends = [backend for backend in self._control.backends() if not backend.draining]
+        engines = {backend.endpoint.id for backend in backends}
+        outdated = engines != self._engines_asked or now() >= self._lengths_expire
+        if not self._lengths_read or (outdated and self._lengths_read.done()):
+            self._engines_asked = engines
+            self._lengths_expire = now() + LENGTH_LIFETIME
+            self._lengths_read = asyncio.create_task(self._read_lengths(backends))
+        await asyncio.shield(self._lengths_read)  # all callers share it
+        return self._lengths
+
+    async def _read_lengths(self, backends: list[Backend]) -> None:
+        lengths: dict[str, int] = {}
+
+        async def read(backend: Backend) -> None:
+            with contextlib.suppress(HttpError, TimeoutError, KeyError, *JSON_ERRORS):
+                async with asyncio.timeout(LENGTH_TIMEOUT):
+                    with await self._control.engine(backend.endpoint.id).get("/v1/models") as got:
+                        cards = msgspec.json.decode(await got.read(), type=ModelList).data
+                for card in [each for each in cards if each.id == backend.served_name] or cards:
+                    if length := card.max_model_len:
+                        lengths[backend.model] = min(length, lengths.get(backend.model, length))
+
+        await asyncio.gather(*map(read, backends))
+        self._lengths |= lengths
 
     def _holder(self, response: str, tenant: str) -> Backend:
         """Return the backend that stored a response. Raise a 404 if that engine has gone."""

@@ -138,16 +138,16 @@ class Metrics(Collector):
 
     def _split_counter(self, name: str, meaning: str, label: str) -> Metric:
         """Return the counter for a field of `_FlowTotals` that is a dict, keyed by `label`."""
-        series = {
-            (*flow, str(label_value)): count
-            for flow, counts in self._by_flow(name).items()
-            for label_value, count in counts.items()
-        }
+        series = (
+            ((*flow, str(label_value)), count)
+            for flow, counts in self._by_flow(name)
+            for label_value, count in list(counts.items())
+        )
         return counter(f"sluice_{name}", meaning, (*_FLOW_LABELS, label), series)
 
-    def _by_flow(self, name: str) -> dict[Labels, Any]:
+    def _by_flow(self, name: str) -> Iterator[tuple[Labels, Any]]:
         """Return one field of every flow's `_FlowTotals`."""
-        return {flow: getattr(totals, name) for flow, totals in self._totals.items()}
+        return ((flow, getattr(totals, name)) for flow, totals in self._totals.copy().items())
 
     def _gauges(self) -> Iterator[Metric]:
         """Yield the state of the queues. It is read from the core, so it cannot drift from it."""

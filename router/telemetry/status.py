@@ -8,7 +8,7 @@ import heapq
 import logging
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,12 +21,14 @@ from router.engines.client import EngineClient
 from router.engines.monitor import Engines
 from router.engines.reports import PluginState
 from router.flow.snapshots import (
+    AccountSnapshot,
     BandSnapshot,
     LimitSnapshot,
     ModelSnapshot,
     RequestSnapshot,
     Snapshots,
 )
+from router.telemetry.exposition import in_slices
 from router.telemetry.metric_families import Labels, counter, gauge
 
 logger = logging.getLogger("sluice")
@@ -170,33 +172,38 @@ class LimitReport(Collector):
     def __init__(self, snapshots: Snapshots) -> None:
         self._snapshots = snapshots
 
-    def status(self) -> dict[str, Json]:
+    async def status(self) -> dict[str, Json]:
         """Return each tenant's limits, with those of its objectives nested inside."""
         tenants: dict[str, Json] = {}
-        for account in self._snapshots.accounts(now()):
-            entry = tenants.setdefault(account.tenant, {})
-            if account.objective:
-                entry = entry.setdefault("objectives", {}).setdefault(account.objective, {})
-            entry["held"] = account.throttled
-            for name, limit in account.limits.items():
-                entry[name] = _describe_limit(limit)
+        async for accounts in in_slices(self._accounts()):
+            for account in accounts:
+                entry = tenants.setdefault(account.tenant, {})
+                if account.objective:
+                    entry = entry.setdefault("objectives", {}).setdefault(account.objective, {})
+                entry["held"] = account.throttled
+                for name, limit in account.limits.items():
+                    entry[name] = _describe_limit(limit)
         return tenants
 
     def collect(self) -> Iterator[Metric]:
-        limits: dict[Labels, float] = {}
-        used: dict[Labels, float] = {}
-        throttled: dict[Labels, float] = {}
-        for account in self._snapshots.accounts(now()):
-            owner = (account.tenant, account.objective or "")
-            throttled[owner] = account.throttled
+        labels = ("tenant", "objective", "limit")
+        limits = self._by_limit(lambda limit: limit.limit)
+        used = self._by_limit(lambda limit: round(limit.used))
+        held = (((each.tenant, each.objective or ""), each.throttled) for each in self._accounts())
+        yield gauge("sluice_limit", "A tenant's own limit.", labels, limits)
+        yield gauge("sluice_limit_used", "How much of a limit is in use.", labels, used)
+        yield gauge("sluice_held", "Requests throttled by a limit.", labels[:2], held)
+
+    def _by_limit(self, figure: Callable[[LimitSnapshot], float]) -> Iterator[tuple[Labels, float]]:
+        for account in self._accounts():
             for name, limit in account.limits.items():
-                limits[*owner, name] = limit.limit
-                used[*owner, name] = round(limit.used)
-        owner_labels = ("tenant", "objective")
-        limit_labels = (*owner_labels, "limit")
-        yield gauge("sluice_limit", "A tenant's own limit.", limit_labels, limits)
-        yield gauge("sluice_limit_used", "How much of a limit is in use.", limit_labels, used)
-        yield gauge("sluice_held", "Requests throttled by a limit.", owner_labels, throttled)
+                yield (account.tenant, account.objective or "", name), figure(limit)
+
+    def _accounts(self) -> Iterator[AccountSnapshot]:
+        """Yield each account as it is when its turn comes."""
+        for tenant, objective in self._snapshots.account_names():
+            if account := self._snapshots.account(tenant, objective, now()):
+                yield account
 
 
 def _describe_limit(limit: LimitSnapshot) -> Json:

@@ -21,9 +21,10 @@ from hypothesis import strategies as st
 from schemathesis import GenerationMode
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
-from router.api.server import HttpApp, router_routes
+from router.api.server import router_routes
 from router.config.secrets import SecretRef
 from router.engines.connection import NoConnection, Session
+from router.gateway import GatewayApp
 from router.request.body import CHUNKED_ROUTES, Route
 from serving.fleet.operations import Admin
 from serving.plan.planner import plan
@@ -94,7 +95,7 @@ def assert_no_fault(status, data):
 
 
 async def test_the_document_has_every_route(rig):
-    apps = HttpApp(rig.router, TOKEN, "proxy").own_routes, router_routes(rig.router, TOKEN, "proxy")
+    apps = GatewayApp(rig.gateways[0].owner).own_routes, router_routes(rig.router, TOKEN, "proxy")
     served = {(route.value, "post") for route in Route}
     served |= {(r.path_format, m.lower()) for app in apps for r in app.routes for m in r.methods}
     paths = yaml.safe_load(DOCUMENT.read_text())["paths"]

@@ -1,4 +1,4 @@
-"""Each bound, through HTTP and the handle, with a gateway and without."""
+"""Each bound, through HTTP and the handle."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from router.api.inference import infer
+from router.api.reader import RequestReader
 from router.config.bounds import CONFIG_VARIABLE
 from router.errors import ApiError
 from router.relay.engine_call import REPORT_SECONDS
@@ -149,7 +150,8 @@ async def test_a_bound_that_is_lifted_during_an_upload_still_rejects_it_clearly(
         return {"type": "http.request", "body": b" " * 10}
 
     scope, sent = {"path": PATH, "query_string": b"", "headers": []}, asyncio.Queue()
-    await infer(rig.front, Route.COMPLETIONS, scope, receive, sent.put)
+    reader = RequestReader(rig.front, rig.gateways[0].owner.find_refusal)
+    await infer(reader, Route.COMPLETIONS, scope, receive, sent.put)
     assert sent.get_nowait()["status"] == 413
 
 

@@ -97,7 +97,7 @@ async def test_an_alias_splits_by_weight_and_keeps_its_name(rig):
     assert (await rig.complete(model="any", stream=True)).events[0]["model"] == "any"
     for name, engine in engines.items():
         assert all(seen.body["model"] == f"{name}!" for seen in engine.requests)
-    drawn = Counter(rig.router.front.catalog.draw("any").model for _ in range(10_000))
+    drawn = Counter(rig.front.catalog.draw("any").model for _ in range(10_000))
     assert (drawn["a"], drawn["c"]) == (pytest.approx(7500, abs=400), 0)
 
 

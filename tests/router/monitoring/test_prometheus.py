@@ -15,11 +15,12 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from policies.faults import Fault
-from router.config.routing import Monitoring
+from router.config.admin_token import metrics_token
+from router.config.routing import Access, Monitoring
 from router.flow.config import TenantLimits
 from router.table import Scale
 from tests.e2e.harness import free_port
-from tests.router.rig import backend, config, model, until
+from tests.router.rig import TOKEN, backend, config, model, until
 from tests.router.scripted import hang, reply
 
 ROOT = Path(__file__).parents[3]
@@ -41,11 +42,6 @@ def program(name):
 def promtool(*arguments, stdin=None):
     done = subprocess.run([program("promtool"), *arguments], input=stdin, capture_output=True)
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
-
-
-@pytest.fixture
-def gateways():
-    return 1
 
 
 @pytest.fixture
@@ -111,7 +107,7 @@ async def test_the_metrics_pass_prometheus_own_lint(rig, traffic):
 
 def test_each_alert_fires_when_it_should_and_only_then():
     assert set(re.findall(r"alertname: (\w+)", CASES.read_text())) == {r["alert"] for r in RULES}
-    promtool("check", "config", SHIPPED / "prometheus.yaml")
+    promtool("check", "config", "--syntax-only", SHIPPED / "prometheus.yaml")
     promtool("test", "rules", CASES)
 
 
@@ -134,6 +130,7 @@ async def prometheus(rig, traffic, tmp_path):
     settings["global"]["scrape_interval"] = "500ms"
     settings["scrape_configs"][0]["static_configs"][0]["targets"] = [rig.url.split("//")[1]]
     (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump(settings))
+    (tmp_path / "metrics-token").write_text(f"{metrics_token(TOKEN)}\n")
     address = f"127.0.0.1:{free_port()}"
     flags = "--config.file=prometheus.yaml", "--storage.tsdb.path=data", "--log.level=error"
     command = [program("prometheus"), *flags, f"--web.listen-address={address}"]
@@ -165,3 +162,13 @@ async def test_every_query_gets_data_from_a_real_prometheus(prometheus, traffic)
         await traffic()
         empty = [query for query in empty if not await has_data(prometheus, query)]
     assert empty == []
+
+
+@pytest.mark.slow
+async def test_prometheus_scrapes_an_app_that_has_keys(rig, prometheus):
+    await until(lambda: rig.fleet.report.version == rig.fleet.table.version)
+    rig.offer([], replace(config(secret=model()), access=Access(owners={})))
+    async with asyncio.timeout(60):
+        while not await has_data(prometheus, 'sluice_ready_replicas{model="secret"}'):
+            await asyncio.sleep(0.1)
+    assert (await rig.get("/metrics")).status == 401

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from router.api.inference import infer
+from router.api.reader import RequestReader
 from router.request.body import Route
 from tests.router.rig import model, until
 from tests.router.scripted import answer, chunk, drop, hang, reply, stream
@@ -23,8 +24,9 @@ class Client:
         self._messages = asyncio.Queue()
         self._messages.put_nowait({"type": "http.request", "body": self._data})
         scope = {"path": Route.COMPLETIONS.value, "query_string": b"", "headers": []}
+        reader = RequestReader(rig.front, rig.gateways[0].owner.find_refusal)
         self.done = asyncio.create_task(
-            infer(rig.front, Route.COMPLETIONS, scope, self._messages.get, self._send)
+            infer(reader, Route.COMPLETIONS, scope, self._messages.get, self._send)
         )
 
     @property

@@ -252,7 +252,7 @@ async def test_the_lists_apply_on_every_route(rig):
         form = {"data": {"model": "code", "file": io.BytesIO(b"sound")}}
         sent = form if route in AUDIO_ROUTES else {"json": body}
         reply = await rig.request("POST", route.value, **sent, headers=key("research"))
-        assert (route, reply.status) == (route, 403)
+        assert (route, reply.status) == (route, 403), reply.data
 
 
 async def test_a_handle_needs_no_key_but_its_tenants_lists_apply(rig):

@@ -67,7 +67,7 @@ async def test_a_request_is_explained_while_it_waits_while_it_runs_and_after(rig
     (waiting,) = await explained(rig, "mine")
     assert (waiting["outcome"], list(waiting["waitedOn"])) == ("waiting", ["full-replicas:slots"])
     router = rig.router
-    ids = [record.id for record in (*router.front.open_records, *router.gateways.open_records)]
+    ids = [record.id for record in router.gateways.open_records]
     assert [len(router.snapshots.wait_spans(each, router.clock.now)) for each in ids] == [1, 1]
     first.set()
     await until(lambda: len(engine.requests) == 2)

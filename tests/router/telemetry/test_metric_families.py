@@ -16,4 +16,4 @@ def test_a_histogram_has_the_samples_that_the_library_would_give():
         metrics.record(RequestRecord(1, "id", "chat", "a", None, 0, True, wait=wait), ())
         theirs.labels(**flow).observe(wait)
     (ours,) = (family for family in metrics.collect() if family.name == name)
-    assert ours.samples == [s for s in theirs.collect()[0].samples if "created" not in s.name]
+    assert [*ours.samples] == [s for s in theirs.collect()[0].samples if "created" not in s.name]

@@ -1,0 +1,129 @@
+"""Bodies that are slow to parse cost this process little, and other tenants nothing."""
+
+import asyncio
+import json
+import math
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from router.config.bounds import DEFAULT_BOUNDS
+from router.errors import ApiError
+from router.request.body import Body, Route
+from router.request.parser import BodyParser, SentBytes
+from tests.router.rig import HELLO
+
+pytestmark = pytest.mark.slow
+
+
+def saying(parts, model="chat"):
+    return {"model": model, "messages": [{"role": "user", "content": parts}]}
+
+
+def sent(body):
+    return SentBytes(Route.CHAT, json.dumps(body).encode(), DEFAULT_BOUNDS)
+
+
+async def test_a_slow_body_is_parsed_elsewhere_by_http_and_by_handle(rig):
+    await rig.start()
+    slow = saying([{}] * 100_000, "absent")
+    data = json.dumps(slow).encode()
+    began = time.process_time()
+    Body(Route.CHAT, data)
+    here = time.process_time() - began
+    began = time.process_time()
+    assert (await rig.request("POST", Route.CHAT, data=data)).status == 404
+    with pytest.raises(RuntimeError, match="404"):
+        await rig.handle.chat(slow)
+    assert time.process_time() - began < here / 2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        saying([{}] * 200),
+        saying([""] * 2000),
+        saying("x" * 200_000),
+        saying("a") | {"stream_options": dict.fromkeys(map(str, range(1024)))},
+    ],
+    ids=["objects", "strings", "bytes", "keys"],
+)
+async def test_a_body_is_the_same_wherever_it_is_parsed(fields):
+    body = sent(fields | {"stream": True})
+    assert not body.is_quick
+    here, apart = body.parse(), await BodyParser().parse_apart(body, "a")
+    assert vars(apart) == vars(here)
+
+
+async def test_a_tenant_waits_for_none_of_anothers_slow_bodies():
+    parser = BodyParser()
+    order = []
+
+    async def parse(tenant, parts):
+        await parser.parse_apart(sent(saying([{}] * parts)), tenant)
+        order.append(tenant)
+
+    await asyncio.gather(parse("a", 1), parse("b", 1))  # so that two processes have started
+    await asyncio.gather(*(parse("a", 30_000) for _ in range(8)), parse("b", 1))
+    assert order[-4:] == ["a"] * 4
+
+
+async def test_a_tenant_that_leaves_still_takes_its_turn():
+    parser = BodyParser()
+    left = asyncio.create_task(parser.parse_apart(sent(saying([{}] * 30_000)), "a"))
+    await asyncio.sleep(0)
+    left.cancel()
+    turns = []
+
+    async def check():
+        turns.append(True)
+
+    later = asyncio.create_task(parser.parse_apart(sent(saying("a")), "a", check))
+    for _ in range(5):
+        await asyncio.sleep(0)
+    assert left.cancelled() and not turns
+    assert (await later).model == "chat"
+
+
+async def test_a_parser_that_has_died_is_replaced():
+    parser = BodyParser()
+    await parser.parse_apart(sent(saying("a")), "a")
+    ours = [p for p in psutil.Process().children() if p.cmdline()[-1:] == [BodyParser.__module__]]
+    assert ours
+    for process in ours:
+        process.kill()
+        process.wait()
+    assert (await parser.parse_apart(sent(saying("a")), "a")).model == "chat"
+
+
+@pytest.mark.parametrize(
+    "odd", [lambda: None, math, b"x".decode], ids=["lambda", "module", "method"]
+)
+async def test_a_large_call_that_is_not_json_is_refused_and_harms_no_other(odd):
+    parser = BodyParser()
+    body = {"model": "chat", "messages": HELLO * 2000}
+    with pytest.raises(ApiError) as raised:
+        await parser.parse_object(Route.CHAT, body | {"odd": odd}, False, DEFAULT_BOUNDS, "a")
+    assert raised.value.status == 400
+    assert await parser.parse_object(Route.CHAT, body, False, DEFAULT_BOUNDS, "a")
+
+
+FREED = """
+import psutil
+from router.request.parser import BodyParser
+BodyParser()
+rss = lambda: psutil.Process().memory_info().rss
+before, small = rss(), []
+for _ in range(2):
+    bodies = [(b"x" * 2**24, small.append(b"y" * 2**16 + bytes(n))) for n in range(6)]
+    del bodies
+assert rss() - before < 2**24, rss() - before
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the setting is glibc's")
+def test_the_memory_of_large_bodies_goes_back():
+    subprocess.run([sys.executable, "-c", FREED], check=True)

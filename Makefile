@@ -25,14 +25,8 @@ export VLLM_NO_USAGE_STATS := 1
 
 .PHONY: demo docs serve test test-quick pytest lint wheel setup
 
-# Despite its name, this keeps the ports of a Ray that starts here on loopback.
-serve: export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
-
 serve: $(TO_SERVE)
-	@"$(BIN)/sluice" check $(CONFIG) >/dev/null
-	@# HAProxy keeps its files here, and other users of this machine need it too.
-	@mkdir -p -m 1777 /tmp/haproxy-serve
-	"$(BIN)/serve" run $(CONFIG)
+	exec "$(BIN)/sluice" serve $(CONFIG)
 
 demo: .venv/installed-demo
 	@"$(BIN)/python" examples/demo.py

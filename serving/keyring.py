@@ -1,11 +1,19 @@
-"""Keeps an app's record of API keys in step with its config, and warns of what is unsafe."""
+"""Keeps an app's record of API keys in step with its config, and refuses what is unsafe."""
 
 import ipaddress
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from router.config.keys import KeyRecord, load_record, record_path, save_record, short_hash
+from router.config.keys import (
+    SHORT_HASH,
+    KeyRecord,
+    load_record,
+    record_path,
+    save_record,
+    short_hash,
+)
+from serving.config.file import ConfigError
 from serving.config.root import Config
 
 logger = logging.getLogger("sluice")
@@ -26,14 +34,27 @@ class Keyring:
         """Return the record on disk, joined with the known one."""
         return known.joined(load_record(record_path(config.state_dir, self.app)))
 
-    def update_record(self, config: Config, known: KeyRecord) -> KeyRecord:
+    def check_closed(self, config: Config, before: KeyRecord) -> None:
+        """Raise ConfigError if this config would let other machines in without saying so."""
+        needs_keys = config.needs_keys(config.keys_after(before))
+        if not (needs_keys or config.auth == "none" or is_loopback(self.host)):
+            raise ConfigError(
+                f"auth: there are no keys, so anyone who can reach {self.host} could use every "
+                "model, as any tenant. Add a key with `sluice key`, set http_options.host to "
+                "127.0.0.1, or write `auth: none` to let anyone in"
+            )
+
+    def update_record(
+        self, config: Config, known: KeyRecord, restored: Mapping[str, str] = {}
+    ) -> KeyRecord:
         """Save and return the record as it is once this config is in force, and log any warnings.
 
-        The config may be put in force only after this has returned.
+        The config may be put in force only after this has returned. The `restored` keys work again
+        for their tenants, whatever the record says.
         """
         path = record_path(config.state_dir, self.app)
         stored = load_record(path)
-        before = known.joined(stored)
+        before = known.joined(stored).pardoning(restored)
         record = config.keys_after(before)
         if record != stored:
             save_record(path, record)
@@ -50,18 +71,11 @@ class Keyring:
         for key, tenant in after.revoked.items():
             if key not in before.revoked:
                 shown = short_hash(key)
-                yield f"this config revokes the key {shown} of tenant {tenant!r}, for good"
-        if config.needs_keys(after):
-            if not after.in_force:
-                yield (
-                    "keys are required and none is in force, so every HTTP request gets 401. "
-                    "Add one with `sluice key`, or let anyone in with `auth: none`"
-                )
-        elif not _is_loopback(self.host):
+                yield f"this config revokes the key {shown} of tenant {tenant!r}"
+        if config.needs_keys(after) and not after.in_force:
             yield (
-                f"NO KEYS, AND LISTENING ON {self.host}: anyone who can reach this port can use "
-                "every model, as any tenant and at any priority. Add keys with `sluice key`, or "
-                "set http_options.host to 127.0.0.1"
+                "keys are required and none is in force, so every HTTP request gets 401. "
+                "Add one with `sluice key`, or let anyone in with `auth: none`"
             )
 
 
@@ -77,7 +91,23 @@ def forbidden_new_keys(old: Config, new: Config, record: KeyRecord) -> list[str]
     ]
 
 
-def _is_loopback(host: str) -> bool:
+def keys_to_restore(config: Config, hashes: Iterable[str]) -> dict[str, str]:
+    """Return the keys of a config, with their tenants, that these hashes or their starts name."""
+    listed = config.listed_keys
+    found = {}
+    for given in hashes:
+        start = "sha256:" + given.strip().lower().removeprefix("sha256:").rstrip(".")
+        matches = [key for key in listed if key.startswith(start)]
+        if len(start) < SHORT_HASH or len(matches) != 1:  # it is not repeated, as it may be a key
+            raise ConfigError(
+                "a key to restore must be listed in this config, and be named by at least the "
+                "first 8 digits of its hash"
+            )
+        found[matches[0]] = listed[matches[0]]
+    return found
+
+
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -4,10 +4,8 @@ Only a key's hash is ever kept. A key is random enough to need no salt and no sl
 """
 
 import hashlib
-import os
 import re
 import secrets
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
@@ -15,10 +13,13 @@ from typing import Annotated
 import msgspec
 from pydantic import PlainValidator
 
+from router.config.state_files import StateError, Versioned, write_json
+
 KEY_PREFIX = "sk-sluice-"
 PLAIN_KEY = re.compile(rf"{KEY_PREFIX}\w+")  # finds a key that was written in place of its hash
 # Users keep keys.json, so any change to it needs a new version, and a way to upgrade from this one.
 RECORD_VERSION = 1
+SHORT_HASH = len("sha256:") + 8  # the characters of a hash that messages show
 
 _HASH = re.compile(r"sha256:[0-9a-f]{64}")
 
@@ -33,7 +34,7 @@ def hash_of(key: bytes) -> str:
 
 def short_hash(key_hash: str) -> str:
     """Return the start of a key's hash, which is enough to find the key in a config."""
-    return f"{key_hash[:15]}..."
+    return f"{key_hash[:SHORT_HASH]}..."
 
 
 def _parse_hash(value: object) -> str:
@@ -52,7 +53,7 @@ def _parse_hash(value: object) -> str:
 KeyHash = Annotated[str, PlainValidator(_parse_hash, json_schema_input_type=str)]
 
 
-class RecordError(Exception):
+class RecordError(StateError):
     """The key record cannot be read or written, so no config may be put in force."""
 
 
@@ -108,19 +109,22 @@ class KeyRecord(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fiel
             moved_from,
         )
 
+    def pardoning(self, keys: Mapping[str, str]) -> "KeyRecord":
+        """Return a record that no longer rejects these keys for these tenants."""
+        revoked = {key: tenant for key, tenant in self.revoked.items() if key not in keys}
+        moved_from = {
+            key: [tenant for tenant in tenants if tenant != keys.get(key)]
+            for key, tenants in self.moved_from.items()
+        }
+        return msgspec.structs.replace(self, revoked=revoked, moved_from=moved_from)
+
     def why_rejected(self, key: str, tenant: str) -> str:
         """Return the message for a config that lists a key which the record rejects."""
         fate = "was revoked" if key in self.revoked else "was moved away from it"
         return (
             f"tenant {tenant!r} lists the key {short_hash(key)}, which {fate} and will not work. "
-            "Remove it, and make a new one with `sluice key`"
+            f"Remove it, or put it back with `sluice apply FILE --restore-key {key[:SHORT_HASH]}`"
         )
-
-
-class _Versioned(msgspec.Struct):
-    """The one field that every version of keys.json has."""
-
-    version: int
 
 
 def record_path(state_dir: str, app: str) -> Path:
@@ -131,7 +135,7 @@ def load_record(path: Path) -> KeyRecord:
     """Read the record, or return an empty one if there is no file. Raises RecordError."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        version = msgspec.json.decode(text, type=_Versioned).version
+        version = msgspec.json.decode(text, type=Versioned).version
         if version > RECORD_VERSION:
             raise RecordError(
                 f"cannot read the record of revoked keys, {path}: it has format version {version}, "
@@ -150,21 +154,6 @@ def load_record(path: Path) -> KeyRecord:
 def save_record(path: Path, record: KeyRecord) -> None:
     """Write the record atomically, and return once it is on the disk. Raises RecordError."""
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            draft.touch(mode=0o600)
-            draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
-            _fsync(draft)
-            draft.replace(path)
-        _fsync(path.parent)
+        write_json(path, record)
     except OSError as error:
         raise RecordError(f"cannot write the record of revoked keys, {path}: {error}") from None
-
-
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

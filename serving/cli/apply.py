@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import typer
 
 from policies.settings import parse_duration
+from router.config.keys import PLAIN_KEY
 from serving.cli.client import (
     AdminClient,
     AdminError,
@@ -48,6 +49,12 @@ def apply(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")
     ] = False,
+    restore_key: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="HASH", help="Put back a revoked key that the file lists. May be repeated."
+        ),
+    ] = None,
     wait: Wait = False,
     timeout: Timeout = 3600,
     config: ConfigFile = None,
@@ -57,7 +64,10 @@ def apply(
 ) -> None:
     """Change a running app to match a config, without dropping any request."""
     with exit_on_error():
-        path = f"config?dryRun={dry_run}"
+        if any(PLAIN_KEY.match(each) for each in restore_key or ()):  # a URL may be logged
+            raise ConfigError("--restore-key takes a key's hash, which `sluice key --stdin` prints")
+        query = {"dryRun": dry_run, "restoreKey": restore_key or []}
+        path = f"config?{urlencode(query, doseq=True)}"
         documents = read_documents(file)
         if any(map(is_serve_config, documents)):
             app_file = app_in(documents, file, name)

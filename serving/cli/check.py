@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 import sys
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
@@ -12,16 +11,17 @@ from typing import Annotated
 import typer
 import yaml
 
-from router.config.keys import KeyRecord, RecordError
+from router.config.keys import KeyRecord
+from router.config.state_files import StateError
+from serving import haproxy
 from serving.cli.client import AppName, AsJson, exit_on_error, warn
-from serving.config.file import AppFile, read_app
+from serving.config.file import LOOPBACK, AppFile, ConfigError, read_app
 from serving.config.root import Config
 from serving.config.show import effective
 from serving.keyring import Keyring
+from serving.live_config import LiveConfig
 
 PACKAGES = ("policies", "router", "serving")
-HAPROXY_FOLDER = Path("/tmp/haproxy-serve")  # Serve makes it, owned by the first user who needs it
-HAPROXY_VARIABLE = "RAY_SERVE_ENABLE_HA_PROXY"
 HOW_TO_GET_VLLM = (
     "For an NVIDIA GPU: pip install 'sluice-serve[gpu]'. For a CPU: see docs/start.md."
 )
@@ -36,58 +36,64 @@ def check(
     with exit_on_error():
         app_file = read_app(file, name)
         settings = effective(app_file.config)
+        try:
+            warnings = start_warnings(app_file)
+        except StateError as error:  # this may not be the machine that holds the state
+            warnings = [str(error)]
     if as_json:
-        print(json.dumps(settings, indent=2))
+        print(json.dumps(settings, indent=2, ensure_ascii=False))
     else:
-        print(yaml.safe_dump(settings, sort_keys=False).strip())
-    warn(_key_warnings(app_file))
-    warn(machine_warnings(app_file.config, uses_haproxy(app_file.document)))
+        print(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).strip())
+    warn(warnings)
+    warn(_serve_run_warnings(app_file))
+    warn(machine_warnings(app_file.config))
 
 
-def _key_warnings(file: AppFile) -> Iterator[str]:
-    """Yield warnings about API keys, such as an open port with none, or a revoked one listed.
+def start_warnings(file: AppFile) -> list[str]:
+    """Return what a start of this file would warn of, or raise the error that would stop it.
 
-    The record of keys is on the head node, so only there can this know of revoked ones.
+    The state folder is on the head node, so only there can this know of live changes and old keys.
     """
-    keyring = Keyring(file.name, file.host)
-    record = KeyRecord.empty()
-    try:
-        record = keyring.read(file.config, record)
-    except RecordError as error:
-        yield str(error)
-    yield from keyring.warnings(file.config, record)
+    start = LiveConfig(file.name, file.args).start()
+    keyring = Keyring(file.name, file.host or LOOPBACK)
+    record = keyring.read(start.config, KeyRecord.empty())
+    keyring.check_closed(start.config, record)
+    return [*filter(None, [start.notice]), *keyring.warnings(start.config, record)]
 
 
-def machine_warnings(config: Config, with_haproxy: bool) -> Iterator[str]:
+def _serve_run_warnings(file: AppFile) -> Iterator[str]:
+    """Yield what `sluice serve` would see to by itself, and Ray's own commands would not."""
+    if not file.host:
+        try:
+            Keyring(file.name, "0.0.0.0").check_closed(file.config, KeyRecord.empty())
+        except ConfigError:
+            yield (
+                "with no http_options.host, `serve run` and `serve deploy` listen on every "
+                "address, where Sluice does not start without keys. `sluice serve` uses loopback."
+            )
+    written = haproxy.written_variables(file.document)
+    if haproxy.is_on(written):
+        if why := haproxy.obstacle():
+            yield f"`serve run` cannot start HAProxy here, as {why}. Use `sluice serve`."
+        if missing := [name for name in haproxy.variables() if name not in written]:
+            yield (
+                f"controller_options lacks {', '.join(missing)}, which `serve run` and `serve "
+                "deploy` need. Copy the block from configs/app.yaml."
+            )
+
+
+def machine_warnings(config: Config) -> Iterator[str]:
     """Yield what would stop a valid config from running on this machine, in this folder."""
-    if with_haproxy and (why := haproxy_obstacle()):
-        yield f"HAProxy cannot start here, as {why}. Leave out controller_options."
     names = ", ".join(_models_that_need_vllm(config))
     if names and not has_vllm():
         missing = f"vLLM is not installed here, and the nodes that run {names} need it."
         yield f"{missing} {HOW_TO_GET_VLLM}"
     for path in _shadowing_files():
-        yield f"`serve run` in this folder would import {path} in place of Sluice's own package."
+        yield f"An app started in this folder would import {path} in place of Sluice's own package."
 
 
 def has_vllm() -> bool:
     return importlib.util.find_spec("vllm") is not None
-
-
-def uses_haproxy(document: object) -> bool:
-    """Return whether a Serve config turns on HAProxy."""
-    for key in ("controller_options", "runtime_env", "env_vars", HAPROXY_VARIABLE):
-        document = document.get(key) if isinstance(document, dict) else None
-    return document == "1"
-
-
-def haproxy_obstacle() -> str | None:
-    """Return why Serve could not start HAProxy on this machine, or None if it could."""
-    if sys.platform != "linux":
-        return "it is for Linux only"
-    if os.access(HAPROXY_FOLDER, os.F_OK) and not os.access(HAPROXY_FOLDER, os.W_OK | os.X_OK):
-        return f"{HAPROXY_FOLDER} belongs to another user (`chmod 1777` would share it)"
-    return None
 
 
 def _models_that_need_vllm(config: Config) -> list[str]:

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Self
 import typer
 
 from router.config.admin_token import TOKEN_VARIABLE, find_token, token_path
+from router.config.state_files import StateError
 from serving.config.file import AppFile, ConfigError, read_app
 from serving.config.root import DEFAULT_STATE_DIR
 
@@ -114,10 +115,10 @@ def warn(warnings: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def exit_on_error() -> Iterator[None]:
-    """Turn a `ConfigError` or an `AdminError` into `error:` lines and exit status 1."""
+    """Turn an error that the user can mend into `error:` lines and exit status 1."""
     try:
         yield
-    except (ConfigError, AdminError) as error:
-        for problem in error.problems:
+    except (ConfigError, AdminError, StateError) as error:
+        for problem in [error] if isinstance(error, StateError) else error.problems:
             print(f"error: {problem}", file=sys.stderr)
         raise typer.Exit(1) from None

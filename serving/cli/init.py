@@ -15,32 +15,17 @@ from typing import Annotated
 
 import typer
 
-from serving.cli.check import HOW_TO_GET_VLLM, haproxy_obstacle, has_vllm, machine_warnings
+from serving.cli.check import HOW_TO_GET_VLLM, has_vllm, machine_warnings
 from serving.cli.client import exit_on_error, warn
 from serving.config.file import ConfigError, parse_args, parse_documents
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _ADDRESS = """\
-# `sluice check FILE` shows every setting, and `sluice apply FILE` changes the running app.
+# `sluice serve FILE` runs this, and `sluice apply FILE` changes the running app.
+# `sluice check FILE` shows every setting.
 http_options: {host: 127.0.0.1, port: 8000}
 """
-
-_HAPROXY = r"""
-# HAProxy, Serve's faster proxy (Linux only). Serve reads these only when it starts its controller.
-controller_options:
-  runtime_env:
-    env_vars:
-      RAY_SERVE_ENABLE_HA_PROXY: "1"
-      # With splicing, HAProxy misses a waiting client's departure, and needs more open files.
-      # Serve has no flag for that alone.
-      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n  no option splice-request\n  no option splice-response"
-      RAY_SERVE_HAPROXY_MAXCONN: "0"  # as many connections as `ulimit -Hn` allows, not 4,096
-      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"  # or a reload would cut streams after 2 minutes
-      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "3"  # for HAProxy to reload; at 30, Ctrl-C is slow
-      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"  # or a busy machine fails to start
-      RAY_worker_niceness: "0"  # at Ray's 15, any other busy process starves the relay
-"""  # noqa: E501
 
 _APPLICATION = """
 applications:
@@ -67,11 +52,9 @@ roles:
 _NEXT_STEPS = """\
 Wrote {file}. Start it:
 
-  {serve} run {file}
+  {sluice} serve {file}
 
-If a Ray cluster is running, that joins it and takes over its Serve apps; add `--address local`
-to keep apart. A new one opens Ray's own ports to the network, behind its token, unless you
-export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0. Then, in another terminal:
+Then, in another terminal:
 
   curl localhost:8000/ready   # until it says so
   curl localhost:8000/v1/chat/completions -H 'x-sluice-tenant: search' \\
@@ -99,26 +82,18 @@ def init(
     ] = False,
 ) -> None:
     """Write a first config, for a small model or, if vLLM is not installed, a simulated one."""
-    why_no_haproxy = haproxy_obstacle()
     with exit_on_error():
         model_keys = _model_keys(model, endpoint or (), simulated)
-        text = _config_text(model_keys, with_haproxy=not why_no_haproxy)
+        text = _ADDRESS + _APPLICATION + textwrap.indent(model_keys, " " * 10) + _OBJECTIVES
         data = text.encode(errors="surrogateescape")
         document = parse_documents(data, "the config")[0]
         config = parse_args(document["applications"][0]["args"])
         _write_new(file, data)
-    commands = {name: shlex.quote(_command(name)) for name in ("serve", "sluice")}
-    print(_NEXT_STEPS.format(file=shlex.quote(str(file)), **commands), flush=True)
+    sluice = shlex.quote(_command("sluice"))
+    print(_NEXT_STEPS.format(file=shlex.quote(str(file)), sluice=sluice), flush=True)
     if model_keys == _SIMULATED_MODEL and not simulated:
         _note(f"vLLM is not installed, so the engine is simulated.\n{HOW_TO_GET_VLLM}")
-    if why_no_haproxy:
-        _note(f"HAProxy is left out, as {why_no_haproxy}.")
-    warn(machine_warnings(config, with_haproxy=False))
-
-
-def _config_text(model_keys: str, with_haproxy: bool) -> str:
-    haproxy = _HAPROXY if with_haproxy else ""
-    return _ADDRESS + haproxy + _APPLICATION + textwrap.indent(model_keys, " " * 10) + _OBJECTIVES
+    warn(machine_warnings(config))
 
 
 def _model_keys(model: str | None, endpoints: Sequence[str], simulated: bool) -> str:

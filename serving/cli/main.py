@@ -28,6 +28,7 @@ from serving.cli.client import (
 from serving.cli.explanation import explain
 from serving.cli.importing import import_files
 from serving.cli.init import init
+from serving.cli.serve import serve
 from serving.cli.simulate import simulate
 from serving.cli.terminal import status
 from serving.cli.usage import usage
@@ -51,7 +52,7 @@ def main(
     ] = False,
 ) -> None:
     """Share a pool of GPUs that serve LLMs."""
-    sys.path.append(str(Path.cwd()))  # `serve run` looks there for a user's plugins too
+    sys.path.append(str(Path.cwd()))  # a running app looks there for a user's plugins too
 
 
 def schema() -> None:
@@ -140,6 +141,7 @@ def page_link(client: AdminClient) -> str:
 
 # `sluice --help` lists them in this order.
 app.command()(init)
+app.command()(serve)
 app.command()(check)
 app.command()(schema)
 app.command()(status)

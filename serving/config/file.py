@@ -10,19 +10,31 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 from pydantic import ValidationError
+from yaml.composer import Composer
 
-from policies.settings import KeyPath, Problem, describe, entries, format_path, suggest
+from policies.settings import (
+    MAX_PROBLEMS,
+    KeyPath,
+    Problem,
+    describe,
+    entries,
+    format_path,
+    suggest,
+)
 from router.config.bounds import JsonBounds, config_bounds, config_problem
 from router.config.keys import PLAIN_KEY
 from router.config.secrets import HIDDEN
 from serving.config.root import Config
 
 IMPORT_PATHS = ("serving.app:build", "serving.app.build")
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 8000
 
 # Serve ignores a misspelt key, so that `http_option:` would open the app to every interface.
 TOP_KEYS = (
@@ -38,6 +50,8 @@ HTTP_KEYS = (
     *("ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs"),
 )
 
+# YAML takes a password that starts with * or ! for an alias or a tag, and its error would show it.
+_MISREAD_SECRET = re.compile(r"(undefined alias|constructor for the tag) .*", re.DOTALL)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -55,7 +69,8 @@ class AppFile:
     """The Sluice application in a Serve config file."""
 
     name: str
-    host: str  # the address that Serve listens on
+    host: str | None  # the address to listen on, if the file gives one
+    port: int
     url: str  # where a client on this machine reaches the app
     args: dict[str, Any]  # as written
     config: Config
@@ -86,7 +101,8 @@ def app_in(documents: list[Any], path: Path, name: str | None) -> AppFile:
     if problems:
         raise ConfigError(*problems)
     name = str(app.get("name", "default"))
-    return AppFile(name, _host(http), _url(http, app), args, config, document)
+    port = int(http.get("port", DEFAULT_PORT))
+    return AppFile(name, _host(http), port, _url(http, app), args, config, document)
 
 
 def parse_args(args: object) -> Config:
@@ -154,15 +170,15 @@ def _unknown_keys(section: object, known: tuple[str, ...], path: str) -> Iterato
     if not isinstance(section, dict):
         yield f"{path[:-1]}: should be a mapping of keys to values"
         return
-    for key in section:
-        if key not in known:
-            yield f"{path}{key}: unknown key; {suggest(key, known)}"
+    for key in islice((key for key in section if key not in known), MAX_PROBLEMS):
+        yield f"{path}{key}: unknown key; {suggest(key, known)}"
 
 
 def _serve_setting_problems(http: object, app: dict[str, Any]) -> Iterator[str]:
     """Report values of Serve's own keys that Sluice cannot run with."""
-    if isinstance(http, dict) and not str(http.get("port", 8000)).isdecimal():
-        yield "http_options.port: should be a number"
+    port = str(http.get("port", DEFAULT_PORT) if isinstance(http, dict) else DEFAULT_PORT)
+    if not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 2**16):
+        yield "http_options.port: should be a number from 1 to 65535"
     if not str(app.get("route_prefix") or "/").startswith("/"):
         yield "applications[].route_prefix: should start with /"
     for index, override in entries(app, "deployments"):
@@ -170,19 +186,19 @@ def _serve_setting_problems(http: object, app: dict[str, Any]) -> Iterator[str]:
             yield f"applications[].deployments[{index}]: Sluice has one Router and one Fleet"
 
 
-def _host(http: dict[str, Any]) -> str:
-    return str(http.get("host") or "0.0.0.0")  # Serve's default for a config file
+def _host(http: dict[str, Any]) -> str | None:
+    return str(http["host"]) if http.get("host") else None
 
 
 def _url(http: dict[str, Any], app: dict[str, Any]) -> str:
     scheme = "https" if http.get("ssl_certfile") else "http"
     host = _host(http)
-    if host in ("0.0.0.0", "::"):
-        host = "127.0.0.1"
+    if host is None or host in ("0.0.0.0", "::"):
+        host = LOOPBACK
     elif ":" in host:
         host = f"[{host}]"
     prefix = str(app.get("route_prefix") or "/").rstrip("/")
-    return f"{scheme}://{host}:{http.get('port', 8000)}{prefix}"
+    return f"{scheme}://{host}:{http.get('port', DEFAULT_PORT)}{prefix}"
 
 
 def read_documents(path: Path) -> list[Any]:
@@ -204,6 +220,7 @@ def parse_documents(data: bytes, origin: str, budget: "ParseBudget | None" = Non
     """Return the YAML documents in `data`, less empty ones. `origin` names the data in errors."""
     loader: Any = functools.partial(_StrictLoader, budget=budget or ParseBudget())
     try:
+        _count_literals(data)
         return [document for document in yaml.load_all(data, loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         raise ConfigError(*(f"{origin}: {p}" for p in _syntax_problems(error, data))) from None
@@ -213,9 +230,28 @@ def parse_documents(data: bytes, origin: str, budget: "ParseBudget | None" = Non
         raise ConfigError(f"{origin} has a value that does not fit its !! tag") from None
 
 
+def _count_literals(data: bytes) -> None:
+    """Fail if the values that are written out are too many, which is far quicker than loading."""
+    limits = _config_limits()
+    values = depth = 0
+    for event in yaml.parse(data, yaml.CSafeLoader):
+        if isinstance(event, yaml.ScalarEvent):
+            values += 1
+        elif isinstance(event, yaml.CollectionStartEvent):
+            values += 1
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        if values > limits.values or depth > limits.depth:
+            ParseBudget().spend(0, depth, values, event.start_mark)
+
+
 def _syntax_problems(error: yaml.MarkedYAMLError, data: bytes) -> Iterator[str]:
     line = error.problem_mark.line + 1 if error.problem_mark else "?"
-    yield f"line {line}: {error.problem} {error.context or ''}".strip()
+    problem = _MISREAD_SECRET.sub(r"\1; if this is text, put it in quotes", error.problem or "")
+    if "maximum nesting depth" in problem:  # libyaml reads ahead, and so may meet its own limit
+        problem = f"it {config_problem('depth')}"
+    yield f"line {line}: {problem} {error.context or ''}".strip()
     # Text pasted from a web page brings no-break spaces. They cannot be seen, and YAML then
     # blames another line.
     for number, text in enumerate(data.splitlines(), start=1):
@@ -262,11 +298,15 @@ class ParseBudget:
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-class _StrictLoader(yaml.SafeLoader):
-    """A YAML loader that stays within a budget, and rejects what PyYAML would silently misread."""
+class _StrictLoader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
+    """A YAML loader that stays within a budget, and rejects what PyYAML would silently misread.
+
+    libyaml parses, as it is many times faster, and PyYAML's own composer lets each node be checked.
+    """
 
     def __init__(self, data: bytes, budget: ParseBudget) -> None:
-        super().__init__(data)
+        yaml.CSafeLoader.__init__(self, data)
+        Composer.__init__(self)
         self._budget = budget
         self._depth = 0  # how many collections are open
         self._deepest = 0  # the greatest depth reached within the current node
@@ -329,5 +369,6 @@ class _StrictLoader(yaml.SafeLoader):
             if node.tag.endswith((":int", ":float", ":bool")):
                 read = str(self.construct_object(node)).lower()
                 if read != node.value.lower():
-                    problem = f"YAML reads {node.value} as {read}; put it in quotes"
+                    # The value is not shown, since it may be a secret.
+                    problem = "YAML would alter a value, as it does 3.10 and off; put it in quotes"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

@@ -7,7 +7,7 @@ import hashlib
 import json
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -16,8 +16,9 @@ from pydantic.alias_generators import to_camel
 from ray.exceptions import RayError
 
 from policies.settings import describe, suggest
-from router.config.keys import RecordError
+from router.config.keys import RecordError, short_hash
 from router.config.routing import Objective
+from router.config.state_files import StateError
 from router.table import AdminReply
 from serving.autoscaler import Counts
 from serving.config.file import ConfigError, parse_args
@@ -26,7 +27,7 @@ from serving.config.root import Config
 from serving.config.show import differences
 from serving.fleet.reconciler import Reconciler
 from serving.fleet.state import FleetState
-from serving.keyring import forbidden_new_keys
+from serving.keyring import forbidden_new_keys, keys_to_restore
 from serving.plan.capacity import Capacity, Shape
 from serving.plan.planner import ModelLayout, is_settled
 from serving.plan.records import (
@@ -62,17 +63,24 @@ class Admin:
         """Return the Fleet's part of `/admin/status`."""
         fleet = self._fleet
         models = {model.name: describe_model(model, fleet.nodes) for model in fleet.state.models}
-        return AdminReply(200, {"models": models, "warnings": self._warnings(fleet.config)})
+        warnings = [fleet.notice] if fleet.notice else []
+        warnings += fleet.keyring.warnings(fleet.config, fleet.state.keys)
+        return AdminReply(200, {"models": models, "warnings": warnings})
 
     async def get_config(self) -> AdminReply:
         return AdminReply(200, self._fleet.state.args, _etag(self._fleet.state.args))
 
-    async def put_config(self, args: Any, if_match: str | None, dry_run: bool) -> AdminReply:
-        """Replace the live config, unless `if_match` is the ETag of another one."""
+    async def put_config(
+        self, args: Any, if_match: str | None, dry_run: bool, *restore: str
+    ) -> AdminReply:
+        """Replace the live config, unless `if_match` is the ETag of another one.
+
+        `restore` has the hashes of keys in `args` that are to work again, though they were revoked.
+        """
         etag = _etag(self._fleet.state.args)
         if if_match is not None and if_match.strip() not in ("*", etag, etag.strip('"')):
             return _error(412, "config_changed", "The config has changed since it was read.")
-        return await self._replace_config(args, dry_run)
+        return await self._replace_config(args, dry_run, restore=restore)
 
     async def put_objective(self, name: str, fields: Any) -> AdminReply:
         """Add an objective to the live config, or replace the one of that name."""
@@ -133,35 +141,46 @@ class Admin:
         return await self._replace_config(args, affects_engines=False)
 
     async def _replace_config(
-        self, args: Any, dry_run: bool = False, affects_engines: bool = True
+        self,
+        args: Any,
+        dry_run: bool = False,
+        affects_engines: bool = True,
+        restore: Sequence[str] = (),
     ) -> AdminReply:
         """Validate a config and make it the live one. The reply says what that changes."""
         fleet = self._fleet
         try:
             config = parse_args(args)
+            fleet.keyring.check_closed(config, fleet.state.keys)
+            restored = keys_to_restore(config, restore)
         except ConfigError as error:
             return _invalid(*error.problems)
         for name in _SET_BY_DEPLOY:
             if getattr(config, name) != getattr(fleet.config, name):
                 return _invalid(f"{to_camel(name)}: cannot be changed live; use `serve deploy`")
-        if refused := forbidden_new_keys(fleet.config, config, fleet.state.keys):
+        keys = fleet.state.keys.pardoning(restored)
+        if refused := forbidden_new_keys(fleet.config, config, keys):
             return _invalid(*refused)
+        restorations = [
+            f"tenants.{tenant}.keys: restored {short_hash(key)}"
+            for key, tenant in restored.items()
+            if fleet.state.keys.rejects(key, tenant)
+        ]
         effects = {
-            "changes": differences(fleet.config, config),
+            "changes": differences(fleet.config, config) + restorations,
             **(preview(fleet.state, config, fleet.nodes) if affects_engines else _EMPTY_PREVIEW),
-            "warnings": self._warnings(config),
+            "warnings": list(fleet.keyring.warnings(config, keys)),
         }
         if dry_run:
             return AdminReply(200, effects, _etag(fleet.state.args))
         try:
-            await fleet.configure(args, config)
-        except RecordError as error:
+            await fleet.configure(args, config, restored)
+        except StateError as error:
             message = f"Nothing was changed, and no key was revoked: {error}"
-            return _error(503, "key_record_unavailable", message, type="server_error")
+            of_keys = isinstance(error, RecordError)
+            code = "key_record_unavailable" if of_keys else "state_unavailable"
+            return _error(503, code, message, type="server_error")
         return AdminReply(200, effects, _etag(args), fleet.publisher.table)
-
-    def _warnings(self, config: Config) -> list[str]:
-        return list(self._fleet.keyring.warnings(config, self._fleet.state.keys))
 
     def _objectives(self) -> Json:
         """Return the live config's objectives, as they were written, by name."""

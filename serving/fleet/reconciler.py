@@ -9,12 +9,13 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ray.exceptions import RayActorError
 
-from policies.registry import ALREADY_CHECKED
+from router.config.keys import KeyRecord
+from router.config.state_files import StateError, check_writable
 from router.table import Report, Table
 from serving.config.root import Config
 from serving.fleet import cluster
@@ -25,6 +26,7 @@ from serving.fleet.publisher import Publisher
 from serving.fleet.scalers import Scalers
 from serving.fleet.state import FleetState
 from serving.keyring import Keyring
+from serving.live_config import LiveConfig, checked
 from serving.plan.actions import (
     Action,
     Drain,
@@ -56,6 +58,7 @@ class Reconciler:
 
     state: FleetState
     config: Config
+    _live: LiveConfig
 
     def __init__(
         self,
@@ -67,6 +70,7 @@ class Reconciler:
         read_nodes: Callable[[], dict[str, Node]] = cluster.read_nodes,
     ) -> None:
         self.keyring = keyring
+        self.notice: str | None = None  # what this start did with the live changes before it
         self.nodes: dict[str, Node] = {}
         self.publisher = Publisher()
         self.keeper = keeper or KeeperClient(app)
@@ -84,14 +88,37 @@ class Reconciler:
     async def start(self, deploy: str, args: dict[str, Any]) -> None:
         """Adopt the engines that the last Fleet left, and start the loop.
 
-        A new deploy begins from its own `args`. A restart carries on from the live config.
+        A restart, or a deploy of unchanged `args`, carries on from the live config.
         """
-        self.state = await self.keeper.claim() or FleetState(deploy, args)
+        self._live = LiveConfig(self.keyring.app, args)
+        self._check_start()
         self.nodes = await asyncio.to_thread(self._read_nodes)
-        live = self.state.args if self.state.deploy == deploy else args
-        self.state.deploy = deploy
-        await self.configure(live, Config.model_validate(live, context=ALREADY_CHECKED))
+        adopted = await self.keeper.claim()
+        self.state = adopted or FleetState(deploy, args)
+        if adopted and adopted.deploy == deploy:
+            await self.configure(adopted.args, checked(adopted.args))
+        else:
+            self.state.deploy = deploy
+            await self._start_deploy()
         self._loop = asyncio.create_task(self._run())
+
+    def _check_start(self) -> None:
+        """Raise if this Fleet could not start, before its claim takes the running one's place."""
+        start = self._live.start()
+        keys = self.keyring.read(start.config, KeyRecord.empty())
+        self.keyring.check_closed(start.config, keys)
+        if start.replaced or start.config.keys_after(keys) != keys:
+            check_writable(self._live.folder)
+
+    async def _start_deploy(self) -> None:
+        start = self._live.start()  # the last Fleet could take changes until the claim
+        if start.replaced:
+            self._live.keep_replaced(start.replaced)
+        if start.notice:
+            logger.warning("WARNING: %s", start.notice)
+        self.state.args = start.args
+        await self.configure(start.args, start.config)
+        self.notice = start.notice
 
     def check_in_charge(self) -> None:
         """Raise `Superseded` if the loop has ended, as it does when a newer Fleet takes over."""
@@ -104,9 +131,21 @@ class Reconciler:
             self._loop.cancel()
         self._watcher.close()
 
-    async def configure(self, args: dict[str, Any], config: Config) -> None:
-        """Make a validated config the live one. It is saved and published before this returns."""
-        self.state.keys = self.keyring.update_record(config, self.state.keys)
+    async def configure(
+        self, args: dict[str, Any], config: Config, restored_keys: Mapping[str, str] = {}
+    ) -> None:
+        """Make a validated config the live one. It is saved and published before this returns.
+
+        Raises StateError, with nothing changed, if it cannot be saved.
+        """
+        # The config goes first: after a crash between the two, the next start records its keys.
+        self._live.save(args)
+        try:
+            self.state.keys = self.keyring.update_record(config, self.state.keys, restored_keys)
+        except StateError:
+            self._live.save(self.state.args)
+            raise
+        self.notice = None
         self.config = config
         self.state.configure(args, config, time.time())
         await self._commit()
@@ -236,7 +275,7 @@ class Reconciler:
 
 
 class _ProgressLog:
-    """Tells whoever is watching `serve run` what the fleet is doing, and what it is waiting for."""
+    """Tells whoever is watching the log what the fleet is doing, and what it is waiting for."""
 
     def __init__(self) -> None:
         self._last_progress = 0.0

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 from typer.testing import CliRunner
 
-from serving.cli.check import HAPROXY_FOLDER
 from serving.cli.main import app
 
 ROOT = Path(__file__).parents[3]
@@ -28,17 +27,9 @@ def sluice_on_pipe(command, data, *options):
         return sluice(command, f"/dev/fd/{out}", *options)
 
 
-def fake_machine(monkeypatch, platform="linux", vllm=True, haproxy_folder_is_ours=True):
-    """Set the platform, whether vLLM is installed, and who owns Serve's folder for HAProxy."""
+def fake_machine(monkeypatch, platform="linux", vllm=True):
+    """Set the platform, and whether vLLM is installed."""
     monkeypatch.setattr(sys, "path", [*sys.path])  # each command adds its folder
     monkeypatch.setattr(sys, "platform", platform)
     installed = SimpleNamespace(__spec__=ModuleSpec("vllm", loader=None))
     monkeypatch.setitem(sys.modules, "vllm", installed if vllm else None)
-    real_access = os.access
-
-    def access(path, mode, **options):
-        if path == HAPROXY_FOLDER:
-            return haproxy_folder_is_ours or mode == os.F_OK
-        return real_access(path, mode, **options)
-
-    monkeypatch.setattr(os, "access", access)

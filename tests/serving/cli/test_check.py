@@ -1,15 +1,13 @@
 """`sluice check`. Its warnings about the machine, which `init` shares, are in test_init.py."""
 
 import json
-from pathlib import Path
 
 import pytest
 import yaml
-from ray.serve._private import constants
 
 from router.config.keys import KeyRecord, hash_of, record_path, save_record
-from serving.cli.check import HAPROXY_FOLDER
-from tests.serving.cli.commands import EXAMPLE, sluice, sluice_on_pipe
+from serving.live_config import LiveConfig
+from tests.serving.cli.commands import EXAMPLE, fake_machine, sluice, sluice_on_pipe
 
 A = hash_of(b"a")
 
@@ -18,7 +16,7 @@ A = hash_of(b"a")
 def warnings_for(tmp_path):
     """A function that checks a config with this host and these settings, and returns stderr."""
 
-    def check(host, **settings):
+    def check(host, status=0, **settings):
         model = {"name": "chat", "roles": [{"engine": "simulated"}]}
         args = {"models": [model], "stateDir": str(tmp_path)} | settings
         document = {
@@ -27,7 +25,7 @@ def warnings_for(tmp_path):
         }
         (tmp_path / "app.yaml").write_text(yaml.safe_dump(document))
         done = sluice("check", tmp_path / "app.yaml")
-        assert done.exit_code == 0
+        assert done.exit_code == status
         return done.stderr
 
     return check
@@ -59,15 +57,38 @@ def test_check_reads_a_pipe():
     assert (done.exit_code, done.output) == (0, sluice("check", EXAMPLE).output)
 
 
-def test_the_haproxy_folder_is_the_one_that_serve_uses():
-    assert Path(constants.RAY_SERVE_HAPROXY_CONFIG_FILE_LOC).parent == HAPROXY_FOLDER
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_name_is_printed_as_written(tmp_path, options):
+    (tmp_path / "app.yaml").write_text(EXAMPLE.read_text().replace("name: chat", "name: Zoë模型"))
+    assert "Zoë模型" in sluice("check", tmp_path / "app.yaml", *options).stdout
 
 
-@pytest.mark.parametrize("host", [None, "0.0.0.0", "::", "192.0.2.1", "head.example"])
-def test_check_warns_of_an_open_port_with_no_keys(warnings_for, host):
-    assert "WARNING: NO KEYS" in warnings_for(host)
-    assert "WARNING: NO KEYS" in warnings_for(host, auth="none")
+def test_check_warns_of_a_haproxy_block_that_serve_run_cannot_use(tmp_path, monkeypatch):
+    lines = [line for line in EXAMPLE.read_text().splitlines() if "SOCKET_PATH" not in line]
+    (tmp_path / "old.yaml").write_text("\n".join(lines))
+    assert "lacks RAY_SERVE_HAPROXY_SOCKET_PATH" in sluice("check", tmp_path / "old.yaml").stderr
+    fake_machine(monkeypatch, platform="darwin")
+    assert "for Linux only" in sluice("check", EXAMPLE).stderr
+
+
+def test_check_tells_of_live_changes_that_a_start_would_resume(warnings_for, tmp_path):
+    assert not warnings_for("::1")
+    args = yaml.safe_load((tmp_path / "app.yaml").read_text())["applications"][0]["args"]
+    LiveConfig("llm", args).save(args | {"tenants": [{"name": "Zoë"}]})
+    assert 'tenants.Zoë: added {"name": "Zoë"' in warnings_for("::1")
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "head.example"])
+def test_an_open_port_needs_keys_or_auth_none(warnings_for, host):
+    assert "error: auth: there are no keys" in warnings_for(host, status=1)
+    assert not warnings_for(host, auth="none")
     assert not warnings_for(host, tenants=[{"name": "t", "keys": [A]}])
+    assert "every HTTP request gets 401" in warnings_for(host, auth="keys")
+
+
+def test_a_file_with_no_host_and_no_keys_is_only_for_sluice_serve(warnings_for):
+    assert "`sluice serve` uses loopback" in warnings_for(None)
+    assert not warnings_for(None, auth="none")
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1", "localhost"])

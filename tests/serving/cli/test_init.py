@@ -6,7 +6,7 @@ import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from serving.cli.check import PACKAGES, uses_haproxy
+from serving.cli.check import PACKAGES
 from serving.config.file import read_app
 from tests.serving.cli.commands import EXAMPLE, ROOT, fake_machine, sluice
 
@@ -30,16 +30,10 @@ def test_by_default_it_writes_the_example_that_is_tested_on_vllm():
     done = sluice("init")
 
     assert (done.exit_code, done.stderr) == (0, "")
-    assert "serve run app.yaml" in done.stdout
-    assert written()[0] == yaml.safe_load(EXAMPLE.read_text())
-
-
-def test_its_haproxy_settings_are_those_of_every_example():
-    sluice("init", "--simulated")
-    documents = [yaml.safe_load(file.read_text()) for file in ROOT.glob("configs/*.yaml")]
-    copies = [each["controller_options"] for each in documents if uses_haproxy(each)]
-    assert len(copies) > 1
-    assert copies == [written()[0]["controller_options"]] * len(copies)
+    assert "sluice serve app.yaml" in done.stdout
+    example = yaml.safe_load(EXAMPLE.read_text())
+    del example["controller_options"]  # which `sluice serve` supplies
+    assert written()[0] == example
 
 
 def test_without_vllm_the_default_is_simulated_and_a_named_model_is_warned_of(monkeypatch):
@@ -92,22 +86,6 @@ def test_a_mistake_is_named_and_nothing_is_written(argv, words):
     assert done.exit_code == 1
     assert words in done.stderr
     assert not list(Path().iterdir())
-
-
-@pytest.mark.parametrize(
-    ("machine", "why"),
-    [
-        ({"platform": "darwin"}, "for Linux only"),
-        ({"haproxy_folder_is_ours": False}, "belongs to another user"),
-    ],
-)
-def test_where_haproxy_cannot_start_init_leaves_it_out_and_check_warns(machine, why, monkeypatch):
-    fake_machine(monkeypatch, **machine)
-
-    assert why in sluice("init").stderr
-    assert "controller_options" not in written()[0]
-    assert sluice("check", FILE).stderr == ""
-    assert why in sluice("check", EXAMPLE).stderr
 
 
 def test_a_users_module_with_the_name_of_one_of_ours_is_warned_of(monkeypatch):

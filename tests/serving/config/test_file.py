@@ -86,8 +86,8 @@ def test_reads_a_file_however_it_was_saved(read, saved):
         (APP + "      models: []\n", "line 11: the key 'models' is given twice"),
         (APP.replace("      models:", "\tmodels:"), "line 8"),
         (APP.replace("name: llm", "name:\N{NO-BREAK SPACE}llm"), "line 4: has a no-break space"),
-        (APP.replace("org/m", "m, roles: [{env: {V: 3.10}}]"), "line 9: YAML reads 3.10 as 3.1"),
-        (APP.replace("org/m", "m, roles: [{command: [x, off]}]"), "reads off as false"),
+        (APP.replace("org/m", "m, roles: [{env: {V: 3.10}}]"), "line 9: YAML would alter a value"),
+        (APP.replace("org/m", "m, roles: [{command: [x, off]}]"), "would alter a value"),
         (APP + "    deployments: [{name: Router, num_replicas: 2}]", "one Router"),
         (APP.replace("9000", "http"), "port: should be a number"),
         (APP.replace(": /llm", ": llm"), "should start with /"),
@@ -114,6 +114,61 @@ def test_a_key_that_overrides_a_merge_is_no_duplicate_however_deep_its_anchor():
 def test_a_value_that_does_not_fit_its_tag_is_refused(value):
     with pytest.raises(ConfigError, match="does not fit its !! tag"):
         parse_documents(f"a: {value}".encode(), "f")
+
+
+@pytest.mark.parametrize("text", ["command: [--password, 0123456]", "a: *p123456", "a: !p123456 x"])
+def test_an_error_does_not_show_a_value_that_may_be_a_secret(text):
+    with pytest.raises(ConfigError, match=r"line 1: .*put it in quotes") as raised:
+        parse_documents(text.encode(), "f")
+    assert "123456" not in str(raised.value)
+
+
+def test_a_file_of_too_many_literals_is_refused_before_any_is_loaded(monkeypatch):
+    monkeypatch.setenv(CONFIG_VARIABLE, "1.6k")
+    with pytest.raises(ConfigError, match="has over 100 values"):  # a load fails at the duplicate
+        parse_documents(b"- {a: 1, a: 2}\n" + b"- 1\n" * 100, "f")
+
+
+def test_only_so_many_errors_are_listed():
+    with pytest.raises(ConfigError) as raised:
+        parse_args({f"key{number}": 1 for number in range(1000)})
+    assert raised.value.problems[200:] == ("only the first 200 errors are listed",)
+
+
+def test_a_quoted_number_is_taken_wherever_a_number_is_and_text_stays_text():
+    def args(number):
+        role = {"replicas": number(2), "resources": {"gpus": number(0.5)}, "env": {"A": "007"}}
+        model = {"name": "007", "model": "1.10", "replicas": number(2), "roles": [role]}
+        model["gangPolicy"] = {"minRoleReplicas": {"server": number(1)}}
+        model["rolloutStrategy"] = {"rollingUpdateConfiguration": {"maxSurge": number(1)}}
+        return {
+            "models": [model],
+            "tenants": [{"name": "12", "weight": number(2.5)}],
+            "objectives": [{"name": "low", "priority": number(-10)}],
+        }
+
+    config = parse_args(args(str))
+    assert config == parse_args(args(lambda number: number))
+    (model,) = config.models
+    assert (model.name, model.model, model.roles[0].env) == ("007", "1.10", {"A": "007"})
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"replicas": "2.5"}, "replicas: should be a valid integer"),
+        ({"replicas": "-1"}, "replicas: should be greater"),
+        ({"replicas": True}, "replicas: should be a valid integer"),
+        ({"autoscaling": {"minReplicas": "3", "maxReplicas": "2"}}, "maxReplicas"),
+        (
+            {"gangPolicy": {"minRoleReplicas": {"server": "3"}}, "roles": [{"replicas": "2"}]},
+            "gang",
+        ),
+    ],
+)
+def test_a_quoted_number_is_held_to_the_same_rules(keys, words):
+    with pytest.raises(ConfigError, match=words):
+        parse_args({"models": [{"name": "chat", "model": "m", **keys}]})
 
 
 def test_a_duplicate_key_names_its_line_in_the_file():

@@ -15,8 +15,10 @@ class FakeKeeper:
     """Stands in for `KeeperClient`. It saves the state, and creates nothing."""
 
     saved = b""
+    claims = 0
 
     async def claim(self):
+        self.claims += 1
         return FleetState.decode(self.saved) if self.saved else None
 
     async def commit(self, state, asks):
@@ -44,22 +46,29 @@ class App:
         self.record = record_path(state_dir, "llm")
         self._state_dir = str(state_dir)
 
-    def args(self, *keys):
+    def args(self, *keys, **settings):
         """Return a config in which the tenant has these keys."""
         return {
             "models": [{"name": "chat", "endpoints": ["http://engine.invalid"]}],
             "tenants": [{"name": "t", "keys": list(keys)}],
             "stateDir": self._state_dir,
+            **settings,
         }
 
-    async def start(self, deploy, *keys):
-        self.fleet = reconciler_without_ray("llm", "0.0.0.0", self.keeper)
+    async def start(self, deploy, *keys, host="127.0.0.1", **settings):
+        self.fleet = reconciler_without_ray("llm", host, self.keeper)
         self.admin = Admin(self.fleet)
-        await self.fleet.start(deploy, self.args(*keys))
+        await self.fleet.start(deploy, self.args(*keys, **settings))
         self.fleet.close()  # no engine is launched, so its passes have nothing to do
 
-    async def apply(self, *keys, dry_run=False):
-        return await self.admin.put_config(self.args(*keys), None, dry_run)
+    async def apply(self, *keys, dry_run=False, restore=(), **settings):
+        return await self.admin.put_config(self.args(*keys, **settings), None, dry_run, *restore)
+
+    async def live_args(self):
+        return (await self.admin.get_config()).body
+
+    async def warnings(self):
+        return "\n".join((await self.admin.status()).body["warnings"])
 
     @property
     def working(self):

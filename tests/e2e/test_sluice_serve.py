@@ -1,0 +1,177 @@
+"""`sluice serve`, on clusters of its own and on one that it joins."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from benchmarks.processes import is_running
+from tests.e2e.harness import BIN, HELLO, ROOT, App, free_port, run, wait_for
+from tests.e2e.listening import open_to_others
+
+# Notes each HTTP request that Ray's dashboard makes with `requests`, and sends none.
+SPY = """
+import os, sys
+if "dashboard.py" in " ".join(sys.orig_argv):
+    import requests
+    def note(session, method, url, *arguments, **options):
+        with open(os.environ["ASKED"], "a") as file:
+            print(url, file=file)
+        raise requests.ConnectionError
+    requests.Session.request = note
+    open(os.environ["ASKED"], "a").close()
+"""
+
+
+class Served:
+    """A `sluice serve` process, whose file has no host and no `controller_options`."""
+
+    def __init__(self, *options, name="sluice", prefix="/", port=None, env=None, **args):
+        self.port = port or free_port()
+        self.app = App(f"http://127.0.0.1:{self.port}{prefix.rstrip('/')}", name)
+        role = {"engine": "simulated", "engineArgs": {"speed": 0.1}}  # some 15 tokens a second
+        self.args = {"models": [{"name": "chat", "roles": [role]}], **args}
+        app = {"name": name, "route_prefix": prefix, "import_path": "serving.app:build"}
+        document = {
+            "http_options": {"port": self.port},
+            "applications": [app | {"args": self.args}],
+        }
+        self.file = Path.home() / f"{name}-{free_port()}.yaml"
+        self.file.write_text(yaml.safe_dump(document))
+        self._log = self.file.with_suffix(".log")
+        # The command must set these by itself.
+        unset = ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED")
+        env = {name: value for name, value in os.environ.items() if name not in unset} | (env or {})
+        self._seen = set()
+        with self._log.open("w") as log:
+            self.process = psutil.Popen(
+                [BIN / "sluice", "serve", self.file, *options],
+                cwd=ROOT,
+                env=env,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *failure):
+        for process in {*self._seen, *self.processes}:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()  # psutil refuses a process id that has been reused
+        print(self.output[-20_000:])
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    @property
+    def processes(self):
+        if self.process.poll() is not None:
+            return []
+        found = [self.process, *self.process.children(recursive=True)]
+        self._seen.update(found)
+        return found
+
+    def argument(self, pattern):
+        """Return the match of a pattern in the command line of one of the cluster's processes."""
+        for process in self.processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if found := re.search(pattern, " ".join(process.cmdline())):
+                    return found[1]
+        raise LookupError(pattern)
+
+    def wait_until_ready(self):
+        def ready():
+            assert self.processes, self.output
+            return "is listening" in self.output and self.app.request("GET", "/ready").status == 200
+
+        wait_for(ready, 180, lambda: self.output)
+
+    def stop_during_an_answer(self, number, tokens):
+        """Signal the whole process group while an answer streams, which must still end whole."""
+        stream = self.app.openai.chat.completions.create(
+            model="chat",
+            messages=HELLO,
+            max_tokens=tokens,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"ignore_eos": True},
+        )
+        next(stream)
+        assert self.processes
+        os.killpg(self.process.pid, number)
+        assert list(stream)[-1].usage.completion_tokens == tokens
+        assert self.process.wait(120) == 0
+        wait_for(lambda: not any(map(is_running, self._seen)), 30, lambda: str(self._seen))
+
+
+def test_its_own_cluster_is_private_asks_no_cloud_and_drains_on_sigterm(home):
+    (home / "ray_bootstrap_config.yaml").unlink()  # with which the other tests keep Ray from asking
+    (home / "sitecustomize.py").write_text(SPY)
+    env = {"PYTHONPATH": f"{ROOT}:{home}", "ASKED": str(home / "asked")}
+    with Served(env=env) as served:
+        served.wait_until_ready()
+        assert served.app.status()["dataPath"] == "haproxy"
+        assert not open_to_others(served)
+        assert (home / "asked").read_text() == ""
+
+        config = Path(served.argument(r"haproxy .*-f (\S+)"))
+        folder = config.parents[1]
+        assert folder.stat().st_mode & 0o777 == 0o700
+        named = re.findall(r"/tmp/\S+", config.read_text())
+        assert named and all(Path(path).is_relative_to(folder) for path in named)
+
+        served.stop_during_an_answer(signal.SIGTERM, tokens=60)
+        assert not folder.exists()
+
+
+@pytest.mark.long
+def test_it_joins_a_cluster_and_leaves_the_other_apps_alone():
+    with Served(name="first", prefix="/first") as first:
+        first.wait_until_ready()
+        engine = first.app.replicas()["chat-0-server-0-0"]["pid"]
+        joining = "--address", first.argument(r"--gcs-address=(\S+)")
+        for name, prefix, words in ("first", "/b", "--replace"), ("b", "/first", "choose another"):
+            with Served(*joining, name=name, prefix=prefix) as refused:
+                assert refused.process.wait(120) == 1
+                assert words in refused.output
+
+        with Served(*joining, name="second", prefix="/second", port=first.port) as second:
+            second.wait_until_ready()
+            assert first.app.chat().status == 200
+            second.stop_during_an_answer(signal.SIGINT, tokens=60)
+        assert second.app.chat().status == 404
+        assert first.app.chat().status == 200
+        assert first.app.replicas()["chat-0-server-0-0"]["pid"] == engine
+
+        dashboard = re.search(r"dashboard at .*?(127\.0\.0\.1:\d+)", first.output)[1]
+        assert "first" in run("serve", "status", "--address", f"http://{dashboard}").stdout
+
+
+@pytest.mark.long
+def test_a_drain_may_outlast_serves_30_seconds_and_live_changes_outlast_the_cluster():
+    with Served(name="kept", shutdownTimeout="3m") as served:
+        served.wait_until_ready()
+        served.app.configure(served.args | {"tenants": [{"name": "Zoë", "weight": 3}]})
+        served.stop_during_an_answer(signal.SIGINT, tokens=750)
+
+    with Served(name="kept", shutdownTimeout="3m") as again:
+        again.wait_until_ready()
+        assert again.app.admin("GET", "config").json["tenants"] == [{"name": "Zoë", "weight": 3}]
+        assert "tenants.Zoë: added" in again.output
+
+        again.app.openai.completions.create(model="chat", prompt="a", max_tokens=2000, stream=True)
+        os.killpg(again.process.pid, signal.SIGINT)
+        wait_for(lambda: "Stopping" in again.output)
+        started = again.processes
+        os.killpg(again.process.pid, signal.SIGINT)
+        assert again.process.wait(30) == 128 + signal.SIGKILL
+        wait_for(lambda: not any(map(is_running, started)), 30)

@@ -40,9 +40,17 @@ spec:
           RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n  no option splice-request\n  no option splice-response"
           RAY_SERVE_HAPROXY_MAXCONN: "0"
           RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
+          RAY_SERVE_PORT_QUARANTINE_S: "300"
           RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "3"
           RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"
           RAY_worker_niceness: "0"
+          RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: serving.haproxy.make_private_folder
+          RAY_SERVE_HAPROXY_SOCKET_PATH: /tmp/sluice-${USER}/admin
+          RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH: /tmp/sluice-${USER}/stats
+          RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH: /tmp/sluice-${USER}/log
+          RAY_SERVE_HAPROXY_CONFIG_FILE_LOC: /tmp/sluice-${USER}/haproxy.cfg
+          RAY_SERVE_HAPROXY_SERVER_STATE_FILE: /tmp/sluice-${USER}/server-state
+          RAY_SERVE_HAPROXY_SERVER_STATE_BASE: /tmp/sluice-${USER}
     applications:
       - name: sluice
         route_prefix: /

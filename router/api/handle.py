@@ -44,13 +44,13 @@ class HandleApi:
 
     async def _answer(self, route: Route, body: Json, options: Json) -> Json:
         with _portable_errors():
-            parsed, caller = self._parse(route, body, options, stream=False)
+            parsed, caller = await self._parse(route, body, options, stream=False)
             return _decode_answer(await self.front.serve(parsed, caller, _QueueSink()))
 
     async def _stream(self, route: Route, body: Json, options: Json) -> AsyncIterator[Json]:
         sink = _QueueSink()
         with _portable_errors():
-            parsed, caller = self._parse(route, body, options, stream=True)
+            parsed, caller = await self._parse(route, body, options, stream=True)
             answer = asyncio.create_task(self.front.serve(parsed, caller, sink))
             answer.add_done_callback(lambda _: sink.events.put_nowait(None))
             try:
@@ -66,15 +66,16 @@ class HandleApi:
             finally:
                 answer.cancel()
 
-    def _parse(self, route: Route, body: Json, options: Json, stream: bool) -> tuple[Body, Caller]:
+    async def _parse(
+        self, route: Route, body: Json, options: Json, stream: bool
+    ) -> tuple[Body, Caller]:
         """Check a call's arguments. A rejection is reported to the Router."""
         bounds = self.front.config.bounds
         tenant = None
         try:
             caller = from_arguments(bounds, **options)
             tenant = caller.tenant
-            bounds.check_body_object(body)  # first, as `[text] * n` is small until it is encoded
-            return Body(route, _encode_body(body, stream), bounds), caller
+            return await self.front.parser.parse_object(route, body, stream, bounds, tenant), caller
         except ApiError as error:
             sent = options.get("request_id")
             request_id = normalise_id(sent if isinstance(sent, str) else None)
@@ -96,17 +97,6 @@ class _QueueSink:
 
     async def write(self, events: bytes) -> None:
         self.events.put_nowait(events)
-
-
-def _encode_body(body: Json, stream: bool) -> bytes:
-    """Return a body as JSON. The method that was called, not the body, says whether to stream."""
-    try:
-        fields = {**body, "stream": True}
-        if not stream:
-            fields = {k: v for k, v in fields.items() if k not in ("stream", "stream_options")}
-        return msgspec.json.encode(fields)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ApiError.bad_request(f"The body is not a dict of JSON values: {error}") from None
 
 
 def _chunks(events: bytes) -> Iterator[Json]:

@@ -35,7 +35,7 @@ class TrialWanted(Message, frozen=True):
     """A suspect has been dispatched, and waits for a `TrialGranted` before it is sent."""
 
     request: int
-    endpoint: str
+    endpoints: frozenset[str]  # two, if its prefill is apart
     fingerprint: int
     group: tuple[str, bool]  # its tenant, and whether its answer had begun
 
@@ -112,5 +112,5 @@ class Quarantine:
 
 def _are_rivals(one: TrialWanted, other: TrialWanted) -> bool:
     """Return whether running both at once could crash two engines, or blame the wrong request."""
-    same_engine = one.endpoint == other.endpoint
+    same_engine = not one.endpoints.isdisjoint(other.endpoints)
     return one.fingerprint == other.fingerprint or (same_engine and one.group != other.group)

@@ -124,7 +124,7 @@ class EngineClient:
     async def why_unfit(self) -> str | None:
         """Return why its list of models suggests that the engine will refuse our requests."""
         name = self.backend.served_name
-        with contextlib.suppress(*_PROBE_ERRORS):  # a timeout is among them, and so is bad JSON
+        with contextlib.suppress(*_PROBE_ERRORS, msgspec.DecodeError, RecursionError):
             status, text = await self._probe_get("/v1/models")
             if status in KEY_REFUSED:
                 return f"it {refuses_key(status)}"
@@ -167,7 +167,7 @@ class EngineClient:
         if found.can_resume or not self._traits.can_resume:  # a paused stream counts on the old
             self._traits = found
         lifetime = TRAITS_LIFETIME if found.can_resume else PARTIAL_TRAITS_LIFETIME
-        self._traits_expire = now() + lifetime
+        self._traits_expire = -math.inf if found.down else now() + lifetime
 
     def _ask(self, path: str, fields: dict[str, object] | None) -> Awaitable[Response]:
         if fields is None:

@@ -120,14 +120,17 @@ class Engines:
     def transfer_failed(self, prefill: EngineClient, decode_id: str, request: int) -> None:
         """Count a failed KV transfer against the prefill engine, unless its link is the sound one.
 
-        That is so if the decode engine fails with several prefill engines, and this with no other.
+        That is so if it has worked since this pair last failed and the decode engine has not, or if
+        the decode engine fails with several prefill engines, and this one with no other.
         """
         decode = self.get(decode_id)
         if not decode:
             return
-        prefill.health.broken_links.add(decode.id)
-        decode.health.broken_links.add(prefill.id)
-        sound_prefill = len(prefill.health.broken_links) == 1 < len(decode.health.broken_links)
+        its_links, decodes_links = prefill.health.broken_links, decode.health.broken_links
+        has_worked_since = prefill.id in decodes_links and decode.id not in its_links
+        its_links.add(decode.id)
+        decodes_links.add(prefill.id)
+        sound_prefill = has_worked_since or len(its_links) == 1 < len(decodes_links)
         engine, peer = (decode, prefill) if sound_prefill else (prefill, decode)
         _complain(engine, f"its KV transfer with {peer.backend.endpoint.name} failed")
         engine.health.failed(request, tenant="")

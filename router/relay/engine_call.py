@@ -8,45 +8,46 @@ import asyncio
 import contextlib
 import functools
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
-from router.control.interface import Control
-from router.engine_protocol import Rank
+from router.control.interface import Control, PrefillAbandoned, TransferFailed
 from router.engines.client import COMPUTE_HERE, EngineClient
 from router.engines.connection import HttpError, NoConnection, Response, TooLong
-from router.errors import ApiError
+from router.errors import ApiError, rate_limit_headers
 from router.flow.events import Arrival, Dispatch, Outcome, Prefilled, Progressed, Reject
+from router.relay.additions import Additions
+from router.relay.failures import (
+    NEVER_STARTED,
+    EngineFailure,
+    Fault,
+    blaming_drops_on,
+    error_from,
+    failure_of,
+)
+from router.relay.outbox import STREAM_HEADERS, Outbox
+from router.relay.outbox import Sink as Sink
 from router.relay.response_id import ResponseId
-from router.relay.resume import Transcript
+from router.relay.resume import Splicer, Transcript
 from router.relay.rewriter import Rewriter
 from router.request.body import JSON_ERRORS, Body, Route
 from router.request.caller import Caller, id_for_engine
 from router.request.record import RequestRecord
-from router.request.resumable import continuation, output_limit
+from router.request.resumable import continuation, output_limit, overrides
 
 # Only the first token frees any room, so the core hears of the rest in steps: whichever is sooner.
 REPORT_TOKENS = 8
 REPORT_SECONDS = 0.25
 
+# vLLM opens an answer and only then finds that it has failed, as after a lost KV transfer. So the
+# opening is held back this long for some content to follow, and the request can still start again.
+OPENING_HELD_SECONDS = 0.05
+
 _JSON = "application/json"
-_ERROR_HEADERS_PASSED_ON = {"content-type", "retry-after"}
-_KEY_REJECTED = {401, 403, 407}
-
-
-class Sink(Protocol):
-    """Where an answer goes: an HTTP response, or a handle's caller.
-
-    A method may wait for a slow reader before it sends, but never after. So one that is cancelled
-    has sent nothing.
-    """
-
-    async def start(self, headers: dict[str, str]) -> None: ...
-
-    async def write(self, events: bytes) -> None: ...
+_ERROR_HEADERS_PASSED_ON = {"content-type", "retry-after", "x-should-retry"}
 
 
 @dataclass(eq=False, slots=True)
@@ -57,14 +58,16 @@ class OpenRequest:
     record: RequestRecord
     body: Body
     caller: Caller
-    sink: Sink
+    outbox: Outbox
     rewriter: Rewriter
     arrived_at: float
+    salted: bool  # whether its `cache_salt` is Sluice's
     # The core's next command for it, while it waits.
     decision: asyncio.Future[Dispatch | Reject] = field(default_factory=asyncio.Future)
-    unsent: bytes = b""  # events that wait for a slow reader; they outlive a revoked attempt
+    unsent: bytes = b""  # the events that came with an attempt's end; they outlive a revoked one
+    crashes: int = 0  # of engines, while they had it
     queued_for: float = 0.0
-    first_byte_at: float | None = None
+    first_byte_at: float | None = None  # of its answer; a keep-alive is none
     # The token counts that the core was last told.
     reported_input: int = 0
     reported_output: int = 0
@@ -73,7 +76,8 @@ class OpenRequest:
         """Fill in the record's final token counts and times, and return it."""
         record = self.record
         counts = self.rewriter
-        if self.first_byte_at is None and record.outcome is not Outcome.CANCELLED:
+        got_nothing = self.first_byte_at is None or not counts.has_content
+        if got_nothing and record.outcome is not Outcome.CANCELLED:
             counts.forgive()  # it was rejected or failed, and its client got nothing for the work
         record.input_tokens = counts.input_tokens
         record.output_tokens = counts.output_tokens
@@ -87,38 +91,29 @@ class OpenRequest:
         return record
 
 
-@dataclass(eq=False)
-class EngineFailure(Exception):
-    """An attempt failed, and as far as can be told the fault is the engine's, not the request's."""
-
-    engine: EngineClient
-    error: ApiError  # what the client gets if no retry succeeds
-    unreachable: bool = False
-
-
 class EngineCall:
     """The exchange with the engines for one attempt at a request. Cancelling `run` aborts it."""
 
     def __init__(
-        self,
-        request: OpenRequest,
-        control: Control,
-        engine: EngineClient,
-        prefill: EngineClient | None,
-        rank: Rank,
-        now: Callable[[], float],
+        self, request: OpenRequest, control: Control, dispatch: Dispatch, now: Callable[[], float]
     ) -> None:
-        self.headers = {  # for the client
+        self.engine = engine = control.engine(dispatch.answer.endpoint)
+        self.began_at: float | None = None  # once an engine has been sent the request
+        self._prefill_engine = dispatch.prefill and control.engine(dispatch.prefill.endpoint)
+        self._headers = {  # for the client
             "x-sluice-queue-ms": str(round(request.queued_for * 1000)),
             "x-sluice-replica": engine.backend.endpoint.name,
         }
+        if dispatch.allowances:
+            self._headers |= rate_limit_headers(dispatch.allowances)
         # The KV parameters of a finished prefill, until the decode engine shows that it took it.
-        self.untaken_prefill: Any = None
+        self._untaken_prefill: Any = None
+        self._transfer_failed = False
+        self._splicer: Splicer | None = None  # if it continues an answer
         self._request = request
         self._control = control
-        self._engine = engine
-        self._prefill_engine = prefill
-        self._rank = rank
+        self._dispatch = dispatch
+        self._outbox = request.outbox
         self._now = now
         self._rewriter = request.rewriter
         self._bounds = request.body.bounds
@@ -131,8 +126,12 @@ class EngineCall:
         self._report_at_tokens = 0
         self._report_at = 0.0
 
+    @property
+    def engines(self) -> list[EngineClient]:
+        return [engine for engine in (self._prefill_engine, self.engine) if engine]
+
     async def run(self) -> bytes:
-        """Relay the answer to the sink, and return its last bytes, to send once its room is free.
+        """Relay the answer to the outbox, and return its last bytes, to send once its room is free.
 
         Raise `EngineFailure` if another engine might do better, and otherwise `ApiError`.
         """
@@ -141,14 +140,18 @@ class EngineCall:
         except BaseException as error:
             self._settle_counts(error)
             raise
-        self._engine.health.succeeded()
+        finally:
+            self._abandon_prefill()
+        if not self._transfer_failed:
+            self.engine.health.succeeded()
         return rest
 
     def lost_engine_failure(self) -> EngineFailure:
         """Return the failure of a call that was revoked because one of its engines was lost."""
         prefill = self._prefill_engine
-        engine = prefill if prefill and prefill.health.lost else self._engine
-        return _failure(engine, "has stopped answering")
+        engine = prefill if prefill and prefill.health.lost else self.engine
+        fault = Fault.UNSENT if self.began_at is None else Fault.CRASH
+        return failure_of(engine, "has stopped answering", fault)
 
     async def _answer_within_bounds(self) -> bytes:
         try:
@@ -156,26 +159,51 @@ class EngineCall:
                 return await self._answer()
         except TimeoutError:
             error = self._bounds.error_for("silenceTimeout")
-            raise EngineFailure(self._awaited_engine, error) from None
+            raise EngineFailure(self._awaited_engine, "fell silent", error, Fault.SILENCE) from None
         except TooLong:  # a request can ask for that much, so it is not held against the engine
-            raise self._bounds.error_for("maxAnswerBytes") from None
+            raise self._bounds.error_for("maxAnswerBytes").final() from None
 
     async def _answer(self) -> bytes:
-        engine = self._engine
+        """Send the request, and send it again if what failed may be something that Sluice added."""
         body = await self._body_to_send()
-        extra = await self._extra_fields(body)
+        additions = await self._additions_to(body)
+        self.began_at = self._now()
+        await self._prefill_if_split(body)
+        while True:
+            try:
+                rest = await self._exchange(body, additions)
+            except ApiError as refusal:
+                if self._report_at or not additions.withdraw_after(refusal):
+                    raise
+            except EngineFailure as failure:
+                may_be_transfer = failure.fault in (Fault.ERROR, Fault.CRASH)
+                if not (self._untaken_prefill and may_be_transfer and await self.engine.is_up()):
+                    raise
+                self._transfer_failed = True  # vLLM does not say so, but the next try will show it
+                self._rewriter.interrupted()
+            else:
+                additions.accepted()
+                return rest
+            self._abandon_prefill()
+            self._rewriter.next_attempt(self._splicer)
+
+    async def _exchange(self, body: Body, additions: Additions) -> bytes:
+        engine = self.engine
+        extra = additions.fields
+        if self._prefill_engine:
+            extra["kv_transfer_params"] = self._untaken_prefill or COMPUTE_HERE
         self._sent_at = self._silence.since = self._now()
-        post = self._post(engine, body.route, body.for_engine(self._served_name(engine), **extra))
-        with _blaming_drops_on(engine), await post as response:
+        post = self._post(engine, body, body.for_engine(self._served_name(engine), **extra))
+        with blaming_drops_on(engine), await post as response:
             await self._check_status(engine, response)
-            self.headers["content-type"] = response.headers.get("content-type", _JSON)
+            self._headers["content-type"] = response.headers.get("content-type", _JSON)
             if body.streamed and response.content_type == "text/event-stream":
                 return await self._relay_stream(response)
             return await self._relay_whole(response)
 
     @property
     def _awaited_engine(self) -> EngineClient:
-        return self._engine if self._sent_at else self._prefill_engine or self._engine
+        return self.engine if self._sent_at else self._prefill_engine or self.engine
 
     # What the engine is sent.
 
@@ -188,53 +216,93 @@ class EngineCall:
         try:
             body = await self._continuation(rewriter.transcript)
         except (HttpError, *JSON_ERRORS) as error:
-            raise _failure(self._engine, "could not continue the answer") from error
-        except ApiError:  # as when its context is shorter than the last one's; it is not at fault
-            raise _failure(self._engine, "has no room for the rest of the answer").error from None
-        rewriter.next_attempt(rewriter.transcript.splicer())
+            fault = Fault.UNSENT if isinstance(error, NoConnection) else Fault.ERROR
+            raise failure_of(self.engine, "could not continue the answer", fault) from error
+        self._splicer = rewriter.transcript.splicer()
+        rewriter.next_attempt(self._splicer)
         return body
 
     async def _continuation(self, transcript: Transcript) -> Body:
         """Return a completion of the token ids so far, so that nothing is tokenised twice."""
-        engine = self._engine
+        engine = self.engine
         body = self._request.body
         prompt = transcript.prompt
+        traits = await engine.traits()
+        if not overrides(body, traits.penalties):  # here and below, the engine is not at fault
+            raise failure_of(engine, "would sample the rest of the answer otherwise").error
         detokenize = functools.partial(engine.detokenize, self._served_name(engine))
         await transcript.drop_half_character(detokenize)
-        limit = output_limit(body) or ((await engine.traits()).context_length or 0) - len(prompt)
-        return continuation(body, prompt, transcript.output, limit)
+        written = len(transcript.output)
+        room = traits.context_length and traits.context_length - len(prompt)
+        limits = [each for each in (traits.output_limit(output_limit(body)), room) if each]
+        if not limits:
+            fault = Fault.UNSENT if traits.down else Fault.ERROR
+            raise failure_of(engine, "did not give its context length", fault)
+        if min(limits) <= written:
+            raise failure_of(engine, "has no room for the rest of the answer").error
+        limit = min(*limits, max(self._allowed_output, written + 1))
+        return continuation(body, prompt, transcript.output, int(limit))
 
-    async def _extra_fields(self, body: Body) -> dict[str, Any]:
-        """Return the fields that Sluice adds to the body. A split request is prefilled for them."""
-        extra: dict[str, Any] = {"return_token_ids": True} if self._rewriter.transcript else {}
+    @property
+    def _allowed_output(self) -> float:
+        """The tokens that the tenant's budget allows each of the request's sequences."""
+        most = self._dispatch.max_output_tokens
+        return math.inf if most is None else max(most // self._request.body.sequences, 1)
+
+    async def _additions_to(self, body: Body) -> Additions:
+        request = self._request
+        wanted: dict[str, Any] = {"return_token_ids": True} if self._rewriter.transcript else {}
         if body.route is Route.RESPONSES:
-            tenant = self._request.caller.tenant
-            extra["request_id"] = str(ResponseId.new(tenant, self._engine.id, body.model))
-        if self._prefill_engine:
-            if body.splittable:
-                self.untaken_prefill = await self._prefill(self._prefill_engine, body)
+            tenant = request.caller.tenant
+            wanted["request_id"] = str(ResponseId.new(tenant, self.engine.id, body.model))
+        additions = Additions(self.engine, body, wanted, request.salted)
+        if self._allowed_output < math.inf:
+            await additions.limit_output(int(self._allowed_output))
+        return additions
+
+    # The prefill step of a split request.
+
+    async def _prefill_if_split(self, body: Body) -> None:
+        if prefill := self._prefill_engine:
+            if body.splittable and self._has_adapter_version(prefill):
+                self._untaken_prefill = await self._prefill(prefill, body)
             self._control.report(Prefilled(self._request.arrival.id), self._request.record)
-            extra["kv_transfer_params"] = self.untaken_prefill or COMPUTE_HERE
-        return extra
 
     async def _prefill(self, engine: EngineClient, body: Body) -> Any:
         """Run the prefill step, and return the KV parameters by which decode can fetch it."""
-        post = self._post(engine, body.route, body.for_prefill(self._served_name(engine)))
-        with _blaming_drops_on(engine), await post as response:
+        post = self._post(engine, body, body.for_prefill(self._served_name(engine)))
+        with blaming_drops_on(engine), await post as response:
             await self._check_status(engine, response)
             answer = await self._read(response)
         try:
-            params = msgspec.json.decode(answer, type=dict[str, Any]).get("kv_transfer_params")
+            return msgspec.json.decode(answer, type=dict[str, Any]).get("kv_transfer_params")
         except JSON_ERRORS:
-            raise _failure(engine, "gave a prefill answer that is not JSON") from None
-        engine.health.succeeded()
-        return params
+            raise failure_of(engine, "gave a prefill answer that is not JSON") from None
 
-    def _post(self, engine: EngineClient, route: Route, data: bytes) -> Awaitable[Response]:
-        return engine.post(route, data, self._request_id, self._request.caller.trace, self._rank)
+    def _judge_transfer(self, prefill: EngineClient) -> None:
+        """Report how the KV transfer went, now that the decode engine has begun its answer."""
+        if self._transfer_failed:
+            self._control.notify(TransferFailed(prefill.id, self.engine.id, self._dispatch.request))
+        elif self._untaken_prefill:
+            self._untaken_prefill = None
+            prefill.health.succeeded()
+
+    def _abandon_prefill(self) -> None:
+        if params := self._untaken_prefill:
+            self._untaken_prefill = None
+            self._control.notify(PrefillAbandoned(self.engine.id, msgspec.json.encode(params)))
+
+    def _has_adapter_version(self, engine: EngineClient) -> bool:
+        """Return whether an engine has the weights that answer. A prefill may lag a change."""
+        adapter, version = self._request.arrival.adapter, self._dispatch.adapter_version
+        return not adapter or version in engine.backend.endpoint.versions_of(adapter)
+
+    def _post(self, engine: EngineClient, body: Body, data: bytes) -> Awaitable[Response]:
+        trace, rank = self._request.caller.trace, self._dispatch.rank
+        return engine.post(body.route, data, self._request_id, trace, rank, body.content_type)
 
     def _served_name(self, engine: EngineClient) -> str:
-        return self._request.arrival.adapter or engine.backend.served_name
+        return self._dispatch.adapter_version or engine.backend.served_name
 
     # What the engine answers.
 
@@ -242,22 +310,33 @@ class EngineCall:
         if response.status != 200:
             names = _ERROR_HEADERS_PASSED_ON & response.headers.keys()
             theirs = {name: response.headers[name] for name in names}
-            body = await self._read(response)
-            raise _error_from(engine, response.status, body, self.headers, theirs)
+            raise self._error_from(engine, response.status, await self._read(response), theirs)
+
+    def _error_from(
+        self, engine: EngineClient, status: int, error: bytes, its_headers: dict[str, str]
+    ) -> Exception:
+        body = self._request.body
+        headers = self._headers | {"content-type": _JSON} | its_headers
+        path = None if body.previous_response else body.route
+        return error_from(engine, status, error, headers, path)
 
     def _read(self, response: Response) -> Awaitable[bytes]:
         return response.read(self._bounds.max_answer_bytes)
 
     async def _relay_whole(self, response: Response) -> bytes:
         """Read an unstreamed answer, send the client its headers, and return its body."""
-        if self._rewriter.started:
-            raise _failure(self._engine, "did not stream the rest of the answer")
-        answer = self._rewriter.rewrite_whole(await self._read(response))
-        if not answer:
-            raise _failure(self._engine, "aborted the answer, or gave one that is not JSON")
-        self._report_progress()
+        answer = await self._read(response)
+        if self._outbox.opened:
+            raise failure_of(self.engine, "did not stream its answer")
+        if self._request.body.binary_answer and response.content_type != _JSON and answer:
+            metadata = self._rewriter.rewrite_metadata(answer, response.headers.get("metadata", ""))
+            self._headers |= {"metadata": metadata} if metadata else {}
+        elif rewritten := self._rewriter.rewrite_whole(answer):
+            answer = rewritten
+        else:
+            raise failure_of(self.engine, "aborted the answer, or gave none")
         self._note_pace()
-        await self._send_headers({"content-length": str(len(answer))})
+        self._open({"content-length": str(len(answer))})
         return answer
 
     async def _relay_stream(self, response: Response) -> bytes:
@@ -268,25 +347,38 @@ class EngineCall:
         request = self._request
         rewriter = self._rewriter
         while True:
-            events = self._rewrite(response.take())
-            request.unsent += events
+            request.unsent += self._rewrite(response.take())
             if rewriter.ended or response.complete:
-                return await self._end_stream(response)
-            if events or response.on_piece:
-                await self._flush()
+                return self._end_stream(response)
+            if request.unsent or response.on_piece:
+                self._flush()
+                await self._wait_for_reader()
                 response.on_piece = self._relay_at_once
-            if not (response.pieces or response.complete):
+            if response.pieces or response.complete:
+                continue
+            if rewriter.begun and not rewriter.started:
+                await self._hold_opening(response)
+            else:
                 await response.more()
+
+    async def _hold_opening(self, response: Response) -> None:
+        try:
+            async with asyncio.timeout(OPENING_HELD_SECONDS):
+                await response.more()
+        except TimeoutError:
+            self._request.unsent += self._rewriter.release_preamble()
 
     def _relay_at_once(self, data: bytes) -> bool:
         """Relay a piece of the stream without waiting, and return whether that could be done.
 
-        A slow reader, and the end of the stream, are left to `_relay_stream`.
+        A full outbox, and the end of the stream, are left to `_relay_stream`.
         """
         rewriter = self._rewriter
         events = self._rewrite(data)
-        if rewriter.ended or (events and not _done_at_once(self._request.sink.write(events))):
+        if rewriter.ended:
             self._request.unsent = events
+            return False
+        if events and not self._outbox.put(events):
             return False
         if rewriter.output_tokens >= self._report_at_tokens or self._now() >= self._report_at:
             self._report_progress()
@@ -302,7 +394,7 @@ class EngineCall:
             raise TooLong
         return events
 
-    async def _end_stream(self, response: Response) -> bytes:
+    def _end_stream(self, response: Response) -> bytes:
         """Return a finished stream's last events, or raise if it ended badly.
 
         Clients hang up at the closing event, so it must wait until the request counts as complete.
@@ -311,41 +403,34 @@ class EngineCall:
         rewriter = self._rewriter
         if rewriter.error or not rewriter.complete:
             if request.unsent:
-                await self._flush()
+                self._flush()
             if rewriter.error:
-                raise _error_from(self._engine, rewriter.error_status, rewriter.error, self.headers)
-            raise _failure(self._engine, "ended its stream before the answer was finished")
+                raise self._error_from(self.engine, rewriter.error_status, rewriter.error, {})
+            raise failure_of(self.engine, "ended its stream before the answer was finished")
         response.skip_rest()
         self._note_pace()
-        await self._prepare_to_write()
+        self._open(STREAM_HEADERS)
         return request.unsent + rewriter.missing_total() + rewriter.closing
 
     # What the client is sent.
 
-    async def _flush(self) -> None:
-        """Send the client the events that have piled up, waiting for it if need be."""
-        await self._prepare_to_write()
-        if self._request.unsent:
-            await self._wait_for_reader(self._request.sink.write(self._request.unsent))
-            self._request.unsent = b""
+    def _flush(self) -> None:
+        """Give the outbox the events that have come."""
+        self._open(STREAM_HEADERS)
+        events, self._request.unsent = self._request.unsent, b""
+        if events:
+            self._outbox.put(events)
 
-    async def _prepare_to_write(self) -> None:
-        """Report a stream's progress, and send its headers if they have not gone out yet."""
+    def _open(self, headers: dict[str, str]) -> None:
+        """Report the answer's progress, and send its headers if none have gone out yet."""
         self._report_progress()
         if self._request.first_byte_at is None:
-            await self._send_headers({"cache-control": "no-cache"})
+            self._outbox.open(headers | self._headers)
+            self._request.first_byte_at = self._now()
 
-    async def _send_headers(self, headers: dict[str, str]) -> None:
-        await self._wait_for_reader(self._request.sink.start(self.headers | headers))
-        self._request.first_byte_at = self._now()
-
-    async def _wait_for_reader(self, sending: Awaitable[None]) -> None:
+    async def _wait_for_reader(self) -> None:
         self._silence.since = math.inf  # the engine is not silent while nobody listens to it
-        try:
-            async with asyncio.timeout(self._bounds.send_timeout):
-                await sending
-        except TimeoutError:
-            raise self._bounds.error_for("sendTimeout") from None
+        await self._outbox.wait_for_room()
         self._silence.since = self._now()
 
     # What the Router is told.
@@ -353,7 +438,8 @@ class EngineCall:
     def _report_progress(self) -> None:
         """Tell the core of any new tokens, and restart the silence timeout."""
         request = self._request
-        self.untaken_prefill = None
+        if self._prefill_engine and not self._report_at:
+            self._judge_transfer(self._prefill_engine)
         input_tokens = self._rewriter.input_tokens
         # A resumed attempt may redo the tokens of a split character, so never report fewer.
         output_tokens = max(self._rewriter.output_tokens, self._earlier_output)
@@ -363,14 +449,14 @@ class EngineCall:
             request.reported_output = output_tokens
             progress = Progressed(request.arrival.id, input_tokens, output_tokens)
             self._control.report(progress, request.record)
-        self._silence.since = now = self._now()
+        self._silence.since = self._outbox.active_at = now = self._now()
         self._report_at_tokens = output_tokens + REPORT_TOKENS
         self._report_at = now + REPORT_SECONDS
 
     def _note_pace(self) -> None:
         written = self._rewriter.output_tokens - self._earlier_output
         seconds = self._now() - (self._sent_at or 0)
-        self._engine.note_pace(written / self._request.body.sequences, seconds)
+        self.engine.note_pace(written / self._request.body.sequences, seconds)
 
     def _settle_counts(self, error: BaseException) -> None:
         """Put the token counts right, for the core and for the bill, when a call is cut short."""
@@ -381,7 +467,7 @@ class EngineCall:
             return
         elif isinstance(error, asyncio.CancelledError):
             rewriter.bill_estimate(self._estimate_output())
-        elif not isinstance(error.__cause__, NoConnection):  # an engine may have worked on it
+        elif not isinstance(error, EngineFailure) or error.fault not in NEVER_STARTED:
             rewriter.interrupted()
 
     def _estimate_output(self) -> int:
@@ -389,7 +475,7 @@ class EngineCall:
         body = self._request.body
         seconds = 0 if body.streamed or not self._sent_at else self._now() - self._sent_at
         limit = 0 if body.max_output_tokens == 0 else output_limit(body) or math.inf
-        return int(min(seconds * self._engine.pace, limit)) * body.sequences
+        return int(min(seconds * self.engine.pace, limit, self._allowed_output)) * body.sequences
 
 
 class _SilenceTimeout:
@@ -420,49 +506,3 @@ class _SilenceTimeout:
             self._timer: asyncio.TimerHandle = loop.call_later(left, self._check, timeout)
         else:
             timeout.reschedule(loop.time())
-
-
-def _failure(engine: EngineClient, what: str, unreachable: bool = False) -> EngineFailure:
-    """Return a failure for which the client would get a 502 that says what the engine did."""
-    message = f"The engine {engine.backend.endpoint.name} {what}."
-    return EngineFailure(engine, ApiError.of(502, Outcome.ENGINE_ERROR.value, message), unreachable)
-
-
-def _error_from(
-    engine: EngineClient,
-    status: int,
-    body: bytes,
-    our_headers: dict[str, str],
-    its_headers: dict[str, str] | None = None,
-) -> Exception:
-    """Return the exception for an engine's own error. Only a 4xx is the request's fault."""
-    if status in _KEY_REJECTED:  # the key is ours, not the client's, and the body may quote it
-        return _failure(engine, f"refused the router's key with {status}; check its apiKey")
-    headers = our_headers | {"content-type": _JSON} | (its_headers or {})
-    if 400 <= status < 500:
-        return ApiError(status, Outcome.INVALID.value, body, headers)
-    status = status if status >= 500 else 502
-    return EngineFailure(engine, ApiError(status, Outcome.ENGINE_ERROR.value, body, headers))
-
-
-@contextlib.contextmanager
-def _blaming_drops_on(engine: EngineClient) -> Iterator[None]:
-    """Turn a broken connection inside the block into a failure of this engine."""
-    try:
-        yield
-    except TooLong:
-        raise
-    except HttpError as error:
-        what = f"dropped the connection ({type(error).__name__})"
-        raise _failure(engine, what, unreachable=True) from error
-
-
-def _done_at_once(write: Coroutine[Any, Any, None]) -> bool:
-    """Run a sink's `write` if it needs no wait, and return whether it ran.
-
-    A sink waits only before it sends, so a write that would wait can be dropped and repeated later.
-    """
-    for _ in write.__await__():
-        write.close()
-        return False
-    return True

@@ -6,25 +6,26 @@ goes back to its place in the queue, and the next attempt continues the same ans
 """
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import secrets
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import msgspec
-
-from router.clock import POLL_INTERVAL, Clock, now, until
+from router.clock import POLL_INTERVAL, Clock, LiveClock, now, until
 from router.config.routing import RouterConfig
 from router.control.interface import (
     Control,
     EngineBlamed,
+    EngineDeclined,
     EngineFailed,
-    PrefillAbandoned,
     RejectedEarly,
     Resumed,
 )
-from router.errors import ApiError, rate_limit_headers
+from router.control.quarantine import TrialWanted
+from router.engines.client import EngineClient
+from router.errors import ApiError
 from router.flow.events import (
     AttemptFailed,
     Command,
@@ -35,21 +36,24 @@ from router.flow.events import (
     Reject,
     Revoke,
 )
-from router.relay.engine_call import EngineCall, EngineFailure, OpenRequest, Sink
+from router.relay.engine_call import EngineCall, OpenRequest
+from router.relay.failures import EngineFailure, Fault, failure_of, may_retry
+from router.relay.outbox import Backlogs, Outbox, Sink
 from router.relay.rewriter import Rewriter
-from router.relay.suspects import Suspects
+from router.relay.suspects import Suspects, Trial
 from router.relay.unqueued import UnqueuedCalls
 from router.request import rejections
 from router.request.access import Catalog, Rights, Target
 from router.request.arrival import open_record, summarise, work_in
 from router.request.body import TOKENIZER_ROUTES, Body
 from router.request.caller import Caller, from_headers
+from router.request.parser import BodyParser
 from router.request.record import EarlyRejection, RequestRecord
+from router.request.resumable import overrides
 
 logger = logging.getLogger("sluice")
 
-# One retry covers a replica that has just died. More would let a bad request visit every replica.
-RETRIES = 1
+MAX_CRASHES = 3  # for a request that passes each trial, and only then crashes its engine
 
 
 @dataclass(slots=True)
@@ -57,7 +61,9 @@ class _RunningAttempt:
     """The task that runs an attempt, and the reason if the front end has cancelled it."""
 
     number: int
-    task: asyncio.Task[bytes]
+    call: EngineCall
+    task: asyncio.Task[bytes] = field(init=False)
+    vetting: asyncio.Task[None] | None = None  # finds out whether it may be paused
     revoked: Revoke | None = None
     shut_down: bool = False
 
@@ -75,9 +81,12 @@ class FrontEnd:
     rights: Rights
 
     def __init__(self, control: Control, clock: Clock | None = None) -> None:
+        self.parser = BodyParser()
         self.unqueued = UnqueuedCalls(control)
         self.stopping = False
+        self.backlogs = Backlogs()
         self._control = control
+        self._clock = clock or LiveClock()
         # The time is read for every token, so the machine's is read with no `Clock` in between.
         self._now: Callable[[], float] = (lambda: clock.now) if clock else now
         self.suspects = Suspects(control, self._now)
@@ -125,6 +134,7 @@ class FrontEnd:
         try:
             target = self._authorise(body, caller)
             objective = self.rights.objective(target.model, caller)
+            self.suspects.check(body)
         except ApiError as error:
             self.reject_early(error, caller.request_id, caller.tenant)
             raise
@@ -136,23 +146,19 @@ class FrontEnd:
         arrival = summarise(next(self._ids), work_in(body, target), caller, target, objective, ttft)
         record = open_record(arrival, caller, body)
         rewriter = Rewriter(body, arrival.resumable)
-        request = OpenRequest(arrival, record, body, caller, sink, rewriter, self._now())
-        self._requests[arrival.id] = request
-        if len(self._tenants_seen) < 2:
-            self._tenants_seen.add(caller.tenant)
-        try:
-            self._control.open(arrival, record)
-            rest = await self._attempt_until_answered(request)
-            record.outcome = Outcome.COMPLETED
+        outbox = Outbox(sink, body.bounds, self.backlogs)
+        salted = self.config.access.isolate_prefix_caches
+        request = OpenRequest(arrival, record, body, caller, outbox, rewriter, self._now(), salted)
+        if body.streamed:
+            outbox.keep_alive(self._clock)
+        with contextlib.closing(outbox):
+            try:
+                rest = await self._see_through(request)
+            except ApiError:
+                await outbox.drain()
+                raise
+            await outbox.drain()
             return rest
-        except ApiError as error:
-            record.outcome = Outcome(error.reason)
-            record.rejection = rejections.of_admitted(error, record, self.config)
-            raise
-        finally:
-            del self._requests[arrival.id]
-            self._control.close(request.close_record(self._now()))
-            body.release()
 
     async def drain(self, timeout: float) -> None:
         """Reject all that waits or comes. What runs may go on for `timeout`, then gets an error.
@@ -180,8 +186,28 @@ class FrontEnd:
             body.model = caller.model
         self.rights.authorise(body, caller)
         target = self.unqueued.destination(body, caller.tenant, self.catalog)
-        body.model = sent  # the answer shows the name that the client sent
+        body.model = sent or body.model  # the answer shows the name that the client sent
         return target
+
+    async def _see_through(self, request: OpenRequest) -> bytes:
+        """Hold a request's place from its arrival until its engine is done, and have it billed."""
+        arrival, record = request.arrival, request.record
+        self._requests[arrival.id] = request
+        if len(self._tenants_seen) < 2:
+            self._tenants_seen.add(arrival.tenant)
+        try:
+            self._control.open(arrival, record)
+            rest = await self._attempt_until_answered(request)
+            record.outcome = Outcome.COMPLETED
+            return rest
+        except ApiError as error:
+            record.outcome = Outcome(error.reason)
+            record.rejection = rejections.of_admitted(error, record, self.config)
+            raise
+        finally:
+            del self._requests[arrival.id]
+            self._control.close(request.close_record(self._now()))
+            request.body.release()
 
     async def _attempt_until_answered(self, request: OpenRequest) -> bytes:
         """Run an attempt at each `Dispatch`, until one succeeds or the request is given up."""
@@ -200,13 +226,16 @@ class FrontEnd:
             except EngineFailure as failure:
                 failures.append(failure)
                 self._report_failure(request, failure)
-                if not request.rewriter.can_continue or len(failures) > RETRIES:
+                self.suspects.check(request.body, admitted=True)
+                if not (request.rewriter.can_continue and may_retry(failures)):
                     raise failure.error from None
                 failed = AttemptFailed(request.arrival.id, failure.engine.id)
                 self._control.report(failed, request.record)
             else:
+                self.suspects.clear(request.body)
                 for earlier in failures:  # the request has just proved to be a sound one
-                    self._control.notify(EngineBlamed(earlier.engine.id))
+                    if earlier.fault is not Fault.DECLINED:
+                        self._control.notify(EngineBlamed(earlier.engine.id))
                 return rest
 
     async def _wait_for_decision(self, request: OpenRequest) -> Dispatch | Reject:
@@ -220,15 +249,12 @@ class FrontEnd:
 
     async def _attempt(self, request: OpenRequest, dispatch: Dispatch) -> bytes:
         """Run one `EngineCall`, in a task of its own so that it can be cancelled alone."""
-        control = self._control
-        prefill = control.engine(dispatch.prefill.endpoint) if dispatch.prefill else None
-        engine = control.engine(dispatch.answer.endpoint)
-        call = EngineCall(request, control, engine, prefill, dispatch.rank, self._now)
-        if dispatch.allowances:
-            call.headers |= rate_limit_headers(dispatch.allowances)
+        call = EngineCall(request, self._control, dispatch, self._now)
         if request.rewriter.started:
-            control.report(Resumed(request.arrival.id), request.record)
-        running = _RunningAttempt(dispatch.answer.attempt, asyncio.create_task(call.run()))
+            self._control.report(Resumed(request.arrival.id), request.record)
+        running = _RunningAttempt(dispatch.answer.attempt, call)
+        run = self._run_suspect if request.body in self.suspects else self._run
+        running.task = asyncio.create_task(run(request, running))
         self._running[request.arrival.id] = running
         try:
             return await running.task
@@ -245,30 +271,92 @@ class FrontEnd:
             raise call.lost_engine_failure() from None
         finally:
             del self._running[request.arrival.id]
-            if call.untaken_prefill:
-                params = msgspec.json.encode(call.untaken_prefill)
-                control.notify(PrefillAbandoned(engine.id, params))
+            if running.vetting:
+                running.vetting.cancel()
 
-    def _revoke(self, request: OpenRequest, revoke: Revoke) -> None:
+    async def _run(
+        self, request: OpenRequest, running: _RunningAttempt, trial: Trial | None = None
+    ) -> bytes:
+        """Run a call. If its engine crashes meanwhile, make its body a suspect, or refuse it."""
+        crashed = False
+        try:
+            return await running.call.run()
+        except EngineFailure as failure:
+            # When vLLM's core dies, its server answers each request with an error before it exits.
+            if failure.fault is Fault.ERROR and not await failure.engine.is_up():
+                failure.fault = Fault.CRASH
+            crashed = failure.fault is Fault.CRASH
+            raise
+        finally:
+            lost = running.revoked and not running.revoked.pause
+            began_at = running.call.began_at
+            if (crashed or lost) and began_at is not None:
+                self._accuse(request, self._now() - began_at, trial)
+
+    async def _run_suspect(self, request: OpenRequest, running: _RunningAttempt) -> bytes:
+        """Run a call as a trial, once no rival's trial is running on its engines."""
+        engines = running.call.engines
+        body = request.body
+        group = request.caller.tenant, request.rewriter.started
+        endpoints = frozenset(engine.id for engine in engines)
+        wanted = TrialWanted(request.arrival.id, endpoints, body.fingerprint(), group)
+        async with self.suspects.trial(wanted, body, request.rewriter) as trial:
+            for engine in engines:  # the trial before this one may have crashed it
+                if not await engine.is_up():
+                    raise failure_of(engine, "is down", Fault.UNSENT)
+            return await self._run(request, running, trial)
+
+    def _accuse(self, request: OpenRequest, seconds: float, trial: Trial | None) -> None:
+        request.crashes += 1
+        on_trial = trial and request.body in self.suspects and not trial.has_passed(self._now())
+        guilty = bool(on_trial) or request.crashes >= MAX_CRASHES
+        self.suspects.accuse(request.body, request.rewriter.output_tokens, seconds, guilty)
+
+    def _revoke(self, request: OpenRequest, revoke: Revoke, resumes: bool | None = None) -> None:
         """Abort a running attempt, or decline a pause after which it could not be continued.
 
-        It decides and cancels in one step, so that no token can go out in between.
+        It decides and cancels in one step, so that no token can go out in between. `resumes` is
+        whether the engines would continue it with the same settings, once that is known.
         """
         running = self._running.get(revoke.request)
         if not running or running.number != revoke.attempt or running.revoked:
             return
-        if revoke.pause and (self.stopping or not request.rewriter.can_continue):
+        rewriter = request.rewriter
+        if revoke.pause and (self.stopping or not rewriter.can_continue or resumes is False):
             self._control.report(PauseDeclined(revoke.request), request.record)
+        elif revoke.pause and rewriter.started and not resumes:
+            vet = self._vet_pause(request, revoke, running.call.engine)
+            running.vetting = asyncio.create_task(vet)
         else:
             running.revoked = revoke
             running.task.cancel()
 
+    async def _vet_pause(self, request: OpenRequest, revoke: Revoke, engine: EngineClient) -> None:
+        """Pause a stream if each engine that might continue it is known to do so faithfully.
+
+        The engines that Sluice launches for a model are alike, but its `endpoints` may differ.
+        """
+        peers = [
+            self._control.engine(backend.endpoint.id)
+            for backend in self._control.backends()
+            if backend.model == engine.backend.model and backend.external and not backend.draining
+        ]
+        own, *others = await asyncio.gather(*(each.traits() for each in (engine, *peers)))
+        known = [own, *(traits for traits in others if not traits.down)]
+        resumes = all(each.can_resume and overrides(request.body, each.penalties) for each in known)
+        self._revoke(request, revoke, resumes)
+
     def _report_failure(self, request: OpenRequest, failure: EngineFailure) -> None:
         """Count a failure against its engine's health."""
         endpoint = failure.engine.id
+        why = f"it {failure.what}"
+        if failure.fault is Fault.DECLINED:
+            self._control.notify(EngineDeclined(endpoint, why, failure.error.retry_after or 0))
+            return
         fingerprint = request.body.fingerprint()
+        unreachable = failure.fault in (Fault.CRASH, Fault.UNSENT)
         tenant = request.caller.tenant
-        self._control.notify(EngineFailed(endpoint, fingerprint, tenant, failure.unreachable))
+        self._control.notify(EngineFailed(endpoint, fingerprint, tenant, unreachable, why))
         # With no retry and no second tenant, nothing could ever show that the engine is at fault.
         # But then a wrong ejection hurts no other tenant, so it is blamed at once.
         if not request.rewriter.can_continue and self._has_only_one_tenant():

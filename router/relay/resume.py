@@ -37,9 +37,13 @@ class Transcript:
     """
 
     def __init__(self, body: Body) -> None:
-        self.output: list[int] = []
         self._is_chat = body.route is Route.CHAT
         self._client_sees_ids = body.wants_token_ids
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget all that is recorded, for a stream that starts again."""
+        self.output: list[int] = []
         self._prompt = _NULL  # left as JSON, since most streams are never continued
         self._envelope: Fields = {}
         self._settled = 0  # leading output tokens whose text is known to have gone out in full

@@ -25,11 +25,14 @@ from router.relay.stream import (
     error_in,
     fields_of,
     frame_event,
+    has_content,
+    is_answer,
     is_utf8,
     is_well_formed,
     payload_of,
     read_as,
     read_token_chunk,
+    usage_in,
 )
 from router.relay.token_count import TokenCount, Usage, estimate_output
 from router.request.body import CHUNKED_ROUTES, JSON_ERRORS, Body, Fields
@@ -37,13 +40,14 @@ from router.request.body import CHUNKED_ROUTES, JSON_ERRORS, Body, Fields
 DONE_EVENT = b"data: [DONE]\n\n"
 
 # vLLM sends these named events before its prefill, so they are no sign that it will answer.
-_PREAMBLE_TYPES = ("response.created", "response.in_progress", "ping")
-_CLOSING_TYPES = ("message_stop", "response.completed", "response.incomplete", "response.failed")
+_PREAMBLE_TYPES = ("response.created", "response.in_progress", "ping", "")
+_CLOSING_TYPES = ("message_stop", "response.completed", "response.incomplete")
 _TYPES_THAT_SHOW_ABORTS = ("message_delta", "response.completed")
 _SNAPSHOT_FIELDS = ("message", "response")  # each holds the answer so far, with its model and usage
 
 _ABORTED = ApiError.of(502, Outcome.ENGINE_ERROR.value, "The engine aborted the answer.").body
 _GARBLED = ApiError.of(502, Outcome.ENGINE_ERROR.value, "The engine's stream is garbled.").body
+_EMPTY = ApiError.of(502, Outcome.ENGINE_ERROR.value, "The engine's stream had no answer.").body
 _LF, _CR = b"\n\r"  # as numbers, which are quicker to search for
 
 _encode = msgspec.json.Encoder().encode
@@ -59,6 +63,8 @@ class Rewriter(TokenCount):
         super().__init__(body)
         self.transcript = Transcript(body) if resumable else None
         self.started = False  # whether any of the answer has been passed on
+        self.begun = False  # whether this attempt's engine has got as far as opening its answer
+        self._content_seen = False
         self.ended = False  # whether this attempt has nothing more to give
         self.closing = DONE_EVENT  # the stream's last event, which `feed` holds back
         self.error: bytes | None = None  # the body of the error that ended this attempt
@@ -79,7 +85,7 @@ class Rewriter(TokenCount):
         self._output_by_choice: dict[int, int] = {}
         self._finished_choices: dict[int, None] = {}  # a set, which is smaller as a dict
         self._splitter = EventSplitter()
-        self._preamble = b""  # named events that are held back until the answer starts
+        self._preamble = b""  # events that are held back until the answer starts
         self._splicer: Splicer | None = None  # set while this attempt continues an earlier one
 
     @property
@@ -89,6 +95,11 @@ class Rewriter(TokenCount):
         Some engines send no `[DONE]`, and a finish reason for every choice says the same.
         """
         return (self.ended and not self.error) or len(self._finished_choices) >= self._sequences
+
+    @property
+    def has_content(self) -> bool:
+        """Whether the engine has written anything, beyond the events that open every answer."""
+        return self._content_seen or (self.output_tokens > 0 and not self._output_estimated)
 
     @property
     def can_continue(self) -> bool:
@@ -103,9 +114,20 @@ class Rewriter(TokenCount):
         self._splitter = EventSplitter()
         self._preamble = b""
         self.error = None
-        self.ended = False
+        self.begun = self.ended = False
         self._fast_path_open = False
         self._count_redone()
+        if not self.started:
+            self._output_by_choice.clear()
+            self._hidden_total = None
+            if self.transcript:
+                self.transcript.clear()
+
+    def release_preamble(self) -> bytes:
+        """Start the answer, and return the events that were held back until now."""
+        self.started = True
+        events, self._preamble = self._preamble, b""
+        return events
 
     def interrupted(self) -> None:
         """Note that an attempt failed or was paused. A client that has had nothing owes nothing."""
@@ -113,19 +135,31 @@ class Rewriter(TokenCount):
             self.forgive()
 
     def rewrite_whole(self, answer: bytes) -> bytes | None:
-        """Rewrite an unstreamed answer. Return None if it was aborted or is not a JSON object."""
+        """Rewrite an unstreamed answer. Return None if it was aborted, or is no answer at all."""
         fields = fields_of(answer) if is_utf8(answer) else None
-        if fields is None:
+        if fields is None or not is_answer(fields):
             return None
         if self._generates and read_as(Ending, answer).aborted:
             return None
-        self._start()
-        if "usage" in fields and self._billed:
-            usage = read_as(WithUsage, _encode({"usage": fields["usage"]})).usage
-            self._take_totals(usage or Usage())
+        self._begin()
+        self.started = self._content_seen = True
+        if self._billed:
+            self._take_totals(usage_in(fields))
         if self._output_estimated:
             self.output_tokens = estimate_output(answer)
         return self._with_clients_model(fields)
+
+    def rewrite_metadata(self, answer: bytes, metadata: str) -> str | None:
+        """Count an answer that is not JSON, and rewrite the header that vLLM describes one in."""
+        self._begin()
+        self.started = self._content_seen = True
+        if self._output_estimated:
+            self.output_tokens = estimate_output(answer)
+        fields = fields_of(metadata.encode())
+        if fields is None:
+            return None
+        self._take_totals(usage_in(fields))
+        return self._with_clients_model(fields).decode()
 
     def feed(self, data: bytes) -> bytes:
         """Take the next bytes of a stream, and return the events to send to the client.
@@ -181,7 +215,10 @@ class Rewriter(TokenCount):
             event = self.transcript.take_prompt_ids(event)
         rewritten = self._rewrite_valid(event) if is_well_formed(event) else self._fail(_GARBLED)
         self._fast_path_open = (
-            self._fast_path_possible and self.started and not (self.ended or self.estimated)
+            self._fast_path_possible
+            and self.started
+            and self.begun
+            and not (self.ended or self.estimated)
         )
         return rewritten
 
@@ -190,9 +227,7 @@ class Rewriter(TokenCount):
         if not payload:  # a comment, such as a keep-alive
             return event + b"\n\n" if self.started else b""
         if payload == b"[DONE]" and self._chunked:  # the other APIs end with an event of their own
-            self._start()
-            self.ended = True
-            return b""
+            return self._end(DONE_EVENT)
         if self._splicer:
             payload = self._splicer.splice(payload)
         fields = fields_of(payload)
@@ -212,11 +247,16 @@ class Rewriter(TokenCount):
             chunk.choices = read_as(Ending, payload).choices
         if any_aborted(chunk.choices):
             return self._fail(_ABORTED)
-        self._start()
         if chunk.usage and not chunk.choices:
+            if not self.begun:
+                return b""
             self._take_totals(chunk.usage)
             self._hidden_total = None
-            return frame_event(self._with_clients_model(fields)) if self._wants_total_usage else b""
+            total = frame_event(self._with_clients_model(fields))
+            return self._pass_on(total if self._wants_total_usage else b"")
+        self._content_seen = self._content_seen or has_content(fields)
+        if chunk.choices or self._content_seen:
+            self._begin()
         if self.transcript:
             self.transcript.record_chunk(fields, chunk.usage)
         for choice in chunk.choices or ():
@@ -224,7 +264,7 @@ class Rewriter(TokenCount):
         if chunk.usage and not self._wants_running_usage:
             self._hidden_total = dict(fields) if self._wants_total_usage else None
             del fields["usage"]
-        return frame_event(self._with_clients_model(fields))
+        return self._pass_on(frame_event(self._with_clients_model(fields)))
 
     def _count_choice(self, choice: Choice, usage: Usage) -> None:
         """Count a choice's new tokens, and note whether it has finished.
@@ -249,10 +289,14 @@ class Rewriter(TokenCount):
         event_type = read_as(NamedEvent, payload).type
         if event_type == "error":
             return self._fail(payload)
+        if event_type == "response.failed":
+            return self._fail(_ABORTED)
         if event_type in _TYPES_THAT_SHOW_ABORTS and read_as(Ending, payload).aborted:
             return self._fail(_ABORTED)
         if event_type not in _PREAMBLE_TYPES:
-            self._start()
+            self._begin()
+        if event_type.endswith("delta"):
+            self._content_seen = True
         if usage := read_as(WithUsage, payload).usage:
             self._take_totals(usage)
         elif event_type.endswith("delta"):
@@ -260,15 +304,9 @@ class Rewriter(TokenCount):
             self._output_estimated = True
         else:
             event = self._rewrite_snapshot(event, payload)
-        self._preamble += event + b"\n\n"
-        if not self.started:
-            return b""
-        events, self._preamble = self._preamble, b""
-        if event_type not in _CLOSING_TYPES:
-            return events
-        self.closing = events
-        self.ended = True
-        return b""
+        if event_type in _CLOSING_TYPES:
+            return self._end(event + b"\n\n")
+        return self._pass_on(event + b"\n\n")
 
     def _rewrite_snapshot(self, event: bytes, payload: bytes) -> bytes:
         """If a named event holds the answer so far, take its usage and restore its model's name."""
@@ -276,16 +314,33 @@ class Rewriter(TokenCount):
         for name in _SNAPSHOT_FIELDS:
             if name in fields and (snapshot := fields_of(fields[name])):
                 self._take_totals(read_as(WithUsage, fields[name]).usage or Usage())
+                if name == "response" and self.begun and is_answer(snapshot):
+                    self._content_seen = True
                 fields[name] = Raw(self._with_clients_model(snapshot))
                 others = [line for line in event.split(b"\n") if not line.startswith(b"data:")]
                 return b"\n".join([*others, frame_event(_encode(fields))[:-2]])
         return event
 
-    def _start(self) -> None:
-        """Mark the answer as started. From now on, its prompt is billed."""
-        if not self.started:
-            self.started = True
+    def _begin(self) -> None:
+        """Note that the engine has opened its answer. From now on, the prompt is billed."""
+        if not (self.begun or self.started):
             self.bill_estimate(0)
+        self.begun = True
+
+    def _pass_on(self, events: bytes) -> bytes:
+        """Return the events for the client. None go out until the answer has some content."""
+        if self.started:
+            return events
+        self._preamble += events
+        return self.release_preamble() if self.begun and self.has_content else b""
+
+    def _end(self, closing: bytes) -> bytes:
+        """End the attempt at its stream's closing event, and fail it if nothing came before."""
+        if not (self.begun and self.has_content):
+            return self._fail(_EMPTY)
+        self.closing = closing
+        self.ended = True
+        return self.release_preamble()
 
     def _fail(self, payload: bytes, error: object = None) -> bytes:
         """End the attempt with the error in `payload`, and return no events for the client."""

@@ -11,6 +11,16 @@ from router.request.body import JSON_ERRORS, Count, Fields, read_fields
 
 _ABSENT = Raw(b"null")
 _EVENT_FIELDS = (b"data", b"event", b"id", b"retry", b"")  # a comment is a line with no name
+# An unstreamed answer has one of these, on whatever route. Only `_MAY_BE_EMPTY` may hold nothing.
+_MAY_BE_EMPTY = frozenset(
+    {"output", "content", "text", "results", "prompt", "tokens", "input_tokens"}
+)
+_ANSWER_FIELDS = _MAY_BE_EMPTY | {"choices", "data", "embeddings", "answers"}
+_EMPTY_VALUES = (b"null", b'""', b"[]", b"{}")
+_OPENING_FIELDS = frozenset(
+    {"index", "role", "delta", "prompt_token_ids", "content_filter_results"}
+)
+_read_choices = msgspec.json.Decoder(list[Fields]).decode
 
 Payload = TypeVar("Payload", bound=Struct)
 
@@ -94,6 +104,38 @@ def error_in(fields: Fields) -> object:
         return True
 
 
+def is_answer(fields: Fields) -> bool:
+    """Return whether a JSON object holds what a model or its tokenizer gives, and no error."""
+    return not error_in(fields) and any(
+        fields[name] != _ABSENT if name in _MAY_BE_EMPTY else not _is_empty(fields[name])
+        for name in _ANSWER_FIELDS & fields.keys()
+    )
+
+
+def usage_in(answer: Fields) -> Usage:
+    """Return an unstreamed answer's usage, which Cohere's API gives as `meta.billed_units`."""
+    usage = answer.get("usage") or (fields_of(answer.get("meta", _ABSENT)) or {}).get(
+        "billed_units"
+    )
+    return read_as(WithUsage, msgspec.json.encode({"usage": usage})).usage or Usage()
+
+
+def has_content(chunk: Fields) -> bool:
+    """Return whether a chunk has more of an answer in it than the role that opens a chat."""
+    try:
+        for choice in _read_choices(chunk.get("choices", b"[]")):
+            said = choice | (fields_of(choice.pop("delta", _ABSENT)) or {})
+            if any(not _is_empty(said[name]) for name in said.keys() - _OPENING_FIELDS):
+                return True
+    except JSON_ERRORS:
+        pass
+    return False
+
+
+def _is_empty(value: Raw) -> bool:
+    return len(value) < 16 and b"".join(bytes(value).split()) in _EMPTY_VALUES
+
+
 class Choice(Struct):
     """One of the sequences in a chat or a completion."""
 
@@ -134,7 +176,9 @@ class Ending(Struct):
     def aborted(self) -> bool:
         if self.type in ("message", "message_delta"):  # Anthropic's API has no reason for an abort
             return (self.delta or self).stop_reason is None
-        return (self.response or self).status == "cancelled" or any_aborted(self.choices)
+        return (self.response or self).status in ("cancelled", "failed") or any_aborted(
+            self.choices
+        )
 
 
 def any_aborted(choices: list[Choice] | None) -> bool:
@@ -142,7 +186,7 @@ def any_aborted(choices: list[Choice] | None) -> bool:
 
     A vLLM that is told to stop ends each answer where it stands, with a 200 and a `[DONE]`.
     """
-    return any(choice.finish_reason == "abort" for choice in choices or ())
+    return any(choice.finish_reason in ("abort", "error") for choice in choices or ())
 
 
 _DECODERS = {

@@ -1,10 +1,12 @@
 """Counts the tokens that a request is billed for, from the usage that any of the APIs reports."""
 
+from typing import Annotated
+
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from router.request.body import TOKENIZER_ROUTES, Body, Count
-from router.request.prompt import estimate_tokens
+from router.request.prompt import AUDIO_TOKENS_PER_SECOND, estimate_tokens
 
 # The fields in which the APIs put what the model wrote.
 _OUTPUT_FIELDS = frozenset(
@@ -33,12 +35,14 @@ class Usage(Struct):
     input_tokens_details: _InputDetails | None = None
     cache_read_input_tokens: Count | None = None
     cache_creation_input_tokens: Count | None = None
+    seconds: Annotated[float, Meta(ge=0, lt=2**24)] | None = None  # of a transcription's sound
 
     @property
     def total_input(self) -> int:
         """The input tokens, including the cached ones, or 0 if they are not given."""
         cache = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
-        return self.prompt_tokens or (self.input_tokens or 0) + cache
+        sound = round((self.seconds or 0) * AUDIO_TOKENS_PER_SECOND)
+        return self.prompt_tokens or (self.input_tokens or 0) + cache or sound
 
     @property
     def cached_input(self) -> int | None:

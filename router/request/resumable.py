@@ -5,6 +5,7 @@ far. A stream is resumable only if all its fields are known to survive that chan
 vLLM adds later errs on the safe side.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -47,6 +48,9 @@ _OFF_VALUES: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
 }
 _MAX_OFF_VALUE_BYTES = 32
+_NULL = Raw(b"null")
+# A continuation keeps these too, though they are off, since a model's defaults may switch them on.
+_PENALTIES = frozenset({"frequency_penalty", "presence_penalty"})
 
 
 def is_resumable(body: Body) -> bool:
@@ -61,6 +65,11 @@ def is_resumable(body: Body) -> bool:
     return all(_is_off(name, body.fields[name]) for name in others)
 
 
+def overrides(body: Body, names: Iterable[str]) -> bool:
+    """Return whether a request gives its own value for each of these defaults of a model."""
+    return all(body.fields.get(name, _NULL) != _NULL for name in names)
+
+
 def output_limit(body: Body) -> int | None:
     """Return the most tokens that a sequence may write, or None if it may fill the context."""
     default = DEFAULT_COMPLETION_TOKENS if body.route is Route.COMPLETIONS else None
@@ -72,11 +81,11 @@ def continuation(body: Body, prompt: list[int], output: list[int], limit: int) -
 
     It is a completion even for a chat, since only that route takes token ids.
     """
-    copied = body.fields.keys() & _COPIED_FIELDS
+    copied = body.fields.keys() & (_COPIED_FIELDS | _PENALTIES)
     fields: dict[str, object] = {name: body.fields[name] for name in copied}
     fields |= {"prompt": prompt + output, "max_tokens": limit - len(output)}
     if body.min_tokens > len(output):
-        fields["min_tokens"] = body.min_tokens - len(output)
+        fields["min_tokens"] = min(body.min_tokens, limit) - len(output)
     return Body(Route.COMPLETIONS, msgspec.json.encode(fields), NO_BOUNDS)
 
 

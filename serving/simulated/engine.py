@@ -23,7 +23,7 @@ from router.engine_protocol import EngineReport
 from serving.arbiter import Arbiter
 from serving.simulated import protocol
 from serving.simulated.options import KvTransferConfig
-from serving.simulated.protocol import KvTransferParams, NotFound, VllmError
+from serving.simulated.protocol import KvTransferParams, NotFound, TransferFailed
 from serving.simulated.scheduler import FRONT_END_MS, Scheduler, SchedulerLimits, Sequence
 
 # Timers fire late, so the following steps make up for it; but a long stall must not end in a burst.
@@ -170,4 +170,4 @@ async def take_prefill(params: KvTransferParams) -> int:
             reply.raise_for_status()
             return int(await reply.text())
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        raise VllmError("These params match no held prefill.", "kv_transfer_params") from error
+        raise TransferFailed("Internal server error") from error

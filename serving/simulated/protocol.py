@@ -52,6 +52,13 @@ class VllmError(Exception):
         return web.json_response({"error": error}, status=self.status)
 
 
+class TransferFailed(VllmError):
+    """A prefill whose KV cache could not be fetched. Like vLLM's error, it names no cause."""
+
+    status = 500
+    type = "InternalServerError"
+
+
 class MalformedBody(VllmError):
     """A body that is not JSON of the route's shape."""
 

@@ -240,6 +240,7 @@ class ResponseReply(_NamedEventReply):
     """The reply of `/v1/responses`."""
 
     id_prefix = "resp"
+    output_limit = 0  # as vLLM repeats it: the client's, or else all the rest of the context
     _TEXT_POSITION: Json = {"item_id": "msg_0", "output_index": 0, "content_index": 0}
 
     def whole(self) -> Json:
@@ -276,6 +277,7 @@ class ResponseReply(_NamedEventReply):
             "model": self._model,
             "status": status,
             "output": output,
+            "max_output_tokens": self.output_limit,
         }
 
     def _item(self, content: list[Json]) -> Json:

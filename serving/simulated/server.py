@@ -292,6 +292,9 @@ class InferenceRoutes:
         self._check(body)
         choices = self._choices(body, _rank(request), prefill_checksum)
         reply = reply_type(_request_id(request), model, body, choices)
+        if isinstance(reply, ResponseReply):
+            room = self._context_length - choices[0].sequence.prompt_tokens
+            reply.output_limit = min(body.output_limit() or room, room)
         if isinstance(body, protocol.Responses) and body.store:
             self._store(body, reply)
         if body.stream:

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import pickle
 
 import pytest
@@ -67,8 +68,8 @@ async def test_a_broken_stream_raises_after_the_chunks_that_came(rig, ending):
 
 
 async def test_an_engine_that_cannot_stream_gives_one_chunk(rig):
-    await rig.start(await rig.scripted(reply(200, b'{"model": "served"}')))
-    assert await collect(rig.handle.stream_completions(TEXT)) == [{"model": "chat"}]
+    await rig.start(await rig.scripted(reply(200, json.dumps(WHOLE))))
+    assert await collect(rig.handle.stream_completions(TEXT)) == [WHOLE | {"model": "chat"}]
 
 
 async def test_an_abandoned_stream_frees_its_place_at_its_own_end(rig):

@@ -56,7 +56,8 @@ async def test_a_request_is_completed_before_its_client_sees_done(rig, then):
     await rig.start(await rig.scripted(stream(chunk(finish="stop") + DONE, then)))
     async with rig.open_stream() as response:
         await response.content.readuntil(DONE)
-        assert not rig.open_requests
+        assert not rig.front.open_records
+    await rig.in_step()
     assert await rig.metric("requests_total", outcome="completed") == 1
 
 

@@ -6,7 +6,7 @@ import pytest
 from router.engine_protocol import RANK_HEADER, Rank, Standing
 from router.flow.core import FlowCore
 from router.flow.events import Dispatch
-from router.request.body import TOKENIZER_ROUTES, Route
+from router.request.body import AUDIO_ROUTES, TOKENIZER_ROUTES, Route
 from tests.router.rig import HELLO, backend
 from tests.router.scripted import reply
 
@@ -22,6 +22,9 @@ BODY = {
     "text_1": "Hello",
     "text_2": "Hello",
     "tokens": [1],
+    "texts": ["Hello"],
+    "items": ["Hello"],
+    "questions": {"a": {}},
     "max_tokens": 1,
 }
 
@@ -49,7 +52,7 @@ def rank_of(seen):
 async def test_every_route_that_runs_the_model_carries_the_rank(rig):
     engine = await rig.scripted()
     await rig.start(engine)
-    routes = set(Route) - TOKENIZER_ROUTES
+    routes = set(Route) - TOKENIZER_ROUTES - AUDIO_ROUTES
     for route in routes:
         assert (await rig.request("POST", route.value, json=BODY)).status == 200, route
     assert [rank_of(seen) for seen in engine.requests] == [RANK] * len(routes)

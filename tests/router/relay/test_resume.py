@@ -21,7 +21,19 @@ from tests.router.pausing import (
     tokens,
 )
 from tests.router.rig import ADMIN, HELLO, Reply, backend, model, until
-from tests.router.scripted import DONE, after, answer, drop, event, hang, reply, stream, usage
+from tests.router.scripted import (
+    CONTEXT,
+    DONE,
+    after,
+    answer,
+    drop,
+    event,
+    hang,
+    reply,
+    stream,
+    usage,
+    vllm_defaults,
+)
 
 PROMPTS = {Route.CHAT: {"messages": HELLO}, Route.COMPLETIONS: {"prompt": "Hello"}}
 
@@ -211,7 +223,7 @@ async def test_a_pause_does_not_wait_for_a_slow_reader_and_loses_nothing(rig):
     await engine_that_is_paused(rig)
     body = Body(Route.COMPLETIONS, b'{"model": "chat", "prompt": "Hello", "stream": true}')
     reader, caller = SlowReader(), Caller("id", objective="batch")
-    served = asyncio.create_task(rig.router.front.serve(body, caller, reader))
+    served = asyncio.create_task(rig.front.serve(body, caller, reader))
     await until(lambda: reader.waiting)
     assert (await rig.complete(headers=URGENT)).status == 200
     reader.reads.set()
@@ -244,7 +256,8 @@ async def test_the_pause_limit_is_an_error_event(rig):
 
 async def dying_replica(rig, ending, successor):
     die = asyncio.Event()
-    dying = await rig.scripted(stream(START, die, ending))
+    dying = await rig.scripted(reply(500))
+    dying.next.append(stream(START, die, ending))
     await rig.start(dying, chat=one_place())
     response = await batch_stream(rig)
     await rig.publish(dying, successor)
@@ -303,3 +316,68 @@ async def test_a_missed_target_is_shed_with_a_retry_after(rig):
     got = await rig.complete(headers={"x-sluice-objective": "hasty"})
     assert (got.status, got.error["code"]) == (429, "rejected-deadline")
     assert int(got.headers["retry-after"]) >= 1
+
+
+async def chat_on(rig, traits, peer=None, **fields):
+    """Ask for room while a batch chat runs. Return the continuation's body, or None if none."""
+    finish, engine = asyncio.Event(), await rig.scripted()
+    engine.traits = traits
+    start = {"index": 0, "delta": {"content": "a"}, "token_ids": [10]}
+    first = event({"choices": [start], "prompt_token_ids": PROMPT_IDS, "usage": usage(3, 1)})
+    engine.next.extend([stream(first, finish, DONE), answer, rest])
+    await rig.start(backend(engine, external=True), chat=one_place())
+    body = {"model": "chat", "messages": HELLO, "stream": True} | fields
+    response = await rig.http.post(Route.CHAT, json=body, headers=BATCH)
+    if peer:
+        peer.health = reply(503)  # so that it takes no request
+        await rig.publish(backend(engine, external=True), backend(peer, external=True))
+    urgent = await rig.begin(headers=URGENT)
+    await until(lambda: urgent.done() or b"PauseDeclined" in rig.gateways[0].cable.to_router)
+    finish.set()
+    assert ((await events_of(response))[-1], (await urgent).status) == ("DONE", 200)
+    return engine.requests[2].body if len(engine.requests) > 2 else None
+
+
+@pytest.mark.parametrize(
+    ("defaults", "fields", "left"),
+    [
+        ({}, {}, CONTEXT - 4),
+        ({"max_new_tokens": 50}, {}, 49),
+        ({"max_new_tokens": 50}, {"max_tokens": 90}, 89),
+        ({"max_new_tokens": 50, "ceiling": True}, {"max_tokens": 90}, 49),
+    ],
+)
+async def test_a_models_own_limit_covers_the_whole_answer(rig, defaults, fields, left):
+    assert (await chat_on(rig, vllm_defaults(**defaults), **fields))["max_tokens"] == left
+
+
+@pytest.mark.parametrize(
+    "defaults",
+    [
+        {"presence_penalty": 1.5},
+        {"frequency_penalty": 0.1},
+        {"lacks": ["/detokenize"]},
+        {"lacks": ["/v1/responses"]},
+    ],
+    ids=str,
+)
+async def test_a_stream_that_might_not_resume_as_it_was_is_not_paused(rig, defaults):
+    assert await chat_on(rig, vllm_defaults(**defaults)) is None
+
+
+async def test_a_stream_is_not_paused_if_another_endpoint_could_not_resume_it(rig):
+    peer = await rig.scripted()
+    peer.traits = vllm_defaults(lacks=["/detokenize"])
+    assert await chat_on(rig, vllm_defaults(), peer) is None
+
+
+async def test_a_penalty_that_the_request_switched_off_stays_off(rig):
+    continued = await chat_on(rig, vllm_defaults(presence_penalty=1.5), presence_penalty=0)
+    assert continued["presence_penalty"] == 0
+
+
+async def test_a_failed_stream_is_not_continued_under_other_penalties(rig):
+    successor = await rig.scripted(rest)
+    successor.traits = vllm_defaults(presence_penalty=1.5)
+    *_, last = await dying_replica(rig, drop, successor)
+    assert "sample the rest" in last["error"]["message"]

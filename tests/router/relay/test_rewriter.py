@@ -62,6 +62,7 @@ def test_nothing_follows_done():
 @pytest.mark.parametrize("tokens", [-5, 10**400, "many"], ids=["negative", "huge", "text"])
 def test_absurd_usage_is_not_counted_and_the_name_is_still_restored(tokens):
     subject, fields = rewriter(), {"model": "served", "usage": usage(tokens, tokens)}
+    fields["choices"] = [{"finish_reason": "stop"}]
     assert parsed(subject.feed(event(fields)))[0]["model"] == "chat"
     assert json.loads(subject.rewrite_whole(json.dumps(fields).encode()))["model"] == "chat"
     assert (subject.input_tokens, subject.output_tokens) == (2, 0)
@@ -91,6 +92,7 @@ def test_odd_usage_hides_neither_an_abort_nor_the_end():
     subject.feed(chunk(finish="abort", usage="odd") + DONE)
     assert b"aborted" in subject.error
     subject = Rewriter(Body(Route.RESPONSES, b'{"model":"m","input":"a"}'))
+    subject.feed(event({"type": "response.output_text.delta", "delta": "a"}))
     assert not subject.feed(event({"type": "response.incomplete", "usage": "odd"}))
     assert subject.complete
 

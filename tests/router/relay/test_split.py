@@ -1,12 +1,13 @@
 """Requests whose prefill runs on one engine, and whose decode on another."""
 
 import asyncio
+import json
 
 import pytest
 
 from router.engines.client import COMPUTE_HERE
 from tests.router.rig import HELLO, backend, until
-from tests.router.scripted import after, drop, hang, reply, stream
+from tests.router.scripted import after, answer, drop, hang, reply, stream
 
 PROMPT = "four" * 100
 
@@ -126,3 +127,41 @@ async def test_a_decode_that_answers_is_sent_nothing_more(rig, prefiller):
     for streamed in (True, False, True):
         await rig.complete(stream=streamed)
     assert (len(decoder.requests), decoder.probes) == (3, [])
+
+
+def linked(broken):
+    """Return the script of a decode engine that cannot fetch from these prefill engines."""
+
+    async def script(request):
+        params = (await request.json())["kv_transfer_params"]
+        return await (reply(500) if params.get("from") in broken else answer)(request)
+
+    return script
+
+
+async def two_of_each(rig, *broken):
+    prefillers = [
+        await rig.scripted(reply(200, json.dumps({"kv_transfer_params": {"from": name}})))
+        for name in "ab"
+    ]
+    decoders = [await rig.scripted(linked(each)) for each in broken]
+    prefilling = [backend(each, stage="prefill") for each in prefillers]
+    await rig.start(*prefilling, *(backend(each, stage="decode") for each in decoders))
+    return [*prefillers, *decoders]
+
+
+async def ejections(rig, engines):
+    for _ in range(15):
+        answers = await asyncio.gather(*(rig.complete(str(n), stream=n % 2 > 0) for n in range(4)))
+        assert {each.status for each in answers} == {200}
+    return [rig.health(engine).ejected_for for engine in engines]
+
+
+async def test_a_prefill_with_a_broken_link_is_ejected_and_fails_no_request(rig):
+    engines = await two_of_each(rig, {"a"}, {"a"})
+    assert await ejections(rig, engines) == ["its KV transfers fail", None, None, None]
+
+
+async def test_a_decode_with_a_broken_link_is_ejected_and_fails_no_request(rig):
+    engines = await two_of_each(rig, set(), {"a", "b"})
+    assert (await ejections(rig, engines))[2:] == [None, "its KV transfers fail"]

@@ -10,7 +10,7 @@ from router.request.body import Route
 from router.usage import database
 from tests.router.pausing import BATCH, URGENT, interrupted, one_place
 from tests.router.rig import HELLO, until
-from tests.router.scripted import DONE, answer, chunk, drop, hang, reply, stream, usage
+from tests.router.scripted import DONE, WHOLE, answer, chunk, drop, hang, reply, stream, usage
 
 PROMPT = "four" * 10
 
@@ -94,7 +94,7 @@ async def test_a_cancelled_unstreamed_request_is_charged_by_the_engines_pace(
     rig, bills, limit, each
 ):
     engine = await rig.scripted(hang)
-    engine.next.append(reply(200, json.dumps({"usage": usage(1, 10**9)})))
+    engine.next.append(reply(200, json.dumps(WHOLE | {"usage": usage(1, 10**9)})))
     await rig.start(engine)
     await rig.complete()
     request = await rig.begin(PROMPT, max_tokens=limit, n=2)

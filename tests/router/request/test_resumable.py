@@ -88,9 +88,9 @@ SPOILERS = {
     "no ids": token(token_ids=None),
     "too few ids": token(usage=usage(2, 2)),
     "no usage": token(usage=None),
-    "no choice": event({"choices": []}),
+    "no choice": token() + event({"choices": []}),
     "finished": token(finish_reason="stop"),
-    "done": DONE,
+    "done": token() + DONE,
 }
 
 

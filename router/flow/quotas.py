@@ -20,6 +20,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from router.flow.config import Limits, TenantLimits, TokenWeights
 from router.flow.events import (
     Allowance,
@@ -107,7 +109,11 @@ class Accounts:
         output = min(max(each * arrival.sequences, 0), MAX_OUTPUT_TOKENS)
         expected = round(token_weights.cost(input_tokens, output))
         asked = expected if known else round(token_weights.cost(input_tokens, 0))
-        return QuotaCharge(accounts, token_weights, arrival, input_tokens, asked, expected)
+        first = (
+            0 if arrival.max_output_tokens == 0 else min(arrival.sequences or 1, MAX_OUTPUT_TOKENS)
+        )
+        least = round(token_weights.cost(input_tokens, first))
+        return QuotaCharge(accounts, token_weights, arrival, input_tokens, asked, expected, least)
 
     def seed(
         self,
@@ -190,8 +196,7 @@ class Account:
         return f"Tenant {self.tenant!r}{whose} has a {name} limit of {limit:.0f}."
 
 
-@dataclass(frozen=True, slots=True)
-class Grant:
+class Grant(Struct, frozen=True, gc=False):
     """The part of its budgets that one request may use, and no other."""
 
     tokens: float  # weighted
@@ -210,6 +215,7 @@ class QuotaCharge:
     # guess at the answer's length, for which nobody should be rejected.
     asked: float
     expected: float
+    least: float  # what a budget judges it by: its prompt, and a first token for each choice
     # When `admit` accepted it. If that never happened, the rate limits refund nothing.
     admitted_at: float = -math.inf
     requests: list[Quota] = field(default_factory=list)  # the quotas that it took a request from
@@ -261,23 +267,27 @@ class QuotaCharge:
         leaves some for others: it takes half of what is free, a third if one other holds a grant,
         and so on, but never less than is ample.
         """
-        prompt = self.token_weights.cost(self.input_tokens, 0)
-        free = min([budget.free(now) for budget in self.budgets], default=math.inf)
+        free = left = math.inf
+        others = 0
+        for budget in self.budgets:
+            remaining = budget.left(now)
+            left = min(left, remaining)
+            free = min(free, remaining - budget.granted)
+            others = max(others, budget.grants)
         if self.arrival.max_output_tokens is not None and self.asked <= free:
             return Grant(self.asked, None)
-        if free < self._least_cost:
+        if free < self.least:
             return None
-        sequences = self._sequences
-        step = self.token_weights.cost(0, sequences)  # of one more token for each choice
+        sequences = min(self.arrival.sequences or 1, MAX_OUTPUT_TOKENS)
+        prompt = self.token_weights.input * self.input_tokens
+        step = self.token_weights.output * sequences  # of one more token for each choice
         if not step or free == math.inf:
             return Grant(prompt, None)
         room = (free - prompt) / step
-        left = (min(budget.left(now) for budget in self.budgets) - prompt) / step
         ample = max(AMPLE_OUTPUT, AMPLE_TIMES_USUAL * self.accounts[-1].usual_output)
-        if room < min(ample, left / 2):
+        if room < min(ample, (left - prompt) / step / 2):
             return None
         if self.arrival.max_output_tokens is None:
-            others = max(budget.grants for budget in self.budgets)
             room = min(room, max(room / (others + 2), ample))
         each = max(int(min(room + ROUNDING, MAX_OUTPUT_TOKENS)), 1)
         return Grant(round(prompt + each * step), each * sequences)
@@ -297,16 +307,6 @@ class QuotaCharge:
             cost = self.token_weights.cost(self.input_tokens, max_output_tokens)
             self.hold(Grant(round(cost), max_output_tokens))
 
-    @property
-    def _sequences(self) -> int:
-        return min(max(self.arrival.sequences, 1), MAX_OUTPUT_TOKENS)
-
-    @property
-    def _least_cost(self) -> float:
-        """The weighted tokens of its prompt and, if it writes any, of a token for each choice."""
-        output = 0 if self.arrival.max_output_tokens == 0 else self._sequences
-        return round(self.token_weights.cost(self.input_tokens, output))
-
     def take(self, now: float, rates_paid: bool = False) -> None:
         """Take the request's share of each quota that it has not yet taken from, full or not.
 
@@ -320,12 +320,12 @@ class QuotaCharge:
                         quota.take(1, now)
                 elif quota not in self.tokens:
                     share = self.tokens[quota] = quota.share_of(self.expected)
-                    if not (rates_paid and name == TOKEN_RATE):
-                        quota.take(share, now)
                     if isinstance(quota, Budget):
                         self.budgets.append(quota)
                         if self.grant:
                             quota.hold(self.grant.tokens, +1)
+                    elif not rates_paid:
+                        quota.take(share, now)
 
     def move_to(self, accounts: tuple[Account, ...]) -> None:
         """Put the request under new accounts. A budget that has gone no longer holds it back."""
@@ -373,7 +373,7 @@ class QuotaCharge:
         for account in self.accounts:
             for name, quota in account.quotas.items():
                 if isinstance(quota, Budget):
-                    if not quota.has_left(self._least_cost, now):
+                    if not quota.has_left(self.least, now):
                         return self.spent_budget(now)
                 elif (
                     wait := quota.wait_for(1 if name == REQUEST_RATE else self.asked, now)
@@ -388,7 +388,7 @@ class QuotaCharge:
             (quota.renews_in(now), account, name, quota)
             for account in self.accounts
             for name, quota in account.quotas.items()
-            if isinstance(quota, Budget) and not quota.has_left(self._least_cost, now)
+            if isinstance(quota, Budget) and not quota.has_left(self.least, now)
         ]
         if not spent:
             return None
@@ -416,7 +416,7 @@ class QuotaCharge:
         detail = account.describe_limit(name, quota.limit)
         if isinstance(quota, Budget):
             used = f"{quota.spent(now):.0f} are used"
-            detail += f" {used}, and the prompt and a first token come to {self._least_cost:.0f}."
+            detail += f" {used}, and the prompt and a first token come to {self.least:.0f}."
         elif name == TOKEN_RATE:
             used = f"{quota.used(now):.0f} are used or set aside"
             detail += f" {used}, and the prompt and max_tokens come to {self.asked:.0f}."
@@ -495,7 +495,7 @@ class Budget:
         self._calendar = calendar
         self._spent = 0.0  # by requests that have ended
         self._open = 0.0  # by requests that have not
-        self._granted = 0.0  # to those, including what they have used
+        self.granted = 0.0  # to those, including what they have used
         self.grants = 0
         self._renews_at = -math.inf
 
@@ -521,16 +521,12 @@ class Budget:
         return self.limit - self.spent(now)
 
     def has_left(self, amount: float, now: float) -> bool:
-        return (amount or 1) <= self.left(now)
-
-    def free(self, now: float) -> float:
-        """Return what is left that no open request holds."""
-        return self.left(now) - self._granted
+        return self.spent(now) + (amount or 1) <= self.limit
 
     def hold(self, tokens: float, change: int) -> None:
         """Count one grant of these tokens more, or one fewer."""
         self.grants += change
-        self._granted = self._granted + change * tokens if self.grants else 0.0
+        self.granted = self.granted + change * tokens if self.grants else 0.0
 
     def renews_in(self, now: float) -> float:
         self.spent(now)

@@ -14,7 +14,7 @@ from router.flow.config import TenantLimits, TokenWeights
 from router.flow.events import Allowance, Allowances
 from serving.cli.terminal import render_status
 from tests.router.rig import ADMIN, HELLO, config, model, until
-from tests.router.scripted import after, chunk, hang, reply, stream
+from tests.router.scripted import after, chunk, hang, reply, stream, usage
 
 BODY = {"model": "chat", "prompt": "Hello", "max_tokens": 2}
 OBJECTIVES = [{"name": "batch", "ttl": "none"}, {"name": "brief", "ttl": "50ms"}]
@@ -168,3 +168,40 @@ async def test_a_new_budget_counts_what_was_spent_before_it(rig, tmp_path):
     await rig.at_rest()
     await change(rig, engine, limited(tokensPerDay=100))
     assert (await uses(rig))["tokensPerDay"]["used"] == 5
+
+
+@pytest.mark.parametrize("asked", [{}, {"max_tokens": 1000}, {"stream": True}])
+async def test_answers_end_where_the_budget_does(rig, asked):
+    await rig.start(engine := await rig.simulated())
+    await change(rig, engine, limited(weights={"input": 0}, tokensPerDay=40))
+    await rig.router.gateways.until_applied()
+    body = {"model": "chat", "messages": HELLO, "ignore_eos": True} | asked
+    replies = await asyncio.gather(
+        *(rig.request("POST", "/v1/chat/completions", json=body) for _ in range(3))
+    )
+    answered, *refused = sorted(replies, key=lambda each: each.status)
+    assert b'"length"' in answered.data
+    assert [each.error["code"] for each in refused] == ["rejected-budget-spent"] * 2
+    assert (await uses(rig))["tokensPerDay"]["used"] == 40
+
+
+async def test_a_client_is_told_not_to_retry_into_a_long_debt(rig):
+    engine = await start(rig, tokensPerMinute=100)
+    engine.next.append(stream(chunk("a", "stop", usage=usage(3, 1000))))
+    await rig.complete(stream=True)
+    await rig.at_rest()
+    refused = await rig.complete()
+    assert int(refused.headers["retry-after"]) > 120
+    assert refused.headers["x-should-retry"] == "false"
+
+
+@pytest.mark.parametrize("script", [reply(200, b"{}"), stream(b"data: [DONE]\n\n")])
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_an_answer_that_is_no_answer_is_not_billed(rig, tmp_path, script, streamed):
+    rig.ledger = tmp_path / "usage.db"
+    engine = await start(rig, tokensPerDay=100)
+    engine.next.append(script)
+    assert (await rig.complete(stream=streamed)).status == 502
+    assert (await uses(rig))["tokensPerDay"]["used"] == 0
+    total = (await rig.get("/admin/usage", ADMIN)).json["total"]
+    assert (total["failed"], total["inputTokens"], total["outputTokens"]) == (1, 0, 0)

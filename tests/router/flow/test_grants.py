@@ -150,4 +150,4 @@ def test_under_any_traffic_no_budget_is_overrun_and_no_grant_is_left(seed):
             write_all(rig, next(iter(rig.running)))
         rig.wait(1)
     for _, budget in rig.machine.accounts.budgets:
-        assert 0 <= budget.free(rig.now) == budget.left(rig.now) < budget.limit
+        assert 0 <= budget.left(rig.now) < budget.limit and not budget.grants

@@ -39,3 +39,8 @@ def test_token_weights_are_simulated_and_not_listed_as_left_out():
     setup = config(model={"tokenWeights": {"input": 10}}, tenants=[tenant])
     done = simulate(setup, evenly(1, 1, [(100, 10)], tenant="t"))
     assert (done.results[0].outcome, done.notes) == (Outcome.BUDGET_SPENT, ())
+
+
+def test_an_answer_ends_where_the_budget_does():
+    first, last, late, *_ = run({"tokensPerDay": 214}).results
+    assert (first.output_tokens, last.output_tokens, late.outcome) == (10, 4, Outcome.BUDGET_SPENT)

@@ -6,7 +6,6 @@ Each case runs Sluice's own code on a request, an answer or a config, in this pr
 network.
 """
 
-import asyncio
 import gc
 import json
 import time
@@ -16,8 +15,6 @@ from typing import Any
 
 import yaml
 
-from router.api.inference import read_body
-from router.config.bounds import DEFAULT_BOUNDS
 from router.relay.rewriter import Rewriter
 from router.request.body import Body, Route
 from router.request.caller import from_headers
@@ -31,22 +28,9 @@ CODE = 'if (a["b"]) { c(d, "e\\n"); }\n'  # full of quotes and brackets, which c
 
 
 def request_work(route: Route = Route.CHAT, **fields: Any) -> Work:
-    """Return the work of reading a request from its packets, and rewriting it for the engine."""
+    """Return the work of parsing a request, and rewriting it for the engine."""
     data = json.dumps({"model": "m"} | fields).encode()
-
-    async def read_and_rewrite() -> None:
-        starts = iter(range(0, len(data), PACKET_BYTES))
-
-        async def receive() -> dict[str, Any]:
-            start = next(starts)
-            end = start + PACKET_BYTES
-            return {"type": "http.request", "body": data[start:end], "more_body": end < len(data)}
-
-        body = Body(route, await read_body({"headers": []}, receive, DEFAULT_BOUNDS))
-        assert not body.media_urls
-        body.for_engine("m")
-
-    return lambda: _LOOP.run_until_complete(read_and_rewrite())
+    return lambda: Body(route, data).for_engine("m")
 
 
 def user_message(content: object) -> list[object]:
@@ -131,7 +115,6 @@ CASES: dict[str, tuple[int, Callable[[int], Work]]] = {
     "The same, with aliases": (200, lambda n: config_work(n, shared=True)),
     "The same, each with a wrong name": (200, lambda n: config_work(n, wrong=True)),
 }
-_LOOP = asyncio.new_event_loop()
 
 
 def cost(work: Work) -> tuple[float, float]:

@@ -9,8 +9,8 @@ import asyncio
 import contextlib
 import gc
 import logging
-import os
 import resource
+import signal
 from typing import Any, cast
 
 from ray.serve.handle import DeploymentHandle
@@ -18,7 +18,7 @@ from ray.serve.handle import DeploymentHandle
 from router import ray_compat
 from router.api.handle import HandleApi
 from router.api.server import router_routes
-from router.clock import now
+from router.clock import now, until
 from router.config.admin_token import ensure_token, token_path
 from router.control.wire import RouterAddress
 from router.gateway import Gateway, GatewayApp
@@ -31,6 +31,9 @@ GATEWAY = "Gateway"  # the name of the gateways' deployment
 # In seconds.
 SHUTDOWN_LEEWAY = 5.0  # past `shutdownTimeout`, for the last errors and usage to go out
 HANDOVER_TIMEOUT = 3600.0  # how long a gateway that has been replaced may go on with its requests
+# How long it keeps its port open. A replaced HAProxy still sends it a request for each connection
+# that a client kept, and one that meets the port as it closes would be lost.
+HANDOVER_GRACE = 10.0
 DELETION_POLL_INTERVAL = 0.5
 CONTROLLER_PATCH_INTERVAL = 5.0
 
@@ -82,21 +85,25 @@ class GatewayDeployment(HandleApi, ray_compat.Ingress):
         self.front = self._gateway.front
 
     async def _start_http_app(self) -> GatewayApp:
-        self._stopping = asyncio.create_task(self._stop_when_told())
+        ray_compat.before_stopping(self._begin_to_stop)
         await self._gateway.start()
         return GatewayApp(self._gateway)
 
     async def _find_router(self) -> RouterAddress:
         return cast(RouterAddress, await self._router.address.remote())
 
-    async def _stop_when_told(self) -> None:
+    async def _begin_to_stop(self) -> None:
+        self._stopping = asyncio.create_task(self._drain_unless_replaced())
+        await until(lambda: self.front.stopping, now() + HANDOVER_GRACE)
+
+    async def _drain_unless_replaced(self) -> None:
         """Cut requests short if the app ends. A gateway that is only replaced lets them finish."""
-        await ray_compat.wait_until_told_to_stop()
         deadline = now() + HANDOVER_TIMEOUT
         while now() < deadline and not await _app_is_ending():
             await asyncio.sleep(DELETION_POLL_INTERVAL)
         # Serve's own deadline allows for a handover, and it would wait for any stalled client.
-        asyncio.get_running_loop().call_later(self._shutdown_timeout + SHUTDOWN_LEEWAY, os._exit, 0)
+        latest = self._shutdown_timeout + SHUTDOWN_LEEWAY
+        asyncio.get_running_loop().call_later(latest, signal.raise_signal, signal.SIGKILL)
         await self.front.drain(self._shutdown_timeout)
 
     async def __del__(self) -> None:

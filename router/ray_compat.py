@@ -12,7 +12,7 @@ import json
 import os
 import socket
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,6 @@ from ray.serve._private.common import DeploymentID, ReplicaID
 from ray.serve.schema import ServeDeploySchema
 from ray.util.placement_group import PlacementGroup, placement_group_table
 from starlette.types import ASGIApp
-
-from router.clock import POLL_INTERVAL
 
 LOOPBACK = "127.0.0.1"
 GCS_TIMEOUT = 10  # seconds, for a call to Ray's control store
@@ -277,6 +275,11 @@ def remove_apps(names: Collection[str]) -> None:
 
 
 def _config_without(names: Collection[str]) -> ServeDeploySchema:
+    """Return the cluster's config of applications, less those with these names.
+
+    Why: only the controller has the config whole.
+    Remove when: `deploy_beside_others` and `remove_apps` are removed.
+    """
     client: Any = serve_context._get_global_client()
     details = client.get_serve_details()
     saved = ray.get(client._controller.get_app_configs.remote())  # `details` hides their secrets
@@ -342,8 +345,8 @@ def keep_to_loopback() -> None:
         serve_replica.add_port_to_grpc_server = add_port_on_loopback  # type: ignore[attr-defined]
 
 
-async def wait_until_told_to_stop() -> None:
-    """Return once Serve has begun to stop this replica.
+def before_stopping(prepare: Callable[[], Awaitable[None]]) -> None:
+    """Have Serve wait for `prepare` when it stops this replica, which meanwhile serves as before.
 
     Why: Serve's only hook is `__del__`, which it calls after every request has ended. A queued
     request might never end unless we reject it first.
@@ -351,8 +354,13 @@ async def wait_until_told_to_stop() -> None:
     """
     worker: Any = ray._private.worker.global_worker
     replica = worker.actors[worker.actor_id]._replica_impl
-    while not replica._shutting_down:
-        await asyncio.sleep(POLL_INTERVAL)
+    stop = replica._perform_graceful_shutdown
+
+    async def prepare_and_stop() -> None:
+        await prepare()
+        await stop()
+
+    replica._perform_graceful_shutdown = prepare_and_stop
 
 
 def close_proxies_last() -> None:

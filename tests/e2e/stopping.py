@@ -1,4 +1,4 @@
-"""Helpers that test what becomes of open requests when the Router or a gateway is stopped."""
+"""Helpers that test what becomes of open requests when a gateway is stopped."""
 
 import contextlib
 import http.client
@@ -29,7 +29,8 @@ class OpenRequests:
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             self._background = stack.enter_context(ThreadPoolExecutor())
-            stream = self._send(stack).getresponse()
+            self._stream = self._send(stack)
+            stream = self._stream.getresponse()
             self._reading = self._background.submit(self._read, stream)
             stack.callback(setattr, self, "_leaving", True)
             self._queued = self._send(stack)
@@ -48,6 +49,14 @@ class OpenRequests:
         reply = self._queued.getresponse()
         assert (reply.status, json.load(reply)["error"]["code"]) == (503, REASON)
         assert reply.headers["x-llm-d-request-dropped-reason"] == REASON
+
+    def assert_queued_is_answered_once_the_stream_leaves(self):
+        self._leaving = True
+        self._reading.result(120)
+        self._stream.close()
+        reply = self._queued.getresponse()
+        assert reply.status == 200
+        assert b'"content"' in next(line for line in reply if line.startswith(b"data: "))
 
     def assert_stream_goes_on(self):
         before = len(self._events)

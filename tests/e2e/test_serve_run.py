@@ -8,6 +8,7 @@ import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import yaml
 
@@ -36,7 +37,7 @@ def served(home):
     (home / "token").write_text(SECRET + "\n")
     document = example("app.yaml")
     args = document["applications"][0]["args"]
-    args["models"], args["shutdownTimeout"] = MODELS, "3m"
+    args["models"], args["shutdownTimeout"] = MODELS, "2s"
     args["objectives"].append({"name": "hasty", "ttl": "100ms"})
     with ServeRun(document) as served:
         served.wait_until_ready("/ready/chat")
@@ -64,7 +65,9 @@ def hold(app, model="narrow", stream=True, headers=None):
 
 def running_in_engine(app, model):
     (replica,) = app.model(model)["replicas"]
-    lines = type(app)(replica["url"]).request("GET", "/metrics").text.splitlines()
+    key = psutil.Process(replica["pid"]).environ()["SLUICE_ENGINE_KEY"]
+    headers = {"authorization": f"Bearer {key}"}
+    lines = type(app)(replica["url"]).request("GET", "/metrics", None, headers).text.splitlines()
     return float(next(x for x in lines if x.startswith("vllm:num_requests_running")).split()[-1])
 
 
@@ -244,23 +247,36 @@ def test_the_page_and_an_explanation_come_through_serve(app):
     assert "completed" in app.cli("explain", request_id, "--json").stdout
 
 
-def test_serve_deploy_restarts_no_engine_spares_a_stream_and_begins_from_the_file(served, app):
+def still_listens(gateway):
+    """Return whether a gateway has its HTTP port open, which Serve takes from 30000 up."""
+    listening = (each for each in gateway.net_connections() if each.status == psutil.CONN_LISTEN)
+    return any(30_000 <= each.laddr.port <= 31_000 for each in listening)
+
+
+def test_serve_deploy_restarts_no_engine_costs_no_request_and_begins_from_the_file(served, app):
     engines = {name: replica["pid"] for name, replica in app.replicas().items()}
     app.admin("PUT", "objectives/live", {"priority": 3})
     args = served.document["applications"][0]["args"]
-    args["models"] = [MODELS[0], MODELS[1] | {"name": "added"}]
-    args["shutdownTimeout"] = "2s"
+    args["models"] = [*MODELS[:2], MODELS[1] | {"name": "added"}]
     args["flowControl"] = {"fairnessPolicy": {"pluginRef": "round-robin"}}
     served.file.write_text(yaml.safe_dump(served.document))
 
+    def gateways():
+        return app.status()["gateways"]
+
+    old = gateways()
+    old_gateway = psutil.Process(old["connected"][0]["pid"])
     with OpenRequests(app, "narrow") as busy:
         deployed = run("serve", "deploy", served.file, "--address", served.dashboard)
         assert deployed.returncode == 0, deployed.stderr
-        busy.assert_queued_is_rejected()
-        app.settled("added")
-        assert [each["state"] for each in app.replicas("narrow").values()] == ["draining"]
+        wait_for(lambda: (now := gateways())["routerPid"] != old["routerPid"] and now["loadKnown"])
+        wait_for(lambda: not still_listens(old_gateway))  # long after `shutdownTimeout`
+        narrow = app.model("narrow")
+        assert (narrow["inFlight"], narrow["queued"]) == (1, 1)
         busy.assert_stream_goes_on()
-    wait_for(lambda: "narrow" not in app.status()["models"])
+        busy.assert_queued_is_answered_once_the_stream_leaves()
+    wait_for(lambda: len(gateways()["connected"]) == 1)
+    app.settled("added")
 
     assert {name: replica["pid"] for name, replica in app.replicas().items()} == engines
     assert app.admin("GET", "config").json == args

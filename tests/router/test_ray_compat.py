@@ -33,6 +33,7 @@ from ray.scripts import scripts
 from ray.serve import context
 from ray.serve._private import constants, haproxy_templates, http_util, replica
 from ray.serve._private.client import ServeControllerClient
+from ray.serve._private.common import DeploymentID, ReplicaID
 from ray.serve._private.controller import ServeController
 from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview, ServeStatus
 from ray.util.placement_group import PlacementGroup
@@ -239,11 +240,31 @@ def test_a_replicas_grpc_port_is_on_loopback_if_its_node_is(monkeypatch, node, b
     assert replica.add_port_to_grpc_server(Server(), "[::]:0") == bound
 
 
-def test_a_replica_marks_itself_as_stopping_before_it_waits_for_its_requests():
+async def test_a_replica_can_be_made_to_prepare_before_serve_stops_it(monkeypatch):
     assert "self._replica_impl: Replica =" in inspect.getsource(replica.ReplicaActor)
-    source = inspect.getsource(replica.Replica._perform_graceful_shutdown)
-    steps = ("self._shutting_down = True", "await self._drain_", "await self.shutdown()")
-    assert (order := [source.index(step) for step in steps]) == sorted(order)
+    steps = []
+
+    async def note(step):
+        steps.append(step)
+
+    fake = Mock(_graceful_shutdown_task=None, _event_loop=asyncio.get_running_loop())
+    fake._perform_graceful_shutdown = lambda: note("stop")
+    worker = Mock(actors={"id": Mock(_replica_impl=fake)}, actor_id="id")
+    monkeypatch.setattr(ray._private.worker, "global_worker", worker)
+    ray_compat.before_stopping(lambda: note("prepare"))
+    await replica.Replica.perform_graceful_shutdown(fake)
+    assert steps == ["prepare", "stop"]
+
+
+def test_a_deployments_replicas_are_known_by_their_actors_names(monkeypatch):
+    def actor(name, deployment, app):
+        return {"name": ReplicaID(name, DeploymentID(deployment, app)).to_full_id_str()}
+
+    others = [actor("b", "Router", "app"), actor("c", "Gateway", "other"), {"name": "keeper:app"}]
+    listed = [actor("a", "Gateway", "app"), *others]
+    monkeypatch.setattr(ray.util, "list_named_actors", lambda all_namespaces: listed)
+    assert ray_compat.live_replicas("app", "Gateway") == {"a"}
+    assert "replica_id" in context.ReplicaContext.__annotations__
 
 
 def test_serves_controller_can_be_made_to_close_its_proxies_last(monkeypatch):

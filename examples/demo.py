@@ -30,11 +30,6 @@ from serving.config.file import read_app
 CONFIG = Path(__file__).parents[1] / "configs/demo.yaml"
 BIN = Path(sys.executable).parent
 START_TIMEOUT, STOP_TIMEOUT = 300, 60
-RAY_SETTINGS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node takes the loopback address
-    "RAY_worker_niceness": "0",  # or anything else on a busy machine would starve the actors
-}
 MOST_OPEN = 50  # requests for each client, so that a slow machine is not swamped
 CYCLE = 120  # seconds, after which the traffic repeats
 
@@ -106,16 +101,15 @@ def write_config(folder: Path) -> Path:
 
 
 @contextlib.contextmanager
-def serve_run(file: Path, log: Path) -> Iterator[subprocess.Popen[bytes]]:
-    """Run `serve run` for as long as the block lasts.
+def serving(file: Path, log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """Run `sluice serve` for as long as the block lasts.
 
     It has a session of its own, so that it gets just one Ctrl-C, from here, and has time to clean
     up.
     """
     with log.open("w") as output:
         server = subprocess.Popen(
-            [BIN / "serve", "run", "--address", "local", file],
-            env=os.environ | RAY_SETTINGS,
+            [BIN / "sluice", "serve", file],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
@@ -175,7 +169,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="sluice-demo-") as folder:
         file, log = write_config(Path(folder)), Path(folder, "serve.log")
         print(f"Starting Ray and a simulated engine. The log is {log}", flush=True)
-        with serve_run(file, log) as server, contextlib.suppress(TimeoutError):
+        with serving(file, log) as server, contextlib.suppress(TimeoutError):
             asyncio.run(run(file, lambda: not stops and server.poll() is None))
         if not stops:
             sys.exit(f"{log.read_text(errors='replace')[-4000:]}\nSluice is not running.")

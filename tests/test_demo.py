@@ -16,7 +16,7 @@ from serving.config.file import read_app
 from tests.e2e.harness import is_running, wait_for
 from tests.router.rig import Rig, until
 
-# It stands for `serve run`, and leaves behind a child that Ctrl-C does not reach.
+# It stands for `sluice serve`, and leaves behind a child that Ctrl-C does not reach.
 SERVE = """#!/bin/sh
 sleep 600 &
 echo $! >"$HOME/pid" && mv "$HOME/pid" "$HOME/child"
@@ -26,8 +26,8 @@ wait
 
 
 def start(folder, serve):
-    (folder / "serve").write_text(serve)
-    (folder / "serve").chmod(0o700)
+    (folder / "sluice").write_text(serve)
+    (folder / "sluice").chmod(0o700)
     code = f"from examples import demo; demo.BIN = demo.Path({str(folder)!r}); demo.main()"
     return subprocess.Popen(
         [sys.executable, "-c", code],
@@ -71,7 +71,7 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
         running.send_signal(signal.SIGINT)
         assert running.wait(timeout=120) == 0
     wait_for(lambda: not is_running(child))
-    assert {path.name for path in tmp_path.iterdir()} == {"serve", "child"}
+    assert {path.name for path in tmp_path.iterdir()} == {"sluice", "child"}
 
 
 @pytest.mark.slow

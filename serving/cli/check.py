@@ -88,6 +88,10 @@ def machine_warnings(config: Config) -> Iterator[str]:
     if names and not has_vllm():
         missing = f"vLLM is not installed here, and the nodes that run {names} need it."
         yield f"{missing} {HOW_TO_GET_VLLM}"
+    yield from shadowing_warnings()
+
+
+def shadowing_warnings() -> Iterator[str]:
     for path in _shadowing_files():
         yield f"An app started in this folder would import {path} in place of Sluice's own package."
 

@@ -1,6 +1,7 @@
 """What the commands share: the client of an app's admin routes, its options, and error output."""
 
 import contextlib
+import http.client
 import json
 import os
 import sys
@@ -22,7 +23,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 TIMEOUT = 90  # seconds to wait for a reply
 
 # The admin token can run commands on the cluster, so it is never sent through `http_proxy`.
-_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 ConfigFile = Annotated[
     Path | None,
@@ -51,6 +52,7 @@ class AdminClient:
 
     url: str
     token_file: Path
+    timeout: float = TIMEOUT
 
     @classmethod
     def find(cls, file: AppFile | None, url: str | None, app: str | None) -> Self:
@@ -78,11 +80,11 @@ class AdminClient:
                 },
                 method=method,
             )
-            with _NO_PROXY.open(request, timeout=TIMEOUT) as response:
+            with NO_PROXY.open(request, timeout=self.timeout) as response:
                 return json.load(response), response.headers.get("etag", "*")
         except urllib.error.HTTPError as error:
             raise AdminError(*self._problems(error), transient=error.code >= 500) from None
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
             raise AdminError(
                 f"cannot reach Sluice at {self.url}: {cause}", transient=True

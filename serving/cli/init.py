@@ -50,8 +50,9 @@ roles:
 """
 
 _NEXT_STEPS = """\
-Wrote {file}. Start it:
+Wrote {file}. Check this machine, and start it:
 
+  {sluice} doctor {file}
   {sluice} serve {file}
 
 Then, in another terminal:

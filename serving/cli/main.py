@@ -25,6 +25,7 @@ from serving.cli.client import (
     admin_client,
     exit_on_error,
 )
+from serving.cli.doctor import doctor
 from serving.cli.explanation import explain
 from serving.cli.importing import import_files
 from serving.cli.init import init
@@ -143,6 +144,7 @@ def page_link(client: AdminClient) -> str:
 app.command()(init)
 app.command()(serve)
 app.command()(check)
+app.command()(doctor)
 app.command()(schema)
 app.command()(status)
 app.command()(apply)

@@ -116,7 +116,7 @@ def _run_launcher(launch: dict[str, Any], env: dict[str, str]) -> int:
         signal.signal(number, stop)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         signal.signal(signal.SIGHUP, stop)
-    status = int(launcher.wait())
+    status = launcher.wait() or 0
     return 128 - status if status < 0 else status
 
 

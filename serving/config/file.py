@@ -298,7 +298,7 @@ class ParseBudget:
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-class _StrictLoader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
+class _StrictLoader(Composer, yaml.CSafeLoader):
     """A YAML loader that stays within a budget, and rejects what PyYAML would silently misread.
 
     libyaml parses, as it is many times faster, and PyYAML's own composer lets each node be checked.
@@ -314,7 +314,7 @@ class _StrictLoader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Read one node and charge it to the budget, before any alias or merge is written out."""
-        event = self.peek_event()  # type: ignore[no-untyped-call]
+        event: Any = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
             node = super().compose_node(parent, index)
             self._charge(self._anchors.get(node, _ENDLESS), event.start_mark)

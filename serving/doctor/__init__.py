@@ -1,1 +1,1 @@
-"""What `sluice doctor` checks: each machine, and a request down each path of a running app."""
+"""What `sluice doctor` checks on a machine, or on each node of a cluster."""

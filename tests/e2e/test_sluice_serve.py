@@ -129,6 +129,9 @@ def test_its_own_cluster_is_private_asks_no_cloud_and_drains_on_sigterm(home):
         named = re.findall(r"/tmp/\S+", config.read_text())
         assert named and all(Path(path).is_relative_to(folder) for path in named)
 
+        checked = run("sluice", "doctor", served.file, "--smoke")
+        assert "chat answered on chat-0-server-0-0" in checked.stdout, checked
+
         served.stop_during_an_answer(signal.SIGTERM, tokens=60)
         assert not folder.exists()
 

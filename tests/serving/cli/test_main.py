@@ -17,7 +17,8 @@ from tests.serving.cli.commands import EXAMPLE, sluice
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("argv", "printed"), [(["--help"], "check"), (["check", str(EXAMPLE)], "models:")]
+    ("argv", "printed"),
+    [(["--help"], "check"), (["check", str(EXAMPLE)], "models:"), (["doctor"], "open files")],
 )
 def test_a_command_does_not_import_ray(argv, printed):
     script = (

@@ -15,6 +15,7 @@ controller_options:
       RAY_SERVE_PORT_QUARANTINE_S: "300"  # or each restart would use up a port for that whole day
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "3"  # for HAProxy to reload; at 30, Ctrl-C is slow
       RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"  # or a busy machine fails to start
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"  # three failed checks replace a dead HAProxy
       RAY_worker_niceness: "0"  # at Ray's 15, any other busy process starves the relay
       # Any user who can reach HAProxy's files controls it, so they go in a folder of mode 0700.
       RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: serving.haproxy.make_private_folder

@@ -43,6 +43,7 @@ spec:
           RAY_SERVE_PORT_QUARANTINE_S: "300"
           RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "3"
           RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"
+          RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
           RAY_worker_niceness: "0"
           RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: serving.haproxy.make_private_folder
           RAY_SERVE_HAPROXY_SOCKET_PATH: /tmp/sluice-${USER}/admin

@@ -36,6 +36,7 @@ def variables(folder: str = FOLDER) -> dict[str, str]:
         # A replaced HAProxy sends on one more request for each idle connection, for up to 90 s.
         "RAY_SERVE_PORT_QUARANTINE_S": "300",
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "3",
+        "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1",
         "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "serving.haproxy.make_private_folder",
         _SOCKET: f"{folder}/admin",
         "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": f"{folder}/stats",

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 import yaml
 
 from benchmarks.processes import is_running
-from tests.e2e.harness import BIN, HELLO, ROOT, App, free_port, run, wait_for
+from tests.e2e.harness import BIN, HELLO, ROOT, App, ServeRun, example, free_port, run, wait_for
 from tests.e2e.listening import open_to_others
 
 # Notes each HTTP request that Ray's dashboard makes with `requests`, and sends none.
@@ -80,14 +81,6 @@ class Served:
         self._seen.update(found)
         return found
 
-    def argument(self, pattern):
-        """Return the match of a pattern in the command line of one of the cluster's processes."""
-        for process in self.processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if found := re.search(pattern, " ".join(process.cmdline())):
-                    return found[1]
-        raise LookupError(pattern)
-
     def wait_until_ready(self):
         def ready():
             assert self.processes, self.output
@@ -113,8 +106,34 @@ class Served:
         wait_for(lambda: not any(map(is_running, self._seen)), 30, lambda: str(self._seen))
 
 
-def test_its_own_cluster_is_private_asks_no_cloud_and_drains_on_sigterm(home):
-    (home / "ray_bootstrap_config.yaml").unlink()  # with which the other tests keep Ray from asking
+def argument(processes, pattern):
+    """Return the first match of a pattern in the command lines of these processes."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if found := re.search(pattern, " ".join(process.cmdline())):
+                return found[1]
+    raise LookupError(pattern)
+
+
+def private_folder_of_haproxy(processes):
+    """Check that every file of the running HAProxy is in a folder of mode 0700, and return that."""
+    config = Path(argument(processes, r"haproxy .*-f (\S+)"))
+    folder = config.parents[1]
+    assert folder.stat().st_mode & 0o777 == 0o700
+    named = re.findall(r"/tmp/\S+", config.read_text())
+    assert named and all(Path(path).is_relative_to(folder) for path in named)
+    return folder
+
+
+@pytest.fixture
+def bare_home(home):
+    """The home, without the file by which the other tests keep Ray from asking the clouds."""
+    aside = (home / "ray_bootstrap_config.yaml").rename(home / "aside")
+    yield home
+    aside.rename(home / "ray_bootstrap_config.yaml")
+
+
+def test_its_own_cluster_is_private_asks_no_cloud_and_drains_on_sigterm(home, bare_home):
     (home / "sitecustomize.py").write_text(SPY)
     env = {"PYTHONPATH": f"{ROOT}:{home}", "ASKED": str(home / "asked")}
     with Served(env=env) as served:
@@ -123,11 +142,7 @@ def test_its_own_cluster_is_private_asks_no_cloud_and_drains_on_sigterm(home):
         assert not open_to_others(served)
         assert (home / "asked").read_text() == ""
 
-        config = Path(served.argument(r"haproxy .*-f (\S+)"))
-        folder = config.parents[1]
-        assert folder.stat().st_mode & 0o777 == 0o700
-        named = re.findall(r"/tmp/\S+", config.read_text())
-        assert named and all(Path(path).is_relative_to(folder) for path in named)
+        folder = private_folder_of_haproxy(served.processes)
 
         checked = run("sluice", "doctor", served.file, "--smoke")
         assert "chat answered on chat-0-server-0-0" in checked.stdout, checked
@@ -141,7 +156,7 @@ def test_it_joins_a_cluster_and_leaves_the_other_apps_alone():
     with Served(name="first", prefix="/first") as first:
         first.wait_until_ready()
         engine = first.app.replicas()["chat-0-server-0-0"]["pid"]
-        joining = "--address", first.argument(r"--gcs-address=(\S+)")
+        joining = "--address", argument(first.processes, r"--gcs-address=(\S+)")
         for name, prefix, words in ("first", "/b", "--replace"), ("b", "/first", "choose another"):
             with Served(*joining, name=name, prefix=prefix) as refused:
                 assert refused.process.wait(120) == 1
@@ -178,3 +193,14 @@ def test_a_drain_may_outlast_serves_30_seconds_and_live_changes_outlast_the_clus
         os.killpg(again.process.pid, signal.SIGINT)
         assert again.process.wait(30) == 128 + signal.SIGKILL
         wait_for(lambda: not any(map(is_running, started)), 30)
+
+
+@pytest.mark.long
+def test_haproxys_folder_is_private_under_rays_own_command_too(home, monkeypatch):
+    monkeypatch.setenv("USER", home.name)
+    document = example("app.yaml")
+    document["applications"][0]["args"]["models"] = [{"name": "chat", "model": "m", "replicas": 0}]
+    with ServeRun(document) as served:
+        served.wait_until_ready("/health")
+        assert private_folder_of_haproxy(served.processes) == Path(f"/tmp/sluice-{home.name}")
+    shutil.rmtree(f"/tmp/sluice-{home.name}")

@@ -42,6 +42,7 @@ from router.control.wire import HOST, RouterAddress, Wire
 from router.errors import ApiError
 from router.flow.events import Dispatch, Outcome, Reject
 from router.relay.frontend import FrontEnd
+from router.request.memory import keep_returning_memory
 from router.timings import DEFAULT_TIMINGS, Timings
 
 logger = logging.getLogger("sluice")
@@ -82,6 +83,7 @@ class Gateway:
         self._tasks = [
             asyncio.create_task(self._stay_connected()),
             asyncio.create_task(self._send_heartbeats()),
+            asyncio.create_task(keep_returning_memory()),
         ]
         await self._configured.wait()
 

@@ -41,13 +41,13 @@ ENVIRONMENT = {
 
 @pytest.fixture(scope="session")
 def simulated_url():
-    with _running(SIMULATED) as url:
+    with running(SIMULATED) as url:
         yield url
 
 
 @pytest.fixture(scope="session")
 def vllm_url():
-    with _running(VLLM) as url:
+    with running(VLLM) as url:
         yield url
 
 
@@ -61,10 +61,10 @@ def backend_at(url):
 
 
 @contextmanager
-def _running(module):
+def running(module, *overrides):
     """Run an engine's module as a process, and give its URL once it is healthy."""
     ports = PortBlock()
-    command = [sys.executable, "-m", *module.split(), *FLAGS, "--port", str(ports.base)]
+    command = [sys.executable, "-m", *module.split(), *FLAGS, *overrides, "--port", str(ports.base)]
     process = subprocess.Popen(command, env=os.environ | ENVIRONMENT, start_new_session=True)
     url = f"http://127.0.0.1:{ports.base}"
     try:

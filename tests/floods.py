@@ -6,16 +6,13 @@ import resource
 import sys
 import time
 from pathlib import Path
-from unittest.mock import Mock
 
 import psutil
 
-from router.api.handle import HandleApi
 from router.config.bounds import DEFAULT_BOUNDS
-from router.config.routing import RouterConfig
 from router.errors import ApiError
-from router.relay.frontend import FrontEnd
 from router.request.body import Body, Route
+from router.request.parser import SentObject
 from serving.config.file import ConfigError, parse_args, read_documents
 from serving.importing.source import Manifests
 
@@ -32,11 +29,8 @@ def body(piece, start=b'"prompt":[', end=b"0]", size=FULL):
 
 
 def handle(**fields):
-    """Begin a handle's call with these fields, which runs until it first waits."""
-    api = HandleApi()
-    api.front = FrontEnd(Mock())
-    api.front.configure(RouterConfig({}, {}, {}))
-    api.completions({"model": "m"} | fields).send(None)
+    """Parse a handle's call with these fields, in this process."""
+    SentObject(Route.COMPLETIONS, {"model": "m"} | fields, False, DEFAULT_BOUNDS).parse()
 
 
 def doubled(value, times):

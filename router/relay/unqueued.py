@@ -20,9 +20,9 @@ from router.engines.connection import HttpError, Response
 from router.engines.traits import ModelList
 from router.errors import ApiError
 from router.flow.events import Outcome
-from router.relay.engine_call import Sink
+from router.relay.outbox import Sink
 from router.relay.response_id import ResponseId, not_found
-from router.relay.stream import fields_of
+from router.relay.stream import fields_of, is_answer
 from router.request.access import Catalog, Target
 from router.request.body import JSON_ERRORS, Body
 from router.table import Backend
@@ -63,7 +63,7 @@ class UnqueuedCalls:
             status, answer = await _status_and_body(post, body.bounds)
         finally:
             self._tokenizing -= 1
-        if status != 200:
+        if status != 200 or not is_answer(fields_of(answer) or {}):
             return None
         headers = {"content-type": "application/json", "content-length": str(len(answer))}
         await sink.start(headers | {"x-sluice-replica": backend.endpoint.name})

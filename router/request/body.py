@@ -94,9 +94,7 @@ _SPLITTABLE_ROUTES = (Route.CHAT, Route.COMPLETIONS, Route.RESPONSES, Route.MESS
 _LONE_SURROGATE = re.compile(
     rb"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|[c-fC-F](?<!\\u[dD][89abAB]..\\u[dD].)..)"
 )
-_TRUE = Raw(b"true")
-_LAX_TRUE = (_TRUE, Raw(b"1"), Raw(b'"true"'), Raw(b'"True"'))
-_USAGE_IN_EVERY_EVENT = {"include_usage": _TRUE, "continuous_usage_stats": _TRUE}
+_LAX_TRUE = (Raw(b"true"), Raw(b"1"), Raw(b'"true"'), Raw(b'"True"'))
 
 
 class Body:
@@ -175,13 +173,10 @@ class Body:
     def for_engine(self, model: str, **extra: Any) -> bytes:
         """Return the body to send to an engine that serves the model under the name `model`.
 
-        A stream is asked for its usage in every event, so that it can be billed wherever it ends.
         An extra field replaces the caller's, and one that is None removes it.
         """
-        fields: dict[str, Any] = {**self.fields, "model": model}
-        if self.streamed and self.route in CHUNKED_ROUTES:
-            fields["stream_options"] = self.stream_options | _USAGE_IN_EVERY_EVENT
-        return msgspec.json.encode({k: v for k, v in (fields | extra).items() if v is not None})
+        fields = {**self.fields, "model": model, **extra}
+        return msgspec.json.encode({k: v for k, v in fields.items() if v is not None})
 
     def for_prefill(self, model: str) -> bytes:
         """Return the body for a prefill engine: one token, unstreamed, with the KV cache kept."""

@@ -49,12 +49,13 @@ class Form(Body):
                 self.stream_options[option] = self.fields[f"stream_{option}"]
 
     def for_engine(self, model: str, **extra: Any) -> bytes:
-        """Return the form to send to an engine. Of the extra fields, only a limit applies."""
+        """Return the form to send to an engine, with those extra fields that a form has."""
         fields = {name: msgspec.json.decode(raw) for name, raw in self.fields.items()}
         fields["model"] = model
-        if extra.get("max_completion_tokens"):
-            fields["max_completion_tokens"] = extra["max_completion_tokens"]
-        if self.streamed:
+        fields.pop("cache_salt", None)  # no API for speech has one
+        if limit := extra.get("max_completion_tokens") or extra.get("max_tokens"):
+            fields["max_completion_tokens"] = limit
+        if (extra.get("stream_options") or {}).get("include_usage") is True:
             fields["stream_include_usage"] = True
         start = f"--{self._boundary}\r\ncontent-disposition: form-data; name="
         head = [

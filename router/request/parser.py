@@ -6,7 +6,6 @@ as a program. A thread would not do: it would hold the GIL, and so stop every st
 
 import asyncio
 import contextlib
-import ctypes
 import os
 import pickle
 import subprocess
@@ -25,6 +24,7 @@ from router.errors import ApiError
 from router.request.body import AUDIO_ROUTES, Body, Route
 from router.request.compression import decompress
 from router.request.form import Form
+from router.request.memory import map_large_blocks_apart
 
 # A body within all of these takes about a millisecond at most.
 QUICK_BYTES = 2**17
@@ -32,11 +32,9 @@ QUICK_NESTS = 128  # lists and objects
 QUICK_VALUES = 1024
 
 MAX_PROCESSES = 4  # a tenant uses one at a time
-NICENESS = 5  # so that streams go first when cores are short
 
 _QUICK = JsonBounds(QUICK_BYTES, QUICK_NESTS, QUICK_VALUES, QUICK_NESTS)
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b"[{,"))
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 @dataclass(slots=True)
@@ -99,7 +97,6 @@ class BodyParser:
 
     def __init__(self) -> None:
         self._turns = WeakValueDictionary[str, asyncio.Lock]()  # by tenant, while it has any
-        _return_large_blocks_when_freed()
 
     async def parse_object(
         self, route: Route, body: Any, stream: bool, bounds: Bounds, tenant: str
@@ -180,16 +177,6 @@ def _not_json(error: Exception) -> ApiError:
     return ApiError.bad_request(f"The body is not a dict of JSON values: {error}")
 
 
-def _return_large_blocks_when_freed() -> None:
-    """Have glibc map each block of a megabyte or more apart, and so give it back at once.
-
-    By default it raises that threshold as large blocks are freed, and then keeps their memory.
-    """
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 2**23)
-
-
 def _parse_next() -> Body | ApiError:
     try:
         sent: Sent = pickle.load(sys.stdin.buffer)
@@ -199,8 +186,7 @@ def _parse_next() -> Body | ApiError:
 
 
 if __name__ == "__main__":
-    os.nice(NICENESS)
-    _return_large_blocks_when_freed()
+    map_large_blocks_apart()
     with contextlib.suppress(EOFError, BrokenPipeError):  # the front end has gone
         while True:
             pickle.dump(_parse_next(), sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)

@@ -192,12 +192,12 @@ async def test_a_wrong_route_method_or_size_gets_an_openai_error(rig, engine):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_an_engines_4xx_comes_back_as_it_is_and_is_not_retried(rig, stream):
-    refuse = reply(429, b"slow  down", **{"content-type": "text/plain", "retry-after": "7"})
+    refuse = reply(400, b"too  long", **{"content-type": "text/plain", "retry-after": "7"})
     engines = [await rig.scripted(refuse) for _ in range(2)]
     await rig.start(*engines)
     for number in range(8):
         got = await rig.complete(json.dumps(number), stream=stream)
-        assert (got.status, got.data, got.headers["retry-after"]) == (429, b"slow  down", "7")
+        assert (got.status, got.data, got.headers["retry-after"]) == (400, b"too  long", "7")
         assert got.headers["content-type"] == "text/plain"
     assert sum(len(engine.requests) for engine in engines) == 8
     assert all(rig.health(engine).usable for engine in engines)

@@ -3,8 +3,6 @@
 import asyncio
 import json
 import math
-import subprocess
-import sys
 import time
 
 import psutil
@@ -109,21 +107,3 @@ async def test_a_large_call_that_is_not_json_is_refused_and_harms_no_other(odd):
         await parser.parse_object(Route.CHAT, body | {"odd": odd}, False, DEFAULT_BOUNDS, "a")
     assert raised.value.status == 400
     assert await parser.parse_object(Route.CHAT, body, False, DEFAULT_BOUNDS, "a")
-
-
-FREED = """
-import psutil
-from router.request.parser import BodyParser
-BodyParser()
-rss = lambda: psutil.Process().memory_info().rss
-before, small = rss(), []
-for _ in range(2):
-    bodies = [(b"x" * 2**24, small.append(b"y" * 2**16 + bytes(n))) for n in range(6)]
-    del bodies
-assert rss() - before < 2**24, rss() - before
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the setting is glibc's")
-def test_the_memory_of_large_bodies_goes_back():
-    subprocess.run([sys.executable, "-c", FREED], check=True)

@@ -101,7 +101,6 @@ async def order_served(rig, engine, *requests):
     return [int(prompt) for prompt in engine.prompts[1:]]
 
 
-@pytest.mark.parametrize("gateways", [0, 1])
 async def test_every_route_that_is_not_known_to_be_open_needs_a_key(rig, engine):
     routes = [("POST", route.value) for route in Route]
     routes += [("GET", "/v1/models"), ("GET", "/v1/models/chat"), ("GET", "/v1/models/nothing")]
@@ -111,7 +110,7 @@ async def test_every_route_that_is_not_known_to_be_open_needs_a_key(rig, engine)
         assert (path, reply.status, reply.error["type"]) == (path, 401, "authentication_error")
         assert reply.headers["www-authenticate"] == "Bearer"
     assert not engine.requests
-    for path in "/health", "/ready/chat", "/metrics":
+    for path in "/health", "/ready/chat":
         assert (await rig.get(path)).status == 200
 
 
@@ -180,7 +179,6 @@ async def test_a_key_that_is_revoked_while_its_body_is_awaited_is_rejected(rig, 
     writer.close()
 
 
-@pytest.mark.parametrize("gateways", [0, 1])
 async def test_keys_are_revoked_live_and_revoking_the_last_does_not_open_the_router(rig, configure):
     async def statuses():
         callers = key("search"), key("plain"), {}

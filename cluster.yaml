@@ -33,13 +33,21 @@ available_node_types:
     max_workers: 4
     resources: {CPU: 8, GPU: 1}
     labels: {ray.io/accelerator-type: L4}
-    node_config: {InstanceType: g6.2xlarge, ImageId: *image, BlockDeviceMappings: *disk}
+    node_config:
+      InstanceType: g6.2xlarge
+      ImageId: *image
+      BlockDeviceMappings: *disk
+      InstanceInitiatedShutdownBehavior: terminate  # for deploy/aws/watch-head.sh
   l40s:
     min_workers: 0
     max_workers: 2
     resources: {CPU: 48, GPU: 4}
     labels: {ray.io/accelerator-type: L40S}
-    node_config: {InstanceType: g6e.12xlarge, ImageId: *image, BlockDeviceMappings: *disk}
+    node_config:
+      InstanceType: g6e.12xlarge
+      ImageId: *image
+      BlockDeviceMappings: *disk
+      InstanceInitiatedShutdownBehavior: terminate
 
 # Copied to the head, and from there to each worker. Not the whole checkout, because `ray up` reads
 # every file under a mount to hash it, excluded or not, and .venv holds gigabytes.
@@ -58,6 +66,7 @@ setup_commands: []  # or Ray's default would install a nightly Ray
 head_setup_commands:
   - bash ~/sluice/deploy/aws/install.sh head
 worker_setup_commands:
+  - bash ~/sluice/deploy/aws/start-watching.sh "$RAY_HEAD_IP"  # the head may be lost during set-up
   - bash ~/sluice/deploy/aws/install.sh worker
 
 # Storage is mounted here, since set-up is skipped on a node that has rebooted or lost its head.
@@ -67,5 +76,6 @@ head_start_ray_commands:
   - ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
 worker_start_ray_commands:
   - ray stop
+  - bash ~/sluice/deploy/aws/start-watching.sh "$RAY_HEAD_IP"  # the head may be a new one
   - bash ~/sluice/deploy/aws/mount-models.sh "$RAY_HEAD_IP"
   - ulimit -n 65536; ray start --address="$RAY_HEAD_IP:6379"

@@ -19,8 +19,13 @@ COPY pyproject.toml ./
 RUN pip install --no-cache-dir uv \
     && uv pip install --no-cache --compile-bytecode --python /opt/venv/bin/python \
         --requirements pyproject.toml --extra gpu
+# Prebuilt kernels, which each new pod would otherwise download or compile.
+RUN PIP_NO_CACHE_DIR=1 vllm download-kernels
 COPY . .
 RUN uv pip install --no-cache --compile-bytecode --python /opt/venv/bin/python --no-deps .
 
 USER 10001
+ENV USER=sluice
 WORKDIR /home/sluice
+# Where this file is missing, Ray's dashboard asks three clouds' metadata services where it runs.
+RUN echo '{}' >ray_bootstrap_config.yaml

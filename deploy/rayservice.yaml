@@ -1,6 +1,7 @@
 # Sluice on Kubernetes, with KubeRay 1.7. docs/deploying.md has the steps.
-# It was checked once against KubeRay 1.7.0's CRD, and has never run on Kubernetes.
-# Change the image (built from deploy/Dockerfile), the node selector and the storage class.
+# It suits KubeRay's and Kubernetes' schemas, and has never run on Kubernetes.
+# Change the image (built from deploy/Dockerfile), the node selector and the storage class, and
+# list a tenant with its key.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -20,6 +21,46 @@ spec:
   resources:
     requests: {storage: 200Gi}
 ---
+# The API. Only the head serves it, and KubeRay sets ray.io/serve there once it does.
+apiVersion: v1
+kind: Service
+metadata:
+  name: sluice
+spec:
+  selector: {app.kubernetes.io/instance: sluice, ray.io/node-type: head, ray.io/serve: "true"}
+  ports:
+    - {name: serve, port: 8000, targetPort: serve}
+---
+# The ports of NIXL and torch have no key, and vLLM unpickles what some of them receive.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: sluice
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/instance: sluice}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/instance: sluice}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: sluice-head
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/instance: sluice, ray.io/node-type: head}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000}]  # the API, which needs a key
+    - ports: [{port: 8265}]  # Ray's dashboard, through which KubeRay deploys the app
+      from:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
+---
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -28,8 +69,14 @@ spec:
   # By default KubeRay upgrades by starting a second cluster, whose head could not mount the state.
   upgradeStrategy: {type: None}
 
+  # KubeRay's own Service, sluice-serve-svc, selects the GPU pods too, whatever is written here.
+  # It sends them nothing because they have no port of this name.
+  serveService:
+    spec:
+      ports:
+        - {name: serve, port: 8000, targetPort: serve}
+
   serveConfigV2: |
-    # Any pod can reach this, through the service sluice-serve-svc.
     http_options: {host: 0.0.0.0, port: 8000}
     proxy_location: HeadOnly
     # HAProxy; configs/app.yaml says what each line is for.
@@ -59,6 +106,10 @@ spec:
         args:
           device: gpu
           stateDir: /mnt/state
+          # Every request gets 401 until a tenant has a key. `sluice key` makes one, and its hash.
+          auth: keys
+          # tenants:
+          #   - {name: my-team, keys: [HASH]}
           models:
             - name: chat
               model: Qwen/Qwen2.5-7B-Instruct
@@ -77,11 +128,26 @@ spec:
     headGroupSpec:
       rayStartParams: {num-gpus: "0"}
       template:
+        metadata:
+          labels: {app.kubernetes.io/instance: sluice}
+          annotations:  # the head has no stand-by, so a node autoscaler must not move it
+            cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+            karpenter.sh/do-not-disrupt: "true"
         spec:
           securityContext: &user {runAsNonRoot: true, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
+          enableServiceLinks: false  # or a Service named vllm would set VLLM_PORT
+          terminationGracePeriodSeconds: 90
           containers:
             - name: ray-head
               image: &image sluice:0.1.0
+              env:
+                # How long Ray lets requests go on after SIGTERM. Keep it above `shutdownTimeout`.
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "60"}
+                # Without these, Sluice makes its own tokens, and keeps them in `stateDir`.
+                - name: SLUICE_ADMIN_TOKEN
+                  valueFrom: {secretKeyRef: {name: sluice, key: admin-token, optional: true}}
+                - name: SLUICE_METRICS_TOKEN
+                  valueFrom: {secretKeyRef: {name: sluice, key: metrics-token, optional: true}}
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               ports:
@@ -101,8 +167,12 @@ spec:
         # Until the group has a pod, Ray's autoscaler knows only the labels written here.
         labels: {ray.io/accelerator-type: L4}
         template:
+          metadata:
+            labels: {app.kubernetes.io/instance: sluice}
           spec:
             securityContext: *user
+            enableServiceLinks: false
+            terminationGracePeriodSeconds: 660
             nodeSelector: {node.kubernetes.io/instance-type: g6.2xlarge}
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -111,6 +181,13 @@ spec:
                 image: *image
                 env:
                   - {name: HF_HUB_CACHE, value: /mnt/models}
+                  # The compile cache outlasts the pod. Give each kind of GPU its own.
+                  - {name: VLLM_CACHE_ROOT, value: /mnt/models/.vllm/l4}
+                  # After SIGTERM the pod stays until its engines have drained, for at most this
+                  # long. Keep it above `drainTimeout`.
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "630"}
+                  - name: HF_TOKEN  # for a gated model
+                    valueFrom: {secretKeyRef: {name: sluice, key: hf-token, optional: true}}
                 resources:
                   limits: {cpu: "6", memory: 26Gi, nvidia.com/gpu: "1"}
                 # KubeRay's own probe asks for a Serve proxy, which these pods do not have.

@@ -19,11 +19,17 @@ python3 -m venv ~/sluice-venv
 ~/sluice-venv/bin/pip install --quiet uv
 ~/sluice-venv/bin/uv pip install --quiet --compile-bytecode --python ~/sluice-venv/bin/python \
   "${python_packages[@]}"
+if [[ $1 == worker ]]; then
+  ~/sluice-venv/bin/vllm download-kernels ||
+    echo "vLLM's prebuilt kernels are not installed, so it will compile them as it starts" >&2
+fi
 
 # Ray's launcher reads ~/.bashrc before each command, and the engines inherit from `ray start`.
 cat >~/.sluice-env <<'END'
 export PATH=~/sluice-venv/bin:$PATH
 export HF_HUB_CACHE=/mnt/sluice/models
+# The compile cache outlasts the worker. Each instance type has its own, as its GPUs differ.
+export VLLM_CACHE_ROOT=/mnt/sluice/models/.vllm/$(</sys/class/dmi/id/product_name)
 export RAY_AUTH_MODE=token
 export VLLM_NO_USAGE_STATS=1
 END

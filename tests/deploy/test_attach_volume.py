@@ -1,11 +1,11 @@
 """`attach-volume.sh`, which may format a disk, with a stand-in for every program that it runs."""
 
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
+
+from tests.deploy.scripts import run_script
 
 ROOT = Path(__file__).parents[2]
 STAND_INS = """
@@ -19,23 +19,13 @@ aws() {
   esac
 }
 sudo() { echo "ran: $*"; if [[ $1 == blkid ]]; then return "$BLKID"; fi; }
-. "$0" sluice-data
 """
 
 
 def attach(**given):
     """Run the script with these variables for the stand-ins, and return its status and output."""
-    # With no PATH, nothing real can run.
-    env = {"PATH": "/nowhere", "USER": "ubuntu", "MOUNTED": "1", "VOLUMES": "vol-0a1"}
-    done = subprocess.run(
-        [shutil.which("bash"), "-c", STAND_INS, ROOT / "deploy/aws/attach-volume.sh"],
-        env=env | {"HOLDER": "", "BLKID": "0"} | given,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    return done.returncode, done.stdout
+    env = {"USER": "ubuntu", "MOUNTED": "1", "VOLUMES": "vol-0a1", "HOLDER": "", "BLKID": "0"}
+    return run_script("attach-volume.sh", "sluice-data", STAND_INS, env | given)
 
 
 @pytest.mark.parametrize(("blkid", "formats"), [("2", True), ("0", False), ("8", False)])

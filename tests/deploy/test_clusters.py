@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 import jsonschema
 import pytest
 import yaml
+from ray._private import ray_constants
 from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
 )
@@ -24,13 +25,14 @@ from ray.serve.schema import ServeDeploySchema
 from serving.config.file import read_app
 from serving.plan.capacity import Capacity
 from serving.plan.records import Node
+from tests.deploy.manifests import RAY_SERVICE, env_of, of_kind
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 LAUNCHER = yaml.safe_load((ROOT / "cluster.yaml").read_text())
-*CLAIMS, SERVICE = yaml.safe_load_all((ROOT / "deploy/rayservice.yaml").read_text())
-KUBERAY = SERVICE["spec"]["rayClusterConfig"]
+KUBERAY = RAY_SERVICE["spec"]["rayClusterConfig"]
 COMMANDS = [line for key, lines in LAUNCHER.items() if key.endswith("commands") for line in lines]
+DRAIN_VARIABLE = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
 BUILT_FROM = {
     "pyproject.toml",
     PROJECT["project"]["readme"],
@@ -89,7 +91,7 @@ def on_aws():
 @pytest.fixture
 def on_kubernetes(tmp_path):
     file = tmp_path / "app.yaml"
-    file.write_text(SERVICE["spec"]["serveConfigV2"])
+    file.write_text(RAY_SERVICE["spec"]["serveConfigV2"])
     resource = {"metadata": {"name": "sluice", "namespace": "default"}, "spec": KUBERAY}
     return Example(file, AutoscalingConfig(_derive_autoscaling_config_from_ray_cr(resource), True))
 
@@ -185,15 +187,32 @@ def test_on_kubernetes_state_and_models_are_on_claimed_volumes(on_kubernetes):
             if PurePosixPath(path).is_relative_to(m["mountPath"])
         )
         [claim] = (v["persistentVolumeClaim"] for v in pod["volumes"] if v["name"] == mount["name"])
-        return next(c for c in CLAIMS if c["metadata"]["name"] == claim["claimName"])["spec"][
-            "accessModes"
-        ]
+        claims = {each["metadata"]["name"]: each for each in of_kind("PersistentVolumeClaim")}
+        return claims[claim["claimName"]]["spec"]["accessModes"]
 
     state_dir = on_kubernetes.config.state_dir
     assert access_modes(KUBERAY["headGroupSpec"], state_dir) == ["ReadWriteOncePod"]
     for group in KUBERAY["workerGroupSpecs"]:
-        env = {e["name"]: e["value"] for e in group["template"]["spec"]["containers"][0]["env"]}
-        assert access_modes(group, env["HF_HUB_CACHE"]) == ["ReadWriteMany"]
+        for cache in ("HF_HUB_CACHE", "VLLM_CACHE_ROOT"):
+            assert access_modes(group, env_of(group)[cache]) == ["ReadWriteMany"]
+
+
+def test_on_kubernetes_nobody_is_let_in_until_the_file_lists_a_key(on_kubernetes):
+    assert on_kubernetes.config.auth == "keys" and not on_kubernetes.config.tenants
+    hashed = "sha256:" + "ab" * 32
+    text = on_kubernetes.file.read_text()
+    on_kubernetes.file.write_text(re.sub(r"# (tenants:|  - )", r"\1", text).replace("HASH", hashed))
+    assert [len(tenant.keys) for tenant in on_kubernetes.config.tenants] == [1]
+
+
+def test_a_pod_that_is_deleted_has_time_to_drain(on_kubernetes):
+    config = on_kubernetes.config
+    engines_need = max(model.drain_timeout for model in config.models)
+    needs = [(KUBERAY["headGroupSpec"], config.shutdown_timeout)]
+    for group, needed in needs + [(each, engines_need) for each in KUBERAY["workerGroupSpecs"]]:
+        ray_waits = float(env_of(group)[DRAIN_VARIABLE])
+        assert needed < ray_waits < group["template"]["spec"]["terminationGracePeriodSeconds"]
+    assert hasattr(ray_constants, DRAIN_VARIABLE)
 
 
 def test_the_versions_are_the_projects():

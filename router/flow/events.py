@@ -173,6 +173,8 @@ class Arrival(Message, frozen=True):
     objective: str | None = None
     endpoint: str | None = None  # the only one that may answer, as it has the conversation so far
     max_wait: float | None = None  # shortens the TTL, but not the deadline by which it is ordered
+    # A hash of the client's own name for its conversation. It has meaning only within its tenant.
+    session: int | None = None
 
 
 class RecoveredRequest(Message, frozen=True):

@@ -135,9 +135,9 @@ class EngineClient:
                 return f"it does not list the model {name!r}, but {str(listed[:5])[:200]}"
         return None
 
-    async def traits(self) -> Traits:
+    async def traits(self, even_if_down: bool = True) -> Traits:
         """Return the engine's traits. They are asked for only when needed, and then kept."""
-        if now() >= self._traits_expire:
+        if now() >= self._traits_expire or (self._traits.down and even_if_down):
             self._discovery = self._discovery or asyncio.create_task(self._discover())
             await asyncio.shield(self._discovery)
         return self._traits
@@ -167,7 +167,7 @@ class EngineClient:
         if found.can_resume or not self._traits.can_resume:  # a paused stream counts on the old
             self._traits = found
         lifetime = TRAITS_LIFETIME if found.can_resume else PARTIAL_TRAITS_LIFETIME
-        self._traits_expire = -math.inf if found.down else now() + lifetime
+        self._traits_expire = now() + lifetime
 
     def _ask(self, path: str, fields: dict[str, object] | None) -> Awaitable[Response]:
         if fields is None:

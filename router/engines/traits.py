@@ -5,12 +5,13 @@ settings in force, and comes before the model has run. So a few such streams are
 """
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 import msgspec
 
-from router.engines.connection import HttpError, NoConnection, Response
+from router.engines.connection import HttpError, Response
 
 PENALTIES = ("presence_penalty", "frequency_penalty")  # they count output, but not the prompt
 MAX_EVENT_BYTES = 2**20
@@ -28,7 +29,7 @@ class Traits:
     limit_is_ceiling: bool = False  # whether that also holds against a request that asks for more
     penalties: tuple[str, ...] = ()  # those that its model's defaults switch on
     can_resume: bool = False  # whether all of that is known, and it serves `/detokenize`
-    down: bool = False  # it took no connection, so nothing can be said of it
+    down: bool = False  # it could not be reached, so nothing can be said of it
 
     def output_limit(self, asked: int | None) -> int | None:
         """Return the most tokens that a sequence gets, or None if it may fill the context."""
@@ -75,10 +76,11 @@ async def discover(ask: Ask, timeout: float) -> Traits:
 
     Only a server that lists `max_model_len`, as vLLM does, is sent anything that could cost money.
     """
-    traits = Traits()
-    try:
+    traits = Traits(down=True)
+    with contextlib.suppress(*_NO_ANSWER):
         async with asyncio.timeout(timeout):
             with await ask("/v1/models", None) as response:
+                traits = Traits()
                 cards = msgspec.json.decode(await response.read(), type=ModelList).data
             if lengths := [card.max_model_len for card in cards if card.max_model_len]:
                 traits = Traits(min(lengths))
@@ -86,10 +88,6 @@ async def discover(ask: Ask, timeout: float) -> Traits:
                 with await ask("/detokenize", {"tokens": [0]}) as response:
                     msgspec.json.decode(await response.read(), type=Detokenized)
                 traits = replace(traits, can_resume=True)
-    except NoConnection:
-        return replace(traits, down=True)
-    except _NO_ANSWER:
-        pass
     return traits
 
 

@@ -341,7 +341,9 @@ class FrontEnd:
             for backend in self._control.backends()
             if backend.model == engine.backend.model and backend.external and not backend.draining
         ]
-        own, *others = await asyncio.gather(*(each.traits() for each in (engine, *peers)))
+        own, *others = await asyncio.gather(
+            engine.traits(), *(each.traits(even_if_down=False) for each in peers)
+        )
         known = [own, *(traits for traits in others if not traits.down)]
         resumes = all(each.can_resume and overrides(request.body, each.penalties) for each in known)
         self._revoke(request, revoke, resumes)

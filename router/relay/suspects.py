@@ -28,6 +28,9 @@ MAX_TRIAL_WAIT = 20.0  # after this a suspect is sent anyway, as when there is n
 TRIAL_TOKENS = 16
 STREAM_TRIAL_SECONDS = 2.0
 TRIAL_MARGIN_SECONDS = 3.0
+# A crash most often comes of the request that has just arrived, so older ones let that go first.
+DELAY_BY_AGE = 0.25
+MAX_DELAY = 1.0
 
 _REFUSAL = "This request was on two engines as they crashed, so it is refused for ten minutes."
 
@@ -91,6 +94,8 @@ class Suspects:
 
         Give None if the body was cleared meanwhile, and raise `ApiError` if it was refused.
         """
+        if (suspicion := self._suspicion_of(body)) and not answer.started:
+            await asyncio.sleep(min(suspicion.seconds * DELAY_BY_AGE, MAX_DELAY))
         with contextlib.ExitStack() as turn:
             grant = self._grants[wanted.request] = asyncio.Event()
             turn.callback(self._grants.pop, wanted.request)

@@ -9,6 +9,9 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from router.engines.client import EngineClient
+from router.engines.connection import Session
+from router.engines.traits import Traits
 from tests.engines import API_KEY, MAX_MODEL_LEN, backend_at
 from tests.router import pausing
 from tests.router.rig import Rig, until
@@ -388,3 +391,13 @@ async def test_the_200_comes_while_the_request_still_waits_and_no_event_does(eng
         await until_load(engine, running=2, waiting=1)
         assert (response.status, response.content.read_nowait()) == (200, b"")
     assert (await response.read()).endswith(b"data: [DONE]\n\n")
+
+
+async def test_an_engine_gives_its_traits_while_it_is_full(engine, engine_url):
+    session = Session()
+    async with in_flight(engine), in_flight(engine):
+        await until_load(engine, running=2, waiting=0)
+        traits = await EngineClient(backend_at(engine_url), session).traits()
+        await until_load(engine, running=2, waiting=0)
+    await session.close()
+    assert traits == Traits(MAX_MODEL_LEN, can_resume=True)

@@ -23,8 +23,8 @@ _STATUS_AND_MESSAGE = {
     Outcome.NO_ENDPOINTS: (503, "No replica of this model is ready."),
     Outcome.SHUTTING_DOWN: (503, "The server is shutting down."),
 }
-# OpenAI's client gives up at a longer `Retry-After`, and Anthropic's would sleep through all of it.
-MAX_RETRY_WAIT = 120
+# Given a longer `Retry-After`, some releases of the official clients retry at once.
+MAX_RETRY_WAIT = 60
 _TRANSIENT_STATUSES = {408, 429, *range(500, 600)} - {501}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

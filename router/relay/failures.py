@@ -12,6 +12,7 @@ from router.flow.events import Outcome
 
 # One retry covers a replica that has gone bad. More would let a bad request visit every replica.
 RETRIES_AFTER_ERRORS = 1
+_VLLM_IS_FULL = b"again later or on a different instance"  # past its `--max-num-queued-*`
 
 
 class Fault(enum.Enum):
@@ -66,10 +67,10 @@ def error_from(
         failure = failure_of(engine, refuses_key(status), Fault.DECLINED)
         failure.error.final()
         return failure
-    if status == 429:
+    if status == 429 or (status == 503 and _VLLM_IS_FULL in body):
         error = ApiError(status, Outcome.ENGINE_ERROR.value, body, headers)
-        return EngineFailure(engine, "answered 429, too many requests", error, Fault.DECLINED)
-    if not 400 <= status < 500:
+        return EngineFailure(engine, f"answered {status}, as it is too busy", error, Fault.DECLINED)
+    if not (400 <= status < 500 or status == 501):  # a 501 is for what its model cannot do
         error = ApiError(502 if status < 500 else status, Outcome.ENGINE_ERROR.value, body, headers)
         return EngineFailure(engine, f"answered {status}", error)
     error = ApiError(status, Outcome.INVALID.value, body, headers)

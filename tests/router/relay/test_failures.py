@@ -138,6 +138,20 @@ async def test_an_endpoint_rests_as_long_as_it_asks(rig):
     assert rig.health(bad).resting_until == pytest.approx(rig.clock.now + 20, abs=0.1)
 
 
+async def test_a_full_vllm_is_rested_and_not_ejected(rig):
+    full = reply(503, b'{"error": {"message": "Try again later or on a different instance."}}')
+    rig.clock = ScaledClock(0.001)
+    bad, _ = await endpoints(rig, full, answer)
+    assert {(await rig.complete(str(n))).status for n in range(10)} == {200}
+    assert (await rig.replicas())[bad.name]["state"] == "resting"
+
+
+async def test_what_a_model_cannot_do_is_not_tried_elsewhere(rig):
+    engines = await endpoints(rig, reply(501), reply(501))
+    assert (await rig.complete()).status == 501
+    assert sum(len(engine.requests) for engine in engines) == 1
+
+
 async def test_a_429_from_every_endpoint_is_passed_on(rig):
     engines = await endpoints(rig, *[reply(429, **{"retry-after": "7"})] * 3)
     got = await rig.complete()
@@ -202,7 +216,7 @@ async def test_a_client_retries_only_what_may_then_work(rig, client, script, tri
     assert len(engine.requests) == tries
 
 
-@pytest.mark.parametrize(("wait", "retry"), [(120, "true"), (120.5, "false")])
+@pytest.mark.parametrize(("wait", "retry"), [(60, "true"), (60.5, "false")])
 def test_a_wait_that_a_client_would_not_follow_is_no_retry(wait, retry):
     error = ApiError.from_reject(Reject(1, Outcome.RATE_LIMITED, wait))
     assert error.headers["x-should-retry"] == retry

@@ -119,6 +119,7 @@ every_api = pytest.mark.parametrize("api", ["chat", "responses", "messages"])
 
 
 @every_api
+@pytest.mark.slow
 async def test_the_official_clients_ignore_a_keep_alive(rig, clock, api):
     text = await kept_alive(rig, api)
     await rig.publish(await rig.simulated())

@@ -7,10 +7,11 @@ import openai
 import pytest
 
 from router.relay.suspects import REMEMBERED_SECONDS
-from tests.router.rig import ScaledClock, until
+from tests.router.rig import HELLO, ScaledClock, until
 from tests.router.scripted import answer, chunk, drop, event, reply, stream
 
-POISON = {"model": "chat", "prompt": "poison"}
+# The engines here go by `prompt`, on any route.
+POISON = {"model": "chat", "messages": HELLO, "stream": True, "extra_body": {"prompt": "poison"}}
 
 
 @pytest.fixture
@@ -60,17 +61,18 @@ async def test_a_request_crashes_two_engines_whatever_its_client_does(rig, dying
     pool = Pool(dying)
     await pool.start(rig, 6)
     with pytest.raises(openai.InternalServerError, match="two engines") as raised:
-        await rig.openai().with_options(max_retries=5).completions.create(**POISON, stream=True)
+        await rig.openai().with_options(max_retries=5).chat.completions.create(**POISON)
     assert raised.value.response.headers["x-should-retry"] == "false"
     await rig.at_rest()
     for ingress in [*rig.gateways, await rig.add_gateway()]:
         await rig.through(ingress).in_step()
         with pytest.raises(openai.UnprocessableEntityError, match="two engines"):
-            await rig.openai().with_options(max_retries=5).completions.create(**POISON, stream=True)
+            await rig.openai().with_options(max_retries=5).chat.completions.create(**POISON)
     assert (len(pool.crashed), pool.sent("poison")) == (2, 2)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.slow
 async def test_other_tenants_requests_are_retried_and_not_blamed(rig, streamed):
     pool = Pool()
     await pool.start(rig, 3)
@@ -132,6 +134,7 @@ async def test_a_refusal_ends(rig):
     assert (await rig.complete()).status == 200
 
 
+@pytest.mark.slow
 async def test_a_request_that_has_passed_its_trial_survives_another_crash(rig):
     rig.clock = ScaledClock(1)
 

@@ -29,7 +29,6 @@ from router.relay.failures import (
     failure_of,
 )
 from router.relay.outbox import STREAM_HEADERS, Outbox
-from router.relay.outbox import Sink as Sink
 from router.relay.response_id import ResponseId
 from router.relay.resume import Splicer, Transcript
 from router.relay.rewriter import Rewriter

@@ -4,7 +4,7 @@ global:
 rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: sluice
-    # Copy or link it here from ~/.local/state/sluice/sluice/. An app with no keys needs none.
+    # Copy this file here from ~/.local/state/sluice/sluice/. For an app with no keys, drop the line.
     authorization: {credentials_file: metrics-token}
     # One address, since every gateway gives the whole app's figures.
     static_configs:

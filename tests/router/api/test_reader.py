@@ -9,12 +9,16 @@ from dataclasses import replace
 import pytest
 
 from router.flow.config import TenantLimits
+from router.request.body import Route
 from router.request.compression import zstd
 from router.request.parser import QUICK_BYTES
-from tests.router.rig import ADMIN, config, model, until
+from router.request.prompt import AUDIO_TOKENS_PER_SECOND
+from tests.router.rig import ADMIN, HELLO, config, model, until
+from tests.router.scripted import reply
 
 PATH = "/v1/completions"
 BODY = json.dumps({"model": "chat", "prompt": "Hello"}).encode()
+JSON = {"content-type": "application/json"}
 OBJECTIVES = [{"name": "batch"}, {"name": "live"}]
 
 
@@ -129,3 +133,37 @@ async def test_a_body_with_no_model_means_the_only_one(rig):
     refused = await rig.request("POST", "/tokenize", json={"prompt": "Hello"})
     assert (refused.status, refused.error["param"]) == (400, "model")
     assert "chat, code" in refused.error["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "answer"),
+    [
+        (Route.CHAT_BATCH, {"messages": [HELLO]}, {"choices": [{}], "usage": {"prompt_tokens": 7}}),
+        (Route.POOLING, {"input": "a"}, {"data": [{}], "usage": {"prompt_tokens": 7}}),
+        (Route.CLASSIFY, {"input": "a"}, {"data": [{}], "usage": {"prompt_tokens": 7}}),
+        (
+            Route.DECISIONS,
+            {"questions": {"a": {}}},
+            {"answers": {"a": {}}, "usage": {"input_tokens": 7}},
+        ),
+        (
+            Route.COHERE_EMBED,
+            {"texts": ["a"]},
+            {"embeddings": {"float": [[1]]}, "meta": {"billed_units": {"input_tokens": 7}}},
+        ),
+    ],
+)
+async def test_a_rarer_route_is_queued_and_billed(rig, route, fields, answer):
+    await rig.start(await rig.scripted(reply(200, json.dumps(answer).encode())))
+    assert (await rig.request("POST", route, json=fields)).json == answer
+    assert await rig.metric("input_tokens_total") == 7
+
+
+@pytest.mark.slow
+async def test_openais_client_gets_a_transcription_and_is_billed_for_its_seconds(rig):
+    answer = {"text": "Hello", "usage": {"type": "duration", "seconds": 3}}
+    engine = await rig.scripted(reply(200, json.dumps(answer).encode(), **JSON))
+    await rig.start(engine)
+    heard = await rig.openai().audio.transcriptions.create(model="chat", file=("a.wav", b"RIFF"))
+    assert heard.text == "Hello" and b"\r\n\r\nRIFF\r\n" in engine.requests[0].data
+    assert await rig.metric("input_tokens_total") == 3 * AUDIO_TOKENS_PER_SECOND

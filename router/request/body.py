@@ -432,7 +432,7 @@ def _measure_input(given: _Input) -> Prompt:
 
 def _measure_chats(items: Sequence[object], tools: Raw) -> Prompt:
     """Measure a list of messages, or a batch, which is a list of such lists."""
-    chats = [item for item in items if isinstance(item, list)] or [items]
+    chats = [item for item in items if isinstance(item, list)] or [list(items)]
     return Prompt.of_batch(
         [Prompt.of_chat([m for m in chat if isinstance(m, Part)], tools) for chat in chats]
     )

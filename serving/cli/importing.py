@@ -47,13 +47,14 @@ def import_files(
         document, notes = translate(files, Choices(model, endpoint or (), pool, picker_config))
     if as_json:
         listed = [dataclasses.asdict(note) for note in notes]
-        print(json.dumps({"config": document, "notes": listed}, indent=2, ensure_ascii=False))
+        text = json.dumps({"config": document, "notes": listed}, indent=2, ensure_ascii=False)
+        typer.echo(text.encode())
     else:
         plain = json.loads(json.dumps(document))  # shared parts would be written as anchors
         text = yaml.safe_dump(
             plain, sort_keys=False, default_flow_style=None, width=YAML_WIDTH, allow_unicode=True
         )
-        print(text, end="")
+        typer.echo(text.encode(), nl=False)  # a config is UTF-8, whatever the locale
         show_notes(notes)
 
 

@@ -165,7 +165,8 @@ def simulate(
             sizings = {}
             runs = comparison.run(replicas)
         if as_json:
-            print(json.dumps(tables.as_json(runs, sizings), indent=2, ensure_ascii=False))
+            text = json.dumps(tables.as_json(runs, sizings), indent=2, ensure_ascii=False)
+            typer.echo(text.encode())
         else:
             verdicts = [tables.render_sizing(name, each, target) for name, each in sizings.items()]
             console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)

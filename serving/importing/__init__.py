@@ -2,5 +2,5 @@
 
 Start at `translate`. `source` reads the files, and `epp` and `kthena` translate what they hold into
 a `draft` of the config. `pod`, `argv` and `shell` find the engine's command in a Kthena pod,
-and `secrets` keeps what is secret in it out of the result.
+`environment` reads its variables, and `secrets` keeps what is secret in either out of the result.
 """

@@ -163,7 +163,8 @@ def _long_name(written: str, where: Field) -> str:
     """Return a flag's name in `engineArgs`, such as `tensor-parallel-size` for `-tp`."""
     flag, dot, rest = written.lstrip("-").partition(".")
     if UNKNOWN in written or not (written.startswith("--") or flag in _LONG_NAMES):
-        shown = written.replace(UNKNOWN, "$")[:4]  # a longer word may be a secret, and no flag
+        # What looks like a short flag may be a secret that starts with a dash.
+        shown = written.replace(UNKNOWN, "$") if written.startswith("--") else written[:2]
         where.fail(f"cannot read the flag that starts with {shown}; write its long name")
     return _LONG_NAMES.get(flag, flag.replace("_", "-")) + dot + rest
 

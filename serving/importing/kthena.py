@@ -11,7 +11,8 @@ from policies.settings import format_duration
 from serving.config.role import ROLLING_UPDATE_KEYS
 from serving.importing.argv import VllmSettings
 from serving.importing.draft import Draft, Json, Targets, policy_ref, without_empty
-from serving.importing.pod import Environment, Pod, read_pod
+from serving.importing.environment import Environment
+from serving.importing.pod import Pod, read_pod
 from serving.importing.secrets import Secrets
 from serving.importing.source import Field, Manifests, name_of
 

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from serving.config.role import MIN_CPUS
 from serving.importing.argv import VllmSettings, has_vllm_flags, read_vllm, vllm_arguments
 from serving.importing.draft import Json, without_empty
+from serving.importing.environment import Environment, config_map_data
 from serving.importing.secrets import Secrets
 from serving.importing.shell import UNKNOWN, Command, commands, expand_kubernetes
 from serving.importing.source import Field, Manifests
@@ -22,15 +23,6 @@ _PLACEHOLDER_IMAGE = re.compile(r"nginx|busybox|pause|podinfo|.*inference-sim|.*
 _GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
 # These are dropped without a note.
 _HARMLESS_PROGRAMS = ("set", "echo", "chmod", "true", "exit", "wait", "sleep", "test", "[", "[[")
-
-# Kthena gives these to each pod, so their values are known only when it runs.
-_KTHENA_VARIABLES = dict.fromkeys(("GROUP_SIZE", "WORKER_INDEX", "ENTRY_ADDRESS"), UNKNOWN)
-_SET_BY_SLUICE = {
-    *_KTHENA_VARIABLES,
-    *("VLLM_HOST_IP", "VLLM_API_KEY", "SLUICE_ENGINE_KEY", "CUDA_VISIBLE_DEVICES"),
-    *("VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"),
-}
-_PLACEHOLDER = re.compile(r"\$\{?([A-Z_][A-Z\d_]*)\}?")  # such as ${HF_TOKEN}, for a user to fill
 
 
 @dataclass(frozen=True)
@@ -228,7 +220,7 @@ class _Container:
             if not ref:
                 continue
             paths = {str(item["key"].value): item["path"].value for item in ref["items"].items()}
-            for key, text in _config_map_data(ref, self._manifests).items():
+            for key, text in config_map_data(ref, self._manifests).items():
                 path = paths.get(key, key)
                 if not sub_path:
                     files[f"{mount_path}/{path}"] = text
@@ -237,7 +229,7 @@ class _Container:
         return files
 
     def _read_vllm(
-        self, servers: list[Command], run: list[Command], env: "Environment"
+        self, servers: list[Command], run: list[Command], env: Environment
     ) -> VllmSettings:
         """Translate the vLLM command that serves requests, and note the others that are run."""
         server = min(servers, key=lambda each: "--headless" in each.words)  # a worker's is headless
@@ -253,7 +245,7 @@ class _Container:
         arguments = vllm_arguments(server.words) or []
         return read_vllm(arguments, self._command_field, self._secrets, self._mounted_files())
 
-    def _other_engine_command(self, env: "Environment") -> list[str]:
+    def _other_engine_command(self, env: Environment) -> list[str]:
         """Return the command for a role's `command`: with `{port}` and `{host}`, and no secrets."""
         left_to_shell = {
             name: f"${{{name}}}"
@@ -272,88 +264,6 @@ class _Container:
         for flag, value in (("port", r"\d+"), ("host", r"[\w.:]+")):
             joined = re.sub(rf"(--{flag}[=\s\0]+[\"']?){value}", rf"\g<1>{{{flag}}}", joined)
         return joined.split("\0")
-
-
-class Environment:
-    """A container's environment variables, from its `env` and `envFrom`."""
-
-    def __init__(
-        self, env: Field, env_from: list[Field], manifests: Manifests, secrets: Secrets
-    ) -> None:
-        self.variables: dict[str, str] = dict(_KTHENA_VARIABLES)  # to fill in the command with
-        # Each value, or None for one from a Secret, and where it is given.
-        self._written: dict[str, tuple[str | None, Field]] = {}
-        self._secrets = secrets
-        for each in env_from:
-            self._add_config_map(each, manifests)
-        for entry in env.items():
-            self._add_entry(entry, manifests)
-
-    def export(self, variables: Mapping[str, str], where: Field) -> None:
-        """Set more variables, such as those that a script exports."""
-        for name, value in variables.items():
-            self._set(name, value, where)
-
-    def settings(self) -> Json:
-        """Return the config's `env`. Call it last: a command may show a value to be secret."""
-        settings: Json = {}
-        for name, (value, where) in self._written.items():
-            placeholder = _PLACEHOLDER.fullmatch(value or "")
-            if name in _SET_BY_SLUICE:
-                where.leave_out_part(name, "Sluice sets it for each engine")
-            elif value and UNKNOWN in value:
-                where.leave_out_part(name, "its value is known only when the pod runs")
-            elif value is None or placeholder or self._secrets.is_secret(value):
-                variable = placeholder[1] if placeholder else name
-                settings[name] = {"fromEnv": variable}
-                where.note_change(
-                    f"{name} is read from the node's environment: set {variable} where Ray starts"
-                )
-            else:
-                settings[name] = value
-                if name.endswith("_SOCKET_IFNAME"):
-                    where.note_change(f"{name} now names an interface of the node, not of a pod")
-        return settings
-
-    def _add_config_map(self, source: Field, manifests: Manifests) -> None:
-        if data := _config_map_data(source["configMapRef"], manifests):
-            prefix = source["prefix"].text("")
-            self.export({prefix + key: value.verbatim() for key, value in data.items()}, source)
-        else:
-            source.leave_out("what it holds is not in these files")
-
-    def _add_entry(self, entry: Field, manifests: Manifests) -> None:
-        name = entry["name"].text()
-        source = entry["valueFrom"]
-        if source.take() and source["secretKeyRef"]:
-            self.variables[name] = UNKNOWN
-            self._written[name] = None, entry
-        else:
-            self._set(name, self._value_of(entry, manifests), entry)
-
-    def _value_of(self, entry: Field, manifests: Manifests) -> str:
-        """Return the value of an item of `env`, or `UNKNOWN` if it is not in the manifests."""
-        source = entry["valueFrom"]
-        if ref := source["configMapKeyRef"]:
-            found = _config_map_data(ref, manifests).get(ref["key"].text())
-            return found.verbatim() if found else UNKNOWN
-        if source:
-            return UNKNOWN
-        try:
-            return expand_kubernetes(entry["value"].verbatim(""), self.variables)
-        except ValueError as error:
-            entry.fail(str(error))
-
-    def _set(self, name: str, value: str, where: Field) -> None:
-        self.variables[name] = _KTHENA_VARIABLES.get(name, value)
-        self._written[name] = value, where
-        self._secrets.note_variable(name, value)
-
-
-def _config_map_data(ref: Field, manifests: Manifests) -> dict[str, Field]:
-    """Return the data of the ConfigMap that `ref` names, or nothing if it is not in the files."""
-    config_map = manifests.named("ConfigMap", ref["name"].text()) if ref else None
-    return dict(config_map["data"].entries()) if config_map else {}
 
 
 def _with_leading_variables(command: Command) -> Command:

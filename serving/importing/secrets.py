@@ -20,10 +20,11 @@ _SECRET_NAME = re.compile(
     r"(token|secret|passw(or)?d|passphrase|credentials?|authorization|cookie|connection_string"
     r"|(api|access|secret|private)_?keys?(_id)?|(^|_)(keys?|pass|pwd|auth|creds|pat|dsn|sig)"
     r"|signature)(_\d+|_value|_b(ase)?64)?$"
+    r"|(^|_)(secret|password|(api|access)_key|(hf|hub|api|auth|access)_token)_"
 )
-# Switches, and the tokens of a vocabulary.
+# Switches, names that only say where a secret is, and the tokens of a vocabulary.
 _HARMLESS_NAME = re.compile(
-    r"^(no|use|enable|disable|skip|require)_"
+    r"^(no|use|enable|disable|skip|require)_|_(file|path|dir|name|url|header|env|ttl)$"
     r"|(^|_)(eos|bos|pad|unk|sep|mask|stop|start|end|first|per|max|image|special)_token$"
 )
 # No value, a switch's, a variable, or the path of a file that holds the secret.

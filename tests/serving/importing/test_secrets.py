@@ -72,6 +72,8 @@ def test_a_secret_in_a_script_is_never_printed(script, engine):
     [
         ("hf_token", "s3cr3t", ""),
         ("AWS_SECRET_ACCESS_KEY", "/s3cr3t/x", ""),
+        ("HF_TOKEN_PROD", "s3cr3t", ""),
+        ("SECRET_KEY_BASE", "s3cr3t", ""),
         ("OPENAI_APIKEY", "s3cr3t", ""),
         ("DB_PASS", "$s3cr3t", ""),
         ("REDIS_URL", "redis://:s3cr3t@cache", ""),
@@ -91,11 +93,18 @@ def test_a_secret_variable_is_read_from_the_node(name, value, flags, engine):
     assert "cr3t" not in str(done)
 
 
+def test_a_config_maps_key_can_show_a_value_to_be_secret():
+    variable = {"name": "A", "valueFrom": {"configMapKeyRef": {"name": "c", "key": "password"}}}
+    config_map = {"kind": "ConfigMap", "metadata": {"name": "c"}, "data": {"password": "s3cr3t"}}
+    assert "cr3t" not in printed(model_serving(shell("run $(A)", env=[variable])), config_map)
+
+
 def test_what_only_looks_like_a_secret_is_kept():
     values = {
         "TOKENIZERS_PARALLELISM": "false",
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
         "GOOGLE_APPLICATION_CREDENTIALS": "/etc/google/key.json",
+        "SECRET_NAME": "hub",
         "AUTH_URL": "http://auth:8080/token",
         "REPOSITORY": "ssh://git@example.com/r",
     }

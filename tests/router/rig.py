@@ -306,7 +306,7 @@ class Rig:
         return self.http.post("/v1/completions", json=body)
 
     async def samples(self, name):
-        families = text_string_to_metric_families((await self.get("/metrics")).data.decode())
+        families = text_string_to_metric_families((await self.get("/metrics", ADMIN)).data.decode())
         return [s for family in families for s in family.samples if s.name == f"sluice_{name}"]
 
     async def metric(self, name, **labels):

@@ -46,15 +46,8 @@ TUNING_FLAGS = (
     *("block-size", "*prefix-caching*", "kv-transfer-config", "kv-events-config", "mm-*cache*"),
     *("enforce-eager", "compilation-config", "*cudagraph*", "optimization-level", "*-all-reduce"),
     *("enable-lora", "max-lora*", "max-cpu-loras", "speculative-config", "stream-interval"),
-    *(
-        "api-server-count",
-        "download-dir",
-        "seed",
-        "*-log-*",
-        "*-metrics*",
-        "*-traces*",
-        "*timeout*",
-    ),
+    *("api-server-count", "download-dir", "seed", "*timeout*"),
+    *("*-log-*", "*access-log*", "*-metrics*", "*-traces*"),
 )
 _TUNING = re.compile("|".join(map(fnmatch.translate, TUNING_FLAGS)))
 _BACKENDS = ("distributed-executor-backend", "data-parallel-backend")

@@ -68,7 +68,8 @@ class Adapter(Settings):
     name: Name
     """Clients send this name as `model` to use the adapter."""
     source: Annotated[str, Field(min_length=1)]
-    """Says where the adapter is: a Hugging Face name, or a path that exists on every node."""
+    """Says where the adapter is: a Hugging Face name, perhaps with `@revision`, or a folder that
+    exists on every node."""
 
 
 class GangPolicy(Settings):

@@ -124,7 +124,7 @@ class _Watch:
     """The task that watches one actor, and what that actor has been told so far."""
 
     task: asyncio.Task[None]
-    adapters: dict[str, str]
+    adapters: Mapping[str, object]
     told_to_stop: bool = False
 
 
@@ -170,7 +170,7 @@ class ActorWatcher:
     ) -> None:
         """Tell an actor whatever it has not been told yet."""
         assert process.id and replica.placement
-        adapters = model.adapters_for(replica)
+        adapters = _adapters_to_send(model, replica, process)
         watch = self._watches.get(process.id)
         if not watch:
             # An engine beside the router need not listen where anyone else can reach it.
@@ -225,6 +225,25 @@ class ActorWatcher:
     def _report(self, process_id: str, seen: Observation) -> None:
         self.news[process_id] = seen
         self._on_news()
+
+
+def _adapters_to_send(
+    model: ModelState, replica: RoleReplica, process: EngineProcessState
+) -> Mapping[str, object]:
+    """Return the argument of an actor's `set_adapters`.
+
+    When an entry loads an adapter, each worker reads it from its own node. So the entry is told
+    what they have, and waits for them.
+    """
+    sources = model.adapters_for(replica)
+    workers = [w for w in replica.processes[1:] if not w.launch or w.launch.reads_adapters]
+    if process.index or not (workers and process.launch and process.launch.reads_adapters):
+        return sources
+    outcomes = [worker.adapter_errors | worker.adapter_paths for worker in workers]
+    return {
+        name: [source, *(outcome.get(source, "") for outcome in outcomes)]
+        for name, source in sources.items()
+    }
 
 
 def _placement_spec(bundles: Sequence[Bundle], nodes: Sequence[str] = ()) -> dict[str, Any]:

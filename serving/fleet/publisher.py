@@ -146,6 +146,7 @@ def _backend_of(model: ModelState, replica: RoleReplica) -> Backend | None:
         max_sequences=int(str(limit)) * ranks if str(limit).isdecimal() else None,
         weights_id=revision.weights_id,
         max_adapters=max_loras(entry.launch.engine_args) if slots_known else None,
+        adapter_versions=tuple(entry.adapter_versions),
     )
     served_name = model.name if named_by_us else revision.spec.served_name
     draining = model.removed or not replica.ready

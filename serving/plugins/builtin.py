@@ -6,6 +6,8 @@
 
 import hashlib
 import math
+import re
+import shlex
 from typing import Any
 
 from pydantic import field_validator
@@ -25,14 +27,26 @@ _CPU_ARGS = {
 }
 _CPU_ENV = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+# Behind a shell or in a container, vLLM might get neither more flags nor our files.
+_RUNS_VLLM = re.compile(
+    r"(\S*/)?(vllm serve|python[\d.]* -m vllm\.entrypoints\.(cli\.main serve|openai\.api_server))"
+    r"( |$)"
+)
+_MIDDLEWARE = ("--middleware", "sluice_middleware.Mends", "--middleware", "sluice_middleware.Guard")
 
 
 class EngineFlags(LaunchPlugin):
-    """Writes the command line of vLLM or of the simulated engine. A role's own settings win."""
+    """Writes the command line of vLLM or of the simulated engine. A role's own settings win.
+
+    A `command` that runs vLLM only gains Sluice's middleware.
+    """
 
     def on_create(self, request: HookRequest) -> None:
         launch = request.launch
+        launch.reads_adapters = request.engine != "simulated"
         if request.engine == "command":
+            if _RUNS_VLLM.match(shlex.join(launch.command)):
+                launch.command += _MIDDLEWARE
             return
         args: dict[str, Any] = {"host": "{host}", "port": "{port}"}
         args["served-model-name"] = request.model_name

@@ -49,6 +49,7 @@ class Launch:
     env: dict[str, str | dict[str, str]] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
     loads_alone: bool = False  # waits while another such engine is loading on the same GPU
+    reads_adapters: bool = False  # so its node is to hold a copy of each adapter's files
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,14 @@ import secrets
 import socket
 import time
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import aiohttp
 import msgspec
 from yarl import URL
 
 from serving.plugins import Launch
+from serving.replica.adapters import Adapters, Wanted
 from serving.replica.process import EngineProcess, PortBlock
 
 LINES_IN_FAILURE = 40  # of the engine's last output
@@ -25,8 +26,7 @@ HEALTH_FAILURES = 3  # in a row, as for a Kubernetes probe
 # is passed on.
 OBSERVE_TIMEOUT_WHILE_STARTING = 5.0
 OBSERVE_TIMEOUT = 60.0
-ADAPTER_RETRY_INTERVAL = 30.0
-ADAPTER_TIMEOUT = aiohttp.ClientTimeout(total=600)  # an adapter may have to be downloaded
+ADAPTER_INTERVAL = 0.2
 GPU_LOCK_INTERVAL = 0.2
 
 
@@ -63,6 +63,7 @@ class ReplicaActor:
         self._health_timeout = health_timeout
         self._observation = Observation()
         self._adapters = Adapters()
+        self._launch = Launch()
         self._ports: PortBlock | None = None
         self._process: EngineProcess | None = None
         self._supervisor: asyncio.Task[None] | None = None
@@ -73,9 +74,15 @@ class ReplicaActor:
         self._ports = self._ports or PortBlock(preferred)
         return self._ports.base
 
-    async def set_adapters(self, sources: dict[str, str]) -> None:
-        """Say which LoRA adapters the engine should have: the source of each, by name."""
-        self._adapters.wanted = sources
+    async def set_adapters(self, sources: dict[str, Any]) -> None:
+        """Say which LoRA adapters the engine should have: the source of each, by name.
+
+        An entry that has workers gets a list instead: the source, and then what each worker has.
+        """
+        self._adapters.wanted = {
+            name: Wanted(given) if isinstance(given, str) else Wanted(given[0], tuple(given[1:]))
+            for name, given in sources.items()
+        }
 
     async def start(self, launch: dict[str, Any], host: str, entry_ports: int, entry: bool) -> None:
         """Start the engine on `host`, as an entry or as a worker, and return without waiting.
@@ -117,6 +124,7 @@ class ReplicaActor:
     async def _supervise(self, launch: Launch, host: str, entry_ports: int, entry: bool) -> None:
         """Run the engine until it exits or stops answering, and then report why."""
         observation = self._observation
+        self._launch = launch
         if entry:
             observation.key = secrets.token_hex(32)
         try:
@@ -129,6 +137,7 @@ class ReplicaActor:
         except (OSError, LookupError, ValueError) as error:
             return self._fail(f"could not be started: {error}")
         observation.pid = process.pid
+        self._adapters.start_fetches(launch)  # while the engine loads
         watchers = [asyncio.create_task(process.wait())]
         if entry:
             url = URL.build(scheme="http", host=host, port=self._ports.base)
@@ -137,11 +146,13 @@ class ReplicaActor:
             self._end_turn()
             observation.phase = "ready"
             observation.message = ""
+            watchers.append(asyncio.create_task(self._keep_adapters(None)))
         try:
             why = await next(asyncio.as_completed(watchers))
         finally:
             for watcher in watchers:
                 watcher.cancel()
+            self._adapters.close()
         await process.stop(grace=0)
         return self._fail("\n".join([why, *list(process.lines)[-LINES_IN_FAILURE:]]))
 
@@ -156,6 +167,10 @@ class ReplicaActor:
                 await asyncio.sleep(0.1)
             self._end_turn()
             await self._converge_adapters(engine)
+            while pending := self._adapters.pending:
+                observation.message = f"fetching the adapter {min(pending)}"
+                await asyncio.sleep(0.02)
+                await self._converge_adapters(engine)
             observation.phase = "ready"
             observation.url = url
             observation.message = ""
@@ -170,15 +185,18 @@ class ReplicaActor:
                 loading.cancel()
         return f"failed {HEALTH_FAILURES} health checks in a row"
 
-    async def _keep_adapters(self, engine: aiohttp.ClientSession) -> None:
+    async def _keep_adapters(self, engine: aiohttp.ClientSession | None) -> NoReturn:
         while True:
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(ADAPTER_INTERVAL)
             await self._converge_adapters(engine)
 
-    async def _converge_adapters(self, engine: aiohttp.ClientSession) -> None:
-        await self._adapters.converge(engine)
-        self._observation.adapters = dict(self._adapters.loaded)
-        self._observation.adapter_errors = self._adapters.errors
+    async def _converge_adapters(self, engine: aiohttp.ClientSession | None) -> None:
+        adapters, observation = self._adapters, self._observation
+        await adapters.converge(self._launch, engine)
+        observation.adapters = adapters.loaded
+        observation.adapter_errors = adapters.errors
+        observation.adapter_versions = adapters.versions
+        observation.adapter_paths = adapters.paths
 
     def _end_turn(self) -> None:
         """Let the next engine on this GPU load."""
@@ -196,65 +214,6 @@ async def _is_healthy(engine: aiohttp.ClientSession, timeout: float) -> bool:
         async with engine.get("/health", timeout=aiohttp.ClientTimeout(total=timeout)) as reply:
             return reply.status == 200
     return False
-
-
-class _LoadFailure(NamedTuple):
-    """When and why an adapter failed to load."""
-
-    at: float
-    error: str
-
-
-class Adapters:
-    """The LoRA adapters of one running engine, which are loaded and unloaded by vLLM's routes."""
-
-    def __init__(self) -> None:
-        self.wanted: dict[str, str] = {}  # the source of each, by name
-        self.loaded: dict[str, str] = {}
-        self._tried: set[str] = set()  # the engine may have these names, even after an error
-        self._failures: dict[tuple[str, str], _LoadFailure] = {}  # by name and source
-
-    @property
-    def errors(self) -> dict[str, str]:
-        """The last error of each source that failed to load."""
-        return {source: failure.error for (_, source), failure in self._failures.items()}
-
-    async def converge(self, engine: aiohttp.ClientSession) -> None:
-        """Unload the adapters that are no longer wanted, and load those that are missing."""
-        for name in self.loaded.keys() - self.wanted.keys():
-            del self.loaded[name]
-            error = await _post_adapter(engine, "unload", {"lora_name": name})
-            if not error:
-                self._tried.discard(name)
-        self._failures = {
-            key: failure for key, failure in self._failures.items() if key in self.wanted.items()
-        }
-        for name, source in list(self.wanted.items()):
-            failure = self._failures.get((name, source))
-            due = failure is None or time.time() > failure.at + ADAPTER_RETRY_INTERVAL
-            if due and self.loaded.get(name) != source:
-                await self._load(engine, name, source)
-
-    async def _load(self, engine: aiohttp.ClientSession, name: str, source: str) -> None:
-        # Loading in place means that a name whose source changes is never missing. It is only for
-        # a name that the engine may have, since it has a cost in a vLLM without `mends.py`.
-        body = {"lora_name": name, "lora_path": source, "load_inplace": name in self._tried}
-        self._tried.add(name)
-        if error := await _post_adapter(engine, "load", body):
-            self._failures[name, source] = _LoadFailure(time.time(), error)
-        else:
-            self._failures.pop((name, source), None)
-            self.loaded[name] = source
-
-
-async def _post_adapter(engine: aiohttp.ClientSession, verb: str, body: object) -> str | None:
-    """Ask the engine to `load` or `unload` an adapter. Return the error, or None if it did."""
-    path = f"/v1/{verb}_lora_adapter"
-    try:
-        async with engine.post(path, json=body, timeout=ADAPTER_TIMEOUT) as reply:
-            return None if reply.ok else f"{reply.status} {(await reply.text())[:500]}"
-    except (aiohttp.ClientError, TimeoutError) as error:
-        return f"{type(error).__name__}: {error}"  # its repr would show the engine's key
 
 
 async def _lock_gpu() -> socket.socket:

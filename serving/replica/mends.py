@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 
 class Mends:
-    """ASGI middleware that applies the patches.
+    """ASGI middleware that applies the patch to vLLM's API.
 
     It is middleware because `--middleware` is what vLLM loads in each of its API processes.
     """
@@ -19,8 +19,6 @@ class Mends:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
-        if scope.get("path") == "/v1/load_lora_adapter":
-            _load_only_once(scope["app"].state.openai_serving_models)
 
 
 def _fail_aborted_answers() -> None:
@@ -39,7 +37,26 @@ def _fail_aborted_answers() -> None:
     GenerateBaseServing._raise_if_error = raise_if_aborted
 
 
-def _load_only_once(models: Any) -> None:
-    """Clear `load_inplace` on each adapter, or vLLM would read it from disk at every step."""
-    for adapter in models.lora_requests.values():
-        adapter.load_inplace = False
+def hear_every_worker() -> None:
+    """Make an engine's core read the reply of every worker to the loading of an adapter.
+
+    vLLM stops at the first that fails, and takes the unread replies for those to its later calls.
+    So one bad adapter would put an engine with several GPUs out of step.
+    """
+    from vllm.v1.executor.abstract import Executor
+
+    def add_lora(executor: Any, request: object) -> bool:
+        errors = executor.collective_rpc(_try_to_add, args=(request,))
+        if error := next(filter(None, errors), None):
+            raise RuntimeError(error)
+        return True
+
+    Executor.add_lora = add_lora
+
+
+def _try_to_add(worker: Any, request: object) -> str | None:
+    try:
+        worker.add_lora(request)
+    except Exception as error:
+        return str(error) or repr(error)
+    return None

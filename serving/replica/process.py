@@ -37,6 +37,7 @@ SIDE_CHANNELS = range(22_000, 29_500 - SIDE_CHANNEL_SIZE, SIDE_CHANNEL_SIZE)
 
 # Someone else's key would lock the router out.
 _NOT_INHERITED = (ADMIN_TOKEN_VARIABLE, *KEY_VARIABLES)
+_IMPORTABLE = Path(__file__).with_name("importable")
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -118,6 +119,7 @@ def _environment(
         else:
             env[name] = SecretRef.model_validate(value).read()
             secrets.append(env[name])
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(_IMPORTABLE)]))
     if key:  # in vLLM's variable too, so a `command` without our guard still protects its API
         env |= dict.fromkeys(KEY_VARIABLES, key)
     for name, value in env.items():

@@ -5,6 +5,7 @@ import copy
 from typing import TYPE_CHECKING, Any
 
 from serving.arbiter import Arbiter
+from serving.replica.mends import hear_every_worker
 from serving.replica.report_socket import ReportSocket
 from serving.replica.scheduler_plugin import SchedulerPlugin
 
@@ -22,6 +23,8 @@ class Scheduler:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         config = kwargs.get("vllm_config") or args[0]
+        with contextlib.suppress(ImportError):  # no other code of ours runs in an engine's core
+            hear_every_worker()
         if getattr(config, "diffusion_config", None):
             from vllm.v1.core.sched import diffusion_scheduler as diffusion
 

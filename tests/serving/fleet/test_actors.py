@@ -3,7 +3,10 @@
 import asyncio
 from unittest.mock import AsyncMock, Mock
 
+import pytest
+
 from serving.fleet.actors import ActorWatcher
+from serving.fleet.hooks import PluginPass
 from serving.plan.actions import Drain, Start, Stop
 from tests.serving.plugins.launches import NODES, placed
 
@@ -31,3 +34,32 @@ async def test_a_worker_whose_entry_never_started_is_heard_to_stop():
     actor.stop.remote.assert_called_once()
     actor.start.remote.assert_not_called()
     assert watcher.news[replica.processes[1].id].phase == "stopped"
+
+
+@pytest.mark.parametrize(
+    ("worker_has", "reads_adapters", "told"),
+    [
+        ({}, True, ["org/a", ""]),
+        ({"adapter_paths": {"org/a": "/copy"}}, True, ["org/a", "/copy"]),
+        ({"adapter_errors": {"org/a": "no room"}}, True, ["org/a", "no room"]),
+        ({}, False, "org/a"),  # as the last release launched it, whose actor takes only a source
+    ],
+)
+async def test_an_entry_hears_what_its_workers_have_of_an_adapter(worker_has, reads_adapters, told):
+    role = {"workerReplicas": 1, "engineArgs": {"tp": 2}}
+    state = placed(roles=[role], adapters=[{"name": "a", "source": "org/a"}])
+    ((model_state, replica),) = state.all_replicas()
+    for process in replica.processes:
+        Start(model_state, replica, process.index).apply(0)
+    for process in replica.processes:
+        process.launch = PluginPass(NODES).call("on_create", model_state, replica, process).run()
+        process.launch.reads_adapters &= reads_adapters
+    for name, value in worker_has.items():
+        setattr(replica.processes[1], name, value)
+
+    entry, worker = actors = Mock(), Mock()
+    watcher = ActorWatcher(Mock(actor=lambda p: actors[p.index]), Mock(), own_address="10.0.0.5")
+    watcher.update(state, NODES)
+    watcher.close()
+    entry.set_adapters.remote.assert_called_once_with({"a": told})
+    worker.set_adapters.remote.assert_called_once_with({"a": "org/a"})

@@ -214,6 +214,22 @@ def test_a_process_with_no_gpu_sees_none_and_ray_tells_the_others_theirs(role, v
     assert [launch.env.get("CUDA_VISIBLE_DEVICES") for launch in found] == visible
 
 
+@pytest.mark.parametrize(
+    ("command", "gains"),
+    [
+        ("vllm serve org/m", True),
+        ("/opt/own/bin/vllm serve org/m", True),
+        ("python3.12 -m vllm.entrypoints.openai.api_server", True),
+        ("docker run image vllm serve org/m", False),
+        ("python -m sglang.launch_server", False),
+    ],
+)
+def test_a_command_that_is_vllm_gains_our_middleware(command, gains):
+    (launch,) = launches(roles=[{"command": command.split()}]).values()
+    added = "--middleware sluice_middleware.Mends --middleware sluice_middleware.Guard"
+    assert " ".join(launch.command) == (f"{command} {added}" if gains else command)
+
+
 def test_cpu_settings_stay_off_a_gpu():
     (on_gpu,), (on_cpu,) = CASES["gpu"].values(), CASES["cpu"].values()
     assert set(on_cpu.env) - set(on_gpu.env) == {

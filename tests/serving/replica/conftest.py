@@ -4,6 +4,13 @@ from serving.replica.actor import ReplicaActor
 
 
 @pytest.fixture
+def copies(monkeypatch, tmp_path):
+    """The folder that holds this test's copies of adapters."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache/sluice/adapters"
+
+
+@pytest.fixture
 async def start():
     """A function that starts a command under a replica actor, which is stopped after the test."""
     actors = []

@@ -6,13 +6,10 @@ import sys
 import uuid
 from pkgutil import resolve_name
 
-import aiohttp
 import psutil
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import TestServer
 
-from serving.replica.actor import Adapters, ReplicaActor
+from serving.replica.actor import ReplicaActor
 
 SIMULATED = ["python", "-m", "serving.simulated", "--port", "{port}"]
 
@@ -141,21 +138,6 @@ async def test_engines_that_share_a_gpu_load_one_at_a_time(start, monkeypatch, t
 
     await (first.stop() if end == "stop" else asyncio.to_thread(loaded.write_text, ""))
     await until(second, phase="ready", message="")
-
-
-async def test_an_adapter_is_loaded_in_place_only_over_an_earlier_one():
-    in_place = []
-
-    async def answer(request):
-        in_place.append((await request.json()).get("load_inplace", "unloaded"))
-        return web.Response()
-
-    app, adapters = web.Application(), Adapters()
-    app.router.add_post("/v1/{verb}", answer)
-    async with TestServer(app) as server, aiohttp.ClientSession(server.make_url("")) as engine:
-        for adapters.wanted in ({"a": "one"}, {"a": "two"}, {}, {"a": "two"}):
-            await adapters.converge(engine)
-    assert in_place == [False, True, "unloaded", False]
 
 
 def test_what_a_running_keeper_refers_to_is_still_there():

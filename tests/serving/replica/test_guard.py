@@ -71,6 +71,12 @@ async def test_an_adapters_error_does_not_show_the_key(start):
     assert seen["key"] not in seen["adapter_errors"]["org/a"]
 
 
+async def test_an_engine_with_no_sluice_installed_can_import_the_middleware(start):
+    code = "import sys; sys.modules['serving'] = None; from sluice_middleware import Guard, Mends"
+    actor = await start(["python", "-c", code], env={"PYTHONPATH": "/their/own"})
+    assert (await until(actor, phase="failed"))["message"] == "exited with 0"
+
+
 def middleware_of_vllm():
     args = argparse.Namespace(middleware=["their.Own"])
     vllm_serve.add_guard(args)

@@ -1,20 +1,50 @@
-"""The patches to vLLM, checked without it. `plugins/test_builtin.py` tries one on vLLM itself."""
+"""The patch to an engine's core. `plugins/test_builtin.py` tries the one to vLLM's API."""
 
+import subprocess
 import sys
-from types import SimpleNamespace
 
-from fastapi import FastAPI
-from starlette.testclient import TestClient
+import pytest
 
-from serving.replica import mends
+# vLLM's own executor, whose two workers are replaced by queues of their replies.
+TWO_WORKERS = """
+import collections, types
+from serving.replica.mends import hear_every_worker
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor, WorkerProc, cloudpickle
+
+class Worker:
+    def __init__(self):
+        self.replies = collections.deque()
+    def add_lora(self, request):
+        if request.lora_int_id == 1:
+            raise ValueError("rank too high")
+        return True
+    def dequeue(self, timeout):
+        return self.replies.popleft()
+
+def broadcast(call):
+    method, args, *_ = call
+    run = getattr(Worker, method) if isinstance(method, str) else cloudpickle.loads(method)
+    for worker in executor.response_mqs:
+        try:
+            worker.replies.append((WorkerProc.ResponseStatus.SUCCESS, run(worker, *args)))
+        except ValueError as error:
+            worker.replies.append((WorkerProc.ResponseStatus.FAILURE, str(error)))
+
+executor = object.__new__(MultiprocExecutor)
+executor.is_failed, executor.futures_queue = False, collections.deque()
+executor.response_mqs = [Worker(), Worker()]
+executor.rpc_broadcast_mq = types.SimpleNamespace(enqueue=broadcast)
+hear_every_worker()
+for number in (1, 2):
+    try:
+        print(executor.add_lora(types.SimpleNamespace(lora_int_id=number)))
+    except RuntimeError as error:
+        print(error)
+"""
 
 
-def test_an_adapter_that_was_loaded_in_place_is_not_marked_to_be_loaded_again(monkeypatch):
-    monkeypatch.setitem(sys.modules, "vllm", None)  # as if not installed: it is slow to import
-    app, kept = FastAPI(), {}
-    app.state.openai_serving_models = SimpleNamespace(lora_requests=kept)
-    app.post("/v1/load_lora_adapter")(lambda: kept.update(a=SimpleNamespace(load_inplace=True)))
-    app.add_middleware(mends.Mends)
-    with TestClient(app) as client:
-        assert client.post("/v1/load_lora_adapter").status_code == 200
-    assert kept["a"].load_inplace is False
+@pytest.mark.vllm
+@pytest.mark.long
+def test_a_bad_adapter_does_not_fail_the_next_one_on_an_engine_with_two_workers():
+    done = subprocess.run([sys.executable, "-c", TWO_WORKERS], capture_output=True, text=True)
+    assert done.stdout.splitlines()[-2:] == ["rank too high", "True"], done.stderr

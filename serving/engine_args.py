@@ -1,5 +1,6 @@
 """A role's `engineArgs`: how the mapping in the config is checked, and turned into flags."""
 
+import contextlib
 import fnmatch
 import json
 import math
@@ -50,6 +51,11 @@ TUNING_FLAGS = (
     *("*-log-*", "*access-log*", "*-metrics*", "*-traces*"),
 )
 _TUNING = re.compile("|".join(map(fnmatch.translate, TUNING_FLAGS)))
+# With these, vLLM expects ranks that someone else starts, or a client for each rank.
+_OUTSIDE_BALANCING = (
+    *("data-parallel-rank", "data-parallel-start-rank", "data-parallel-hybrid-lb"),
+    *("data-parallel-external-lb", "data-parallel-multi-port-external-lb"),
+)
 _BACKENDS = ("distributed-executor-backend", "data-parallel-backend")
 _NOT_ON_RAY = "cannot be ray: vLLM would wait for GPUs that it already holds; use `workerReplicas`"
 
@@ -92,6 +98,39 @@ EngineArgs = Annotated[dict[str, JsonValue], AfterValidator(_normalise)]
 def world_size(args: Mapping[str, Any]) -> int:
     """Return how many devices an engine with these arguments runs on."""
     return math.prod(int(args.get(name, 1)) for name in PARALLEL_SIZES)
+
+
+def layout_problems(args: Mapping[str, Any], processes: int) -> Iterator[Problem]:
+    """Report what would leave a vLLM of this many processes waiting for ranks that never start."""
+    for name in _OUTSIDE_BALANCING:
+        if args.get(name, False) is not False:
+            yield (name,), "cannot be set here: the entry takes the requests of every rank"
+    each = world_size(args) // processes
+    one_rank = world_size(args) // args.get("data-parallel-size", 1)
+    if each % one_rank and one_rank % each:
+        message = f"a data-parallel rank has {one_rank} devices, and each process would have {each}"
+        yield (), f"{message}; one of these must divide the other"
+
+
+def pop_mapping(args: dict[str, Any], name: str) -> dict[str, Any] | None:
+    """Take a flag out of the arguments, whether it is a mapping, JSON text or dotted keys.
+
+    vLLM would let the last of those forms replace the others. Return None, and take nothing, if the
+    flag is something else, which vLLM will report.
+    """
+    given = args.get(name, {})
+    with contextlib.suppress(TypeError, ValueError):
+        given = json.loads(given)
+    if not isinstance(given, dict):
+        return None
+    for key in [key for key in args if key.startswith(f"{name}.")]:
+        *parents, last = key.split(".")[1:]
+        section = given
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        section[last] = args.pop(key)
+    args.pop(name, None)
+    return given
 
 
 def without_tuning(args: Mapping[str, Any]) -> dict[str, Any]:

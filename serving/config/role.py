@@ -21,7 +21,7 @@ from pydantic import (
     model_validator,
 )
 
-from policies.registry import ScalingRef
+from policies.registry import ALREADY_CHECKED, ScalingRef
 from policies.settings import (
     Count,
     Duration,
@@ -33,7 +33,7 @@ from policies.settings import (
     validation_error,
 )
 from policies.views import Stage
-from serving.engine_args import EngineArgs, as_flags, world_size
+from serving.engine_args import EngineArgs, as_flags, layout_problems, world_size
 from serving.plugins.interface import Env, Text
 from serving.simulated.options import parser as simulated_parser
 
@@ -317,7 +317,7 @@ class Role(Scalable, RollingUpdate):
         return runtime_env
 
     @model_validator(mode="after")
-    def _check_parallel_sizes(self) -> Self:
+    def _check_parallel_sizes(self, info: ValidationInfo) -> Self:
         size = world_size(self.engine_args)
         if self.kind == "vllm" and size % (1 + self.worker_replicas):
             message = (
@@ -325,6 +325,11 @@ class Role(Scalable, RollingUpdate):
                 f"entry and {self.worker_replicas} workers; set tensor- or pipeline-parallel-size"
             )
             raise validation_error([(("engineArgs",), message)])
+        if self.kind == "vllm" and info.context != ALREADY_CHECKED:
+            found = layout_problems(self.engine_args, 1 + self.worker_replicas)
+            problems: list[Problem] = [(("engineArgs", *path), why) for path, why in found]
+            if problems:
+                raise validation_error(problems)
         return self
 
     @property

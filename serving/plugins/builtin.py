@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import field_validator
 
-from serving.engine_args import PARALLEL_SIZES, EngineArgs, max_loras
+from serving.engine_args import PARALLEL_SIZES, EngineArgs, max_loras, pop_mapping
 from serving.plugins.interface import GPU_VARIABLES, Env, HookRequest, LaunchPlugin, Text
 
 VLLM_MEMORY_SHARE = 0.9  # of its part of a GPU, for an engine that shares one
@@ -157,8 +157,9 @@ class KvConnector(LaunchPlugin):
         launch = request.launch
         launch.env.setdefault("VLLM_NIXL_SIDE_CHANNEL_HOST", request.address)
         launch.env.setdefault("VLLM_NIXL_SIDE_CHANNEL_PORT", "{side_channel_port}")
-        given = launch.engine_args.get("kv-transfer-config", {})
-        if request.engine != "command" and isinstance(given, dict):
+        if request.engine == "command":
+            return
+        if (given := pop_mapping(launch.engine_args, "kv-transfer-config")) is not None:
             connector = {"kv_connector": "NixlConnector", "kv_role": _KV_ROLES[request.role]}
             # With `recompute`, the Router would never learn that a prefill's link is broken.
             connector["kv_load_failure_policy"] = "fail"

@@ -35,8 +35,11 @@ BLOCKS = range(20_000, 22_000 - BLOCK_SIZE, BLOCK_SIZE)
 SIDE_CHANNEL_SIZE = 35  # a port for each data-parallel rank
 SIDE_CHANNELS = range(22_000, 29_500 - SIDE_CHANNEL_SIZE, SIDE_CHANNEL_SIZE)
 
-# Someone else's key would lock the router out.
-_NOT_INHERITED = (ADMIN_TOKEN_VARIABLE, *KEY_VARIABLES)
+_NOT_INHERITED = (
+    ADMIN_TOKEN_VARIABLE,
+    *KEY_VARIABLES,  # someone else's key would lock the router out
+    "VLLM_PORT",  # a Kubernetes Service named vllm sets it to a URL, with which vLLM cannot start
+)
 _IMPORTABLE = Path(__file__).with_name("importable")
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 

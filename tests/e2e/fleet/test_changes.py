@@ -10,7 +10,7 @@ from ray._raylet import GcsClient
 from ray.core.generated.autoscaler_pb2 import DrainNodeReason
 
 from tests.e2e.fleet.cluster import Load, args, pids, restarted, role
-from tests.e2e.harness import HELLO, App, engine_processes, example, wait_for
+from tests.e2e.harness import HELLO, App, engine_processes, example, is_running, wait_for
 
 CRASHES = {
     "command": ["python", "-c", "raise SystemExit('no such model')"],
@@ -247,8 +247,11 @@ def test_losing_a_node_recovers(cluster, app):
     cluster.add_node("d")
     before = change(app, args(role(gpus=4), replicas=2))
     lost = before["chat-0-server-0-0"]["node"]
+    engine = psutil.Process(before["chat-0-server-0-0"]["pid"])
+    on_lost_node = [engine, engine.parent()]  # the parent is its actor
     with Load(app):  # its streams are continued on the other nodes
         cluster.remove_node(lost)
         app.until(lambda model: all(replica.get("node") != lost for replica in model["replicas"]))
         assert len(app.settled()) == 2
     wait_for(lambda: cluster.gpus_in_use() == 8)
+    wait_for(lambda: not any(map(is_running, on_lost_node)), timeout=30)

@@ -50,3 +50,19 @@ def test_a_role_cannot_choose_its_gpus_but_one_that_already_runs_is_still_read()
     with pytest.raises(ValueError, match=r"set resources\.gpus"):
         model(roles=roles)
     assert model(ALREADY_CHECKED, roles=roles).roles[0].env == roles[0]["env"]
+
+
+@pytest.mark.parametrize(
+    ("args", "why"),
+    [
+        ({"dp": 2, "data-parallel-rank": 0}, "the entry takes the requests of every rank"),
+        ({"dp": 2, "data_parallel_multi_port_external_lb": True}, "the entry takes the requests"),
+        ({"dp": 3, "tp": 2}, "one of these must divide the other"),
+    ],
+)
+def test_ranks_that_vllm_would_wait_for_in_vain_are_refused(args, why):
+    role = {"workerReplicas": 1, "engineArgs": args}
+    with pytest.raises(ValueError, match=why):
+        model(roles=[role])
+    assert model(roles=[role | {"command": ["x"]}])
+    assert model(ALREADY_CHECKED, roles=[role])

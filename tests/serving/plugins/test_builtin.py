@@ -142,8 +142,15 @@ def test_vllm_fails_an_answer_that_it_aborts(parsed):
     assert parsed["failures"] == [["abort", 500], ["error", 500]]
 
 
-def test_a_role_can_name_another_connector():
-    own = {"kv-transfer-config": {"kv_connector": "LMCacheConnectorV1"}}
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"kv-transfer-config": {"kv_connector": "LMCacheConnectorV1"}},
+        {"kv-transfer-config": '{"kv_connector": "LMCacheConnectorV1"}'},
+        {"kv-transfer-config.kv_connector": "LMCacheConnectorV1"},
+    ],
+)
+def test_a_role_can_name_another_connector(own):
     found = launches(roles=[{"name": "prefill", "engineArgs": own}, {"name": "decode"}])
     assert found["chat-0-prefill-0-0"].engine_args["kv-transfer-config"] == {
         "kv_connector": "LMCacheConnectorV1",

@@ -114,6 +114,13 @@ async def test_arguments_stay_text_and_secrets_stay_hidden(start, monkeypatch):
     ]
 
 
+async def test_a_kubernetes_service_named_vllm_does_not_reach_the_engine(start, monkeypatch):
+    monkeypatch.setenv("VLLM_PORT", "tcp://192.0.2.1:8000")
+    actor = await start(["sh", "-c", "echo ${VLLM_PORT-unset}"])
+    await until(actor, phase="failed")
+    assert await actor.logs() == ["unset"]
+
+
 async def test_a_worker_is_ready_while_it_runs(start):
     actor = await start(["sleep", "600"], entry=False)
     assert (await until(actor, phase="ready"))["url"] is None

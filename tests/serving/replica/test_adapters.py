@@ -90,9 +90,11 @@ class Engine:
 @pytest.fixture
 async def engine():
     engine = Engine()
-    async with TestServer(engine.app) as server:
-        async with aiohttp.ClientSession(server.make_url("")) as engine.session:
-            yield engine
+    async with (
+        TestServer(engine.app) as server,
+        aiohttp.ClientSession(server.make_url("")) as engine.session,
+    ):
+        yield engine
     engine.adapters.close()
 
 

@@ -42,7 +42,6 @@ async def test_a_stream_resumes_on_the_version_that_began_it(rig, router_restart
     first, new, both = [await rig.scripted(each) for each in (begin_and_fail, rest, rest)]
     chat = model(adapters=["tuned"])
     await rig.start(having(first, "tuned@1"), chat=chat)
-    rig.through(await rig.add_gateway())
     body = {"model": "tuned", "prompt": "Hi", "stream": True, "max_tokens": 9}
     async with rig.http.post("/v1/completions", json=body) as response:
         data = await response.content.readany()

@@ -257,8 +257,8 @@ class Role(Scalable, RollingUpdate):
     no shell runs it."""
     engine_args: EngineArgs = {}
     """Gives the engine's command-line flags. `true` gives `--flag`, `false` gives `--no-flag`, a
-    list gives several values, and a mapping gives JSON. Leave out a vLLM switch that has no `--no-`
-    form, and quote a list that vLLM wants as JSON."""
+    list gives several values, and a mapping gives JSON. Quote a list that vLLM wants as
+    JSON."""
     resources: Resources = Resources()
     """Sets what the entry and each worker need of a node."""
     scheduler_plugin: bool = True

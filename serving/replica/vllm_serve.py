@@ -51,6 +51,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     serve = ServeSubcommand()
     flags = serve.subparser_init(parser.add_subparsers(dest="subparser"))
     flags.add_argument("--scheduler-plugin", action=argparse.BooleanOptionalAction, default=True)
+    for switch in list(flags._actions):  # `false` in a role's `engineArgs` gives `--no-flag`
+        if isinstance(switch, argparse._StoreTrueAction):
+            negation = f"--no-{switch.dest.replace('_', '-')}"
+            flags.add_argument(negation, dest=switch.dest, action="store_false", default=False)
     args: argparse.Namespace = parser.parse_args(["serve", *argv])
     serve.validate(args)
     args.middleware = [_import_path(Mends), *args.middleware]

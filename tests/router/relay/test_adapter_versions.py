@@ -48,6 +48,7 @@ async def test_a_stream_resumes_on_the_version_that_began_it(rig, router_restart
         now = having(new, "tuned@2"), having(both, "tuned@2", "tuned@1")
         await rig.publish(having(first, "tuned@2", "tuned@1", draining=True), *now, chat=chat)
         if router_restarts:
+            await rig.kill_router()
             await rig.replace_router()
         changed.set()
         events = Reply(200, {}, data + await response.content.read()).events

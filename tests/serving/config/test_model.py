@@ -1,8 +1,11 @@
 """A model's endpoints, and what its roles say of GPUs."""
 
+import importlib.metadata
+
 import pytest
 
 from policies.registry import ALREADY_CHECKED
+from serving.config.file import parse_args
 from serving.config.model import Model
 
 
@@ -41,8 +44,10 @@ def test_an_endpoint_loses_the_route_that_it_was_pasted_with(url, base):
         ({"command": ["x"], "resources": {"gpus": 2}}, False),
     ],
 )
-def test_only_a_vllm_role_with_gpus_written_asks_for_them(role, asks):
-    assert model(roles=[role]).asks_for_gpus == asks
+def test_written_gpus_are_kept_on_a_head_with_no_vllm(monkeypatch, role, asks):
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda name: [])
+    config = parse_args({"models": [{"name": "chat", "model": "org/m", "roles": [role]}]})
+    assert config.resolve_device() == ("gpu" if asks else "cpu")
 
 
 def test_a_role_cannot_choose_its_gpus_but_one_that_already_runs_is_still_read():

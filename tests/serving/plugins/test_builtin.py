@@ -40,6 +40,7 @@ OWN = {
     "allowed-media-domains": ["a.example", "b.example"],
     "limit-mm-per-prompt": {"image": 2},
     "middleware": "their.Own",
+    "disable-log-stats": False,  # which has no `--no-` form in vLLM
 }
 CASES = {
     "gpu": launches(),
@@ -94,6 +95,7 @@ def parsed():
             | {"allowed_media_domains": ["a.example", "b.example"]},
         ),
         ("own chat-0-server-0-0", {"middleware": [MENDS, "their.Own", LINK, GUARD]}),
+        ("own chat-0-server-0-0", {"disable_log_stats": False}),
         ("gpu chat-0-server-0-0", {"scheduler_cls": SCHEDULER}),
         ("nodes chat-0-server-0-1", {"scheduler_cls": SCHEDULER}),
         ("off chat-0-server-0-0", {"scheduler_cls": None, "middleware": [MENDS, GUARD]}),

@@ -19,8 +19,9 @@ COPY pyproject.toml ./
 RUN pip install --no-cache-dir uv \
     && uv pip install --no-cache --compile-bytecode --python /opt/venv/bin/python \
         --requirements pyproject.toml --extra gpu
-# Prebuilt kernels, which each new pod would otherwise download or compile.
-RUN PIP_NO_CACHE_DIR=1 vllm download-kernels
+# Prebuilt kernels, which each new pod would otherwise download or compile. A build has no GPU, and
+# the `vllm` command fails unless it finds a device. The kernels still follow torch's CUDA release.
+RUN VLLM_TARGET_DEVICE=cpu PIP_NO_CACHE_DIR=1 vllm download-kernels
 COPY . .
 RUN uv pip install --no-cache --compile-bytecode --python /opt/venv/bin/python --no-deps .
 

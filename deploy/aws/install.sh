@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs Sluice from ~/sluice on an Ubuntu node. Usage: install.sh head|worker
-# It has run once, for a head, without its apt steps, and never on AWS.
+# It has run only in part, and never on AWS.
 set -euo pipefail
 
 case $1 in

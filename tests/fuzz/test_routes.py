@@ -90,8 +90,8 @@ async def rig(monkeypatch, tmp_path, caplog):
 
 
 def assert_no_fault(status, data):
-    """A 503 is an answer where a model has no replica."""
-    assert status < 500 or (status == 503 and re.search(rb'"ready":|No replica', data)), data
+    """A 503 is an answer where a model has no replica. One to a HEAD has no body."""
+    assert status < 500 or (status == 503 and re.search(rb'^$|"ready":|No replica', data)), data
 
 
 async def test_the_document_has_every_route(rig):

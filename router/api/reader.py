@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from msgspec.structs import replace
@@ -44,6 +45,7 @@ class RequestReader:
             headers = dict(scope["headers"])
             return caller, await self._read_body(route, caller, headers, receive, bounds)
         except ApiError as error:
+            traceback.clear_frames(error.__traceback__)  # or a cycle through them keeps the body
             self.front.reject_early(error, id_from_headers(scope["headers"]), tenant)
             raise
 

@@ -36,8 +36,11 @@ class Form(Body):
             raise invalid_body(error) from None
         file.file_object.seek(0)
         self._file = file.file_object.read()
-        self._file_name = quote((file.file_name or b"")[-255:])
         self._boundary = secrets.token_hex(16)
+        file_name = quote((file.file_name or b"")[-255:])
+        self._file_head = self._head("file", f'; filename="{file_name}"')
+        # They are written here, so that the event loop only has to join them.
+        self._parts = {k: self._part(k, msgspec.json.decode(v)) for k, v in self.fields.items()}
         self._hash = xxh3_64_intdigest(self._file, self._hash) >> 1
         self.content_type = f"{_MULTIPART}; boundary={self._boundary}"
         sound = max(len(self._file) // AUDIO_BYTES_PER_TOKEN, TOKENS_PER_MEDIA_PART)
@@ -50,26 +53,28 @@ class Form(Body):
 
     def for_engine(self, model: str, **extra: Any) -> bytes:
         """Return the form to send to an engine, with those extra fields that a form has."""
-        fields = {name: msgspec.json.decode(raw) for name, raw in self.fields.items()}
-        fields["model"] = model
-        fields.pop("cache_salt", None)  # no API for speech has one
+        ours: dict[str, object] = {"model": model}
         if limit := extra.get("max_completion_tokens") or extra.get("max_tokens"):
-            fields["max_completion_tokens"] = limit
+            ours["max_completion_tokens"] = limit
         if (extra.get("stream_options") or {}).get("include_usage") is True:
-            fields["stream_include_usage"] = True
-        start = f"--{self._boundary}\r\ncontent-disposition: form-data; name="
-        head = [
-            f'{start}"{quote(name, "[]")}"\r\n\r\n{_as_text(each)}\r\n'
-            for name, value in fields.items()
-            for each in (value if isinstance(value, list) else [value])
-        ]
-        head.append(f'{start}"file"; filename="{self._file_name}"\r\n\r\n')
-        end = f"\r\n--{self._boundary}--\r\n"
-        return b"".join(["".join(head).encode(), self._file, end.encode()])
+            ours["stream_include_usage"] = True
+        parts = self._parts | {name: self._part(name, value) for name, value in ours.items()}
+        end = f"\r\n--{self._boundary}--\r\n".encode()
+        return b"".join([*parts.values(), self._file_head, self._file, end])
 
     def release(self) -> None:
         super().release()
         self._file = b""
+        self._parts = {}
+
+    def _part(self, name: str, value: object) -> bytes:
+        """Return a text field as it is sent, once for each of its values."""
+        values = value if isinstance(value, list) else [value]
+        return b"".join([self._head(name) + _as_text(each) + b"\r\n" for each in values])
+
+    def _head(self, name: str, more: str = "") -> bytes:
+        disposition = f'form-data; name="{quote(name, "[]")}"{more}'
+        return f"--{self._boundary}\r\ncontent-disposition: {disposition}\r\n\r\n".encode()
 
 
 def _read_parts(data: bytes, content_type: str) -> tuple[dict[str, object], File]:
@@ -97,9 +102,9 @@ def _read_parts(data: bytes, content_type: str) -> tuple[dict[str, object], File
             values[(part.field_name or b"").decode()].append(part.value.decode())
     texts: dict[str, object] = {k: v[0] if len(v) == 1 else v for k, v in values.items()}
     if "vllm_xargs" in texts:  # JSON, from which the steering fields must be dropped too
-        texts["vllm_xargs"] = msgspec.json.decode(values["vllm_xargs"][-1], type=dict[str, Raw])
+        texts["vllm_xargs"] = msgspec.json.decode(values["vllm_xargs"][-1], type=dict[str, Any])
     return texts, files[0]
 
 
-def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+def _as_text(value: object) -> bytes:
+    return value.encode() if isinstance(value, str) else msgspec.json.encode(value)

@@ -1,8 +1,11 @@
 """What is refused before a body is read, and the bodies that need decoding."""
 
 import asyncio
+import gc
 import gzip
+import io
 import json
+import tracemalloc
 import zlib
 from dataclasses import replace
 
@@ -167,3 +170,17 @@ async def test_openais_client_gets_a_transcription_and_is_billed_for_its_seconds
     heard = await rig.openai().audio.transcriptions.create(model="chat", file=("a.wav", b"RIFF"))
     assert heard.text == "Hello" and b"\r\n\r\nRIFF\r\n" in engine.requests[0].data
     assert await rig.metric("input_tokens_total") == 3 * AUDIO_TOKENS_PER_SECOND
+
+
+@pytest.mark.slow
+async def test_a_large_body_that_is_refused_is_freed_without_the_cycle_collector(rig):
+    await rig.start()
+    garbage = b"x" * 2**23
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert (await rig.request("POST", PATH, data=io.BytesIO(garbage))).status == 400
+        await until(lambda: tracemalloc.get_traced_memory()[0] < len(garbage) / 2)
+    finally:
+        tracemalloc.stop()
+        gc.enable()

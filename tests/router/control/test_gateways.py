@@ -81,8 +81,9 @@ async def test_a_dispatch_may_arrive_just_as_its_engine_is_unlisted(rig):
     await until(lambda: rig.router.is_ready("chat"))
     (cable := rig.gateways[0].cable).down.clear()
     request = await rig.begin()
-    await rig.publish()
-    await rig.publish(await rig.scripted())
+    for backends in ([], [await rig.scripted()]):
+        rig.offer(backends, rig.fleet.table.config)
+        await until(lambda: rig.fleet.report.version == rig.fleet.table.version)
     cable.thaw()
     assert ((await request).status, len(engine.requests)) == (200, 1)
 

@@ -242,6 +242,11 @@ def serve_apps() -> dict[str, ServeApp]:
 
 
 def _deploy_failure(app: Mapping[str, Any]) -> str:
+    """Return Serve's reasons for an application's failed deploy.
+
+    Why: they are spread over the unstable details that `serve_apps` reads.
+    Remove when: that is removed.
+    """
     failed = [each for each in app["deployments"].values() if each["status"] == "DEPLOY_FAILED"]
     return "\n".join(each["message"] for each in failed or [app]) or "Serve gives no reason"
 

@@ -204,3 +204,15 @@ def test_haproxys_folder_is_private_under_rays_own_command_too(home, monkeypatch
         served.wait_until_ready("/health")
         assert private_folder_of_haproxy(served.processes) == Path(f"/tmp/sluice-{home.name}")
     shutil.rmtree(f"/tmp/sluice-{home.name}")
+
+
+@pytest.mark.long
+def test_an_app_that_cannot_start_ends_the_command_with_its_reason(home):
+    document = example("simulated.yaml") | {"http_options": {"port": free_port()}}
+    document["applications"].append(
+        {"name": "b", "route_prefix": "/b", "import_path": "nowhere:app"}
+    )
+    (home / "broken.yaml").write_text(yaml.safe_dump(document))
+    done = run("sluice", "serve", home / "broken.yaml")
+    assert done.returncode == 1
+    assert "nowhere" in done.stderr.rpartition("error: ")[2], done.stderr

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif("WHEEL_ENV" not in os.environ, reason="`make tes
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 NAME = f"sluice_serve-{PROJECT['version']}"
 BIN = Path(os.environ.get("WHEEL_ENV", ""), "bin")
-OPTIONAL = {"vllm", "matplotlib"}
+OPTIONAL = {"vllm", "matplotlib", "compression"}  # the last is in Python from 3.14
 
 
 def source_files(*folders):
@@ -70,9 +70,11 @@ def test_every_package_that_is_imported_is_declared_and_no_other():
     modules = {name for file in code for name in imported_by(file)}
     providers = importlib.metadata.packages_distributions()
     foreign = modules - sys.stdlib_module_names - {*PACKAGES} - OPTIONAL
-    assert {distribution_name(providers[name][0]) for name in foreign} == {
-        *map(distribution_name, PROJECT["dependencies"])
-    }
+    declared = {*map(distribution_name, PROJECT["dependencies"])}
+    # A namespace, such as `backports`, has several providers.
+    used = {name: declared & {*map(distribution_name, providers[name])} for name in foreign}
+    assert all(used.values()), used
+    assert set().union(*used.values()) == declared
 
 
 def test_a_new_users_first_commands(home):
@@ -89,6 +91,7 @@ def test_a_new_users_first_commands(home):
         served.wait_until_ready()
         assert served.app.chat().json["usage"]["completion_tokens"] == 4
         assert re.search("chat-0-server-0-0 +ready", sluice("status", "-c", served.file).stdout)
+        assert "chat answered on" in sluice("doctor", served.file, "--smoke").stdout
 
         assert "page.js" in served.app.request("GET", "/ui").text
         for file in (ROOT / "router/telemetry/static").glob("*.*s"):  # scripts and styles

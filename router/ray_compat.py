@@ -28,6 +28,7 @@ from ray.experimental import internal_kv
 from ray.serve import context as serve_context
 from ray.serve._private import replica as serve_replica
 from ray.serve._private.common import DeploymentID, ReplicaID
+from ray.serve._private.direct_ingress_http_util import ASGIDIReceiveProxy
 from ray.serve.schema import ServeDeploySchema
 from ray.util.placement_group import PlacementGroup, placement_group_table
 from starlette.types import ASGIApp
@@ -325,11 +326,30 @@ class Ingress:
     async def __serve_build_asgi_app__(self) -> ASGIApp:
         app = await self._start_http_app()
         accept_eagerly()
+        read_bodies_on_demand()
         return app
 
     async def _start_http_app(self) -> ASGIApp:
         """Start whatever the HTTP application needs, and return the application."""
         raise NotImplementedError
+
+
+def read_bodies_on_demand() -> None:
+    """Have this Serve replica read a request's body only as fast as its application takes it.
+
+    The replica must run with `ONE_THREAD_ENV`.
+
+    Why: to notice a disconnect, Serve reads the whole of every body into an unbounded queue, past
+    any budget for uploads.
+    Remove when: Serve bounds that queue.
+    """
+
+    class BoundedReceiveProxy(ASGIDIReceiveProxy):
+        def __init__(self, *arguments: Any) -> None:
+            super().__init__(*arguments)
+            self._queue = asyncio.Queue(maxsize=1)
+
+    serve_replica.ASGIDIReceiveProxy = BoundedReceiveProxy  # type: ignore[attr-defined,misc]
 
 
 def keep_to_loopback() -> None:

@@ -474,3 +474,20 @@ async def test_the_listener_accepts_again_after_running_out_of_files():
         server.close()
         await server.wait_closed()
     assert not errors
+
+
+async def test_serve_reads_a_body_no_faster_than_the_application(monkeypatch):
+    monkeypatch.setattr(replica, "ASGIDIReceiveProxy", replica.ASGIDIReceiveProxy)  # to undo it
+    assert "receive_proxy = ASGIDIReceiveProxy(" in inspect.getsource(replica)
+    ray_compat.read_bodies_on_demand()
+    unread = [{"type": "http.disconnect"}, *[{"type": "http.request"}] * 9]
+
+    async def receive():
+        return unread.pop()
+
+    proxy = replica.ASGIDIReceiveProxy({"type": "http"}, receive, asyncio.get_running_loop())
+    fetching = proxy.fetch_until_disconnect_task()
+    await asyncio.sleep(0)
+    assert len(unread) == 8
+    assert [(await proxy())["type"] for _ in range(10)][-1] == "http.disconnect"
+    await fetching

@@ -112,6 +112,9 @@ class Model(Scalable):
     roles: Annotated[list[Role], Field(min_length=1)] = [Role()]
     """Lists the kinds of engine that make up each group. The default is one vLLM role, named
     `server`."""
+    sleep: bool = False
+    """Lets the model [take turns on GPUs](fleet.md#many-models-on-few-gpus) with others that have
+    this key, and sleep in between. It needs `autoscaling` with `minReplicas: 0`."""
     plugins: list[PluginRef] = []
     """Lists [launch plugins](fleet.md#launch-plugins), which run in this order."""
     gang_policy: GangPolicy = GangPolicy()
@@ -161,6 +164,7 @@ class Model(Scalable):
             yield from _plugin_scope_problems(written)
             yield from _gang_problems(written)
             yield from _rollout_problems(written)
+            yield from _sleep_problems(written)
 
     @field_validator("roles")
     @classmethod
@@ -265,6 +269,35 @@ def _rollout_problems(written: Written) -> Iterator[Problem]:
         for key in ROLLING_UPDATE_KEYS:
             if key in role:
                 yield ("roles", index, key), "needs rolloutStrategy.type: RoleRollingUpdate"
+
+
+def _sleep_problems(written: Written) -> Iterator[Problem]:
+    """Report what keeps a model from sleeping: each group must be one built-in engine process."""
+    if written.get("sleep") is not True:
+        return
+    if _section(written, "autoscaling").get("minReplicas") != 0:
+        yield ("sleep",), "needs autoscaling with minReplicas: 0"
+    if _section(written, "rolloutStrategy").get("type") == "RoleRollingUpdate":
+        yield ("rolloutStrategy", "type"), "cannot be RoleRollingUpdate with `sleep`"
+    if len(_roles_by_name(written)) > 1:
+        yield ("roles",), "should be one role with `sleep`"
+    for index, role in entries(written, "roles"):
+        for path, why in _sleeping_role_problems(role):
+            yield ("roles", index, *path), f"cannot go with `sleep`: {why}"
+
+
+def _sleeping_role_problems(role: Written) -> Iterator[Problem]:
+    if role.get("command"):
+        yield ("command",), "only the built-in engines can sleep"
+    if role.get("workerReplicas"):
+        yield ("workerReplicas",), "an engine that sleeps has all its GPUs on one node"
+    if role.get("replicas", 1) != 1:
+        yield ("replicas",), "the model's own autoscaling counts its engines"
+    if role.get("autoscaling"):
+        yield ("autoscaling",), "the model's own autoscaling counts its engines"
+    gpus = _section(role, "resources").get("gpus")
+    if isinstance(gpus, float) and 0 < gpus < 1:
+        yield ("resources", "gpus"), "an engine that is awake has whole GPUs"
 
 
 def _roles_by_name(written: Written) -> dict[str, Written]:

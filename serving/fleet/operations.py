@@ -46,7 +46,7 @@ Json = dict[str, Any]
 _SET_BY_DEPLOY = ("state_dir", "gateways", "shutdown_timeout")
 _EMPTY_PREVIEW: Mapping[str, list[str]] = {"restarts": [], "unplaceable": []}
 # What a rollback restores. The last two are no part of a revision, but must agree with its roles.
-_RESTORED_KEYS = ("model", "roles", "plugins", "gangPolicy", "rolloutStrategy")
+_RESTORED_KEYS = ("model", "roles", "plugins", "sleep", "gangPolicy", "rolloutStrategy")
 _COUNT_KEYS = {"replicas", "autoscaling"}
 
 

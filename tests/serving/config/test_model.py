@@ -71,3 +71,30 @@ def test_ranks_that_vllm_would_wait_for_in_vain_are_refused(args, why):
         model(roles=[role])
     assert model(roles=[role | {"command": ["x"]}])
     assert model(ALREADY_CHECKED, roles=[role])
+
+
+SLEEPS = {"sleep": True, "autoscaling": {"minReplicas": 0, "maxReplicas": 2}}
+
+
+def test_an_engine_of_several_gpus_on_one_node_may_sleep():
+    assert model(**SLEEPS, roles=[{"engineArgs": {"tp": 4}, "resources": {"gpus": 4}}]).sleep
+
+
+@pytest.mark.parametrize(
+    ("keys", "why"),
+    [
+        ({"autoscaling": None}, "needs autoscaling with minReplicas: 0"),
+        ({"autoscaling": {"maxReplicas": 2}}, "needs autoscaling with minReplicas: 0"),
+        ({"endpoints": ["http://h"]}, "has no effect with `endpoints`"),
+        ({"rolloutStrategy": {"type": "RoleRollingUpdate"}}, "cannot be RoleRollingUpdate"),
+        ({"roles": [{"name": "prefill"}, {"name": "decode"}]}, "should be one role"),
+        ({"roles": [{"command": ["x"]}]}, "only the built-in engines"),
+        ({"roles": [{"workerReplicas": 1, "engineArgs": {"tp": 2}}]}, "on one node"),
+        ({"roles": [{"replicas": 2}]}, "counts its engines"),
+        ({"roles": [{"autoscaling": {"maxReplicas": 2}}]}, "counts its engines"),
+        ({"roles": [{"resources": {"gpus": 0.5}}]}, "has whole GPUs"),
+    ],
+)
+def test_a_model_that_could_not_sleep_is_refused(keys, why):
+    with pytest.raises(ValueError, match=why):
+        model(**SLEEPS | keys)

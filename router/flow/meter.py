@@ -1,5 +1,7 @@
 """Measures one model's traffic, for the autoscaler."""
 
+import heapq
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from statistics import fmean
@@ -10,9 +12,10 @@ from policies.views import Stage, Tokens
 from router.flow.pool import Pool
 from router.flow.queues import Queues
 from router.flow.ticket import Ticket
-from router.flow.traffic import Demand, StageLoad, Traffic
+from router.flow.traffic import Demand, StageLoad, TenantLoad, Traffic
 
 SAMPLE_WEIGHT = 0.01  # of the latest request, in the mean sizes
+TENANTS_REPORTED = 64
 
 
 @dataclass(slots=True)
@@ -40,6 +43,8 @@ class Meter:
         arrivals = self._sheddable if request.priority < 0 else self._firm
         arrivals.requests += 1
         arrivals.input_tokens += request.input_tokens
+        if len(self._by_tenant) < TENANTS_REPORTED:  # the period of a fixed model never ends
+            self._by_tenant[request.priority, request.tenant] += 1
         self._prompt_size.add(request.input_tokens)
 
     def served(self, input_tokens: int, output_tokens: int) -> None:
@@ -78,6 +83,7 @@ class Meter:
             served=Tokens(self._read, self._written),
             stages={stage: _use(pool, stage, blocked, now) for stage in stages},
             busy=asked or any(replica.busy for replica in pool.replicas.values()),
+            tenants=self._tenants(queues, parked),
         )
         self._since = now
         self._reset()
@@ -89,7 +95,17 @@ class Meter:
         backlog = Tokens(queued * self._prompt_size.value, queued * answer_size)
         return Demand(arrivals.requests, offered, queued, backlog)
 
+    def _tenants(self, queues: Queues, parked: Collection[Ticket]) -> tuple[TenantLoad, ...]:
+        requests = Counter((ticket.request.priority, ticket.request.tenant) for ticket in parked)
+        for band in queues.bands.values():
+            for flow in band.flows.values():
+                requests[band.priority, flow.tenant] += flow.queued + flow.running
+        requests |= self._by_tenant
+        keys = heapq.nlargest(TENANTS_REPORTED, requests, lambda key: (key[0], requests[key]))
+        return tuple(TenantLoad(*key, requests[key], queues.weight_of(key[1])) for key in keys)
+
     def _reset(self) -> None:
+        self._by_tenant = Counter[tuple[int, str]]()  # arrivals, by priority and tenant
         self._firm = _Arrivals()
         self._sheddable = _Arrivals()
         self._read = self._written = 0

@@ -93,6 +93,9 @@ class Queues:
             band = self.bands[priority] = Band(priority, rules, self._tenant_weights)
         return band
 
+    def weight_of(self, tenant: str) -> float:
+        return self._tenant_weights.get(tenant, 1.0)
+
     def flow(self, ticket: Ticket) -> FlowQueue | None:
         band = self.bands.get(ticket.request.priority)
         return band.flows.get(ticket.request.tenant) if band else None

@@ -28,6 +28,16 @@ class StageLoad:
 
 
 @dataclass(frozen=True, slots=True)
+class TenantLoad:
+    """One tenant's work in one band: its open requests, or its arrivals if those are more."""
+
+    priority: int
+    tenant: str
+    requests: int
+    weight: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
 class Traffic:
     """What one model was asked, and what it got done, over a period of `seconds`."""
 
@@ -37,3 +47,4 @@ class Traffic:
     served: Tokens = field(default_factory=Tokens)
     stages: dict[Stage, StageLoad] = field(default_factory=dict)
     busy: bool = False  # whether any request arrived, is queued or is running
+    tenants: tuple[TenantLoad, ...] = ()  # the largest, from the highest band down

@@ -30,6 +30,7 @@ from serving.live_config import LiveConfig, checked
 from serving.plan.actions import (
     Action,
     Drain,
+    Evict,
     Fail,
     Halt,
     ProcessAction,
@@ -295,8 +296,10 @@ class _ProgressLog:
             case Verdict(no_node_coming=True):
                 why = NO_NODE_TYPE if action.replica.too_large else "no node can be added"
                 logger.warning("%s finds no room: %s", _name(action), why)
-            case Drain(evicted_for=other) if other:
-                logger.warning("%s is draining, as %s lacks its minimum", _name(action), other)
+            case Evict(to=other, why=reason):
+                logger.warning(
+                    "%s is draining, to make way for %s (%s)", _name(action), other, reason
+                )
             case Drain(cause=cause) if not action.replica.leaving:
                 logger.info("%s is draining, to be %s", _name(action), cause)
             case Halt(model=model, why=why):

@@ -5,15 +5,22 @@ usually goes through these, in order:
 
     Create, Place, Start, Ready     it comes up
     Drain, Stop, Release            it goes, whether it is scaled away, replaced or restarted
+
+In between, a sleeper gives up its GPUs and takes them back any number of times:
+
+    Yield, Sleep, Slept             it drains, is told to sleep, and is seen to have freed them
+    Wake, Woke                      it is told to wake, and is seen to answer
 """
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from serving.plan.capacity import Spot
 from serving.plan.records import (
     EngineProcessState,
+    Handover,
+    HandoverReason,
     Leaving,
     LeavingCause,
     ModelState,
@@ -21,6 +28,7 @@ from serving.plan.records import (
     Phase,
     Placement,
     RoleReplica,
+    Turn,
 )
 
 LONGEST_BACK_OFF = 60.0
@@ -91,6 +99,8 @@ class Create(Action):
                 replicas=[EngineProcessState(index) for index in range(size)],
                 claim=new.reservation,
                 ordered_at=now,
+                turn="cold" if self.model.revisions[new.revision].sleeps else "awake",
+                turn_since=now,
             )
             self.model.units[replica.id] = replica
 
@@ -115,6 +125,17 @@ class Place(ReplicaAction):
         replica.held = []
         replica.too_large = False
         replica.no_node_coming = False
+
+
+@dataclass(frozen=True, slots=True)
+class Join(Place):
+    """Places a sleeper on the GPUs that other sleepers have."""
+
+    shared: Placement
+
+    def apply(self, now: float) -> None:
+        Place.apply(self, now)
+        self.replica.placement = replace(self.shared)
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +194,10 @@ class Start(ProcessAction):
     def apply(self, now: float) -> None:
         process = EngineProcessState(self.index, _new_id(), "starting", now)
         self.replica.processes[self.index] = process
+        if self.replica.turn == "cold":
+            _set_turn(self.replica, "awake", now)
+            self.replica.order = 0
+            self.replica.ordered_at = now  # the wait for its turn is no part of a cold start
 
 
 @dataclass(frozen=True, slots=True)
@@ -234,13 +259,28 @@ class Drain(ReplicaAction):
     """Withdraws a replica from the routers, so that it finishes its requests and gets no more."""
 
     cause: LeavingCause
-    evicted_for: str = ""  # the name of the model that needs its GPUs, if that is why
 
     def apply(self, now: float) -> None:
         if not self.replica.leaving:
             self.replica.leaving = Leaving(self.cause, now)
         elif self.cause != "restarted":
             self.replica.leaving.cause = self.cause
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Evict(Drain):
+    """Drains a replica for good, because another model needs what it holds."""
+
+    cause: LeavingCause = "removed"
+    to: str
+    why: HandoverReason
+
+    def apply(self, now: float) -> None:
+        Drain.apply(self, now)
+        model = self.model
+        name = model.name_of(self.replica, self.replica.entry)
+        model.note_handover(Handover(now, name, self.to, self.why, ended=True))
+        model.spares = max(model.spares - 1, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -279,11 +319,85 @@ class Release(ReplicaAction):
             replica.leaving = None
             replica.troubled_since = None
             replica.entry_ports = None
+            if self.model.sleeps(replica):
+                _set_turn(replica, "cold", now)
             return
         del self.model.units[replica.id]
         if replica.placement:
             self.model.released_at = now
             self.model.progressed_at = now
+
+
+# Taking turns on a GPU
+
+
+@dataclass(frozen=True, slots=True)
+class Yield(ReplicaAction):
+    """Withdraws a sleeper from the routers, so that it finishes its requests and can sleep."""
+
+    to: str  # the model that waits for its GPUs; "" if its own model has too many awake
+    why: HandoverReason
+
+    def apply(self, now: float) -> None:
+        _set_turn(self.replica, "draining", now)
+        if self.to:
+            name = self.model.name_of(self.replica, self.replica.entry)
+            self.model.note_handover(Handover(now, name, self.to, self.why, ended=False))
+
+
+@dataclass(frozen=True, slots=True)
+class Sleep(ReplicaAction):
+    """Orders a drained sleeper's engine to sleep. It holds its GPUs until it has."""
+
+    def apply(self, now: float) -> None:
+        _set_turn(self.replica, "falling-asleep", now)
+        self.replica.order += 1
+
+
+@dataclass(frozen=True, slots=True)
+class Slept(ReplicaAction):
+    """Records that an engine is asleep, and has freed its GPUs."""
+
+    def apply(self, now: float) -> None:
+        _time_swap(self.model, "sleep", now - self.replica.turn_since)
+        _set_turn(self.replica, "asleep", now)
+
+
+@dataclass(frozen=True, slots=True)
+class Wake(ReplicaAction):
+    """Gives a sleeper its GPUs, and orders its engine to wake."""
+
+    def apply(self, now: float) -> None:
+        _set_turn(self.replica, "waking", now)
+        self.replica.order += 1
+
+
+@dataclass(frozen=True, slots=True)
+class Woke(ReplicaAction):
+    """Records that an engine is awake, so that the routers are given it."""
+
+    def apply(self, now: float) -> None:
+        _time_swap(self.model, "wake", now - self.replica.turn_since)
+        _set_turn(self.replica, "awake", now)
+
+
+@dataclass(frozen=True, slots=True)
+class Kill(ReplicaAction):
+    """Ends the actor of a sleeper that was not seen to stop. It holds its GPUs a little longer."""
+
+    def apply(self, now: float) -> None:
+        self.replica.replicas = [EngineProcessState(0, since=now)]
+
+
+@dataclass(frozen=True, slots=True)
+class KeepSpares(Action):
+    """Sets how many spare sleepers a model has, and begins their `scaleDownDelay` anew."""
+
+    count: int
+
+    def apply(self, now: float) -> None:
+        self.model.spares = self.count
+        self.model.crowded_at = now
 
 
 # Rollouts
@@ -329,6 +443,15 @@ def _set_phase(process: EngineProcessState, phase: Phase, now: float, message: s
     process.phase = phase
     process.since = now
     process.message = message
+
+
+def _set_turn(replica: RoleReplica, turn: Turn, now: float) -> None:
+    replica.turn = turn
+    replica.turn_since = now
+
+
+def _time_swap(model: ModelState, step: str, took: float) -> None:
+    model.swap_seconds[step] = (took + model.swap_seconds.get(step, took)) / 2
 
 
 def _new_id() -> str:

@@ -13,7 +13,7 @@ from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from serving.plan.actions import Action, Drain, Hold, Place, Wait
+from serving.plan.actions import Action, Evict, Hold, Place, Wait
 from serving.plan.capacity import EPSILON, Capacity
 from serving.plan.lifecycle import vacate
 from serving.plan.records import Group, ModelState, RoleReplica
@@ -203,7 +203,7 @@ class Evictor:
         for victim in victims:
             self._evictable.remove(victim)
             for replica in victim.replicas:
-                yield Drain(victim.model, replica, "removed", evicted_for=model.name)
+                yield Evict(victim.model, replica, to=model.name, why="minimum")
 
     def _search(
         self, model: ModelState, replicas: list[RoleReplica], domain: str | None, may_evict: bool

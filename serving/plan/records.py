@@ -26,6 +26,7 @@ from serving.autoscaler import Counts, DecisionLog
 from serving.config.model import Model
 from serving.config.role import Bundle, Device, Role
 from serving.engine_args import without_tuning
+from serving.plan.usage import Usage
 from serving.plugins import Launch
 from serving.plugins.ref import PLUGINS
 
@@ -33,6 +34,10 @@ from serving.plugins.ref import PLUGINS
 RELEASE_LAG = 2.0
 NO_NODE_TYPE = "no node is large enough, nor any node type that the cluster may add"
 SPLIT_ROLES = frozenset({"prefill", "decode"})
+# A sleeper's engine takes this share of a GPU's memory while it is awake, unless its flags say
+# otherwise. The rest is for what its sleeping neighbours keep there.
+AWAKE_GPU_SHARE = 0.8
+HANDOVERS_KEPT = 20
 
 _ROUTING_KEYS = {"flow_control", "objectives", "token_weights"}
 _ROLLOUT_KEYS = {"max_unavailable", "max_surge", "partition"}
@@ -42,6 +47,20 @@ _UNHASHED_ROLE_KEYS = {"replicas", "autoscaling", "resources", "worker", *_ROLLO
 
 Phase = Literal["idle", "starting", "ready", "failed", "stopped"]
 LeavingCause = Literal["removed", "replaced", "moved", "restarted"]
+# A sleeper goes round these in order. It is cold while it has no engine, and awake as one starts.
+Turn = Literal["cold", "awake", "draining", "falling-asleep", "asleep", "waking"]
+HandoverReason = Literal[
+    "minimum", "priority", "idle", "first-replica", "fair-share", "turn", "memory"
+]
+_HANDOVER_WORDING: dict[HandoverReason, str] = {
+    "minimum": "which lacked its minimum",
+    "priority": "which had work of a higher priority",
+    "idle": "which had work while this had none",
+    "first-replica": "which had work and no replica",
+    "fair-share": "whose tenants had less than their share",
+    "turn": "whose turn had come",
+    "memory": "for which there was no other memory",
+}
 
 
 @dataclass(slots=True)
@@ -61,6 +80,7 @@ class EngineProcessState:
     adapter_errors: dict[str, str] = field(default_factory=dict)  # why a load failed, by source
     adapter_versions: list[tuple[str, str]] = field(default_factory=list)  # as in `Endpoint`
     adapter_paths: dict[str, str] = field(default_factory=dict)  # of its node's copies, by source
+    order_done: int = 0  # the last order to sleep or wake that it has carried out and checked
 
     @property
     def running(self) -> bool:
@@ -69,7 +89,10 @@ class EngineProcessState:
 
 @dataclass(slots=True)
 class Placement:
-    """A role replica's Ray placement group: one bundle for each process, pinned to its node."""
+    """A role replica's Ray placement group: one bundle for each process, pinned to its node.
+
+    Sleepers that share GPUs each have a copy, with the same id.
+    """
 
     id: str
     nodes: list[str]  # by process
@@ -93,6 +116,29 @@ class Leaving:
     cause: LeavingCause
     since: float
     stopping_since: float | None = None  # None while it drains
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """The memory that an engine keeps while it is asleep."""
+
+    gpu: float  # as a share of each of its GPUs
+    host: float  # bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Handover:
+    """A replica gave its GPUs up to another model."""
+
+    at: float
+    replica: str  # its name
+    to: str
+    why: HandoverReason
+    ended: bool  # False if it only went to sleep
+
+    def __str__(self) -> str:
+        did = "was ended" if self.ended else "went to sleep"
+        return f"{self.replica} {did} for {self.to}, {_HANDOVER_WORDING[self.why]}"
 
 
 @dataclass(slots=True)
@@ -122,6 +168,9 @@ class RoleReplica:
     last_failure: str = ""
     troubled_since: float | None = None  # its restart grace period runs from here
     not_before: float = 0.0  # the end of its back-off after a failure
+    turn: Turn = "awake"  # only a sleeper's ever changes
+    turn_since: float = 0.0
+    order: int = 0  # counts its engine's orders to sleep and to wake
 
     @property
     def processes(self) -> list[EngineProcessState]:
@@ -152,6 +201,21 @@ class RoleReplica:
             if process.phase != "ready":
                 return False
         return True
+
+    @property
+    def serving(self) -> bool:
+        """Whether the replica may be sent requests. One that is asleep is ready, but may not."""
+        return self.turn == "awake" and self.ready
+
+    @property
+    def holds_gpu(self) -> bool:
+        """Whether the replica's engine may be using its GPUs, so that no neighbour's may."""
+        return self.turn not in ("cold", "asleep")
+
+    @property
+    def should_sleep(self) -> bool:
+        """Whether the latest order to the replica's engine is to sleep."""
+        return self.turn in ("falling-asleep", "asleep")
 
     @property
     def stopping(self) -> bool:
@@ -198,6 +262,11 @@ class Revision:
     @cached_property
     def spec(self) -> Model:
         return Model.model_validate(self.written, context=ALREADY_CHECKED)
+
+    @property
+    def sleeps(self) -> bool:
+        """Whether its engines take turns on their GPUs with other models'."""
+        return bool(self.written.get("sleep"))
 
     @cached_property
     def roles(self) -> dict[str, Role]:
@@ -270,6 +339,8 @@ class Revision:
         }
         if role.kind == "vllm":
             settings.update(device=self.device, lora=self.lora)
+        if self.sleeps:
+            settings.update(sleep=True)
         return settings
 
 
@@ -292,6 +363,13 @@ class ModelState:
     in_use: bool = False  # it has had a request lately; kept only if it is autoscaled
     cold_starts: dict[str, float] = field(default_factory=dict)  # measured seconds, by role
     scaling_log: DecisionLog = field(default_factory=DecisionLog)
+    usage: Usage = field(default_factory=Usage)  # kept only if it is autoscaled
+    handovers: list[Handover] = field(default_factory=list)  # the latest times that it gave way
+    handover_counts: dict[str, int] = field(default_factory=dict)  # by reason
+    footprint: Footprint | None = None  # as last measured
+    swap_seconds: dict[str, float] = field(default_factory=dict)  # measured: "sleep" and "wake"
+    spares: int = 0  # sleepers beyond the autoscaler's count, so that it has a choice of GPUs
+    crowded_at: float = 0.0  # when it last found another model at work on a GPU of its own
 
     @classmethod
     def of(cls, name: str, revision: Revision) -> "ModelState":
@@ -322,7 +400,9 @@ class ModelState:
     def wanted_groups(self) -> int:
         if self.removed:
             return 0
-        return self.scaled.groups if self.scaled else self.spec.replicas
+        if not self.scaled:
+            return self.spec.replicas
+        return self.scaled.groups + self.spares if self.scaled.groups else 0
 
     def retarget(self, revision: Revision, now: float) -> None:
         """Make a revision the target, and forget the revisions that nothing uses any more.
@@ -346,6 +426,18 @@ class ModelState:
     def bundles(self, replica: RoleReplica) -> tuple[Bundle, ...]:
         """Return the resources that each of a replica's processes needs."""
         return self.revisions[replica.revision].bundles[replica.role]
+
+    def sleeps(self, replica: RoleReplica) -> bool:
+        """Return whether a replica is a sleeper, which takes turns on its GPUs."""
+        return self.revisions[replica.revision].sleeps
+
+    def asks_for_node(self, replica: RoleReplica) -> bool:
+        """Return whether Ray's autoscaler should be shown a replica. An idle sleeper can wait."""
+        return bool(replica.lacks) and (self.in_use or not self.sleeps(replica))
+
+    def note_handover(self, handover: Handover) -> None:
+        self.handovers = [*self.handovers, handover][-HANDOVERS_KEPT:]
+        self.handover_counts[handover.why] = self.handover_counts.get(handover.why, 0) + 1
 
     def role_hash(self, revision: str | None, role: str) -> str | None:
         """Return the hash of a role's launch settings, or None if the revision has no such role."""
@@ -378,6 +470,8 @@ class ModelState:
             return "waits for the replica that it replaces to finish"
         if replica.refused_on and not replica.lacks and not replica.granted:
             return "Ray has not granted the room that it counts as free"
+        if replica.turn == "cold" and replica.granted and not replica.leaving:
+            return "waits for its turn on a shared GPU"
         if replica.held:
             return f"{replica.lacks}; room that is coming free is held for it"
         if replica.lacks and replica.no_node_coming:
@@ -413,6 +507,7 @@ class Node:
     free_gpus: float
     labels: dict[str, str]
     draining: bool = False
+    memory: float = 0.0  # the bytes of RAM that sleepers may fill; 0 if that is not known
 
 
 class GroupSize(NamedTuple):

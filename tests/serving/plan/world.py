@@ -13,9 +13,9 @@ from serving.config.file import parse_args
 from serving.config.show import differences
 from serving.fleet.cluster import NodeDemand
 from serving.fleet.operations import describe_model, preview
-from serving.fleet.publisher import outlook_of
 from serving.fleet.state import FleetState
 from serving.plan.actions import Fail, Ready, Start, Stop
+from serving.plan.outlook import outlook_of
 from serving.plan.planner import plan
 from tests.serving.plan.fake_cluster import Cluster
 

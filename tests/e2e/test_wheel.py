@@ -39,7 +39,7 @@ def imported_by(file):
 
 
 def distribution_name(requirement):
-    return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+    return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-").replace(".", "-")
 
 
 @pytest.fixture(autouse=True)
@@ -70,11 +70,9 @@ def test_every_package_that_is_imported_is_declared_and_no_other():
     modules = {name for file in code for name in imported_by(file)}
     providers = importlib.metadata.packages_distributions()
     foreign = modules - sys.stdlib_module_names - {*PACKAGES} - OPTIONAL
-    declared = {*map(distribution_name, PROJECT["dependencies"])}
-    # A namespace, such as `backports`, has several providers.
-    used = {name: declared & {*map(distribution_name, providers[name])} for name in foreign}
-    assert all(used.values()), used
-    assert set().union(*used.values()) == declared
+    assert {distribution_name(providers[name][0]) for name in foreign} == {
+        *map(distribution_name, PROJECT["dependencies"])
+    }
 
 
 def test_a_new_users_first_commands(home):

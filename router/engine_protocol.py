@@ -14,6 +14,7 @@ REPORTS_PATH = "/sluice/reports"
 # A tenant gives way to one that is owed service only if it holds this many times as much. Anything
 # nearer would only make the two change places.
 YIELD_RATIO = 2.0
+MAX_WATCHED_PROMPTS = 1024  # an engine reports on the prompts of its latest requests, so many
 
 
 class Standing(enum.IntEnum):
@@ -64,6 +65,10 @@ class EngineReport(Struct, gc=False):
     # Totals since the engine started.
     preemptions: int = 0  # those that the plugin ordered
     paced_steps: int = 0
+    # The prompts that have lately been evicted from the prefix cache, in whole or in part: by
+    # request, the share of its prompt that is left. None if the engine cannot tell.
+    evicted: dict[int, float] | None = None
+    offload_tokens: int = 0  # the size of its cache in CPU memory
     # Why the plugin has left the engine to schedule by itself. No other field then counts.
     fault: str | None = None
 

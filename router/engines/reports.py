@@ -37,6 +37,8 @@ def _is_possible(report: EngineReport) -> bool:
         and 0 <= report.waiting <= MAX_WAITING
         and 0 <= report.preemptions < MAX_TOTAL
         and 0 <= report.paced_steps < MAX_TOTAL
+        and 0 <= report.offload_tokens < MAX_TOTAL
+        and all(0 <= share <= 1 for share in (report.evicted or {}).values())
         and all(
             0 <= progress.input_tokens < MAX_REQUEST_TOKENS
             and 0 <= progress.output_tokens < MAX_REQUEST_TOKENS

@@ -33,6 +33,7 @@ class ReplicaLoad:
         self.holdings: dict[tuple[int, str], FlowHolding] = {}  # by priority and tenant
         self.adapters: dict[str, int] = {}  # those in use, each with its number of attempts
         self.adapters_served: set[str] = set()  # those of them of which an attempt has ended
+        self.offload_tokens = 0  # the size of its engine's cache in CPU memory
         self._protected = 0  # attempts that are light, or outrank others
         self._pacing = False  # as of the last report
         self._attempts: dict[int, AttemptLoad] = {}
@@ -98,6 +99,8 @@ class ReplicaLoad:
         self._pacing = bool(report and self.report and report.paced_steps > self.report.paced_steps)
         self.report = report
         self.has_plugin = report is not None
+        self.offload_tokens = report.offload_tokens if report else 0
+        self._prefixes.take_report(report)
         self.describe(self.endpoint)
 
     def describe(self, endpoint: Endpoint) -> None:

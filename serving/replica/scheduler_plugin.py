@@ -17,6 +17,7 @@ import msgspec
 
 from router.engine_protocol import RANK_HEADER, UNRANKED, EngineReport, Rank
 from serving.arbiter import Arbiter, Plan
+from serving.replica.cache_view import CacheView
 from serving.replica.engine_view import EngineView, RequestJob
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,8 @@ class _Step(NamedTuple):
 class SchedulerPlugin:
     """Runs an `Arbiter` for one vLLM scheduler, whose mixin tells it of each request and step."""
 
+    _cache: CacheView  # set by `attach`
+
     def __init__(
         self,
         arbiter: Arbiter[RequestJob],
@@ -94,6 +97,7 @@ class SchedulerPlugin:
         if missing := [name for name in HOOKS if not hasattr(scheduler, name)]:
             raise LookupError(f"this vLLM's scheduler has no {', '.join(missing)}")
         self._scheduler = scheduler
+        self._cache = CacheView(scheduler)
         self._report(force=True)
 
     @_until_a_fault
@@ -105,6 +109,7 @@ class SchedulerPlugin:
             rank = msgspec.structs.replace(rank, pinned=True)
         job = self.jobs[request.request_id] = RequestJob(request, rank, self._clock())
         self._arbiter.added(job)
+        self._cache.started(job)
 
     @_until_a_fault
     def before_step(self, step: contextlib.ExitStack) -> None:
@@ -141,6 +146,7 @@ class SchedulerPlugin:
         for request_id in output.finished_req_ids:
             if (job := self.jobs.get(request_id)) and job.request.is_finished():
                 self._arbiter.removed(self.jobs.pop(request_id))
+                self._cache.ended(job)
         self._count_stall(output)
         if self._plan:
             self._drop_lost_drafts(output)
@@ -163,6 +169,7 @@ class SchedulerPlugin:
     def _report(self, force: bool = False) -> None:
         engine = EngineView(self._scheduler, self.jobs)
         if report := self._arbiter.report(engine, self._clock(), force):
+            self._cache.add_to(report, self._clock())
             self._publish(report)
 
     def _preempt(self, request: Any) -> None:

@@ -23,6 +23,7 @@ from dataclasses import dataclass, field
 
 from router.engine_protocol import UNRANKED, EngineReport, Rank
 from serving.arbiter import Arbiter, Plan
+from serving.cache_watch import CacheWatch
 
 # How long vLLM takes to serve Llama-3.1-8B, in 16 bits, on one H100 80 GB. The costs of a token
 # follow from the hardware. The two fixed costs, STEP_MS and FRONT_END_MS, were matched by hand to
@@ -166,6 +167,7 @@ class Scheduler:
         self.max_sequences = limits.max_num_seqs
         self.max_step_tokens = limits.max_num_batched_tokens
         self.kv_capacity = limits.kv_tokens
+        self._cache_watch = CacheWatch[Hashable](self.pool.is_cached, limits.block_size)
         self._budget = 0  # the tokens that the step being made may have
         self._now = 0.0
 
@@ -179,6 +181,7 @@ class Scheduler:
             self.waiting.append(sequence)
         if self.arbiter:
             self.arbiter.added(sequence)
+            self._cache_watch.started(sequence.rank.request)
 
     def abort(self, sequence: Sequence) -> None:
         """Drop a sequence, waiting or running. This also frees the blocks of `keep_blocks`."""
@@ -186,8 +189,7 @@ class Scheduler:
             sequence.ended = True
             holder = self.running if sequence.blocks else self.waiting
             holder.remove(sequence)
-            if self.arbiter:
-                self.arbiter.removed(sequence)
+            self._tell_of_end(sequence)
         self.pool.release(sequence)
 
     def begin_step(self, now: float = 0.0) -> Step | None:
@@ -202,8 +204,11 @@ class Scheduler:
         return step if step.tokens else None
 
     def report(self, now: float, force: bool = False) -> EngineReport | None:
-        """Return the arbiter's report, if one is due."""
-        return self.arbiter.report(self, now, force) if self.arbiter else None
+        """Return the scheduler plugin's report, if one is due."""
+        report = self.arbiter.report(self, now, force) if self.arbiter else None
+        if report:
+            report.evicted = self._cache_watch.evictions(now, not self.running)
+        return report
 
     @property
     def kv_usage(self) -> float:
@@ -357,10 +362,15 @@ class Scheduler:
         sequence.ended = True
         self.running.remove(sequence)
         self.totals.finished += 1
-        if self.arbiter:
-            self.arbiter.removed(sequence)
+        self._tell_of_end(sequence)
         if not sequence.keep_blocks:
             self.pool.release(sequence)
+
+    def _tell_of_end(self, sequence: Sequence) -> None:
+        if self.arbiter:
+            self.arbiter.removed(sequence)
+            request = sequence.rank.request
+            self._cache_watch.ended(request, sequence.prompt_tokens, sequence.block_hashes)
 
 
 def _by_priority(sequence: Sequence) -> int:
@@ -393,6 +403,9 @@ class BlockPool:
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
+
+    def is_cached(self, block: Hashable) -> bool:
+        return block in self._references or block in self._idle
 
     def lacking(self, sequence: Sequence) -> int:
         """Return the free blocks that a waiting sequence needs, for all of its tokens so far."""
@@ -456,7 +469,7 @@ class BlockPool:
         hits = []
         # The last token is always computed, because that is what yields the next one.
         for block in sequence.block_hashes[: (sequence.length - 1) // self.block_size]:
-            if not self._is_cached(block):
+            if not self.is_cached(block):
                 break
             hits.append(block)
         return hits
@@ -467,13 +480,10 @@ class BlockPool:
         while len(hashes) < full_blocks:
             hashes.append(object())  # a hash that only this sequence can hit, after a preemption
         for block in hashes[sequence.cached_blocks : full_blocks]:
-            if self._is_cached(block):
+            if self.is_cached(block):
                 self._empty += 1  # another sequence has cached the same block, so free ours
             self._hold(block)
         sequence.cached_blocks = full_blocks
-
-    def _is_cached(self, block: Hashable) -> bool:
-        return block in self._references or block in self._idle
 
     def _hold(self, block: Hashable) -> None:
         self._idle.pop(block, None)

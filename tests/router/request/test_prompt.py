@@ -70,7 +70,7 @@ def test_token_ids_are_hashed_by_the_block():
 
 
 def test_a_huge_prompt_has_a_bounded_chain():
-    assert len(prompt(Route.COMPLETIONS, prompt="x" * 400_000).blocks) == MAX_BLOCKS
+    assert len(prompt(Route.COMPLETIONS, prompt="x" * 1_200_000).blocks) == MAX_BLOCKS
 
 
 async def test_the_core_sees_no_block_shared_across_adapters_or_salts():

@@ -52,6 +52,11 @@ class ApiError(Exception):
         seconds = self.headers.get("retry-after", "")
         return int(seconds) if seconds.isdecimal() and len(seconds) < 19 else None
 
+    @property
+    def is_transient(self) -> bool:
+        """Whether the client is told to send the request again."""
+        return self.headers["x-should-retry"] == "true"
+
     def final(self) -> Self:
         """Tell the client not to send the request again, and return the error."""
         self.headers["x-should-retry"] = "false"

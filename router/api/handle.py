@@ -21,8 +21,8 @@ Json = dict[str, Any]
 class HandleApi:
     """The methods of the app's handle, for the Serve deployments to inherit.
 
-    Each takes a body and, by keyword, `tenant`, `objective`, `ttft_ms` and `request_id`. Only
-    built-in types go in or come out, so a caller need not have Sluice installed.
+    Each takes a body and, by keyword, `tenant`, `objective`, `ttft_ms`, `request_id` and `session`.
+    Only built-in types go in or come out, so a caller need not have Sluice installed.
     """
 
     front: FrontEnd

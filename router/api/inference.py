@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from router.api.reader import RequestReader
 from router.api.reply import HttpSink
 from router.errors import ApiError
+from router.request.agents import agent_of
 from router.request.body import Route
 
 
@@ -25,7 +26,7 @@ async def infer(
         with _UntilDisconnect(receive):
             await sink.end(await front.serve(body, caller, sink))
     except ApiError as error:
-        await sink.fail(route, error)
+        await sink.fail(route, error, agent_of(scope["headers"]))
     except ClientDisconnect:
         pass
 

@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import re
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 from starlette.types import Send
 
 from router.errors import ApiError
+from router.relay.outbox import STREAM_HEADERS
 from router.relay.stream import error_in, fields_of, frame_event
+from router.request.agents import Agent
 from router.request.body import ANTHROPIC_ROUTES, JSON_ERRORS, Route
 
 EPP_QUEUE_HEADER = b"x-llm-d-flow-queue-duration-ms"  # llm-d's name for `x-sluice-queue-ms`
@@ -23,6 +26,8 @@ _ANTHROPIC_ERROR_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
+# vLLM's ways to say that a prompt is longer than the model's context.
+_PAST_CONTEXT = re.compile(r"maximum (context|model) length|exceeds the max_model_len")
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
 
 
@@ -59,13 +64,66 @@ class HttpSink:
                     await self.start(*head)
                 await self._send({"type": "http.response.body", "body": rest})
 
-    async def fail(self, route: Route, error: ApiError) -> None:
+    async def fail(self, route: Route, error: ApiError, agent: Agent | None = None) -> None:
         """Send an error: as the whole response, or as the last event if a stream has begun."""
+        if agent is Agent.CLAUDE_CODE:
+            error = _for_claude_code(error, self._started)
+        elif agent is Agent.CODEX and route is Route.RESPONSES:
+            if self._started or _is_past_context(error):  # it knows the latter only as an event
+                head = None if self._started else (STREAM_HEADERS, 200)
+                return await self.end(_failed_event(error), head)
+            error = _for_codex(error)
         if self._started:
-            await self.end(_error_event(route, error, self._last_events))
-        else:
-            headers, body = error_reply(route, error)
-            await self.end(body, (headers | {"content-length": str(len(body))}, error.status))
+            return await self.end(_error_event(route, error, self._last_events))
+        headers, body = error_reply(route, error)
+        return await self.end(body, (headers | {"content-length": str(len(body))}, error.status))
+
+
+# Coding agents decide by an error's form whether to retry, to compact, or to end the turn.
+
+
+def _for_claude_code(error: ApiError, in_stream: bool) -> ApiError:
+    """Return an error as Claude Code needs it.
+
+    It compacts on Anthropic's own words. After any event but `overloaded_error` it asks again
+    without streaming, and then gets no keep-alive.
+    """
+    if _is_past_context(error):
+        message = f"prompt is too long: {_error_details(error)['message']}"
+        return replace(error, body=ApiError.bad_request(message).body)
+    return replace(error, status=503) if in_stream and error.is_transient else error
+
+
+def _for_codex(error: ApiError) -> ApiError:
+    """Return an error response as Codex needs it.
+
+    It ignores `x-should-retry`. It retries a 503 best, and a 429 only if that has `Retry-After`.
+    """
+    if error.status != 429:
+        return error
+    if error.is_transient:
+        return replace(error, status=503)
+    return replace(error, headers={k: v for k, v in error.headers.items() if k != "retry-after"})
+
+
+def _failed_event(error: ApiError) -> bytes:
+    """Return the event that ends Codex's stream. It reads the wait out of the message."""
+    message = _error_details(error)["message"]
+    if _is_past_context(error):
+        code = "context_length_exceeded"
+    elif not error.is_transient:
+        code = "invalid_prompt"  # it shows the message, and does not retry
+    elif error.retry_after:
+        code, message = "rate_limit_exceeded", f"{message} Try again in {error.retry_after}s."
+    else:
+        code = "server_error"
+    response = {"status": "failed", "error": {"code": code, "message": message}}
+    event = {"type": "response.failed", "response": response}
+    return frame_event(msgspec.json.encode(event), b"response.failed")
+
+
+def _is_past_context(error: ApiError) -> bool:
+    return error.status == 400 and bool(_PAST_CONTEXT.search(_error_details(error)["message"]))
 
 
 # Writing an error in the form of the API that was called. Until here, each is in OpenAI's form.

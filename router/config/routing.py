@@ -113,7 +113,8 @@ class Alias(Settings):
     """A model name that stands for one or more models or adapters."""
 
     name: Name
-    """What clients send as `model`."""
+    """What clients send as `model`. A `*` in it stands for any text, as in `claude-*`. A name that
+    is written out wins over a pattern, and an earlier pattern over a later one."""
     targets: Annotated[list[AliasTarget], Field(min_length=1)]
     """Each request goes to one of these, drawn by weight."""
 

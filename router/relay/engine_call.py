@@ -32,6 +32,7 @@ from router.relay.outbox import STREAM_HEADERS, Outbox
 from router.relay.response_id import ResponseId
 from router.relay.resume import Splicer, Transcript
 from router.relay.rewriter import Rewriter
+from router.request.agents import Agent
 from router.request.body import JSON_ERRORS, Body, Route
 from router.request.caller import Caller, id_for_engine
 from router.request.record import RequestRecord
@@ -257,6 +258,8 @@ class EngineCall:
         additions = Additions(self.engine, body, wanted, request.salted)
         if self._allowed_output < math.inf:
             await additions.limit_output(int(self._allowed_output))
+        if request.caller.agent is Agent.CLAUDE_CODE and body.route is Route.MESSAGES:
+            additions.fit_limit()
         return additions
 
     # The prefill step of a split request.

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import logging
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from router.clock import POLL_INTERVAL, Clock, LiveClock, now, until
@@ -38,7 +38,7 @@ from router.flow.events import (
 )
 from router.relay.engine_call import EngineCall, OpenRequest
 from router.relay.failures import EngineFailure, Fault, failure_of, may_retry
-from router.relay.outbox import Backlogs, Outbox, Sink
+from router.relay.outbox import Backlogs, Outbox, Sink, keep_alive_for
 from router.relay.rewriter import Rewriter
 from router.relay.suspects import Suspects, Trial
 from router.relay.unqueued import UnqueuedCalls
@@ -102,7 +102,7 @@ class FrontEnd:
         self.catalog = Catalog(config)
         self.rights = Rights(config, self.catalog)
 
-    def identify(self, raw_headers: Iterable[tuple[bytes, bytes]]) -> Caller:
+    def identify(self, raw_headers: Collection[tuple[bytes, bytes]]) -> Caller:
         """Return who sent an HTTP request. Raise if its key or headers will not do."""
         return from_headers(raw_headers, self.config.access.owners, self.config.bounds)
 
@@ -150,7 +150,7 @@ class FrontEnd:
         salted = self.config.access.isolate_prefix_caches
         request = OpenRequest(arrival, record, body, caller, outbox, rewriter, self._now(), salted)
         if body.streamed:
-            outbox.keep_alive(self._clock)
+            outbox.keep_alive(self._clock, keep_alive_for(body.route, caller.agent))
         with contextlib.closing(outbox):
             try:
                 rest = await self._see_through(request)
@@ -182,7 +182,7 @@ class FrontEnd:
             raise _shutting_down()
         sent = body.model
         # A header may name another model, though an alias comes first, as EPP's rules do.
-        if caller.model and sent not in self.config.aliases:
+        if caller.model and self.catalog.listed_as(sent) not in self.config.aliases:
             body.model = caller.model
         self.rights.authorise(body, caller)
         target = self.unqueued.destination(body, caller.tenant, self.catalog)

@@ -14,15 +14,29 @@ from router.clock import Clock, Timer
 from router.config.bounds import Bounds
 from router.errors import ApiError
 from router.flow.events import Outcome
+from router.request.agents import Agent
+from router.request.body import Route
 
 KEEP_ALIVE_INTERVAL = 15.0  # balancers commonly cut a connection after 30 or 60 silent seconds
 KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which every reader of server-sent events skips
+ANTHROPIC_KEEP_ALIVE = b'event: ping\ndata: {"type": "ping"}\n\n'
+CODEX_KEEP_ALIVE = b'event: keepalive\ndata: {"type": "keepalive"}\n\n'
 STREAM_HEADERS = {
     "content-type": "text/event-stream",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx holds events back until its buffer is full
 }
 PIECE_BYTES = 2**16  # of a backlog, in one write; the server copies a write into its own buffer
+
+
+def keep_alive_for(route: Route, agent: Agent | None) -> bytes:
+    """Return what shows a stream's client that it is alive, and is no part of the answer.
+
+    Codex counts only events. OpenAI's own clients must not get one before `response.created`.
+    """
+    if route is Route.MESSAGES:
+        return ANTHROPIC_KEEP_ALIVE
+    return CODEX_KEEP_ALIVE if route is Route.RESPONSES and agent is Agent.CODEX else KEEP_ALIVE
 
 
 class Sink(Protocol):
@@ -77,17 +91,17 @@ class Outbox:
         self._sender: asyncio.Task[None] | None = None  # while the client is behind, or is lost
         self._timer: Timer | None = None
 
-    def keep_alive(self, clock: Clock) -> None:
-        """From now on, send a stream's client a comment whenever it would hear nothing for long."""
+    def keep_alive(self, clock: Clock, sign: bytes) -> None:
+        """From now on, send a stream's client `sign` whenever it would hear nothing for long."""
         now = clock.now
         if not self._timer:
             self.active_at = now
         elif now >= self.active_at + KEEP_ALIVE_INTERVAL:
             self.active_at = now
             self.open(STREAM_HEADERS)
-            self.put(KEEP_ALIVE)
+            self.put(sign)
         due = self.active_at + KEEP_ALIVE_INTERVAL
-        self._timer = clock.call_at(due, lambda: self.keep_alive(clock))
+        self._timer = clock.call_at(due, lambda: self.keep_alive(clock, sign))
 
     def open(self, headers: dict[str, str]) -> None:
         """Send the status 200 and these headers, unless some have gone out already."""

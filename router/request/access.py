@@ -1,8 +1,11 @@
 """What a known caller may ask for: which models, objectives, deadlines and media URLs."""
 
 import contextlib
+import fnmatch
+import glob
 import math
 import random
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -44,13 +47,21 @@ class Catalog:
         for name, alias in config.aliases.items():
             drawn = [target for target in alias.targets if target.weight]
             self._choices[name] = [served[t.model] for t in drawn], [t.weight for t in drawn]
+        self._patterns = {name: _compile(name) for name in config.aliases if "*" in name}
 
     @property
     def names(self) -> list[str]:
         return list(self._choices)
 
+    def listed_as(self, name: str) -> str:
+        """Return the pattern that a name falls under, or else the name itself."""
+        if name in self._choices:
+            return name
+        return next((listed for listed, each in self._patterns.items() if each.match(name)), name)
+
     def targets(self, name: str) -> list[Target]:
         """Return all that a name may stand for. Raise a 404 if it is unknown."""
+        name = self.listed_as(name)
         if name not in self._choices:
             message = f"The model {name[:200]!r} does not exist. Known: {', '.join(self.names)}."
             raise ApiError.of(404, "model_not_found", message, param="model")
@@ -61,7 +72,12 @@ class Catalog:
         targets = self.targets(name)
         if len(targets) == 1:
             return targets[0]
-        return random.choices(targets, self._choices[name][1])[0]
+        return random.choices(targets, self._choices[self.listed_as(name)][1])[0]
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    """Compile a name in which only `*` is special."""
+    return re.compile(fnmatch.translate("*".join(map(glob.escape, pattern.split("*")))))
 
 
 class Rights:
@@ -96,11 +112,11 @@ class Rights:
         Only the name counts: a model does not bring its adapters, nor an alias its targets.
         """
         listed = self._access.models.get(tenant)
-        if listed is None or name in listed:
+        if listed is None or self._catalog.listed_as(name) in listed:
             return
         choice = f"Tenant {tenant!r} may use: {', '.join(listed) or 'none'}."
-        if name in self._catalog.names:
-            message = f"The model {name!r} is not allowed. {choice}"
+        if self._catalog.listed_as(name) in self._catalog.names:
+            message = f"The model {name[:200]!r} is not allowed. {choice}"
             raise ApiError.of(403, "model_not_allowed", message, param="model")
         message = f"The model {name[:200]!r} does not exist. {choice}"
         raise ApiError.of(404, "model_not_found", message, param="model")

@@ -25,6 +25,7 @@ class Work(Struct, gc=False):
     streamed: bool
     resumable: bool
     prefix_hashes: Sequence[int]
+    session: int | None = None
 
 
 def work_in(body: Body, target: Target) -> Work:
@@ -37,6 +38,7 @@ def work_in(body: Body, target: Target) -> Work:
         streamed=body.streamed,
         resumable=is_resumable(body),
         prefix_hashes=body.take_prefix_hashes(target.model, target.adapter),
+        session=body.session,
     )
 
 
@@ -70,6 +72,7 @@ def summarise(
         sheds_on_miss=objective.on_miss == "shed",
         prefix_hashes=work.prefix_hashes,
         prefix_block_tokens=BLOCK_TOKENS,
+        session=work.session if caller.session is None else caller.session,
     )
 
 

@@ -17,6 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from router.config.bounds import DEFAULT_BOUNDS, Bounds
 from router.errors import ApiError
+from router.request.agents import session_in_body
 from router.request.media import MEDIA_FIELDS, find_media_hosts
 from router.request.prompt import (
     CHARACTERS_PER_TOKEN,
@@ -94,6 +95,9 @@ _SPLITTABLE_ROUTES = (Route.CHAT, Route.COMPLETIONS, Route.RESPONSES, Route.MESS
 _LONE_SURROGATE = re.compile(
     rb"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|[c-fC-F](?<!\\u[dD][89abAB]..\\u[dD].)..)"
 )
+# It is bounded, since an endpoint that keeps it must not be sent a prompt that looks small.
+_BILLING_BLOCK = re.compile(r"x-anthropic-billing-header.{0,1024}", re.DOTALL)
+_SYSTEM = Raw(b'"system"')
 _LAX_TRUE = (Raw(b"true"), Raw(b"1"), Raw(b'"true"'), Raw(b'"True"'))
 
 
@@ -125,6 +129,7 @@ class Body:
         self.size = len(data)
         self._hash = xxh3_64_intdigest(data) >> 1
         self.model = known.model or ""  # `Rights.authorise` fills an empty one in
+        self.session = session_in_body(self.fields)
         self.previous_response = known.previous_response_id
         self.binary_answer = known.encoding_format in ("bytes", "bytes_only")  # it is not JSON
         self.sequences = self.prompt.count * (known.n or 1)
@@ -374,8 +379,11 @@ def _measure_main_prompt(route: Route, known: _KnownFields, fields: Fields) -> P
     messages = _input_as_messages(known) if route is Route.RESPONSES else known.messages
     if messages:
         system = known.system or known.instructions
-        opening = [Part(Raw(b'"system"'), content=system)] if system else []
-        return _measure_chats([*opening, *messages], known.tools)
+        opening = [Part(_SYSTEM, content=system)] if system else []
+        chat = [*opening, *messages]
+        if route is Route.MESSAGES:
+            chat = [_without_billing_block(message) for message in chat]
+        return _measure_chats(chat, known.tools)
     if is_given(known.prompt_embeds):
         return Prompt.of_texts(known.prompt or "").longer_by(TOKENS_PER_MEDIA_PART, has_media=True)
     if known.prompt is not None:
@@ -390,6 +398,22 @@ def _measure_main_prompt(route: Route, known: _KnownFields, fields: Fields) -> P
     if route in TOKENIZER_ROUTES or route in AUDIO_ROUTES:
         return Prompt(0)
     return _measure_rare_prompt(route, fields)
+
+
+def _without_billing_block(message: Part | list[Part]) -> Part | list[Part]:
+    """Leave out the block that Claude Code puts in a system message, and vLLM drops.
+
+    It may differ in each request, and would then hide that the rest of the prompt is cached.
+    """
+    if isinstance(message, Part) and message.role == _SYSTEM and isinstance(message.content, list):
+        kept = [part for part in message.content if not _is_billing_block(part)]
+        return msgspec.structs.replace(message, content=kept)
+    return message
+
+
+def _is_billing_block(part: Part | str) -> bool:
+    text = part.text if isinstance(part, Part) else None
+    return bool(text and _BILLING_BLOCK.fullmatch(text)) and part == Part(text=text)
 
 
 def _measure_rare_prompt(route: Route, fields: Fields) -> Prompt | None:

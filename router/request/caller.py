@@ -9,7 +9,7 @@ import math
 import re
 import secrets
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -21,6 +21,7 @@ from router.config.bounds import DEFAULT_BOUNDS, Bounds
 from router.config.keys import hash_of
 from router.config.routing import MAX_NAME_LENGTH, check_name
 from router.errors import ApiError
+from router.request.agents import Agent, agent_of, hash_session, session_in_headers
 
 # In each, Sluice's own header comes first, then EPP's current name and its older one.
 TENANT_HEADERS = (
@@ -70,10 +71,12 @@ class Caller:
     model: str | None = None  # named by a header, in place of the body's
     max_wait: float | None = None  # the TTL that a header asked for, in seconds
     trace: dict[str, str] = field(default_factory=dict)  # trace headers, to pass to the engine
+    session: int | None = None  # a hash of the name that it gave its conversation
+    agent: Agent | None = None
 
 
 def from_headers(
-    raw: Iterable[tuple[bytes, bytes]],
+    raw: Collection[tuple[bytes, bytes]],
     owners: Mapping[str, str] | None = None,
     bounds: Bounds = DEFAULT_BOUNDS,
 ) -> Caller:
@@ -98,6 +101,8 @@ def from_headers(
         model=headers.get(MODEL_HEADER) or headers.get(OLD_MODEL_HEADER),
         max_wait=_parse_go_duration(headers[TTL_HEADER]) if TTL_HEADER in headers else None,
         trace=_trace_headers(headers),
+        session=session_in_headers(headers),
+        agent=agent_of(raw),
     )
 
 
@@ -108,6 +113,7 @@ def from_arguments(
     objective: object = None,
     ttft_ms: object = None,
     request_id: object = None,
+    session: object = None,
 ) -> Caller:
     """Identify the caller of a handle's method. Raises ApiError for a bad argument."""
     sent_id = None if request_id is None else _checked("request_id", request_id, _parse_name)
@@ -117,6 +123,9 @@ def from_arguments(
         objective=None if objective is None else _checked("objective", objective, _parse_name),
         ttft=None if ttft_ms is None else _checked("ttft_ms", ttft_ms, _parse_milliseconds),
         in_cluster=True,
+        session=None
+        if session is None
+        else hash_session(_checked("session", session, _parse_name)),
     )
 
 

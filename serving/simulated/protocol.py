@@ -191,13 +191,19 @@ class Chat(Generation, kw_only=True):
         return [_render_json(self.tools) + b"\n".join(turn.render() for turn in turns)]
 
 
+_BILLING = b"x-anthropic-billing-header"
+
+
 class Messages(Chat, kw_only=True):
     """The body of Anthropic's `/v1/messages`."""
 
     system: str | list[str | dict[str, Any]] | None = None
 
     def prompts(self) -> list[bytes]:
-        opening = [ChatMessage("system", self.system)] if self.system else []
+        system = self.system
+        if isinstance(system, list):  # vLLM drops Claude Code's billing block
+            system = [part for part in system if not _render_part(part).startswith(_BILLING)]
+        opening = [ChatMessage("system", system)] if system else []
         return Chat(messages=opening + self.messages, tools=self.tools).prompts()
 
 

@@ -325,9 +325,10 @@ class InferenceRoutes:
     def _check(self, body: protocol.Generation) -> None:
         if body.stream_options and not body.stream:
             raise VllmError("stream_options needs stream to be true.", "stream_options")
-        if (body.output_limit() or 0) > self._context_length:
+        if (limit := body.output_limit() or 0) > self._context_length:
             raise VllmError(
-                f"max_tokens is over max_model_len={self._context_length}.", "max_tokens"
+                f"max_tokens={limit} cannot be greater than max_model_len={self._context_length}.",
+                "max_tokens",
             )
 
     def _choices(

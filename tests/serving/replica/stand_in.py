@@ -73,6 +73,7 @@ class Setup:
     max_loras: int = 0
     drafts: bool = False
     connector: bool = False
+    cpu_blocks: int = 0  # for vLLM's own offloading, which `Runner` does not carry out
     second_group: str | None = None  # "window" or "mamba"
 
 
@@ -120,10 +121,29 @@ def scheduler_arguments(setup):
         cache.mamba_cache_mode = "align"
         state = {"shapes": ((1, 1),), "dtypes": (torch.float32,), "mamba_cache_mode": "align"}
         specs.append(kv.MambaSpec(block_size=BLOCK, **state))
+    tensors = []
+    if setup.cpu_blocks:
+        page = specs[0].page_size_bytes
+        tensors = [
+            kv.KVCacheTensor(
+                size=cache.num_gpu_blocks * page,
+                layers=["layer0"],
+                layer_stride=cache.num_gpu_blocks * page,
+                block_stride=page,
+            )
+        ]
+        config.kv_transfer_config = configs.KVTransferConfig(
+            kv_connector="OffloadingConnector",
+            kv_role="kv_both",
+            kv_connector_extra_config={
+                "cpu_bytes_to_use": setup.cpu_blocks * page,
+                "block_size": 32 * BLOCK,
+            },
+        )
     groups = [kv.KVCacheGroupSpec([f"layer{index}"], spec) for index, spec in enumerate(specs)]
     return {
         "vllm_config": config,
-        "kv_cache_config": kv.KVCacheConfig(cache.num_gpu_blocks, [], groups),
+        "kv_cache_config": kv.KVCacheConfig(cache.num_gpu_blocks, tensors, groups),
         "structured_output_manager": StructuredOutputManager(config),
         "block_size": BLOCK,
     }

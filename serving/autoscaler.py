@@ -27,7 +27,7 @@ ASSUMED_COLD_START = 60.0  # until one has been timed
 # Unless `scaleDownDelay` is set, it is the longer of these two.
 SHORTEST_DEFAULT_DELAY = 300.0
 DEFAULT_DELAY_IN_COLD_STARTS = 3
-# A model with a request this recently keeps one replica, whoever else is waiting for its GPUs.
+# A model with a request this recently is in use, and has a claim to one replica.
 IN_USE_FOR = 10.0
 DECISIONS_KEPT = 20
 
@@ -138,6 +138,11 @@ class Scaler:
         """Whether the model has had a request lately."""
         return self._now - self._last_request_at < IN_USE_FOR
 
+    @property
+    def needed(self) -> dict[str, int]:
+        """The replicas that each role's load needs now, whatever `scaleDownDelay` keeps."""
+        return {name: role.needed for name, role in self._roles.items()}
+
     def decide(
         self, spec: Model, counts: Counts, supplies: Mapping[str, Supply], traffic: Traffic
     ) -> tuple[Counts, list[Decision]]:
@@ -205,9 +210,7 @@ class _RoleScaler:
         """Return how many replicas the role should have now, over all groups."""
         desired = self.policy.desired(self.state, load, now)
         self.needed = max(math.ceil(min(desired, maximum)), 1 if has_requests else 0)
-        delay = self.settings.scale_down_delay
-        if delay is None:
-            delay = max(SHORTEST_DEFAULT_DELAY, DEFAULT_DELAY_IN_COLD_STARTS * load.cold_start)
+        delay = scale_down_delay(self.settings, load.cold_start)
         recent = self._recent
         while recent and recent[-1][1] <= self.needed:
             recent.pop()
@@ -216,6 +219,13 @@ class _RoleScaler:
             recent.popleft()
         _, highest = recent[0]
         return min(highest, max(load.current, self.needed))
+
+
+def scale_down_delay(settings: Autoscaling, cold_start: float) -> float:
+    """Return for how long a replica must have been surplus before it is removed."""
+    if settings.scale_down_delay is not None:
+        return settings.scale_down_delay
+    return max(SHORTEST_DEFAULT_DELAY, DEFAULT_DELAY_IN_COLD_STARTS * cold_start)
 
 
 def _load_of(

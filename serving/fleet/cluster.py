@@ -136,7 +136,7 @@ def _for_unplaced_gangs(model: ModelState) -> Iterator[tuple[str, StandIn]]:
     for group in groups_of(model):
         for request in requests_of(model, group):
             gang = request.replicas
-            if gang[0].lacks:
+            if model.asks_for_node(gang[0]):
                 bundles = [bundle for replica in gang for bundle in model.bundles(replica)]
                 yield (
                     f"{STAND_IN_PREFIX}{gang[0].id}-{len(gang)}",

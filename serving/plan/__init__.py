@@ -3,7 +3,11 @@
 | To find                                        | Read                           |
 |------------------------------------------------|--------------------------------|
 | The order of one planning pass                 | `planner.plan`                 |
-| Where an engine is placed, or evicted          | `placement.Placer`             |
+| Where an engine is placed                      | `placement.Placer`             |
+| Who may take a GPU from whom                   | `claims`, `eviction.Evictor`   |
+| How many sleepers a GPU can hold               | `sharing.Shares`               |
+| Which sleeper is awake                         | `turns.Turns`                  |
+| How traffic reaches the records                | `scaling`, `usage`             |
 | How its nodes and GPUs are chosen              | `capacity.Capacity.take`       |
 | Where an engine is started and stopped         | `lifecycle.advance`            |
 | Where a failed engine is restarted             | `lifecycle.recover`            |

@@ -109,7 +109,7 @@ class Capacity:
     def __init__(self, nodes: Collection[Node], models: Iterable[ModelState]) -> None:
         self._nodes = nodes
         self._models = models
-        self._journal: list[tuple[NodeResources, Bundle, int, int]] = []  # for `_undo`
+        self._journal: list[Callable[[], None]] = []  # the way to undo each change
 
     def take(
         self,
@@ -145,9 +145,15 @@ class Capacity:
         return packing
 
     def free(self, model: ModelState, replicas: Iterable[RoleReplica]) -> None:
-        """Count the resources of these replicas as free."""
-        for free, bundle, device in _placed_bundles(self._by_node, model, replicas):
-            self._adjust(free, bundle, device, _GIVE_BACK)
+        """Count these replicas as gone. Shared resources are free once all their users are."""
+        for replica in replicas:
+            users = self._users[replica.placement.id] if replica.placement else set()
+            if replica.id in users:
+                users.remove(replica.id)
+                self._journal.append(partial(users.add, replica.id))
+                if not users:
+                    for free, bundle, device in _placed_bundles(self._by_node, model, replica):
+                        self._adjust(free, bundle, device, _GIVE_BACK)
 
     def close(self, node_ids: Iterable[str]) -> None:
         """Let nothing more be placed on these nodes in this pass."""
@@ -199,12 +205,28 @@ class Capacity:
     def _by_node(self) -> dict[str, NodeResources]:
         """What is free on each node. It is counted on first use, which a fleet at rest skips."""
         by_node = {node.id: NodeResources(node) for node in self._nodes if not node.draining}
-        for model in self._models:
-            for free, bundle, device in _placed_bundles(by_node, model, model.role_replicas):
+        placed = {
+            replica.placement.id: (model, replica)
+            for model in self._models
+            for replica in model.role_replicas
+            if replica.placement
+        }
+        for model, replica in placed.values():
+            for free, bundle, device in _placed_bundles(by_node, model, replica):
                 free.adjust(bundle, device, _TAKE)
         for free in by_node.values():
             free.limit_to_ray_count()
         return by_node
+
+    @cached_property
+    def _users(self) -> dict[str, set[str]]:
+        """The ids of the replicas that have each placement, by its id."""
+        users = defaultdict(set)
+        for model in self._models:
+            for replica in model.role_replicas:
+                if replica.placement:
+                    users[replica.placement.id].add(replica.id)
+        return users
 
     @cached_property
     def _empty_cluster(self) -> "Capacity":
@@ -260,13 +282,12 @@ class Capacity:
 
     def _adjust(self, free: NodeResources, bundle: Bundle, device: int, sign: int) -> None:
         free.adjust(bundle, device, sign)
-        self._journal.append((free, bundle, device, sign))
+        self._journal.append(partial(free.adjust, bundle, device, -sign))
 
     def _undo(self, mark: int) -> None:
         """Reverse the latest changes, until the journal is `mark` entries long."""
         while len(self._journal) > mark:
-            free, bundle, device, sign = self._journal.pop()
-            free.adjust(bundle, device, -sign)
+            self._journal.pop()()
 
 
 class Occupancy:
@@ -299,14 +320,13 @@ class Occupancy:
 
 
 def _placed_bundles(
-    by_node: dict[str, NodeResources], model: ModelState, replicas: Iterable[RoleReplica]
+    by_node: dict[str, NodeResources], model: ModelState, replica: RoleReplica
 ) -> Iterator[tuple[NodeResources, Bundle, int]]:
-    """Yield the node, the bundle and the GPU of each placed process of these replicas."""
-    for replica in replicas:
-        if placement := replica.placement:
-            for position, bundle in enumerate(model.bundles(replica)):
-                if free := by_node.get(placement.nodes[position]):
-                    yield free, bundle, placement.devices[position]
+    """Yield the node, the bundle and the GPU of each process of a replica, if it is placed."""
+    if placement := replica.placement:
+        for position, bundle in enumerate(model.bundles(replica)):
+            if free := by_node.get(placement.nodes[position]):
+                yield free, bundle, placement.devices[position]
 
 
 def _domains(

@@ -2,19 +2,32 @@
 
 `advance` takes each replica of a group one step further, and `recover` restarts one that has
 failed. A restart takes several passes: `Drain`, `Stop`, `Release`, and after the back-off `Start`.
-The replica keeps its placement throughout.
+The replica keeps its placement throughout. A sleeper is started by `turns`, when its GPU is free.
 """
 
 from collections.abc import Container, Iterator, Mapping
 
 from policies.settings import format_duration
-from serving.plan.actions import Action, Drain, Fail, Move, Release, Reset, Start, Stop, Unplace
+from serving.plan.actions import (
+    Action,
+    Drain,
+    Fail,
+    Kill,
+    Move,
+    Release,
+    Reset,
+    Start,
+    Stop,
+    Unplace,
+)
 from serving.plan.records import Group, Leaving, ModelState, Node, RoleReplica
 
 # Ray grants a placement in well under a second, unless someone else took the resources first.
 GRANT_TIMEOUT = 15.0
 # A replica whose processes have not stopped by then is released anyway, which kills their actors.
 STOP_TIMEOUT = 20.0
+# An engine ends with its actor, and its memory is free by then.
+KILL_WAIT = 2.0
 
 
 def advance(
@@ -43,12 +56,14 @@ def recover(model: ModelState, group: Group, replica: RoleReplica, now: float) -
     """Restart a replica that has failed, or fail the processes that are too slow to start.
 
     During the grace period a failed process is restarted alone, as a kubelet would restart its
-    container. After it, the model's `recoveryPolicy` says what restarts.
+    container. After it, the model's `recoveryPolicy` says what restarts. A sleeper always goes
+    through a whole restart, which sees to it that its GPUs are free.
     """
     spec = model.spec
     since = replica.troubled_since
     grace_is_over = since is not None and now - since >= spec.restart_grace_period_seconds
-    if grace_is_over and spec.recovery_policy != "None":
+    sleeper_failed = model.sleeps(replica) and replica.entry.phase == "failed"
+    if sleeper_failed or (grace_is_over and spec.recovery_policy != "None"):
         return _restart(model, group, replica)
     if failed := [process for process in replica.processes if process.phase == "failed"]:
         return [Reset(model, replica, process.index) for process in failed]
@@ -67,7 +82,7 @@ def _start(model: ModelState, group: Group, replica: RoleReplica, now: float) ->
     """
     if replica.granted and group.may_start:
         idle = [process.index for process in replica.processes if process.phase == "idle"]
-        if idle and _back_off_is_over(model, group, replica, now):
+        if idle and not model.sleeps(replica) and _back_off_is_over(model, group, replica, now):
             yield from (Start(model, replica, index) for index in idle)
     elif not replica.started and now - (group.asking_since or now) > GRANT_TIMEOUT:
         yield Unplace(model, replica)
@@ -83,7 +98,14 @@ def _leave(
             yield Stop(model, replica)
     else:
         running = any(process.running for process in replica.processes)
-        if not running or now - leaving.stopping_since >= STOP_TIMEOUT:
+        if running and now - leaving.stopping_since < STOP_TIMEOUT:
+            return
+        entry = replica.entry
+        if not model.sleeps(replica) or entry.phase == "stopped":
+            yield Release(model, replica)
+        elif entry.id:
+            yield Kill(model, replica)
+        elif now - entry.since >= KILL_WAIT:
             yield Release(model, replica)
 
 

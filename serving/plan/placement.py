@@ -1,29 +1,27 @@
 """Places waiting role replicas on nodes, and evicts others for them when GPUs are too few.
 
 A gang is placed whole or not at all. The successors of a rollout go first, then every model's
-minimum, then the rest. Within each of these, gangs go before single replicas beyond a gang, and
-then the longest wait goes first.
+minimum, then the rest by the strength of their `claims`. Between equals, gangs go before single
+replicas beyond a gang, and then the longest wait goes first.
 
-A model of fixed size is all minimum. An autoscaled model's minimum is its `minReplicas`, and at
-least one while it is in use. Only what is beyond a minimum can be evicted.
+A sleeper takes GPUs of its own if any are free, and otherwise joins the share that is least busy.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
-from serving.plan.actions import Action, Evict, Hold, Place, Wait
-from serving.plan.capacity import EPSILON, Capacity
+from serving.plan.actions import Action, Evict, Join, Place, Verdict, Wait
+from serving.plan.capacity import Capacity, Spot
+from serving.plan.claims import Claim, Contest, claims_of
+from serving.plan.eviction import Evictor, expects_no_node
 from serving.plan.lifecycle import vacate
-from serving.plan.records import Group, ModelState, RoleReplica
+from serving.plan.records import Group, ModelState, RoleReplica, groups_of
+from serving.plan.sharing import Share, Shares, Sleeper
 
 # Ray starts actors no faster, and the limit keeps a pass linear in the size of the fleet.
 PLACEMENTS_PER_PASS = 32
-# A search for victims looks at every node for each replica that could go, so a pass makes few.
-SEARCHES_PER_PASS = 4
-# A node that the autoscaler has not brought by now may never come: clouds run out of GPUs.
-NODE_PATIENCE = 300.0
+# Swaps take up to twice as long as the work between them, so a share this busy cannot keep up.
+FULL_LOAD = 0.35
 
 
 class PlacementRequest(NamedTuple):
@@ -35,25 +33,14 @@ class PlacementRequest(NamedTuple):
     is_gang: bool
 
 
-class Occupant(NamedTuple):
-    """Replicas of one model that would give up their resources together."""
-
-    model: ModelState
-    replicas: Sequence[RoleReplica]
-
-    @property
-    def nodes(self) -> set[str]:
-        return {node for r in self.replicas if r.placement for node in r.placement.nodes}
-
-    @property
-    def gpus(self) -> float:
-        return sum(bundle.gpus for r in self.replicas for bundle in self.model.bundles(r))
-
-
 class Placer:
     """Chooses, for one pass, which waiting replicas are placed, and on which nodes."""
 
-    def __init__(self, capacity: Capacity, models: Collection[ModelState], now: float) -> None:
+    def __init__(
+        self, capacity: Capacity, shares: Shares, models: Collection[ModelState], now: float
+    ) -> None:
+        self._shares = shares
+        self._shares_changed = False  # in a way that only the next pass will see
         self._capacity = capacity
         self._models = models
         self._now = now
@@ -70,13 +57,8 @@ class Placer:
             for group in groups
             for request in requests_of(model, group)
         ]
-        evictable = [
-            Occupant(model, replicas)
-            for model, groups in (models if requests else ())  # a fleet at rest skips the work
-            for replicas in beyond_minimum(model, groups)
-        ]
-        self._beyond_minimum = {r.id for occupant in evictable for r in occupant.replicas}
-        self._evictor = Evictor(self._capacity, self._models, evictable, self._now)
+        if requests:  # a fleet at rest skips the work
+            self._weigh_claims({model.name: groups for model, groups in models})
         requests.sort(key=self._place_in_line)
 
         yield from self._place_each(request for request in requests if request.replicas[0].claim)
@@ -88,21 +70,125 @@ class Placer:
         for request in self._broken_gangs.values():
             yield from self._break_up(request.model, request.group)
 
-    def _place_in_line(self, request: PlacementRequest) -> tuple[bool, bool, float]:
-        return (
-            not self._is_within_minimum(request),
-            not request.is_gang,
-            request.replicas[0].created_at,
+    def _weigh_claims(self, groups: dict[str, Sequence[Group]]) -> None:
+        """Work out every model's claims. Only those with `groups` may be evicted in this pass."""
+        claims = [
+            claim
+            for model in self._models
+            for claim in claims_of(model, groups.get(model.name) or groups_of(model), self._now)
+        ]
+        self._claims = {replica.id: claim for claim in claims for replica in claim.replicas}
+        self._contest = Contest(claims)
+        self._evictable = groups.keys()
+        evictable = [claim for claim in claims if claim.model.name in groups]
+        self._evictor = Evictor(
+            self._capacity, self._shares, self._models, evictable, self._contest, self._now
         )
 
-    def _is_within_minimum(self, request: PlacementRequest) -> bool:
-        return request.replicas[0].id not in self._beyond_minimum
+    def _place_in_line(self, request: PlacementRequest) -> tuple[object, ...]:
+        replica = request.replicas[0]
+        strength: tuple[float, ...] = ()  # a minimum's, which sorts first
+        if claim := self._claims.get(replica.id):
+            level = self._contest.level(claim)
+            strength = not claim.needed, -claim.band, not replica.held, level, not claim.first
+        return strength, not request.is_gang, replica.created_at
 
     def _place_each(self, requests: Iterable[PlacementRequest]) -> Iterator[Action]:
         for request in requests:
             if len(self._placed) >= PLACEMENTS_PER_PASS:
                 return
+            if request.model.sleeps(request.replicas[0]):
+                yield from self._place_sleeper(request)
+            else:
+                yield from self._place_one(request)
+
+    def _place_sleeper(self, request: PlacementRequest) -> Iterator[Action]:
+        """Place a sleeper on free GPUs or on a share. If it must wait, try to make way.
+
+        A model's further engines wait for a node, rather than join a share that cannot keep up.
+        """
+        model, _, (replica,), _ = request
+        sleeper = Sleeper(model, replica)
+        if self._shares_changed:
+            return
+        with self._capacity.tentatively():
+            has_own = self._capacity.take([model.bundles(replica)], model.spec.network_topology)
+        if has_own:
+            self._shares_changed = True
             yield from self._place_one(request)
+            return
+        share = self._best_share(sleeper)
+        if share and (self._keeps_up(share, sleeper) or self._has_no_other_hope(sleeper)):
+            self._shares.add(share, sleeper)
+            self._placed.add(replica.id)
+            spot = Spot(share.node, share.placement.devices[0])
+            yield Join(model, replica, [spot], share.placement)
+        elif not share and (ending := self._end_a_sleeper_for(sleeper)) is not None:
+            self._shares_changed = True
+            yield from ending
+        else:
+            yield from self._place_one(request)
+            if replica.lacks and not (model.in_use or replica.too_large or replica.no_node_coming):
+                yield Verdict(model, replica, no_node_coming=True)  # as none is asked for
+
+    def _best_share(self, sleeper: Sleeper) -> Share | None:
+        """Return the share with room whose members are least busy, and then fewest."""
+        model, replica = sleeper
+        shares = [
+            share
+            for share in self._shares_for(sleeper)
+            if self._shares.has_room(share, model, replica.revision)
+        ]
+        return min(shares, key=lambda s: (s.load(self._now), len(s.members)), default=None)
+
+    def _shares_for(self, sleeper: Sleeper) -> list[Share]:
+        """Return the shares that would give a model a further GPU. A successor may use any."""
+        model, replica = sleeper
+        shares = self._shares.like(model.bundles(replica))
+        if replica.claim:
+            return shares
+        return [share for share in shares if all(m.model is not model for m in share.staying)]
+
+    def _keeps_up(self, share: Share, sleeper: Sleeper) -> bool:
+        model, replica = sleeper
+        if replica.claim or not any(r.placement and r.live for r in model.role_replicas):
+            return True  # any share will answer sooner than a new node
+        return share.load(self._now) + sleeper.load(self._now) / 2 <= FULL_LOAD
+
+    def _has_no_other_hope(self, sleeper: Sleeper) -> bool:
+        model, replica = sleeper
+        if not expects_no_node(replica, self._now) or replica.held:
+            return False
+        return not self._evictor.could_evict(model, [replica], self._claims.get(replica.id))
+
+    def _end_a_sleeper_for(self, sleeper: Sleeper) -> list[Action] | None:
+        """Return what frees memory for a sleeper that is needed, or None if nothing would."""
+        model, replica = sleeper
+        claim = self._claims.get(replica.id)
+        if not (claim and claim.needed):
+            return None
+        shares = self._shares_for(sleeper)
+        for share in shares:
+            leaving = [member for member in share.members if not member.replica.live]
+            if leaving and self._shares.has_room(share, model, replica.revision, leaving):
+                return []
+        victims = []
+        for share in shares:
+            weaker = [member for member in share.staying if self._may_end(member, claim)]
+            if weaker and self._shares.has_room(share, model, replica.revision, weaker):
+                victims += weaker
+        victim = min(victims, key=lambda member: member.worth(self._now), default=None)
+        if not victim or not (victim.has_sibling or expects_no_node(replica, self._now)):
+            return None
+        return [Evict(*victim, to=model.name, why="memory")]
+
+    def _may_end(self, member: Sleeper, taker: Claim) -> bool:
+        claim = self._claims.get(member.replica.id)
+        if not claim or member.model.name not in self._evictable:
+            return False
+        if not (member.replica.holds_gpu or claim.needed):
+            return True  # it has no GPU for its band to guard
+        return self._contest.why_beats(taker, claim) is not None
 
     def _place_one(self, request: PlacementRequest) -> Iterator[Action]:
         """Place a request's replicas if they fit. If not, record why, and try to make way."""
@@ -121,10 +207,11 @@ class Placer:
                 return
             too_large = not capacity.fits_when_empty(shapes, topology)
             self._shortages[kind] = capacity.describe_shortage(shapes, topology), too_large
-            within_minimum = self._is_within_minimum(request)
+            claim = self._claims.get(replicas[0].id)
             # A successor competes only once what its predecessor freed has proved too little.
-            if not replicas[0].claim or (within_minimum and not model.is_freeing(self._now)):
-                yield from self._evictor.make_way(model, replicas, domain, within_minimum)
+            essential = not claim or claim.first
+            if not replicas[0].claim or (essential and not model.is_freeing(self._now)):
+                yield from self._evictor.make_way(model, replicas, domain, claim)
         shortage = self._shortages[kind]
         for replica in replicas:
             if (replica.lacks, replica.too_large) != shortage:
@@ -161,120 +248,6 @@ class Placer:
             yield from (vacate(model, r) for r in group.live if r.placement and not r.leaving)
 
 
-class Evictor:
-    """Makes way, during one pass, for the replicas that did not fit.
-
-    It must be asked about the most deserving first, as each may close nodes to those that follow.
-    """
-
-    def __init__(
-        self,
-        capacity: Capacity,
-        models: Collection[ModelState],
-        evictable: list[Occupant],
-        now: float,
-    ) -> None:
-        self._capacity = capacity
-        self._models = models
-        self._evictable = [occupant for occupant in evictable if occupant.nodes]
-        self._now = now
-        self._searches = 0
-
-    def make_way(
-        self,
-        model: ModelState,
-        replicas: list[RoleReplica],
-        domain: str | None,
-        within_minimum: bool,
-    ) -> Iterator[Action]:
-        """Hold the nodes where the replicas will fit once others have left.
-
-        If they are part of their model's minimum, and no new node is to be expected, also drain
-        other models' replicas that are in the way.
-        """
-        nodes = replicas[0].held
-        victims: list[Occupant] = []
-        coming_free = any(occupant.nodes.intersection(nodes) for occupant in self._leaving)
-        if not (coming_free or self._ray_count_lags):
-            may_evict = within_minimum and self._expects_no_node(replicas[0])
-            nodes, victims = self._search(model, replicas, domain, may_evict)
-        self._capacity.close(nodes)
-        yield from (Hold(model, replica, nodes) for replica in replicas if replica.held != nodes)
-        for victim in victims:
-            self._evictable.remove(victim)
-            for replica in victim.replicas:
-                yield Evict(victim.model, replica, to=model.name, why="minimum")
-
-    def _search(
-        self, model: ModelState, replicas: list[RoleReplica], domain: str | None, may_evict: bool
-    ) -> tuple[list[str], list[Occupant]]:
-        """Return the nodes where the replicas will fit, and who must be evicted from them."""
-        candidates = [o for o in self._evictable if o.model is not model] if may_evict else []
-        if not (candidates or self._leaving) or self._searches >= SEARCHES_PER_PASS:
-            return [], []
-        if Occupant(model, replicas).gpus > self._obtainable_gpus(model, may_evict) + EPSILON:
-            return [], []  # or a few that can never fit would use up every search
-        self._searches += 1
-        candidates.sort(key=self._eviction_order)
-        capacity = self._capacity
-        shapes = [model.bundles(replica) for replica in replicas]
-        topology = model.spec.network_topology
-        victims = []
-        with capacity.tentatively():
-            for occupant in self._leaving:
-                capacity.free(occupant.model, occupant.replicas)
-            packing = capacity.take(shapes, topology, domain)
-            for candidate in candidates:
-                if packing is not None:
-                    break
-                victims.append(candidate)
-                capacity.free(candidate.model, candidate.replicas)
-                packing = capacity.take(shapes, topology, domain)
-        nodes = {spot.node for spots in packing or () for spot in spots}
-        return sorted(nodes), [victim for victim in victims if victim.nodes & nodes]
-
-    def _obtainable_gpus(self, model: ModelState, may_evict: bool) -> float:
-        """Return the most GPUs that a model could get: free, coming free, or by eviction."""
-        gpus = sum(max(free.gpus, 0) for free in self._capacity.resources()) + self._leaving_gpus
-        if may_evict:
-            gpus += sum(count for name, count in self._evictable_gpus.items() if name != model.name)
-        return gpus
-
-    def _eviction_order(self, occupant: Occupant) -> tuple[float, list[str], bool]:
-        """Return a sort key that clears the emptiest node first, to free GPUs in one piece."""
-        free_gpus = sum(free.gpus for free in self._capacity.resources(occupant.nodes))
-        return -free_gpus, sorted(occupant.nodes), any(r.ready for r in occupant.replicas)
-
-    def _expects_no_node(self, replica: RoleReplica) -> bool:
-        return replica.no_node_coming or self._now - replica.created_at > NODE_PATIENCE
-
-    @cached_property
-    def _leaving(self) -> list[Occupant]:
-        """The replicas that are already on their way out, and will free their resources."""
-        return [
-            Occupant(model, [replica])
-            for model in self._models
-            for replica in model.role_replicas
-            if replica.placement and not replica.live
-        ]
-
-    @cached_property
-    def _leaving_gpus(self) -> float:
-        return sum(occupant.gpus for occupant in self._leaving)
-
-    @cached_property
-    def _evictable_gpus(self) -> dict[str, float]:
-        """The GPUs that each model has beyond its minimum, by the model's name."""
-        gpus = defaultdict[str, float](float)
-        for occupant in self._evictable:
-            gpus[occupant.model.name] += occupant.gpus
-        return gpus
-
-    @cached_property
-    def _ray_count_lags(self) -> bool:
-        return any(model.has_just_released(self._now) for model in self._models)
-
-
 def requests_of(model: ModelState, group: Group) -> list[PlacementRequest]:
     """Return what a group needs placed: the rest of its gang, or else each waiting replica."""
     waiting = [replica for replica in group.live if not replica.placement]
@@ -287,40 +260,3 @@ def requests_of(model: ModelState, group: Group) -> list[PlacementRequest]:
         for replicas in batches
         if not any(map(model.awaits_predecessor, replicas))
     ]
-
-
-def beyond_minimum(model: ModelState, groups: Iterable[Group]) -> Iterator[list[RoleReplica]]:
-    """Yield what a model has beyond its minimum: whole groups, and single replicas of the others.
-
-    Those that are serving or placed are the first to count as the minimum.
-    """
-    if not model.scaled:
-        return
-    ranked = sorted(
-        (group for group in groups if group.live),
-        key=lambda g: (not g.available, not any(r.placement for r in g.live), g.index),
-    )
-    indices = list(dict.fromkeys(group.index for group in ranked))
-    minimum = set(indices[: _minimum(model, model.spec.replica_range.least)])
-    for group in ranked:
-        if group.index in minimum:
-            yield from ([replica] for replica in _beyond_role_minimums(model, group))
-        else:
-            yield group.live
-
-
-def _beyond_role_minimums(model: ModelState, group: Group) -> Iterator[RoleReplica]:
-    for role in model.spec.roles:
-        if role.autoscaling:
-            replicas = [replica for replica in group.live if replica.role == role.name]
-            replicas.sort(key=lambda r: (not r.ready, not r.placement, r.index))
-            indices = list(dict.fromkeys(replica.index for replica in replicas))
-            minimum = _minimum(model, role.replica_range.least)
-            if minimum:
-                minimum = max(minimum, group.size.gang.get(role.name, 0))
-            beyond = set(indices[minimum:])
-            yield from (replica for replica in replicas if replica.index in beyond)
-
-
-def _minimum(model: ModelState, min_replicas: int) -> int:
-    return max(min_replicas, 1) if model.in_use else min_replicas

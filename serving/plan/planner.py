@@ -4,11 +4,12 @@ A pass takes one step for each model, so every decision rests on records that no
 that pass has changed. The reconciler applies the actions and plans again at once. A model takes
 the first of these steps that has anything to do:
 
-1. `lifecycle.advance` starts, restarts, stops and releases the replicas that it has.
-2. `rollout.promote_or_halt` ends its rollout.
-3. `replica_set.scale` brings it to the right number of groups and replicas.
-4. `placement.Placer` finds nodes for the replicas that wait, or evicts others for them.
-5. `rollout.RollingUpdater` uses what is still free to replace outdated replicas.
+1. `turns.Turns` puts its sleepers to sleep, wakes them or starts them.
+2. `lifecycle.advance` starts, restarts, stops and releases the replicas that it has.
+3. `rollout.promote_or_halt` ends its rollout.
+4. `replica_set.scale` brings it to the right number of groups and replicas.
+5. `placement.Placer` finds nodes for the replicas that wait, or evicts others for them.
+6. `rollout.RollingUpdater` uses what is still free to replace outdated replicas.
 """
 
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
@@ -16,11 +17,14 @@ from functools import cached_property
 
 from serving.plan.actions import Action, Block, Drain
 from serving.plan.capacity import Capacity, Occupancy
+from serving.plan.claims import beyond_minimum
 from serving.plan.lifecycle import advance
-from serving.plan.placement import Placer, beyond_minimum
+from serving.plan.placement import Placer
 from serving.plan.records import Group, ModelState, Node, RoleReplica, groups_of, will_not_be_placed
 from serving.plan.replica_set import GroupSet, ReplicaSet, RoleSet, scale
 from serving.plan.rollout import RollingUpdater, promote_or_halt
+from serving.plan.sharing import Shares
+from serving.plan.turns import Turns
 
 
 def plan(
@@ -30,24 +34,28 @@ def plan(
 
     `busy` holds the ids of the entry processes that may have a request running.
     """
-    actions = []
+    shares = Shares(models, nodes)
+    actions = Turns(models, shares, busy, now).take()
+    taking_turns = {action.model.name for action in actions}
     occupancy = Occupancy(models)
     remaining = []
     for model in models:
+        if model.name in taking_turns:
+            continue
         layout = ModelLayout(model, now, occupancy)
-        if step := _urgent_step(layout, nodes, busy, now):
+        if step := _urgent_step(layout, nodes, busy, shares, now):
             actions += step
         else:
             remaining.append(layout)
 
     capacity = Capacity(nodes.values(), models)
-    placer = Placer(capacity, models, now)
+    placer = Placer(capacity, shares, models, now)
     actions += placer.place([(layout.model, layout.groups) for layout in remaining])
 
     stepped = {action.model.name for action in actions}
     for layout in remaining:
         if layout.model.name not in stepped:
-            actions += layout.roll(capacity)
+            actions += layout.roll(capacity, shares)
     return actions
 
 
@@ -57,18 +65,20 @@ def is_settled(model: ModelState, nodes: Mapping[str, Node], now: float) -> bool
     What is beyond a gang or a minimum may never fit, and is not waited for.
     """
     layout = ModelLayout(model, now)
-    optional = {r.id for replicas in beyond_minimum(model, layout.groups) for r in replicas}
+    optional = beyond_minimum(model, layout.groups)
 
     def is_expected(group: Group) -> bool:
         replicas = group.replicas
-        return not (will_not_be_placed(replicas) and all(r.id in optional for r in replicas))
+        waits_for_turn = model.spares and all(r.turn == "cold" for r in replicas)
+        may_not_come = waits_for_turn or will_not_be_placed(replicas)
+        return not (may_not_come and all(r.id in optional for r in replicas))
 
     expected = filter(is_expected, layout.groups)
     return (
         all(group.ready and len(group.live) == len(group.replicas) for group in expected)
         and not any(r.claim and not r.no_node_coming for r in model.role_replicas)
         and not any(replica_set.outdated() for replica_set in layout.replica_sets())
-        and not _urgent_step(layout, nodes, (), now)
+        and not _urgent_step(layout, nodes, (), Shares((), nodes), now)
     )
 
 
@@ -91,9 +101,9 @@ class ModelLayout:
             or self._drain_dropped_roles()
         )
 
-    def roll(self, capacity: Capacity) -> list[Action]:
+    def roll(self, capacity: Capacity, shares: Shares) -> list[Action]:
         """Return the next step of the model's rollout, or record why it cannot take one."""
-        updaters = [RollingUpdater(each, capacity) for each in self._sets_to_roll()]
+        updaters = [RollingUpdater(each, capacity, shares) for each in self._sets_to_roll()]
         actions = [action for updater in updaters for action in updater.roll()]
         reasons = () if actions else (updater.why_blocked() for updater in updaters)
         blocked = next(filter(None, reasons), "")
@@ -182,11 +192,16 @@ class ModelLayout:
 
 
 def _urgent_step(
-    layout: ModelLayout, nodes: Mapping[str, Node], busy: Container[str], now: float
+    layout: ModelLayout,
+    nodes: Mapping[str, Node],
+    busy: Container[str],
+    shares: Shares,
+    now: float,
 ) -> list[Action]:
-    """Return the actions of steps 1 to 3, which need no free resources."""
+    """Return the actions of steps 2 to 4, which need no free resources."""
     model = layout.model
-    actions = [a for group in layout.groups for a in advance(model, group, nodes, busy, now)]
+    steps = (a for group in layout.groups for a in advance(model, group, nodes, busy, now))
+    actions = [action for action in steps if not shares.disturbs_a_start(action)]
     return actions or promote_or_halt(model, layout.groups, now) or layout.scale()
 
 

@@ -222,6 +222,7 @@ def surplus(replica_set: ReplicaSet, occupancy: Occupancy | None = None) -> list
     def worth(member: Member) -> tuple[object, ...]:
         return (
             member.available,
+            any(replica.serving for replica in member.replicas),
             member.index < replica_set.partition,
             member.placed,
             member.ready,

@@ -12,6 +12,7 @@ from serving.plan.actions import Action, Halt, Promote
 from serving.plan.capacity import Capacity, Packing
 from serving.plan.records import Group, ModelState, NodeReservation, RoleReplica
 from serving.plan.replica_set import Member, ReplicaSet
+from serving.plan.sharing import Shares, Sleeper
 
 # After this many, a revision counts as broken, so that an engine that exits as it starts need not
 # use up the whole `startupTimeout`.
@@ -27,7 +28,8 @@ class RollingUpdater:
     that would still not fit.
     """
 
-    def __init__(self, replica_set: ReplicaSet, capacity: Capacity) -> None:
+    def __init__(self, replica_set: ReplicaSet, capacity: Capacity, shares: Shares) -> None:
+        self._shares = shares
         self._set = replica_set
         self._capacity = capacity
         self._topology = replica_set.model.spec.network_topology
@@ -73,7 +75,7 @@ class RollingUpdater:
         if self._surge_left <= 0:
             return []
         packing = self._capacity.take(self._set.successor_shapes(), self._topology, self._domain)
-        if packing is None:
+        if packing is None and not self._fits_on_a_share():
             return []
         self._surge_left -= 1
         return list(self._set.create(old.index, NodeReservation(_nodes_of(packing), after=[])))
@@ -86,11 +88,22 @@ class RollingUpdater:
         model = self._set.model
         shapes = [*self._set.successor_shapes(), *self._set.companion_shapes()]
         packing = self._capacity.take_in_place_of(model, old.replicas, shapes, self._domain)
-        if packing is None:
+        if packing is None and not self._fits_on_a_share(old.replicas):
             return []
         if old.available:
             self._unavailable_left -= 1
-        return self._set.replace(old, _nodes_of(packing))
+        own_nodes = [node for r in old.replicas if r.placement for node in r.placement.nodes]
+        return self._set.replace(old, _nodes_of(packing) or own_nodes)
+
+    def _fits_on_a_share(self, without: Sequence[RoleReplica] = ()) -> bool:
+        """Return whether the successor is a sleeper, and could live on GPUs that others have."""
+        model = self._set.model
+        revision = model.launch_revision
+        if not model.revisions[revision].sleeps:
+            return False
+        gone = [Sleeper(model, replica) for replica in without]
+        shares = self._shares.like(tuple(self._set.successor_shapes()[0]))
+        return any(self._shares.has_room(share, model, revision, gone) for share in shares)
 
 
 def promote_or_halt(model: ModelState, groups: Sequence[Group], now: float) -> list[Action]:
@@ -145,5 +158,5 @@ def _keeps_failing(replica: RoleReplica, timeout: float, now: float) -> bool:
     return replica.failures >= (1 if out_of_time else FAILED_STARTS)
 
 
-def _nodes_of(packing: Packing) -> list[str]:
-    return sorted({spot.node for spots in packing for spot in spots})
+def _nodes_of(packing: Packing | None) -> list[str]:
+    return sorted({spot.node for spots in packing or () for spot in spots})

@@ -30,7 +30,7 @@ class Usage:
     queued: int = 0
     running: int = 0
     queued_since: float | None = None  # since when its queue has not been empty
-    needed: int | None = None  # the groups that the load needs now, before `scaleDownDelay`
+    needed: dict[str, int] = field(default_factory=dict)  # replicas by role, before any delay
     bands: dict[int, BandUsage] = field(default_factory=dict)  # by priority
     short_use: float = 0.0  # the share of the time that it was at work, as of `last_at`
     long_use: float = 0.0

@@ -17,6 +17,7 @@ class Machine:
     labels: dict
     draining: bool = False
     grants: bool = True
+    memory: float = 0.0
     held: dict = field(default_factory=dict)  # (placement, position): (cpus, {device: share})
 
     def free_cpus(self):
@@ -74,6 +75,6 @@ class Cluster:
             self._counts.popleft()
         free = fresh | self._counts[0][1]
         return {
-            name: Node(name, name, m.cpus, m.gpus, *free[name], m.labels, m.draining)
+            name: Node(name, name, m.cpus, m.gpus, *free[name], m.labels, m.draining, m.memory)
             for name, m in self.machines.items()
         }

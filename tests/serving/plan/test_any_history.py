@@ -11,8 +11,8 @@ import pytest
 
 from serving.autoscaler import Counts
 from serving.plan.actions import LONGEST_BACK_OFF, Drain, Place, Start
-from serving.plan.records import RELEASE_LAG
-from tests.serving.plan.world import BY_ROLE, Cloud, World, by_group, model, role
+from serving.plan.records import RELEASE_LAG, Footprint
+from tests.serving.plan.world import BY_ROLE, Cloud, Town, World, by_group, model, on_demand, role
 
 SEEDS = int(os.environ.get("PLANNER_SEEDS", "50"))
 ROLE_SETS = [["server"], ["server"], ["server", "more"], ["more"], ["prefill", "decode"]]
@@ -382,6 +382,93 @@ def test_any_history_of_autoscaled_counts_converges_and_leaves_nothing_behind(se
         assert len(world.role_replicas(name)) == wanted
     check_nothing_is_left(world)
     assert not world.demand.stand_ins
+
+
+class SleeperSpec:
+    """The config of a model that mostly sleeps, and the edits that a user might make to it."""
+
+    def __init__(self, name, rng):
+        self.name, self.rng = name, rng
+        self.keys = {"sleep": True, "startupTimeout": 20, "drainTimeout": 8}
+
+    def written(self):
+        return on_demand(self.name, **self.keys)
+
+    def edit(self):
+        rng = self.rng
+        bad = rng.choice([None, None, "crash", "hang", "stuck"])
+        template = {"version": str(rng.randrange(4)), "bad": bad}
+        recovery = {"recoveryPolicy": "None", "restartGracePeriodSeconds": 5}
+        delay = {"autoscaling": {"scaleDownDelay": rng.choice([10, 1000])}}
+        edits = [template, template, recovery, delay, by_group(**rng.choice(LIMITS))]
+        edits += [{"gpus": rng.choice([1, 1, 2])}, {"wants": rng.choice([1, 2, 3])}]
+        self.keys |= rng.choice([*edits, {"sleep": rng.random() < 0.7}])
+
+    def repair(self):
+        self.keys.update(version="last", bad=None)
+
+
+class SleeperHistory(History):
+    """A random sequence of requests and faults among models that share a few GPUs."""
+
+    def __init__(self, seed, world):
+        self.rng = random.Random(seed)
+        self.world = world
+        self.specs = [SleeperSpec(name, self.rng) for name in "abcde"]
+        self.add_node()
+        self.apply()
+
+    def apply(self, models=5):
+        self.world.apply(*(spec.written() for spec in self.specs[:models]))
+
+    def edit(self):
+        self.rng.choice(self.specs).edit()
+        self.apply(self.rng.choice([4, 5, 5, 5]))
+
+    def add_node(self):
+        machine = self.world.cluster.machines[self.world.cluster.add(self.rng.choice([1, 2]))]
+        machine.memory = self.rng.choice([0, 3, 8])
+
+    def change_load(self):
+        self.world.steady = {self.rng.choice("abcd"): {"priority": self.rng.choice([-1, 0, 5])}}
+        self.rng.choice(list(self.world.state.models)).footprint = Footprint(0.05, 1)
+
+    def something_happens(self):
+        rng, world = self.rng, self.world
+        for _ in range(rng.randrange(3)):
+            world.send(rng.choice("abcde"), rng.choice([-1, 0, 5]), rng.choice("tu"), length=3)
+        world.run(rng.randrange(8), tick=1)
+        faults = [self.kill, self.kill, world.restart_fleet, world.restart_fleet, self.change_load]
+        rng.choice([self.edit] * 4 + faults * 2 + [self.upset_node, self.add_node])()
+        for _ in range(rng.randrange(3)):
+            world.step()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(SEEDS // 6))
+def test_any_history_of_sleepers_has_one_awake_on_a_gpu_and_answers_every_request(seed):
+    world = Town()
+    history = SleeperHistory(seed, world)
+    for _ in range(60):
+        history.something_happens()
+
+    world.steady = {}
+    world.cluster.add(2)
+    history.repair()
+    for _ in range(90):
+        if world.run(10, tick=2).requests == []:
+            break
+    assert not world.requests
+
+    world.cluster.add(64)
+    for spec in history.specs:
+        spec.keys["startupTimeout"] = 21
+    history.apply()
+    history.come_to_rest()
+    for spec in history.specs:
+        assert world.rollout(spec.name) == "complete" and world.ask(spec.name) < 20
+        assert set(world.ready(spec.name).values()) == {"last"}
+    check_nothing_is_left(world)
 
 
 def check_nothing_is_left(world):

@@ -4,8 +4,8 @@ import pytest
 
 from router.flow.events import Outlook
 from serving.plan.actions import Drain
+from serving.plan.eviction import NODE_PATIENCE
 from serving.plan.lifecycle import GRANT_TIMEOUT
-from serving.plan.placement import NODE_PATIENCE
 from tests.serving.plan.world import BY_ROLE, ENTRY_START, Cloud, by_group, model, role
 
 

@@ -1,22 +1,29 @@
 """Drives the planner as the reconciler does, against a fake cluster and in virtual time.
 
-An engine's env says how it behaves: `BAD: crash` exits as it starts, `BAD: hang` never gets ready.
+An engine's env says how it behaves: `BAD: crash` exits as it starts, `BAD: hang` never gets ready,
+and `BAD: stuck` never falls asleep.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 import msgspec
 
-from serving.autoscaler import Counts
+from policies import ScalingPolicy
+from policies.faults import Faults
+from router.flow.traffic import Demand, StageLoad, TenantLoad, Traffic
+from serving.autoscaler import Counts, Scaler
 from serving.config.file import parse_args
 from serving.config.show import differences
 from serving.fleet.cluster import NodeDemand
 from serving.fleet.operations import describe_model, preview
 from serving.fleet.state import FleetState
-from serving.plan.actions import Fail, Ready, Start, Stop
+from serving.plan.actions import Fail, Ready, Sleep, Start, Stop
+from serving.plan.lifecycle import KILL_WAIT
 from serving.plan.outlook import outlook_of
 from serving.plan.planner import plan
+from serving.plan.scaling import take_traffic
 from tests.serving.plan.fake_cluster import Cluster
 
 # How many seconds each takes.
@@ -24,6 +31,7 @@ ENTRY_START = 5.0
 WORKER_START = 1.0
 CRASH = 2.0
 STOP = 1.0
+SWAP_STEP = 2.0  # to fall asleep, or to wake
 
 MOST_PASSES_AT_ONCE = 60
 
@@ -57,6 +65,7 @@ class World:
         self.history = []
         self.watchers = []  # called after each pass, with its actions
         self._granted = set()
+        self._on_gpu = {}  # the engines that truly use their GPUs: the placement and until when
         for count in gpus:
             self.cluster.add(count)
         self.nodes = self.cluster.read_nodes(self.now)
@@ -121,6 +130,7 @@ class World:
             self._apply(action)
         self._release()
         self._check_books()
+        self._check_one_awake()
         for watcher in self.watchers:
             watcher(actions)
         self.state.forget_removed()
@@ -179,7 +189,9 @@ class World:
         if isinstance(action, Start):
             assert action.replica.placement.granted
         if isinstance(action, Stop):
-            self._check_drained(action.model, action.replica)
+            self._check_drained(action.model, action.replica, action.replica.leaving.since)
+        if isinstance(action, Sleep):
+            self._check_drained(action.model, action.replica, action.replica.turn_since)
         self.history.append((self.now, action))
         action.apply(self.now)
 
@@ -207,7 +219,11 @@ class World:
                     process.phase = "stopped" if stopped else process.phase
             elif process.phase == "starting":
                 yield from self._come_up(model_state, replica, process)
-            elif process.index == 0 and replica.ready:
+            elif process.phase == "ready" and process.order_done != replica.order:
+                stuck = _env(model_state, replica).get("BAD") == "stuck"
+                if self.now - replica.turn_since >= SWAP_STEP and not stuck:
+                    process.order_done = replica.order
+            elif process.index == 0 and replica.serving:
                 process.adapters = model_state.adapters_for(replica)
                 end = self.streams.get(process.id, -math.inf)
                 self.streams[process.id] = max(end, self.now + self.stream_length)
@@ -219,27 +235,42 @@ class World:
         )
         if bad == "crash" and age >= CRASH:
             yield Fail(model_state, replica, process.index, "exited with status 1")
-        elif staying and (age >= WORKER_START if process.index else not bad and age >= ENTRY_START):
+        elif staying and (
+            age >= WORKER_START if process.index else bad in (None, "stuck") and age >= ENTRY_START
+        ):
             yield Ready(model_state, replica, process.index)
 
-    def _check_drained(self, model_state, replica):
+    def _check_drained(self, model_state, replica, since):
         entry = replica.entry
         if entry.phase == "ready" and self.streams.get(entry.id, 0) > self.now:
-            assert self.now - replica.leaving.since >= model_state.spec.drain_timeout, (
-                "cut a stream"
-            )
+            assert self.now - since >= model_state.spec.drain_timeout, "cut a stream"
+
+    def _check_one_awake(self):
+        """Assert that no two engines use one GPU, by their orders and not by the planner's turns.
+
+        An engine whose actor is killed takes a while to die, even if it was thought to have failed.
+        """
+        for model_state, replica, process in self.state.all_processes():
+            if process.id and model_state.sleeps(replica):
+                asleep = process.order_done == replica.order and replica.order % 2
+                until = self.now + (0 if asleep or process.phase == "stopped" else KILL_WAIT / 2)
+                self._on_gpu[process.id] = replica.placement.id, until
+        self._on_gpu = {key: use for key, use in self._on_gpu.items() if use[1] > self.now}
+        placements = [placement for placement, _ in self._on_gpu.values()]
+        assert len(placements) == len(set(placements)), "two are awake on one GPU"
 
     def _check_books(self):
         """Assert that no node is overbooked, and that no engine runs without a placement."""
-        cpus, gpus = Counter(), Counter()
+        cpus, gpus, counted = Counter(), Counter(), set()
         for model_state, replica in self.state.all_replicas():
-            if replica.placement:
+            if replica.placement and replica.placement.id not in counted:
+                counted.add(replica.placement.id)
                 for node, bundle in zip(
                     replica.placement.nodes, model_state.bundles(replica), strict=True
                 ):
                     cpus[node] += bundle.cpus
                     gpus[node] += bundle.gpus
-            else:
+            elif not replica.placement:
                 assert not replica.started, "an engine has no placement"
         for name, node in self.nodes.items():
             assert cpus[name] <= node.cpus + 1e-6 and gpus[name] <= node.gpus + 1e-6, "overbooked"
@@ -283,6 +314,105 @@ class Cloud(World):
     def counts(self, *names):
         """Return how many role replicas of each of these models are ready."""
         return [len(self.ready(name)) for name in names]
+
+
+class Town(Cloud):
+    """A cloud with clients, whose traffic reaches the records through the real autoscaler.
+
+    A request waits until its model has a replica that serves, and then runs for `length` seconds.
+    """
+
+    def __init__(self, *gpus, full=True):
+        super().__init__(*gpus, full=full)
+        self.steady = {}  # by model: the keys of a request that is sent at every report
+        self.requests = []  # the open ones
+        self.waits = defaultdict(list)  # of those that have begun, by model
+        self._scalers = defaultdict(lambda: Scaler(Faults("")))
+        self._reported_at = self.now
+
+    def send(self, name, priority=0, tenant="t", length=1.0):
+        self.requests.append(Call(name, priority, tenant, length, self.now))
+        return self
+
+    def ask(self, name, **keys):
+        """Send one request, run until it has ended, and return how long it waited."""
+        call = self.send(name, **keys).requests[-1]
+        self.until(lambda: call not in self.requests)
+        return call.began - call.sent
+
+    def step(self):
+        """Run and check one pass, and return its actions."""
+        if self.now > self._reported_at:
+            for name, keys in self.steady.items():
+                self.send(name, **keys)
+            for model_state in self.state.models:
+                if model_state.scaled and not model_state.removed:
+                    traffic = self._serve(model_state)
+                    take_traffic(model_state, self._scalers[model_state.name], traffic, self.now)
+            self._reported_at = self.now
+        return super().step()
+
+    def awake(self):
+        """Return the names of the models of the replicas that serve."""
+        return sorted(m.name for m, replica in self.state.all_replicas() if replica.serving)
+
+    def handovers(self):
+        """Return who gave a GPU to whom and why, in order."""
+        given = [(h.at, m.name, h.to, h.why) for m in self.state.models for h in m.handovers]
+        return [each[1:] for each in sorted(given)]
+
+    def _serve(self, model_state):
+        """Begin and end a model's requests, and return the report of them."""
+        serving = [replica.entry.id for replica in model_state.role_replicas if replica.serving]
+        own = [call for call in self.requests if call.model == model_state.name]
+        for call in own:
+            if call.began is None and serving:
+                call.began = self.now
+                self.waits[call.model].append(self.now - call.sent)
+                for key in serving:
+                    self.streams[key] = max(self.streams.get(key, 0), self.now + call.length)
+            elif call.began and self.now >= call.began + call.length:
+                self.requests.remove(call)
+        running = sum(1 for call in own if call.began and self.now < call.began + call.length)
+        arrivals = sum(1 for call in own if call.sent >= self._reported_at)
+        loads = Counter((call.priority, call.tenant) for call in own)
+        return Traffic(
+            seconds=self.now - self._reported_at,
+            firm=Demand(arrivals, queued=sum(1 for call in own if call.began is None)),
+            stages={"whole": StageLoad(len(serving), running=running)},
+            busy=bool(own),
+            tenants=tuple(TenantLoad(*key, count) for key, count in loads.items()),
+        )
+
+
+@dataclass(eq=False)
+class Call:
+    """One request in a `Town`."""
+
+    model: str
+    priority: int
+    tenant: str
+    length: float
+    sent: float
+    began: float | None = None
+
+
+class Wants(ScalingPolicy):
+    """A policy that wants a fixed number of replicas while there are requests."""
+
+    count: int
+
+    def desired(self, state, load, now):
+        return self.count if load.queued or load.running or load.arrivals else 0
+
+
+def on_demand(name, wants=1, least=0, gpus=1, version="1", bad=None, **keys):
+    """Return an autoscaled model that wants so many replicas while it has requests."""
+    policy = {"pluginRef": f"{__name__}:Wants", "parameters": {"count": wants}}
+    scaling = {"minReplicas": least, "maxReplicas": wants, "scaleDownDelay": "1h"}
+    scaling |= {"scalingPolicy": policy} | keys.pop("autoscaling", {})
+    only = role(version=version, bad=bad, resources={"gpus": gpus}, **keys.pop("role", {}))
+    return model(only, name=name, autoscaling=scaling, **keys)
 
 
 def _env(model_state, replica):

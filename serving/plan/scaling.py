@@ -1,0 +1,37 @@
+"""Brings a report of a model's traffic into its records, by way of its autoscaler."""
+
+from router.flow.traffic import Traffic
+from serving.autoscaler import ASSUMED_COLD_START, Decision, Scaler, Supply
+from serving.plan.records import ModelState
+
+
+def take_traffic(
+    model: ModelState,
+    scaler: Scaler,
+    traffic: Traffic,
+    now: float,
+    assumed_cold_start: float = ASSUMED_COLD_START,
+) -> list[Decision]:
+    """Record an autoscaled model's usage and new counts. Return a decision for each change."""
+    assert model.scaled
+    supplies = {
+        role.name: _supply(model, role.name, now, assumed_cold_start) for role in model.spec.roles
+    }
+    model.scaled, decisions = scaler.decide(model.spec, model.scaled, supplies, traffic)
+    model.in_use = scaler.in_use
+    model.usage.needed = scaler.needed
+    model.usage.note(traffic, now)
+    for decision in decisions:
+        model.scaling_log.add(decision, now)
+    return decisions
+
+
+def _supply(model: ModelState, role: str, now: float, assumed_cold_start: float) -> Supply:
+    """Count a role's ready and starting replicas. One that will get no node is not starting."""
+    replicas = [r for r in model.role_replicas if r.role == role and r.live]
+    starting = [r for r in replicas if not r.ready and (r.placement or not r.no_node_coming)]
+    return Supply(
+        ready=sum(1 for replica in replicas if replica.ready),
+        starting_for=tuple(now - replica.ordered_at for replica in starting),
+        cold_start=model.cold_starts.get(role, assumed_cold_start),
+    )

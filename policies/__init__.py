@@ -17,7 +17,18 @@ from policies.interfaces import (
     SaturationController,
     ScalingPolicy,
 )
-from policies.views import Attempt, Flow, Holding, Load, Reading, Replica, Request, Stage, Tokens
+from policies.views import (
+    Attempt,
+    Flow,
+    Holding,
+    Load,
+    Reading,
+    Replica,
+    Request,
+    Stage,
+    Tokens,
+    Turn,
+)
 
 __all__ = [
     "Attempt",
@@ -35,4 +46,5 @@ __all__ = [
     "ScalingPolicy",
     "Stage",
     "Tokens",
+    "Turn",
 ]

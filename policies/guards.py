@@ -253,6 +253,10 @@ class GateGuardState(GuardState):
 class GuardedGate(_GuardedPoolPolicy):
     """The guard of a `SaturationController`, which also overrules a gate that never opens."""
 
+    @property
+    def admits_by_session(self) -> bool:
+        return type(self._policy).admits_by_session is True
+
     def new_state(self) -> GateGuardState:
         state = super().new_state()
         return GateGuardState(state.policy, state.fallback, state.setup_failure)

@@ -26,7 +26,7 @@ import functools
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from policies.settings import Settings
 from policies.views import Attempt, Flow, Load, Replica, Request
@@ -133,6 +133,12 @@ class PoolPolicy(Settings):
 
 class SaturationController(PoolPolicy):
     """A gate: decides which replicas have room for a request now, and so whether it must wait."""
+
+    admits_by_session: ClassVar[bool] = False
+    """Whether sessions keep to their replicas, and take turns when their contexts do not fit.
+
+    If so, the gate is asked about a turn only once its session has a place.
+    """
 
     @property
     def metrics_interval(self) -> float:

@@ -20,6 +20,8 @@ service. Such a request is therefore judged only against the work that will not 
 A request may be so large that making room for it would drain every replica.
 After a short wait it is sent to wait inside the roomiest engine, and the others go on.
 
+Sessions are admitted whole, before their turns come here; see `router/flow/residency.py`.
+
 This module makes the decision. `engine_estimate` learns the limits.
 """
 
@@ -27,6 +29,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from policies.averages import TenantAverages
 from policies.engine_estimate import EngineEstimate, output_to_come
@@ -54,6 +57,8 @@ class TokenBudgetState:
 
 class TokenBudget(SaturationController):
     """Admits what will fit in the KV cache, and just enough prefill to keep the engine fed."""
+
+    admits_by_session: ClassVar[bool] = True
 
     target_time_between_tokens: TimeLimit | None = None
     """A replica whose streams are slower than this takes no more requests."""

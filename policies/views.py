@@ -1,6 +1,7 @@
 """The read-only views that a policy decides from.
 
     Request   A summary of one request.
+    Turn      A request's place in a session.
     Flow      One tenant's queue in one priority band.
     Replica   One engine, with totals of the work that it has been sent.
     Attempt   One request's run on one replica.
@@ -20,6 +21,19 @@ from msgspec import Struct
 
 Stage = Literal["whole", "prefill", "decode"]
 """The part of a request that a replica runs: all of it, or one half if the model splits them."""
+
+
+class Turn(Struct, frozen=True, gc=False):
+    """A request's place in a session, which is a conversation whose prompts extend one another."""
+
+    session: int
+    """Identifies the session. It is the id of its first request."""
+    number: int
+    """1 for the session's first request."""
+    context_tokens: int = 0
+    """The last turn's prompt and answer, or 0 if this prompt does not extend them."""
+    replica: str | None = None
+    """The id of the replica that answered the last turn."""
 
 
 class Request(Struct, frozen=True, gc=False):
@@ -56,6 +70,8 @@ class Request(Struct, frozen=True, gc=False):
 
     They have been added to `input_tokens`, and taken off `max_output_tokens`.
     """
+    turn: Turn | None = None
+    """Its place in a session, if its client names one or its prompt extends an earlier one."""
     # The rest is judged when the request comes to the front of the queue.
     share: float = 1.0
     """What `FairnessPolicy.share` gives its tenant."""

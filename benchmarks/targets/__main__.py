@@ -6,11 +6,12 @@ python -m benchmarks.targets TRACES [--plots FOLDER] [--only ROW ...] [--floods 
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from benchmarks.targets import floods, workloads
+from benchmarks.targets import floods, sessions, workloads
 from benchmarks.targets.bench import Bench
 from benchmarks.targets.core_cost import core_cost
 from benchmarks.targets.figures import Figure
@@ -18,7 +19,7 @@ from benchmarks.targets.setups import ALL
 from serving.simulated.options import positive_integer
 from serving.simulation import SimulationError
 
-ROWS = {
+ROWS: dict[str, Callable[[Bench], Iterable[Figure]]] = {
     "flood": floods.floods,
     "no-plugin": floods.without_plugin,
     "no-light-tenant": floods.no_light_tenant,
@@ -28,6 +29,8 @@ ROWS = {
     "weights": workloads.weights,
     "deadlines": workloads.deadlines,
     "prefixes": workloads.prefixes,
+    "agents-2": partial(sessions.sessions, replicas=2),
+    "agents-8": partial(sessions.sessions, replicas=8),
     "core": core_cost,
 }
 SETUPS = {setup.name.lower().replace(" ", "-"): setup for setup in ALL}

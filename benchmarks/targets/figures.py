@@ -10,7 +10,7 @@ class Figure:
 
     workload: str
     measure: str
-    unit: str  # "s", "%", "x", "µs", or "" for a count
+    unit: str  # "s", "%", "x", "µs", "/s", or "" for a count
     values: dict[str, float]  # by setup, the default first
     at_least: float = -math.inf
     at_most: float = math.inf
@@ -36,6 +36,8 @@ class Figure:
         """Format a value in this figure's unit."""
         if self.unit == "%":
             return f"{value:.1%}"
+        if self.unit == "/s":
+            return f"{value:.3f}"
         return f"{value:,.{2 if self.unit and value < 10 else 0}f} {self.unit}".strip()
 
 

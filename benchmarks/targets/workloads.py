@@ -150,7 +150,7 @@ def _measure_deadlines(
 
 def prefixes(bench: Bench) -> Iterator[Figure]:
     """Prompts share prefixes across eight replicas. How often do they hit the cache?"""
-    for name, hits in (("conversation", 0.13), ("synthetic", 0.25)):
+    for name, hits in (("conversation", 0.16), ("synthetic", 0.36)):
         yield from _prefixes(bench, f"mooncake_{name}", hits)
 
 

@@ -33,6 +33,7 @@ from router.flow.events import (
 from router.flow.model_queue import ModelQueue
 from router.flow.quotas import QuotaCharge
 from router.flow.replica_load import ReplicaLoad
+from router.flow.residency import CHECK_INTERVAL
 from router.flow.snapshots import Snapshots
 from router.flow.state_machine import ENDED, PARKED, QUEUED, StateMachine
 from router.flow.ticket import Ticket
@@ -67,7 +68,8 @@ class FlowCore:
         self._changed_by_throttles: dict[ModelQueue, None] = {}  # an ordered set
         self._expiries: Heap[Ticket] = Heap()  # when each waiting request may have to end
         self._rechecks: Heap[ModelQueue] = Heap()  # when each blocked model should try again
-        self._earliest_timer = math.inf  # never later than the first entry of either heap
+        self._line_checks: Heap[ModelQueue] = Heap()  # when to look at each line of sessions
+        self._earliest_timer = math.inf  # never later than the first entry of any heap
 
     def handle(self, event: events.Event, now: float) -> list[Command]:
         """Apply one event, and return the commands that follow from it."""
@@ -81,12 +83,14 @@ class FlowCore:
         """The time at which the core next needs a `TimerDue`."""
         expiry = self._expiries.first_key() if self._expiries else math.inf
         recheck = self._rechecks.first_key() if self._rechecks else math.inf
+        if self._line_checks:
+            recheck = min(recheck, self._line_checks.first_key())
         return min(expiry, recheck, self._rate_throttle.due if self._load_known else math.inf)
 
     def take_traffic(self, name: str, now: float) -> Traffic:
         """Return a model's traffic since the last call, for the autoscaler."""
         model = self._models[name]
-        return model.meter.take(model.queues, model.claims.parked, model.pool, model.blocked, now)
+        return model.meter.take(model.queues, model.parked_for_room, model.pool, model.blocked, now)
 
     def take_wait_spans(self, request: int) -> Sequence[WaitSpan]:
         """Return the waits of a request that has ended, and forget them."""
@@ -402,7 +406,19 @@ class FlowCore:
         offered = able
         if ticket.request.adapter or ticket.request.sequences > 1 or model.claims.parked:
             offered = model.offered_to(ticket, able, now)
-        replicas = model.pool.choose_replicas(ticket, offered, ceiling, now)
+        replicas = []
+        if ticket.session and able and model.pool.admits_by_session:
+            wanted = model.residency.replicas_for(ticket, ticket.session, able, now)
+            if not wanted:
+                self._wait_for_turn(model, ticket, now)
+                return True
+            if len(wanted) < len(able):
+                preferred = [replica for replica in offered if replica in wanted]
+                if ticket.homebound_until is None:  # any other will do, if these are busy
+                    replicas = model.pool.choose_replicas(ticket, preferred, ceiling, now)
+                else:
+                    able, offered = wanted, preferred
+        replicas = replicas or model.pool.choose_replicas(ticket, offered, ceiling, now)
         if not replicas:
             return self._wait_for_room(model, ticket, able, offered, ceiling, now)
         self._expiries.discard(ticket)
@@ -423,6 +439,13 @@ class FlowCore:
             Dispatch(ticket.request.id, answer, prefill, allowances, rank, version, most)
         )
         return True
+
+    def _wait_for_turn(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
+        """Have a request wait in the line of sessions, and look at that line soon."""
+        self._machine.park_for_turn(model, ticket, now)
+        if model not in self._line_checks:
+            self._line_checks.put(model, now + CHECK_INTERVAL)
+            self._earliest_timer = min(self._earliest_timer, now + CHECK_INTERVAL)
 
     def _wait_for_room(
         self,
@@ -491,6 +514,14 @@ class FlowCore:
     def _run_timers(self, now: float) -> list[ModelQueue]:
         """Run the timers that are due, and return the models that may be able to dispatch now."""
         affected = []
+        while self._line_checks and self._line_checks.first_key() <= now:
+            model = self._line_checks.first()
+            affected.append(model)
+            self._line_checks.discard(model)
+            for ticket in self._machine.admit_sessions(model, now):
+                self._check_expiry(model, ticket, now)
+            if model.residency.waiting:
+                self._line_checks.put(model, now + CHECK_INTERVAL)
         while self._expiries and self._expiries.first_key() <= now:
             ticket = self._expiries.first()
             model = self._models[ticket.arrival.model]

@@ -117,6 +117,7 @@ class WaitSpan(Struct, array_like=True, gc=False):
     # What the engine's scheduler plugin then did to it.
     preemptions: int = 0
     paced: bool = False
+    session_turn: int = 0  # the request's number in its session, if it is in one
 
 
 class Allowance(Struct, gc=False):

@@ -17,6 +17,7 @@ from router.flow.pool import Pool
 from router.flow.preemption import HEADROOM_WINDOW, Preemptor
 from router.flow.queues import Queues
 from router.flow.replica_load import AttemptLoad, ReplicaLoad
+from router.flow.residency import Residency
 from router.flow.standing import Standings
 from router.flow.ticket import Ticket
 from router.flow.waits import WaitCause, Waits
@@ -54,6 +55,7 @@ class ModelQueue:
         self.pool = Pool(self.control, self.faults)
         self.preemptor = Preemptor(self.control, self.queues, self.pool, self.tickets)
         self.standings = Standings(self.queues, self.pool)
+        self.residency = Residency(self.pool)
         self.outlook = Outlook()
         self.last_dispatch_at = -math.inf
         self._cold_since = math.inf  # when it began to wait for a first replica, if it is waiting
@@ -75,6 +77,11 @@ class ModelQueue:
     def waiting(self) -> list[Ticket]:
         """Return the requests that are throttled, queued or parked."""
         return [ticket for ticket in self.tickets.values() if not ticket.attempts]
+
+    @property
+    def parked_for_room(self) -> list[Ticket]:
+        """The requests that wait outside the queue for room, or for their session's turn."""
+        return [*self.claims.parked, *self.residency.waiting]
 
     def can_serve(self, adapter: str | None) -> bool:
         """Return whether a request would find a replica, now or after a cold start."""
@@ -111,7 +118,8 @@ class ModelQueue:
         request = ticket.request
         if ticket in self.claims.parked:
             return True
-        if not (ticket.needs_specific_replica or last_open(request, self.pool.ready)):
+        particular = ticket.needs_specific_replica or ticket.homebound_until is not None
+        if not (particular or last_open(request, self.pool.ready)):
             return False
         if self.queues.bands[request.priority].owed:  # parking would forfeit its `minShare`
             return not offered
@@ -190,6 +198,8 @@ class ModelQueue:
         request = ticket.request
         if not answer.answering and not request.resumed_at and (request.streamed or answer.watched):
             self._first_tokens.learn(answer.prefill_tokens, now - answer.sent_at, now)
+            if ticket.session:
+                self.residency.on_first_token(answer, now)
         self.meter.served(0 if answer.answering else input_tokens, written)
 
     # How long a request may wait.

@@ -30,6 +30,7 @@ class Pool:
         self.replicas: dict[str, ReplicaLoad] = {}  # by id: the ready, and any still busy
         self.ready: list[ReplicaLoad] = []
         self._split = False  # whether any ready replica does only prefill or only decode
+        self.sessions_wait = False  # whether any waits for a place in a replica's cache
         self._faults = faults
         self._gate = guarded(control.saturation_controller, faults)
         self._picker = guarded(control.replica_picker, faults)
@@ -48,6 +49,11 @@ class Pool:
             self._picker = picker
             self._picker_state = self._new_state(picker)
         self._picker_name = control.replica_picker.plugin_ref
+
+    @property
+    def admits_by_session(self) -> bool:
+        """Whether the gate asks for that. A split model's contexts are not followed."""
+        return self._gate.admits_by_session and not self._split
 
     def set_ready(self, endpoints: Iterable[Endpoint]) -> None:
         """Set the replicas that take new requests. Any other is forgotten once it is found idle."""
@@ -179,10 +185,12 @@ class Pool:
     def fullness(
         self, replicas: Sequence[ReplicaLoad], blocked: Ticket | None, now: float
     ) -> float:
-        """Return these replicas' mean saturation, or 1 if none would take the blocked request."""
+        """Return these replicas' mean saturation, or 1 if they keep anything waiting."""
         gate = self._gate
         state = self._gate_state
-        if blocked and not gate.should_dispatch(state, blocked.request, replicas, now):
+        if self.sessions_wait or (
+            blocked and not gate.should_dispatch(state, blocked.request, replicas, now)
+        ):
             return 1.0
         return sum(min(gate.saturation(state, r, now), 1.0) for r in replicas) / len(replicas)
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from policies import Holding, Reading, Request
 from router.engine_protocol import YIELD_RATIO, EngineReport, usage
+from router.flow.contexts import Contexts
 from router.flow.events import Endpoint
 from router.flow.prefix_index import ASSUMED_KV_CAPACITY, PrefixIndex
 
@@ -33,6 +34,7 @@ class ReplicaLoad:
         self.holdings: dict[tuple[int, str], FlowHolding] = {}  # by priority and tenant
         self.adapters: dict[str, int] = {}  # those in use, each with its number of attempts
         self.adapters_served: set[str] = set()  # those of them of which an attempt has ended
+        self.contexts = Contexts()
         self.offload_tokens = 0  # the size of its engine's cache in CPU memory
         self._protected = 0  # attempts that are light, or outrank others
         self._pacing = False  # as of the last report
@@ -52,6 +54,11 @@ class ReplicaLoad:
     @property
     def paced(self) -> bool:
         return self._pacing or self._protected > 0
+
+    @property
+    def cache_tokens(self) -> int:
+        """The tokens of contexts that it can keep. A CPU cache copies what the GPU's has."""
+        return max(self._prefixes.capacity, self.offload_tokens)
 
     def usage(self, tokens: int, sequences: int) -> float:
         """Return the share of this replica that so many tokens and sequences take."""

@@ -82,6 +82,15 @@ class CongestionSnapshot(Struct, frozen=True):
     pressures: dict[str, float]  # the mean over the ready replicas; if split, of the fuller stage
 
 
+class SessionsSnapshot(Struct, frozen=True, gc=False):
+    """One model's sessions, and the KV cache that they compete for."""
+
+    resident: int  # those that are running, or whose idle context is held on a replica
+    waiting: int  # for their turn
+    held_tokens: int  # of the residents' contexts
+    capacity_tokens: int  # of the ready replicas' caches
+
+
 class ReplicaSnapshot(Struct, frozen=True, gc=False):
     """What one replica has been sent and has not finished."""
 
@@ -132,6 +141,14 @@ class Snapshots:
         next_priority = model.blocked.request.priority if model.blocked else None
         return CongestionSnapshot(
             len(model.pool.ready), next_priority, _bottleneck(model, now), _pressures(model, now)
+        )
+
+    def sessions(self, name: str, now: float) -> SessionsSnapshot:
+        model = self._models[name]
+        resident = model.residency.resident_tokens(now)
+        capacity = sum(replica.cache_tokens for replica in model.pool.ready)
+        return SessionsSnapshot(
+            len(resident), len(model.residency.waiting), sum(resident), capacity
         )
 
     def requests(self, model: str) -> list[RequestSnapshot]:
@@ -197,11 +214,12 @@ class Snapshots:
 
 def _request(ticket: Ticket, model: ModelQueue) -> RequestSnapshot:
     request = ticket.request
+    for_room = ticket in model.claims.parked or ticket in model.residency.waiting
     return RequestSnapshot(
         request.id,
         ticket.arrival.tenant,
         request.priority,
-        State.QUEUED if ticket in model.claims.parked else ticket.state,
+        State.QUEUED if for_room else ticket.state,
         request.arrival,
         ticket.was_paused,
         request.body_bytes,
@@ -225,8 +243,8 @@ def _band(band: Band, model: ModelQueue) -> BandSnapshot:
     for flow in band.flows.values():
         if flow.tenant != NEWCOMERS:
             totals[flow.tenant] = [flow.queued, flow.running, flow.size["bytes"]]
-    for ticket, need in model.claims.parked.items():
-        if need.priority == band.priority:
+    for ticket in model.parked_for_room:
+        if ticket.request.priority == band.priority:
             totals[ticket.arrival.tenant][0] += 1
     for ticket in model.tickets.values() if NEWCOMERS in band.flows else ():
         if (ticket.request.tenant, ticket.request.priority) == (NEWCOMERS, band.priority):

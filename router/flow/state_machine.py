@@ -33,6 +33,8 @@ from router.flow.model_queue import ModelQueue
 from router.flow.newcomers import NEWCOMERS
 from router.flow.quotas import Accounts, QuotaCharge
 from router.flow.replica_load import ReplicaLoad
+from router.flow.residency import turn_due
+from router.flow.sessions import MIN_BLOCKS
 from router.flow.throttle import ConcurrencyThrottle, RateThrottle
 from router.flow.ticket import State, Ticket
 from router.flow.waits import WaitCause
@@ -98,6 +100,11 @@ class StateMachine:
             sparse = sparse and not self.concurrency_throttle.count(charge.accounts[-1])
         ticket = Ticket.issue(arrival, flow, size, band.rules.ttl, sparse, now)
         ticket.charge = charge
+        if len(arrival.prefix_hashes) >= MIN_BLOCKS or arrival.session is not None:
+            session = ticket.session = model.residency.begin_turn(arrival, now)
+            if session.turns > 1 or session.name is not None:
+                ticket.spans[0].session_turn = session.turns
+                ticket.request = replace(ticket.request, turn=session.turn)
         self.tickets[arrival.id] = model.tickets[arrival.id] = ticket
         return ticket
 
@@ -210,8 +217,26 @@ class StateMachine:
         self._park(model, ticket, WaitCause.FULL, now)
         model.claims.add(ticket, able, offered)
 
+    def park_for_turn(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
+        """Move a ticket to PARKED, in the line of sessions. Its band's TTL does not run there."""
+        model.claims.discard(ticket)
+        self._park(model, ticket, WaitCause.SESSION_TURN, now)
+        model.residency.add(ticket)
+        if not ticket.arrival.ttl:
+            latest = ticket.request.arrival + (ticket.arrival.max_wait or math.inf)
+            ticket.expires = max(ticket.expires, min(turn_due(ticket) + ticket.ttl, latest))
+
+    def admit_sessions(self, model: ModelQueue, now: float) -> list[Ticket]:
+        """Move the tickets whose sessions' turn has come back to the queue, and return them."""
+        admitted = list(model.residency.admit(now))
+        for ticket in admitted:
+            ticket.expires = min(ticket.expires, now + ticket.ttl)
+            self.queue_or_throttle(model, ticket, now)
+        return admitted
+
     def unpark(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
-        """Move a ticket that was PARKED for room back to the queue. It gives up any claim."""
+        """Move a PARKED ticket back to the queue. It gives up any claim, or place in the line."""
+        model.residency.discard(ticket)
         model.claims.discard(ticket)
         self.queue_or_throttle(model, ticket, now)
 
@@ -222,7 +247,7 @@ class StateMachine:
                 ticket.parked_until = math.inf
             self.queue_or_throttle(model, ticket, now)
         model.parked.clear()
-        for ticket in list(model.claims.parked):
+        for ticket in model.parked_for_room:
             self.unpark(model, ticket, now)
 
     # Running.
@@ -256,6 +281,8 @@ class StateMachine:
         for replica in replicas:
             attempt = model.pool.reserve(replica, next(self._attempt_ids), request, now)
             ticket.attempts.append(attempt)
+        if ticket.session:
+            model.residency.on_started(ticket, ticket.session, now)
 
     def preempt(self, model: ModelQueue, ticket: Ticket) -> None:
         """Move a ticket from RUNNING to PAUSING. It keeps its room until its front end replies."""
@@ -312,6 +339,8 @@ class StateMachine:
             if ticket.attempts[0].delivering:  # learn only now: some engines count only at the end
                 model.prompt_sizes.learn(arrival, ticket.input_tokens)
                 model.meter.answered(ticket.output_tokens)
+                if ticket.session:
+                    ticket.session.prompt_tokens = arrival.input_tokens
             elif billed == (0, 0):
                 model.refund_unread_prompt(ticket, now)
             self._release_room(model, ticket, now)
@@ -323,6 +352,8 @@ class StateMachine:
             model.claims.discard(ticket)
             if ticket.request.tenant is NEWCOMERS:
                 model.newcomers.waiting.pop(arrival.tenant, None)
+        if ticket.session:
+            model.residency.on_ended(ticket, ticket.session, now)
         _move(ticket, ENDED)
         del self.tickets[arrival.id], model.tickets[arrival.id]
 
@@ -388,6 +419,7 @@ class StateMachine:
             self._park(model, ticket, WaitCause.OTHER_TENANTS, now)
         model.parked.pop(ticket, None)
         model.claims.discard(ticket)
+        model.residency.discard(ticket)
         model.queues.remove(ticket)
         ticket.request = replace(ticket.request, tenant=ticket.arrival.tenant)
         self.queue(model, ticket, now)
@@ -407,6 +439,12 @@ class StateMachine:
 
     def _release_room(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
         """Undo `start`: free the ticket's room on its replicas and under its tenant's limit."""
+        if ticket.session:
+            model.residency.on_stopped(ticket, ticket.session, now)
+        else:
+            answer = ticket.attempts[0]
+            fresh = answer.input_tokens + answer.output_tokens - ticket.spans[-1].cached_tokens
+            answer.replica.contexts.passed += max(fresh, 0)
         while ticket.attempts:
             model.pool.release(ticket.attempts.pop(), now)
         model.queues.stop(ticket)

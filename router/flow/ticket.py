@@ -11,6 +11,7 @@ from policies import Request
 from router.flow.events import Arrival, Rule, WaitSpan
 from router.flow.quotas import QuotaCharge
 from router.flow.replica_load import AttemptLoad
+from router.flow.sessions import Session
 
 # A pause that comes before any output throws the attempt's work away. After this many, the request
 # is left to finish.
@@ -25,7 +26,7 @@ class State(enum.StrEnum):
     RATE_THROTTLED = "rate-throttled"  # waits for its tenant's rates, or for a grant of a budget
     CONCURRENCY_THROTTLED = "concurrency-throttled"  # waits for one of its tenant's requests to end
     QUEUED = "queued"  # waits for its turn, and for room on a replica
-    PARKED = "parked"  # waits out of the queue, as only some replicas or none may take it
+    PARKED = "parked"  # waits out of the queue, for certain replicas or its session's turn
     RUNNING = "running"  # holds room on a replica
     PAUSING = "pausing"  # still holds that room, but has been told to give it to a higher band
     ENDED = "ended"
@@ -58,6 +59,10 @@ class Ticket(Struct, eq=False):
     exceeded: Rule | None = None  # the capacity for which it was last chosen to be displaced
     counted_as_demand: bool = False
     blocking_since: float = math.inf  # when others first had to wait behind it, for this attempt
+
+    session: Session | None = None  # the one that it continues, or may be beginning
+    admitted: bool = False  # whether it is past the line of sessions, by its turn or a dispatch
+    homebound_until: float | None = None  # until then it waits for its session's replica alone
 
     # What its earlier attempts have left.
     was_paused: bool = False  # by a higher band, or by a failure after its answer had begun

@@ -35,6 +35,7 @@ class WaitCause:
     CONCURRENCY = "tenant-concurrency"
     RATE = "tenant-rate"
     NO_SUITABLE_REPLICA = "no-suitable-replica"
+    SESSION_TURN = "session-turn"
 
 
 _STOPS_ALL_QUEUES = {WaitCause.COLD_START, WaitCause.NO_REPLICA, WaitCause.LOAD_UNKNOWN}

@@ -47,6 +47,7 @@ CAUSES = {
     "tenant-concurrency": "its tenant was at its concurrency limit",
     "tenant-rate": "its tenant was at a limit for the minute, or other requests held its budget",
     "no-suitable-replica": "no replica had its adapter, weights or stored response",
+    "session-turn": "its session waited for its turn in a replica's KV cache",
     "elsewhere": "it was on its way to or from the queue, or with an earlier Router",
 }
 

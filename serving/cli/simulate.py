@@ -85,6 +85,13 @@ def simulate(
     duration: Annotated[
         float | None, _duration_option("Send only what arrives this soon.", _WORKLOAD)
     ] = None,
+    sessions: Annotated[
+        int | None,
+        typer.Option(min=1, help="Keep this many sessions going.", rich_help_panel=_WORKLOAD),
+    ] = None,
+    max_think: Annotated[
+        float | None, _duration_option("Cut each pause in a session to this.", _WORKLOAD)
+    ] = None,
     on: Annotated[str | None, _date_option("one UTC day or month, such as yesterday.")] = None,
     since: Annotated[str | None, _date_option("from this day or time.")] = None,
     until: Annotated[
@@ -127,7 +134,7 @@ def simulate(
     from serving.simulation.replay import LedgerExcerpt
     from serving.simulation.simulator import COLD_START, DELAY
     from serving.simulation.virtual_fleet import choose_model
-    from serving.simulation.workload import multiply
+    from serving.simulation.workload import cut_pauses, multiply
 
     try:
         _check_target(target_ttft, target_percent, replicas, bool(target_tenant or max_replicas))
@@ -149,12 +156,17 @@ def simulate(
             speeds=speed or [],
             duration=math.inf if duration is None else duration,
         )
+        if max_think is not None:
+            if all(request.think is None for request in workload):
+                raise ConfigError("--max-think needs a trace with the columns session and think_s")
+            workload = cut_pauses(workload, max_think)
         comparison = Comparison(
             configs,
             multiply(workload, copies) if copies else workload,
             model,
             DELAY if delay is None else delay,
             COLD_START if cold_start is None else cold_start,
+            sessions,
         )
         if target_ttft:
             percent = target_percent or SizingTarget.percent

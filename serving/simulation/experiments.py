@@ -63,6 +63,7 @@ class Comparison:
     model: str | None
     delay: float
     cold_start: float
+    sessions: int | None = None
 
     def __post_init__(self) -> None:
         """Check every config first, so that a mistake in the last does not wait for the runs."""
@@ -94,6 +95,7 @@ class Comparison:
                 self.workload,
                 model=self.model,
                 replicas=replicas,
+                sessions=self.sessions,
                 delay=self.delay,
                 cold_start=self.cold_start,
                 on_progress=lambda ended: progress.update(task, completed=ended),

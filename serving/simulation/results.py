@@ -96,6 +96,12 @@ class Run:
         """The tokens that were computed again, as a share of all that were served."""
         return self.recomputed_tokens / (sum(each.tokens for each in self.samples) or 1)
 
+    @property
+    def turns_per_second(self) -> float | None:
+        """The completed requests of sessions, for each second of the run; None if it had none."""
+        turns = [result.completed for result in self.results if result.request.session]
+        return sum(turns) / (self.duration or math.inf) if turns else None
+
     def service(self, start: float = 0.0, end: float = math.inf) -> dict[str, int]:
         """Return each tenant's weighted tokens from `start` to `end`, to the nearest samples."""
         samples = self._between(start, end)

@@ -13,6 +13,7 @@ from router.flow.core import FlowCore
 from router.relay.engine_call import REPORT_TOKENS
 from router.telemetry.status import describe_fault
 from serving.config.root import Config
+from serving.simulation.closed_loop import ClosedLoop
 from serving.simulation.engine_options import not_simulated
 from serving.simulation.results import Result, Run, Sample
 from serving.simulation.virtual_clock import VirtualClock
@@ -35,6 +36,7 @@ def simulate(
     model: str | None = None,
     replicas: int | None = None,
     until: float = math.inf,
+    sessions: int | None = None,
     delay: float = DELAY,
     cold_start: float = COLD_START,
     report_every: int = REPORT_TOKENS,
@@ -46,7 +48,7 @@ def simulate(
 
     The run ends early at the time `until`, or once `stop` returns True, and open requests then
     count as cancelled. `replicas` fixes the number of groups, in place of any autoscaling.
-    `on_progress` is told how many requests have ended.
+    `sessions` keeps that many going at once. `on_progress` is told how many requests have ended.
 
     The core hears of an answer's first token, of every `report_every`-th after it, and of its last.
     To watch those events, pass a new `core` of your own.
@@ -71,7 +73,9 @@ def simulate(
         raise SimulationError(
             f"model {model_config.name!r} has no replicas, and none is ever added"
         )
-    results = [front_end.expect(request) for request in requests]
+    results: list[Result] = []
+    loop = ClosedLoop(requests, sessions, lambda each: results.append(front_end.expect(each)))
+    front_end.on_ended = loop.on_ended
     sample_every = max(SAMPLE_EVERY, math.ceil(min(until, requests[-1].arrival)) // MAX_SAMPLES)
     samples = []
     while front_end.ended < len(results) and clock.now < until:
@@ -84,7 +88,7 @@ def simulate(
     duration = max(clock.now if each.ended_at is None else each.ended_at for each in results)
     totals = [engine.scheduler.totals for engine in fleet.engines]
     return Run(
-        results=results,
+        results=sorted(results, key=lambda result: result.request.arrival),
         samples=samples,
         sample_every=sample_every,
         replicas=counts.groups,

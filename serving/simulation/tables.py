@@ -43,6 +43,8 @@ def render(runs: Mapping[str, Run]) -> Iterator[RenderableType]:
     yield Text()
     yield _tenant_table(runs)
     for name, run in runs.items():
+        if line := _sessions_line(run):
+            yield Text(f"{name}: {line}")
         for note in (*_preemption_notes(run), *_unanswered_notes(totals[name]), *run.notes):
             yield Text(f"{name}: {note}", "dim")
 
@@ -66,6 +68,7 @@ def _run_as_json(run: Run) -> dict[str, Any]:
         "decisions": [{"at": at, **dataclasses.asdict(each)} for at, each in run.decisions or ()],
         "duration": round(run.duration, 6),
         "tokensPerSecond": round(run.tokens_per_second(), 1),
+        "turnsPerSecond": run.turns_per_second and round(run.turns_per_second, 4),
         "enginePreemptions": run.engine_preemptions,
         "recomputedShare": round(run.recomputed_share, 6),
         "notes": run.notes,
@@ -117,6 +120,17 @@ def _tenant_table(runs: Mapping[str, Run]) -> Table:
             rows.append((*names, f"{summary.requests:,}", *shares, *times))
     headers = (*name_headers, "Sent", *share_headers, "TTFT p50", "TTFT p99", "Mean total")
     return _table(headers, rows, len(name_headers))
+
+
+def _sessions_line(run: Run) -> str | None:
+    if run.turns_per_second is None:
+        return None
+    turns = [result for result in run.results if result.request.session]
+    sessions = len({(each.request.tenant, each.request.session) for each in turns})
+    hits = summarise(turns).cached_share
+    return (
+        f"{sessions:,} sessions, {run.turns_per_second:.3g} turns a second, {hits:.1%} cache hits"
+    )
 
 
 def _preemption_notes(run: Run) -> Iterator[str]:

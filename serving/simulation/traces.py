@@ -24,6 +24,7 @@ from serving.simulation.workload import MAX_SPAN, Request, SimulationError, merg
 
 _OPTIONAL = (
     *("tenant", "objective", "max_tokens", "ttft_ms", "hash_ids", "block_size", "streamed"),
+    *("session", "think_s"),
     "parent_chat_id",  # only tells Qwen-Bailian's layout from Mooncake's
 )
 # The headings that each column may have: ours, then Mooncake's, Azure's, OpenAI's and BurstGPT's.
@@ -95,7 +96,7 @@ def read_trace(path: Path, excerpt: LedgerExcerpt = WHOLE_LEDGER) -> list[Reques
         return read_ledger(path, excerpt)
     try:
         rows = _read_rows(path.read_text(encoding="utf-8-sig"))
-        requests = _requests(rows, default_tenant=path.stem) if rows else []
+        requests = _requests(rows, file_name=path.stem) if rows else []
     except OSError as error:
         raise SimulationError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -110,26 +111,29 @@ def read_trace(path: Path, excerpt: LedgerExcerpt = WHOLE_LEDGER) -> list[Reques
 # What each column means
 
 
-def _requests(rows: list[_Row], default_tenant: str) -> list[Request]:
+def _requests(rows: list[_Row], file_name: str) -> list[Request]:
     lengths = [max(1, _whole_number(row["input_tokens"])) for row in rows]
     prefixes = _prefix_ids(rows)
     block_sizes = _block_sizes(rows, lengths, prefixes)
     arrivals = _arrivals(rows, block_sizes)
-    columns = zip(rows, arrivals, lengths, _ttft_targets(rows), prefixes, block_sizes, strict=True)
+    times = zip(arrivals, _ttft_targets(rows), _think_times(rows), strict=True)
+    columns = zip(rows, times, lengths, prefixes, block_sizes, strict=True)
     return [
         Request(
             arrival=arrival,
             input_tokens=length,
             output_tokens=max(1, _whole_number(row["output_tokens"])),
-            tenant=_name(row, "tenant") or default_tenant,
+            tenant=_name(row, "tenant") or file_name,
             objective=_name(row, "objective"),
             ttft=target,
             max_tokens=_max_tokens(row),
             prefix_ids=prefix_ids,
             tokens_per_id=block_size,
             streamed=_streamed(row),
+            session=_session(row, file_name),
+            think=think,
         )
-        for row, arrival, length, target, prefix_ids, block_size in columns
+        for row, (arrival, target, think), length, prefix_ids, block_size in columns
     ]
 
 
@@ -232,6 +236,32 @@ def _ttft_targets(rows: list[_Row]) -> list[float | None]:
         if target == 0:
             raise cell.error("for no target, leave it empty")
     return [targets[cell] if cell else None for cell in cells]
+
+
+def _think_times(rows: list[_Row]) -> list[float | None]:
+    """Return the pause before each turn of a session, or None for a row that keeps its arrival.
+
+    If any row has a pause, a turn with an empty cell follows the one before it at once.
+    """
+    given = [cell for row in rows if (cell := _optional(row, "think_s"))]
+    seconds = dict(zip(given, _decimal_numbers(given), strict=True))
+    if given and not any(_optional(row, "session") for row in rows):
+        raise given[0].error("a pause needs the column session, to say whose it is")
+    for cell, pause in seconds.items():
+        if pause > MAX_SPAN:
+            raise cell.error("that is over a year; check its unit")
+    return [
+        (seconds.get(row["think_s"], 0.0) if "think_s" in row else 0.0)
+        if given and _optional(row, "session")
+        else None
+        for row in rows
+    ]
+
+
+def _session(row: _Row, file_name: str) -> str | None:
+    """Return the row's session, named so that it matches no other file's."""
+    cell = _optional(row, "session")
+    return f"{file_name}/{cell.text}" if cell else None
 
 
 def _prefix_ids(rows: list[_Row]) -> list[tuple[int, ...]]:

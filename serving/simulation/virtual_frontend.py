@@ -1,9 +1,13 @@
 """The simulator's stand-in for the relay and the engine monitor, which surround the flow core."""
 
 import math
+import zlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+
+import msgspec
 
 from policies import Reading
 from policies.faults import Fault, Faults
@@ -54,6 +58,7 @@ class VirtualFrontEnd:
         self, core: FlowCore, clock: VirtualClock, config: RouterConfig, model: str
     ) -> None:
         self.ended = 0  # the number of requests that have ended
+        self.on_ended: Callable[[Request, float], None] = lambda request, now: None
         # A command is obeyed in its own turn of the clock, as on the live event loop.
         self._driver = CoreDriver(core, clock, partial(clock.after, 0, self._obey))
         self._snapshots = self._driver.snapshots
@@ -164,7 +169,9 @@ class VirtualFrontEnd:
         caller = Caller(str(number), request.tenant, in_cluster=request.in_cluster)
         objective = self._objective(request)
         target = Target(self._model_name, adapter=request.adapter)
-        return summarise(number, work, caller, target, objective, result.target)
+        arrival = summarise(number, work, caller, target, objective, result.target)
+        session = None if request.session is None else zlib.crc32(request.session.encode())
+        return msgspec.structs.replace(arrival, session=session)
 
     def _objective(self, request: Request) -> Objective:
         tenants_own = self._tenant_objectives.get(request.tenant, ())
@@ -253,6 +260,7 @@ class VirtualFrontEnd:
         self._paused.pop(number, None)
         billed = (0, 0) if outcome is Outcome.INVALID else None
         self._driver.handle(Finished(number, billed))
+        self.on_ended(result.request, self._clock.now)
 
     def _schedule_reading(self, endpoint: str, read_at: float) -> None:
         interval = self._model.flow_control.saturation_controller.policy.metrics_interval

@@ -39,6 +39,10 @@ class Request:
     # the whole of `max_tokens` and `prefix_ids`.
     sequences: int = 1
     adapter: str | None = None
+    session: str | None = None  # its client's name for the conversation
+    # In a session, the seconds from the end of the turn before. It then takes the place of
+    # `arrival`, which only orders the turns and says when the first one comes.
+    think: float | None = None
 
     @property
     def lengths(self) -> Lengths:
@@ -91,8 +95,11 @@ def assign(workload: Iterable[Request], **fields: Any) -> list[Request]:
 
 
 def speed_up(workload: Iterable[Request], factor: float) -> list[Request]:
-    """Return the workload with its arrival times divided by `factor`."""
-    return [replace(request, arrival=request.arrival / factor) for request in workload]
+    """Return the workload with its arrival times and its pauses divided by `factor`."""
+    return [
+        replace(each, arrival=each.arrival / factor, think=each.think and each.think / factor)
+        for each in workload
+    ]
 
 
 def multiply(workload: Iterable[Request], copies: float, seed: int = 0) -> list[Request]:
@@ -100,13 +107,34 @@ def multiply(workload: Iterable[Request], copies: float, seed: int = 0) -> list[
 
     A fraction is the chance of one more copy. The copies land at random over `COPY_SPREAD`. Sent
     all at once, they would multiply the trace's chance bursts too, which more users smooth out.
+    A session is copied whole, and shares no prefix with its copies.
     """
     draw = random.Random(seed)
-    return merge(
-        replace(request, arrival=request.arrival + COPY_SPREAD * draw.random())
-        for request in workload
-        for _ in range(int(copies + draw.random()))
-    )
+    by_session: dict[tuple[str, str], list[float]] = {}
+    copied = []
+    for request in workload:
+        key = request.tenant, request.session or ""
+        delays = by_session.get(key)
+        if delays is None:
+            delays = [COPY_SPREAD * draw.random() for _ in range(int(copies + draw.random()))]
+            if request.session:
+                by_session[key] = delays
+        copied += [_copy(request, number, delay) for number, delay in enumerate(delays)]
+    return merge(copied)
+
+
+def _copy(request: Request, number: int, delay: float) -> Request:
+    request = replace(request, arrival=request.arrival + delay)
+    if not request.session:
+        return request
+    ids = request.prefix_ids
+    own_ids = (hash((number, ids[0])), *ids[1:]) if ids else ()
+    return replace(request, session=f"{request.session}/{number}", prefix_ids=own_ids)
+
+
+def cut_pauses(workload: Iterable[Request], longest: float) -> list[Request]:
+    """Return the workload with no pause in a session over `longest` seconds."""
+    return [replace(each, think=each.think and min(each.think, longest)) for each in workload]
 
 
 def merge(*workloads: Iterable[Request]) -> list[Request]:

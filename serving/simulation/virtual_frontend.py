@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import msgspec
-
 from policies import Reading
 from policies.faults import Fault, Faults
 from router.config.routing import Objective, RouterConfig
@@ -165,13 +163,12 @@ class VirtualFrontEnd:
             streamed=request.streamed,
             resumable=request.can_continue,
             prefix_hashes=prompt_hashes(request, number, BLOCK_TOKENS)[:MAX_BLOCKS],
+            session=zlib.crc32(request.session.encode()) if request.session else None,
         )
         caller = Caller(str(number), request.tenant, in_cluster=request.in_cluster)
         objective = self._objective(request)
         target = Target(self._model_name, adapter=request.adapter)
-        arrival = summarise(number, work, caller, target, objective, result.target)
-        session = None if request.session is None else zlib.crc32(request.session.encode())
-        return msgspec.structs.replace(arrival, session=session)
+        return summarise(number, work, caller, target, objective, result.target)
 
     def _objective(self, request: Request) -> Objective:
         tenants_own = self._tenant_objectives.get(request.tenant, ())

@@ -15,6 +15,7 @@ paths:
         - {name: x-sluice-tenant, in: header, schema: {type: string, minLength: 1, maxLength: 128}}
         - {name: x-sluice-objective, in: header, schema: {type: string, minLength: 1, maxLength: 128}}
         - {name: x-sluice-ttft-ms, in: header, schema: {type: number, exclusiveMinimum: 0}}
+        - {name: x-sluice-session, in: header, schema: {type: string}}
         - {name: x-request-id, in: header, schema: {type: string}}
         - {name: content-encoding, in: header, schema: {enum: [identity, gzip, deflate, zstd]}}
         - {name: traceparent, in: header, schema: {type: string}}

@@ -167,7 +167,9 @@ class Router:
             *self._scheduler_plugins.warnings(),
         ]
         status["limits"] = await self._limits.status()
-        status["models"] = describe_models(self.snapshots, self.engines, fleet["models"])
+        status["models"] = describe_models(
+            self.snapshots, self.engines, self.history, fleet["models"]
+        )
         return status
 
     def _register_metrics(self) -> None:

@@ -12,7 +12,7 @@ from router.engine_protocol import MAX_WATCHED_PROMPTS, UNRANKED
 
 MARKS = 32  # the blocks of a prompt that are looked up, evenly spread
 MIN_TOKENS = 256  # a shorter prompt is not worth its place among those watched
-LOOK_INTERVAL = 0.1  # seconds between two looks at the cache of a busy engine
+LOOK_INTERVAL = 0.2  # seconds between two looks at the cache of a busy engine
 REPEAT_SECONDS = 1.0  # how long an eviction stays in the reports, since a reader may miss some
 
 Hash = TypeVar("Hash")

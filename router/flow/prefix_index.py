@@ -17,12 +17,19 @@ REPORTED_SLACK = 2
 class _Prompt:
     """One request's prompt. Each block belongs to the last prompt that used it."""
 
-    __slots__ = ("block_tokens", "hashes", "tokens")
+    __slots__ = ("block_tokens", "hashes", "start", "tokens")
 
     def __init__(self, request: Request) -> None:
-        self.hashes = request.prefix_hashes  # empty once no report is expected about it
+        # Its own blocks, from number `start` on. They are let go once no report is expected.
+        self.hashes = request.prefix_hashes
+        self.start = 0
         self.tokens = request.input_tokens
         self.block_tokens = request.prefix_block_tokens
+
+    def give_up(self, blocks: int) -> None:
+        """Leave its first `blocks` to a later prompt, so that a session's turns cost as one."""
+        self.hashes = self.hashes[blocks - self.start :]
+        self.start = blocks
 
 
 class PrefixIndex:
@@ -55,10 +62,14 @@ class PrefixIndex:
         blocks = self._blocks
         prompt = _Prompt(request)
         tokens = self._tokens + prompt.block_tokens * len(prompt.hashes)
-        for block in reversed(prompt.hashes):
+        depth = len(prompt.hashes)
+        for block in reversed(request.prefix_hashes):
             if earlier := blocks.pop(block, None):
                 tokens -= earlier.block_tokens
+                if depth > earlier.start:
+                    earlier.give_up(depth)
             blocks[block] = prompt
+            depth -= 1
         most = max(self.capacity, self._offload_tokens)
         if self._evicted is not None:
             most *= REPORTED_SLACK
@@ -93,6 +104,7 @@ class PrefixIndex:
     def _cut(self, prompt: _Prompt, kept: int) -> None:
         """Remove a prompt's blocks after the first `kept`, but for those of a later prompt."""
         blocks = self._blocks
+        kept = max(kept - prompt.start, 0)
         for block in prompt.hashes[kept:]:
             if blocks.get(block) is prompt:
                 del blocks[block]

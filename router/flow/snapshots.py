@@ -34,6 +34,7 @@ class RequestSnapshot(Struct, frozen=True, gc=False):
     # What it has used so far. Its prompt counts while it runs, and once it has output.
     input_tokens: int
     output_tokens: int
+    awaits_session_turn: bool
 
     @property
     def running(self) -> bool:
@@ -214,7 +215,8 @@ class Snapshots:
 
 def _request(ticket: Ticket, model: ModelQueue) -> RequestSnapshot:
     request = ticket.request
-    for_room = ticket in model.claims.parked or ticket in model.residency.waiting
+    in_line = ticket in model.residency.waiting
+    for_room = in_line or ticket in model.claims.parked
     return RequestSnapshot(
         request.id,
         ticket.arrival.tenant,
@@ -224,6 +226,7 @@ def _request(ticket: Ticket, model: ModelQueue) -> RequestSnapshot:
         ticket.was_paused,
         request.body_bytes,
         *ticket.used_tokens,
+        in_line,
     )
 
 

@@ -18,6 +18,7 @@ _SUB_AGENT_HEADER = "x-claude-code-agent-id"
 # In `metadata.user_id`, which is JSON within a string, or in older releases ends with the id.
 _SESSION_IN_METADATA = re.compile(rb'(?:session_id\\": ?\\"|_session_)([\w-]+)')
 _MAX_FIELD_BYTES = 4096  # that are searched
+_LEAST_NOMINAL_LIMIT = 32_000  # what older releases of Claude Code ask for
 
 
 class Agent(enum.Enum):
@@ -36,6 +37,16 @@ def agent_of(headers: Iterable[tuple[bytes, bytes]]) -> Agent | None:
         if is_named or name.startswith(b"x-codex-"):
             return Agent.CODEX
     return None
+
+
+def meant_limit(agent: Agent | None, max_tokens: int | None) -> int | None:
+    """Return a request's `max_tokens`, or None if it says nothing of the answer's length.
+
+    Anthropic's API needs one, so Claude Code gives the most that a model could write. A tenant's
+    limits would reserve all of that.
+    """
+    is_nominal = agent is Agent.CLAUDE_CODE and (max_tokens or 0) >= _LEAST_NOMINAL_LIMIT
+    return None if is_nominal else max_tokens
 
 
 def session_in_headers(headers: Mapping[str, str]) -> int | None:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from router.config.routing import MAX_NAME_LENGTH, Objective
 from router.flow.events import Arrival
 from router.request.access import NO_OBJECTIVE, Target
+from router.request.agents import meant_limit
 from router.request.body import Body
 from router.request.caller import Caller
 from router.request.prompt import BLOCK_TOKENS
@@ -64,7 +65,7 @@ def summarise(
         endpoint=target.endpoint,
         objective=None if objective is NO_OBJECTIVE else objective.name,
         input_tokens=work.input_tokens,
-        max_output_tokens=work.max_output_tokens,
+        max_output_tokens=meant_limit(caller.agent, work.max_output_tokens),
         sequences=work.sequences,
         body_bytes=work.body_bytes,
         streamed=work.streamed,

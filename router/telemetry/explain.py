@@ -117,6 +117,7 @@ def _explain_ended(record: RequestRecord, spans: Sequence[WaitSpan]) -> Json:
         "ttft": _rounded(record.ttft),
         "duration": _rounded(record.duration),
         "inputTokens": record.input_tokens,
+        "cachedTokens": record.cached_tokens,
         "outputTokens": record.output_tokens,
         "refusal": record.rejection and msgspec.structs.asdict(record.rejection),
     }
@@ -161,6 +162,7 @@ def _explain_waits(spans: Sequence[WaitSpan], front_end_wait: float) -> Json:
     return {
         "wait": _rounded(max(front_end_wait, core_wait)),
         "waitedOn": _longest_first(by_cause),
+        "sessionTurn": (spans[0].session_turn or None) if spans else None,
         "attempts": [_explain_attempt(span) for span in spans],
     }
 

@@ -32,6 +32,8 @@ class FlowStats:
     # Its activity during the interval. Waits and TTFTs are counted by `bucket_of`.
     input_tokens: int = 0
     output_tokens: int = 0
+    ended_input_tokens: int = 0  # of the answered requests that have ended
+    cached_tokens: int = 0  # a part of those
     outcomes: defaultdict[Outcome, int] = field(default_factory=lambda: defaultdict(int))
     waits: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
     ttfts: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
@@ -55,6 +57,8 @@ class FlowStats:
         """Add the other's tokens and ended requests, but not its waiting or running ones."""
         self.input_tokens += other.input_tokens
         self.output_tokens += other.output_tokens
+        self.ended_input_tokens += other.ended_input_tokens
+        self.cached_tokens += other.cached_tokens
         _add_counts(self.outcomes, other.outcomes)
         _add_counts(self.waits, other.waits)
         _add_counts(self.ttfts, other.ttfts)
@@ -63,6 +67,12 @@ class FlowStats:
     def tokens(self) -> int:
         """The input and output tokens. It is negative if an estimate was corrected downwards."""
         return self.input_tokens + self.output_tokens
+
+    @property
+    def cache_hits(self) -> float | None:
+        """The share of the input that engines found cached, or None if no answer has ended."""
+        read = self.ended_input_tokens
+        return round(min(self.cached_tokens / read, 1), 3) if read else None
 
     @property
     def queued(self) -> int:

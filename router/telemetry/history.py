@@ -13,7 +13,13 @@ from typing import Any
 
 from router.clock import Clock
 from router.engines.reports import PluginTotals
-from router.flow.snapshots import CongestionSnapshot, RequestSnapshot, Snapshots, State
+from router.flow.snapshots import (
+    CongestionSnapshot,
+    RequestSnapshot,
+    SessionsSnapshot,
+    Snapshots,
+    State,
+)
 from router.request.record import RequestRecord
 from router.telemetry.flow_stats import Flows, FlowStats, bucket_of, keep_busiest, percentile
 from router.timings import DEFAULT_TIMINGS, Timings
@@ -34,6 +40,7 @@ class HistorySample:
     # What its engines' scheduler plugins did in the step.
     preemptions: int
     paced_steps: int
+    sessions: SessionsSnapshot
 
 
 class ModelHistory:
@@ -63,7 +70,7 @@ class History:
         self.listed_tenants: Collection[str] = ()  # the tenants that the config names
         self._snapshots = snapshots
         self._plugin_totals = plugin_totals  # by model
-        self._clock = clock
+        self.clock = clock
         # The input and output tokens of each open request that earlier samples already hold.
         self._sampled_tokens: dict[int, tuple[int, int]] = {}
         self._sampled_at = clock.now
@@ -86,9 +93,17 @@ class History:
         if record.ttft is not None:
             stats.input_tokens += record.input_tokens - sampled_input
             stats.output_tokens += record.output_tokens - sampled_output
+            stats.ended_input_tokens += record.input_tokens
+            stats.cached_tokens += record.cached_tokens
             stats.waits[bucket_of(record.wait)] += 1
             if record.streamed:
                 stats.ttfts[bucket_of(record.ttft)] += 1
+
+    def cache_hits(self, name: str) -> float | None:
+        """Return the share of a model's input that was cached, from its latest samples on."""
+        model = self.models.get(name)
+        steps = [model.unsampled, *(sample.flows for sample in model.samples)] if model else []
+        return FlowStats.total(stats for flows in steps for stats in flows.values()).cache_hits
 
     def sample(self, now: float) -> None:
         """Add one sample to each model's history, and forget the models that are gone."""
@@ -114,13 +129,14 @@ class History:
                 congestion.pressures,
                 max(totals.preemptions - before.preemptions, 0),
                 max(totals.paced_steps - before.paced_steps, 0),
+                self._snapshots.sessions(name, now),
             )
             model.samples.append(sample)
             model.points.append(_chart_point(sample, congestion.ready_replicas))
 
     def _on_timer(self) -> None:
         self.start()  # first, since a sample calls the gate, which may be a user's and may raise
-        self.sample(self._clock.now)
+        self.sample(self.clock.now)
 
     def _add_open_requests(
         self,
@@ -164,6 +180,8 @@ def _cause_of_wait(request: RequestSnapshot, congestion: CongestionSnapshot) -> 
         return "no-replica"
     if request.throttled:
         return "tenant-limit"
+    if request.awaits_session_turn:
+        return "session-turn"
     turn = congestion.next_priority
     if turn is not None and request.priority < turn and congestion.bottleneck != "no-replica":
         return "higher-band"

@@ -33,6 +33,7 @@ _ROLE_LABELS = ("model", "role")
 # Each key names a field of `_FlowTotals` and, with `sluice_` before it, the metric that shows it.
 _COUNTERS = {
     "input_tokens": "Input tokens of answered requests.",
+    "cached_tokens": "Those of the input tokens that engines found in their prefix caches.",
     "output_tokens": "Output tokens of answered requests.",
     "pauses": "Attempts aborted to make room for a higher band, or for a tenant that is owed it.",
     "resumes": "Streams continued after a pause or a failure.",
@@ -50,6 +51,7 @@ class _FlowTotals:
     requests: dict[str, int] = field(default_factory=lambda: defaultdict(int))  # by outcome
     waited_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by cause
     input_tokens: int = 0
+    cached_tokens: int = 0
     output_tokens: int = 0
     pauses: int = 0
     resumes: int = 0
@@ -93,6 +95,7 @@ class Metrics(Collector):
                 totals.waited_seconds[cause] += seconds
         if record.ttft is not None:
             totals.input_tokens += max(record.input_tokens, 0)
+            totals.cached_tokens += max(record.cached_tokens, 0)
             totals.output_tokens += max(record.output_tokens, 0)
             if record.streamed:
                 totals.ttft_seconds.observe(record.ttft)

@@ -14,6 +14,7 @@ from router.errors import ApiError
 from router.flow.events import Outcome, Reject
 from router.telemetry.flow_stats import Flows, FlowStats, keep_busiest, percentile
 from router.telemetry.history import History, Json, ModelHistory
+from router.telemetry.status import describe_sessions
 
 _OTHER_TENANTS = "all others"
 _MAX_TENANTS_IN_HEADLINE = 3
@@ -34,6 +35,7 @@ CAUSE_WORDS = {
     "engine-queue": CauseWords("Engine queue", "the engines' own queues are at their threshold"),
     "token-gap": CauseWords("Token gap", "tokens come slower than targetTimeBetweenTokens"),
     "saturation": CauseWords("Saturation", "the saturation controller admits no more"),
+    "session-turn": CauseWords("Session's turn", "sessions are taking turns in the KV cache"),
     "ceiling": CauseWords("Band ceiling", "the rest is kept for a higher band"),
     "higher-band": CauseWords("Higher band", "a higher band goes first"),
     "no-replica": CauseWords("No replica", "no replica that could answer is ready"),
@@ -73,6 +75,7 @@ def _describe_model(model: ModelHistory, name: str, config: RouterConfig) -> Jso
         **_headline(total, flows, pressures),
         **_figures(total, seconds),
         "pressures": pressures,
+        "sessions": describe_sessions(model.samples[-1].sessions),
         "enginePreemptions": sum(sample.preemptions for sample in model.samples),
         "pacedStepsPerSecond": round(paced_steps / seconds, 1),
         "refusals": [
@@ -155,6 +158,7 @@ def _figures(stats: FlowStats, seconds: float) -> Json:
         "ttftP50": percentile(stats.ttfts, 0.5),
         "ttftP95": percentile(stats.ttfts, 0.95),
         "tokensPerSecond": round(max(stats.tokens, 0) / seconds, 1),
+        "cacheHits": stats.cache_hits,
         "refused": sum(stats.rejections.values()),
     }
 

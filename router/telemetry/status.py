@@ -26,9 +26,11 @@ from router.flow.snapshots import (
     LimitSnapshot,
     ModelSnapshot,
     RequestSnapshot,
+    SessionsSnapshot,
     Snapshots,
 )
 from router.telemetry.exposition import in_slices
+from router.telemetry.history import History
 from router.telemetry.metric_families import Labels, counter, gauge
 
 logger = logging.getLogger("sluice")
@@ -44,7 +46,7 @@ Json = dict[str, Any]
 
 
 def describe_models(
-    snapshots: Snapshots, engines: Engines, fleet: dict[str, Json]
+    snapshots: Snapshots, engines: Engines, history: History, fleet: dict[str, Json]
 ) -> dict[str, Json]:
     """Return the fleet's status of each model, with the Router's queues and replica load added.
 
@@ -55,6 +57,8 @@ def describe_models(
     }
     for model in snapshots.models(now()):
         queues = _describe_queues(model, snapshots.requests(model.name))
+        queues["sessions"] = describe_sessions(snapshots.sessions(model.name, history.clock.now))
+        queues["cacheHits"] = history.cache_hits(model.name)
         models[model.name] = {"replicas": []} | models.get(model.name, {}) | queues
     listed = {replica["id"]: replica for model in fleet.values() for replica in model["replicas"]}
     for engine in engines:
@@ -85,6 +89,15 @@ def _describe_queues(model: ModelSnapshot, requests: list[RequestSnapshot]) -> J
         "inFlight": len(requests) - len(waiting),
         "saturation": round(model.saturation, 3),
         "bands": [_describe_band(band) for band in bands],
+    }
+
+
+def describe_sessions(sessions: SessionsSnapshot) -> Json:
+    return {
+        "held": sessions.resident,
+        "waiting": sessions.waiting,
+        "heldTokens": sessions.held_tokens,
+        "cacheTokens": sessions.capacity_tokens,
     }
 
 

@@ -78,6 +78,8 @@ def _request_lines(request: Json) -> Iterator[str]:
     keys = ("tenant", "model", "adapter", "objective", "priority", "traceId")
     if known := [f"{key} {request[key]}" for key in keys if request.get(key) is not None]:
         yield ", ".join(known)
+    if turn := request.get("sessionTurn"):
+        yield f"It was turn {turn} of its session."
     for attempt in request.get("attempts", ()):
         yield from _attempt_lines(attempt)
     if seconds := request.get("waitedOn", {}).get("elsewhere"):
@@ -86,7 +88,9 @@ def _request_lines(request: Json) -> Iterator[str]:
         times = (
             f"First byte after {_duration(request['ttft'])}, last {_duration(request['duration'])}"
         )
-        yield f"{times}. Tokens: {request['inputTokens']} in, {request['outputTokens']} out."
+        cached = f" ({request['cachedTokens']} cached)" if request.get("cachedTokens") else ""
+        tokens = f"{request['inputTokens']} in{cached}, {request['outputTokens']} out"
+        yield f"{times}. Tokens: {tokens}."
     if refusal := request.get("refusal"):
         message = refusal["message"] or "The engine's own message is not kept."
         yield f"Error {refusal['status']} {refusal['code']}: {message}"

@@ -81,6 +81,7 @@ def render_status(reply: Json) -> Iterator[RenderableType]:
     yield Text(f"Data path: {reply['dataPath']}{fleet}")
     for name, model in reply["models"].items():
         yield Text(f"\n{name}: {model['queued']} queued, {model['inFlight']} in flight", "bold")
+        yield from _render_cache(model)
         yield _table(
             ("Priority", "Queued", "In flight", "Busiest tenants (queued + in flight)"),
             [_band_row(band) for band in model["bands"]],
@@ -89,6 +90,18 @@ def render_status(reply: Json) -> Iterator[RenderableType]:
     if limits := reply.get("limits"):
         yield Text("\nTenant limits", "bold")
         yield _table(("Tenant", "Objective", "Held", "Used"), list(_limit_rows(limits)))
+
+
+def _render_cache(model: Json) -> Iterator[RenderableType]:
+    """Yield a line on a model's cache hits and one on its sessions, if it has either."""
+    if model.get("cacheHits") is not None:
+        yield Text(f"Cache hits: {model['cacheHits']:.0%} of recent input")
+    sessions = model.get("sessions")
+    if sessions and (sessions["held"] or sessions["waiting"]):
+        tokens = f"{sessions['heldTokens']:,} of {sessions['cacheTokens']:,} tokens"
+        yield Text(
+            f"Sessions: {sessions['held']:,} held ({tokens}), {sessions['waiting']:,} waiting"
+        )
 
 
 def _render_fleet(model: Json) -> Iterator[RenderableType]:
@@ -201,6 +214,7 @@ def _render_queues(name: str, model: Json, overview: Json) -> Iterator[Renderabl
     pressures = [f"{labels.get(key, key)} {value:.0%}" for key, value in model["pressures"].items()]
     yield plain(f"Saturation: {', '.join(pressures) or 'no replica is ready'}")
     yield Text(f"Queue depth: {_sparkline(model['history'][-SPARKLINE_POINTS:])}")
+    yield from _render_cache(model)
     preempted, paced = model.get("enginePreemptions", 0), model.get("pacedStepsPerSecond", 0)
     if preempted or paced:
         yield Text(f"In the engines: {preempted:,} preempted, {paced:g} paced steps a second")

@@ -17,6 +17,9 @@ export function showTraffic(model, window, causeName, palette) {
     figure("TTFT p50", duration(model.ttftP50)),
     figure("TTFT p95", duration(model.ttftP95)),
     figure("Tokens a second", count(Math.round(model.tokensPerSecond))),
+    figure("Cache hits", percent(model.cacheHits)),
+    figure("Sessions held", count(model.sessions.held)),
+    figure("Sessions waiting", count(model.sessions.waiting)),
     figure("Engine preemptions", count(model.enginePreemptions)),
     figure("Paced steps a second", count(Math.round(model.pacedStepsPerSecond))),
   );

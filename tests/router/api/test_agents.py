@@ -8,6 +8,7 @@ import pytest
 
 from router.config.keys import hash_of
 from router.config.routing import Access
+from router.flow.config import TenantLimits
 from router.flow.core import FlowCore
 from router.flow.events import Arrival
 from router.relay.outbox import KEEP_ALIVE, KEEP_ALIVE_INTERVAL
@@ -20,8 +21,8 @@ from tests.router.agents import (
     path_of,
     run_turn,
 )
-from tests.router.rig import HELLO, ScaledClock, config, model, until
-from tests.router.scripted import hang, reply
+from tests.router.rig import ADMIN, HELLO, ScaledClock, config, model, until
+from tests.router.scripted import after, hang, reply
 
 CLAUDE = {"name": "claude-*", "targets": [{"model": "chat"}]}
 KEY = "the-key"
@@ -125,6 +126,30 @@ def test_the_billing_block_breaks_no_match_and_hides_no_size():
     assert prompt("x" * 40_000).tokens > 10_000
 
 
+async def test_a_second_turn_shows_as_a_cache_hit(rig):
+    await rig.start(await rig.simulated())
+    for number in (1, 2):
+        await send(rig, claude_request(f"cch={number};", {"x-request-id": f"turn-{number}"}))
+    await rig.at_rest()
+    [turn] = (await rig.get("/admin/requests/turn-2", ADMIN)).json["requests"]
+    assert turn["cachedTokens"] == await rig.metric("cached_tokens_total") > 1000
+    assert turn["attempts"][0]["cachedTokens"] == pytest.approx(turn["cachedTokens"], rel=0.1)
+
+
+async def test_the_router_learns_of_an_eviction_from_a_launched_engine(rig):
+    """The long answer evicts the prompt, which the Router's own guess would not see."""
+    await rig.start(await rig.simulated(num_gpu_blocks_override=40, max_model_len=640, speed=1000))
+    reports = rig.router.engines.plugin("e0")
+    await until(lambda: reports.state == "on")
+    await rig.complete("word " * 300, max_tokens=1)
+    await rig.complete("Hi", max_tokens=630)
+    await until(lambda: any(share == 0 for share in reports._counted.evicted.values()))
+    await rig.complete("word " * 300, {"x-request-id": "again"}, max_tokens=1)
+    await rig.at_rest()
+    [again] = (await rig.get("/admin/requests/again", ADMIN)).json["requests"]
+    assert again["attempts"][0]["cachedTokens"] == again["cachedTokens"] == 0
+
+
 # Long waits and refusals.
 
 
@@ -150,7 +175,8 @@ async def start_full(rig, **flow_control):
     """Start an engine whose one place is taken. Return it, and the task that has the place."""
     engine = await rig.scripted(hang)
     await rig.start(engine, aliases=[CLAUDE], chat=model(limit=1, **flow_control))
-    blocker = await rig.begin()
+    blocker = asyncio.create_task(rig.handle.completions({"model": "chat", "prompt": "Hello"}))
+    rig._stack.callback(blocker.cancel)
     await until(lambda: engine.requests)
     return engine, blocker
 
@@ -217,6 +243,19 @@ async def test_claude_codes_max_tokens_is_lowered_to_what_the_engine_takes(rig):
     assert (await send(rig, claude_request(max_tokens=128_000))).status == 400
     assert (await send(rig, claude_request(max_tokens=128_000) | {"headers": {}})).status == 400
     assert engine.requests[-1].body["max_tokens"] == 128_000
+
+
+async def test_claude_codes_max_tokens_fills_no_rate_limit_and_passes_no_budget(rig):
+    both_sent = asyncio.Event()
+    engine = await rig.scripted(after(both_sent, ClaudeCode().says("Hi")))
+    await rig.start(engine)
+    limits = TenantLimits.model_validate({"tokensPerMinute": 50_000, "tokensPerDay": 60_000})
+    await publish(rig, engine, dataclasses.replace(config(), limits={"default": limits}))
+    turns = asyncio.gather(*(send(rig, claude_request(max_tokens=128_000)) for _ in range(2)))
+    await until(lambda: len(engine.requests) == 2)
+    both_sent.set()
+    assert [turn.status for turn in await turns] == [200, 200]
+    assert sum(seen.body["max_tokens"] for seen in engine.requests) < 60_000
 
 
 # Patterns.
@@ -308,6 +347,7 @@ async def test_a_real_agent_waits_for_longer_than_it_bears_silence(rig, arrivals
     engine.script = agent.says("All done.")
     turn = asyncio.create_task(run_turn(agent, rig.url, KEY, tmp_path, timeout=420))
     await asyncio.wait([turn], timeout=340)  # each gives up after 300 s
+    assert not turn.done()
     blocker.cancel()
     status, output = await turn
     assert (status, "All done." in output) == (0, True), output

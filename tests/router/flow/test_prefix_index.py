@@ -1,6 +1,7 @@
 """What the index believes of a replica's cache, by its own guess and by the engine's reports."""
 
 import random
+import tracemalloc
 from types import SimpleNamespace
 
 from router.engine_protocol import EngineReport, Rank
@@ -54,6 +55,8 @@ def test_an_eviction_leaves_the_blocks_that_a_later_prompt_uses():
     first, second = prompt(1, ("system", 4), ("a", 6)), prompt(2, ("system", 4), ("b", 6))
     index.add(first)
     index.add(second)
+    index.take_report(EngineReport(evicted={1: 0.7}))
+    assert cached(index, first, second) == [7, 10]
     index.take_report(EngineReport(evicted={1: 0.0}))
     assert cached(index, first, second) == [4, 10]
 
@@ -74,6 +77,16 @@ def test_the_index_is_bounded_though_every_eviction_is_missed():
     index.take_report(None)
     index.add(prompts[-1])
     assert sum(cached(index, *prompts)) == 20
+
+
+def test_the_turns_of_a_session_take_no_more_memory_than_its_last():
+    index = index_of(10_000, evicted={})
+    tracemalloc.start()
+    for turn in range(100):
+        index.add(prompt(turn, ("a", 1000 + turn)))
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size < 500_000
 
 
 def test_a_cache_in_cpu_memory_counts():

@@ -1,6 +1,7 @@
 """`sluice ui` and `sluice status`, against a real router."""
 
 import asyncio
+import re
 from types import SimpleNamespace
 from urllib.parse import quote
 
@@ -11,7 +12,8 @@ from router.config.admin_token import TOKEN_VARIABLE
 from serving.cli.client import AdminClient, AdminError
 from serving.cli.main import app
 from serving.cli.terminal import watch
-from tests.router.rig import TOKEN, model, until
+from tests.router.flow.harness import ref
+from tests.router.rig import TOKEN, ScaledClock, model, until
 from tests.router.scripted import hang, report_line, stream
 
 
@@ -48,6 +50,22 @@ async def test_status_shows_each_scheduler_plugin_and_warns_of_a_fault(rig, slui
     assert [line.split()[-1] for line in done.stdout.splitlines()[-4:]] == ["Note", *states]
     assert "The scheduler plugin of e2 has failed: KeyError: 7" in done.stderr
     assert [await rig.metric("scheduler_plugins", state=state) for state in states] == [1, 1, 1]
+
+
+async def test_status_and_explain_show_a_session_and_its_cache_hits(rig, sluice):
+    rig.clock = ScaledClock(0.001)  # so that the session's pauses are short, and it stays held
+    rig.set_timings(history_step=60)
+    await rig.start(await rig.simulated(), chat=model(saturationController=ref("token-budget")))
+    for turn in range(1, 5):
+        headers = {"x-request-id": f"turn-{turn}", "x-sluice-session": "mine"}
+        await rig.complete("word " * (5000 + 100 * turn), headers, max_tokens=1, stream=True)
+    await rig.at_rest()
+    status = (await sluice("status")).stdout
+    assert "Sessions: 1 held (6," in status
+    assert re.search(r"Cache hits: 7\d% of recent input", status)
+    explanation = (await sluice("explain", "turn-4")).stdout
+    assert "It was turn 4 of its session." in explanation
+    assert "Tokens: 6750 in (6624 cached), 1 out." in explanation
 
 
 async def test_watch_shows_who_waits_and_keeps_trying_while_the_app_is_away(

@@ -10,6 +10,7 @@ from router.flow.events import LimitsChanged, Outcome
 from router.telemetry.history import History
 from router.telemetry.overview import overview
 from tests.router.flow.harness import MODEL, Rig, budget_rig, decoding, endpoint, ref
+from tests.router.flow.test_residency import crowded
 from tests.router.rig import config
 from tests.router.telemetry.sampling import SampledRig, tenants
 
@@ -91,6 +92,23 @@ def test_memory_is_blamed_for_a_large_request_though_the_slots_are_fuller():
     shown = overview_now(rig)["models"][MODEL]["pressures"]
     assert shown["kv-memory"] < shown["slots"] < 1
     assert cause(rig, large) == "kv-memory"
+
+
+def test_a_session_that_waits_for_its_turn_is_shown_beside_those_that_are_held():
+    rig, _, displaced = crowded()
+    assert cause(rig, displaced.send()) == "session-turn"
+    sessions = overview_now(rig)["models"][MODEL]["sessions"]
+    assert (sessions["held"], sessions["waiting"]) == (3, 1)
+
+
+def test_cache_hits_are_a_share_of_the_input_of_answers():
+    rig = SampledRig()
+    assert rig.next_overview()["cacheHits"] is None
+    rig.end("agent", ttft=0.1, input_tokens=300, cached_tokens=300)
+    rig.next_overview()
+    rig.end("chat", ttft=0.1, input_tokens=100)
+    rig.end("refused", outcome=Outcome.FLOW_LIMIT, input_tokens=1000)
+    assert rig.next_overview()["cacheHits"] == 0.75
 
 
 def test_prefill_is_blamed_when_many_prompts_are_unread():

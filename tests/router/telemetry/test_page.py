@@ -128,6 +128,7 @@ async def test_the_page_shows_what_the_scheduler_plugins_do(rig, page):
     figures = page.locator("#figures div")
     await expect(figures.filter(has_text="Engine preemptions").locator("dd")).to_have_text("12")
     await expect(figures.filter(has_text="Paced steps").locator("dd")).not_to_have_text("0")
+    await expect(figures.filter(has_text="Sessions held").locator("dd")).to_have_text("0")
     await expect(page.locator(".replica")).to_contain_text(["plugin on", "plugin failed"])
     await expect(page.locator("#notices")).to_contain_text(f"e1 has failed: {MARKUP}")
     await page.close()

@@ -76,6 +76,11 @@ class Residency:
 
     # Following a session's turns.
 
+    @property
+    def least_tokens(self) -> float:
+        """A shorter prompt is not followed, unless its client names a session."""
+        return _large_tokens(self._pool.ready[0]) if self._pool.ready else LARGE_TOKENS
+
     def begin_turn(self, arrival: Arrival, now: float) -> Session:
         """Return the session that a request continues, or else a new one."""
         ready = self._pool.ready

@@ -20,7 +20,6 @@ from policies.averages import TenantAverages
 from router.flow.events import Arrival
 
 MAX_SESSIONS = 16_384  # for one model
-MIN_BLOCKS = 8  # a prompt with fewer hashes begins no session, unless its client names one
 # Clients rewrite the end of a prompt, so the anchor is this many blocks before it, or an eighth.
 LOOSE_BLOCKS = 16
 OWN_BLOCKS = 2  # the anchor is at least this far beyond the prefix that others share

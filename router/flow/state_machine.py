@@ -34,7 +34,6 @@ from router.flow.newcomers import NEWCOMERS
 from router.flow.quotas import Accounts, QuotaCharge
 from router.flow.replica_load import ReplicaLoad
 from router.flow.residency import turn_due
-from router.flow.sessions import MIN_BLOCKS
 from router.flow.throttle import ConcurrencyThrottle, RateThrottle
 from router.flow.ticket import State, Ticket
 from router.flow.waits import WaitCause
@@ -100,7 +99,7 @@ class StateMachine:
             sparse = sparse and not self.concurrency_throttle.count(charge.accounts[-1])
         ticket = Ticket.issue(arrival, flow, size, band.rules.ttl, sparse, now)
         ticket.charge = charge
-        if len(arrival.prefix_hashes) >= MIN_BLOCKS or arrival.session is not None:
+        if size >= model.residency.least_tokens or arrival.session is not None:
             session = ticket.session = model.residency.begin_turn(arrival, now)
             if session.turns > 1 or session.name is not None:
                 ticket.spans[0].session_turn = session.turns

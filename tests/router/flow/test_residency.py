@@ -1,12 +1,17 @@
 """Sessions keep their places in the cache, and take turns when they do not all fit."""
 
+import random
+
 import pytest
 
-from router.flow.events import Outcome
+from policies import Reading
+from router.flow.config import TenantLimits
+from router.flow.events import LimitsChanged, Outcome
 from router.flow.residency import LONGEST_WAIT
 from tests.router.flow.agents import Agent, blocks
 from tests.router.flow.harness import MODEL, budget_rig, ref
 
+FAIRNESS = ("virtual-token-count", "round-robin", "global-strict")
 KV = 100_000  # three agents' contexts
 
 
@@ -192,3 +197,50 @@ def test_a_name_holds_a_first_turn_only_if_its_tenants_named_sessions_return():
     assert sessions(rig).resident == 1
     Agent(rig, "b", "agents", fields={"session": 1}).turn()
     assert sessions(rig).resident == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_no_turn_is_lost_whatever_else_happens(seed):
+    draw = random.Random(seed)
+    gate = {"saturationController": ref("token-budget")}
+    rig = budget_rig("ab", kv=KV)
+    agents = [
+        Agent(rig, f"a{n}", f"t{n % 3}", fields={"priority": -(n % 2), "session": n % 9 or None})
+        for n in range(16)
+    ]
+
+    def limit():
+        rig.event(LimitsChanged({"t0": TenantLimits(concurrency=draw.choice([1, 3]))}))
+
+    def change_replicas():
+        rig.set_replicas(*draw.choice(["ab", "ab", "a", "bc", ""]))
+        for replica in rig.model.pool.ready:
+            rig.read(replica.id, Reading(rig.now, 0, 0.0, KV))
+
+    upsets = [
+        limit,
+        change_replicas,
+        lambda: rig.configure(fairnessPolicy=ref(draw.choice(FAIRNESS)), **gate),
+        lambda: rig.running and rig.requeue(draw.choice(list(rig.running))),
+        lambda: rig.open_requests() and rig.finish(draw.choice(rig.open_requests())),
+    ]
+    longest_line = 0
+    for _ in range(1200):
+        agent = draw.choice(agents)
+        if agent.pending in rig.running:
+            agent.answer(agent.pending)
+        elif agent.pending not in rig.open_requests():
+            agent.pending = agent.send()
+        if draw.random() < 0.05:
+            draw.choice(upsets)()
+        rig.pausing[:] = [request for request in rig.pausing if request in rig.running]
+        rig.pause()
+        rig.wait(0.05)
+        longest_line = max(longest_line, sessions(rig).waiting)
+    rig.set_replicas("a")
+    for _ in range(round(LONGEST_WAIT) + 60):
+        rig.drain()
+        rig.wait(1)
+    assert longest_line > 2
+    assert not rig.open_requests() and sessions(rig).resident == sessions(rig).waiting == 0

@@ -78,9 +78,9 @@ def test_a_tenant_that_invents_sessions_pushes_out_only_its_own(rig, monkeypatch
     monkeypatch.setattr(sessions, "MAX_SESSIONS", 20)
     ask(rig, blocks("a", 100))
     for name in range(100):
-        ask(rig, blocks(name, 10), "inventor", session=name)
+        ask(rig, blocks(name, 70), "inventor", session=name)
     assert ask(rig, blocks("a", 110)).number == 2
-    assert ask(rig, blocks(0, 11), "inventor") is None
+    assert ask(rig, blocks(0, 71), "inventor") is None
 
 
 @pytest.mark.slow

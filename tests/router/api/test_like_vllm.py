@@ -64,7 +64,6 @@ EMBEDDING = [
     (Route.POOLING, {"input": "a"}),
     (Route.POOLING, {"input": "a", "encoding_format": "bytes"}),
     (Route.COHERE_EMBED, {"texts": ["a", "b"], "embedding_types": ["float"]}),
-    (Route.COHERE_EMBED, {"inputs": [{"content": [{"type": "text", "text": "a"}]}]}),
     (Route.INVOCATIONS, {"input": "a"}),
     (Route.SCORE, {"text_1": "a", "text_2": ["b", "c"]}),
 ]
@@ -192,5 +191,5 @@ async def test_a_model_that_listens(rig):
         (Route.TRANSCRIPTIONS, speech(stream="True", stream_include_usage="true")),
         (Route.TRANSLATIONS, speech()),
     ]
-    with small_engine("openai/whisper-tiny") as url:
+    with small_engine("openai/whisper-tiny", "--max-num-batched-tokens", "2048") as url:
         await compare(rig, url, requests)

@@ -349,7 +349,7 @@ def read_bodies_on_demand() -> None:
             super().__init__(*arguments)
             self._queue = asyncio.Queue(maxsize=1)
 
-    serve_replica.ASGIDIReceiveProxy = BoundedReceiveProxy  # type: ignore[attr-defined,misc]
+    serve_replica.ASGIDIReceiveProxy = BoundedReceiveProxy  # type: ignore[attr-defined,assignment]
 
 
 def keep_to_loopback() -> None:

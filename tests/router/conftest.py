@@ -32,7 +32,7 @@ def gateways():
 async def rig(caplog, gateways):
     """A `Rig` on short intervals. It fails a test in which anything has logged an error."""
     async with AsyncExitStack() as stack:
-        yield Rig(stack, max(gateways, 1), QUICK)
+        yield Rig(stack, gateways, QUICK)
     errors = [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
     assert not [r.getMessage() for r in errors if r.name != "aiohttp.server"]
 

@@ -109,7 +109,6 @@ async def test_an_engines_refusal_is_raised_by_each_client(rig, served, claude):
     assert await charged(rig) == [0, 0]
 
 
-@pytest.mark.parametrize("gateways", [0, 1])
 async def test_a_conversation_stays_with_its_replica_and_ends_with_it(rig):
     engines = [await rig.simulated() for _ in range(3)]
     targets = [{"model": name, "weight": 1} for name in ("chat", "two")]

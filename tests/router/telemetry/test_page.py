@@ -75,7 +75,6 @@ async def behind_a_prefix(page, rig, prefix):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gateways", [1])
 async def test_a_flood_is_shown_through_a_gateway_and_under_a_prefix(rig, page):
     rig.fleet.reply = AdminReply(200, {"models": {"chat": FLEET}})
     models = {"chat": model(limit=1, maxRequestsPerFlow=2), "idle": model()}

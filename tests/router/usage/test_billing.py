@@ -22,8 +22,6 @@ WORK = {
 WAYS = ("streamed", "streamed with usage", "unstreamed", "handle", "handle stream")
 FAULTS = ("none", "error", "dropped", "paused")
 
-pytestmark = pytest.mark.parametrize("gateways", [0, 1], ids=["alone", "gateway"])
-
 
 @pytest.fixture(autouse=True)
 def ledger(rig, path):

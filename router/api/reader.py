@@ -16,7 +16,7 @@ from router.relay.frontend import FrontEnd
 from router.request.body import TOKENIZER_ROUTES, Body, Route
 from router.request.caller import Caller, id_from_headers
 from router.request.compression import read_encoding
-from router.request.parser import QUICK_BYTES, BodyParser, SentBytes
+from router.request.parser import QUICK_BYTES, SentBytes
 from router.request.prompt import TOKENS_PER_MEDIA_PART
 from router.request.rejections import LimitReached
 from router.request.uploads import UploadBudget
@@ -31,7 +31,6 @@ class RequestReader:
     def __init__(self, front: FrontEnd, find_refusal: FindRefusal) -> None:
         self.front = front
         self._uploads = UploadBudget()
-        self._parser = BodyParser()
         self._find_refusal = find_refusal
 
     async def read(self, route: Route, scope: Scope, receive: Receive) -> tuple[Caller, Body]:
@@ -86,7 +85,7 @@ class RequestReader:
                 raise bounds.error_for("maxBodyBytes")
             if sent.is_quick:
                 return sent.parse()
-            return await self._parser.parse_apart(
+            return await self.front.parser.parse_apart(
                 sent, caller.tenant, lambda: self._check_limits(route, caller, len(data))
             )
 

@@ -36,6 +36,10 @@ class TooLong(HttpError):
     """An answer is longer than its reader allows."""
 
 
+class HeadersTooLong(TooLong):
+    """An answer's headers are over `MAX_UNREAD_BYTES`."""
+
+
 class Session:
     """Sends requests, and keeps idle connections for reuse.
 
@@ -243,7 +247,7 @@ class Response:
         if waiter and not waiter.done():
             waiter.set_result(None)
 
-    def cut_off(self, why: str, cleanly: bool = False) -> None:
+    def cut_off(self, error: HttpError, cleanly: bool = False) -> None:
         """Record that nothing more will come, which is an error unless the body is complete.
 
         A body of no stated length is completed by a clean close of its connection.
@@ -251,7 +255,7 @@ class Response:
         sized = "content-length" in self.headers or "transfer-encoding" in self.headers
         if cleanly and self.status and not sized:
             self.complete = True
-        self._error = self._error or HttpError(why)
+        self._error = self._error or error
         self.reusable = False
         self.wake_reader()
 
@@ -272,7 +276,7 @@ class Connection(asyncio.Protocol):
         self._cancel_idle_timer()
         response = self._response = Response(self)
         if self.transport.is_closing():
-            response.cut_off("the connection was closed")
+            response.cut_off(HttpError("the connection was closed"))
         else:
             self.transport.writelines((head, body) if body else (head,))
         return response
@@ -297,7 +301,7 @@ class Connection(asyncio.Protocol):
         try:
             response.parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            response.cut_off("the answer was not HTTP")
+            response.cut_off(HttpError("the answer was not HTTP"))
             self.close()
             return
         if response.offer_to_callback():
@@ -309,14 +313,15 @@ class Connection(asyncio.Protocol):
         elif response.unread > MAX_UNREAD_BYTES and response.status:
             self.transport.pause_reading()
         elif response.unread > MAX_UNREAD_BYTES:
-            response.cut_off("its headers are too long")
+            response.cut_off(HeadersTooLong("its headers are too long"))
             self.close()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._cancel_idle_timer()
         self._session.remove_idle(self)
         if self._response:
-            self._response.cut_off(str(error or "the connection was closed"), cleanly=not error)
+            why = str(error or "the connection was closed")
+            self._response.cut_off(HttpError(why), cleanly=not error)
             self._detach(self._response)
 
     def _reuse_if_complete(self, response: Response) -> None:

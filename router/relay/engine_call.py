@@ -16,7 +16,7 @@ import msgspec
 
 from router.control.interface import Control, PrefillAbandoned, TransferFailed
 from router.engines.client import COMPUTE_HERE, EngineClient
-from router.engines.connection import HttpError, NoConnection, Response, TooLong
+from router.engines.connection import HeadersTooLong, HttpError, NoConnection, Response, TooLong
 from router.errors import ApiError, rate_limit_headers
 from router.flow.events import Arrival, Dispatch, Outcome, Prefilled, Progressed, Reject
 from router.relay.additions import Additions
@@ -47,6 +47,7 @@ REPORT_SECONDS = 0.25
 OPENING_HELD_SECONDS = 0.05
 
 _JSON = "application/json"
+_HEADERS_TOO_LONG = "The answer's headers are too long. For `bytes`, send fewer inputs at once."
 _ERROR_HEADERS_PASSED_ON = {"content-type", "retry-after", "x-should-retry"}
 
 
@@ -160,6 +161,8 @@ class EngineCall:
         except TimeoutError:
             error = self._bounds.error_for("silenceTimeout")
             raise EngineFailure(self._awaited_engine, "fell silent", error, Fault.SILENCE) from None
+        except HeadersTooLong:
+            raise ApiError.of(502, Outcome.ENGINE_ERROR.value, _HEADERS_TOO_LONG).final() from None
         except TooLong:  # a request can ask for that much, so it is not held against the engine
             raise self._bounds.error_for("maxAnswerBytes").final() from None
 

@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import logging
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -45,7 +46,7 @@ from router.relay.unqueued import UnqueuedCalls
 from router.request import rejections
 from router.request.access import Catalog, Rights, Target
 from router.request.arrival import open_record, summarise, work_in
-from router.request.body import TOKENIZER_ROUTES, Body
+from router.request.body import TOKENIZER_ROUTES, Body, Route
 from router.request.caller import Caller, from_headers
 from router.request.parser import BodyParser
 from router.request.record import EarlyRejection, RequestRecord
@@ -73,7 +74,7 @@ class _AttemptPaused(Exception):
 
 
 class FrontEnd:
-    """Holds the open requests of one process, which is the Router or a gateway."""
+    """Holds the open requests of one gateway."""
 
     # Set by `configure`.
     config: RouterConfig
@@ -96,6 +97,7 @@ class FrontEnd:
         self._requests: dict[int, OpenRequest] = {}
         self._running: dict[int, _RunningAttempt] = {}  # by request
         self._tenants_seen: set[str] = set()  # the first two, to know if there is more than one
+        self._routes_served = defaultdict[str, set[Route]](set)  # by model
 
     def configure(self, config: RouterConfig) -> None:
         self.config = config
@@ -233,6 +235,7 @@ class FrontEnd:
                 self._control.report(failed, request.record)
             else:
                 self.suspects.clear(request.body)
+                self._routes_served[request.arrival.model].add(request.body.route)
                 for earlier in failures:  # the request has just proved to be a sound one
                     if earlier.fault is not Fault.DECLINED:
                         self._control.notify(EngineBlamed(earlier.engine.id))
@@ -308,7 +311,7 @@ class FrontEnd:
 
     def _accuse(self, request: OpenRequest, seconds: float, trial: Trial | None) -> None:
         request.crashes += 1
-        on_trial = trial and request.body in self.suspects and not trial.has_passed(self._now())
+        on_trial = trial and request.body in self.suspects and trial.is_to_blame(self._now())
         guilty = bool(on_trial) or request.crashes >= MAX_CRASHES
         self.suspects.accuse(request.body, request.rewriter.output_tokens, seconds, guilty)
 
@@ -353,7 +356,10 @@ class FrontEnd:
         endpoint = failure.engine.id
         why = f"it {failure.what}"
         if failure.fault is Fault.DECLINED:
-            self._control.notify(EngineDeclined(endpoint, why, failure.error.retry_after or 0))
+            # Or any caller could rest every endpoint, by asking for a route that the model lacks.
+            served = self._routes_served[request.arrival.model]
+            if not (failure.error.status == 404 and served and request.body.route not in served):
+                self._control.notify(EngineDeclined(endpoint, why, failure.error.retry_after or 0))
             return
         fingerprint = request.body.fingerprint()
         unreachable = failure.fault in (Fault.CRASH, Fault.UNSENT)

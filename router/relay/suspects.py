@@ -28,6 +28,7 @@ MAX_TRIAL_WAIT = 20.0  # after this a suspect is sent anyway, as when there is n
 TRIAL_TOKENS = 16
 STREAM_TRIAL_SECONDS = 2.0
 TRIAL_MARGIN_SECONDS = 3.0
+SAME_POINT_SECONDS = 1.0  # by which two crashes of one request may differ, besides a factor of two
 # A crash most often comes of the request that has just arrived, so older ones let that go first.
 DELAY_BY_AGE = 0.25
 MAX_DELAY = 1.0
@@ -35,21 +36,35 @@ MAX_DELAY = 1.0
 _REFUSAL = "This request was on two engines as they crashed, so it is refused for ten minutes."
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Trial:
     """An attempt at a suspect, which passes once it has got beyond the point of the crash."""
 
     suspicion: Suspected
     answer: Rewriter
     streamed: bool
+    endpoints: frozenset[str]
     began: float
+    shared: bool = False  # whether another trial has run beside it
 
     def has_passed(self, now: float) -> bool:
         lasted = now - self.began
         if not self.streamed:
             return lasted > 2 * self.suspicion.seconds + TRIAL_MARGIN_SECONDS
-        further = self.answer.output_tokens - self.suspicion.output_tokens
-        return further > TRIAL_TOKENS and lasted > STREAM_TRIAL_SECONDS
+        return self._has_written_more and lasted > STREAM_TRIAL_SECONDS
+
+    def is_to_blame(self, now: float) -> bool:
+        """Return whether a crash at this moment is taken to be its doing.
+
+        Of the trials that share a crash, one that had lasted far longer before is only a bystander.
+        """
+        far_sooner = 2 * (now - self.began) + SAME_POINT_SECONDS < self.suspicion.seconds
+        bystander = self.shared and far_sooner and (self._has_written_more or not self.streamed)
+        return not (bystander or self.has_passed(now))
+
+    @property
+    def _has_written_more(self) -> bool:
+        return self.answer.output_tokens - self.suspicion.output_tokens > TRIAL_TOKENS
 
 
 class Suspects:
@@ -60,6 +75,7 @@ class Suspects:
         self._now = now
         self._list = SuspectList()
         self._grants: dict[int, asyncio.Event] = {}  # by request
+        self._trials: set[Trial] = set()  # that are running, and have not passed
 
     def __contains__(self, body: Body) -> bool:
         return self._suspicion_of(body) is not None
@@ -105,15 +121,24 @@ class Suspects:
                 await asyncio.wait_for(grant.wait(), MAX_TRIAL_WAIT)
             self.check(body, admitted=True)
             if suspicion := self._suspicion_of(body):
-                trial = Trial(suspicion, answer, body.streamed, self._now())
+                trial = Trial(suspicion, answer, body.streamed, wanted.endpoints, self._now())
+                self._begin(trial)
+                turn.callback(self._trials.discard, trial)
                 watch = asyncio.create_task(self._clear_once_passed(trial, body, wanted.request))
                 turn.callback(watch.cancel)
                 yield trial
                 return
         yield None
 
+    def _begin(self, trial: Trial) -> None:
+        for other in self._trials:
+            if other.endpoints & trial.endpoints:
+                other.shared = trial.shared = True
+        self._trials.add(trial)
+
     async def _clear_once_passed(self, trial: Trial, body: Body, request: int) -> None:
         await until(lambda: trial.has_passed(self._now()), math.inf)
+        self._trials.discard(trial)
         self.clear(body)
         self._control.notify(TrialEnded(request))
 

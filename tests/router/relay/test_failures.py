@@ -100,6 +100,15 @@ async def test_bytes_are_relayed_as_they_came_and_billed_by_their_metadata(rig):
     assert await rig.metric("input_tokens_total") == 77
 
 
+async def test_metadata_that_is_too_long_is_no_crash(rig):
+    engines = [await rig.scripted(reply(200, b"\0", metadata="1" * 2**20)) for _ in range(2)]
+    await rig.start(*engines)
+    for _ in range(2):
+        got = await rig.request("POST", Route.EMBEDDINGS, json=BODY | {"encoding_format": "bytes"})
+        assert (got.status, "fewer inputs" in got.error["message"]) == (502, True)
+    assert sum(len(engine.requests) for engine in engines) == 2
+
+
 # Endpoints that decline.
 
 
@@ -128,6 +137,17 @@ async def test_an_endpoint_that_declines_fails_no_request_and_is_rested(rig, cap
     while len(bad[0].requests) < 2:
         await asyncio.gather(*(rig.complete(str(n)) for n in range(6)))
     await until(lambda: not rig.health(bad[0]).complaint)
+
+
+async def test_a_caller_cannot_rest_endpoints_by_a_route_that_the_model_lacks(rig):
+    async def chat_only(request):
+        return await (reply(404) if request.path == Route.CLASSIFY else answer)(request)
+
+    rig.clock = ScaledClock(0.001)
+    await endpoints(rig, *[chat_only] * 3)
+    assert (await rig.complete()).status == 200
+    assert (await rig.request("POST", Route.CLASSIFY, json=BODY)).status == 404
+    assert {each["state"] for each in (await rig.replicas()).values()} == {"ready"}
 
 
 async def test_an_endpoint_rests_as_long_as_it_asks(rig):

@@ -7,8 +7,8 @@ import openai
 import pytest
 
 from router.relay.suspects import REMEMBERED_SECONDS
-from tests.router.rig import HELLO, ScaledClock, until
-from tests.router.scripted import answer, chunk, drop, event, reply, stream
+from tests.router.rig import HELLO, ScaledClock, backend, until
+from tests.router.scripted import after, answer, chunk, drop, event, reply, stream
 
 # The engines here go by `prompt`, on any route.
 POISON = {"model": "chat", "messages": HELLO, "stream": True, "extra_body": {"prompt": "poison"}}
@@ -108,6 +108,23 @@ async def test_a_request_that_shares_both_crashes_is_not_blamed(rig):
     assert (await poison).status == 502
     await rig.publish(third)
     assert (await other).status == 200
+
+
+@pytest.mark.slow
+async def test_long_requests_outlive_two_engines_that_are_killed_in_quick_succession(rig):
+    rig.clock = ScaledClock(1)
+    kills = asyncio.Event(), asyncio.Event()
+    doomed = [await rig.scripted(after(kill, drop)) for kill in kills]
+    spare = await rig.scripted()
+    await rig.start(doomed[0])
+    requests = [await rig.begin(f"sound {n}") for n in range(3)]
+    for engine, kill, following in zip(doomed, kills, (doomed[1], spare), strict=True):
+        await until(lambda engine=engine: len(engine.requests) == 3)
+        if engine is doomed[0]:
+            rig.clock.advance(50)
+        await rig.publish(backend(engine, draining=True), following)
+        kill.set()
+    assert [each.status for each in await asyncio.gather(*requests)] == [200] * 3
 
 
 async def test_a_stream_that_cannot_be_retried_is_known_when_its_client_sends_it_again(rig):

@@ -18,7 +18,7 @@ _DISTINCTIVE_LENGTH = 6
 # These two are matched against a name in lower case, with `_` between its words.
 _SECRET_NAME = re.compile(
     r"(token|secret|passw(or)?d|passphrase|credentials?|authorization|cookie|connection_string"
-    r"|(api|access|secret|private)_?keys?(_id)?|(^|_)(keys?|pass|pwd|auth|creds|pat|dsn|sig)"
+    r"|(api|access|secret|private)_?keys?(_id)?|(^|_)(keys?|pass|pwd|auth|creds|pat|dsn|sig|hft)"
     r"|signature)(_\d+|_value|_b(ase)?64)?$"
     r"|(^|_)(secret|password|(api|access)_key|(hf|hub|api|auth|access)_token)_"
 )
@@ -69,7 +69,7 @@ def _secrets_in(text: str) -> Iterator[str]:
     """Yield the secrets that a text gives away by their shape or their place in it."""
     found = [match["value"] for pattern in _UNNAMED_SECRETS for match in pattern.finditer(text)]
     for match in _NAMED_VALUE.finditer(text):
-        if names_secret(match["name"]) and (match["name"].startswith("--") or not match["spaced"]):
+        if names_secret(match["name"]) and (match["name"].startswith("-") or not match["spaced"]):
             found.append(match["value"])
     return (value for value in found if not _HARMLESS_VALUE.fullmatch(value))
 

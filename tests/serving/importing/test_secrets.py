@@ -29,6 +29,8 @@ def printed(*given):
         "ENGINE --api-key=-s3cr3t",
         "ENGINE --admin-api-key 's3 cr3t'",
         "ENGINE --token s3cr3t",
+        "ENGINE -api-key s3cr3t",
+        "ENGINE -hft s3cr3t",
         "ENGINE --s3.secretAccessKey=s3cr3t",
         "ENGINE --db-pass \\\n s3cr3t",
         "ENGINE --api-key ${KEY:-s3cr3t}",

@@ -20,7 +20,7 @@ from serving.config.root import Config
 # The panels of --help.
 _WORKLOAD = "Workload"
 _POOL = "Pool"
-_TARGET = "Fewest replicas"
+_TARGET = "Fewest replicas or GPUs"
 
 _PIPE_WIDTH = 200  # columns, so that a table that is piped on is not folded
 
@@ -107,6 +107,15 @@ def simulate(
         int | None,
         typer.Option(min=1, help="Fixed, in place of the config's.", rich_help_panel=_POOL),
     ] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=10_000,
+            help="Run every model on a pool of this many. With --target-ttft, the most to try.",
+            rich_help_panel=_POOL,
+        ),
+    ] = None,
     delay: Annotated[
         float | None, _duration_option("Router to engine, each way. Default: 1ms.", _POOL)
     ] = None,
@@ -114,7 +123,7 @@ def simulate(
         float | None, _duration_option("Of a replica that autoscaling adds. Default: 60s.", _POOL)
     ] = None,
     target_ttft: Annotated[
-        float | None, _duration_option("Find the fewest replicas that meet this.", _TARGET)
+        float | None, _duration_option("Find the fewest that meet this.", _TARGET)
     ] = None,
     target_percent: Annotated[
         float | None,
@@ -139,13 +148,15 @@ def simulate(
     try:
         _check_target(target_ttft, target_percent, replicas, bool(target_tenant or max_replicas))
         _check_delays(delay, cold_start)
+        if gpus and (replicas or max_replicas):
+            raise ConfigError("--gpus cannot go with --replicas or --max-replicas")
         if plots:
             _prepare_plots(plots)
         configs = _read_configs([config, *(compare or ())], app)
         period = workload_sources.ledger_period(traces or [], on, since, until)
-        model_name = choose_model(next(iter(configs.values())), model).name
+        model_name = None if gpus else choose_model(next(iter(configs.values())), model).name
         if traces:
-            excerpt = LedgerExcerpt(period, model_name, _print_note)
+            excerpt = LedgerExcerpt(period, model_name, _print_note, every_model=bool(gpus))
             sources = workload_sources.from_files(traces, excerpt)
         else:
             sources = workload_sources.built_in()
@@ -167,15 +178,16 @@ def simulate(
             DELAY if delay is None else delay,
             COLD_START if cold_start is None else cold_start,
             sessions,
+            on_pool=bool(gpus),
         )
         if target_ttft:
             percent = target_percent or SizingTarget.percent
             target = SizingTarget(target_ttft, percent, tuple(target_tenant or ()))
-            sizings = comparison.find_fewest(target, max_replicas or MAX_REPLICAS)
+            sizings = comparison.find_fewest(target, gpus or max_replicas or MAX_REPLICAS)
             runs = {name: sizing.run for name, sizing in sizings.items()}
         else:
             sizings = {}
-            runs = comparison.run(replicas)
+            runs = comparison.run(gpus or replicas)
         if as_json:
             text = json.dumps(tables.as_json(runs, sizings), indent=2, ensure_ascii=False)
             typer.echo(text.encode())

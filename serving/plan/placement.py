@@ -91,6 +91,8 @@ class Placer:
         if claim := self._claims.get(replica.id):
             level = self._contest.level(claim)
             strength = not claim.needed, -claim.band, not replica.held, level, not claim.first
+            if not claim.needed:  # every idle model's first engine goes before any second
+                strength = True, replica.group_index
         return strength, not request.is_gang, replica.created_at
 
     def _place_each(self, requests: Iterable[PlacementRequest]) -> Iterator[Action]:

@@ -35,7 +35,7 @@ def plan(
     `busy` holds the ids of the entry processes that may have a request running.
     """
     shares = Shares(models, nodes)
-    actions = Turns(models, shares, busy, now).take()
+    actions = Turns(models, shares, busy, now).take() or list(shares.end_excess(now))
     taking_turns = {action.model.name for action in actions}
     occupancy = Occupancy(models)
     remaining = []
@@ -57,6 +57,13 @@ def plan(
         if layout.model.name not in stepped:
             actions += layout.roll(capacity, shares)
     return actions
+
+
+def plan_turns(
+    models: Collection[ModelState], nodes: Mapping[str, Node], busy: Container[str], now: float
+) -> list[Action]:
+    """Return only the actions of sleepers' turns, which costs far less than a whole pass."""
+    return Turns(models, Shares(models, nodes), busy, now).take()
 
 
 def is_settled(model: ModelState, nodes: Mapping[str, Node], now: float) -> bool:

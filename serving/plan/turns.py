@@ -77,7 +77,6 @@ class Turns:
         holders = (share.holder for share in self._shares if share.holder)
         return (
             [action for holder in holders for action in self._continue_swap(*holder)]
-            or list(self._shares.end_excess(self._now))
             or [
                 *self._start_late_successors(),
                 *self._serve_waiters(),
@@ -169,7 +168,7 @@ class Turns:
         has_stayed = now - max(replica.turn_since, replica.entry.since) >= swap
         if band > waiter.band:
             return "turn" if has_stayed and waiter.overdue and waiter.band >= 0 else None
-        if awake > wanted or (not self._has_work(model) and (waiter.first or not model.in_use)):
+        if awake > wanted or band == NO_BAND or (waiter.first and not self._has_work(model)):
             return "idle"
         if band < waiter.band:
             return "priority" if has_stayed or band < 0 <= waiter.band else None

@@ -46,6 +46,8 @@ class Options:
     scheduler_plugin: bool = True
     speed: float = 1.0
     startup_delay: float = 0.0
+    sleep_seconds: float = 2.0
+    wake_seconds: float = 2.0
     api_key: str | None = field(default_factory=lambda: os.getenv("VLLM_API_KEY"), repr=False)
 
     @property
@@ -106,6 +108,8 @@ def parser() -> argparse.ArgumentParser:
     add("--scheduler-plugin", action=argparse.BooleanOptionalAction, help="Sluice's; on by default")
     add("--speed", type=positive_number, help="2 is twice as fast")
     add("--startup-delay", type=seconds, help="seconds before /health answers 200")
+    add("--sleep-seconds", type=seconds, help="how long it takes to fall asleep; 2 by default")
+    add("--wake-seconds", type=seconds, help="how long it takes to wake; 2 by default")
     return flags
 
 

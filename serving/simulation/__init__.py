@@ -1,4 +1,4 @@
-"""The simulator behind `sluice simulate`: the real flow core and policies, in virtual time.
+"""The simulator behind `sluice simulate`: the real flow core and planner, in virtual time.
 
 It starts no process and opens no socket, and the same input always gives the same result. It is
 not the simulated engine, which is a real HTTP process: that is `serving.simulated`. The two share
@@ -19,6 +19,7 @@ from serving.simulation.results import (
     Run,
     Sample,
     Summary,
+    by_model,
     by_tenant,
     percentile,
     summarise,
@@ -43,6 +44,7 @@ __all__ = [
     "SimulationError",
     "Summary",
     "assign",
+    "by_model",
     "by_tenant",
     "evenly",
     "merge",

@@ -14,12 +14,12 @@ from serving.simulated.options import parser
 # The keys of a model, and the engine flags, that have an effect in the simulator.
 _SIMULATED_KEYS = {
     *("name", "model", "replicas", "autoscaling", "roles", "endpoints"),
-    *("flow_control", "objectives", "token_weights", "adapters"),
+    *("flow_control", "objectives", "token_weights", "adapters", "sleep"),
 }
 _SIMULATED_OPTIONS = {
     *("speed", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
     *("block_size", "num_gpu_blocks_override", "enable_prefix_caching"),
-    *("max_loras", "scheduling_policy"),
+    *("max_loras", "scheduling_policy", "sleep_seconds", "wake_seconds"),
 }
 
 

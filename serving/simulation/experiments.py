@@ -1,4 +1,4 @@
-"""Runs one workload several times: under each config, and to find the fewest replicas."""
+"""Runs one workload several times: under each config, and to find the fewest replicas or GPUs."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class SizingTarget:
 
 @dataclass(frozen=True)
 class Sizing:
-    """The result of a search for the fewest replicas."""
+    """The result of a search for the fewest replicas, or the fewest GPUs of a pool."""
 
     fewest: int | None  # None if even the most allowed fall short
     run: Run  # with that many, or else with the most
@@ -64,28 +64,30 @@ class Comparison:
     delay: float
     cold_start: float
     sessions: int | None = None
+    on_pool: bool = False  # every model runs, and the counts below are of GPUs, not replicas
 
     def __post_init__(self) -> None:
         """Check every config first, so that a mistake in the last does not wait for the runs."""
         for name, config in self.configs.items():
             try:
-                check_workload(config, self.workload, self.model)
+                check_workload(config, self.workload, self.model, self.on_pool)
             except SimulationError as error:
                 raise SimulationError(f"{name}: {error}") from None
 
-    def run(self, replicas: int | None) -> dict[str, Run]:
-        """Run each config once. `replicas`, if given, replaces the configs' own counts."""
-        return {name: self._run(name, replicas) for name in self.configs}
+    def run(self, count: int | None) -> dict[str, Run]:
+        """Run each config once. A count of replicas, if given, replaces the configs' own."""
+        return {name: self._run(name, count) for name in self.configs}
 
     def find_fewest(self, target: SizingTarget, most: int) -> dict[str, Sizing]:
-        """Find for each config the fewest replicas, up to `most`, that meet the target."""
+        """Find for each config the lowest count, up to `most`, that meets the target."""
         target.check_tenants({request.tenant for request in self.workload})
         return {
             name: fewest_replicas(partial(self._run, name), target, most) for name in self.configs
         }
 
-    def _run(self, name: str, replicas: int | None) -> Run:
-        label = f"Simulating {name}" + (f", replicas: {replicas}" if replicas else "")
+    def _run(self, name: str, count: int | None) -> Run:
+        unit = "GPUs" if self.on_pool else "replicas"
+        label = f"Simulating {name}" + (f", {unit}: {count}" if count else "")
         text = TextColumn("{task.description}", markup=False)
         columns = text, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as progress:
@@ -94,7 +96,8 @@ class Comparison:
                 self.configs[name],
                 self.workload,
                 model=self.model,
-                replicas=replicas,
+                replicas=None if self.on_pool else count,
+                gpus=count if self.on_pool else None,
                 sessions=self.sessions,
                 delay=self.delay,
                 cold_start=self.cold_start,
@@ -103,20 +106,21 @@ class Comparison:
 
 
 def fewest_replicas(run_with: Callable[[int], Run], target: SizingTarget, most: int) -> Sizing:
-    """Find the fewest replicas, up to `most`, that meet the target.
+    """Find the fewest replicas or GPUs, up to `most`, that meet the target.
 
     The search doubles the count until the target is met, and then bisects. So it assumes that more
-    replicas are never worse.
+    are never worse.
     """
     reached: dict[int, float] = {}
     too_few = 0
+    enough = most + 1
     best: Run | None = None
-    while too_few + 1 < (best.replicas if best else most + 1):
-        count = (too_few + best.replicas) // 2 if best else min(most, max(1, 2 * too_few))
+    while too_few + 1 < enough:
+        count = (too_few + enough) // 2 if best else min(most, max(1, 2 * too_few))
         run = run_with(count)
         reached[count] = target.percent_reached(run)
         if reached[count] >= target.percent:
-            best = run
+            best, enough = run, count
         else:
             too_few = count
-    return Sizing(best.replicas if best else None, best or run, dict(sorted(reached.items())))
+    return Sizing(enough if best else None, best or run, dict(sorted(reached.items())))

@@ -37,11 +37,12 @@ _REPLAYED_OUTCOMES = {
 
 @dataclass(frozen=True)
 class LedgerExcerpt:
-    """The part of a ledger to replay: the requests to one model that arrived in one period."""
+    """The part of a ledger to replay: the requests that arrived in one period."""
 
     period: DateRange = field(default_factory=DateRange)
     model: str | None = None  # may be left out if the period has only one
     note: Callable[[str], None] = lambda text: None  # is told what was guessed or left out
+    every_model: bool = False  # in place of `model`
 
 
 WHOLE_LEDGER = LedgerExcerpt()
@@ -62,7 +63,8 @@ def read_ledger(path: Path, excerpt: LedgerExcerpt) -> list[Request]:
     try:
         with reading(path) as db:
             rows = [_checked(row) for row in database.read_rows(db, start, end)]
-            rows = _of_one_model(rows, excerpt.model, path)
+            if not excerpt.every_model:
+                rows = _of_one_model(rows, excerpt.model, path)
             dropped = _dropped_rows_remark(db, excerpt)
     except LedgerError as error:
         raise SimulationError(f"cannot read the ledger: {error}") from None
@@ -72,14 +74,18 @@ def read_ledger(path: Path, excerpt: LedgerExcerpt) -> list[Request]:
     if not demand:
         raise SimulationError(f"{path} has no requests to replay{dropped}")
     unanswered = [row for row in demand if not _has_known_length(row)]
+    models = ", ".join(sorted({row.model for row in demand}))
     excerpt.note(
-        f"{path}: {len(demand):,} requests to {demand[0].model}, {len(unanswered):,} of them "
+        f"{path}: {len(demand):,} requests to {models}, {len(unanswered):,} of them "
         f"unanswered and given a likely length; {len(rows) - len(demand):,} invalid, free or over "
         f"a quota left out{dropped}"
     )
     lengths = _OutputLengths(demand)
     first_arrival = min(row.ended - row.duration for row in demand)
-    return merge(_request(row, first_arrival, lengths.per_sequence(row)) for row in demand)
+    return merge(
+        _request(row, first_arrival, lengths.per_sequence(row), excerpt.every_model)
+        for row in demand
+    )
 
 
 def _checked(row: UsageRow) -> UsageRow:
@@ -153,7 +159,9 @@ class _OutputLengths:
         return max(received, likely)
 
 
-def _request(row: UsageRow, first_arrival: float, output_per_sequence: int) -> Request:
+def _request(
+    row: UsageRow, first_arrival: float, output_per_sequence: int, with_model: bool
+) -> Request:
     """Return the request that a row records.
 
     The tokens that were cached become a prefix that all the tenant's prompts share.
@@ -174,6 +182,7 @@ def _request(row: UsageRow, first_arrival: float, output_per_sequence: int) -> R
         resumable=bool(row.resumable),
         in_cluster=bool(row.in_cluster),
         sequences=sequences,
+        model=row.model if with_model else None,
     )
 
 

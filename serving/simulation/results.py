@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from router.flow.events import Outcome
 from serving.autoscaler import Decision
@@ -80,12 +80,16 @@ class Run:
     samples: list[Sample]
     sample_every: float  # seconds
     replicas: int  # groups, at the start
-    replica_seconds: float  # of all roles, each from its order to its release
+    replica_seconds: float  # of all roles, each from its order to its release; a share once
     decisions: list[tuple[float, Decision]] | None  # the autoscaler's; None without one
     duration: float
     engine_preemptions: int  # inside the engines: by the scheduler plugin, or for lack of memory
     recomputed_tokens: int  # after those preemptions, and after the Router's pauses
     notes: tuple[str, ...]  # what in the config was not simulated
+    gpus: int | None = None  # the size of the pool, if the run had one
+    handovers: dict[str, int] = field(default_factory=dict)  # of GPUs between models, by reason
+    wakes: int = 0
+    cold_starts: int = 0  # after the run began
 
     @property
     def tenants(self) -> list[str]:
@@ -167,6 +171,14 @@ def by_tenant(results: Iterable[Result]) -> dict[str, list[Result]]:
     grouped = defaultdict(list)
     for result in results:
         grouped[result.request.tenant].append(result)
+    return dict(sorted(grouped.items()))
+
+
+def by_model(results: Iterable[Result]) -> dict[str, list[Result]]:
+    """Group the results of a run on a pool by their model, in order of name."""
+    grouped = defaultdict(list)
+    for result in results:
+        grouped[result.request.model or ""].append(result)
     return dict(sorted(grouped.items()))
 
 

@@ -1,11 +1,13 @@
-"""Runs a workload through the real flow core and autoscaler, with simulated engines and time.
+"""Runs a workload through the real flow core, planner and autoscaler, in simulated time.
 
 `virtual_frontend` stands in for the Router's relay, `virtual_fleet` for the fleet, and
 `virtual_engine` for vLLM. All of them run on one `virtual_clock`.
 """
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from statistics import fmean
 
 from policies.settings import suggest
@@ -35,6 +37,7 @@ def simulate(
     *,
     model: str | None = None,
     replicas: int | None = None,
+    gpus: int | None = None,
     until: float = math.inf,
     sessions: int | None = None,
     delay: float = DELAY,
@@ -50,29 +53,34 @@ def simulate(
     count as cancelled. `replicas` fixes the number of groups, in place of any autoscaling.
     `sessions` keeps that many going at once. `on_progress` is told how many requests have ended.
 
+    With `gpus`, all the config's models run on a pool of that many, and each request goes to its
+    own `model`, or else to the one named here. Without, every request goes to that one.
+
     The core hears of an answer's first token, of every `report_every`-th after it, and of its last.
     To watch those events, pass a new `core` of your own.
     """
     requests = merge(workload)
-    model_config = choose_model(config, model)
-    check_workload(config, requests, model)
+    check_workload(config, requests, model, on_pool=gpus is not None)
+    specs = config.models if gpus else [choose_model(config, model)]
+    if gpus:
+        requests = [
+            each if each.model else replace(each, model=choose_model(config, model).name)
+            for each in requests
+        ]
     clock = VirtualClock()
-    counts = first_counts(model_config, replicas)
-    front_end = VirtualFrontEnd(core or FlowCore(), clock, config.routing(), model_config.name)
+    names = [spec.name for spec in specs]
+    front_end = VirtualFrontEnd(core or FlowCore(), clock, config.routing(), names)
     fleet = VirtualFleet(
         clock,
         front_end,
-        model_config,
-        counts,
+        specs,
         lambda options, has_plugin: VirtualEngine(clock, options, has_plugin, delay, report_every),
+        gpus=gpus,
+        groups=replicas,
+        cold_start=cold_start,
     )
-    autoscaled = model_config.autoscaled and replicas is None
-    if autoscaled:
-        fleet.autoscale(cold_start)
-    elif not fleet.size:
-        raise SimulationError(
-            f"model {model_config.name!r} has no replicas, and none is ever added"
-        )
+    if not (gpus or fleet.autoscaled or fleet.size):
+        raise SimulationError(f"model {names[0]!r} has no replicas, and none is ever added")
     results: list[Result] = []
     loop = ClosedLoop(requests, sessions, lambda each: results.append(front_end.expect(each)))
     front_end.on_ended = loop.on_ended
@@ -91,25 +99,39 @@ def simulate(
         results=sorted(results, key=lambda result: result.request.arrival),
         samples=samples,
         sample_every=sample_every,
-        replicas=counts.groups,
+        replicas=sum(first_counts(spec, replicas).groups for spec in specs),
         replica_seconds=fleet.replica_seconds(duration),
-        decisions=fleet.decisions if autoscaled else None,
+        decisions=fleet.decisions if fleet.autoscaled else None,
         duration=duration,
         engine_preemptions=sum(each.preemptions for each in totals),
         recomputed_tokens=front_end.recomputed_tokens + sum(t.recomputed_tokens for t in totals),
-        notes=tuple(not_simulated(model_config)),
+        notes=tuple(dict.fromkeys(note for spec in specs for note in not_simulated(spec))),
+        gpus=gpus,
+        handovers=dict(sum((Counter(each.handover_counts) for each in fleet.models), Counter())),
+        wakes=fleet.wakes,
+        cold_starts=fleet.cold_starts,
     )
 
 
-def check_workload(config: Config, requests: list[Request], model: str | None) -> None:
+def check_workload(
+    config: Config, requests: list[Request], model: str | None, on_pool: bool = False
+) -> None:
     """Raise `SimulationError` if this workload cannot be run on this config."""
-    routed = config.routing().models[choose_model(config, model).name]
+    by_model = defaultdict(list)
+    for request in requests:
+        by_model[(on_pool and request.model) or model].append(request)
+    if on_pool and None in by_model and len(config.models) > 1:
+        raise SimulationError("some requests name no model; add a column model, or give --model")
+    chosen = {name: choose_model(config, name) for name in by_model}
     if not requests:
         raise SimulationError("the workload has no requests")
     if max(request.arrival for request in requests) > MAX_SPAN:
         raise SimulationError("the workload lasts over a year; check its speed")
-    _check_names("objective", {request.objective for request in requests}, routed.objectives)
-    _check_names("adapter", {request.adapter for request in requests}, routed.adapters)
+    routing = config.routing()
+    for name, own in by_model.items():
+        routed = routing.models[chosen[name].name]
+        _check_names("objective", {request.objective for request in own}, routed.objectives)
+        _check_names("adapter", {request.adapter for request in own}, routed.adapters)
 
 
 def _check_names(kind: str, named: set[str | None], known: Collection[str]) -> None:

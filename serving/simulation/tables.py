@@ -5,7 +5,7 @@ Names are users' text, so each goes into a `Text`, which rich never reads as mar
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic.alias_generators import to_camel
@@ -15,7 +15,7 @@ from rich.text import Text
 
 from router.flow.events import Outcome
 from serving.simulation.experiments import Sizing, SizingTarget
-from serving.simulation.results import Result, Run, Summary, by_tenant, summarise
+from serving.simulation.results import Result, Run, Summary, by_model, by_tenant, summarise
 
 _OUTCOME_WORDING = {
     Outcome.INVALID: "longer than the engine's context",
@@ -27,7 +27,8 @@ def as_json(runs: Mapping[str, Run], sizings: Mapping[str, Sizing]) -> dict[str,
     """Return what `sluice simulate --json` prints. Both arguments are keyed by config name."""
     described = {name: _run_as_json(run) for name, run in runs.items()}
     for name, sizing in sizings.items():
-        described[name] |= {"fewestReplicas": sizing.fewest, "percentMet": sizing.reached}
+        key = "fewestGpus" if sizing.run.gpus else "fewestReplicas"
+        described[name] |= {key: sizing.fewest, "percentMet": sizing.reached}
     return {"simulated": True, "configs": described}
 
 
@@ -41,8 +42,13 @@ def render(runs: Mapping[str, Run]) -> Iterator[RenderableType]:
         name_columns=1,
     )
     yield Text()
-    yield _tenant_table(runs)
+    yield _grouped_table(runs, "Tenant", by_tenant)
+    if any(run.gpus for run in runs.values()):
+        yield Text()
+        yield _grouped_table(runs, "Model", by_model)
     for name, run in runs.items():
+        if run.gpus:
+            yield Text(f"{name}: {_pool_line(run)}")
         if line := _sessions_line(run):
             yield Text(f"{name}: {line}")
         for note in (*_preemption_notes(run), *_unanswered_notes(totals[name]), *run.notes):
@@ -56,13 +62,31 @@ def render_sizing(name: str, sizing: Sizing, target: SizingTarget) -> Text:
     tried = ", ".join(
         f"{count}: {_percent_rounded_down(percent)}" for count, percent in sizing.reached.items()
     )
+    unit = "GPUs" if sizing.run.gpus else "replicas"
     if sizing.fewest:
-        return Text(f"{name}: the fewest replicas that give {goal}: {sizing.fewest} ({tried})")
-    return Text(f"{name}: no count up to {sizing.run.replicas} gives {goal} ({tried})")
+        return Text(f"{name}: the fewest {unit} that give {goal}: {sizing.fewest} ({tried})")
+    return Text(f"{name}: no count up to {max(sizing.reached)} gives {goal} ({tried})")
+
+
+def _pool_line(run: Run) -> str:
+    line = f"GPUs: {run.gpus}, cold starts: {run.cold_starts:,}, wakes: {run.wakes:,}"
+    reasons = ", ".join(f"{why} {count:,}" for why, count in sorted(run.handovers.items()))
+    return f"{line}; GPUs changed hands for: {reasons}" if reasons else line
+
+
+def _pool_as_json(run: Run) -> dict[str, Any]:
+    return {
+        "gpus": run.gpus,
+        "coldStarts": run.cold_starts,
+        "wakes": run.wakes,
+        "handovers": run.handovers,
+        "models": {name: _summary_as_json(own) for name, own in by_model(run.results).items()},
+    }
 
 
 def _run_as_json(run: Run) -> dict[str, Any]:
     return {
+        **(_pool_as_json(run) if run.gpus else {}),
         "replicas": run.replicas,
         "replicaSeconds": round(run.replica_seconds, 1),
         "decisions": [{"at": at, **dataclasses.asdict(each)} for at, each in run.decisions or ()],
@@ -103,17 +127,21 @@ def _run_row(name: str, run: Run, total: Summary) -> tuple[object, ...]:
     )
 
 
-def _tenant_table(runs: Mapping[str, Run]) -> Table:
-    """Return a table with a row for each tenant under each config."""
-    grouped = {name: by_tenant(run.results) for name, run in runs.items()}
+def _grouped_table(
+    runs: Mapping[str, Run], header: str, group: Callable[[list[Result]], dict[str, list[Result]]]
+) -> Table:
+    """Return a table with a row for each tenant, or each model, under each config."""
+    grouped = {name: group(run.results) for name, run in runs.items()}
     has_targets = any(result.target for run in runs.values() for result in run.results)
-    name_headers = ("Tenant", "Config") if len(runs) > 1 else ("Tenant",)
+    name_headers = (header, "Config") if len(runs) > 1 else (header,)
     share_headers = ("Done", "On time") if has_targets else ("Done",)
     rows: list[tuple[object, ...]] = []
-    for tenant in next(iter(grouped.values())):
+    for key in sorted({key for results in grouped.values() for key in results}):
         for config, results in grouped.items():
-            summary = summarise(results[tenant])
-            names = (tenant, config) if len(runs) > 1 else (tenant,)
+            if key not in results:
+                continue  # this config's only model has another name
+            summary = summarise(results[key])
+            names = (key, config) if len(runs) > 1 else (key,)
             counts = (summary.completed, summary.on_time) if has_targets else (summary.completed,)
             shares = [_percent_rounded_down(100 * count / summary.requests) for count in counts]
             times = map(_seconds, (summary.ttft_p50, summary.ttft_p99, summary.latency_mean))

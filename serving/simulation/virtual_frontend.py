@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
@@ -46,24 +46,25 @@ from serving.simulation.workload import Request
 
 
 class VirtualFrontEnd:
-    """Sends one model's requests to the core, obeys its commands, and records the results.
+    """Sends requests to the core, obeys its commands, and records the results.
 
     It tells the core only what a live front end would know. An answer's true length, for one, stays
     hidden until it ends.
     """
 
     def __init__(
-        self, core: FlowCore, clock: VirtualClock, config: RouterConfig, model: str
+        self, core: FlowCore, clock: VirtualClock, config: RouterConfig, models: Collection[str]
     ) -> None:
         self.ended = 0  # the number of requests that have ended
         self.on_ended: Callable[[Request, float], None] = lambda request, now: None
         # A command is obeyed in its own turn of the clock, as on the live event loop.
         self._driver = CoreDriver(core, clock, partial(clock.after, 0, self._obey))
         self._snapshots = self._driver.snapshots
-        self.scaling_faults = Faults(model)
+        self.scaling_faults = {name: Faults(name) for name in models}
         self._clock = clock
-        self._model_name = model
-        self._model = config.models[model]
+        self._models = {name: config.models[name] for name in models}
+        self._open = Counter[str]()  # requests, by model
+        self._unreported: set[str] = set()  # the models with news since `take_traffic`
         self._tenant_objectives = config.access.objectives
         self._engines: dict[str, VirtualEngine] = {}
         self._results: list[Result] = []  # a request's index is its id in the core
@@ -74,30 +75,38 @@ class VirtualFrontEnd:
         self._written = Counter[str]()
         self._recomputed = 0  # tokens, by the calls that are over
         self._moved_at = 0.0  # when a request was last dispatched, paused or ended
-        self._driver.configure(replace(config, models={model: self._model}))
+        self._driver.configure(replace(config, models=self._models))
 
-    def set_ready(self, ready: dict[Endpoint, VirtualEngine]) -> None:
+    def set_ready(self, model: str, ready: dict[Endpoint, VirtualEngine]) -> None:
         """Tell the core which replicas are ready, and begin to read any new one's metrics."""
-        self._driver.handle(ReplicasChanged(self._model_name, ready))
+        self._driver.handle(ReplicasChanged(model, ready))
         for endpoint, engine in ready.items():
             if endpoint.id not in self._engines:
                 self._engines[endpoint.id] = engine
-                self._schedule_reading(endpoint.id, read_at=-math.inf)
-                engine.read_reports(partial(self._on_report, endpoint.id))
+                self._schedule_reading(model, endpoint.id, read_at=-math.inf)
+                engine.read_reports(partial(self._on_report, model, endpoint.id))
 
-    def is_busy(self, endpoint: Endpoint) -> bool:
-        replica = self._snapshots.replica(self._model_name, endpoint.id)
+    def is_busy(self, model: str, endpoint: Endpoint) -> bool:
+        replica = self._snapshots.replica(model, endpoint.id)
         return replica is not None and replica.busy
 
-    def set_outlook(self, outlook: Outlook) -> None:
-        self._driver.handle(OutlookChanged(self._model_name, outlook))
+    def set_outlook(self, model: str, outlook: Outlook) -> None:
+        self._driver.handle(OutlookChanged(model, outlook))
 
-    def take_traffic(self) -> Traffic:
-        return self._driver.take_traffic(self._model_name)
+    def has_traffic(self, model: str) -> bool:
+        """Return whether a model has had a request open since its traffic was last taken."""
+        return model in self._unreported or self._open[model] > 0
+
+    def take_traffic(self, model: str) -> Traffic:
+        self._unreported.discard(model)
+        return self._driver.take_traffic(model)
 
     @property
     def faults(self) -> list[Fault]:
-        return [*self._snapshots.faults(), *self.scaling_faults]
+        return [
+            *self._snapshots.faults(),
+            *(f for own in self.scaling_faults.values() for f in own),
+        ]
 
     @property
     def in_flight(self) -> int:
@@ -150,6 +159,7 @@ class VirtualFrontEnd:
 
     def _arrive(self, number: int) -> None:
         self._arrived += 1
+        self._open[self._model_of(self._results[number].request)] += 1
         self._driver.handle(self._summarise(number))
 
     def _summarise(self, number: int) -> Arrival:
@@ -167,12 +177,18 @@ class VirtualFrontEnd:
         )
         caller = Caller(str(number), request.tenant, in_cluster=request.in_cluster)
         objective = self._objective(request)
-        target = Target(self._model_name, adapter=request.adapter)
+        target = Target(self._model_of(request), adapter=request.adapter)
         return summarise(number, work, caller, target, objective, result.target)
+
+    def _model_of(self, request: Request) -> str:
+        """Return the request's model. In a run of one model, every request is for that one."""
+        return (request.model or "") if len(self._models) > 1 else next(iter(self._models))
 
     def _objective(self, request: Request) -> Objective:
         tenants_own = self._tenant_objectives.get(request.tenant, ())
-        return choose_objective(self._model.objectives, request.objective, tenants_own)
+        return choose_objective(
+            self._models[self._model_of(request)].objectives, request.objective, tenants_own
+        )
 
     def _obey(self, command: Command) -> None:
         self._moved_at = self._clock.now
@@ -251,6 +267,9 @@ class VirtualFrontEnd:
         result.outcome = outcome
         result.ended_at = self._clock.now
         self.ended += 1
+        model = self._model_of(result.request)
+        self._open[model] -= 1
+        self._unreported.add(model)
         self._moved_at = self._clock.now
         if number in self._running:
             self._close_call(number)
@@ -259,23 +278,23 @@ class VirtualFrontEnd:
         self._driver.handle(Finished(number, billed))
         self.on_ended(result.request, self._clock.now)
 
-    def _schedule_reading(self, endpoint: str, read_at: float) -> None:
-        interval = self._model.flow_control.saturation_controller.policy.metrics_interval
-        self._clock.after(interval, self._read_if_due, endpoint, read_at)
+    def _schedule_reading(self, model: str, endpoint: str, read_at: float) -> None:
+        interval = self._models[model].flow_control.saturation_controller.policy.metrics_interval
+        self._clock.after(interval, self._read_if_due, model, endpoint, read_at)
 
-    def _read_if_due(self, endpoint: str, read_at: float) -> None:
+    def _read_if_due(self, model: str, endpoint: str, read_at: float) -> None:
         """Read a busy replica's metrics every time, and an idle one's only now and then."""
-        replica = self._snapshots.replica(self._model_name, endpoint)
+        replica = self._snapshots.replica(model, endpoint)
         if not replica:
             return  # it has been scaled away
         if replica.busy or self._clock.now >= read_at + DEFAULT_TIMINGS.idle_metrics_interval:
-            self._engines[endpoint].read_metrics(partial(self._on_reading, endpoint))
+            self._engines[endpoint].read_metrics(partial(self._on_reading, model, endpoint))
         else:
-            self._schedule_reading(endpoint, read_at)
+            self._schedule_reading(model, endpoint, read_at)
 
-    def _on_reading(self, endpoint: str, reading: Reading) -> None:
-        self._driver.handle(MetricsSeen(self._model_name, endpoint, reading))
-        self._schedule_reading(endpoint, reading.at)
+    def _on_reading(self, model: str, endpoint: str, reading: Reading) -> None:
+        self._driver.handle(MetricsSeen(model, endpoint, reading))
+        self._schedule_reading(model, endpoint, reading.at)
 
-    def _on_report(self, endpoint: str, report: EngineReport) -> None:
-        self._driver.handle(EngineReported(self._model_name, endpoint, report))
+    def _on_report(self, model: str, endpoint: str, report: EngineReport) -> None:
+        self._driver.handle(EngineReported(model, endpoint, report))

@@ -43,6 +43,7 @@ class Request:
     # In a session, the seconds from the end of the turn before. It then takes the place of
     # `arrival`, which only orders the turns and says when the first one comes.
     think: float | None = None
+    model: str | None = None  # read only in a run on a pool of GPUs
 
     @property
     def lengths(self) -> Lengths:

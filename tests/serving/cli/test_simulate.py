@@ -87,6 +87,46 @@ def test_the_fewest_replicas_are_found(options, fewest):
     assert (f"within 0.1 s: {fewest}" if fewest else "no count up to 2") in result.stdout
 
 
+@pytest.fixture
+def pool():
+    """Write a config of three sleeping models, and a trace that asks for each in turn."""
+    keys = {"sleep": True, "replicas": 1, "autoscaling": {"minReplicas": 0, "maxReplicas": 1}}
+    models = [{"name": name, "roles": [{"engine": "simulated"}], **keys} for name in "abc"]
+    served = {"import_path": "serving.app:build", "args": {"models": models}}
+    Path("pool.yaml").write_text(yaml.safe_dump({"applications": [served]}))
+    rows = "".join(f"{10 * n},{name},100,5\n" for n, name in enumerate("abcabc"))
+    Path("many.csv").write_text("arrival_s,model,input_tokens,output_tokens\n" + rows)
+
+
+def test_every_model_runs_on_a_pool(pool):
+    [one] = figures("pool.yaml many.csv --gpus 1").values()
+    assert (one["gpus"], one["wakes"], one["handovers"]) == (1, 6, {"idle": 6})
+    assert {name: each["completed"] for name, each in one["models"].items()} == dict.fromkeys(
+        "abc", 2
+    )
+    assert "GPUs: 1, cold starts: 0, wakes: 6" in run("pool.yaml many.csv --gpus 1").stdout
+
+
+@pytest.mark.parametrize(("target", "fewest"), [("5s", 1), ("1s", 3)])
+def test_the_fewest_gpus_are_found(pool, target, fewest):
+    line = f"pool.yaml many.csv --gpus 4 --target-ttft {target}"
+    assert figures(line)["pool"]["fewestGpus"] == fewest
+    assert "the fewest GPUs" in run(line).stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("pool.yaml burst.csv --gpus 1", "some requests name no model"),
+        ("one.yaml many.csv --gpus 1", "there is no model 'a'"),
+        ("pool.yaml many.csv --gpus 1 --replicas 2", "cannot go with --replicas"),
+    ],
+)
+def test_a_pool_that_cannot_be_run_is_explained(pool, line, message):
+    result = run(line)
+    assert result.exit_code == 1 and message in result.stderr
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", [r"$\nope$", "[/bold]", "_2024"])
 @pytest.mark.slow

@@ -37,6 +37,12 @@ def test_requests_come_back_in_order_of_arrival_as_they_were_sent(path):
     ]
 
 
+def test_a_pool_replays_every_model(path):
+    rows = [row("t", model="a", ended=MARCH_1 + 3), row("t", model="b", ended=MARCH_1 + 4)]
+    requests = read_trace(saved(path, rows), LedgerExcerpt(every_model=True))
+    assert [request.model for request in requests] == ["a", "b"]
+
+
 def test_demand_that_was_not_met_is_replayed_with_a_likely_length(path):
     rows = [
         row("a", output_tokens=40),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from serving.simulation import Request, SimulationError, read_trace
+from serving.simulation import Request, SimulationError, assign, read_trace
 
 HEADER = "arrival_s,input_tokens,output_tokens\n"
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -45,7 +45,10 @@ def read(tmp_path):
     ],
 )
 def test_the_same_trace_however_it_is_saved(read, text):
-    assert read(text) == [Request(0, 1200, 30, "day"), Request(1.5, 40, 5, "day")]
+    requests = read(text)
+    assert assign(requests, model=None) == [Request(0, 1200, 30, "day"), Request(1.5, 40, 5, "day")]
+    models = ["ChatGPT", "GPT-4"] if "Model" in text else [None, None]
+    assert [request.model for request in requests] == models
 
 
 def test_the_optional_columns(read):

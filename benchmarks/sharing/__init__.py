@@ -1,0 +1,1 @@
+"""How few GPUs many models need, in the simulator: `python -m benchmarks.sharing`."""

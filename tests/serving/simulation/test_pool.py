@@ -62,5 +62,5 @@ def test_tenants_weights_divide_the_gpus():
     for each in models:
         each["autoscaling"]["scalingPolicy"] = {"pluginRef": "target-metric", "parameters": busy}
     asked = merge(*(evenly(2, 120, [(10, 2)], model=name, tenant=name) for name in "ab"))
-    result = run(models, asked, gpus=4, tenants={"b": {"weight": 3}})
+    result = run(models, asked, gpus=4, tenants=[{"name": "b", "weight": 3}])
     assert result.handovers == {"first-replica": 1, "fair-share": 2}

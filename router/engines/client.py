@@ -55,7 +55,6 @@ class EngineClient:
         # Of the fields that Sluice adds, by route and name: see `router.relay.additions`.
         self.accepted_fields: set[tuple[str, str]] = set()
         self.refused_fields: dict[tuple[str, str], float] = {}  # each until it is tried again
-        self.largest_limit: int | None = None  # of `max_tokens`, once it has refused a larger one
         self._session = session
         self._auth: dict[str, str] = {}
         self._traits = Traits()

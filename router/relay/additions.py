@@ -31,7 +31,6 @@ _LIMIT_FIELD = {
     Route.RESPONSES: "max_output_tokens",
 }
 _PAST_CONTEXT = re.compile(rb"context (length|window|size)|max_model_len")
-_LARGEST_LIMIT = re.compile(rb"cannot be greater than max_model_len=([1-9]\d{0,8})\b")
 _NAMES_LIMIT = re.compile(rb"max_\w{0,12}tokens")
 _MAX_ERROR_BYTES = 2**16  # that are searched; an error may quote the whole prompt
 
@@ -47,7 +46,6 @@ class Additions:
         self._salted = salted
         self._limit: dict[str, int] = {}
         self._limit_refusals: tuple[re.Pattern[bytes], ...] = ()
-        self._fits_limit = False
         self._withdrawn: list[str] = []
         if salted:
             wanted["cache_salt"] = body.fields.get("cache_salt")
@@ -93,30 +91,18 @@ class Additions:
             names.append("min_tokens")
         self._limit = dict.fromkeys(names, most)
 
-    def fit_limit(self) -> None:
-        """Lower `max_tokens` to the engine's context length, if it refuses more.
-
-        Claude Code asks for as much as Anthropic's largest model could write, whatever the model.
-        """
-        self._fits_limit = True
-        self._lower_limit()
-
-    def _lower_limit(self) -> bool:
-        """Lower `max_tokens` to the most that the engine takes. Return whether it was over."""
+    async def fit_limit(self) -> None:
+        """Lower `max_tokens` to the engine's context length, since vLLM refuses more."""
         asked = self._limit.get("max_tokens") or self._body.max_output_tokens or 0
-        largest = self._engine.largest_limit or asked
-        if largest < asked:
-            self._limit["max_tokens"] = largest
-        return largest < asked
+        context = (await self._engine.traits()).context_length
+        if context and context < asked:
+            self._limit["max_tokens"] = context
 
     def withdraw_after(self, refusal: ApiError) -> bool:
         """Take back some fields that may have caused an engine's refusal. Return whether any."""
         if refusal.status not in (400, 422):
             return False
         text = refusal.body[:_MAX_ERROR_BYTES]
-        if self._fits_limit and (largest := _LARGEST_LIMIT.search(text)):
-            self._engine.largest_limit = int(largest[1])
-            return self._lower_limit()
         if self._limit and any(each.search(text) for each in self._limit_refusals):
             self._limit = {}
             return True

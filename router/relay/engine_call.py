@@ -262,7 +262,7 @@ class EngineCall:
         if self._allowed_output < math.inf:
             await additions.limit_output(int(self._allowed_output))
         if request.caller.agent is Agent.CLAUDE_CODE and body.route is Route.MESSAGES:
-            additions.fit_limit()
+            await additions.fit_limit()  # it asks for what Anthropic's own models could write
         return additions
 
     # The prefill step of a split request.

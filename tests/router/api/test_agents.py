@@ -22,7 +22,7 @@ from tests.router.agents import (
     run_turn,
 )
 from tests.router.rig import ADMIN, HELLO, ScaledClock, config, model, until
-from tests.router.scripted import after, hang, reply
+from tests.router.scripted import CONTEXT, after, hang, reply
 
 CLAUDE = {"name": "claude-*", "targets": [{"model": "chat"}]}
 KEY = "the-key"
@@ -233,21 +233,17 @@ async def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_make_each_
 
 async def test_claude_codes_max_tokens_is_lowered_to_what_the_engine_takes(rig):
     engine = await rig.scripted(ClaudeCode().says("Hi"))
-    limit = refusing("max_completion_tokens=128000 cannot be greater than max_model_len=4096.")
-    engine.next.append(limit)
     await rig.start(engine)
-    for asked in (128_000, 128_000, 50):
-        assert (await send(rig, claude_request(max_tokens=asked))).status == 200
-    assert [seen.body["max_tokens"] for seen in engine.requests] == [128_000, 4096, 4096, 50]
-    engine.script = limit  # one that refuses whatever it is sent is not asked for ever
-    assert (await send(rig, claude_request(max_tokens=128_000))).status == 400
-    assert (await send(rig, claude_request(max_tokens=128_000) | {"headers": {}})).status == 400
-    assert engine.requests[-1].body["max_tokens"] == 128_000
+    for asked in (128_000, 50):
+        await send(rig, claude_request(max_tokens=asked))
+    await send(rig, claude_request(max_tokens=128_000) | {"headers": {}})
+    assert [seen.body["max_tokens"] for seen in engine.requests] == [CONTEXT, 50, 128_000]
 
 
 async def test_claude_codes_max_tokens_fills_no_rate_limit_and_passes_no_budget(rig):
     both_sent = asyncio.Event()
     engine = await rig.scripted(after(both_sent, ClaudeCode().says("Hi")))
+    engine.models = reply(404)  # so that no context length lowers it
     await rig.start(engine)
     limits = TenantLimits.model_validate({"tokensPerMinute": 50_000, "tokensPerDay": 60_000})
     await publish(rig, engine, dataclasses.replace(config(), limits={"default": limits}))

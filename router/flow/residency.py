@@ -22,7 +22,7 @@ This module only says which requests should move; `state_machine` moves them.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 
 from policies.averages import Mean
@@ -38,18 +38,19 @@ from router.flow.ticket import Ticket
 LARGE_TOKENS = 4096
 LARGE_SHARE = 1 / 32
 MAX_SHARED = 1 / 16  # of the cache; a longer cached prefix is taken for the session's own
-FILL = 0.98  # sessions are admitted up to this share of the cache, and grow into the rest
+
 # A cache full of held contexts serves each once in a pause. If reading them all anew would take no
 # longer, holding them would only leave the engine idle. A pause must be under this share of that.
 WORTH_HOLDING = 0.6
 
 # The share of the replicas' time that taking turns may cost. With less, waits are longer.
-LOADING_SHARE = 0.25
-LINE_MEMORY = 60.0  # seconds over which the line's length is averaged, so that waits are even
+LOADING_SHARE = 0.23
+HURRIED_SHARE = 0.4  # what it may cost, so that a crowd does not reach the longest wait at once
+LINE_MEMORY = 120.0  # seconds over which the line's length is averaged, so that waits are even
 MAX_PLANNED = 256  # only this many of the line's oldest are ordered by their tenants' shares
 ENTITLED_SHARE = 0.75  # of its fair share of the cache: a tenant that holds less does not wait
-LONGEST_WAIT = 280.0  # seconds; agents give up on an answer after 300
-LONGEST_WAIT_TTLS = 5  # nor is a wait longer than this many of its band's TTLs
+LONGEST_WAIT = 320.0  # seconds; with a TTL and an answer, within the 600 that clients allow
+LONGEST_WAIT_TTLS = 6  # nor is a wait longer than this many of its band's TTLs
 CHECK_INTERVAL = 0.25  # seconds between looks at the line
 PLACE_KEPT = 30.0  # seconds for which a turn that is in the queue keeps its session's place
 PATIENCE = 4.0  # a turn waits for its own replica this many times as long as a reload would take
@@ -57,7 +58,7 @@ PATIENCE = 4.0  # a turn waits for its own replica this many times as long as a 
 # The speed of prefill is assumed until it has been measured: about what one GPU reads.
 FIRST_TOKENS_PER_SECOND = 10_000
 FIRST_SECONDS = 0.05  # the assumption counts for as much as a load that took this long
-SPEED_MEMORY = 0.98  # what is kept of earlier loads, at each new one
+SPEED_MEMORY = 0.99  # what is kept of earlier loads, at each new one
 
 
 class Residency:
@@ -68,7 +69,7 @@ class Residency:
         self.waiting: dict[Ticket, None] = {}
         self._pool = pool
         self._usual_length = 0.0
-        self._checked_at = 0.0
+        self._checked_at = self._placed_at = 0.0
         self._due: Heap[Ticket] = Heap()  # when each must be let in
         self._loaded_tokens = FIRST_TOKENS_PER_SECOND * FIRST_SECONDS
         self._loading_seconds = FIRST_SECONDS
@@ -122,7 +123,7 @@ class Residency:
         replica = answer.replica
         contexts = replica.contexts
         del contexts.running[session]
-        contexts.evict_beyond(replica.cache_tokens - _running_tokens(replica))
+        contexts.evict_beyond(_idle_room(replica))
         session.tokens = ticket.input_tokens + ticket.output_tokens
         own = session.tokens - session.shared
         if own >= _large_tokens(replica):
@@ -168,7 +169,7 @@ class Residency:
         if not (home and home in able):
             return None
         contexts = home.contexts
-        contexts.evict_beyond(home.cache_tokens - _running_tokens(home))
+        contexts.evict_beyond(_idle_room(home))
         if session not in contexts:
             return None
         if ticket.homebound_until is None:
@@ -231,12 +232,14 @@ class Residency:
             if flow not in shares:
                 return turn_due(ticket)
             rounds = counts[flow] / len(line) * total / shares[flow] if shares[flow] else 1.0
-            return min(ticket.request.arrival + rounds * round_seconds, turn_due(ticket))
+            wait = rounds * round_seconds - self._load_seconds(_own_tokens(ticket))
+            return min(ticket.request.arrival + wait, turn_due(ticket))
 
-        plan = sorted(((due(ticket), ticket) for ticket in line), key=itemgetter(0))
-        # Turns that fall due together must begin sooner, since each takes a replica's time.
-        is_due = any(at - place * load <= now for place, (at, _) in enumerate(plan, 1))
-        return plan[0][1], is_due
+        planned = [due(ticket) for ticket in line]
+        first = line[planned.index(min(planned))]
+        spacing = load / HURRIED_SHARE
+        hurries = now >= self._placed_at + spacing and _is_late(map(turn_due, line), spacing, now)
+        return first, hurries or _is_late(planned, load, now)
 
     def resident_tokens(self, now: float) -> list[int]:
         """Return the size of each context that is running or held."""
@@ -295,14 +298,15 @@ class Residency:
         return [replica for replica in able if _may_swap(replica, size, spared, now)]
 
     def _place(self, ticket: Ticket, replicas: Sequence[ReplicaLoad], now: float) -> None:
-        """Take a turn out of the line, and keep a place for it on the roomiest of these."""
+        """Take a turn out of the line, and keep a place for it where that loses least."""
         self.discard(ticket)
+        self._placed_at = now
         ticket.admitted = True
         session = ticket.session
         if not (session and replicas):
             return
-        replica = max(replicas, key=lambda each: _free_tokens(each, now))
         size = _own_tokens(ticket)
+        replica = min(replicas, key=lambda each: (_loss(each, size, now), -_free_tokens(each, now)))
         replica.contexts.evict_beyond(_idle_room(replica) - size)
         replica.contexts.keep(session, size, ticket.request, now + PLACE_KEPT)
         session.replica = replica.id
@@ -318,6 +322,11 @@ def turn_due(ticket: Ticket) -> float:
     limits = arrival.ttl, arrival.max_wait, arrival.ttft if arrival.sheds_on_miss else None
     own = min(limit or math.inf for limit in limits)
     return ticket.request.arrival + min(LONGEST_WAIT, LONGEST_WAIT_TTLS * ticket.ttl, own / 2)
+
+
+def _is_late(dues: Iterable[float], spacing: float, now: float) -> bool:
+    """Return whether swaps that are this far apart must begin now, for each to be in time."""
+    return any(due - place * spacing <= now for place, due in enumerate(sorted(dues), 1))
 
 
 def _flow(ticket: Ticket) -> FlowKey:
@@ -341,7 +350,7 @@ def _running_tokens(replica: ReplicaLoad) -> int:
 
 
 def _idle_room(replica: ReplicaLoad) -> float:
-    return FILL * replica.cache_tokens - _running_tokens(replica)
+    return replica.cache_tokens - _running_tokens(replica)
 
 
 def _free_tokens(replica: ReplicaLoad, now: float) -> float:
@@ -353,6 +362,14 @@ def _has_room(replica: ReplicaLoad, tokens: int, now: float) -> bool:
     return tokens <= _free_tokens(replica, now) or not (
         replica.contexts.protected_tokens(now) or any(s.hold for s in replica.contexts.running)
     )
+
+
+def _loss(replica: ReplicaLoad, tokens: int, now: float) -> float:
+    """Rate what these tokens would displace. Reloading a context costs about its length squared."""
+    room = _idle_room(replica) - tokens
+    displaced = replica.contexts.evicted_for(room)
+    held = [context.tokens for _, context in displaced if now < context.held_until]
+    return sum(size * size for size in held) if room >= 0 else math.inf
 
 
 def _may_swap(replica: ReplicaLoad, tokens: int, spared: set[FlowKey], now: float) -> bool:

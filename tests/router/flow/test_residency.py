@@ -111,6 +111,14 @@ def test_all_take_turns_and_none_is_rejected():
     assert min(turns.values()) > 10 and sum(turns.values()) < 4 * 80
 
 
+@pytest.mark.slow
+def test_a_long_line_does_not_hurry_the_residents_out():
+    rig = budget_rig(kv=KV)
+    agents = [Agent(rig, f"a{n}") for n in range(60)]
+    work(rig, agents, 100)
+    assert sum(work(rig, agents, 100).values()) > 450  # of 600, were the three never displaced
+
+
 @pytest.mark.parametrize(
     ("limit", "longest"), [({}, LONGEST_WAIT), ({"ttl": 8}, 4), ({"max_wait": 6}, 3)]
 )

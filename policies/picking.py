@@ -5,7 +5,8 @@ prefix cache against that replica's load, by taking the replica with the least
 
     (queued prefill + 2 x (uncached input + 256)) x (sequences + 1)
 
-The 2 and the 256 are departures from the paper, and are explained below.
+The 2, the 256 and an extra cost for missing a long prefix are departures from the paper, and are
+explained below.
 """
 
 import itertools
@@ -22,6 +23,12 @@ OWN_PREFILL_WEIGHT = 2
 # Every request costs this many tokens more than its prompt. Otherwise a prompt that is nearly all
 # cached would score next to nothing, and all that share a system prompt would go to one replica.
 BASE_TOKENS = 256
+# Reading a long prefix again also evicts as much of other prompts. So each token of it beyond
+# `SHORT_PREFIX` counts this many times more, unless the replica that has it is far busier: a prefix
+# that many requests use must spread.
+LOST_HIT_WEIGHT = 8
+SHORT_PREFIX = 2048
+FAR_BUSIER = 8  # sequences
 # Loading an adapter takes about as long as prefilling this many tokens.
 ADAPTER_LOAD_TOKENS = 2048
 # A replica is assumed to have loaded the last this many adapters that it was sent.
@@ -128,8 +135,14 @@ def _scores(
     turns = state.last_by_name
     favoured = request.light or request.outranks
     scores = []
+    cached = [replica.cached_tokens(request) for replica in replicas]
+    most = max(cached)
+    long_prefix = most - SHORT_PREFIX
+    holders_sequences = replicas[cached.index(most)].sequences
     for index, replica in enumerate(replicas):
-        uncached = size - replica.cached_tokens(request)
+        uncached = size - cached[index]
+        if long_prefix > cached[index] and holders_sequences < replica.sequences + FAR_BUSIER:
+            uncached += LOST_HIT_WEIGHT * (long_prefix - cached[index])
         if adapter and adapter not in state.adapters[replica.id]:
             uncached += ADAPTER_LOAD_TOKENS
         prefill = replica.prefill_tokens + replica.unseen_tokens + OWN_PREFILL_WEIGHT * uncached

@@ -74,6 +74,13 @@ def test_one_shared_system_prompt_still_spreads():
     assert len(used) == 4 and max(used.values()) < 1.5 * min(used.values())
 
 
+def test_a_long_prefix_is_worth_a_busier_replica_but_a_popular_one_still_spreads():
+    rig = Rig("ab", slots=999)
+    home = served_by(rig, **prompt(0, 40, shared=40))
+    used = [rig.where(decoding(rig, **prompt(n, 60, shared=40))) for n in range(1, 41)]
+    assert used[:6] == [home] * 6 and used.count(home) < 24
+
+
 def test_a_cache_hit_is_given_up_for_a_much_shorter_queue():
     rig = Rig("ab", slots=99)
     rig.send(**prompt(1, 100))

@@ -16,6 +16,8 @@ from router.request.agents import Agent
 from router.request.body import ANTHROPIC_ROUTES, JSON_ERRORS, Route
 
 EPP_QUEUE_HEADER = b"x-llm-d-flow-queue-duration-ms"  # llm-d's name for `x-sluice-queue-ms`
+# The server keeps whatever it is given for as long as the connection lasts, read or not.
+LARGEST_WRITE = 2**20
 
 _ANTHROPIC_ERROR_TYPES = {
     401: "authentication_error",
@@ -59,10 +61,14 @@ class HttpSink:
         If the client does not take them in time, the server closes the unfinished response.
         """
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._send_timeout):
-                if head:
-                    await self.start(*head)
-                await self._send({"type": "http.response.body", "body": rest})
+            for at in range(0, len(rest) or 1, LARGEST_WRITE):
+                piece, more = rest[at : at + LARGEST_WRITE], at + LARGEST_WRITE < len(rest)
+                async with asyncio.timeout(self._send_timeout):
+                    if head and not at:
+                        await self.start(*head)
+                    await self._send(
+                        {"type": "http.response.body", "body": piece, "more_body": more}
+                    )
 
     async def fail(self, route: Route, error: ApiError, agent: Agent | None = None) -> None:
         """Send an error: as the whole response, or as the last event if a stream has begun."""

@@ -42,7 +42,7 @@ KEYS_FOR_ENDPOINTS = {
 # People have an address to hand as OpenAI's clients take it, with /v1, or as curl does.
 _API_PATH = re.compile(
     r"(/v1(/(completions|responses|messages|embeddings|rerank|score|models))?"
-    r"|(/v1)?/chat/completions)$"
+    r"|/v1/audio/trans(cription|lation)s|/v2/(embed|rerank)|(/v1)?/chat/completions)$"
 )
 
 

@@ -16,7 +16,7 @@ from router.relay.engine_call import REPORT_SECONDS
 from router.request.body import Body, Route
 from router.request.caller import Caller
 from tests.router.rig import ADMIN, TOKEN, ScaledClock, until
-from tests.router.scripted import DONE, SSE, after, chunk, hang, reply, stream
+from tests.router.scripted import DONE, SSE, WHOLE, after, chunk, hang, reply, stream
 
 PATH = "/v1/completions"
 BODY = {"model": "chat", "prompt": "Hello"}
@@ -176,6 +176,23 @@ async def test_a_reader_that_stalls_loses_its_place_and_is_told(rig, caplog):
     assert DONE not in seen
     assert await rig.metric("requests_total", outcome="cancelled") == 1
     assert rig.health(engine).usable and len(engine.requests) == 1
+
+
+@pytest.mark.slow
+async def test_an_unstreamed_answer_is_whole_if_it_is_read_and_else_is_not_kept(rig):
+    fields = WHOLE | {"model": "chat", "padding": "0123456789" * 2**21}
+    await rig.start(engine := await rig.scripted(reply(200, json.dumps(fields))))
+    assert (await rig.complete()).json == fields
+    await rig.publish(engine, bounds={"sendTimeout": "10ms"})
+    scope = {"type": "http", "path": PATH, "query_string": b"", "headers": []}
+    arriving = asyncio.Queue()
+    arriving.put_nowait({"type": "http.request", "body": json.dumps(BODY).encode()})
+    taken = asyncio.Queue(maxsize=2)  # the headers, and one write
+    reader = RequestReader(rig.front, rig.gateways[0].owner.find_refusal)
+    await infer(reader, Route.COMPLETIONS, scope, arriving.get, taken.put)
+    head, written = taken.get_nowait(), taken.get_nowait()
+    assert (head["status"], written["more_body"]) == (200, True)
+    assert len(written["body"]) < 2**22
 
 
 async def test_waiting_for_a_reader_is_not_the_engines_silence(rig, start_clock):

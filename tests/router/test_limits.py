@@ -1,4 +1,4 @@
-"""Tenants' limits and budgets, through HTTP and the handle, with a gateway and without."""
+"""Tenants' limits and budgets, through HTTP and the handle."""
 
 import asyncio
 import re

@@ -19,6 +19,8 @@ def model(context=None, **keys):
         ("http://h:1/v1/chat/completions", "http://h:1"),
         ("http://h:1/v1/completions/", "http://h:1"),
         ("http://h:1/v1/models", "http://h:1"),
+        ("http://h:1/v1/audio/transcriptions", "http://h:1"),
+        ("http://h:1/v2/rerank", "http://h:1"),
         ("https://h/team/v1/embeddings", "https://h/team"),
         ("https://h/team/chat/completions", "https://h/team"),
         ("https://h/v1/team/models", "https://h/v1/team/models"),

@@ -127,6 +127,7 @@ class Router:
         self._table = table
         self.engines.update(table)
         self._scaling.scales = table.scales
+        self._scaling.sharing = table.sharing
         self._faults.in_fleet = table.faults
         for name in table.config.models:
             self.driver.handle(OutlookChanged(name, table.outlooks.get(name, Outlook())))

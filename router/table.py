@@ -38,6 +38,16 @@ class Scale:
 
 
 @dataclass(frozen=True)
+class GpuSharing:
+    """How one model has shared GPUs with others, for the metrics."""
+
+    model: str
+    sleepers: dict[str, int]  # how many of its engines are in each state; empty without `sleep`
+    handovers: dict[str, int]  # how often it has given GPUs up, by reason
+    swap_seconds: dict[str, float]  # how long it has lately taken to "sleep" and to "wake"
+
+
+@dataclass(frozen=True)
 class Table:
     """All that the Router needs from the fleet: the config, and the engines that exist now.
 
@@ -50,6 +60,7 @@ class Table:
     outlooks: dict[str, Outlook] = field(default_factory=dict)  # by model
     scales: tuple[Scale, ...] = ()
     faults: tuple[Fault, ...] = ()  # of scaling policies and launch plugins
+    sharing: tuple[GpuSharing, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,10 @@ FORBIDDEN_FLAGS = {
 # The range of a derived `max-loras`. The floor leaves room for adapters that are added without a
 # restart. The cap is there because vLLM takes each slot's memory out of the KV cache, used or not.
 FEWEST_LORAS, MOST_LORAS = 4, 8
+# A sleeper's engine takes this share of a GPU's memory while it is awake, unless its flags say
+# otherwise. The rest is for what its sleeping neighbours keep there.
+AWAKE_GPU_SHARE = 0.8
+MOST_AWAKE_GPU_SHARE = 0.95  # with more, no neighbour would fit
 # The flags that change an engine's speed, capacity or logs, and its answers only by rounding.
 TUNING_FLAGS = (
     *("*-parallel-size", "data-parallel-*", "enable-expert-parallel", "*-backend", "*eplb*"),
@@ -110,6 +114,25 @@ def layout_problems(args: Mapping[str, Any], processes: int) -> Iterator[Problem
     if each % one_rank and one_rank % each:
         message = f"a data-parallel rank has {one_rank} devices, and each process would have {each}"
         yield (), f"{message}; one of these must divide the other"
+
+
+def memory_share(args: Mapping[str, Any]) -> float | None:
+    """Return the `gpu-memory-utilization` that is written. vLLM reports one that is no number."""
+    try:
+        return float(str(args.get("gpu-memory-utilization")))
+    except ValueError:
+        return None
+
+
+def fraction_problems(args: Mapping[str, Any], processes: int, gpus: float) -> Iterator[Problem]:
+    """Report what would not fit in a process's `gpus`, if that is a fraction of one GPU."""
+    if not 0 < gpus < 1:
+        return
+    if (devices := world_size(args) // processes) > 1:
+        yield (), f"the parallel sizes need {devices} GPUs for a process, which has {gpus:g}"
+    if (memory_share(args) or 0) > gpus:
+        why = f"is more than its {gpus:g} of a GPU, so it would take a neighbour's memory"
+        yield ("gpu-memory-utilization",), f"{why}; leave it out, and it is set to match"
 
 
 def pop_mapping(args: dict[str, Any], name: str) -> dict[str, Any] | None:

@@ -64,6 +64,7 @@ class Outlook:
     patience: float = 0.0  # seconds that a request may wait for a cold start, beyond its TTL
     hopeless: bool = False  # no replica can start, so no request should wait
     why: str = ""  # what keeps a replica from starting
+    sleep: str = ""  # "asleep" or "waking", if that is why none is ready
 
 
 @dataclass(frozen=True, slots=True)

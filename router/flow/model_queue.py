@@ -89,6 +89,8 @@ class ModelQueue:
 
     @property
     def why_no_replica(self) -> str:
+        if self.outlook.sleep:
+            return WaitCause.WAKING if self.outlook.sleep == "waking" else WaitCause.ASLEEP
         return WaitCause.COLD_START if self._cold_since < math.inf else WaitCause.NO_REPLICA
 
     def still_blocked(self) -> bool:

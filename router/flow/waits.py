@@ -29,6 +29,8 @@ class WaitCause:
     CEILING = "ceiling"
     # What stopped all the queues.
     COLD_START = "cold-start"
+    ASLEEP = "asleep"
+    WAKING = "waking"
     NO_REPLICA = "no-replica"
     LOAD_UNKNOWN = "load-unknown"
     # What kept it out of them.
@@ -38,7 +40,13 @@ class WaitCause:
     SESSION_TURN = "session-turn"
 
 
-_STOPS_ALL_QUEUES = {WaitCause.COLD_START, WaitCause.NO_REPLICA, WaitCause.LOAD_UNKNOWN}
+_STOPS_ALL_QUEUES = {
+    WaitCause.COLD_START,
+    WaitCause.ASLEEP,
+    WaitCause.WAKING,
+    WaitCause.NO_REPLICA,
+    WaitCause.LOAD_UNKNOWN,
+}
 _ROUNDING = 1e-7  # a wait of fewer seconds is only an error of rounding
 
 

@@ -1,7 +1,7 @@
 """The Prometheus metrics of requests, queues and autoscaling, and the registry of `/metrics`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from router.config.routing import RouterConfig
 from router.flow.events import WaitSpan
 from router.flow.snapshots import Snapshots
 from router.request.record import Rejection, RequestRecord
-from router.table import Scale
+from router.table import GpuSharing, Scale
 from router.telemetry.epp_metrics import EppMetrics
 from router.telemetry.metric_families import (
     BoundedLabel,
@@ -186,12 +186,37 @@ class Metrics(Collector):
 
 
 class ScalingMetrics(Collector):
-    """Serves the fleet's autoscaling decisions as metrics."""
+    """Serves the fleet's autoscaling decisions, and how its models share GPUs, as metrics."""
 
     def __init__(self) -> None:
         self.scales: tuple[Scale, ...] = ()  # the Router sets them from each table
+        self.sharing: tuple[GpuSharing, ...] = ()
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._scaling()
+        yield gauge(
+            "sluice_sleepers",
+            "Engines of a model with sleep, by state.",
+            ("model", "state"),
+            self._by_model(lambda each: each.sleepers),
+        )
+        yield counter(
+            "sluice_gpu_handovers",
+            "Times that a replica gave its GPUs up to another model.",
+            ("model", "reason"),
+            self._by_model(lambda each: each.handovers),
+        )
+        yield gauge(
+            "sluice_swap_seconds",
+            "The time that a model has lately taken to sleep or to wake.",
+            ("model", "step"),
+            self._by_model(lambda each: each.swap_seconds),
+        )
+
+    def _by_model(self, part: Callable[[GpuSharing], Mapping[str, float]]) -> dict[Labels, float]:
+        return {(each.model, key): n for each in self.sharing for key, n in part(each).items()}
+
+    def _scaling(self) -> Iterator[Metric]:
         desired: dict[Labels, float] = {}
         decisions: dict[Labels, float] = {}
         figures: dict[Labels, float] = {}

@@ -24,7 +24,7 @@ from serving.cli.client import (
     warn,
 )
 from serving.cli.importing import show_notes
-from serving.cli.terminal import replica_note, rollout_summary
+from serving.cli.terminal import WORKING_STATES, replica_note, rollout_summary
 from serving.config.file import ConfigError, app_in, is_serve_config, read_app, read_documents
 from serving.importing.epp import read_objectives
 from serving.importing.source import Manifests
@@ -186,7 +186,7 @@ def _launched_models(client: AdminClient, only: str | None) -> dict[str, Json] |
 
 def _progress_lines(name: str, model: Json) -> Iterator[str]:
     for replica in model["replicas"]:
-        if replica["state"] != "ready":
+        if replica["state"] not in WORKING_STATES:
             why = replica_note(replica) if replica["state"] != "starting" else ""
             yield f"  {replica['name']} is {replica['state']}" + (f": {why}" if why else "")
     blocked = model["rollout"]["message"] if model["rollout"]["state"] == "progressing" else None
@@ -209,5 +209,5 @@ def _keeps_failing(replica: Json) -> bool:
 
     An outdated replica does not count: its failures may be what the change is meant to end.
     """
-    down = replica["state"] != "ready" and not replica["outdated"]
+    down = replica["state"] not in WORKING_STATES and not replica["outdated"]
     return down and int(replica["failures"]) > FAILED_STARTS

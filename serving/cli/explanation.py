@@ -42,6 +42,8 @@ CAUSES = {
     "full-replicas": "it was next, and no replica had room for it",
     "ceiling": "it was next, and the room left was above its band's ceiling",
     "cold-start": "the first replica was starting",
+    "asleep": "its model was asleep, and waiting for its turn on a GPU",
+    "waking": "its model was waking",
     "no-replica": "no replica was ready",
     "load-unknown": "a new Router was waiting for its gateways to report",
     "tenant-concurrency": "its tenant was at its concurrency limit",

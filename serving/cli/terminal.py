@@ -28,6 +28,8 @@ from serving.cli.client import (
 )
 
 DECISIONS_SHOWN = 3  # the autoscaler's latest
+HANDOVERS_SHOWN = 3
+WORKING_STATES = ("ready", "falling-asleep", "asleep", "waking")  # of a replica
 TENANTS_SHOWN = 5  # in each band
 
 WATCH_INTERVAL = 2.0  # seconds
@@ -110,8 +112,9 @@ def _render_fleet(model: Json) -> Iterator[RenderableType]:
         message = f": {rollout['message']}" if rollout["message"] else ""
         yield Text(rollout_summary(model) + message)
     for decision in model.get("autoscaling", {}).get("decisions", [])[-DECISIONS_SHOWN:]:
-        at = time.strftime("%H:%M:%S", time.localtime(decision["at"]))
-        yield Text(f"{at} scaled {decision['text']}")
+        yield Text(f"{_clock(decision['at'])} scaled {decision['text']}")
+    for handover in model.get("handovers", [])[-HANDOVERS_SHOWN:]:
+        yield plain(f"{_clock(handover['at'])} {handover['text']}")
     yield _table(
         ("Replica", "State", "Role revision", "GPUs", "In flight", "Plugin", "Note"),
         [_replica_row(replica) for replica in model["replicas"]],
@@ -130,7 +133,7 @@ def replica_note(replica: Json) -> str:
     """Return one line about a replica: an adapter's error, else its message, else its failure."""
     notes = [f"adapter {name}: {why}" for name, why in replica.get("adapterErrors", {}).items()]
     notes.append(replica.get("message") or "")
-    if replica["state"] != "ready":
+    if replica["state"] not in WORKING_STATES:
         notes.append(replica.get("lastFailure") or "")
     return next(filter(None, notes), "").split("\n")[0]
 
@@ -257,6 +260,10 @@ def _sparkline(points: list[Json]) -> str:
     tallest = len(_SPARKLINE_BLOCKS) - 1
     line = "".join(_SPARKLINE_BLOCKS[depth * tallest // (peak or 1)] for depth in depths)
     return f"{line} (peak {peak:,})"
+
+
+def _clock(at: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(at))
 
 
 def _duration(seconds: float | None) -> str:

@@ -5,10 +5,10 @@ The keys that launch engines follow Kthena's ModelServing.
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 from pydantic.alias_generators import to_camel
 
 from policies.settings import (
@@ -21,11 +21,13 @@ from policies.settings import (
     entries,
     repeats,
     suggest,
+    validation_error,
 )
 from router.config.routing import Name, Objective
 from router.config.secrets import EnvValue
 from router.flow.config import FlowControl, TokenWeights
 from serving.config.role import ROLLING_UPDATE_KEYS, Autoscaling, Role, RolloutStrategy, Scalable
+from serving.engine_args import MOST_AWAKE_GPU_SHARE, memory_share
 from serving.plugins.ref import PluginRef
 
 # The keys that apply to a model with `endpoints`. All others are about launching engines.
@@ -173,6 +175,13 @@ class Model(Scalable):
         if not autoscaling:
             return roles
         return [_inherit_autoscaling(role, autoscaling) for role in roles]
+
+    @model_validator(mode="after")
+    def _check_room_for_neighbours(self) -> Self:
+        if self.sleep and (memory_share(self.roles[0].engine_args) or 0) > MOST_AWAKE_GPU_SHARE:
+            why = f"should be at most {MOST_AWAKE_GPU_SHARE} with `sleep`, or no neighbour fits"
+            raise validation_error([(("roles", 0, "engineArgs", "gpu-memory-utilization"), why)])
+        return self
 
     @property
     def autoscaled(self) -> bool:

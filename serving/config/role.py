@@ -33,7 +33,7 @@ from policies.settings import (
     validation_error,
 )
 from policies.views import Stage
-from serving.engine_args import EngineArgs, as_flags, layout_problems, world_size
+from serving.engine_args import EngineArgs, as_flags, fraction_problems, layout_problems, world_size
 from serving.plugins.interface import Env, Text
 from serving.simulated.options import parser as simulated_parser
 
@@ -326,7 +326,9 @@ class Role(Scalable, RollingUpdate):
             )
             raise validation_error([(("engineArgs",), message)])
         if self.kind == "vllm" and info.context != ALREADY_CHECKED:
-            found = layout_problems(self.engine_args, 1 + self.worker_replicas)
+            args, processes = self.engine_args, 1 + self.worker_replicas
+            least = min(bundle.gpus or 1 for bundle in self.bundles("gpu"))
+            found = *layout_problems(args, processes), *fraction_problems(args, processes, least)
             problems: list[Problem] = [(("engineArgs", *path), why) for path, why in found]
             if problems:
                 raise validation_error(problems)

@@ -1,49 +1,13 @@
 """Checks this machine's GPUs and their driver, by what `nvidia-smi` says."""
 
-import csv
-import subprocess
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from serving.doctor.findings import Finding, fault, gibibytes, ok, warning
+from serving.replica.nvidia_smi import Gpu, number_in
 
 OLDEST_DRIVER = 580  # for CUDA 13, which vLLM is built with
 OLDEST_CAPABILITY = 7.5
 VLLM_SHARE = 0.9  # vLLM does not start unless about this much of a GPU's memory is free
-TIMEOUT = 30  # seconds
-
-_QUERY = "--query-gpu=index,name,driver_version,compute_cap,memory.total,memory.used"
-
-
-@dataclass(frozen=True)
-class Gpu:
-    """One GPU. A number that the driver does not give is None."""
-
-    index: str
-    name: str
-    driver: str
-    capability: float | None
-    memory: float | None  # in MiB
-    used: float | None
-
-
-class DriverError(Exception):
-    """`nvidia-smi` is installed, and does not work."""
-
-
-def list_gpus() -> list[Gpu]:
-    """Return this machine's GPUs, of which there are none if NVIDIA's driver is not installed."""
-    argv = ["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"]
-    try:
-        done = subprocess.run(argv, capture_output=True, text=True, timeout=TIMEOUT)
-    except FileNotFoundError:
-        return []
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise DriverError(str(error)) from None
-    rows = [row for row in csv.reader(done.stdout.splitlines(), skipinitialspace=True) if row]
-    if done.returncode or any(len(row) != _QUERY.count(",") + 1 for row in rows):
-        raise DriverError(" ".join((done.stdout + done.stderr).split())[:300])
-    return [Gpu(index, name, driver, *map(_number, rest)) for index, name, driver, *rest in rows]
 
 
 def check_gpus(gpus: Sequence[Gpu], counted_by_ray: float | None, idle: bool) -> Iterator[Finding]:
@@ -57,7 +21,7 @@ def check_gpus(gpus: Sequence[Gpu], counted_by_ray: float | None, idle: bool) ->
     for gpu in gpus:
         yield _check_gpu(gpu, idle)
     for driver in {gpu.driver for gpu in gpus}:
-        if (_number(driver.partition(".")[0]) or 0) >= OLDEST_DRIVER:
+        if (number_in(driver.partition(".")[0]) or 0) >= OLDEST_DRIVER:
             yield ok("driver", f"NVIDIA's driver is {driver}")
         else:
             text = f"NVIDIA's driver is {driver}, which is too old for vLLM's CUDA 13"
@@ -76,10 +40,3 @@ def _check_gpu(gpu: Gpu, idle: bool) -> Finding:
         remedy = "Stop what `nvidia-smi` lists on it, or lower gpu-memory-utilization."
         return warning("GPUs", text, remedy)
     return ok("GPUs", text)
-
-
-def _number(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        return None

@@ -11,7 +11,8 @@ from serving.config.role import Bundle, Device, Role, stage_of
 from serving.config.root import Config
 from serving.doctor import machine, models
 from serving.doctor.findings import Finding, fault, ok, warning
-from serving.doctor.gpus import DriverError, check_gpus, list_gpus
+from serving.doctor.gpus import check_gpus
+from serving.replica.nvidia_smi import DriverError, list_gpus
 
 
 @dataclass(frozen=True)

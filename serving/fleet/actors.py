@@ -6,7 +6,10 @@ Fleet, so only built-in types are sent to them.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+import operator
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -15,6 +18,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import ActorUnavailableError, RayActorError, RayError
 from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from serving.config.role import Bundle
 from serving.fleet import keeper
@@ -23,6 +27,10 @@ from serving.fleet.state import FleetState
 from serving.plan.records import EngineProcessState, ModelState, Node, RoleReplica
 from serving.plugins.interface import GPU_VARIABLES
 from serving.replica.actor import Observation
+from serving.replica.sleep import Order
+
+# Some images tell Ray not to hide the GPUs that a worker has not reserved.
+_HIDE_OTHER_GPUS = {f"RAY_EXPERIMENTAL_NOSET_{name}": "0" for name in GPU_VARIABLES}
 
 
 class Superseded(Exception):
@@ -78,6 +86,22 @@ class KeeperClient:
         """Return the placement groups with these ids, leaving out those not yet created."""
         return {key: cast(PlacementGroup, self._held[key]) for key in ids if key in self._held}
 
+    async def gpu_variables(self, placement: str, gpus: float) -> dict[str, str]:
+        """Return the variables that show an engine the GPUs of a placement group that is shared.
+
+        Ray sets them only for whoever reserves the GPUs. No sleeper does, so a task can, briefly.
+        """
+        names = GPU_VARIABLES  # the task is sent by value, so that its worker imports nothing
+        read = ray.remote(lambda: {name: os.environ[name] for name in names if name in os.environ})
+        group = self.placement_groups([placement])[placement]
+        task = read.options(
+            num_cpus=0,
+            num_gpus=gpus,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
+            runtime_env={"env_vars": _HIDE_OTHER_GPUS},
+        )
+        return cast(dict[str, str], await task.remote())
+
     def _wanted_and_missing(
         self, state: FleetState, asks: Mapping[str, StandIn]
     ) -> tuple[set[str], dict[str, dict[str, Any]]]:
@@ -108,13 +132,14 @@ class KeeperClient:
         app_env = self._runtime_env
         role_env = model.revisions[replica.revision].roles[replica.role].runtime_env
         env_vars = app_env.get("env_vars", {}) | (role_env.get("env_vars") or {})
-        if bundle.gpus:  # some images tell Ray not to hide the GPUs that an actor has not reserved
-            env_vars |= {f"RAY_EXPERIMENTAL_NOSET_{name}": "0" for name in GPU_VARIABLES}
+        if bundle.gpus:
+            env_vars |= _HIDE_OTHER_GPUS
+        shared = model.sleeps(replica)  # the group holds the resources, for all its sleepers
         return {
             "placement": replica.placement.id,
             "bundle": process.index,
-            "num_cpus": bundle.cpus,
-            "num_gpus": bundle.gpus,
+            "num_cpus": 0 if shared else bundle.cpus,
+            "num_gpus": 0 if shared else bundle.gpus,
             "runtime_env": {**app_env, **role_env, "env_vars": env_vars},
         }
 
@@ -129,7 +154,7 @@ class _Watch:
 
 
 class ActorWatcher:
-    """Tells each replica actor to start, load adapters or stop, and collects what it reports."""
+    """Tells each replica actor what its engine is to do, and collects what it reports."""
 
     def __init__(
         self, keeper: KeeperClient, on_news: Callable[[], None], own_address: str | None = None
@@ -155,6 +180,12 @@ class ActorWatcher:
             self._watches.pop(key).task.cancel()
         self.news = {key: seen for key, seen in self.news.items() if key in running}
 
+    def send_orders(self, orders: Iterable[tuple[EngineProcessState, Order]]) -> None:
+        """Tell engines to sleep or wake. It does no harm to repeat an order."""
+        for process, order in orders:
+            if actor := self._keeper.actor(process):
+                actor.__ray_call__.remote(operator.methodcaller("take_order", *order))
+
     def close(self) -> None:
         """Stop watching. The actors and their engines run on."""
         for watch in self._watches.values():
@@ -177,7 +208,8 @@ class ActorWatcher:
             node = nodes.get(replica.placement.nodes[process.index])
             host = node.address if node and node.address != self._own_address else "127.0.0.1"
             actor.set_adapters.remote(adapters)
-            task = asyncio.create_task(self._watch(replica, process, process.id, actor, host))
+            start = functools.partial(self._start_engine, model, replica, process, actor, host)
+            task = asyncio.create_task(self._watch(process.id, actor, start))
             watch = self._watches[process.id] = _Watch(task, adapters)
         if watch.adapters != adapters:
             watch.adapters = adapters
@@ -187,19 +219,14 @@ class ActorWatcher:
             actor.stop.remote()
 
     async def _watch(
-        self,
-        replica: RoleReplica,
-        process: EngineProcessState,
-        process_id: str,
-        actor: ActorHandle[Any],
-        host: str,
+        self, process_id: str, actor: ActorHandle[Any], start_engine: Callable[[], Awaitable[None]]
     ) -> None:
         """Start an actor's engine, and then report each change in it until the actor is lost."""
         seen = None
         while True:
             try:
                 if seen is None:
-                    await self._start_engine(replica, process, actor, host)
+                    await start_engine()
                 seen = await actor.observe.remote(seen)
                 self._report(process_id, msgspec.convert(seen, Observation))
             except ActorUnavailableError:
@@ -209,7 +236,12 @@ class ActorWatcher:
                 return
 
     async def _start_engine(
-        self, replica: RoleReplica, process: EngineProcessState, actor: ActorHandle[Any], host: str
+        self,
+        model: ModelState,
+        replica: RoleReplica,
+        process: EngineProcessState,
+        actor: ActorHandle[Any],
+        host: str,
     ) -> None:
         is_entry = process.index == 0
         if is_entry:
@@ -220,11 +252,23 @@ class ActorWatcher:
                 return
             await asyncio.sleep(0.05)
         launch = msgspec.to_builtins(process.launch)
+        gpus = model.bundles(replica)[process.index].gpus
+        if gpus and model.sleeps(replica) and replica.placement and not process.pid:
+            launch["env"] |= await self._keeper.gpu_variables(replica.placement.id, gpus)
         await actor.start.remote(launch, host, replica.entry_ports, is_entry)
 
     def _report(self, process_id: str, seen: Observation) -> None:
         self.news[process_id] = seen
         self._on_news()
+
+
+def open_orders(state: FleetState) -> list[tuple[EngineProcessState, Order]]:
+    """Return the orders to sleep or wake that their engines have not been seen to carry out."""
+    return [
+        (replica.entry, Order(replica.order, replica.should_sleep))
+        for _, replica in state.all_replicas()
+        if replica.order > replica.entry.order_done and replica.entry.phase == "ready"
+    ]
 
 
 def _adapters_to_send(

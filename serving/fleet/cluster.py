@@ -37,6 +37,7 @@ def read_nodes() -> dict[str, Node]:
             free_gpus=node.free.get("GPU", 0),
             labels=node.labels,
             draining=node.draining,
+            memory=node.resources.get("memory", 0),
         )
         for node in ray_compat.live_nodes()
     }

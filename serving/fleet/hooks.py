@@ -79,6 +79,7 @@ class PluginPass:
             url=process.url,
             adapters=len(model.adapters_for(replica)),
             scheduler_plugin=role.scheduler_plugin,
+            sleep=revision.sleeps,
         )
 
 

@@ -226,6 +226,9 @@ def describe_model(model: ModelState, nodes: Mapping[str, Node]) -> Json:
     }
     if model.scaled:
         described["autoscaling"] = _describe_autoscaling(model, model.scaled)
+        described["handovers"] = [asdict(each) | {"text": str(each)} for each in model.handovers]
+    if model.swap_seconds:
+        described["swapSeconds"] = {step: round(s, 2) for step, s in model.swap_seconds.items()}
     return described
 
 
@@ -235,7 +238,7 @@ def _rollout_state(model: ModelState, nodes: Mapping[str, Node]) -> str:
     adapters_loaded = all(
         model.adapters_for(replica) == replica.entry.adapters
         for replica in model.role_replicas
-        if replica.ready
+        if replica.serving  # a sleeper loads its adapters once it is awake
     )
     complete = adapters_loaded and is_settled(model, nodes, time.time())
     return "complete" if complete else "progressing"
@@ -257,6 +260,7 @@ def _describe_process(
         "outdated": not model.is_on_revision(replica, model.target),
         "gpus": model.bundles(replica)[process.index].gpus,
         "node": node and node.id,
+        "sharedGpus": replica.placement.id if replica.placement and model.sleeps(replica) else None,
         "url": process.url,
         "pid": process.pid,
         "labels": process.launch.labels if process.launch else {},
@@ -279,7 +283,7 @@ def _process_state(replica: RoleReplica, process: EngineProcessState) -> str:
         return "pending"
     if process.phase == "idle":
         return "restarting" if replica.failures else "pending"
-    return process.phase
+    return replica.turn if process.phase == "ready" and replica.turn != "awake" else process.phase
 
 
 def _describe_autoscaling(model: ModelState, counts: Counts) -> Json:
@@ -343,6 +347,8 @@ class _ModelPreview:
         model = self.model
         topology = model.spec.network_topology
         shortages = Counter[str]()
+        if model.revisions[model.launch_revision].sleeps:
+            return  # it needs no GPUs of its own, and takes its turn on those that there are
         for staying, shapes in self._final_groups():
             domain = capacity.domain_of(staying, topology)
             if shapes and capacity.take(shapes, topology, domain) is None:

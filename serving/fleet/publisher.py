@@ -11,17 +11,18 @@ import dataclasses
 import math
 import time
 from collections.abc import Container, Iterator
+from typing import get_args
 
 from policies.faults import Fault, Faults
 from router.config.routing import RouterConfig
 from router.flow.events import Endpoint
-from router.table import Backend, Report, Scale, Table
+from router.table import Backend, GpuSharing, Report, Scale, Table
 from serving.config.role import stage_of
 from serving.config.root import Config
 from serving.engine_args import max_loras
 from serving.fleet.state import FleetState
 from serving.plan.outlook import outlook_of
-from serving.plan.records import ModelState, RoleReplica
+from serving.plan.records import ModelState, RoleReplica, Turn
 
 SYNC_WAIT = 0.5  # how long a router's call waits for a new table
 REPORT_LIFETIME = 5.0
@@ -57,7 +58,10 @@ class Publisher:
         outlooks = {model.name: outlook_of(model) for model in state.models}
         scales = tuple(scale for model in state.models for scale in scales_of(model))
         faults = self.faults.to_publish(state.servings, time.monotonic())
-        table = Table(self.table.version, self._routing, backends, outlooks, scales, faults)
+        sharing = tuple(_sharing_of(model) for model in state.models if model.scaled)
+        table = Table(
+            self.table.version, self._routing, backends, outlooks, scales, faults, sharing
+        )
         if table != self.table:
             # Versions come from the clock, so that a new Fleet's tables come after the last one's.
             self.table = dataclasses.replace(table, version=max(time.time_ns(), table.version + 1))
@@ -128,9 +132,11 @@ def _external_backends(config: Config) -> Iterator[Backend]:
 
 
 def _backend_of(model: ModelState, replica: RoleReplica) -> Backend | None:
-    """Return how the routers reach a replica, or None if it is not yet up or is stopping."""
+    """Return how the routers reach a replica, or None if it is not up, or not awake."""
     entry = replica.entry
     if entry.phase != "ready" or replica.stopping or not (entry.id and entry.url and entry.launch):
+        return None
+    if replica.turn not in ("awake", "draining"):
         return None
     revision = model.revisions[replica.revision]
     limit = entry.launch.engine_args.get("max-num-seqs")
@@ -149,8 +155,15 @@ def _backend_of(model: ModelState, replica: RoleReplica) -> Backend | None:
         adapter_versions=tuple(entry.adapter_versions),
     )
     served_name = model.name if named_by_us else revision.spec.served_name
-    draining = model.removed or not replica.ready
+    draining = model.removed or not replica.serving
     return Backend(endpoint, model.name, entry.url, served_name, entry.key, draining=draining)
+
+
+def _sharing_of(model: ModelState) -> GpuSharing:
+    turns = [r.turn for r in model.role_replicas if r.ready and model.sleeps(r)]
+    states = [turn for turn in get_args(Turn) if turn != "cold" and (turns or model.spec.sleep)]
+    sleepers = {state: turns.count(state) for state in states}
+    return GpuSharing(model.name, sleepers, dict(model.handover_counts), dict(model.swap_seconds))
 
 
 def scales_of(model: ModelState) -> Iterator[Scale]:

@@ -19,7 +19,7 @@ from router.config.state_files import StateError, check_writable
 from router.table import Report, Table
 from serving.config.root import Config
 from serving.fleet import cluster
-from serving.fleet.actors import ActorWatcher, KeeperClient, Superseded
+from serving.fleet.actors import ActorWatcher, KeeperClient, Superseded, open_orders
 from serving.fleet.cluster import NodeDemand
 from serving.fleet.hooks import HookRunner, PluginPass
 from serving.fleet.publisher import Publisher
@@ -39,9 +39,19 @@ from serving.plan.actions import (
     Start,
     Verdict,
     Wait,
+    Woke,
+    Yield,
 )
 from serving.plan.planner import plan
-from serving.plan.records import NO_NODE_TYPE, EngineProcessState, ModelState, Node, RoleReplica
+from serving.plan.records import (
+    NO_NODE_TYPE,
+    EngineProcessState,
+    Footprint,
+    ModelState,
+    Node,
+    RoleReplica,
+)
+from serving.plan.sharing import ASSUMED_GPU_FOOTPRINT
 from serving.replica.actor import Observation
 
 logger = logging.getLogger("sluice")
@@ -154,7 +164,8 @@ class Reconciler:
 
     async def sync(self, report: Report) -> Table | None:
         """Take a router's report, and return a newer table than it has, if one comes soon."""
-        if self._scalers.update(self.state, report.traffic, time.time()):
+        scaled = self._scalers.update(self.state, report.traffic, time.time())
+        if scaled or any(replica.turn == "draining" for _, replica in self.state.all_replicas()):
             self._wake.set()
         return await self.publisher.sync(report)
 
@@ -170,7 +181,8 @@ class Reconciler:
                 logger.exception("A pass of the fleet failed, and will be tried again")
                 pause = PASS_INTERVAL
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), pause)
+                async with asyncio.timeout(pause):  # `wait_for` can swallow the cancel of `close`
+                    await self._wake.wait()
 
     async def _run_pass(self) -> float:
         """Observe, plan and commit once. Return how long to wait for news before the next pass."""
@@ -221,7 +233,7 @@ class Reconciler:
         condemned = self.publisher.condemned()
         for model, replica, process in self.state.all_processes():
             if process.id and process.running:
-                if process.id in condemned:
+                if process.id in condemned and replica.turn in ("awake", "draining"):
                     why = f"was given up by the router: {condemned[process.id]}"
                     yield Fail(model, replica, process.index, why)
                 elif seen := self._watcher.news.pop(process.id, None):
@@ -242,6 +254,10 @@ class Reconciler:
         process.adapter_versions = seen.adapter_versions
         process.adapter_paths = seen.adapter_paths
         process.adapter_errors = seen.adapter_errors
+        process.order_done = seen.order_done
+        if seen.host_kept:
+            gpu = ASSUMED_GPU_FOOTPRINT if seen.gpu_kept is None else seen.gpu_kept
+            model.footprint = Footprint(gpu, seen.host_kept)
         ended = seen.phase in ("stopped", "failed")
         if ended and replica.stopping:
             process.phase = "stopped"
@@ -258,11 +274,15 @@ class Reconciler:
     async def _commit(self) -> None:
         """Bring the keeper, then the actors, and then the routers up to date with the records."""
         async with self._committing:
+            # A pass may go on while the keeper saves. An order that was sent and not saved would
+            # leave the next Fleet taking an engine that is awake for one that is asleep.
+            orders = open_orders(self.state)
             try:
                 await self.keeper.commit(self.state, self._demand.stand_ins)
             except RayActorError:
                 await self._replace_keeper()
             self._watcher.update(self.state, self.nodes)
+            self._watcher.send_orders(orders)
             self.publisher.publish(self.config, self.state)
 
     async def _replace_keeper(self) -> None:
@@ -300,6 +320,10 @@ class _ProgressLog:
                 logger.warning(
                     "%s is draining, to make way for %s (%s)", _name(action), other, reason
                 )
+            case Yield(to=other, why=reason) if other:
+                logger.info("%s is going to sleep, for %s (%s)", _name(action), other, reason)
+            case Woke(replica=replica):
+                logger.info("%s is awake, after %.1f s", _name(action), now - replica.turn_since)
             case Drain(cause=cause) if not action.replica.leaving:
                 logger.info("%s is draining, to be %s", _name(action), cause)
             case Halt(model=model, why=why):

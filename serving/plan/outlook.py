@@ -17,8 +17,16 @@ def outlook_of(model: ModelState) -> Outlook:
     coming = {(replica.group, replica.role) for replica in live if not _is_stuck(model, replica)}
     stuck_groups = {group for group, _ in roles - coming}
     if not live or any(replica.group not in stuck_groups for replica in live):
-        return Outlook(patience=model.spec.startup_timeout, why=why)
+        return Outlook(patience=model.spec.startup_timeout, why=why, sleep=_sleep_of(live))
     return Outlook(hopeless=all(r.too_large or r.placement for r in stuck), why=why)
+
+
+def _sleep_of(live: list[RoleReplica]) -> str:
+    """Return "waking" or "asleep" if a model has engines and none is awake, and otherwise ""."""
+    turns = {replica.turn for replica in live if replica.ready}
+    if not turns or "awake" in turns:
+        return ""
+    return "waking" if "waking" in turns else "asleep"
 
 
 def _may_scale_up(model: ModelState) -> bool:

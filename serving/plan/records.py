@@ -34,9 +34,6 @@ from serving.plugins.ref import PLUGINS
 RELEASE_LAG = 2.0
 NO_NODE_TYPE = "no node is large enough, nor any node type that the cluster may add"
 SPLIT_ROLES = frozenset({"prefill", "decode"})
-# A sleeper's engine takes this share of a GPU's memory while it is awake, unless its flags say
-# otherwise. The rest is for what its sleeping neighbours keep there.
-AWAKE_GPU_SHARE = 0.8
 HANDOVERS_KEPT = 20
 
 _ROUTING_KEYS = {"flow_control", "objectives", "token_weights"}

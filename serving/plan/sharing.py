@@ -12,10 +12,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from serving.config.role import Bundle
+from serving.engine_args import AWAKE_GPU_SHARE, memory_share
 from serving.plan.actions import Action, Evict, Stop
 from serving.plan.capacity import EPSILON
 from serving.plan.records import (
-    AWAKE_GPU_SHARE,
     Footprint,
     ModelState,
     Node,
@@ -177,8 +177,4 @@ def _engines(sleepers: Iterable[Sleeper]) -> list[tuple[ModelState, str]]:
 
 def _awake_share(model: ModelState, revision: str) -> float:
     """Return the share of a GPU's memory that an engine of this revision takes while awake."""
-    written = model.revisions[revision].spec.roles[0].engine_args.get("gpu-memory-utilization")
-    try:
-        return float(str(written or AWAKE_GPU_SHARE))
-    except ValueError:
-        return AWAKE_GPU_SHARE  # vLLM will refuse it, and say why
+    return memory_share(model.revisions[revision].spec.roles[0].engine_args) or AWAKE_GPU_SHARE

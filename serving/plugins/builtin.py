@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import field_validator
 
-from serving.engine_args import PARALLEL_SIZES, EngineArgs, max_loras, pop_mapping
+from serving.engine_args import AWAKE_GPU_SHARE, PARALLEL_SIZES, EngineArgs, max_loras, pop_mapping
 from serving.plugins.interface import GPU_VARIABLES, Env, HookRequest, LaunchPlugin, Text
 
 VLLM_MEMORY_SHARE = 0.9  # of its part of a GPU, for an engine that shares one
@@ -82,6 +82,8 @@ def _vllm_args(request: HookRequest) -> dict[str, Any]:
         return args | _CPU_ARGS
     if 0 < request.gpus < 1:  # Ray only counts fractions; the engine has to keep to its own
         args["gpu-memory-utilization"] = round(VLLM_MEMORY_SHARE * request.gpus, 3)
+    if request.sleep:  # the CPU build refuses the flag, and its sleep only pauses
+        args |= {"enable-sleep-mode": True, "gpu-memory-utilization": AWAKE_GPU_SHARE}
     return args
 
 
@@ -111,6 +113,8 @@ def _vllm_env(request: HookRequest) -> dict[str, str]:
     env["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = "0"  # the router can check only the first host
     if request.lora:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    if request.sleep:  # for the routes that sleep and wake, which the guard keeps closed to others
+        env["VLLM_SERVER_DEV_MODE"] = "1"
     if request.device == "cpu":
         env |= _CPU_ENV | {"OMP_NUM_THREADS": str(math.ceil(request.cpus))}
     else:

@@ -78,6 +78,7 @@ class HookRequest:
     url: str | None = None  # an entry's, once it is ready
     adapters: int = 0  # how many it is to load at first
     scheduler_plugin: bool = True  # the role's `schedulerPlugin`
+    sleep: bool = False  # the model's `sleep`
 
     @property
     def is_entry(self) -> bool:

@@ -1,12 +1,14 @@
-"""The replica actor: it starts one engine process, watches its health and loads its adapters."""
+"""The replica actor: it starts one engine process, watches it, and follows the Fleet's orders."""
 
 import asyncio
 import contextlib
 import errno
+import functools
 import os
 import secrets
 import socket
 import time
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -17,6 +19,7 @@ from yarl import URL
 from serving.plugins import Launch
 from serving.replica.adapters import Adapters, Wanted
 from serving.replica.process import EngineProcess, PortBlock
+from serving.replica.sleep import Order, Sleeper, SwapError, resident_bytes, used_shares
 
 LINES_IN_FAILURE = 40  # of the engine's last output
 HEALTH_INTERVAL = 2.0
@@ -43,6 +46,9 @@ class Observation:
     adapter_versions: list[tuple[str, str]] = field(default_factory=list)  # as in `Endpoint`
     adapter_paths: dict[str, str] = field(default_factory=dict)  # by source
     key: str | None = field(default=None, repr=False)  # an entry's API key
+    order_done: int = 0  # the last order to sleep or wake that has been carried out and checked
+    gpu_kept: float | None = None  # the share of a GPU that it kept when it last slept, if known
+    host_kept: int = 0  # and the bytes of RAM
 
 
 class ReplicaActor:
@@ -53,7 +59,8 @@ class ReplicaActor:
 
     An actor outlives an upgrade of Sluice, so its public methods take and return only built-in
     types. Do not rename a method, even a private one, or move a class that a signature names: a
-    running keeper has stored this class as references to them all.
+    running keeper has stored this class as references to them all. For the same reason, a public
+    method that is newer than a keeper is missing from its handles: call it through `__ray_call__`.
     """
 
     def __init__(
@@ -68,6 +75,9 @@ class ReplicaActor:
         self._process: EngineProcess | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._gpu_lock: socket.socket | None = None
+        self._sleeper = Sleeper()
+        self._order = Order()
+        self._ordered = asyncio.Event()
 
     async def claim_ports(self, preferred: int | None = None) -> int:
         """Reserve a block of ports, the preferred one if it is free, and return its first port."""
@@ -93,6 +103,12 @@ class ReplicaActor:
             spec = msgspec.convert(launch, Launch)
             self._supervisor = asyncio.create_task(self._supervise(spec, host, entry_ports, entry))
 
+    def take_order(self, number: int, sleep: bool) -> None:
+        """Have the engine sleep or wake, unless a later order has come, as from a newer Fleet."""
+        if number > self._order.number:
+            self._order = Order(number, sleep)
+            self._ordered.set()
+
     async def observe(self, known: dict[str, Any] | None) -> dict[str, Any]:
         """Return the `Observation` as a dict, once it differs from `known` or some time has passed.
 
@@ -106,7 +122,8 @@ class ReplicaActor:
             changed = not known or current | {"message": ""} != known | {"message": ""}
             if changed or time.monotonic() > deadline:
                 return current
-            await asyncio.sleep(0.1)
+            swapping = self._order.number > self._observation.order_done  # so a caller is waiting
+            await asyncio.sleep(0.02 if swapping else 0.1)
 
     async def logs(self) -> list[str]:
         """Return the engine's last lines of output."""
@@ -131,6 +148,10 @@ class ReplicaActor:
             if launch.loads_alone:
                 observation.message = "waiting for another engine on its GPU to load"
                 self._gpu_lock = await _lock_gpu()
+            if launch.engine_args.get("enable-sleep-mode"):
+                gpus = str(launch.env.get("CUDA_VISIBLE_DEVICES", "")).split(",")
+                gauge = functools.partial(used_shares, gpus)
+                self._sleeper = await asyncio.to_thread(Sleeper, gauge)
             self._ports = self._ports or PortBlock()
             placeholders = {"host": host, **self._ports.placeholders(entry_ports)}
             self._process = process = EngineProcess(launch, placeholders, observation.key)
@@ -138,20 +159,18 @@ class ReplicaActor:
             return self._fail(f"could not be started: {error}")
         observation.pid = process.pid
         self._adapters.start_fetches(launch)  # while the engine loads
-        watchers = [asyncio.create_task(process.wait())]
+        watchers = [process.wait()]
         if entry:
             url = URL.build(scheme="http", host=host, port=self._ports.base)
-            watchers.append(asyncio.create_task(self._serve(process, str(url))))
+            watchers.append(self._serve(process, str(url)))
         else:  # a worker has no HTTP server, so it is ready while it runs
             self._end_turn()
             observation.phase = "ready"
             observation.message = ""
-            watchers.append(asyncio.create_task(self._keep_adapters(None)))
+            watchers.append(self._keep_adapters(None))
         try:
-            why = await next(asyncio.as_completed(watchers))
+            why = await _first_of(*watchers)
         finally:
-            for watcher in watchers:
-                watcher.cancel()
             self._adapters.close()
         await process.stop(grace=0)
         return self._fail("\n".join([why, *list(process.lines)[-LINES_IN_FAILURE:]]))
@@ -174,16 +193,47 @@ class ReplicaActor:
             observation.phase = "ready"
             observation.url = url
             observation.message = ""
-            loading = asyncio.create_task(self._keep_adapters(engine))
-            try:
-                failures = 0
-                while failures < HEALTH_FAILURES:
-                    await asyncio.sleep(self._health_interval)
-                    healthy = await _is_healthy(engine, self._health_timeout)
-                    failures = 0 if healthy else failures + 1
-            finally:
-                loading.cancel()
+            return await _first_of(self._watch_health(engine), self._follow_orders(engine, process))
+
+    async def _watch_health(self, engine: aiohttp.ClientSession) -> str:
+        failures = 0
+        while failures < HEALTH_FAILURES:
+            await asyncio.sleep(self._health_interval)
+            healthy = await _is_healthy(engine, self._health_timeout)
+            failures = 0 if healthy else failures + 1
         return f"failed {HEALTH_FAILURES} health checks in a row"
+
+    async def _follow_orders(self, engine: aiohttp.ClientSession, process: EngineProcess) -> str:
+        """Swap the engine in and out, and keep its adapters. Return why a swap has failed."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(ADAPTER_INTERVAL):
+                    await self._ordered.wait()
+            self._ordered.clear()
+            order = self._order
+            if order.number > self._observation.order_done:
+                try:
+                    await self._carry_out(order, engine, process)
+                except SwapError as error:
+                    return f"failed to {'sleep' if order.sleep else 'wake'}: {error}"
+            if self._sleeper.asleep:  # loading would write to memory that it has given up
+                self._adapters.start_fetches(self._launch)
+            else:
+                await self._converge_adapters(engine)
+
+    async def _carry_out(
+        self, order: Order, engine: aiohttp.ClientSession, process: EngineProcess
+    ) -> None:
+        observation = self._observation
+        if order.sleep:
+            await self._sleeper.sleep(engine)
+            observation.gpu_kept = self._sleeper.gpu_kept
+            observation.host_kept = await asyncio.to_thread(resident_bytes, process.pid)
+        else:
+            await self._sleeper.wake(engine)
+            if not await _is_healthy(engine, self._health_timeout):
+                raise SwapError("it is not healthy")
+        observation.order_done = order.number
 
     async def _keep_adapters(self, engine: aiohttp.ClientSession | None) -> NoReturn:
         while True:
@@ -207,6 +257,16 @@ class ReplicaActor:
         self._end_turn()
         self._observation.phase = "failed"
         self._observation.message = why
+
+
+async def _first_of(*watchers: Coroutine[None, None, str]) -> str:
+    """Run the watchers until one returns, and return what it does."""
+    tasks = [asyncio.create_task(watcher) for watcher in watchers]
+    try:
+        return await next(asyncio.as_completed(tasks))
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def _is_healthy(engine: aiohttp.ClientSession, timeout: float) -> bool:

@@ -453,6 +453,11 @@ class BlockPool:
         self._empty += sequence.blocks - sequence.cached_blocks
         sequence.blocks = sequence.cached_blocks = 0
 
+    def forget_idle(self) -> None:
+        """Empty the prefix cache of all that no sequence holds."""
+        self._empty += len(self._idle)
+        self._idle.clear()
+
     def check_integrity(self, holders: Iterable[Sequence]) -> None:
         """Assert that the pool's counts agree with the sequences that hold its blocks."""
         references: Counter[Hashable] = Counter()

@@ -31,6 +31,7 @@ from serving.simulated.replies import (
     embeddings_reply,
 )
 from serving.simulated.scheduler import Scheduler, Sequence
+from serving.simulated.sleep import SleepMode
 
 MAX_BODY_BYTES = 256 * 2**20
 DEFAULT_OUTPUT_TOKENS = 16  # where an answer ends if the client sets no limit
@@ -42,6 +43,7 @@ SCHEDULER = web.AppKey("scheduler", Scheduler)  # lets a test look into a runnin
 def create_app(options: Options, engine: RealTimeEngine | None = None) -> web.Application:
     """Return the engine's web application. Pass `engine` to run a subclass, as for faults."""
     engine = engine or RealTimeEngine(options.limits, options.speed, options.scheduler_plugin)
+    sleep_mode = SleepMode(options, engine.scheduler)
     app = web.Application(
         middlewares=[
             _unavailable_for(options.startup_delay),
@@ -51,13 +53,14 @@ def create_app(options: Options, engine: RealTimeEngine | None = None) -> web.Ap
             # vLLM's own key.
             _require_key(options.api_key, lambda path: path.startswith("/v1")),
             _errors_as_json,
+            sleep_mode.hold_requests,
         ],
         client_max_size=MAX_BODY_BYTES,
         # A client that leaves cancels its handler, which aborts its sequences.
         handler_args={"handler_cancellation": True},
     )
     app[SCHEDULER] = engine.scheduler
-    app.add_routes(_routes(options, engine))
+    app.add_routes([*_routes(options, engine), *sleep_mode.routes()])
     if engine.scheduler.arbiter:
         reports = ReportStreams(engine)
         app.router.add_get(REPORTS_PATH, reports.stream, allow_head=False)

@@ -8,9 +8,10 @@ const TONES = {
   resting: "bad",
   failed: "bad", ejected: "bad", unreachable: "bad", restarting: "bad", stopped: "bad",
 };
+const WORKING = ["ready", "falling-asleep", "asleep", "waking"];
 const PLUGIN_LOOKS = { on: "muted", off: "muted", failed: "chip.bad" };
 
-const chip = (state) => el(`span.chip.${TONES[state] ?? "warn"}`, state);
+const chip = (state) => el(state === "asleep" ? "span.chip" : `span.chip.${TONES[state] ?? "warn"}`, state);
 
 export function showFleet(model) {
   const groups = Map.groupBy(model?.replicas ?? [], (replica) => replica.group);
@@ -23,7 +24,7 @@ export function showFleet(model) {
     listed.length ? listed : el("p.muted", model ? "No replicas." : "Not known yet."),
   );
   const fixed = el("p.muted", model?.rollout ? "This model does not autoscale." : "Nothing to show.");
-  fill(byId("scaling"), model?.autoscaling ? scaling(model.autoscaling) : fixed);
+  fill(byId("scaling"), model?.autoscaling ? [...scaling(model.autoscaling), ...handovers(model)] : fixed);
 }
 
 function rollout({ groups, rollout: { state, revision, stableRevision, message } }) {
@@ -38,7 +39,7 @@ function rollout({ groups, rollout: { state, revision, stableRevision, message }
 
 function replicaLine(replica) {
   const errors = Object.entries(replica.adapterErrors ?? {}).map(([name, why]) => `adapter ${name}: ${why}`);
-  const note = errors[0] ?? replica.message ?? (replica.state !== "ready" && replica.lastFailure);
+  const note = errors[0] ?? replica.message ?? (!WORKING.includes(replica.state) && replica.lastFailure);
   const role = replica.workerIndex ? `${replica.role} worker` : replica.role;
   return el(
     "div.replica",
@@ -68,4 +69,14 @@ function scaling({ roles, decisions, problem }) {
     ),
   );
   return [el("div.entry", wanted, problem && el("p.refused", problem)), ...made];
+}
+
+function handovers({ handovers = [] }) {
+  return handovers.slice(-DECISIONS).reverse().map(({ at, to, why, text }) =>
+    el(
+      "div.entry",
+      el("div.line", el("span.muted", clock(at)), el("b", "GPU to ", el("bdi", to)), el("span.chip", why)),
+      el("p.muted", text),
+    ),
+  );
 }

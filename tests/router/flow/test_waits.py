@@ -67,6 +67,11 @@ def test_a_wait_for_a_replica_says_whether_one_was_starting():
     rig.event(OutlookChanged(MODEL, Outlook(patience=100)))
     rig.wait(2)
     assert [waited(rig, each) for each in requests] == [{"no-replica": 1, "cold-start": 2}] * 2
+    for sleep in ("asleep", "waking"):
+        rig.event(OutlookChanged(MODEL, Outlook(patience=100, sleep=sleep)))
+        rig.wait(3)
+    causes = {"no-replica": 1, "cold-start": 2, "asleep": 3, "waking": 3}
+    assert [waited(rig, each) for each in requests] == [causes] * 2
 
 
 def test_a_tenants_limits_and_a_missing_adapter_are_causes_of_their_own():

@@ -18,7 +18,7 @@ from policies.faults import Fault
 from router.config.admin_token import metrics_token
 from router.config.routing import Access, Monitoring
 from router.flow.config import TenantLimits
-from router.table import Scale
+from router.table import GpuSharing, Scale
 from tests.e2e.harness import free_port
 from tests.router.rig import TOKEN, backend, config, model, until
 from tests.router.scripted import hang, reply
@@ -57,7 +57,8 @@ async def traffic(rig, tmp_path):
     rig.offer([backend(engine)], replace(config(**models), limits=limits, monitoring=monitoring))
     scale = Scale("chat", "server", 1, {"more-load": 1}, {"needed": 1.0})
     fault = Fault("chat", "mine:Policy", "desired", 1, "KeyError", "")
-    rig.fleet.table = replace(rig.fleet.table, scales=(scale,), faults=(fault,))
+    sharing = GpuSharing("chat", {"asleep": 1}, {"idle": 1}, {"wake": 2.0})
+    rig.fleet.table = replace(rig.fleet.table, scales=(scale,), sharing=(sharing,), faults=(fault,))
     await until(lambda: rig.front.config.limits)
     brief = {"x-llm-d-inference-ttl": "1ms"}
 

@@ -100,3 +100,25 @@ def test_an_engine_of_several_gpus_on_one_node_may_sleep():
 def test_a_model_that_could_not_sleep_is_refused(keys, why):
     with pytest.raises(ValueError, match=why):
         model(**SLEEPS | keys)
+
+
+def test_a_sleeper_must_leave_memory_for_its_neighbours():
+    with pytest.raises(ValueError, match="no neighbour fits"):
+        model(**SLEEPS, roles=[{"engineArgs": {"gpu_memory_utilization": 0.98}}])
+    assert model(**SLEEPS, roles=[{"engineArgs": {"gpu_memory_utilization": 0.9}}])
+
+
+@pytest.mark.parametrize(
+    ("args", "why"),
+    [
+        ({"gpu-memory-utilization": 0.6}, "would take a neighbour's memory"),
+        ({"gpu_memory_utilization": "0.9"}, "would take a neighbour's memory"),
+        ({"tp": 2}, "need 2 GPUs for a process, which has 0.5"),
+    ],
+)
+def test_an_engine_that_cannot_fit_its_fraction_of_a_gpu_is_refused(args, why):
+    role = {"resources": {"gpus": 0.5}, "engineArgs": args}
+    with pytest.raises(ValueError, match=why):
+        model(roles=[role])
+    assert model(ALREADY_CHECKED, roles=[role])
+    assert model(roles=[role | {"engineArgs": {"gpu-memory-utilization": 0.5}}])

@@ -252,3 +252,20 @@ def test_cpu_settings_stay_off_a_gpu():
 def test_no_engine_follows_a_media_url_to_another_host():
     for found in CASES.values():
         assert {launch.env["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] for launch in found.values()} == {"0"}
+
+
+@pytest.mark.parametrize(
+    ("device", "own", "flags"),
+    [
+        ("gpu", {}, (True, 0.8)),
+        ("gpu", {"gpu-memory-utilization": 0.7}, (True, 0.7)),
+        ("cpu", {}, (None, None)),
+    ],
+)
+def test_a_sleeper_gets_sleep_mode_and_leaves_memory_for_its_neighbours(device, own, flags):
+    scaled = {"replicas": 1, "autoscaling": {"minReplicas": 0, "maxReplicas": 1}}
+    (launch,) = launches(device, sleep=True, roles=[{"engineArgs": own}], **scaled).values()
+    args = launch.engine_args
+    assert (args.get("enable-sleep-mode"), args.get("gpu-memory-utilization")) == flags
+    assert launch.env["VLLM_SERVER_DEV_MODE"] == "1"
+    assert "VLLM_SERVER_DEV_MODE" not in launches(device, **scaled).popitem()[1].env

@@ -168,6 +168,7 @@ class Gateway:
                 self.control.forget_records(message.count)
             case Resync():
                 self.control.resync(self._wire, self.name)
+                self.front.suspects.resync()
             case Setup():
                 self._apply(message)
                 self._wire.send(SetupApplied(message.serial))

@@ -75,6 +75,7 @@ class Suspects:
         self._now = now
         self._list = SuspectList()
         self._grants: dict[int, asyncio.Event] = {}  # by request
+        self._wanted: dict[int, TrialWanted] = {}  # by request, until its trial has ended
         self._trials: set[Trial] = set()  # that are running, and have not passed
 
     def __contains__(self, body: Body) -> bool:
@@ -85,6 +86,14 @@ class Suspects:
             self._list.update(bulletin)
         elif grant := self._grants.get(bulletin.request):
             grant.set()
+
+    def resync(self) -> None:
+        """Tell a new Router of the refused bodies, and of the trials: first those that run."""
+        for suspicion in self._list.by_fingerprint.values():
+            if suspicion.refused and suspicion.until > self._now():
+                self._control.notify(suspicion)
+        for request in sorted(self._wanted, key=lambda each: not self._grants[each].is_set()):
+            self._control.notify(self._wanted[request])
 
     def check(self, body: Body, admitted: bool = False) -> None:
         """Raise `ApiError` if this body is refused. An admitted request's code is an `Outcome`."""
@@ -115,7 +124,8 @@ class Suspects:
         with contextlib.ExitStack() as turn:
             grant = self._grants[wanted.request] = asyncio.Event()
             turn.callback(self._grants.pop, wanted.request)
-            turn.callback(self._control.notify, TrialEnded(wanted.request))
+            turn.callback(self._end_turn, wanted.request)
+            self._wanted[wanted.request] = wanted
             self._control.notify(wanted)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(grant.wait(), MAX_TRIAL_WAIT)
@@ -140,7 +150,11 @@ class Suspects:
         await until(lambda: trial.has_passed(self._now()), math.inf)
         self._trials.discard(trial)
         self.clear(body)
-        self._control.notify(TrialEnded(request))
+        self._end_turn(request)
+
+    def _end_turn(self, request: int) -> None:
+        if self._wanted.pop(request, None):
+            self._control.notify(TrialEnded(request))
 
     def _suspicion_of(self, body: Body) -> Suspected | None:
         suspects = self._list.by_fingerprint

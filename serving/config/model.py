@@ -114,7 +114,7 @@ class Model(Scalable):
     roles: Annotated[list[Role], Field(min_length=1)] = [Role()]
     """Lists the kinds of engine that make up each group. The default is one vLLM role, named
     `server`."""
-    sleep: bool = False
+    sleep: Annotated[bool, Field(strict=True)] = False
     """Lets the model [take turns on GPUs](fleet.md#many-models-on-few-gpus) with others that have
     this key, and sleep in between. It needs `autoscaling` with `minReplicas: 0`."""
     plugins: list[PluginRef] = []

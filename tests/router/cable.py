@@ -48,6 +48,10 @@ class Cable:
         self.cut()
         if self._server:
             self._server.close()
+        for writer in self._writers:  # or a reset that one has met is logged as never retrieved
+            writer.transport.abort()
+            with contextlib.suppress(OSError):
+                await writer.wait_closed()
 
     async def _join(self, from_gateway, to_gateway):
         self.connections += 1

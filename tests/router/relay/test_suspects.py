@@ -6,7 +6,7 @@ import json
 import openai
 import pytest
 
-from router.relay.suspects import REMEMBERED_SECONDS
+from router.relay.suspects import MAX_TRIAL_WAIT, REMEMBERED_SECONDS
 from tests.router.rig import HELLO, ScaledClock, backend, until
 from tests.router.scripted import after, answer, chunk, drop, event, reply, stream
 
@@ -136,6 +136,32 @@ async def test_a_stream_that_cannot_be_retried_is_known_when_its_client_sends_it
         await rig.at_rest()
     assert (await rig.complete(stream=True)).status == 422
     assert sum(len(engine.requests) for engine in engines) == 2
+
+
+async def test_a_new_router_learns_of_the_refused(rig):
+    await rig.start(*[await rig.scripted(drop) for _ in range(2)])
+    assert (await rig.complete()).status == 502
+    await rig.kill_router()
+    await rig.replace_router()
+    await rig.in_step()
+    await rig.through(await rig.add_gateway()).in_step()
+    assert (await rig.complete()).status == 422
+
+
+async def test_a_new_router_grants_the_trials_that_were_waiting(rig):
+    killed, finish = asyncio.Event(), asyncio.Event()
+    doomed, spare = await rig.scripted(after(killed, drop)), await rig.scripted(after(finish))
+    await rig.start(doomed)
+    requests = [await rig.begin(tenant, {"x-sluice-tenant": tenant}) for tenant in "ab"]
+    await until(lambda: len(doomed.requests) == 2)
+    await rig.publish(backend(doomed, draining=True), spare)
+    killed.set()
+    await until(lambda: spare.requests and rig.gateways[0].cable.to_router.count(b"Wanted") == 2)
+    await rig.kill_router()
+    await rig.replace_router()
+    finish.set()
+    async with asyncio.timeout(MAX_TRIAL_WAIT / 2):
+        assert [each.status for each in await asyncio.gather(*requests)] == [200, 200]
 
 
 async def test_a_refusal_ends(rig):

@@ -102,6 +102,11 @@ def test_a_model_that_could_not_sleep_is_refused(keys, why):
         model(**SLEEPS | keys)
 
 
+def test_a_quoted_sleep_does_not_get_past_those_rules():
+    with pytest.raises(ValidationError, match="sleep"):
+        model(sleep="true")
+
+
 def test_a_sleeper_must_leave_memory_for_its_neighbours():
     with pytest.raises(ValueError, match="no neighbour fits"):
         model(**SLEEPS, roles=[{"engineArgs": {"gpu_memory_utilization": 0.98}}])

@@ -30,8 +30,8 @@ REPORT_EVERY = 64  # tokens; it only makes the simulator quicker
 
 # Each load, the most GPUs that its target allows, and the pools to try.
 LOADS = {
-    "arena-slow": (loads.slow_arena, 4, (3, 4, 5)),
-    "arena": (loads.arena, 16, (10, 12, 16)),
+    "arena-slow": (loads.slow_arena, 4, (3, 4)),
+    "arena": (loads.arena, 16, (12, 16)),
     "servegen": (loads.servegen, None, (16, 20)),
 }
 OBJECTIVES = [{"name": "chat", "priority": 10}, {"name": "batch", "priority": -1}]

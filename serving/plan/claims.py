@@ -65,6 +65,8 @@ def band_of(model: ModelState, since: float, position: float = 0.0) -> float:
     With its work sorted from the highest band down, `position` says how far along to look, from 0
     to 1. So a trickle of urgent requests speaks only for the first replica.
     """
+    if not model.scaled:
+        return math.inf  # it is all minimum, and the routers report nothing of it
     usage = model.usage
     bands = usage.bands_since(since)
     if not bands:
@@ -189,10 +191,10 @@ def _beyond(
     if not model.scaled:
         return
     ranked = sorted((group for group in groups if group.live), key=_most_useful_first)
-    indices = list(dict.fromkeys(group.index for group in ranked))
+    ranks = _ranks(group.index for group in ranked)
     minimum = max(model.spec.replica_range.least, in_use)
     for group in ranked:
-        rank = indices.index(group.index)
+        rank = ranks[group.index]
         if rank < minimum:
             yield from _beyond_role_minimums(model, group, rank, in_use)
         else:
@@ -206,13 +208,18 @@ def _beyond_role_minimums(
         if role.autoscaling:
             replicas = [replica for replica in group.live if replica.role == role.name]
             replicas.sort(key=lambda r: (not r.ready, not r.placement, r.index))
-            indices = list(dict.fromkeys(replica.index for replica in replicas))
+            ranks = _ranks(replica.index for replica in replicas)
             minimum = max(role.replica_range.least, in_use)
             if minimum:
                 minimum = max(minimum, group.size.gang.get(role.name, 0))
             for replica in replicas:
-                if (rank := indices.index(replica.index)) >= minimum:
-                    yield [replica], group_rank * len(indices) + rank
+                if (rank := ranks[replica.index]) >= minimum:
+                    yield [replica], group_rank * len(ranks) + rank
+
+
+def _ranks(slots: Iterable[int]) -> dict[int, int]:
+    """Number these slots in order. A successor has its predecessor's slot, and so its rank."""
+    return {slot: rank for rank, slot in enumerate(dict.fromkeys(slots))}
 
 
 def _most_useful_first(group: Group) -> tuple[bool, bool, bool, int]:

@@ -68,8 +68,7 @@ class Evictor:
         victims: list[Occupant] = []
         coming_free = any(_nodes_of([replica]).intersection(nodes) for _, replica in self._leaving)
         if not (coming_free or self._ray_count_lags):
-            candidates = self._candidates(model, replicas, claim)
-            nodes, victims = self._search(model, replicas, domain, candidates)
+            nodes, victims = self._search(model, replicas, domain, claim)
         self._capacity.close(nodes)
         yield from (Hold(model, replica, nodes) for replica in replicas if replica.held != nodes)
         losers = [
@@ -131,10 +130,13 @@ class Evictor:
         model: ModelState,
         replicas: list[RoleReplica],
         domain: str | None,
-        candidates: list[Occupant],
+        claim: Claim | None,
     ) -> tuple[list[str], list[Occupant]]:
         """Return the nodes where the replicas will fit, and who must be evicted from them."""
-        if not (candidates or self._leaving) or self._searches >= SEARCHES_PER_PASS:
+        if self._searches >= SEARCHES_PER_PASS:
+            return [], []
+        candidates = self._candidates(model, replicas, claim)
+        if not (candidates or self._leaving):
             return [], []
         if gpus_of(model, replicas) > self._obtainable_gpus(candidates) + EPSILON:
             return [], []  # or a few that can never fit would use up every search

@@ -99,7 +99,8 @@ class Placer:
         for request in requests:
             if len(self._placed) >= PLACEMENTS_PER_PASS:
                 return
-            if request.model.sleeps(request.replicas[0]):
+            # A gang has sleepers only while a rollout takes `sleep` away.
+            if len(request.replicas) == 1 and request.model.sleeps(request.replicas[0]):
                 yield from self._place_sleeper(request)
             else:
                 yield from self._place_one(request)

@@ -136,7 +136,8 @@ def _reasons_to_halt(model: ModelState, groups: Sequence[Group], now: float) -> 
         if _keeps_failing(replica, timeout, now):
             yield replica.last_failure
         overdue = stalled and not group.ready and now - replica.created_at > timeout
-        if overdue and (why := model.why_waiting(replica)):
+        # A sleeper that has its placement and waits for its turn is sure to get one.
+        if overdue and not replica.granted and (why := model.why_waiting(replica)):
             yield f"{not_placed}: {why}"
     if stalled and model.blocked:
         yield f"{not_placed}: {model.blocked}"

@@ -117,7 +117,7 @@ class Turns:
     def _as_waiter(self, model: ModelState) -> Waiter | None:
         usage = model.usage
         now = self._now
-        if not model.in_use or now - usage.last_at > STALE_AFTER:
+        if model.scaled and (not model.in_use or now - usage.last_at > STALE_AFTER):
             return None
         replicas = [replica for replica in model.role_replicas if not replica.leaving]
         warm = [r for r in replicas if r.turn == "asleep" and r.ready and self._may_hold(r)]
@@ -127,14 +127,15 @@ class Turns:
             for r in replicas
             if r.placement and r.turn in ("awake", "waking") and (r.ready or not warm)
         )
-        if awake >= _wanted_awake(model) or not (awake or usage.queued):
+        queued_since = usage.queued_since if model.scaled else 0.0
+        if awake >= _wanted_awake(model) or (not awake and queued_since is None):
             return None
         soon_warm = any(r.turn in ("draining", "falling-asleep") for r in replicas)
         cold = [r for r in replicas if r.turn == "cold" and self._may_hold(r) and not soon_warm]
         if not (warm or cold):
             return None
         last_turn = max((r.turn_since for r in replicas if r.started), default=0)
-        waited = now - max(usage.queued_since or now, last_turn)
+        waited = now - max(now if queued_since is None else queued_since, last_turn)
         band = band_of(model, usage.last_at, awake / _wanted_awake(model))
         return Waiter(model, warm or cold, band, waited, first=not awake)
 
@@ -182,7 +183,7 @@ class Turns:
     def _note_crowding(self, waiter: Waiter, offers: int) -> Iterator[Action]:
         """Give a model one more spare if all its GPUs are busy, and keep them while any is."""
         model = waiter.model
-        if not waiter.first or offers == len(waiter.replicas):
+        if not (waiter.first and model.scaled) or offers == len(waiter.replicas):
             return
         if waiter.band < 0 and not scales_for_sheddable(model):
             return
@@ -288,6 +289,8 @@ class Turns:
         return usable and not replica.leaving and self._now >= replica.not_before
 
     def _has_work(self, model: ModelState) -> bool:
+        if not model.scaled:
+            return True  # a rollout is fixing its size, and its last sleepers serve meanwhile
         usage = model.usage
         return bool(usage.queued or usage.running) and self._now - usage.last_at <= STALE_AFTER
 
@@ -297,5 +300,7 @@ class Turns:
 
 def _wanted_awake(model: ModelState) -> int:
     """Return how many replicas a model's load needs awake, if it has any load."""
-    groups = model.scaled.groups if model.scaled else model.wanted_groups
+    if not model.scaled:
+        return max(model.wanted_groups, 1)
+    groups = model.scaled.groups
     return max(min(max(model.usage.needed.values(), default=groups), groups), 1)

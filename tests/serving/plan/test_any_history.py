@@ -390,12 +390,18 @@ class SleeperSpec:
     def __init__(self, name, rng):
         self.name, self.rng = name, rng
         self.keys = {"sleep": True, "startupTimeout": 20, "drainTimeout": 8}
+        self.fixed = 0  # its number of replicas, while it is not autoscaled
 
     def written(self):
-        return on_demand(self.name, **self.keys)
+        written = on_demand(self.name, **self.keys)
+        if self.fixed:
+            del written["autoscaling"], written["sleep"]
+            written["roles"][0]["replicas"] = self.fixed
+        return written
 
     def edit(self):
         rng = self.rng
+        self.fixed = rng.choice([0] * 6 + [1, 3])
         bad = rng.choice([None, None, "crash", "hang", "stuck"])
         template = {"version": str(rng.randrange(4)), "bad": bad}
         recovery = {"recoveryPolicy": "None", "restartGracePeriodSeconds": 5}
@@ -405,6 +411,7 @@ class SleeperSpec:
         self.keys |= rng.choice([*edits, {"sleep": rng.random() < 0.7}])
 
     def repair(self):
+        self.fixed = 0
         self.keys.update(version="last", bad=None)
 
 
@@ -466,7 +473,8 @@ def test_any_history_of_sleepers_has_one_awake_on_a_gpu_and_answers_every_reques
     history.apply()
     history.come_to_rest()
     for spec in history.specs:
-        assert world.rollout(spec.name) == "complete" and world.ask(spec.name) < 20
+        assert world.rollout(spec.name) == "complete", world.status(spec.name)["rollout"]["message"]
+        assert world.ask(spec.name) < 20
         assert set(world.ready(spec.name).values()) == {"last"}
     check_nothing_is_left(world)
 

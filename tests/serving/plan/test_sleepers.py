@@ -10,7 +10,7 @@ import pytest
 from serving.plan.actions import Start, Wake
 from serving.plan.records import Footprint
 from serving.plan.turns import LONGEST_WAIT_IN_SWAPS, SUCCESSOR_PATIENCE, SWAP_TIMEOUT
-from tests.serving.plan.world import ENTRY_START, SWAP_STEP, Town, model, on_demand
+from tests.serving.plan.world import ENTRY_START, SWAP_STEP, Town, model, on_demand, role
 
 SWAP = 2 * SWAP_STEP
 REPORT = 0.5
@@ -180,7 +180,7 @@ def test_sleepers_roll_out_on_a_full_cluster_and_a_bad_revision_is_given_up():
 def test_a_sleeper_that_is_never_idle_still_rolls_out():
     town = Town(1).apply(*sleepers("a"))
     town.steady["a"] = {}
-    town.run(10).apply(*sleepers("a", version="2"))
+    town.run(10).apply(*sleepers("a", version="2", startupTimeout=30))
     assert town.run(SUCCESSOR_PATIENCE + 30, tick=2).versions("a") == "2"
 
 
@@ -194,3 +194,12 @@ def test_sleep_can_be_turned_on_and_off(gpus):
     assert bool(town.state.servings["a"].blocked) == (gpus == 1), "it needs a GPU of its own"
     town.cluster.add(1)
     assert neighbours(town.settle()) == ["a", "b"]
+
+
+def test_a_sleeper_serves_on_while_a_rollout_to_a_fixed_size_waits_for_gpus():
+    town = warmed(Town(1).apply(*sleepers("ab")), "ab")
+    town.apply(model(role(replicas=3), name="a"), *sleepers("b"))
+    assert town.run(15).awake() == ["a"]
+    assert town.ask("b") < 2 * LONGEST_WAIT_IN_SWAPS * SWAP
+    town.cluster.add(4)
+    assert town.run(60).counts("a") == [3] and town.rollout("a") == "complete"

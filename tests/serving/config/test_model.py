@@ -103,7 +103,7 @@ def test_a_model_that_could_not_sleep_is_refused(keys, why):
 
 
 def test_a_quoted_sleep_does_not_get_past_those_rules():
-    with pytest.raises(ValidationError, match="sleep"):
+    with pytest.raises(ValueError, match="sleep"):
         model(sleep="true")
 
 

@@ -100,7 +100,7 @@ class KeeperClient:
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
             runtime_env={"env_vars": _HIDE_OTHER_GPUS},
         )
-        return cast(dict[str, str], await task.remote())
+        return await task.remote()
 
     def _wanted_and_missing(
         self, state: FleetState, asks: Mapping[str, StandIn]

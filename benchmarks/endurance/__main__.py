@@ -1,4 +1,4 @@
-"""python -m benchmarks.endurance: the fault run and the soak. See benchmarks/README.md."""
+"""python -m benchmarks.endurance: the fault and swap runs, and the soak. See ../README.md."""
 
 import argparse
 import asyncio
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks.endurance import report
+from benchmarks.endurance import report, swaps
 from benchmarks.endurance.app import App
 from benchmarks.endurance.cluster import LocalCluster
 from benchmarks.endurance.fault_run import FaultRun, Findings
@@ -56,20 +56,27 @@ async def _run(cluster: LocalCluster, options: argparse.Namespace) -> list[str]:
             return result.problems
 
         runs = {"faults": fault_runs, "soak": soaking}
-        found = await asyncio.gather(*(runs[name]() for name in set(options.runs)))
+        found = await asyncio.gather(*(runs[name]() for name in runs.keys() & options.runs))
+        if "swaps" in options.runs:  # afterwards, as each run counts all the placement groups
+            run = swaps.SwapRun(App("swaps", cluster, http), 1, options.seed, options.only)
+            swapped = await run.run(options.swap_faults, 0, swaps.RATE)
+            print(*report.fault_table([swapped]), sep="\n")
+            found.append(swapped.problems)
         return [problem for problems in found for problem in problems]
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.endurance")
     add = parser.add_argument
-    add("runs", nargs="+", choices=["faults", "soak"], help="if both, they run side by side")
+    add("runs", nargs="+", choices=["faults", "soak", "swaps"], help="faults and soak run at once")
     add("--seed", type=int, default=0)
     add("--faults", type=int, default=200, help="at least this many")
+    add("--swap-faults", type=int, default=45, help="at least this many, in the swap run")
     add("--requests", type=int, default=100_000, help="at least this many")
     add("--rate", type=float, default=45, help="requests a second, under faults")
     add("--gateways", type=int, nargs="+", default=[1], help="an app for each, in turn")
-    add("--only", nargs="+", choices=[f.name for f in FAULTS], default=[], metavar="FAULT")
+    faults = [fault.name for fault in (*FAULTS, *swaps.SWAP_FAULTS)]
+    add("--only", nargs="+", choices=faults, default=[], metavar="FAULT")
     add("--minutes", type=float, default=30, help="of the soak")
     add("--proxy", action="store_true", help="through Serve's Python proxy, not HAProxy")
     add(

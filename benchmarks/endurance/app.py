@@ -17,6 +17,7 @@ from benchmarks.endurance.cluster import LocalCluster
 from benchmarks.endurance.engine import FAULT_PATH
 from benchmarks.endurance.verdicts import Ending, Json, Request, Verdict
 from router.config.admin_token import token_path
+from serving.cli.terminal import WORKING_STATES
 from serving.config.root import DEFAULT_STATE_DIR
 
 TIMEOUT = 180.0  # for a request, and for anything else that the run waits for
@@ -172,5 +173,7 @@ def processes_of(model: Json) -> int:
 
 def _is_fully_ready(status: Json, spec: Json) -> bool:
     states = [replica["state"] for replica in status["replicas"]]
+    if spec.get("sleep"):
+        states = ["ready" if state in (*WORKING_STATES, "draining") else state for state in states]
     wanted = len(states) if "autoscaling" in spec else processes_of(spec)
     return states == ["ready"] * wanted and status["rollout"]["state"] == "complete"

@@ -7,7 +7,7 @@ import logging
 import os
 import subprocess
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -65,10 +65,10 @@ class LocalCluster:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()  # psutil refuses a process id that has been reused
 
-    def add_node(self) -> None:
+    def add_node(self, gpus: int = GPUS_PER_NODE, labels: Mapping[str, str] = {}) -> None:
         # Not the head's address, so that its engines need their keys.
-        options = _SMALL | {"num_gpus": GPUS_PER_NODE, "node_ip_address": "127.0.0.2"}
-        node = self._ray.add_node(wait=False, **options)
+        options = _SMALL | {"num_gpus": gpus, "node_ip_address": "127.0.0.2"}
+        node = self._ray.add_node(wait=False, labels=dict(labels), **options)
         self.nodes[node.node_id] = node
 
     def kill_node(self, node: str) -> None:

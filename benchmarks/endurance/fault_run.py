@@ -46,27 +46,23 @@ class Findings:
 class FaultRun:
     """One app's fault run, from its deploy to its deletion."""
 
+    faults = FAULTS
+
     def __init__(self, app: App, gateways: int, seed: int, only: list[str]) -> None:
         self.findings = Findings(gateways)
         self._app = app
         self._seed = seed
         self._random = random.Random(seed)
-        self._kinds = [f for f in FAULTS if not only or f.name in only]
+        self._kinds = [f for f in self.faults if not only or f.name in only]
 
     async def run(self, faults: int, requests: int, rate: float) -> Findings:
         """Run at least this many faults and requests, at `rate` requests a second, and audit."""
         app, found = self._app, self.findings
         try:
-            await app.start(args_for(app, found.gateways))
+            await self._start()
             await self._run_faults(faults, requests, rate)
             await until(app.is_idle, "the counts to be zero")
-            await self._until_census_is(census_for(app.args))
-            await self._audit()
-            await self._check_capacity("search", "code", 2 * ENGINE_CONCURRENCY, engines=2)
-            await self._check_capacity(
-                "search", "chat", 30, engines=app.args["models"][0]["replicas"]
-            )
-            await self._check_capacity("capped", "chat", CAPPED_CONCURRENCY)
+            await self._check_afterwards()
             await app.cluster.delete(app.name)
             await self._until_census_is(Counter())
         except Stuck as error:
@@ -74,6 +70,20 @@ class FaultRun:
             found.problems.append(f"{error}\n{held}\n{json.dumps(app.last_status, indent=1)}")
         found.problems += audit.check_endings(found.results, found.episodes)
         return found
+
+    def draw(self, rng: random.Random, number: int) -> Request:
+        return draw(rng, number)
+
+    async def _start(self) -> None:
+        await self._app.start(args_for(self._app, self.findings.gateways))
+
+    async def _check_afterwards(self) -> None:
+        app = self._app
+        await self._until_census_is(census_for(app.args))
+        await self._audit()
+        await self._check_capacity("search", "code", 2 * ENGINE_CONCURRENCY, engines=2)
+        await self._check_capacity("search", "chat", 30, engines=app.args["models"][0]["replicas"])
+        await self._check_capacity("capped", "chat", CAPPED_CONCURRENCY)
 
     def _schedule(self) -> Iterator[Fault]:
         """Yield faults for ever, in shuffled rounds that have each kind before any comes again."""
@@ -84,7 +94,7 @@ class FaultRun:
 
     async def _run_faults(self, faults: int, requests: int, rate: float) -> None:
         found = self.findings
-        async with Load(self._app, draw, rate, self._seed) as load:
+        async with Load(self._app, self.draw, rate, self._seed) as load:
             found.results = load.results
             applying = asyncio.create_task(self._keep_applying())
             try:
@@ -156,12 +166,15 @@ class FaultRun:
         first_ran = {a.request: a.start for a in sorted(metered, key=lambda a: -a.start)}
         spans = [(r.start, first_ran[r.name]) for r in found.results if r.name in first_ran]
         problems += audit.check_rate(spans, METERED_PER_MINUTE)
+        await self._check_bills()
 
+    async def _check_bills(self) -> None:
+        found = self.findings
         await self._app.admin("GET", "usage")  # which first writes what the ledger has in memory
         with database.reading(database.ledger_path(DEFAULT_STATE_DIR, self._app.name)) as db:
             billed = [row.request_id for row in database.read_rows(db, 0, time.time())]
         found.billed = len(billed)
-        problems += audit.check_bills(found.results, billed, found.episodes)
+        found.problems += audit.check_bills(found.results, billed, found.episodes)
 
     async def _check_capacity(self, tenant: str, model: str, count: int, engines: int = 1) -> None:
         """Check that `count` requests can still run at once, on at least this many engines."""

@@ -32,7 +32,7 @@ class Fault:
     needs_long_answer: bool = False  # running when it comes
 
 
-def _signal(app: App, pid: int, number: signal.Signals = signal.SIGKILL) -> set[int]:
+def send_signal(app: App, pid: int, number: signal.Signals = signal.SIGKILL) -> set[int]:
     with contextlib.suppress(psutil.NoSuchProcess):  # another fault has killed it
         if process := app.cluster.process(pid):
             process.send_signal(number)
@@ -51,7 +51,7 @@ def _killing_engine(chosen: Callable[[Json], object]) -> Harm:
     """Return a harm that kills one of the engine processes whose status is `chosen`."""
 
     async def kill(app: App, rng: random.Random) -> set[int]:
-        return _signal(app, rng.choice([r for r in app.replicas if chosen(r)])["pid"])
+        return send_signal(app, rng.choice([r for r in app.replicas if chosen(r)])["pid"])
 
     return kill
 
@@ -62,18 +62,18 @@ _kill_engine = _killing_engine(lambda r: r["role"] == "server" and not r["worker
 async def _kill_replica_actor(app: App, rng: random.Random) -> set[int]:
     pid = rng.choice(app.replicas)["pid"]
     engine = app.cluster.process(pid)
-    return {pid} | (_signal(app, engine.ppid()) if engine else set())
+    return {pid} | (send_signal(app, engine.ppid()) if engine else set())
 
 
-def _killing(kind: str) -> Harm:
+def killing(kind: str) -> Harm:
     async def kill(app: App, rng: random.Random) -> set[int]:
-        return _signal(app, rng.choice(_actors(app, kind) or [0]))
+        return send_signal(app, rng.choice(_actors(app, kind) or [0]))
 
     return kill
 
 
-async def _kill_keeper(app: App, rng: random.Random) -> set[int]:
-    return _engines(app) | await _killing("keeper")(app, rng)
+async def kill_keeper(app: App, rng: random.Random) -> set[int]:
+    return _engines(app) | await killing("keeper")(app, rng)
 
 
 async def _kill_node(app: App, rng: random.Random) -> set[int]:
@@ -86,7 +86,7 @@ async def _kill_node(app: App, rng: random.Random) -> set[int]:
 
 
 async def _kill_controller(app: App, rng: random.Random) -> set[int]:
-    (old,) = _signal(app, app.cluster.controller())
+    (old,) = send_signal(app, app.cluster.controller())
 
     async def replaced() -> bool:
         return app.cluster.controller() not in (0, old)
@@ -97,18 +97,18 @@ async def _kill_controller(app: App, rng: random.Random) -> set[int]:
 
 
 async def _kill_haproxy(app: App, rng: random.Random) -> set[int]:
-    return {pid for each in app.cluster.haproxies() for pid in _signal(app, each)}
+    return {pid for each in app.cluster.haproxies() for pid in send_signal(app, each)}
 
 
 async def _freeze(app: App, rng: random.Random) -> set[int]:
-    return _signal(app, rng.choice(app.entries)["pid"], signal.SIGSTOP)
+    return send_signal(app, rng.choice(app.entries)["pid"], signal.SIGSTOP)
 
 
 async def _freeze_and_thaw(app: App, rng: random.Random) -> set[int]:
     """Stop an engine, and let it go on either before or after the router has given up on it."""
     (pid,) = await _freeze(app, rng)
     await asyncio.sleep(rng.uniform(1, 9))
-    _signal(app, pid, signal.SIGCONT)
+    send_signal(app, pid, signal.SIGCONT)
     return set()
 
 
@@ -151,11 +151,11 @@ async def _redeploy(app: App, rng: random.Random) -> set[int]:
 
 async def _two_at_once(app: App, rng: random.Random) -> set[int]:
     """Kill one of Sluice's actors while the fleet is dealing with another fault or change."""
-    first = rng.choice([_kill_engine, _kill_replica_actor, _kill_keeper, roll, _scale])
+    first = rng.choice([_kill_engine, _kill_replica_actor, kill_keeper, roll, _scale])
     actors = ["Router", "Fleet", "Fleet", "Gateway"]
     gone = await first(app, rng)
     await asyncio.sleep(rng.uniform(0, 2))
-    return gone | await _killing(rng.choice(actors))(app, rng)
+    return gone | await killing(rng.choice(actors))(app, rng)
 
 
 _harmless = functools.partial(Fault, may_fail_requests=False)
@@ -166,12 +166,12 @@ FAULTS = [
     Fault("kill a prefill or decode", _killing_engine(lambda r: r["role"] != "server")),
     Fault("kill a worker", _killing_engine(lambda r: r["workerIndex"])),
     Fault("kill a replica actor", _kill_replica_actor, 2),
-    _fatal("kill a gateway", _killing("Gateway"), 2),
-    _harmless("kill the Router", _killing("Router"), 3),
-    _harmless("kill the Fleet", _killing("Fleet"), 2),
+    _fatal("kill a gateway", killing("Gateway"), 2),
+    _harmless("kill the Router", killing("Router"), 3),
+    _harmless("kill the Fleet", killing("Fleet"), 2),
     _harmless("kill Serve's controller", _kill_controller),
     _fatal("kill HAProxy", _kill_haproxy),
-    Fault("kill the keeper", _kill_keeper),
+    Fault("kill the keeper", kill_keeper),
     Fault("kill a node", _kill_node),
     Fault("freeze an engine", _freeze),
     Fault("freeze an engine, and thaw it", _freeze_and_thaw),

@@ -14,11 +14,11 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from benchmarks.endurance.engine import FAULT_PATH
 from serving.plugins import HookRequest, LaunchPlugin
 from serving.simulated.options import Options, parser
 from serving.simulated.server import create_app
 
-FAULT_PATH = "/fault"
 RECORD = "gpu.log"
 
 

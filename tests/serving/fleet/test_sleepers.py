@@ -8,7 +8,8 @@ import signal
 import aiohttp
 import pytest
 
-from benchmarks.endurance.gpu import FAULT_PATH, read_takings
+from benchmarks.endurance.engine import FAULT_PATH
+from benchmarks.endurance.gpu import read_takings
 from tests.router.rig import ADMIN, Rig, until
 from tests.serving.fleet.local import LocalFleet
 

@@ -31,6 +31,10 @@ from serving.replica.sleep import Order
 
 # Some images tell Ray not to hide the GPUs that a worker has not reserved.
 _HIDE_OTHER_GPUS = {f"RAY_EXPERIMENTAL_NOSET_{name}": "0" for name in GPU_VARIABLES}
+# A lambda is sent by value, so the worker that runs it need not import Sluice.
+_read_gpu_variables = ray.remote(
+    lambda: {name: os.environ[name] for name in GPU_VARIABLES if name in os.environ}
+)
 
 
 class Superseded(Exception):
@@ -91,10 +95,8 @@ class KeeperClient:
 
         Ray sets them only for whoever reserves the GPUs. No sleeper does, so a task can, briefly.
         """
-        names = GPU_VARIABLES  # the task is sent by value, so that its worker imports nothing
-        read = ray.remote(lambda: {name: os.environ[name] for name in names if name in os.environ})
         group = self.placement_groups([placement])[placement]
-        task = read.options(
+        task = _read_gpu_variables.options(
             num_cpus=0,
             num_gpus=gpus,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),

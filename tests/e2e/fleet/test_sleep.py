@@ -20,7 +20,7 @@ def serve(document, monkeypatch, **resources):
 
 def engines(app):
     models = app.status()["models"].values()
-    return [replica for model in models for replica in model["replicas"] if "url" in replica]
+    return [replica for model in models for replica in model["replicas"]]
 
 
 def env_of(replica):
@@ -44,10 +44,10 @@ def take_turns(app, names, rounds):
         return reply.json["choices"][0]["text"]
 
     first = [answer(name) for name in names]
-    started = {replica["pid"] for replica in engines(app)}
+    started = {replica["id"] for replica in engines(app) if "pid" in replica}
     for _ in range(rounds):
         assert [answer(name) for name in names] == first
-    assert started <= {replica["pid"] for replica in engines(app)}
+    assert started <= {replica["id"] for replica in engines(app)}
     assert not any(replica["failures"] for replica in engines(app))
 
     def at_rest():

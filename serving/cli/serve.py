@@ -24,7 +24,11 @@ from serving.cli.client import AppName, exit_on_error, warn
 from serving.config.file import LOOPBACK, AppFile, ConfigError, read_app
 from serving.doctor.machine import why_port_is_closed
 
-_NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1"}
+_NO_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, on Linux too
 
 

@@ -103,6 +103,8 @@ class _Source:
         return False
 
     def _check_hub(self) -> Iterator[Finding]:
+        # For its usage reports the client asks huggingface.co, whichever mirror the role names.
+        constants.HF_HUB_DISABLE_TELEMETRY = True
         try:
             url = hf_hub_url(
                 self._source, self._marker, revision=self._revision, endpoint=self._hub

@@ -4,6 +4,10 @@ from router.flow.traffic import Traffic
 from serving.autoscaler import ASSUMED_COLD_START, Decision, Scaler, Supply
 from serving.plan.records import ModelState
 
+# A policy that has yet to learn a replica's capacity asks for all that there are. So a sleeper
+# needs a second GPU only if it has also been at work for this share of the last minute.
+BUSY_USE = 0.25
+
 
 def take_traffic(
     model: ModelState,
@@ -19,8 +23,11 @@ def take_traffic(
     }
     model.scaled, decisions = scaler.decide(model.spec, model.scaled, supplies, traffic)
     model.in_use = scaler.in_use
-    model.usage.needed = scaler.needed
-    model.usage.note(traffic, now)
+    usage = model.usage
+    usage.note(traffic, now)
+    usage.needed = scaler.needed
+    if model.spec.sleep and usage.short_use < BUSY_USE:
+        usage.needed = {role: min(count, 1) for role, count in usage.needed.items()}
     for decision in decisions:
         model.scaling_log.add(decision, now)
     return decisions

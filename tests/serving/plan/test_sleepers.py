@@ -117,6 +117,12 @@ def test_a_spare_gives_a_model_another_gpu_and_goes_when_it_has_had_no_use():
     assert len(town.placed("c")) == 1
 
 
+def test_one_request_wakes_one_replica_whatever_the_policy_wants():
+    town = Town(2).apply(*sleepers("a", wants=2, replicas=2), *sleepers("bc")).run(10)
+    warmed(town, "bc").ask("a")
+    assert town.run(10).awake().count("a") == 1
+
+
 def test_a_busy_model_wakes_as_many_replicas_as_it_needs():
     town = warmed(Town(2).apply(*sleepers("a", wants=2), *sleepers("bc")), "bc")
     town.steady["a"] = {}

@@ -12,6 +12,7 @@ import pytest
 from serving.autoscaler import Counts
 from serving.plan.actions import LONGEST_BACK_OFF, Drain, Place, Start
 from serving.plan.records import RELEASE_LAG, Footprint
+from serving.plan.turns import SWAP_TIMEOUT
 from tests.serving.plan.world import BY_ROLE, Cloud, Town, World, by_group, model, on_demand, role
 
 SEEDS = int(os.environ.get("PLANNER_SEEDS", "50"))
@@ -471,6 +472,7 @@ def test_any_history_of_sleepers_has_one_awake_on_a_gpu_and_answers_every_reques
     for spec in history.specs:
         spec.keys["startupTimeout"] = 21
     history.apply()
+    world.run(2 * SWAP_TIMEOUT, tick=5)  # an old engine may be stuck, and nothing moves meanwhile
     history.come_to_rest()
     for spec in history.specs:
         assert world.rollout(spec.name) == "complete", world.status(spec.name)["rollout"]["message"]

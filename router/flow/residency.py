@@ -68,7 +68,7 @@ class Residency:
         self._sessions = Sessions()
         self.waiting: dict[Ticket, None] = {}
         self._pool = pool
-        self._usual_length = 0.0
+        self._usual_length = 0.0  # of the line
         self._checked_at = self._placed_at = 0.0
         self._due: Heap[Ticket] = Heap()  # when each must be let in
         self._loaded_tokens = FIRST_TOKENS_PER_SECOND * FIRST_SECONDS
@@ -149,17 +149,15 @@ class Residency:
         ticket.homebound_until = None
         size = _own_tokens(ticket)
         with_room = [replica for replica in able if _has_room(replica, size, now)]
-        if not session.hold:
-            if len(with_room) == len(able) or any(
-                2 * r.cached_tokens(ticket.request) > size for r in able
-            ):
+        if session.hold:
+            goes = ticket.admitted or (with_room and not self.waiting) or now >= turn_due(ticket)
+            if not (goes or self._is_entitled(ticket, now)):
+                return ()
+        elif len(with_room) < len(able):
+            cached = max(replica.cached_tokens(ticket.request) for replica in able)
+            if cached > size / 2:
                 return able  # a hit is worth more than the room
-            return with_room or able
-        if ticket.admitted or (with_room and not self.waiting):
-            return with_room or able
-        if now >= turn_due(ticket) or self._is_entitled(ticket, now):
-            return with_room or able
-        return ()
+        return with_room or able
 
     def _home(
         self, ticket: Ticket, session: Session, able: Sequence[ReplicaLoad], now: float

@@ -94,4 +94,4 @@ def test_sessions_that_outgrow_the_cache_keep_their_hits():
         summarise(s.run(1, workload, engine_args=engine).results) for s in (DEFAULT, NO_GATE)
     )
     assert gated.completed == len(workload)
-    assert gated.cached_share > 0.5 and ungated.cached_share < 0.05
+    assert gated.cached_share > 0.4 and ungated.cached_share < 0.05

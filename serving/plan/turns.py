@@ -221,7 +221,8 @@ class Turns:
             cold = [m for m in share.members if m.replica.turn == "cold"]
             if not cold or share in self._spoken_for or (starting and self._is_in_use(share)):
                 continue
-            for sleeper in sorted(cold, key=lambda member: -member.load(self._now)):
+            cold.sort(key=lambda member: (not member.replica.claim, -member.load(self._now)))
+            for sleeper in cold:
                 why = share.holder and self._why_make_way(share.holder, sleeper)
                 if self._may_hold(sleeper.replica) and (why or not share.holder):
                     starting = starting or self._is_in_use(share)

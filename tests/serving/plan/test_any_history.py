@@ -12,7 +12,6 @@ import pytest
 from serving.autoscaler import Counts
 from serving.plan.actions import LONGEST_BACK_OFF, Drain, Place, Start
 from serving.plan.records import RELEASE_LAG, Footprint
-from serving.plan.turns import SWAP_TIMEOUT
 from tests.serving.plan.world import BY_ROLE, Cloud, Town, World, by_group, model, on_demand, role
 
 SEEDS = int(os.environ.get("PLANNER_SEEDS", "50"))
@@ -472,10 +471,12 @@ def test_any_history_of_sleepers_has_one_awake_on_a_gpu_and_answers_every_reques
     for spec in history.specs:
         spec.keys["startupTimeout"] = 21
     history.apply()
-    world.run(2 * SWAP_TIMEOUT, tick=5)  # an old engine may be stuck, and nothing moves meanwhile
-    history.come_to_rest()
+    for _ in range(100):  # each old engine that is stuck holds its GPU until it times out
+        if all(world.run(15, tick=5).rollout(spec.name) == "complete" for spec in history.specs):
+            break
     for spec in history.specs:
         assert world.rollout(spec.name) == "complete", world.status(spec.name)["rollout"]["message"]
+    for spec in history.specs:
         assert world.ask(spec.name) < 20
         assert set(world.ready(spec.name).values()) == {"last"}
     check_nothing_is_left(world)

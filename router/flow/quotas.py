@@ -46,6 +46,10 @@ MAX_OUTPUT_TOKENS = 10**9  # a larger `max_tokens` counts as this, so that sums 
 # A grant is ample if it allows each choice this many tokens, and this many times the usual answer.
 AMPLE_OUTPUT = 8192
 AMPLE_TIMES_USUAL = 4
+# With no `max_tokens`, a request leaves room for a burst of this many others. But the first few
+# get more, up to a very long answer for one that is alone.
+BURST = 128
+LONG_OUTPUT = 131_072
 BUDGET_RECHECK = 1.0  # how often a request that waits for a grant looks whether a budget renewed
 
 REQUEST_RATE = "requestsPerMinute"
@@ -264,8 +268,7 @@ class QuotaCharge:
 
         It gets all that it asks for if that is free. Otherwise it waits for other requests to end,
         unless what is free is ample or is at least half of what is left. With no `max_tokens`, it
-        leaves some for others: it takes half of what is free, a third if one other holds a grant,
-        and so on, but never less than is ample.
+        leaves most of what is free for others, but never takes less than is ample.
         """
         free = left = math.inf
         others = 0
@@ -288,7 +291,8 @@ class QuotaCharge:
         if room < min(ample, (left - prompt) / step / 2):
             return None
         if self.arrival.max_output_tokens is None:
-            room = min(room, max(room / (others + 2), ample))
+            share = max(room / BURST, LONG_OUTPUT / (others + 1))
+            room = min(room, max(min(share, room / (others + 2)), ample))
         each = max(int(min(room + ROUNDING, MAX_OUTPUT_TOKENS)), 1)
         return Grant(round(prompt + each * step), each * sequences)
 

@@ -53,15 +53,17 @@ def test_only_a_prompt_that_leaves_no_token_is_rejected():
     assert most(rig, rig.send(input_tokens=99)) == 1
 
 
-def test_open_ended_requests_neither_block_nor_cut_others_while_the_budget_is_ample():
-    rig = limited(tokensPerDay="2M")
-    open_ended = rig.send_many(40)
+@pytest.mark.parametrize(("left", "burst", "first"), [("1M", 80, 131_072), ("64M", 1000, 500_000)])
+def test_open_ended_requests_neither_block_nor_cut_others_while_the_budget_is_ample(
+    left, burst, first
+):
+    rig = limited(slots=2000, tokensPerDay=left)
+    open_ended = rig.send_many(burst)
     bounded = rig.send(max_output_tokens=20_000)
-    assert most(rig, open_ended[0]) == 1_000_000
-    assert min(most(rig, request) for request in open_ended[:15]) >= 8192
+    assert list(rig.running) == [*open_ended, bounded] and most(rig, bounded) is None
+    assert most(rig, open_ended[0]) == first
+    assert min(most(rig, request) for request in open_ended) >= 8192
     assert used(rig, "tokensPerDay") == 0
-    rig.finish(open_ended[0])
-    assert list(rig.running) == [*open_ended[1:], bounded] and most(rig, bounded) is None
 
 
 def test_a_tenant_with_long_answers_waits_in_place_of_being_cut():
@@ -69,7 +71,7 @@ def test_a_tenant_with_long_answers_waits_in_place_of_being_cut():
     rig.progress(first := rig.send(), 0, 20_000)
     rig.finish(first)
     rig.send_many(9)
-    assert [most(rig, request) for request in rig.running] == [150_000, 80_000]
+    assert [most(rig, request) for request in rig.running] == [131_072, 80_000, 80_000]
 
 
 @pytest.mark.parametrize("limits", [{}, {"concurrency": 2}])

@@ -15,7 +15,10 @@ MAX_VALUE_WIDTH = 80  # characters of one value in a list of differences
 
 def effective(config: Config) -> Any:
     """Return every setting that is in force, as JSON data, and none that does not apply."""
-    return _hide_secrets(_settings(config))
+    shown = _settings(config)
+    if config.isolate_prefix_caches is None and not shown["isolatePrefixCaches"]:
+        del shown["isolatePrefixCaches"]  # or a copy that later gains keys would share caches
+    return _hide_secrets(shown)
 
 
 def differences(old: Config, new: Config) -> list[str]:

@@ -20,6 +20,17 @@ def test_a_secret_written_in_the_config_is_never_shown():
     assert len(changes) == 2
 
 
+def test_a_copy_of_what_is_shown_keeps_caches_apart_once_it_has_keys():
+    def is_apart(**written):
+        copy = effective(parse_args(with_model() | written))
+        copy["tenants"] = [{"name": "t", "keys": [hash_of(b"a")]}]
+        access = parse_args(copy).routing().access
+        assert access.owners
+        return access.isolate_prefix_caches
+
+    assert is_apart() and not is_apart(isolatePrefixCaches=False)
+
+
 def test_differences_go_by_name_and_ignore_spelling():
     old = with_model(drainTimeout="10m") | {"tenants": [{"name": "b"}]}
     new = with_model(drainTimeout=600) | {"tenants": [{"name": "a"}, {"name": "b", "weight": 2}]}

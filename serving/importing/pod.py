@@ -20,7 +20,7 @@ _SHELLS = ("sh", "bash", "dash", "ash", "zsh", "source")
 _MENTIONS_VLLM = re.compile(r"vllm[./]entrypoints|(?i:vllm)\w*+\W+serve\b")
 # Images that examples use in place of an engine. Only these may become a simulated one.
 _PLACEHOLDER_IMAGE = re.compile(r"nginx|busybox|pause|podinfo|.*inference-sim|.*mocker.*")
-_GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
+_GPU_RESOURCE = re.compile(r"(nvidia|amd)\.com/gpu|nvidia\.com/mig-.+")
 # These are dropped without a note.
 _HARMLESS_PROGRAMS = ("set", "echo", "chmod", "true", "exit", "wait", "sleep", "test", "[", "[[")
 
@@ -317,10 +317,10 @@ def _resources(resources: Field) -> Json:
     limits = resources["limits"]
     requests = resources["requests"]
     gpus = [
-        each[name].quantity()
+        amount.quantity()
         for each in (limits, requests)
-        for name in _GPU_RESOURCES
-        if each[name]
+        for _, amount in each.entries()
+        if amount and _GPU_RESOURCE.fullmatch(str(amount.path[-1]))
     ]
     cpu = requests["cpu"] or limits["cpu"]
     if cpu and limits["cpu"].value == cpu.value:

@@ -102,3 +102,10 @@ def test_a_placeholder_beside_an_engine_is_not_taken_for_it():
 def test_a_name_is_printed_as_it_is_written(options):
     text = invoke(model_serving(shell("vllm serve m"), name="Zoë-模型"), *options).stdout
     assert "Zoë-模型" in text and "Zoë-模型" in str(yaml.safe_load(text))
+
+
+@pytest.mark.parametrize("resource", ["nvidia.com/mig-3g.40gb", "amd.com/gpu"])
+def test_a_slice_or_another_makers_gpu_is_a_gpu(resource):
+    limits = {resource: 1, "rdma/ib": 4}
+    done = imported(*manifests({"args": ["--model", *ARGS], "resources": {"limits": limits}}))
+    assert done.role["resources"] == {"gpus": 1}

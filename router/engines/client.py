@@ -20,6 +20,7 @@ PROBE_TIMEOUT = 5.0
 # How long an engine's traits are trusted: if it gave them all, and if not.
 TRAITS_LIFETIME = 300.0
 PARTIAL_TRAITS_LIFETIME = 30.0
+KEY_CHECK_LIFETIME = 30.0  # so that no caller can have many trials sent
 PACE_WEIGHT = 0.1  # of one answer, in an engine's average pace
 
 # The KV parameters that tell a decode engine to do its own prefill.
@@ -60,6 +61,8 @@ class EngineClient:
         self._traits = Traits()
         self._traits_expire = -math.inf
         self._discovery: asyncio.Task[None] | None = None
+        self._key_check: asyncio.Task[bool] | None = None
+        self._key_check_expires = -math.inf
         if not needs_probe:
             self.read_key()
 
@@ -121,6 +124,13 @@ class EngineClient:
                 break
         return status
 
+    async def takes_key(self) -> bool:
+        """Return False if the engine has lately refused even a harmless request with our key."""
+        if not self._key_check or now() >= self._key_check_expires:
+            self._key_check = asyncio.create_task(self._check_key())
+            self._key_check_expires = now() + KEY_CHECK_LIFETIME
+        return await asyncio.shield(self._key_check)
+
     async def why_unfit(self) -> str | None:
         """Return why its list of models suggests that the engine will refuse our requests."""
         name = self.backend.served_name
@@ -158,6 +168,11 @@ class EngineClient:
                 status = await self._probe_post("/v1/completions", fields)
             return status is not None and status < 500
         return False
+
+    async def _check_key(self) -> bool:
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(self.trial(), PROBE_TIMEOUT) not in KEY_REFUSED
+        return True
 
     async def _discover(self) -> None:
         try:

@@ -36,6 +36,7 @@ class EngineFailure(Exception):
     what: str  # what the engine did, for the status; it quotes neither engine nor request
     error: ApiError  # what the client gets if no retry succeeds
     fault: Fault = Fault.ERROR
+    forbidden: bool = False  # a 403, which may be for our key or for what the request says
 
 
 def may_retry(failures: Sequence[EngineFailure]) -> bool:
@@ -56,6 +57,14 @@ def failure_of(engine: EngineClient, what: str, fault: Fault = Fault.ERROR) -> E
     return EngineFailure(engine, what, ApiError.of(502, Outcome.ENGINE_ERROR.value, message), fault)
 
 
+def content_refused(engine: EngineClient) -> EngineFailure:
+    """Return the failure for a 403 from an engine that takes our key, as from its moderation."""
+    what = "refused this request with 403"
+    message = f"The engine {engine.backend.endpoint.name} {what}, though it takes others."
+    error = ApiError.of(403, Outcome.INVALID.value, message)
+    return EngineFailure(engine, what, error, Fault.DECLINED)
+
+
 def error_from(
     engine: EngineClient, status: int, body: bytes, headers: dict[str, str], path: str | None
 ) -> Exception:
@@ -66,6 +75,7 @@ def error_from(
     if status in KEY_REFUSED:  # the key is ours, not the client's, and the body may quote it
         failure = failure_of(engine, refuses_key(status), Fault.DECLINED)
         failure.error.final()
+        failure.forbidden = status == 403
         return failure
     if status == 429 or (status == 503 and _VLLM_IS_FULL in body):
         error = ApiError(status, Outcome.ENGINE_ERROR.value, body, headers)

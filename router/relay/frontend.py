@@ -38,11 +38,11 @@ from router.flow.events import (
     Revoke,
 )
 from router.relay.engine_call import EngineCall, OpenRequest
-from router.relay.failures import EngineFailure, Fault, failure_of, may_retry
+from router.relay.failures import EngineFailure, Fault, content_refused, failure_of, may_retry
 from router.relay.outbox import Backlogs, Outbox, Sink, keep_alive_for
 from router.relay.rewriter import Rewriter
 from router.relay.suspects import Suspects, Trial
-from router.relay.unqueued import UnqueuedCalls
+from router.relay.unqueued import UnqueuedCalls, check_tokenizer_size
 from router.request import rejections
 from router.request.access import Catalog, Rights, Target
 from router.request.arrival import open_record, summarise, work_in
@@ -141,14 +141,14 @@ class FrontEnd:
             self.reject_early(error, caller.request_id, caller.tenant)
             raise
         if body.route in TOKENIZER_ROUTES:
-            answer = await self.unqueued.tokenize(body, target, sink)
+            answer = await self.unqueued.tokenize(body, caller.tenant, target, sink)
             if answer:
                 return answer
         ttft = self.rights.ttft(target.model, objective, caller)
         arrival = summarise(next(self._ids), work_in(body, target), caller, target, objective, ttft)
         record = open_record(arrival, caller, body)
         rewriter = Rewriter(body, arrival.resumable)
-        outbox = Outbox(sink, body.bounds, self.backlogs)
+        outbox = Outbox(sink, body.bounds, self.backlogs, caller.tenant)
         salted = self.config.access.isolate_prefix_caches
         request = OpenRequest(arrival, record, body, caller, outbox, rewriter, self._now(), salted)
         if body.streamed:
@@ -187,6 +187,8 @@ class FrontEnd:
         if caller.model and self.catalog.listed_as(sent) not in self.config.aliases:
             body.model = caller.model
         self.rights.authorise(body, caller)
+        if body.route in TOKENIZER_ROUTES:
+            check_tokenizer_size(body)
         target = self.unqueued.destination(body, caller.tenant, self.catalog)
         body.model = sent or body.model  # the answer shows the name that the client sent
         return target
@@ -283,8 +285,14 @@ class FrontEnd:
         """Run a call. If its engine crashes meanwhile, make its body a suspect, or refuse it."""
         crashed = False
         try:
+            if request.body.route in TOKENIZER_ROUTES:
+                tenant, endpoint = request.caller.tenant, running.call.engine.id
+                async with self.unqueued.tokenizer_turn(tenant, endpoint):
+                    return await running.call.run()
             return await running.call.run()
         except EngineFailure as failure:
+            if failure.forbidden and await failure.engine.takes_key():
+                raise content_refused(failure.engine) from None
             # When vLLM's core dies, its server answers each request with an error before it exits.
             if failure.fault is Fault.ERROR and not await failure.engine.is_up():
                 failure.fault = Fault.CRASH
@@ -356,9 +364,10 @@ class FrontEnd:
         endpoint = failure.engine.id
         why = f"it {failure.what}"
         if failure.fault is Fault.DECLINED:
-            # Or any caller could rest every endpoint, by asking for a route that the model lacks.
+            # Or any caller could rest every endpoint, by a route that the model lacks or by a text.
             served = self._routes_served[request.arrival.model]
-            if not (failure.error.status == 404 and served and request.body.route not in served):
+            lacks = failure.error.status == 404 and served and request.body.route not in served
+            if not lacks and failure.error.status != 403:
                 self._control.notify(EngineDeclined(endpoint, why, failure.error.retry_after or 0))
             return
         fingerprint = request.body.fingerprint()

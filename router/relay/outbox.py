@@ -7,7 +7,7 @@ that is over its bounds makes the relay wait, and not for long.
 
 import asyncio
 from collections.abc import Awaitable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from router.clock import Clock, Timer
@@ -56,9 +56,25 @@ class Backlogs:
     """The bytes that one gateway keeps for clients that have not read them, and their bounds."""
 
     size: int = 0
+    by_tenant: dict[str, int] = field(default_factory=dict)  # only those that have any
     max_size: int = 256 * 2**20
     max_size_each: int = 32 * 2**20  # about 130,000 tokens of a chat
     patience: float = 5.0  # the seconds in all for which a full backlog may hold up its engine
+
+    def count(self, tenant: str, change: int) -> None:
+        self.size += change
+        if own := self.by_tenant.pop(tenant, 0) + change:
+            self.by_tenant[tenant] = own
+
+    def are_full_for(self, tenant: str) -> bool:
+        """Return whether a tenant may keep no more.
+
+        Past `max_size`, one that is within an equal share goes on, up to twice that in all.
+        """
+        if self.size <= self.max_size:
+            return False
+        over_share = self.by_tenant.get(tenant, 0) * len(self.by_tenant) > self.max_size
+        return over_share or self.size > 2 * self.max_size
 
 
 class Outbox:
@@ -73,17 +89,19 @@ class Outbox:
         "_sender",
         "_sink",
         "_size",
+        "_tenant",
         "_timer",
         "active_at",
         "opened",
     )
 
-    def __init__(self, sink: Sink, bounds: Bounds, backlogs: Backlogs) -> None:
+    def __init__(self, sink: Sink, bounds: Bounds, backlogs: Backlogs, tenant: str) -> None:
         self.opened = False  # once it is, an error can no longer be the response's status
         self.active_at = 0.0  # about when a stream last had bytes; the relay keeps it current
         self._sink = sink
         self._bounds = bounds
         self._all = backlogs
+        self._tenant = tenant
         self._patience = backlogs.patience
         self._head: dict[str, str] | None = None  # the headers, while they wait for the client
         self._pieces: list[bytearray] = []  # each of whole events, so that an error can follow
@@ -153,7 +171,7 @@ class Outbox:
 
     @property
     def _is_full(self) -> bool:
-        return self._size > self._all.max_size_each or self._all.size > self._all.max_size
+        return self._size > self._all.max_size_each or self._all.are_full_for(self._tenant)
 
     async def _catch_up(self) -> None:
         """Send the backlog as the client takes it. If that fails, `_sender` stays to say so."""
@@ -186,7 +204,7 @@ class Outbox:
 
     def _count(self, change: int) -> None:
         self._size += change
-        self._all.size += change
+        self._all.count(self._tenant, change)
 
 
 def _done_at_once(send: Coroutine[Any, Any, None]) -> bool:

@@ -9,6 +9,7 @@ import contextlib
 import random
 import secrets
 from collections.abc import Awaitable, Iterator
+from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec import Raw
@@ -27,8 +28,12 @@ from router.request.access import Catalog, Target
 from router.request.body import JSON_ERRORS, Body
 from router.table import Backend
 
-# Any more than this take their turn in the queues, so that a flood of them harms nobody.
+# An engine tokenizes every caller's prompts on the same few threads. So tokenizer calls past
+# these bounds go through the queues, and reach each engine one at a time for each tenant.
 MAX_TOKENIZER_CALLS = 16
+MAX_TOKENIZER_CALLS_EACH = 4  # of one tenant
+MAX_UNQUEUED_BYTES = 2**18
+MAX_TOKENIZER_BYTES = 8 * 2**20  # about two million tokens; vLLM sets these routes no limit
 TIMEOUT = 10.0
 LENGTH_TIMEOUT = 2.0  # a list of models does not wait longer for an engine
 LENGTH_LIFETIME = 30.0
@@ -39,35 +44,45 @@ class UnqueuedCalls:
 
     def __init__(self, control: Control) -> None:
         self._control = control
-        self._tokenizing = 0
+        self._tokenizing: list[str] = []  # the tenant of each call
+        self._turns = WeakValueDictionary[tuple[str, str], asyncio.Lock]()
         self._lengths: dict[str, int] = {}  # by model; they outlast a scaling to zero
         self._lengths_read: asyncio.Task[None] | None = None
         self._lengths_expire = 0.0
         self._engines_asked: set[str] = set()
 
-    async def tokenize(self, body: Body, target: Target, sink: Sink) -> bytes | None:
+    async def tokenize(self, body: Body, tenant: str, target: Target, sink: Sink) -> bytes | None:
         """Return an engine's answer to a tokenizer call, having sent `sink` its headers.
 
         Return None to leave the call to the queues, which can wait, retry and reject.
         """
         backends = list(self._backends_for(target))
-        if not backends or self._tokenizing >= MAX_TOKENIZER_CALLS:
+        if (
+            not backends
+            or body.size > MAX_UNQUEUED_BYTES
+            or len(self._tokenizing) >= MAX_TOKENIZER_CALLS
+            or self._tokenizing.count(tenant) >= MAX_TOKENIZER_CALLS_EACH
+        ):
             return None
         backend = random.choice(backends)
         engine = self._control.engine(backend.endpoint.id)
         version = target.adapter and backend.endpoint.versions_of(target.adapter)[0]
         data = body.for_engine(version or backend.served_name)
-        self._tokenizing += 1
+        self._tokenizing.append(tenant)
         try:
             post = engine.post(body.route, data, secrets.token_hex(16))
             status, answer = await _status_and_body(post, body.bounds)
         finally:
-            self._tokenizing -= 1
+            self._tokenizing.remove(tenant)
         if status != 200 or not is_answer(fields_of(answer) or {}):
             return None
         headers = {"content-type": "application/json", "content-length": str(len(answer))}
         await sink.start(headers | {"x-sluice-replica": backend.endpoint.name})
         return answer
+
+    def tokenizer_turn(self, tenant: str, endpoint: str) -> asyncio.Lock:
+        """Return what a tenant's queued tokenizer call must hold while an engine has it."""
+        return self._turns.setdefault((tenant, endpoint), asyncio.Lock())
 
     def destination(self, body: Body, tenant: str, catalog: Catalog) -> Target:
         """Return where a request goes. One that continues a stored response goes to its engine."""
@@ -139,6 +154,13 @@ class UnqueuedCalls:
             has_adapter = not target.adapter or target.adapter in backend.endpoint.adapters
             if backend.model == target.model and has_adapter and not backend.draining:
                 yield backend
+
+
+def check_tokenizer_size(body: Body) -> None:
+    """Raise a 413 for a tokenizer call that would alone hold up an engine's prompts for long."""
+    if body.size > MAX_TOKENIZER_BYTES:
+        message = f"A body for {body.route} may have at most {MAX_TOKENIZER_BYTES} bytes."
+        raise ApiError.of(413, "body_too_large", message)
 
 
 async def _status_and_body(

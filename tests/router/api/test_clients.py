@@ -9,11 +9,16 @@ import openai
 import pytest
 
 from router.relay.response_id import ResponseId
-from router.relay.unqueued import MAX_TOKENIZER_CALLS
+from router.relay.unqueued import (
+    MAX_TOKENIZER_BYTES,
+    MAX_TOKENIZER_CALLS,
+    MAX_TOKENIZER_CALLS_EACH,
+    MAX_UNQUEUED_BYTES,
+)
 from router.request.body import SCORING_ROUTES, Route
 from tests.engines import backend_at
 from tests.router.rig import HELLO, backend, model, until
-from tests.router.scripted import drop, hang, reply, stream
+from tests.router.scripted import after, drop, hang, reply, stream
 
 ALIAS = {"name": "any", "targets": [{"model": "chat", "weight": 1}]}
 MESSAGE = {"model": "any", "messages": HELLO, "max_tokens": 4, "extra_body": {"temperature": 0}}
@@ -151,17 +156,37 @@ async def test_scores_are_queued_and_charged(rig, route):
     assert await charged(rig) == [9, 0]
 
 
-async def test_tokenizer_calls_pass_a_full_pool_until_they_are_a_flood(rig):
+def tokenize(rig, tenant, prompt="a"):
+    body, headers = {"model": "chat", "prompt": prompt}, {"x-llm-d-inference-fairness-id": tenant}
+    return asyncio.create_task(rig.request("POST", "/tokenize", json=body, headers=headers))
+
+
+@pytest.mark.parametrize(
+    ("tenants", "passed"), [(1, MAX_TOKENIZER_CALLS_EACH), (20, MAX_TOKENIZER_CALLS)]
+)
+async def test_tokenizer_calls_pass_a_full_pool_until_they_are_a_flood(rig, tenants, passed):
     engine = await rig.scripted(hang)
     await rig.start(engine, chat=model(limit=1))
     await rig.begin()
-    body = {"model": "chat", "prompt": "a"}
-    calls = [rig.request("POST", "/tokenize", json=body) for _ in range(MAX_TOKENIZER_CALLS + 2)]
-    calls = asyncio.gather(*calls)
-    await until(lambda: (len(engine.requests), rig.open_requests) == (1 + MAX_TOKENIZER_CALLS, 3))
+    calls = asyncio.gather(*(tokenize(rig, f"t{n % tenants}") for n in range(passed + 2)))
+    await until(lambda: (len(engine.requests), rig.open_requests) == (1 + passed, 3))
     calls.cancel()
     await asyncio.wait([calls])
     calls.exception()
+
+
+async def test_a_tenants_large_tokenizer_calls_reach_an_engine_one_at_a_time(rig):
+    done, large = asyncio.Event(), "a" * MAX_UNQUEUED_BYTES
+    engine = await rig.scripted(after(done, reply(200, b'{"count": 1, "tokens": [1]}')))
+    await rig.start(engine, chat=model(limit=8))
+    calls = [tokenize(rig, "flood", large) for _ in range(4)]
+    await until(lambda: rig.open_requests == 4 and engine.requests)
+    calls.append(tokenize(rig, "other", large))
+    await until(lambda: rig.open_requests == 5 and len(engine.requests) > 1)
+    assert (await tokenize(rig, "flood", "a" * MAX_TOKENIZER_BYTES)).status == 413
+    assert len(engine.requests) == 2
+    done.set()
+    assert [each.status for each in await asyncio.gather(*calls)] == [200] * 5
 
 
 async def test_a_tokenizer_call_waits_for_a_replica_and_is_not_billed(rig):

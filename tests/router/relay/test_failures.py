@@ -150,6 +150,25 @@ async def test_a_caller_cannot_rest_endpoints_by_a_route_that_the_model_lacks(ri
     assert {each["state"] for each in (await rig.replicas()).values()} == {"ready"}
 
 
+async def test_a_403_for_what_a_request_says_rests_no_endpoint(rig):
+    async def moderated(request):
+        return await (reply(403) if "rude" in await request.text() else answer)(request)
+
+    rig.clock = ScaledClock(0.001)
+    await endpoints(rig, *[moderated] * 3)
+    for _ in range(2):
+        got = await rig.complete("rude")
+        assert (got.status, got.headers["x-should-retry"]) == (403, "false")
+    assert {each["state"] for each in (await rig.replicas()).values()} == {"ready"}
+
+
+async def test_a_403_for_every_request_rests_its_endpoint(rig):
+    rig.clock = ScaledClock(0.001)
+    bad, _ = await endpoints(rig, reply(403), answer)
+    assert {(await rig.complete(str(n))).status for n in range(10)} == {200}
+    assert (await rig.replicas())[bad.name]["state"] == "resting"
+
+
 async def test_an_endpoint_rests_as_long_as_it_asks(rig):
     rig.clock = ScaledClock(0.001)
     bad, _ = await endpoints(rig, reply(429, **{"retry-after": "20"}), answer)

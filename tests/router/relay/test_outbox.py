@@ -21,10 +21,10 @@ TEXTS = [f"{n:1000}" for n in range(300)]
 class Reader:
     """A client that takes nothing until it `reads`."""
 
-    def __init__(self, rig):
+    def __init__(self, rig, **caller):
         self.data, self.reads = b"", asyncio.Event()
         body = Body(Route.COMPLETIONS, STREAMED)
-        self.served = asyncio.create_task(rig.front.serve(body, Caller("id"), self))
+        self.served = asyncio.create_task(rig.front.serve(body, Caller("id", **caller), self))
 
     async def start(self, headers):
         pass
@@ -73,6 +73,26 @@ async def test_a_backlog_over_its_bound_ends_its_stream(rig, bound):
         await reader.served
     assert (100_000 < largest < 2**21, backlogs.size) == (True, 0)
     assert await rig.at_rest() and rig.health(engine).usable
+
+
+@pytest.mark.slow
+async def test_one_tenants_unread_streams_get_no_other_tenants_slow_reader_cut(rig):
+    texts = ["x" * 20_000] * 200  # each stream takes many reads
+    engine = await rig.scripted(stream(*map(chunk, texts), DONE))
+    await rig.start(engine)
+    backlogs = rig.front.backlogs
+    unread = [Reader(rig, tenant="flood") for _ in range(3)]
+    await until(lambda: len(engine.requests) == 3 and not rig.open_requests)
+    backlogs.patience, backlogs.max_size = 0, backlogs.size
+    slow = Reader(rig, tenant="other")
+    await until(lambda: len(engine.requests) == 4 and not rig.open_requests)
+    with pytest.raises(ApiError, match="too far behind"):
+        await Reader(rig, tenant="flood").served
+    for reader in (slow, *unread):
+        reader.reads.set()
+        last = await reader.served
+        assert text_of(Reply(200, {}, reader.data + last).events) == "".join(texts)
+    assert not backlogs.by_tenant
 
 
 async def test_a_full_backlog_waits_for_a_client_that_is_only_a_little_late(rig):

@@ -13,6 +13,7 @@ from typing import Annotated, Any, cast
 
 import msgspec
 from msgspec import Meta, Raw, Struct
+from pydantic import TypeAdapter, ValidationError
 from xxhash import xxh3_64_intdigest
 
 from router.config.bounds import DEFAULT_BOUNDS, Bounds
@@ -98,7 +99,8 @@ _LONE_SURROGATE = re.compile(
 # It is bounded, since an endpoint that keeps it must not be sent a prompt that looks small.
 _BILLING_BLOCK = re.compile(r"x-anthropic-billing-header.{0,1024}", re.DOTALL)
 _SYSTEM = Raw(b'"system"')
-_LAX_TRUE = (Raw(b"true"), Raw(b"1"), Raw(b'"true"'), Raw(b'"True"'))
+_FLAG = TypeAdapter[bool | None](bool | None)
+_MAX_FLAG_BYTES = 64
 
 
 class Body:
@@ -140,7 +142,10 @@ class Body:
         self.wants_token_ids = bool(known.return_token_ids)
         limit = known.max_completion_tokens or known.max_output_tokens or known.max_tokens
         self.max_output_tokens = limit if route in GENERATING_ROUTES else 0  # None if not given
-        self.streamed = bool(known.stream)
+        streamed = _read_flag(known.stream)
+        if streamed is None:
+            raise invalid_body("`stream` must be true or false")
+        self.streamed = streamed
         self.stream_options = {k: v.copy() for k, v in (known.stream_options or {}).items()}
         self._callers_salt = known.cache_salt
 
@@ -155,7 +160,7 @@ class Body:
         return splits and self.sequences == 1 and not self.previous_response
 
     def has_stream_option(self, name: str) -> bool:
-        return self.stream_options.get(name) in _LAX_TRUE
+        return bool(_read_flag(self.stream_options.get(name, Raw())))
 
     def fingerprint(self) -> int:
         """Return a hash of the body, which is the same when a client sends the request again."""
@@ -205,6 +210,16 @@ class Body:
 
 def invalid_body(problem: object) -> ApiError:
     return ApiError.bad_request(f"The body is not a valid request: {problem}")
+
+
+def _read_flag(raw: Raw) -> bool | None:
+    """Read a flag as vLLM does, to which "yes" and 1 are true. Return None if it is no flag."""
+    if len(raw) > _MAX_FLAG_BYTES:
+        return None
+    try:
+        return bool(raw and _FLAG.validate_json(bytes(raw)))
+    except ValidationError:
+        return None
 
 
 def _as_utf8(data: bytes) -> bytes:
@@ -269,7 +284,7 @@ class _KnownFields(Struct):
     min_tokens: Count | None = None
     temperature: Any = None
     return_token_ids: Any = None
-    stream: bool | None = None
+    stream: Raw = Raw()
     stream_options: Annotated[Fields, Meta(max_length=MAX_FIELDS)] | None = None
 
 
@@ -334,7 +349,7 @@ _CHECKED_FIELDS = STEERING_FIELDS.union(
     *_TEMPLATE_FIELDS.values(),
 )
 
-# Like vLLM, it takes "16" and 16.0 for 16, and "true" and 1 for true.
+# Like vLLM, it takes "16" and 16.0 for 16.
 _decode_known_fields = msgspec.json.Decoder(_KnownFields, strict=False).decode
 _decode_xargs = msgspec.json.Decoder(Fields | None).decode
 

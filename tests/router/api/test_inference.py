@@ -144,7 +144,7 @@ async def test_a_bad_body_gets_400(rig, engine):
     bodies = [
         *(b"", b"{", b"[]", b"null", b"{}", b'{"model":1}', b'{"model":"chat"}'),
         *(b'{"model":"chat","messages":%b}' % m for m in (b"[]", b'"a"', b'[{"content":1}]')),
-        *(start + f for f in (b'"n":0}', b'"stream":"yes"}', b'"max_tokens":-1}', b'"a":NaN}')),
+        *(start + f for f in (b'"n":0}', b'"stream":"huh"}', b'"max_tokens":-1}', b'"a":NaN}')),
         start + b'"stream_options":[]}',
         start + b'"a":"\xff"}',
         start + b'"\xff":1}',

@@ -201,6 +201,14 @@ def test_numbers_and_flags_are_read_as_loosely_as_vllm_reads_them():
     assert subject.has_stream_option("include_usage")
 
 
+@pytest.mark.parametrize(
+    ("flag", "meant"), [("yes", True), ("On", True), (1.0, True), ("no", False), (None, False)]
+)
+def test_each_spelling_of_a_flag_that_vllm_takes_is_taken(flag, meant):
+    subject = body(messages=USER, stream=flag, stream_options={"include_usage": flag})
+    assert (subject.streamed, subject.has_stream_option("include_usage")) == (meant, meant)
+
+
 def test_an_invocation_that_asks_for_text_is_a_chat_or_a_completion():
     assert body(Route.INVOCATIONS, **ANY_ROUTE).route is Route.CHAT
     assert body(Route.INVOCATIONS, prompt=TEXT, input="").route is Route.COMPLETIONS

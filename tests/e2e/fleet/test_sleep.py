@@ -69,7 +69,8 @@ def gpus_of(replicas):
     )
 
 
-def test_five_models_share_two_gpus_and_then_two_models_share_both(monkeypatch):
+@pytest.mark.long
+def test_five_models_share_two_gpus(monkeypatch):
     document = example("many-models.yaml")
     args = document["applications"][0]["args"]
     with serve(document, monkeypatch, GPU=2) as served:
@@ -80,11 +81,16 @@ def test_five_models_share_two_gpus_and_then_two_models_share_both(monkeypatch):
         assert len({(each["sharedGpus"], *gpus_of([each])) for each in listed}) == 2
         assert "went to sleep for" in app.cli("status").stdout
 
-        quick = {"sleep-seconds": 0, "wake-seconds": 0}
-        role = {"engine": "simulated", "engineArgs": quick, "resources": {"gpus": 2}}
-        wide = [args["models"][0] | {"name": name, "roles": [role]} for name in ("a", "b")]
-        app.configure({"models": wide})
-        listed = take_turns(app, ["a", "b"], rounds=1)
+
+def test_two_engines_of_two_gpus_each_take_turns_on_both(monkeypatch):
+    document = example("many-models.yaml")
+    args = document["applications"][0]["args"]
+    quick = {"sleep-seconds": 0, "wake-seconds": 0}
+    role = {"engine": "simulated", "engineArgs": quick, "resources": {"gpus": 2}}
+    args["models"] = [args["models"][0] | {"name": name, "roles": [role]} for name in ("a", "b")]
+    with serve(document, monkeypatch, GPU=2) as served:
+        served.wait_until_ready()
+        listed = take_turns(served.app, ["a", "b"], rounds=1)
         assert [gpus_of([each]) for each in listed] == [["0", "1"]] * 2
 
 

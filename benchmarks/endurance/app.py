@@ -85,6 +85,10 @@ class App:
         status = self.last_status = await self.admin("GET", "status") or {}
         if not status or "fleet" in status:
             return False
+        for spec in self.args["models"]:
+            if spec.get("sleep"):  # a spare engine may wait for ever for a GPU to sleep on
+                model = status["models"][spec["name"]]
+                model["replicas"] = [replica for replica in model["replicas"] if "node" in replica]
         gateways = status["gateways"]
         return (
             gateways["loadKnown"]

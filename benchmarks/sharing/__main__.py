@@ -32,7 +32,7 @@ REPORT_EVERY = 64  # tokens; it only makes the simulator quicker
 LOADS = {
     "arena-slow": (loads.slow_arena, 4, (3, 4)),
     "arena": (loads.arena, 16, (12, 16)),
-    "servegen": (loads.servegen, None, (12, 16)),
+    "servegen": (loads.servegen, None, (8, 16)),
 }
 OBJECTIVES = [{"name": "chat", "priority": 10}, {"name": "batch", "priority": -1}]
 CHAT_LENGTHS = [(400, 100), (1000, 200), (1600, 300)]

@@ -1,6 +1,7 @@
 # Two gateways carry the requests, and one Router decides which goes next.
 # The engines are simulated, so no GPU is needed.
 http_options: {host: 127.0.0.1, port: 8000}
+proxy_location: HeadOnly  # only there is HAProxy's folder made private
 
 # HAProxy, Serve's faster proxy (Linux only). `sluice serve` supplies this block by itself; `serve run`
 # and `serve deploy` need it here, and read it only when they start Serve's controller.

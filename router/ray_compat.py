@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import inspect
 import json
+import operator
 import os
 import socket
 import tempfile
@@ -446,6 +447,16 @@ def live_nodes() -> list[RayNode]:
         for node in ray.nodes()
         if node["Alive"]
     ]
+
+
+def call_by_name(actor: Any, method: str, *arguments: object) -> None:
+    """Call an actor's method, even one that its handle lacks. Do not wait for the result.
+
+    Why: a handle has only the methods that the class had in the process that made it, which may be
+    of an older release. Ray's way to call any other is a developer API.
+    Remove when: it is stable.
+    """
+    actor.__ray_call__.remote(operator.methodcaller(method, *arguments))
 
 
 def is_granted(group: PlacementGroup) -> bool:

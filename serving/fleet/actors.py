@@ -7,7 +7,6 @@ Fleet, so only built-in types are sent to them.
 
 import asyncio
 import functools
-import operator
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from ray.exceptions import ActorUnavailableError, RayActorError, RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from router import ray_compat
 from serving.config.role import Bundle
 from serving.fleet import keeper
 from serving.fleet.cluster import NODE_ID_LABEL, STAND_IN_PREFIX, StandIn
@@ -186,7 +186,7 @@ class ActorWatcher:
         """Tell engines to sleep or wake. It does no harm to repeat an order."""
         for process, order in orders:
             if actor := self._keeper.actor(process):
-                actor.__ray_call__.remote(operator.methodcaller("take_order", *order))
+                ray_compat.call_by_name(actor, "take_order", *order)
 
     def close(self) -> None:
         """Stop watching. The actors and their engines run on."""

@@ -60,7 +60,7 @@ class ReplicaActor:
     An actor outlives an upgrade of Sluice, so its public methods take and return only built-in
     types. Do not rename a method, even a private one, or move a class that a signature names: a
     running keeper has stored this class as references to them all. For the same reason, a public
-    method that is newer than a keeper is missing from its handles: call it through `__ray_call__`.
+    method that is newer than a keeper is missing from its handles: use `ray_compat.call_by_name`.
     """
 
     def __init__(

@@ -31,6 +31,8 @@ async def test_an_engine_serves_only_with_its_key_even_on_loopback(start):
     assert seen["key"] not in repr(msgspec.convert(seen, Observation))
 
     routes = {(r.method, r.resource.canonical) for r in create_app(Options()).router.routes()}
+    # An engine that is asleep would hold the requests that came after.
+    routes = sorted(routes, key=lambda route: (route[1] == "/sleep", route))
     async with aiohttp.ClientSession(seen["url"]) as engine:
 
         async def closed(key):

@@ -101,7 +101,8 @@ class App:
         if not await self.is_healthy():
             return False
         counts = [m[key] for m in self.last_status["models"].values() for key in _COUNTS]
-        return not any(counts + [r[key] for r in self.entries for key in ("inFlight", "tokens")])
+        serving = [entry for entry in self.entries if entry["state"] == "ready"]
+        return not any(counts + [r[key] for r in serving for key in ("inFlight", "tokens")])
 
     @property
     def replicas(self) -> list[Json]:

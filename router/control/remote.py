@@ -58,11 +58,14 @@ class _TrackedRequest:
     progress_unsent: bool = False
     progress_due: float = -math.inf  # when to send the next; an attempt's first is due at once
     # The rest describes its running attempt.
-    attempt: int = 0
     answer: EngineClient | None = None
     prefill: EngineClient | None = None  # until the first token
     prefilled: bool = False
     earlier_output: int = 0  # the tokens that its earlier attempts wrote
+
+    @property
+    def attempt(self) -> int:
+        return self.dispatch.answer.attempt if self.dispatch else 0
 
     @property
     def output_tokens(self) -> int:
@@ -183,7 +186,6 @@ class RemoteControl:
         """Note where a request is to run, and pass the command to the front end."""
         if request := self._requests.get(command.request):
             request.dispatch = command
-            request.attempt = command.answer.attempt
             request.earlier_output = request.output_tokens
             request.answer = self._engines[command.answer.endpoint]
             request.prefill = self._engines[command.prefill.endpoint] if command.prefill else None

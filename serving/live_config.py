@@ -10,7 +10,13 @@ from pydantic import ValidationError
 
 from policies.registry import ALREADY_CHECKED
 from policies.settings import describe
-from router.config.state_files import StateError, Versioned, remove, write_json
+from router.config.state_files import (
+    NewerFormatError,
+    StateError,
+    read_json,
+    remove,
+    write_json,
+)
 from serving.config.file import IMPORT_PATHS
 from serving.config.root import Config
 from serving.config.show import differences
@@ -114,14 +120,9 @@ class LiveConfig:
 
     def _load(self) -> _Saved | None:
         try:
-            text = self._path.read_text(encoding="utf-8-sig")
-            version = msgspec.json.decode(text, type=Versioned).version
-            if version > FORMAT_VERSION:
-                raise StateError(
-                    f"cannot read the live config, {self._path}: it has format version {version}, "
-                    f"and this release reads up to {FORMAT_VERSION}; upgrade Sluice"
-                )
-            return msgspec.json.decode(text, type=_Saved)
+            return read_json(self._path, _Saved, FORMAT_VERSION)
+        except NewerFormatError as error:
+            raise StateError(f"cannot read the live config, {self._path}: {error}") from None
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:

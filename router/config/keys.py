@@ -13,7 +13,7 @@ from typing import Annotated
 import msgspec
 from pydantic import PlainValidator
 
-from router.config.state_files import StateError, Versioned, write_json
+from router.config.state_files import NewerFormatError, StateError, read_json, write_json
 
 KEY_PREFIX = "sk-sluice-"
 PLAIN_KEY = re.compile(rf"{KEY_PREFIX}\w+")  # finds a key that was written in place of its hash
@@ -134,14 +134,9 @@ def record_path(state_dir: str, app: str) -> Path:
 def load_record(path: Path) -> KeyRecord:
     """Read the record, or return an empty one if there is no file. Raises RecordError."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        version = msgspec.json.decode(text, type=Versioned).version
-        if version > RECORD_VERSION:
-            raise RecordError(
-                f"cannot read the record of revoked keys, {path}: it has format version {version}, "
-                f"and this release reads up to {RECORD_VERSION}; upgrade Sluice"
-            )
-        return msgspec.json.decode(text, type=KeyRecord)
+        return read_json(path, KeyRecord, RECORD_VERSION)
+    except NewerFormatError as error:
+        raise RecordError(f"cannot read the record of revoked keys, {path}: {error}") from None
     except FileNotFoundError:
         return KeyRecord.empty()
     except (OSError, ValueError) as error:

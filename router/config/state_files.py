@@ -3,6 +3,7 @@
 import os
 import tempfile
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -11,10 +12,32 @@ class StateError(Exception):
     """A file in the state folder cannot be read or written, so no config may be put in force."""
 
 
+_Stored = TypeVar("_Stored")
+
+
+class NewerFormatError(Exception):
+    """A later release wrote the file. The message says so, and is to follow the file's name."""
+
+
 class Versioned(msgspec.Struct):
     """The one field that every version of a stored JSON file has."""
 
     version: int
+
+
+def read_json(path: Path, kind: type[_Stored], newest: int) -> _Stored:
+    """Read a file whose format version is at most `newest`, or raise `NewerFormatError`.
+
+    A file that is missing or damaged raises OSError or ValueError.
+    """
+    text = path.read_text(encoding="utf-8-sig")
+    version = msgspec.json.decode(text, type=Versioned).version
+    if version > newest:
+        raise NewerFormatError(
+            f"it has format version {version}, and this release reads up to {newest}; "
+            "upgrade Sluice"
+        )
+    return msgspec.json.decode(text, type=kind)
 
 
 def write_json(path: Path, value: object) -> None:

@@ -177,6 +177,7 @@ class Arrival(Message, frozen=True):
     max_wait: float | None = None  # shortens the TTL, but not the deadline by which it is ordered
     # A hash of the client's own name for its conversation. It has meaning only within its tenant.
     session: int | None = None
+    key: str | None = None  # the name of its API key, which is unique within its tenant
 
 
 class RecoveredRequest(Message, frozen=True):

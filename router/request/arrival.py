@@ -74,6 +74,7 @@ def summarise(
         prefix_hashes=work.prefix_hashes,
         prefix_block_tokens=BLOCK_TOKENS,
         session=work.session if caller.session is None else caller.session,
+        key=caller.key,
     )
 
 
@@ -96,4 +97,6 @@ def open_record(arrival: Arrival, caller: Caller, body: Body) -> RequestRecord:
         in_cluster=caller.in_cluster,
         asked_for=body.model[:MAX_NAME_LENGTH],
         trace_id=caller.trace["traceparent"].split("-")[1] if caller.trace else None,
+        key=caller.key,
+        batch=caller.batch,
     )

@@ -73,6 +73,8 @@ class Caller:
     trace: dict[str, str] = field(default_factory=dict)  # trace headers, to pass to the engine
     session: int | None = None  # a hash of the name that it gave its conversation
     agent: Agent | None = None
+    key: str | None = None  # the name of its API key
+    batch: str | None = None  # the id of the job, if the request is one of its lines
 
 
 def from_headers(

@@ -60,3 +60,5 @@ class RequestRecord(Struct, array_like=True, gc=False):
     asked_for: str = ""  # the model's name as it was sent
     trace_id: str | None = None
     rejection: Rejection | None = None
+    key: str | None = None  # the name of its API key
+    batch: str | None = None  # the id of the job, if it is one of its lines

@@ -62,3 +62,4 @@ class RequestRecord(Struct, array_like=True, gc=False):
     rejection: Rejection | None = None
     key: str | None = None  # the name of its API key
     batch: str | None = None  # the id of the job, if it is one of its lines
+    answer_id: str | None = None  # the `id` in its answer's body

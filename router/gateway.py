@@ -9,12 +9,11 @@ tokens a second, so more gateways spread that work over more cores. Nothing here
 
 import asyncio
 import contextlib
-import itertools
+import functools
 import logging
 import pickle
 from collections.abc import Awaitable, Callable
 
-import msgspec
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -23,22 +22,12 @@ from router.api.reader import read_admin_body
 from router.api.server import HEALTH_PATHS, FrontApp, route_path
 from router.clock import Clock, now, until
 from router.config.admin_token import is_admin
-from router.control.messages import (
-    AsgiEvent,
-    ForwardedRequest,
-    ForwardedResponse,
-    LimitAnswer,
-    LimitQuery,
-    RecordsStored,
-    Resync,
-    Revoked,
-    Setup,
-    SetupApplied,
-    ToGateway,
-)
+from router.control.link import RouterLink, RouterLost
+from router.control.messages import OtherRouters, Resync, Revoked, Setup, SetupApplied, ToGateway
 from router.control.quarantine import Cleared, Suspected, TrialGranted
 from router.control.remote import ROUTER_RESTARTING, RemoteControl
-from router.control.wire import HOST, RouterAddress, Wire
+from router.control.wire import RouterAddress
+from router.division import FIRST
 from router.errors import ApiError
 from router.flow.events import Dispatch, Outcome, Reject
 from router.relay.frontend import FrontEnd
@@ -47,14 +36,11 @@ from router.timings import DEFAULT_TIMINGS, Timings
 
 logger = logging.getLogger("sluice")
 
-FIND_ROUTER_TIMEOUT = 5.0  # a call to a replica that has just died may never return
-
 _FORWARDED_SCOPE = ("type", "method", "path", "root_path", "query_string", "headers")
-_decode = msgspec.msgpack.Decoder(ToGateway).decode
 
 
 class Gateway:
-    """A front end, and its connection to whichever Router is alive."""
+    """A front end, and its connections to the Routers. `find_router` finds the first of them."""
 
     admin_token: str  # comes with the first `Setup`
 
@@ -67,21 +53,18 @@ class Gateway:
     ) -> None:
         self.name = name
         self.timings = timings
-        self.control = RemoteControl(lambda command: self.front.deliver(command), timings)
+        self._first = RouterLink(self._find_first, self._on_message, timings)
+        self.control = RemoteControl(lambda each: self.front.deliver(each), self._first, timings)
         self.front: FrontEnd = FrontEnd(self.control, clock)
         self._find_router = find_router
-        self._wire: Wire | None = None
-        self._unconnected_heartbeats = 0  # since a Router last sent a message
+        self._other_routers: dict[int, RouterAddress] = {}
         self._configured = asyncio.Event()
-        self._forwarded: dict[int, asyncio.Queue[AsgiEvent | ApiError | None]] = {}
-        self._queries: dict[int, asyncio.Future[Reject | None]] = {}
-        self._call_ids = itertools.count()  # for both of those
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Connect to the Router, and return once it has sent the config."""
+        self._first.start()
         self._tasks = [
-            asyncio.create_task(self._stay_connected()),
             asyncio.create_task(self._send_heartbeats()),
             asyncio.create_task(keep_returning_memory()),
         ]
@@ -101,60 +84,53 @@ class Gateway:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        if self._wire:
-            self._wire.close()
+        for link in self.control.links:
+            link.close()
         await self.control.close_connections()
 
     @property
     def connected(self) -> bool:
-        return bool(self._wire and self._wire.trusted and not self._wire.silent)
+        return all(link.connected for link in self.control.links)
 
     @property
     def given_up(self) -> bool:
-        """Whether there has been no Router for so long that requests should no longer wait."""
-        missed = self._wire.missed_heartbeats if self._wire else 0
-        return missed + self._unconnected_heartbeats > self.timings.router_wait_heartbeats
+        """Whether the first Router has been away for so long that requests no longer wait."""
+        return self._is_given_up(self._first)
 
-    async def forward(self, scope: Scope, body: bytes, send: Send) -> None:
-        """Have the Router answer an HTTP request, piece by piece.
+    async def forward(self, scope: Scope, body: bytes, send: Send, wait: float) -> None:
+        """Have the first Router answer an HTTP request, piece by piece.
 
-        Raise a 503 if there is no Router. If it goes midway, the response is left unfinished.
+        Raise a 503 if none comes within `wait`, or if it goes with a change that it may have made.
+        If it goes midway, the response is left unfinished.
         """
-        if not (self._wire and self.connected):
-            raise _no_router()
-        call = next(self._call_ids)
         carried = {key: scope[key] for key in _FORWARDED_SCOPE if key in scope}
-        self._wire.send(ForwardedRequest(call, carried, body))
-        events = self._forwarded[call] = asyncio.Queue()
-        try:
-            event = await events.get()
-            if isinstance(event, ApiError):
-                raise event
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self.front.config.bounds.send_timeout):
-                    while isinstance(event, dict):
-                        await send(event)
-                        event = await events.get()
-        finally:
-            del self._forwarded[call]
+        deadline = now() + wait
+        while await until(lambda: self._first.connected, deadline):
+            async with contextlib.aclosing(self._first.forward(carried, body)) as events:
+                try:
+                    start = await anext(events)
+                except RouterLost:
+                    if scope["method"] in ("GET", "HEAD"):
+                        continue
+                    break
+                with contextlib.suppress(TimeoutError, RouterLost):
+                    async with asyncio.timeout(self.front.config.bounds.send_timeout):
+                        await send(start)
+                        async for event in events:
+                            await send(event)
+                return
+        raise _no_router()
 
     async def find_refusal(
         self, tenant: str, objective: str | None, tokens: float
     ) -> Reject | None:
         """Return how a tenant's limits would refuse a prompt now. With no Router, none would."""
-        if not (self._wire and self.connected):
-            return None
-        call = next(self._call_ids)
-        self._wire.send(LimitQuery(call, tenant, objective, tokens))
-        answer = self._queries[call] = asyncio.Future()
         try:
-            return await answer
-        finally:
-            del self._queries[call]
+            return await self._first.find_refusal(tenant, objective, tokens)
+        except RouterLost:
+            return None
 
-    def _on_message(self, message: ToGateway) -> None:
-        self._unconnected_heartbeats = 0
-        assert self._wire
+    def _on_message(self, link: RouterLink, message: ToGateway) -> None:
         match message:
             case Dispatch():
                 self.control.dispatch(message)
@@ -164,72 +140,59 @@ class Gateway:
                 self.control.revoke(message.command, message.lost)
             case Suspected() | Cleared() | TrialGranted():
                 self.front.suspects.hear(message)
-            case RecordsStored():
-                self.control.forget_records(message.count)
             case Resync():
-                self.control.resync(self._wire, self.name)
+                self.control.resync(link, self.name)
                 self.front.suspects.resync()
             case Setup():
-                self._apply(message)
-                self._wire.send(SetupApplied(message.serial))
-            case ForwardedResponse():
-                if events := self._forwarded.get(message.id):
-                    events.put_nowait(message.event)
-            case LimitAnswer():
-                answer = self._queries.get(message.id)
-                if answer and not answer.done():
-                    answer.set_result(message.reject)
+                self._apply(link, message)
+            case OtherRouters():
+                self._other_routers = message.addresses
 
-    def _apply(self, setup: Setup) -> None:
-        self.admin_token, (config, backends) = pickle.loads(setup.contents)
-        if not self._configured.is_set() or config != self.front.config:
-            self.front.configure(config)
-        self.control.configure(config, backends)
-        self._configured.set()
+    def _apply(self, link: RouterLink, setup: Setup) -> None:
+        if setup.settings:
+            self.admin_token, config = pickle.loads(setup.settings)
+            if not self._configured.is_set() or config != self.front.config:
+                self.front.configure(config)
+            self.control.configure(config)
+            self._configured.set()
+        self.control.set_backends(link, pickle.loads(setup.backends))
+        assert link.wire
+        link.wire.send(SetupApplied(setup.serial))
 
-    async def _stay_connected(self) -> None:
-        while True:
-            try:
-                wire = await self._connect()
-                await wire.closed
-                logger.warning("The Router has gone. Streams go on, and new requests wait.")
-            except Exception as error:
-                logger.debug("No Router yet: %r", error)
-            self._wire = None
-            self.control.disconnect()
-            self._fail_calls()
-            await asyncio.sleep(self.timings.reconnect_interval)
+    async def _find_first(self) -> RouterAddress:
+        """Find the first Router, and follow its division of the models."""
+        address = await self._find_router()
+        if address.division != self.control.division:
+            old = self.control.links[FIRST + 1 :]
+            if any(link.connected for link in old):  # or two Routers would decide for one model
+                raise RouterLost("The Routers of the last deploy have not all gone.")
+            self._other_routers = {}
+            new = [
+                RouterLink(functools.partial(self._find, index), self._on_message, self.timings)
+                for index in range(FIRST + 1, address.division.routers)
+            ]
+            self.control.divide(address.division, new)
+            for link in old:
+                link.close()
+            for link in new:
+                link.start()
+        return address
 
-    async def _connect(self) -> Wire:
-        async with asyncio.timeout(FIND_ROUTER_TIMEOUT):
-            address = await self._find_router()
-        wire = Wire(address.routers_password, _decode, self._on_message, timings=self.timings)
-        self._wire = wire
-        await asyncio.get_running_loop().create_connection(lambda: wire, HOST, address.port)
-        wire.send_password(address.gateways_password)
-        return wire
+    async def _find(self, index: int) -> RouterAddress:
+        return self._other_routers[index]
+
+    def _is_given_up(self, link: RouterLink) -> bool:
+        return link.missed_heartbeats > self.timings.router_wait_heartbeats
 
     async def _send_heartbeats(self) -> None:
-        """At each heartbeat, also act on a Router that has hung, woken or stayed away too long."""
+        """At each heartbeat, also act on a Router that has woken or has stayed away too long."""
         while True:
             await asyncio.sleep(self.timings.heartbeat_interval)
-            if self._wire:
-                self._wire.heartbeat()
-            else:
-                self._unconnected_heartbeats += 1
-            if self.connected:
-                self.control.send_unsent_arrivals()
-            else:
-                self._fail_calls()
-            if self.given_up:
-                self.control.reject_waiting()
-
-    def _fail_calls(self) -> None:
-        for events in self._forwarded.values():
-            events.put_nowait(_no_router())
-        for answer in self._queries.values():
-            if not answer.done():
-                answer.set_result(None)
+            for link in self.control.links:
+                link.heartbeat()
+                self.control.send_unsent_arrivals(link)
+                if self._is_given_up(link):
+                    self.control.reject_waiting(link)
 
 
 class GatewayApp(FrontApp):
@@ -246,7 +209,9 @@ class GatewayApp(FrontApp):
         try:
             if self._gateway.front.stopping and route_path(scope).startswith("/ready"):
                 raise ApiError.from_reject(Reject(0, Outcome.SHUTTING_DOWN))
-            await self._gateway.forward(scope, await self._body(scope, receive), send)
+            is_health = route_path(scope) in HEALTH_PATHS
+            wait = 0 if is_health else self._gateway.timings.admin_router_wait
+            await self._gateway.forward(scope, await self._body(scope, receive), send, wait)
         except ApiError as error:
             await self._error_response(scope, error)(scope, receive, send)
 

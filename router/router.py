@@ -20,6 +20,7 @@ from router.config.routing import RouterConfig
 from router.control.hub import Hub
 from router.control.local import LocalControl
 from router.control.quarantine import Quarantine
+from router.division import Division
 from router.driver import CoreDriver
 from router.engines.monitor import Engines
 from router.errors import ApiError
@@ -89,7 +90,7 @@ class Router:
             self.usage,
             quarantine,
         )
-        self.gateways: Hub = Hub(control, self._carryover, gateways, timings)
+        self.gateways: Hub = Hub(control, self._carryover, gateways, Division(), timings)
         self._register_metrics()
 
         self._fleet = fleet

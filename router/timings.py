@@ -34,6 +34,8 @@ class Timings:
     silent_heartbeats: int = 20
     # How long requests wait for a Router. Serve takes about two minutes to replace one that hangs.
     router_wait_heartbeats: int = 720
+    # How long a request for a Router's own routes, such as `/admin`, waits for one.
+    admin_router_wait: float = 10.0
     # Between two tries of a gateway to connect.
     reconnect_interval: float = 0.1
     # How long a new Router waits for its gateways to find it through Serve, on a busy machine.

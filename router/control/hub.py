@@ -37,16 +37,19 @@ from router.control.messages import (
     LimitAnswer,
     LimitQuery,
     Opened,
+    OtherRouters,
     RecordsStored,
     Resync,
     Resynced,
     Revoked,
     Setup,
     SetupApplied,
+    ToGateway,
     ToRouter,
 )
 from router.control.quarantine import Bulletin
-from router.control.wire import HOST, RouterAddress, Wire
+from router.control.wire import RouterAddress, Wire
+from router.division import Division
 from router.flow.events import (
     Arrival,
     AttemptFailed,
@@ -81,31 +84,42 @@ class Hub:
     """Accepts the gateways' connections, and keeps them set up."""
 
     def __init__(
-        self, control: LocalControl, carryover: Carryover, expected: int, timings: Timings
+        self,
+        control: LocalControl,
+        carryover: Carryover,
+        expected: int,
+        division: Division,
+        timings: Timings,
     ) -> None:
         self.expected = expected
         self.load_known = False  # until the gateways have reported
         self.links: set[GatewayLink] = set()
         self._control = control
         self._carryover = carryover
+        self._division = division
         self._timings = timings
         self._owners: dict[int, GatewayLink] = {}  # by request
         self._abandoned: Charged = OrderedDict()
         self._wires: set[Wire] = set()  # also those that have not yet given the password
-        self._setup: tuple[RouterConfig, dict[str, Backend]] | None = None
+        self._config: RouterConfig | None = None
+        self._backends: dict[str, Backend] = {}
+        self._others = OtherRouters({})
         self._setup_serial = 0
         self._changed = asyncio.Event()  # wakes `until_applied`
         self._tasks: set[asyncio.Task[None]] = set()
         self._server: asyncio.Server | None = None
         control.driver.handle(LoadUnknown())
 
-    async def open(self, routes: ASGIApp, admin_token: str, roster: Roster) -> RouterAddress:
+    async def open(
+        self, routes: ASGIApp, admin_token: str, roster: Roster, host: str = "127.0.0.1"
+    ) -> RouterAddress:
         """Start listening for gateways. `routes` answers the HTTP requests that they forward."""
         self._routes = routes
         self._admin_token = admin_token
-        self._server = await asyncio.get_running_loop().create_server(self._accept, HOST, 0)
+        self._server = await asyncio.get_running_loop().create_server(self._accept, host, 0)
         port = self._server.sockets[0].getsockname()[1]
-        self._address = RouterAddress(port, secrets.token_bytes(32), secrets.token_bytes(32))
+        passwords = secrets.token_bytes(32), secrets.token_bytes(32)
+        self._address = RouterAddress(host, port, *passwords, self._division)
         self._spawn(self._send_heartbeats())
         self._spawn(self._wait_for_gateways(roster))
         return self._address
@@ -158,20 +172,26 @@ class Hub:
 
     def announce(self, bulletin: Bulletin) -> None:
         """Tell every gateway some news of the requests that may crash engines."""
-        for link in self.links:
-            link.wire.send(bulletin)
+        self._send_to_all(bulletin)
 
-    def configure(self, config: RouterConfig, backends: Iterable[Backend]) -> None:
-        """Send the gateways a config and the backends, if either has changed.
+    def configure(self, config: RouterConfig | None, backends: Iterable[Backend]) -> None:
+        """Send the gateways the backends, and the first Router's config, if either has changed.
 
         Call this before the core hears of a new backend, so that no `Dispatch` can overtake it.
         """
-        setup = config, {backend.endpoint.id: backend for backend in backends}
-        if setup != self._setup:
-            self._setup = setup
+        by_endpoint = {backend.endpoint.id: backend for backend in backends}
+        config_is_new = config != self._config
+        if config_is_new or by_endpoint != self._backends:
+            self._config, self._backends = config, by_endpoint
             self._setup_serial += 1
-            for link in self.links:
-                self._send_setup(link)
+            if self.links:
+                self._send_to_all(self._setup(config_is_new))
+
+    def introduce(self, addresses: dict[int, RouterAddress]) -> None:
+        """Tell the gateways where the other Routers listen, if that has changed."""
+        if addresses != self._others.addresses:
+            self._others = OtherRouters(dict(addresses))
+            self._send_to_all(self._others)
 
     async def until_applied(self) -> None:
         """Wait until each gateway has applied the last `configure`, or has been given up on."""
@@ -201,7 +221,9 @@ class Hub:
         self.links.add(link)
         wire.closed.add_done_callback(lambda _: self._remove_link(link))
         wire.send_password(self._address.routers_password)
-        self._send_setup(link)
+        wire.send(self._setup(with_config=True))
+        if self._others.addresses:
+            wire.send(self._others)
         for bulletin in self._control.quarantine.bulletins:
             wire.send(bulletin)
         wire.send(Resync())
@@ -220,9 +242,14 @@ class Hub:
             link.close_requests()
             self._changed.set()
 
-    def _send_setup(self, link: "GatewayLink") -> None:
-        contents = pickle.dumps((self._admin_token, self._setup))
-        link.wire.send(Setup(self._setup_serial, contents))
+    def _setup(self, with_config: bool) -> Setup:
+        settings = (self._admin_token, self._config) if with_config and self._config else None
+        pickled = pickle.dumps(settings) if settings else None
+        return Setup(self._setup_serial, pickle.dumps(self._backends), pickled)
+
+    def _send_to_all(self, message: ToGateway) -> None:
+        for link in self.links:
+            link.wire.send(message)
 
     def _on_resynced(self, link: "GatewayLink", message: Resynced) -> None:
         link.name = message.name

@@ -14,6 +14,7 @@ from typing import Any
 
 from router.control.interface import Notice, RequestUpdate
 from router.control.quarantine import Bulletin
+from router.control.wire import RouterAddress
 from router.flow.events import Arrival, Dispatch, Message, RecoveredRequest, Reject, Revoke
 from router.request.record import RequestRecord
 
@@ -80,10 +81,17 @@ ToRouter = (
 
 
 class Setup(Message, frozen=True):
-    """The admin token, the config and the backends that the gateway is to use from now on."""
+    """What the gateway is to use from now on. It is pickled, as a config holds users' policies."""
 
     serial: int
-    contents: bytes  # pickled, since a config holds users' policies
+    backends: bytes  # those of this Router's models
+    settings: bytes | None  # the admin token and the config: from the first Router, if they are new
+
+
+class OtherRouters(Message, frozen=True):
+    """Where the Routers after the first were last known to listen, by index."""
+
+    addresses: dict[int, RouterAddress]
 
 
 class Resync(Message, frozen=True):
@@ -119,6 +127,7 @@ class LimitAnswer(Message, frozen=True):
 
 ToGateway = (
     Setup
+    | OtherRouters
     | Resync
     | Dispatch
     | Reject

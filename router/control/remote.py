@@ -1,4 +1,4 @@
-"""A gateway's side of the link to the Router.
+"""A gateway's open requests, each of which it reports to its model's Router.
 
 It remembers enough of each request to report it to a new Router. So when a Router dies, streams go
 on, and waiting requests keep their order.
@@ -7,7 +7,6 @@ on, and waiting requests keep their order.
 import contextlib
 import math
 import os
-from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -16,8 +15,10 @@ from msgspec.structs import replace
 from router.clock import now
 from router.config.routing import RouterConfig
 from router.control.interface import EngineSucceeded, Notice, RequestUpdate
-from router.control.messages import Closed, Opened, Resynced
-from router.control.wire import Wire
+from router.control.link import RouterLink
+from router.control.messages import Opened, Resynced
+from router.control.quarantine import TrialEnded, TrialWanted
+from router.division import FIRST, Division
 from router.engines.client import UNREADABLE_KEY, EngineClient
 from router.engines.connection import Session
 from router.engines.health import Health
@@ -26,7 +27,6 @@ from router.flow.events import (
     AttemptFailed,
     Command,
     Dispatch,
-    Message,
     Outcome,
     Paused,
     Prefilled,
@@ -39,7 +39,6 @@ from router.request.record import RequestRecord
 from router.table import Backend
 from router.timings import Timings
 
-MAX_UNSTORED_RECORDS = 1_000_000  # past this, the oldest is not kept for a later Router
 ROUTER_RESTARTING = "The Router is restarting."
 
 
@@ -50,6 +49,7 @@ class _TrackedRequest:
     arrival: Arrival
     record: RequestRecord
     arrived_at: float
+    link: RouterLink  # to its model's Router
     sent: bool = False  # whether any Router has been sent its arrival
     was_paused: bool = False
     weights_id: str | None = None  # the weights that wrote its output so far
@@ -99,35 +99,33 @@ class _TrackedRequest:
 class RemoteControl:
     """The `Control` in a gateway. It sends the front end's reports to whichever Router is alive."""
 
-    def __init__(self, deliver: Callable[[Command], None], timings: Timings) -> None:
+    def __init__(
+        self, deliver: Callable[[Command], None], first: RouterLink, timings: Timings
+    ) -> None:
+        self.division = Division()
+        self.links = [first]  # by the Router's index
         self._deliver = deliver
         self._progress_interval = timings.gateway_progress_interval
         self._session = Session()
         self._engines: dict[str, EngineClient] = {}
-        self._wire: Wire | None = None  # to a Router that knows of our requests
         self._requests: dict[int, _TrackedRequest] = {}
-        self._unstored: deque[RequestRecord] = deque()  # until a Router acknowledges them
-        self._dropped_unstored = 0  # of those that this connection's Router has yet to acknowledge
-        # By model, the arrivals that no Router has been sent.
-        self._unsent_requests = Counter[str]()
-        self._unsent_bytes = Counter[str]()
 
     @property
     def unstored_records(self) -> int:
         """How many ended requests the usage ledger may not have yet."""
-        return len(self._unstored)
+        return sum(len(link.unstored) for link in self.links)
 
     # The `Control` that the front end calls.
 
     def open(self, arrival: Arrival, record: RequestRecord) -> None:
         """Send a new request to the Router. With none, hold as many as its model's queue would."""
-        request = self._requests[arrival.id] = _TrackedRequest(arrival, record, now())
-        if self._wire and not self._wire.silent:
-            request.sent = True
-            self._wire.send(Opened(arrival, record))
+        link = self._link_of(arrival.model)
+        request = self._requests[arrival.id] = _TrackedRequest(arrival, record, now(), link)
+        if link.in_sync and not link.in_sync.silent:
+            self._send_arrival(request)
             return
-        self._count_unsent(arrival, +1)
-        if self._too_many_unsent(arrival.model) and not arrival.waits_for_room:
+        _count_unsent(request, +1)
+        if self._too_many_unsent(link, arrival.model) and not arrival.waits_for_room:
             self._deliver(Reject(arrival.id, Outcome.SATURATED, detail=ROUTER_RESTARTING))
 
     def report(self, update: RequestUpdate, record: RequestRecord) -> None:
@@ -145,21 +143,23 @@ class RemoteControl:
             case Paused():
                 self._end_attempt(request)
                 request.was_paused = True
-        self._send(update)
+        request.link.send(update)
 
     def close(self, record: RequestRecord) -> None:
         request = self._requests.pop(record.id)
         self._send_progress(request)
         if not request.sent:
-            self._count_unsent(request.arrival, -1)
-        self._unstored.append(record)
-        if len(self._unstored) > MAX_UNSTORED_RECORDS:
-            self._unstored.popleft()
-            self._dropped_unstored += 1
-        self._send(Closed(record))
+            _count_unsent(request, -1)
+        request.link.send_record(record)
 
     def notify(self, notice: Notice) -> None:
-        self._send(notice)
+        """Send a notice to the Router of its request or its engine, or else to the first."""
+        link = self.links[FIRST]
+        if isinstance(notice, TrialWanted | TrialEnded):
+            link = request.link if (request := self._requests.get(notice.request)) else link
+        elif engine := self._engines.get(getattr(notice, "endpoint", "")):
+            link = self._link_of(engine.backend.model)
+        link.send(notice)
 
     def backends(self) -> Iterable[Backend]:
         return (engine.backend for engine in self._engines.values())
@@ -174,13 +174,17 @@ class RemoteControl:
 
     # What the Router sends.
 
-    def configure(self, config: RouterConfig, backends: dict[str, Backend]) -> None:
+    def configure(self, config: RouterConfig) -> None:
         self._config = config
-        known = self._engines
-        self._engines = {}
-        for endpoint, backend in backends.items():
-            engine = self._engines[endpoint] = known.get(endpoint) or self._new_client(backend)
-            engine.backend = backend
+
+    def set_backends(self, link: RouterLink, backends: dict[str, Backend]) -> None:
+        """Take the backends of one Router's models, in place of those that it last sent."""
+        link.backends = backends
+        self._engines = {
+            endpoint: self._client_for(backend)
+            for each in self.links
+            for endpoint, backend in each.backends.items()
+        }
 
     def dispatch(self, command: Dispatch) -> None:
         """Note where a request is to run, and pass the command to the front end."""
@@ -200,45 +204,46 @@ class RemoteControl:
             # A new Router numbers attempts in its own way, but can only mean the latest.
             self._deliver(replace(command, attempt=request.attempt))
 
-    def forget_records(self, count: int) -> None:
-        """Drop the oldest records, which the Router has stored."""
-        dropped = min(count, self._dropped_unstored)
-        self._dropped_unstored -= dropped
-        for _ in range(count - dropped):
-            self._unstored.popleft()
-
-    def resync(self, wire: Wire, name: str) -> None:
-        """Report every open request. A new connection is also sent the unstored records."""
-        if wire is not self._wire:
-            self._dropped_unstored = 0
-            for record in self._unstored:
-                wire.send(Closed(record))
-        self._wire = wire
+    def resync(self, link: RouterLink, name: str) -> None:
+        """Report every open request of a Router's models."""
+        link.begin_resync()
         # The running go first, so that a Router that no longer waits for us does not overfill.
-        for request in sorted(self._requests.values(), key=lambda request: not request.answer):
+        for request in sorted(self._requests_of(link), key=lambda request: not request.answer):
             if request.sent:
-                self._send_recovered(request, wire)
+                self._send_recovered(request)
             else:
-                self._send_arrival(request, wire)
-        self._clear_unsent_counts()
-        wire.send(Resynced(name, os.getpid()))
+                self._send_arrival(request)
+        _clear_unsent_counts(link)
+        link.send(Resynced(name, os.getpid()))
 
-    # The Router's comings and goings.
+    # The Routers' comings and goings.
 
-    def send_unsent_arrivals(self) -> None:
-        """Send what arrived while the Router hung. One that wakes asks for no `Resync`."""
-        if self._wire and not self._wire.silent and self._unsent_requests:
-            for request in self._requests.values():
-                if not request.sent:
-                    self._send_arrival(request, self._wire)
-            self._clear_unsent_counts()
-
-    def disconnect(self) -> None:
-        self._wire = None
-
-    def reject_waiting(self) -> None:
-        """Reject every request that is not running, since no Router has come to dispatch it."""
+    def divide(self, division: Division, others: list[RouterLink]) -> None:
+        """Give each request to its Router in a new division. No Router may be connected."""
+        first, *gone = self.links
+        self.division, self.links = division, [first, *others]
+        for link in gone:
+            first.unstored += link.unstored  # any Router can bill them
+        _clear_unsent_counts(first)
         for request in self._requests.values():
+            request.link = self._link_of(request.arrival.model)
+            if not request.sent:
+                _count_unsent(request, +1)
+        backends = {endpoint: engine.backend for endpoint, engine in self._engines.items()}
+        for link in self.links:
+            link.backends = {k: v for k, v in backends.items() if self._link_of(v.model) is link}
+
+    def send_unsent_arrivals(self, link: RouterLink) -> None:
+        """Send what arrived while a Router hung. One that wakes asks for no `Resync`."""
+        if link.in_sync and link.connected and link.unsent_requests:
+            for request in self._requests_of(link):
+                if not request.sent:
+                    self._send_arrival(request)
+            _clear_unsent_counts(link)
+
+    def reject_waiting(self, link: RouterLink) -> None:
+        """Reject a link's requests that are not running, since no Router has come for them."""
+        for request in self._requests_of(link):
             if not request.answer:
                 detail = "The Router has not come back."
                 self._deliver(Reject(request.arrival.id, Outcome.NO_ENDPOINTS, detail=detail))
@@ -247,18 +252,27 @@ class RemoteControl:
         """Close the connections to the engines."""
         await self._session.close()
 
-    def _new_client(self, backend: Backend) -> EngineClient:
-        engine = EngineClient(backend, self._session)
-        engine.health = _ReportedHealth(engine.id, self._send)
+    def _link_of(self, model: str) -> RouterLink:
+        return self.links[self.division.router_of(model)]
+
+    def _requests_of(self, link: RouterLink) -> list[_TrackedRequest]:
+        return [request for request in self._requests.values() if request.link is link]
+
+    def _client_for(self, backend: Backend) -> EngineClient:
+        engine = self._engines.get(backend.endpoint.id)
+        if not engine:
+            engine = EngineClient(backend, self._session)
+            engine.health = _ReportedHealth(engine.id, self.notify)
+        engine.backend = backend
         return engine
 
-    def _send_arrival(self, request: _TrackedRequest, wire: Wire) -> None:
+    def _send_arrival(self, request: _TrackedRequest) -> None:
         request.sent = True
-        wire.send(Opened(request.arrival, request.record))
+        request.link.send(Opened(request.arrival, request.record))
 
-    def _send_recovered(self, request: _TrackedRequest, wire: Wire) -> None:
+    def _send_recovered(self, request: _TrackedRequest) -> None:
         request.progress_unsent = False
-        wire.send(Opened(request.recovered(), request.record))
+        request.link.send(Opened(request.recovered(), request.record))
         # An engine that stopped while there was no Router may never close its connections.
         if stopped := [engine.id for engine in request.engines if self._has_stopped(engine)]:
             self.revoke(Revoke(request.arrival.id, request.attempt), stopped)
@@ -266,20 +280,12 @@ class RemoteControl:
     def _has_stopped(self, engine: EngineClient) -> bool:
         return not engine.backend.external and engine.id not in self._engines
 
-    def _count_unsent(self, arrival: Arrival, change: int) -> None:
-        self._unsent_requests[arrival.model] += change
-        self._unsent_bytes[arrival.model] += change * arrival.body_bytes
-
-    def _clear_unsent_counts(self) -> None:
-        self._unsent_requests.clear()
-        self._unsent_bytes.clear()
-
-    def _too_many_unsent(self, name: str) -> bool:
+    def _too_many_unsent(self, link: RouterLink, name: str) -> bool:
         """Return whether more waits here for the next Router than this model's queue may hold."""
         model = self._config.models.get(name)
         return model is not None and (
-            self._unsent_requests[name] > model.flow_control.max_requests
-            or self._unsent_bytes[name] > model.flow_control.max_bytes
+            link.unsent_requests[name] > model.flow_control.max_requests
+            or link.unsent_bytes[name] > model.flow_control.max_bytes
         )
 
     def _end_attempt(self, request: _TrackedRequest) -> None:
@@ -301,22 +307,29 @@ class RemoteControl:
             request.prefill = None
 
     def _send_progress(self, request: _TrackedRequest) -> None:
-        if self._wire and request.progress and request.progress_unsent:
+        wire = request.link.in_sync
+        if wire and request.progress and request.progress_unsent:
             # An attempt's first token makes room for others. Later ones can wait for a batch.
             is_first = request.progress_due < 0
-            send = self._wire.send if is_first else self._wire.send_later
+            send = wire.send if is_first else wire.send_later
             send(request.progress)
             request.progress_unsent = False
 
-    def _send(self, message: Message) -> None:
-        if self._wire:
-            self._wire.send(message)
+
+def _count_unsent(request: _TrackedRequest, change: int) -> None:
+    request.link.unsent_requests[request.arrival.model] += change
+    request.link.unsent_bytes[request.arrival.model] += change * request.arrival.body_bytes
+
+
+def _clear_unsent_counts(link: RouterLink) -> None:
+    link.unsent_requests.clear()
+    link.unsent_bytes.clear()
 
 
 class _ReportedHealth(Health):
     """An engine's `Health` in a gateway. It passes successes to the Router, which judges."""
 
-    def __init__(self, endpoint: str, send: Callable[[Message], None]) -> None:
+    def __init__(self, endpoint: str, send: Callable[[Notice], None]) -> None:
         super().__init__(reachable=True)
         self._success = EngineSucceeded(endpoint)
         self._send = send

@@ -1,4 +1,4 @@
-"""The loopback connection between a gateway and the Router.
+"""The connection between a gateway and a Router.
 
 Each side first sends a password. After that it sends batches: a length, and then a MessagePack
 list of messages. An empty batch is a heartbeat.
@@ -14,12 +14,11 @@ from typing import Any, cast
 import msgspec
 from msgspec import Raw
 
+from router.division import Division
 from router.flow.events import Message
 from router.timings import DEFAULT_TIMINGS, Timings
 
 logger = logging.getLogger("sluice")
-
-HOST = "127.0.0.1"  # gateways run on the head node, with the Router
 
 _LENGTH_BYTES = 4
 _encode = msgspec.msgpack.Encoder(enc_hook=list).encode  # the hook is for the array of hashes
@@ -30,9 +29,11 @@ _split_batch = msgspec.msgpack.Decoder(list[Raw]).decode
 class RouterAddress:
     """Where a Router listens, and the password of each side. Only Ray hands it out."""
 
+    host: str
     port: int
     gateways_password: bytes = field(repr=False)
     routers_password: bytes = field(repr=False)
+    division: Division  # the one that it goes by
 
 
 class Wire(asyncio.Protocol):

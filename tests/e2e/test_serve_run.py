@@ -253,6 +253,12 @@ def still_listens(gateway):
     return any(30_000 <= each.laddr.port <= 31_000 for each in listening)
 
 
+def are_all_replaced(old, new):
+    """Return whether a deploy has left none of the Router and gateways of an earlier status."""
+    pids = [old["routerPid"], *(each["pid"] for each in old["connected"])]
+    return new["loadKnown"] and not any(map(is_running, pids))
+
+
 def test_serve_deploy_restarts_no_engine_costs_no_request_and_begins_from_the_file(served, app):
     engines = {name: replica["pid"] for name, replica in app.replicas().items()}
     app.admin("PUT", "objectives/live", {"priority": 3})
@@ -275,7 +281,7 @@ def test_serve_deploy_restarts_no_engine_costs_no_request_and_begins_from_the_fi
         assert (narrow["inFlight"], narrow["queued"]) == (1, 1)
         busy.assert_stream_goes_on()
         busy.assert_queued_is_answered_once_the_stream_leaves()
-    wait_for(lambda: len(gateways()["connected"]) == 1)
+    wait_for(lambda: are_all_replaced(old, gateways()))
     app.settled("added")
 
     assert {name: replica["pid"] for name, replica in app.replicas().items()} == engines
@@ -297,9 +303,11 @@ def test_a_revoked_key_stays_revoked_through_a_deploy_of_an_old_file(served, app
 
     file = served.file.with_name("old.yaml")
     file.write_text(yaml.safe_dump(document))
+    old = app.status()["gateways"]
     assert run("serve", "deploy", file, "--address", served.dashboard).returncode == 0
-    wait_for(lambda: (reply := app.admin("GET", "config")).status == 200 and reply.json == args)
-    wait_for(lambda: let_in() == [401, 200, 401], explain=let_in)
+    wait_for(lambda: are_all_replaced(old, app.status()["gateways"]))
+    assert app.admin("GET", "config").json == args
+    assert let_in() == [401, 200, 401]
     usage = json.loads(app.cli("usage", "--json").stdout)
     assert usage["tenants"]["a"]["requests"] >= 4
 

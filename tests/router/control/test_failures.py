@@ -244,6 +244,7 @@ async def test_an_engine_of_a_removed_model_stays_busy_until_its_stream_ends(rig
 
 
 async def test_with_no_router_a_gateway_holds_a_bounded_queue_for_a_bounded_time(rig):
+    rig.set_timings(admin_router_wait=0)
     await rig.start(await rig.scripted(), chat=model(maxRequests=1))
     await rig.kill_router()
     held = await rig.begin_at_gateway()
@@ -257,6 +258,31 @@ async def test_with_no_router_a_gateway_holds_a_bounded_queue_for_a_bounded_time
     await rig.replace_router()
     assert (await rig.complete()).status == 200
     assert await rig.metric("requests_total") == 3
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+async def test_an_admins_request_waits_for_the_next_router(rig, method):
+    rig.set_timings(admin_router_wait=60)
+    await rig.start()
+    await rig.kill_router()
+    asked = asyncio.create_task(rig.request(method, "/admin/config", json={}, headers=ADMIN))
+    assert (await rig.get("/health")).json == {"status": "waiting-for-router"}
+    await rig.replace_router()
+    assert (await asked).status == 200
+
+
+@pytest.mark.parametrize(("method", "status"), [("GET", 200), ("PUT", 503)])
+async def test_only_a_read_is_sent_again_if_the_router_dies_with_it(rig, method, status):
+    rig.set_timings(admin_router_wait=60)
+    await rig.start()
+    answer, heard = rig.fleet.admin, asyncio.Event()
+    rig.fleet.admin = lambda *call: heard.set() or asyncio.Future()
+    asked = asyncio.create_task(rig.request(method, "/admin/config", json={}, headers=ADMIN))
+    await heard.wait()
+    rig.fleet.admin = answer
+    await rig.kill_router()
+    await rig.replace_router()
+    assert (await asked).status == status
 
 
 async def test_a_router_that_hangs_does_not_hang_the_health_check(rig):

@@ -23,7 +23,15 @@ from router.api.server import HEALTH_PATHS, FrontApp, route_path
 from router.clock import Clock, now, until
 from router.config.admin_token import is_admin
 from router.control.link import RouterLink, RouterLost
-from router.control.messages import OtherRouters, Resync, Revoked, Setup, SetupApplied, ToGateway
+from router.control.messages import (
+    Billed,
+    OtherRouters,
+    Resync,
+    Revoked,
+    Setup,
+    SetupApplied,
+    ToGateway,
+)
 from router.control.quarantine import Cleared, Suspected, TrialGranted
 from router.control.remote import ROUTER_RESTARTING, RemoteControl
 from router.control.wire import RouterAddress
@@ -130,7 +138,7 @@ class Gateway:
         except RouterLost:
             return None
 
-    def _on_message(self, link: RouterLink, message: ToGateway) -> None:
+    def _on_message(self, link: RouterLink, message: ToGateway | Billed) -> None:
         match message:
             case Dispatch():
                 self.control.dispatch(message)
@@ -140,6 +148,8 @@ class Gateway:
                 self.control.revoke(message.command, message.lost)
             case Suspected() | Cleared() | TrialGranted():
                 self.front.suspects.hear(message)
+            case Billed():
+                self.control.on_billed(message.record)
             case Resync():
                 self.control.resync(link, self.name)
                 self.front.suspects.resync()

@@ -26,6 +26,7 @@ from router.engines.monitor import Engines
 from router.errors import ApiError
 from router.flow.core import FlowCore
 from router.flow.events import Command, Outlook, OutlookChanged
+from router.jobs import JobSummary
 from router.request.access import Catalog
 from router.request.record import RequestRecord
 from router.table import AdminReply, FleetLink, Report, Table
@@ -81,7 +82,7 @@ class Router:
         self._carryover = Carryover(self.driver, self.usage)
 
         quarantine = Quarantine(lambda bulletin: self.gateways.announce(bulletin))
-        control = LocalControl(
+        self._control = control = LocalControl(
             self.driver,
             self.engines,
             self.metrics,
@@ -132,6 +133,11 @@ class Router:
         self._faults.in_fleet = table.faults
         for name in table.config.models:
             self.driver.handle(OutlookChanged(name, table.outlooks.get(name, Outlook())))
+
+    @property
+    def jobs(self) -> list[JobSummary]:
+        """The batches that have not ended and the few that ended last, oldest first."""
+        return self._control.jobs
 
     def is_ready(self, name: str) -> bool:
         """Return whether a request for this model, adapter or alias would find a replica."""

@@ -31,6 +31,7 @@ from router.config.routing import RouterConfig
 from router.control.interface import Notice, RequestUpdate
 from router.control.local import LocalControl
 from router.control.messages import (
+    Billed,
     Closed,
     ForwardedRequest,
     ForwardedResponse,
@@ -370,6 +371,7 @@ class GatewayLink:
         self.handlers: Handlers = {
             Opened: self._on_opened,
             Closed: self._on_closed,
+            Billed: lambda message: self._unacknowledged.append(control.bill(message.record)),
             **dict.fromkeys(get_args(RequestUpdate), self._on_update),
             **dict.fromkeys(get_args(Notice), control.notify),
         }

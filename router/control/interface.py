@@ -11,6 +11,7 @@ from typing import Protocol
 from router.control.quarantine import QuarantineNotice
 from router.engines.client import EngineClient
 from router.flow.events import Arrival, AttemptEvent, Message
+from router.jobs import JobSummary
 from router.request.record import EarlyRejection, RequestRecord
 from router.table import Backend
 
@@ -72,6 +73,12 @@ class PrefillAbandoned(Message, frozen=True):
     kv_transfer_params: bytes  # JSON
 
 
+class JobsSeen(Message, frozen=True):
+    """These are now the batches that have not ended, and the few that ended last."""
+
+    jobs: list[JobSummary]
+
+
 RequestUpdate = AttemptEvent | Resumed
 Notice = (
     RejectedEarly
@@ -82,6 +89,7 @@ Notice = (
     | EngineBlamed
     | PrefillAbandoned
     | QuarantineNotice
+    | JobsSeen
 )
 
 

@@ -11,6 +11,7 @@ import msgspec
 
 from router.control.messages import (
     AsgiEvent,
+    Billed,
     Closed,
     ForwardedRequest,
     ForwardedResponse,
@@ -21,7 +22,6 @@ from router.control.messages import (
 )
 from router.control.wire import RouterAddress, Wire
 from router.flow.events import Message, Reject
-from router.request.record import RequestRecord
 from router.table import Backend
 from router.timings import Timings
 
@@ -38,18 +38,21 @@ class RouterLost(Exception):
 
 
 class RouterLink:
-    """Keeps a connection open, makes calls over it, and keeps records until they are stored."""
+    """Keeps a connection open, makes calls over it, and keeps records until they are stored.
+
+    `on_message` gets the Router's messages, and each `Billed` that the ledger has stored.
+    """
 
     def __init__(
         self,
         find_router: Callable[[], Awaitable[RouterAddress]],
-        on_message: Callable[["RouterLink", ToGateway], None],
+        on_message: Callable[["RouterLink", ToGateway | Billed], None],
         timings: Timings,
     ) -> None:
         self.wire: Wire | None = None
         self.in_sync: Wire | None = None  # the same, once its Router knows of our requests
         self.backends: dict[str, Backend] = {}  # of this Router's models
-        self.unstored: deque[RequestRecord] = deque()  # until a Router acknowledges them
+        self.unstored: deque[Closed | Billed] = deque()  # until a Router acknowledges them
         # By model, the arrivals that no Router has been sent.
         self.unsent_requests = Counter[str]()
         self.unsent_bytes = Counter[str]()
@@ -93,21 +96,21 @@ class RouterLink:
         if self.in_sync:
             self.in_sync.send(message)
 
-    def send_record(self, record: RequestRecord) -> None:
+    def send_until_stored(self, message: Closed | Billed) -> None:
         """Send the record of a request that has ended, to every Router until one has stored it."""
-        self.unstored.append(record)
+        self.unstored.append(message)
         if len(self.unstored) > MAX_UNSTORED_RECORDS:
             self.unstored.popleft()
             self._dropped_unstored += 1
-        self.send(Closed(record))
+        self.send(message)
 
     def begin_resync(self) -> None:
         """Start to send on this connection. If it is new, send the unstored records first."""
         if self.in_sync is not self.wire:
             self.in_sync = self.wire
             self._dropped_unstored = 0
-            for record in self.unstored:
-                self.send(Closed(record))
+            for message in self.unstored:
+                self.send(message)
 
     async def forward(self, scope: dict[str, Any], body: bytes) -> AsyncGenerator[AsgiEvent]:
         """Yield the Router's response to an HTTP request, piece by piece. Raises `RouterLost`."""
@@ -160,7 +163,8 @@ class RouterLink:
         dropped = min(count, self._dropped_unstored)
         self._dropped_unstored -= dropped
         for _ in range(count - dropped):
-            self.unstored.popleft()
+            if isinstance(stored := self.unstored.popleft(), Billed):
+                self._on_message(self, stored)
 
     async def _stay_connected(self) -> None:
         while True:

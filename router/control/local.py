@@ -7,6 +7,7 @@ from router.control.interface import (
     EngineDeclined,
     EngineFailed,
     EngineSucceeded,
+    JobsSeen,
     Notice,
     PrefillAbandoned,
     RejectedEarly,
@@ -18,6 +19,7 @@ from router.control.quarantine import Quarantine, QuarantineNotice
 from router.driver import CoreDriver
 from router.engines.monitor import Engines
 from router.flow.events import Arrival, Finished, Paused
+from router.jobs import JobSummary
 from router.request.record import RequestRecord
 from router.telemetry.explain import RecentRequests
 from router.telemetry.history import History
@@ -42,6 +44,7 @@ class LocalControl:
         self.driver = driver
         self.engines = engines
         self.quarantine = quarantine
+        self.jobs: list[JobSummary] = []  # as last reported
         self._metrics = metrics
         self._recent = recent
         self._history = history
@@ -69,6 +72,11 @@ class LocalControl:
         self._recent.record(record, spans)
         self._metrics.record(record, spans)
         self._history.record(record)
+        # A batch's line is run again unless its result reaches the disk, and is billed only then.
+        return 0 if record.batch else self.bill(record)
+
+    def bill(self, record: RequestRecord) -> int:
+        """Give a record to the ledger, and return the number of its row."""
         if not self._usage:
             return 0
         self._usage.record(UsageRow.of(record))
@@ -81,6 +89,9 @@ class LocalControl:
         if isinstance(notice, RejectedEarly):
             self._metrics.count_early_rejection(notice.request.rejection)
             self._recent.record_early_rejection(notice.request)
+            return
+        if isinstance(notice, JobsSeen):
+            self.jobs = notice.jobs
             return
         if isinstance(notice, QuarantineNotice):
             self.quarantine.handle(notice)

@@ -36,6 +36,12 @@ class Closed(Message, frozen=True):
     record: RequestRecord
 
 
+class Billed(Message, frozen=True):
+    """A batch's line has its result on the disk, so its record is now to be billed."""
+
+    record: RequestRecord
+
+
 class Resynced(Message, frozen=True):
     """The gateway has reported every open request, in answer to a `Resync`."""
 
@@ -70,6 +76,7 @@ ToRouter = (
     Opened
     | RequestUpdate
     | Closed
+    | Billed
     | Notice
     | Resynced
     | SetupApplied

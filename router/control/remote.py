@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from router.clock import now
 from router.config.routing import RouterConfig
-from router.control.interface import EngineSucceeded, Notice, RequestUpdate
+from router.control.interface import EngineSucceeded, JobsSeen, Notice, RequestUpdate
 from router.control.link import RouterLink
-from router.control.messages import Opened, Resynced
+from router.control.messages import Billed, Closed, Opened, Resynced
 from router.control.quarantine import TrialEnded, TrialWanted
 from router.division import FIRST, Division
 from router.engines.client import UNREADABLE_KEY, EngineClient
@@ -102,6 +102,7 @@ class RemoteControl:
     def __init__(
         self, deliver: Callable[[Command], None], first: RouterLink, timings: Timings
     ) -> None:
+        self.on_billed: Callable[[RequestRecord], None] = lambda record: None  # see `bill`
         self.division = Division()
         self.links = [first]  # by the Router's index
         self._deliver = deliver
@@ -150,16 +151,23 @@ class RemoteControl:
         self._send_progress(request)
         if not request.sent:
             _count_unsent(request, -1)
-        request.link.send_record(record)
+        request.link.send_until_stored(Closed(record))
+
+    def bill(self, record: RequestRecord) -> None:
+        """Have a batch's line billed, and call `on_billed` once the ledger has stored it."""
+        self._link_of(record.model).send_until_stored(Billed(record))
 
     def notify(self, notice: Notice) -> None:
-        """Send a notice to the Router of its request or its engine, or else to the first."""
-        link = self.links[FIRST]
-        if isinstance(notice, TrialWanted | TrialEnded):
-            link = request.link if (request := self._requests.get(notice.request)) else link
-        elif engine := self._engines.get(getattr(notice, "endpoint", "")):
-            link = self._link_of(engine.backend.model)
-        link.send(notice)
+        """Send a notice to the Routers that it concerns. The first has what concerns no model."""
+        links = self.links[: FIRST + 1]
+        if engine := self._engines.get(getattr(notice, "endpoint", "")):
+            links = [self._link_of(engine.backend.model)]
+        elif isinstance(notice, TrialWanted | TrialEnded) and notice.request in self._requests:
+            links = [self._requests[notice.request].link]
+        elif isinstance(notice, JobsSeen):
+            links = self.links
+        for link in links:
+            link.send(notice)
 
     def backends(self) -> Iterable[Backend]:
         return (engine.backend for engine in self._engines.values())

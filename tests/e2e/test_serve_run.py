@@ -256,7 +256,7 @@ def still_listens(gateway):
 def are_all_replaced(old, new):
     """Return whether a deploy has left none of the Router and gateways of an earlier status."""
     pids = [old["routerPid"], *(each["pid"] for each in old["connected"])]
-    return new["loadKnown"] and not any(map(is_running, pids))
+    return new["loadKnown"] and not any(map(psutil.pid_exists, pids))
 
 
 def test_serve_deploy_restarts_no_engine_costs_no_request_and_begins_from_the_file(served, app):

@@ -132,7 +132,8 @@ class Rights:
             allowed = [name for name in listed or () if name in objectives]
         if asked not in allowed:
             _check_fallback(objectives, caller, listed, allowed)
-        return choose_objective(objectives, asked, listed or ())
+        chosen = choose_objective(objectives, asked, listed or ())
+        return _for_a_line(objectives, allowed, chosen) if caller.batch else chosen
 
     def sure_objective(self, caller: Caller) -> str | None:
         """Return the objective that a caller's request will have whatever its model, if any."""
@@ -184,6 +185,21 @@ def choose_objective(
         if name and name in objectives:
             return objectives[name]
     return NO_OBJECTIVE
+
+
+def _for_a_line(
+    objectives: Mapping[str, Objective], allowed: list[str], default: Objective
+) -> Objective:
+    """Return the objective of a batch's line, which waits without limit in the lowest band.
+
+    All jobs share that band, so that tenants take fair turns. The name, by which the line is
+    limited and billed, is that of the tenant's lowest sheddable objective, or else its default.
+    """
+    band = min([-1, *(each.priority for each in objectives.values())])
+    sheddable = [objectives[name] for name in allowed if objectives[name].priority < 0]
+    named = min(sheddable, key=lambda each: each.priority, default=default)
+    name = "batch" if named is NO_OBJECTIVE else named.name
+    return Objective.model_construct(name=name, priority=band, ttl=math.inf)
 
 
 def choose_ttft(objective: Objective, asked: float | None) -> float | None:

@@ -38,6 +38,15 @@ class TenantLoad:
 
 
 @dataclass(frozen=True, slots=True)
+class JobLoad:
+    """The work that one batch job has left for a model, and the time in which to do it."""
+
+    work: Tokens  # estimated from its lines so far
+    seconds: float
+    queued: bool  # whether any line waits for room, so that another replica would speed it up
+
+
+@dataclass(frozen=True, slots=True)
 class Traffic:
     """What one model was asked, and what it got done, over a period of `seconds`."""
 
@@ -48,3 +57,4 @@ class Traffic:
     stages: dict[Stage, StageLoad] = field(default_factory=dict)
     busy: bool = False  # whether any request arrived, is queued or is running
     tenants: tuple[TenantLoad, ...] = ()  # the largest, from the highest band down
+    jobs: tuple[JobLoad, ...] = ()

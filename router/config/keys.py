@@ -7,18 +7,19 @@ import hashlib
 import re
 import secrets
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
-from pydantic import PlainValidator
+from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from router.config.state_files import NewerFormatError, StateError, read_json, write_json
 
 KEY_PREFIX = "sk-sluice-"
 PLAIN_KEY = re.compile(rf"{KEY_PREFIX}\w+")  # finds a key that was written in place of its hash
 # Users keep keys.json, so any change to it needs a new version, and a way to upgrade from this one.
-RECORD_VERSION = 1
+RECORD_VERSION = 2  # version 1 had no `added`
 SHORT_HASH = len("sha256:") + 8  # the characters of a hash that messages show
 
 _HASH = re.compile(r"sha256:[0-9a-f]{64}")
@@ -37,7 +38,12 @@ def short_hash(key_hash: str) -> str:
     return f"{key_hash[:SHORT_HASH]}..."
 
 
-def _parse_hash(value: object) -> str:
+def name_of(key_hash: str) -> str:
+    """Return the name of a key that was given none. It is long enough for no two to be alike."""
+    return key_hash.removeprefix("sha256:")[:12]
+
+
+def parse_hash(value: object) -> str:
     """Check a key's hash from the config. No error repeats the value, which may be a key."""
     key_hash = value.strip().lower() if isinstance(value, str) else ""
     if not _HASH.fullmatch(key_hash):
@@ -50,26 +56,55 @@ def _parse_hash(value: object) -> str:
     return key_hash
 
 
-KeyHash = Annotated[str, PlainValidator(_parse_hash, json_schema_input_type=str)]
+def _parse_expiry(value: object) -> datetime:
+    try:
+        moment = datetime.fromisoformat(str(value).strip())
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise ValueError("should be a date or a time, as 2030-03-01 or 2030-03-01T17:00Z") from None
+
+
+def format_time(moment: datetime) -> str:
+    return moment.isoformat(timespec="seconds").replace("+00:00", "Z")
+
+
+KeyHash = Annotated[str, PlainValidator(parse_hash, json_schema_input_type=str)]
+Expiry = Annotated[
+    datetime,
+    PlainValidator(_parse_expiry),
+    PlainSerializer(format_time),
+    WithJsonSchema({"type": "string", "title": "date"}),
+]
 
 
 class RecordError(StateError):
     """The key record cannot be read or written, so no config may be put in force."""
 
 
+class AddedKey(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A key that `sluice key add` made. It is in no config, so no apply or deploy can end it."""
+
+    tenant: str
+    name: str
+    created: datetime
+    expires: datetime | None
+    limits: dict[str, Any]  # as a config would write them
+
+
 class KeyRecord(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
     """What an app remembers of its keys, in keys.json.
 
     A deploy begins from a config file, which may be old. The record keeps such a file from
-    bringing a revoked key back. Keys are named by their hashes throughout. No field has a default,
-    so a damaged file is an error.
+    bringing a revoked key back. Keys are named by their hashes throughout. No field of version 1
+    has a default, so a damaged file is an error.
     """
 
     version: int
     keys_required: bool  # whether any config so far has required keys
-    in_force: dict[str, str]  # each working key's tenant
+    in_force: dict[str, str]  # the tenant of each working key that the config lists
     revoked: dict[str, str]  # each revoked key's last tenant
     moved_from: dict[str, list[str]]  # each key's earlier tenants, to which it may not return
+    added: dict[str, AddedKey] = {}
 
     @classmethod
     def empty(cls) -> "KeyRecord":
@@ -82,21 +117,33 @@ class KeyRecord(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fiel
     def after(self, listed: Mapping[str, str], keys_required: bool) -> "KeyRecord":
         """Return the record once a config that lists these keys, with their tenants, is in force.
 
-        A key that the config leaves out is revoked.
+        A key that the config no longer lists is revoked. An added key that it does list becomes
+        the config's own.
         """
         in_force = {key: tenant for key, tenant in listed.items() if not self.rejects(key, tenant)}
         revoked = dict(self.revoked)
         moved_from = dict(self.moved_from)
-        for key, tenant in self.in_force.items():
+        adopted = {key: added.tenant for key, added in self.added.items() if key in in_force}
+        for key, tenant in (adopted | self.in_force).items():
             if key not in in_force:
                 revoked[key] = tenant
             elif in_force[key] != tenant:
                 moved_from[key] = sorted({*moved_from.get(key, ()), tenant})
         keys_required = self.keys_required or keys_required
-        return KeyRecord(RECORD_VERSION, keys_required, in_force, revoked, moved_from)
+        added = {k: v for k, v in self.added.items() if k not in in_force and k not in revoked}
+        return KeyRecord(RECORD_VERSION, keys_required, in_force, revoked, moved_from, added)
+
+    def adding(self, key: str, added: AddedKey) -> "KeyRecord":
+        return msgspec.structs.replace(self, keys_required=True, added=self.added | {key: added})
+
+    def revoking(self, key: str, tenant: str) -> "KeyRecord":
+        return msgspec.structs.replace(self, revoked=self.revoked | {key: tenant})
 
     def joined(self, other: "KeyRecord") -> "KeyRecord":
-        """Merge two copies of the record into one, which rejects every key that either does."""
+        """Merge two copies of the record into one, which rejects every key that either does.
+
+        Where they differ about an added key, this one counts.
+        """
         moved_from = {
             key: sorted({*self.moved_from.get(key, ()), *other.moved_from.get(key, ())})
             for key in self.moved_from | other.moved_from
@@ -107,6 +154,7 @@ class KeyRecord(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fiel
             self.in_force | other.in_force,
             self.revoked | other.revoked,
             moved_from,
+            other.added | self.added,
         )
 
     def pardoning(self, keys: Mapping[str, str]) -> "KeyRecord":

@@ -69,7 +69,7 @@ def test_the_record_is_private_and_has_a_version(start, tmp_path):
     start(t=[A])
     (path,) = (tmp_path / "llm").iterdir()
     assert path.stat().st_mode & 0o777 == 0o600
-    assert json.loads(path.read_text())["version"] == 1
+    assert json.loads(path.read_text())["version"] == 2
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_the_record_is_private_and_has_a_version(start, tmp_path):
         (lambda text: b"\xff" + text, "decode"),
         (lambda text: b'{"version": 1}', "missing"),
         (lambda text: text.replace(b'"revoked"', b'"revokd"'), "revokd"),
-        (lambda text: b'{"version": 2, "new": true}', "format version 2.*upgrade Sluice"),
+        (lambda text: b'{"version": 3, "new": true}', "format version 3.*upgrade Sluice"),
     ],
 )
 def test_a_damaged_record_stops_the_start_and_is_kept(start, tmp_path, damage, words):

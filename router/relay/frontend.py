@@ -13,6 +13,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from router.clock import POLL_INTERVAL, Clock, LiveClock, now, until
 from router.config.routing import RouterConfig
@@ -67,6 +68,15 @@ class _RunningAttempt:
     vetting: asyncio.Task[None] | None = None  # finds out whether it may be paused
     revoked: Revoke | None = None
     shut_down: bool = False
+
+
+class Watcher(Protocol):
+    """Follows a request through its queue, as the runner of batches does with each line."""
+
+    def queued(self, record: RequestRecord) -> None:
+        """Take the request's record, which is complete once `FrontEnd.serve` has ended."""
+
+    def dispatched(self) -> None: ...
 
 
 class _AttemptPaused(Exception):
@@ -128,7 +138,9 @@ class FrontEnd:
         elif not request.decision.done():  # it is cancelled when the client has just left
             request.decision.set_result(command)
 
-    async def serve(self, body: Body, caller: Caller, sink: Sink) -> bytes:
+    async def serve(
+        self, body: Body, caller: Caller, sink: Sink, watcher: Watcher | None = None
+    ) -> bytes:
         """Queue a request and relay its answer to `sink`. Raise `ApiError` if it gets none.
 
         The answer's last bytes are returned, for the caller to send now that its room is free.
@@ -155,7 +167,7 @@ class FrontEnd:
             outbox.keep_alive(self._clock, keep_alive_for(body.route, caller.agent))
         with contextlib.closing(outbox):
             try:
-                rest = await self._see_through(request)
+                rest = await self._see_through(request, watcher)
             except ApiError:
                 await outbox.drain()
                 raise
@@ -193,15 +205,17 @@ class FrontEnd:
         body.model = sent or body.model  # the answer shows the name that the client sent
         return target
 
-    async def _see_through(self, request: OpenRequest) -> bytes:
+    async def _see_through(self, request: OpenRequest, watcher: Watcher | None) -> bytes:
         """Hold a request's place from its arrival until its engine is done, and have it billed."""
         arrival, record = request.arrival, request.record
         self._requests[arrival.id] = request
         if len(self._tenants_seen) < 2:
             self._tenants_seen.add(arrival.tenant)
+        if watcher:
+            watcher.queued(record)
         try:
             self._control.open(arrival, record)
-            rest = await self._attempt_until_answered(request)
+            rest = await self._attempt_until_answered(request, watcher)
             record.outcome = Outcome.COMPLETED
             return rest
         except ApiError as error:
@@ -213,7 +227,7 @@ class FrontEnd:
             self._control.close(request.close_record(self._now()))
             request.body.release()
 
-    async def _attempt_until_answered(self, request: OpenRequest) -> bytes:
+    async def _attempt_until_answered(self, request: OpenRequest, watcher: Watcher | None) -> bytes:
         """Run an attempt at each `Dispatch`, until one succeeds or the request is given up."""
         failures: list[EngineFailure] = []
         while True:
@@ -223,6 +237,8 @@ class FrontEnd:
                     raise failures[-1].error
                 raise ApiError.from_reject(decision)
             request.decision = asyncio.Future()
+            if watcher:
+                watcher.dispatched()
             try:
                 rest = await self._attempt(request, decision)
             except _AttemptPaused:

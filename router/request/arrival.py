@@ -60,7 +60,7 @@ def summarise(
         ttft=ttft,
         ttl=objective.ttl,
         max_wait=caller.max_wait,
-        waits_for_room=caller.in_cluster and objective.ttl == math.inf,
+        waits_for_room=(caller.in_cluster or bool(caller.batch)) and objective.ttl == math.inf,
         adapter=target.adapter,
         endpoint=target.endpoint,
         objective=None if objective is NO_OBJECTIVE else objective.name,

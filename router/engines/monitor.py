@@ -60,6 +60,10 @@ class Engines:
     def plugin(self, endpoint: str) -> PluginStatus:
         return self._monitors[endpoint].plugin
 
+    def metrics_page(self, endpoint: str) -> bytes:
+        """Return an engine's `/metrics` as last read, which is empty if that failed."""
+        return self._monitors[endpoint].metrics_page
+
     @property
     def busy(self) -> frozenset[str]:
         """The endpoints that have requests on them."""
@@ -235,6 +239,7 @@ class EngineMonitor:
         self.engine = engine
         self.plugin = plugin
         self.model = model
+        self.metrics_page = b""
         self._model_name = engine.backend.model
         self._driver = driver
         self._clock = driver.clock
@@ -330,7 +335,8 @@ class EngineMonitor:
         if text is None:
             self.engine.health.reachable = False
             self._on_health_change()
-        reading, counters = parse_metrics(text or b"", self._read_at)
+        self.metrics_page = text or b""
+        reading, counters = parse_metrics(self.metrics_page, self._read_at)
         self._driver.handle(MetricsSeen(self._model_name, self.engine.id, reading))
         before = self._activity
         self._activity = (counters, self._updates() - self._reported_updates)

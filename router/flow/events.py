@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from policies import Reading
 from policies.views import Stage as Stage
-from router.engine_protocol import UNRANKED, EngineReport, Rank
+from router.engine_protocol import UNRANKED, EngineProgress, EngineReport, Rank
 from router.flow.config import PoolSettings, TenantLimits
 
 Period = Literal["day", "month"]
@@ -119,6 +119,24 @@ class WaitSpan(Struct, array_like=True, gc=False):
     preemptions: int = 0
     paced: bool = False
     session_turn: int = 0  # the request's number in its session, if it is in one
+    # By the core's clock: when the wait ended, and when the attempt had its first token, if seen.
+    sent_at: float = 0.0
+    first_token_at: float | None = None
+    # The seconds for which its engine had set it aside, and the last report that they go by.
+    set_aside: float = 0.0
+    reported_at: float = 0.0
+    reported_output: int | None = None
+
+    def take_report(self, progress: EngineProgress, now: float) -> None:
+        """Note what the engine's scheduler plugin says of the attempt."""
+        self.preemptions = max(self.preemptions, progress.preemptions)
+        self.paced = self.paced or progress.paced
+        if progress.prefilled and self.first_token_at is None:
+            self.first_token_at = now
+        if progress.preemptions and progress.output_tokens == self.reported_output:
+            self.set_aside += now - self.reported_at
+        self.reported_at = now
+        self.reported_output = progress.output_tokens if progress.prefilled else None
 
 
 class Allowance(Struct, gc=False):

@@ -176,9 +176,7 @@ class ModelQueue:
             if not (ticket and ticket.attempts and ticket.attempts[0].replica is replica):
                 continue
             answer = ticket.attempts[0]
-            span = ticket.spans[-1]
-            span.preemptions = max(span.preemptions, progress.preemptions)
-            span.paced = span.paced or progress.paced
+            ticket.spans[-1].take_report(progress, now)
             if progress.prefilled and not (ticket.request.streamed or answer.delivering):
                 # Only the load and the tenant's share count these. The client has had none of them.
                 written = max(progress.output_tokens - answer.reported_output, 0)
@@ -198,6 +196,8 @@ class ModelQueue:
     ) -> None:
         """Count new output for the autoscaler, and learn from a first token."""
         request = ticket.request
+        if not answer.answering and request.streamed:
+            ticket.spans[-1].first_token_at = now
         if not answer.answering and not request.resumed_at and (request.streamed or answer.watched):
             self._first_tokens.learn(answer.prefill_tokens, now - answer.sent_at, now)
             if ticket.session:

@@ -18,5 +18,4 @@ class JobSummary(Struct, rename="camel", frozen=True):
     expires_at: int
     seconds_left: float | None = None  # at its recent pace, if it has one
     paused: str | None = None  # why it sends no lines, such as a full disk
-    # The models on which its lines wait for room, if at its recent pace it would expire unfinished.
-    late_on: tuple[str, ...] = ()
+    late: bool = False  # whether at its recent pace it would expire unfinished

@@ -8,9 +8,9 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator
 
 from policies.settings import (
     Count,
@@ -21,11 +21,19 @@ from policies.settings import (
     TimeLimit,
     Written,
     entries,
+    repeats,
     text_or_number,
 )
 from router.config.bounds import DEFAULT_BOUNDS, Bounds
-from router.config.keys import KeyHash
-from router.flow.config import FlowControl, PoolSettings, Priority, TenantLimits, TokenWeights
+from router.config.keys import PLAIN_KEY, Expiry, KeyHash, parse_hash
+from router.flow.config import (
+    FlowControl,
+    Limits,
+    PoolSettings,
+    Priority,
+    TenantLimits,
+    TokenWeights,
+)
 
 MAX_NAME_LENGTH = 128
 
@@ -83,6 +91,39 @@ class Objective(Settings):
     [rejected early](scheduling.md#early-shedding)."""
 
 
+class Key(Settings):
+    """An API key that stands for one person or program of a tenant."""
+
+    name: Name
+    """Its name in usage and explanations, which is unique within its tenant."""
+    hash: KeyHash
+    """Its hash, from `sluice key`."""
+    expires: Expiry | None = None
+    """When it stops working. A date alone means the start of that day in UTC."""
+    limits: Limits | None = None
+    """Its own [limits](tenants.md#limits), which apply as well as its tenant's."""
+
+    @classmethod
+    def conflicts(cls, written: Written) -> Iterable[Problem]:
+        if PLAIN_KEY.search(str(written.get("name"))):
+            yield ("name",), "should say whose key it is, and not be the key itself"
+
+
+def _parse_key(value: object) -> str | Key:
+    return Key.model_validate(value) if isinstance(value, dict | Key) else parse_hash(value)
+
+
+def _dump_key(key: str | Key) -> Any:
+    return key if isinstance(key, str) else key.model_dump(mode="json", exclude_none=True)
+
+
+ListedKey = Annotated[
+    str | Key,
+    PlainValidator(_parse_key, json_schema_input_type=str | Key),
+    PlainSerializer(_dump_key),
+]
+
+
 class Tenant(Settings):
     """A team or an application that is given its own share, keys, limits and bill."""
 
@@ -90,14 +131,19 @@ class Tenant(Settings):
     """Its name in the tenant header, the metrics and the usage ledger."""
     weight: Positive = 1.0
     """Its share relative to other tenants, under `virtual-token-count`."""
-    keys: list[KeyHash] = []
-    """The hashes of its API keys, from `sluice key`. One key under two tenants is an error."""
+    keys: list[ListedKey] = []
+    """Its API keys, besides those from `sluice key add`. Each is a bare hash from `sluice key`, or
+    has a name. One key under two tenants is an error."""
     objectives: list[Name] | None = None
     """The [objectives that it may ask for](tenants.md#objectives). The first is its default."""
     models: list[Name] | None = None
     """The names that it may send as `model`. Default: all."""
     limits: TenantLimits | None = None
     """Its [limits](tenants.md#limits), which hold over all models and gateways."""
+
+    @classmethod
+    def conflicts(cls, written: Written) -> Iterable[Problem]:
+        return repeats(written, "keys")
 
 
 class AliasTarget(Settings):
@@ -169,6 +215,9 @@ class Access:
 
     # Each key's tenant, by its hash. If this is None, callers need no key.
     owners: dict[str, str] | None = field(default=None, repr=False)
+    # By hash, the names of the keys that have one, and the Unix times at which keys expire.
+    key_names: dict[str, str] = field(default_factory=dict, repr=False, kw_only=True)
+    expiries: dict[str, float] = field(default_factory=dict, repr=False, kw_only=True)
     # What each tenant may use. A tenant whose config has no such list is absent.
     objectives: dict[str, list[str]] = field(default_factory=dict)
     models: dict[str, list[str]] = field(default_factory=dict)
@@ -187,5 +236,7 @@ class RouterConfig:
     bounds: Bounds = DEFAULT_BOUNDS
     access: Access = field(default_factory=Access)
     limits: dict[str, TenantLimits] = field(default_factory=dict, kw_only=True)  # by tenant
+    # By tenant and key's name, for the keys that have limits.
+    key_limits: dict[tuple[str, str], Limits] = field(default_factory=dict, kw_only=True)
     usage: Retention = field(default_factory=Retention)
     monitoring: Monitoring = field(default_factory=Monitoring)

@@ -62,4 +62,7 @@ class RequestRecord(Struct, array_like=True, gc=False):
     rejection: Rejection | None = None
     key: str | None = None  # the name of its API key
     batch: str | None = None  # the id of the job, if it is one of its lines
+    # Each model that it left for another, and why: "down", "cold", "late" or "failed".
+    passed_over: tuple[tuple[str, str], ...] = ()
+    moved_on: bool = False  # it left this model too, and a new record will count and bill it
     answer_id: str | None = None  # the `id` in its answer's body

@@ -1,6 +1,6 @@
 """The router as Ray Serve deployments.
 
-Each `GatewayDeployment` takes requests, and one `RouterDeployment` decides for them all. In a
+Each `GatewayDeployment` takes requests, and a `RouterDeployment` decides for them all. In a
 deploy, Serve starts the new ones before it stops the old. The old Router then leaves at once, and
 the old gateways finish their requests under the new one.
 """
@@ -11,8 +11,10 @@ import gc
 import logging
 import resource
 import signal
+from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
+import ray
 from ray.serve.handle import DeploymentHandle
 
 from router import ray_compat
@@ -21,7 +23,9 @@ from router.api.server import router_routes
 from router.clock import now, until
 from router.config.admin_token import ensure_token, token_path
 from router.control.wire import RouterAddress
+from router.division import Seat
 from router.gateway import Gateway, GatewayApp
+from router.gateway_scaling import LoadMeter
 from router.router import Router
 from router.table import AdminReply, Report, Table
 from router.usage.database import ledger_path
@@ -39,29 +43,43 @@ CONTROLLER_PATCH_INTERVAL = 5.0
 
 
 class RouterDeployment:
-    """The Router. Only the gateways talk to it."""
+    """A Router. Only the gateways, and the first of several Routers, talk to it."""
 
     # Serve may stop a replica at any point of its start, and calls `__del__` all the same.
     _patching: asyncio.Task[None] | None = None
 
     async def __init__(  # type: ignore[misc]
-        self, fleet: DeploymentHandle[Any], state_dir: str, shutdown_timeout: float, gateways: int
+        self,
+        fleet: DeploymentHandle[Any],
+        state_dir: str,
+        shutdown_timeout: float,
+        gateways: int,
+        gateways_on_head: bool,
+        seat: Seat,
+        *others: DeploymentHandle[Any],
     ) -> None:
         _prepare_process()
         app = ray_compat.app_name()
         self._shutdown_timeout = shutdown_timeout
-        self._router = Router(_FleetHandle(fleet), gateways, ledger_path(state_dir, app))
+        peers = [other.run.remote for other in others]
+        ledger = ledger_path(state_dir, app)
+        self._router = Router(_FleetHandle(fleet), gateways, ledger, seat=seat, peers=peers)
         self._patching = asyncio.create_task(_keep_proxies_closing_last())
         await self._router.start()
         token = ensure_token(token_path(state_dir, app))
         routes = router_routes(self._router, token, ray_compat.data_path())
-        self._address = await self._router.gateways.open(
-            routes, token, lambda: asyncio.to_thread(ray_compat.live_replicas, app, GATEWAY)
+        host = ray_compat.LOOPBACK if gateways_on_head else ray.util.get_node_ip_address()
+        await self._router.gateways.open(
+            routes, token, lambda: asyncio.to_thread(ray_compat.live_replicas, app, GATEWAY), host
         )
 
     async def address(self) -> RouterAddress:
         """Return where a gateway is to connect."""
-        return self._address
+        return self._router.gateways.address
+
+    async def run(self, question: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
+        """Answer the first Router, whose `Peer` this is."""
+        return await question(self._router, *arguments)
 
     async def __del__(self) -> None:
         """Stay for the gateways' last usage, unless they will take it to the next Router."""
@@ -83,6 +101,11 @@ class GatewayDeployment(HandleApi, ray_compat.Ingress):
         self._shutdown_timeout = shutdown_timeout
         self._gateway = Gateway(ray_compat.replica_name(), self._find_router)
         self.front = self._gateway.front
+        self._load = LoadMeter()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Return this gateway's load. Serve calls this, if the gateways are autoscaled."""
+        return self._load.take()
 
     async def _start_http_app(self) -> GatewayApp:
         ray_compat.before_stopping(self._begin_to_stop)

@@ -33,3 +33,17 @@ class Division:
     def router_of(self, model: str) -> int:
         """Return the index of a model's Router. One that was added live goes by its name."""
         return self.placed.get(model, zlib.crc32(model.encode()) % self.routers)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One Router's place in a division."""
+
+    index: int = FIRST
+    division: Division = field(default_factory=Division)
+
+    def has(self, model: str) -> bool:
+        return self.division.router_of(model) == self.index
+
+
+ALONE = Seat()

@@ -1,4 +1,4 @@
-"""The Router: the one process that holds the queues. It joins this package's parts together.
+"""The Router: the process that holds the queues. It joins this package's parts together.
 
 A request comes in through `api` on a gateway, is parsed and authorised in `request`, and is then
 held there by a `relay.frontend.FrontEnd`. That reports it through `control` to the `flow` core,
@@ -10,6 +10,7 @@ import asyncio
 import dataclasses
 import logging
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,15 @@ from router.config.routing import RouterConfig
 from router.control.hub import Hub
 from router.control.local import LocalControl
 from router.control.quarantine import Quarantine
-from router.division import Division
+from router.control.wire import RouterAddress
+from router.division import ALONE, FIRST, Seat
 from router.driver import CoreDriver
 from router.engines.monitor import Engines
 from router.errors import ApiError
 from router.flow.core import FlowCore
 from router.flow.events import Command, Outlook, OutlookChanged
 from router.jobs import JobSummary
+from router.peers import Peer, Peers
 from router.request.access import Catalog
 from router.request.record import RequestRecord
 from router.table import AdminReply, FleetLink, Report, Table
@@ -50,10 +53,11 @@ class Router:
     """Owns the flow core and all that feeds it, and keeps them in step with the fleet's table.
 
     `gateways` is how many the config asks for, and `ledger` is the path of the usage ledger.
+    `seat` says which models it has. The first of several Routers has the others as `peers`.
     Only tests and benchmarks pass `timings`, `clock` or `core`.
     """
 
-    config: RouterConfig  # comes with the first table
+    config: RouterConfig  # of the whole app; it comes with the first table
 
     def __init__(
         self,
@@ -61,10 +65,14 @@ class Router:
         gateways: int = 1,
         ledger: Path | None = None,
         *,
+        seat: Seat = ALONE,
+        peers: Sequence[Peer] = (),
         timings: Timings = DEFAULT_TIMINGS,
         clock: Clock | None = None,
         core: FlowCore | None = None,
     ) -> None:
+        self.seat = seat
+        self.peers = Peers(peers, timings.peer_timeout)
         self.timings = timings
         self.clock = clock or LiveClock()
         self.driver = CoreDriver(core or FlowCore(explains=True), self.clock, self._deliver)
@@ -91,13 +99,13 @@ class Router:
             self.usage,
             quarantine,
         )
-        self.gateways: Hub = Hub(control, self._carryover, gateways, Division(), timings)
+        self.gateways: Hub = Hub(control, self._carryover, gateways, seat.division, timings)
         self._register_metrics()
 
         self._fleet = fleet
         self._id = uuid.uuid4().hex
         self._table: Table | None = None
-        self._syncing: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Wait for the fleet's first table, and from then on follow the fleet in the background."""
@@ -105,12 +113,13 @@ class Router:
             self.usage.start()
         while not self._table:
             await self._sync()
-        self._syncing = asyncio.create_task(self._keep_syncing())
+        work = [self._keep_syncing(), *map(self._keep_in_touch, self.peers.indexes)]
+        self._tasks = list(map(asyncio.create_task, work))
         self.history.start()
 
     async def close(self) -> None:
-        if self._syncing:
-            self._syncing.cancel()
+        for task in self._tasks:
+            task.cancel()
         self.history.close()
         self.gateways.close()
         await self.engines.close()
@@ -123,15 +132,18 @@ class Router:
             return
         # Gateways also get the backends that have just gone: a `Dispatch` to one may be on its way.
         known = [dataclasses.replace(engine.backend, draining=True) for engine in self.engines]
-        self.gateways.configure(table.config, [*known, *table.backends])
-        if not self._table or table.config != self._table.config:
-            self._configure(table.config)
-        self._table = table
-        self.engines.update(table)
-        self._scaling.scales = table.scales
-        self._scaling.sharing = table.sharing
-        self._faults.in_fleet = table.faults
-        for name in table.config.models:
+        own = table.part_for(self.seat)
+        is_first = self.seat.index == FIRST
+        self.gateways.configure(table.config if is_first else None, [*known, *own.backends])
+        if not self._table or table.config != self.config:
+            self._configure(table.config, own.config)
+        self._table = own
+        self.engines.update(own)
+        if is_first:
+            self._scaling.scales = table.scales
+            self._scaling.sharing = table.sharing
+            self._faults.in_fleet = table.faults
+        for name in own.config.models:
             self.driver.handle(OutlookChanged(name, table.outlooks.get(name, Outlook())))
 
     @property
@@ -154,8 +166,8 @@ class Router:
             logger.warning("The fleet did not answer %s: %r", operation, error)
             raise ApiError.of(503, "fleet_unavailable", "The fleet did not answer.") from error
         if reply.table:
-            self.apply(reply.table)
-            await self._carryover.catch_up()
+            await self.peers.ask_all(Router._put_in_force, reply.table)
+            await self._put_in_force(reply.table)
             await self._wait_for_gateways_to_apply()
         return reply
 
@@ -191,21 +203,25 @@ class Router:
         registry.register(self._faults)
         registry.register(self._scheduler_plugins)
 
-    def _configure(self, config: RouterConfig) -> None:
+    def _configure(self, config: RouterConfig, own: RouterConfig) -> None:
         self.config = config
         self.catalog = Catalog(config)
-        self.metrics.configure(config)
+        self.metrics.configure(own)
         self.history.listed_tenants = config.tenant_weights
         self.recent.logging = config.monitoring.request_log
         if self.usage:
             self.usage.configure(config.usage, config.tenant_weights)
-        self.driver.configure(config)
+        self.driver.configure(own)
 
     def _open_records(self) -> list[RequestRecord]:
         return self.gateways.open_records
 
     def _deliver(self, command: Command) -> None:
         self.gateways.deliver(command)
+
+    async def _put_in_force(self, table: Table) -> None:
+        self.apply(table)
+        await self._carryover.catch_up()
 
     async def _wait_for_gateways_to_apply(self) -> None:
         try:
@@ -217,6 +233,17 @@ class Router:
     async def _keep_syncing(self) -> None:
         while True:
             await self._sync()
+
+    async def _keep_in_touch(self, index: int) -> None:
+        """Keep the gateways told of where another Router listens."""
+        while True:
+            address = await self.peers.ask(index, Router._address)
+            if address and address.division == self.seat.division:  # else it is of another deploy
+                self.gateways.introduce(index, address)
+            await asyncio.sleep(self.timings.peer_interval)
+
+    async def _address(self) -> RouterAddress:
+        return self.gateways.address
 
     async def _sync(self) -> None:
         """Send the fleet a report, and apply the newer table that it may answer with."""
@@ -234,12 +261,14 @@ class Router:
 
     def _report(self) -> Report:
         if not self._table:
-            return Report(self._id)
+            return Report(self._id, seat=self.seat)
         if not self.gateways.load_known:
             # A gateway may be using any engine, so the fleet must not scale or take one for idle.
             every = frozenset(backend.endpoint.id for backend in self._table.backends)
-            return Report(self._id, self._table.version, busy=every)
-        scaled = {scale.model for scale in self._scaling.scales}
+            return Report(self._id, self._table.version, busy=every, seat=self.seat)
+        scaled = {scale.model for scale in self._table.scales if self.seat.has(scale.model)}
         traffic = {name: self.driver.take_traffic(name) for name in scaled}
         busy = self.engines.busy | self.gateways.busy
-        return Report(self._id, self._table.version, busy, self.engines.condemned, traffic)
+        return Report(
+            self._id, self._table.version, busy, self.engines.condemned, traffic, self.seat
+        )

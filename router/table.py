@@ -3,12 +3,13 @@
 The Router keeps sending a `Report`, and the fleet answers with a `Table` when it has a newer one.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from policies.faults import Fault
 from router.config.routing import RouterConfig
 from router.config.secrets import SecretRef
+from router.division import ALONE, Seat
 from router.flow.events import Endpoint, Outlook
 from router.flow.traffic import Traffic
 
@@ -62,6 +63,12 @@ class Table:
     faults: tuple[Fault, ...] = ()  # of scaling policies and launch plugins
     sharing: tuple[GpuSharing, ...] = ()
 
+    def part_for(self, seat: Seat) -> "Table":
+        """Return the table with only the models and backends of one Router."""
+        models = {name: model for name, model in self.config.models.items() if seat.has(name)}
+        backends = tuple(backend for backend in self.backends if seat.has(backend.model))
+        return replace(self, config=replace(self.config, models=models), backends=backends)
+
 
 @dataclass(frozen=True)
 class Report:
@@ -72,6 +79,7 @@ class Report:
     busy: frozenset[str] = frozenset()  # the endpoints that have requests on them
     condemned: dict[str, str] = field(default_factory=dict)  # endpoints to replace, and why
     traffic: dict[str, Traffic] = field(default_factory=dict)  # of each model that is autoscaled
+    seat: Seat = ALONE  # it speaks only of this seat's models
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,11 @@ class Timings:
     # Between a stream's first token and its end, a gateway reports its progress this often.
     gateway_progress_interval: float = 1.0
 
+    # Between the first Router and the others.
+
+    peer_interval: float = 0.25  # between two exchanges of what tenants have used
+    peer_timeout: float = 3.0
+
     # How much of the past the telemetry holds.
 
     history_step: float = 2.0  # between two samples

@@ -12,8 +12,11 @@ from router.deployment import (
     GatewayDeployment,
     RouterDeployment,
 )
+from router.division import FIRST, Seat
+from router.gateway_scaling import autoscaling_config
 from router.ray_compat import ON_THE_HEAD, ONE_THREAD_ENV
 from serving.config.file import parse_args
+from serving.config.root import Config
 from serving.fleet.deployment import FleetDeployment
 from serving.fleet.keeper import FLEET
 
@@ -33,7 +36,7 @@ _DEPLOYMENT_OPTIONS: dict[str, Any] = {
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    """Return the Fleet, the Router and the gateways as one application. All run on the head."""
+    """Return the Fleet, the Routers and the gateways as one application."""
     config = parse_args(args)
     timeout = config.shutdown_timeout
     # Serve builds once for each deploy, so this id tells a restarted Fleet from a redeployed one.
@@ -42,19 +45,39 @@ def build(args: dict[str, Any]) -> serve.Application:
         FleetDeployment, name=FLEET, ray_actor_options=_ACTOR_OPTIONS, **_DEPLOYMENT_OPTIONS
     ).bind(deploy_id, args)
 
-    def bind(name: str, cls: Any, replicas: int, stay: float, *arguments: Any) -> serve.Application:
+    def bind(
+        name: str, cls: Any, stay: float, *arguments: Any, **options: Any
+    ) -> serve.Application:
         """Bind a deployment on the requests' path. It may `stay` this long before it drains."""
+        actor = options.pop("actor", _ACTOR_OPTIONS) | {"runtime_env": {"env_vars": ONE_THREAD_ENV}}
         app: serve.Application = serve.deployment(
             cls,
             name=name,
-            num_replicas=replicas,
-            ray_actor_options=_ACTOR_OPTIONS | {"runtime_env": {"env_vars": ONE_THREAD_ENV}},
+            ray_actor_options=actor,
             graceful_shutdown_timeout_s=stay + timeout + SHUTDOWN_LEEWAY,
-            **_DEPLOYMENT_OPTIONS,
+            **_DEPLOYMENT_OPTIONS | options,
         ).bind(*arguments)
         return app
 
+    def bind_router(index: int, *others: serve.Application) -> serve.Application:
+        name = "Router" if index == FIRST else f"Router{index + 1}"
+        on_head = config.gateway_node_labels is None
+        settings = config.state_dir, timeout, gateways, on_head, Seat(index, config.division)
+        return bind(name, RouterDeployment, 0, fleet, *settings, *others)
+
     gateways = max(config.gateways, 1)
-    router = bind("Router", RouterDeployment, 1, 0, fleet, config.state_dir, timeout, gateways)
+    router = bind_router(FIRST, *map(bind_router, range(FIRST + 1, config.routers)))
     ingress = serve.ingress()(GatewayDeployment)
-    return bind(GATEWAY, ingress, gateways, HANDOVER_TIMEOUT, router, timeout)
+    options = _gateway_options(config, gateways)
+    return bind(GATEWAY, ingress, HANDOVER_TIMEOUT, router, timeout, **options)
+
+
+def _gateway_options(config: Config, least: int) -> dict[str, Any]:
+    """Return how many gateways Serve is to run, and where."""
+    options: dict[str, Any] = {"num_replicas": least}
+    if config.max_gateways and config.max_gateways > least:
+        options = {"autoscaling_config": autoscaling_config(least, config.max_gateways)}
+    if config.gateway_node_labels is not None:
+        # With a CPU reserved, Ray's autoscaler adds a node when the gateways have outgrown theirs.
+        options["actor"] = {"num_cpus": 1, "label_selector": config.gateway_node_labels}
+    return options

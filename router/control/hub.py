@@ -120,10 +120,10 @@ class Hub:
         self._server = await asyncio.get_running_loop().create_server(self._accept, host, 0)
         port = self._server.sockets[0].getsockname()[1]
         passwords = secrets.token_bytes(32), secrets.token_bytes(32)
-        self._address = RouterAddress(host, port, *passwords, self._division)
+        self.address = RouterAddress(host, port, *passwords, self._division)
         self._spawn(self._send_heartbeats())
         self._spawn(self._wait_for_gateways(roster))
-        return self._address
+        return self.address
 
     async def outlast(self, timeout: float) -> None:
         """Wait until every gateway has left. This is for when no later Router will bill them."""
@@ -188,10 +188,10 @@ class Hub:
             if self.links:
                 self._send_to_all(self._setup(config_is_new))
 
-    def introduce(self, addresses: dict[int, RouterAddress]) -> None:
-        """Tell the gateways where the other Routers listen, if that has changed."""
-        if addresses != self._others.addresses:
-            self._others = OtherRouters(dict(addresses))
+    def introduce(self, index: int, address: RouterAddress) -> None:
+        """Tell the gateways where another Router listens, if that is news."""
+        if address != self._others.addresses.get(index):
+            self._others = OtherRouters(self._others.addresses | {index: address})
             self._send_to_all(self._others)
 
     async def until_applied(self) -> None:
@@ -206,7 +206,7 @@ class Hub:
     def _accept(self) -> Wire:
         handlers: Handlers = {}
         wire = Wire(
-            self._address.gateways_password,
+            self.address.gateways_password,
             _decode,
             on_message=lambda message: handlers[type(message)](message),
             on_trusted=lambda: handlers.update(self._add_link(wire)),
@@ -221,7 +221,7 @@ class Hub:
         link = GatewayLink(wire, self._control, self._owners, self._abandoned)
         self.links.add(link)
         wire.closed.add_done_callback(lambda _: self._remove_link(link))
-        wire.send_password(self._address.routers_password)
+        wire.send_password(self.address.routers_password)
         wire.send(self._setup(with_config=True))
         if self._others.addresses:
             wire.send(self._others)

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import math
+import re
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from typing import Annotated, Any, Literal
@@ -32,14 +33,19 @@ from router.config.routing import (
     RouterConfig,
     Tenant,
 )
+from router.division import Division
 from router.flow.config import FlowControl
 from router.request.access import MediaHost
 from serving.config.model import Model
 from serving.config.role import Device
+from serving.plugins.interface import Text
 
 DEFAULT_STATE_DIR = "~/.local/state/sluice"
-MAX_GATEWAYS = 64  # each is a process on the head node
+MAX_GATEWAYS = 256  # each has a connection to every Router
+MAX_ROUTERS = 32  # each is a process on the head node
 MAX_NAME_PROBLEMS = 50  # each one costs a search of every known name for a suggestion
+
+_ON_LOOPBACK = re.compile(r"\s*https?://(localhost|127\.[\d.]+|\[::1\])([:/]|$)", re.IGNORECASE)
 
 
 def _require_finite(seconds: float) -> float:
@@ -79,6 +85,13 @@ class _Sections(Settings):
     gateways: Annotated[Count, Field(le=MAX_GATEWAYS)] = 1
     """Runs this many [gateways](deploying.md#gateways) to take clients' requests. There is always
     at least one."""
+    max_gateways: Annotated[Count, Field(ge=1, le=MAX_GATEWAYS)] | None = None
+    """Lets the number of gateways follow their load, from `gateways` up to this."""
+    gateway_node_labels: dict[str, Text] | None = None
+    """Runs the gateways on the Ray nodes that have these labels, or with `{}` on any node, where
+    each reserves a CPU. By default they run on the head."""
+    routers: Annotated[Count, Field(ge=1, le=MAX_ROUTERS)] = 1
+    """Divides the models among this many [Routers](deploying.md#several-routers)."""
     shutdown_timeout: Annotated[TimeLimit, AfterValidator(_require_finite)] = 20.0
     """Limits how long running requests may go on once the app is
     [stopped or deleted](operations.md#shutdown)."""
@@ -98,10 +111,21 @@ class Config(Bounds, _Sections):
     def conflicts(cls, written: Written) -> Iterator[Problem]:
         yield from repeats(written, "objectives")
         yield from repeats(written, "tenants")
+        yield from _gateway_problems(written)
         name_problems = chain(_model_name_problems(written), _tenant_problems(written))
         yield from islice(name_problems, MAX_NAME_PROBLEMS)
         if next(name_problems, None):
             yield (), f"only the first {MAX_NAME_PROBLEMS} errors in names and keys are listed"
+
+    @property
+    def division(self) -> Division:
+        """The models, divided among the Routers by the most engines that each can have."""
+        sizes = {
+            model.name: len(model.endpoints or ())
+            or model.replica_range.most * sum(role.replica_range.most for role in model.roles)
+            for model in self.models
+        }
+        return Division.balanced(self.routers, sizes)
 
     @property
     def listed_keys(self) -> dict[str, str]:
@@ -167,6 +191,19 @@ class Config(Bounds, _Sections):
 
 # The rules below read the keys as they were written, before validation, so that one run reports
 # every error. They skip a value of the wrong shape, which its own field reports.
+
+
+def _gateway_problems(written: Written) -> Iterator[Problem]:
+    """Report gateways whose bounds cross, or that could not reach an endpoint from other nodes."""
+    least, most = written.get("gateways"), written.get("maxGateways")
+    if type(least) is int and type(most) is int and most < least:
+        yield ("maxGateways",), f"should be at least gateways, which is {least}"
+    if written.get("gatewayNodeLabels") is not None:
+        for index, model in entries(written, "models"):
+            for position, url in _scalars(model, "endpoints"):
+                if _ON_LOOPBACK.match(url):
+                    problem = "is on loopback, which gateways on other nodes cannot reach"
+                    yield ("models", index, "endpoints", position), problem
 
 
 def _model_name_problems(written: Written) -> Iterator[Problem]:

@@ -15,6 +15,7 @@ from typing import get_args
 
 from policies.faults import Fault, Faults
 from router.config.routing import RouterConfig
+from router.division import Seat
 from router.flow.events import Endpoint
 from router.table import Backend, GpuSharing, Report, Scale, Table
 from serving.config.role import stage_of
@@ -86,7 +87,7 @@ class Publisher:
         An endpoint is idle only once every router has seen it withdrawn, and reports it idle.
         """
         reports = self._recent_reports()
-        all_heard = bool(reports) and time.monotonic() >= self._all_heard_at
+        all_heard = _speak_of_every_model(reports) and time.monotonic() >= self._all_heard_at
         all_current = all_heard and all(report.version >= self.table.version for report in reports)
         offered = {b.endpoint.id for b in self.table.backends if not (all_current and b.draining)}
         return offered.union(*(report.busy for report in reports))
@@ -100,6 +101,15 @@ class Publisher:
         oldest = time.monotonic() - REPORT_LIFETIME
         self._reports = {key: item for key, item in self._reports.items() if item[0] > oldest}
         return [report for _, report in self._reports.values()]
+
+
+def _speak_of_every_model(reports: list[Report]) -> bool:
+    """Return whether some division of the models has a report from each of its Routers."""
+    seats = [report.seat for report in reports]
+    return any(
+        all(Seat(index, seat.division) in seats for index in range(seat.division.routers))
+        for seat in seats
+    )
 
 
 class FleetFaults:

@@ -14,6 +14,7 @@ class Cable:
         self.down = asyncio.Event()  # set while bytes flow to the gateway
         self.to_router = bytearray()  # all that the gateway has sent
         self.connections = 0
+        self.lookups = 0  # that found a Router
         self._server = None
         self._writers = []
         self._tasks = []
@@ -23,6 +24,7 @@ class Cable:
         """Return an address that leads through this cable to the Router at `address`."""
         if not self.plugged_in:
             raise ConnectionError("No Router can be found.")
+        self.lookups += 1
         self._port = address.port
         self._server = self._server or await asyncio.start_server(self._join, "127.0.0.1", 0)
         return dataclasses.replace(address, port=self._server.sockets[0].getsockname()[1])

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
+import functools
 import json
+import pickle
 import socket
 import time
 
@@ -18,6 +20,7 @@ from router.api.handle import HandleApi
 from router.api.server import router_routes
 from router.config.bounds import Bounds
 from router.config.routing import Alias, Objective, RoutedModel, RouterConfig
+from router.division import Division, Seat
 from router.flow.config import FlowControl
 from router.flow.events import Endpoint
 from router.gateway import Gateway, GatewayApp
@@ -168,6 +171,8 @@ class Rig:
         self.core = None  # for the Router, in place of a new one
         self.fleet = Fleet()
         self.gateways = []
+        self.division = Division()  # of the models, among the Routers that start from now on
+        self.others = {}  # the Routers after the first, by index
         self.ledger = None  # the path of a usage ledger, if the Router is to keep one
         self.alive = {f"g{n}" for n in range(gateways)}  # the gateways that a Router waits for
         self._expected = gateways
@@ -192,25 +197,48 @@ class Rig:
         """Start the Router and its gateways. A bare engine stands for a backend of `chat`."""
         self.offer(backends, config(**settings))
         self._root_path = root_path
-        await self.start_router()
+        await self.start_routers()
         for _ in range(self._expected):
             await self.add_gateway()
-        await until(lambda: self.router.gateways.load_known)
+        await self.all_dispatching()
         self.through(self.gateways[0])
 
-    async def start_router(self):
-        self.router = router = Router(
+    async def start_routers(self):
+        for index in range(self.division.routers):
+            await self.start_router(index)
+
+    async def start_router(self, index=0):
+        others = [] if index else range(1, self.division.routers)
+        router = Router(
             self.fleet,
             self._expected,
             self.ledger,
+            seat=Seat(index, self.division),
+            peers=[functools.partial(self._run_in, each) for each in others],
             timings=self.timings,
             clock=self.clock,
             core=self.core,
         )
         self._stack.push_async_callback(router.close)
+        if not index:
+            self.router = router
         await router.start()
-        routes = router_routes(router, TOKEN, "proxy")
-        self.router_address = await router.gateways.open(routes, TOKEN, self._roster)
+        address = await router.gateways.open(
+            router_routes(router, TOKEN, "proxy"), TOKEN, self._roster
+        )
+        if index:
+            self.others[index] = router
+        else:
+            self.router_address = address
+
+    async def all_dispatching(self):
+        routers = [self.router, *self.others.values()]
+        await until(lambda: all(each.gateways.load_known for each in routers))
+
+    async def _run_in(self, index, *call):
+        """Call another Router as Ray would, through pickle."""
+        question, *arguments = pickle.loads(pickle.dumps(call))
+        return pickle.loads(pickle.dumps(await question(self.others[index], *arguments)))
 
     async def _roster(self):
         return self.alive

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from router.division import Division, Seat
 from router.table import Report
 from serving.config.file import parse_args
 from serving.fleet.hooks import PluginPass
@@ -140,3 +141,14 @@ def test_an_engine_from_before_every_engine_had_a_key_is_still_offered():
     state, publisher = running()
     assert [process.key for *_, process in state.all_processes()] == [None]
     assert [(b.api_key, b.draining) for b in publisher.table.backends] == [(None, False)]
+
+
+async def test_no_engine_is_idle_while_one_of_several_routers_is_unheard():
+    state, publisher = running()
+    ((model_state, replica, entry),) = state.all_processes()
+    Drain(model_state, replica, "removed").apply(2)
+    publisher.publish(parse_args(state.args), state)
+    await publisher.sync(Report("first", publisher.table.version, seat=Seat(0, Division(2))))
+    assert publisher.busy() == {entry.id}
+    await publisher.sync(Report("second", publisher.table.version, seat=Seat(1, Division(2))))
+    assert publisher.busy() == set()

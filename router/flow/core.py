@@ -90,7 +90,8 @@ class FlowCore:
     def take_traffic(self, name: str, now: float) -> Traffic:
         """Return a model's traffic since the last call, for the autoscaler."""
         model = self._models[name]
-        return model.meter.take(model.queues, model.parked_for_room, model.pool, model.blocked, now)
+        parked, tickets = model.parked_for_room, model.tickets.values()
+        return model.meter.take(tickets, model.queues, parked, model.pool, model.blocked, now)
 
     def take_wait_spans(self, request: int) -> Sequence[WaitSpan]:
         """Return the waits of a request that has ended, and forget them."""

@@ -17,6 +17,9 @@ from router.engine_protocol import UNRANKED, EngineProgress, EngineReport, Rank
 from router.flow.config import PoolSettings, TenantLimits
 
 Period = Literal["day", "month"]
+# Why a request may leave a model for another: no replica is ready and none is being started for
+# it, a first replica is being started or woken, or its first token would not come in time.
+Trouble = Literal["down", "cold", "late"]
 
 
 class Outcome(enum.StrEnum):
@@ -154,6 +157,14 @@ class Allowances(Struct, gc=False):
     tokens: Allowance | None = None
 
 
+class JobLeft(Struct, array_like=True, gc=False, frozen=True):
+    """What a batch job still had to do on a model, when it sent one of its lines."""
+
+    id: str
+    lines: int
+    seconds: float  # until its window ends
+
+
 class Reservation(Struct, gc=False):
     """The room that one attempt holds on one replica."""
 
@@ -196,6 +207,11 @@ class Arrival(Message, frozen=True):
     # A hash of the client's own name for its conversation. It has meaning only within its tenant.
     session: int | None = None
     key: str | None = None  # the name of its API key, which is unique within its tenant
+    job_left: JobLeft | None = None
+    # It has another model to go to, so in these cases it is rejected by the rule `fallbacks`.
+    leaves_if: tuple[Trouble, ...] = ()
+    waited: float = 0.0  # seconds that it has spent at models that it has left
+    returning: bool = False  # it left this model, and found no better one
 
 
 class RecoveredRequest(Message, frozen=True):

@@ -3,19 +3,19 @@
 import heapq
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
-from policies import Request
 from policies.averages import Mean
 from policies.views import Stage, Tokens
 from router.flow.pool import Pool
 from router.flow.queues import Queues
 from router.flow.ticket import Ticket
-from router.flow.traffic import Demand, StageLoad, TenantLoad, Traffic
+from router.flow.traffic import Demand, JobLoad, StageLoad, TenantLoad, Traffic
 
 SAMPLE_WEIGHT = 0.01  # of the latest request, in the mean sizes
 TENANTS_REPORTED = 64
+JOBS_REPORTED = 256
 
 
 @dataclass(slots=True)
@@ -24,6 +24,20 @@ class _Arrivals:
 
     requests: int = 0
     input_tokens: int = 0
+
+
+@dataclass(slots=True)
+class _Job:
+    """What one batch job's lines have shown of it."""
+
+    lines: int = 0  # left
+    due: float = 0.0
+    prompt_size: Mean = field(default_factory=lambda: Mean(SAMPLE_WEIGHT))
+    answer_size: Mean = field(default_factory=lambda: Mean(SAMPLE_WEIGHT))
+
+    def load(self, queued: bool, now: float) -> JobLoad:
+        work = Tokens(self.lines * self.prompt_size.value, self.lines * self.answer_size.value)
+        return JobLoad(work, self.due - now, queued)
 
 
 class Meter:
@@ -36,10 +50,19 @@ class Meter:
         self._since: float | None = None
         self._prompt_size = Mean(SAMPLE_WEIGHT)
         self._answer_size = Mean(SAMPLE_WEIGHT)
+        self._jobs: dict[str, _Job] = {}
         self._reset()
 
-    def offered(self, request: Request) -> None:
+    def offered(self, ticket: Ticket) -> None:
         """Count a request that has joined the queues for the first time."""
+        if ticket.arrival.returning:
+            return
+        request = ticket.request
+        left = ticket.arrival.job_left
+        if left and (left.id in self._jobs or len(self._jobs) < JOBS_REPORTED):
+            job = self._jobs.setdefault(left.id, _Job())
+            job.lines, job.due = left.lines, request.arrival + left.seconds
+            job.prompt_size.add(request.input_tokens)
         arrivals = self._sheddable if request.priority < 0 else self._firm
         arrivals.requests += 1
         arrivals.input_tokens += request.input_tokens
@@ -52,12 +75,15 @@ class Meter:
         self._read += input_tokens
         self._written += output_tokens
 
-    def answered(self, output_tokens: int) -> None:
+    def answered(self, ticket: Ticket) -> None:
         """Learn the length of an answer that has ended."""
-        self._answer_size.add(output_tokens)
+        left = ticket.arrival.job_left
+        job = self._jobs.get(left.id) if left else None
+        (job.answer_size if job else self._answer_size).add(ticket.output_tokens)
 
     def take(
         self,
+        tickets: Collection[Ticket],
         queues: Queues,
         parked: Collection[Ticket],
         pool: Pool,
@@ -84,6 +110,7 @@ class Meter:
             stages={stage: _use(pool, stage, blocked, now) for stage in stages},
             busy=asked or any(replica.busy for replica in pool.replicas.values()),
             tenants=self._tenants(queues, parked),
+            jobs=self._job_loads(tickets, now) if self._jobs else (),
         )
         self._since = now
         self._reset()
@@ -94,6 +121,15 @@ class Meter:
         offered = Tokens(arrivals.input_tokens, arrivals.requests * answer_size)
         backlog = Tokens(queued * self._prompt_size.value, queued * answer_size)
         return Demand(arrivals.requests, offered, queued, backlog)
+
+    def _job_loads(self, tickets: Collection[Ticket], now: float) -> tuple[JobLoad, ...]:
+        """Return the jobs that have lines open, and forget the others."""
+        queued: dict[str, bool] = {}
+        for ticket in tickets:
+            if left := ticket.arrival.job_left:
+                queued[left.id] = queued.get(left.id) or not (ticket.attempts or ticket.throttled)
+        self._jobs = {name: job for name, job in self._jobs.items() if name in queued}
+        return tuple(job.load(queued[name], now) for name, job in self._jobs.items())
 
     def _tenants(self, queues: Queues, parked: Collection[Ticket]) -> tuple[TenantLoad, ...]:
         requests = Counter((ticket.request.priority, ticket.request.tenant) for ticket in parked)

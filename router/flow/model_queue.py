@@ -9,7 +9,7 @@ from policies.faults import Faults
 from router.engine_protocol import EngineReport
 from router.flow.claims import Claims, last_open
 from router.flow.config import PoolSettings
-from router.flow.events import Outcome, Outlook, Rule
+from router.flow.events import Outcome, Outlook, Rule, Trouble
 from router.flow.forecast import FirstTokenTimes, PromptSizes
 from router.flow.meter import Meter
 from router.flow.newcomers import Newcomers
@@ -210,9 +210,16 @@ class ModelQueue:
         """Return the time at which a waiting request must be rejected."""
         if self.outlook.hopeless and not self.pool.serving(None):
             return -math.inf
+        if ticket.arrival.leaves_if and self._absence_to_leave_for(ticket):
+            return -math.inf
         if self._cold_since < math.inf:
             return ticket.expires + self.outlook.patience
         return min(ticket.expires, ticket.parked_until) if ticket in self.parked else ticket.expires
+
+    def _absence_to_leave_for(self, ticket: Ticket) -> Trouble | None:
+        """Return why no replica suits a request, if that sends it to another model."""
+        trouble: Trouble = "cold" if self._cold_since < math.inf else "down"
+        return trouble if ticket.leaves_if(trouble) and not self.pool.able(ticket) else None
 
     def track_cold_start(self, now: float) -> list[Ticket]:
         """Stop the TTLs when a cold start begins, and extend them by its length when it ends.
@@ -270,6 +277,8 @@ class ModelQueue:
 
     def rule_behind(self, ticket: Ticket, outcome: Outcome) -> Rule | None:
         """Return the setting that ends a waiting request with this outcome."""
+        if (absence := self._absence_to_leave_for(ticket)) or ticket.leaves_if("late"):
+            return Rule("model", "fallbacks", absence or "late")
         if outcome in (Outcome.SATURATED, Outcome.FLOW_LIMIT):
             return ticket.exceeded
         if outcome is Outcome.SHED:

@@ -161,7 +161,7 @@ class StateMachine:
             ticket.counted_as_demand = True
             model.preemptor.headroom.saw(request.priority, now)
             model.queues.bands[request.priority].saw(ticket.arrival.tenant, now)
-            model.meter.offered(request)
+            model.meter.offered(ticket)
 
     def queue_or_throttle(self, model: ModelQueue, ticket: Ticket, now: float) -> None:
         """Move a ticket to QUEUED, by way of the concurrency throttle if its tenant has one."""
@@ -337,7 +337,7 @@ class StateMachine:
         if ticket.attempts:
             if ticket.attempts[0].delivering:  # learn only now: some engines count only at the end
                 model.prompt_sizes.learn(arrival, ticket.input_tokens)
-                model.meter.answered(ticket.output_tokens)
+                model.meter.answered(ticket)
                 if ticket.session:
                     ticket.session.prompt_tokens = arrival.input_tokens
             elif billed == (0, 0):

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from policies import Request
-from router.flow.events import Arrival, Rule, WaitSpan
+from router.flow.events import Arrival, Rule, Trouble, WaitSpan
 from router.flow.quotas import QuotaCharge
 from router.flow.replica_load import AttemptLoad
 from router.flow.sessions import Session
@@ -84,6 +84,7 @@ class Ticket(Struct, eq=False):
         now: float,
     ) -> "Ticket":
         """Make the ticket for an arrival. `sparse` says that its flow has nothing waiting."""
+        now -= arrival.waited
         ttl = arrival.ttl or band_ttl
         block = arrival.prefix_block_tokens
         request = Request(
@@ -130,7 +131,13 @@ class Ticket(Struct, eq=False):
     @property
     def sheds(self) -> bool:
         """Whether it should be rejected once it cannot get its first token in time."""
-        return self.arrival.sheds_on_miss and not self.was_paused
+        return (self.arrival.sheds_on_miss or self.leaves_if("late")) and not self.was_paused
+
+    def leaves_if(self, trouble: Trouble) -> bool:
+        """Return whether this would send it to another model. None escapes its tenant's limits."""
+        if trouble not in self.arrival.leaves_if or self.output_tokens:
+            return False
+        return not (trouble == "late" and self.throttled)
 
     @property
     def pausable(self) -> bool:

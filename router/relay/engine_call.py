@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -37,6 +37,9 @@ from router.request.body import JSON_ERRORS, Body, Route
 from router.request.caller import Caller, id_for_engine
 from router.request.record import RequestRecord
 from router.request.resumable import continuation, output_limit, overrides
+
+if TYPE_CHECKING:
+    from router.telemetry.spans import RequestSpan
 
 # Only the first token frees any room, so the core hears of the rest in steps: whichever is sooner.
 REPORT_TOKENS = 8
@@ -72,6 +75,7 @@ class OpenRequest:
     # The token counts that the core was last told.
     reported_input: int = 0
     reported_output: int = 0
+    span: "RequestSpan | None" = None  # if requests are traced
 
     def close_record(self, now: float) -> RequestRecord:
         """Fill in the record's final token counts and times, and return it."""
@@ -85,10 +89,13 @@ class OpenRequest:
         record.cached_tokens = counts.cached_tokens
         record.redone_tokens = counts.redone_tokens
         record.estimated = counts.estimated
+        record.answer_id = counts.answer_id
         record.wait = self.queued_for
         record.duration = now - self.arrived_at
         if self.first_byte_at is not None:
             record.ttft = self.first_byte_at - self.arrived_at
+        if self.span:
+            self.span.end(record)
         return record
 
 
@@ -303,7 +310,8 @@ class EngineCall:
         return not adapter or version in engine.backend.endpoint.versions_of(adapter)
 
     def _post(self, engine: EngineClient, body: Body, data: bytes) -> Awaitable[Response]:
-        trace, rank = self._request.caller.trace, self._dispatch.rank
+        request, rank = self._request, self._dispatch.rank
+        trace = request.span.headers if request.span else request.caller.trace
         return engine.post(body.route, data, self._request_id, trace, rank, body.content_type)
 
     def _served_name(self, engine: EngineClient) -> str:

@@ -52,6 +52,7 @@ from router.request.caller import Caller, from_headers
 from router.request.parser import BodyParser
 from router.request.record import EarlyRejection, RequestRecord
 from router.request.resumable import overrides
+from router.telemetry.tracing import tracer_from_environment
 
 logger = logging.getLogger("sluice")
 
@@ -97,6 +98,7 @@ class FrontEnd:
         self.stopping = False
         self.backlogs = Backlogs()
         self._control = control
+        self._tracer = tracer_from_environment()
         self._clock = clock or LiveClock()
         # The time is read for every token, so the machine's is read with no `Clock` in between.
         self._now: Callable[[], float] = (lambda: clock.now) if clock else now
@@ -151,6 +153,8 @@ class FrontEnd:
             self.suspects.check(body)
         except ApiError as error:
             self.reject_early(error, caller.request_id, caller.tenant)
+            if self._tracer:
+                self._tracer.turn_away(body.route, caller, error.reason)
             raise
         if body.route in TOKENIZER_ROUTES:
             answer = await self.unqueued.tokenize(body, caller.tenant, target, sink)
@@ -163,6 +167,8 @@ class FrontEnd:
         outbox = Outbox(sink, body.bounds, self.backlogs, caller.tenant)
         salted = self.config.access.isolate_prefix_caches
         request = OpenRequest(arrival, record, body, caller, outbox, rewriter, self._now(), salted)
+        if self._tracer:
+            request.span = self._tracer.begin(body.route, caller, record)
         if body.streamed:
             outbox.keep_alive(self._clock, keep_alive_for(body.route, caller.agent))
         with contextlib.closing(outbox):
@@ -189,6 +195,8 @@ class FrontEnd:
                 if not running.shut_down:
                     running.shut_down = running.task.cancel()
             await asyncio.sleep(POLL_INTERVAL)
+        if self._tracer:
+            await self._tracer.close()
 
     def _authorise(self, body: Body, caller: Caller) -> Target:
         """Check that the caller may make this request, and return the model that it goes to."""
@@ -267,10 +275,14 @@ class FrontEnd:
             return await request.decision
         finally:
             request.queued_for += self._now() - since
+            if request.span:
+                request.span.waited(self._now() - since)
 
     async def _attempt(self, request: OpenRequest, dispatch: Dispatch) -> bytes:
         """Run one `EngineCall`, in a task of its own so that it can be cancelled alone."""
         call = EngineCall(request, self._control, dispatch, self._now)
+        if request.span:
+            request.span.sent_to(call.engine.backend.endpoint.name)
         if request.rewriter.started:
             self._control.report(Resumed(request.arrival.id), request.record)
         running = _RunningAttempt(dispatch.answer.attempt, call)

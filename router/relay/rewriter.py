@@ -38,6 +38,7 @@ from router.relay.token_count import TokenCount, Usage, estimate_output
 from router.request.body import CHUNKED_ROUTES, JSON_ERRORS, Body, Fields
 
 DONE_EVENT = b"data: [DONE]\n\n"
+MAX_ID_BYTES = 200  # of an answer's id, if it is to be remembered
 
 # vLLM sends these named events before its prefill, so they are no sign that it will answer.
 _PREAMBLE_TYPES = ("response.created", "response.in_progress", "ping", "")
@@ -69,6 +70,7 @@ class Rewriter(TokenCount):
         self.closing = DONE_EVENT  # the stream's last event, which `feed` holds back
         self.error: bytes | None = None  # the body of the error that ended this attempt
         self.error_status = 502
+        self.answer_id: str | None = None  # the `id` that the client sees
         self._model = Raw(_encode(body.model))
         self._chunked = body.route in CHUNKED_ROUTES
         self._one_prompt = body.prompt.count == 1
@@ -118,6 +120,7 @@ class Rewriter(TokenCount):
         self._fast_path_open = False
         self._count_redone()
         if not self.started:
+            self.answer_id = None
             self._output_by_choice.clear()
             self._hidden_total = None
             if self.transcript:
@@ -352,7 +355,9 @@ class Rewriter(TokenCount):
         return b""
 
     def _with_clients_model(self, fields: Fields) -> bytes:
-        """Return the fields as JSON, with the model named as the client named it."""
+        """Return the fields as JSON, with the model named as the client named it. Note the id."""
+        if not self.answer_id and len(sent := fields.get("id", b"")) <= MAX_ID_BYTES:
+            self.answer_id = bytes(sent).strip(b'"').decode(errors="replace") or None
         if "model" in fields:
             fields["model"] = self._model
         return _encode(fields)

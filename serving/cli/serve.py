@@ -18,10 +18,11 @@ from typing import Annotated, Any
 import psutil
 import typer
 
+from router.telemetry.tracing import variables_to_pass_on
 from serving import haproxy
 from serving.cli.check import machine_warnings, start_warnings
 from serving.cli.client import AppName, exit_on_error, warn
-from serving.config.file import LOOPBACK, AppFile, ConfigError, read_app
+from serving.config.file import IMPORT_PATHS, LOOPBACK, AppFile, ConfigError, read_app
 from serving.doctor.machine import why_port_is_closed
 
 _NO_REPORTS = {
@@ -87,9 +88,20 @@ def completed_document(app: AppFile, own_folder: str | None) -> dict[str, Any]:
     return {
         "proxy_location": "HeadOnly",  # only there is HAProxy's folder made private
         **app.document,
+        "applications": [_traced(each) for each in app.document["applications"]],
         "http_options": http | {"host": app.host or LOOPBACK},
         "controller_options": {"runtime_env": {"env_vars": variables}},
     }
+
+
+def _traced(application: dict[str, Any]) -> dict[str, Any]:
+    """Give a Sluice app this shell's `OTEL_*` variables, which a running cluster would lack."""
+    variables = variables_to_pass_on()
+    if not variables or application.get("import_path") not in IMPORT_PATHS:
+        return application
+    runtime_env = application.get("runtime_env") or {}
+    variables |= runtime_env.get("env_vars") or {}
+    return application | {"runtime_env": runtime_env | {"env_vars": variables}}
 
 
 def _free_port() -> int:

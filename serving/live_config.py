@@ -19,7 +19,7 @@ from router.config.state_files import (
 )
 from serving.config.file import IMPORT_PATHS
 from serving.config.root import Config
-from serving.config.show import differences
+from serving.config.show import abridged, differences
 
 # Users keep config.json, so any change to it needs a new version, and a way to upgrade.
 FORMAT_VERSION = 1
@@ -66,13 +66,13 @@ class LiveConfig:
         if not saved:
             return self._file
         when = f"{saved.changed_at:%Y-%m-%d %H:%M} UTC"
-        if saved.deployed == _as_json(self._file.args):
+        if saved.deployed == as_json(self._file.args):
             return self._resuming(saved.live, when)
         return self._replacing(saved, when)
 
     def save(self, live: Args) -> None:
         """Record the live config, and return once it is on the disk."""
-        deployed, live = _as_json(self._file.args), _as_json(live)
+        deployed, live = as_json(self._file.args), as_json(live)
         saved = self._load()
         try:
             if live == deployed:
@@ -98,7 +98,7 @@ class LiveConfig:
         changes = differences(self._file.config, config)
         notice = (
             f"the file is unchanged, so the live changes of {when} stay in force; "
-            f"`sluice apply FILE` goes back to the file{_listed(changes)}"
+            f"`sluice apply FILE --force` goes back to the file{_listed(changes)}"
         )
         return Start(live, config, notice if changes else None)
 
@@ -140,13 +140,10 @@ def checked(args: Args) -> Config:
     return Config.model_validate(args, context=ALREADY_CHECKED)
 
 
-def _as_json(args: Args) -> Args:
+def as_json(args: Args) -> Args:
     """Return `args` as they are read back from JSON, whose keys are always text."""
     return msgspec.json.decode(msgspec.json.encode(args), type=Args)
 
 
 def _listed(changes: list[str]) -> str:
-    lines = changes[:CHANGES_SHOWN]
-    if len(changes) > CHANGES_SHOWN:
-        lines.append(f"and {len(changes) - CHANGES_SHOWN:,} more")
-    return ":" + "".join(f"\n  {line}" for line in lines)
+    return ":" + "".join(f"\n  {line}" for line in abridged(changes, CHANGES_SHOWN))

@@ -1,6 +1,7 @@
 """`sluice apply` and `sluice rollback`: change a running app, and wait for the change to finish."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -33,6 +34,9 @@ from serving.plan.rollout import FAILED_STARTS
 POLL_INTERVAL = 0.5  # seconds
 
 Json = dict[str, Any]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")
+]
 Wait = Annotated[
     bool, typer.Option("--wait", help="Show progress until the change has taken effect.")
 ]
@@ -46,8 +50,9 @@ def apply(
     file: Annotated[
         Path, typer.Argument(help="A Ray Serve config file, or a file of InferenceObjectives.")
     ],
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")
+    dry_run: DryRun = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Apply the file even if it undoes later changes.")
     ] = False,
     restore_key: Annotated[
         list[str] | None,
@@ -66,13 +71,15 @@ def apply(
     with exit_on_error():
         if any(PLAIN_KEY.match(each) for each in restore_key or ()):  # a URL may be logged
             raise ConfigError("--restore-key takes a key's hash, which `sluice key --stdin` prints")
-        query = {"dryRun": dry_run, "restoreKey": restore_key or []}
+        query = {"dryRun": dry_run, "force": force, "restoreKey": restore_key or []}
         path = f"config?{urlencode(query, doseq=True)}"
         documents = read_documents(file)
         if any(map(is_serve_config, documents)):
             app_file = app_in(documents, file, name)
             client = AdminClient.find(read_app(config, name) if config else app_file, url, name)
-            effects = client.call("PUT", path, app_file.args)
+            # The app knows a file by its path. Resolved, a pipe would have a new one each time.
+            origin = urlencode({"file": os.fsencode(os.path.normpath(file.absolute()))})
+            effects = client.call("PUT", f"{path}&{origin}", app_file.args)
         else:
             priorities = _objective_priorities(documents, file)
             client = admin_client(config, url, name)
@@ -88,19 +95,32 @@ def apply(
 
 
 def rollback(
-    model: Annotated[str, typer.Argument(help="The model's name in the config.")],
+    model: Annotated[str | None, typer.Argument(help="Take only this model back.")] = None,
+    to: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="ENTRY", help="Return to this entry of `sluice history`."),
+    ] = None,
+    dry_run: DryRun = False,
     wait: Wait = False,
     timeout: Timeout = 3600,
     config: ConfigFile = None,
     url: Url = None,
     name: AppName = None,
 ) -> None:
-    """Take a model back to the last revision that worked before this one."""
+    """Take a model back to the last revision that worked, or the config to an earlier entry."""
     with exit_on_error():
+        if to:
+            query = {"dryRun": dry_run} | ({"model": model} if model else {})
+            path = f"history/{to}/rollback?{urlencode(query)}"
+        elif model:
+            path = f"models/{quote(model, safe='')}/rollback?dryRun={dry_run}"
+        else:
+            raise ConfigError("name a model, or an entry of `sluice history` with --to")
         client = admin_client(config, url, name)
-        effects = client.call("POST", f"models/{quote(model, safe='')}/rollback")
-        _print_effects(effects, dry_run=False)
-        if wait:
+        effects = client.call("POST", path)
+        _print_effects(effects, dry_run)
+        warn(effects.get("warnings", ()))
+        if wait and not dry_run:
             _print_progress(follow_rollouts(client, timeout, only=model))
 
 
@@ -128,10 +148,12 @@ def _with_priorities(args: Json, priorities: dict[str, int]) -> Json:
 
 
 def _print_effects(effects: Json, dry_run: bool) -> None:
-    """Print the settings that differ, the engines that restart, and what cannot be placed."""
+    """Print the settings that differ, the engines that restart, and what is down or has no room."""
     print("\n".join(effects["changes"]) or "No setting differs.")
     verb = "Would restart" if dry_run else "Restarting"
     print(f"{verb}: {', '.join(effects['restarts']) or 'no engine'}")
+    for model in effects.get("downtime", ()):
+        print(f"{'Would' if dry_run else 'Will'} be down: {model}")
     for shortage in effects["unplaceable"]:
         print(f"Cannot be placed now: {shortage}")
 

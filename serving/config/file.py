@@ -109,7 +109,7 @@ def parse_args(args: object) -> Config:
     """Check the application's `args`, and return them as a `Config`."""
     if excess := _config_limits().exceeded_by(args):  # `serve run` has read them with no limit
         raise ConfigError(f"args: {config_problem(excess)}")
-    problems = [f"{format_path(path) or 'args'}: {why}" for path, why in _non_json_values(args)]
+    problems = [f"{format_path(path) or 'args'}: {why}" for path, why in _unusable_values(args)]
     if problems:
         raise ConfigError(*problems)
     try:
@@ -118,11 +118,16 @@ def parse_args(args: object) -> Config:
         raise ConfigError(*describe(error)) from None
 
 
-def _non_json_values(value: object, path: KeyPath = ()) -> Iterator[Problem]:
-    """Report each value that YAML can hold and JSON cannot: `args` are sent and stored as JSON."""
+def _unusable_values(value: object, path: KeyPath = ()) -> Iterator[Problem]:
+    """Report each secret that was copied while hidden, and each value that JSON cannot hold.
+
+    `args` are sent and stored as JSON.
+    """
     match value:
         case str() if _SURROGATE.search(value):
             yield path, "has half of a \\u escape pair; write the character itself"
+        case str() if HIDDEN in value:
+            yield path, f"has {HIDDEN} in place of a secret; write it, or use {{fromEnv: NAME}}"
         case int() if value.bit_length() > 64:
             yield path, "is too large a number"
         case float() if not math.isfinite(value):
@@ -131,11 +136,11 @@ def _non_json_values(value: object, path: KeyPath = ()) -> Iterator[Problem]:
             yield path, "is !!binary or a !!set, which a config cannot hold"
         case list() | tuple():
             for index, item in enumerate(value):
-                yield from _non_json_values(item, (*path, index))
+                yield from _unusable_values(item, (*path, index))
         case dict():
             for key, item in value.items():
-                key_problems = list(_non_json_values(key, (*path, ascii(key))))
-                yield from key_problems or _non_json_values(item, (*path, str(key)))
+                key_problems = list(_unusable_values(key, (*path, ascii(key))))
+                yield from key_problems or _unusable_values(item, (*path, str(key)))
 
 
 def is_serve_config(document: object) -> bool:
@@ -372,3 +377,7 @@ class _StrictLoader(Composer, yaml.CSafeLoader):
                     # The value is not shown, since it may be a secret.
                     problem = "YAML would alter a value, as it does 3.10 and off; put it in quotes"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
+
+# `args` are sent as JSON, which has no dates. So `expires: 2030-03-01` stays as it was written.
+_StrictLoader.add_constructor("tag:yaml.org,2002:timestamp", _StrictLoader.construct_yaml_str)

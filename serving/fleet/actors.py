@@ -24,8 +24,9 @@ from serving.config.role import Bundle
 from serving.fleet import keeper
 from serving.fleet.cluster import NODE_ID_LABEL, STAND_IN_PREFIX, StandIn
 from serving.fleet.state import FleetState
-from serving.plan.records import EngineProcessState, ModelState, Node, RoleReplica
+from serving.plan.records import EngineProcessState, ModelState, Node, RoleReplica, Weights
 from serving.plugins.interface import GPU_VARIABLES
+from serving.replica import weights as node_weights
 from serving.replica.actor import Observation
 from serving.replica.sleep import Order
 
@@ -35,6 +36,7 @@ _HIDE_OTHER_GPUS = {f"RAY_EXPERIMENTAL_NOSET_{name}": "0" for name in GPU_VARIAB
 _read_gpu_variables = ray.remote(
     lambda: {name: os.environ[name] for name in GPU_VARIABLES if name in os.environ}
 )
+_fetch_weights = ray.remote(node_weights.fetch)
 
 
 class Superseded(Exception):
@@ -104,6 +106,28 @@ class KeeperClient:
         )
         return await task.remote()
 
+    async def fetch_weights(self, weights: Weights, node: str) -> str:
+        """Bring a model's weights to a node. Return why that has failed, or "" if it has not."""
+        try:
+            task = _fetch_weights.options(
+                num_cpus=0,
+                label_selector={NODE_ID_LABEL: node},
+                runtime_env=self._runtime_env_with(weights.runtime_env),
+            )
+            where = weights.revision, weights.download_dir, weights.load_format
+            outcome = task.remote(weights.source, *where, weights.env)
+            return await outcome
+        except asyncio.CancelledError:
+            ray.cancel(outcome, force=True)
+            raise
+        except Exception as error:  # a bad `runtimeEnv` must stop only its own rollout
+            return f"{type(error).__name__}: {error}"
+
+    def _runtime_env_with(self, role_env: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the app's runtime env, with a role's laid over it."""
+        env_vars = self._runtime_env.get("env_vars", {}) | (role_env.get("env_vars") or {})
+        return {**self._runtime_env, **role_env, "env_vars": env_vars}
+
     def _wanted_and_missing(
         self, state: FleetState, asks: Mapping[str, StandIn]
     ) -> tuple[set[str], dict[str, dict[str, Any]]]:
@@ -131,18 +155,17 @@ class KeeperClient:
         bundle = model.bundles(replica)[process.index]
         # The runtime env is given in full, or the actor would inherit the keeper's, which is that
         # of the first deploy.
-        app_env = self._runtime_env
-        role_env = model.revisions[replica.revision].roles[replica.role].runtime_env
-        env_vars = app_env.get("env_vars", {}) | (role_env.get("env_vars") or {})
+        role = model.revisions[replica.revision].roles[replica.role]
+        runtime_env = self._runtime_env_with(role.runtime_env)
         if bundle.gpus:
-            env_vars |= _HIDE_OTHER_GPUS
+            runtime_env["env_vars"] |= _HIDE_OTHER_GPUS
         shared = model.sleeps(replica)  # the group holds the resources, for all its sleepers
         return {
             "placement": replica.placement.id,
             "bundle": process.index,
             "num_cpus": 0 if shared else bundle.cpus,
             "num_gpus": 0 if shared else bundle.gpus,
-            "runtime_env": {**app_env, **role_env, "env_vars": env_vars},
+            "runtime_env": runtime_env,
         }
 
 

@@ -1,4 +1,4 @@
-"""The admin operations: status, changes of config and their preview, rollback, and logs.
+"""The admin operations: status, changes of config and their history, rollback, and logs.
 
 This is the only validator and writer of the live config, so no change can overwrite another unseen.
 """
@@ -6,9 +6,8 @@ This is the only validator and writer of the live config, so no change can overw
 import hashlib
 import json
 import time
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from pydantic import ValidationError
@@ -22,32 +21,26 @@ from router.config.state_files import StateError
 from router.table import AdminReply
 from serving.autoscaler import Counts
 from serving.config.file import ConfigError, parse_args
-from serving.config.role import Role
-from serving.config.root import Config
-from serving.config.show import differences
+from serving.config.show import abridged, differences
+from serving.fleet.history import ROLLBACK
+from serving.fleet.preview import NO_EFFECTS, preview
 from serving.fleet.reconciler import Reconciler
-from serving.fleet.state import FleetState
+from serving.fleet.rollback import SET_BY_DEPLOY, returned_to, rolled_back, with_model_of
+from serving.fleet.stale_files import base_of, undone_changes
 from serving.keyring import forbidden_new_keys, keys_to_restore
-from serving.plan.capacity import Capacity, Shape
-from serving.plan.planner import ModelLayout, is_settled
+from serving.live_config import as_json
+from serving.plan.planner import is_settled
 from serving.plan.records import (
     EngineProcessState,
     ModelState,
     Node,
-    Revision,
     RoleReplica,
     groups_of,
-    size_of,
 )
-from serving.plan.replica_set import surplus
 
 Json = dict[str, Any]
 
-_SET_BY_DEPLOY = ("state_dir", "gateways", "shutdown_timeout")
-_EMPTY_PREVIEW: Mapping[str, list[str]] = {"restarts": [], "unplaceable": []}
-# What a rollback restores. The last two are no part of a revision, but must agree with its roles.
-_RESTORED_KEYS = ("model", "roles", "plugins", "sleep", "gangPolicy", "rolloutStrategy")
-_COUNT_KEYS = {"replicas", "autoscaling"}
+UNDONE_SHOWN = 20
 
 
 class Admin:
@@ -63,24 +56,47 @@ class Admin:
         """Return the Fleet's part of `/admin/status`."""
         fleet = self._fleet
         models = {model.name: describe_model(model, fleet.nodes) for model in fleet.state.models}
-        warnings = [fleet.notice] if fleet.notice else []
+        warnings = [*filter(None, [fleet.notice, fleet.history.problem])]
         warnings += fleet.keyring.warnings(fleet.config, fleet.state.keys)
         return AdminReply(200, {"models": models, "warnings": warnings})
 
     async def get_config(self) -> AdminReply:
         return AdminReply(200, self._fleet.state.args, _etag(self._fleet.state.args))
 
+    async def history(self) -> AdminReply:
+        """Return what changed and when, oldest first."""
+        entries = [
+            {"number": e.number, "at": f"{e.at:%FT%TZ}", "action": e.action}
+            | {"file": e.file, "changes": e.changes}
+            for e in self._fleet.history.entries
+        ]
+        return AdminReply(200, {"entries": entries})
+
     async def put_config(
-        self, args: Any, if_match: str | None, dry_run: bool, *restore: str
+        self,
+        args: Any,
+        if_match: str | None,
+        dry_run: bool,
+        restore: Sequence[str] = (),
+        file: str | None = None,
+        force: bool = False,
     ) -> AdminReply:
         """Replace the live config, unless `if_match` is the ETag of another one.
 
         `restore` has the hashes of keys in `args` that are to work again, though they were revoked.
+        `args` from a `file` may undo changes that are later than it only with `force`.
         """
         etag = _etag(self._fleet.state.args)
         if if_match is not None and if_match.strip() not in ("*", etag, etag.strip('"')):
             return _error(412, "config_changed", "The config has changed since it was read.")
-        return await self._replace_config(args, dry_run, restore=restore)
+        return await self._replace_config(
+            "apply --force" if force else "apply",
+            args,
+            dry_run,
+            restore=restore,
+            file=file,
+            force=force,
+        )
 
     async def put_objective(self, name: str, fields: Any) -> AdminReply:
         """Add an objective to the live config, or replace the one of that name."""
@@ -91,20 +107,26 @@ class Admin:
             Objective.model_validate(objective)
         except ValidationError as error:
             return _invalid(*describe(error))
-        return await self._replace_objectives(self._objectives() | {name: objective})
+        return await self._replace_objectives(
+            "set objective", self._objectives() | {name: objective}
+        )
 
     async def delete_objective(self, name: str) -> AdminReply:
         objectives = self._objectives()
         if objectives.pop(name, None) is None:
             return _error(404, "objective_not_found", f"There is no objective {name!r}.")
-        return await self._replace_objectives(objectives)
+        return await self._replace_objectives("delete objective", objectives)
 
-    async def rollback(self, name: str) -> AdminReply:
+    async def rollback(self, name: str, dry_run: bool = False) -> AdminReply:
         """Put the launch settings that last worked, before the current ones, back in the config."""
         state = self._fleet.state
         model = state.servings.get(name)
         if not model or model.removed:
-            hint = suggest(name, state.servings)
+            hint = (
+                f"for an entry, use --to {name}"
+                if name.isdecimal()
+                else suggest(name, state.servings)
+            )
             return _error(404, "model_not_found", f"Sluice launches no model {name!r}; {hint}")
         revision = model.previous if model.stable == model.target else model.stable
         if not revision:
@@ -113,11 +135,27 @@ class Admin:
             rolled_back(written, model, revision) if str(written["name"]) == name else written
             for written in state.args["models"]
         ]
-        reply = await self._replace_config({**state.args, "models": models})
+        reply = await self._replace_config(
+            f"{ROLLBACK} {name}", {**state.args, "models": models}, dry_run
+        )
         if reply.status == 200 and not reply.body["changes"]:
             message = "The earlier revision differs only in `device`, or in having LoRA off."
             return _error(409, "no_revision", message)
         return reply
+
+    async def rollback_to(self, number: int, model: str | None, dry_run: bool) -> AdminReply:
+        """Return the config, or one model's part of it, to what it was after an entry."""
+        state = self._fleet.state
+        earlier = self._fleet.history.args_at(number)
+        if not earlier:
+            message = f"There is no entry {number}; `sluice history` lists those that are kept."
+            return _error(404, "entry_not_found", message)
+        if model is None:
+            args = returned_to(earlier, state.args, set(state.keys.in_force.values()))
+            return await self._replace_config(f"{ROLLBACK} --to {number}", args, dry_run)
+        if one := with_model_of(earlier, state.args, model):
+            return await self._replace_config(f"{ROLLBACK} {model} --to {number}", one, dry_run)
+        return _error(404, "model_not_found", f"Entry {number} has no model {model!r}.")
 
     async def logs(self, name: str) -> AdminReply:
         """Return the latest output of the process with this name, and its last failure."""
@@ -136,16 +174,20 @@ class Admin:
             lines = []
         return AdminReply(200, {"lines": lines, "lastFailure": replica.last_failure or None})
 
-    async def _replace_objectives(self, objectives: Json) -> AdminReply:
+    async def _replace_objectives(self, action: str, objectives: Json) -> AdminReply:
         args = {**self._fleet.state.args, "objectives": [*objectives.values()]}
-        return await self._replace_config(args, affects_engines=False)
+        return await self._replace_config(action, args, affects_engines=False)
 
     async def _replace_config(
         self,
+        action: str,
         args: Any,
         dry_run: bool = False,
+        *,
         affects_engines: bool = True,
         restore: Sequence[str] = (),
+        file: str | None = None,
+        force: bool = False,
     ) -> AdminReply:
         """Validate a config and make it the live one. The reply says what that changes."""
         fleet = self._fleet
@@ -155,31 +197,47 @@ class Admin:
             restored = keys_to_restore(config, restore)
         except ConfigError as error:
             return _invalid(*error.problems)
-        for name in _SET_BY_DEPLOY:
+        for name in SET_BY_DEPLOY:
             if getattr(config, name) != getattr(fleet.config, name):
                 return _invalid(f"{to_camel(name)}: cannot be changed live; use `serve deploy`")
         keys = fleet.state.keys.pardoning(restored)
         if refused := forbidden_new_keys(fleet.config, config, keys):
             return _invalid(*refused)
+        base = base_of(file, args, fleet.history) if file else None
+        if (
+            base
+            and not force
+            and (undone := undone_changes(base, config, fleet.config, fleet.history))
+        ):
+            return _stale(undone)
         restorations = [
             f"tenants.{tenant}.keys: restored {short_hash(key)}"
             for key, tenant in restored.items()
             if fleet.state.keys.rejects(key, tenant)
         ]
+        changes = differences(fleet.config, config) + restorations
         effects = {
-            "changes": differences(fleet.config, config) + restorations,
-            **(preview(fleet.state, config, fleet.nodes) if affects_engines else _EMPTY_PREVIEW),
+            "changes": changes,
+            **(
+                preview(fleet.state, config, fleet.nodes, time.time())
+                if affects_engines
+                else NO_EFFECTS
+            ),
             "warnings": list(fleet.keyring.warnings(config, keys)),
         }
         if dry_run:
             return AdminReply(200, effects, _etag(fleet.state.args))
         try:
-            await fleet.configure(args, config, restored)
+            fleet.configure(args, config, restored)
         except StateError as error:
             message = f"Nothing was changed, and no key was revoked: {error}"
             of_keys = isinstance(error, RecordError)
             code = "key_record_unavailable" if of_keys else "state_unavailable"
             return _error(503, code, message, type="server_error")
+        # A file that changes nothing is still recorded once, as the base of its next edit.
+        if changes or (base and (base.file, base.args) != (file, as_json(args))):
+            fleet.history.record(action, changes, args, file)
+        await fleet.publish()
         return AdminReply(200, effects, _etag(args), fleet.publisher.table)
 
     def _objectives(self) -> Json:
@@ -194,6 +252,15 @@ def _etag(args: Any) -> str:
 def _invalid(*problems: str) -> AdminReply:
     message = "Nothing was changed. " + "; ".join(problems)
     return _error(422, "invalid_config", message, problems=list(problems))
+
+
+def _stale(undone: list[str]) -> AdminReply:
+    message = (
+        "Nothing was changed, because this file would undo later changes:"
+        + "".join(f"\n  {line}" for line in abridged(undone, UNDONE_SHOWN))
+        + "\nPut them in the file (`sluice config` prints what is live), or undo them with --force."
+    )
+    return _error(409, "stale_file", message)
 
 
 def _error(status: int, code: str, message: str, **more: Any) -> AdminReply:
@@ -298,112 +365,3 @@ def _describe_autoscaling(model: ModelState, counts: Counts) -> Json:
     }
     decisions = [{"at": at, **asdict(d), "text": str(d)} for at, d in model.scaling_log.recent]
     return {"roles": roles, "decisions": decisions, "problem": model.scaling_log.problem}
-
-
-# Preview
-
-
-def preview(state: FleetState, new: Config, nodes: Mapping[str, Node]) -> dict[str, list[str]]:
-    """Return which processes a new config would restart, and which groups would not fit."""
-    # Configuring touches no replica, so the copy can share those.
-    copies = {name: replace(m, revisions=dict(m.revisions)) for name, m in state.servings.items()}
-    after = replace(state, servings=copies)
-    after.configure({}, new, now=0)
-    previews = [_ModelPreview(model) for model in after.models]
-    capacity = Capacity(nodes.values(), after.models)
-    for each in previews:
-        capacity.free(each.model, each.leaving())
-    return {
-        "restarts": [name for each in previews for name in each.restarts()],
-        "unplaceable": [message for each in previews for message in each.unplaceable(capacity)],
-    }
-
-
-class _ModelPreview:
-    """What would become of one model's replicas, now that it has its new config."""
-
-    def __init__(self, model: ModelState) -> None:
-        self.model = model
-        layout = ModelLayout(model, now=0)
-        sets = layout.replica_sets()
-        self._groups = layout.groups
-        self._removed = {r.id for each in sets for member in surplus(each) for r in member.replicas}
-        self._removed |= {replica.id for _, replica in layout.dropped_replicas()}
-        self._outdated = {r.id for each in sets for m in each.outdated() for r in m.replicas}
-
-    def restarts(self) -> Iterator[str]:
-        """Yield the names of the processes that a rollout would replace."""
-        for replica in self.model.role_replicas:
-            replaced = replica.id in self._outdated and replica.id not in self._removed
-            if replaced and replica.placement:
-                yield from (self.model.name_of(replica, process) for process in replica.processes)
-
-    def leaving(self) -> list[RoleReplica]:
-        """Return the replicas that would hold no resources in the end."""
-        return [replica for replica in self.model.role_replicas if not self._stays(replica)]
-
-    def unplaceable(self, capacity: Capacity) -> Iterator[str]:
-        """Pack the new replicas around those that stay, and yield why any do not fit."""
-        model = self.model
-        topology = model.spec.network_topology
-        shortages = Counter[str]()
-        if model.revisions[model.launch_revision].sleeps:
-            return  # it needs no GPUs of its own, and takes its turn on those that there are
-        for staying, shapes in self._final_groups():
-            domain = capacity.domain_of(staying, topology)
-            if shapes and capacity.take(shapes, topology, domain) is None:
-                shortages[capacity.describe_shortage(shapes, topology)] += 1
-        for shortage, groups in shortages.items():
-            yield f"{model.name}: {groups} of {model.wanted_groups} groups; each {shortage}"
-
-    def _final_groups(self) -> Iterator[tuple[list[RoleReplica], list[Shape]]]:
-        """Yield, for each group in the end, the replicas that stay and the shapes to be added."""
-        model = self.model
-        kept = {}
-        for group in self._groups:
-            if staying := [replica for replica in group.live if self._stays(replica)]:
-                kept[group.index] = group.revision, staying
-        groups = list(kept.values())
-        groups += [(model.launch_revision, [])] * (model.wanted_groups - len(kept))
-        for revision, staying in groups:
-            wanted = Counter(size_of(model, revision).wanted)
-            missing = wanted - Counter(replica.role for replica in staying)
-            bundles = model.revisions[revision].bundles
-            yield staying, [bundles[role] for role in missing.elements()]
-
-    def _stays(self, replica: RoleReplica) -> bool:
-        leaves = replica.id in self._removed or replica.id in self._outdated
-        return replica.live and replica.placement is not None and not leaves
-
-
-# Rollback
-
-
-def rolled_back(written: Json, model: ModelState, revision: str) -> Json:
-    """Return a model's config, as written, with the launch settings of an earlier revision."""
-    old = model.revisions[revision]
-    current = model.revisions[model.target]
-    # Keep today's adapters, unless the base model or the LoRA setting differs.
-    with_adapters = (old.spec.model, old.lora) != (current.spec.model, current.lora)
-    keys = (*_RESTORED_KEYS, "adapters") if with_adapters else _RESTORED_KEYS
-    kept = {key: value for key, value in written.items() if key not in keys}
-    restored = kept | {key: old.written[key] for key in keys if key in old.written}
-    if old.roles.keys() == current.roles.keys():
-        return _with_counts_of(current, restored)
-    return restored
-
-
-def _with_counts_of(current: Revision, written: Json) -> Json:
-    """Return a model's config with today's counts, so that going back undoes no scale-up."""
-    roles = [
-        {key: value for key, value in role.items() if key not in _COUNT_KEYS}
-        | _written_counts(current.roles[role.get("name", "server")])
-        for role in written.get("roles", [{}])
-    ]
-    return written | {"roles": roles, "gangPolicy": current.spec.gang_policy.model_dump()}
-
-
-def _written_counts(role: Role) -> Json:
-    return role.model_dump(
-        mode="json", include=_COUNT_KEYS, exclude_unset=bool(role.autoscaling), exclude_none=True
-    )

@@ -21,17 +21,20 @@ from serving.config.root import Config
 from serving.fleet import cluster
 from serving.fleet.actors import ActorWatcher, KeeperClient, Superseded, open_orders
 from serving.fleet.cluster import NodeDemand
+from serving.fleet.history import History
 from serving.fleet.hooks import HookRunner, PluginPass
 from serving.fleet.publisher import Publisher
 from serving.fleet.scalers import Scalers
 from serving.fleet.state import FleetState
+from serving.fleet.weights import WeightFetcher
 from serving.keyring import Keyring
-from serving.live_config import LiveConfig, checked
+from serving.live_config import LiveConfig, as_json, checked
 from serving.plan.actions import (
     Action,
     Drain,
     Evict,
     Fail,
+    Fetch,
     Halt,
     ProcessAction,
     Ready,
@@ -69,6 +72,7 @@ class Reconciler:
 
     state: FleetState
     config: Config
+    history: History
     _live: LiveConfig
 
     def __init__(
@@ -88,6 +92,7 @@ class Reconciler:
         self._read_nodes = read_nodes
         self._wake = asyncio.Event()
         self._watcher = new_watcher(self.keeper, self._wake.set)
+        self._weights = WeightFetcher(self.keeper, self._wake.set)
         self._log = _ProgressLog()
         self._scalers = Scalers(self.publisher.faults)
         wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._wake.set)
@@ -101,34 +106,39 @@ class Reconciler:
 
         A restart, or a deploy of unchanged `args`, carries on from the live config.
         """
+        args = as_json(args)  # Serve's reader of YAML may have left dates in them
         self._live = LiveConfig(self.keyring.app, args)
         self._check_start()
         self.nodes = await asyncio.to_thread(self._read_nodes)
         adopted = await self.keeper.claim()
         self.state = adopted or FleetState(deploy, args)
+        self.history = History(self._live.folder)
         if adopted and adopted.deploy == deploy:
-            await self.configure(adopted.args, checked(adopted.args))
+            self.configure(adopted.args, checked(adopted.args))
         else:
             self.state.deploy = deploy
-            await self._start_deploy()
+            self._start_deploy()
+        self.history.record_start(args, self.state.args)
+        await self.publish()
         self._loop = asyncio.create_task(self._run())
 
     def _check_start(self) -> None:
         """Raise if this Fleet could not start, before its claim takes the running one's place."""
         start = self._live.start()
+        History(self._live.folder)
         keys = self.keyring.read(start.config, KeyRecord.empty())
         self.keyring.check_closed(start.config, keys)
         if start.replaced or start.config.keys_after(keys) != keys:
             check_writable(self._live.folder)
 
-    async def _start_deploy(self) -> None:
+    def _start_deploy(self) -> None:
         start = self._live.start()  # the last Fleet could take changes until the claim
         if start.replaced:
             self._live.keep_replaced(start.replaced)
         if start.notice:
             logger.warning("WARNING: %s", start.notice)
         self.state.args = start.args
-        await self.configure(start.args, start.config)
+        self.configure(start.args, start.config)
         self.notice = start.notice
 
     def check_in_charge(self) -> None:
@@ -140,12 +150,13 @@ class Reconciler:
         """Stop the loop. The engines run on, since the keeper owns them."""
         if self._loop:
             self._loop.cancel()
+        self._weights.close()
         self._watcher.close()
 
-    async def configure(
+    def configure(
         self, args: dict[str, Any], config: Config, restored_keys: Mapping[str, str] = {}
     ) -> None:
-        """Make a validated config the live one. It is saved and published before this returns.
+        """Make a validated config the live one. The routers get it with `publish`.
 
         Raises StateError, with nothing changed, if it cannot be saved.
         """
@@ -159,6 +170,14 @@ class Reconciler:
         self.notice = None
         self.config = config
         self.state.configure(args, config, time.time())
+
+    async def change_keys(self, keys: KeyRecord) -> None:
+        """Save and publish a new record of keys. Raises RecordError, with nothing changed."""
+        self.state.keys = self.keyring.update_record(self.config, keys)
+        await self._commit()
+
+    async def publish(self) -> None:
+        """Hand a change to the keeper and the routers now, and have the planner act on it."""
         await self._commit()
         self._wake.set()
 
@@ -175,6 +194,7 @@ class Reconciler:
             try:
                 pause = await self._run_pass()
             except Superseded:
+                self._weights.close()
                 self._watcher.close()
                 return
             except Exception:
@@ -193,6 +213,7 @@ class Reconciler:
         now = time.time()
         verdicts = self._demand.verdicts(refused, now)
         self._apply(itertools.chain(verdicts, self._read_news()), now)
+        self._apply(self._weights.advance(self.state, self.nodes), now)
         plugins = PluginPass(self.nodes)
         self._apply(self._hooks.advance(self.state, plugins, now), now)
 
@@ -270,6 +291,9 @@ class Reconciler:
         for action in actions:
             self._log.report(action, now)
             action.apply(now)
+            if isinstance(action, Halt):
+                why = action.why.split("\n")[0]  # the rest is the engine's output
+                self.history.note("stopped rollout", [f"{action.model.name}: {why}"])
 
     async def _commit(self) -> None:
         """Bring the keeper, then the actors, and then the routers up to date with the records."""
@@ -326,6 +350,8 @@ class _ProgressLog:
                 logger.info("%s is awake, after %.1f s", _name(action), now - replica.turn_since)
             case Drain(cause=cause) if not action.replica.leaving:
                 logger.info("%s is draining, to be %s", _name(action), cause)
+            case Fetch(model=model):
+                logger.info("%s is fetching its new weights, and serves meanwhile", model.name)
             case Halt(model=model, why=why):
                 logger.error("The rollout of %s has stopped: %s", model.name, why.split("\n")[0])
 

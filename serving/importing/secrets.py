@@ -1,77 +1,21 @@
-"""Recognises the secrets in a pod's commands and variables, so that an import writes out none.
+"""Finds the secrets in a pod's commands and variables, so that an import writes out none.
 
-A secret is known by its shape, as a Hub token is, or by its place: after a name such as
-`--password`, or in a URL. Once seen in such a place, it is known wherever else it appears.
+Once a secret has been recognised in one place, it is known wherever else it appears.
 """
 
 import itertools
 import re
-from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from serving.importing.shell import UNKNOWN, WORD
+from serving.config.secrets import HARMLESS_VALUE, names_secret, secrets_in
+from serving.importing.shell import WORD
 from serving.importing.source import Field
 
 # A shorter secret is recognised only as a whole value, or the key `test` would hide `org/test-7b`.
 _DISTINCTIVE_LENGTH = 6
 
-# These two are matched against a name in lower case, with `_` between its words.
-_SECRET_NAME = re.compile(
-    r"(token|secret|passw(or)?d|passphrase|credentials?|authorization|cookie|connection_string"
-    r"|(api|access|secret|private)_?keys?(_id)?|(^|_)(keys?|pass|pwd|auth|creds|pat|dsn|sig|hft)"
-    r"|signature)(_\d+|_value|_b(ase)?64)?$"
-    r"|(^|_)(secret|password|(api|access)_key|(hf|hub|api|auth|access)_token)_"
-)
-# Switches, names that only say where a secret is, and the tokens of a vocabulary.
-_HARMLESS_NAME = re.compile(
-    r"^(no|use|enable|disable|skip|require)_|_(file|path|dir|name|url|header|env|ttl)$"
-    r"|(^|_)(eos|bos|pad|unk|sep|mask|stop|start|end|first|per|max|image|special)_token$"
-)
-# No value, a switch's, a variable, or the path of a file that holds the secret.
-_HARMLESS_VALUE = re.compile(
-    rf"|(?i:true|false)|0|1|\"?(\$([({{].*|[A-Z_\d]+|[a-z_]+)|{UNKNOWN})\"?|/[\w./-]+\.\w+"
-)
-
-_VALUE = r"""["']?(?:(?i:bearer|basic|token)\s++)?+(?P<value>[^\s"'&;,}]{1,200}+)"""
-# NAME=value, "name": "value", ${NAME:-value} and --name value. They may overlap.
-_NAMED_VALUE = re.compile(
-    r"(?<![\w./-])(?=(?P<name>[\w.-]++)"
-    rf"""(?:\\?["']?[ ]*+(?::[-=]|=|:(?![?+/]))[ ]*+\\?|(?P<spaced>[ ]++(?!-))){_VALUE})"""
-)
-_UNNAMED_SECRETS = [
-    re.compile(pattern)
-    for pattern in (
-        r"://(?!git@)(?:[^\s/:]*+:)?(?P<value>[^\s/]+)@",  # in a URL
-        r"""(?<!\S)(?:-u|--user)[ =]["']?[^\s:]++:(?P<value>[^\s"']++)""",  # curl's
-        r"""\b(?i:bearer)\s++(?P<value>[^\s"']++)""",
-        r"""\b(?:echo|printf)(?: -n| ["']?%s["']?)? ["']?(?P<value>[^\s"'>|]++)["']? *+"""
-        r"(?:>++ *+\S*(?:token|secret|passw|credential|key)|\|[^\n;&|]{0,99}(?:login|passw))",
-        r"(?:token|secret|password|credentials|netrc)\S{0,9} *+<<.{0,40}\n\s*+(?P<value>\S++)",
-        r"\baws_(?:secret_access_key|session_token) (?P<value>[^\s;=]++)",
-        r"""\bpassword (?P<value>[^\s"']++)[^\n]{0,99}netrc""",
-        r"(?<![\w/-])(?P<value>hf_[A-Za-z\d]{20,}|(?:sk|glpat|nvapi|xox[abp])-[\w-]{16,}"
-        r"|(?:gh[opsu]|github_pat)_\w{20,}|A[KS]IA[A-Z\d]{16}|AIza[\w-]{30,}|eyJ[\w-]++\.[\w.-]{20,}"
-        r"|-----BEGIN [A-Z ]*PRIVATE KEY)",
-    )
-]
-
 _FLAG_IN_SCRIPT = re.compile(rf"(?<!\S)(--[\w.-]++)(?:=|(?:[^\S\n]|\\\n)++(?!--))({WORD})", re.S)
 _ASSIGNMENT = re.compile(rf"(?<![^\s;&|(])(\w++)=({WORD})", re.S)
-
-
-def names_secret(name: str) -> bool:
-    """Return whether a variable, a flag or a key of this name is for a secret."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-./]", "_", name.lstrip("-")).lower()
-    return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
-
-
-def _secrets_in(text: str) -> Iterator[str]:
-    """Yield the secrets that a text gives away by their shape or their place in it."""
-    found = [match["value"] for pattern in _UNNAMED_SECRETS for match in pattern.finditer(text)]
-    for match in _NAMED_VALUE.finditer(text):
-        if names_secret(match["name"]) and (match["name"].startswith("-") or not match["spaced"]):
-            found.append(match["value"])
-    return (value for value in found if not _HARMLESS_VALUE.fullmatch(value))
 
 
 class Secrets:
@@ -82,13 +26,13 @@ class Secrets:
 
     def note_variable(self, name: str, value: str) -> None:
         """Remember the secrets in a variable, or in any other named value."""
-        self._values.update(_secrets_in(value))
-        if names_secret(name) and not _HARMLESS_VALUE.fullmatch(value):
+        self._values.update(secrets_in(value))
+        if names_secret(name) and not HARMLESS_VALUE.fullmatch(value):
             self._values.add(value)
 
     def note_command(self, words: list[str]) -> None:
         """Remember the secrets in a command whose variables have been filled in."""
-        self._values.update(_secrets_in(" ".join(words)))
+        self._values.update(secrets_in(" ".join(words)))
         logs_in = "login" in words[1:3] or PurePosixPath(words[0]).name in ("sshpass", "redis-cli")
         for before, word in itertools.pairwise(words):
             if logs_in and before in ("login", "-p", "-a") and not word.startswith("-"):
@@ -106,7 +50,7 @@ class Secrets:
     def found_in(self, text: str) -> bool:
         """Return whether a text has a secret in it that cannot be there by chance."""
         known = (each for each in self._values if len(each) >= _DISTINCTIVE_LENGTH)
-        return any(_secrets_in(text)) or any(each in text for each in known)
+        return any(secrets_in(text)) or any(each in text for each in known)
 
     def removed_from(self, words: list[str], where: Field) -> list[str]:
         """Return a command without its secret flags and variables, in words or inside a script.
@@ -163,7 +107,7 @@ def _drop_flag(flag: str, value: str, where: Field) -> bool:
     if re.search(r"api[-_]?keys?$", flag):
         where.leave_out_part(flag, "it would lock the router out of its own engine")
         return True
-    if _HARMLESS_VALUE.fullmatch(value):
+    if HARMLESS_VALUE.fullmatch(value):
         return False
     where.leave_out_part(flag, "it is a secret; give it in env, with fromEnv")
     return True

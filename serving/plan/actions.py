@@ -416,6 +416,16 @@ class Block(Action):
 
 
 @dataclass(frozen=True, slots=True)
+class Fetch(Action):
+    """Asks for the target revision's weights on these nodes, before an old replica makes way."""
+
+    nodes: list[str]
+
+    def apply(self, now: float) -> None:
+        self.model.fetched |= dict.fromkeys(self.nodes, False)
+
+
+@dataclass(frozen=True, slots=True)
 class Halt(Action):
     """Stops a rollout, so that new replicas get the stable revision again."""
 

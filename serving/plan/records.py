@@ -37,6 +37,7 @@ SPLIT_ROLES = frozenset({"prefill", "decode"})
 HANDOVERS_KEPT = 20
 
 _ROUTING_KEYS = {"flow_control", "objectives", "token_weights"}
+_WEIGHTS_FLAGS = ("revision", "download-dir", "load-format")
 _ROLLOUT_KEYS = {"max_unavailable", "max_surge", "partition"}
 # Changing any other key of a role restarts its engines. `resources` and `worker` are hashed apart,
 # with the resources as bundles, because a default may be spelled out or inherited by a worker.
@@ -238,6 +239,18 @@ class RoleReplica:
 
 
 @dataclass(frozen=True)
+class Weights:
+    """Where vLLM finds a model's weights. Two are equal if they are the same files."""
+
+    source: str  # a path, or a name on the Hub
+    revision: str
+    download_dir: str
+    load_format: str
+    env: dict[str, Any] = field(compare=False)
+    runtime_env: dict[str, Any] = field(compare=False)
+
+
+@dataclass(frozen=True)
 class Revision:
     """One version of a model's launch settings, known by a hash of what the user wrote."""
 
@@ -291,18 +304,34 @@ class Revision:
         roles = {_digest(self._answer_settings(role)) for role in self.spec.roles}
         return _digest([self.spec.model, sorted(roles)])
 
+    @cached_property
+    def weights(self) -> Weights | None:
+        """The weights that its engines load, or None if only the engines can know which."""
+        role = next((role for role in self.spec.roles if role.kind == "vllm"), None)
+        plugins = self.spec.plugins
+        if not (role and self.spec.model) or any(p.name not in PLUGINS.built_in for p in plugins):
+            return None
+        args = self._tweaked(role, "engineArgs", role.engine_args)
+        env = self._tweaked(role, "env", role.model_dump(by_alias=False)["env"])
+        revision, folder, load_format = (str(args.get(flag) or "") for flag in _WEIGHTS_FLAGS)
+        return Weights(self.spec.model, revision, folder, load_format, env, role.runtime_env)
+
+    def _tweaked(self, role: Role, key: str, own: dict[str, Any]) -> dict[str, Any]:
+        """Return an entry's flags or variables, with those that built-in plugins lay over them."""
+        for ref in self.spec.plugins:
+            if ref.name in PLUGINS.built_in and ref.scope.covers(role.name, is_entry=True):
+                tweaks = ref.config.get(key)
+                own = own | (tweaks if isinstance(tweaks, dict) else {})
+        return own
+
     def _answer_settings(self, role: Role) -> object:
         """Return the launch settings of a role that may change its answers."""
         if role.kind == "simulated":
             return role.kind
-        args = dict(role.engine_args)
-        own_plugins = []
-        for ref in self.spec.plugins:
-            if ref.name not in PLUGINS.built_in:
-                own_plugins.append([ref.name, ref.config])
-            elif ref.scope.covers(role.name, is_entry=True):
-                tweaks = ref.config.get("engineArgs")
-                args |= tweaks if isinstance(tweaks, dict) else {}
+        args = self._tweaked(role, "engineArgs", role.engine_args)
+        own_plugins = [
+            [p.name, p.config] for p in self.spec.plugins if p.name not in PLUGINS.built_in
+        ]
         return [role.command or self.device, without_tuning(args), own_plugins]
 
     @property
@@ -367,6 +396,9 @@ class ModelState:
     swap_seconds: dict[str, float] = field(default_factory=dict)  # measured: "sleep" and "wake"
     spares: int = 0  # sleepers beyond the autoscaler's count, so that it has a choice of GPUs
     crowded_at: float = 0.0  # when it last found another model at work on a GPU of its own
+    fetched: dict[str, bool] = field(
+        default_factory=dict
+    )  # whether a node has the target's weights
 
     @classmethod
     def of(cls, name: str, revision: Revision) -> "ModelState":
@@ -414,6 +446,7 @@ class ModelState:
             self.target = revision.hash
             self.progressed_at = now
             self.halted = self.blocked = ""
+            self.fetched = {}
         self.revisions[revision.hash] = revision
         self.removed = False
         used = {self.target, self.stable, self.previous}
@@ -448,6 +481,20 @@ class ModelState:
         return self.spec.rolls_by_role and (
             self.role_hash(replica.revision, role) == self.role_hash(revision, role)
         )
+
+    def nodes_lacking_weights(self, nodes: Iterable[str]) -> list[str]:
+        """Return those of these nodes that are not known to have the target revision's weights."""
+        weights = self.revisions[self.target].weights
+        if not (weights and self.rolling):
+            return []
+        loaded = {
+            node
+            for replica in self.role_replicas
+            if replica.placement and replica.has_worked
+            if self.revisions[replica.revision].weights == weights
+            for node in replica.placement.nodes
+        }
+        return [node for node in nodes if node not in loaded and not self.fetched.get(node)]
 
     def has_just_released(self, now: float) -> bool:
         """Return whether Ray's counts may not yet show resources that the model gave back."""

@@ -6,9 +6,10 @@ old member once its successor is ready. `promote_or_halt` ends the rollout.
 
 import heapq
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from policies.settings import format_duration
-from serving.plan.actions import Action, Halt, Promote
+from serving.plan.actions import Action, Fetch, Halt, Promote
 from serving.plan.capacity import Capacity, Packing
 from serving.plan.records import Group, ModelState, NodeReservation, RoleReplica
 from serving.plan.replica_set import Member, ReplicaSet
@@ -19,13 +20,14 @@ from serving.plan.sharing import Shares, Sleeper
 FAILED_STARTS = 3
 # Each try at a successor looks at every node, so this keeps a pass linear in the size of the fleet.
 TRIES_PER_PASS = 32
+FETCHING = "the new weights are still being fetched"
 
 
 class RollingUpdater:
     """Gives one replica set's outdated members their successors, during one pass.
 
     It keeps within `maxSurge` and `maxUnavailable`, and never drains a member for a successor
-    that would still not fit.
+    that would still not fit, or would first have to download its weights.
     """
 
     def __init__(self, replica_set: ReplicaSet, capacity: Capacity, shares: Shares) -> None:
@@ -39,6 +41,7 @@ class RollingUpdater:
             not (member.outdated or member.ready or replica_set.is_stuck(member))
             for member in members
         )
+        self._awaits_weights = False
         self._surge_left = replica_set.surge_left()
         available = {m.index for m in members if (m.available if m.outdated else m.ready)}
         self._unavailable_left = len(available) - replica_set.min_available()
@@ -59,6 +62,8 @@ class RollingUpdater:
         """Return why `roll` found nothing to do, or "" if it is only a matter of time."""
         if self._successor_starting or self._set.freeing:
             return ""
+        if self._awaits_weights:
+            return FETCHING
         return self._capacity.describe_shortage(self._set.successor_shapes(), self._topology)
 
     def _candidates(self) -> list[Member]:
@@ -87,13 +92,21 @@ class RollingUpdater:
             return []
         model = self._set.model
         shapes = [*self._set.successor_shapes(), *self._set.companion_shapes()]
-        packing = self._capacity.take_in_place_of(model, old.replicas, shapes, self._domain)
+        take = partial(self._capacity.take_in_place_of, model, old.replicas, shapes, self._domain)
+        with self._capacity.tentatively():
+            packing = take()
         if packing is None and not self._fits_on_a_share(old.replicas):
             return []
-        if old.available:
-            self._unavailable_left -= 1
         own_nodes = [node for r in old.replicas if r.placement for node in r.placement.nodes]
-        return self._set.replace(old, _nodes_of(packing) or own_nodes)
+        nodes = _nodes_of(packing) or own_nodes
+        if old.available:
+            if lacking := model.nodes_lacking_weights(nodes):
+                self._awaits_weights = True
+                unasked = [node for node in lacking if node not in model.fetched]
+                return [Fetch(model, unasked)] if unasked else []
+            self._unavailable_left -= 1
+        take()
+        return self._set.replace(old, nodes)
 
     def _fits_on_a_share(self, without: Sequence[RoleReplica] = ()) -> bool:
         """Return whether the successor is a sleeper, and could live on GPUs that others have."""
@@ -132,8 +145,10 @@ def _reasons_to_halt(model: ModelState, groups: Sequence[Group], now: float) -> 
     # While an old replica drains, the GPUs that the new one waits for may be about to come free.
     draining = any(not replica.live for replica in model.role_replicas)
     stalled = not draining and now - model.progressed_at > timeout
+    # While nothing serves, each further try would keep the model down for another start.
+    tries = FAILED_STARTS if any(group.available for group in groups) else 1
     for group, replica in _untried_replicas(model, groups):
-        if _keeps_failing(replica, timeout, now):
+        if _keeps_failing(replica, tries, timeout, now):
             yield replica.last_failure
         overdue = stalled and not group.ready and now - replica.created_at > timeout
         # A sleeper that has its placement and waits for its turn is sure to get one.
@@ -154,9 +169,9 @@ def _untried_replicas(
                 yield group, replica
 
 
-def _keeps_failing(replica: RoleReplica, timeout: float, now: float) -> bool:
+def _keeps_failing(replica: RoleReplica, tries: int, timeout: float, now: float) -> bool:
     out_of_time = replica.placement is not None and now - replica.placement.since > timeout
-    return replica.failures >= (1 if out_of_time else FAILED_STARTS)
+    return replica.failures >= (1 if out_of_time else tries)
 
 
 def _nodes_of(packing: Packing | None) -> list[str]:

@@ -9,7 +9,7 @@ import yaml
 
 from serving.config.file import IMPORT_PATHS, ConfigError, parse_args, read_app
 from serving.config.show import differences, effective
-from serving.fleet.operations import preview
+from serving.fleet.preview import preview
 from serving.fleet.publisher import Publisher
 from serving.fleet.state import FleetState
 from serving.plan.planner import plan
@@ -34,7 +34,7 @@ def put_to_use(args, config, before):
     state = FleetState("deploy", ARGS)
     state.configure(ARGS, before, now=0)
     json.dumps(
-        [differences(before, config), preview(state, config, {})], ensure_ascii=False
+        [differences(before, config), preview(state, config, {}, now=1)], ensure_ascii=False
     ).encode()
     state.configure(args, config, now=1)
     for action in plan(state.servings.values(), {}, set(), 2):

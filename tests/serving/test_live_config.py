@@ -68,7 +68,9 @@ async def test_a_file_that_was_edited_and_applied_starts_with_nothing_to_say(app
     await app.start("first")
     await app.apply(maxBodyDepth=9)
     await app.start("second", maxBodyDepth=9)
-    assert not await app.warnings() and not list(saved.parent.iterdir())
+    assert not await app.warnings() and [*saved.parent.iterdir()] == [
+        saved.with_name("history.json")
+    ]
 
 
 async def test_a_dry_run_saves_nothing(app, saved):

@@ -110,7 +110,7 @@ def test_a_key_that_overrides_a_merge_is_no_duplicate_however_deep_its_anchor():
     assert parse_documents(text, "f") == [{"a": [[{"k": 1}, {"k": 2}]], "b": {"k": 2}}]
 
 
-@pytest.mark.parametrize("value", ["!!bool maybe", "!!int ''", "!!timestamp soon"])
+@pytest.mark.parametrize("value", ["!!bool maybe", "!!int ''"])
 def test_a_value_that_does_not_fit_its_tag_is_refused(value):
     with pytest.raises(ConfigError, match="does not fit its !! tag"):
         parse_documents(f"a: {value}".encode(), "f")

@@ -62,7 +62,7 @@ class App:
         self.fleet.close()  # no engine is launched, so its passes have nothing to do
 
     async def apply(self, *keys, dry_run=False, restore=(), **settings):
-        return await self.admin.put_config(self.args(*keys, **settings), None, dry_run, *restore)
+        return await self.admin.put_config(self.args(*keys, **settings), None, dry_run, restore)
 
     async def live_args(self):
         return (await self.admin.get_config()).body

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from serving.config.file import ConfigError, parse_args
-from serving.fleet.operations import rolled_back
+from serving.fleet.rollback import rolled_back
 from serving.fleet.state import FleetState
 from tests.serving.plan.world import BY_ROLE, World, by_group, model, role
 

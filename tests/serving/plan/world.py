@@ -17,7 +17,8 @@ from serving.autoscaler import Counts, Scaler
 from serving.config.file import parse_args
 from serving.config.show import differences
 from serving.fleet.cluster import NodeDemand
-from serving.fleet.operations import describe_model, preview
+from serving.fleet.operations import describe_model
+from serving.fleet.preview import preview
 from serving.fleet.state import FleetState
 from serving.plan.actions import Fail, Ready, Sleep, Start, Stop
 from serving.plan.lifecycle import KILL_WAIT
@@ -62,6 +63,7 @@ class World:
         self.state = FleetState("deploy", {})
         self.streams = {}  # an entry's id: when its last stream ends
         self.stream_length = 0.0  # every ready entry keeps being given streams this long
+        self.hub_answers = True  # or else a fetch of weights does not end
         self.history = []
         self.watchers = []  # called after each pass, with its actions
         self._granted = set()
@@ -79,7 +81,10 @@ class World:
 
     def preview(self, *models):
         new = parse_args({"device": "gpu", "models": list(models)})
-        return {"changes": differences(self.config, new), **preview(self.state, new, self.nodes)}
+        return {
+            "changes": differences(self.config, new),
+            **preview(self.state, new, self.nodes, self.now),
+        }
 
     def restart_fleet(self):
         """Save and reload the state, as a restart of the Fleet does."""
@@ -212,6 +217,9 @@ class World:
 
     def _news(self):
         """Move the fake engines along, and yield the actions that their news would cause."""
+        for model_state in self.state.models:
+            if self.hub_answers:
+                model_state.fetched = dict.fromkeys(model_state.fetched, True)
         for model_state, replica, process in self.state.all_processes():
             if replica.leaving and replica.leaving.stopping_since:
                 if process.running:

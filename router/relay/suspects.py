@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
@@ -73,6 +74,8 @@ class Suspects:
     def __init__(self, control: Control, now: Callable[[], float]) -> None:
         self._control = control
         self._now = now
+        to_unix = time.time() - now()
+        self._unix_time = lambda: now() + to_unix  # gateways on other nodes share no other clock
         self._list = SuspectList()
         self._grants: dict[int, asyncio.Event] = {}  # by request
         self._wanted: dict[int, TrialWanted] = {}  # by request, until its trial has ended
@@ -90,7 +93,7 @@ class Suspects:
     def resync(self) -> None:
         """Tell a new Router of the refused bodies, and of the trials: first those that run."""
         for suspicion in self._list.by_fingerprint.values():
-            if suspicion.refused and suspicion.until > self._now():
+            if suspicion.refused and suspicion.until > self._unix_time():
                 self._control.notify(suspicion)
         for request in sorted(self._wanted, key=lambda each: not self._grants[each].is_set()):
             self._control.notify(self._wanted[request])
@@ -104,7 +107,7 @@ class Suspects:
 
     def accuse(self, body: Body, output_tokens: int, seconds: float, guilty: bool) -> None:
         """Note that an engine has crashed after it had this body for `seconds`."""
-        forgotten = self._now() + REMEMBERED_SECONDS
+        forgotten = self._unix_time() + REMEMBERED_SECONDS
         self._publish(Suspected(body.fingerprint(), output_tokens, seconds, forgotten, guilty))
 
     def clear(self, body: Body) -> None:
@@ -159,7 +162,7 @@ class Suspects:
     def _suspicion_of(self, body: Body) -> Suspected | None:
         suspects = self._list.by_fingerprint
         suspicion = suspects.get(body.fingerprint()) if suspects else None
-        return suspicion if suspicion and suspicion.until > self._now() else None
+        return suspicion if suspicion and suspicion.until > self._unix_time() else None
 
     def _publish(self, news: Suspected | Cleared) -> None:
         self._list.update(news)  # at once, since there may be no Router to send it back

@@ -11,6 +11,7 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
+from urllib.parse import urlsplit
 
 import msgspec
 import ray
@@ -188,6 +189,7 @@ class ActorWatcher:
         self._keeper = keeper
         self._on_news = on_news
         self._watches: dict[str, _Watch] = {}
+        self.gateways_on_head = True  # so an engine there need listen only on loopback
         self._own_address = own_address or ray.util.get_node_ip_address()
 
     def update(self, state: FleetState, nodes: Mapping[str, Node]) -> None:
@@ -198,6 +200,7 @@ class ActorWatcher:
                 running.add(process.id)
                 if actor := self._keeper.actor(process):
                     self._instruct(model, replica, process, actor, nodes)
+                    self._check_reachable(process)
                 elif process.id in self._keeper.refused or process.phase == "ready":
                     why = self._keeper.refused.get(process.id, "it is gone")
                     self._report(process.id, Observation("failed", message=f"has no actor: {why}"))
@@ -216,6 +219,18 @@ class ActorWatcher:
         for watch in self._watches.values():
             watch.task.cancel()
 
+    @property
+    def _head_host(self) -> str:
+        return ray_compat.LOOPBACK if self.gateways_on_head else self._own_address
+
+    def _check_reachable(self, process: EngineProcessState) -> None:
+        """Have an engine restarted if it is on loopback, and the gateways have left the head."""
+        if self._head_host == ray_compat.LOOPBACK or process.phase != "ready":
+            return
+        if process.id and urlsplit(process.url or "").hostname == ray_compat.LOOPBACK:
+            why = "listens on loopback, which gateways on other nodes cannot reach"
+            self._report(process.id, Observation("failed", message=why))
+
     def _instruct(
         self,
         model: ModelState,
@@ -229,9 +244,8 @@ class ActorWatcher:
         adapters = _adapters_to_send(model, replica, process)
         watch = self._watches.get(process.id)
         if not watch:
-            # An engine beside the router need not listen where anyone else can reach it.
             node = nodes.get(replica.placement.nodes[process.index])
-            host = node.address if node and node.address != self._own_address else "127.0.0.1"
+            host = node.address if node and node.address != self._own_address else self._head_host
             actor.set_adapters.remote(adapters)
             start = functools.partial(self._start_engine, model, replica, process, actor, host)
             task = asyncio.create_task(self._watch(process.id, actor, start))

@@ -305,6 +305,7 @@ class Reconciler:
                 await self.keeper.commit(self.state, self._demand.stand_ins)
             except RayActorError:
                 await self._replace_keeper()
+            self._watcher.gateways_on_head = self.config.gateway_node_labels is None
             self._watcher.update(self.state, self.nodes)
             self._watcher.send_orders(orders)
             self.publisher.publish(self.config, self.state)

@@ -10,7 +10,10 @@ from serving.plan.records import ModelState, Revision
 
 Json = dict[str, Any]
 
-SET_BY_DEPLOY = ("state_dir", "gateways", "shutdown_timeout")
+SET_BY_DEPLOY = (
+    *("state_dir", "shutdown_timeout", "routers"),
+    *("gateways", "max_gateways", "gateway_node_labels"),
+)
 # What a model gets back. The last two are no part of a revision, but must agree with its roles.
 _RESTORED_KEYS = ("model", "roles", "plugins", "sleep", "gangPolicy", "rolloutStrategy")
 _COUNT_KEYS = {"replicas", "autoscaling"}

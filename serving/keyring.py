@@ -2,9 +2,12 @@
 
 import ipaddress
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
+from router.config.key_list import added_keys, keys_in_force, listed_keys
 from router.config.keys import (
     SHORT_HASH,
     KeyRecord,
@@ -17,6 +20,8 @@ from serving.config.file import ConfigError
 from serving.config.root import Config
 
 logger = logging.getLogger("sluice")
+
+KEYS_SHOWN = 20  # in the warnings of one kind, as a config may have thousands
 
 
 @dataclass(frozen=True)
@@ -65,17 +70,28 @@ class Keyring:
     def warnings(self, config: Config, before: KeyRecord) -> Iterator[str]:
         """Yield what the user should know about the keys before this config is put in force."""
         after = config.keys_after(before)
-        for key, tenant in config.listed_keys.items():
-            if key not in after.in_force:
-                yield before.why_rejected(key, tenant)
-        for key, tenant in after.revoked.items():
-            if key not in before.revoked:
-                shown = short_hash(key)
-                yield f"this config revokes the key {shown} of tenant {tenant!r}"
-        if config.needs_keys(after) and not after.in_force:
+        yield from _first_few(
+            before.why_rejected(key, tenant)
+            for key, tenant in config.listed_keys.items()
+            if key not in after.in_force
+        )
+        yield from _first_few(
+            f"this config revokes the key {short_hash(key)} of tenant {tenant!r}"
+            for key, tenant in after.revoked.items()
+            if key not in before.revoked
+        )
+        yield from _first_few(_shared_names(config, after))
+        tenants = {tenant.name for tenant in config.tenants}
+        stranded = Counter(key.tenant for key in after.added.values() if key.tenant not in tenants)
+        yield from _first_few(
+            f"the config does not list tenant {tenant!r}, so the keys from `sluice key add` that it "
+            f"has ({count:,}) do not work. List it again, or end them with `sluice key revoke`"
+            for tenant, count in stranded.items()
+        )
+        if config.needs_keys(after) and not keys_in_force(config.tenants, after):
             yield (
                 "keys are required and none is in force, so every HTTP request gets 401. "
-                "Add one with `sluice key`, or let anyone in with `auth: none`"
+                "Add one with `sluice key add`, or let anyone in with `auth: none`"
             )
 
 
@@ -86,9 +102,28 @@ def forbidden_new_keys(old: Config, new: Config, record: KeyRecord) -> list[str]
     it must not block every later change.
     """
     added = sorted(new.listed_keys.items() - old.listed_keys.items())
-    return [
-        record.why_rejected(key, tenant) for key, tenant in added if record.rejects(key, tenant)
-    ]
+    problems = [record.why_rejected(*each) for each in added if record.rejects(*each)]
+    shared_before = set(_shared_names(old, record))
+    shared = _shared_names(new, new.keys_after(record))
+    return list(_first_few(problems + [each for each in shared if each not in shared_before]))
+
+
+def _shared_names(config: Config, record: KeyRecord) -> Iterator[str]:
+    """Yield a problem for each working key of the config that has the name of an added one."""
+    taken = {(key.tenant, key.name) for key in added_keys(record)}
+    for key in listed_keys(config.tenants) if taken else ():
+        if (key.tenant, key.name) in taken and key.hash in record.in_force:
+            yield (
+                f"tenant {key.tenant!r} lists a key named {key.name!r}, as is one from `sluice key "
+                "add`, and the two would count as one. Rename or revoke either"
+            )
+
+
+def _first_few(lines: Iterable[str]) -> Iterator[str]:
+    rest = iter(lines)
+    yield from islice(rest, KEYS_SHOWN)
+    if more := sum(1 for _ in rest):
+        yield f"and {more:,} more like the last"
 
 
 def keys_to_restore(config: Config, hashes: Iterable[str]) -> dict[str, str]:

@@ -21,6 +21,8 @@ PLAIN_KEY = re.compile(rf"{KEY_PREFIX}\w+")  # finds a key that was written in p
 # Users keep keys.json, so any change to it needs a new version, and a way to upgrade from this one.
 RECORD_VERSION = 2  # version 1 had no `added`
 SHORT_HASH = len("sha256:") + 8  # the characters of a hash that messages show
+# The admin routes of which a key can read its own tenant's part, under /v1.
+TEAM_VIEWS = ("usage", "requests", "overview")
 
 _HASH = re.compile(r"sha256:[0-9a-f]{64}")
 

@@ -11,6 +11,7 @@ import secrets
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import TypeVar
 
 import xxhash
@@ -18,8 +19,8 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Scope, Send
 
 from router.config.bounds import DEFAULT_BOUNDS, Bounds
-from router.config.keys import hash_of
-from router.config.routing import MAX_NAME_LENGTH, check_name
+from router.config.keys import format_time, hash_of, name_of
+from router.config.routing import MAX_NAME_LENGTH, Access, check_name
 from router.errors import ApiError
 from router.request.agents import Agent, agent_of, hash_session, session_in_headers
 
@@ -79,20 +80,23 @@ class Caller:
 
 def from_headers(
     raw: Collection[tuple[bytes, bytes]],
-    owners: Mapping[str, str] | None = None,
+    access: Access | dict[str, str] | None = None,
     bounds: Bounds = DEFAULT_BOUNDS,
+    unix_time: float = 0,
 ) -> Caller:
     """Identify the caller of an HTTP request. Raises ApiError for a bad key or header.
 
-    `owners` maps each key's hash to its tenant. If it is given, the key alone decides the tenant.
+    If `access` requires keys, the key alone decides the tenant, and must not expire by `unix_time`.
     """
     headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in raw}
-    if owners is None:
-        key_hash = ""
+    access = access if isinstance(access, Access) else Access(access)
+    if access.owners is None:
+        key_hash, key = "", None
         tenant = _read_header(headers, TENANT_HEADERS, _tenant_parser(bounds)) or "default"
     else:
-        key_hash = _authenticate(headers, owners)
-        tenant = owners[key_hash]
+        key_hash = _authenticate(headers, access.owners, access.expiries, unix_time)
+        key = access.key_names.get(key_hash) or name_of(key_hash)
+        tenant = access.owners[key_hash]
     return Caller(
         request_id=normalise_id(headers.get(REQUEST_ID_HEADER)),
         tenant=tenant,
@@ -105,6 +109,7 @@ def from_headers(
         trace=_trace_headers(headers),
         session=session_in_headers(headers),
         agent=agent_of(raw),
+        key=key,
     )
 
 
@@ -170,7 +175,9 @@ def echo_request_id(scope: Scope, send: Send) -> Send:
     return send_with_id
 
 
-def _authenticate(headers: dict[str, str], owners: Mapping[str, str]) -> str:
+def _authenticate(
+    headers: dict[str, str], owners: Mapping[str, str], expiries: Mapping[str, float], now: float
+) -> str:
     """Return the hash of the valid API key in the headers, or raise a 401.
 
     Both headers are tried, as Anthropic's clients may send both. The look-up need not take
@@ -179,11 +186,16 @@ def _authenticate(headers: dict[str, str], owners: Mapping[str, str]) -> str:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     bearer = token if scheme.lower() == "bearer" else ""
     keys = [key for key in (bearer, headers.get("x-api-key")) if key]
+    expired = None
     for key in keys:
         key_hash = hash_of(key.strip().encode())
         if key_hash in owners:
-            return key_hash
-    if not owners:
+            if now < expiries.get(key_hash, math.inf):
+                return key_hash
+            expired = datetime.fromtimestamp(expiries[key_hash], UTC)
+    if expired:
+        problem = f"The API key expired at {format_time(expired)}."
+    elif not owners:
         problem = "Keys are required, and none is in force; see `sluice status`."
     elif keys:
         problem = "The API key is not valid, or has been revoked."

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import sys
 import urllib.error
 import urllib.request
@@ -14,12 +15,14 @@ from typing import Annotated, Any, Self
 
 import typer
 
-from router.config.admin_token import TOKEN_VARIABLE, find_token, token_path
+from router.config.admin_token import READ_TOKEN_VARIABLE, TOKEN_VARIABLE, find_token, token_path
+from router.config.keys import TEAM_VIEWS
 from router.config.state_files import StateError
 from serving.config.file import AppFile, ConfigError, read_app
 from serving.config.root import DEFAULT_STATE_DIR
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+KEY_VARIABLE = "SLUICE_API_KEY"
 TIMEOUT = 90  # seconds to wait for a reply
 
 # The admin token can run commands on the cluster, so it is never sent through `http_proxy`.
@@ -48,7 +51,7 @@ class AdminError(Exception):
 
 @dataclass(frozen=True)
 class AdminClient:
-    """Calls the admin routes of a running app, with its admin token."""
+    """Calls the admin routes of a running app, or with a team's key that team's view of them."""
 
     url: str
     token_file: Path
@@ -62,6 +65,18 @@ class AdminClient:
         url = url or os.environ.get("SLUICE_URL") or DEFAULT_URL
         return cls(url, token_path(DEFAULT_STATE_DIR, app or "sluice"))
 
+    def credential(self, path: str) -> tuple[str, str]:
+        """Return the prefix under which to ask for `path`, and the token or key to send.
+
+        A team's key wins over the admin token's file, and the read-only token is the last resort.
+        """
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        is_view = re.split("[/?]", path)[0] in TEAM_VIEWS
+        if key and is_view and not os.environ.get(TOKEN_VARIABLE, "").strip():
+            return "v1", key
+        token = find_token(self.token_file) or os.environ.get(READ_TOKEN_VARIABLE, "").strip()
+        return "admin", token
+
     def call(self, method: str, path: str, body: object = None) -> Any:
         """Send a request to `/admin/<path>`, and return the JSON of the reply."""
         return self.exchange(method, path, body)[0]
@@ -71,31 +86,33 @@ class AdminClient:
     ) -> tuple[Any, str]:
         """Do as `call` does, with an `If-Match` header, and return the reply's ETag as well."""
         try:
+            prefix, secret = self.credential(path)
+            if not (secret.isascii() and secret.isprintable()):  # http's error would show it
+                raise AdminError("the token or key has a character that no header can carry")
             request = urllib.request.Request(
-                f"{self.url.rstrip('/')}/admin/{path}",
+                f"{self.url.rstrip('/')}/{prefix}/{path}",
                 data=None if body is None else json.dumps(body).encode(),
-                headers={
-                    "authorization": f"Bearer {find_token(self.token_file)}",
-                    "if-match": if_match,
-                },
+                headers={"authorization": f"Bearer {secret}", "if-match": if_match},
                 method=method,
             )
             with NO_PROXY.open(request, timeout=self.timeout) as response:
                 return json.load(response), response.headers.get("etag", "*")
         except urllib.error.HTTPError as error:
-            raise AdminError(*self._problems(error), transient=error.code >= 500) from None
+            problems = self._problems(error, as_admin=prefix == "admin")
+            raise AdminError(*problems, transient=error.code >= 500) from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
             raise AdminError(
                 f"cannot reach Sluice at {self.url}: {cause}", transient=True
             ) from None
 
-    def _problems(self, error: urllib.error.HTTPError) -> list[str]:
+    def _problems(self, error: urllib.error.HTTPError, as_admin: bool) -> list[str]:
         """Return what to tell the user about an error reply."""
-        if error.code == 401:
+        if error.code == 401 and as_admin:
             return [
                 f"the admin token was refused: set {TOKEN_VARIABLE}, or give --config so that it "
-                f"is read from the app's stateDir (tried {self.token_file})"
+                f"is read from the app's stateDir (tried {self.token_file}). With a team's key in "
+                f"{KEY_VARIABLE}, `usage`, `requests`, `explain` and `ui` need none"
             ]
         text = error.read().decode(errors="replace")
         try:

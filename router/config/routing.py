@@ -34,6 +34,7 @@ from router.flow.config import (
     TenantLimits,
     TokenWeights,
 )
+from router.flow.events import Trouble
 
 MAX_NAME_LENGTH = 128
 
@@ -162,13 +163,22 @@ class Alias(Settings):
     """What clients send as `model`. A `*` in it stands for any text, as in `claude-*`. A name that
     is written out wins over a pattern, and an earlier pattern over a later one."""
     targets: Annotated[list[AliasTarget], Field(min_length=1)]
-    """Each request goes to one of these, drawn by weight."""
+    """Each request goes to one of these, drawn by weight. Those that are down are skipped."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterable[Problem]:
         weights = [target.get("weight") for _, target in entries(written, "targets")]
         if weights and all(weight == 0 for weight in weights):
             yield ("targets",), "needs at least one weight above 0"
+
+
+class Fallback(Settings):
+    """A model that takes another's requests when that one cannot."""
+
+    model: Name
+    """A model or an adapter. Its own `fallbacks` are not followed."""
+    when: Annotated[list[Trouble], Field(min_length=1)] = ["down", "cold", "late"]
+    """The [cases](fleet.md#fallbacks) in which it takes them."""
 
 
 class Retention(Settings):
@@ -201,6 +211,7 @@ class RoutedModel:
     # The keys of `flowControl`, and the objectives, that it does not take from the top level.
     own_keys: frozenset[str] = frozenset()
     own_objectives: frozenset[str] = frozenset()
+    fallbacks: tuple[Fallback, ...] = ()
 
     @property
     def pool_settings(self) -> PoolSettings:

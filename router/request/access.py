@@ -6,13 +6,14 @@ import glob
 import math
 import random
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from policies.fairness import RoundRobin, VirtualTokenCount
 from policies.settings import suggest
 from router.config.routing import Objective, RouterConfig
 from router.errors import ApiError
+from router.flow.events import Trouble
 from router.request.body import Body
 from router.request.caller import Caller
 from router.request.media import MediaHost as MediaHost
@@ -31,6 +32,13 @@ class Target:
     model: str
     adapter: str | None = None
     endpoint: str | None = None  # set if only this one may answer
+    # How the request came to it: as one of several targets of this alias, or as a fallback.
+    alias: str | None = field(default=None, compare=False)
+    is_fallback: bool = field(default=False, compare=False)
+
+    @property
+    def name(self) -> str:
+        return self.adapter or self.model
 
 
 class Catalog:
@@ -46,7 +54,14 @@ class Catalog:
         self._choices = {name: ([target], [1]) for name, target in served.items()}
         for name, alias in config.aliases.items():
             drawn = [target for target in alias.targets if target.weight]
-            self._choices[name] = [served[t.model] for t in drawn], [t.weight for t in drawn]
+            shared = name if len(drawn) > 1 else None
+            targets = [replace(served[target.model], alias=shared) for target in drawn]
+            self._choices[name] = targets, [target.weight for target in drawn]
+        self._fallbacks = {
+            name: [(replace(served[f.model], is_fallback=True), f.when) for f in model.fallbacks]
+            for name, model in config.models.items()
+            if model.fallbacks
+        }
         self._patterns = {name: _compile(name) for name in config.aliases if "*" in name}
 
     @property
@@ -74,6 +89,27 @@ class Catalog:
             return targets[0]
         return random.choices(targets, self._choices[self.listed_as(name)][1])[0]
 
+    def has_alternatives(self, target: Target) -> bool:
+        """Return whether a request that is sent to a target might end up on another."""
+        return not target.endpoint and bool(target.alias or target.name in self._fallbacks)
+
+    def siblings(self, target: Target) -> list[Target]:
+        """Return the other targets of a target's alias, in an order that is drawn by weight."""
+        weights = dict(zip(*self._choices.get(target.alias or "", ([], [])), strict=True))
+        weights.pop(target, None)
+        return sorted(weights, key=lambda each: random.expovariate(weights[each]))
+
+    def fallbacks(self, target: Target, trouble: Trouble | None = None) -> list[Target]:
+        """Return a target's fallbacks for one trouble, or for any. An adapter has none."""
+        listed = self._fallbacks.get(target.name, ())
+        return [each for each, when in listed if not trouble or trouble in when]
+
+    def is_ready(self, name: str, can_serve: Callable[[Target], bool]) -> bool:
+        """Return whether a request for this name would find a replica, on any model."""
+        targets = self.targets(name)
+        fallbacks = (each for target in targets for each in self.fallbacks(target, "down"))
+        return any(map(can_serve, (*targets, *fallbacks)))
+
 
 def _compile(pattern: str) -> re.Pattern[str]:
     """Compile a name in which only `*` is special."""
@@ -86,7 +122,7 @@ class Rights:
     def __init__(self, config: RouterConfig, catalog: Catalog) -> None:
         self._access = config.access
         self._models = config.models
-        self._catalog = catalog
+        self.catalog = catalog
 
     def authorise(self, body: Body, caller: Caller) -> None:
         """Check a body's key, model and media, and salt it if prefix caches are to be isolated."""
@@ -104,7 +140,7 @@ class Rights:
     def models(self, tenant: str) -> list[str]:
         """Return the names that a tenant may send as `model`."""
         listed = self._access.models.get(tenant)
-        return [name for name in self._catalog.names if listed is None or name in listed]
+        return [name for name in self.catalog.names if listed is None or name in listed]
 
     def check_model(self, tenant: str, name: str) -> None:
         """Raise unless a tenant may send this name as `model`.
@@ -112,14 +148,34 @@ class Rights:
         Only the name counts: a model does not bring its adapters, nor an alias its targets.
         """
         listed = self._access.models.get(tenant)
-        if listed is None or self._catalog.listed_as(name) in listed:
+        if listed is None or self.catalog.listed_as(name) in listed:
             return
         choice = f"Tenant {tenant!r} may use: {', '.join(listed) or 'none'}."
-        if self._catalog.listed_as(name) in self._catalog.names:
+        if self.catalog.listed_as(name) in self.catalog.names:
             message = f"The model {name[:200]!r} is not allowed. {choice}"
             raise ApiError.of(403, "model_not_allowed", message, param="model")
         message = f"The model {name[:200]!r} does not exist. {choice}"
         raise ApiError.of(404, "model_not_found", message, param="model")
+
+    def allows(self, caller: Caller, target: Target) -> bool:
+        """Return whether a request may go on to another target.
+
+        An alias brings all its targets, but a fallback takes the right to its own name.
+        """
+        try:
+            self.catalog.targets(target.name)  # it may have left the config
+            if target.is_fallback:
+                self.check_model(caller.tenant, target.name)
+            self.objective(target.model, caller)
+        except ApiError:
+            return False
+        return True
+
+    def reachable(self, caller: Caller, name: str) -> list[Target]:
+        """Return all that may have answered an earlier request for this name."""
+        targets = self.catalog.targets(name)
+        fallbacks = (each for target in targets for each in self.catalog.fallbacks(target))
+        return [*targets, *(each for each in fallbacks if self.allows(caller, each))]
 
     def objective(self, model: str, caller: Caller) -> Objective:
         """Return the objective that a request runs under. Raise if it may not have it."""
@@ -131,7 +187,7 @@ class Rights:
         else:
             allowed = [name for name in listed or () if name in objectives]
         if asked not in allowed:
-            _check_fallback(objectives, caller, listed, allowed)
+            _check_default(objectives, caller, listed, allowed)
         chosen = choose_objective(objectives, asked, listed or ())
         return _for_a_line(objectives, allowed, chosen) if caller.batch else chosen
 
@@ -207,7 +263,7 @@ def choose_ttft(objective: Objective, asked: float | None) -> float | None:
     return asked or (None if objective.ttft == math.inf else objective.ttft)
 
 
-def _check_fallback(
+def _check_default(
     objectives: Mapping[str, Objective],
     caller: Caller,
     listed: list[str] | None,

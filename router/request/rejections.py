@@ -91,6 +91,8 @@ def _rule_path(rule: Rule, record: RequestRecord, config: RouterConfig) -> str:
         return f"models[name={record.model}].{path}" if overridden else path
 
     match rule.scope:
+        case "model" if key == "fallbacks":
+            return located(key, overridden=True)
         case "caller":
             return f"header {TTL_HEADER}"
         case "tenant" | "tenant-objective":

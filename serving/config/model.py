@@ -23,7 +23,7 @@ from policies.settings import (
     suggest,
     validation_error,
 )
-from router.config.routing import Name, Objective
+from router.config.routing import Fallback, Name, Objective
 from router.config.secrets import EnvValue
 from router.flow.config import FlowControl, TokenWeights
 from serving.config.role import ROLLING_UPDATE_KEYS, Autoscaling, Role, RolloutStrategy, Scalable
@@ -37,6 +37,7 @@ KEYS_FOR_ENDPOINTS = {
     "endpoints",
     "apiKey",
     "stallTimeout",
+    "fallbacks",
     "flowControl",
     "objectives",
     "tokenWeights",
@@ -145,6 +146,9 @@ class Model(Scalable):
     the keys that launch engines."""
     api_key: EnvValue | None = Field(default=None, repr=False)
     """Gives the bearer token that Sluice sends to `endpoints`."""
+    fallbacks: list[Fallback] = []
+    """Lists the models that [take its requests](fleet.md#fallbacks) when it is down, cold or would
+    be late. They are tried in this order."""
     flow_control: FlowControl = FlowControl()
     """Overrides the top level's `flowControl` for this model, key by key."""
     objectives: list[Objective] = []

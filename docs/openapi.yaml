@@ -147,7 +147,12 @@ paths:
       <<: *admin
       summary: Replace them
       parameters:
-        - {name: dryRun, in: query, schema: {type: boolean}}
+        - &dryRun {name: dryRun, in: query, schema: {type: boolean}}
+        - name: file
+          in: query
+          description: The path of the file that the args are from. They then get 409 if they would undo a later change
+          schema: {type: string, maxLength: 4096}
+        - {name: force, in: query, schema: {type: boolean}}
         - name: restoreKey
           in: query
           description: The hash, or its first 8 digits or more, of a revoked key that this config lists and that is to work again
@@ -156,6 +161,16 @@ paths:
       requestBody:
         required: true
         content: {application/json: {schema: {$ref: "config.schema.json#/$defs/Config"}}}
+  /admin/history:
+    get: {<<: *admin, summary: What changed and when}
+  /admin/history/{number}/rollback:
+    post:
+      <<: *admin
+      summary: Return the config, or one model, to an entry
+      parameters:
+        - {name: number, in: path, required: true, schema: {type: integer}}
+        - {name: model, in: query, schema: {type: string}}
+        - *dryRun
   /admin/objectives/{name}:
     put:
       <<: *admin
@@ -174,7 +189,7 @@ paths:
                 onMiss: {$ref: "config.schema.json#/$defs/Objective/properties/onMiss"}
     delete: {<<: *admin, summary: Remove one, parameters: *named}
   /admin/models/{name}/rollback:
-    post: {<<: *admin, summary: Go back to the last revision that worked, parameters: *named}
+    post: {<<: *admin, summary: Go back to the last revision that worked, parameters: [{$ref: "#/components/parameters/Name"}, *dryRun]}
   /admin/replicas/{name}/logs:
     get: {<<: *admin, summary: An engine's last lines, parameters: *named}
 

@@ -17,6 +17,8 @@ from router.usage.database import LedgerError
 from router.usage.ledger import UsageLedger
 from router.usage.report import UsageQuery
 
+DryRun = Annotated[bool, Query(alias="dryRun")]
+
 
 def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     """Build the admin routes. `/admin/status` shows `data_path`, the way that requests come in."""
@@ -69,11 +71,23 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     async def put_config(
         request: Request,
         if_match: Annotated[str | None, Header()] = None,
-        dry_run: Annotated[bool, Query(alias="dryRun")] = False,
+        dry_run: DryRun = False,
         restore: Annotated[list[str] | None, Query(alias="restoreKey")] = None,
+        file: Annotated[str | None, Query(max_length=4096)] = None,
+        force: bool = False,
     ) -> Response:
         args = await json_body(request)
-        return await forward("put_config", args, if_match, dry_run, *(restore or ()))
+        return await forward("put_config", args, if_match, dry_run, restore or (), file, force)
+
+    @routes.get("/history")
+    async def history() -> Response:
+        return await forward("history")
+
+    @routes.post("/history/{number}/rollback")
+    async def rollback_to(
+        number: int, model: str | None = None, dry_run: DryRun = False
+    ) -> Response:
+        return await forward("rollback_to", number, model, dry_run)
 
     @routes.put("/objectives/{name:path}")
     async def put_objective(name: str, request: Request) -> Response:
@@ -84,8 +98,8 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
         return await forward("delete_objective", name)
 
     @routes.post("/models/{name:path}/rollback")
-    async def rollback(name: str) -> Response:
-        return await forward("rollback", name)
+    async def rollback(name: str, dry_run: DryRun = False) -> Response:
+        return await forward("rollback", name, dry_run)
 
     @routes.get("/replicas/{name:path}/logs")
     async def logs(name: str) -> Response:

@@ -19,7 +19,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Scope, Send
 
 from router.config.bounds import DEFAULT_BOUNDS, Bounds
-from router.config.keys import format_time, hash_of, name_of
+from router.config.keys import format_time, hash_of
 from router.config.routing import MAX_NAME_LENGTH, Access, check_name
 from router.errors import ApiError
 from router.request.agents import Agent, agent_of, hash_session, session_in_headers
@@ -95,7 +95,7 @@ def from_headers(
         tenant = _read_header(headers, TENANT_HEADERS, _tenant_parser(bounds)) or "default"
     else:
         key_hash = _authenticate(headers, access.owners, access.expiries, unix_time)
-        key = access.key_names.get(key_hash) or name_of(key_hash)
+        key = access.key_names.get(key_hash)
         tenant = access.owners[key_hash]
     return Caller(
         request_id=normalise_id(headers.get(REQUEST_ID_HEADER)),

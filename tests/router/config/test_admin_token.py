@@ -2,6 +2,7 @@ import stat
 
 from router.config.admin_token import (
     METRICS_TOKEN_VARIABLE,
+    READ_TOKEN_VARIABLE,
     TOKEN_VARIABLE,
     ensure_token,
     metrics_token,
@@ -19,6 +20,7 @@ def test_a_token_is_made_once_in_a_private_file(tmp_path, monkeypatch):
 def test_a_token_in_the_environment_is_not_written_down(tmp_path, monkeypatch):
     monkeypatch.setenv(TOKEN_VARIABLE, "given")
     monkeypatch.setenv(METRICS_TOKEN_VARIABLE, "theirs")
+    monkeypatch.setenv(READ_TOKEN_VARIABLE, "and theirs")
     assert (ensure_token(tmp_path / "token"), list(tmp_path.iterdir())) == ("given", [])
     assert metrics_token("given") == "theirs"
 

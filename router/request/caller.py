@@ -22,6 +22,7 @@ from router.config.bounds import DEFAULT_BOUNDS, Bounds
 from router.config.keys import format_time, hash_of
 from router.config.routing import MAX_NAME_LENGTH, Access, check_name
 from router.errors import ApiError
+from router.flow.events import JobLeft
 from router.request.agents import Agent, agent_of, hash_session, session_in_headers
 
 # In each, Sluice's own header comes first, then EPP's current name and its older one.
@@ -76,6 +77,7 @@ class Caller:
     agent: Agent | None = None
     key: str | None = None  # the name of its API key
     batch: str | None = None  # the id of the job, if the request is one of its lines
+    job_left: JobLeft | None = None  # tells the autoscaler what that job has yet to do
 
 
 def from_headers(

@@ -67,7 +67,7 @@ class KeyAdmin:
         return await self._store("add", tenant, key, datetime.now(UTC), made)
 
     async def edit_key(self, tenant: str, name: str, fields: Json) -> AdminReply:
-        """Change the expiry of a key that was added live, and those of its limits that are given."""
+        """Change the expiry of an added key, and those of its limits that are given."""
         old = self._find(tenant, name)
         if isinstance(old, AdminReply):
             return old

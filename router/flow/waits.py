@@ -116,6 +116,7 @@ class Waits:
         if now > self._counted_until:
             self._count_until(now)
         self._leave(ticket, now)
+        ticket.spans[-1].sent_at = now
         if ticket is self._front:
             self._front = None
 

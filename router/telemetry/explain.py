@@ -1,38 +1,73 @@
-"""Remembers recent requests, and explains each as JSON for `sluice explain` and the request log.
+"""Remembers recent requests, and explains them as JSON, for the commands and the request log.
 
-Remembering a request costs one encoding. The search and the JSON are left until somebody asks.
+Remembering a request costs one encoding. All else is left until somebody asks, and is then done a
+slice at a time, so that no decision waits for it.
 """
 
+import asyncio
 import contextlib
+import heapq
 import json
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
+from pydantic import BaseModel, Field
 
 from router.clock import Clock
 from router.engine_protocol import Standing
-from router.flow.events import WaitSpan
+from router.flow.events import Outcome, WaitSpan
 from router.flow.snapshots import Snapshots
 from router.request.record import EarlyRejection, RequestRecord
+from router.telemetry.diagnosis import Survey
+from router.telemetry.exposition import in_slices
+from router.telemetry.phases import SLOW_SECONDS, Run, split
 from router.timings import DEFAULT_TIMINGS, Timings
 
 MAX_MATCHES = 20  # callers choose their ids, so many requests may share one
+MAX_LISTED = 200
 # The cause given to waiting outside this Router's queues, if that lasted long enough to show.
 _ELSEWHERE = "elsewhere"
 _MIN_ELSEWHERE_SECONDS = 0.001
+_TURNED_AWAY = "turned-away"
+_NOT_FAILURES = (Outcome.COMPLETED, Outcome.CANCELLED)
+_RAN = (*_NOT_FAILURES, Outcome.ENGINE_ERROR)  # the outcomes of those that kept an engine busy
 
 Json = dict[str, Any]
+Remembered = Run | EarlyRejection
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode_ended = msgspec.msgpack.Decoder(tuple[RequestRecord, list[WaitSpan]]).decode
+_decode_run = msgspec.msgpack.Decoder(Run).decode
 _decode_early_rejection = msgspec.msgpack.Decoder(EarlyRejection).decode
 
 
+class RequestQuery(BaseModel):
+    """Which of the slow and the failed requests to list."""
+
+    only: Literal["slow", "failed"] | None = None
+    tenant: str | None = None
+    key: str | None = None
+    model: str | None = None
+    limit: int = Field(20, ge=1, le=MAX_LISTED)
+
+    def matches(self, request: Remembered) -> bool:
+        if isinstance(request, EarlyRejection):
+            return self.tenant in (None, request.tenant) and not (self.key or self.model)
+        record = request.record
+        return (
+            self.tenant in (None, record.tenant)
+            and self.key in (None, record.key)
+            and self.model in (None, record.model, record.adapter, record.asked_for)
+        )
+
+
 class RecentRequests:
-    """Finds a request by its id, among the open ones and the latest of each outcome."""
+    """The open requests, and the latest of each outcome.
+
+    A `tenant` who asks is shown only its own, and no other tenant's name.
+    """
 
     def __init__(
         self,
@@ -45,54 +80,131 @@ class RecentRequests:
         self._snapshots = snapshots
         self._open_records = open_records
         self._clock = clock
-        self._ended_by_outcome = defaultdict[str, _RingBuffer](
-            lambda: _RingBuffer(timings.requests_kept)
-        )
-        self._early_rejections = _RingBuffer(timings.requests_kept)
+        # By outcome. They are kept as bytes, which are small and which the garbage collector skips.
+        self._ended = {
+            outcome: deque[bytes](maxlen=timings.requests_kept)
+            for outcome in (*Outcome, _TURNED_AWAY)
+        }
+        self._searching = asyncio.Lock()  # many searches at once would together hold the loop
 
     def record(self, record: RequestRecord, spans: Sequence[WaitSpan]) -> None:
         """Remember a request that has ended."""
-        self._ended_by_outcome[record.outcome].add(record.request_id, (record, spans))
+        encoded = _encode((record, spans, self._clock.now))
+        self._ended[record.outcome].append(encoded)
         if self.logging:
-            _log(_explain_ended(record, spans))
+            _log(_explain_ended(_decode_run(encoded)))
 
     def record_early_rejection(self, request: EarlyRejection) -> None:
         """Remember a request that was rejected before it reached any queue."""
-        self._early_rejections.add(request.request_id, request)
+        self._ended[_TURNED_AWAY].append(_encode(request))
         if self.logging:
             _log(_explain_early_rejection(request))
 
-    def find(self, request_id: str) -> list[Json]:
-        """Return the explanations of the requests that have this id, the newest first."""
-        found = [
-            _explain_open(record, self._snapshots.wait_spans(record.id, self._clock.now))
-            for record in self._open_records()
-            if record.request_id == request_id
-        ]
-        for ended in self._ended_by_outcome.values():
-            for encoded in ended.find(request_id):
-                found.append(_explain_ended(*_decode_ended(encoded)))
-        for encoded in self._early_rejections.find(request_id):
-            found.append(_explain_early_rejection(_decode_early_rejection(encoded)))
-        found.sort(key=lambda explanation: explanation["arrived"], reverse=True)
-        return found[:MAX_MATCHES]
+    async def find(self, name: str, tenant: str | None = None) -> list[Json]:
+        """Explain the requests that have this id, or whose answer has. The newest come first."""
+
+        def matches(request: Remembered) -> bool:
+            if isinstance(request, EarlyRejection):
+                return name == request.request_id and tenant in (None, request.tenant)
+            record = request.record
+            return name in (record.request_id, record.answer_id) and tenant in (None, record.tenant)
+
+        async with self._searching:
+            running = {r.record.id: _explain_open(r) for r in self._open_runs(name) if matches(r)}
+            ended = await self._latest(self._ended, name, matches, MAX_MATCHES)
+            for run in ended:
+                if isinstance(run, Run):
+                    running.pop(run.record.id, None)  # it ended during the search
+            survey, _ = await self._survey({r.record.model for r in ended if isinstance(r, Run)})
+            found = [*running.values(), *await _explain(ended, survey, tenant)]
+        return sorted(found, key=lambda each: each["arrived"], reverse=True)[:MAX_MATCHES]
+
+    async def notable(self, query: RequestQuery, tenant: str | None = None) -> list[Json]:
+        """Explain the latest requests that were slow or that failed. The newest come first."""
+        if tenant is not None:
+            if query.tenant not in (None, tenant):
+                return []
+            query = query.model_copy(update={"tenant": tenant})
+        async with self._searching:
+            found: list[Remembered] = []
+            if query.only != "slow":
+                failures = self._ended.keys() - _NOT_FAILURES
+                needle = query.key or query.tenant or query.model or ""
+                found += await self._latest(failures, needle, query.matches, query.limit)
+            survey, long = await self._survey(self._snapshots.model_names(), query.matches)
+            if query.only != "failed":
+                async for some in in_slices(long):
+                    found += [run for run, phases in some if survey.is_slow(run, phases)]
+            return await _explain(_newest(found, query.limit), survey, tenant)
+
+    def _open_runs(self, request_id: str | None = None) -> Iterable[Run]:
+        for record in list(self._open_records()):
+            if request_id in (None, record.request_id):
+                now = self._clock.now
+                yield Run(record, list(self._snapshots.wait_spans(record.id, now)), now)
+
+    async def _read(self, outcome: str, needle: str) -> AsyncIterator[list[Remembered]]:
+        """Yield an outcome's requests in slices, the newest first. Each has this text somewhere."""
+        decode = _decode_early_rejection if outcome == _TURNED_AWAY else _decode_run
+        text = needle.encode(errors="replace")
+        async for some in in_slices(reversed(self._ended[outcome].copy())):
+            yield [decode(encoded) for encoded in some if text in encoded]
+
+    async def _latest(
+        self,
+        outcomes: Iterable[str],
+        needle: str,
+        matches: Callable[[Remembered], bool],
+        limit: int,
+    ) -> list[Remembered]:
+        found: list[Remembered] = []
+        for outcome in outcomes:
+            enough = len(found) + limit
+            async for some in self._read(outcome, needle):
+                found += filter(matches, some)
+                if len(found) >= enough:
+                    break
+        return _newest(found, limit)
+
+    async def _survey(
+        self, models: Collection[str], wanted: Callable[[Run], bool] | None = None
+    ) -> tuple[Survey, list[tuple[Run, dict[str, float]]]]:
+        """Survey some models. Also return the `wanted` requests that may be slow, with phases."""
+        survey = Survey()
+        long: list[tuple[Run, dict[str, float]]] = []
+        if not models:
+            return survey, long
+        async for running in in_slices(self._open_runs()):
+            for open_run in running:
+                survey.add(open_run, None)
+        for outcome in _RAN:
+            async for some in self._read(outcome, "" if len(models) > 1 else min(models)):
+                for run in some:
+                    if isinstance(run, Run) and run.record.model in models:
+                        phases = split(run).phases
+                        survey.add(run, phases)
+                        may_be_slow = max(phases.values()) > SLOW_SECONDS
+                        if wanted and may_be_slow and outcome in _NOT_FAILURES and wanted(run):
+                            long.append((run, phases))
+        return survey, long
 
 
-class _RingBuffer:
-    """The latest requests, as bytes, which are small and which the garbage collector skips."""
+def _newest(requests: list[Remembered], limit: int) -> list[Remembered]:
+    def arrived(request: Remembered) -> float:
+        return request.record.arrived if isinstance(request, Run) else request.arrived
 
-    def __init__(self, size: int) -> None:
-        self._ids = deque[str](maxlen=size)
-        self._encoded = deque[bytes](maxlen=size)
+    return heapq.nlargest(limit, requests, key=arrived)
 
-    def add(self, request_id: str, request: object) -> None:
-        self._ids.append(request_id)
-        self._encoded.append(_encode(request))
 
-    def find(self, request_id: str) -> list[bytes]:
-        """Return the latest requests that have this id, still encoded."""
-        entries = zip(self._ids, self._encoded, strict=True)
-        return [encoded for entry_id, encoded in entries if entry_id == request_id][-MAX_MATCHES:]
+async def _explain(ended: list[Remembered], survey: Survey, tenant: str | None) -> list[Json]:
+    explained = []
+    for request in ended:
+        if isinstance(request, Run):
+            explained.append(_explain_ended(request) | survey.diagnose(request, tenant is None))
+            await asyncio.sleep(0)
+        else:
+            explained.append(_explain_early_rejection(request))
+    return explained
 
 
 def _log(explanation: Json) -> None:
@@ -104,16 +216,23 @@ def _log(explanation: Json) -> None:
 # One request as JSON.
 
 
-def _explain_open(record: RequestRecord, spans: Sequence[WaitSpan]) -> Json:
+def _explain_open(run: Run) -> Json:
+    record, spans = run.record, run.spans
     state = "running" if spans and spans[-1].replica else "waiting"
     return {**_identity(record), "outcome": state, **_explain_waits(spans, 0.0)}
 
 
-def _explain_ended(record: RequestRecord, spans: Sequence[WaitSpan]) -> Json:
+def _explain_ended(run: Run) -> Json:
+    record = run.record
+    phases, pauses = split(run)
     return {
         **_identity(record),
+        "answerId": record.answer_id,
+        "passedOver": [{"model": model, "reason": why} for model, why in record.passed_over],
         "outcome": record.outcome.value,
-        **_explain_waits(spans, record.wait),
+        **_explain_waits(run.spans, record.wait),
+        "phases": {phase: _rounded(seconds) for phase, seconds in phases.items()},
+        "pausedBy": _longest_first(pauses),
         "ttft": _rounded(record.ttft),
         "duration": _rounded(record.duration),
         "inputTokens": record.input_tokens,
@@ -128,7 +247,7 @@ def _explain_early_rejection(request: EarlyRejection) -> Json:
         "requestId": request.request_id,
         "arrived": _iso_time(request.arrived),
         "tenant": request.tenant,
-        "outcome": "turned-away",
+        "outcome": _TURNED_AWAY,
         "refusal": msgspec.structs.asdict(request.rejection),
     }
 
@@ -140,6 +259,8 @@ def _identity(record: RequestRecord) -> Json:
         "arrived": _iso_time(record.arrived),
         "traceId": record.trace_id,
         "tenant": record.tenant,
+        "key": record.key,
+        "batch": record.batch,
         "model": record.model,
         "adapter": record.adapter,
         "objective": record.objective,

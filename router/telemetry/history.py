@@ -34,13 +34,21 @@ Json = dict[str, Any]
 class HistorySample:
     """One model's busiest flows over one step, and how full its replicas were at the end."""
 
+    at: float  # Unix time
     seconds: float
     flows: Flows
+    every_flow: Flows  # from which each tenant is shown its own
+    ready_replicas: int
     pressures: dict[str, float]
     # What its engines' scheduler plugins did in the step.
     preemptions: int
     paced_steps: int
     sessions: SessionsSnapshot
+
+    def of(self, tenant: str) -> "HistorySample":
+        """Return the sample with only one tenant's flows."""
+        own = {key: stats for key, stats in self.every_flow.items() if key[1] == tenant}
+        return replace(self, flows=own, every_flow=own)
 
 
 class ModelHistory:
@@ -124,15 +132,18 @@ class History:
             before = model.plugin_totals
             totals = model.plugin_totals = replace(self._plugin_totals.get(name, before))
             sample = HistorySample(
+                round(time.time(), 3),
                 seconds,
                 keep_busiest(flows, self.listed_tenants),
+                flows,
+                congestion.ready_replicas,
                 congestion.pressures,
                 max(totals.preemptions - before.preemptions, 0),
                 max(totals.paced_steps - before.paced_steps, 0),
                 self._snapshots.sessions(name, now),
             )
             model.samples.append(sample)
-            model.points.append(_chart_point(sample, congestion.ready_replicas))
+            model.points.append(chart_point(sample))
 
     def _on_timer(self) -> None:
         self.start()  # first, since a sample calls the gate, which may be a user's and may raise
@@ -188,7 +199,7 @@ def _cause_of_wait(request: RequestSnapshot, congestion: CongestionSnapshot) -> 
     return congestion.bottleneck
 
 
-def _chart_point(sample: HistorySample, ready_replicas: int) -> Json:
+def chart_point(sample: HistorySample) -> Json:
     """Reduce a sample to a list of (name, value) pairs for each of the page's charts.
 
     Names are never keys, since a tenant may call itself `__proto__`, which JavaScript treats
@@ -207,8 +218,8 @@ def _chart_point(sample: HistorySample, ready_replicas: int) -> Json:
         return round(max(count, 0) / sample.seconds, 2)
 
     return {
-        "at": round(time.time(), 3),
-        "ready": ready_replicas,
+        "at": sample.at,
+        "ready": sample.ready_replicas,
         "tokens": [(tenant, per_second(stats.tokens)) for tenant, stats in tenants.items()],
         "ttft": [
             (tenant, percentile(stats.ttfts, 0.95))

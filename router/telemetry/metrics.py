@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from router.clock import now
 from router.config.routing import RouterConfig
-from router.flow.events import WaitSpan
+from router.flow.events import Outcome, WaitSpan
 from router.flow.snapshots import Snapshots
 from router.request.record import Rejection, RequestRecord
 from router.table import GpuSharing, Scale
@@ -26,7 +26,9 @@ from router.telemetry.metric_families import (
 )
 
 DURATION_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)  # seconds
+GAP_BUCKETS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1)
 
+_COMPLETED = Outcome.COMPLETED  # an enum's member is slow to read
 _FLOW_LABELS = ("model", "tenant", "priority")
 _ROLE_LABELS = ("model", "role")
 
@@ -41,6 +43,8 @@ _COUNTERS = {
 _HISTOGRAMS = {
     "queue_wait_seconds": "Time spent in the queue.",
     "ttft_seconds": "Time from arrival to a stream's first event.",
+    "request_duration_seconds": "Time from arrival to the end of a completed answer.",
+    "token_gap_seconds": "The mean time between the tokens of a completed stream.",
 }
 
 
@@ -57,6 +61,8 @@ class _FlowTotals:
     resumes: int = 0
     queue_wait_seconds: Histogram = field(default_factory=lambda: Histogram(DURATION_BUCKETS))
     ttft_seconds: Histogram = field(default_factory=lambda: Histogram(DURATION_BUCKETS))
+    request_duration_seconds: Histogram = field(default_factory=lambda: Histogram(DURATION_BUCKETS))
+    token_gap_seconds: Histogram = field(default_factory=lambda: Histogram(GAP_BUCKETS))
 
 
 class Metrics(Collector):
@@ -73,6 +79,7 @@ class Metrics(Collector):
         self._priority_label = BoundedLabel()
         self._totals: defaultdict[Labels, _FlowTotals] = defaultdict(_FlowTotals)
         self._early_rejections = Counter[Labels]()
+        self._fallbacks = Counter[Labels]()
         self._epp = EppMetrics(snapshots, open_records)
         self.registry = CollectorRegistry()
         self.registry.register(self)
@@ -99,6 +106,13 @@ class Metrics(Collector):
             totals.output_tokens += max(record.output_tokens, 0)
             if record.streamed:
                 totals.ttft_seconds.observe(record.ttft)
+            if record.outcome is _COMPLETED and record.duration is not None:
+                totals.request_duration_seconds.observe(record.duration)
+                if record.streamed and record.output_tokens > record.sequences > 0:
+                    gaps = record.output_tokens / record.sequences - 1
+                    totals.token_gap_seconds.observe((record.duration - record.ttft) / gaps)
+        for model, reason in record.passed_over:
+            self._fallbacks[model, reason, record.model] += 1
 
     def count_pause(self, record: RequestRecord) -> None:
         """Count an attempt that was aborted to make room for another request."""
@@ -137,6 +151,12 @@ class Metrics(Collector):
             "Requests rejected before any queue.",
             ("status", "code"),
             self._early_rejections,
+        )
+        yield counter(
+            "sluice_fallbacks",
+            "Requests that left this model for a fallback.",
+            ("model", "reason", "fallback"),
+            self._fallbacks,
         )
 
     def _split_counter(self, name: str, meaning: str, label: str) -> Metric:

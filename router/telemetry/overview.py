@@ -6,14 +6,16 @@ The page at `/ui` and `sluice status --watch` both show it.
 import json
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from policies.fairness import VirtualTokenCount
 from router.config.routing import RouterConfig
 from router.errors import ApiError
 from router.flow.events import Outcome, Reject
+from router.request.access import Catalog, Rights
 from router.telemetry.flow_stats import Flows, FlowStats, keep_busiest, percentile
-from router.telemetry.history import History, Json, ModelHistory
+from router.telemetry.history import History, HistorySample, Json, chart_point
 from router.telemetry.status import describe_sessions
 
 _OTHER_TENANTS = "all others"
@@ -43,17 +45,30 @@ CAUSE_WORDS = {
 }
 
 
-def overview(history: History, config: RouterConfig, since: float) -> Json:
-    """Return the overview of every sampled model, with its chart points after Unix time `since`."""
+def overview(
+    history: History, config: RouterConfig, since: float, tenant: str | None = None
+) -> Json:
+    """Return the overview of every sampled model, with its chart points after Unix time `since`.
+
+    A `tenant` gets only its own rows, of the models that it may use. Its points go back only as far
+    as the figures do, and the page keeps the older ones.
+    """
     models = {}
-    for name in config.models:
+    for name in config.models if tenant is None else _models_open_to(tenant, config):
         model = history.models.get(name)
-        if model and model.samples:
+        if not (model and model.samples):
+            continue
+        if tenant is None:
             points = [point for point in model.points if point["at"] > since]
-            models[name] = _describe_model(model, name, config) | {"history": points}
+            models[name] = _describe_model(model.samples, name, config) | {"history": points}
+        else:
+            samples = [sample.of(tenant) for sample in model.samples]
+            points = [chart_point(sample) for sample in samples if sample.at > since]
+            models[name] = _describe_own(samples, name, config) | {"history": points}
     timings = history.timings
     return {
         "now": time.time(),
+        "tenant": tenant,
         "span": timings.history_step * timings.history_points,  # the seconds that the charts cover
         "window": timings.history_step * timings.history_recent,  # and that the figures cover
         "labels": {cause: words.label for cause, words in CAUSE_WORDS.items()},
@@ -61,22 +76,43 @@ def overview(history: History, config: RouterConfig, since: float) -> Json:
     }
 
 
+def _models_open_to(tenant: str, config: RouterConfig) -> list[str]:
+    catalog = Catalog(config)
+    names = Rights(config, catalog).models(tenant)
+    reached = {target.model for name in names for target in catalog.targets(name)}
+    return [name for name in config.models if name in reached]
+
+
 # Figures.
 
 
-def _describe_model(model: ModelHistory, name: str, config: RouterConfig) -> Json:
-    flows = keep_busiest(_flows_over_window(model), config.tenant_weights)
+def _describe_own(samples: Sequence[HistorySample], name: str, config: RouterConfig) -> Json:
+    """Describe a model to one tenant, without what only makes sense beside the others' rows."""
+    model = _describe_model(samples, name, config)
+    for key in ("sessions", "enginePreemptions", "pacedStepsPerSecond"):
+        del model[key]
+    for band in model["bands"]:
+        band["objectives"] = []  # one may be named after the tenant that has it
+        for row in band["tenants"]:
+            row["share"] = row["due"] = None
+    if not model["queued"]:
+        model["headline"] = "None of your requests is waiting."
+    return model
+
+
+def _describe_model(samples: Sequence[HistorySample], name: str, config: RouterConfig) -> Json:
+    flows = keep_busiest(_flows_over_window(samples), config.tenant_weights)
     total = FlowStats.total(flows.values())
-    seconds = sum(sample.seconds for sample in model.samples)
-    pressures = model.samples[-1].pressures
-    paced_steps = sum(sample.paced_steps for sample in model.samples)
+    seconds = sum(sample.seconds for sample in samples)
+    pressures = samples[-1].pressures
+    paced_steps = sum(sample.paced_steps for sample in samples)
     priorities = sorted({priority for priority, _ in flows}, reverse=True)
     return {
         **_headline(total, flows, pressures),
         **_figures(total, seconds),
         "pressures": pressures,
-        "sessions": describe_sessions(model.samples[-1].sessions),
-        "enginePreemptions": sum(sample.preemptions for sample in model.samples),
+        "sessions": describe_sessions(samples[-1].sessions),
+        "enginePreemptions": sum(sample.preemptions for sample in samples),
         "pacedStepsPerSecond": round(paced_steps / seconds, 1),
         "refusals": [
             {"reason": reason, "count": count, "meaning": _rejection_message(Outcome(reason))}
@@ -88,9 +124,9 @@ def _describe_model(model: ModelHistory, name: str, config: RouterConfig) -> Jso
     }
 
 
-def _flows_over_window(model: ModelHistory) -> Flows:
+def _flows_over_window(samples: Sequence[HistorySample]) -> Flows:
     """Return each flow's state in the last sample, with its activity in all the samples."""
-    *earlier, last = model.samples
+    *earlier, last = samples
     flows = {key: FlowStats.total([stats]) for key, stats in last.flows.items()}  # copies
     for sample in earlier:
         for key, stats in sample.flows.items():

@@ -8,10 +8,11 @@ import heapq
 import logging
 import math
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
@@ -29,6 +30,7 @@ from router.flow.snapshots import (
     SessionsSnapshot,
     Snapshots,
 )
+from router.jobs import JobSummary
 from router.telemetry.exposition import in_slices
 from router.telemetry.history import History
 from router.telemetry.metric_families import Labels, counter, gauge
@@ -134,6 +136,21 @@ def _add_load_and_health(replica: Json, engine: EngineClient, snapshots: Snapsho
         replica["message"] = health.complaint
 
 
+# Batch jobs.
+
+
+def describe_jobs(jobs: Iterable[JobSummary], tenant: str | None = None) -> list[Json]:
+    """Return the jobs of one tenant, or of all."""
+    return [msgspec.to_builtins(job) for job in jobs if tenant in (None, job.tenant)]
+
+
+def job_warnings(jobs: Iterable[JobSummary], tenant: str | None = None) -> Iterator[str]:
+    for job in jobs:
+        if tenant in (None, job.tenant) and (job.paused or job.late):
+            why = f"is paused: {job.paused}" if job.paused else "is too slow to end in time."
+            yield f"The batch {job.id} of {job.tenant} {why}"
+
+
 # The engines' scheduler plugins.
 
 
@@ -185,10 +202,10 @@ class LimitReport(Collector):
     def __init__(self, snapshots: Snapshots) -> None:
         self._snapshots = snapshots
 
-    async def status(self) -> dict[str, Json]:
-        """Return each tenant's limits, with those of its objectives nested inside."""
+    async def status(self, only: str | None = None) -> dict[str, Json]:
+        """Return each tenant's limits, or `only` one's, with those of its objectives nested inside."""
         tenants: dict[str, Json] = {}
-        async for accounts in in_slices(self._accounts()):
+        async for accounts in in_slices(self._accounts(only)):
             for account in accounts:
                 entry = tenants.setdefault(account.tenant, {})
                 if account.objective:
@@ -212,9 +229,11 @@ class LimitReport(Collector):
             for name, limit in account.limits.items():
                 yield (account.tenant, account.objective or "", name), figure(limit)
 
-    def _accounts(self) -> Iterator[AccountSnapshot]:
+    def _accounts(self, only: str | None = None) -> Iterator[AccountSnapshot]:
         """Yield each account as it is when its turn comes."""
         for tenant, objective in self._snapshots.account_names():
+            if only not in (None, tenant):
+                continue
             if account := self._snapshots.account(tenant, objective, now()):
                 yield account
 

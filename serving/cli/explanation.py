@@ -1,12 +1,14 @@
-"""`sluice explain`: tells in sentences what happened to one request."""
+"""`sluice explain` tells what happened to a request, and `sluice requests` lists the worst."""
 
 import json
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Annotated, Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import typer
 
+from router.telemetry.diagnosis import CAUSES, PHASE_NAMES, words_for
 from serving.cli.client import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error
 
 Json = dict[str, Any]
@@ -31,37 +33,23 @@ _INTERRUPTIONS = {
     "failure": "That attempt failed.",
     "restart": "Taken over by this Router, which did not see what came before.",
 }
-
-
-# Why a request waited, by the keys of an attempt's `waitedOn`.
-CAUSES = {
-    "higher-band": "a higher band had the turn",
-    "min-share": "a lower band was owed its minShare",
-    "other-tenants": "other tenants in its band had the turn",
-    "own-requests": "its tenant's own requests were ahead of it",
-    "full-replicas": "it was next, and no replica had room for it",
-    "ceiling": "it was next, and the room left was above its band's ceiling",
-    "cold-start": "the first replica was starting",
-    "asleep": "its model was asleep, and waiting for its turn on a GPU",
-    "waking": "its model was waking",
-    "no-replica": "no replica was ready",
-    "load-unknown": "a new Router was waiting for its gateways to report",
-    "tenant-concurrency": "its tenant was at its concurrency limit",
-    "tenant-rate": "its tenant was at a limit for the minute, or other requests held its budget",
-    "no-suitable-replica": "no replica had its adapter, weights or stored response",
-    "session-turn": "its session waited for its turn in a replica's KV cache",
-    "elsewhere": "it was on its way to or from the queue, or with an earlier Router",
+# Why it went on to a fallback.
+_PASSED_OVER = {
+    "down": "which was down",
+    "cold": "which had no replica running",
+    "late": "which would have missed its target",
+    "failed": "which failed to answer",
 }
 
 
 def explain(
-    request_id: Annotated[str, typer.Argument(help="The x-request-id header of the answer.")],
+    request_id: Annotated[str, typer.Argument(help="The answer's id, or its x-request-id header.")],
     config: ConfigFile = None,
     url: Url = None,
     name: AppName = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what a recent request waited for and where it ran, or why it was rejected."""
+    """Show where a recent request's time went, and why it was slow or rejected."""
     with exit_on_error():
         path = f"requests/{quote(request_id, safe='', errors='replace')}"
         reply = admin_client(config, url, name).call("GET", path)
@@ -71,15 +59,60 @@ def explain(
         print("\n\n".join(map(_describe, reply["requests"])))  # clients may reuse an id
 
 
+def requests(
+    config: ConfigFile = None,
+    url: Url = None,
+    name: AppName = None,
+    slow: Annotated[bool, typer.Option("--slow", help="List only the slow.")] = False,
+    failed: Annotated[bool, typer.Option("--failed", help="List only the failed.")] = False,
+    tenant: Annotated[str | None, typer.Option(help="List only this tenant's.")] = None,
+    key: Annotated[
+        str | None, typer.Option(help="List only those of the key of this name.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="List only this model's.")] = None,
+    limit: Annotated[int, typer.Option(help="List at most this many.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """List the latest requests that were slow or that failed, each with its cause."""
+    only = None if slow == failed else "slow" if slow else "failed"
+    asked = {"only": only, "tenant": tenant, "key": key, "model": model, "limit": limit}
+    query = urlencode({k: v for k, v in asked.items() if v is not None}, errors="replace")
+    with exit_on_error():
+        reply = admin_client(config, url, name).call("GET", f"requests?{query}")
+    if as_json:
+        print(json.dumps(reply, indent=2))
+    elif reply["requests"]:
+        print("\n".join(_printable(line) for each in reply["requests"] for line in _summary(each)))
+    else:
+        print(f"There is no recent {only or 'slow or failed'} request.")
+
+
+def _summary(request: Json) -> Iterator[str]:
+    """Yield two lines for a request, since a table would cut its id or its cause."""
+    arrived = datetime.fromisoformat(request["arrived"]).astimezone()
+    who = "/".join(filter(None, (request["tenant"], request.get("key"))))
+    took = request.get("duration") and _duration(request["duration"])
+    facts = (f"{arrived:%b %d %H:%M:%S}", request["requestId"], who, request.get("model"), took)
+    yield "  ".join(filter(None, facts))
+    if refusal := request["refusal"]:
+        yield f"  {_refusal(refusal)}"
+    else:
+        yield f"  {_verdict(request['slow'])}"
+
+
 def _describe(request: Json) -> str:
     return "\n".join(map(_printable, _request_lines(request)))
 
 
 def _request_lines(request: Json) -> Iterator[str]:
     yield f"{request['requestId']}: {request['outcome']}, arrived {request['arrived']}"
-    keys = ("tenant", "model", "adapter", "objective", "priority", "traceId")
+    keys = ("tenant", "key", "batch", "model", "adapter", "objective", "priority", "traceId")
     if known := [f"{key} {request[key]}" for key in keys if request.get(key) is not None]:
         yield ", ".join(known)
+    if len(request.get("phases", ())) > 1:
+        yield from _phase_lines(request)
+    for left in request.get("passedOver", ()):
+        yield f"It left {left['model']}, {_PASSED_OVER[left['reason']]}."
     if turn := request.get("sessionTurn"):
         yield f"It was turn {turn} of its session."
     for attempt in request.get("attempts", ()):
@@ -94,12 +127,46 @@ def _request_lines(request: Json) -> Iterator[str]:
         tokens = f"{request['inputTokens']} in{cached}, {request['outputTokens']} out"
         yield f"{times}. Tokens: {tokens}."
     if refusal := request.get("refusal"):
-        message = refusal["message"] or "The engine's own message is not kept."
-        yield f"Error {refusal['status']} {refusal['code']}: {message}"
+        yield _refusal(refusal)
         if refusal["setting"]:
             value = refusal["value"]
             shown = f"[{', '.join(value)}]" if isinstance(value, list) else value
             yield f"Setting: {refusal['setting']} = {shown}"
+
+
+def _phase_lines(request: Json) -> Iterator[str]:
+    """Yield whether it was slow and why, what ran beside it, and its phases against the usual."""
+    usual = request["usual"]
+    if request["slow"]:
+        yield _verdict(request["slow"])
+    elif None in usual.values():
+        yield "Too few answers are known to say whether it was slow."
+    else:
+        yield "It was not much slower than usual."
+    beside = request["beside"]
+    if beside["running"]:
+        where = f"on {beside['replica']}" if beside["replica"] else "on its model"
+        whose = ", ".join(f"{each['running']:g} of {_whose(each)}" for each in beside["most"])
+        yield f"On average {beside['running']:g} others ran {where} meanwhile: {whose}."
+    yield f"  {'':<18} {'took':>9} {'usual':>9}"
+    for phase, seconds in request["phases"].items():
+        expected = "-" if usual[phase] is None else _duration(usual[phase])
+        yield f"  {PHASE_NAMES[phase]:<18} {_duration(seconds):>9} {expected:>9}"
+
+
+def _verdict(slow: Json) -> str:
+    return f"Slow in {PHASE_NAMES[slow['phase']]}: {slow['why']}."
+
+
+def _whose(neighbour: Json) -> str:
+    if neighbour["key"]:
+        return f"key {neighbour['key']}"
+    return "other tenants" if neighbour["tenant"] is None else f"tenant {neighbour['tenant']}"
+
+
+def _refusal(refusal: Json) -> str:
+    message = refusal["message"] or "The engine's own message is not kept."
+    return f"Error {refusal['status']} {refusal['code']}: {message}"
 
 
 def _attempt_lines(attempt: Json) -> Iterator[str]:
@@ -109,8 +176,7 @@ def _attempt_lines(attempt: Json) -> Iterator[str]:
     if waited := attempt["waitedOn"]:
         yield f"Waited {_duration(sum(waited.values()))}:"
     for key, seconds in waited.items():
-        cause, _, resource = key.partition(":")
-        yield f"  {_duration(seconds):>9}  {CAUSES[cause]}" + (f" ({resource})" if resource else "")
+        yield f"  {_duration(seconds):>9}  {words_for(key)}"
     if "why" in attempt:
         why = _CHOICES[attempt["why"]].format(**attempt["replicas"], picker=attempt["picker"])
         prefill = f", with its prefill on {attempt['prefill']}" if attempt["prefill"] else ""
@@ -134,6 +200,8 @@ def _engine_lines(attempt: Json) -> Iterator[str]:
 
 
 def _duration(seconds: float) -> str:
+    if not seconds:
+        return "0"
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
 
 

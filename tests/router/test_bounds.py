@@ -85,8 +85,8 @@ async def test_a_body_past_a_bound_is_rejected(rig, key, limit, status, code, at
     assert (raised.value.status, raised.value.reason, engine.requests) == (status, code, [])
     assert (await rig.complete(**at)).status == 200
     assert await rig.handle.completions(BODY | at)
-    await until(lambda: len(rig.router.recent.find("r")) == 2)
-    assert [each["refusal"]["setting"] for each in rig.router.recent.find("r")] == [key] * 2
+    await rig.in_step()
+    assert [each["refusal"]["setting"] for each in await rig.router.recent.find("r")] == [key] * 2
 
 
 @pytest.mark.parametrize(("method", "path"), [("POST", PATH), ("PUT", "/admin/config")])
@@ -137,7 +137,6 @@ async def test_a_tenants_name_is_bounded(rig):
     )
     with pytest.raises(RuntimeError, match="1 to 200"):
         await rig.handle.completions(BODY, tenant="x" * 201, request_id="r")
-    await until(lambda: rig.router.recent.find("r"))
     assert await rig.metric("turned_away_total", code="invalid_request") == 2
 
 

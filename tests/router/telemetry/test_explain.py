@@ -13,7 +13,7 @@ from router.config.keys import hash_of
 from router.config.routing import Monitoring
 from router.engine_protocol import EngineProgress
 from router.flow.waits import WaitCause
-from serving.cli.explanation import CAUSES
+from router.telemetry.diagnosis import CAUSES
 from serving.cli.main import app
 from serving.config.file import parse_args
 from tests.router.rig import ADMIN, TOKEN, config, model, until
@@ -115,12 +115,11 @@ async def test_a_pause_is_explained(rig, cli):
     await rig.complete()
     await low
     lines = (await cli("low")).stdout.splitlines()
-    assert lines[1:3] == [
-        "tenant default, model chat, objective b, priority -1",
-        "Sent at once to e0: the only ready replica.",
-    ]
-    assert lines[4].startswith("Paused, to make room for a higher band")
-    assert lines[5].startswith("Waited ")
+    assert lines[1] == "tenant default, model chat, objective b, priority -1"
+    sent = lines.index("Sent at once to e0: the only ready replica.")
+    assert lines[sent + 2].startswith("Paused, to make room for a higher band")
+    assert lines[sent + 3].startswith("Waited ")
+    assert list((await explained(rig, "low"))[0]["pausedBy"]) == ["pause"]
 
 
 async def test_what_the_engine_did_to_a_request_is_explained(rig, cli):
@@ -279,7 +278,7 @@ async def test_the_log_has_one_line_of_json_a_request_when_it_is_asked_for(rig, 
     log = capsys.readouterr().out
     answered, rejected = map(json.loads, log.splitlines())
     assert log.isascii() and "secret" not in log
-    assert answered == found and rejected["outcome"] == "turned-away"
+    assert answered.items() <= found.items() and rejected["outcome"] == "turned-away"
     assert (found["tenant"], found["traceId"]) == (tenant, TRACE[3:35])
 
 

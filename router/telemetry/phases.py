@@ -29,7 +29,7 @@ Seconds = dict[str, float]
 
 
 class Run(Struct, array_like=True):
-    """A request as it is remembered. `until` is its end by the core's clock, or now if it's open."""
+    """A request as it is remembered. `until` is its end by the core's clock, or else now."""
 
     record: RequestRecord
     spans: list[WaitSpan]

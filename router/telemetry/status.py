@@ -203,7 +203,7 @@ class LimitReport(Collector):
         self._snapshots = snapshots
 
     async def status(self, only: str | None = None) -> dict[str, Json]:
-        """Return each tenant's limits, or `only` one's, with those of its objectives nested inside."""
+        """Return each tenant's limits, or `only` one's, with its objectives' nested inside."""
         tenants: dict[str, Json] = {}
         async for accounts in in_slices(self._accounts(only)):
             for account in accounts:

@@ -27,6 +27,7 @@ from serving.cli.client import (
 )
 from serving.cli.doctor import doctor
 from serving.cli.explanation import explain
+from serving.cli.history import history, live_config
 from serving.cli.importing import import_files
 from serving.cli.init import init
 from serving.cli.serve import serve
@@ -148,6 +149,8 @@ app.command()(doctor)
 app.command()(schema)
 app.command()(status)
 app.command()(apply)
+app.command("config")(live_config)
+app.command()(history)
 app.command()(rollback)
 app.command()(logs)
 app.command()(explain)

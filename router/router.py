@@ -153,8 +153,7 @@ class Router:
 
     def is_ready(self, name: str) -> bool:
         """Return whether a request for this model, adapter or alias would find a replica."""
-        targets = self.catalog.targets(name)
-        return all(self.snapshots.can_serve(target.model, target.adapter) for target in targets)
+        return self.catalog.is_ready(name, lambda t: self.snapshots.can_serve(t.model, t.adapter))
 
     async def admin(
         self, operation: str, *arguments: Any, wait: float = ADMIN_TIMEOUT

@@ -69,6 +69,8 @@ class LocalControl:
         self.driver.handle(Finished(record.id, (record.input_tokens, record.output_tokens)))
         self.quarantine.end_trial(record.id)
         spans = self.driver.take_wait_spans(record.id)
+        if record.moved_on:
+            return 0
         self._recent.record(record, spans)
         self._metrics.record(record, spans)
         self._history.record(record)

@@ -183,6 +183,7 @@ class Config(Bounds, _Sections):
             objectives={o.name: o for o in (*self.objectives, *model.objectives)},
             adapters=tuple(adapter.name for adapter in model.adapters),
             stall_timeout=model.stall_timeout,
+            fallbacks=tuple(model.fallbacks),
             token_weights=model.token_weights,
             own_keys=frozenset(model.flow_control.model_dump(exclude_unset=True)),
             own_objectives=frozenset(objective.name for objective in model.objectives),
@@ -207,7 +208,7 @@ def _gateway_problems(written: Written) -> Iterator[Problem]:
 
 
 def _model_name_problems(written: Written) -> Iterator[Problem]:
-    """Report a name that is used twice, and an alias whose target does not exist.
+    """Report a name that is used twice, and an alias's target or a fallback that does not exist.
 
     Clients send models, adapters and aliases alike as `model`, so they share one set of names.
     """
@@ -225,12 +226,15 @@ def _model_name_problems(written: Written) -> Iterator[Problem]:
         seen.add(str(name))
 
     known = dict.fromkeys(str(name) for _, name in served)
-    for index, alias in entries(written, "aliases"):
-        for position, target in entries(alias, "targets"):
-            name = target.get("model")
-            if name is not None and str(name) not in known:
-                path = ("aliases", index, "targets", position, "model")
-                yield path, f"there is no model or adapter {name!r}; {suggest(name, known)}"
+    for section, key in (("aliases", "targets"), ("models", "fallbacks")):
+        for index, owner in entries(written, section):
+            for position, target in entries(owner, key):
+                name = target.get("model")
+                path = (section, index, key, position, "model")
+                if name is not None and str(name) not in known:
+                    yield path, f"there is no model or adapter {name!r}; {suggest(name, known)}"
+                elif name is not None and section == "models" and name == owner.get("name"):
+                    yield path, "a model cannot fall back on itself"
 
 
 def _tenant_problems(written: Written) -> Iterator[Problem]:

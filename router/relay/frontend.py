@@ -40,6 +40,7 @@ from router.flow.events import (
 )
 from router.relay.engine_call import EngineCall, OpenRequest
 from router.relay.failures import EngineFailure, Fault, content_refused, failure_of, may_retry
+from router.relay.itinerary import Itinerary
 from router.relay.outbox import Backlogs, Outbox, Sink, keep_alive_for
 from router.relay.rewriter import Rewriter
 from router.relay.suspects import Suspects, Trial
@@ -161,7 +162,10 @@ class FrontEnd:
             if answer:
                 return answer
         ttft = self.rights.ttft(target.model, objective, caller)
+        may_move = self.catalog.has_alternatives(target)
+        itinerary = Itinerary(target, body, caller, self.rights) if may_move else None
         arrival = summarise(next(self._ids), work_in(body, target), caller, target, objective, ttft)
+        arrival = itinerary.mark(arrival) if itinerary else arrival
         record = open_record(arrival, caller, body)
         rewriter = Rewriter(body, arrival.resumable)
         outbox = Outbox(sink, body.bounds, self.backlogs, caller.tenant)
@@ -173,7 +177,7 @@ class FrontEnd:
             outbox.keep_alive(self._clock, keep_alive_for(body.route, caller.agent))
         with contextlib.closing(outbox):
             try:
-                rest = await self._see_through(request, watcher)
+                rest = await self._see_through(request, itinerary, watcher)
             except ApiError:
                 await outbox.drain()
                 raise
@@ -209,29 +213,41 @@ class FrontEnd:
         self.rights.authorise(body, caller)
         if body.route in TOKENIZER_ROUTES:
             check_tokenizer_size(body)
-        target = self.unqueued.destination(body, caller.tenant, self.catalog)
-        body.model = sent or body.model  # the answer shows the name that the client sent
+        target = self.unqueued.destination(body, caller, self.rights)
+        # The answer shows the name that the client sent, unless a fallback gives it.
+        body.model = target.name if target.is_fallback else sent or body.model
         return target
 
-    async def _see_through(self, request: OpenRequest, watcher: Watcher | None) -> bytes:
+    async def _see_through(
+        self, request: OpenRequest, itinerary: Itinerary | None, watcher: Watcher | None
+    ) -> bytes:
         """Hold a request's place from its arrival until its engine is done, and have it billed."""
-        arrival, record = request.arrival, request.record
-        self._requests[arrival.id] = request
+        self._requests[request.arrival.id] = request
         if len(self._tenants_seen) < 2:
-            self._tenants_seen.add(arrival.tenant)
-        if watcher:
-            watcher.queued(record)
+            self._tenants_seen.add(request.arrival.tenant)
         try:
-            self._control.open(arrival, record)
-            rest = await self._attempt_until_answered(request, watcher)
-            record.outcome = Outcome.COMPLETED
-            return rest
+            while True:  # once for each model that it tries
+                record = request.record
+                if watcher:
+                    watcher.queued(record)
+                self._control.open(request.arrival, record)
+                try:
+                    rest = await self._attempt_until_answered(request, watcher)
+                    record.outcome = Outcome.COMPLETED
+                    return rest
+                except ApiError as error:
+                    if not itinerary:
+                        raise
+                    itinerary.advance(request, error, self.rights)
+                itinerary.reopen(request, next(self._ids), self._now())
+                self._requests[request.arrival.id] = self._requests.pop(record.id)
+                self._control.close(record)
         except ApiError as error:
             record.outcome = Outcome(error.reason)
             record.rejection = rejections.of_admitted(error, record, self.config)
             raise
         finally:
-            del self._requests[arrival.id]
+            del self._requests[request.arrival.id]
             self._control.close(request.close_record(self._now()))
             request.body.release()
 

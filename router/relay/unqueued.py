@@ -6,6 +6,7 @@ model's context length.
 
 import asyncio
 import contextlib
+import dataclasses
 import random
 import secrets
 from collections.abc import Awaitable, Iterator
@@ -24,8 +25,9 @@ from router.flow.events import Outcome
 from router.relay.outbox import Sink
 from router.relay.response_id import ResponseId, not_found
 from router.relay.stream import fields_of, is_answer
-from router.request.access import Catalog, Target
+from router.request.access import Catalog, Rights, Target
 from router.request.body import JSON_ERRORS, Body
+from router.request.caller import Caller
 from router.table import Backend
 
 # An engine tokenizes every caller's prompts on the same few threads. So tokenizer calls past
@@ -84,16 +86,16 @@ class UnqueuedCalls:
         """Return what a tenant's queued tokenizer call must hold while an engine has it."""
         return self._turns.setdefault((tenant, endpoint), asyncio.Lock())
 
-    def destination(self, body: Body, tenant: str, catalog: Catalog) -> Target:
+    def destination(self, body: Body, caller: Caller, rights: Rights) -> Target:
         """Return where a request goes. One that continues a stored response goes to its engine."""
         if body.previous_response is None:
-            return catalog.draw(body.model)
-        backend = self._holder(body.previous_response, tenant)
+            return rights.catalog.draw(body.model)
+        backend = self._holder(body.previous_response, caller.tenant)
         if backend.draining:
             raise not_found(body.previous_response)
-        for target in catalog.targets(body.model):
+        for target in rights.reachable(caller, body.model):
             if target.model == backend.model:
-                return Target(target.model, target.adapter, backend.endpoint.id)
+                return dataclasses.replace(target, endpoint=backend.endpoint.id)
         message = "A stored response can be continued only with the model that wrote it."
         raise ApiError.bad_request(message, param="previous_response_id")
 

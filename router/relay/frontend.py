@@ -119,7 +119,8 @@ class FrontEnd:
 
     def identify(self, raw_headers: Collection[tuple[bytes, bytes]]) -> Caller:
         """Return who sent an HTTP request. Raise if its key or headers will not do."""
-        return from_headers(raw_headers, self.config.access.owners, self.config.bounds)
+        config = self.config
+        return from_headers(raw_headers, config.access, config.bounds, self._clock.unix_time)
 
     def reject_early(self, error: ApiError, request_id: str, tenant: str | None) -> None:
         """Tell the Router of a request that was rejected before it reached a queue."""

@@ -1,9 +1,7 @@
 """The list of `sluice` commands, and those that are too small for a module of their own."""
 
-import codecs
 import importlib.metadata
 import json
-import re
 import sys
 import webbrowser
 from pathlib import Path
@@ -12,14 +10,12 @@ from urllib.parse import quote
 
 import typer
 
-from router.config.admin_token import find_token
-from router.config.keys import hash_of, new_key
+from serving.cli import keys
 from serving.cli.apply import apply, rollback
 from serving.cli.check import check
 from serving.cli.client import (
     AdminClient,
     AppName,
-    AsJson,
     ConfigFile,
     Url,
     admin_client,
@@ -35,8 +31,6 @@ from serving.cli.simulate import simulate
 from serving.cli.terminal import status
 from serving.cli.usage import usage
 from serving.config.schema import file_schema
-
-_FITS_IN_A_HEADER = re.compile(rb"[!-~]+")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -79,44 +73,12 @@ def logs(
     print("\n".join(reply["lines"]))
 
 
-def key(
-    from_stdin: Annotated[
-        bool, typer.Option("--stdin", help="Hash an existing key, read from standard input.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Make an API key, and print it with the hash that goes in the config."""
-    if from_stdin:
-        shown = {"hash": hash_of(_read_key())}
-    else:
-        made = new_key()
-        shown = {"key": made, "hash": hash_of(made.encode())}
-    if as_json:
-        print(json.dumps(shown, indent=2))
-        return
-    print("\n".join(f"{name}: {value}" for name, value in shown.items()))
-    if not from_stdin:
-        print(
-            "Give the key to its user; it is stored nowhere. Add the hash to a tenant's `keys`, "
-            "then run `sluice apply`.",
-            file=sys.stderr,
-        )
-
-
-def _read_key() -> bytes:
-    given = sys.stdin.buffer.read().removeprefix(codecs.BOM_UTF8).strip()
-    if not _FITS_IN_A_HEADER.fullmatch(given):
-        print("error: expected one key, in printable ASCII with no spaces", file=sys.stderr)
-        raise typer.Exit(1)
-    return given
-
-
 def ui(
     config: ConfigFile = None,
     url: Url = None,
     name: AppName = None,
     only_print: Annotated[
-        bool, typer.Option("--print", help="Print the link instead. It holds the admin token.")
+        bool, typer.Option("--print", help="Print the link instead. It holds your token or key.")
     ] = False,
 ) -> None:
     """Open a running app's live page, which shows who is waiting and why."""
@@ -134,11 +96,12 @@ def ui(
 
 
 def page_link(client: AdminClient) -> str:
-    """Return the link to the live page, with the admin token in its fragment.
+    """Return the link to the live page, with the token or the team's key in its fragment.
 
     A browser never sends the fragment to the server, so the token reaches no log.
     """
-    return f"{client.url.rstrip('/')}/ui#token={quote(find_token(client.token_file), safe='')}"
+    _, secret = client.credential("overview")
+    return f"{client.url.rstrip('/')}/ui#token={quote(secret, safe='')}"
 
 
 # `sluice --help` lists them in this order.
@@ -156,6 +119,6 @@ app.command()(logs)
 app.command()(explain)
 app.command()(simulate)
 app.command("import")(import_files)
-app.command()(key)
+app.add_typer(keys.commands, name="key")
 app.command()(usage)
 app.command()(ui)

@@ -21,6 +21,7 @@ from policies.settings import (
     suggest,
 )
 from router.config.bounds import Bounds
+from router.config.key_list import KnownKey, keys_in_force, listed_keys
 from router.config.keys import KeyRecord
 from router.config.routing import (
     Access,
@@ -130,12 +131,12 @@ class Config(Bounds, _Sections):
     @property
     def listed_keys(self) -> dict[str, str]:
         """The hash of each API key in this config, mapped to its tenant's name."""
-        return {key: tenant.name for tenant in self.tenants for key in tenant.keys}
+        return {key.hash: key.tenant for key in listed_keys(self.tenants)}
 
     def keys_after(self, record: KeyRecord) -> KeyRecord:
         """Return what the record of keys becomes once this config is in force."""
-        keys_required = self.auth == "keys" or bool(self.listed_keys)
-        return record.after(self.listed_keys, keys_required)
+        listed = self.listed_keys
+        return record.after(listed, keys_required=self.auth == "keys" or bool(listed))
 
     def needs_keys(self, record: KeyRecord) -> bool:
         """Return whether requests must carry an API key, given the app's record of keys."""
@@ -153,22 +154,27 @@ class Config(Bounds, _Sections):
 
     def routing(self, keys: KeyRecord | None = None) -> RouterConfig:
         """Return the part of this config that the Router needs, less any key that was revoked."""
+        record = self.keys_after(keys or KeyRecord.empty())
+        keyed = self.needs_keys(record)
+        in_force = keys_in_force(self.tenants, record) if keyed else []
         return RouterConfig(
             models={model.name: self._routed_model(model) for model in self.models},
             aliases={alias.name: alias for alias in self.aliases},
             tenant_weights={tenant.name: tenant.weight for tenant in self.tenants},
             limits={tenant.name: tenant.limits for tenant in self.tenants if tenant.limits},
+            key_limits={(key.tenant, key.name): key.limits for key in in_force if key.limits},
             bounds=Bounds.model_construct(**vars(self)),
             usage=self.usage,
             monitoring=self.monitoring,
-            access=self._access(self.keys_after(keys or KeyRecord.empty())),
+            access=self._access(keyed, in_force),
         )
 
-    def _access(self, record: KeyRecord) -> Access:
-        keyed = self.needs_keys(record)
+    def _access(self, keyed: bool, keys: list[KnownKey]) -> Access:
         isolated = self.isolate_prefix_caches
         return Access(
-            owners=record.in_force if keyed else None,
+            owners={key.hash: key.tenant for key in keys} if keyed else None,
+            key_names={key.hash: key.name for key in keys},
+            expiries={key.hash: key.expires.timestamp() for key in keys if key.expires},
             objectives={t.name: t.objectives for t in self.tenants if t.objectives is not None},
             models={t.name: t.models for t in self.tenants if t.models is not None},
             media_hosts=frozenset(self.allowed_media_domains),
@@ -242,17 +248,28 @@ def _tenant_problems(written: Written) -> Iterator[Problem]:
     models = [model for _, model in entries(written, "models")]
     objectives = _names("objectives", written, *models)
     served = _names("models", written) | _names("adapters", *models) | _names("aliases", written)
-    owners: dict[str, int] = {}  # by key, the index of the first tenant that lists it
+    owners: dict[str, tuple[int, object]] = {}  # by key, its first tenant's index, and its name
     for index, tenant in entries(written, "tenants"):
         for path, problem in _unknown_names(tenant, objectives, served):
             yield ("tenants", index, *path), problem
-        for position, key in _scalars(tenant, "keys"):
-            owner = owners.setdefault(key.strip().lower(), index)
+        for position, key, name in _written_keys(tenant):
+            owner, first_name = owners.setdefault(key.strip().lower(), (index, name))
             if owner != index:
                 problem = f"is also a key of tenants[{owner}]; a key decides one tenant"
                 yield ("tenants", index, "keys", position), problem
+            elif first_name != name:
+                yield ("tenants", index, "keys", position), "is listed already, by another name"
     if owners and written.get("auth") == "none":
         yield ("auth",), "is none, but tenants have keys; remove one or the other"
+
+
+def _written_keys(tenant: Written) -> Iterator[tuple[int, str, object]]:
+    """Yield the position, hash and name of each of a tenant's keys. A bare hash has no name."""
+    for position, key in _scalars(tenant, "keys"):
+        yield position, key, None
+    for position, named in entries(tenant, "keys"):
+        if isinstance(named.get("hash"), str):
+            yield position, named["hash"], named.get("name")
 
 
 def _unknown_names(

@@ -14,6 +14,7 @@ from collections.abc import Container, Iterator
 from typing import get_args
 
 from policies.faults import Fault, Faults
+from router.config.keys import KeyRecord
 from router.config.routing import RouterConfig
 from router.division import Seat
 from router.flow.events import Endpoint
@@ -45,14 +46,15 @@ class Publisher:
         self._sync_wait = sync_wait
         self._other_routers_wait = other_routers_wait
         self._config: Config | None = None
+        self._keys: KeyRecord | None = None
         self._published = asyncio.Event()
         self._reports: dict[str, tuple[float, Report]] = {}  # each router's latest, with its time
         self._all_heard_at = math.inf
 
     def publish(self, config: Config, state: FleetState) -> None:
         """Rebuild the table. If it has changed, give it a new version and wake the routers."""
-        if config is not self._config:
-            self._config = config
+        if config is not self._config or state.keys is not self._keys:
+            self._config, self._keys = config, state.keys
             self._routing = config.routing(state.keys)
         launched = (_backend_of(model, replica) for model, replica in state.all_replicas())
         backends = (*_external_backends(config), *filter(None, launched))

@@ -139,6 +139,16 @@ paths:
         - {name: tenant, in: query, schema: {type: string}}
         - {name: model, in: query, schema: {type: string}}
         - {name: by, in: query, schema: {type: string, default: "day,tenant,model"}}
+  /admin/requests:
+    get:
+      <<: *admin
+      summary: The latest requests that were slow or that failed
+      parameters:
+        - {name: only, in: query, schema: {enum: [slow, failed]}}
+        - {name: tenant, in: query, schema: {type: string}}
+        - {name: key, in: query, schema: {type: string}}
+        - {name: model, in: query, schema: {type: string}}
+        - {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 200, default: 20}}
   /admin/requests/{name}:
     get: {<<: *admin, summary: What became of the requests with this id, parameters: *named}
   /admin/config:

@@ -12,6 +12,7 @@ from router.config.admin_token import is_admin
 from router.errors import ApiError
 from router.request.caller import normalise_id
 from router.router import Router
+from router.telemetry.explain import RequestQuery
 from router.telemetry.overview import overview
 from router.usage.database import LedgerError
 from router.usage.ledger import UsageLedger
@@ -54,9 +55,13 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     async def usage(request: Request) -> Response:
         return await _usage_response(router.usage, request)
 
+    @routes.get("/requests")
+    async def notable(query: Annotated[RequestQuery, Query()]) -> Response:
+        return JSONResponse({"requests": await router.recent.notable(query)})
+
     @routes.get("/requests/{name:path}")
     async def explain(name: str) -> Response:
-        found = router.recent.find(normalise_id(name))
+        found = await router.recent.find(normalise_id(name))
         if not found:
             count = router.timings.requests_kept
             kept = f"the Router keeps the last {count:,} of each outcome, until it restarts"

@@ -1,11 +1,13 @@
-"""The config that the flow core reads: `flowControl`, `tokenWeights` and tenants' `limits`."""
+"""The config that the flow core reads: `flowControl`, `limits`, `tokenWeights` and `prices`."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator
 
 from policies import FairnessPolicy, OrderingPolicy
 from policies.faults import Faults
@@ -19,10 +21,14 @@ from policies.settings import (
     TimeLimit,
     Written,
     entries,
+    parse_quantity,
     repeats,
+    text_or_number,
 )
 
 MAX_AMOUNT = 10**15  # below this, sums of tokens are exact
+NANOS = 10**9  # in one unit of money. Every cost is a whole number of them.
+MILLION = 10**6
 
 
 def _countable(limit: float) -> float:
@@ -31,10 +37,40 @@ def _countable(limit: float) -> float:
     return limit
 
 
+def to_nanos(money: float) -> int:
+    return round(Decimal(str(money)) * NANOS)
+
+
+def format_money(nanos: float) -> str:
+    """Return a cost exactly, with at least two decimals, as in 12.50 or 0.000315."""
+    whole, part = divmod(int(nanos), NANOS)
+    return f"{whole}.{f'{part:09}'.rstrip('0'):0<2}"
+
+
+def _parse_budget(value: object) -> float:
+    """Read an amount of money such as `12.50`, `10k` or `none`."""
+    is_decimal = isinstance(value, float) or re.fullmatch(r"\d*\.\d+", str(value).strip())
+    try:
+        amount = float(str(value)) if is_decimal else parse_quantity(value)
+    except ValueError:
+        advice = "write one like 500, 12.50 or 10k, with no currency"
+        raise ValueError(f"{value!r:.60} is not an amount of money; {advice}") from None
+    if not (1 / NANOS <= amount <= NANOS or amount == math.inf):
+        raise ValueError("should be above 0 and at most 1G; for no limit, write none")
+    return amount
+
+
 Priority = Annotated[int, Field(strict=True, ge=-(2**31), lt=2**31)]
 Share = Annotated[Positive, Field(le=1)]
 Amount = Annotated[Limit, AfterValidator(_countable)]
 Weight = Annotated[float, Field(strict=True, ge=0, le=10**6, allow_inf_nan=False)]
+Price = Weight
+Money = Annotated[
+    float,
+    PlainValidator(_parse_budget),
+    PlainSerializer(lambda amount: "none" if amount == math.inf else amount),
+    text_or_number("money"),
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +192,7 @@ class FlowControl(Settings):
 
 
 class Limits(Settings):
-    """Limits on the requests of a tenant, over all models."""
+    """Limits on the requests of a tenant, or on a part of them."""
 
     concurrency: Amount = math.inf
     """The most requests that may run at once. Any more wait."""
@@ -168,6 +204,10 @@ class Limits(Settings):
     """A budget of tokens for each UTC day."""
     tokens_per_month: Amount = math.inf
     """A budget of tokens for each UTC month."""
+    cost_per_day: Money = math.inf
+    """A budget of money for each UTC day, at the models' `prices`."""
+    cost_per_month: Money = math.inf
+    """A budget of money for each UTC month."""
 
     @property
     def any(self) -> bool:
@@ -182,15 +222,25 @@ class ObjectiveLimits(Limits):
     """The name of the objective that these limits apply to."""
 
 
+class ModelLimits(Limits):
+    """Limits on those of a tenant's requests that one model serves."""
+
+    name: Annotated[str, Field(coerce_numbers_to_str=True)]
+    """The name of the model. Its adapters, and aliases that lead to it, count as well."""
+
+
 class TenantLimits(Limits):
-    """A request must be within its tenant's limits, and within those of its objective here."""
+    """A request must be within its tenant's limits, and those of its objective and model here."""
 
     objectives: list[ObjectiveLimits] = []
     """Further limits, each on the requests of one objective."""
+    models: list[ModelLimits] = []
+    """Further limits, each on the requests for one model."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterable[Problem]:
-        return repeats(written, "objectives")
+        yield from repeats(written, "objectives")
+        yield from repeats(written, "models")
 
 
 class TokenWeights(Settings):
@@ -205,6 +255,66 @@ class TokenWeights(Settings):
         return self.input * input_tokens + self.output * output_tokens
 
 
+class Prices(Settings):
+    """What a million of a model's tokens cost. Use one currency for all prices and budgets."""
+
+    input: Price
+    """The price of a million tokens of prompts."""
+    cached_input: Price | None = None
+    """The price of those that the engine had in its cache. Default: that of `input`."""
+    output: Price
+    """The price of a million tokens of answers."""
+
+    @classmethod
+    def conflicts(cls, written: Written) -> Iterable[Problem]:
+        # A budget is shared out before anyone knows which tokens are cached.
+        full, cached = written.get("input"), written.get("cachedInput")
+        if isinstance(full, int | float) and isinstance(cached, int | float) and cached > full:
+            yield ("cachedInput",), "should be no more than input"
+
+
+Charge = tuple[int, int]  # weighted tokens, and a cost in nanos
+
+
+@dataclass(frozen=True, slots=True)
+class Tariff:
+    """What a model's tokens count for and cost. Both the limits and the bill are reckoned by it."""
+
+    weights: TokenWeights = field(default_factory=TokenWeights)
+    # In nanos for a million tokens.
+    input: int = 0
+    cached: int = 0
+    output: int = 0
+
+    @classmethod
+    def of(cls, weights: TokenWeights, prices: Prices | None) -> Self:
+        if not prices:
+            return cls(weights)
+        cached = prices.input if prices.cached_input is None else prices.cached_input
+        return cls(weights, *map(to_nanos, (prices.input, cached, prices.output)))
+
+    @property
+    def is_free(self) -> bool:
+        return not (self.input or self.output)
+
+    @property
+    def per_token(self) -> tuple[tuple[float, float], tuple[float, float]]:
+        """For each part of a `Charge`, what one input token and one output token add to it."""
+        weights = self.weights
+        return (weights.input, weights.output), (self.input / MILLION, self.output / MILLION)
+
+    def charge(self, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> Charge:
+        """Return what one request comes to. Each part is rounded once, and only here."""
+        cost = self.input * input_tokens + self.output * output_tokens
+        if cached_tokens:
+            cost -= (self.input - self.cached) * min(cached_tokens, input_tokens)
+        weighted = round(self.weights.cost(input_tokens, output_tokens))
+        return weighted, (cost + MILLION // 2) // MILLION
+
+
+DEFAULT_TARIFF = Tariff()
+
+
 @dataclass(frozen=True, slots=True)
 class PoolSettings:
     """All of one model's config that the flow core needs."""
@@ -212,3 +322,8 @@ class PoolSettings:
     flow_control: FlowControl
     priorities: frozenset[int] = frozenset()  # those that the model's objectives name
     token_weights: TokenWeights = field(default_factory=TokenWeights)
+    prices: Prices | None = None
+
+    @property
+    def tariff(self) -> Tariff:
+        return Tariff.of(self.token_weights, self.prices)

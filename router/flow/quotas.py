@@ -180,7 +180,7 @@ class Account:
 
     def configure(self, limits: Limits, calendar: Calendar, now: float) -> None:
         """Apply new limits. A quota that remains keeps its usage."""
-        written = limits.model_dump(exclude={"name", "objectives", "concurrency"})
+        written = limits.model_dump(exclude={"name", "objectives", "models", "concurrency"})
         known = self.quotas
         self.quotas = {}
         self.concurrency = limits.concurrency

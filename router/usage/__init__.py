@@ -6,7 +6,8 @@ its day's totals, in one transaction.
 
     billing   what a request is billed, and how requests add up
     ledger    takes rows from the Router and gets them into the file, whatever the disk does
-    carryover tells a new Router's flow core what tenants have already used
+    carryover tells the flow core what tenants have used, by the ledger
+    gpu_time  measures how long each model holds GPUs
     database  the file's format, and the SQL that reads and writes it
     report    totals as `/admin/usage` and `sluice usage` give them
     dates     the date parser of those two, which trace files use too

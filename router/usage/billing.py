@@ -2,7 +2,10 @@
 
 A request is billed its prompt once, and the output that its caller got, however often it was
 paused or retried. The relay counts those tokens into the `RequestRecord`, and `UsageRow.of` makes
-the bill from that. The fields here are what usage.db keeps. None holds a prompt or a key.
+the bill from that. The fields here are what usage.db keeps. None holds a prompt or a secret.
+
+A row is priced once, when it is recorded. From then on its cost and its weighted tokens are whole
+numbers that are only ever added up, so no later price changes them and no sum is rounded.
 """
 
 import operator
@@ -16,6 +19,7 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from router.flow.config import Tariff
 from router.request.record import RequestRecord
 
 OTHERS = "(others)"  # stands for the unlisted tenants that are too many to keep by name
@@ -48,10 +52,15 @@ class UsageRow(Struct, array_like=True, gc=False):
     streamed: bool = False
     resumable: bool = False
     in_cluster: bool = False
-    # The rest is kept only in the row's receipt.
+    # These three are kept only in the row's receipt, which is an array: add new fields at the end.
     id: int | None = None  # the `Arrival`'s, by which a request that comes twice is billed once
     priority: int = 0
     provisional: bool = False  # its gateway was taken for dead, and may yet send the true record
+    key: str | None = None  # its name
+    batch: str | None = None
+    asked_for: str | None = None  # the name that was sent; `model` is the one that served
+    weighted_tokens: int | None = None  # None until it is priced
+    cost_nanos: int = 0
 
     @classmethod
     def of(cls, record: RequestRecord) -> Self:
@@ -88,7 +97,14 @@ class UsageRow(Struct, array_like=True, gc=False):
             id=record.id,
             priority=record.priority,
             provisional=never_closed,
+            key=record.key,
+            batch=record.batch,
+            asked_for=record.asked_for or None,
         )
+
+    def price(self, tariff: Tariff) -> None:
+        tokens = self.input_tokens, self.output_tokens, self.cached_tokens
+        self.weighted_tokens, self.cost_nanos = tariff.charge(*tokens)
 
     def supersedes(self, earlier: Self) -> bool:
         """Return whether this row should be billed in place of another of the same request."""
@@ -115,16 +131,21 @@ class Correction(NamedTuple):
 
 
 class TotalsKey(NamedTuple):
-    """What totals are kept for: one tenant's use of one model and objective on one day."""
+    """What totals are kept for: one key's use of one model and objective on one day."""
 
     day: str  # UTC, as 2026-03-01
     tenant: str
     model: str
     objective: str
+    key: str = ""  # also empty where keys are not told apart
+
+    @property
+    def month(self) -> str:
+        return self.day[:7]
 
 
 class Totals(Struct, rename="camel", gc=False):
-    """The sums over some requests: how they ended, and the tokens that they were billed."""
+    """The sums over some requests: how they ended, and what they were billed."""
 
     requests: int = 0
     completed: int = 0
@@ -136,6 +157,8 @@ class Totals(Struct, rename="camel", gc=False):
     cached_tokens: int = 0
     output_tokens: int = 0
     redone_tokens: int = 0
+    weighted_tokens: int = 0
+    cost_nanos: int = 0
 
     def add_request(self, row: UsageRow) -> None:
         self.requests += 1
@@ -153,15 +176,27 @@ class Totals(Struct, rename="camel", gc=False):
         self.cached_tokens += row.cached_tokens
         self.output_tokens += row.output_tokens
         self.redone_tokens += row.redone_tokens
+        self.weighted_tokens += row.weighted_tokens or 0
+        self.cost_nanos += row.cost_nanos
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+        return type(self)(*map(operator.add, astuple(self), astuple(other)))
 
     def __sub__(self, other: Self) -> Self:
         return type(self)(*map(operator.sub, astuple(self), astuple(other)))
 
 
-DailyTotals = tuple[TotalsKey, Totals]  # one line of the `days` table
+DailyTotals = tuple[TotalsKey, Totals]
+
+
+class GpuDay(NamedTuple):
+    """The GPU time that one model held on one day, and all the tokens that it served for it."""
+
+    day: str
+    model: str
+    seconds: float
+    weighted_tokens: int
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -172,16 +207,41 @@ class Selection:
     until: date = date.max
     tenant: str | None = None
     model: str | None = None
+    key: str | None = None
+    # If set, keys are told apart. Before this day, a key's totals for a whole month may be given
+    # under one of its days, since there can be very many keys.
+    keys_daily_from: date | None = None
 
-    def __contains__(self, key: TotalsKey) -> bool:
-        within = str(self.since) <= key.day <= str(self.until)
-        return within and self.tenant in (None, key.tenant) and self.model in (None, key.model)
+    def __contains__(self, line: TotalsKey) -> bool:
+        return (
+            str(self.since) <= line.day <= str(self.until)
+            and self.tenant in (None, line.tenant)
+            and self.model in (None, line.model)
+            and self.key in (None, line.key)
+        )
 
 
 def sum_by(daily: Iterable[DailyTotals], by: Sequence[str]) -> dict[tuple[str, ...], Totals]:
-    """Add up daily totals that agree in the `TotalsKey` fields named in `by`, in sorted order."""
-    places = [TotalsKey._fields.index(name) for name in by]
+    """Add up daily totals that agree in the attributes named in `by`, in sorted order.
+
+    A group that comes to nothing is left out.
+    """
     groups = defaultdict(list)
     for key, totals in daily:
-        groups[tuple(key[place] for place in places)].append(astuple(totals))
-    return {key: Totals(*map(sum, zip(*groups[key], strict=True))) for key in sorted(groups)}
+        groups[tuple([getattr(key, name) for name in by])].append(astuple(totals))
+    sums = ((key, Totals(*map(sum, zip(*groups[key], strict=True)))) for key in sorted(groups))
+    return {key: totals for key, totals in sums if totals != _NOTHING}
+
+
+def without_keys(daily: Iterable[DailyTotals]) -> list[DailyTotals]:
+    """Add up the totals of each tenant's keys."""
+    sums = sum_by(daily, ("day", "tenant", "model", "objective"))
+    return [(TotalsKey(*names), totals) for names, totals in sums.items()]
+
+
+def split_by_key(whole: list[DailyTotals], keyed: list[DailyTotals]) -> list[DailyTotals]:
+    """Return lines that add up to `whole`, with the `keyed` part of it under the keys' names."""
+    return [*whole, *keyed, *((key, _NOTHING - totals) for key, totals in without_keys(keyed))]
+
+
+_NOTHING = Totals()

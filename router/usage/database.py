@@ -1,34 +1,52 @@
 """The file usage.db: its format, how it is opened, and the SQL that reads and writes it.
 
 The table `requests` has a row for each request, until retention drops it. `days` has the daily
-totals, which are kept for good. `listed` has every tenant that the config has ever listed.
-`receipts` has a copy of each recent row, whatever the retention. By it a request that is reported
-twice is billed once, and a new Router learns what tenants have just used.
+totals, `key_days` has the part of them that each key used, and `gpu_days` has each model's GPU
+time. Those are kept for good, as are the last use of each of the `keys`, and every tenant that the
+config has ever `listed`. `receipts` has a copy of each recent row, whatever the retention. By it a
+request that is reported twice is billed once, and a new Router learns what tenants have just used.
+
+Several Routers may write to one file. Each only adds to what it finds, inside a transaction.
 
 Many rows go in with one statement, and come out as one JSON text. That is because Python's sqlite3
 gives up the GIL at each step, and beside a busy event loop may wait 5 ms each time to get it back.
 """
 
 import contextlib
+import fcntl
 import math
+import operator
+import os
 import sqlite3
 import stat
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, date, datetime
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import astuple
 
-from router.usage.billing import OTHERS, DailyTotals, Selection, Totals, TotalsKey, UsageRow
+from router.flow.config import DEFAULT_TARIFF, Tariff
+from router.usage.billing import (
+    OTHERS,
+    DailyTotals,
+    GpuDay,
+    Selection,
+    Totals,
+    TotalsKey,
+    UsageRow,
+    split_by_key,
+    without_keys,
+)
 
 FILE_NAME = "usage.db"
-VERSION = 1
+VERSION = 2
 LOCK_WAIT = 0.5  # seconds to wait for a file that another process has locked
 BATCH_ROWS = 5000  # the most rows in one transaction, so that none takes long
+SECONDS_PER_DAY = 86_400
 
 _APPLICATION_ID = int.from_bytes(b"SLUI")
 _MAX_ROWS_PER_INSERT = 256
@@ -39,28 +57,50 @@ RECEIPT_SECONDS = 900.0  # the least time for which a receipt is kept
 _LONGEST_RECEIPT_SECONDS = 86_400.0
 _LOW_TOKENS_PER_MINUTE = 1000
 
-# Users keep these files. Any change to these tables needs a new VERSION, and a step up to it.
-_SCHEMA = f"""
-PRAGMA auto_vacuum = FULL;
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS requests (
+# Users keep these files. Any change to these tables needs a new VERSION, and a step up to it. A new
+# file takes the same steps as an old one.
+_FORMAT_1 = f"""
+CREATE TABLE requests (
     id INTEGER PRIMARY KEY, ended REAL, tenant TEXT, model TEXT, objective TEXT, outcome TEXT,
     input_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER, estimated INTEGER,
     redone_tokens INTEGER, wait REAL, ttft REAL, duration REAL, request_id TEXT, adapter TEXT,
     prompt_tokens INTEGER, max_tokens INTEGER, sequences INTEGER, ttft_target REAL,
     streamed INTEGER, resumable INTEGER, in_cluster INTEGER
 );
-CREATE TABLE IF NOT EXISTS days (
+CREATE TABLE days (
     day TEXT, tenant TEXT, model TEXT, objective TEXT,
     requests INTEGER, completed INTEGER, cancelled INTEGER, failed INTEGER, refused INTEGER,
     estimated INTEGER, input_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER,
     redone_tokens INTEGER,
     PRIMARY KEY (day, tenant, model, objective)
 ) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS listed (tenant TEXT PRIMARY KEY) WITHOUT ROWID;
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {VERSION};
-COMMIT;
+CREATE TABLE listed (tenant TEXT PRIMARY KEY) WITHOUT ROWID;
+PRAGMA application_id = {_APPLICATION_ID}
+"""
+# Format 2 only adds. So its step rewrites no request, and the Router that a deploy is replacing can
+# go on writing as it did.
+_COLUMNS_OF_2 = """
+ALTER TABLE requests ADD COLUMN key TEXT;
+ALTER TABLE requests ADD COLUMN batch TEXT;
+ALTER TABLE requests ADD COLUMN asked_for TEXT;
+ALTER TABLE requests ADD COLUMN weighted_tokens INTEGER;
+ALTER TABLE requests ADD COLUMN cost_nanos INTEGER DEFAULT 0;
+ALTER TABLE days ADD COLUMN weighted_tokens INTEGER DEFAULT 0;
+ALTER TABLE days ADD COLUMN cost_nanos INTEGER DEFAULT 0
+"""
+# The order of `key_days` lets a month be summed by key with no sorting.
+_TABLES_OF_2 = """
+CREATE TABLE key_days (
+    month TEXT, day TEXT, tenant TEXT, model TEXT, objective TEXT, key TEXT,
+    requests INTEGER, completed INTEGER, cancelled INTEGER, failed INTEGER, refused INTEGER,
+    estimated INTEGER, input_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER,
+    redone_tokens INTEGER, weighted_tokens INTEGER, cost_nanos INTEGER,
+    PRIMARY KEY (month, tenant, key, model, objective, day)
+) WITHOUT ROWID;
+CREATE TABLE keys (tenant TEXT, key TEXT, last_used REAL, PRIMARY KEY (tenant, key)) WITHOUT ROWID;
+CREATE TABLE gpu_days (
+    day TEXT, model TEXT, gpu_seconds REAL, until REAL, PRIMARY KEY (day, model)
+) WITHOUT ROWID
 """
 
 # With these, a commit survives a loss of power. The write-ahead log needs a local disk: it does not
@@ -75,15 +115,32 @@ CREATE TABLE IF NOT EXISTS receipts (
 );
 """
 
-_COLUMN_COUNT = UsageRow.__struct_fields__.index("id")
-_REQUEST_COLUMNS = ", ".join(UsageRow.__struct_fields__[:_COLUMN_COUNT])
+_REQUEST_FIELDS = [
+    f for f in UsageRow.__struct_fields__ if f not in ("id", "priority", "provisional")
+]
+_REQUEST_COLUMNS = ", ".join(_REQUEST_FIELDS)
+_request_values = operator.attrgetter(*_REQUEST_FIELDS)
 _SUM_FIELDS = Totals.__struct_fields__
-_DAY_COLUMNS = ", ".join((*TotalsKey._fields, *_SUM_FIELDS))
-_DAY_COLUMN_TYPES = [str] * len(TotalsKey._fields) + [int] * len(_SUM_FIELDS)
-_ADD_ON_CONFLICT = "ON CONFLICT (day, tenant, model, objective) DO UPDATE SET " + ", ".join(
-    f"{column} = {column} + excluded.{column}" for column in _SUM_FIELDS
-)
+_SUMS = ", ".join(f"sum({column}) AS {column}" for column in _SUM_FIELDS)
+_DAY_KEY = ("day", "tenant", "model", "objective")
+_KEY_DAY_KEY = ("month", "tenant", "key", "model", "objective", "day")
+_DAY_COLUMNS = ", ".join((*_DAY_KEY, *_SUM_FIELDS))
+_KEY_DAY_COLUMNS = ", ".join((*TotalsKey._fields, *_SUM_FIELDS))
+_ADD = ", ".join(f"{column} = {column} + excluded.{column}" for column in _SUM_FIELDS)
+_ADD_TO_DAY = f"ON CONFLICT ({', '.join(_DAY_KEY)}) DO UPDATE SET {_ADD}"
+_ADD_TO_KEY_DAY = f"ON CONFLICT ({', '.join(_KEY_DAY_KEY)}) DO UPDATE SET {_ADD}"
 _IS_UNLISTED = f"tenant NOT IN listed AND tenant != '{OTHERS}'"
+
+Tariffs = Mapping[str, Tariff]  # by model
+
+
+class GpuSpan(NamedTuple):
+    """A model has held this many GPUs from `start` to `end`, in Unix time within one UTC day."""
+
+    model: str
+    gpus: float
+    start: float
+    end: float
 
 
 class LedgerError(Exception):
@@ -120,45 +177,66 @@ def day_of(unix_time: float) -> date:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """Open a ledger read-only. This is safe beside a running app, and after one that was killed."""
+def reading(path: Path, tariffs: Tariffs | None = None) -> Iterator[sqlite3.Connection]:
+    """Open a ledger read-only. This is safe beside a running app, and after one that was killed.
+
+    A file of format 1 is not changed, but is shown as it would be in format 2.
+    """
     with as_ledger_errors(path):
         if stat.S_ISDIR(path.stat().st_mode):
             raise LedgerError(f"{path} is a folder; name the {FILE_NAME} of an app")
         with contextlib.closing(_connect_to_read(path)) as db:
-            if not _has_tables(db, path):
+            version = _version(db, path)
+            if not version:
                 raise LedgerError(f"{path} is empty")
+            if version == 1:
+                _show_as_format_2(db, tariffs or {})
             yield db
 
 
 @contextlib.contextmanager
-def reading_if_any(path: Path) -> Iterator[sqlite3.Connection]:
+def reading_if_any(path: Path, tariffs: Tariffs) -> Iterator[sqlite3.Connection]:
     """Open a ledger read-only, or an empty one in memory if none could be created yet."""
     with as_ledger_errors(path):
         if path.exists() and path.stat().st_size:
-            with reading(path) as db:
+            with reading(path, tariffs) as db:
                 yield db
         else:
             with contextlib.closing(sqlite3.connect(":memory:")) as db:
-                db.executescript(_SCHEMA)
+                _upgrade(db, path, tariffs)
                 yield db
 
 
-def open_for_writing(path: Path, lock_wait: float) -> sqlite3.Connection:
-    """Open a ledger to write to it, and create it if there is none."""
+def open_for_writing(path: Path, lock_wait: float, tariffs: Tariffs) -> sqlite3.Connection:
+    """Open a ledger to write to it. Create it if there is none, and upgrade it if it is old."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not path.exists():
-        path.touch(mode=0o600)
-    # The format is checked read-only, since merely opening a file for writing may change it. The
-    # exception is a first start that was killed: only a writer can roll its journal back.
-    mode = "rw" if Path(f"{path}-journal").exists() else "ro"
-    with contextlib.closing(_connect(path, mode, lock_wait)) as db:
-        script = _WRITER_SETTINGS if _has_tables(db, path) else _SCHEMA + _WRITER_SETTINGS
-    with contextlib.ExitStack() as on_error:
+    with _alone_in_folder(path), contextlib.ExitStack() as on_error:
+        if not path.exists():
+            path.touch(mode=0o600)
+        # The format is checked read-only, since merely opening a file for writing may change it.
+        # The exception is a start that was killed: only a writer can roll its journal back.
+        mode = "rw" if Path(f"{path}-journal").exists() else "ro"
+        with contextlib.closing(_connect(path, mode, lock_wait)) as db:
+            version = _version(db, path)
         db = on_error.enter_context(contextlib.closing(_connect(path, "rw", lock_wait)))
-        db.executescript(script)
+        if not version:
+            db.execute("PRAGMA auto_vacuum = FULL")
+        if version < VERSION:
+            _upgrade(db, path, tariffs)
+        db.executescript(_WRITER_SETTINGS)
         on_error.pop_all()
     return db
+
+
+@contextlib.contextmanager
+def _alone_in_folder(path: Path) -> Iterator[None]:
+    """Keep other Routers from creating, upgrading or renaming the file at the same time."""
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
 
 
 @contextlib.contextmanager
@@ -195,8 +273,8 @@ def _connect_to_read(path: Path) -> sqlite3.Connection:
     return db
 
 
-def _has_tables(db: sqlite3.Connection, path: Path) -> bool:
-    """Return whether the ledger is set up. Raises for another program's or a newer file."""
+def _version(db: sqlite3.Connection, path: Path) -> int:
+    """Return the ledger's format, or 0 if it is empty. Raises for another program's or a newer."""
     application, version, tables = db.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master)"
         " FROM pragma_application_id, pragma_user_version"
@@ -208,16 +286,79 @@ def _has_tables(db: sqlite3.Connection, path: Path) -> bool:
             f"{path} has format version {version}, and this release reads up to {VERSION}; "
             "upgrade Sluice, or move the file away"
         )
-    return bool(tables)
+    return version if tables else 0
+
+
+def _upgrade(db: sqlite3.Connection, path: Path, tariffs: Tariffs) -> None:
+    """Bring the file to the current format in one transaction, so that a kill changes nothing."""
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        version = _version(db, path)
+        if version == VERSION:
+            return
+        steps = (
+            [_COLUMNS_OF_2, _TABLES_OF_2] if version else [_FORMAT_1, _COLUMNS_OF_2, _TABLES_OF_2]
+        )
+        for statement in ";".join(steps).split(";"):
+            db.execute(statement)
+        if version:
+            _weigh_format_1(db, tariffs)
+        db.execute(f"PRAGMA user_version = {VERSION}")
+
+
+def _weigh_format_1(db: sqlite3.Connection, tariffs: Tariffs) -> None:
+    """Fix the weighted tokens of the old totals, and of whatever the old Router has yet to add."""
+    db.execute(f"UPDATE days SET weighted_tokens = {_weighted_sql('days', tariffs)}")
+    db.execute(
+        f"""
+        CREATE TRIGGER weigh_format_1 AFTER INSERT ON requests WHEN new.weighted_tokens IS NULL
+        BEGIN
+            UPDATE days SET weighted_tokens = weighted_tokens + {_weighted_sql("new", tariffs)}
+            WHERE day = date(CAST(new.ended AS INTEGER), 'unixepoch')
+            AND (tenant, model, objective) = (new.tenant, new.model, new.objective);
+        END
+        """
+    )
+
+
+def _show_as_format_2(db: sqlite3.Connection, tariffs: Tariffs) -> None:
+    """Lay views and empty tables over a file of format 1. They last as long as the connection."""
+    db.executescript(
+        f"""
+        PRAGMA temp_store = MEMORY;
+        CREATE TEMP VIEW days AS SELECT *, {_weighted_sql("old", tariffs)} AS weighted_tokens,
+            0 AS cost_nanos FROM main.days AS old;
+        CREATE TEMP VIEW requests AS SELECT *, NULL AS key, NULL AS batch, NULL AS asked_for,
+            NULL AS weighted_tokens, 0 AS cost_nanos FROM main.requests;
+        {_TABLES_OF_2.replace("CREATE", "CREATE TEMP")}
+        """
+    )
+
+
+def _weighted_sql(row: str, tariffs: Tariffs) -> str:
+    """Return SQL for the weighted tokens of a row. A view or a trigger can take no parameters."""
+
+    def weighed(tariff: Tariff) -> str:
+        weights = tariff.weights
+        return f"{weights.input} * {row}.input_tokens + {weights.output} * {row}.output_tokens"
+
+    cases = [
+        f"WHEN hex({row}.model) = '{model.encode().hex().upper()}' THEN {weighed(tariff)}"
+        for model, tariff in tariffs.items()
+        if tariff.weights != DEFAULT_TARIFF.weights
+    ]
+    return (
+        f"CAST(round(CASE {' '.join(cases)} WHEN 1 THEN {weighed(DEFAULT_TARIFF)} END) AS INTEGER)"
+    )
 
 
 # Writing
 
 
 def add_rows(db: sqlite3.Connection, rows: Sequence[UsageRow], now: float) -> None:
-    """Insert rows, and the receipts of those that have an id."""
+    """Insert rows and the receipts of those that have an id, and note their keys' use."""
     numbered = list(enumerate(rows, _value(db, "SELECT ifnull(max(id), 0) + 1 FROM requests")))
-    values = [(row_id, *astuple(row)[:_COLUMN_COUNT]) for row_id, row in numbered]
+    values = [(row_id, *_request_values(row)) for row_id, row in numbered]
     _insert(db, f"requests (id, {_REQUEST_COLUMNS})", values)
     receipts = [
         (row.id, now + _receipt_seconds(row), row_id, msgspec.json.encode(row).decode())
@@ -225,6 +366,14 @@ def add_rows(db: sqlite3.Connection, rows: Sequence[UsageRow], now: float) -> No
         if row.id is not None
     ]
     _insert(db, "receipts", receipts)
+    add_last_uses(db, [(row.tenant, row.key, row.ended) for row in rows if row.key])
+
+
+def add_last_uses(db: sqlite3.Connection, uses: list[tuple[str, str, float]]) -> None:
+    latest = (
+        "ON CONFLICT (tenant, key) DO UPDATE SET last_used = max(last_used, excluded.last_used)"
+    )
+    _insert(db, "keys", uses, latest)
 
 
 def _receipt_seconds(row: UsageRow) -> float:
@@ -247,10 +396,22 @@ def drop_expired_receipts(db: sqlite3.Connection, now: float) -> None:
     db.execute("DELETE FROM receipts WHERE expires < ?", [now])
 
 
-def add_totals(db: sqlite3.Connection, daily: Iterable[DailyTotals]) -> None:
+def add_totals(db: sqlite3.Connection, daily: list[DailyTotals]) -> None:
     """Add to the daily totals that the file has already."""
-    values = [(*key, *astuple(totals)) for key, totals in daily]
-    _insert(db, f"days ({_DAY_COLUMNS})", values, _ADD_ON_CONFLICT)
+    whole = [(*line[: len(_DAY_KEY)], *astuple(totals)) for line, totals in without_keys(daily)]
+    _insert(db, f"days ({_DAY_COLUMNS})", whole, _ADD_TO_DAY)
+    keyed = [(line.month, *line, *astuple(totals)) for line, totals in daily if line.key]
+    _insert(db, f"key_days (month, {_KEY_DAY_COLUMNS})", keyed, _ADD_TO_KEY_DAY)
+
+
+def add_gpu_time(db: sqlite3.Connection, spans: Iterable[GpuSpan]) -> None:
+    """Count the part of each span that comes after what is counted, whichever Router did that."""
+    db.executemany(
+        "INSERT INTO gpu_days VALUES (:day, :model, :gpus * (:end - :start), :end)"
+        " ON CONFLICT (day, model) DO UPDATE SET until = :end,"
+        " gpu_seconds = gpu_seconds + :gpus * (:end - max(:start, until)) WHERE until < :end",
+        [span._asdict() | {"day": str(day_of(span.start))} for span in spans],
+    )
 
 
 def add_listed(db: sqlite3.Connection, tenants: Iterable[str]) -> None:
@@ -282,10 +443,9 @@ def merge_unlisted_totals(db: sqlite3.Connection, keep: int) -> None:
     if not last_day:
         return
     merged = f"FROM days WHERE day <= ? AND {_IS_UNLISTED}"
-    sums = ", ".join(f"sum({column})" for column in _SUM_FIELDS)
     db.execute(
-        f"INSERT INTO days ({_DAY_COLUMNS}) SELECT day, '{OTHERS}', model, objective, {sums}"
-        f" {merged} GROUP BY day, model, objective {_ADD_ON_CONFLICT}",
+        f"INSERT INTO days ({_DAY_COLUMNS}) SELECT day, '{OTHERS}', model, objective, {_SUMS}"
+        f" {merged} GROUP BY day, model, objective {_ADD_TO_DAY}",
         last_day,
     )
     db.execute(f"DELETE {merged}", last_day)
@@ -309,13 +469,69 @@ def _insert(
 
 
 def read_totals(db: sqlite3.Connection, selection: Selection) -> list[DailyTotals]:
+    """Return lines that add up to the selected totals. Some may repeat a key, or be negative."""
+    since, until = str(selection.since), str(selection.until)
+    values = {"tenant": selection.tenant, "model": selection.model, "key": selection.key}
+    chosen = " ".join(f"AND {name} = :{name}" for name in values if values[name] is not None)
+    values |= {"since": since, "until": until, "daily": str(selection.keys_daily_from)}
+
+    def lines(source: str, key: str = "key") -> list[DailyTotals]:
+        columns = ", ".join((*_DAY_KEY, key, *_SUM_FIELDS))
+        query = f"SELECT json_group_array(json_array({columns})) FROM {source}"
+        found = db.execute(query, values).fetchone()[0]
+        return [_as_daily_totals(each) for each in msgspec.json.decode(found)]
+
+    within = f"WHERE day BETWEEN :since AND :until {chosen}"
+    keyed = f"key_days {within} AND month BETWEEN substr(:since, 1, 7) AND substr(:until, 1, 7)"
+    if selection.key is not None:
+        return lines(keyed)
+    whole = lines(f"days {within}", key="''")
+    if selection.keys_daily_from is None:
+        return whole
+    names = "tenant, key, model, objective"
+    monthly = f"SELECT min(day) AS day, {names}, {_SUMS} FROM {keyed} AND day < :daily"
+    by_key = lines(f"({monthly} GROUP BY month, {names})")
+    if selection.keys_daily_from < date.max:
+        by_key += lines(f"{keyed} AND day >= :daily")
+    return split_by_key(whole, by_key)
+
+
+def read_gpu_days(db: sqlite3.Connection, selection: Selection) -> list[GpuDay]:
+    """Return the GPU time of the selected days and models, with the tokens of all tenants."""
     found = _value(
         db,
-        f"SELECT json_group_array(json_array({_DAY_COLUMNS})) FROM days"
-        " WHERE day BETWEEN ? AND ? AND tenant = ifnull(?, tenant) AND model = ifnull(?, model)",
-        *(str(selection.since), str(selection.until), selection.tenant, selection.model),
+        "SELECT json_group_array(json_array(day, model, gpu_seconds, ifnull(weighted, 0),"
+        " ifnull(tokens, 0))) FROM (SELECT day, model, total(gpu_seconds) AS gpu_seconds,"
+        " sum(weighted) AS weighted, sum(tokens) AS tokens FROM ("
+        " SELECT day, model, gpu_seconds, NULL AS weighted, NULL AS tokens FROM gpu_days UNION ALL"
+        " SELECT day, model, NULL, weighted_tokens, input_tokens + output_tokens FROM days"
+        ") WHERE day BETWEEN ? AND ? AND model = ifnull(?, model) GROUP BY day, model)",
+        *(str(selection.since), str(selection.until), selection.model),
     )
-    return [_as_daily_totals(values) for values in msgspec.json.decode(found)]
+    return msgspec.json.decode(found, type=list[GpuDay])
+
+
+def gpus_counted_until(db: sqlite3.Connection, since: float) -> dict[str, float]:
+    """Return the time up to which each model's GPUs are counted, if that is after `since`."""
+    query = "SELECT model, max(until) FROM gpu_days WHERE day >= ? AND until > ? GROUP BY model"
+    return dict(db.execute(query, [str(day_of(since)), since]))
+
+
+def read_last_uses(db: sqlite3.Connection, tenant: str | None) -> dict[tuple[str, str], float]:
+    query = "SELECT json_group_array(json_array(tenant, key, last_used)) FROM keys"
+    found = _value(db, f"{query} WHERE tenant = ifnull(?, tenant)", tenant)
+    return {(tenant, key): at for tenant, key, at in msgspec.json.decode(found)}
+
+
+def count_keyless(db: sqlite3.Connection, since: float) -> dict[str, int]:
+    """Return how many requests each tenant has sent over HTTP with no key since a Unix time."""
+    found = _value(
+        db,
+        "SELECT json_group_object(tenant, sent) FROM (SELECT tenant, count(*) AS sent FROM requests"
+        " WHERE ended >= ? AND key IS NULL AND NOT in_cluster GROUP BY tenant)",
+        since,
+    )
+    return msgspec.json.decode(found, type=dict[str, int])
 
 
 def read_rows(db: sqlite3.Connection, start: float, end: float) -> Iterator[UsageRow]:
@@ -324,7 +540,8 @@ def read_rows(db: sqlite3.Connection, start: float, end: float) -> Iterator[Usag
     They are fetched one at a time, which is too slow beside the Router's event loop.
     """
     query = f"SELECT {_REQUEST_COLUMNS} FROM requests WHERE ended - duration >= ?"
-    return (UsageRow(*row) for row in db.execute(f"{query} AND ended - duration < ?", (start, end)))
+    rows = db.execute(f"{query} AND ended - duration < ?", (start, end))
+    return (UsageRow(**dict(zip(_REQUEST_FIELDS, row, strict=True))) for row in rows)
 
 
 def unlisted_tenants(db: sqlite3.Connection, day: str) -> set[str]:
@@ -374,22 +591,65 @@ def _as_daily_totals(values: Sequence[Any]) -> DailyTotals:
 # Recovering from a corrupt file
 
 
-def set_aside(path: Path) -> Path:
-    """Rename a corrupt ledger, with SQLite's side files, and return its new path."""
+def identity_of(path: Path) -> tuple[int, int] | None:
+    """Return what tells the file that is at a path from any that takes its place."""
+    try:
+        found = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return found.st_dev, found.st_ino
+
+
+def set_aside(path: Path, corrupt: tuple[int, int] | None) -> Path | None:
+    """Rename a corrupt ledger, with SQLite's side files, and return its new path.
+
+    Returns None if the file with that identity has gone: another Router has set it aside.
+    """
     aside = Path(f"{path}.corrupt-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}")
-    for suffix in ("-wal", "-shm", "-journal", ""):
-        with contextlib.suppress(FileNotFoundError):
-            Path(f"{path}{suffix}").rename(f"{aside}{suffix}")
+    with _alone_in_folder(path):
+        if identity_of(path) != corrupt:
+            return None
+        for suffix in ("-wal", "-shm", "-journal", ""):
+            with contextlib.suppress(FileNotFoundError):
+                Path(f"{path}{suffix}").rename(f"{aside}{suffix}")
     return aside
 
 
-def salvage(path: Path) -> tuple[dict[TotalsKey, Totals], set[str]]:
-    """Return the daily totals and the listed tenants that can still be read from a corrupt file."""
-    days = _scan_from_both_ends(path, f"SELECT {_DAY_COLUMNS} FROM days", TotalsKey._fields)
-    sound = (values for values in days if list(map(type, values)) == _DAY_COLUMN_TYPES)
-    totals = dict(map(_as_daily_totals, sound))
-    listed = _scan_from_both_ends(path, "SELECT tenant FROM listed", ("tenant",))
-    return totals, {name for (name,) in listed if isinstance(name, str)}
+class Salvage(NamedTuple):
+    """All that is kept for good, as far as it can still be read from a corrupt file."""
+
+    totals: list[DailyTotals]
+    listed: set[str]
+    last_uses: list[tuple[str, str, float]]
+    gpu_spans: list[GpuSpan]
+
+
+def salvage(path: Path, tariffs: Tariffs) -> Salvage:
+    def sound(query: str, key: tuple[str, ...], *types: type) -> list[Any]:
+        rows = _scan_from_both_ends(path, query, key)
+        return list(dict.fromkeys(row for row in rows if tuple(map(type, row)) == types))
+
+    line = (*[str] * len(TotalsKey._fields), *[int] * len(_SUM_FIELDS))
+    of_format_1 = ", ".join((*_DAY_KEY, "''", *_SUM_FIELDS[:-2]))
+    days = sound(f"SELECT {of_format_1}, weighted_tokens, cost_nanos FROM days", _DAY_KEY, *line)
+    old = f"SELECT {of_format_1}, {_weighted_sql('days', tariffs)}, 0 FROM days"
+    whole = dict(map(_as_daily_totals, days or sound(old, _DAY_KEY, *line)))
+    key_days = sound(f"SELECT {_KEY_DAY_COLUMNS} FROM key_days", _KEY_DAY_KEY, *line)
+    keyed = list(map(_as_daily_totals, key_days))
+    whole = dict(without_keys(keyed)) | whole  # its keys' lines stand in for a day that is lost
+    gpu_spans = []
+    gpu_days = sound(
+        "SELECT model, gpu_seconds, until FROM gpu_days", ("day", "model"), str, float, float
+    )
+    for model, seconds, until in gpu_days:
+        length = until % SECONDS_PER_DAY or SECONDS_PER_DAY
+        gpu_spans.append(GpuSpan(model, seconds / length, until - length, until))
+    return Salvage(
+        split_by_key(list(whole.items()), keyed),
+        {name for (name,) in sound("SELECT tenant FROM listed", ("tenant",), str)},
+        sound("SELECT * FROM keys", ("tenant", "key"), str, str, float),
+        gpu_spans,
+    )
 
 
 def _scan_from_both_ends(path: Path, query: str, key: tuple[str, ...]) -> Iterator[Any]:

@@ -14,41 +14,47 @@ import contextlib
 import itertools
 import logging
 import math
-import os
 import sqlite3
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from router.config.routing import Retention
+from router.flow.config import DEFAULT_TARIFF, Tariff
 from router.usage import database
 from router.usage.billing import (
     OTHERS,
     Correction,
     DailyTotals,
+    GpuDay,
     Selection,
     Totals,
     TotalsKey,
     UsageRow,
     reconcile,
+    without_keys,
 )
 from router.usage.database import (
     BATCH_ROWS,
     LOCK_WAIT,
     RECEIPT_SECONDS,
+    SECONDS_PER_DAY,
     CorruptLedger,
     LedgerError,
     StaleConnection,
+    Tariffs,
     day_of,
 )
+from router.usage.gpu_time import GpuMeter
+from router.usage.report import UsageQuery
 
 logger = logging.getLogger("sluice")
 
@@ -57,7 +63,7 @@ RETRY_INTERVAL = 1.0
 UPKEEP_INTERVAL = 60.0
 CLOSE_WAIT = 5.0
 
-_SECONDS_PER_DAY = 86_400
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -81,13 +87,14 @@ class Extract(NamedTuple):
 
     totals: list[DailyTotals]  # a key may come more than once
     recent: dict[int, UsageRow]  # by id
+    gpu_days: list[GpuDay]
 
 
 class UsageLedger(Collector):
     """Bills requests into usage.db from a thread of its own, and answers queries for totals.
 
-    `flush`, `daily_totals`, `extract` and `close` wait for the disk, so keep them off the
-    event loop. `clock` gives Unix time.
+    `flush`, `close` and the queries wait for the disk, so keep them off the event loop.
+    `clock` gives Unix time.
     """
 
     def __init__(
@@ -109,13 +116,14 @@ class UsageLedger(Collector):
         self._taken_from_inbox = 0
         self._copies: dict[object, list[UsageRow]] = {}
         # One value, so that the thread never sees half of a new config.
-        self._config: tuple[Retention | None, frozenset[str]] = None, frozenset()
+        self._config: tuple[Retention | None, frozenset[str], Tariffs] = None, frozenset(), {}
         self._store_lock = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="usage-ledger", daemon=True)
 
     def record(self, row: UsageRow) -> None:
-        """Bill a request that has ended. This costs one append, and the thread does the rest."""
+        """Price a request that has ended, and leave it for the thread to write."""
+        row.price(self._config[2].get(row.model, DEFAULT_TARIFF))
         if len(self._inbox) < self._inbox_capacity:
             self._inbox.append(row)
             self.recorded += 1
@@ -135,9 +143,28 @@ class UsageLedger(Collector):
         finally:
             del self._copies[key]
 
-    def configure(self, retention: Retention, listed: Iterable[str]) -> None:
-        """Set how long rows are kept, and list the tenants whose totals always keep their names."""
-        self._config = retention, frozenset({"default", *listed})
+    def configure(
+        self, retention: Retention, listed: Iterable[str], tariffs: Tariffs | None = None
+    ) -> None:
+        """Set how long rows are kept, the tenants that always keep their names, and the prices.
+
+        Call it before `start`, since an upgrade of the file weighs its old totals by `tariffs`. A
+        model that has left the config keeps its last tariff, for the requests that it finishes.
+        """
+        self._config = (
+            retention,
+            frozenset({"default", *listed}),
+            {**self._config[2], **(tariffs or {})},
+        )
+
+    def hold_gpus(self, gpus: Mapping[str, float]) -> None:
+        """Count each model as holding this many GPUs from now on."""
+        self._store.gpu_meter.hold(gpus)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all that was billed since it started, so that its totals are the truth."""
+        return not (self.problem or self._lost_requests or self._store.was_replaced)
 
     def start(self) -> None:
         self._thread.start()
@@ -154,6 +181,7 @@ class UsageLedger(Collector):
         """Write every recorded row now. A failure is kept in `problem`, and the rows wait."""
         with self._store_lock:
             self._take_inbox()
+            self._store.gpu_meter.read(at_once=self._closing.is_set())
             try:
                 self._write()
             except LedgerError as error:
@@ -166,15 +194,31 @@ class UsageLedger(Collector):
     def daily_totals(self, selection: Selection) -> list[DailyTotals]:
         """Return the selected totals of every recorded request, whether it is written or not.
 
-        Raises `LedgerError` if the file cannot be read.
+        Like each query, it raises `LedgerError` if the file cannot be read.
         """
         return self.extract(selection, with_recent=False).totals
 
     def extract(self, selection: Selection, with_recent: bool) -> Extract:
         """Return what `daily_totals` does and, if asked, the rows of at least `RECEIPT_SECONDS`."""
+        return self._read(lambda db: self._store.extract(db, selection, with_recent))
+
+    def report(self, query: UsageQuery) -> dict[str, Any]:
+        """Return the answer to a query for usage, as JSON."""
+        extract = self.extract(query.selection, with_recent=False)
+        return query.report(extract.totals, extract.gpu_days)
+
+    def last_uses(self, tenant: str | None = None) -> dict[tuple[str, str], float]:
+        """Return the Unix time at which each key's latest request ended, by tenant and key."""
+        return self._read(lambda db: database.read_last_uses(db, tenant))
+
+    def keyless_callers(self, since: float) -> dict[str, int]:
+        """Return how many requests each tenant has sent with no key since a Unix time."""
+        return self._read(lambda db: database.count_keyless(db, since))
+
+    def _read(self, query: Callable[[sqlite3.Connection], _T]) -> _T:
         self.flush()
         with self._store_lock:
-            return self._store.extract(selection, with_recent)
+            return self._store.read(query)
 
     def status(self) -> dict[str, Any]:
         """Return the `usage` section of `/admin/status`."""
@@ -223,7 +267,7 @@ class UsageLedger(Collector):
     def _take_inbox(self) -> None:
         """Hand the latest config and the recorded rows over to the store."""
         backlog = self._store.backlog
-        self._store.retention, listed = self._config
+        self._store.retention, listed, self._store.tariffs = self._config
         backlog.listed |= listed
         for _ in range(len(self._inbox)):
             backlog.add(self._inbox.popleft())
@@ -255,6 +299,7 @@ class _Backlog:
         self.rows: deque[UsageRow] = deque()
         # Of requests that have no row: those dropped here, and those salvaged from a corrupt file.
         self.totals: defaultdict[TotalsKey, Totals] = defaultdict(Totals)
+        self.last_uses: list[tuple[str, str, float]] = []  # salvaged too
         self.dropped_rows = 0
         self.listed: frozenset[str] = frozenset()
         self._caps = caps
@@ -285,17 +330,17 @@ class _Backlog:
         for row in rows:
             day, named = self._day_at(row.ended)
             tenant = self._billed_name(row.tenant, named)
-            totals[TotalsKey(day, tenant, row.model, row.objective)].add_request(row)
+            totals[TotalsKey(day, tenant, row.model, row.objective, row.key or "")].add_request(row)
 
     def _day_at(self, unix_time: float) -> tuple[str, set[str]]:
         """Return a moment's UTC day, and the unlisted tenants billed by name on that day.
 
         Only two days are remembered, which covers the rows that come on both sides of midnight.
         """
-        number = unix_time // _SECONDS_PER_DAY
+        number = unix_time // SECONDS_PER_DAY
         if number not in self._recent_days:
             self._recent_days = dict(list(self._recent_days.items())[-1:])
-            self._recent_days[number] = str(day_of(number * _SECONDS_PER_DAY)), set()
+            self._recent_days[number] = str(day_of(number * SECONDS_PER_DAY)), set()
         return self._recent_days[number]
 
     def _billed_name(self, tenant: str, named: set[str]) -> str:
@@ -324,13 +369,16 @@ class _Store:
         self.path = path
         self.backlog = _Backlog(caps)
         self.retention: Retention | None = None  # nothing is dropped before the config is known
+        self.tariffs: Tariffs = {}
+        self.gpu_meter = GpuMeter(clock)
         self.corrupt_files: list[Path] = []
+        self.was_replaced = False  # the file that it first opened has gone
         self._clock = clock
         self._lock_wait = lock_wait
         self._upkeep_interval = upkeep_interval
         self._caps = caps
         self._db: sqlite3.Connection | None = None
-        self._opened_file: os.stat_result | None = None
+        self._opened_file: tuple[int, int] | None = None
         self._listed_in_file: frozenset[str] = frozenset()
         self._seen_data_version: int | None = None  # SQLite changes it when someone else writes
         self._upkeep_due = -math.inf
@@ -346,32 +394,44 @@ class _Store:
                 self._listed_in_file = backlog.listed
             while backlog.rows or backlog.totals:
                 self._write_batch(db)
+            self.gpu_meter.write(db)
             if self.retention and time.monotonic() >= self._upkeep_due:
                 self._upkeep(db)
 
-    def extract(self, selection: Selection, with_recent: bool) -> Extract:
-        """Return what the file and the backlog hold together, even if it cannot be written."""
+    def read(self, query: Callable[[sqlite3.Connection], _T]) -> _T:
+        """Run a query on the file, even if that cannot be written."""
         try:
             with self._file() as db:
-                return self._extract(db, selection, with_recent)
+                return query(db)
         except LedgerError:  # a corrupt file has been set aside, and its totals are in the backlog
             self._seen_data_version = None
-            with database.reading_if_any(self.path) as db:
-                return self._extract(db, selection, with_recent)
+            with database.reading_if_any(self.path, self.tariffs) as db:
+                return query(db)
 
-    def _extract(self, db: sqlite3.Connection, selection: Selection, with_recent: bool) -> Extract:
+    def extract(self, db: sqlite3.Connection, selection: Selection, with_recent: bool) -> Extract:
+        """Return what the file and the backlog hold together."""
         backlog = self.backlog
         with db:
             db.execute("BEGIN")  # so that all is read at one moment, though another Router writes
             totals = database.read_totals(db, selection)
-            billed = database.read_receipts(db, None if with_recent else backlog.rows)
+            gpu_days = database.read_gpu_days(db, selection)
+            billed = self._receipts(db, None if with_recent else backlog.rows)
             self._catch_up_with_file(db)
         unwritten = reconcile(backlog.rows, billed)
         totals += [each for each in backlog.totals_with(unwritten) if each[0] in selection]
         if not with_recent:
-            return Extract(totals, {})
+            return Extract(totals, {}, gpu_days)
         billed.update((row.id, row) for row in unwritten.added if row.id is not None)
-        return Extract(totals, billed)
+        return Extract(totals, billed, gpu_days)
+
+    def _receipts(
+        self, db: sqlite3.Connection, of: Iterable[UsageRow] | None
+    ) -> dict[int, UsageRow]:
+        receipts = database.read_receipts(db, of)
+        for row in receipts.values():
+            if row.weighted_tokens is None:  # it is of format 1, which had no prices
+                row.price(Tariff(self.tariffs.get(row.model, DEFAULT_TARIFF).weights))
+        return receipts
 
     def close(self) -> None:
         if self._db:
@@ -385,17 +445,19 @@ class _Store:
         with db:
             db.execute("BEGIN IMMEDIATE")  # so that no other Router writes after we have looked
             self._catch_up_with_file(db)
-            correction = reconcile(batch, database.read_receipts(db, batch))
+            correction = reconcile(batch, self._receipts(db, batch))
             database.add_totals(db, backlog.totals_with(correction))
             database.remove_rows(db, correction.replaced)
             database.add_rows(db, correction.added, self._clock())
+            database.add_last_uses(db, backlog.last_uses)
             self._drop_old_rows(db)
         backlog.totals.clear()
+        backlog.last_uses.clear()
         for _ in batch:
             backlog.rows.popleft()
 
     def _catch_up_with_file(self, db: sqlite3.Connection) -> None:
-        """Tell the backlog what others have written. In a redeploy, two Routers share the file."""
+        """Tell the backlog what other Routers have written."""
         (version,) = db.execute("PRAGMA data_version").fetchone()
         if version != self._seen_data_version:
             now = self._clock()
@@ -404,7 +466,7 @@ class _Store:
 
     def _drop_old_rows(self, db: sqlite3.Connection) -> None:
         if self.retention:
-            ended_before = self._clock() - self.retention.keep_days * _SECONDS_PER_DAY
+            ended_before = self._clock() - self.retention.keep_days * SECONDS_PER_DAY
             database.drop_old_rows(db, ended_before, self.retention.max_rows)
 
     def _upkeep(self, db: sqlite3.Connection) -> None:
@@ -441,11 +503,14 @@ class _Store:
 
         Left alone, SQLite would go on writing to a file that has been deleted or replaced.
         """
-        if self._db and self._opened_file and not _is_at(self._opened_file, self.path):
+        found = database.identity_of(self.path)
+        if found != self._opened_file:
+            self.was_replaced |= self._opened_file is not None
+            self._opened_file = found
             self.close()
         if not self._db:
-            self._db = database.open_for_writing(self.path, self._lock_wait)
-            self._opened_file = self.path.stat()
+            self._db = database.open_for_writing(self.path, self._lock_wait, self.tariffs)
+            self._opened_file = found or database.identity_of(self.path)
             self._listed_in_file = frozenset()
             self._seen_data_version = None
         return self._db
@@ -453,18 +518,19 @@ class _Store:
     def _set_aside(self, error: CorruptLedger) -> None:
         """Rename the corrupt file, and put what can be read of it in the backlog for the next."""
         self.close()
-        aside = database.set_aside(self.path)
+        self.was_replaced = True
+        aside = database.set_aside(self.path, self._opened_file)
+        if not aside:
+            return
         self.corrupt_files.append(aside)
-        totals, listed = database.salvage(aside)
-        self.backlog.listed |= listed
-        for key, saved in totals.items():
-            self.backlog.totals[key] += saved
+        saved = database.salvage(aside, self.tariffs)
+        self.backlog.listed |= saved.listed
+        self.backlog.last_uses += saved.last_uses
+        self.gpu_meter.unwritten[:0] = saved.gpu_spans
+        for key, totals in saved.totals:
+            self.backlog.totals[key] += totals
         logger.error(
             "The usage ledger is corrupt (%s). It is now %s, and a new one starts with the %d "
             "daily totals that could still be read.",
-            *(error, aside.name, len(totals)),
+            *(error, aside.name, len(without_keys(saved.totals))),
         )
-
-
-def _is_at(file: os.stat_result, path: Path) -> bool:
-    return path.exists() and os.path.samestat(file, path.stat())

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from router.flow.config import format_money, to_nanos
 from router.usage import database
 from router.usage.database import FILE_NAME, LedgerError, reading
 from router.usage.report import DEFAULT_GROUPS, UsageQuery
@@ -42,6 +43,8 @@ _HEADINGS = {
     "cachedTokens": "Cached",
     "outputTokens": "Output",
     "redoneTokens": "Redone",
+    "cost": "Cost",
+    "gpuHours": "GPU-hours",
 }
 
 # The places in a name that need a ' to keep a spreadsheet from changing it. One is wherever a
@@ -66,8 +69,9 @@ def usage(
     until: Annotated[str | None, _date_option("The last day or month, which is included.")] = None,
     tenant: Annotated[str | None, typer.Option(help="Only this tenant.")] = None,
     model: Annotated[str | None, typer.Option(help="Only this model.")] = None,
+    key: Annotated[str | None, typer.Option(help="Only the keys of this name.")] = None,
     by: Annotated[
-        str, typer.Option(help="A row for each of: day, tenant, model, objective.")
+        str, typer.Option(help="A row for each of: month, day, tenant, key, model, objective.")
     ] = DEFAULT_GROUPS,
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV for a spreadsheet.")] = False,
@@ -78,8 +82,9 @@ def usage(
     url: Url = None,
     name: AppName = None,
 ) -> None:
-    """Show requests and billed tokens by day, tenant and model."""
-    asked = {"on": on, "since": since, "until": until, "tenant": tenant, "model": model, "by": by}
+    """Show requests, tokens, cost and GPU-hours by day, tenant and model."""
+    asked = {"on": on, "since": since, "until": until, "by": by}
+    asked |= {"tenant": tenant, "model": model, "key": key}
     with exit_on_error():
         if as_json and as_csv:
             raise ConfigError("choose one of --json and --csv")
@@ -125,9 +130,18 @@ def _ask_app(client: AdminClient, query: UsageQuery, is_remote: bool) -> Json:
 def _read_file(file: Path, query: UsageQuery) -> Json:
     try:
         with reading(file.expanduser()) as db:
-            return query.report(database.read_totals(db, query.selection))
+            db.execute("BEGIN")  # so that both are read at one moment
+            totals = database.read_totals(db, query.selection)
+            return query.report(totals, database.read_gpu_days(db, query.selection))
     except LedgerError as error:
         raise ConfigError(f"cannot read the ledger: {error}") from None
+
+
+class _Decimals(float):
+    """A number that CSV leaves unquoted, and writes with no exponent."""
+
+    def __str__(self) -> str:
+        return format_money(to_nanos(float(self)))
 
 
 def _as_csv(report: Json, by: tuple[str, ...]) -> bytes:
@@ -137,7 +151,8 @@ def _as_csv(report: Json, by: tuple[str, ...]) -> bytes:
     writer.writerow([*by, *report["total"]])
     for row in report["rows"]:
         names = [_NEEDS_QUOTE.sub("'", row[key]) for key in by]
-        writer.writerow([*names, *(row[key] for key in report["total"])])
+        figures = (row[key] for key in report["total"])
+        writer.writerow([*names, *(_Decimals(f) if isinstance(f, float) else f for f in figures)])
     # Excel reads UTF-8 only after a BOM. That trips some programs, so plain ASCII gets none.
     return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")
 
@@ -149,13 +164,17 @@ def _as_table(report: Json, query: UsageQuery) -> list[Table | Text]:
     table = Table(box=None, pad_edge=False)
     total = report["total"]
     for key in query.by:
-        table.add_column(key.capitalize(), overflow="fold", no_wrap=key == "day")
-    shown = [key for key in _HEADINGS if total[key] or key in ("inputTokens", "outputTokens")]
+        table.add_column(key.capitalize(), overflow="fold", no_wrap=key in ("day", "month"))
+    shown = [key for key in _HEADINGS if total.get(key) or key in ("inputTokens", "outputTokens")]
     for key in shown:
         table.add_column(_HEADINGS[key], justify="right", overflow="fold")
-    for row in [*report["rows"], total | {query.by[0]: "Total"}]:
+    rows = [*report["rows"], total | {query.by[0]: "Total"}]
+    # Costs show in full, so that they add up to the total and agree with a budget.
+    costs = (format_money(to_nanos(row.get("cost", 0))) for row in rows)
+    decimals = {"cost": max(len(cost.partition(".")[2]) for cost in costs), "gpuHours": 3}
+    for row in rows:
         names = [Text(row.get(key, "")) for key in query.by]
-        table.add_row(*names, *(f"{row[key]:,}" for key in shown))
+        table.add_row(*names, *(f"{row[key]:,.{decimals.get(key, 0)}f}" for key in shown))
     table.rows[-1].style = "bold"
     estimated = Text(f"Tokens are an estimate for {total['estimated']:,} of these requests.")
     return [table, estimated] if total["estimated"] else [table]

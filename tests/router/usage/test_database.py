@@ -24,7 +24,7 @@ def test_a_file_of_version_1_is_read_and_added_to(open_ledger, path):
         ]
     ledger = open_ledger()
     assert spent_since(ledger, date(2024, 3, 1)) == {
-        ("search", "batch", "chat"): Totals(10, 4, 3, 2, 1, 5, 900, 256, 80, 17)
+        ("search", "batch", "chat"): Totals(10, 4, 3, 2, 1, 5, 900, 256, 80, 17, 980)
     }
     write(ledger, [row()])
     assert (ledger.problem, on_disk(path).input_tokens) == (None, 910)

@@ -213,7 +213,7 @@ def test_the_totals_of_a_damaged_file_are_carried_over(open_ledger, path, damage
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [("user_version = 2", "format version 2"), ("application_id = 5", "not a usage ledger")],
+    [("user_version = 3", "format version 3"), ("application_id = 5", "not a usage ledger")],
 )
 def test_a_file_that_is_newer_or_foreign_is_left_untouched(open_ledger, path, change, cause):
     write(first := open_ledger(), [row()])

@@ -37,7 +37,7 @@ def test_totals_count_each_outcome_and_keep_redone_work_apart(open_ledger, path)
     outcomes = ["completed", "cancelled", "invalid", "engine-error", "rejected-saturated"]
     rows = [row(outcome=each, estimated=each == "cancelled") for each in outcomes]
     write(open_ledger(), [*rows, row(cached_tokens=8, redone_tokens=50)])
-    assert on_disk(path) == Totals(6, 2, 1, 2, 1, 1, 60, 8, 18, 50)
+    assert on_disk(path) == Totals(6, 2, 1, 2, 1, 1, 60, 8, 18, 50, 78)
 
 
 def test_a_new_ledger_knows_what_was_spent_since_a_day(open_ledger):
@@ -209,7 +209,7 @@ def test_the_true_record_of_a_gateway_that_returns_replaces_the_estimate(
         if not at_once:
             ledger.flush()
     ledger.flush()
-    assert on_disk(path) == Totals(requests=2, completed=2, input_tokens=20, output_tokens=53)
+    assert on_disk(path) == Totals(2, 2, input_tokens=20, output_tokens=53, weighted_tokens=73)
     assert select(path, "SELECT output_tokens FROM requests") == [(3,), (50,)]
 
 

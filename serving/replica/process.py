@@ -17,6 +17,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO
 
+from router.config.admin_token import READ_TOKEN_VARIABLE
 from router.config.admin_token import TOKEN_VARIABLE as ADMIN_TOKEN_VARIABLE
 from router.config.secrets import HIDDEN, SECRET_NAME, SecretRef
 from serving.engine_args import as_flags
@@ -37,6 +38,7 @@ SIDE_CHANNELS = range(22_000, 29_500 - SIDE_CHANNEL_SIZE, SIDE_CHANNEL_SIZE)
 
 _NOT_INHERITED = (
     ADMIN_TOKEN_VARIABLE,
+    READ_TOKEN_VARIABLE,
     *KEY_VARIABLES,  # someone else's key would lock the router out
     "VLLM_PORT",  # a Kubernetes Service named vllm sets it to a URL, with which vLLM cannot start
 )

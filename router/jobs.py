@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+RUNNER_PREFIX = "batches-"  # that process joins the Router as a gateway, whose name begins so
+
 
 class JobSummary(Struct, rename="camel", frozen=True):
     """How one job stands, for the status, the page and the autoscaler."""

@@ -40,6 +40,8 @@ _ERRORS = {
     "maxSequences": _BoundError(400, "too_many_sequences", "The body asks for more sequences than"),
     "maxHeaderBytes": _BoundError(431, "headers_too_large", "The path and headers are over"),
     "uploadTimeout": _BoundError(408, "upload_timeout", "The body did not arrive within"),
+    "maxFileBytes": _BoundError(413, "file_too_large", "The file is over"),
+    "maxStoredBytes": _BoundError(413, "storage_quota_exceeded", "The tenant's files would pass"),
     # These end a request that has been admitted, so each has an `Outcome` for its code.
     "sendTimeout": _BoundError(408, "cancelled", "The client read nothing for"),
     "silenceTimeout": _BoundError(502, "engine-error", "The engine sent nothing for"),
@@ -95,6 +97,12 @@ class Bounds(Settings):
     fit in this time."""
     max_answer_bytes: Limit = 512 * 2**20
     """The largest unstreamed answer, and the largest event of a stream."""
+    max_file_bytes: Limit = 2 * 2**30
+    """The largest file that may be uploaded for a [batch](batches.md)."""
+    max_batch_lines: Limit = 1_000_000
+    """The most requests in a batch."""
+    max_stored_bytes: Limit = 100 * 2**30
+    """The most that one tenant may keep in files, its batches' results included."""
 
     def check_body_json(self, data: bytes) -> None:
         """Raise a 413 if a body, given as JSON, is over one of the bounds on bodies."""

@@ -23,8 +23,8 @@ from serving.autoscaler import Counts
 from serving.config.file import ConfigError, parse_args
 from serving.config.show import abridged, differences
 from serving.fleet.history import ROLLBACK
+from serving.fleet.key_operations import KeyAdmin
 from serving.fleet.preview import NO_EFFECTS, preview
-from serving.fleet.reconciler import Reconciler
 from serving.fleet.rollback import SET_BY_DEPLOY, returned_to, rolled_back, with_model_of
 from serving.fleet.stale_files import base_of, undone_changes
 from serving.keyring import forbidden_new_keys, keys_to_restore
@@ -43,14 +43,11 @@ Json = dict[str, Any]
 UNDONE_SHOWN = 20
 
 
-class Admin:
+class Admin(KeyAdmin):
     """Answers the admin routes that need the Fleet. The Router calls its methods by name.
 
     No method awaits between reading the config and replacing it, so no change can be lost.
     """
-
-    def __init__(self, reconciler: Reconciler) -> None:
-        self._fleet = reconciler
 
     async def status(self) -> AdminReply:
         """Return the Fleet's part of `/admin/status`."""

@@ -74,6 +74,7 @@ def summarise(
         prefix_hashes=work.prefix_hashes,
         prefix_block_tokens=BLOCK_TOKENS,
         session=work.session if caller.session is None else caller.session,
+        job_left=caller.job_left,
         key=caller.key,
     )
 

@@ -117,7 +117,7 @@ class Body:
         try:
             data = _as_utf8(data)
             bounds.check_body_json(data)
-            self.fields = _drop_unsafe_fields(read_fields(_mend_half_characters(data)))
+            self.fields = _drop_unsafe_fields(read_fields(mend_half_characters(data)))
             if route is Route.INVOCATIONS:
                 route = _invoked_route(self.fields)
             known = _read_known_fields(route, self.fields)
@@ -232,7 +232,7 @@ def _as_utf8(data: bytes) -> bytes:
     return data
 
 
-def _mend_half_characters(data: bytes) -> bytes:
+def mend_half_characters(data: bytes) -> bytes:
     """Put U+FFFD in place of each half of an emoji, as is left when JavaScript cuts a text."""
     if b"\\" not in data or not (b"\\ud" in data or b"\\uD" in data):
         return data

@@ -21,7 +21,7 @@ class Suspected(Message, frozen=True):
     fingerprint: int
     output_tokens: int  # how far its answer had got
     seconds: float  # how long the engine had had it
-    until: float  # when it is forgotten, by the clock that the Router and its gateways share
+    until: float  # the Unix time at which it is forgotten
     refused: bool = False
 
 

@@ -63,3 +63,18 @@ async def test_an_entry_hears_what_its_workers_have_of_an_adapter(worker_has, re
     watcher.close()
     entry.set_adapters.remote.assert_called_once_with({"a": told})
     worker.set_adapters.remote.assert_called_once_with({"a": "org/a"})
+
+
+@pytest.mark.parametrize(("gateways_on_head", "news"), [(True, []), (False, ["failed"])])
+async def test_an_engine_on_loopback_is_restarted_once_gateways_leave_the_head(
+    gateways_on_head, news
+):
+    state = placed()
+    ((model_state, replica),) = state.all_replicas()
+    Start(model_state, replica, 0).apply(0)
+    replica.entry.phase, replica.entry.url = "ready", "http://127.0.0.1:20000"
+    watcher = ActorWatcher(Mock(), Mock(), own_address="10.0.0.5")
+    watcher.gateways_on_head = gateways_on_head
+    watcher.update(state, NODES)
+    watcher.close()
+    assert [each.phase for each in watcher.news.values()] == news

@@ -33,10 +33,18 @@ from router.peers import Peer, Peers
 from router.request.access import Catalog
 from router.request.record import RequestRecord
 from router.table import AdminReply, FleetLink, Report, Table
+from router.telemetry.engine_metrics import EngineMetrics
 from router.telemetry.explain import RecentRequests
 from router.telemetry.history import History
 from router.telemetry.metrics import Metrics, ScalingMetrics
-from router.telemetry.status import FaultReport, LimitReport, SchedulerPluginReport, describe_models
+from router.telemetry.status import (
+    FaultReport,
+    LimitReport,
+    SchedulerPluginReport,
+    describe_jobs,
+    describe_models,
+    job_warnings,
+)
 from router.timings import DEFAULT_TIMINGS, Timings
 from router.usage.carryover import Carryover
 from router.usage.ledger import UsageLedger
@@ -184,12 +192,23 @@ class Router:
             *fleet.get("warnings", ()),
             *self._faults.warnings(self.clock.now),
             *self._scheduler_plugins.warnings(),
+            *job_warnings(self.jobs),
         ]
+        status["batches"] = describe_jobs(self.jobs)
         status["limits"] = await self._limits.status()
         status["models"] = describe_models(
             self.snapshots, self.engines, self.history, fleet["models"]
         )
         return status
+
+    async def team_status(self, tenant: str) -> dict[str, Any]:
+        """Return the part of the status that is one tenant's own."""
+        return {
+            "tenant": tenant,
+            "warnings": list(job_warnings(self.jobs, tenant)),
+            "batches": describe_jobs(self.jobs, tenant),
+            "limits": await self._limits.status(tenant),
+        }
 
     def _register_metrics(self) -> None:
         registry = self.metrics.registry
@@ -200,6 +219,7 @@ class Router:
         gauge.set_function(self.gateways.count_in_sync)
         registry.register(self._scaling)
         registry.register(self._faults)
+        registry.register(EngineMetrics(self.engines))
         registry.register(self._scheduler_plugins)
 
     def _configure(self, config: RouterConfig, own: RouterConfig) -> None:

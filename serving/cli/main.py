@@ -22,7 +22,7 @@ from serving.cli.client import (
     exit_on_error,
 )
 from serving.cli.doctor import doctor
-from serving.cli.explanation import explain
+from serving.cli.explanation import explain, requests
 from serving.cli.history import history, live_config
 from serving.cli.importing import import_files
 from serving.cli.init import init
@@ -117,6 +117,7 @@ app.command()(history)
 app.command()(rollback)
 app.command()(logs)
 app.command()(explain)
+app.command()(requests)
 app.command()(simulate)
 app.command("import")(import_files)
 app.add_typer(keys.commands, name="key")

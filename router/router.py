@@ -9,8 +9,9 @@ which decides when and where it runs. `engines` watches the engines. When a requ
 import asyncio
 import dataclasses
 import logging
+import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from router.errors import ApiError
 from router.flow.core import FlowCore
 from router.flow.events import Command, Outlook, OutlookChanged
 from router.jobs import JobSummary
-from router.peers import Peer, Peers
+from router.peers import Answer, Arguments, Peer, Peers
 from router.request.access import Catalog
 from router.request.record import RequestRecord
 from router.table import AdminReply, FleetLink, Report, Table
@@ -55,6 +56,8 @@ logger = logging.getLogger("sluice")
 SYNC_RETRY_INTERVAL = 0.5
 STATUS_TIMEOUT = 3.0
 ADMIN_TIMEOUT = 60.0
+
+NO_QUEUES = {"queued": 0, "paused": 0, "inFlight": 0, "bands": []}  # for a Router that is silent
 
 
 class Router:
@@ -163,6 +166,13 @@ class Router:
         """Return whether a request for this model, adapter or alias would find a replica."""
         return self.catalog.is_ready(name, lambda t: self.snapshots.can_serve(t.model, t.adapter))
 
+    async def ask_every(
+        self, question: Callable[["Router", *Arguments], Awaitable[Answer]], *arguments: *Arguments
+    ) -> list[Answer]:
+        """Run a function in every Router, and return the answers that come, this one's first."""
+        others = await self.peers.ask_all(question, *arguments)
+        return [await question(self, *arguments), *others.values()]
+
     async def admin(
         self, operation: str, *arguments: Any, wait: float = ADMIN_TIMEOUT
     ) -> AdminReply:
@@ -188,18 +198,34 @@ class Router:
         status["gateways"] = self.gateways.describe()
         if self.usage:
             status["usage"] = self.usage.status()
+        parts = await self.ask_every(Router._own_status, fleet["models"])
         status["warnings"] = [
             *fleet.get("warnings", ()),
-            *self._faults.warnings(self.clock.now),
-            *self._scheduler_plugins.warnings(),
+            *(warning for part in parts for warning in part["warnings"]),
+            *(f"Router {index + 1} does not answer." for index in sorted(self.peers.silent)),
             *job_warnings(self.jobs),
         ]
         status["batches"] = describe_jobs(self.jobs)
         status["limits"] = await self._limits.status()
-        status["models"] = describe_models(
-            self.snapshots, self.engines, self.history, fleet["models"]
-        )
+        status["models"] = {name: NO_QUEUES | model for name, model in fleet["models"].items()}
+        for part in parts:
+            status["models"] |= part["models"]
+        if self.peers.indexes:
+            status["routers"] = [part["router"] for part in parts]
         return status
+
+    async def _own_status(self, fleet: dict[str, Any]) -> dict[str, Any]:
+        """Return the part of the status that concerns this Router's models."""
+        own = {name: model for name, model in fleet.items() if self.seat.has(name)}
+        models = describe_models(self.snapshots, self.engines, self.history, own)
+        return {
+            "router": {"number": self.seat.index + 1, "pid": os.getpid(), "models": [*models]},
+            "models": models,
+            "warnings": [
+                *self._faults.warnings(self.clock.now),
+                *self._scheduler_plugins.warnings(),
+            ],
+        }
 
     async def team_status(self, tenant: str) -> dict[str, Any]:
         """Return the part of the status that is one tenant's own."""
@@ -214,10 +240,12 @@ class Router:
         registry = self.metrics.registry
         if self.usage:
             registry.register(self.usage)
-        registry.register(self._limits)
-        gauge = Gauge("sluice_gateways", "Gateways that the Router hears from.", registry=registry)
-        gauge.set_function(self.gateways.count_in_sync)
-        registry.register(self._scaling)
+        if self.seat.index == FIRST:  # these are of the whole app
+            registry.register(self._limits)
+            meaning = "Gateways that the Router hears from."
+            gauge = Gauge("sluice_gateways", meaning, registry=registry)
+            gauge.set_function(self.gateways.count_in_sync)
+            registry.register(self._scaling)
         registry.register(self._faults)
         registry.register(EngineMetrics(self.engines))
         registry.register(self._scheduler_plugins)

@@ -15,7 +15,10 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     no_proxy="127.0.0.1,127.0.0.2,localhost",
 )
-for name in ("RAY_ADDRESS", "SLUICE_ADMIN_TOKEN", "SLUICE_URL"):
+for name in (
+    *("RAY_ADDRESS", "SLUICE_URL"),
+    *("SLUICE_ADMIN_TOKEN", "SLUICE_READ_TOKEN", "SLUICE_API_KEY"),
+):
     os.environ.pop(name, None)
 # Or each of some hundred workers and engines would compile the project anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

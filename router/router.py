@@ -120,10 +120,10 @@ class Router:
 
     async def start(self) -> None:
         """Wait for the fleet's first table, and from then on follow the fleet in the background."""
-        if self.usage:
-            self.usage.start()
         while not self._table:
             await self._sync()
+        if self.usage:
+            self.usage.start()
         work = [self._keep_syncing(), *map(self._keep_in_touch, self.peers.indexes)]
         self._tasks = list(map(asyncio.create_task, work))
         self.history.start()
@@ -150,6 +150,8 @@ class Router:
             self._configure(table.config, own.config)
         self._table = own
         self.engines.update(own)
+        if self.usage:
+            self.usage.hold_gpus(table.gpus)
         if is_first:
             self._scaling.scales = table.scales
             self._scaling.sharing = table.sharing
@@ -257,7 +259,8 @@ class Router:
         self.history.listed_tenants = config.tenant_weights
         self.recent.logging = config.monitoring.request_log
         if self.usage:
-            self.usage.configure(config.usage, config.tenant_weights)
+            tariffs = {name: model.pool_settings.tariff for name, model in config.models.items()}
+            self.usage.configure(config.usage, config.tenant_weights, tariffs)
         self.driver.configure(own)
 
     def _open_records(self) -> list[RequestRecord]:

@@ -62,6 +62,7 @@ class Table:
     scales: tuple[Scale, ...] = ()
     faults: tuple[Fault, ...] = ()  # of scaling policies and launch plugins
     sharing: tuple[GpuSharing, ...] = ()
+    gpus: dict[str, float] = field(default_factory=dict)  # that each model holds, for the bill
 
     def part_for(self, seat: Seat) -> "Table":
         """Return the table with only the models and backends of one Router."""

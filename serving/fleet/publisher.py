@@ -62,8 +62,9 @@ class Publisher:
         scales = tuple(scale for model in state.models for scale in scales_of(model))
         faults = self.faults.to_publish(state.servings, time.monotonic())
         sharing = tuple(_sharing_of(model) for model in state.models if model.scaled)
+        gpus = {model.name: _gpus_held_by(model) for model in state.models}
         table = Table(
-            self.table.version, self._routing, backends, outlooks, scales, faults, sharing
+            self.table.version, self._routing, backends, outlooks, scales, faults, sharing, gpus
         )
         if table != self.table:
             # Versions come from the clock, so that a new Fleet's tables come after the last one's.
@@ -169,6 +170,12 @@ def _backend_of(model: ModelState, replica: RoleReplica) -> Backend | None:
     served_name = model.name if named_by_us else revision.spec.served_name
     draining = model.removed or not replica.serving
     return Backend(endpoint, model.name, entry.url, served_name, entry.key, draining=draining)
+
+
+def _gpus_held_by(model: ModelState) -> float:
+    """Count the GPUs of engines that are starting, serving or leaving, but not those asleep."""
+    holders = (replica for replica in model.role_replicas if replica.granted and replica.holds_gpu)
+    return sum(bundle.gpus for replica in holders for bundle in model.bundles(replica))
 
 
 def _sharing_of(model: ModelState) -> GpuSharing:

@@ -5,11 +5,12 @@ that pass has changed. The reconciler applies the actions and plans again at onc
 the first of these steps that has anything to do:
 
 1. `turns.Turns` puts its sleepers to sleep, wakes them or starts them.
-2. `lifecycle.advance` starts, restarts, stops and releases the replicas that it has.
-3. `rollout.promote_or_halt` ends its rollout.
-4. `replica_set.scale` brings it to the right number of groups and replicas.
-5. `placement.Placer` finds nodes for the replicas that wait, or evicts others for them.
-6. `rollout.RollingUpdater` uses what is still free to replace outdated replicas.
+2. `rollout.halt` stops a rollout that fails, and `replica_set.scale` then replaces what is down.
+3. `lifecycle.advance` starts, restarts, stops and releases the replicas that it has.
+4. `rollout.promote` ends a rollout that has worked.
+5. `replica_set.scale` brings it to the right number of groups and replicas.
+6. `placement.Placer` finds nodes for the replicas that wait, or evicts others for them.
+7. `rollout.RollingUpdater` uses what is still free to replace outdated replicas.
 """
 
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ from serving.plan.lifecycle import advance
 from serving.plan.placement import Placer
 from serving.plan.records import Group, ModelState, Node, RoleReplica, groups_of, will_not_be_placed
 from serving.plan.replica_set import GroupSet, ReplicaSet, RoleSet, scale
-from serving.plan.rollout import RollingUpdater, promote_or_halt
+from serving.plan.rollout import RollingUpdater, halt, promote
 from serving.plan.sharing import Shares
 from serving.plan.turns import Turns
 
@@ -205,11 +206,14 @@ def _urgent_step(
     shares: Shares,
     now: float,
 ) -> list[Action]:
-    """Return the actions of steps 2 to 4, which need no free resources."""
+    """Return the actions of steps 2 to 5, which need no free resources."""
     model = layout.model
+    # Going back comes first, or the revision that failed would be started once more.
+    if back := layout.scale() if model.halted else halt(model, layout.groups, now):
+        return back
     steps = (a for group in layout.groups for a in advance(model, group, nodes, busy, now))
     actions = [action for action in steps if not shares.disturbs_a_start(action)]
-    return actions or promote_or_halt(model, layout.groups, now) or layout.scale()
+    return actions or promote(model, layout.groups) or layout.scale()
 
 
 def _is_in_first_start(group: Group) -> bool:

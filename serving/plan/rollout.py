@@ -1,7 +1,7 @@
 """Rolls a new revision out, and decides when it has succeeded or must stop.
 
 `RollingUpdater` creates the successors of outdated members, and `replica_set.scale` drains each
-old member once its successor is ready. `promote_or_halt` ends the rollout.
+old member once its successor is ready. `promote` or `halt` ends the rollout.
 """
 
 import heapq
@@ -119,15 +119,17 @@ class RollingUpdater:
         return any(self._shares.has_room(share, model, revision, gone) for share in shares)
 
 
-def promote_or_halt(model: ModelState, groups: Sequence[Group], now: float) -> list[Action]:
-    """Make the target revision stable if it is up everywhere, or halt its rollout if it fails."""
-    if model.halted:
+def promote(model: ModelState, groups: Sequence[Group]) -> list[Action]:
+    """Make the target revision stable if it is up everywhere."""
+    return [Promote(model)] if not model.halted and _should_promote(model, groups) else []
+
+
+def halt(model: ModelState, groups: Sequence[Group], now: float) -> list[Action]:
+    """Halt the rollout of a revision that fails."""
+    if not model.rolling or _should_promote(model, groups):
         return []
-    if _should_promote(model, groups):
-        return [Promote(model)]
-    if model.rolling and (why := next(_reasons_to_halt(model, groups, now), None)):
-        return [Halt(model, why)]
-    return []
+    why = next(_reasons_to_halt(model, groups, now), None)
+    return [Halt(model, why)] if why else []
 
 
 def _should_promote(model: ModelState, groups: Sequence[Group]) -> bool:

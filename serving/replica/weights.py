@@ -34,6 +34,8 @@ def fetch(source: str, revision: str, folder: str, load_format: str, env: dict[s
     if not _HUB_NAME.fullmatch(source):  # such as a bucket's URL, or a GGUF file's name
         return ""
     command = [sys.executable, "-m", __name__, source, revision, folder, load_format or "auto"]
+    # For its usage reports the client asks huggingface.co, whichever mirror the role names.
+    env = {"HF_HUB_DISABLE_TELEMETRY": "1", **env}
     try:
         return asyncio.run(_run(Launch(command, env=env)))
     except (OSError, LookupError, ValueError) as error:  # a secret cannot be read
@@ -52,10 +54,12 @@ async def _run(launch: Launch) -> str:
 
 
 def _download(name: str, revision: str, folder: str, load_format: str) -> None:
-    import huggingface_hub as hub  # slow to import, and only this process needs it
+    # It is slow to import, and only this process needs it.
+    import huggingface_hub as hub
+    from huggingface_hub.constants import HF_HUB_OFFLINE
 
     from_modelscope = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
-    if from_modelscope or hub.constants.HF_HUB_OFFLINE or load_format not in _PATTERNS:
+    if from_modelscope or HF_HUB_OFFLINE or load_format not in _PATTERNS:
         return
     where: dict[str, Any] = {"revision": revision or None, "cache_dir": folder or None}
     try:

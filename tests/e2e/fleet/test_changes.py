@@ -109,6 +109,17 @@ def test_apply_previews_rolls_and_rolls_back_with_one_replica_serving_throughout
     assert back["revision"] == first["chat-0-server-0-0"]["revision"]
     assert "V" not in environment(back)
 
+    stale = app.cli("apply", cluster.file(sluice=args(role(env={"V": "2"}), drainTimeout=9)))
+    assert stale.returncode == 1 and "rollback chat" in stale.stderr
+
+
+def test_on_full_gpus_weights_that_cannot_be_had_stop_no_engine(app):
+    first = change(app, args(replicas=4))
+    app.configure(args({"resources": {"gpus": 1}}, replicas=4, model="/no/such/weights"))
+    stopped = app.until(lambda model: model["rollout"]["state"] == "stopped")
+    assert "the node has no /no/such/weights" in stopped["rollout"]["message"]
+    assert pids(app.replicas()) == pids(first)
+
 
 def test_a_bad_revision_stops_and_the_one_that_worked_goes_on(cluster, app):
     first = change(app, args())

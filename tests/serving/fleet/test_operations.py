@@ -1,11 +1,14 @@
 """The admin operations: the preview of a config, status, rollback and live changes."""
 
+from dataclasses import replace
+
 import msgspec
 import pytest
 
 from serving.config.file import ConfigError, parse_args
 from serving.fleet.rollback import rolled_back
 from serving.fleet.state import FleetState
+from serving.plan.records import groups_of
 from tests.serving.plan.world import BY_ROLE, World, by_group, model, role
 
 V2 = role(version="2")
@@ -40,6 +43,40 @@ def test_a_preview_names_just_what_then_restarts(edited, restarts):
     assert (effects["restarts"], effects["unplaceable"]) == (restarts, [])
     assert msgspec.json.encode(world.state) == saved
     assert world.apply(edited).run(90).restarted_since(before) & set(before) == set(restarts)
+
+
+SPLIT = role("prefill"), role("decode")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "first", "edited", "down"),
+    [
+        (1, model(), model(V2), True),
+        (1, model(), model(model="org/next"), True),
+        (2, model(), model(V2), False),
+        (1, model(), model(drainTimeout=5), False),
+        (2, model(), model(V2, **by_group(maxUnavailable=1)), True),
+        (2, model(), model(role(resources={"gpus": 2})), True),
+        (1, model(), model(role(resources={"gpus": 2})), False),  # it never makes way
+        (2, model(replicas=2), model(V2, replicas=2), False),
+        (2, model(replicas=2), model(V2, replicas=1), False),
+        (2, model(replicas=2), model(V2, replicas=2, **by_group(maxUnavailable=2)), True),
+        (2, model(*SPLIT, **BY_ROLE), model(SPLIT[0], role("decode", "2"), **BY_ROLE), True),
+    ],
+)
+def test_a_preview_says_whether_a_model_then_goes_down(gpus, first, edited, down):
+    world = World(gpus).apply(first).settle()
+    foretold = world.preview(edited)["downtime"]
+    up = world.watch(lambda: any(g.available for g in groups_of(world.state.servings["m"])))
+    world.apply(edited).run(40)
+    assert bool(foretold) == (not all(up)) == down
+    assert all(line.startswith("m, ") and "about 5 s" in line for line in foretold)
+
+
+def test_a_preview_does_not_count_on_a_gpu_that_someone_else_has():
+    world = World(2).apply(model()).settle()
+    world.nodes = {key: replace(node, free_gpus=0) for key, node in world.nodes.items()}
+    assert world.preview(model(V2))["downtime"]
 
 
 def test_a_preview_counts_on_the_gpus_that_would_be_given_back():

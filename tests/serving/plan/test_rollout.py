@@ -2,10 +2,12 @@
 
 import pytest
 
-from serving.plan.actions import Halt, Start
+from serving.plan.actions import Fetch, Halt, Start
+from serving.plan.rollout import FETCHING
 from tests.serving.plan.world import BY_ROLE, World, by_group, model, role
 
 V2 = role(version="2")
+REVISION = {"engineArgs": {"revision": "v2"}}
 
 
 def rolled(world, *models):
@@ -224,3 +226,44 @@ def test_going_back_from_a_revision_that_turned_lora_on_restarts_nothing():
     before = world.ids()
     halted(world, model(role(bad="crash"), adapters=[{"name": "a", "source": "org/a"}]))
     assert world.apply(model()).settle().ids() == before
+
+
+def test_when_nothing_serves_one_failed_start_goes_back():
+    world = World(1).apply(model()).settle()
+    halted(world, model(role(version="2", bad="crash")))
+    assert len(world.times(Start)) == 1 + 1 + 1 and world.versions() == "1"
+
+
+def test_on_full_gpus_an_engine_serves_until_its_node_has_the_new_weights():
+    world = World(1, 1).apply(model(replicas=2)).settle()
+    before = world.ids()
+    world.hub_answers = False
+    world.apply(model(V2, replicas=2, model="org/next")).run(60).restart_fleet()
+    assert world.run(5).ids() == before and world.versions() == "11"
+    assert world.status()["rollout"]["message"] == FETCHING
+    assert world.state.servings["m"].fetched.keys() == world.nodes.keys()
+    world.hub_answers = True
+    assert world.settle().versions() == "22"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "edited", "fetches"),
+    [
+        (1, model(V2), False),
+        (1, model(role(engineArgs={"revision": "v2"})), True),
+        (1, model(plugins=[{"name": "replica-tweaks", "config": REVISION}]), True),
+        (1, model(role(engine="simulated", resources={"gpus": 1}), model="org/next"), False),
+        (2, model(model="org/next"), False),  # the new engine starts beside the old one
+    ],
+)
+def test_weights_are_fetched_only_if_new_and_an_engine_must_stop(gpus, edited, fetches):
+    world = World(gpus).apply(model()).settle().apply(edited).settle()
+    assert bool(world.times(Fetch)) == fetches
+
+
+def test_a_fetch_that_never_ends_halts_the_rollout_and_stops_no_engine():
+    world = World(1).apply(model()).settle()
+    before = world.ids()
+    world.hub_answers = False
+    assert FETCHING in halted(world, model(model="org/next", startupTimeout=30))
+    assert world.ids() == before

@@ -24,6 +24,7 @@ from serving.config.show import abridged, differences
 # Users keep config.json, so any change to it needs a new version, and a way to upgrade.
 FORMAT_VERSION = 1
 CHANGES_SHOWN = 10
+_WHEN = "%Y-%m-%d %H:%M UTC"
 
 Args = dict[str, Any]
 
@@ -55,6 +56,7 @@ class LiveConfig:
 
     def __init__(self, app: str, deployed: Args) -> None:
         self._app = app
+        self.deployed = deployed
         self._file = Start(deployed, checked(deployed))
         self.folder = Path(self._file.config.state_dir).expanduser() / app
         self._path = self.folder / "config.json"
@@ -65,10 +67,9 @@ class LiveConfig:
         saved = self._load()
         if not saved:
             return self._file
-        when = f"{saved.changed_at:%Y-%m-%d %H:%M} UTC"
         if saved.deployed == as_json(self._file.args):
-            return self._resuming(saved.live, when)
-        return self._replacing(saved, when)
+            return self.resuming(saved.live, saved.changed_at)
+        return self._replacing(saved)
 
     def save(self, live: Args) -> None:
         """Record the live config, and return once it is on the disk."""
@@ -90,19 +91,20 @@ class LiveConfig:
         except OSError as error:
             raise StateError(f"cannot write {self._replaced_path}: {error}") from None
 
-    def _resuming(self, live: Args, when: str) -> Start:
+    def resuming(self, live: Args, changed_at: datetime) -> Start:
+        """Return a start in which this live config stays in force."""
         try:
             config = checked(live)
         except ValidationError as error:
             raise self._unreadable("; ".join(describe(error))) from None
         changes = differences(self._file.config, config)
         notice = (
-            f"the file is unchanged, so the live changes of {when} stay in force; "
+            f"the file is unchanged, so the live changes of {changed_at:{_WHEN}} stay in force; "
             f"`sluice apply FILE --force` goes back to the file{_listed(changes)}"
         )
         return Start(live, config, notice if changes else None)
 
-    def _replacing(self, saved: _Saved, when: str) -> Start:
+    def _replacing(self, saved: _Saved) -> Start:
         file = self._file
         try:
             edits = set(differences(checked(saved.deployed), file.config))
@@ -113,8 +115,8 @@ class LiveConfig:
         if not undone:
             return file
         notice = (
-            f"the file has changed, so it replaces the live changes of {when}, which are kept in "
-            f"{self._replaced_path}{_listed(undone)}"
+            f"the file has changed, so it replaces the live changes of {saved.changed_at:{_WHEN}}, "
+            f"which are kept in {self._replaced_path}{_listed(undone)}"
         )
         return Start(file.args, file.config, notice, replaced=saved.live)
 

@@ -18,6 +18,8 @@ from serving.cli.client import AppName, AsJson, exit_on_error, warn
 from serving.config.file import LOOPBACK, AppFile, ConfigError, read_app
 from serving.config.root import Config
 from serving.config.show import effective
+from serving.fleet.history import History
+from serving.fleet.stale_files import start_of
 from serving.keyring import Keyring
 from serving.live_config import LiveConfig
 
@@ -54,7 +56,8 @@ def start_warnings(file: AppFile) -> list[str]:
 
     The state folder is on the head node, so only there can this know of live changes and old keys.
     """
-    start = LiveConfig(file.name, file.args).start()
+    live = LiveConfig(file.name, file.args)
+    start = start_of(live, History(live.folder))
     keyring = Keyring(file.name, file.host or LOOPBACK)
     record = keyring.read(start.config, KeyRecord.empty())
     keyring.check_closed(start.config, record)

@@ -27,6 +27,7 @@ MAX_BYTES = 8 * 2**20  # the file is written whole at each change
 LINES_KEPT = 50  # of one entry's changes
 
 DEPLOY = "deploy"
+RESUME = "resume"  # a start has kept live changes, which the entry lists against the file
 ROLLBACK = "rollback"
 
 
@@ -93,11 +94,11 @@ class History:
     def record_start(self, deployed: Args, live: Args) -> None:
         """Record what is new about a start from the file `deployed`, with `live` in force."""
         deployed, live = as_json(deployed), as_json(live)
-        last_deploy = self.last_deploy
-        if not last_deploy or last_deploy.args != deployed:
-            self._record_next(DEPLOY, deployed)
-        if self.with_config[-1].args != live:  # as when the history began after the live changes
-            self._record_next(DEPLOY if live == deployed else "resume", live)
+        is_new = not self.last_deploy or self.last_deploy.args != deployed
+        if is_new and live != deployed:  # the file is noted, but the live changes stay over it
+            self.record(DEPLOY, [], deployed)
+        if (is_new and live == deployed) or self.with_config[-1].args != live:
+            self._record_next(DEPLOY if live == deployed else RESUME, live)
 
     @property
     def with_config(self) -> list[Entry]:

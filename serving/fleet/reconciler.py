@@ -25,6 +25,7 @@ from serving.fleet.history import History
 from serving.fleet.hooks import HookRunner, PluginPass
 from serving.fleet.publisher import Publisher
 from serving.fleet.scalers import Scalers
+from serving.fleet.stale_files import start_of
 from serving.fleet.state import FleetState
 from serving.fleet.weights import WeightFetcher
 from serving.keyring import Keyring
@@ -124,15 +125,14 @@ class Reconciler:
 
     def _check_start(self) -> None:
         """Raise if this Fleet could not start, before its claim takes the running one's place."""
-        start = self._live.start()
-        History(self._live.folder)
+        start = start_of(self._live, History(self._live.folder))
         keys = self.keyring.read(start.config, KeyRecord.empty())
         self.keyring.check_closed(start.config, keys)
         if start.replaced or start.config.keys_after(keys) != keys:
             check_writable(self._live.folder)
 
     def _start_deploy(self) -> None:
-        start = self._live.start()  # the last Fleet could take changes until the claim
+        start = start_of(self._live, self.history)  # the last Fleet took changes until the claim
         if start.replaced:
             self._live.keep_replaced(start.replaced)
         if start.notice:

@@ -9,24 +9,33 @@ from collections.abc import Sequence
 
 from serving.config.root import Config
 from serving.config.show import Change, changes, distance
-from serving.fleet.history import ROLLBACK, Entry, History
-from serving.live_config import Args, as_json
+from serving.fleet.history import RESUME, ROLLBACK, Entry, History
+from serving.live_config import Args, LiveConfig, Start, as_json
 from serving.plan.records import Revision
 
 
-def base_of(file: str, args: Args, history: History) -> Entry | None:
-    """Return the entry in which this path was last applied, or else the file most like it.
+def start_of(live: LiveConfig, history: History) -> Start:
+    """Return what an app starts with. The file that was last applied counts as unchanged too.
 
-    A deploy has no path, and begins anew for every file.
+    So a lost head does not bring back a revision that was applied and then rolled back.
     """
-    deploy = history.last_deploy
-    if not deploy:
-        return None
-    files = [deploy, *(e for e in history.entries if e.file and e.number > deploy.number)]
+    start = live.start()
+    files = _files_since_deploy(history)
+    applied = files[-1] if files else None
+    if applied and applied.file and applied.args == as_json(start.args) == as_json(live.deployed):
+        latest = history.with_config[-1]
+        if latest.args and latest.config and latest.args != applied.args:
+            return live.resuming(latest.args, latest.at)
+    return start
+
+
+def base_of(file: str, args: Args, history: History) -> Entry | None:
+    """Return the entry in which this path was last applied, or else the file most like it."""
+    files = _files_since_deploy(history)
     if own := [entry for entry in files if entry.file == file]:
         return own[-1]
     written = as_json(args)
-    return min(files, key=lambda entry: distance(entry.args or {}, written))
+    return min(files, key=lambda entry: distance(entry.args or {}, written), default=None)
 
 
 def undone_changes(base: Entry, new: Config, live: Config, history: History) -> list[str]:
@@ -44,10 +53,20 @@ def undone_changes(base: Entry, new: Config, live: Config, history: History) -> 
         entry = _last_to_make(change, later)
         if not entry:
             lines.append(change.line)
-        elif not (entry.action.startswith(ROLLBACK) and _is_another_try(change, old, new)):
+        elif not (
+            entry.action.startswith((ROLLBACK, RESUME)) and _is_another_try(change, old, new)
+        ):
             made_by = f"{entry.action} {entry.file or ''}".strip()
             lines.append(f"{change.line} (entry {entry.number}, {made_by})")
     return lines
+
+
+def _files_since_deploy(history: History) -> list[Entry]:
+    """Return the last deploy and the files applied since. It has no path, so may be any file."""
+    deploy = history.last_deploy
+    if not deploy:
+        return []
+    return [deploy, *(e for e in history.entries if e.file and e.number > deploy.number)]
 
 
 def _last_to_make(change: Change, entries: Sequence[Entry]) -> Entry | None:

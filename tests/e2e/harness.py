@@ -151,21 +151,18 @@ class App:
         return run("sluice", *argv, "--url", self.url, "--app", self.name)
 
 
-class ServeRun:
-    """A `serve run` process, on a Ray cluster that it starts for itself."""
+class Server:
+    """A command in a session of its own. Leaving the block kills every process seen under it."""
 
-    def __init__(self, document, programs=BIN, cwd=ROOT):
-        document["http_options"]["port"] = port = free_port()
-        self.document = document
-        self.app = App(f"http://127.0.0.1:{port}")
-        self.file = Path.home() / "app.yaml"
-        self.file.write_text(yaml.safe_dump(document))
-        self._log = Path.home() / "serve-run.log"
-        with self._log.open("w") as log:
-            self._process = psutil.Popen(
-                [programs / "serve", "run", "--address", "local", self.file],
+    def __init__(self, argv, log, cwd=ROOT, env=None):
+        self._log = log
+        self.seen = set()
+        with log.open("w") as output:
+            self.process = psutil.Popen(
+                argv,
                 cwd=cwd,
-                stdout=log,
+                env=env,
+                stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
                 # A background shell job passes on an ignored SIGINT.
@@ -176,14 +173,10 @@ class ServeRun:
         return self
 
     def __exit__(self, *failure):
-        started = self._process.children(recursive=True) if self._process.poll() is None else []
-        try:
-            self.interrupt()
-        finally:
-            for process in (*started, self._process):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()  # psutil refuses a process id that has been reused
-            print(self.output[-20_000:])
+        for process in {*self.seen, *self.processes}:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()  # psutil refuses a process id that has been reused
+        print(self.output[-20_000:])
 
     @property
     def output(self):
@@ -191,12 +184,40 @@ class ServeRun:
 
     @property
     def processes(self):
-        """The `serve run` process and all its descendants."""
-        return [self._process, *self._process.children(recursive=True)]
+        """The command's process and all its descendants, or none once it has ended."""
+        if self.process.poll() is not None:
+            return []
+        found = [self.process, *self.process.children(recursive=True)]
+        self.seen.update(found)
+        return found
+
+    def send(self, number):
+        """Signal the whole process group, as a terminal does."""
+        assert self.processes, self.output
+        os.killpg(self.process.pid, number)
+
+
+class ServeRun(Server):
+    """A `serve run` process, on a Ray cluster that it starts for itself."""
+
+    def __init__(self, document, programs=BIN, cwd=ROOT):
+        document["http_options"]["port"] = port = free_port()
+        self.document = document
+        self.app = App(f"http://127.0.0.1:{port}")
+        self.file = Path.home() / "app.yaml"
+        self.file.write_text(yaml.safe_dump(document))
+        argv = [programs / "serve", "run", "--address", "local", self.file]
+        super().__init__(argv, Path.home() / "serve-run.log", cwd)
+
+    def __exit__(self, *failure):
+        try:
+            self.interrupt()
+        finally:
+            super().__exit__(*failure)
 
     @property
     def ray_address(self):
-        words = (word for child in self._process.children() for word in child.cmdline())
+        words = (word for child in self.process.children() for word in child.cmdline())
         return next(word for word in words if word.startswith("--gcs-address=")).split("=")[1]
 
     @property
@@ -205,16 +226,16 @@ class ServeRun:
 
     def wait_until_ready(self, path="/ready", timeout=180):
         def ready():
-            assert self._process.poll() is None and "exited with" not in self.output, self.output
+            assert self.process.poll() is None and "exited with" not in self.output, self.output
             return self.app.request("GET", path).status == 200
 
         wait_for(ready, timeout, lambda: self.output)
 
     def interrupt(self):
-        """Send Ctrl-C to the whole process group, as a terminal does, and wait for the exit."""
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGINT)
-            self._process.wait(timeout=120)
+        """Send Ctrl-C, and wait for the exit."""
+        if self.process.poll() is None:
+            self.send(signal.SIGINT)
+            self.process.wait(timeout=120)
 
     def run_driver(self, script):
         """Runs one of `callers/` as a Ray driver, and returns the JSON that it prints last."""

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -13,7 +12,18 @@ import pytest
 import yaml
 
 from benchmarks.processes import is_running
-from tests.e2e.harness import BIN, HELLO, ROOT, App, ServeRun, example, free_port, run, wait_for
+from tests.e2e.harness import (
+    BIN,
+    HELLO,
+    ROOT,
+    App,
+    Server,
+    ServeRun,
+    example,
+    free_port,
+    run,
+    wait_for,
+)
 from tests.e2e.listening import open_to_others
 
 # Notes each HTTP request that Ray's dashboard makes with `requests`, and sends none.
@@ -30,7 +40,7 @@ if "dashboard.py" in " ".join(sys.orig_argv):
 """
 
 
-class Served:
+class Served(Server):
     """A `sluice serve` process, whose file has no host and no `controller_options`."""
 
     def __init__(self, *options, name="sluice", prefix="/", port=None, env=None, **args):
@@ -45,41 +55,11 @@ class Served:
         }
         self.file = Path.home() / f"{name}-{free_port()}.yaml"
         self.file.write_text(yaml.safe_dump(document))
-        self._log = self.file.with_suffix(".log")
         # The command must set these by itself.
         unset = ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED")
         env = {name: value for name, value in os.environ.items() if name not in unset} | (env or {})
-        self._seen = set()
-        with self._log.open("w") as log:
-            self.process = psutil.Popen(
-                [BIN / "sluice", "serve", self.file, *options],
-                cwd=ROOT,
-                env=env,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *failure):
-        for process in {*self._seen, *self.processes}:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()  # psutil refuses a process id that has been reused
-        print(self.output[-20_000:])
-
-    @property
-    def output(self):
-        return self._log.read_text(errors="replace")
-
-    @property
-    def processes(self):
-        if self.process.poll() is not None:
-            return []
-        found = [self.process, *self.process.children(recursive=True)]
-        self._seen.update(found)
-        return found
+        argv = [BIN / "sluice", "serve", self.file, *options]
+        super().__init__(argv, self.file.with_suffix(".log"), env=env)
 
     def wait_until_ready(self):
         def ready():
@@ -99,11 +79,10 @@ class Served:
             extra_body={"ignore_eos": True},
         )
         next(stream)
-        assert self.processes
-        os.killpg(self.process.pid, number)
+        self.send(number)
         assert list(stream)[-1].usage.completion_tokens == tokens
         assert self.process.wait(120) == 0
-        wait_for(lambda: not any(map(is_running, self._seen)), 30, lambda: str(self._seen))
+        wait_for(lambda: not any(map(is_running, self.seen)), 30, lambda: str(self.seen))
 
 
 def argument(processes, pattern):
@@ -187,10 +166,10 @@ def test_a_drain_may_outlast_serves_30_seconds_and_live_changes_outlast_the_clus
         assert "tenants.Zoë: added" in again.output
 
         again.app.openai.completions.create(model="chat", prompt="a", max_tokens=2000, stream=True)
-        os.killpg(again.process.pid, signal.SIGINT)
+        again.send(signal.SIGINT)
         wait_for(lambda: "Stopping" in again.output)
         started = again.processes
-        os.killpg(again.process.pid, signal.SIGINT)
+        again.send(signal.SIGINT)
         assert again.process.wait(30) == 128 + signal.SIGKILL
         wait_for(lambda: not any(map(is_running, started)), 30)
 

@@ -136,6 +136,18 @@ async def test_adding_a_key_to_a_file_does_not_roll_out_again_what_was_rolled_ba
     assert (await app.live_args(), (await actions(app))[-1]) == (file, "apply --force")
 
 
+async def test_a_lost_head_does_not_bring_back_an_applied_file_that_was_rolled_back(app):
+    await rolled_back_from(app, V="2")
+    live = await app.live_args()
+    for deploy in "second", "third":
+        app.keeper = FakeKeeper()
+        await app.start(deploy, **launched(V="2"))
+        assert await app.live_args() == live and "stay in force" in await app.warnings()
+    assert (await actions(app))[3:] == ["deploy", "resume"]
+    assert (await apply(app, app.args(A, **launched(V="2")))).status == 409
+    assert (await apply(app, app.args(A, **launched(V="3")))).status == 200
+
+
 async def test_a_corrected_revision_needs_no_force_after_a_rollback(app):
     await rolled_back_from(app, V="2", BAD="typo")
     assert (await apply(app, app.args(**launched(V="2", BAD="mended")))).status == 200

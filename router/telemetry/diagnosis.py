@@ -84,8 +84,8 @@ class Survey:
         """Return the usual time of an ended request's phases, who ran beside it, and any cause."""
         record = run.record
         times = split(run)
-        usual = {phase: self._usual.of(record, phase) for phase in times.phases}
         phase = self._usual.slowest(record, times.phases)
+        usual = {name: self._usual.of(record, name) for name in (*times.phases, phase) if name}
         stay = _stay_during(run, phase)
         running = running_beside(stay, self._stays[record.model], name_tenants)
         most = sorted(running.items(), key=lambda item: -item[1])[:MAX_NEIGHBOURS]

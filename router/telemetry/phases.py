@@ -18,7 +18,7 @@ ENGINE = "engine"  # prefill and decode together, if nothing showed when the fir
 SET_ASIDE = "engine-preemption"
 
 # A phase is slow if it takes this many times the usual, and this many seconds more.
-SLOW_FACTOR = 2.0
+SLOW_FACTOR = 1.5
 SLOW_SECONDS = 0.5
 # A rough measure of work, by which requests of different sizes are compared.
 _PREFILL_OVERHEAD_TOKENS = 256
@@ -111,9 +111,7 @@ class Usual:
         if record.outcome is not Outcome.COMPLETED:
             return
         work = _work(record)
-        if PREFILL in phases:
-            phases = phases | {ENGINE: phases[PREFILL] + phases[DECODE]}
-        for phase, seconds in phases.items():
+        for phase, seconds in _with_engine(phases).items():
             if phase != PAUSES and (phase != DECODE or work[DECODE] >= _MIN_DECODE_STEPS):
                 pace = seconds / work[phase]
                 self._paces[phase, record.model].append(pace)
@@ -133,10 +131,12 @@ class Usual:
     def slowest(self, record: RequestRecord, phases: Seconds) -> str | None:
         """Return the slow phase that lost the most time, or None if none was slow."""
         lost = {}
-        for phase, seconds in phases.items():
+        for phase, seconds in _with_engine(phases).items():
             usual = self.of(record, phase) if seconds > SLOW_SECONDS else None
             if usual is not None and seconds > SLOW_FACTOR * usual + SLOW_SECONDS:
                 lost[phase] = seconds - usual
+        if PREFILL in lost or DECODE in lost:
+            lost.pop(ENGINE, None)  # their sum counts only where the usual of each cannot tell
         return max(lost, key=lost.__getitem__, default=None)
 
     def _quartile(self, group: tuple[str | None, ...]) -> float:
@@ -144,6 +144,10 @@ class Usual:
             paces = sorted(self._paces[group])
             self._quartiles[group] = paces[(len(paces) - 1) // 4]
         return self._quartiles[group]
+
+
+def _with_engine(phases: Seconds) -> Seconds:
+    return phases | {ENGINE: phases[PREFILL] + phases[DECODE]} if PREFILL in phases else phases
 
 
 def _work(record: RequestRecord) -> dict[str, float]:

@@ -96,8 +96,10 @@ def _summary(request: Json) -> Iterator[str]:
     yield "  ".join(filter(None, facts))
     if refusal := request["refusal"]:
         yield f"  {_refusal(refusal)}"
-    else:
-        yield f"  {_verdict(request['slow'])}"
+    elif request["slow"]:
+        most = request["beside"]["most"] if request["slow"]["cause"].endswith("-load") else ()
+        whose = f" Most were of {_whose(most[0])}." if most else ""
+        yield f"  {_verdict(request['slow'])}{whose}"
 
 
 def _describe(request: Json) -> str:
@@ -144,12 +146,14 @@ def _phase_lines(request: Json) -> Iterator[str]:
     else:
         yield "It was not much slower than usual."
     beside = request["beside"]
-    if beside["running"]:
-        where = f"on {beside['replica']}" if beside["replica"] else "on its model"
+    if beside["most"]:
+        where = beside["replica"] or "its model"
         whose = ", ".join(f"{each['running']:g} of {_whose(each)}" for each in beside["most"])
-        yield f"On average {beside['running']:g} others ran {where} meanwhile: {whose}."
+        yield f"Other requests on {where} meanwhile, on average: {beside['running']:g} ({whose})."
     yield f"  {'':<18} {'took':>9} {'usual':>9}"
-    for phase, seconds in request["phases"].items():
+    phases = request["phases"]
+    for phase in usual:
+        seconds = phases[phase] if phase in phases else phases["prefill"] + phases["decode"]
         expected = "-" if usual[phase] is None else _duration(usual[phase])
         yield f"  {PHASE_NAMES[phase]:<18} {_duration(seconds):>9} {expected:>9}"
 

@@ -5,8 +5,11 @@ Names come from users and callers, so they are always shown as plain text and ne
 
 import contextlib
 import json
+import math
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Annotated, Any
 
 import typer
@@ -31,6 +34,7 @@ DECISIONS_SHOWN = 3  # the autoscaler's latest
 HANDOVERS_SHOWN = 3
 WORKING_STATES = ("ready", "falling-asleep", "asleep", "waking")  # of a replica
 TENANTS_SHOWN = 5  # in each band
+NODE_ID_WIDTH = 8  # enough of Ray's 56 digits to tell nodes apart
 
 WATCH_INTERVAL = 2.0  # seconds
 SPARKLINE_POINTS = 30
@@ -57,6 +61,9 @@ def status(
     url: Url = None,
     name: AppName = None,
     as_json: AsJson = False,
+    every: Annotated[
+        bool, typer.Option("--all", help="Show the replicas of idle models too.")
+    ] = False,
     live: Annotated[
         bool, typer.Option("--watch", help="Keep showing who is waiting and why, until Ctrl-C.")
     ] = False,
@@ -73,25 +80,100 @@ def status(
     if as_json:
         print(json.dumps(reply, indent=2))
     else:
-        Console().print(*render_status(reply), sep="\n")
+        Console().print(*render_status(reply, every), sep="\n")
     warn(reply.get("warnings", ()))
 
 
-def render_status(reply: Json) -> Iterator[RenderableType]:
-    """Yield the lines and tables that show a reply of `GET /admin/status`."""
-    fleet = "; the fleet is not answering" if reply.get("fleet") == "unreachable" else ""
-    yield Text(f"Data path: {reply['dataPath']}{fleet}")
-    for name, model in reply["models"].items():
-        yield Text(f"\n{name}: {model['queued']} queued, {model['inFlight']} in flight", "bold")
-        yield from _render_cache(model)
-        yield _table(
-            ("Priority", "Queued", "In flight", "Busiest tenants (queued + in flight)"),
-            [_band_row(band) for band in model["bands"]],
-        )
-        yield from _render_fleet(model)
+def render_status(reply: Json, every: bool = False) -> Iterator[RenderableType]:
+    """Yield the lines and tables that show a reply of `GET /admin/status`, or a team's part."""
+    if "tenant" in reply:
+        yield plain(f"Tenant: {reply['tenant']}")
+    else:
+        fleet = "; the fleet is not answering" if reply.get("fleet") == "unreachable" else ""
+        yield Text(f"Data path: {reply['dataPath']}{fleet}")
+        yield from _render_models(reply["models"], every)
+        if holders := _gpu_rows(reply["models"]):
+            yield Text("\nGPUs", "bold")
+            yield _table(("Node", "GPUs", "Held by", "Asleep on them"), holders)
+    yield from _render_jobs(reply)
     if limits := reply.get("limits"):
         yield Text("\nTenant limits", "bold")
         yield _table(("Tenant", "Objective", "Held", "Used"), list(_limit_rows(limits)))
+
+
+def _render_models(models: Json, every: bool) -> Iterator[RenderableType]:
+    """Yield the tables of each model that is at work or in trouble, then a line for each other."""
+    idle = {name: model for name, model in models.items() if not every and _is_idle(model)}
+    for name, model in models.items():
+        if name not in idle:
+            yield Text(f"\n{name}: {model['queued']} queued, {model['inFlight']} in flight", "bold")
+            yield from _render_cache(model)
+            if bands := [_band_row(band) for band in model["bands"] if band["tenants"]]:
+                busiest = "Busiest tenants (queued + in flight)"
+                yield _table(("Priority", "Queued", "In flight", busiest), bands)
+            yield from _render_fleet(model)
+    if idle:
+        yield Text()
+    for name, model in idle.items():
+        states = Counter(replica["state"] for replica in model["replicas"])
+        replicas = ", ".join(f"{count} {state}" for state, count in states.items())
+        facts = ["", replicas or "no replicas", *_events(model)[-1:]]
+        yield Text.assemble((f"{name}: idle", "bold"), plain("; ".join(facts)))
+
+
+def _is_idle(model: Json) -> bool:
+    """Return whether a model has no request, and nothing else that its operator should see."""
+    rollout = model.get("rollout") or {"state": "complete", "message": None}
+    return (
+        not (model["queued"] or model["inFlight"] or model.get("sessions", {}).get("held"))
+        and rollout["state"] == "complete"
+        and not (rollout["message"] or model.get("autoscaling", {}).get("problem"))
+        and all(
+            replica["state"] in ("ready", "asleep")
+            and replica.get("schedulerPlugin") != "failed"
+            and (replica["state"] == "asleep" or not replica.get("message"))
+            and not replica.get("adapterErrors")
+            for replica in model["replicas"]
+        )
+    )
+
+
+def _gpu_rows(models: Json) -> list[tuple[object, ...]]:
+    """Return a row for each engine that has GPUs of its own, and for each set that some share."""
+    sets = defaultdict(list)
+    for model in models.values():
+        for replica in model["replicas"]:
+            if replica.get("gpus") and replica.get("node"):
+                shared = replica.get("sharedGpus") or replica["name"]
+                sets[replica["node"], shared, replica.get("workerIndex", 0)].append(replica)
+    rows: list[tuple[object, ...]] = []
+    for (node, *_), replicas in sorted(sets.items()):
+        asleep = [each["name"] for each in replicas if each["state"] == "asleep"]
+        holders = [
+            each["name"] + ("" if each["state"] == "ready" else f" ({each['state']})")
+            for each in replicas
+            if each["state"] != "asleep"
+        ]
+        gpus = f"{max(each['gpus'] for each in replicas):g}"
+        rows.append((node[:NODE_ID_WIDTH], gpus, "\n".join(holders) or "-", ", ".join(asleep)))
+    return rows
+
+
+def _render_jobs(reply: Json) -> Iterator[RenderableType]:
+    if jobs := reply.get("batches"):
+        yield Text("\nBatches", "bold")
+        yield _table(("Batch", "Tenant", "Progress"), [_job_row(job) for job in jobs])
+
+
+def _job_row(job: Json) -> tuple[object, ...]:
+    done = f"{job['completed'] + job['failed']:,} of {job['total']:,} lines on {job['model']}"
+    facts = (
+        "paused" if job["paused"] else job["status"],
+        job["total"] and done,
+        job["failed"] and f"{job['failed']:,} failed",
+        job["secondsLeft"] and f"{timedelta(seconds=math.ceil(job['secondsLeft']))} left",
+    )
+    return job["id"], job["tenant"], ", ".join(filter(None, facts))
 
 
 def _render_cache(model: Json) -> Iterator[RenderableType]:
@@ -111,14 +193,19 @@ def _render_fleet(model: Json) -> Iterator[RenderableType]:
     if rollout := model.get("rollout"):
         message = f": {rollout['message']}" if rollout["message"] else ""
         yield Text(rollout_summary(model) + message)
-    for decision in model.get("autoscaling", {}).get("decisions", [])[-DECISIONS_SHOWN:]:
-        yield Text(f"{_clock(decision['at'])} scaled {decision['text']}")
-    for handover in model.get("handovers", [])[-HANDOVERS_SHOWN:]:
-        yield plain(f"{_clock(handover['at'])} {handover['text']}")
+    yield from map(plain, _events(model))
     yield _table(
         ("Replica", "State", "Role revision", "GPUs", "In flight", "Plugin", "Note"),
         [_replica_row(replica) for replica in model["replicas"]],
     )
+
+
+def _events(model: Json) -> list[str]:
+    """Return a model's latest scaling decisions and handovers of GPUs, oldest first."""
+    decisions = model.get("autoscaling", {}).get("decisions", [])[-DECISIONS_SHOWN:]
+    events = [(each["at"], f"scaled {each['text']}") for each in decisions]
+    events += [(each["at"], each["text"]) for each in model.get("handovers", [])[-HANDOVERS_SHOWN:]]
+    return [f"{_clock(at)} {text}" for at, text in sorted(events)]
 
 
 def rollout_summary(model: Json) -> str:
@@ -204,8 +291,9 @@ def _render_overview(overview: Json, status_reply: Json) -> Iterator[RenderableT
     # The longest queues go first, since the screen may not hold every model.
     for name, model in sorted(overview["models"].items(), key=lambda item: -item[1]["queued"]):
         yield from _render_queues(name, model, overview)
-        if name in status_reply["models"]:
+        if name in status_reply.get("models", ()):
             yield from _render_fleet(status_reply["models"][name])
+    yield from _render_jobs(status_reply)
 
 
 def _render_queues(name: str, model: Json, overview: Json) -> Iterator[RenderableType]:

@@ -88,7 +88,9 @@ def test_a_new_users_first_commands(home):
     with ServeRun(yaml.safe_load((home / "app.yaml").read_text()), BIN, home) as served:
         served.wait_until_ready()
         assert served.app.chat().json["usage"]["completion_tokens"] == 4
-        assert re.search("chat-0-server-0-0 +ready", sluice("status", "-c", served.file).stdout)
+        assert re.search(
+            "chat-0-server-0-0 +ready", sluice("status", "--all", "-c", served.file).stdout
+        )
         assert "chat answered on" in sluice("doctor", served.file, "--smoke").stdout
 
         assert "page.js" in served.app.request("GET", "/ui").text

@@ -26,6 +26,13 @@ export function styled(element, properties) {
   return element;
 }
 
+/** Returns a bar filled to `share`, with a mark at `due` if that is given. */
+export function bar(share, due) {
+  const along = (part) => `${(Math.min(part ?? 0, 1) * 100).toFixed(1)}%`;
+  const mark = due != null && styled(el("i.due"), { left: along(due) });
+  return el("span.bar", styled(el("i.level"), { width: along(share) }), mark);
+}
+
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
 export const NOTHING = "–";
@@ -40,5 +47,7 @@ export function duration(seconds) {
   if (seconds == null) return NOTHING;
   if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
   if (seconds < 120) return `${Number(seconds.toFixed(seconds < 10 ? 1 : 0))} s`;
-  return `${Number((seconds / 60).toFixed(1))} min`;
+  if (seconds < 7200) return `${Number((seconds / 60).toFixed(1))} min`;
+  if (seconds < 172800) return `${Math.round(seconds / 3600)} h`;
+  return `${Math.round(seconds / 86400)} days`;
 }

@@ -1,7 +1,7 @@
-// Shows who is waiting for one model and why, from /admin/overview.
+// Shows who is waiting for one model and why, from the overview.
 
 import {
-  NOTHING, byId, count, duration, el, fill, percent, reasonName, styled, tenantName,
+  NOTHING, bar, byId, count, duration, el, fill, percent, reasonName, styled, tenantName,
 } from "./text.js";
 
 export function showTraffic(model, window, causeName, palette) {
@@ -18,10 +18,12 @@ export function showTraffic(model, window, causeName, palette) {
     figure("TTFT p95", duration(model.ttftP95)),
     figure("Tokens a second", count(Math.round(model.tokensPerSecond))),
     figure("Cache hits", percent(model.cacheHits)),
-    figure("Sessions held", count(model.sessions.held)),
-    figure("Sessions waiting", count(model.sessions.waiting)),
-    figure("Engine preemptions", count(model.enginePreemptions)),
-    figure("Paced steps a second", count(Math.round(model.pacedStepsPerSecond))),
+    model.sessions && [ // a team is not given the figures of the whole model
+      figure("Sessions held", count(model.sessions.held)),
+      figure("Sessions waiting", count(model.sessions.waiting)),
+      figure("Engine preemptions", count(model.enginePreemptions)),
+      figure("Paced steps a second", count(Math.round(model.pacedStepsPerSecond))),
+    ],
   );
   const gauges = Object.entries(model.pressures).map(([cause, value]) =>
     el(
@@ -45,13 +47,6 @@ export function showTraffic(model, window, causeName, palette) {
 
 const figure = (name, value) => el("div", el("dt", name), el("dd", value));
 const wide = (...children) => Object.assign(el("td", ...children), { colSpan: 9 });
-
-/** Returns a bar filled to `share`, with a mark at `due` if that is given. */
-function bar(share, due) {
-  const along = (part) => `${(Math.min(part ?? 0, 1) * 100).toFixed(1)}%`;
-  const mark = due != null && styled(el("i.due"), { left: along(due) });
-  return el("span.bar", styled(el("i.level"), { width: along(share) }), mark);
-}
 
 function bandRow(band) {
   const facts = [

@@ -79,7 +79,7 @@ def test_five_models_share_two_gpus(monkeypatch):
         listed = take_turns(app, [model["name"] for model in args["models"]], rounds=1)
         assert gpus_of(each for each in listed if each["state"] == "ready") == ["0", "1"]
         assert len({(each["sharedGpus"], *gpus_of([each])) for each in listed}) == 2
-        assert "went to sleep for" in app.cli("status").stdout
+        assert "went to sleep for" in app.cli("status", "--all").stdout
 
 
 def test_two_engines_of_two_gpus_each_take_turns_on_both(monkeypatch):

@@ -16,7 +16,7 @@ from router.flow.waits import WaitCause
 from router.telemetry.diagnosis import CAUSES
 from serving.cli.main import app
 from serving.config.file import parse_args
-from tests.router.rig import ADMIN, TOKEN, config, model, until
+from tests.router.rig import ADMIN, HELLO, TOKEN, ScaledClock, config, model, until
 from tests.router.scripted import WHOLE, after, drop, hang, reply, report_line, stream, usage
 
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
@@ -50,8 +50,8 @@ async def configure(rig, engine, chat=None, **args):
 def cli(rig, monkeypatch):
     monkeypatch.setenv(TOKEN_VARIABLE, TOKEN)
 
-    async def run(*arguments):
-        line = ["explain", "--url", rig.url, *arguments]
+    async def run(*arguments, command="explain"):
+        line = [command, "--url", rig.url, *arguments]
         return await asyncio.to_thread(CliRunner().invoke, app, line, catch_exceptions=False)
 
     return run
@@ -85,6 +85,57 @@ async def test_a_request_is_explained_while_it_waits_while_it_runs_and_after(rig
     assert json.loads((await cli("mine", "--json")).stdout) == {"requests": [ended]}
     # The core has forgotten the waits of both requests.
     assert not any(router.snapshots.wait_spans(each, router.clock.now) for each in ids)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body", "id_in_event"),
+    [
+        ("completions", BODY, lambda event: event["id"]),
+        ("chat/completions", {"model": "chat", "messages": HELLO}, lambda event: event["id"]),
+        ("responses", {"model": "chat", "input": "Hi"}, lambda event: event["response"]["id"]),
+    ],
+)
+async def test_an_answer_is_found_by_its_own_id(rig, path, body, id_in_event, streamed):
+    await rig.start(await rig.simulated())
+    for _ in range(2):  # the caller's id does not tell them apart
+        answer = await rig.request(
+            "POST", f"/v1/{path}", json=body | {"stream": streamed}, headers=named("same")
+        )
+    if streamed:
+        answer_id = id_in_event(json.loads(answer.data.split(b"data: ")[1].split(b"\n")[0]))
+    else:
+        answer_id = answer.json["id"]
+    (found,) = await explained(rig, answer_id)
+    assert (found["requestId"], found["answerId"]) == ("same", answer_id)
+
+
+@pytest.mark.slow
+async def test_the_commands_name_the_flood_that_slowed_an_answer(rig, cli):
+    rig.clock = ScaledClock(1)
+    engine, gate = await rig.scripted(), asyncio.Event()
+    await rig.start(engine)
+    await rig.complete(headers=named("alone", tenant="search"))
+    engine.next.extend([hang, hang, hang, after(gate)])
+    for _ in range(3):
+        await rig.begin(headers=named("flood", tenant="ads"))
+    await until(lambda: len(engine.requests) == 4)
+    crowded = await rig.begin(headers=named("crowded", tenant="search"))
+    await until(lambda: len(engine.requests) == 5)
+    rig.clock.advance(60)
+    gate.set()
+    await crowded
+    await rig.complete(model="absent", headers=named("failed"))
+
+    cause = "Slow in prefill and decode: other tenants' requests shared its engine."
+    lines = (await cli("crowded")).stdout.splitlines()
+    assert lines[2:4] == [cause, "Other requests on e0 meanwhile, on average: 3 (3 of tenant ads)."]
+    failed, why, slow, because = (await cli(command="requests")).stdout.splitlines()[:4]
+    assert "failed" in failed and why.startswith("  Error 404 model_not_found")
+    assert "crowded  search  chat" in slow and because == f"  {cause} Most were of tenant ads."
+    none = await cli("--slow", "--tenant", "ads", command="requests")
+    assert none.stdout == "There is no recent slow request.\n"
+    assert "limit" in (await cli("--limit", "0", command="requests")).stderr
 
 
 async def test_the_choice_of_replica_is_explained(rig):

@@ -4,7 +4,11 @@ import asyncio
 
 import pytest
 
+from router.flow.core import FlowCore
+from router.flow.events import Outcome
+from router.request.record import RequestRecord
 from router.telemetry.metric_families import MAX_UNLISTED_VALUES
+from router.telemetry.metrics import Metrics
 from tests.router.rig import model, until
 from tests.router.scripted import hang, report_line, stream
 
@@ -19,9 +23,36 @@ async def test_answered_requests_are_counted(rig):
         "output_tokens_total": 10,
         "queue_wait_seconds_count": 2,
         "ttft_seconds_count": 1,
+        "request_duration_seconds_count": 2,
+        "token_gap_seconds_count": 1,
     }
     flow = {"model": "chat", "tenant": "a", "priority": "0"}
     assert {name: await rig.metric(name, **flow) for name in expected} == expected
+
+
+def test_the_gap_between_tokens_is_each_choices_own_and_fallbacks_are_counted():
+    metrics = Metrics(FlowCore().snapshots, open_records=list)
+    record = RequestRecord(
+        1, "r", "chat", "a", None, 0, True, Outcome.COMPLETED, ttft=1, duration=6
+    )
+    record.output_tokens, record.sequences, record.passed_over = 22, 2, (("big", "down"),)
+    metrics.record(record, ())
+    value = metrics.registry.get_sample_value
+    flow = {"model": "chat", "tenant": "a", "priority": "0"}
+    assert value("sluice_token_gap_seconds_sum", flow) == 0.5
+    assert value("sluice_request_duration_seconds_sum", flow) == 6
+    assert value("sluice_fallbacks_total", {"model": "big", "reason": "down", "fallback": "chat"})
+
+
+async def test_an_engines_own_figures_are_served_by_replica(rig):
+    engine = await rig.simulated()
+    await rig.start(engine, await rig.scripted())
+    await rig.complete([1, 2, 3], max_tokens=5)
+    await until(lambda: b'"} 5.0' in rig.router.engines.metrics_page(engine.name))
+    (written,) = await rig.samples("replica_output_tokens_total")
+    assert (written.labels, written.value) == ({"model": "chat", "replica": "e0"}, 5)
+    for name in ("running", "waiting", "kv_usage", "preemptions_total", "cache_hit_tokens_total"):
+        assert await rig.samples(f"replica_{name}")
 
 
 async def test_gauges_follow_the_queue_and_return_to_zero(rig):

@@ -80,6 +80,7 @@ def beside_a_flood(flooder="ads", key=None, **fields):
     rig = RememberingRig()
     alone = rig.answer("search", **fields)
     flood = [rig.open(flooder, key) for _ in range(40)]
+    rig.wait(0.5)
     for request in flood:
         rig.first_token(request)
     crowded = rig.answer("search", 0.3, 15.5, **fields)

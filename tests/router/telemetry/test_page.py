@@ -137,9 +137,9 @@ async def test_the_page_shows_what_the_scheduler_plugins_do(rig, page):
 async def test_the_page_says_when_the_token_is_missing_or_wrong_and_when_the_app_is_down(rig, page):
     await rig.start()
     await page.goto(f"{rig.url}/ui/")
-    for state, token in (("needs the admin token", "wrong"), ("was refused", TOKEN)):
+    for state, token in (("needs a token or a key", "wrong"), ("was refused", TOKEN)):
         await expect(page.locator("#sign-in")).to_contain_text(state)
-        await page.get_by_label("Admin token").fill(token)
+        await page.get_by_label("Admin token or API key").fill(token)
         await page.keyboard.press("Enter")
     await expect(page.locator("#pressures")).to_have_text("No replica is ready.")
     await page.reload()

@@ -29,6 +29,7 @@ class CoreDriver:
         self.clock = clock
         self.snapshots = core.snapshots
         self.take_wait_spans = core.take_wait_spans
+        self.take_limit_use = core.take_limit_use
         self._core = core
         self._deliver = deliver
         self._timer: Timer | None = None
@@ -50,7 +51,7 @@ class CoreDriver:
         pools = {name: model.pool_settings for name, model in config.models.items()}
         self.handle(Configured(pools, config.tenant_weights))
         self.set_date()
-        self.handle(LimitsChanged(config.limits))
+        self.handle(LimitsChanged(config.limits, config.key_limits))
 
     def set_date(self) -> None:
         """Tell the core the wall clock's time, which may have been stepped since it last heard."""

@@ -13,13 +13,12 @@ This module decides when a request changes state. `state_machine` makes each cha
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from policies.heap import Heap
 from router.flow import events
 from router.flow.claims import last_open
-from router.flow.config import TenantLimits
 from router.flow.events import (
     Command,
     Dispatch,
@@ -62,7 +61,7 @@ class FlowCore:
         self._ended_spans: dict[int, list[WaitSpan]] = {}
         self.snapshots = Snapshots(machine, self._ended_spans)
 
-        self._limits: Mapping[str, TenantLimits] = {}
+        self._limits = events.LimitsChanged({})
         self._load_known = True
         self._commands: list[Command] = []
         self._changed_by_throttles: dict[ModelQueue, None] = {}  # an ordered set
@@ -93,6 +92,10 @@ class FlowCore:
         parked, tickets = model.parked_for_room, model.tickets.values()
         return model.meter.take(tickets, model.queues, parked, model.pool, model.blocked, now)
 
+    def take_limit_use(self) -> list[events.LimitUse]:
+        """Return the use of tenants' limits since the last call, for other Routers to count."""
+        return self._machine.accounts.take_use()
+
     def take_wait_spans(self, request: int) -> Sequence[WaitSpan]:
         """Return the waits of a request that has ended, and forget them."""
         return self._ended_spans.pop(request, ())
@@ -108,7 +111,7 @@ class FlowCore:
         size = model.prompt_sizes.corrected(arrival)
         charge = None
         if arrival.tenant in machine.accounts.tenants:
-            charge = machine.accounts.charge_for(arrival, size, model.token_weights)
+            charge = machine.accounts.charge_for(arrival, size)
         if charge and not arrival.waits_for_room:
             rejection = charge.admit(now)
             if rejection:
@@ -199,13 +202,14 @@ class FlowCore:
     def _on_finished(self, event: events.Finished, now: float) -> None:
         if ticket := self._tickets.get(event.request):
             model = self._models[ticket.arrival.model]
-            self._end(model, ticket, now, event.billed)
+            self._end(model, ticket, now, event.billed, event.cached_tokens)
             self._advance(now, model)
 
     # Events about the config, the replicas and the time.
 
     def _on_configured(self, event: events.Configured, now: float) -> None:
         for name, settings in event.pools.items():
+            self._machine.accounts.tariffs[name] = settings.tariff
             if model := self._models.get(name):
                 self._machine.reconfigure(model, settings, event.tenant_weights, now)
             else:
@@ -215,12 +219,12 @@ class FlowCore:
         self._advance(now, *self._models.values())
 
     def _on_limits_changed(self, event: events.LimitsChanged, now: float) -> None:
-        if event.limits == self._limits:
+        if event == self._limits:
             return
-        self._limits = event.limits
+        self._limits = event
         accounts = self._machine.accounts
         limited_before = accounts.tenants
-        accounts.configure(event.limits, now)
+        accounts.configure(event.limits, event.key_limits, now)
         affected = limited_before | accounts.tenants
         for ticket in self._tickets.values():
             if ticket.arrival.tenant in affected:
@@ -231,8 +235,13 @@ class FlowCore:
         self._machine.accounts.calendar.offset = event.unix_time - now
 
     def _on_spending_seen(self, event: events.SpendingSeen, now: float) -> None:
-        token_weights = {name: model.token_weights for name, model in self._models.items()}
-        self._machine.accounts.seed(event.period, event.spent, token_weights, now)
+        self._machine.accounts.seed(event, now)
+
+    def _on_used_elsewhere(self, event: events.UsedElsewhere, now: float) -> None:
+        for tenant in self._machine.accounts.count_elsewhere(event, now):
+            self._rate_throttle.wake(tenant)
+            self._concurrency_throttle.mark_changed(tenant)
+        self._advance(now)
 
     def _on_history_seen(self, event: events.HistorySeen, now: float) -> None:
         self._machine.restore_rates(event, now)
@@ -600,13 +609,18 @@ class FlowCore:
         self._commands.append(Reject(ticket.request.id, outcome, wait, detail, allowances, rule))
 
     def _end(
-        self, model: ModelQueue, ticket: Ticket, now: float, billed: tuple[int, int] | None = None
+        self,
+        model: ModelQueue,
+        ticket: Ticket,
+        now: float,
+        billed: tuple[int, int] | None = None,
+        cached_tokens: int = 0,
     ) -> None:
         if not ticket.attempts:
             self._expiries.discard(ticket)
             if model.claims.parked:  # others may have been waiting behind it
                 self._changed_by_throttles[model] = None
-        self._machine.end(model, ticket, billed, now)
+        self._machine.end(model, ticket, billed, now, cached_tokens)
         if self._explains:
             self._ended_spans[ticket.request.id] = ticket.spans
         if model.removed:
@@ -631,6 +645,7 @@ _HANDLERS: dict[type[events.Event], Callable[[FlowCore, Any, float], None]] = {
     events.LimitsChanged: FlowCore._on_limits_changed,
     events.DateSeen: FlowCore._on_date_seen,
     events.SpendingSeen: FlowCore._on_spending_seen,
+    events.UsedElsewhere: FlowCore._on_used_elsewhere,
     events.HistorySeen: FlowCore._on_history_seen,
     events.ReplicasChanged: FlowCore._on_replicas_changed,
     events.OutlookChanged: FlowCore._on_outlook_changed,

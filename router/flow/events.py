@@ -5,6 +5,7 @@ carry these same objects.
 """
 
 import enum
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -14,7 +15,7 @@ from msgspec import Struct
 from policies import Reading
 from policies.views import Stage as Stage
 from router.engine_protocol import UNRANKED, EngineProgress, EngineReport, Rank
-from router.flow.config import PoolSettings, TenantLimits
+from router.flow.config import Limits, PoolSettings, TenantLimits
 
 Period = Literal["day", "month"]
 # Why a request may leave a model for another: no replica is ready and none is being started for
@@ -70,15 +71,30 @@ class Outlook:
     sleep: str = ""  # "asleep" or "waking", if that is why none is ready
 
 
-@dataclass(frozen=True, slots=True)
-class Spent:
-    """The tokens that the usage ledger has billed to one tenant, objective and model."""
+class Scope(NamedTuple):
+    """Some of a tenant's requests: those of an objective, a model or a key, or else all."""
 
     tenant: str
-    objective: str | None
-    model: str
-    input_tokens: int
-    output_tokens: int
+    objective: str | None = None
+    model: str | None = None
+    key: str | None = None
+
+
+class Spent(NamedTuple):
+    """What the usage ledger has billed to one tenant, objective, model and key."""
+
+    scope: Scope
+    weighted_tokens: int
+    cost: int = 0  # in nanos
+
+
+class LimitUse(Struct, array_like=True, gc=False):
+    """What one Router's requests have done with the limits of one scope. Limits go by name."""
+
+    scope: Scope
+    running: int  # now
+    taken: dict[str, int | float]  # since the Router's last report, less what was given back
+    granted: dict[str, tuple[int, int]]  # now: how much of each budget, and in how many grants
 
 
 class PastRequest(Struct, gc=False):
@@ -94,12 +110,16 @@ class PastRequest(Struct, gc=False):
     started: float
     ended: float
     waits_for_room: bool = False  # if so, the rate limits may have held it until it started
+    key: str | None = None
+    weighted_tokens: int | None = None  # as billed; None takes the model's weights of today
 
 
 class Rule(NamedTuple):
     """The setting that caused a rejection, and its value at that time."""
 
-    scope: Literal["model", "band", "objective", "tenant", "tenant-objective", "caller"]
+    scope: Literal[
+        "model", "band", "objective", "tenant", "tenant-objective", "tenant-model", "key", "caller"
+    ]
     key: str
     value: float | str
 
@@ -271,6 +291,7 @@ class Finished(Message, frozen=True):
     request: int
     # The input and output tokens that its tenant's limits count. None takes the last progress.
     billed: tuple[int, int] | None = None
+    cached_tokens: int = 0  # a part of that input
 
 
 # Events about the config, the replicas and the time, which come from the Router itself.
@@ -287,6 +308,7 @@ class LimitsChanged(Message, frozen=True):
     """The tenants now have these limits. Past usage and running requests count against them."""
 
     limits: Mapping[str, TenantLimits]
+    key_limits: Mapping[tuple[str, str], Limits] = {}  # by tenant and key
 
 
 class DateSeen(Message, frozen=True):
@@ -300,6 +322,19 @@ class SpendingSeen(Message, frozen=True):
 
     period: Period
     spent: Iterable[Spent]
+    # It has all that ended before this time of the core's. A budget that nothing has changed since
+    # then takes the ledger's figure, even if that is lower than its own.
+    complete_until: float = -math.inf
+
+
+class UsedElsewhere(Message, frozen=True):
+    """Another Router has reported this use of the limits, from its `FlowCore.take_limit_use`.
+
+    Each report must come once. One with no uses frees all that the Router's requests held.
+    """
+
+    router: str
+    uses: Sequence[LimitUse]
 
 
 class HistorySeen(Message, frozen=True):
@@ -371,6 +406,7 @@ Event = (
     | LimitsChanged
     | DateSeen
     | SpendingSeen
+    | UsedElsewhere
     | HistorySeen
     | ReplicasChanged
     | OutlookChanged

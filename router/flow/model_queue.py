@@ -40,7 +40,6 @@ class ModelQueue:
     ) -> None:
         self.name = name
         self.control = settings.flow_control
-        self.token_weights = settings.token_weights
         self.removed = False  # it has left the config, but still has running requests
         self.faults = Faults(name)
 
@@ -68,7 +67,6 @@ class ModelQueue:
 
     def configure(self, settings: PoolSettings, tenant_weights: Mapping[str, float]) -> None:
         self.control = self.preemptor.control = settings.flow_control
-        self.token_weights = settings.token_weights
         self.listed_tenants = tenant_weights
         self.removed = False
         self.queues.configure(settings, tenant_weights, self.tickets.values())

@@ -1,14 +1,18 @@
 """What each tenant with limits has used of them, and what its open requests have set aside.
 
-A tenant has an `Account`, and so has each of its objectives that has limits. An account has a quota
-for each limit on requests or tokens: a `Rate`, which comes back steadily, or a `Budget`, which
-comes back on a date. Each request has a `QuotaCharge` on the accounts that apply to it.
+A tenant has an `Account`, and so has each of its objectives, models and keys that has limits. An
+account has a quota for each limit on requests, tokens or money: a `Rate`, which comes back
+steadily, or a `Budget`, which comes back on a date. Each request has a `QuotaCharge` on the
+accounts that apply to it.
 
 A request takes what it may need of each rate when it arrives, so a burst cannot pass before the
 count moves. It takes more if it outgrows that, and gives back the rest when it ends.
 
 A budget is never to be overrun. So before a request starts, it is granted a part of each budget
 that no other request holds, and its answer ends where that grant does.
+
+Every Router has all the accounts. Each tells the others what its requests have taken and hold, so
+they can pass a limit together only by what they admit between two such reports.
 """
 
 from __future__ import annotations
@@ -22,17 +26,29 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from router.flow.config import Limits, TenantLimits, TokenWeights
+from router.flow.config import (
+    DEFAULT_TARIFF,
+    Charge,
+    Limits,
+    Tariff,
+    TenantLimits,
+    format_money,
+    to_nanos,
+)
 from router.flow.events import (
     Allowance,
     Allowances,
     Arrival,
     HistorySeen,
+    LimitUse,
     Outcome,
+    PastRequest,
     Period,
     Reject,
     Rule,
-    Spent,
+    Scope,
+    SpendingSeen,
+    UsedElsewhere,
 )
 
 MINUTE = 60.0
@@ -54,112 +70,130 @@ BUDGET_RECHECK = 1.0  # how often a request that waits for a grant looks whether
 
 REQUEST_RATE = "requestsPerMinute"
 TOKEN_RATE = "tokensPerMinute"
-BUDGET_PERIODS: dict[str, Period] = {"tokensPerDay": "day", "tokensPerMonth": "month"}
+TOKENS, COST = 0, 1  # a budget's unit, which is its part of a `Charge`
+BUDGETS: dict[str, tuple[Period, int]] = {
+    "tokensPerDay": ("day", TOKENS),
+    "tokensPerMonth": ("month", TOKENS),
+    "costPerDay": ("day", COST),
+    "costPerMonth": ("month", COST),
+}
 
 _Use = tuple[float, float, bool]  # of a rate: when, how much, and whether it had to fit
 
 
 class Accounts:
-    """All the accounts. A tenant or an objective has one only if the config limits it."""
+    """All the accounts. A scope has one only if the config limits it."""
 
     def __init__(self) -> None:
         self.calendar = Calendar()
-        self._accounts: dict[tuple[str, str | None], Account] = {}
-        self._applying: dict[tuple[str, str | None], tuple[Account, ...]] = {}
+        self.tariffs: dict[str, Tariff] = {}  # by model
         self.tenants: frozenset[str] = frozenset()  # those that have any account
+        self.budgets: list[Budget] = []  # a new list whenever they change
+        self.in_use: set[Account] = set()  # those with anything to tell other Routers
+        self._accounts: dict[tuple[str | None, ...], Account] = {}  # by scope
+        self._elsewhere: dict[str, list[Account]] = {}  # those in each other Router's last report
 
     def __iter__(self) -> Iterator[Account]:
         return iter(self._accounts.values())
 
-    @property
-    def budgets(self) -> list[tuple[Account, Budget]]:
-        quotas = ((account, quota) for account in self for quota in account.quotas.values())
-        return [(a, quota) for a, quota in quotas if isinstance(quota, Budget)]
-
-    def configure(self, tenants: Mapping[str, TenantLimits], now: float) -> None:
+    def configure(
+        self,
+        tenants: Mapping[str, TenantLimits],
+        keys: Mapping[tuple[str, str], Limits],
+        now: float,
+    ) -> None:
         """Apply new limits. An account that remains keeps its usage."""
         known = self._accounts
         self._accounts = {}
-        for tenant, tenant_limits in tenants.items():
-            for objective, limits in [
-                (None, tenant_limits),
-                *((o.name, o) for o in tenant_limits.objectives),
-            ]:
-                if limits.any:
-                    account = known.get((tenant, objective)) or Account(tenant, objective)
-                    account.configure(limits, self.calendar, now)
-                    self._accounts[tenant, objective] = account
-        self.tenants = frozenset(tenant for tenant, _ in self._accounts)
-        self._applying = {}
-        for key, account in self._accounts.items():
-            self._applying[key] = (*self.of(account.tenant, None), account)
+        for scope, limits in _by_scope(tenants, keys):
+            account = known.get(scope) or Account(scope)
+            if limits != account.limits:
+                account.configure(limits, self.calendar, now)
+            if account.quotas or account.concurrency < math.inf:
+                self._accounts[scope] = account
+        self.tenants = frozenset(account.scope.tenant for account in self)
+        self.in_use.intersection_update(self)
+        budgets = [budget for account in self for budget in account.budgets.values()]
+        if budgets != self.budgets:
+            self.budgets = budgets
 
-    def get(self, tenant: str, objective: str | None) -> Account | None:
-        return self._accounts.get((tenant, objective))
+    def of(
+        self, tenant: str, objective: str | None, model: str | None, key: str | None
+    ) -> tuple[Account, ...]:
+        """Return the accounts that apply to a request, beginning with its tenant's own."""
+        get = self._accounts.get
+        found = (
+            get((tenant, None, None, None)),
+            get((tenant, None, model, None)) if model else None,
+            get((tenant, None, None, key)) if key else None,
+            get((tenant, objective, None, None)) if objective else None,
+        )
+        return tuple(filter(None, found))
 
-    def of(self, tenant: str, objective: str | None) -> tuple[Account, ...]:
-        """Return the accounts that apply to a request: its tenant's, and then its objective's."""
-        return self._applying.get((tenant, objective)) or self._applying.get((tenant, None), ())
+    def applying_to(self, request: Arrival | PastRequest) -> tuple[Account, ...]:
+        return self.of(request.tenant, request.objective, request.model, request.key)
 
-    def charge_for(
-        self, arrival: Arrival, input_tokens: int, token_weights: TokenWeights
-    ) -> QuotaCharge | None:
+    def tariff(self, model: str) -> Tariff:
+        return self.tariffs.get(model, DEFAULT_TARIFF)
+
+    def charge_for(self, arrival: Arrival, input_tokens: int) -> QuotaCharge | None:
         """Return a charge that has taken nothing yet, or None if no limit applies."""
-        accounts = self.of(arrival.tenant, arrival.objective)
+        accounts = self.applying_to(arrival)
         if not accounts:
             return None
         known = arrival.max_output_tokens is not None
         each = (arrival.max_output_tokens or 0) if known else round(accounts[-1].usual_output)
         output = min(max(each * arrival.sequences, 0), MAX_OUTPUT_TOKENS)
-        expected = round(token_weights.cost(input_tokens, output))
-        asked = expected if known else round(token_weights.cost(input_tokens, 0))
-        first = (
-            0 if arrival.max_output_tokens == 0 else min(arrival.sequences or 1, MAX_OUTPUT_TOKENS)
-        )
-        least = round(token_weights.cost(input_tokens, first))
-        return QuotaCharge(accounts, token_weights, arrival, input_tokens, asked, expected, least)
+        weights = self.tariff(arrival.model).weights
+        expected = round(weights.cost(input_tokens, output))
+        asked = expected if known else round(weights.cost(input_tokens, 0))
+        return QuotaCharge(self, accounts, arrival, input_tokens, output, asked, expected)
 
-    def seed(
-        self,
-        period: Period,
-        spent: Iterable[Spent],
-        token_weights: Mapping[str, TokenWeights],
-        now: float,
-    ) -> None:
-        """Bring the budgets of this period up to what the usage ledger has billed."""
-        totals = dict.fromkeys(self, 0.0)
-        unweighted = TokenWeights()
-        for each in spent:
-            cost = token_weights.get(each.model, unweighted).cost(
-                each.input_tokens, each.output_tokens
-            )
-            for account in self.of(each.tenant, each.objective):
-                totals[account] += cost
-        for account, budget in self.budgets:
-            if budget.period == period:
-                budget.seed(round(totals[account]), now)
+    def seed(self, seen: SpendingSeen, now: float) -> None:
+        """Bring the budgets of one period to what the usage ledger has billed."""
+        totals = defaultdict[Account, list[int]](lambda: [0, 0])
+        for scope, tokens, cost in seen.spent:
+            for account in self.of(*scope):
+                total = totals[account]
+                total[TOKENS] += tokens
+                total[COST] += cost
+        for account in self:
+            for budget in account.budgets.values():
+                if budget.period == seen.period:
+                    budget.seed(totals[account][budget.unit], seen.complete_until, now)
+
+    def take_use(self) -> list[LimitUse]:
+        """Return what this Router's requests hold now, and have taken since the last call."""
+        uses = {account: account.take_use() for account in self.in_use}
+        self.in_use = {account for account, use in uses.items() if use.running or use.granted}
+        return list(uses.values())
+
+    def count_elsewhere(self, report: UsedElsewhere, now: float) -> set[str]:
+        """Count another Router's use, and return the tenants whose accounts that has changed."""
+        before = self._elsewhere.pop(report.router, [])
+        uses = {
+            self._accounts[use.scope]: use for use in report.uses if use.scope in self._accounts
+        }
+        changed = {*before, *uses}
+        for account in changed:
+            account.count_elsewhere(report.router, uses.get(account), now)
+        if uses:
+            self._elsewhere[report.router] = list(uses)
+        return {account.scope.tenant for account in changed}
 
     def seed_rates(
-        self,
-        history: HistorySeen,
-        admitted: Iterable[tuple[QuotaCharge, float]],
-        token_weights: Mapping[str, TokenWeights],
-        now: float,
+        self, history: HistorySeen, admitted: Iterable[tuple[QuotaCharge, float]], now: float
     ) -> None:
         """Bring the rates up to what ended requests, and open ones at these times, took."""
         uses = defaultdict[Rate, list[_Use]](list)
-        unweighted = TokenWeights()
         for past in history.requests:
             at = now - (past.started if past.waits_for_room else past.arrived)
-            for account in self.of(past.tenant, past.objective):
+            for account in self.applying_to(past):
                 if isinstance(rate := account.quotas.get(REQUEST_RATE), Rate):
                     uses[rate].append((at, 1, True))
                 if isinstance(rate := account.quotas.get(TOKEN_RATE), Rate):
-                    weights = token_weights.get(past.model, unweighted)
-                    uses[rate].append((at, weights.cost(past.input_tokens, 0), True))
-                    uses[rate].append(
-                        (now - past.ended, weights.cost(0, past.output_tokens), False)
-                    )
+                    prompt, answer = _weighted_parts(past, self.tariff(past.model))
+                    uses[rate] += (at, prompt, True), (now - past.ended, answer, False)
         for charge, admitted_at in admitted:
             for rate, amount in charge.readmit(admitted_at):
                 uses[rate].append((charge.admitted_at, amount, False))
@@ -167,43 +201,103 @@ class Accounts:
             rate.seed(own, now - history.seconds, now)
 
 
-class Account:
-    """The limits and usage of one tenant, or of one of its objectives."""
+def _by_scope(
+    tenants: Mapping[str, TenantLimits], keys: Mapping[tuple[str, str], Limits]
+) -> Iterator[tuple[Scope, Limits]]:
+    for tenant, limits in tenants.items():
+        yield Scope(tenant), limits
+        yield from ((Scope(tenant, objective=each.name), each) for each in limits.objectives)
+        yield from ((Scope(tenant, model=each.name), each) for each in limits.models)
+    yield from ((Scope(tenant, key=key), limits) for (tenant, key), limits in keys.items())
 
-    def __init__(self, tenant: str, objective: str | None) -> None:
-        self.tenant = tenant
-        self.objective = objective
+
+def _weighted_parts(past: PastRequest, tariff: Tariff) -> tuple[float, float]:
+    """Divide what a request was billed between its prompt and its answer, by today's weights."""
+    prompt = tariff.weights.cost(past.input_tokens, 0)
+    whole = tariff.weights.cost(past.input_tokens, past.output_tokens)
+    billed = whole if past.weighted_tokens is None else past.weighted_tokens
+    prompt = prompt * billed / whole if whole else billed
+    return prompt, billed - prompt
+
+
+class Account:
+    """The limits and usage of one scope."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.limits: Limits | None = None
         self.concurrency = math.inf
-        self.running = 0
+        self.running = 0  # at all Routers
         self.quotas: dict[str, Quota] = {}  # by the name of the limit
+        self.budgets: dict[str, Budget] = {}  # some of those
         self.usual_output = FIRST_OUTPUT_GUESS
+        self._running_elsewhere: dict[str, int] = {}  # by Router
 
     def configure(self, limits: Limits, calendar: Calendar, now: float) -> None:
         """Apply new limits. A quota that remains keeps its usage."""
-        written = limits.model_dump(exclude={"name", "objectives", "models", "concurrency"})
+        written = limits.model_dump(include=Limits.model_fields.keys() - {"concurrency"})
         known = self.quotas
         self.quotas = {}
+        self.limits = limits
         self.concurrency = limits.concurrency
         for name, limit in written.items():
             if limit != "none":
-                new = (
-                    Budget(limit, BUDGET_PERIODS[name], calendar)
-                    if name in BUDGET_PERIODS
-                    else Rate(limit)
-                )
+                new = Budget(*BUDGETS[name], calendar) if name in BUDGETS else Rate(limit)
                 quota = self.quotas[name] = known.get(name, new)
                 quota.used(now)  # until now, it drained at the old pace
-                quota.limit = limit
+                quota.limit = to_nanos(limit) if is_money(quota) else limit
+        self.budgets = {name: q for name, q in self.quotas.items() if isinstance(q, Budget)}
 
-    def describe_limit(self, name: str, limit: float) -> str:
-        whose = f", objective {self.objective!r}," if self.objective else ""
-        return f"Tenant {self.tenant!r}{whose} has a {name} limit of {limit:.0f}."
+    def take_use(self) -> LimitUse:
+        taken = {name: quota.unreported for name, quota in self.quotas.items() if quota.unreported}
+        for quota in self.quotas.values():
+            quota.unreported = 0
+        granted = {name: (b.granted, b.grants) for name, b in self.budgets.items() if b.grants}
+        running = self.running - sum(self._running_elsewhere.values())
+        return LimitUse(self.scope, running, taken, granted)
+
+    def count_elsewhere(self, router: str, use: LimitUse | None, now: float) -> None:
+        """Replace what another Router's requests hold, and add what they have taken."""
+        self.running -= self._running_elsewhere.pop(router, 0)
+        for budget in self.budgets.values():
+            budget.granted_elsewhere.pop(router, None)
+        if not use:
+            return
+        self._running_elsewhere[router] = use.running
+        self.running += use.running
+        for name in use.taken.keys() & self.quotas:
+            self.quotas[name].add(use.taken[name], now)
+        for name in use.granted.keys() & self.budgets:
+            self.budgets[name].granted_elsewhere[router] = use.granted[name]
+
+    def describe_limit(self, name: str) -> tuple[str, Rule]:
+        """Return a sentence on one of its limits, and the setting that it is."""
+        tenant, objective, model, key = self.scope
+        quota = self.quotas[name]
+        limit = _format(quota.limit, quota)
+        rule = Rule("tenant", name, limit if is_money(quota) else quota.limit)
+        whose = ""
+        if objective:
+            whose, rule = f", objective {objective!r},", rule._replace(scope="tenant-objective")
+        elif model:
+            whose, rule = f", model {model!r},", rule._replace(scope="tenant-model")
+        elif key:
+            whose, rule = f", key {key!r},", rule._replace(scope="key")
+        return f"Tenant {tenant!r}{whose} has a {name} limit of {limit}.", rule
+
+
+def is_money(quota: Quota) -> bool:
+    return isinstance(quota, Budget) and quota.unit == COST
+
+
+def _format(amount: float, quota: Quota) -> str:
+    return format_money(amount) if is_money(quota) else f"{amount:.0f}"
 
 
 class Grant(Struct, frozen=True, gc=False):
     """The part of its budgets that one request may use, and no other."""
 
-    tokens: float  # weighted
+    charge: Charge
     max_output_tokens: int | None  # None if all that it asks for is covered
 
 
@@ -211,22 +305,37 @@ class Grant(Struct, frozen=True, gc=False):
 class QuotaCharge:
     """What one open request has taken from the quotas of its accounts."""
 
+    book: Accounts
     accounts: tuple[Account, ...]
-    token_weights: TokenWeights
     arrival: Arrival
     input_tokens: int  # an estimate
+    output_tokens: int  # all that it asks for, or else a guess
     # In weighted tokens. A rate judges a request by `asked`, and takes `expected`. They differ by a
     # guess at the answer's length, for which nobody should be rejected.
     asked: float
     expected: float
-    least: float  # what a budget judges it by: its prompt, and a first token for each choice
     # When `admit` accepted it. If that never happened, the rate limits refund nothing.
     admitted_at: float = -math.inf
     requests: list[Quota] = field(default_factory=list)  # the quotas that it took a request from
-    tokens: dict[Quota, float] = field(default_factory=dict)  # the tokens taken, by quota
+    tokens: dict[Quota, float] = field(default_factory=dict)  # what it took of the others
     budgets: list[Budget] = field(default_factory=list)  # those of its accounts, once it has taken
     grant: Grant | None = None  # from its first start to its end, if it has any budget
     wants_grant: bool = False  # its turn came while other requests held the budget
+
+    @property
+    def tariff(self) -> Tariff:
+        """Its model's tariff now. Like its bill, a request goes by the one in force at its end."""
+        return self.book.tariff(self.arrival.model)
+
+    @property
+    def sequences(self) -> int:
+        return min(self.arrival.sequences or 1, MAX_OUTPUT_TOKENS)
+
+    @property
+    def least(self) -> Charge:
+        """What a budget judges it by: its prompt, and a first token for each choice."""
+        first_tokens = 0 if self.arrival.max_output_tokens == 0 else self.sequences
+        return self.tariff.charge(self.input_tokens, first_tokens)
 
     @property
     def free_places(self) -> float:
@@ -270,52 +379,54 @@ class QuotaCharge:
         unless what is free is ample or is at least half of what is left. With no `max_tokens`, it
         leaves most of what is free for others, but never takes less than is ample.
         """
-        free = left = math.inf
+        tariff = self.tariff
+        budgets = [(each, *each.free(now)) for each in self.budgets if each.binds(tariff)]
+        asked = tariff.charge(self.input_tokens, self.output_tokens)
+        has_max = self.arrival.max_output_tokens is not None
+        if has_max and all(asked[budget.unit] <= free for budget, free, _ in budgets):
+            return Grant(asked, None)
+        least = self.least
+        room = whole = math.inf  # the tokens for each choice in what is free, and in what is left
         others = 0
-        for budget in self.budgets:
-            remaining = budget.left(now)
-            left = min(left, remaining)
-            free = min(free, remaining - budget.granted)
-            others = max(others, budget.grants)
-        if self.arrival.max_output_tokens is not None and self.asked <= free:
-            return Grant(self.asked, None)
-        if free < self.least:
-            return None
-        sequences = min(self.arrival.sequences or 1, MAX_OUTPUT_TOKENS)
-        prompt = self.token_weights.input * self.input_tokens
-        step = self.token_weights.output * sequences  # of one more token for each choice
-        if not step or free == math.inf:
-            return Grant(prompt, None)
-        room = (free - prompt) / step
+        for budget, free, grants in budgets:
+            if free < least[budget.unit]:
+                return None
+            others = max(others, grants)
+            per_input, per_output = tariff.per_token[budget.unit]
+            if step := per_output * self.sequences:
+                prompt = per_input * self.input_tokens
+                room = min(room, (free - prompt) / step)
+                whole = min(whole, (budget.left(now) - prompt) / step)
+        if room == math.inf:
+            return Grant(least, None)
         ample = max(AMPLE_OUTPUT, AMPLE_TIMES_USUAL * self.accounts[-1].usual_output)
-        if room < min(ample, (left - prompt) / step / 2):
+        if room < min(ample, whole / 2):
             return None
-        if self.arrival.max_output_tokens is None:
+        if not has_max:
             share = max(room / BURST, LONG_OUTPUT / (others + 1))
             room = min(room, max(min(share, room / (others + 2)), ample))
-        each = max(int(min(room + ROUNDING, MAX_OUTPUT_TOKENS)), 1)
-        return Grant(round(prompt + each * step), each * sequences)
+        most = max(int(min(room + ROUNDING, MAX_OUTPUT_TOKENS)), 1) * self.sequences
+        return Grant(tariff.charge(self.input_tokens, most), most)
 
     def hold(self, grant: Grant) -> None:
         """Keep a grant from other requests until this one ends."""
         self.grant = grant
         self.wants_grant = False
+        self.book.in_use.update(self.accounts)
         for budget in self.budgets:
-            budget.hold(grant.tokens, +1)
+            budget.hold(grant, +1)
 
     def hold_as_before(self, max_output_tokens: int | None) -> None:
         """Hold a grant for a request that started under an earlier Router, or with no budget."""
-        if max_output_tokens is None:
-            self.hold(Grant(self.expected, None))
-        else:
-            cost = self.token_weights.cost(self.input_tokens, max_output_tokens)
-            self.hold(Grant(round(cost), max_output_tokens))
+        output = self.output_tokens if max_output_tokens is None else max_output_tokens
+        self.hold(Grant(self.tariff.charge(self.input_tokens, output), max_output_tokens))
 
     def take(self, now: float, rates_paid: bool = False) -> None:
         """Take the request's share of each quota that it has not yet taken from, full or not.
 
         With `rates_paid` it was admitted earlier, so the per-minute limits are not charged again.
         """
+        self.book.in_use.update(self.accounts)
         for account in self.accounts:
             for name, quota in account.quotas.items():
                 if name == REQUEST_RATE:
@@ -327,37 +438,39 @@ class QuotaCharge:
                     if isinstance(quota, Budget):
                         self.budgets.append(quota)
                         if self.grant:
-                            quota.hold(self.grant.tokens, +1)
+                            quota.hold(self.grant, +1)
                     elif not rates_paid:
                         quota.take(share, now)
 
-    def move_to(self, accounts: tuple[Account, ...]) -> None:
-        """Put the request under new accounts. A budget that has gone no longer holds it back."""
-        self.accounts = accounts
+    def follow_new_limits(self) -> None:
+        """Put the request under today's accounts. A budget that has gone no longer binds it."""
+        accounts = self.accounts = self.book.applying_to(self.arrival)
         remaining = [quota for account in accounts for quota in account.quotas.values()]
         self.budgets = [budget for budget in self.budgets if budget in remaining]
 
     def count_running(self, change: int) -> None:
+        self.book.in_use.update(self.accounts)
         for account in self.accounts:
             account.running += change
 
     def grow(self, input_tokens: int, output_tokens: int, now: float) -> None:
         """Take more from each quota whose share the request has outgrown."""
-        cost = round(self.token_weights.cost(input_tokens, output_tokens))
+        charge = self.tariff.charge(input_tokens, output_tokens)
         for quota, taken in self.tokens.items():
-            if cost > taken:
-                quota.take(cost - taken, now)
-                self.tokens[quota] = cost
+            if (owed := charge[quota.unit]) > taken:
+                quota.take(owed - taken, now)
+                self.tokens[quota] = owed
 
-    def settle(self, input_tokens: int, output_tokens: int, now: float) -> None:
+    def settle(self, input_tokens: int, output_tokens: int, cached_tokens: int, now: float) -> None:
         """Replace what was taken by what was used. With no tokens, it is no request either."""
-        cost = round(self.token_weights.cost(input_tokens, output_tokens))
+        charge = self.tariff.charge(input_tokens, output_tokens, cached_tokens)
         age = now - self.admitted_at
+        self.book.in_use.update(self.accounts)
         for quota, taken in self.tokens.items():
-            quota.settle(taken, cost, age, now)
+            quota.settle(taken, charge[quota.unit], age, now)
         if self.grant:
             for budget in self.budgets:
-                budget.hold(self.grant.tokens, -1)
+                budget.hold(self.grant, -1)
         if not (input_tokens or output_tokens):
             for quota in self.requests:
                 quota.settle(1, 0, age, now)
@@ -377,7 +490,7 @@ class QuotaCharge:
         for account in self.accounts:
             for name, quota in account.quotas.items():
                 if isinstance(quota, Budget):
-                    if not quota.has_left(self.least, now):
+                    if self._is_spent(quota, now):
                         return self.spent_budget(now)
                 elif (
                     wait := quota.wait_for(1 if name == REQUEST_RATE else self.asked, now)
@@ -389,10 +502,10 @@ class QuotaCharge:
     def spent_budget(self, now: float) -> Reject | None:
         """Return a rejection if any budget allows no answer at all, naming the last to renew."""
         spent = [
-            (quota.renews_in(now), account, name, quota)
+            (budget.renews_in(now), account, name, budget)
             for account in self.accounts
-            for name, quota in account.quotas.items()
-            if isinstance(quota, Budget) and not quota.has_left(self.least, now)
+            for name, budget in account.budgets.items()
+            if self._is_spent(budget, now)
         ]
         if not spent:
             return None
@@ -404,6 +517,9 @@ class QuotaCharge:
         requests = self._tightest(REQUEST_RATE, now)
         tokens = self._tightest(TOKEN_RATE, now)
         return Allowances(requests, tokens) if requests or tokens else None
+
+    def _is_spent(self, budget: Budget, now: float) -> bool:
+        return budget.left(now) < (self.least[budget.unit] or 1) and budget.binds(self.tariff)
 
     def _tightest(self, name: str, now: float) -> Allowance | None:
         least = None
@@ -417,22 +533,24 @@ class QuotaCharge:
     def _reject(
         self, outcome: Outcome, wait: float, account: Account, name: str, quota: Quota, now: float
     ) -> Reject:
-        detail = account.describe_limit(name, quota.limit)
+        detail, rule = account.describe_limit(name)
         if isinstance(quota, Budget):
-            used = f"{quota.spent(now):.0f} are used"
-            detail += f" {used}, and the prompt and a first token come to {self.least:.0f}."
+            used, least = _format(quota.spent(now), quota), _format(self.least[quota.unit], quota)
+            detail += f" {used} are used, and the prompt and a first token come to {least}."
         elif name == TOKEN_RATE:
             used = f"{quota.used(now):.0f} are used or set aside"
             detail += f" {used}, and the prompt and max_tokens come to {self.asked:.0f}."
-        rule = Rule("tenant-objective" if account.objective else "tenant", name, quota.limit)
         return Reject(self.arrival.id, outcome, wait, detail, self.allowances(now), rule)
 
 
 class Rate:
     """A per-minute limit, whose usage drains away at the limit's pace. Any excess is a debt."""
 
+    unit = TOKENS
+
     def __init__(self, limit: float) -> None:
         self.limit = limit
+        self.unreported = 0.0  # taken here since other Routers were last told
         self._used = self._at = 0.0
 
     def used(self, now: float) -> float:
@@ -450,8 +568,12 @@ class Rate:
         over = self.used(now) + self.share_of(amount) - self.limit
         return over * MINUTE / self.limit if over > ROUNDING else 0.0
 
+    def add(self, amount: float, now: float) -> None:
+        self._used = max(self.used(now) + amount, 0.0)
+
     def take(self, amount: float, now: float) -> None:
         self._used = self.used(now) + amount
+        self.unreported += amount
 
     def settle(self, taken: float, owed: float, age: float, now: float) -> None:
         """Give back what a request took `age` seconds ago, less what it turned out to owe.
@@ -459,7 +581,9 @@ class Rate:
         What has drained meanwhile is not given back too, or a long wait would save up a burst.
         """
         undrained = max(self.limit * (1 - age / MINUTE), 0.0)
-        self._used = max(self.used(now) - min(taken - owed, undrained), 0.0)
+        refund = min(taken - owed, undrained)
+        self.add(-refund, now)
+        self.unreported -= refund
 
     def seed(self, uses: list[_Use], complete_since: float, now: float) -> None:
         """Raise the usage to what these uses leave. The two are not added, since they overlap.
@@ -488,60 +612,79 @@ class Rate:
 
 
 class Budget:
-    """A limit on the tokens of each UTC day or month.
+    """A limit on the weighted tokens or the cost of each UTC day or month, in whole numbers.
 
     A request counts in the period in which it ends, as it does in the usage ledger.
     """
 
-    def __init__(self, limit: float, period: Period, calendar: Calendar) -> None:
-        self.limit = limit
+    def __init__(self, period: Period, unit: int, calendar: Calendar) -> None:
+        self.limit: float = 0
         self.period = period
-        self._calendar = calendar
-        self._spent = 0.0  # by requests that have ended
-        self._open = 0.0  # by requests that have not
-        self.granted = 0.0  # to those, including what they have used
+        self.unit = unit
+        self.unreported: float = 0  # spent here since other Routers were last told
+        self.granted = 0  # to open requests here, including what they have used
         self.grants = 0
+        self.granted_elsewhere: dict[str, tuple[int, int]] = {}  # those two, by Router
+        self._calendar = calendar
+        self._spent: float = 0  # by requests that have ended
+        self._open: float = 0  # by requests that have not
+        self._changed_at = -math.inf
         self._renews_at = -math.inf
+
+    def binds(self, tariff: Tariff) -> bool:
+        """Return whether it can hold a request back. A budget of money never stops a free model."""
+        return self.unit == TOKENS or not tariff.is_free
 
     def spent(self, now: float) -> float:
         """Return what ended requests have used in this period, starting a new one if it is due."""
         if now + self._calendar.offset >= self._renews_at:
-            self._spent = 0.0
+            self._spent = 0
             self._renews_at = self._calendar.end_of(self.period, now)
         return self._spent
 
     def used(self, now: float) -> float:
         return self.spent(now) + self._open
 
-    def seed(self, spent: float, now: float) -> None:
-        """Raise the spending to the ledger's figure. The two are not added, since they overlap."""
-        self._spent = max(self.spent(now), spent)
+    def seed(self, billed: int, complete_until: float, now: float) -> None:
+        """Take the ledger's figure. It may lack the latest spending, so then it only raises."""
+        spent = self.spent(now)
+        self._spent = billed if self._changed_at < complete_until else max(spent, billed)
 
     def share_of(self, amount: float) -> float:
         """Return how much to take at first, which is nothing: a grant sets tokens aside."""
-        return 0.0
+        return 0
 
     def left(self, now: float) -> float:
         return self.limit - self.spent(now)
 
-    def has_left(self, amount: float, now: float) -> bool:
-        return self.spent(now) + (amount or 1) <= self.limit
+    def free(self, now: float) -> tuple[float, int]:
+        """Return what is left and is in no grant, and the number of grants, over all Routers."""
+        free, grants = self.left(now) - self.granted, self.grants
+        for granted, count in self.granted_elsewhere.values():
+            free -= granted
+            grants += count
+        return free, grants
 
-    def hold(self, tokens: float, change: int) -> None:
-        """Count one grant of these tokens more, or one fewer."""
+    def hold(self, grant: Grant, change: int) -> None:
+        """Count one grant more, or one fewer."""
         self.grants += change
-        self.granted = self.granted + change * tokens if self.grants else 0.0
+        self.granted += change * grant.charge[self.unit]
 
     def renews_in(self, now: float) -> float:
         self.spent(now)
         return self._renews_at - now - self._calendar.offset
+
+    def add(self, amount: float, now: float) -> None:
+        self._spent = self.spent(now) + amount
+        self._changed_at = now
 
     def take(self, amount: float, now: float) -> None:
         self._open += amount
 
     def settle(self, taken: float, owed: float, age: float, now: float) -> None:
         self._open -= taken
-        self._spent = self.spent(now) + owed
+        self.add(owed, now)
+        self.unreported += owed
 
 
 class Calendar:

@@ -2,23 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from statistics import fmean, mode
 
 from msgspec import Struct
 
 from policies.faults import Fault
-from router.flow.config import QueueCapacity, TokenWeights
+from router.flow.config import NANOS, QueueCapacity
 from router.flow.events import Arrival, Reject, WaitSpan
 from router.flow.model_queue import ModelQueue
 from router.flow.newcomers import NEWCOMERS
 from router.flow.queues import Band
-from router.flow.quotas import Account, Budget
+from router.flow.quotas import Account, Budget, is_money
 from router.flow.state_machine import StateMachine
 from router.flow.ticket import ON_A_REPLICA, THROTTLED, Ticket
 from router.flow.ticket import State as State
-
-_UNWEIGHTED = TokenWeights()
 
 
 class RequestSnapshot(Struct, frozen=True, gc=False):
@@ -102,7 +100,7 @@ class ReplicaSnapshot(Struct, frozen=True, gc=False):
 
 
 class LimitSnapshot(Struct, frozen=True, gc=False):
-    """One limit, and how much of it is in use."""
+    """One limit, and how much of it is in use. Money is in whole units, as in the config."""
 
     limit: float
     used: float
@@ -110,10 +108,12 @@ class LimitSnapshot(Struct, frozen=True, gc=False):
 
 
 class AccountSnapshot(Struct, frozen=True):
-    """The limits of one tenant, or of one of its objectives."""
+    """The limits of one tenant, or of one of its objectives, models or keys."""
 
     tenant: str
     objective: str | None
+    model: str | None
+    key: str | None
     throttled: int  # requests
     limits: dict[str, LimitSnapshot]  # by their keys in the config
 
@@ -179,14 +179,23 @@ class Snapshots:
     def accounts(self, now: float) -> list[AccountSnapshot]:
         return [self._account(account, now) for account in self._machine.accounts]
 
+    def each_account(
+        self, clock: Callable[[], float], tenant: str | None = None
+    ) -> Iterator[AccountSnapshot]:
+        """Yield every account, or one tenant's, each as it is when its turn comes."""
+        for account in self._machine.accounts:
+            if tenant in (None, account.scope.tenant):
+                yield self._account(account, clock())
+
     def account_names(self) -> list[tuple[str, str | None]]:
         """Return the tenant and the objective of each account."""
-        return [(account.tenant, account.objective) for account in self._machine.accounts]
+        scopes = (account.scope for account in self._machine.accounts)
+        return [scope[:2] for scope in scopes if not (scope.model or scope.key)]
 
     def account(self, tenant: str, objective: str | None, now: float) -> AccountSnapshot | None:
         """Return one account, or None if the config no longer has it."""
-        found = self._machine.accounts.get(tenant, objective)
-        return self._account(found, now) if found else None
+        found = self._machine.accounts.of(tenant, objective, None, None)
+        return self._account(found[-1], now) if found else None
 
     def refusal(
         self, tenant: str, objective: str | None, tokens: float, now: float
@@ -196,17 +205,17 @@ class Snapshots:
         The tokens are weighted. Any request with a prompt at least as long would be rejected too.
         """
         least = Arrival(0, "", tenant, objective=objective, max_output_tokens=0)
-        charge = self._machine.accounts.charge_for(least, int(tokens), _UNWEIGHTED)
+        charge = self._machine.accounts.charge_for(least, int(tokens))
         return charge.rejection(now) if charge else None
 
     def _account(self, account: Account, now: float) -> AccountSnapshot:
         throttles = self._machine.concurrency_throttle, self._machine.rate_throttle
         throttled = sum(throttle.count(account) for throttle in throttles)
-        return AccountSnapshot(account.tenant, account.objective, throttled, _limits(account, now))
+        return AccountSnapshot(*account.scope, throttled, _limits(account, now))
 
     def budget_identities(self) -> Sequence[object]:
         """Return one opaque object for each budget, which is the same for as long as it exists."""
-        return [budget for _, budget in self._machine.accounts.budgets]
+        return self._machine.accounts.budgets
 
     def faults(self) -> list[Fault]:
         """Return what users' policies have got wrong, over all models."""
@@ -266,7 +275,10 @@ def _limits(account: Account, now: float) -> dict[str, LimitSnapshot]:
         limits["concurrency"] = LimitSnapshot(account.concurrency, account.running)
     for name, quota in account.quotas.items():
         renews_in = quota.renews_in(now) if isinstance(quota, Budget) else None
-        limits[name] = LimitSnapshot(quota.limit, quota.used(now), renews_in)
+        limit, used = quota.limit, quota.used(now)
+        if is_money(quota):
+            limit, used = limit / NANOS, used / NANOS
+        limits[name] = LimitSnapshot(limit, used, renews_in)
     return limits
 
 

@@ -123,7 +123,7 @@ class StateMachine:
             self._restore_attempts(model, ticket, recovered, recovered.answer, now)
         elif arrival.waits_for_room and not recovered.was_paused:
             # The rate limits may not have let it in yet, and all such would come in at once.
-            ticket.charge = self._new_charge(model, ticket)
+            ticket.charge = self._new_charge(ticket)
             if ticket.charge:
                 self.throttle_by_rate(model, ticket, now)
         self.apply_new_limits(model, ticket, now, recovered.max_output_tokens)
@@ -136,8 +136,7 @@ class StateMachine:
             for ticket in self.tickets.values()
             if ticket.charge and not _awaits_rates(ticket)
         ]
-        token_weights = {name: model.token_weights for name, model in self.models.items()}
-        self.accounts.seed_rates(history, admitted, token_weights, now)
+        self.accounts.seed_rates(history, admitted, now)
 
     def restore_shares(self, model: ModelQueue, past: Sequence[PastRequest], now: float) -> None:
         """Have a model's fairness policies count the service that an earlier Router gave."""
@@ -323,14 +322,19 @@ class StateMachine:
     # Ending.
 
     def end(
-        self, model: ModelQueue, ticket: Ticket, billed: tuple[int, int] | None, now: float
+        self,
+        model: ModelQueue,
+        ticket: Ticket,
+        billed: tuple[int, int] | None,
+        now: float,
+        cached_tokens: int = 0,
     ) -> None:
         """Move a waiting or running ticket to ENDED. Its quotas count the `billed` tokens."""
         arrival = ticket.arrival
         if ticket.state is RATE_THROTTLED:
             self.rate_throttle.remove(ticket)
         if charge := ticket.charge:
-            charge.settle(*(billed or ticket.used_tokens), now)
+            charge.settle(*(billed or ticket.used_tokens), cached_tokens, now)
             self.rate_throttle.wake(arrival.tenant)
             if ticket.output_tokens and arrival.max_output_tokens is None:
                 charge.learn(ticket.output_tokens / (arrival.sequences or 1))
@@ -384,14 +388,14 @@ class StateMachine:
         `granted` is the most output that an earlier Router allowed it.
         """
         tenant = ticket.arrival.tenant
-        charge = ticket.charge or self._new_charge(model, ticket)
+        charge = ticket.charge or self._new_charge(ticket)
         if not charge:
             return
         self.concurrency_throttle.discard(ticket)
         if ticket.charge and ticket.attempts:
             charge.count_running(-1)
         ticket.charge = charge
-        charge.move_to(self.accounts.of(tenant, ticket.arrival.objective))
+        charge.follow_new_limits()
         if not _awaits_rates(ticket):
             charge.take(now, rates_paid=True)
             begun = ticket.attempts or ticket.output_tokens or granted
@@ -477,8 +481,8 @@ class StateMachine:
             model.pool.free_slot(ticket.attempts[1], now)
         ticket.output_tokens = recovered.output_tokens
 
-    def _new_charge(self, model: ModelQueue, ticket: Ticket) -> QuotaCharge | None:
-        return self.accounts.charge_for(ticket.arrival, ticket.input_tokens, model.token_weights)
+    def _new_charge(self, ticket: Ticket) -> QuotaCharge | None:
+        return self.accounts.charge_for(ticket.arrival, ticket.input_tokens)
 
     def _has_replica(self, model: str) -> bool:
         return bool(self.models[model].pool.serving(None))

@@ -5,11 +5,12 @@ throttles only say which requests should move; `state_machine` moves them.
 """
 
 import bisect
+import itertools
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 
 from policies.heap import Heap
 from router.flow.events import Outcome, Reject
@@ -18,13 +19,14 @@ from router.flow.ticket import Ticket
 
 SHORTEST_WAIT = 0.001
 
-_LineKey = tuple[str, int, str | None]  # model, priority and objective
+_LineKey = tuple[str, int, str | None, str | None]  # model, priority, objective and key
+_Queues = dict[tuple[Account, ...], OrderedDict[Ticket, None]]
 _sort_key = attrgetter("sort_key")
 
 
 @dataclass(eq=False, slots=True)
 class _Line:
-    """One tenant's waiting requests for one model, priority and objective."""
+    """One tenant's waiting requests for one model, priority, objective and key."""
 
     model: str
     accounts: tuple[Account, ...] = ()
@@ -32,25 +34,28 @@ class _Line:
     queued: int = 0  # this many at the front are queued, and the rest are throttled
     passed_over: bool = False  # it has been left with no place since one of its requests last ran
 
-    @property
-    def turn(self) -> tuple[int, float, int]:
-        """The key by which lines get places: the highest priority first, then the oldest."""
-        first = self.tickets[0].request
-        return -first.priority, first.arrival, first.id
+    def turn(self, last_runs: dict[str | None, int]) -> tuple[int, int, float, int]:
+        """Return its place: by priority, then by whose key has waited longest, then by age."""
+        ticket = self.tickets[0]
+        first = ticket.request
+        return -first.priority, last_runs.get(ticket.arrival.key, -1), first.arrival, first.id
 
 
 class ConcurrencyThrottle:
     """Lets as many of a tenant's requests into a queue as its `concurrency` has places free.
 
-    A tenant has a line for each model, priority and objective. Every line may use the same free
-    places, so that a full model does not keep the tenant from an idle one. But a line that has been
-    passed over reserves one place, or a faster model would take each place as it came free.
+    A tenant has a line for each model, priority, objective and key. Every line may use the same
+    free places, so that a full model does not keep the tenant from an idle one. But a line that has
+    been passed over reserves one place, or a faster model would take each place as it came free.
     """
 
     def __init__(self) -> None:
         self.changed: dict[str, None] = {}  # the tenants that need a `rebalance`, in order
         self._lines: dict[str, dict[_LineKey, _Line]] = {}  # by tenant
         self._line_of: dict[Ticket, _Line] = {}
+        # For each tenant that has lines, the number of each key's latest run.
+        self._last_runs = defaultdict[str, dict[str | None, int]](dict)
+        self._runs = itertools.count()
 
     def __contains__(self, tenant: str) -> bool:
         return tenant in self._lines
@@ -60,7 +65,7 @@ class ConcurrencyThrottle:
 
     def count(self, account: Account) -> int:
         """Return the number of an account's requests that are throttled here."""
-        lines = self._lines.get(account.tenant, {}).values()
+        lines = self._lines.get(account.scope.tenant, {}).values()
         return sum(len(line.tickets) - line.queued for line in lines if account in line.accounts)
 
     def add(self, ticket: Ticket) -> bool:
@@ -93,13 +98,15 @@ class ConcurrencyThrottle:
         del line.tickets[index]
         if not ticket.throttled:
             line.queued -= 1
+        tenant = ticket.arrival.tenant
         if to_run:
             line.passed_over = False
-        tenant = ticket.arrival.tenant
+            self._last_runs[tenant][ticket.arrival.key] = next(self._runs)
         if not line.tickets:
             del self._lines[tenant][_line_key(ticket)]
             if not self._lines[tenant]:
                 del self._lines[tenant]
+                self._last_runs.pop(tenant, None)
         self.mark_changed(tenant)
 
     def mark_changed(self, tenant: str) -> None:
@@ -114,7 +121,8 @@ class ConcurrencyThrottle:
         while self.changed:
             tenant, _ = self.changed.popitem()
             reserved = defaultdict[Account, int](int)
-            for line in sorted(self._lines.get(tenant, {}).values(), key=attrgetter("turn")):
+            turn = methodcaller("turn", self._last_runs.get(tenant, {}))
+            for line in sorted(self._lines.get(tenant, {}).values(), key=turn):
                 free = min(a.concurrency - a.running - reserved[a] for a in line.accounts)
                 before = line.queued
                 line.queued = min(max(int(free), 0), len(line.tickets))
@@ -133,12 +141,13 @@ class RateThrottle:
     """Holds requests that wait for room until their tenant's per-minute limits allow them.
 
     Any other request over such a limit is rejected at once. It also holds any request that waits
-    for a grant of its tenant's budget. They go in order, within each tenant and objective.
+    for a grant of its tenant's budget. Those that are under the same limits go in order.
     """
 
     def __init__(self) -> None:
         self.due = math.inf  # when `ready` should next be called; never too late
-        self._waiting: dict[str, dict[str | None, OrderedDict[Ticket, None]]] = {}
+        self._waiting: dict[str, _Queues] = {}  # by tenant
+        self._queue_of: dict[Ticket, tuple[Account, ...]] = {}
         self._timers: Heap[str] = Heap()  # of tenants
 
     def __contains__(self, tenant: str) -> bool:
@@ -146,21 +155,23 @@ class RateThrottle:
 
     def count(self, account: Account) -> int:
         """Return the number of an account's requests that are throttled here."""
-        queues = self._waiting.get(account.tenant, {}).items()
-        return sum(len(queue) for name, queue in queues if account.objective in (None, name))
+        queues = self._waiting.get(account.scope.tenant, {}).items()
+        return sum(len(queue) for accounts, queue in queues if account in accounts)
 
     def add(self, ticket: Ticket) -> None:
+        assert ticket.charge
+        accounts = self._queue_of[ticket] = ticket.charge.accounts
         queues = self._waiting.setdefault(ticket.arrival.tenant, {})
-        queues.setdefault(ticket.arrival.objective, OrderedDict())[ticket] = None
+        queues.setdefault(accounts, OrderedDict())[ticket] = None
         self.wake(ticket.arrival.tenant)
 
     def remove(self, ticket: Ticket) -> None:
         tenant = ticket.arrival.tenant
-        objective = ticket.arrival.objective
+        accounts = self._queue_of.pop(ticket)
         queues = self._waiting[tenant]
-        del queues[objective][ticket]
-        if not queues[objective]:
-            del queues[objective]
+        del queues[accounts][ticket]
+        if not queues[accounts]:
+            del queues[accounts]
         if not queues:
             del self._waiting[tenant]
             self._timers.discard(tenant)
@@ -201,4 +212,4 @@ class RateThrottle:
 
 def _line_key(ticket: Ticket) -> _LineKey:
     arrival = ticket.arrival
-    return arrival.model, arrival.priority, arrival.objective
+    return arrival.model, arrival.priority, arrival.objective, arrival.key

@@ -2,23 +2,30 @@
 
 The ledger's totals give the daily and monthly budgets. Its recent rows give the per-minute limits
 and the fair shares, together with the open requests that the core has itself.
+
+The core counts each request that it ends. But the bill may differ, as when a gateway dies or
+another Router's report is lost. So the budgets are counted again from the ledger now and then.
 """
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 
 from router.driver import CoreDriver
-from router.flow.events import HistorySeen, PastRequest, Period, SpendingSeen, Spent
-from router.usage.billing import Selection, UsageRow, reconcile, sum_by
+from router.flow.events import HistorySeen, PastRequest, Period, Scope, SpendingSeen, Spent
+from router.usage.billing import DailyTotals, Selection, UsageRow, reconcile, sum_by
 from router.usage.database import RECEIPT_SECONDS, LedgerError, day_of
 from router.usage.ledger import Extract, UsageLedger
 
 logger = logging.getLogger("sluice")
 
 READ_TIMEOUT = 10.0  # so that a disk that hangs does not stop serving
+RECOUNT_INTERVAL = 10.0
+RECOUNT_SHARE = 0.01  # of the time, at most, goes to recounts
+BILLING_LAG = 3.0  # by then, a request that has ended at any Router is in the ledger
 
 
 class Carryover:
@@ -29,6 +36,7 @@ class Carryover:
         self._ledger = ledger
         self._budgets_read: Sequence[object] = []
         self._history_due = False
+        self._recount_at = math.inf
         self._problem: str | None = None
         self._one_at_a_time = asyncio.Lock()
         self._reads: set[asyncio.Task[None]] = set()
@@ -41,8 +49,12 @@ class Carryover:
     async def catch_up(self) -> None:
         """Follow the wall clock, and count the past spending of any budget that is new."""
         self._driver.set_date()
-        if not self._reads and self._is_due():
+        if self._reads or not self._ledger:
+            return
+        if self._is_due():
             await self._read_for_a_while()
+        elif self._driver.clock.now >= self._recount_at:
+            self._start_reading(recount=True)
 
     def _is_due(self) -> bool:
         budgets = self._driver.snapshots.budget_identities()
@@ -50,17 +62,20 @@ class Carryover:
 
     async def _read_for_a_while(self) -> None:
         if self._ledger:
-            read = asyncio.create_task(self._read(self._ledger))
-            self._reads.add(read)
-            read.add_done_callback(self._reads.discard)
-            await asyncio.wait([read], timeout=READ_TIMEOUT)
+            await asyncio.wait([self._start_reading()], timeout=READ_TIMEOUT)
 
-    async def _read(self, ledger: UsageLedger) -> None:
+    def _start_reading(self, recount: bool = False) -> asyncio.Task[None]:
+        read = asyncio.create_task(self._read(recount))
+        self._reads.add(read)
+        read.add_done_callback(self._reads.discard)
+        return read
+
+    async def _read(self, recount: bool) -> None:
         async with self._one_at_a_time:
-            while self._is_due():
-                with_history, self._history_due = self._history_due, False
+            while self._ledger and (recount or self._is_due()):
+                with_history, self._history_due, recount = self._history_due, False, False
                 try:
-                    await self._read_once(ledger, with_history)
+                    await self._read_once(self._ledger, with_history)
                 except LedgerError as error:
                     self._history_due |= with_history
                     if str(error) != self._problem:
@@ -70,18 +85,29 @@ class Carryover:
 
     async def _read_once(self, ledger: UsageLedger, with_history: bool) -> None:
         budgets = self._driver.snapshots.budget_identities()
+        began = self._driver.clock.now
+        self._recount_at = began + RECOUNT_INTERVAL if budgets else math.inf
         today = day_of(time.time())
         starts: dict[Period, date] = {"day": today, "month": today.replace(day=1)}
+
+        def read() -> tuple[Extract, dict[Period, list[Spent]]]:
+            selection = Selection(since=starts["month"], keys_daily_from=today if budgets else None)
+            found = ledger.extract(selection, with_history)
+            return found, {period: _spent_since(starts[period], found.totals) for period in starts}
+
         with ledger.copying() as meanwhile:
-            selection = Selection(since=starts["month"])
-            extract = await asyncio.to_thread(ledger.extract, selection, with_history)
+            extract, spent = await asyncio.to_thread(read)
+        took = self._driver.clock.now - began
+        self._recount_at = max(self._recount_at, began + took / RECOUNT_SHARE)
+        complete_until = began - BILLING_LAG if ledger.is_whole else -math.inf
         # A request that ended during the read is no longer in the core, and may not be in that.
         missed = reconcile(meanwhile, extract.recent).added if with_history else []
         missed = [row for row in missed if row.id not in extract.recent]
         self._driver.set_date()
         if day_of(time.time()) == today:
             for period, start in starts.items():
-                self._driver.handle(SpendingSeen(period, _spent_since(start, extract, missed)))
+                spent[period] += [_spent_by(row) for row in missed if day_of(row.ended) >= start]
+                self._driver.handle(SpendingSeen(period, spent[period], complete_until))
             self._budgets_read = budgets
         if with_history:
             past = self._as_past([*extract.recent.values(), *missed])
@@ -100,19 +126,18 @@ class Carryover:
                     arrived=arrived,
                     started=max(arrived - row.wait, ended),
                     ended=ended,
-                    waits_for_room=row.in_cluster,
+                    waits_for_room=row.in_cluster or bool(row.batch),
+                    key=row.key,
+                    weighted_tokens=row.weighted_tokens,
                 )
 
 
-def _spent_since(start: date, extract: Extract, missed: Iterable[UsageRow]) -> list[Spent]:
-    daily = (each for each in extract.totals if each[0].day >= str(start))
-    totals = sum_by(daily, ("tenant", "objective", "model"))
-    spent = [
-        Spent(tenant, objective or None, model, each.input_tokens, each.output_tokens)
-        for (tenant, objective, model), each in totals.items()
-    ]
-    return spent + [
-        Spent(row.tenant, row.objective or None, row.model, row.input_tokens, row.output_tokens)
-        for row in missed
-        if day_of(row.ended) >= start
-    ]
+def _spent_since(start: date, daily: Iterable[DailyTotals]) -> list[Spent]:
+    first = str(start)
+    totals = sum_by((each for each in daily if each[0].day >= first), Scope._fields)
+    return [Spent(Scope(*names), s.weighted_tokens, s.cost_nanos) for names, s in totals.items()]
+
+
+def _spent_by(row: UsageRow) -> Spent:
+    scope = Scope(row.tenant, row.objective, row.model, row.key)
+    return Spent(scope, row.weighted_tokens or 0, row.cost_nanos)

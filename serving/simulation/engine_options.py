@@ -14,7 +14,7 @@ from serving.simulated.options import parser
 # The keys of a model, and the engine flags, that have an effect in the simulator.
 _SIMULATED_KEYS = {
     *("name", "model", "replicas", "autoscaling", "roles", "endpoints"),
-    *("flow_control", "objectives", "token_weights", "adapters", "sleep"),
+    *("flow_control", "objectives", "token_weights", "prices", "adapters", "sleep"),
 }
 _SIMULATED_OPTIONS = {
     *("speed", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),

@@ -151,5 +151,5 @@ def test_under_any_traffic_no_budget_is_overrun_and_no_grant_is_left(seed):
         while rig.running:
             write_all(rig, next(iter(rig.running)))
         rig.wait(1)
-    for _, budget in rig.machine.accounts.budgets:
+    for budget in rig.machine.accounts.budgets:
         assert 0 <= budget.left(rig.now) < budget.limit and not budget.grants

@@ -20,6 +20,7 @@ from router.flow.events import (
     OutlookChanged,
     RecoveredRequest,
     ReplicasChanged,
+    Scope,
     SpendingSeen,
     Spent,
 )
@@ -282,11 +283,11 @@ class TestBudgets:
         rig.finish(first)
         assert rig.rejected == {second: Outcome.BUDGET_SPENT}
 
-    def test_a_model_weights_its_tokens_as_they_are_used_and_as_the_ledger_had_them(self):
+    def test_a_model_weights_its_tokens_as_they_are_used_and_the_past_stays_as_it_was_billed(self):
         batch = {"name": "batch", "tokensPerMonth": 1000}
         rig = two_models(weights={"input": 2, "output": 5}, tokensPerMonth=1000, objectives=[batch])
-        spent = [Spent("t", "batch", OTHER, 10, 10), Spent("t", None, "gone", 1, 1)]
-        rig.event(SpendingSeen("month", [*spent, Spent("u", None, MODEL, 9, 9)]))
+        spent = [Spent(Scope("t", "batch", OTHER), 70), Spent(Scope("t", None, "gone"), 2)]
+        rig.event(SpendingSeen("month", [*spent, Spent(Scope("u", None, MODEL), 18)]))
         answer(rig, 1, 1, model=OTHER)
         assert [a.limits["tokensPerMonth"].used for a in rig.snapshots.accounts(0)] == [79, 70]
 

@@ -206,6 +206,7 @@ SAMPLE_EVENTS = [
     events.LimitsChanged({}),
     events.DateSeen(0.0),
     events.SpendingSeen("day", []),
+    events.UsedElsewhere("other", []),
     events.HistorySeen([], 60.0),
     events.ReplicasChanged(MODEL, []),
     events.OutlookChanged(MODEL, events.Outlook()),

@@ -76,6 +76,12 @@ class App:
                 return dict(await reply.json()) if reply.status == 200 else None
         return None
 
+    async def call(self, tenant: str, method: str, path: str, **body: Any) -> tuple[int, bytes]:
+        """Return the status and the body of a tenant's request to a route under `/v1`."""
+        url, headers = f"{self._url}/v1/{path}", {"x-sluice-tenant": tenant}
+        async with self._http.request(method, url, headers=headers, **body) as reply:
+            return reply.status, await reply.read()
+
     async def apply(self) -> None:
         """Put `args` in force as a live change, trying until the app accepts it."""
         await until(lambda: self.admin("PUT", "config", self.args), "a config to be taken")

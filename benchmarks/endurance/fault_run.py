@@ -1,6 +1,7 @@
 """The fault run: one fault after another on an app under mixed load, and then an audit."""
 
 import asyncio
+import contextlib
 import json
 import random
 import sys
@@ -13,6 +14,8 @@ from benchmarks.endurance import audit
 from benchmarks.endurance.app import App, Stuck, until
 from benchmarks.endurance.audit import Episode
 from benchmarks.endurance.faults import FAULTS, Fault
+from benchmarks.endurance.jobs import TENANT as JOBS_TENANT
+from benchmarks.endurance.jobs import Jobs
 from benchmarks.endurance.load import Load, Result
 from benchmarks.endurance.verdicts import Ending, Request
 from benchmarks.endurance.witness import Attempt, read_attempts
@@ -40,6 +43,7 @@ class Findings:
     attempts: list[Attempt] = field(default_factory=list)
     configs: int = 0  # applied during the faults
     billed: int = 0  # requests in the ledger
+    jobs: str = ""  # what came of the batches
     problems: list[str] = field(default_factory=list)
 
 
@@ -47,11 +51,13 @@ class FaultRun:
     """One app's fault run, from its deploy to its deletion."""
 
     faults = FAULTS
+    runs_jobs = True
 
     def __init__(self, app: App, gateways: int, seed: int, only: list[str]) -> None:
         self.findings = Findings(gateways)
         self._app = app
         self._seed = seed
+        self._jobs = Jobs(app, seed)
         self._random = random.Random(seed)
         self._kinds = [f for f in self.faults if not only or f.name in only]
 
@@ -60,7 +66,8 @@ class FaultRun:
         app, found = self._app, self.findings
         try:
             await self._start()
-            await self._run_faults(faults, requests, rate)
+            async with self._jobs if self.runs_jobs else contextlib.nullcontext():
+                await self._run_faults(faults, requests, rate)
             await until(app.is_idle, "the counts to be zero")
             await self._check_afterwards()
             await app.cluster.delete(app.name)
@@ -172,9 +179,13 @@ class FaultRun:
         found = self.findings
         await self._app.admin("GET", "usage")  # which first writes what the ledger has in memory
         with database.reading(database.ledger_path(DEFAULT_STATE_DIR, self._app.name)) as db:
-            billed = [row.request_id for row in database.read_rows(db, 0, time.time())]
-        found.billed = len(billed)
+            rows = list(database.read_rows(db, 0, time.time()))
+        found.billed = len(rows)
+        billed = [row.request_id for row in rows if row.tenant != JOBS_TENANT]
         found.problems += audit.check_bills(found.results, billed, found.episodes)
+        if self.runs_jobs:
+            found.jobs = self._jobs.summary
+            found.problems += self._jobs.check(row for row in rows if row.tenant == JOBS_TENANT)
 
     async def _check_capacity(self, tenant: str, model: str, count: int, engines: int = 1) -> None:
         """Check that `count` requests can still run at once, on at least this many engines."""

@@ -143,16 +143,21 @@ async def _scale(app: App, rng: random.Random) -> set[int]:
 
 
 async def _redeploy(app: App, rng: random.Random) -> set[int]:
-    old = set(_actors(app, "Router", "Gateway", "Fleet"))
+    old = set(_actors(app, "Router", "Gateway", "Fleet", "Batches"))
     app.args["tenants"][0]["weight"] = 1 + rng.random()
     await app.deploy(app.args)
     return old
 
 
+async def _kill_router_and_batches(app: App, rng: random.Random) -> set[int]:
+    """Kill the Router and Batches together, so that no live process knows what was billed."""
+    return await killing("Router")(app, rng) | await killing("Batches")(app, rng)
+
+
 async def _two_at_once(app: App, rng: random.Random) -> set[int]:
     """Kill one of Sluice's actors while the fleet is dealing with another fault or change."""
     first = rng.choice([_kill_engine, _kill_replica_actor, kill_keeper, roll, _scale])
-    actors = ["Router", "Fleet", "Fleet", "Gateway"]
+    actors = ["Router", "Fleet", "Fleet", "Gateway", "Batches"]
     gone = await first(app, rng)
     await asyncio.sleep(rng.uniform(0, 2))
     return gone | await killing(rng.choice(actors))(app, rng)
@@ -169,6 +174,8 @@ FAULTS = [
     _fatal("kill a gateway", killing("Gateway"), 2),
     _harmless("kill the Router", killing("Router"), 3),
     _harmless("kill the Fleet", killing("Fleet"), 2),
+    _harmless("kill Batches", killing("Batches"), 3),
+    _harmless("kill the Router and Batches", _kill_router_and_batches),
     _harmless("kill Serve's controller", _kill_controller),
     _fatal("kill HAProxy", _kill_haproxy),
     Fault("kill the keeper", kill_keeper),

@@ -14,6 +14,8 @@ def fault_table(runs: Sequence[Findings]) -> Iterator[str]:
     for run in runs:
         counts = f"{len(run.episodes)} faults, {run.configs} configs applied meanwhile"
         yield f"With {run.gateways} gateways: {counts}; {_endings(run.results)}."
+        if run.jobs:
+            yield f"Beside them, {run.jobs}."
         yield f"{len(run.attempts):,} attempts on engines, {run.billed:,} requests in the ledger.\n"
     yield "| Fault | Times | Median recovery | Longest | Errors | Broken connections |"
     yield "|---|---:|---:|---:|---:|---:|"

@@ -79,6 +79,7 @@ class SwapRun(FaultRun):
     """A fault run whose audit is that no two engines were ever awake on the GPU at once."""
 
     faults = SWAP_FAULTS
+    runs_jobs = False
 
     def draw(self, rng: random.Random, number: int) -> Request:
         model = MODELS[number // BURST % len(MODELS)]

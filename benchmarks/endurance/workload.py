@@ -72,7 +72,8 @@ def long_answer(number: int) -> Request:
 
 def actors_for(args: Json, processes: int) -> Counter[str]:
     """Return how many actors of each kind a healthy app has, with this many entries and workers."""
-    return Counter(Router=1, Fleet=1, keeper=1, Gateway=args.get("gateways", 1), replica=processes)
+    gateways = args.get("gateways", 1)
+    return Counter(Router=1, Fleet=1, Batches=1, keeper=1, Gateway=gateways, replica=processes)
 
 
 def census_for(args: Json) -> Counter[str]:
@@ -83,5 +84,5 @@ def census_for(args: Json) -> Counter[str]:
     held["placement groups"] = sum(m.get("replicas", 0) * len(m["roles"]) for m in models)
     held["replica processes"] = actors["replica"]
     held["engine processes"] = 2 * actors["replica"]
-    held["Serve replica processes"] = actors["Router"] + actors["Fleet"] + actors["Gateway"]
+    held["Serve replica processes"] = actors.total() - actors["keeper"] - actors["replica"]
     return held

@@ -8,6 +8,7 @@ FAULTS = [
     "kill a gateway",
     "kill the Router",
     "kill the Fleet",
+    "kill Batches",
     "kill the keeper",
     "freeze an engine, and thaw it",
     "garble an engine's metrics",

@@ -7,14 +7,14 @@ Ray, start here. A function blocks unless it is `async`.
 
 import asyncio
 import contextlib
+import hashlib
 import inspect
 import json
 import operator
 import os
-import socket
 import tempfile
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,8 @@ from ray.serve.schema import ServeDeploySchema
 from ray.util.placement_group import PlacementGroup, placement_group_table
 from starlette.types import ASGIApp
 
+from router.acceptor import Acceptor, ProtocolFactory
+
 LOOPBACK = "127.0.0.1"
 GCS_TIMEOUT = 10  # seconds, for a call to Ray's control store
 
@@ -42,6 +44,13 @@ ON_THE_HEAD = {"node:__internal_head__": 0.001}
 
 Why: only this internal resource marks the head.
 Remove when: Ray gives the head node a public label.
+"""
+
+USUAL_PRIORITY_ENV = {"RAY_worker_niceness": "0"}
+"""The variable that gives an actor, and those that it starts, the usual share of a busy CPU.
+
+Why: at Ray's niceness of 15, any other busy process starves the relay.
+Remove when: that is an option of an actor.
 """
 
 ONE_THREAD_ENV = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
@@ -131,8 +140,71 @@ def http_host() -> str:
     return str(client.http_config.host)
 
 
+def has_proxies() -> bool:
+    """Return whether Serve runs proxies, which it does unless its `proxy_location` is `Disabled`.
+
+    Why: only Serve's controller knows, since Serve may have been started from another file.
+    Remove when: Serve's public API gives its proxies' location.
+    """
+    client: Any = serve_context._get_global_client()
+    return bool(ray.get(client._controller.get_proxy_location.remote()) != "Disabled")
+
+
+@dataclass(frozen=True, slots=True)
+class UnproxiedHttp:
+    """Serve's `http_options`, on a cluster where no proxy acts on them."""
+
+    folder: Path  # for this app's Unix sockets on this node; it has yet to be made
+    host: str
+    port: int
+    root_path: str
+    keep_alive_timeout_s: float
+    request_timeout_s: float | None
+    ssl_certfile: str | None
+    ssl_keyfile: str | None
+    ssl_keyfile_password: str | None = field(repr=False)
+    ssl_ca_certs: str | None
+
+
+def unproxied_http() -> UnproxiedHttp | None:
+    """Return what a replica needs to open Serve's HTTP port itself, or None if it should not.
+
+    Why: only Serve's private client has the options, and only Ray's private node has its folder.
+    Remove when: stable APIs give both.
+    """
+    client: Any = serve_context._get_global_client()
+    http = client.http_config
+    if has_proxies() or not http.host:
+        return None
+    node: Any = ray._private.worker._global_node
+    # With a file's name, it is no longer than Ray's `sockets/plasma_store`, and so fits a socket.
+    name = hashlib.sha256(f"{app_name()}:{http.port}".encode()).hexdigest()[:7]
+    options = {each.name: getattr(http, each.name) for each in fields(UnproxiedHttp)[1:]}
+    return UnproxiedHttp(Path(node.get_session_dir_path(), f"port-{name}"), **options)
+
+
+def route_prefix() -> str | None:
+    """Return the current route prefix of the application whose ingress this Serve replica is.
+
+    Why: a replica is told it only through the requests that a proxy sends.
+    Remove when: the replica's context has it.
+    """
+    prefix: str | None = _this_replica()._route_prefix
+    return prefix
+
+
+def _this_replica() -> Any:
+    """Return Serve's own object for this replica.
+
+    Why: Serve gives a deployment no handle on it.
+    Remove when: `route_prefix` and `before_stopping` are removed.
+    """
+    worker: Any = ray._private.worker.global_worker
+    return worker.actors[worker.actor_id]._replica_impl
+
+
 def data_path() -> str:
-    """Return how HTTP reaches this Serve replica: `haproxy`, `direct-ingress` or `proxy`.
+    """Return how HTTP reaches a gateway: `own-port`, `haproxy`, `direct-ingress` or `proxy`.
 
     Why: that is settled when Serve's controller starts, perhaps by another application, and shows
     only in the variables that a replica inherits.
@@ -142,6 +214,8 @@ def data_path() -> str:
     def is_on(variable: str) -> bool:
         return os.environ.get(variable) == "1"
 
+    if not has_proxies():
+        return "own-port"
     if is_on("RAY_SERVE_ENABLE_HA_PROXY"):
         return "haproxy"
     if is_on("RAY_SERVE_ENABLE_DIRECT_INGRESS") or is_on("RAY_SERVE_THROUGHPUT_OPTIMIZED"):
@@ -378,8 +452,7 @@ def before_stopping(prepare: Callable[[], Awaitable[None]]) -> None:
     request might never end unless we reject it first.
     Remove when: Serve has a hook for the start of a replica's shutdown.
     """
-    worker: Any = ray._private.worker.global_worker
-    replica = worker.actors[worker.actor_id]._replica_impl
+    replica = _this_replica()
     stop = replica._perform_graceful_shutdown
 
     async def prepare_and_stop() -> None:
@@ -506,15 +579,9 @@ def groups_with_no_node_coming(pending: Mapping[str, PlacementGroup]) -> set[str
 
 # How a Serve replica accepts connections
 
-BACKLOG = 65_535  # the kernel lowers this to its own limit
-OPENED_AT_ONCE = 8  # connections in one turn of the loop, so that running streams get their turn
-OUT_OF_FILES_PAUSE = 0.1
-
-ProtocolFactory = Callable[[], asyncio.Protocol]
-
 
 def accept_eagerly() -> None:
-    """Give an `EagerListener` to the HTTP server that Serve is about to start on this loop.
+    """Give an `Acceptor` to the HTTP server that Serve is about to start on this loop.
 
     Why: uvloop accepts one connection in each turn of the loop, and Serve leaves the backlog at
     2,048. In a larger burst, Linux resets some of the connections that do not fit. Serve has no
@@ -525,65 +592,8 @@ def accept_eagerly() -> None:
     create_usual_server = loop.create_server
 
     async def create_server(factory: ProtocolFactory, *address: Any, **options: Any) -> object:
-        # A slow TLS handshake would hold up the connections behind it.
-        if options.get("sock") and not options.get("ssl"):
-            return EagerListener(factory, options["sock"])
+        if options.get("sock"):
+            return Acceptor(factory, options["sock"], options.get("ssl"))
         return await create_usual_server(factory, *address, **options)
 
     loop.create_server = create_server  # type: ignore[assignment]
-
-
-class EagerListener:
-    """A server that accepts every waiting connection at once, and then opens a few at a time.
-
-    A burst then waits in this process, where it cannot overflow the kernel's queue. The class has
-    only as much of `asyncio.Server` as uvicorn uses.
-    """
-
-    def __init__(
-        self,
-        factory: ProtocolFactory,
-        sock: socket.socket,
-        out_of_files_pause: float = OUT_OF_FILES_PAUSE,
-    ) -> None:
-        self._factory = factory
-        self._sock = sock
-        self._out_of_files_pause = out_of_files_pause
-        self._loop = asyncio.get_running_loop()
-        self._accepted: asyncio.Queue[socket.socket] = asyncio.Queue()
-        self._pause: asyncio.TimerHandle | None = None
-        sock.setblocking(False)
-        sock.listen(BACKLOG)
-        self._openers = [asyncio.create_task(self._keep_opening()) for _ in range(OPENED_AT_ONCE)]
-        self._watch_socket()
-
-    def close(self) -> None:
-        self._loop.remove_reader(self._sock)
-        if self._pause:
-            self._pause.cancel()
-        for opener in self._openers:
-            opener.cancel()
-        while not self._accepted.empty():
-            self._accepted.get_nowait().close()
-
-    async def wait_closed(self) -> None:
-        await asyncio.wait(self._openers)
-
-    def _watch_socket(self) -> None:
-        self._loop.add_reader(self._sock, self._accept_all)
-
-    def _accept_all(self) -> None:
-        try:
-            while True:
-                self._accepted.put_nowait(self._sock.accept()[0])
-        except (BlockingIOError, ConnectionAbortedError):
-            pass
-        except OSError:  # out of files: the socket stays readable, so watching it would spin
-            self._loop.remove_reader(self._sock)
-            self._pause = self._loop.call_later(self._out_of_files_pause, self._watch_socket)
-
-    async def _keep_opening(self) -> None:
-        while True:
-            connection = await self._accepted.get()
-            with contextlib.suppress(OSError):
-                await self._loop.connect_accepted_socket(self._factory, connection)

@@ -21,9 +21,14 @@ def paced_engine() -> Iterator[Server]:
         yield engine
 
 
+def example(name: str) -> dict[str, Any]:
+    document: dict[str, Any] = yaml.safe_load((ROOT / "configs" / name).read_text())
+    return document
+
+
 def shipped(**args: object) -> dict[str, Any]:
     """Return configs/app.yaml, with `args` in place of its own if any are given."""
-    document: dict[str, Any] = yaml.safe_load((ROOT / "configs/app.yaml").read_text())
+    document = example("app.yaml")
     if args:
         document["applications"][0]["args"] = args
     return document
@@ -65,7 +70,7 @@ def ray_llm(engine: Server, fastest: bool) -> Iterator[Server]:
     if fastest:
         model["experimental_configs"] = {"stream_batching_interval_ms": 0}
         app["logging_config"] = {"log_level": "WARNING", "enable_access_log": False}
-        env |= shipped()["controller_options"]["runtime_env"]["env_vars"]
+        env |= example("shared.yaml")["controller_options"]["runtime_env"]["env_vars"]
         env |= {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING": "1"}
     with serve_run({"applications": [app]}, peers.RAY_LLM / "bin", env) as server:
         server.wait_for("/v1/models")

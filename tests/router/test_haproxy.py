@@ -30,7 +30,7 @@ def in_front(tmp_path):
     started = []
 
     def start(url, client_timeout=3600):
-        env = example("app.yaml")["controller_options"]["runtime_env"]["env_vars"]
+        env = example("shared.yaml")["controller_options"]["runtime_env"]["env_vars"]
         retry_on = env["RAY_SERVE_HAPROXY_RETRY_ON"]
         config = dataclasses.replace(
             HAProxyConfig(), timeout_client_s=client_timeout, retry_on=retry_on

@@ -6,7 +6,6 @@ These tests need no cluster. `tests/e2e/` shows the same things at work on one.
 import ast
 import asyncio
 import dataclasses
-import errno
 import inspect
 import json
 import re
@@ -23,6 +22,7 @@ import uvloop
 import yaml
 from ray import serve
 from ray._private import state
+from ray._private.node import Node
 from ray._raylet import InnerGcsClient
 from ray.autoscaler._private import autoscaler, monitor
 from ray.autoscaler.v2 import utils as autoscaler_v2
@@ -35,11 +35,17 @@ from ray.serve._private import constants, haproxy_templates, http_util, replica
 from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.common import DeploymentID, ReplicaID
 from ray.serve._private.controller import ServeController
-from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview, ServeStatus
+from ray.serve.config import ProxyLocation
+from ray.serve.schema import (
+    ApplicationStatus,
+    ApplicationStatusOverview,
+    HTTPOptionsSchema,
+    ServeStatus,
+)
 from ray.util.placement_group import PlacementGroup
 
 from router import ray_compat
-from router.ray_compat import AppStatus, EagerListener, accept_eagerly
+from router.ray_compat import AppStatus, accept_eagerly
 from serving.config.role import ACCELERATOR_LABEL, RUNTIME_ENV_KEYS
 from serving.fleet.cluster import NODE_ID_LABEL
 from serving.replica.process import BLOCKS, SIDE_CHANNELS
@@ -212,7 +218,21 @@ def test_serves_client_has_the_http_options():
 def test_the_data_path_follows_serves_variables(monkeypatch, variables, path):
     for name in ("ENABLE_DIRECT_INGRESS", "THROUGHPUT_OPTIMIZED", "ENABLE_HA_PROXY"):
         monkeypatch.setenv(f"RAY_SERVE_{name}", "1" if name in variables else "0")
+    controller = Mock()
+    monkeypatch.setattr(context, "_get_global_client", lambda: Mock(_controller=controller))
+    monkeypatch.setattr(ray, "get", lambda found: found)
+    controller.get_proxy_location.remote.return_value = ProxyLocation.HeadOnly
     assert ray_compat.data_path() == path
+    controller.get_proxy_location.remote.return_value = ProxyLocation.Disabled
+    assert ray_compat.data_path() == "own-port"
+
+
+def test_serve_tells_a_replica_what_it_needs_to_take_the_port():
+    inspect.signature(ServeController.get_proxy_location).bind(Mock())
+    inspect.signature(Node.get_session_dir_path).bind(Mock())
+    _, *options = (each.name for each in dataclasses.fields(ray_compat.UnproxiedHttp))
+    assert {*options} == HTTPOptionsSchema.model_fields.keys()
+    assert "self._route_prefix = self._version.route_prefix" in inspect.getsource(replica)
 
 
 # How a Serve replica starts and stops
@@ -374,7 +394,7 @@ def test_serve_reads_every_variable_that_we_use():
 
 
 def test_haproxys_retry_setting_can_carry_more_lines():
-    document = yaml.safe_load((ROOT / "configs/app.yaml").read_text())
+    document = yaml.safe_load((ROOT / "configs/shared.yaml").read_text())
     env = document["controller_options"]["runtime_env"]["env_vars"]
     assert "\n" in env["RAY_SERVE_HAPROXY_RETRY_ON"]
     assert "retry-on {{ config.retry_on }}" in haproxy_templates.HAPROXY_CONFIG_TEMPLATE
@@ -396,8 +416,8 @@ async def hello(scope, receive, send):
     await send({"type": "http.response.body"})
 
 
-def bound(kind=socket.socket):
-    sock = kind()
+def bound():
+    sock = socket.socket()
     sock.bind(("127.0.0.1", 0))
     return sock
 
@@ -430,50 +450,6 @@ def test_uvicorn_serves_a_burst_beyond_its_backlog_and_stops_listening_when_told
             socket.create_connection(address)
 
     run(scenario())
-
-
-async def test_the_kernels_queue_is_emptied_before_the_first_connection_is_opened():
-    left_in_the_kernel = asyncio.Future()
-
-    class Look(asyncio.Protocol):
-        def connection_made(self, transport):
-            transport.close()
-            if not left_in_the_kernel.done():
-                try:
-                    left_in_the_kernel.set_result(sock.accept())
-                except BlockingIOError:
-                    left_in_the_kernel.set_result(None)
-
-    with bound() as sock:
-        server = EagerListener(Look, sock)
-        for _ in range(50):
-            socket.create_connection(sock.getsockname()).close()
-        assert await left_in_the_kernel is None
-        server.close()
-        await server.wait_closed()
-
-
-async def test_the_listener_accepts_again_after_running_out_of_files():
-    errors, opened = [OSError(errno.EMFILE, "Too many open files")], asyncio.Event()
-
-    class Exhausted(socket.socket):
-        def accept(self):
-            if errors:
-                raise errors.pop()
-            return super().accept()
-
-    class Opened(asyncio.Protocol):
-        def connection_made(self, transport):
-            transport.close()
-            opened.set()
-
-    with bound(Exhausted) as sock:
-        server = EagerListener(Opened, sock, out_of_files_pause=0.01)
-        with socket.create_connection(sock.getsockname()):
-            await opened.wait()
-        server.close()
-        await server.wait_closed()
-    assert not errors
 
 
 async def test_serve_reads_a_body_no_faster_than_the_application(monkeypatch):

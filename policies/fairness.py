@@ -11,7 +11,7 @@ memory, only the idle tenants with the highest counters are remembered. The othe
 newcomers, which would be lifted anyway.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -35,7 +35,9 @@ class ServiceCounter:
 class ServiceCounters:
     """The state of `VirtualTokenCount`: the tenants' counters in one band, kept in order."""
 
-    by_tenant: dict[str, ServiceCounter] = field(default_factory=dict)
+    by_tenant: dict[str, ServiceCounter] = field(
+        default_factory=lambda: defaultdict(ServiceCounter)
+    )
     backlogged: Heap[str] = field(default_factory=Heap)  # tenants with a request queued
     idle: Heap[str] = field(default_factory=Heap)  # tenants with nothing queued or running
     last_emptied: ServiceCounter = field(default_factory=ServiceCounter)
@@ -95,8 +97,7 @@ class VirtualTokenCount(FairnessPolicy):
     def on_enqueued(self, state: ServiceCounters, flow: Flow, request: Request) -> None:
         starts_to_queue = flow.queued == 1
         if starts_to_queue:
-            counter = state.by_tenant.get(flow.tenant) or ServiceCounter()
-            state.by_tenant[flow.tenant] = counter
+            counter = state.by_tenant[flow.tenant]
             state.raise_floor()
             counter.service = max(counter.service, state.floor - IDLE_CREDIT / flow.weight)
             state.idle.discard(flow.tenant)

@@ -1,7 +1,7 @@
 """A priority queue whose items can be moved or removed, each in amortised O(log n)."""
 
 import heapq
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
@@ -30,6 +30,13 @@ class Heap(Generic[Item]):
 
     def __contains__(self, item: Item) -> bool:
         return item in self._live
+
+    def __iter__(self) -> Iterator[Item]:
+        """Iterate over the items, in no particular order."""
+        return iter(self._live)
+
+    def key_of(self, item: Item) -> tuple[Any, ...]:
+        return self._live[item][:-2]
 
     def put(self, item: Item, *key: Any) -> None:
         """Add an item, or give it a new key. A key may have several parts."""

@@ -161,6 +161,8 @@ def _work_for_favoured(request: Request, replica: Replica, uncached: int) -> int
     if not ahead:
         waiting = replica.prefill_tokens + replica.unseen_tokens
         return work + waiting + SEQUENCE_TOKENS * replica.sequences
-    work += ahead.prefill_tokens + SEQUENCE_TOKENS * ahead.sequences
-    sharing_the_waste = ahead.sequences + (2 if replica.paced else 1)
+    # Other tenants' sequences do not yield to a light key, but they are not quickened with it.
+    quickened = 0 if request.among_keys else ahead.sequences
+    work += ahead.prefill_tokens + SEQUENCE_TOKENS * quickened
+    sharing_the_waste = quickened + (2 if replica.paced else 1)
     return work + PACING_TOKENS // sharing_the_waste

@@ -81,6 +81,10 @@ class Request(Struct, frozen=True, gc=False):
     """Whether it is `owed`, and all that its tenant asks for is far under its fair share."""
     outranks: bool = False
     """Whether a lower band has requests."""
+    among_keys: bool = False
+    """Whether `owed` and `light` set its key against its tenant's others, which alone yield."""
+    key: str = ""
+    """The name of its API key, if it has one. Sluice has a tenant's keys take turns."""
 
 
 class Holding(Struct, gc=False):
@@ -115,7 +119,10 @@ class Flow(Protocol):
 
     @property
     def head_key(self) -> Any:
-        """The ordering policy's sort key for `head`, which can be compared with other flows'."""
+        """The ordering policy's least sort key in the queue, to compare with other flows'.
+
+        It is that of `head`, unless several of the tenant's keys are taking turns.
+        """
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,7 +217,8 @@ class Replica(Protocol):
     def ahead_of(self, request: Request) -> Holding | None:
         """Return the work that would not yield to a request, or None if none of it would yield.
 
-        Lower bands yield. If the request is `owed`, so do tenants that hold far more than its own.
+        Lower bands yield. If the request is `owed`, so do tenants that hold far more than its own,
+        or with `among_keys`, such keys of its own tenant.
         """
 
     def cached_tokens(self, request: Request) -> int:

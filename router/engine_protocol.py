@@ -18,7 +18,7 @@ MAX_WATCHED_PROMPTS = 1024  # an engine reports on the prompts of its latest req
 
 
 class Standing(enum.IntEnum):
-    """What the Router found a request's tenant to be owed, within its band."""
+    """What the Router found a request's tenant to be owed in its band, or its key in its tenant."""
 
     PLAIN = 0
     OWED = 1  # it is well under its fair share, so it may take room from one that is over
@@ -35,6 +35,8 @@ class Rank(Struct, array_like=True, frozen=True, gc=False):
     standing: Standing = Standing.PLAIN
     pinned: bool = False  # it must not be preempted
     unseen: bool = False  # the Router cannot see its tokens, so reports must tell of them
+    key: int = 0  # the same for all the requests of one of its tenant's API keys
+    key_standing: Standing = Standing.PLAIN  # against its tenant's other keys alone
 
 
 UNRANKED = Rank()  # of a request that did not come through the Router's queues

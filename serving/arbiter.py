@@ -10,6 +10,8 @@ The Router gives every request a `Rank`. From the ranks and from what each tenan
 2. The requests of the highest band, or of light tenants, are protected. While they run, a step is
    cut to `PACE` times the length that it would have with them alone.
 
+An API key that is owed or light is treated likewise, but preempts only its tenant's other keys.
+
 Nothing starves. Preemptions are bounded by a request's progress, the others get most of every
 paced step, and a tenant that has had nothing running for `MAX_WAIT` goes before all.
 """
@@ -125,7 +127,7 @@ def decide(
     counts the steps, so that skipped jobs take turns.
     """
     shares = _Shares(engine)
-    if len(shares.usages) < 2 and not lingering:
+    if len(shares.key_usages) < 2 and not lingering:
         return None
 
     starved = _starved(engine, now)
@@ -145,6 +147,11 @@ def decide(
 
 
 _FlowKey = tuple[int, int]  # a priority and a flow
+_Sender = tuple[int, int, int]  # a priority, a flow and one of its API keys
+
+
+def _sender(rank: Rank) -> _Sender:
+    return rank.priority, rank.flow, rank.key
 
 
 def _starved(engine: Engine[J], now: float) -> Collection[J]:
@@ -164,31 +171,44 @@ def _starved(engine: Engine[J], now: float) -> Collection[J]:
 
 
 class _Shares(Generic[J]):
-    """What each tenant holds of one engine for its weight, counting its waiting jobs too."""
+    """What each tenant holds of one engine for its weight, and each key. Waiting jobs count too."""
 
     def __init__(self, engine: Engine[J]) -> None:
-        held: dict[_FlowKey, list[int]] = {}
-        self._ranks: dict[_FlowKey, Rank] = {}  # of the last job of each
+        by_key: dict[_Sender, list[int]] = {}
+        self._key_ranks: dict[_Sender, Rank] = {}  # of the last job of each
+        self._ranks: dict[_FlowKey, Rank] = {}  # likewise
         for jobs in (engine.running, engine.waiting):
             for job in jobs:
                 rank = job.rank
-                key = rank.priority, rank.flow
-                self._ranks[key] = rank
-                if totals := held.get(key):
+                sender = rank.priority, rank.flow, rank.key
+                self._key_ranks[sender] = self._ranks[rank.priority, rank.flow] = rank
+                if totals := by_key.get(sender):
                     totals[0] += job.length
                     totals[1] += 1
                 else:
-                    held[key] = [job.length, 1]
+                    by_key[sender] = [job.length, 1]
         size = engine.kv_capacity, engine.max_sequences
-        self.usages: dict[_FlowKey, float] = {}
+        held: dict[_FlowKey, list[int]] = {key: [0, 0] for key in self._ranks}
+        self.key_usages: dict[_Sender, float] = {}
+        self._highest_key = dict.fromkeys(held, 0.0)  # in each flow
+        for sender, (tokens, sequences) in by_key.items():
+            key = sender[:2]
+            held[key][0] += tokens
+            held[key][1] += sequences
+            used = self.key_usages[sender] = usage(tokens, sequences, *size)
+            self._highest_key[key] = max(self._highest_key[key], used)
+        self._usages: dict[_FlowKey, float] = {}
         self._highest: dict[int, float] = {}  # in each band
         for key, (tokens, sequences) in held.items():
             weight = self._ranks[key].weight
-            used = self.usages[key] = usage(tokens, sequences, *size) / weight if weight else 0.0
+            used = self._usages[key] = usage(tokens, sequences, *size) / weight if weight else 0.0
             self._highest[key[0]] = max(self._highest.get(key[0], 0.0), used)
 
     def of(self, rank: Rank) -> float:
-        return self.usages[rank.priority, rank.flow]
+        return self._usages[rank.priority, rank.flow]
+
+    def of_key(self, rank: Rank) -> float:
+        return self.key_usages[rank.priority, rank.flow, rank.key]
 
     def standing(self, rank: Rank) -> Standing:
         """Return a job's standing, which lapses if no tenant here holds far more than its own."""
@@ -196,33 +216,53 @@ class _Shares(Generic[J]):
             return rank.standing
         return Standing.PLAIN
 
+    def key_standing(self, rank: Rank) -> Standing:
+        """Return a job's standing among its tenant's keys. Only `OWED` lapses likewise.
+
+        A light key's colleagues come and go, and it would be left behind another tenant's flood.
+        """
+        if rank.key_standing is not Standing.OWED or (
+            self._highest_key[rank.priority, rank.flow] >= YIELD_RATIO * self.of_key(rank)
+        ):
+            return rank.key_standing
+        return Standing.PLAIN
+
     def in_order(self, jobs: Iterable[J], first: Collection[J]) -> list[J]:
         """Sort waiting jobs: the `first`, then by band, by standing, and by least held."""
-        keys: dict[tuple[int, int, int], tuple[int, int, float]] = {}  # a list has many jobs alike
+        keys: dict[tuple[int, ...], tuple[float, ...]] = {}  # a list has many jobs alike
 
-        def key(job: J) -> tuple[int, int, float]:
+        def key(job: J) -> tuple[float, ...]:
             rank = job.rank
-            kind = rank.priority, rank.flow, rank.standing
+            kind = rank.priority, rank.flow, rank.standing, rank.key, rank.key_standing
             if kind not in keys:
-                keys[kind] = -rank.priority, -self.standing(rank), self.of(rank)
+                standings = -self.standing(rank), -self.key_standing(rank)
+                keys[kind] = -rank.priority, *standings, self.of(rank)
             return keys[kind]
 
         ordered = sorted(jobs, key=key)
         return sorted(ordered, key=lambda job: job not in first) if first else ordered
 
-    def protected(self) -> set[_FlowKey]:
-        """Return the top band's light tenants, or else the whole top band if there is a lower."""
+    def protected(self) -> set[_Sender]:
+        """Return the top band's light tenants and keys, or else all of it if there is a lower."""
         top = max(self._highest, default=0)
-        in_top = [key for key in self._ranks if key[0] == top]
-        light = {key for key in in_top if self.standing(self._ranks[key]) is Standing.LIGHT}
+        in_top = [sender for sender in self._key_ranks if sender[0] == top]
+        light = {
+            sender
+            for sender in in_top
+            if self.standing(self._ranks[sender[:2]]) is Standing.LIGHT
+            or self.key_standing(self._key_ranks[sender]) is Standing.LIGHT
+        }
         return light or set(in_top if len(self._highest) > 1 else ())
 
     def outranks_any(self, rank: Rank) -> bool:
-        return bool(self.standing(rank)) or rank.priority > min(self._highest)
+        is_owed = self.standing(rank) or self.key_standing(rank)
+        return bool(is_owed) or rank.priority > min(self._highest)
 
     def yields(self, running: Rank, to: Rank) -> bool:
         if running.priority != to.priority:
             return running.priority < to.priority
+        if running.flow == to.flow:
+            return bool(to.key_standing) and self.of_key(running) >= YIELD_RATIO * self.of_key(to)
         return bool(to.standing) and self.of(running) >= YIELD_RATIO * self.of(to) > 0
 
 
@@ -269,8 +309,12 @@ def _make_room(
 
 def _victims_in_turn(running: Iterable[J], shares: _Shares[J], to: Rank) -> list[J]:
     """Return the jobs that must yield: by band, by excess of share, and with least to redo."""
+
+    def turn(job: J) -> tuple[float, ...]:
+        return job.rank.priority, -shares.of(job.rank), -shares.of_key(job.rank), job.computed
+
     victims = [job for job in running if shares.yields(job.rank, to) and _is_preemptible(job)]
-    return sorted(victims, key=lambda job: (job.rank.priority, -shares.of(job.rank), job.computed))
+    return sorted(victims, key=turn)
 
 
 def _is_preemptible(job: Job) -> bool:
@@ -279,7 +323,7 @@ def _is_preemptible(job: Job) -> bool:
 
 
 def _shape_step(
-    plan: Plan[J], starting: list[J], protected: set[_FlowKey], cost: StepCost | None, step: int
+    plan: Plan[J], starting: list[J], protected: set[_Sender], cost: StepCost | None, step: int
 ) -> None:
     """Order the step so that protected jobs come first, and cut it to their pace."""
     own_decodes: list[J] = []
@@ -288,11 +332,11 @@ def _shape_step(
     prefills: list[J] = []
     for job in plan.running:
         is_decoding = job.length - job.computed <= 1
-        if (job.rank.priority, job.rank.flow) in protected:
+        if _sender(job.rank) in protected:
             (own_decodes if is_decoding else own_prefills).append(job)
         else:
             (decodes if is_decoding else prefills).append(job)
-    own_starts = [job for job in starting if (job.rank.priority, job.rank.flow) in protected]
+    own_starts = [job for job in starting if _sender(job.rank) in protected]
     plan.protected = len(own_decodes) + len(own_prefills) + len(own_starts)
     # An engine serves its running jobs in order, and only then starts waiting ones.
     plan.running = [*own_decodes, *decodes, *own_prefills, *prefills]
@@ -306,7 +350,7 @@ def _shape_step(
     alone = cost.fixed + sum(cost.of_decode(job.length) for job in own_decodes)
     budget = _StepBudget(cost, PACE * alone - alone, plan.max_tokens - len(own_decodes))
     # One tenant's prompt is not cut up for its own answers' sake.
-    whole = len(protected) == 1
+    whole = len({flow for _, flow, _ in protected}) == 1
     for job in (*own_prefills, *own_starts):
         budget.take_prefill(job, whole)
     if decodes:

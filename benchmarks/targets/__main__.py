@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from benchmarks.targets import floods, sessions, workloads
+from benchmarks.targets import floods, keys, sessions, workloads
 from benchmarks.targets.bench import Bench
 from benchmarks.targets.core_cost import core_cost
 from benchmarks.targets.figures import Figure
@@ -23,6 +23,7 @@ ROWS: dict[str, Callable[[Bench], Iterable[Figure]]] = {
     "flood": floods.floods,
     "no-plugin": floods.without_plugin,
     "no-light-tenant": floods.no_light_tenant,
+    "keys": keys.colleagues,
     "slow-flood": workloads.slow_flood,
     "burst": workloads.burst,
     "arena": workloads.arena,

@@ -166,7 +166,7 @@ class Trial:
 
         A light request that is not answered, even one rejected at once, waits to the run's end.
         """
-        run = self._run(setup)
+        run = self.run(setup)
         end = FLOODS[self.name].duration
         own = [result for result in run.results if result.request.tenant == "light"]
         ttfts = [(r.first_token_at or end) - r.request.arrival for r in own]
@@ -175,13 +175,13 @@ class Trial:
 
     def measure_waste(self, setup: Setup) -> tuple[float, ...]:
         """Return the throughput, and the share of tokens that were computed twice."""
-        run = self._run(setup)
+        run = self.run(setup)
         return self._throughput(run), run.recomputed_share
 
     def _throughput(self, run: Run) -> float:
         return run.tokens_per_second(FLOODS[self.name].warm_up)
 
-    def _run(self, setup: Setup) -> Run:
+    def run(self, setup: Setup) -> Run:
         flood = FLOODS[self.name]
         # The best case for priority scheduling is that somebody has marked the light tenant.
         objectives = [{"name": "urgent", "priority": 1}] if setup.by_priority else []
@@ -203,7 +203,7 @@ class Trial:
 def floods(bench: Bench) -> Iterator[Figure]:
     """Is the light tenant still quick under each flood, and is throughput kept?"""
     pending = {}
-    for trial in _trials(bench):
+    for trial in trials(bench):
         setups = bench.chosen((NO_GATE, EPP, PRIORITY, *FLOODS[trial.name].more_setups), NO_GATE)
         pending[f"Flood, {trial.name}"] = (
             bench.each(trial.measure_light, setups),
@@ -226,9 +226,9 @@ def without_plugin(bench: Bench) -> Iterator[Figure]:
 
     It can only pause a flood that it can resume, and must wait out a prefill that has begun.
     """
-    trials = [each for each in _trials(bench) if all(r.can_continue for r in each.heavy)]
-    pending = [bench.each(trial.measure_light, [NO_PLUGIN]) for trial in trials]
-    for trial, (ttft, _, _) in zip(trials, pending, strict=True):
+    resumable = [each for each in trials(bench) if all(r.can_continue for r in each.heavy)]
+    pending = [bench.each(trial.measure_light, [NO_PLUGIN]) for trial in resumable]
+    for trial, (ttft, _, _) in zip(resumable, pending, strict=True):
         prefill = _prefill_seconds(max(request.input_tokens for request in trial.heavy))
         yield Figure(f"No plugin, {trial.name}", TTFT, "s", ttft, at_most=max(2, prefill))
 
@@ -236,7 +236,7 @@ def without_plugin(bench: Bench) -> Iterator[Figure]:
 def no_light_tenant(bench: Bench) -> Iterator[Figure]:
     """Where nobody is owed anything, does fairness cost nothing? No gate ignores the tenants."""
     pending = {}
-    for trial in _trials(bench, usual=("chat", "reasoning", "documents")):
+    for trial in trials(bench, usual=("chat", "reasoning", "documents")):
         one = replace(trial, heavy=assign(trial.heavy, tenant="heavy"), light=[])
         many = replace(one, heavy=Sender(bench, "equal", 0).spread(one.heavy, EQUAL_TENANTS))
         pending[trial.name] = (
@@ -253,7 +253,7 @@ def no_light_tenant(bench: Bench) -> Iterator[Figure]:
             yield Figure(name, "tokens computed twice", "%", twice | ungated_twice, at_most=0.05)
 
 
-def _trials(bench: Bench, usual: tuple[str, ...] = tuple(FLOODS)) -> list[Trial]:
+def trials(bench: Bench, usual: tuple[str, ...] = tuple(FLOODS)) -> list[Trial]:
     return [Trial.draw(bench, name) for name in bench.floods or usual]
 
 

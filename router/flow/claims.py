@@ -15,6 +15,7 @@ a higher band, or a light tenant with few requests waiting, does not allow it th
 This module only says which requests should move; `state_machine` moves them.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,10 +26,13 @@ from policies.heap import Heap
 from router.flow.replica_load import ReplicaLoad
 from router.flow.ticket import State, Ticket
 
-# When a claim ends, this many tenants compete for the next. Any more take turns to compete.
+# When a claim ends, this many tenants compete for the next, each with this many of its keys. Any
+# more take turns to compete.
 MAX_CONTENDERS = 8
 FEW_FOLLOWERS = 8  # a light tenant with more parked than this has a backlog after all
 USUAL_MAX_SEQUENCES = 256  # vLLM's default on most GPUs, for an engine that does not say
+
+_Sender = tuple[str, str | None, str]  # a flow, an objective and a key
 
 
 class Need(NamedTuple):
@@ -60,13 +64,15 @@ class Claim:
             return True
         # A tenant that is owed service would have passed it in the queue too.
         passes = request.owed and not own.owed and request.priority == own.priority
+        if request.among_keys and request.tenant != own.tenant:
+            passes = False
         takes_slot = adapter is not None and adapter not in replica.adapters
         return replica in self.room_on and (takes_slot or not passes)
 
 
 @dataclass(slots=True)
 class _Followers:
-    """The requests of one tenant and objective that are parked behind a claim."""
+    """The requests of one sender that are parked behind a claim."""
 
     tickets: Heap[Ticket] = field(default_factory=Heap)
     contender: Ticket | None = None  # the last that went back to the queue
@@ -79,7 +85,7 @@ class Claims:
         self.parked: dict[Ticket, Need] = {}  # with a claim, or behind one
         self.in_order: list[Claim] = []  # the highest band first, and then the oldest
         self._by_need: dict[Need, Claim] = {}
-        self._followers: dict[Need, dict[tuple[str, str | None], _Followers]] = {}
+        self._followers: dict[Need, dict[_Sender, _Followers]] = {}
 
     def left_for(self, ticket: Ticket, replicas: Sequence[ReplicaLoad]) -> Sequence[ReplicaLoad]:
         """Return those of these replicas that no earlier claim keeps a request from."""
@@ -203,21 +209,21 @@ def _need_of(request: Request, able: Sequence[ReplicaLoad]) -> Need:
     return Need(request.priority, request.adapter, ids, oversized)
 
 
-def _sender(ticket: Ticket) -> tuple[str, str | None]:
-    """Return a request's flow, and its objective, which may have a concurrency limit of its own."""
-    return ticket.request.tenant, ticket.arrival.objective
+def _sender(ticket: Ticket) -> _Sender:
+    """Return whose a request is. An objective may have a concurrency limit of its own."""
+    return ticket.request.tenant, ticket.arrival.objective, ticket.request.key
 
 
-def _contenders(line: dict[tuple[str, str | None], _Followers]) -> Iterator[Ticket]:
-    """Yield the first request of each of a line's first tenants, unless it has one contending."""
-    contending = 0
-    for followers in line.values():
+def _contenders(line: dict[_Sender, _Followers]) -> Iterator[Ticket]:
+    """Yield the first request of each of a line's first senders, unless it has one contending."""
+    contending = Counter[str]()  # by tenant
+    for (tenant, _, _), followers in line.items():
+        if tenant not in contending and len(contending) == MAX_CONTENDERS:
+            return
         state = followers.contender.state if followers.contender else None
-        if state is State.CONCURRENCY_THROTTLED:
+        if state is State.CONCURRENCY_THROTTLED or contending[tenant] == MAX_CONTENDERS:
             continue
         if state is not State.QUEUED:
             followers.contender = followers.tickets.first()
             yield followers.contender
-        contending += 1
-        if contending == MAX_CONTENDERS:
-            return
+        contending[tenant] += 1

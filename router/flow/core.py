@@ -30,6 +30,7 @@ from router.flow.events import (
     WaitSpan,
 )
 from router.flow.model_queue import ModelQueue
+from router.flow.queues import PER_FLOW
 from router.flow.quotas import QuotaCharge
 from router.flow.replica_load import ReplicaLoad
 from router.flow.residency import CHECK_INTERVAL
@@ -123,6 +124,8 @@ class FlowCore:
         else:
             machine.queue(model, ticket, now)
             self._advance_if_changed(model, now)
+        if ticket.state is QUEUED and self._pass_colleagues(model, ticket, now):
+            self._advance(now, model)
         # Shedding and the queues' capacity apply only to a request that could not go at once.
         if not ticket.attempts and ticket.state is not ENDED:
             self._check_expiry(model, ticket, now)
@@ -396,7 +399,26 @@ class FlowCore:
                 return True
         return False
 
-    def _try_to_dispatch(self, model: ModelQueue, ticket: Ticket, now: float) -> bool:
+    def _pass_colleagues(self, model: ModelQueue, ticket: Ticket, now: float) -> bool:
+        """Try a light key's new request though another tenant has the turn. Return if it moved.
+
+        It takes its room from a colleague, and its tenant pays for it, so the other loses nothing.
+        """
+        front = model.blocked
+        band = model.queues.bands[ticket.request.priority]
+        flow = band.flow_of(ticket)
+        if not (flow.keys and flow.next is ticket and self._load_known and model.pool.ready):
+            return False
+        if not front or front is ticket or front.request.priority != band.priority:
+            return False
+        model.standings.judge(ticket, model.control.preemption, now)
+        if not (ticket.request.light and ticket.request.among_keys):
+            return False
+        return self._try_to_dispatch(model, ticket, now, has_turn=False)
+
+    def _try_to_dispatch(
+        self, model: ModelQueue, ticket: Ticket, now: float, has_turn: bool = True
+    ) -> bool:
         """Dispatch, set aside or reject a queued request. Return False if it must stay queued."""
         charge = ticket.charge
         grant = None
@@ -430,7 +452,7 @@ class FlowCore:
                     able, offered = wanted, preferred
         replicas = replicas or model.pool.choose_replicas(ticket, offered, ceiling, now)
         if not replicas:
-            return self._wait_for_room(model, ticket, able, offered, ceiling, now)
+            return has_turn and self._wait_for_room(model, ticket, able, offered, ceiling, now)
         self._expiries.discard(ticket)
         has_min_share = model.queues.bands[ticket.request.priority].owed
         rank = model.standings.rank(ticket, pinned=has_min_share or not may_preempt)
@@ -566,11 +588,11 @@ class FlowCore:
 
     def _enforce_capacity(self, model: ModelQueue, newcomer: Ticket, now: float) -> None:
         """Count a new request against the queues' capacity, and reject what no longer fits."""
-        if not model.queues.count(newcomer):
-            self._reject_by_rule(model, newcomer, Outcome.FLOW_LIMIT, now)
-            return
+        model.queues.count(newcomer)
         for ticket in model.queues.make_room(newcomer):
-            self._reject_by_rule(model, ticket, Outcome.SATURATED, now)
+            own = ticket.exceeded and ticket.exceeded.key.endswith(PER_FLOW)
+            outcome = Outcome.FLOW_LIMIT if own else Outcome.SATURATED
+            self._reject_by_rule(model, ticket, outcome, now)
 
     def _wait_for_grant(
         self, model: ModelQueue, ticket: Ticket, charge: QuotaCharge, now: float

@@ -168,13 +168,14 @@ def _pausable_for(
     yielding = {id(holding) for holding in replica.yielding_to(request)}
     found = []
     for attempt in reversed(replica.attempts):
-        if id(attempt.holding) in yielding:
+        if id(attempt.holding) in yielding or id(attempt.key_holding) in yielding:
             priority = attempt.request.priority
             # Within a band, only a stream is paused, since that throws none of its answer away.
             allowed = attempt.delivering if priority == request.priority else priority < 0
             if allowed and (ticket := tickets[attempt.request.id]).pausable:
                 found.append(ticket)
-    return found
+    # A key that was owed service goes last, since it is not why its tenant must yield.
+    return sorted(found, key=lambda ticket: ticket.request.among_keys)
 
 
 def _overflowing(replica: ReplicaLoad) -> bool:

@@ -4,6 +4,10 @@
 band goes first. Within it the fairness policy chooses a flow, and the ordering policy sorts that
 flow's requests.
 
+A flow that has met a second API key gets an inner `Band`, with a flow for each key, which chooses
+the request that takes the tenant's next turn. The fairness policy sees only tenants, so keys take
+turns under any policy, and many keys win a tenant nothing.
+
 Being queued and being counted against the capacity are separate. A throttled or parked request
 counts but is not queued, and one that waits for room is queued but does not count.
 """
@@ -11,15 +15,18 @@ counts but is not queued, and one that waits for room is queued but does not cou
 from __future__ import annotations
 
 import bisect
+import copy
+import dataclasses
 import heapq
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any, Literal
 
 from policies import Request
+from policies.fairness import IDLE_CREDIT, VirtualTokenCount
 from policies.faults import Faults
 from policies.heap import Heap
 from router.flow.config import BandRules, PoolSettings, QueueCapacity
@@ -29,11 +36,17 @@ from router.flow.ticket import Ticket
 Measure = Literal["requests", "bytes"]
 MEASURES: tuple[Measure, ...] = ("requests", "bytes")
 _CONFIG_KEYS = {"requests": "maxRequests", "bytes": "maxBytes"}
+PER_FLOW = "PerFlow"  # ends the config key of a flow's own capacity
 
 DEPARTURE_WINDOW = 30.0  # seconds; older departures count for less and less
 # Added to the departures that were seen, so that a young backlog is never judged slow.
 ASSUMED_DEPARTURES = 3
 MAX_REPLAYED = 5000  # of one model's latest requests, when a new Router restores fair shares
+
+_BETWEEN_KEYS = VirtualTokenCount()
+_NameOf = Callable[[Ticket], str]  # gives the name of a request's flow
+_tenant_of: _NameOf = attrgetter("request.tenant")
+_key_of: _NameOf = attrgetter("request.key")
 
 
 class Queues:
@@ -97,8 +110,10 @@ class Queues:
         return self._tenant_weights.get(tenant, 1.0)
 
     def flow(self, ticket: Ticket) -> FlowQueue | None:
+        """Return the flow of a request's key, or of its tenant if that has no other key here."""
         band = self.bands.get(ticket.request.priority)
-        return band.flows.get(ticket.request.tenant) if band else None
+        flow = band.flows.get(ticket.request.tenant) if band else None
+        return flow.keys.flows.get(ticket.request.key) if flow and flow.keys else flow
 
     def next(self) -> Ticket | None:
         """Return the request whose turn it is.
@@ -113,9 +128,7 @@ class Queues:
 
     def enqueue(self, ticket: Ticket, now: float) -> None:
         band = self.band(ticket.request.priority)
-        flow = band.enqueue(ticket)
-        if not flow.departures:
-            flow.departures = DepartureRate(now)
+        flow = band.enqueue(ticket, now)
         if flow.queued == 1 == len(band.backlogged):  # the band had nothing queued
             self._reindex(band)
 
@@ -134,13 +147,11 @@ class Queues:
     def start(self, ticket: Ticket, now: float) -> None:
         """Take a request out of its queue, and count it as running."""
         band = self.bands[ticket.request.priority]
-        if departures := band.flows[ticket.request.tenant].departures:
-            departures.record(now)
         if band.credit < 0:
             band.credit = 0.0  # a band owes nothing for using room that no higher band wanted
         if self._guaranteed:
             self._credit_min_shares(band, ticket.request.input_tokens)
-        band.start(ticket)
+        band.start(ticket, now)
         if not band.backlogged:
             self._reindex(band)
 
@@ -158,35 +169,60 @@ class Queues:
         if not band.flows and band.priority not in self._permanent:
             self._reindex(band)
 
-    def count(self, newcomer: Ticket) -> bool:
-        """Count a request against the capacity. Return False if its flow is now too large."""
-        band = self.band(newcomer.request.priority)
+    def count(self, newcomer: Ticket) -> None:
+        """Count a request against the capacity."""
         newcomer.takes_capacity = True
-        capacity = band.rules.flow_capacity
-        size = band.count(newcomer).size
-        if capacity.holds(size):
-            return True
-        measure = "requests" if size["requests"] > capacity.requests else "bytes"
-        newcomer.exceeded = Rule(
-            "band", f"{_CONFIG_KEYS[measure]}PerFlow", getattr(capacity, measure)
-        )
-        return False
+        self.band(newcomer.request.priority).count(newcomer)
 
     def make_room(self, newcomer: Ticket) -> list[Ticket]:
         """Return what to reject now that `newcomer` counts: other requests, or itself alone."""
         band = self.bands[newcomer.request.priority]
-        if band.rules.capacity.holds(band.size) and self._within_shared_capacity():
+        flow = band.flow_of(newcomer)
+        rules = band.rules
+        if (
+            rules.flow_capacity.holds(flow.size)
+            and rules.capacity.holds(band.size)
+            and self._within_shared_capacity()
+        ):
             return []
         shared = QueueCapacity(self._control.max_requests, self._control.max_bytes)
         victims: list[Ticket] = []
-        _displace_for(newcomer, [band], band.rules.capacity, "band", victims)
-        _displace_for(newcomer, list(self.bands.values()), shared, "model", victims)
+        self._displace_for(newcomer, [flow], rules.flow_capacity, "band", victims, PER_FLOW)
+        self._displace_for(newcomer, [band], rules.capacity, "band", victims)
+        self._displace_for(newcomer, list(self.bands.values()), shared, "model", victims)
         if newcomer not in victims:
             return victims
         # It does not get in after all, so nobody need make way for it.
         for ticket in reversed(victims):
             self.bands[ticket.request.priority].count(ticket)
         return [newcomer]
+
+    def _displace_for(
+        self,
+        newcomer: Ticket,
+        holders: Sequence[Band | FlowQueue],
+        capacity: QueueCapacity,
+        scope: Literal["band", "model"],
+        victims: list[Ticket],
+        suffix: str = "",
+    ) -> None:
+        """Add to `victims` until the holders are within a capacity, or the newcomer is a victim.
+
+        A victim only stops counting and stays queued, so one that is spared has not lost its turn.
+        """
+        for measure in MEASURES:
+            limit = getattr(capacity, measure)
+            # Free no more than the newcomer's size, so a lowered capacity evicts nobody by itself.
+            growth = _size_of(newcomer, measure) - sum(_size_of(each, measure) for each in victims)
+            excess = min(sum(each.size[measure] for each in holders) - limit, growth)
+            while excess > 0 and newcomer not in victims[-1:]:
+                newest = [each.newest_of_longest(measure) for each in holders if each.size[measure]]
+                # A throttled request goes first, whatever its priority: it may displace nobody.
+                victim = min(newest, key=lambda each: (not each.throttled, each.request.priority))
+                victim.exceeded = Rule(scope, _CONFIG_KEYS[measure] + suffix, limit)
+                victims.append(victim)
+                self.bands[victim.request.priority].uncount(victim)
+                excess -= _size_of(victim, measure)
 
     def _within_shared_capacity(self) -> bool:
         requests = self._control.max_requests
@@ -221,11 +257,19 @@ class Queues:
 
 
 class Band:
-    """One priority's flows, and its fairness policy's state, which it tells of every change."""
+    """One priority's flows, and its fairness policy's state, which it tells of every change.
+
+    A flow's `head` changes only as a request joins or leaves its queue, so a policy may cache it.
+    """
 
     def __init__(
-        self, priority: int, rules: BandRules, tenant_weights: Mapping[str, float]
+        self,
+        priority: int,
+        rules: BandRules,
+        tenant_weights: Mapping[str, float],
+        name_of: _NameOf = _tenant_of,
     ) -> None:
+        self._name_of = name_of
         self.priority = priority
         self.rules = rules
         self.flows: dict[str, FlowQueue] = {}
@@ -275,9 +319,9 @@ class Band:
         return band
 
     def next(self) -> Ticket:
-        """Return the first request of the flow that the fairness policy chooses."""
+        """Return the next request of the flow that the fairness policy chooses."""
         chosen = self.rules.fairness.select_queue(self._fairness_state, self.backlogged)
-        return self.backlogged[chosen.tenant].first
+        return self.backlogged[chosen.tenant].next
 
     def saw(self, tenant: str, now: float) -> None:
         """Note that a tenant's request has arrived."""
@@ -294,83 +338,74 @@ class Band:
         return sent_at > since or any(flow.queued or flow.running for flow in others)
 
     def flow_of(self, ticket: Ticket) -> FlowQueue:
-        return self.flows[ticket.request.tenant]
+        return self.flows[self._name_of(ticket)]
 
     def share_of(self, ticket: Ticket) -> float:
         """Return the fair share that the fairness policy gives a queued request's flow."""
         return self.rules.fairness.share(self._fairness_state, self.flow_of(ticket))
 
-    def enqueue(self, ticket: Ticket) -> FlowQueue:
+    def enqueue(self, ticket: Ticket, now: float | None = None) -> FlowQueue:
+        """Queue a request. Without `now` it is a past one, which tells nothing of the pace."""
         request = ticket.request
-        flow = self.flows.get(request.tenant) or self._open(request.tenant)
-        self.backlogged[flow.tenant] = flow
-        key = ticket.sort_key = self.rules.ordering.sort_key(request), request.arrival, request.id
-        if not flow.queued:
-            flow.first = ticket
-            flow.head = request
-        elif key < flow.first.sort_key:
-            flow.rest.put(flow.first, *flow.first.sort_key)
-            flow.first = ticket
-            flow.head = request
-        else:
-            flow.rest.put(ticket, *key)
-        if not flow.queued or flow.last_key < key:
-            flow.last = ticket
-            flow.last_key = key
-        flow.queued += 1
-        self.rules.fairness.on_enqueued(self._fairness_state, flow, request)
-        return flow
+        ticket.sort_key = self.rules.ordering.sort_key(request), request.arrival, request.id
+        return self._enqueue(ticket, now)
 
     def set_aside(self, ticket: Ticket) -> None:
         """Dequeue a request if it is queued, and give it its sort key, which the throttle needs."""
+        self._withdraw(ticket)
         request = ticket.request
-        flow = self.flows.get(request.tenant)
-        if flow and ticket in flow:
-            self._dequeue(flow, ticket)
-            self._drop_if_idle(flow)
         ticket.sort_key = self.rules.ordering.sort_key(request), request.arrival, request.id
 
     def remove(self, ticket: Ticket) -> None:
-        if flow := self.flows.get(ticket.request.tenant):
-            self.uncount(ticket)
-            if ticket in flow:
-                self._dequeue(flow, ticket)
-            self._drop_if_idle(flow)
+        self.uncount(ticket)
+        self._withdraw(ticket)
 
-    def start(self, ticket: Ticket) -> None:
-        flow = self.flows[ticket.request.tenant]
+    def start(self, ticket: Ticket, now: float | None = None) -> None:
+        flow = self.flows[self._name_of(ticket)]
         flow.running += 1
+        if flow.departures and now is not None:
+            flow.departures.record(now)
         if ticket.takes_capacity:
             self.uncount(ticket)
             ticket.takes_capacity = False
+        if flow.keys:
+            flow.keys.start(ticket, now)
+            flow.give_first_place_to(ticket)
         self._dequeue(flow, ticket)
         self.rules.fairness.on_dispatched(self._fairness_state, flow, ticket.request)
 
     def charge(self, ticket: Ticket, input_tokens: int, output_tokens: int) -> None:
-        flow = self.flows[ticket.request.tenant]
+        flow = self.flows[self._name_of(ticket)]
+        if flow.keys:
+            flow.keys.charge(ticket, input_tokens, output_tokens)
         self.rules.fairness.on_tokens(self._fairness_state, flow, input_tokens, output_tokens)
 
     def stop(self, ticket: Ticket) -> None:
-        flow = self.flows[ticket.request.tenant]
+        flow = self.flows[self._name_of(ticket)]
         flow.running -= 1
+        if flow.keys:
+            flow.keys.stop(ticket)
         self.rules.fairness.on_finished(self._fairness_state, flow, ticket.request)
         self._drop_if_idle(flow)
 
-    def count(self, ticket: Ticket) -> FlowQueue:
-        """Count a request against the capacity, and return its flow."""
-        flow = self.flows.get(ticket.request.tenant) or self._open(ticket.request.tenant)
+    def count(self, ticket: Ticket) -> None:
+        """Count a request against the capacity."""
+        flow = self._flow_for(ticket)
         flow.counted[ticket] = None
         self._resize(flow, ticket, +1)
-        return flow
+        if flow.keys:
+            flow.keys.count(ticket)
 
     def uncount(self, ticket: Ticket) -> None:
-        flow = self.flows[ticket.request.tenant]
-        if ticket in flow.counted:
+        flow = self.flows.get(self._name_of(ticket))
+        if flow and ticket in flow.counted:
             del flow.counted[ticket]
             self._resize(flow, ticket, -1)
+            if flow.keys:
+                flow.keys.uncount(ticket)
 
     def newest_of_longest(self, measure: Measure) -> Ticket:
-        """Return the newest request of the longest flow. Of equal flows, the later arrival wins."""
+        """Return the request that the longest flow gives up. Of equal flows, the later one wins."""
         while self._resized:
             flow = self._resized.pop()
             flow.in_longest = True
@@ -380,24 +415,66 @@ class Band:
                     longest.put(flow, -flow.size[by], -newest.arrival, -newest.id)
                 else:
                     longest.discard(flow)
-        return self._longest[measure].first().newest
+        return self._longest[measure].first().newest_of_longest(measure)
 
-    def _open(self, tenant: str) -> FlowQueue:
-        flow = self.flows[tenant] = FlowQueue(tenant, self._tenant_weights.get(tenant, 1.0))
+    def _flow_for(self, ticket: Ticket) -> FlowQueue:
+        """Return the flow that a request joins, opening it or dividing it by key if need be."""
+        name = self._name_of(ticket)
+        key = ticket.request.key
+        flow = self.flows.get(name)
+        if not flow:
+            flow = self.flows[name] = FlowQueue(name, self._tenant_weights.get(name, 1.0), key)
+        elif key != flow.api_key and not flow.keys:
+            rules = dataclasses.replace(self.rules, fairness=_BETWEEN_KEYS)
+            flow.keys = Band(self.priority, rules, {}, _key_of)
+            flow.keys._take_over(flow)
         return flow
 
-    def _dequeue(self, flow: FlowQueue, ticket: Ticket) -> None:
-        flow.queued -= 1
-        if not flow.queued:
-            del self.backlogged[flow.tenant]
-            flow.departures = flow.last = None
-            del flow.first, flow.head
-        elif ticket is flow.first:
-            flow.first = flow.rest.first()
-            flow.head = flow.first.request
-            flow.rest.discard(flow.first)
+    def _take_over(self, whole: FlowQueue) -> None:
+        """Begin with all the requests of a flow that has had only one key."""
+        key = whole.api_key
+        flow = self.flows[key] = FlowQueue(key, 1.0, key)
+        flow.running = whole.running
+        flow.departures = copy.copy(whole.departures)
+        if flow.running:  # what it was served was not counted, but a newcomer has had less
+            self.rules.fairness.on_tokens(self._fairness_state, flow, int(IDLE_CREDIT), 0)
+        for ticket in whole.counted:
+            self.count(ticket)
+        for ticket in (whole.first, *whole.rest) if whole.queued else ():
+            self._enqueue(ticket, None)
+
+    def _enqueue(self, ticket: Ticket, now: float | None) -> FlowQueue:
+        flow = self.backlogged[self._name_of(ticket)] = self._flow_for(ticket)
+        if not flow.departures and now is not None:
+            flow.departures = DepartureRate(now)
+        flow.add(ticket)
+        if not flow.keys:
+            goes_next = flow.first is ticket
         else:
-            flow.rest.discard(ticket)
+            own = flow.keys._enqueue(ticket, now)
+            has_turn = flow.keys.next() is ticket or flow.next.request.key == own.tenant
+            goes_next = has_turn and own.first is ticket
+        if goes_next:
+            flow.next = ticket
+            flow.head = ticket.request
+        self.rules.fairness.on_enqueued(self._fairness_state, flow, ticket.request)
+        return flow
+
+    def _withdraw(self, ticket: Ticket) -> None:
+        if flow := self.flows.get(self._name_of(ticket)):
+            if flow.keys:
+                flow.keys._withdraw(ticket)
+            if ticket in flow:
+                self._dequeue(flow, ticket)
+            self._drop_if_idle(flow)
+
+    def _dequeue(self, flow: FlowQueue, ticket: Ticket) -> None:
+        flow.discard(ticket)
+        if flow.queued:
+            flow.next = flow.keys.next() if flow.keys else flow.first
+            flow.head = flow.next.request
+        else:
+            del self.backlogged[flow.tenant], flow.next, flow.head
         self.rules.fairness.on_dequeued(self._fairness_state, flow, ticket.request)
 
     def _resize(self, flow: FlowQueue, ticket: Ticket, sign: int) -> None:
@@ -418,16 +495,20 @@ class Band:
 
 
 class FlowQueue:
-    """One tenant's requests in one band. Policies see it as a `policies.Flow`."""
+    """One tenant's requests in one band, or one key's. Policies see it as a `policies.Flow`."""
 
     __slots__ = (
+        "api_key",
         "counted",
         "departures",
         "first",
         "head",
+        "head_key",
         "in_longest",
+        "keys",
         "last",
         "last_key",
+        "next",
         "queued",
         "rest",
         "running",
@@ -436,13 +517,18 @@ class FlowQueue:
         "weight",
     )
 
-    # While any is queued: the ticket that would go next, and its request.
+    # While any is queued: the ticket in the first place, and the sort key of that place.
     first: Ticket
+    head_key: Any
+    # The ticket that would go next, and its request. It is the first, unless keys take turns.
+    next: Ticket
     head: Request
 
-    def __init__(self, tenant: str, weight: float) -> None:
+    def __init__(self, tenant: str, weight: float, api_key: str) -> None:
         self.tenant = tenant
         self.weight = weight
+        self.api_key = api_key  # of the request that opened it
+        self.keys: Band | None = None  # a flow for each key, once it has met a second
         self.queued = self.running = 0
         self.rest: Heap[Ticket] = Heap()  # those behind the first
         # Those that count against the capacity, oldest first. A plain dict would scan past its
@@ -459,13 +545,45 @@ class FlowQueue:
         return self.queued > 0 and (ticket is self.first or ticket in self.rest)
 
     @property
-    def head_key(self) -> Any:
-        return self.first.sort_key
-
-    @property
     def newest(self) -> Ticket:
         """The last to arrive of the requests that count against the capacity."""
         return next(reversed(self.counted))
+
+    def newest_of_longest(self, measure: Measure) -> Ticket:
+        """Return the request to reject for room: the newest of the key that has the most."""
+        return self.keys.newest_of_longest(measure) if self.keys else self.newest
+
+    def add(self, ticket: Ticket) -> None:
+        key = ticket.sort_key
+        if self.queued and not key < self.head_key:
+            self.rest.put(ticket, *key)
+        else:
+            if self.queued:
+                self.rest.put(self.first, *self.head_key)
+            self.first = ticket
+            self.head_key = key
+        if not self.queued or self.last_key < key:
+            self.last = ticket
+            self.last_key = key
+        self.queued += 1
+
+    def discard(self, ticket: Ticket) -> None:
+        self.queued -= 1
+        if not self.queued:
+            self.departures = self.last = None
+            del self.first, self.head_key
+            return
+        if ticket is self.first:
+            ticket = self.first = self.rest.first()
+            self.head_key = self.rest.key_of(ticket)
+        self.rest.discard(ticket)
+
+    def give_first_place_to(self, ticket: Ticket) -> None:
+        """Have a request change places with the first, so that no place is used for two turns."""
+        if ticket is not self.first:
+            self.rest.put(self.first, *self.rest.key_of(ticket))
+            self.rest.discard(ticket)
+            self.first = ticket
 
 
 class DepartureRate:
@@ -522,34 +640,6 @@ def _steps_of_open(band: Band, ticket: Ticket, now: float) -> list[_Step]:
         correction = ticket.input_tokens - request.input_tokens
         steps.append((now, partial(band.charge, ticket, correction, ticket.output_tokens)))
     return steps
-
-
-def _displace_for(
-    newcomer: Ticket,
-    bands: list[Band],
-    capacity: QueueCapacity,
-    scope: Literal["band", "model"],
-    victims: list[Ticket],
-) -> None:
-    """Add to `victims` until these bands are within their capacity, or the newcomer is a victim.
-
-    A victim only stops counting and stays queued, so one that is spared has not lost its turn.
-    """
-    for measure in MEASURES:
-        limit = getattr(capacity, measure)
-        # Free no more than the newcomer's own size, so a lowered capacity evicts nobody by itself.
-        growth = _size_of(newcomer, measure) - sum(_size_of(each, measure) for each in victims)
-        excess = min(sum(band.size[measure] for band in bands) - limit, growth)
-        while excess > 0 and newcomer not in victims[-1:]:
-            band_of = {
-                band.newest_of_longest(measure): band for band in bands if band.size[measure]
-            }
-            # A throttled request is rejected first, whatever its priority: it may displace nobody.
-            victim = min(band_of, key=lambda each: (not each.throttled, each.request.priority))
-            victim.exceeded = Rule(scope, _CONFIG_KEYS[measure], limit)
-            victims.append(victim)
-            band_of[victim].uncount(victim)
-            excess -= _size_of(victim, measure)
 
 
 def _size_of(ticket: Ticket, measure: Measure) -> int:

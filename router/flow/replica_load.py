@@ -71,34 +71,45 @@ class ReplicaLoad:
             return True
         return len(self.adapters) < (self.endpoint.max_adapters or math.inf)
 
+    def holding_of(self, request: Request, by_key: bool) -> FlowHolding | None:
+        """Return what a request's tenant holds in its band, or what its key does."""
+        holding = self.holdings.get((request.priority, request.tenant))
+        return holding.keys.get(request.key) if holding and by_key else holding
+
     def yielding_to(self, request: Request) -> list[FlowHolding]:
-        """Return the holdings of lower bands, and of tenants far over an `owed` request's own."""
-        bar = math.inf
-        if request.owed:
-            own = self.holdings.get((request.priority, request.tenant)) or Holding()
-            tokens = own.tokens + request.input_tokens
-            bar = (
-                YIELD_RATIO * self.usage(tokens, own.sequences + request.sequences) / request.share
-            )
-        return [
+        """Return the holdings of lower bands, and of rivals far over an `owed` request's own."""
+        band = request.priority
+        yielding = [each for (priority, _), each in self.holdings.items() if priority < band]
+        if not request.owed:
+            return yielding
+        if request.among_keys:
+            tenants = self.holdings.get((band, request.tenant))
+            rivals = list(tenants.keys.values()) if tenants else []
+        else:
+            rivals = [each for (priority, _), each in self.holdings.items() if priority == band]
+        own = self.holding_of(request, request.among_keys) or Holding()
+        used = self.usage(own.tokens + request.input_tokens, own.sequences + request.sequences)
+        bar = YIELD_RATIO * used / (1.0 if request.among_keys else request.share)
+        return yielding + [
             each
-            for (priority, _), each in self.holdings.items()
-            if priority < request.priority
-            or (
-                priority == request.priority
-                and self.usage(each.tokens, each.sequences) >= bar * each.share > 0
-            )
+            for each in rivals
+            if self.usage(each.tokens, each.sequences) >= bar * each.share > 0
         ]
 
     def ahead_of(self, request: Request) -> Holding | None:
         yielding = self.yielding_to(request)
-        if not yielding:
+        passes_prompts = request.light and request.among_keys
+        if not (yielding or passes_prompts):
             return None
         ahead = Holding(self.tokens, self.sequences, self.prefill_tokens + self.unseen_tokens)
         for each in yielding:
             ahead.tokens -= each.tokens
             ahead.sequences -= each.sequences
             ahead.prefill_tokens -= each.prefill_tokens
+        if passes_prompts:  # other tenants keep their room, but their prompts wait for its own
+            for (priority, tenant), each in self.holdings.items():
+                if priority == request.priority and tenant != request.tenant:
+                    ahead.prefill_tokens -= each.prefill_tokens
         return ahead
 
     def take_report(self, report: EngineReport | None) -> None:
@@ -124,12 +135,14 @@ class ReplicaLoad:
         key = request.priority, request.tenant
         holding = self.holdings.get(key) or self.holdings.setdefault(key, FlowHolding())
         holding.share = request.share
-        holding.attempts += 1
+        keys = holding.keys
+        own = keys.get(request.key) or keys.setdefault(request.key, FlowHolding())
+        own.attempts += 1
         if request.adapter:
             self.adapters[request.adapter] = self.adapters.get(request.adapter, 0) + 1
         if request.light or request.outranks:
             self._protected += 1
-        attempt = AttemptLoad(attempt_id, request, self, now, holding, request.input_tokens)
+        attempt = AttemptLoad(attempt_id, request, self, now, holding, own, request.input_tokens)
         attempt.prefill_tokens = max(request.input_tokens - self.cached_tokens(request), 1)
         if self.stage != "prefill":
             shows_first_token = (
@@ -147,6 +160,7 @@ class ReplicaLoad:
         growth = input_tokens + output_tokens - attempt.input_tokens - attempt.output_tokens
         self.tokens += growth
         attempt.holding.tokens += growth
+        attempt.key_holding.tokens += growth
         attempt.input_tokens = input_tokens
         attempt.output_tokens = output_tokens
         if not attempt.answering:
@@ -166,9 +180,11 @@ class ReplicaLoad:
         request = attempt.request
         if request.light or request.outranks:
             self._protected -= 1
-        attempt.holding.attempts -= 1
-        if not attempt.holding.attempts:
-            del self.holdings[request.priority, request.tenant]
+        attempt.key_holding.attempts -= 1
+        if not attempt.key_holding.attempts:
+            del attempt.holding.keys[request.key]
+            if not attempt.holding.keys:
+                del self.holdings[request.priority, request.tenant]
         if adapter := request.adapter:
             self.adapters[adapter] -= 1
             self.adapters_served.add(adapter)
@@ -207,17 +223,20 @@ class ReplicaLoad:
         tokens = sign * (attempt.input_tokens + attempt.output_tokens)
         self.tokens += tokens
         attempt.holding.tokens += tokens
+        attempt.key_holding.tokens += tokens
         if attempt.holds_slot:
             self.in_flight += sign
             sequences = sign * attempt.request.sequences
             self.sequences += sequences
             attempt.holding.sequences += sequences
+            attempt.key_holding.sequences += sequences
         if not attempt.answering:
             self.unanswered += sign
             self._count_prefill(attempt, sign)
 
     def _count_prefill(self, attempt: AttemptLoad, sign: int) -> None:
         attempt.holding.prefill_tokens += sign * attempt.prefill_tokens
+        attempt.key_holding.prefill_tokens += sign * attempt.prefill_tokens
         if attempt.watched:
             self.prefill_tokens += sign * attempt.prefill_tokens
         else:
@@ -225,10 +244,11 @@ class ReplicaLoad:
 
 
 class FlowHolding(Holding, eq=False, gc=False):
-    """The part of a replica that one tenant holds in one band."""
+    """The part of a replica that one tenant holds in one band, or that one of its keys does."""
 
-    share: float = 1.0  # that of its latest attempt
-    attempts: int = 0
+    share: float = 1.0  # that of a tenant's latest attempt; keys have equal shares
+    keys: dict[str, FlowHolding] = {}  # a tenant's, by name
+    attempts: int = 0  # a key's
 
 
 class AttemptLoad(Struct, eq=False):
@@ -239,6 +259,7 @@ class AttemptLoad(Struct, eq=False):
     replica: ReplicaLoad
     sent_at: float
     holding: FlowHolding
+    key_holding: FlowHolding
     input_tokens: int
     output_tokens: int = 0
     prefill_tokens: int = 0

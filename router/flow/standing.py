@@ -7,9 +7,12 @@ scarcer. A tenant's demand is what it holds, and what it has queued behind its n
 A tenant is owed service if its whole demand is under its fair share, or if what it holds is far
 under it. It is light if even its demand is far under it. Nobody is owed unless one tenant
 dominates the band, or others have a backlog.
+
+A key of a tenant that is owed nothing is judged in the same way, against that tenant's other keys.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 import xxhash
 from msgspec.structs import replace
@@ -17,6 +20,7 @@ from msgspec.structs import replace
 from router.engine_protocol import YIELD_RATIO, Rank, Standing
 from router.flow.pool import Pool
 from router.flow.queues import Band, Queues
+from router.flow.replica_load import FlowHolding, ReplicaLoad
 from router.flow.ticket import Ticket
 
 LIGHT_DEMAND = 0.5  # of its fair share
@@ -26,26 +30,51 @@ FLOOD_SHARE = 0.25
 # Where no tenant holds that much, chance alone puts some of a crowd well under their fair share.
 # One is then owed only if its demand, with its next request, is under this much of it.
 LIGHT_IN_A_CROWD = 0.2
+# Keys are judged only in a tenant that holds this much of its band. In a smaller one, chance alone
+# sets them apart, and they only take turns in its queue.
+LARGE_TENANT = 0.1
 SURVEY_SECONDS = 0.5  # a survey is redone after this, or once a quarter of the requests are new
 
 
+class _Shares:
+    """What some rivals hold over all replicas: the tenants of a band, or the keys of a tenant."""
+
+    def __init__(self, holdings: Iterable[tuple[ReplicaLoad, str, FlowHolding]]) -> None:
+        self.used = used = defaultdict[str, float](float)
+        shares: dict[str, float] = {}
+        for replica, name, holding in holdings:
+            used[name] += replica.usage(holding.tokens, holding.sequences)
+            if holding.share:
+                shares[name] = holding.share
+        self.total = sum(used[name] for name in shares)
+        self.shares = sum(shares.values())
+        self.highest = max((used[name] / shares[name] for name in shares), default=0.0)
+        self.dominated = max(map(used.__getitem__, shares), default=0.0) >= FLOOD_SHARE * self.total
+
+
 class _Survey:
-    """What the tenants of one band hold, over all replicas."""
+    """What the tenants of one band hold, and the keys of its large tenants."""
 
     def __init__(self, pool: Pool, priority: int, now: float) -> None:
         self.stale_at = now + SURVEY_SECONDS
         self.dispatches_left = sum(replica.in_flight for replica in pool.ready) // 4
-        used = defaultdict[str, float](float)
-        shares: dict[str, float] = {}
-        for replica in pool.ready:
-            for (band, tenant), holding in replica.holdings.items():
-                if band == priority and holding.share:
-                    used[tenant] += replica.usage(holding.tokens, holding.sequences)
-                    shares[tenant] = holding.share
-        self.total = sum(used.values())
-        self.shares = sum(shares.values())
-        self.highest = max((used[tenant] / shares[tenant] for tenant in used), default=0.0)
-        self.dominated = max(used.values(), default=0.0) >= FLOOD_SHARE * self.total
+        self.tenants = _Shares(
+            (replica, tenant, holding)
+            for replica in pool.ready
+            for (band, tenant), holding in replica.holdings.items()
+            if band == priority
+        )
+        large = LARGE_TENANT * sum(self.tenants.used.values())
+        self.keys = {
+            tenant: _Shares(
+                (replica, *each)
+                for replica in pool.ready
+                if (holding := replica.holdings.get((priority, tenant)))
+                for each in holding.keys.items()
+            )
+            for tenant, used in self.tenants.used.items()
+            if used >= large
+        }
 
 
 class Standings:
@@ -57,18 +86,30 @@ class Standings:
         self._surveys: dict[int, _Survey] = {}  # by priority
 
     def judge(self, ticket: Ticket, may_preempt: bool, now: float) -> None:
-        """Bring a queued request's `share`, `owed`, `light` and `outranks` up to date."""
+        """Bring up to date what a queued request says of its share, and of what it is owed."""
         request = ticket.request
         band = self._bands[request.priority]
         share = band.share_of(ticket)
         standing = Standing.PLAIN
+        among_keys = False
         if may_preempt and share and len(band.flows) > 1:
-            standing = self._standing(ticket, band, share, now)
+            standing = self._standing(ticket, band, self._survey(band.priority, now).tenants, share)
+        keys = band.flows[request.tenant].keys
+        if may_preempt and not standing and keys and len(keys.flows) > 1:
+            held = self._survey(band.priority, now).keys.get(request.tenant)
+            standing = self._standing(ticket, keys, held, 1.0) if held else standing
+            among_keys = standing > 0
+        owed, light = standing > 0, standing > 1
         outranks = may_preempt and len(self._bands) > 1 and self._has_lower(request.priority)
-        judged = share, standing > 0, standing > 1, outranks
-        if judged != (request.share, request.owed, request.light, request.outranks):
+        before = request.share, request.owed, request.light, request.among_keys, request.outranks
+        if before != (share, owed, light, among_keys, outranks):
             ticket.request = replace(
-                request, share=share, owed=judged[1], light=judged[2], outranks=outranks
+                request,
+                share=share,
+                owed=owed,
+                light=light,
+                among_keys=among_keys,
+                outranks=outranks,
             )
 
     def rank(self, ticket: Ticket, pinned: bool) -> Rank:
@@ -83,25 +124,27 @@ class Standings:
         return Rank(
             request.id,
             request.priority,
-            xxhash.xxh3_64_intdigest(request.tenant.encode()) >> 1,
+            _number_for(request.tenant),
             request.share,
-            standing,
+            Standing.PLAIN if request.among_keys else standing,
             pinned,
             not request.streamed,
+            _number_for(request.key) if request.key else 0,
+            standing if request.among_keys else Standing.PLAIN,
         )
 
     def _has_lower(self, priority: int) -> bool:
         return any(band.flows and band.priority < priority for band in self._bands.values())
 
-    def _standing(self, ticket: Ticket, band: Band, share: float, now: float) -> Standing:
-        survey = self._survey(band.priority, now)
+    def _standing(self, ticket: Ticket, band: Band, survey: _Shares, share: float) -> Standing:
+        """Judge a request among the flows of its band, or of its tenant's inner band of keys."""
         if not (survey.highest and (survey.dominated or len(band.backlogged) > 1)):
             return Standing.PLAIN
         request = ticket.request
-        key = request.priority, request.tenant
+        by_key = band is not self._bands[request.priority]
         held = 0.0
         for replica in self._pool.ready:
-            if holding := replica.holdings.get(key):
+            if holding := replica.holding_of(request, by_key):
                 held += replica.usage(holding.tokens, holding.sequences)
         size = self._pool.ready[0].usage(request.input_tokens, request.sequences)
         if survey.highest < YIELD_RATIO * (held + size) / share:
@@ -121,3 +164,7 @@ class Standings:
             self._surveys = {p: each for p, each in self._surveys.items() if p in self._bands}
             survey = self._surveys[priority] = _Survey(self._pool, priority, now)
         return survey
+
+
+def _number_for(name: str) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode()) >> 1

@@ -102,6 +102,7 @@ class Ticket(Struct, eq=False):
             arrival.adapter,
             arrival.prefix_hashes,
             block * input_tokens // arrival.input_tokens if arrival.input_tokens else block,
+            key=arrival.key or "",
         )
         grace = GRACE_SHARE * ttl
         if arrival.max_wait and arrival.max_wait < ttl:

@@ -24,7 +24,7 @@ from serving.simulation.workload import MAX_SPAN, Request, SimulationError, merg
 
 _OPTIONAL = (
     *("tenant", "objective", "max_tokens", "ttft_ms", "hash_ids", "block_size", "streamed"),
-    *("session", "think_s", "model"),
+    *("session", "think_s", "model", "key"),
     "parent_chat_id",  # only tells Qwen-Bailian's layout from Mooncake's
 )
 # The headings that each column may have: ours, then Mooncake's, Azure's, OpenAI's and BurstGPT's.
@@ -133,6 +133,7 @@ def _requests(rows: list[_Row], file_name: str) -> list[Request]:
             session=_session(row, file_name),
             think=think,
             model=cell.text if (cell := _optional(row, "model")) else None,
+            key=_name(row, "key"),
         )
         for row, (arrival, target, think), length, prefix_ids, block_size in columns
     ]

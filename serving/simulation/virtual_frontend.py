@@ -175,7 +175,7 @@ class VirtualFrontEnd:
             prefix_hashes=prompt_hashes(request, number, BLOCK_TOKENS)[:MAX_BLOCKS],
             session=zlib.crc32(request.session.encode()) if request.session else None,
         )
-        caller = Caller(str(number), request.tenant, in_cluster=request.in_cluster)
+        caller = Caller(str(number), request.tenant, in_cluster=request.in_cluster, key=request.key)
         objective = self._objective(request)
         target = Target(self._model_of(request), adapter=request.adapter)
         return summarise(number, work, caller, target, objective, result.target)

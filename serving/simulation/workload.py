@@ -44,6 +44,7 @@ class Request:
     # `arrival`, which only orders the turns and says when the first one comes.
     think: float | None = None
     model: str | None = None  # read only in a run on a pool of GPUs
+    key: str | None = None  # the name of its API key, within its tenant
 
     @property
     def lengths(self) -> Lengths:

@@ -73,6 +73,28 @@ class Rig:
         return [self.step() for _ in range(steps)]
 
 
+@pytest.mark.parametrize("standing", [Standing.OWED, Standing.LIGHT])
+def test_a_key_that_is_owed_preempts_a_colleague_and_no_other_tenant(standing):
+    rig = Rig(max_num_seqs=8)
+    rivals = [rig.add(10, 500, Rank(flow=2, weight=1)) for _ in range(5)]
+    colleagues = [rig.add(50, 500, HEAVY) for _ in range(9)]
+    rig.run(2)
+    own = rig.add(10, 5, replace(HEAVY, key=7, key_standing=standing))
+    rig.step()
+    assert own.generated == 1
+    assert [sum(job.preemptions for job in jobs) for jobs in (rivals, colleagues)] == [0, 1]
+
+
+def test_a_tenant_that_must_yield_gives_up_its_heaviest_keys_room():
+    rig = Rig(max_num_seqs=8)
+    heavy = [rig.add(50, 500, HEAVY) for _ in range(7)]
+    colleague = rig.add(10, 500, replace(HEAVY, key=7))
+    rig.run(2)
+    rig.add(10, 5, LIGHT)
+    rig.step()
+    assert (sum(job.preemptions for job in heavy), colleague.preemptions) == (1, 0)
+
+
 def filled(rank=HEAVY, **limits):
     """Return an engine in which one tenant runs four long answers, and those answers."""
     rig = Rig(**limits)
@@ -188,6 +210,8 @@ def random_rank(draw):
         standing=draw.choice(list(Standing)),
         pinned=draw.random() < 0.1,
         unseen=draw.random() < 0.3,
+        key=draw.randrange(2),
+        key_standing=draw.choice([Standing.PLAIN, *Standing]),
     )
 
 
@@ -243,7 +267,9 @@ def test_the_random_workloads_do_preempt_and_pace():
 @pytest.mark.parametrize("seed", SEEDS)
 def test_one_tenant_alone_gets_the_steps_that_it_would_with_no_arbiter(seed):
     def one_tenant(draw):
-        return replace(random_rank(draw), priority=0, flow=0, weight=1)
+        return replace(
+            random_rank(draw), priority=0, flow=0, key=0, key_standing=Standing.PLAIN, weight=1
+        )
 
     def steps(has_arbiter):
         taken = filter(None, (rig.step() for rig in random_run(seed, one_tenant, has_arbiter)))

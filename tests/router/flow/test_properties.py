@@ -86,6 +86,7 @@ configs = st.fixed_dictionaries(
 requests = st.fixed_dictionaries(
     {
         "tenant": one_of("xxyz?"),  # "?" is a new name each time
+        "key": one_of([None, None, "k", "l"]),
         "objective": one_of([None, "o"]),
         "priority": st.integers(-1, 1),
         "ttft": one_of([None, 1, 9]),
@@ -311,7 +312,8 @@ class Books(RuleBasedStateMachine):
         own, delivering = entry.arrival, entry.holds[0].delivering
         others = [each.arrival for each in self.waiting]
         outranked = own.priority < min(0, max(other.priority for other in others))
-        rivalled = any(o.priority == own.priority and o.tenant != own.tenant for o in others)
+        senders = {(other.tenant, other.key) for other in others if other.priority == own.priority}
+        rivalled = senders - {(own.tenant, own.key)}
         assert outranked or (rivalled and delivering)
         assert own.resumable or not (entry.output_tokens or delivering)
         entry.pausing = True
@@ -546,14 +548,20 @@ class Events(Books):
         for replica in self.machine.models[MODEL].pool.replicas.values():
             expected = {}
             for each in replica.attempts:
-                sums = expected.setdefault((each.request.priority, each.request.tenant), [0] * 4)
-                sums[0] += each.input_tokens + each.output_tokens
-                sums[1] += each.request.sequences * each.holds_slot
-                sums[2] += each.prefill_tokens
-                sums[3] += 1
+                flow = each.request.priority, each.request.tenant
+                for name in (flow, (*flow, each.request.key)):
+                    sums = expected.setdefault(name, [0] * 3)
+                    sums[0] += each.input_tokens + each.output_tokens
+                    sums[1] += each.request.sequences * each.holds_slot
+                    sums[2] += each.prefill_tokens
+            by_key = {
+                (*flow, key): held
+                for flow, tenants in replica.holdings.items()
+                for key, held in tenants.keys.items()
+            }
             assert expected == {
-                key: [held.tokens, held.sequences, held.prefill_tokens, held.attempts]
-                for key, held in replica.holdings.items()
+                name: [held.tokens, held.sequences, held.prefill_tokens]
+                for name, held in (replica.holdings | by_key).items()
             }
             assert replica.adapters == self.adapters_on(replica.id)
 

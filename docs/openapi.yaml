@@ -91,7 +91,7 @@ paths:
   /ready:
     get: &ready
       summary: Whether every model can serve. With keys, only a token gets their names
-      security: &scraper [{}, {metricsToken: []}, {adminToken: []}]
+      security: &scraper [{}, {metricsToken: []}, {readToken: []}, {adminToken: []}]
       responses:
         <<: *json
         "503": {$ref: "#/components/responses/Object"}
@@ -119,18 +119,18 @@ paths:
     get: {<<: *page, summary: One of its files, parameters: *named}
 
   /admin/status:
-    get: &admin
+    get: &readable
       summary: Queues, replicas and their scheduler plugins
-      security: [{adminToken: []}]
+      security: [{adminToken: []}, {readToken: []}]
       responses: *json
   /admin/overview:
-    get:
-      <<: *admin
+    get: &overview
+      <<: *readable
       summary: Who waits and why
       parameters: [{name: since, in: query, description: A Unix time, schema: {type: number}}]
   /admin/usage:
-    get:
-      <<: *admin
+    get: &usage
+      <<: *readable
       summary: Totals from the ledger
       parameters:
         - {name: "on", in: query, schema: &day {anyOf: [{type: string, format: date}, {type: string}]}}
@@ -140,8 +140,8 @@ paths:
         - {name: model, in: query, schema: {type: string}}
         - {name: by, in: query, schema: {type: string, default: "day,tenant,model"}}
   /admin/requests:
-    get:
-      <<: *admin
+    get: &requests
+      <<: *readable
       summary: The latest requests that were slow or that failed
       parameters:
         - {name: only, in: query, schema: {enum: [slow, failed]}}
@@ -150,9 +150,50 @@ paths:
         - {name: model, in: query, schema: {type: string}}
         - {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 200, default: 20}}
   /admin/requests/{name}:
-    get: {<<: *admin, summary: What became of the requests with this id, parameters: *named}
+    get: &explain {<<: *readable, summary: What became of the requests with this id, parameters: *named}
+
+  # The same, for the tenant of a key alone.
+  /v1/status:
+    get: {summary: Its limits and batches, security: &team [{key: []}, {anthropicKey: []}], responses: *json}
+  /v1/overview: {get: {<<: *overview, security: *team}}
+  /v1/usage: {get: {<<: *usage, summary: "Its totals, and what is left of its limits", security: *team}}
+  /v1/requests: {get: {<<: *requests, security: *team}}
+  /v1/requests/{name}: {get: {<<: *explain, security: *team}}
+
+  /admin/keys:
+    get:
+      <<: *readable
+      summary: Each key's name, state, expiry, limits and last use
+      parameters: [{name: tenant, in: query, schema: {type: string}}]
+    delete: &keyed
+      summary: Revoke a key, by its name or the start of its hash
+      security: [{adminToken: []}]
+      parameters:
+        - &keyTenant {name: tenant, in: query, required: true, schema: {type: string}}
+        - &keyName {name: name, in: query, required: true, schema: {type: string}}
+      responses: *json
+    post:
+      <<: *keyed
+      summary: Add a key. Unless the body has the hash of an existing one, the reply has the new key
+      parameters: [*keyTenant, *keyName, {name: force, in: query, schema: {type: boolean}}]
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              properties:
+                <<: &terms
+                  expires: {type: [string, "null"], description: A date or a time in ISO 8601}
+                  limits: {type: object, description: As in a key's entry in the config}
+                hash: {type: string}
+    patch:
+      <<: *keyed
+      summary: Change an added key's expiry, or some of its limits
+      requestBody:
+        required: true
+        content: {application/json: {schema: {type: object, properties: *terms}}}
   /admin/config:
-    get: {<<: *admin, summary: The live args}
+    get: &admin {summary: The live args, security: [{adminToken: []}], responses: *json}
     put:
       <<: *admin
       summary: Replace them
@@ -209,6 +250,7 @@ components:
     anthropicKey: {type: apiKey, in: header, name: x-api-key}
     metricsToken: {type: http, scheme: bearer}
     adminToken: {type: http, scheme: bearer}
+    readToken: {type: http, scheme: bearer}
 
   parameters:
     Name: {name: name, in: path, required: true, schema: {type: string, minLength: 1}}

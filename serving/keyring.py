@@ -84,8 +84,8 @@ class Keyring:
         tenants = {tenant.name for tenant in config.tenants}
         stranded = Counter(key.tenant for key in after.added.values() if key.tenant not in tenants)
         yield from _first_few(
-            f"the config does not list tenant {tenant!r}, so the keys from `sluice key add` that it "
-            f"has ({count:,}) do not work. List it again, or end them with `sluice key revoke`"
+            f"the config does not list tenant {tenant!r}, so the keys from `sluice key add` that "
+            f"it has ({count:,}) do not work. List it again, or end them with `sluice key revoke`"
             for tenant, count in stranded.items()
         )
         if config.needs_keys(after) and not keys_in_force(config.tenants, after):

@@ -1,72 +1,99 @@
-"""The `/admin` routes. All of them need the admin token, since a config can run commands."""
+"""The `/admin` routes. All need the admin token, or the read-only one if they reveal no secret."""
 
 import asyncio
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import JSONResponse
 
+from router.api.lockout import check_lockout
 from router.api.reader import read_admin_body
-from router.config.admin_token import is_admin
+from router.api.views import large_json, view_routes
+from router.config.admin_token import is_admin, read_token
+from router.config.keys import format_time
 from router.errors import ApiError
-from router.request.caller import normalise_id
 from router.router import Router
-from router.telemetry.explain import RequestQuery
-from router.telemetry.overview import overview
+from router.table import AdminReply
 from router.usage.database import LedgerError
 from router.usage.ledger import UsageLedger
-from router.usage.report import UsageQuery
 
+# What the read-only token may GET. The config, its history and engines' logs can hold secrets.
+_READABLE = ("status", "overview", "usage", "requests", "keys")
+
+Json = dict[str, Any]
 DryRun = Annotated[bool, Query(alias="dryRun")]
 
 
 def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     """Build the admin routes. `/admin/status` shows `data_path`, the way that requests come in."""
 
-    async def authorise(authorization: Annotated[str, Header()] = "") -> None:
-        if not is_admin(authorization, token):
+    read_only_token = read_token(token)
+
+    async def authorise(request: Request, authorization: Annotated[str, Header()] = "") -> bool:
+        """Refuse a caller who may not use this route. Return whether its token is read-only."""
+        if is_admin(authorization, token):
+            return False
+        if not is_admin(authorization, read_only_token):
             message = "Send Authorization: Bearer <token>."
             raise ApiError.unauthorised("invalid_admin_token", message)
+        if request.method != "GET" or request.scope["route"].path.split("/")[2] not in _READABLE:
+            message = f"The read-only token shows only these: {', '.join(_READABLE)}."
+            raise ApiError.of(403, "read_only_token", message)
+        return True
 
-    async def json_body(request: Request) -> Any:
+    async def json_body(request: Request, if_empty: bytes = b"") -> Any:
         data = await read_admin_body(request.scope, request.receive, router.config.bounds)
         try:
-            return msgspec.json.decode(data)
+            return msgspec.json.decode(data or if_empty)
         except (ValueError, RecursionError) as error:
             raise ApiError.bad_request(f"The body is not JSON: {error}") from None
 
+    async def key_fields(request: Request) -> Json:
+        fields = await json_body(request, if_empty=b"{}")
+        if not isinstance(fields, dict):
+            raise ApiError.bad_request('The body should be an object, such as {"expires": null}.')
+        return fields
+
     async def forward(operation: str, *arguments: Any) -> Response:
         """Have the fleet carry out an admin operation, and return its reply."""
-        reply = await router.admin(operation, *arguments)
-        return JSONResponse(reply.body, reply.status, {"etag": reply.etag} if reply.etag else None)
+        return _response(await router.admin(operation, *arguments))
 
     routes = APIRouter(prefix="/admin", dependencies=[Depends(authorise)])
+    routes.include_router(view_routes(router, Depends(_every_tenant)))
 
     @routes.get("/status")
-    async def status() -> Response:
-        return _json({"dataPath": data_path, **await router.status()})
+    async def status(is_read_only: Annotated[bool, Depends(authorise)]) -> Response:
+        shown = {"dataPath": data_path, **await router.status()}
+        if is_read_only:
+            shown |= {part: _first_lines(shown[part]) for part in ("models", "warnings")}
+        return large_json(shown)
 
-    @routes.get("/overview")
-    async def get_overview(since: float = 0) -> Response:
-        return _json(overview(router.history, router.config, since))
+    @routes.get("/keys")
+    async def list_keys(tenant: str | None = None) -> Response:
+        reply = await router.admin("list_keys", tenant)
+        if reply.status == 200:
+            listed = await asyncio.to_thread(
+                _with_last_uses, reply.body["keys"], router.usage, tenant
+            )
+            return large_json(listed)
+        return _response(reply)
 
-    @routes.get("/usage")
-    async def usage(request: Request) -> Response:
-        return await _usage_response(router.usage, request)
+    @routes.post("/keys")
+    async def add_key(request: Request, tenant: str, name: str, force: bool = False) -> Response:
+        fields = await key_fields(request)
+        warnings = await check_lockout(router, None, not force, given_key=[tenant])
+        return _response(await router.admin("add_key", tenant, name, fields), warnings)
 
-    @routes.get("/requests")
-    async def notable(query: Annotated[RequestQuery, Query()]) -> Response:
-        return JSONResponse({"requests": await router.recent.notable(query)})
+    @routes.patch("/keys")
+    async def edit_key(request: Request, tenant: str, name: str) -> Response:
+        return await forward("edit_key", tenant, name, await key_fields(request))
 
-    @routes.get("/requests/{name:path}")
-    async def explain(name: str) -> Response:
-        found = await router.recent.find(normalise_id(name))
-        if not found:
-            count = router.timings.requests_kept
-            kept = f"the Router keeps the last {count:,} of each outcome, until it restarts"
-            raise ApiError.of(404, "request_not_found", f"No request has this id; {kept}.")
-        return JSONResponse({"requests": found})
+    @routes.delete("/keys")
+    async def revoke_key(tenant: str, name: str) -> Response:
+        return await forward("revoke_key", tenant, name)
 
     @routes.get("/config")
     async def get_config() -> Response:
@@ -82,7 +109,11 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
         force: bool = False,
     ) -> Response:
         args = await json_body(request)
-        return await forward("put_config", args, if_match, dry_run, restore or (), file, force)
+        warnings = await check_lockout(router, args, refuse=not (force or dry_run))
+        reply = await router.admin(
+            "put_config", args, if_match, dry_run, restore or (), file, force
+        )
+        return _response(reply, warnings)
 
     @routes.get("/history")
     async def history() -> Response:
@@ -113,28 +144,37 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     return routes
 
 
-def _json(body: object) -> Response:
-    """Return a large body as JSON, in a tenth of the time that `JSONResponse` takes."""
-    return Response(msgspec.json.encode(body), media_type="application/json")
+async def _every_tenant() -> None:
+    return None
 
 
-async def _usage_response(ledger: UsageLedger | None, request: Request) -> Response:
-    """Answer `GET /admin/usage`. The ledger is read in a thread, so that no stream waits for it."""
-    if not ledger:
-        raise ApiError.of(404, "no_ledger", "This router keeps no usage ledger.")
-    if len(request.query_params.multi_items()) > len(request.query_params):
-        raise ApiError.bad_request("Give each parameter only once.")
+def _response(reply: AdminReply, warnings: Sequence[str] = ()) -> Response:
+    """Return the fleet's reply, with more warnings if it is a success."""
+    body = reply.body
+    if warnings and reply.status == 200:
+        body = body | {"warnings": [*warnings, *body["warnings"]]}
+    return JSONResponse(body, reply.status, {"etag": reply.etag} if reply.etag else None)
+
+
+def _first_lines(value: Any) -> Any:
+    """Cut each text to its first line. The rest quotes an engine's output or the config."""
+    if isinstance(value, dict):
+        return {name: _first_lines(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_first_lines(item) for item in value]
+    return value.partition("\n")[0] if isinstance(value, str) else value
+
+
+def _with_last_uses(keys: list[Json], ledger: UsageLedger | None, tenant: str | None) -> Json:
+    """Return the list of keys, with the last use of each. It reads the ledger, and so blocks."""
+    uses, warnings = {}, []
     try:
-        query = UsageQuery.parse(request.query_params)
-    except ValueError as error:
-        raise ApiError.bad_request(str(error)) from None
-    try:
-        report = await asyncio.to_thread(_usage_report, ledger, query)
+        uses = ledger.last_uses(tenant) if ledger else {}
     except LedgerError as error:
-        raise ApiError.of(503, "ledger_unavailable", f"Cannot read the ledger: {error}") from None
-    return Response(report, media_type="application/json")
-
-
-def _usage_report(ledger: UsageLedger, query: UsageQuery) -> bytes:
-    report = query.report(ledger.daily_totals(query.selection))
-    return msgspec.json.encode(report | {"problem": ledger.problem})
+        warnings.append(f"last uses are not shown, as the ledger cannot be read: {error}")
+    for key in keys:
+        at = uses.get((key["tenant"], key["name"]))
+        used = format_time(datetime.fromtimestamp(at, UTC)) if at else None
+        # An earlier use was by a revoked key of the same name.
+        key["lastUsed"] = used if used and used >= (key["created"] or "") else None
+    return {"keys": keys, "warnings": warnings}

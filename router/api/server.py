@@ -1,7 +1,8 @@
 """The HTTP application, which sends each request to the code that serves its path.
 
-An inference request goes straight to `router.api.inference`. The other `/v1` routes are served by
-whichever front end got the request. The rest need the Router: admin, health, metrics and the page.
+An inference request goes straight to `router.api.inference`. Most other `/v1` routes are served by
+whichever front end got the request. The rest need the Router: a team's views, admin, health,
+metrics and the page.
 """
 
 import asyncio
@@ -24,7 +25,9 @@ from router.api.admin import admin_routes
 from router.api.cors import check_origin, with_cors
 from router.api.inference import infer
 from router.api.reader import FindRefusal, RequestReader, check_header_size
-from router.config.admin_token import is_admin, metrics_token
+from router.api.views import team_routes
+from router.config.admin_token import is_admin, metrics_token, read_token
+from router.config.keys import TEAM_VIEWS
 from router.errors import ApiError
 from router.relay.frontend import FrontEnd
 from router.request.body import Route
@@ -94,7 +97,7 @@ class FrontApp:
         if route and scope.get("method") == "POST":
             await infer(self._reader, route, scope, receive, send)
             return
-        app = self.own_routes if path.startswith("/v1/") else self._fallback
+        app = self.own_routes if _is_served_by_front_end(path) else self._fallback
         try:
             if scope["type"] == "http":
                 check_header_size(scope, self._front.config.bounds)
@@ -102,6 +105,10 @@ class FrontApp:
             app = Response(error.body, error.status, error.headers)
         with contextlib.suppress(ClientDisconnect):
             await app(scope, receive, send)
+
+
+def _is_served_by_front_end(path: str) -> bool:
+    return path.startswith("/v1/") and path.split("/")[2] not in TEAM_VIEWS
 
 
 def _is_for_clients(path: str) -> bool:
@@ -157,6 +164,7 @@ def router_routes(router: Router, admin_token: str, data_path: str) -> FastAPI:
     """
     app = _new_app()
     app.include_router(admin_routes(router, admin_token, data_path))
+    app.include_router(team_routes(router))
     app.include_router(_page_routes())
     app.include_router(_monitoring_routes(router, admin_token))
     return app
@@ -165,7 +173,7 @@ def router_routes(router: Router, admin_token: str, data_path: str) -> FastAPI:
 def _monitoring_routes(router: Router, admin_token: str) -> APIRouter:
     """Build the routes for probes and scrapers. With keys, they name nobody to a stranger."""
     routes = APIRouter()
-    tokens = (metrics_token(admin_token), admin_token)
+    tokens = (metrics_token(admin_token), read_token(admin_token), admin_token)
     scraping = asyncio.Lock()  # many scrapes at once would together hold the loop
 
     async def is_trusted(authorization: Annotated[str, Header()] = "") -> bool:

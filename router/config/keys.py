@@ -22,7 +22,7 @@ PLAIN_KEY = re.compile(rf"{KEY_PREFIX}\w+")  # finds a key that was written in p
 RECORD_VERSION = 2  # version 1 had no `added`
 SHORT_HASH = len("sha256:") + 8  # the characters of a hash that messages show
 # The admin routes of which a key can read its own tenant's part, under /v1.
-TEAM_VIEWS = ("usage", "requests", "overview")
+TEAM_VIEWS = ("status", "overview", "usage", "requests")
 
 _HASH = re.compile(r"sha256:[0-9a-f]{64}")
 

@@ -55,6 +55,7 @@ _GO_UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "m
 _GO_UNIT_SECONDS |= {"s": 1.0, "m": 60.0, "h": 3600.0}
 _GO_DURATION_PART = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_GO_UNIT_SECONDS)})")
 _MAX_DURATION_LENGTH = 64  # characters
+_OPEN = Access()
 
 Value = TypeVar("Value")
 
@@ -82,7 +83,7 @@ class Caller:
 
 def from_headers(
     raw: Collection[tuple[bytes, bytes]],
-    access: Access | dict[str, str] | None = None,
+    access: Access = _OPEN,
     bounds: Bounds = DEFAULT_BOUNDS,
     unix_time: float = 0,
 ) -> Caller:
@@ -91,7 +92,6 @@ def from_headers(
     If `access` requires keys, the key alone decides the tenant, and must not expire by `unix_time`.
     """
     headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in raw}
-    access = access if isinstance(access, Access) else Access(access)
     if access.owners is None:
         key_hash, key = "", None
         tenant = _read_header(headers, TENANT_HEADERS, _tenant_parser(bounds)) or "default"

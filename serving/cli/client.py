@@ -9,7 +9,7 @@ import sys
 import urllib.error
 import urllib.request
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -56,6 +56,7 @@ class AdminClient:
     url: str
     token_file: Path
     timeout: float = TIMEOUT
+    team_key: str = field(default="", repr=False)
 
     @classmethod
     def find(cls, file: AppFile | None, url: str | None, app: str | None) -> Self:
@@ -68,12 +69,10 @@ class AdminClient:
     def credential(self, path: str) -> tuple[str, str]:
         """Return the prefix under which to ask for `path`, and the token or key to send.
 
-        A team's key wins over the admin token's file, and the read-only token is the last resort.
+        The read-only token is used where there is no admin token.
         """
-        key = os.environ.get(KEY_VARIABLE, "").strip()
-        is_view = re.split("[/?]", path)[0] in TEAM_VIEWS
-        if key and is_view and not os.environ.get(TOKEN_VARIABLE, "").strip():
-            return "v1", key
+        if self.team_key and re.split("[/?]", path)[0] in TEAM_VIEWS:
+            return "v1", self.team_key
         token = find_token(self.token_file) or os.environ.get(READ_TOKEN_VARIABLE, "").strip()
         return "admin", token
 
@@ -112,7 +111,7 @@ class AdminClient:
             return [
                 f"the admin token was refused: set {TOKEN_VARIABLE}, or give --config so that it "
                 f"is read from the app's stateDir (tried {self.token_file}). With a team's key in "
-                f"{KEY_VARIABLE}, `usage`, `requests`, `explain` and `ui` need none"
+                f"{KEY_VARIABLE}, the commands that show a team its own need none"
             ]
         text = error.read().decode(errors="replace")
         try:
@@ -123,8 +122,14 @@ class AdminClient:
 
 
 def admin_client(config: Path | None, url: str | None, name: str | None) -> AdminClient:
-    """Return a client for the app that `--config`, `--url` and `--app` point to."""
-    return AdminClient.find(read_app(config, name) if config else None, url, name)
+    """Return a client for the app that `--config`, `--url` and `--app` point to.
+
+    A team's key in the environment wins over the admin token's file, but not over its variable.
+    """
+    client = AdminClient.find(read_app(config, name) if config else None, url, name)
+    if os.environ.get(TOKEN_VARIABLE, "").strip():
+        return client
+    return replace(client, team_key=os.environ.get(KEY_VARIABLE, "").strip())
 
 
 def warn(warnings: Iterable[str]) -> None:

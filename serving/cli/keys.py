@@ -1,4 +1,4 @@
-"""`sluice key`: makes a key for a config file, or adds, lists, edits and revokes a running app's."""
+"""`sluice key`: adds, lists, edits and revokes a running app's keys, or makes one for a file."""
 
 import codecs
 import json

@@ -47,7 +47,7 @@ class KeyAdmin:
         keys.sort(key=lambda key: (key.tenant, key.name))
         return AdminReply(200, {"keys": self._describe(keys)})
 
-    async def add_key(self, tenant: str, name: str, fields: Json, dry_run: bool) -> AdminReply:
+    async def add_key(self, tenant: str, name: str, fields: Json) -> AdminReply:
         """Add a key. Unless `fields` has the hash of an existing one, make it and reply with it."""
         if tenant not in self._tenants():
             return self._no_tenant(tenant)
@@ -62,8 +62,6 @@ class KeyAdmin:
         if self._named(tenant, key.name):
             message = f"Tenant {tenant!r} already has a key named {key.name!r}."
             return _refusal(409, "key_exists", message)
-        if dry_run:
-            return AdminReply(200, {})
         return await self._store("add", tenant, key, datetime.now(UTC), made)
 
     async def edit_key(self, tenant: str, name: str, fields: Json) -> AdminReply:

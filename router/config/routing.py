@@ -30,6 +30,7 @@ from router.flow.config import (
     FlowControl,
     Limits,
     PoolSettings,
+    Prices,
     Priority,
     TenantLimits,
     TokenWeights,
@@ -208,6 +209,7 @@ class RoutedModel:
     adapters: tuple[str, ...]
     stall_timeout: float  # how long a busy engine may do no work before it is taken for hung
     token_weights: TokenWeights = field(default_factory=TokenWeights)
+    prices: Prices | None = field(default=None, kw_only=True)
     # The keys of `flowControl`, and the objectives, that it does not take from the top level.
     own_keys: frozenset[str] = frozenset()
     own_objectives: frozenset[str] = frozenset()
@@ -217,7 +219,7 @@ class RoutedModel:
     def pool_settings(self) -> PoolSettings:
         """The part of this that the flow core needs."""
         priorities = frozenset(objective.priority for objective in self.objectives.values())
-        return PoolSettings(self.flow_control, priorities, self.token_weights)
+        return PoolSettings(self.flow_control, priorities, self.token_weights, self.prices)
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,10 @@ def _rule_path(rule: Rule, record: RequestRecord, config: RouterConfig) -> str:
             return located(key, overridden=True)
         case "caller":
             return f"header {TTL_HEADER}"
+        case "key":
+            return f"tenants[name={record.tenant}].keys[name={record.key}].limits.{key}"
+        case "tenant-model":
+            return f"tenants[name={record.tenant}].limits.models[name={record.model}].{key}"
         case "tenant" | "tenant-objective":
             return _limit_path(rule, record.tenant, record.objective)
         case "objective":

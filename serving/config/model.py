@@ -25,7 +25,7 @@ from policies.settings import (
 )
 from router.config.routing import Fallback, Name, Objective
 from router.config.secrets import EnvValue
-from router.flow.config import FlowControl, TokenWeights
+from router.flow.config import FlowControl, Prices, TokenWeights
 from serving.config.role import ROLLING_UPDATE_KEYS, Autoscaling, Role, RolloutStrategy, Scalable
 from serving.engine_args import MOST_AWAKE_GPU_SHARE, memory_share
 from serving.plugins.ref import PluginRef
@@ -41,6 +41,7 @@ KEYS_FOR_ENDPOINTS = {
     "flowControl",
     "objectives",
     "tokenWeights",
+    "prices",
 }
 # People have an address to hand as OpenAI's clients take it, with /v1, or as curl does.
 _API_PATH = re.compile(
@@ -155,6 +156,9 @@ class Model(Scalable):
     """Adds objectives for this model. Each replaces a top-level objective of the same name."""
     token_weights: TokenWeights = TokenWeights()
     """Sets how much this model's tokens count toward tenants' [limits](tenants.md#limits)."""
+    prices: Prices | None = None
+    """Sets what this model's tokens [cost](tenants.md#prices), in the bill and against budgets of
+    money. Without it they are free."""
 
     @classmethod
     def conflicts(cls, written: Written) -> Iterator[Problem]:

@@ -21,6 +21,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from router.api import whole_app
 from router.api.admin import admin_routes
 from router.api.cors import check_origin, with_cors
 from router.api.inference import infer
@@ -33,7 +34,6 @@ from router.relay.frontend import FrontEnd
 from router.request.body import Route
 from router.request.caller import Caller, echo_request_id, id_from_headers
 from router.router import Router
-from router.telemetry.exposition import exposition
 
 _INFERENCE_ROUTES = {route.value: route for route in Route}
 HEALTH_PATHS = ("/health", "/ping")  # the second is SageMaker's, which vLLM has too
@@ -180,12 +180,13 @@ def _monitoring_routes(router: Router, admin_token: str) -> APIRouter:
         is_open = router.config.access.owners is None
         return is_open or any(is_admin(authorization, token) for token in tokens)
 
-    def readiness(trusted: bool, *names: str) -> Response:
+    async def readiness(trusted: bool, *names: str) -> Response:
         if trusted:
-            ready = {name: router.is_ready(name) for name in names}
+            ready = await whole_app.readiness(router, names)
             return JSONResponse({"ready": ready}, 200 if all(ready.values()) else 503)
         # A name that does not exist is not told from one that is not ready.
-        if {*names} <= {*router.catalog.names} and all(map(router.is_ready, names)):
+        exist = {*names} <= {*router.catalog.names}
+        if exist and all((await whole_app.readiness(router, names)).values()):
             return JSONResponse({"status": "ready"})
         return JSONResponse({"status": "not-ready"}, 503)
 
@@ -196,15 +197,15 @@ def _monitoring_routes(router: Router, admin_token: str) -> APIRouter:
 
     @routes.api_route("/ready", methods=["GET", "HEAD"])
     async def all_ready(trusted: Annotated[bool, Depends(is_trusted)]) -> Response:
-        return readiness(trusted, *router.config.models)
+        return await readiness(trusted, *router.config.models)
 
     @routes.api_route("/ready/{name:path}", methods=["GET", "HEAD"])
     async def one_ready(name: str, trusted: Annotated[bool, Depends(is_trusted)]) -> Response:
-        return readiness(trusted, name)
+        return await readiness(trusted, name)
 
     async def scrape() -> AsyncIterator[bytes]:
         async with scraping:
-            async for piece in exposition(router.metrics.registry.collect()):
+            async for piece in whole_app.metrics_page(router):
                 yield piece
 
     @routes.get("/metrics")

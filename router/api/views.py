@@ -13,11 +13,11 @@ import msgspec
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import JSONResponse
 
+from router.api import whole_app
 from router.errors import ApiError
 from router.request.caller import from_headers, normalise_id
 from router.router import Router
 from router.telemetry.explain import RequestQuery
-from router.telemetry.overview import overview
 from router.usage.database import LedgerError
 from router.usage.ledger import UsageLedger
 from router.usage.report import UsageQuery
@@ -59,7 +59,7 @@ def view_routes(router: Router, whose: Any) -> APIRouter:
 
     @routes.get("/overview")
     async def get_overview(tenant: Annotated[str | None, whose], since: float = 0) -> Response:
-        return large_json(overview(router.history, router.config, since, tenant))
+        return large_json(await whole_app.overview(router, since, tenant))
 
     @routes.get("/usage")
     async def usage(tenant: Annotated[str | None, whose], request: Request) -> Response:
@@ -69,11 +69,11 @@ def view_routes(router: Router, whose: Any) -> APIRouter:
     async def notable(
         own: Annotated[str | None, whose], query: Annotated[RequestQuery, Query()]
     ) -> Response:
-        return JSONResponse({"requests": await router.recent.notable(query, own)})
+        return JSONResponse({"requests": await whole_app.notable_requests(router, query, own)})
 
     @routes.get("/requests/{name:path}")
     async def explain(tenant: Annotated[str | None, whose], name: str) -> Response:
-        found = await router.recent.find(normalise_id(name), tenant)
+        found = await whole_app.find_requests(router, normalise_id(name), tenant)
         if not found:
             count = router.timings.requests_kept
             kept = f"the Router keeps the last {count:,} of each outcome, until it restarts"

@@ -83,7 +83,7 @@ async def rig(monkeypatch, tmp_path, caplog):
         rig.fleet, rig.ledger, rig.offer = RealFleet(), tmp_path / "usage.db", lambda *_: None
         await rig.fleet.start(args | {"auth": "none"})
         await rig.start()
-        await until(lambda: rig.router.is_ready("existing"))
+        await until(lambda: rig.router.snapshots.can_serve("existing", None))
         yield rig
     errors = [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
     assert not errors, logging.Formatter().format(errors[0])

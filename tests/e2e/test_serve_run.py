@@ -208,7 +208,7 @@ def test_the_ray_data_example_answers_every_row_during_an_interactive_flood(serv
 
 
 def test_sluice_status_shows_replicas_and_their_labels(served):
-    table = run("sluice", "status", "--config", served.file).stdout
+    table = run("sluice", "status", "--all", "--config", served.file).stdout
     status = json.loads(served.app.cli("status", "--json").stdout)
 
     assert "chat-0-server-0-0  ready" in table

@@ -18,19 +18,24 @@ import ray
 from ray.serve.handle import DeploymentHandle
 
 from router import ray_compat
+from router.api.batches import BatchesAddress
 from router.api.handle import HandleApi
 from router.api.server import router_routes
+from router.batches.service import Batches
+from router.batches.store import batches_folder
 from router.clock import now, until
 from router.config.admin_token import ensure_token, token_path
 from router.control.wire import RouterAddress
 from router.division import Seat
 from router.gateway import Gateway, GatewayApp
 from router.gateway_scaling import LoadMeter
+from router.jobs import RUNNER_PREFIX
 from router.router import Router
 from router.table import AdminReply, Report, Table
 from router.usage.database import ledger_path
 
 GATEWAY = "Gateway"  # the name of the gateways' deployment
+BATCHES = "Batches"
 
 # In seconds.
 SHUTDOWN_LEEWAY = 5.0  # past `shutdownTimeout`, for the last errors and usage to go out
@@ -68,9 +73,9 @@ class RouterDeployment:
         await self._router.start()
         token = ensure_token(token_path(state_dir, app))
         routes = router_routes(self._router, token, ray_compat.data_path())
-        host = ray_compat.LOOPBACK if gateways_on_head else ray.util.get_node_ip_address()
+        host = _host_for_gateways(gateways_on_head)
         await self._router.gateways.open(
-            routes, token, lambda: asyncio.to_thread(ray_compat.live_replicas, app, GATEWAY), host
+            routes, token, lambda: asyncio.to_thread(_live_gateways, app), host
         )
 
     async def address(self) -> RouterAddress:
@@ -90,13 +95,48 @@ class RouterDeployment:
             await self._router.close()
 
 
+class BatchesDeployment:
+    """The process that owns the files and runs the jobs. Only the gateways talk to it."""
+
+    _batches: Batches | None = None
+
+    async def __init__(  # type: ignore[misc]
+        self,
+        router: DeploymentHandle[Any],
+        state_dir: str,
+        shutdown_timeout: float,
+        gateways_on_head: bool,
+    ) -> None:
+        _prepare_process()
+        self._router = router
+        self._shutdown_timeout = shutdown_timeout
+        gateway = Gateway(RUNNER_PREFIX + ray_compat.replica_name(), self._find_router)
+        folder = batches_folder(state_dir, ray_compat.app_name())
+        self._batches = Batches(gateway, folder, _host_for_gateways(gateways_on_head))
+        await self._batches.start()
+
+    async def address(self) -> BatchesAddress | str:
+        assert self._batches
+        return await self._batches.address()
+
+    async def _find_router(self) -> RouterAddress:
+        return cast(RouterAddress, await self._router.address.remote())
+
+    async def __del__(self) -> None:
+        if self._batches:
+            await self._batches.stop(self._shutdown_timeout, SHUTDOWN_LEEWAY / 2)
+
+
 class GatewayDeployment(HandleApi, ray_compat.Ingress):
     """A gateway. It serves HTTP and the Ray handle, and leaves the decisions to the Router."""
 
     _stopping: asyncio.Task[None] | None = None
 
-    def __init__(self, router: DeploymentHandle[Any], shutdown_timeout: float) -> None:
+    def __init__(
+        self, router: DeploymentHandle[Any], batches: DeploymentHandle[Any], shutdown_timeout: float
+    ) -> None:
         _prepare_process()
+        self._batches = batches
         self._router = router
         self._shutdown_timeout = shutdown_timeout
         self._gateway = Gateway(ray_compat.replica_name(), self._find_router)
@@ -110,7 +150,12 @@ class GatewayDeployment(HandleApi, ray_compat.Ingress):
     async def _start_http_app(self) -> GatewayApp:
         ray_compat.before_stopping(self._begin_to_stop)
         await self._gateway.start()
-        return GatewayApp(self._gateway)
+        app = GatewayApp(self._gateway)
+        app.pass_batches_to(self._find_batches)
+        return app
+
+    async def _find_batches(self) -> BatchesAddress | str:
+        return cast(BatchesAddress | str, await self._batches.address.remote())
 
     async def _find_router(self) -> RouterAddress:
         return cast(RouterAddress, await self._router.address.remote())
@@ -158,6 +203,16 @@ def log_to_console() -> None:
     logger.handlers = [handler]
     logger.propagate = False
     logger.setLevel(logging.INFO)
+
+
+def _host_for_gateways(on_head: bool) -> str:
+    return ray_compat.LOOPBACK if on_head else str(ray.util.get_node_ip_address())
+
+
+def _live_gateways(app: str) -> set[str]:
+    """Return the names of all that may have requests open, as they give them to a Router."""
+    runners = {RUNNER_PREFIX + name for name in ray_compat.live_replicas(app, BATCHES)}
+    return ray_compat.live_replicas(app, GATEWAY) | runners
 
 
 def _prepare_process() -> None:

@@ -16,8 +16,10 @@ from collections.abc import Awaitable, Callable
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from router.api import batches
 from router.api.reader import read_admin_body
 from router.api.server import HEALTH_PATHS, FrontApp, route_path
 from router.clock import Clock, now, until
@@ -211,6 +213,13 @@ class GatewayApp(FrontApp):
     def __init__(self, gateway: Gateway, behind_serve: bool = True) -> None:
         super().__init__(gateway.front, gateway.find_refusal, self._forward, behind_serve)
         self._gateway = gateway
+
+    def pass_batches_to(self, find: batches.FindBatches) -> None:
+        """Serve `/v1/files` and `/v1/batches`, by way of the process that `find` finds."""
+        proxy = batches.BatchesProxy(
+            self._gateway.front, find, self._gateway.timings.admin_router_wait
+        )
+        self.own_routes.router.routes += [Route(path, proxy) for path in batches.PATHS]
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -6,9 +6,11 @@ from typing import Any
 from ray import serve
 
 from router.deployment import (
+    BATCHES,
     GATEWAY,
     HANDOVER_TIMEOUT,
     SHUTDOWN_LEEWAY,
+    BatchesDeployment,
     GatewayDeployment,
     RouterDeployment,
 )
@@ -36,7 +38,7 @@ _DEPLOYMENT_OPTIONS: dict[str, Any] = {
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    """Return the Fleet, the Routers and the gateways as one application."""
+    """Return the Fleet, the Routers, the gateways and Batches as one application."""
     config = parse_args(args)
     timeout = config.shutdown_timeout
     # Serve builds once for each deploy, so this id tells a restarted Fleet from a redeployed one.
@@ -61,15 +63,16 @@ def build(args: dict[str, Any]) -> serve.Application:
 
     def bind_router(index: int, *others: serve.Application) -> serve.Application:
         name = "Router" if index == FIRST else f"Router{index + 1}"
-        on_head = config.gateway_node_labels is None
         settings = config.state_dir, timeout, gateways, on_head, Seat(index, config.division)
         return bind(name, RouterDeployment, 0, fleet, *settings, *others)
 
+    on_head = config.gateway_node_labels is None
     gateways = max(config.gateways, 1)
     router = bind_router(FIRST, *map(bind_router, range(FIRST + 1, config.routers)))
+    batches = bind(BATCHES, BatchesDeployment, 0, router, config.state_dir, timeout, on_head)
     ingress = serve.ingress()(GatewayDeployment)
     options = _gateway_options(config, gateways)
-    return bind(GATEWAY, ingress, HANDOVER_TIMEOUT, router, timeout, **options)
+    return bind(GATEWAY, ingress, HANDOVER_TIMEOUT, router, batches, timeout, **options)
 
 
 def _gateway_options(config: Config, least: int) -> dict[str, Any]:

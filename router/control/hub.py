@@ -65,6 +65,7 @@ from router.flow.events import (
     RecoveredRequest,
     Reject,
 )
+from router.jobs import RUNNER_PREFIX
 from router.request.record import RequestRecord
 from router.table import Backend
 from router.timings import Timings
@@ -153,7 +154,7 @@ class Hub:
         connected = [
             {"pid": link.pid, "silent": link.given_up, "requests": len(link.requests)}
             for link in sorted(self.links, key=lambda link: link.pid)
-            if link.pid
+            if link.pid and link.takes_requests
         ]
         return {
             "expected": self.expected,
@@ -164,7 +165,7 @@ class Hub:
 
     def count_in_sync(self) -> int:
         """Return how many gateways have reported their requests and are still heard from."""
-        return len([link for link in self.links if link.in_sync])
+        return len([link for link in self.links if link.in_sync and link.takes_requests])
 
     def deliver(self, command: Command) -> None:
         """Send a command to the gateway that has its request, if any has."""
@@ -383,6 +384,11 @@ class GatewayLink:
         self._pending_arrivals: dict[int, Arrival] = {}
         self._outside_core: set[int] = set()  # running on a model that is no longer configured
         self._unacknowledged: deque[int] = deque()  # each record's number in the usage ledger
+
+    @property
+    def takes_requests(self) -> bool:
+        """Whether it is one of the config's `gateways`, and not the runner of batches."""
+        return not self.name.startswith(RUNNER_PREFIX)
 
     @property
     def busy(self) -> set[str]:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import typer
 
-from serving.cli import keys
+from serving.cli import batch, keys
 from serving.cli.apply import apply, rollback
 from serving.cli.check import check
 from serving.cli.client import (
@@ -121,5 +121,6 @@ app.command()(requests)
 app.command()(simulate)
 app.command("import")(import_files)
 app.add_typer(keys.commands, name="key")
+app.add_typer(batch.app, name="batch")
 app.command()(usage)
 app.command()(ui)

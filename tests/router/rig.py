@@ -18,12 +18,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from router.api.handle import HandleApi
 from router.api.server import router_routes
+from router.batches.service import Batches
 from router.config.bounds import Bounds
 from router.config.routing import Alias, Objective, RoutedModel, RouterConfig
 from router.division import Division, Seat
 from router.flow.config import FlowControl
 from router.flow.events import Endpoint
 from router.gateway import Gateway, GatewayApp
+from router.jobs import RUNNER_PREFIX
 from router.router import Router
 from router.table import AdminReply, Backend, Table
 from router.timings import DEFAULT_TIMINGS
@@ -273,10 +275,21 @@ class Rig:
         gateway = Gateway(name, lambda: cable.to(self.router_address), self.timings, self.clock)
         self._stack.push_async_callback(gateway.close)
         await gateway.start()
-        self.gateways.append(
-            await self._open(gateway, GatewayApp(gateway, behind_serve=False), cable)
-        )
+        app = GatewayApp(gateway, behind_serve=False)
+        app.pass_batches_to(lambda: self.batches.address())
+        self.gateways.append(await self._open(gateway, app, cable))
         return self.gateways[-1]
+
+    async def start_batches(self, folder, **options):
+        """Start the process behind `/v1/files` and `/v1/batches`."""
+
+        async def find_router():
+            return self.router_address
+
+        gateway = Gateway(f"{RUNNER_PREFIX}0", find_router, self.timings, self.clock)
+        self.batches = Batches(gateway, folder, **{"interval": 0.01} | options)
+        self._stack.push_async_callback(self.batches.stop, 0, 0)
+        await self.batches.start()
 
     def through(self, ingress):
         """Send requests through this ingress from now on."""

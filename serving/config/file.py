@@ -35,6 +35,7 @@ from serving.config.root import Config
 IMPORT_PATHS = ("serving.app:build", "serving.app.build")
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8000
+NO_PROXY = "Disabled"  # the `proxy_location` with which one app's gateways take the port
 
 # Serve ignores a misspelt key, so that `http_option:` would open the app to every interface.
 TOP_KEYS = (
@@ -94,6 +95,8 @@ def app_in(documents: list[Any], path: Path, name: str | None) -> AppFile:
         *_unknown_keys(app, APP_KEYS, "applications[]."),
         *_serve_setting_problems(http, app),
     ]
+    if document.get("proxy_location") == NO_PROXY and len(routed_apps(document)) > 1:
+        problems.append("proxy_location: should be HeadOnly, for several apps to share the port")
     try:
         config = parse_args(args)
     except ConfigError as error:
@@ -189,6 +192,11 @@ def _serve_setting_problems(http: object, app: dict[str, Any]) -> Iterator[str]:
     for index, override in entries(app, "deployments"):
         if override.get("num_replicas", 1) != 1 or override.get("autoscaling_config"):
             yield f"applications[].deployments[{index}]: Sluice has one Router and one Fleet"
+
+
+def routed_apps(document: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the applications of a Serve config that take HTTP requests."""
+    return [app for _, app in entries(document, "applications") if app.get("route_prefix", "/")]
 
 
 def _host(http: dict[str, Any]) -> str | None:

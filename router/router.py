@@ -23,12 +23,12 @@ from router.control.hub import Hub
 from router.control.local import LocalControl
 from router.control.quarantine import Quarantine
 from router.control.wire import RouterAddress
-from router.division import ALONE, FIRST, Seat
+from router.division import ALONE, FIRST, Division, Seat
 from router.driver import CoreDriver
 from router.engines.monitor import Engines
 from router.errors import ApiError
 from router.flow.core import FlowCore
-from router.flow.events import Command, Outlook, OutlookChanged
+from router.flow.events import Command, LimitUse, Outlook, OutlookChanged, UsedElsewhere
 from router.jobs import JobSummary
 from router.peers import Answer, Arguments, Peer, Peers
 from router.request.access import Catalog
@@ -116,6 +116,7 @@ class Router:
         self._fleet = fleet
         self._id = uuid.uuid4().hex
         self._table: Table | None = None
+        self._news_for: dict[int, list[UsedElsewhere]] = {index: [] for index in self.peers.indexes}
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -285,15 +286,33 @@ class Router:
             await self._sync()
 
     async def _keep_in_touch(self, index: int) -> None:
-        """Keep the gateways told of where another Router listens."""
+        """Trade tenants' use of their limits with another Router, and tell the gateways of it."""
         while True:
-            address = await self.peers.ask(index, Router._address)
-            if address and address.division == self.seat.division:  # else it is of another deploy
-                self.gateways.introduce(index, address)
+            self._share(UsedElsewhere(str(FIRST), self.driver.take_limit_use()))
+            # What a silent Router misses is not kept, since it recounts budgets from the ledger.
+            news, self._news_for[index] = self._news_for[index], []
+            answer = await self.peers.ask(index, Router._trade, self.seat.division, news)
+            if answer:
+                self.gateways.introduce(index, answer[0])
+            theirs = UsedElsewhere(str(index), answer[1] if answer else [])
+            self.driver.handle(theirs)
+            self._share(theirs)
             await asyncio.sleep(self.timings.peer_interval)
 
-    async def _address(self) -> RouterAddress:
-        return self.gateways.address
+    def _share(self, use: UsedElsewhere) -> None:
+        for index, news in self._news_for.items():
+            if str(index) != use.router:
+                news.append(use)
+
+    async def _trade(
+        self, division: Division, news: list[UsedElsewhere]
+    ) -> tuple[RouterAddress, list[LimitUse]] | None:
+        """Answer `_keep_in_touch`, unless the first Router is of a deploy that divides otherwise."""
+        if division != self.seat.division:
+            return None
+        for use in news:
+            self.driver.handle(use)
+        return self.gateways.address, self.driver.take_limit_use()
 
     async def _sync(self) -> None:
         """Send the fleet a report, and apply the newer table that it may answer with."""

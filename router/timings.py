@@ -45,7 +45,7 @@ class Timings:
 
     # Between the first Router and the others.
 
-    peer_interval: float = 0.25  # between two exchanges of what tenants have used
+    peer_interval: float = 0.2  # between two exchanges of what tenants have used
     peer_timeout: float = 3.0
 
     # How much of the past the telemetry holds.

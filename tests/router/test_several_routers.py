@@ -1,10 +1,12 @@
 """An app whose models are divided among Routers, which looks like an app with one."""
 
 import asyncio
+import dataclasses
 
 import pytest
 
 from router.division import Division
+from router.flow.config import TenantLimits
 from tests.router.rig import backend, model, until
 from tests.router.scripted import after
 
@@ -12,10 +14,11 @@ TWO = Division(2, {"chat": 0, "code": 1})
 
 
 @pytest.fixture
-async def engines(rig):
+async def engines(rig, tmp_path):
     """Start two Routers with a model each. Each engine answers once its `opened` is set."""
     rig.division = TWO
-    rig.set_timings(peer_interval=0.01)
+    rig.set_timings(peer_interval=0.01, peer_timeout=60, history_step=0.01)
+    rig.ledger = tmp_path / "usage.db"
     engines = {}
     for name in TWO.placed:
         opened = asyncio.Event()
@@ -92,3 +95,75 @@ async def test_a_deploy_moves_open_requests_once_every_old_router_has_gone(rig, 
     assert len(engines["code"].requests) == 1
     engines["code"].opened.set()
     assert [each.status for each in await answers] == [200, 200]
+
+
+async def limit(rig, **limits):
+    table = rig.fleet.table
+    limited = {"default": TenantLimits.model_validate(limits)}
+    rig.offer(table.backends, dataclasses.replace(table.config, limits=limited))
+    await until(lambda: rig.router.config.limits and rig.others[1].config.limits)
+
+
+def used(router, name):
+    return router.snapshots.account("default", None, router.clock.now).limits[name].used
+
+
+@pytest.mark.parametrize(("first", "second"), [("chat", "code"), ("code", "chat")])
+async def test_a_tenants_running_requests_count_at_every_router(rig, engines, first, second):
+    await limit(rig, maxConcurrency=1)
+    other = {0: rig.router, **rig.others}[TWO.router_of(second)]
+    running = await rig.begin_at_gateway(model=first)
+    await until(lambda: used(other, "maxConcurrency") == 1)
+    held = await rig.begin_at_gateway(model=second)
+    await until(lambda: states(other, second) == [False])
+
+    engines[first].opened.set()
+    engines[second].opened.set()
+    assert [each.status for each in await asyncio.gather(running, held)] == [200, 200]
+
+
+@pytest.mark.parametrize(("first", "second"), [("chat", "code"), ("code", "chat")])
+async def test_a_budget_spent_at_one_router_is_spent_at_the_other(rig, engines, first, second):
+    await limit(rig, tokensPerDay=1000)
+    engines[first].opened.set()
+    assert (await rig.complete(model=first)).status == 200
+
+    async def billed():
+        usage = (await rig.get("/admin/usage", ADMIN)).json["tenants"].get("default")
+        return usage and usage["inputTokens"] + usage["outputTokens"]
+
+    while not (tokens := await billed()):
+        await asyncio.sleep(0.01)
+    routers = rig.router, rig.others[1]
+    await until(lambda: all(used(each, "tokensPerDay") == tokens for each in routers))
+
+
+async def test_an_admin_sees_one_app(rig, engines):
+    for name, engine in engines.items():
+        engine.opened.set()
+        await rig.complete(model=name, headers={"x-request-id": name})
+    await until(lambda: states(rig.others[1], "code") == states(rig.router, "chat") == [])
+    await until(lambda: all(each.history.models for each in (rig.router, rig.others[1])))
+
+    async def get(path):
+        return (await rig.get(path, ADMIN)).json
+
+    status = await get("/admin/status")
+    assert {name: len(each["replicas"]) for name, each in status["models"].items()} == {
+        "chat": 1,
+        "code": 1,
+    }
+    assert [each["models"] for each in status["routers"]] == [["chat"], ["code"]]
+    assert await get("/ready") == {"ready": {"chat": True, "code": True}}
+    assert [*(await get("/admin/overview"))["models"]] == ["chat", "code"]
+    assert (await get("/admin/requests/code"))["requests"][0]["model"] == "code"
+    assert await rig.metric("requests_total") == 2
+    page = (await rig.get("/metrics", ADMIN)).data.decode().splitlines()
+    series = [line.rpartition(" ")[0] for line in page]
+    assert len(series) == len(set(series))
+
+
+async def test_a_router_that_does_not_answer_is_named_and_its_models_are_not_ready(rig, engines):
+    await rig.others.pop(1).close()
+    assert "Router 2 does not answer." in (await rig.get("/admin/status", ADMIN)).json["warnings"]
+    assert (await rig.get("/ready", ADMIN)).json == {"ready": {"chat": True, "code": False}}

@@ -20,6 +20,7 @@ from ray.serve.handle import DeploymentHandle
 from router import ray_compat
 from router.api.batches import BatchesAddress
 from router.api.handle import HandleApi
+from router.api.own_port import OwnPort, keep_port_open
 from router.api.server import router_routes
 from router.batches.service import Batches
 from router.batches.store import batches_folder
@@ -40,8 +41,8 @@ BATCHES = "Batches"
 # In seconds.
 SHUTDOWN_LEEWAY = 5.0  # past `shutdownTimeout`, for the last errors and usage to go out
 HANDOVER_TIMEOUT = 3600.0  # how long a gateway that has been replaced may go on with its requests
-# How long it keeps its port open. A replaced HAProxy still sends it a request for each connection
-# that a client kept, and one that meets the port as it closes would be lost.
+# How long it waits for one more request on each connection that a client kept. One that meets its
+# connection, or a replaced HAProxy's, as that closes would be lost.
 HANDOVER_GRACE = 10.0
 DELETION_POLL_INTERVAL = 0.5
 CONTROLLER_PATCH_INTERVAL = 5.0
@@ -70,6 +71,7 @@ class RouterDeployment:
         ledger = ledger_path(state_dir, app)
         self._router = Router(_FleetHandle(fleet), gateways, ledger, seat=seat, peers=peers)
         self._patching = asyncio.create_task(_keep_proxies_closing_last())
+        self._keeping_port = asyncio.create_task(keep_port_open())
         await self._router.start()
         token = ensure_token(token_path(state_dir, app))
         routes = router_routes(self._router, token, ray_compat.data_path())
@@ -92,6 +94,7 @@ class RouterDeployment:
             self._patching.cancel()
             if await _app_is_ending():
                 await self._router.gateways.outlast(self._shutdown_timeout + SHUTDOWN_LEEWAY)
+            self._keeping_port.cancel()
             await self._router.close()
 
 
@@ -131,6 +134,7 @@ class GatewayDeployment(HandleApi, ray_compat.Ingress):
     """A gateway. It serves HTTP and the Ray handle, and leaves the decisions to the Router."""
 
     _stopping: asyncio.Task[None] | None = None
+    _port: OwnPort | None = None  # unless a proxy of Serve's has the port
 
     def __init__(
         self, router: DeploymentHandle[Any], batches: DeploymentHandle[Any], shutdown_timeout: float
@@ -152,6 +156,7 @@ class GatewayDeployment(HandleApi, ray_compat.Ingress):
         await self._gateway.start()
         app = GatewayApp(self._gateway)
         app.pass_batches_to(self._find_batches)
+        self._port = await OwnPort.open(app, lambda: self.front.config.bounds)
         return app
 
     async def _find_batches(self) -> BatchesAddress | str:
@@ -162,7 +167,12 @@ class GatewayDeployment(HandleApi, ray_compat.Ingress):
 
     async def _begin_to_stop(self) -> None:
         self._stopping = asyncio.create_task(self._drain_unless_replaced())
-        await until(lambda: self.front.stopping, now() + HANDOVER_GRACE)
+        if not self._port:
+            await until(lambda: self.front.stopping, now() + HANDOVER_GRACE)
+            return
+        if await _app_is_ending():  # nobody else will accept, so it tells new clients why
+            await self._stopping
+        await self._port.retire(HANDOVER_GRACE, lambda: self.front.stopping)
 
     async def _drain_unless_replaced(self) -> None:
         """Cut requests short if the app ends. A gateway that is only replaced lets them finish."""

@@ -16,7 +16,7 @@ from router.deployment import (
 )
 from router.division import FIRST, Seat
 from router.gateway_scaling import autoscaling_config
-from router.ray_compat import ON_THE_HEAD, ONE_THREAD_ENV
+from router.ray_compat import ON_THE_HEAD, ONE_THREAD_ENV, USUAL_PRIORITY_ENV
 from serving.config.file import parse_args
 from serving.config.root import Config
 from serving.fleet.deployment import FleetDeployment
@@ -25,7 +25,12 @@ from serving.fleet.keeper import FLEET
 # Serve's default is 5, and the rest would wait in its own queue, blind to priority and tenant.
 MAX_ONGOING_REQUESTS = 1_000_000
 
-_ACTOR_OPTIONS: dict[str, Any] = {"num_cpus": 0, "resources": ON_THE_HEAD}
+_ACTOR_OPTIONS: dict[str, Any] = {
+    "num_cpus": 0,
+    "resources": ON_THE_HEAD,
+    "runtime_env": {"env_vars": USUAL_PRIORITY_ENV},
+}
+_ON_ONE_THREAD = {"runtime_env": {"env_vars": USUAL_PRIORITY_ENV | ONE_THREAD_ENV}}
 _DEPLOYMENT_OPTIONS: dict[str, Any] = {
     "max_ongoing_requests": MAX_ONGOING_REQUESTS,
     # In a deploy, all the new replicas start before the old ones stop.
@@ -51,7 +56,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         name: str, cls: Any, stay: float, *arguments: Any, **options: Any
     ) -> serve.Application:
         """Bind a deployment on the requests' path. It may `stay` this long before it drains."""
-        actor = options.pop("actor", _ACTOR_OPTIONS) | {"runtime_env": {"env_vars": ONE_THREAD_ENV}}
+        actor = options.pop("actor", _ACTOR_OPTIONS) | _ON_ONE_THREAD
         app: serve.Application = serve.deployment(
             cls,
             name=name,

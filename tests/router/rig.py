@@ -1,7 +1,6 @@
 """A Router and its gateways in this process, with engines and a stand-in for the fleet."""
 
 import asyncio
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -12,11 +11,11 @@ import time
 
 import aiohttp
 import openai
-import uvicorn
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from router.api.handle import HandleApi
+from router.api.listener import Listener, Mount
 from router.api.server import router_routes
 from router.batches.service import Batches
 from router.config.bounds import Bounds
@@ -153,17 +152,6 @@ class Ingress:
     cable: Cable
 
 
-class _Server(uvicorn.Server):
-    """A uvicorn server that leaves signals alone and stops at once."""
-
-    def capture_signals(self):
-        return contextlib.nullcontext()
-
-    async def main_loop(self):
-        """Wait to be cancelled. Uvicorn's own loop would notice only at its next tick."""
-        await asyncio.Event().wait()
-
-
 class Rig:
     """Starts engines, a Router and its gateways, sends them requests, and reads their state."""
 
@@ -275,9 +263,7 @@ class Rig:
         gateway = Gateway(name, lambda: cable.to(self.router_address), self.timings, self.clock)
         self._stack.push_async_callback(gateway.close)
         await gateway.start()
-        app = GatewayApp(gateway, behind_serve=False)
-        app.pass_batches_to(lambda: self.batches.address())
-        self.gateways.append(await self._open(gateway, app, cable))
+        self.gateways.append(await self._open(gateway, cable))
         return self.gateways[-1]
 
     async def start_batches(self, folder, **options):
@@ -391,8 +377,8 @@ class Rig:
         version = self.fleet.table.version + 1 if self.fleet.table else 1
         self.fleet.table = Table(version, settings, listed)
 
-    async def _open(self, owner, app, cable):
-        url = await self._serve(app, self._root_path)
+    async def _open(self, owner, cable):
+        url = self._serve(owner)
         session = aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0))
         return Ingress(owner, url, await self._stack.enter_async_context(session), cable)
 
@@ -406,15 +392,14 @@ class Rig:
         self._engines += 1
         return engine
 
-    async def _serve(self, app, root_path):
-        listener = self._stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        options = {"lifespan": "off", "log_config": None, "ws": "none", "root_path": root_path}
-        server = _Server(uvicorn.Config(app, **options))
-        serving = asyncio.create_task(server.serve([listener]))
-        await until(lambda: server.started)
-        self._stack.push_async_callback(_stop, server, serving)
-        return f"http://127.0.0.1:{listener.getsockname()[1]}"
+    def _serve(self, gateway):
+        sock = self._stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        mount = Mount(root_path=self._root_path)
+        app = GatewayApp(gateway)
+        app.pass_batches_to(lambda: self.batches.address())
+        listener = Listener(app, sock, lambda: gateway.front.config.bounds, mount)
+        self._stack.push_async_callback(listener.close)
+        return f"http://127.0.0.1:{sock.getsockname()[1]}"
 
 
 @dataclasses.dataclass
@@ -422,9 +407,3 @@ class Simulated:
     """A simulated vLLM. The rig gives it a `name` and a `url`."""
 
     scheduler: object
-
-
-async def _stop(server, serving):
-    serving.cancel()
-    server.servers[0].close()
-    await until(lambda: not server.server_state.tasks)

@@ -79,3 +79,9 @@ def test_what_cannot_start_is_refused_before_ray_starts(write, tmp_path):
     (tmp_path / "default").mkdir()
     (tmp_path / "default/keys.json").write_text("{")
     assert "cannot read the record" in error(write())
+
+
+def test_the_shells_otel_variables_go_with_the_app_to_a_cluster_that_is_running(write, monkeypatch):
+    monkeypatch.setenv("OTEL_SERVICE_NAME", "llm")
+    (application,) = completed_document(read_app(write()), None)["applications"]
+    assert application["runtime_env"]["env_vars"]["OTEL_SERVICE_NAME"] == "llm"

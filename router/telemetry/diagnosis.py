@@ -52,8 +52,9 @@ CAUSES = {
     "session-turn": "its session waited for its turn in a replica's KV cache",
     "elsewhere": "it was on its way to or from the queue, or with an earlier Router",
 }
-# Why it was slow once it had left the queue.
-_LATER_CAUSES = {
+# The other reasons for which a request is slow.
+_OTHER_CAUSES = {
+    "passed-over": "it first tried another model",
     "pause": "it was paused, to make room for a higher band or for a tenant that was owed it",
     "failure": "an attempt failed",
     SET_ASIDE: "its engine set it aside, to make room for others",
@@ -71,14 +72,12 @@ class Survey:
         self._usual = Usual()
         self._stays = defaultdict[str, list[Stay]](list)  # by model
 
-    def add(self, run: Run, phases: dict[str, float] | None) -> None:
-        """Add a request, with its phases if it has ended."""
+    def add(self, run: Run) -> None:
         self._stays[run.record.model] += stays_of(run)
-        if phases:
-            self._usual.add(run.record, phases)
+        self._usual.add(run)
 
-    def is_slow(self, run: Run, phases: dict[str, float]) -> bool:
-        return self._usual.slowest(run.record, phases) is not None
+    def is_slow(self, run: Run) -> bool:
+        return self._usual.slowest(run.record, split(run).phases) is not None
 
     def diagnose(self, run: Run, name_tenants: bool) -> Json:
         """Return the usual time of an ended request's phases, who ran beside it, and any cause."""
@@ -112,7 +111,7 @@ class Survey:
 
 def words_for(cause: str) -> str:
     name, _, resource = cause.partition(":")
-    return (CAUSES.get(name) or _LATER_CAUSES[name]) + (f" ({resource})" if resource else "")
+    return (CAUSES.get(name) or _OTHER_CAUSES[name]) + (f" ({resource})" if resource else "")
 
 
 def _stay_during(run: Run, phase: str | None) -> Stay:
@@ -134,7 +133,8 @@ def _stay_during(run: Run, phase: str | None) -> Stay:
 def _cause(run: Run, times: Split, phase: str, own_running: float, others_running: float) -> str:
     if phase == QUEUE:
         waited = dict(run.spans[0].waited) if run.spans else {}
-        waited["elsewhere"] = times.phases[QUEUE] - sum(waited.values())
+        outside = "passed-over" if run.record.passed_over else "elsewhere"
+        waited[outside] = times.phases[QUEUE] - sum(waited.values())
         return max(waited, key=waited.__getitem__)
     if phase == PAUSES:
         return max(times.pauses, key=times.pauses.__getitem__)

@@ -63,7 +63,7 @@ class EppMetrics(Collector):
     ) -> None:
         self._snapshots = snapshots
         self._open_records = open_records
-        self._prefix: str | None = None  # None while they are turned off
+        self.prefix: str | None = None  # None while they are turned off
         self._tenant_label = BoundedLabel()
         self._priority_label = BoundedLabel()
         self._model_name_label = BoundedLabel()
@@ -73,19 +73,17 @@ class EppMetrics(Collector):
 
     def configure(self, config: RouterConfig) -> None:
         prefix = config.monitoring.epp_metrics
-        self._prefix = None if prefix == "none" else f"{prefix}_flow_control"
+        self.prefix = None if prefix == "none" else f"{prefix}_flow_control"
         self._tenant_label.listed = {_DEFAULT_FLOW, *config.tenant_weights}
         adapters = (adapter for model in config.models.values() for adapter in model.adapters)
         self._model_name_label.listed = {*config.models, *config.aliases, *adapters}
 
     def count_pause(self, record: RequestRecord) -> None:
-        if self._prefix:
+        if self.prefix:
             self._pauses[self._priority_label(str(record.priority)), record.model] += 1
 
     def record(self, record: RequestRecord, spans: Sequence[WaitSpan]) -> None:
-        """Count a request that has ended."""
-        if not self._prefix:
-            return
+        """Count a request that has ended. Call it only while there is a `prefix`."""
         flow = self._flow_labels(record)
         priority = flow[1]
         outcome = _epp_outcome(record, spans)
@@ -93,7 +91,7 @@ class EppMetrics(Collector):
         self._waits[*flow, outcome].observe(record.wait)
 
     def collect(self) -> Iterator[Metric]:
-        prefix = self._prefix
+        prefix = self.prefix
         if not prefix:
             return
         yield counter(

@@ -23,11 +23,12 @@ from router.flow.snapshots import Snapshots
 from router.request.record import EarlyRejection, RequestRecord
 from router.telemetry.diagnosis import Survey
 from router.telemetry.exposition import in_slices
-from router.telemetry.phases import SLOW_SECONDS, Run, split
+from router.telemetry.phases import Run, split
 from router.timings import DEFAULT_TIMINGS, Timings
 
 MAX_MATCHES = 20  # callers choose their ids, so many requests may share one
 MAX_LISTED = 200
+_AT_A_TIME = 64  # requests, which take about a millisecond to read and compare
 # The cause given to waiting outside this Router's queues, if that lasted long enough to show.
 _ELSEWHERE = "elsewhere"
 _MIN_ELSEWHERE_SECONDS = 0.001
@@ -115,7 +116,7 @@ class RecentRequests:
             for run in ended:
                 if isinstance(run, Run):
                     running.pop(run.record.id, None)  # it ended during the search
-            survey, _ = await self._survey({r.record.model for r in ended if isinstance(r, Run)})
+            survey = await self._survey(_models_of(ended))
             found = [*running.values(), *await _explain(ended, survey, tenant)]
         return sorted(found, key=lambda each: each["arrived"], reverse=True)[:MAX_MATCHES]
 
@@ -126,15 +127,19 @@ class RecentRequests:
                 return []
             query = query.model_copy(update={"tenant": tenant})
         async with self._searching:
+            needle = query.key or query.tenant or query.model or ""
             found: list[Remembered] = []
             if query.only != "slow":
                 failures = self._ended.keys() - _NOT_FAILURES
-                needle = query.key or query.tenant or query.model or ""
                 found += await self._latest(failures, needle, query.matches, query.limit)
-            survey, long = await self._survey(self._snapshots.model_names(), query.matches)
-            if query.only != "failed":
-                async for some in in_slices(long):
-                    found += [run for run, phases in some if survey.is_slow(run, phases)]
+            if query.only == "failed":
+                return await _explain(found, await self._survey(_models_of(found)), tenant)
+            survey = await self._survey({*self._snapshots.model_names(), *_models_of(found)})
+
+            def is_slow(run: Remembered) -> bool:
+                return isinstance(run, Run) and query.matches(run) and survey.is_slow(run)
+
+            found += await self._latest(_NOT_FAILURES, needle, is_slow, query.limit)
             return await _explain(_newest(found, query.limit), survey, tenant)
 
     def _open_runs(self, request_id: str | None = None) -> Iterable[Run]:
@@ -147,7 +152,7 @@ class RecentRequests:
         """Yield an outcome's requests in slices, the newest first. Each has this text somewhere."""
         decode = _decode_early_rejection if outcome == _TURNED_AWAY else _decode_run
         text = needle.encode(errors="replace")
-        async for some in in_slices(reversed(self._ended[outcome].copy())):
+        async for some in in_slices(reversed(self._ended[outcome].copy()), _AT_A_TIME):
             yield [decode(encoded) for encoded in some if text in encoded]
 
     async def _latest(
@@ -166,27 +171,24 @@ class RecentRequests:
                     break
         return _newest(found, limit)
 
-    async def _survey(
-        self, models: Collection[str], wanted: Callable[[Run], bool] | None = None
-    ) -> tuple[Survey, list[tuple[Run, dict[str, float]]]]:
-        """Survey some models. Also return the `wanted` requests that may be slow, with phases."""
+    async def _survey(self, models: Collection[str]) -> Survey:
+        """Survey the requests of some models."""
         survey = Survey()
-        long: list[tuple[Run, dict[str, float]]] = []
         if not models:
-            return survey, long
-        async for running in in_slices(self._open_runs()):
+            return survey
+        async for running in in_slices(self._open_runs(), _AT_A_TIME):
             for open_run in running:
-                survey.add(open_run, None)
+                survey.add(open_run)
         for outcome in _RAN:
             async for some in self._read(outcome, "" if len(models) > 1 else min(models)):
                 for run in some:
                     if isinstance(run, Run) and run.record.model in models:
-                        phases = split(run).phases
-                        survey.add(run, phases)
-                        may_be_slow = max(phases.values()) > SLOW_SECONDS
-                        if wanted and may_be_slow and outcome in _NOT_FAILURES and wanted(run):
-                            long.append((run, phases))
-        return survey, long
+                        survey.add(run)
+        return survey
+
+
+def _models_of(requests: Iterable[Remembered]) -> set[str]:
+    return {request.record.model for request in requests if isinstance(request, Run)}
 
 
 def _newest(requests: list[Remembered], limit: int) -> list[Remembered]:

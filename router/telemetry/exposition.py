@@ -17,10 +17,12 @@ ITEMS_AT_A_TIME = 200  # about a millisecond's work
 Item = TypeVar("Item")
 
 
-async def in_slices(items: Iterable[Item]) -> AsyncIterator[list[Item]]:
+async def in_slices(
+    items: Iterable[Item], size: int = ITEMS_AT_A_TIME
+) -> AsyncIterator[list[Item]]:
     """Yield the items a few at a time, and let the event loop's other work run in between."""
     rest = iter(items)
-    while some := list(itertools.islice(rest, ITEMS_AT_A_TIME)):
+    while some := list(itertools.islice(rest, size)):
         yield some
         await asyncio.sleep(0)
 

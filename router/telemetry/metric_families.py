@@ -6,9 +6,9 @@ slow for each request. So collectors count in plain dicts, keyed by tuples of la
 A family's samples are made one by one as they are read, and can be read only once.
 """
 
-import bisect
 import functools
 import itertools
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
@@ -50,7 +50,7 @@ class Histogram:
         self.total = 0.0
 
     def observe(self, value: float) -> None:
-        self.counts[bisect.bisect_left(self.bounds, value)] += 1
+        self.counts[bisect_left(self.bounds, value)] += 1
         self.total += value
 
 

@@ -78,6 +78,8 @@ class Metrics(Collector):
         self._tenant_label = BoundedLabel()
         self._priority_label = BoundedLabel()
         self._totals: defaultdict[Labels, _FlowTotals] = defaultdict(_FlowTotals)
+        # A shortcut to those of the flows that are not counted as "other", so are bounded too.
+        self._named_totals: dict[tuple[str, str, int], _FlowTotals] = {}
         self._early_rejections = Counter[Labels]()
         self._fallbacks = Counter[Labels]()
         self._epp = EppMetrics(snapshots, open_records)
@@ -87,32 +89,40 @@ class Metrics(Collector):
 
     def configure(self, config: RouterConfig) -> None:
         self._tenant_label.listed = {"default", *config.tenant_weights}
+        self._named_totals.clear()
         self._epp.configure(config)
 
     # Counting.
 
     def record(self, record: RequestRecord, spans: Sequence[WaitSpan]) -> None:
         """Count a request that has ended. Its tokens count only if it was answered."""
-        self._epp.record(record, spans)
+        if self._epp.prefix:
+            self._epp.record(record, spans)
         totals = self._totals_for(record)
         totals.requests[record.outcome] += 1
         totals.queue_wait_seconds.observe(record.wait)
         for span in spans:
             for cause, seconds in span.waited.items():
                 totals.waited_seconds[cause] += seconds
-        if record.ttft is not None:
-            totals.input_tokens += max(record.input_tokens, 0)
-            totals.cached_tokens += max(record.cached_tokens, 0)
-            totals.output_tokens += max(record.output_tokens, 0)
-            if record.streamed:
-                totals.ttft_seconds.observe(record.ttft)
-            if record.outcome is _COMPLETED and record.duration is not None:
-                totals.request_duration_seconds.observe(record.duration)
-                if record.streamed and record.output_tokens > record.sequences > 0:
-                    gaps = record.output_tokens / record.sequences - 1
-                    totals.token_gap_seconds.observe((record.duration - record.ttft) / gaps)
         for model, reason in record.passed_over:
             self._fallbacks[model, reason, record.model] += 1
+        ttft, written = record.ttft, record.output_tokens
+        if ttft is None:
+            return
+        # A counter must never fall, whatever an engine says. `max` would take far longer.
+        if record.input_tokens > 0:
+            totals.input_tokens += record.input_tokens
+        if record.cached_tokens > 0:
+            totals.cached_tokens += record.cached_tokens
+        if written > 0:
+            totals.output_tokens += written
+        if record.streamed:
+            totals.ttft_seconds.observe(ttft)
+        if record.outcome is _COMPLETED and record.duration is not None:
+            totals.request_duration_seconds.observe(record.duration)
+            if record.streamed and written > record.sequences > 0:
+                gaps = written / record.sequences - 1
+                totals.token_gap_seconds.observe((record.duration - ttft) / gaps)
 
     def count_pause(self, record: RequestRecord) -> None:
         """Count an attempt that was aborted to make room for another request."""
@@ -128,7 +138,14 @@ class Metrics(Collector):
         self._early_rejections[str(rejection.status), rejection.code] += 1
 
     def _totals_for(self, record: RequestRecord) -> _FlowTotals:
-        return self._totals[self._flow_labels(record.model, record.tenant, record.priority)]
+        flow = record.model, record.tenant, record.priority
+        if totals := self._named_totals.get(flow):
+            return totals
+        labels = self._flow_labels(*flow)
+        totals = self._totals[labels]
+        if labels[1:] == (record.tenant, str(record.priority)):
+            self._named_totals[flow] = totals
+        return totals
 
     def _flow_labels(self, model: str, tenant: str, priority: int) -> Labels:
         return model, self._tenant_label(tenant), self._priority_label(str(priority))

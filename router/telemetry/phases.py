@@ -24,11 +24,14 @@ SLOW_SECONDS = 0.5
 _PREFILL_OVERHEAD_TOKENS = 256
 _INPUT_TOKENS_PER_OUTPUT = 100
 _MIN_DECODE_STEPS = 4  # fewer may come in one piece, and so show no pace
+# A sample of each key's answers is enough, and quicker.
+_ALL_OF_THE_FIRST = 50
+_THEN_ONE_IN = 10
 
 Seconds = dict[str, float]
 
 
-class Run(Struct, array_like=True):
+class Run(Struct, array_like=True, gc=False):
     """A request as it is remembered. `until` is its end by the core's clock, or else now."""
 
     record: RequestRecord
@@ -104,18 +107,24 @@ class Usual:
     def __init__(self) -> None:
         # Seconds for each unit of work, by phase, model and perhaps tenant and key.
         self._paces = defaultdict[tuple[str | None, ...], list[float]](list)
+        self._seen = defaultdict[tuple[str | None, ...], int](int)
         self._quartiles: dict[tuple[str | None, ...], float] = {}
 
-    def add(self, record: RequestRecord, phases: Seconds) -> None:
-        """Learn from a request. All must be added before the first question."""
+    def add(self, run: Run) -> None:
+        """Learn from a request, if it was answered. All must be added before the first question."""
+        record = run.record
         if record.outcome is not Outcome.COMPLETED:
             return
+        caller = record.model, record.tenant, record.key
+        self._seen[caller] += 1
+        if self._seen[caller] > _ALL_OF_THE_FIRST and self._seen[caller] % _THEN_ONE_IN:
+            return
         work = _work(record)
-        for phase, seconds in _with_engine(phases).items():
+        for phase, seconds in _with_engine(split(run).phases).items():
             if phase != PAUSES and (phase != DECODE or work[DECODE] >= _MIN_DECODE_STEPS):
                 pace = seconds / work[phase]
                 self._paces[phase, record.model].append(pace)
-                self._paces[phase, record.model, record.tenant, record.key].append(pace)
+                self._paces[phase, *caller].append(pace)
 
     def of(self, record: RequestRecord, phase: str) -> float | None:
         """Return a phase's usual seconds for a request of this size, or None if that is unknown."""

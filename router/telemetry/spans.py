@@ -41,7 +41,7 @@ class Tracer:
     def begin(self, route: str, caller: Caller, record: RequestRecord) -> "RequestSpan":
         """Start a request's span, and note its trace in its record."""
         span = self._start(route, caller)
-        record.trace_id = trace.format_trace_id(span.get_span_context().trace_id)
+        record.trace_id = _trace_id(span)
         return RequestSpan(self._tracer, span)
 
     def turn_away(self, route: str, caller: Caller, code: str) -> None:
@@ -95,6 +95,7 @@ class RequestSpan:
         self._waits[-1].replica = replica
 
     def end(self, record: RequestRecord) -> None:
+        record.trace_id = _trace_id(self._span)  # a fallback may have opened another record
         if not self._span.is_recording():
             return
         for name, began, ended, replica in self._phases(record, time.time_ns()):
@@ -131,6 +132,10 @@ class RequestSpan:
                     yield "prefill", sent, min(first_token, ended), wait.replica
                 if first_token < ended:
                     yield "decode", max(first_token, sent), ended, wait.replica
+
+
+def _trace_id(span: trace.Span) -> str:
+    return trace.format_trace_id(span.get_span_context().trace_id)
 
 
 def _end(span: trace.Span, outcome: str, error_code: str | None) -> None:

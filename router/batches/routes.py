@@ -96,13 +96,13 @@ class Routes:
         return [
             web.post("/v1/files", self._upload),
             web.get("/v1/files", self._list_files),
-            web.get("/v1/files/{id}", self._get_file),
-            web.get("/v1/files/{id}/content", self._download),
-            web.delete("/v1/files/{id}", self._delete_file),
+            web.get("/v1/files/{name}", self._get_file),
+            web.get("/v1/files/{name}/content", self._download),
+            web.delete("/v1/files/{name}", self._delete_file),
             web.post("/v1/batches", self._create_job),
             web.get("/v1/batches", self._list_jobs),
-            web.get("/v1/batches/{id}", self._get_job),
-            web.post("/v1/batches/{id}/cancel", self._cancel_job),
+            web.get("/v1/batches/{name}", self._get_job),
+            web.post("/v1/batches/{name}/cancel", self._cancel_job),
         ]
 
     # Files.
@@ -195,15 +195,15 @@ class Routes:
         return _page([file.shown() for file in files], query.limit)
 
     async def _get_file(self, request: web.Request) -> web.Response:
-        return _json((await self._file(request, request.match_info["id"])).shown())
+        return _json((await self._file(request, request.match_info["name"])).shown())
 
     async def _download(self, request: web.Request) -> web.FileResponse:
-        file = await self._file(request, request.match_info["id"])
+        file = await self._file(request, request.match_info["name"])
         headers = {"content-type": "application/octet-stream", "x-content-type-options": "nosniff"}
         return web.FileResponse(self._store.path(file.id), PIECE_BYTES, headers=headers)
 
     async def _delete_file(self, request: web.Request) -> web.Response:
-        file = await self._file(request, request.match_info["id"])
+        file = await self._file(request, request.match_info["name"])
         if not await self._store.delete_file(file.id):
             message = "The file is the input of a batch that has not ended. Cancel that, or wait."
             raise ApiError.of(409, "file_in_use", message)
@@ -234,6 +234,7 @@ class Routes:
                 f"{MAX_UNFINISHED_JOBS_IN_ALL:,} in all."
             )
             raise ApiError.of(429, "too_many_batches", message).final()
+        self._store.check_room()
         job = Job(
             new_id("batch_"),
             owner,
@@ -268,9 +269,9 @@ class Routes:
         return _json(self._shown(job))
 
     async def _job(self, request: web.Request) -> Job:
-        job = await self._store.job(_owner(request).tenant, request.match_info["id"])
+        job = await self._store.job(_owner(request).tenant, request.match_info["name"])
         if not job:
-            raise _not_found("batch", request.match_info["id"])
+            raise _not_found("batch", request.match_info["name"])
         return job
 
     def _shown(self, job: Job) -> dict[str, Any]:

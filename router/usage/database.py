@@ -569,6 +569,26 @@ def read_receipts(
         raise CorruptLedger(f"a receipt is damaged: {error}") from error
 
 
+def without_billed_lines(
+    db: sqlite3.Connection, rows: list[UsageRow], now: float
+) -> list[UsageRow]:
+    """Leave out the lines of batches that have a row, and are too old to be sure of a receipt.
+
+    A runner that was dead for that long sends its last few again, so this scan is rare.
+    """
+    late = [row.request_id for row in rows if row.batch and row.ended < now - RECEIPT_SECONDS]
+    if not late:
+        return rows
+    found = _value(
+        db,
+        "SELECT json_group_array(request_id) FROM requests"
+        " WHERE batch IS NOT NULL AND request_id IN (SELECT value FROM json_each(?))",
+        msgspec.json.encode(late).decode(),
+    )
+    billed = set(msgspec.json.decode(found))
+    return [row for row in rows if not (row.batch and row.request_id in billed)]
+
+
 def rows_dropped_before(db: sqlite3.Connection) -> float | None:
     """Return the time before which requests are only in the totals, or None if none was dropped."""
     query = "SELECT (SELECT total(requests) FROM days) > (SELECT count(*) FROM requests)"

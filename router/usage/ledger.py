@@ -445,7 +445,8 @@ class _Store:
         with db:
             db.execute("BEGIN IMMEDIATE")  # so that no other Router writes after we have looked
             self._catch_up_with_file(db)
-            correction = reconcile(batch, self._receipts(db, batch))
+            new = database.without_billed_lines(db, batch, self._clock())
+            correction = reconcile(new, self._receipts(db, new))
             database.add_totals(db, backlog.totals_with(correction))
             database.remove_rows(db, correction.replaced)
             database.add_rows(db, correction.added, self._clock())

@@ -213,6 +213,19 @@ def test_the_true_record_of_a_gateway_that_returns_replaces_the_estimate(
     assert select(path, "SELECT output_tokens FROM requests") == [(3,), (50,)]
 
 
+def test_a_batchs_line_that_comes_again_after_its_receipt_has_gone_is_billed_once(
+    open_ledger, path
+):
+    times = [time.time()]
+    ledger = open_ledger(clock=lambda: times[-1], upkeep_interval=0)
+    lines = [row(id=n, batch="job", request_id=f"job-{n}") for n in (1, 2)]
+    write(ledger, [lines[0], row(id=3, request_id="job-2")])
+    times.append(times[0] + DAY)
+    assert not ledger.extract(Selection(), with_recent=True).recent
+    write(ledger, lines)
+    assert on_disk(path).requests == 3
+
+
 def test_receipts_go_once_they_are_of_no_more_use(open_ledger, path):
     times = [time.time()]
     ledger = open_ledger(clock=lambda: times[-1], upkeep_interval=0)

@@ -7,7 +7,7 @@ import pytest
 
 from router.division import Division
 from router.flow.config import TenantLimits
-from tests.router.rig import backend, model, until
+from tests.router.rig import ADMIN, backend, model, until
 from tests.router.scripted import after
 
 TWO = Division(2, {"chat": 0, "code": 1})
@@ -110,10 +110,10 @@ def used(router, name):
 
 @pytest.mark.parametrize(("first", "second"), [("chat", "code"), ("code", "chat")])
 async def test_a_tenants_running_requests_count_at_every_router(rig, engines, first, second):
-    await limit(rig, maxConcurrency=1)
+    await limit(rig, concurrency=1)
     other = {0: rig.router, **rig.others}[TWO.router_of(second)]
     running = await rig.begin_at_gateway(model=first)
-    await until(lambda: used(other, "maxConcurrency") == 1)
+    await until(lambda: used(other, "concurrency") == 1)
     held = await rig.begin_at_gateway(model=second)
     await until(lambda: states(other, second) == [False])
 

@@ -28,7 +28,6 @@ from serving.fleet.preview import NO_EFFECTS, preview
 from serving.fleet.rollback import SET_BY_DEPLOY, returned_to, rolled_back, with_model_of
 from serving.fleet.stale_files import base_of, undone_changes
 from serving.keyring import forbidden_new_keys, keys_to_restore
-from serving.live_config import as_json
 from serving.plan.planner import is_settled
 from serving.plan.records import (
     EngineProcessState,
@@ -86,13 +85,9 @@ class Admin(KeyAdmin):
         etag = _etag(self._fleet.state.args)
         if if_match is not None and if_match.strip() not in ("*", etag, etag.strip('"')):
             return _error(412, "config_changed", "The config has changed since it was read.")
+        action = "apply --force" if force else "apply"
         return await self._replace_config(
-            "apply --force" if force else "apply",
-            args,
-            dry_run,
-            restore=restore,
-            file=file,
-            force=force,
+            action, args, dry_run, restore=restore, file=file, force=force
         )
 
     async def put_objective(self, name: str, fields: Any) -> AdminReply:
@@ -104,9 +99,8 @@ class Admin(KeyAdmin):
             Objective.model_validate(objective)
         except ValidationError as error:
             return _invalid(*describe(error))
-        return await self._replace_objectives(
-            "set objective", self._objectives() | {name: objective}
-        )
+        objectives = self._objectives() | {name: objective}
+        return await self._replace_objectives("set objective", objectives)
 
     async def delete_objective(self, name: str) -> AdminReply:
         objectives = self._objectives()
@@ -120,14 +114,13 @@ class Admin(KeyAdmin):
         model = state.servings.get(name)
         if not model or model.removed:
             hint = (
-                f"for an entry, use --to {name}"
-                if name.isdecimal()
-                else suggest(name, state.servings)
+                f"did you mean --to {name}?" if name.isdecimal() else suggest(name, state.servings)
             )
             return _error(404, "model_not_found", f"Sluice launches no model {name!r}; {hint}")
         revision = model.previous if model.stable == model.target else model.stable
         if not revision:
-            return _error(409, "no_revision", f"No earlier revision of {name!r} has worked.")
+            message = f"No earlier revision of {name!r} has worked on this cluster; try --to ENTRY."
+            return _error(409, "no_revision", message)
         models = [
             rolled_back(written, model, revision) if str(written["name"]) == name else written
             for written in state.args["models"]
@@ -201,11 +194,8 @@ class Admin(KeyAdmin):
         if refused := forbidden_new_keys(fleet.config, config, keys):
             return _invalid(*refused)
         base = base_of(file, args, fleet.history) if file else None
-        if (
-            base
-            and not force
-            and (undone := undone_changes(base, config, fleet.config, fleet.history))
-        ):
+        undone = undone_changes(base, config, fleet.config, fleet.history) if base else []
+        if undone and not force:
             return _stale(undone)
         restorations = [
             f"tenants.{tenant}.keys: restored {short_hash(key)}"
@@ -213,17 +203,17 @@ class Admin(KeyAdmin):
             if fleet.state.keys.rejects(key, tenant)
         ]
         changes = differences(fleet.config, config) + restorations
+        now = time.time()
         effects = {
             "changes": changes,
-            **(
-                preview(fleet.state, config, fleet.nodes, time.time())
-                if affects_engines
-                else NO_EFFECTS
-            ),
+            **(preview(fleet.state, config, fleet.nodes, now) if affects_engines else NO_EFFECTS),
             "warnings": list(fleet.keyring.warnings(config, keys)),
         }
         if dry_run:
             return AdminReply(200, effects, _etag(fleet.state.args))
+        # A file that changes nothing is still recorded once, as the base of its next edit.
+        new_base = base and (base.file, base.args) != (file, args)
+        is_news = changes or new_base or args != fleet.state.args
         try:
             fleet.configure(args, config, restored)
         except StateError as error:
@@ -231,8 +221,7 @@ class Admin(KeyAdmin):
             of_keys = isinstance(error, RecordError)
             code = "key_record_unavailable" if of_keys else "state_unavailable"
             return _error(503, code, message, type="server_error")
-        # A file that changes nothing is still recorded once, as the base of its next edit.
-        if changes or (base and (base.file, base.args) != (file, as_json(args))):
+        if is_news:
             fleet.history.record(action, changes, args, file)
         await fleet.publish()
         return AdminReply(200, effects, _etag(args), fleet.publisher.table)

@@ -18,6 +18,7 @@ from router.config.keys import KeyRecord
 from router.config.state_files import StateError, check_writable
 from router.table import Report, Table
 from serving.config.root import Config
+from serving.config.secrets import without_secrets
 from serving.fleet import cluster
 from serving.fleet.actors import ActorWatcher, KeeperClient, Superseded, open_orders
 from serving.fleet.cluster import NodeDemand
@@ -292,7 +293,7 @@ class Reconciler:
             self._log.report(action, now)
             action.apply(now)
             if isinstance(action, Halt):
-                why = action.why.split("\n")[0]  # the rest is the engine's output
+                why = without_secrets(action.why.split("\n")[0])  # the rest is the engine's output
                 self.history.note("stopped rollout", [f"{action.model.name}: {why}"])
 
     async def _commit(self) -> None:

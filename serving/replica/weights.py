@@ -59,7 +59,8 @@ def _download(name: str, revision: str, folder: str, load_format: str) -> None:
     from huggingface_hub.constants import HF_HUB_OFFLINE
 
     from_modelscope = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
-    if from_modelscope or HF_HUB_OFFLINE or load_format not in _PATTERNS:
+    redirected = from_modelscope or os.environ.get("VLLM_MODEL_REDIRECT_PATH")
+    if redirected or HF_HUB_OFFLINE or load_format not in _PATTERNS:
         return
     where: dict[str, Any] = {"revision": revision or None, "cache_dir": folder or None}
     try:

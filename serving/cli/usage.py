@@ -119,7 +119,7 @@ def _ask_app(client: AdminClient, query: UsageQuery, is_remote: bool) -> Json:
         return report
     except AdminError as error:
         file = client.token_file.with_name(FILE_NAME)
-        if is_remote or not error.transient:
+        if is_remote or client.team_key or not error.transient:
             raise
         if not file.exists():
             raise AdminError(*error.problems, f"and there is no ledger at {file}") from None

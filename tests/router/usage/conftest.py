@@ -14,9 +14,9 @@ def open_ledger(path):
     """Open ledgers on `path`. Their threads are not started, so a test says when they write."""
     opened = []
 
-    def open_ledger(listed=("search",), retention=None, **options):
+    def open_ledger(listed=("search",), retention=None, tariffs=None, **options):
         ledger = UsageLedger(path, lock_wait=0.01, **options)
-        ledger.configure(Retention.model_validate(retention or {}), listed)
+        ledger.configure(Retention.model_validate(retention or {}), listed, tariffs)
         opened.append(ledger)
         return ledger
 

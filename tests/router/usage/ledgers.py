@@ -4,9 +4,11 @@ import contextlib
 import time
 
 from router.config.routing import Retention
+from router.flow.config import Prices, Tariff, TokenWeights
 from router.usage.billing import Selection, Totals, UsageRow, sum_by
 from router.usage.database import read_totals, reading
 from router.usage.ledger import UsageLedger
+from router.usage.report import UsageQuery
 
 DAY = 86_400
 KEEP_EVERY_ROW = {"keepDays": "none", "maxRows": "none"}
@@ -16,6 +18,14 @@ def row(tenant="search", ago=0, **fields):
     """Return the row of a completed request that ended `ago` seconds ago."""
     defaults = {"model": "chat", "input_tokens": 10, "output_tokens": 3}
     return UsageRow(**{"ended": time.time() - ago, "tenant": tenant} | defaults | fields)
+
+
+def tariff(weights=None, **prices):
+    return Tariff.of(TokenWeights(**weights or {}), Prices(**prices) if prices else None)
+
+
+def report(ledger, **asked):
+    return ledger.report(UsageQuery.parse(asked))
 
 
 def write(ledger, rows):

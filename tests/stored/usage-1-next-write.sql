@@ -1,0 +1,6 @@
+-- What the release of format 1 then ran, to bill one more request into usage-1-in-use.sql.
+BEGIN IMMEDIATE;
+INSERT INTO days (day, tenant, model, objective, requests, completed, cancelled, failed, refused, estimated, input_tokens, cached_tokens, output_tokens, redone_tokens) VALUES ('2024-03-02','search','chat','',1,1,0,0,0,0,700,0,30,0) ON CONFLICT (day, tenant, model, objective) DO UPDATE SET requests = requests + excluded.requests, completed = completed + excluded.completed, cancelled = cancelled + excluded.cancelled, failed = failed + excluded.failed, refused = refused + excluded.refused, estimated = estimated + excluded.estimated, input_tokens = input_tokens + excluded.input_tokens, cached_tokens = cached_tokens + excluded.cached_tokens, output_tokens = output_tokens + excluded.output_tokens, redone_tokens = redone_tokens + excluded.redone_tokens;
+INSERT INTO requests (ended, tenant, model, objective, outcome, input_tokens, cached_tokens, output_tokens, estimated, redone_tokens, wait, ttft, duration, request_id, adapter, prompt_tokens, max_tokens, sequences, ttft_target, streamed, resumable, in_cluster) VALUES (1709376480.0,'search','chat','','completed',700,0,30,0,0,0.0,NULL,0.0,'late',NULL,0,NULL,1,NULL,0,0,0) ;
+DELETE FROM requests WHERE id < 7;
+COMMIT;

@@ -84,6 +84,66 @@ paths:
   /v1/responses/{name}:
     get: {summary: A stored response, parameters: *named, responses: *json}
 
+  /v1/files:
+    get:
+      summary: The tenant's files
+      parameters:
+        - &after {name: after, in: query, schema: {type: string}}
+        - {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 10000}}
+        - {name: order, in: query, schema: {enum: [asc, desc]}}
+        - {name: purpose, in: query, schema: {type: string}}
+      responses: *json
+    post:
+      summary: Upload the input of a batch
+      requestBody:
+        required: true
+        content:
+          multipart/form-data:
+            schema:
+              type: object
+              required: [file, purpose]
+              properties:
+                file: {type: string, format: binary}
+                purpose: {enum: [batch]}
+                "expires_after[anchor]": &anchor {enum: [created_at]}
+                "expires_after[seconds]": &kept {type: integer, minimum: 3600, maximum: 2592000}
+      responses: *json
+  /v1/files/{name}:
+    get: {summary: A file's size and expiry, parameters: *named, responses: *json}
+    delete: {summary: Delete a file, parameters: *named, responses: *json}
+  /v1/files/{name}/content:
+    get:
+      summary: A file's bytes
+      parameters: *named
+      responses:
+        <<: *json
+        "200": {description: The bytes, content: {application/octet-stream: {}}}
+  /v1/batches:
+    get:
+      summary: The tenant's batches, the newest first
+      parameters: [*after, {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 100}}]
+      responses: *json
+    post:
+      summary: Start a batch
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [input_file_id, endpoint]
+              properties:
+                input_file_id: {type: string}
+                endpoint: {enum: [/v1/chat/completions, /v1/completions, /v1/embeddings, /v1/responses]}
+                completion_window: {enum: [24h]}
+                metadata: {type: [object, "null"], maxProperties: 16, additionalProperties: {type: string, maxLength: 512}}
+                output_expires_after: {type: object, required: [seconds], properties: {anchor: *anchor, seconds: *kept}}
+      responses: *json
+  /v1/batches/{name}:
+    get: {summary: A batch's status and counts, parameters: *named, responses: *json}
+  /v1/batches/{name}/cancel:
+    post: {summary: Cancel a batch, parameters: *named, responses: *json}
+
   /health:
     get: &health {summary: 200 while the router runs, security: [], responses: *json}
     head: &bare {summary: The status alone, security: [], responses: {default: {description: No body}}}

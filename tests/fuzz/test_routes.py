@@ -22,6 +22,7 @@ from schemathesis import GenerationMode
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
 from router.api.server import router_routes
+from router.batches.routes import Routes
 from router.config.secrets import SecretRef
 from router.engines.connection import NoConnection, Session
 from router.gateway import GatewayApp
@@ -84,6 +85,7 @@ async def rig(monkeypatch, tmp_path, caplog):
         await rig.fleet.start(args | {"auth": "none"})
         await rig.start()
         await until(lambda: rig.router.snapshots.can_serve("existing", None))
+        await rig.start_batches(tmp_path / "batches")
         yield rig
     errors = [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
     assert not errors, logging.Formatter().format(errors[0])
@@ -98,6 +100,7 @@ async def test_the_document_has_every_route(rig):
     apps = GatewayApp(rig.gateways[0].owner).own_routes, router_routes(rig.router, TOKEN, "proxy")
     served = {(route.value, "post") for route in Route}
     served |= {(r.path_format, m.lower()) for app in apps for r in app.routes for m in r.methods}
+    served |= {(r.path, r.method.lower()) for r in Routes(None, None, None, None).table()}
     paths = yaml.safe_load(DOCUMENT.read_text())["paths"]
     assert {(path, method) for path in paths for method in paths[path]} == served
 

@@ -59,6 +59,8 @@ GATE = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 16}}
 LIMITS = {"concurrency": 1000, "requestsPerMinute": "1M", "tokensPerMinute": "1G"}
 LIMITS |= {"tokensPerDay": "1T", "tokensPerMonth": "1T"}
 
+Headers = dict[str, str]
+
 
 @dataclass(frozen=True)
 class Child:
@@ -123,14 +125,13 @@ def run_engine(listener: socket.socket) -> None:
     web.run_app(app, sock=listener, print=None, access_log=None)
 
 
-def run_router(listener: socket.socket, features: tuple[str, ...], engine: str, file: Path) -> None:
+def run_router(listener: socket.socket, settings: Config, engine: str, ledger: Path | None) -> None:
     async def serve() -> None:
-        fleet = FixedFleet(config(features, engine), [engine], "chat")
-        ledger = file if "ledger" in features else None
+        fleet = FixedFleet(settings, [engine], "chat")
         async with running(fleet, ledger, ADMIN_TOKEN) as (_, gateway):
             quiet: dict[str, Any] = {"lifespan": "off", "log_level": "error"}
-            settings = uvicorn.Config(GatewayApp(gateway), timeout_keep_alive=600, **quiet)
-            await uvicorn.Server(settings).serve([listener])
+            server = uvicorn.Config(GatewayApp(gateway), timeout_keep_alive=600, **quiet)
+            await uvicorn.Server(server).serve([listener])
 
     uvloop.run(serve())
 
@@ -166,21 +167,26 @@ def started(run: Callable[..., None], *arguments: Any) -> Iterator[Child]:
         process.join()
 
 
-async def send(
-    http: aiohttp.ClientSession, url: str, fields: dict[str, Any], options: argparse.Namespace
-) -> None:
-    """Send one round of requests to a router.
+def headers_of(tenant: str) -> Headers:
+    """Return the same headers for every set-up, since OpenAI's clients always send a key."""
+    key = {"authorization": f"Bearer {key_of(tenant)}"}
+    return key | {"x-sluice-tenant": tenant, "x-sluice-objective": "interactive"}
 
-    The headers are the same for every set-up, since OpenAI's clients always send a key.
-    """
+
+async def send(
+    http: aiohttp.ClientSession,
+    url: str,
+    fields: dict[str, Any],
+    callers: Iterator[Headers],
+    options: argparse.Namespace,
+) -> None:
+    """Send one round of requests to a router, each from the next caller."""
     message = {"role": "user", "content": "Tell me about sluices, and what they are for. " * 8}
     body = {"model": "chat", "messages": [message]} | fields
-    tenants = itertools.islice(itertools.cycle(TENANTS), options.requests)
+    turns = itertools.islice(callers, options.requests)
 
     async def client() -> None:
-        for tenant in tenants:
-            headers = {"authorization": f"Bearer {key_of(tenant)}", "x-sluice-tenant": tenant}
-            headers["x-sluice-objective"] = "interactive"
+        for headers in turns:
             async with http.post(f"{url}/v1/chat/completions", json=body, headers=headers) as reply:
                 reply.raise_for_status()
                 await reply.read()
@@ -189,7 +195,10 @@ async def send(
 
 
 async def measure_rounds(
-    routers: dict[str, Child], fields: dict[str, Any], options: argparse.Namespace
+    routers: dict[str, Child],
+    callers: dict[str, Iterator[Headers]],
+    fields: dict[str, Any],
+    options: argparse.Namespace,
 ) -> dict[str, list[float]]:
     """Return each router's CPU seconds for a request, in each round after one to warm up."""
     readings: dict[str, list[float]] = {name: [] for name in routers}
@@ -197,7 +206,7 @@ async def measure_rounds(
         for number in range(options.rounds + 1):
             for name in random.Random(number).sample(list(routers), len(routers)):
                 readings[name].append(routers[name].cpu_seconds())
-                await send(http, routers[name].url, fields, options)
+                await send(http, routers[name].url, fields, callers[name], options)
     await asyncio.sleep(1)
     return {
         name: [
@@ -225,24 +234,31 @@ async def check_features_were_on(url: str, requests: int) -> None:
         raise RuntimeError(f"Not everything was on: {recorded=}, {rejected=}, {limited=}")
 
 
-async def compare(routers: dict[str, Child], options: argparse.Namespace) -> bool:
-    """Print the table of costs, and return whether the target is met."""
-    met = True
+async def print_costs(
+    routers: dict[str, Child], callers: dict[str, Iterator[Headers]], options: argparse.Namespace
+) -> dict[str, list[float]]:
+    """Print each router's cost beside the first's. Return the share that it adds to each load."""
+    shares: dict[str, list[float]] = {name: [] for name in routers}
     print("| Request | Set-up | CPU, µs | Added | Standard error |\n|---|---|---:|---:|---:|")
     for load, fields in LOADS.items():
-        costs = await measure_rounds(routers, fields, options)
-        baseline = statistics.fmean(costs["All off"])
+        costs = await measure_rounds(routers, callers, fields, options)
+        first = next(iter(costs.values()))
         for name, each in costs.items():
-            added = [(a - b) / baseline for a, b in zip(each, costs["All off"], strict=True)]
-            share = statistics.fmean(added)
+            added = [(a - b) / statistics.fmean(first) for a, b in zip(each, first, strict=True)]
+            shares[name].append(share := statistics.fmean(added))
             error = statistics.stdev(added) / len(added) ** 0.5
             cpu = statistics.fmean(each) * 1e6
             print(f"| {load} | {name} | {cpu:.0f} | {share:+.1%} | {error:.1%} |", flush=True)
-            if name == "All three" and share > MAX_ADDED_SHARE:
-                met = False
+    return shares
+
+
+async def compare(routers: dict[str, Child], options: argparse.Namespace) -> bool:
+    """Print the table of costs, and return whether the target is met."""
+    callers = {name: itertools.cycle(map(headers_of, TENANTS)) for name in routers}
+    shares = await print_costs(routers, callers, options)
     sent = len(LOADS) * (options.rounds + 1) * options.requests
     await check_features_were_on(routers["All three"].url, sent)
-    return met
+    return max(shares["All three"]) <= MAX_ADDED_SHARE
 
 
 def main() -> None:
@@ -254,10 +270,11 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         engine = stack.enter_context(started(run_engine)).url
-        routers = {
-            name: stack.enter_context(started(run_router, features, engine, Path(folder, name)))
-            for name, features in (SETUPS | (PARTS if options.parts else {})).items()
-        }
+        routers = {}
+        for name, features in (SETUPS | (PARTS if options.parts else {})).items():
+            ledger = Path(folder, name) if "ledger" in features else None
+            router = started(run_router, config(features, engine), engine, ledger)
+            routers[name] = stack.enter_context(router)
         met = asyncio.run(compare(routers, options))
     sys.exit(0 if met else 1)
 

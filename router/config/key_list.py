@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -30,7 +30,8 @@ def listed_keys(tenants: Iterable[Tenant]) -> Iterator[KnownKey]:
             if isinstance(key, str):
                 yield KnownKey(key, tenant.name, name_of(key))
             else:
-                yield KnownKey(key.hash, tenant.name, key.name, key.expires, key.limits)
+                limits = _shared(*vars(key.limits).items()) if key.limits else None
+                yield KnownKey(key.hash, tenant.name, key.name, key.expires, limits)
 
 
 def added_keys(record: KeyRecord) -> Iterator[KnownKey]:
@@ -50,6 +51,22 @@ def keys_in_force(tenants: list[Tenant], record: KeyRecord) -> list[KnownKey]:
     return listed + [key for key in added_keys(record) if key.tenant in names]
 
 
-@functools.lru_cache(maxsize=1024)  # thousands of keys have only a few sets of limits between them
+class _SharedLimits(Limits):
+    """Limits that are one object for all the keys that have them, in any process.
+
+    Thousands of keys have only a few sets of limits between them. Every table has them all, and
+    separate objects would take the Router a tenth of a second to unpickle and compare.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shared, tuple(vars(self).items())
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(*fields: tuple[str, Any]) -> Limits:
+    return _SharedLimits.model_construct(**dict(fields))
+
+
+@functools.lru_cache(maxsize=1024)
 def _read_limits(written: bytes) -> Limits:
-    return Limits.model_validate(msgspec.json.decode(written))
+    return _shared(*vars(Limits.model_validate(msgspec.json.decode(written))).items())

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote, urlencode
@@ -91,7 +92,7 @@ def apply(
             _print_effects(effects, dry_run)
         warn(effects.get("warnings", ()))
         if wait and not dry_run:
-            _print_progress(follow_rollouts(client, timeout))
+            _wait(client, timeout)
 
 
 def rollback(
@@ -121,7 +122,7 @@ def rollback(
         _print_effects(effects, dry_run)
         warn(effects.get("warnings", ()))
         if wait and not dry_run:
-            _print_progress(follow_rollouts(client, timeout, only=model))
+            _wait(client, timeout, only=model)
 
 
 def _objective_priorities(documents: list[Any], file: Path) -> dict[str, int]:
@@ -158,8 +159,9 @@ def _print_effects(effects: Json, dry_run: bool) -> None:
         print(f"Cannot be placed now: {shortage}")
 
 
-def _print_progress(lines: Iterator[str]) -> None:
-    for line in lines:
+def _wait(client: AdminClient, timeout: float, only: str | None = None) -> None:
+    as_admin = replace(client, team_key="")  # a team's view of the status has no rollouts
+    for line in follow_rollouts(as_admin, timeout, only):
         print(line, file=sys.stderr, flush=True)
 
 

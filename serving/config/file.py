@@ -388,4 +388,6 @@ class _StrictLoader(Composer, yaml.CSafeLoader):
 
 
 # `args` are sent as JSON, which has no dates. So `expires: 2030-03-01` stays as it was written.
-_StrictLoader.add_constructor("tag:yaml.org,2002:timestamp", _StrictLoader.construct_yaml_str)
+_StrictLoader.add_constructor(
+    "tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_scalar(node)
+)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from router.config.keys import hash_of
+from router.config.keys import hash_of, name_of
 from router.config.state_files import StateError
 from serving.fleet import history
 from serving.fleet.history import History
@@ -114,6 +114,17 @@ async def test_a_rollback_brings_back_no_key_revokes_none_and_opens_nothing(app)
         assert (await app.admin.rollback_to(number, None, False)).status == 200
         assert app.working == {B}
         assert (await app.live_args())["tenants"] == [{"name": "t"}, newer]
+
+
+async def test_keys_changed_by_command_are_on_record_and_no_file_or_rollback_undoes_them(app):
+    await app.start("first", A)
+    await app.admin.add_key("t", "bob", {"hash": B})
+    await app.admin.revoke_key("t", name_of(A))
+    assert (await apply(app, app.args(A, maxBodyDepth=9))).status == 200
+    assert (await app.admin.rollback_to(1, None, False)).status == 200
+
+    assert app.working == {B}
+    assert await actions(app) == ["deploy", "key add", "key revoke", "apply", "rollback --to 1"]
 
 
 async def test_a_rollback_leaves_what_only_a_deploy_changes(app):

@@ -18,7 +18,10 @@ from policies.faults import Fault
 from router.config.admin_token import metrics_token
 from router.config.routing import Access, Monitoring
 from router.flow.config import TenantLimits
+from router.request.record import RequestRecord
 from router.table import GpuSharing, Scale
+from serving.simulated.scheduler import Scheduler, SchedulerLimits
+from serving.simulated.server import EngineMetrics
 from tests.e2e.harness import free_port
 from tests.router.rig import TOKEN, backend, config, model, until
 from tests.router.scripted import hang, reply
@@ -49,6 +52,8 @@ async def traffic(rig, tmp_path):
     """Start an app that has every metric, and return a function that makes each of them move."""
     rig.ledger = tmp_path / "usage.db"
     engine = await rig.scripted()
+    idle = Scheduler(SchedulerLimits())
+    engine.metrics = EngineMetrics(idle, "served").scrape
     objectives = [{"name": "batch", "priority": -1}]
     models = {"chat": model(limit=1, objectives=objectives), "absent": model()}
     await rig.start(engine, **models)
@@ -60,6 +65,9 @@ async def traffic(rig, tmp_path):
     sharing = GpuSharing("chat", {"asleep": 1}, {"idle": 1}, {"wake": 2.0})
     rig.fleet.table = replace(rig.fleet.table, scales=(scale,), sharing=(sharing,), faults=(fault,))
     await until(lambda: rig.front.config.limits)
+    await until(lambda: rig.router.engines.metrics_page(engine.name))
+    moved = RequestRecord(0, "", "chat", "default", None, 0, False, passed_over=(("big", "down"),))
+    rig.router.metrics.record(moved, ())
     brief = {"x-llm-d-inference-ttl": "1ms"}
 
     async def one_round():

@@ -66,7 +66,8 @@ class LocalControl:
 
         Returns the number by which to ask whether its row `is_stored`.
         """
-        self.driver.handle(Finished(record.id, (record.input_tokens, record.output_tokens)))
+        billed = record.input_tokens, record.output_tokens
+        self.driver.handle(Finished(record.id, billed, record.cached_tokens))
         self.quarantine.end_trial(record.id)
         spans = self.driver.take_wait_spans(record.id)
         if record.moved_on:

@@ -191,6 +191,7 @@ class Config(Bounds, _Sections):
             stall_timeout=model.stall_timeout,
             fallbacks=tuple(model.fallbacks),
             token_weights=model.token_weights,
+            prices=model.prices,
             own_keys=frozenset(model.flow_control.model_dump(exclude_unset=True)),
             own_objectives=frozenset(objective.name for objective in model.objectives),
         )
@@ -252,6 +253,8 @@ def _tenant_problems(written: Written) -> Iterator[Problem]:
     for index, tenant in entries(written, "tenants"):
         for path, problem in _unknown_names(tenant, objectives, served):
             yield ("tenants", index, *path), problem
+        for path, problem in _model_limit_problems(tenant, models):
+            yield ("tenants", index, *path), problem
         for position, key, name in _written_keys(tenant):
             owner, first_name = owners.setdefault(key.strip().lower(), (index, name))
             if owner != index:
@@ -288,6 +291,28 @@ def _unknown_names(
         if "name" in objective_limits and name not in objectives:
             problem = f"there is no objective {name!r}; {suggest(name, objectives)}"
             yield ("limits", "objectives", position, "name"), problem
+
+
+def _model_limit_problems(tenant: Written, models: list[Written]) -> Iterator[Problem]:
+    """Report limits for a model that does not exist, and budgets of money that nothing spends."""
+    priced = {str(model.get("name")): bool(model.get("prices")) for model in models}
+    holders: list[tuple[KeyPath, Written]] = [((), tenant)]
+    holders += [(("keys", position), key) for position, key in entries(tenant, "keys")]
+    for path, holder in holders:
+        if not isinstance(limits := holder.get("limits"), Mapping):
+            continue
+        scopes = [((*path, "limits"), limits, None)] + [
+            ((*path, "limits", kind, position), own, own.get("name") if kind == "models" else None)
+            for kind in ("objectives", "models")
+            for position, own in entries(limits, kind)
+        ]
+        for where, own, model in scopes:
+            if model is not None and str(model) not in priced:
+                yield (*where, "name"), f"there is no model {model!r}; {suggest(model, priced)}"
+            elif not (any(priced.values()) if model is None else priced[str(model)]):
+                for budget in ("costPerDay", "costPerMonth"):
+                    if str(own.get(budget)).lower() != "none":
+                        yield (*where, budget), "would never be spent; give a model `prices`"
 
 
 def _names(key: str, *sections: Written) -> dict[str, None]:

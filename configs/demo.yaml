@@ -1,8 +1,6 @@
 # What `make demo` runs, on a free port and with a stateDir of its own. No model and no GPU.
 http_options: {host: 127.0.0.1, port: 8000}
-controller_options:
-  runtime_env:
-    env_vars: {RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"}  # or a busy machine fails to start
+proxy_location: Disabled  # Sluice's gateways take the port; shared.yaml shares it between apps
 applications:
   - name: sluice
     route_prefix: /

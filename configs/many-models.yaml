@@ -2,6 +2,7 @@
 # GPU, have Ray count two:  RAY_OVERRIDE_RESOURCES='{"GPU": 2}' sluice serve configs/many-models.yaml
 # For vLLM, replace `roles` with a `model` on each line.
 http_options: {host: 127.0.0.1, port: 8000}
+proxy_location: Disabled  # Sluice's gateways take the port; shared.yaml shares it between apps
 applications:
   - name: sluice
     route_prefix: /

@@ -1,5 +1,6 @@
 # One engine over two nodes of eight GPUs: an entry and a worker, in one rack.
 http_options: {host: 127.0.0.1, port: 8000}
+proxy_location: Disabled  # Sluice's gateways take the port; shared.yaml shares it between apps
 applications:
   - name: sluice
     route_prefix: /

@@ -1,5 +1,6 @@
 # No model and no GPU: two simulated engines, paced like Llama-3.1-8B on an H100.
 http_options: {host: 127.0.0.1, port: 8000}
+proxy_location: Disabled  # Sluice's gateways take the port; shared.yaml shares it between apps
 applications:
   - name: sluice
     route_prefix: /

@@ -1,5 +1,6 @@
 # Prefill and decode on separate GPUs. vLLM's NIXL connector needs the `nixl` package on each node.
 http_options: {host: 127.0.0.1, port: 8000}
+proxy_location: Disabled  # Sluice's gateways take the port; shared.yaml shares it between apps
 applications:
   - name: sluice
     route_prefix: /

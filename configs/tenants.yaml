@@ -2,7 +2,7 @@
 #   sluice key                          # put the hash in a tenant's `keys`
 #   sluice apply configs/tenants.yaml
 http_options: {host: 127.0.0.1, port: 8000}
-
+proxy_location: Disabled  # Sluice's gateways take the port; shared.yaml shares it between apps
 applications:
   - name: sluice
     route_prefix: /

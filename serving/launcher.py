@@ -78,6 +78,7 @@ class Launch:
     def _conflicts(self) -> Iterator[str]:
         """Yield each way in which this file would take the place of an app on the cluster."""
         prefixes = {app.get("route_prefix", "/") for app in self.apps.values()} - {None}
+        has_proxies = ray_compat.has_proxies()
         for name, other in ray_compat.serve_apps().items():
             if name in self.apps:
                 if not self.replace:
@@ -87,6 +88,11 @@ class Launch:
                     )
             elif other.route_prefix in prefixes:
                 yield f"the app {name!r} has route_prefix {other.route_prefix}; choose another"
+            elif other.route_prefix and prefixes and not has_proxies:
+                yield (
+                    f"the app {name!r} has the cluster's HTTP port to itself. For several apps to "
+                    "share it, start Serve from a file with proxy_location: HeadOnly"
+                )
 
     def _watch(self, started_serve: bool) -> None:
         """Wait to be told to stop. Until the apps have run, a failed one ends the wait too."""

@@ -22,7 +22,15 @@ from router.telemetry.tracing import variables_to_pass_on
 from serving import haproxy
 from serving.cli.check import machine_warnings, start_warnings
 from serving.cli.client import AppName, exit_on_error, warn
-from serving.config.file import IMPORT_PATHS, LOOPBACK, AppFile, ConfigError, read_app
+from serving.config.file import (
+    IMPORT_PATHS,
+    LOOPBACK,
+    NO_PROXY,
+    AppFile,
+    ConfigError,
+    read_app,
+    routed_apps,
+)
 from serving.doctor.machine import why_port_is_closed
 
 _NO_REPORTS = {
@@ -74,24 +82,30 @@ def _check_this_machine(app: AppFile) -> None:
 
 
 def completed_document(app: AppFile, own_folder: str | None) -> dict[str, Any]:
-    """Return the file with what it leaves out: loopback, and the variables for HAProxy.
+    """Return the file with what it leaves out: loopback, and who listens on the port.
 
-    `own_folder` is for HAProxy's files, if the cluster is a new one on this machine.
+    That is the gateways, if nothing else could want the port, and otherwise HAProxy. `own_folder`
+    is for HAProxy's files, if the cluster is a new one on this machine.
     """
-    written = haproxy.written_variables(app.document)
+    http = app.document.get("http_options") or {}
+    document = app.document | {
+        "http_options": http | {"host": app.host or LOOPBACK},
+        "applications": [_traced(each) for each in app.document["applications"]],
+    }
+    written = haproxy.written_variables(document)
+    is_shared = len(routed_apps(document)) > 1 or "grpc_options" in document or not own_folder
+    # Only on the head is HAProxy's folder made private.
+    document.setdefault(
+        "proxy_location", "HeadOnly" if is_shared or haproxy.is_on(written) else NO_PROXY
+    )
+    if document["proxy_location"] == NO_PROXY:
+        return document
     variables = haproxy.completed(written, own_folder or haproxy.FOLDER)
     if own_folder and haproxy.is_on(variables):
         for name, port in haproxy.PORTS.items():
             if name not in os.environ and (port == app.port or why_port_is_closed("", port)):
                 variables.setdefault(name, str(_free_port()))
-    http = app.document.get("http_options") or {}
-    return {
-        "proxy_location": "HeadOnly",  # only there is HAProxy's folder made private
-        **app.document,
-        "applications": [_traced(each) for each in app.document["applications"]],
-        "http_options": http | {"host": app.host or LOOPBACK},
-        "controller_options": {"runtime_env": {"env_vars": variables}},
-    }
+    return document | {"controller_options": {"runtime_env": {"env_vars": variables}}}
 
 
 def _traced(application: dict[str, Any]) -> dict[str, Any]:

@@ -113,13 +113,13 @@ def test_with_no_request_there_is_no_gpu(example):
     assert example.config.device == "gpu"
 
 
-def test_serve_takes_the_app_with_all_of_haproxys_settings_on_the_head(example):
-    serve, tested = (
+def test_serve_takes_the_app_with_no_proxy_or_with_all_of_haproxys_settings_on_the_head(example):
+    serve, *tested = (
         ServeDeploySchema.model_validate(yaml.safe_load(file.read_text()))
-        for file in (example.file, ROOT / "configs/app.yaml")
+        for file in (example.file, ROOT / "configs/app.yaml", ROOT / "configs/shared.yaml")
     )
-    assert serve.controller_options == tested.controller_options
-    assert serve.proxy_location == "HeadOnly"
+    ways = [(each.proxy_location, each.controller_options) for each in tested]
+    assert (serve.proxy_location, serve.controller_options) in ways
 
 
 def test_ray_starts_nodes_for_every_replica_and_our_planner_fits_them_there(example):

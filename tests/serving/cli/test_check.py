@@ -64,11 +64,12 @@ def test_a_name_is_printed_as_written(tmp_path, options):
 
 
 def test_check_warns_of_a_haproxy_block_that_serve_run_cannot_use(tmp_path, monkeypatch):
-    lines = [line for line in EXAMPLE.read_text().splitlines() if "SOCKET_PATH" not in line]
+    shared = EXAMPLE.with_name("shared.yaml").read_text().partition("  - name: staging")[0]
+    lines = [line for line in shared.splitlines() if "SOCKET_PATH" not in line]
     (tmp_path / "old.yaml").write_text("\n".join(lines))
     assert "lacks RAY_SERVE_HAPROXY_SOCKET_PATH" in sluice("check", tmp_path / "old.yaml").stderr
     fake_machine(monkeypatch, platform="darwin")
-    assert "for Linux only" in sluice("check", EXAMPLE).stderr
+    assert "for Linux only" in sluice("check", tmp_path / "old.yaml").stderr
 
 
 def test_check_tells_of_live_changes_that_a_start_would_resume(warnings_for, tmp_path):

@@ -32,7 +32,7 @@ def test_by_default_it_writes_the_example_that_is_tested_on_vllm():
     assert (done.exit_code, done.stderr) == (0, "")
     assert "sluice serve app.yaml" in done.stdout
     example = yaml.safe_load(EXAMPLE.read_text())
-    del example["controller_options"], example["proxy_location"]  # which `sluice serve` supplies
+    del example["proxy_location"]  # which `sluice serve` supplies
     assert written()[0] == example
 
 

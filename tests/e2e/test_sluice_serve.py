@@ -43,7 +43,7 @@ if "dashboard.py" in " ".join(sys.orig_argv):
 class Served(Server):
     """A `sluice serve` process, whose file has no host and no `controller_options`."""
 
-    def __init__(self, *options, name="sluice", prefix="/", port=None, env=None, **args):
+    def __init__(self, *options, name="sluice", prefix="/", port=None, env=None, top=(), **args):
         self.port = port or free_port()
         self.app = App(f"http://127.0.0.1:{self.port}{prefix.rstrip('/')}", name)
         role = {"engine": "simulated", "engineArgs": {"speed": 0.1}}  # some 15 tokens a second
@@ -52,6 +52,7 @@ class Served(Server):
         document = {
             "http_options": {"port": self.port},
             "applications": [app | {"args": self.args}],
+            **dict(top),
         }
         self.file = Path.home() / f"{name}-{free_port()}.yaml"
         self.file.write_text(yaml.safe_dump(document))
@@ -117,23 +118,34 @@ def test_its_own_cluster_is_private_asks_no_cloud_and_drains_on_sigterm(home, ba
     env = {"PYTHONPATH": f"{ROOT}:{home}", "ASKED": str(home / "asked")}
     with Served(env=env) as served:
         served.wait_until_ready()
-        assert served.app.status()["dataPath"] == "haproxy"
+        assert served.app.status()["dataPath"] == "own-port"
         assert not open_to_others(served)
         assert (home / "asked").read_text() == ""
-
-        folder = private_folder_of_haproxy(served.processes)
 
         checked = run("sluice", "doctor", served.file, "--smoke")
         assert "chat answered on chat-0-server-0-0" in checked.stdout, checked
 
         served.stop_during_an_answer(signal.SIGTERM, tokens=60)
-        assert not folder.exists()
+
+
+@pytest.mark.long
+def test_no_app_can_join_one_that_has_the_port_to_itself():
+    with Served(name="alone", prefix="/alone") as alone:
+        alone.wait_until_ready()
+        joining = "--address", argument(alone.processes, r"--gcs-address=(\S+)")
+        with Served(*joining, name="b", prefix="/b") as refused:
+            assert refused.process.wait(120) == 1
+            assert "proxy_location: HeadOnly" in refused.output
+        assert alone.app.chat().status == 200
 
 
 @pytest.mark.long
 def test_it_joins_a_cluster_and_leaves_the_other_apps_alone():
-    with Served(name="first", prefix="/first") as first:
+    with Served(name="first", prefix="/first", top={"proxy_location": "HeadOnly"}) as first:
         first.wait_until_ready()
+        assert first.app.status()["dataPath"] == "haproxy"
+        assert not open_to_others(first)
+        folder = private_folder_of_haproxy(first.processes)
         engine = first.app.replicas()["chat-0-server-0-0"]["pid"]
         joining = "--address", argument(first.processes, r"--gcs-address=(\S+)")
         for name, prefix, words in ("first", "/b", "--replace"), ("b", "/first", "choose another"):
@@ -151,6 +163,7 @@ def test_it_joins_a_cluster_and_leaves_the_other_apps_alone():
 
         dashboard = re.search(r"dashboard at .*?(127\.0\.0\.1:\d+)", first.output)[1]
         assert "first" in run("serve", "status", "--address", f"http://{dashboard}").stdout
+    assert not folder.exists()
 
 
 @pytest.mark.long
@@ -177,7 +190,8 @@ def test_a_drain_may_outlast_serves_30_seconds_and_live_changes_outlast_the_clus
 @pytest.mark.long
 def test_haproxys_folder_is_private_under_rays_own_command_too(home, monkeypatch):
     monkeypatch.setenv("USER", home.name)
-    document = example("app.yaml")
+    document = example("shared.yaml")
+    del document["applications"][1]
     document["applications"][0]["args"]["models"] = [{"name": "chat", "model": "m", "replicas": 0}]
     with ServeRun(document) as served:
         served.wait_until_ready("/health")
@@ -189,7 +203,7 @@ def test_haproxys_folder_is_private_under_rays_own_command_too(home, monkeypatch
 def test_an_app_that_cannot_start_ends_the_command_with_its_reason(home):
     document = example("simulated.yaml") | {"http_options": {"port": free_port()}}
     document["applications"].append(
-        {"name": "b", "route_prefix": "/b", "import_path": "nowhere:app"}
+        {"name": "b", "route_prefix": None, "import_path": "nowhere:app"}
     )
     (home / "broken.yaml").write_text(yaml.safe_dump(document))
     done = run("sluice", "serve", home / "broken.yaml")

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import math
 import time
 
 from aiohttp import web
@@ -105,7 +106,7 @@ class App:
         """Stop the batches' process, which hands in its bills, and return the ledger's rows."""
         await self.rig.batches.stop(20, 20)
         with database.reading(self.rig.ledger) as db:
-            return list(database.read_rows(db, 0, time.time()))
+            return list(database.read_rows(db, 0, math.inf))
 
     @property
     def contents(self):

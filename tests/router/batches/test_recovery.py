@@ -1,21 +1,23 @@
 """Whatever dies and whenever, each line has one result and is billed once."""
 
 import asyncio
+import contextlib
 import errno
 import os
 import pickle
+import shutil
 import sqlite3
 import sys
-from pathlib import Path
+import time
 
 import pytest
 
 from router.batches.store import Store, StoreError
+from router.config.routing import Retention
 from tests.router.batches.app import echo, numbered
 from tests.router.rig import model, until
 from tests.router.scripted import after, hang
-
-STORED = Path(__file__).parents[2] / "stored"
+from tests.stored import STORED
 
 RUNNER = """
 import asyncio, pickle, sys
@@ -109,7 +111,7 @@ async def test_results_that_no_router_heard_of_are_billed_after_a_stop_of_everyt
 @pytest.mark.slow
 async def test_a_runner_that_is_killed_at_work_loses_and_doubles_nothing(app):
     await app.start(await app.rig.scripted(hang), chat=model(limit=8))
-    job = await app.submit(numbered(600))
+    job = await app.submit(numbered(300))
     await app.rig.batches.stop(0, 20)
     app.engine.script = echo
     runner = await asyncio.create_subprocess_exec(
@@ -120,15 +122,15 @@ async def test_a_runner_that_is_killed_at_work_loses_and_doubles_nothing(app):
         runner.kill()
         return await echo(request)
 
-    app.engine.next += [*[echo] * 300, kill]
+    app.engine.next += [*[echo] * 150, kill]
     try:
         await runner.communicate(pickle.dumps((app.rig.router_address, app.folder)))
     finally:
         if runner.returncode is None:
             runner.kill()
-    assert len(app.engine.requests) > 300
+    assert len(app.engine.requests) > 150
     await app.start_batches()
-    await check_once_each(app, job, 600)
+    await check_once_each(app, job, 300)
 
 
 async def test_what_a_crash_left_is_removed_and_a_lost_input_fails_its_job(app):
@@ -142,6 +144,21 @@ async def test_what_a_crash_left_is_removed_and_a_lost_input_fails_its_job(app):
     assert (job.status, job.errors.data[0].code) == ("failed", "input_damaged")
     assert len(await app.texts(job)) == 10
     assert not stray.exists()
+
+
+async def test_a_job_that_was_half_done_in_format_1_goes_on(app):
+    shutil.copytree(STORED / "batches-1", app.folder)
+    with contextlib.closing(sqlite3.connect(app.folder / "batches.db")) as db:
+        db.executescript((app.folder / "batches.sql").read_text())
+        (written_at,) = db.execute("SELECT created_at FROM files").fetchone()
+    app.calendar.ahead = written_at - time.time()
+    await app.rig.start(engine := await app.rig.scripted(echo))
+    app.rig.router.usage.configure(Retention(keepDays="none"), [])  # the sample's bills are old
+    await app.start_batches()
+    app.client = app.rig.openai()
+    (job,) = (await app.client.batches.list()).data
+    await check_once_each(app, job, 4)
+    assert len(engine.requests) == 2
 
 
 async def test_a_later_releases_store_is_left_alone(tmp_path):

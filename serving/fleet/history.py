@@ -46,6 +46,11 @@ class Entry(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True):
         return len(msgspec.json.encode(self))
 
     @property
+    def went_back(self) -> bool:
+        """Whether the entry is a rollback, or may be carrying one over a start."""
+        return self.action.startswith((ROLLBACK, RESUME))
+
+    @property
     def config(self) -> Config | None:
         """The entry's config, or None if it has none that this release accepts."""
         try:

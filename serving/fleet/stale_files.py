@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from serving.config.root import Config
 from serving.config.show import Change, changes, distance
-from serving.fleet.history import RESUME, ROLLBACK, Entry, History
+from serving.fleet.history import Entry, History
 from serving.live_config import Args, LiveConfig, Start, as_json
 from serving.plan.records import Revision
 
@@ -53,9 +53,7 @@ def undone_changes(base: Entry, new: Config, live: Config, history: History) -> 
         entry = _last_to_make(change, later)
         if not entry:
             lines.append(change.line)
-        elif not (
-            entry.action.startswith((ROLLBACK, RESUME)) and _is_another_try(change, old, new)
-        ):
+        elif not (entry.went_back and _is_another_try(change, old, new)):
             made_by = f"{entry.action} {entry.file or ''}".strip()
             lines.append(f"{change.line} (entry {entry.number}, {made_by})")
     return lines

@@ -49,9 +49,9 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_every_example_is_valid_for_serve_and_sluice_and_so_is_its_effective_form(path):
-    ServeDeploySchema.model_validate(yaml.safe_load(path.read_text()))
-    shown = effective(read_app(path).config)
-    assert effective(parse_args(shown)) == shown
+    for app in ServeDeploySchema.model_validate(yaml.safe_load(path.read_text())).applications:
+        shown = effective(read_app(path, app.name).config)
+        assert effective(parse_args(shown)) == shown
 
 
 def test_we_know_the_same_keys_as_serve():

@@ -44,7 +44,7 @@ groups:
         annotations:
           summary: Over 5% of band {{ $labels.priority }} of {{ $labels.model }} waits more than 10 s.
       - alert: SluiceBudgetNearlySpent
-        expr: sluice_limit_used{limit=~"tokensPer(Day|Month)"} / sluice_limit > 0.9
+        expr: sluice_limit_used{limit=~"(tokens|cost)Per(Day|Month)"} / sluice_limit > 0.9
         for: 5m
         labels: {severity: warning}
         annotations:

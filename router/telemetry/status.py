@@ -8,7 +8,7 @@ import heapq
 import logging
 import math
 import textwrap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -203,43 +203,50 @@ class LimitReport(Collector):
         self._snapshots = snapshots
 
     async def status(self, only: str | None = None) -> dict[str, Json]:
-        """Return each tenant's limits, or `only` one's, with its objectives' nested inside."""
+        """Return each tenant's limits, or `only` one's, with narrower ones nested inside."""
         tenants: dict[str, Json] = {}
-        async for accounts in in_slices(self._accounts(only)):
+        async for accounts in in_slices(self._snapshots.each_account(now, only)):
             for account in accounts:
-                entry = tenants.setdefault(account.tenant, {})
-                if account.objective:
-                    entry = entry.setdefault("objectives", {}).setdefault(account.objective, {})
+                entry = tenants.setdefault(account.tenant, {"held": 0})
+                parts = {
+                    "objectives": account.objective,
+                    "models": account.model,
+                    "keys": account.key,
+                }
+                for kind, part in parts.items():
+                    if part:
+                        entry = entry.setdefault(kind, {}).setdefault(part, {})
                 entry["held"] = account.throttled
                 for name, limit in account.limits.items():
-                    entry[name] = _describe_limit(limit)
+                    entry[name] = _describe_limit(name, limit)
         return tenants
 
     def collect(self) -> Iterator[Metric]:
-        labels = ("tenant", "objective", "limit")
-        limits = self._by_limit(lambda limit: limit.limit)
-        used = self._by_limit(lambda limit: round(limit.used))
-        held = (((each.tenant, each.objective or ""), each.throttled) for each in self._accounts())
-        yield gauge("sluice_limit", "A tenant's own limit.", labels, limits)
+        labels = ("tenant", "objective", "model", "limit")
+        held = ((scope, account.throttled) for scope, account in self._accounts())
+        yield gauge("sluice_limit", "A tenant's own limit.", labels, self._by_limit("limit"))
+        used = self._by_limit("used")
         yield gauge("sluice_limit_used", "How much of a limit is in use.", labels, used)
-        yield gauge("sluice_held", "Requests throttled by a limit.", labels[:2], held)
+        yield gauge("sluice_held", "Requests throttled by a limit.", labels[:-1], held)
 
-    def _by_limit(self, figure: Callable[[LimitSnapshot], float]) -> Iterator[tuple[Labels, float]]:
-        for account in self._accounts():
+    def _by_limit(self, figure: str) -> Iterator[tuple[Labels, float]]:
+        for scope, account in self._accounts():
             for name, limit in account.limits.items():
-                yield (account.tenant, account.objective or "", name), figure(limit)
+                yield (*scope, name), _describe_limit(name, limit)[figure]
 
-    def _accounts(self, only: str | None = None) -> Iterator[AccountSnapshot]:
-        """Yield each account as it is when its turn comes."""
-        for tenant, objective in self._snapshots.account_names():
-            if only not in (None, tenant):
-                continue
-            if account := self._snapshots.account(tenant, objective, now()):
-                yield account
+    def _accounts(self) -> Iterator[tuple[Labels, AccountSnapshot]]:
+        """Yield each account with its labels, up to those of keys, which may be too many."""
+        for account in self._snapshots.each_account(now):
+            if account.key:
+                return
+            yield (account.tenant, account.objective or "", account.model or ""), account
 
 
-def _describe_limit(limit: LimitSnapshot) -> Json:
-    described = {"limit": limit.limit, "used": round(limit.used)}
+def _describe_limit(name: str, limit: LimitSnapshot) -> Json:
+    decimals = 9 if name.startswith("cost") else None
+    used = round(limit.used, decimals)
+    left = round(max(limit.limit - used, 0), decimals)
+    described = {"limit": limit.limit, "used": used, "left": left}
     if limit.renews_in is not None:
         described["renewsIn"] = math.ceil(limit.renews_in)
     return described

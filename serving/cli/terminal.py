@@ -4,6 +4,7 @@ Names come from users and callers, so they are always shown as plain text and ne
 """
 
 import contextlib
+import heapq
 import json
 import math
 import time
@@ -18,6 +19,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from router.flow.config import format_money, to_nanos
 from serving.cli.client import (
     AdminClient,
     AdminError,
@@ -30,6 +32,8 @@ from serving.cli.client import (
     warn,
 )
 
+LIMITS_SHOWN = 20  # rows for each tenant
+_NOT_LIMITS = ("held", "objectives", "models", "keys")
 DECISIONS_SHOWN = 3  # the autoscaler's latest
 HANDOVERS_SHOWN = 3
 WORKING_STATES = ("ready", "falling-asleep", "asleep", "waking")  # of a replica
@@ -98,7 +102,7 @@ def render_status(reply: Json, every: bool = False) -> Iterator[RenderableType]:
     yield from _render_jobs(reply)
     if limits := reply.get("limits"):
         yield Text("\nTenant limits", "bold")
-        yield _table(("Tenant", "Objective", "Held", "Used"), list(_limit_rows(limits)))
+        yield _table(("Tenant", "Part", "Held", "Used"), list(_limit_rows(limits)))
 
 
 def _render_models(models: Json, every: bool) -> Iterator[RenderableType]:
@@ -232,16 +236,33 @@ def _band_row(band: Json) -> tuple[object, ...]:
 
 
 def _limit_rows(limits: Json) -> Iterator[tuple[object, ...]]:
-    """Yield a row for each tenant's overall limits, and for its limits on each objective."""
+    """Yield a row for each tenant's overall limits, and for those of its parts that are fullest."""
     for tenant, overall in limits.items():
-        for objective, scope in [("", overall), *overall.get("objectives", {}).items()]:
-            uses = [
-                f"{name} {use['used']:,} of {use['limit']:,}"
-                for name, use in scope.items()
-                if name not in ("held", "objectives")
-            ]
-            if uses:
-                yield tenant, objective, scope["held"], ", ".join(uses)
+        parts = {"": overall}
+        for kind in ("objective", "model", "key"):
+            parts |= {f"{kind} {name}": own for name, own in overall.get(f"{kind}s", {}).items()}
+        uses = {
+            part: {name: use for name, use in own.items() if name not in _NOT_LIMITS}
+            for part, own in parts.items()
+        }
+        fullness = {
+            part: max(use["used"] / use["limit"] for use in own.values()) if part else math.inf
+            for part, own in uses.items()
+            if own
+        }
+        for part in heapq.nlargest(LIMITS_SHOWN, fullness, fullness.__getitem__):
+            described = (
+                f"{name} {_amount(use['used'])} of {_amount(use['limit'])}"
+                for name, use in uses[part].items()
+            )
+            yield tenant, part, parts[part]["held"], ", ".join(described)
+        if len(fullness) > LIMITS_SHOWN:
+            yield tenant, f"{len(fullness) - LIMITS_SHOWN:,} more", "", "less full; see --json"
+
+
+def _amount(figure: float) -> str:
+    """Return a count, or an amount of money in full."""
+    return f"{figure:,}" if isinstance(figure, int) else format_money(to_nanos(figure))
 
 
 def _replica_row(replica: Json) -> tuple[object, ...]:

@@ -86,7 +86,7 @@ async def test_a_limit_of_one_still_works_after_every_way_of_ending_badly(rig, c
         await response.content.readline()
         with pytest.raises((TimeoutError, aiohttp.ClientError)):
             await asyncio.wait_for(response.content.read(), 0.01)
-    assert (await uses(rig))["concurrency"] == {"limit": 1, "used": 0}
+    assert (await uses(rig))["concurrency"] == {"limit": 1, "used": 0, "left": 1}
 
     before, engine.script = len(engine.requests), after(gate := asyncio.Event())
     calls = asyncio.gather(call(rig, BODY), call(rig, BODY))
@@ -132,7 +132,7 @@ async def test_an_objective_has_limits_of_its_own(rig):
     assert await rig.metric("limit", objective="batch", limit="requestsPerMinute") == 1
     console = Console(width=120, record=True)
     console.print(*render_status((await rig.get("/admin/status", ADMIN)).json | {"models": {}}))
-    assert re.search("default +batch +0 +requestsPerMinute 1 of 1", console.export_text())
+    assert re.search("default +objective batch +0 +requestsPerMinute 1 of 1", console.export_text())
 
 
 async def test_a_batch_call_by_handle_waits_for_its_rate(rig):

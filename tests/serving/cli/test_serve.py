@@ -29,7 +29,7 @@ def write(tmp_path):
 
 
 def completed(file):
-    document = completed_document(read_app(file), "/own")
+    document = completed_document(read_app(file, "sluice" if file == SHARED else None), "/own")
     return ServeDeploySchema.model_validate(document), haproxy.written_variables(document)
 
 
@@ -37,10 +37,26 @@ def block(**variables):
     return {"runtime_env": {"env_vars": variables}}
 
 
-def test_a_bare_file_gets_loopback_and_haproxy(write):
+SHARED = EXAMPLE.with_name("shared.yaml")
+
+
+def test_a_bare_file_gets_loopback_and_no_proxy(write):
     config, variables = completed(write())
     assert (config.http_options.host, config.http_options.port) == ("127.0.0.1", 8000)
-    assert variables.items() >= haproxy.variables("/own").items()
+    assert (config.proxy_location, variables) == ("Disabled", {})
+
+
+def test_haproxy_has_the_port_wherever_another_app_may_want_it(write):
+    ours = yaml.safe_load(write().read_text())["applications"]
+    other = {"name": "b", "route_prefix": "/b", "import_path": "b:app"}
+    for keys in ({"applications": [*ours, other]}, {"proxy_location": "HeadOnly"}):
+        config, variables = completed(write(**keys))
+        assert config.proxy_location == "HeadOnly"
+        assert variables.items() >= haproxy.variables("/own").items()
+    assert completed_document(read_app(write()), None)["proxy_location"] == "HeadOnly"
+    assert not completed(write(applications=[*ours, other | {"route_prefix": None}]))[1]
+    refused = sluice("serve", write(applications=[*ours, other], proxy_location="Disabled"))
+    assert "should be HeadOnly" in refused.stderr
 
 
 def test_a_files_own_settings_stand_and_an_old_block_is_completed(write):
@@ -48,21 +64,21 @@ def test_a_files_own_settings_stand_and_an_old_block_is_completed(write):
     config, variables = completed(write(http_options={"host": "::1"}, controller_options=old))
     assert (config.http_options.host, variables["RAY_SERVE_HAPROXY_MAXCONN"]) == ("::1", "99")
     assert variables["RAY_SERVE_HAPROXY_SOCKET_PATH"] == "/own/admin"
-    assert completed(EXAMPLE)[1]["RAY_SERVE_HAPROXY_SOCKET_PATH"] == "/own/admin"
+    assert completed(SHARED)[1]["RAY_SERVE_HAPROXY_SOCKET_PATH"] == "/own/admin"
 
 
 def test_haproxy_is_off_if_the_file_says_so_or_it_cannot_run(write, monkeypatch):
-    off = write(controller_options=block(RAY_SERVE_ENABLE_HA_PROXY="0"))
+    off = write(proxy_location="HeadOnly", controller_options=block(RAY_SERVE_ENABLE_HA_PROXY="0"))
     assert not haproxy.is_on(completed(off)[1])
     fake_machine(monkeypatch, platform="darwin")
-    assert not haproxy.is_on(completed(EXAMPLE)[1])
+    assert not haproxy.is_on(completed(SHARED)[1])
 
 
 def test_serves_side_ports_give_way_to_those_in_use(write, monkeypatch):
     name = "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT"
     with socket.create_server(("127.0.0.1", 0)) as other:
         monkeypatch.setitem(haproxy.PORTS, name, other.getsockname()[1])
-        assert int(completed(write())[1][name]) != other.getsockname()[1]
+        assert int(completed(write(proxy_location="HeadOnly"))[1][name]) != other.getsockname()[1]
 
 
 def test_what_cannot_start_is_refused_before_ray_starts(write, tmp_path):

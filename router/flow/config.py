@@ -1,5 +1,6 @@
 """The config that the flow core reads: `flowControl`, `limits`, `tokenWeights` and `prices`."""
 
+import functools
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -37,6 +38,7 @@ def _countable(limit: float) -> float:
     return limit
 
 
+@functools.lru_cache(maxsize=256)  # thousands of keys may have the same budget
 def to_nanos(money: float) -> int:
     return round(Decimal(str(money)) * NANOS)
 

@@ -26,7 +26,9 @@ def main() -> None:
     prepare_to_run_servers()
     with contextlib.ExitStack() as stack:
         home = options.keep or stack.enter_context(tempfile.TemporaryDirectory(prefix="se"))
-        cluster = LocalCluster(Path(home), haproxy=not options.proxy)
+        is_shared = {"faults", "soak"} <= {*options.runs}  # two apps at once need a proxy
+        data_path = options.data_path or ("haproxy" if is_shared else "own-port")
+        cluster = LocalCluster(Path(home), data_path)
         stack.enter_context(cluster.running())
         problems = asyncio.run(_run(cluster, options))
     print(f"\n{len(problems)} problems", *problems[:PROBLEMS_SHOWN], sep="\n")
@@ -78,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     faults = [fault.name for fault in (*FAULTS, *swaps.SWAP_FAULTS)]
     add("--only", nargs="+", choices=faults, default=[], metavar="FAULT")
     add("--minutes", type=float, default=30, help="of the soak")
-    add("--proxy", action="store_true", help="through Serve's Python proxy, not HAProxy")
+    add("--data-path", choices=["own-port", "haproxy", "proxy"], help="as in `sluice status`")
     add(
         "--keep",
         type=Path,

@@ -19,7 +19,7 @@ from ray.cluster_utils import Cluster
 from ray.util.placement_group import placement_group_table
 
 from benchmarks.processes import BIN, ROOT, StartError, free_port, is_running, private_ray
-from benchmarks.relay.systems import shipped
+from benchmarks.relay.systems import example
 
 NODES = 2
 GPUS_PER_NODE = 7  # Ray only counts them. They are too few for one node to hold every engine
@@ -32,10 +32,14 @@ _HEAD: dict[str, Any] = {"num_gpus": 0, "include_dashboard": False, "node_ip_add
 class LocalCluster:
     """A head and two GPU nodes, each a set of processes on this machine."""
 
-    def __init__(self, home: Path, haproxy: bool) -> None:
+    def __init__(self, home: Path, data_path: str) -> None:
         self.home = home
         self.nodes: dict[str, Any] = {}
-        self._document = shipped() if haproxy else {}
+        self._document = {
+            "own-port": example("app.yaml"),
+            "haproxy": example("shared.yaml"),
+            "proxy": {"proxy_location": "HeadOnly"},
+        }[data_path]
         port = free_port()
         self._document["http_options"] = {"host": "127.0.0.1", "port": port}
         self.url = f"http://127.0.0.1:{port}"
@@ -80,7 +84,7 @@ class LocalCluster:
         async with self._deploying:
             # A copy, or a live change to one app would restart it with the next deploy of another.
             self.apps[name] = copy.deepcopy({"name": name, **app})
-            whole = {"applications": list(self.apps.values()), "proxy_location": "HeadOnly"}
+            whole = {"applications": list(self.apps.values())}
             file = self.home / "app.yaml"
             file.write_text(yaml.safe_dump(self._document | whole))
             argv = [BIN / "serve", "run", "--non-blocking", "--address", self._ray.address, file]

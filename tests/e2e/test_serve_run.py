@@ -1,4 +1,4 @@
-"""`serve run` with HAProxy, as in configs/app.yaml, over simulated engines."""
+"""`serve run` with no proxy, as in configs/app.yaml, over simulated engines."""
 
 import http.client
 import json
@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -57,7 +58,7 @@ def hold(app, model="narrow", stream=True, headers=None):
     body = {"model": model, "messages": HELLO, "max_tokens": 100_000, "stream": stream}
     headers = {"content-length": str(len(json.dumps(body))), **(headers or {})}
     connection.request("POST", "/v1/chat/completions", headers=headers)
-    # The body comes in a later packet, as from most clients. That is when HAProxy would splice.
+    # The body comes in a later packet, as from most clients.
     app.request("GET", "/health")
     connection.send(json.dumps(body).encode())
     return connection
@@ -71,10 +72,10 @@ def running_in_engine(app, model):
     return float(next(x for x in lines if x.startswith("vllm:num_requests_running")).split()[-1])
 
 
-def test_an_answer_comes_through_haproxy_with_our_headers(app):
+def test_an_answer_comes_from_the_gateways_own_port_with_our_headers(app):
     reply = app.chat(headers={"x-request-id": "mine"})
 
-    assert app.status()["dataPath"] == "haproxy"
+    assert app.status()["dataPath"] == "own-port"
     assert reply.json["usage"]["completion_tokens"] == 4
     assert reply.headers.get_all("x-request-id") == ["mine"]
     assert reply.headers["x-sluice-replica"] == "chat-0-server-0-0"
@@ -247,10 +248,9 @@ def test_the_page_and_an_explanation_come_through_serve(app):
     assert "completed" in app.cli("explain", request_id, "--json").stdout
 
 
-def still_listens(gateway):
-    """Return whether a gateway has its HTTP port open, which Serve takes from 30000 up."""
+def still_listens(gateway, app):
     listening = (each for each in gateway.net_connections() if each.status == psutil.CONN_LISTEN)
-    return any(30_000 <= each.laddr.port <= 31_000 for each in listening)
+    return any(app.url.endswith(f":{each.laddr.port}") for each in listening)
 
 
 def are_all_replaced(old, new):
@@ -276,7 +276,9 @@ def test_serve_deploy_restarts_no_engine_costs_no_request_and_begins_from_the_fi
         deployed = run("serve", "deploy", served.file, "--address", served.dashboard)
         assert deployed.returncode == 0, deployed.stderr
         wait_for(lambda: (now := gateways())["routerPid"] != old["routerPid"] and now["loadKnown"])
-        wait_for(lambda: not still_listens(old_gateway))  # long after `shutdownTimeout`
+        wait_for(lambda: not still_listens(old_gateway, app))
+        past_shutdown_timeout = time.monotonic() + 3
+        wait_for(lambda: time.monotonic() > past_shutdown_timeout)
         narrow = app.model("narrow")
         assert (narrow["inFlight"], narrow["queued"]) == (1, 1)
         busy.assert_stream_goes_on()

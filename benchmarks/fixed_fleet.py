@@ -13,6 +13,7 @@ from router.gateway import Gateway
 from router.router import Router
 from router.table import AdminReply, Backend, Report, Table
 from serving.config.root import Config
+from serving.fleet.publisher import SYNC_WAIT
 
 
 class FixedFleet:
@@ -31,9 +32,10 @@ class FixedFleet:
         self._table = Table(1, config.routing(), tuple(backends))
 
     async def sync(self, report: Report) -> Table | None:
-        """Return the routing table the first time. Later calls wait for ever for a change."""
+        """Return the routing table the first time. Later calls find no change."""
         if report.version:
-            await asyncio.Event().wait()
+            await asyncio.sleep(SYNC_WAIT)  # so that the Router does its periodic work
+            return None
         return self._table
 
     async def admin(self, operation: str, *arguments: Any) -> AdminReply:

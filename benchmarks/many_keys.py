@@ -41,6 +41,7 @@ from serving.config.root import Config
 
 MAX_ADDED_SHARE = 0.05
 MAX_STALL = 0.1  # seconds
+SETTLING = 2.0  # seconds in which the Router reads the ledger for budgets that are new
 KEY_LIMITS = {"concurrency": 100, "requestsPerMinute": "1M", "tokensPerDay": "1T"}
 
 
@@ -78,7 +79,7 @@ async def compare(
     return max(shares[many])
 
 
-async def longest_stalls(keys: int, engine: str) -> dict[str, float]:
+async def longest_stalls(keys: int, engine: str, ledger: Path) -> dict[str, float]:
     """Return the most CPU that one turn of the event loop takes, for each kind of new table.
 
     The Router and its gateway share the loop here. The Fleet, which parses the config, is a
@@ -94,12 +95,12 @@ async def longest_stalls(keys: int, engine: str) -> dict[str, float]:
         for version, (name, routing) in enumerate(changes.items(), start=2)
     }
     stalls = {}
-    async with running(fleet) as (router, _):
+    async with running(fleet, ledger) as (router, _):
         for name, table in sent.items():
             turns = [time.thread_time()]
             router.apply(pickle.loads(table))
-            applied = asyncio.create_task(router.gateways.until_applied())
-            while not applied.done():
+            settled = asyncio.gather(router.gateways.until_applied(), asyncio.sleep(SETTLING))
+            while not settled.done():
                 turns.append(time.thread_time())
                 await asyncio.sleep(0)
             stalls[name] = max(end - start for start, end in itertools.pairwise(turns))
@@ -125,7 +126,8 @@ def main() -> None:
                     router = started(run_router, settings, engine.url, Path(folder, name))
                     routers[name] = stack.enter_context(router)
                 shares.append(asyncio.run(compare(routers, counts, options)))
-        stalls = asyncio.run(longest_stalls(options.keys, engine.url))
+        with tempfile.TemporaryDirectory() as folder:
+            stalls = asyncio.run(longest_stalls(options.keys, engine.url, Path(folder, "usage.db")))
     print("\n| New table | Longest stall, ms of CPU |\n|---|---:|")
     for name, seconds in stalls.items():
         print(f"| {name} | {seconds * 1000:.0f} |")

@@ -22,6 +22,7 @@ from serving.config.root import Config
 logger = logging.getLogger("sluice")
 
 KEYS_SHOWN = 20  # in the warnings of one kind, as a config may have thousands
+KEYS_IGNORED = "the config says `auth: none`, so anyone is let in. Keys count once that is removed"
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Keyring:
             f"it has ({count:,}) do not work. List it again, or end them with `sluice key revoke`"
             for tenant, count in stranded.items()
         )
+        if config.auth == "none" and after.added:
+            yield KEYS_IGNORED
         if config.needs_keys(after) and not keys_in_force(config.tenants, after):
             yield (
                 "keys are required and none is in force, so every HTTP request gets 401. "

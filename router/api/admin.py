@@ -9,7 +9,7 @@ import msgspec
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import JSONResponse
 
-from router.api.lockout import check_lockout
+from router.api.lockout import find_lockout
 from router.api.reader import read_admin_body
 from router.api.views import large_json, view_routes
 from router.config.admin_token import is_admin, read_token
@@ -84,8 +84,10 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     @routes.post("/keys")
     async def add_key(request: Request, tenant: str, name: str, force: bool = False) -> Response:
         fields = await key_fields(request)
-        warnings = await check_lockout(router, None, not force, given_key=[tenant])
-        return _response(await router.admin("add_key", tenant, name, fields), warnings)
+        lockout = await find_lockout(router, None, given_key=[tenant])
+        if lockout.problem and not force:
+            raise lockout.refusal()
+        return _response(await router.admin("add_key", tenant, name, fields), lockout.warnings)
 
     @routes.patch("/keys")
     async def edit_key(request: Request, tenant: str, name: str) -> Response:
@@ -109,11 +111,14 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
         force: bool = False,
     ) -> Response:
         args = await json_body(request)
-        warnings = await check_lockout(router, args, refuse=not (force or dry_run))
-        reply = await router.admin(
-            "put_config", args, if_match, dry_run, restore or (), file, force
-        )
-        return _response(reply, warnings)
+        options = restore or (), file, force
+        lockout = await find_lockout(router, args)
+        if lockout.problem and not (force or dry_run):
+            # `force` would override another refusal too, so the user must hear of both.
+            preview = await router.admin("put_config", args, if_match, True, *options)
+            raise lockout.refusal(preview.body.get("error", {}).get("message", ""))
+        reply = await router.admin("put_config", args, if_match, dry_run, *options)
+        return _response(reply, lockout.warnings)
 
     @routes.get("/history")
     async def history() -> Response:

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from router.errors import ApiError
 from router.router import Router
@@ -13,39 +13,41 @@ LOOK_BACK_DAYS = 7  # long enough to see a weekly job
 NAMES_SHOWN = 20
 
 
-async def check_lockout(
-    router: Router, args: Any, refuse: bool, given_key: Collection[str] = ()
-) -> list[str]:
-    """Return warnings that name the recent callers who will need a key under the config `args`.
+class Lockout(NamedTuple):
+    """What to say of the recent callers who have sent no key."""
 
-    With no `args`, the change is a key for the tenants in `given_key`. If a caller's tenant would
-    have no key at all, `refuse` makes that a 409.
-    """
+    problem: str = ""  # names those whose tenant would have none
+    notice: str = ""  # names the rest
+
+    @property
+    def warnings(self) -> list[str]:
+        return [line for line in self if line]
+
+    def refusal(self, other_problem: str = "") -> ApiError:
+        advice = "Give each a key in the config, or use --force to lock them out."
+        message = f"Nothing was changed, as {self.problem}. {advice}\n{other_problem}"
+        return ApiError.of(409, "callers_locked_out", message.strip())
+
+
+async def find_lockout(router: Router, args: Any, given_key: Collection[str] = ()) -> Lockout:
+    """Find whom the config `args` would lock out, or with no `args`, a key for `given_key`."""
     if router.config.access.owners is not None or not router.usage:
-        return []
+        return Lockout()
     keyed = (await router.admin("tenants_with_keys", args)).body.get("tenants")
     if keyed is None:
-        return []
+        return Lockout()
     since = router.clock.unix_time - LOOK_BACK_DAYS * 86_400
     try:
         callers = Counter(await asyncio.to_thread(router.usage.keyless_callers, since))
     except LedgerError as error:
-        return [f"callers with no key will get 401, and the ledger cannot name them: {error}"]
+        return Lockout(notice=f"callers with no key get 401; the ledger cannot name them: {error}")
     have_one = {*keyed, *given_key}
     must_send = Counter({name: count for name, count in callers.items() if name in have_one})
     have_none = callers - must_send
     lately = f"have called without a key in the last {LOOK_BACK_DAYS} days"
-    warnings = []
-    if have_none:
-        problem = f"these tenants {lately}, have none, and would get 401: {_named(have_none)}"
-        if refuse:
-            advice = "Give each a key in the config, or use --force to lock them out."
-            message = f"Nothing was changed, as {problem}. {advice}"
-            raise ApiError.of(409, "callers_locked_out", message)
-        warnings.append(problem)
-    if must_send:
-        warnings.append(f"these tenants {lately}, and must now send theirs: {_named(must_send)}")
-    return warnings
+    problem = f"these tenants {lately}, have none, and would get 401: {_named(have_none)}"
+    notice = f"these tenants {lately}, and must now send theirs: {_named(must_send)}"
+    return Lockout(problem if have_none else "", notice if must_send else "")
 
 
 def _named(callers: Counter[str]) -> str:

@@ -26,8 +26,11 @@ from router.errors import ApiError
 from router.table import AdminReply
 from serving.config.file import ConfigError, parse_args
 from serving.fleet.reconciler import Reconciler
+from serving.keyring import KEYS_IGNORED
 
 Json = dict[str, Any]
+
+_DONE = {"add": "added", "edit": "edited", "revoke": "revoked"}
 
 
 class KeyAdmin:
@@ -126,7 +129,7 @@ class KeyAdmin:
         (described,) = self._describe([key])
         warnings = []
         if fleet.config.auth == "none" and verb != "revoke":
-            warnings.append("the config says `auth: none`, so keys count only once that is removed")
+            warnings.append(KEYS_IGNORED)
         if not key.created:
             warnings.append("the config still lists this key, which stays revoked; remove it there")
         return AdminReply(200, described | {"warnings": warnings}, table=fleet.publisher.table)
@@ -191,9 +194,6 @@ class KeyAdmin:
             }
             for key in keys
         ]
-
-
-_DONE = {"add": "added", "edit": "edited", "revoke": "revoked"}
 
 
 def _parse(written: Json, may_have_expired: bool = False) -> Key | AdminReply:

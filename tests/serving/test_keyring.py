@@ -101,6 +101,16 @@ def test_a_record_of_version_1_is_read_whole_by_every_release(start, tmp_path):
     assert start(premium=[A], ads=[B, C]) == {C: "ads"}
 
 
+def test_a_record_of_version_2_is_read_whole_by_every_release(start, tmp_path):
+    path = record_path(tmp_path, "llm")
+    path.parent.mkdir()
+    shutil.copy(STORED / "keys-2.json", path)
+    assert start(premium=[A], ads=[B]) == {C: "ads"}
+    routing = config(ads=[]).routing(load_record(path))
+    assert (routing.access.key_names, routing.access.expiries) == ({C: "carol"}, {C: 1898553600})
+    assert routing.key_limits["ads", "carol"].tokens_per_day == 2_000_000
+
+
 def test_a_record_that_an_editor_saved_is_read(start, tmp_path):
     start(t=[A])
     path = record_path(tmp_path, "llm")

@@ -1,5 +1,8 @@
 """The config of tenants: their keys, what they may use, and their limits."""
 
+import pickle
+from datetime import UTC, datetime
+
 import pytest
 
 from router.config.keys import hash_of, new_key
@@ -8,6 +11,7 @@ from serving.plan.records import Revision
 
 A = hash_of(b"a")
 KEY = new_key()
+ALICE = {"name": "alice", "hash": A}
 MODEL = {
     "name": "chat",
     "model": "org/m",
@@ -30,6 +34,16 @@ def problem(*tenants, **settings):
     return only
 
 
+@pytest.mark.parametrize("expires", ["2030-03-01", "2030-03-01 00:00", "2030-03-01T01:00+01:00"])
+def test_a_keys_name_expiry_and_limits_reach_the_router(expires):
+    bare = hash_of(b"b")
+    key = ALICE | {"expires": expires, "limits": {"tokensPerDay": "2k"}}
+    routing = pickle.loads(pickle.dumps(config({"keys": [key, bare]}).routing()))
+    assert routing.access.key_names == {A: "alice", bare: bare[7:19]}
+    assert routing.access.expiries == {A: datetime(2030, 3, 1, tzinfo=UTC).timestamp()}
+    assert routing.key_limits["t0", "alice"].tokens_per_day == 2000
+
+
 def test_a_hash_is_read_in_any_letter_case():
     assert config({"keys": [f" {A.upper()}\n"]}).routing().access.owners == {A: "t0"}
 
@@ -50,6 +64,13 @@ def test_an_error_does_not_quote_a_key_that_is_in_the_wrong_place(tenant):
     ("tenants", "settings", "words"),
     [
         ([{"keys": [A]}, {"keys": [A.upper()]}], {}, "tenants[1].keys[0]: is also a key of"),
+        ([{"keys": [A]}, {"keys": [ALICE]}], {}, "tenants[1].keys[0]: is also a key of"),
+        ([{"keys": [A, ALICE]}], {}, "keys[1]: is listed already, by another name"),
+        ([{"keys": [ALICE, ALICE | {"hash": hash_of(b"b")}]}], {}, "'alice' is listed twice"),
+        ([{"keys": [ALICE | {"name": KEY}]}], {}, "keys[0].name: should say whose key it is"),
+        ([{"keys": [ALICE | {"hash": KEY}]}], {}, "keys[0].hash: should be sha256:"),
+        ([{"keys": [ALICE | {"expires": "03/04/2030"}]}], {}, "expires: should be a date"),
+        ([{"keys": [ALICE | {"limit": {}}]}], {}, "did you mean 'limits'"),
         ([{"keys": [A]}], {"auth": "none"}, "auth: is none, but tenants have keys"),
         ([{"keys": [hash_of(b"")]}], {}, "an empty key"),
         ([{"models": ["chta"]}], {}, "models[0]: there is no model 'chta'; did you mean 'chat'"),

@@ -17,7 +17,7 @@ from datetime import date
 from router.driver import CoreDriver
 from router.flow.events import HistorySeen, PastRequest, Period, Scope, SpendingSeen, Spent
 from router.usage.billing import DailyTotals, Selection, UsageRow, reconcile, sum_by
-from router.usage.database import RECEIPT_SECONDS, LedgerError, day_of
+from router.usage.database import LedgerError, day_of
 from router.usage.ledger import Extract, UsageLedger
 
 logger = logging.getLogger("sluice")
@@ -111,7 +111,7 @@ class Carryover:
             self._budgets_read = budgets
         if with_history:
             past = self._as_past([*extract.recent.values(), *missed])
-            self._driver.handle(HistorySeen(list(past), RECEIPT_SECONDS))
+            self._driver.handle(HistorySeen(list(past), extract.recent_seconds))
 
     def _as_past(self, rows: Iterable[UsageRow]) -> Iterator[PastRequest]:
         now = time.time()

@@ -49,7 +49,7 @@ BATCH_ROWS = 5000  # the most rows in one transaction, so that none takes long
 SECONDS_PER_DAY = 86_400
 
 _APPLICATION_ID = int.from_bytes(b"SLUI")
-_MAX_ROWS_PER_INSERT = 256
+_MAX_VALUES_PER_INSERT = 32_766  # SQLite's limit
 
 RECEIPT_SECONDS = 900.0  # the least time for which a receipt is kept
 # One is kept for longer if its gateway may yet return, or if its tokens may still be a debt under
@@ -111,8 +111,9 @@ PRAGMA synchronous = FULL;
 PRAGMA fullfsync = ON;
 PRAGMA journal_size_limit = 8388608;
 CREATE TABLE IF NOT EXISTS receipts (
-    request INTEGER PRIMARY KEY, expires REAL, row_id INTEGER, row TEXT
+    request INTEGER UNIQUE, expires REAL, row_id INTEGER, row TEXT
 );
+CREATE INDEX IF NOT EXISTS receipts_by_expiry ON receipts (expires);
 """
 
 _REQUEST_FIELDS = [
@@ -393,7 +394,9 @@ def remove_rows(db: sqlite3.Connection, rows: Iterable[UsageRow]) -> None:
 
 
 def drop_expired_receipts(db: sqlite3.Connection, now: float) -> None:
-    db.execute("DELETE FROM receipts WHERE expires < ?", [now])
+    """Delete up to two batches of them."""
+    expired = "SELECT rowid FROM receipts WHERE expires < ? LIMIT ?"
+    db.execute(f"DELETE FROM receipts WHERE rowid IN ({expired})", [now, 2 * BATCH_ROWS])
 
 
 def add_totals(db: sqlite3.Connection, daily: list[DailyTotals]) -> None:
@@ -457,7 +460,7 @@ def _insert(
     """Insert rows in chunks of a power of two, so that only a few statements are ever compiled."""
     done = 0
     while left := len(rows) - done:
-        size = min(_MAX_ROWS_PER_INSERT, 2 ** (left.bit_length() - 1))
+        size = 2 ** (min(left, _MAX_VALUES_PER_INSERT // len(rows[0])).bit_length() - 1)
         chunk = rows[done : done + size]
         marks = ",".join([f"({','.join('?' * len(chunk[0]))})"] * size)
         values = list(chain.from_iterable(chunk))
@@ -550,19 +553,21 @@ def unlisted_tenants(db: sqlite3.Connection, day: str) -> set[str]:
     return set(msgspec.json.decode(_value(db, query, day)))
 
 
-def read_receipts(
-    db: sqlite3.Connection, of: Iterable[UsageRow] | None = None
-) -> dict[int, UsageRow]:
-    """Return the rows that have receipts, by id: all, or those of the same requests as `of`."""
+def read_receipts(db: sqlite3.Connection, of: Iterable[UsageRow]) -> dict[int, UsageRow]:
+    """Return, by id, the rows that have been billed for the same requests as these."""
+    ids = msgspec.json.encode([row.id for row in of]).decode()
+    return _receipts(db, "WHERE request IN (SELECT value FROM json_each(?))", ids)
+
+
+def read_latest_receipts(db: sqlite3.Connection, most: int) -> dict[int, UsageRow]:
+    return _receipts(db, "ORDER BY rowid DESC LIMIT ?", most)
+
+
+def _receipts(db: sqlite3.Connection, choice: str, parameter: object) -> dict[int, UsageRow]:
     if not _value(db, "SELECT count(*) FROM sqlite_master WHERE name = 'receipts'"):
         return {}
     query = "SELECT '{' || ifnull(group_concat('\"' || request || '\":' || row), '') || '}'"
-    if of is None:
-        found = _value(db, f"{query} FROM receipts")
-    else:
-        ids = msgspec.json.encode([row.id for row in of]).decode()
-        chosen = "request IN (SELECT value FROM json_each(?))"
-        found = _value(db, f"{query} FROM receipts WHERE {chosen}", ids)
+    found = _value(db, f"{query} FROM (SELECT request, row FROM receipts {choice})", parameter)
     try:
         return msgspec.json.decode(found, type=dict[int, UsageRow])
     except msgspec.DecodeError as error:

@@ -77,6 +77,7 @@ class LedgerCaps:
     waiting_rows: int = 100_000  # in the inbox, and again in the backlog
     unlisted_tenants_per_day: int = 5000
     unlisted_totals: int = 100_000  # lines of the `days` table, over all days
+    recent_rows: int = 50_000  # that a new Router reads before it dispatches
 
 
 DEFAULT_CAPS = LedgerCaps()
@@ -88,6 +89,7 @@ class Extract(NamedTuple):
     totals: list[DailyTotals]  # a key may come more than once
     recent: dict[int, UsageRow]  # by id
     gpu_days: list[GpuDay]
+    recent_seconds: float = RECEIPT_SECONDS  # `recent` has every row that ended this lately
 
 
 class UsageLedger(Collector):
@@ -199,7 +201,7 @@ class UsageLedger(Collector):
         return self.extract(selection, with_recent=False).totals
 
     def extract(self, selection: Selection, with_recent: bool) -> Extract:
-        """Return what `daily_totals` does and, if asked, the rows of at least `RECEIPT_SECONDS`."""
+        """Return what `daily_totals` does and, if asked, the latest rows."""
         return self._read(lambda db: self._store.extract(db, selection, with_recent))
 
     def report(self, query: UsageQuery) -> dict[str, Any]:
@@ -415,19 +417,22 @@ class _Store:
             db.execute("BEGIN")  # so that all is read at one moment, though another Router writes
             totals = database.read_totals(db, selection)
             gpu_days = database.read_gpu_days(db, selection)
-            billed = self._receipts(db, None if with_recent else backlog.rows)
+            billed = self._weighed(database.read_receipts(db, backlog.rows))
+            latest = database.read_latest_receipts(db, self._caps.recent_rows if with_recent else 0)
             self._catch_up_with_file(db)
         unwritten = reconcile(backlog.rows, billed)
         totals += [each for each in backlog.totals_with(unwritten) if each[0] in selection]
         if not with_recent:
             return Extract(totals, {}, gpu_days)
-        billed.update((row.id, row) for row in unwritten.added if row.id is not None)
-        return Extract(totals, billed, gpu_days)
+        recent = self._weighed(latest) | billed
+        recent.update((row.id, row) for row in unwritten.added if row.id is not None)
+        if len(latest) < self._caps.recent_rows:
+            return Extract(totals, recent, gpu_days)
+        # Rows are billed nearly in the order of their ends, so the earliest few do not count.
+        since = sorted(row.ended for row in latest.values())[len(latest) // 100]
+        return Extract(totals, recent, gpu_days, min(self._clock() - since, RECEIPT_SECONDS))
 
-    def _receipts(
-        self, db: sqlite3.Connection, of: Iterable[UsageRow] | None
-    ) -> dict[int, UsageRow]:
-        receipts = database.read_receipts(db, of)
+    def _weighed(self, receipts: dict[int, UsageRow]) -> dict[int, UsageRow]:
         for row in receipts.values():
             if row.weighted_tokens is None:  # it is of format 1, which had no prices
                 row.price(Tariff(self.tariffs.get(row.model, DEFAULT_TARIFF).weights))
@@ -446,7 +451,7 @@ class _Store:
             db.execute("BEGIN IMMEDIATE")  # so that no other Router writes after we have looked
             self._catch_up_with_file(db)
             new = database.without_billed_lines(db, batch, self._clock())
-            correction = reconcile(new, self._receipts(db, new))
+            correction = reconcile(new, self._weighed(database.read_receipts(db, new)))
             database.add_totals(db, backlog.totals_with(correction))
             database.remove_rows(db, correction.replaced)
             database.add_rows(db, correction.added, self._clock())
@@ -469,6 +474,9 @@ class _Store:
         if self.retention:
             ended_before = self._clock() - self.retention.keep_days * SECONDS_PER_DAY
             database.drop_old_rows(db, ended_before, self.retention.max_rows)
+        # However long there was no Router, gateways get time to send their records again.
+        if self._clock() - self._started > RECEIPT_SECONDS:
+            database.drop_expired_receipts(db, self._clock())
 
     def _upkeep(self, db: sqlite3.Connection) -> None:
         """Shrink the file to its caps and its retention, and checkpoint the write-ahead log."""
@@ -477,9 +485,6 @@ class _Store:
         with db:
             database.merge_unlisted_totals(db, self._caps.unlisted_totals)
             self._drop_old_rows(db)
-            # However long there was no Router, gateways get time to send their records again.
-            if self._clock() - self._started > RECEIPT_SECONDS:
-                database.drop_expired_receipts(db, self._clock())
         db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         more_to_drop = db.total_changes - changes_before >= BATCH_ROWS
         if not more_to_drop:

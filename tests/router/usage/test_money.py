@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from router.config.routing import Retention
+from router.usage.billing import Selection
 from router.usage.gpu_time import LONGEST_GAP
+from router.usage.ledger import LedgerCaps
 from router.usage.report import IDLE
 from tests.router.usage.ledgers import (
     DAY,
@@ -176,6 +178,13 @@ def test_gpu_time_runs_on_through_a_short_restart_only(open_ledger, gap, counted
     clock.now += gap
     hold(ledger := open_ledger(clock=clock), clock, 1, chat=1)
     assert report(ledger)["total"]["gpuHours"] == 2 + counted
+
+
+def test_a_new_router_reads_only_the_latest_rows_and_knows_how_far_back_they_go(open_ledger):
+    ledger = open_ledger(clock=Clock(), caps=LedgerCaps(recent_rows=3))
+    write(ledger, [row(id=ago, ended=MARCH_1 - ago) for ago in (50, 40, 30, 20, 10)])
+    extract = ledger.extract(Selection(), with_recent=True)
+    assert (set(extract.recent), extract.recent_seconds) == ({10, 20, 30}, 30)
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def main(folder, fault):
         for ledger in ledgers.values():
             write(ledger, [row(id=1), row(id=2)])
             assert ledger.problem and ledger.stored == 0
-            totals, recent, _ = ledger.extract(Selection(), with_recent=True)
+            totals, recent, *_ = ledger.extract(Selection(), with_recent=True)
             assert (sum_by(totals, ())[()].requests, sorted(recent)) == (2, [1, 2])
     for path, ledger in ledgers.items():
         for _ in range(2):

@@ -53,7 +53,8 @@ def apply(
     ],
     dry_run: DryRun = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Apply the file even if it undoes later changes.")
+        bool,
+        typer.Option("--force", help="Go on even if it undoes later changes or locks callers out."),
     ] = False,
     restore_key: Annotated[
         list[str] | None,

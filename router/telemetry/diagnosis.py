@@ -111,7 +111,7 @@ class Survey:
 
 def words_for(cause: str) -> str:
     name, _, resource = cause.partition(":")
-    return (CAUSES.get(name) or _OTHER_CAUSES[name]) + (f" ({resource})" if resource else "")
+    return (CAUSES | _OTHER_CAUSES).get(name, name) + (f" ({resource})" if resource else "")
 
 
 def _stay_during(run: Run, phase: str | None) -> Stay:

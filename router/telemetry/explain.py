@@ -34,7 +34,9 @@ _ELSEWHERE = "elsewhere"
 _MIN_ELSEWHERE_SECONDS = 0.001
 _TURNED_AWAY = "turned-away"
 _NOT_FAILURES = (Outcome.COMPLETED, Outcome.CANCELLED)
-_RAN = (*_NOT_FAILURES, Outcome.ENGINE_ERROR)  # the outcomes of those that kept an engine busy
+# A batch's sound lines are kept apart. They would evict the rest, and are meant to be slow.
+_BATCH_LINES = "batch"
+_RAN = (*_NOT_FAILURES, _BATCH_LINES, Outcome.ENGINE_ERROR)  # those that kept an engine busy
 
 Json = dict[str, Any]
 Remembered = Run | EarlyRejection
@@ -84,14 +86,15 @@ class RecentRequests:
         # By outcome. They are kept as bytes, which are small and which the garbage collector skips.
         self._ended = {
             outcome: deque[bytes](maxlen=timings.requests_kept)
-            for outcome in (*Outcome, _TURNED_AWAY)
+            for outcome in (*Outcome, _TURNED_AWAY, _BATCH_LINES)
         }
         self._searching = asyncio.Lock()  # many searches at once would together hold the loop
 
     def record(self, record: RequestRecord, spans: Sequence[WaitSpan]) -> None:
         """Remember a request that has ended."""
         encoded = _encode((record, spans, self._clock.now))
-        self._ended[record.outcome].append(encoded)
+        is_line = record.batch and record.outcome in _NOT_FAILURES
+        self._ended[_BATCH_LINES if is_line else record.outcome].append(encoded)
         if self.logging:
             _log(_explain_ended(_decode_run(encoded)))
 
@@ -130,7 +133,7 @@ class RecentRequests:
             needle = query.key or query.tenant or query.model or ""
             found: list[Remembered] = []
             if query.only != "slow":
-                failures = self._ended.keys() - _NOT_FAILURES
+                failures = self._ended.keys() - {*_NOT_FAILURES, _BATCH_LINES}
                 found += await self._latest(failures, needle, query.matches, query.limit)
             if query.only == "failed":
                 return await _explain(found, await self._survey(_models_of(found)), tenant)

@@ -100,6 +100,8 @@ def _summary(request: Json) -> Iterator[str]:
         most = request["beside"]["most"] if request["slow"]["cause"].endswith("-load") else ()
         whose = f" Most were of {_whose(most[0])}." if most else ""
         yield f"  {_verdict(request['slow'])}{whose}"
+    else:
+        yield f"  {request['outcome']}"
 
 
 def _describe(request: Json) -> str:

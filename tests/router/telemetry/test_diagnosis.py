@@ -211,3 +211,15 @@ async def test_the_list_has_the_slow_and_the_failed_the_newest_first():
     assert await rig.listed(only="slow") == await rig.listed(key="ci") == [slow]
     assert await rig.listed(only="failed", model=MODEL) == await rig.listed("b") == [str(failed)]
     assert await rig.listed(tenant="a") == ["early", slow]
+
+
+async def test_a_batchs_lines_are_seen_beside_others_but_are_not_listed_as_slow():
+    rig = RememberingRig()
+    rig.answer("a")
+    line = rig.open("nightly")
+    rig.records[line].batch = "batch_1"
+    crowded = rig.answer("a", decode=9)
+    rig.close(line)
+    assert (await rig.explain(line))["slow"]
+    assert (await rig.explain(crowded))["beside"]["most"][0]["tenant"] == "nightly"
+    assert await rig.listed() == [str(crowded)]

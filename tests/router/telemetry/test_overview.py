@@ -180,3 +180,16 @@ def test_a_gates_own_pressure_is_shown_by_its_name():
     rig = SampledRig(saturationController=ref(f"{__name__}:OutOfPower"))
     rig.send()
     assert rig.next_overview()["headline"] == "1 request waiting: the replicas are full (power)."
+
+
+def test_a_team_is_shown_its_own_row_however_many_are_busier():
+    rig = SampledRig()
+    for number in range(30):
+        rig.send_many(3, f"busy-{number}")
+    rig.send("quiet")
+    assert "quiet" not in tenants(rig.next_overview())
+    own = overview(rig.history, rig.config, 0, "quiet")
+    assert {name: row["queued"] for name, row in tenants(own["models"][MODEL]).items()} == {
+        "quiet": 1
+    }
+    assert "busy" not in str(own)

@@ -1,14 +1,22 @@
 """The page in a real Chromium, over a real router and simulated engines."""
 
+import asyncio
+import re
 import shutil
 from urllib.parse import quote
 
 import pytest
+from msgspec.structs import replace
 from playwright.async_api import async_playwright, expect
 
+from router.config.keys import hash_of
+from router.control.interface import JobsSeen
+from router.jobs import JobSummary
 from router.table import AdminReply
-from tests.router.rig import ADMIN, TOKEN, model, until
-from tests.router.scripted import hang, report_line, stream
+from serving.config.file import parse_args
+from tests.router.flow.harness import ref
+from tests.router.rig import ADMIN, TOKEN, ScaledClock, model, until
+from tests.router.scripted import after, hang, report_line, stream
 
 FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
@@ -56,7 +64,7 @@ async def page():
         page.on("console", lambda line: line.type == "error" and errors.append(line.text))
         yield page
         await browser.close()
-    assert not [error for error in errors if "401" not in error and "net::ERR" not in error]
+    assert not [error for error in errors if not re.search("401|404|net::ERR", error)]
 
 
 async def behind_a_prefix(page, rig, prefix):
@@ -130,6 +138,77 @@ async def test_the_page_shows_what_the_scheduler_plugins_do(rig, page):
     await expect(figures.filter(has_text="Sessions held").locator("dd")).to_have_text("0")
     await expect(page.locator(".replica")).to_contain_text(["plugin on", "plugin failed"])
     await expect(page.locator("#notices")).to_contain_text(f"e1 has failed: {MARKUP}")
+    await page.close()
+
+
+async def start_two_teams(rig):
+    """Start an app in which `rival` floods `chat`, and has slowed an answer of `search`."""
+    rig.clock = ScaledClock(1)
+    engine, gate = await rig.scripted(), asyncio.Event()
+    search = {"models": ["chat"], "limits": {"costPerMonth": 12.5}}
+    rival = {"limits": {"concurrency": 9}}
+    tenants = [
+        {"name": name, "keys": [{"name": f"{name}-ci", "hash": hash_of(name.encode())}]} | more
+        for name, more in (("search", search), ("rival", rival))
+    ]
+    priced = {"model": "m", "prices": {"input": 1000, "output": 1000}}
+    models = [{"name": "chat"} | priced, {"name": "rivals-own"} | priced]
+    slots = {"saturationController": ref("concurrency-limit", maxConcurrency=3)}
+    slots |= {"preemption": False, "defaultRequestTTL": "1h"}
+    await rig.start(engine)
+    routing = parse_args({"models": models, "tenants": tenants, "flowControl": slots}).routing()
+    rig.offer([engine], routing)
+    await until(lambda: rig.front.config == routing)
+
+    def of(tenant, request_id):
+        return {"authorization": f"Bearer {tenant}", "x-request-id": request_id}
+
+    await rig.complete(headers=of("search", "alone"))
+    engine.next.extend([hang, hang, after(gate), hang])
+    for number, tenant in enumerate(("rival", "rival", "search"), 2):
+        crowded = await rig.begin(headers=of(tenant, f"{tenant}-{number}"))
+        await until(lambda number=number: len(engine.requests) == number)
+    rig.clock.advance(15)
+    gate.set()
+    await crowded
+    for tenant in ("rival", "rival", "search"):
+        await rig.begin(headers=of(tenant, "later"))
+    await rig.complete(headers=of("rival", "rival-failed"), model="absent")
+    jobs = [
+        JobSummary(f"batch_{name}", name, None, "chat", "in_progress", 2000, 900, 3, 0, 1, 75.0)
+        for name in ("search", "rival")
+    ]
+    rig.gateways[0].owner.control.notify(JobsSeen([jobs[0], replace(jobs[1], late=True)]))
+    await until(lambda: rig.router.jobs)
+
+
+@pytest.mark.slow
+async def test_an_admin_sees_every_team_and_a_team_sees_only_its_own(rig, page):
+    await start_two_teams(rig)
+    await page.goto(f"{rig.url}/ui?model=chat#token={quote(TOKEN)}")
+    await expect(page.locator(".tenant th")).to_have_text(["rival", "search"])
+    for where, texts in {
+        "#requests": ["rival-failed", "search-4", "2 of tenant rival"],
+        "#limits": ["rival", "0.01 of 12.5 used"],
+        "#batches": ["batch_rival", "batch_search", "903 of 2,000 lines"],
+        "#notices": ["batch_rival of rival is too slow"],
+    }.items():
+        for text in texts:
+            await expect(page.locator(where)).to_contain_text(text)
+
+    await page.goto(f"{rig.url}/ui?model=chat#token=search")  # in the same tab, with no reload
+    await expect(page.locator("#viewer")).to_have_text("search")
+    await expect(page.locator(".tenant th")).to_have_text(["search"])
+    await expect(page.locator("#headline")).to_have_text("1 request waiting: every slot is taken.")
+    await expect(page.locator("#requests")).to_contain_text("2 of other tenants")
+    await expect(page.locator("#limits")).to_contain_text("0.01 of 12.5 used")
+    await expect(page.locator("#batches code")).to_have_text(["batch_search"])
+    await expect(page.locator("#groups")).to_be_hidden()
+    assert "rival" not in await page.content()
+    for request_id, shown in (("alone", "completed"), ("rival-failed", "No request has this id")):
+        await page.get_by_label("Request id").fill(request_id)
+        await page.keyboard.press("Enter")
+        await expect(page.locator("#requests")).to_contain_text(shown)
     await page.close()
 
 

@@ -4,11 +4,17 @@ import asyncio
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import grpc
 import pytest
 from aiohttp import web
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
 
 from router.telemetry.tracing import tracer_from_environment, variables_to_pass_on
 from tests.router.rig import ADMIN, until
@@ -56,7 +62,7 @@ def attributes(span):
 async def exported(rig, collector):
     """Stop the gateway, which sends its last spans. Return the request's, and its children."""
     await rig.front.drain(1)
-    await until(lambda: collector.spans)
+    await until(lambda: collector.spans and collector.spans[-1].name.startswith("POST"))
     *children, root = collector.spans
     assert all(child.parent_span_id == root.span_id for child in children)
     return root, children
@@ -123,6 +129,29 @@ async def test_a_trace_that_its_caller_does_not_sample_is_not_exported(rig, coll
     await exported(rig, collector)
     assert {span.trace_id.hex() for span in collector.spans} == {TRACE}
     assert engine.requests[0].headers["traceparent"].endswith("-00")
+
+
+@pytest.mark.long  # gRPC's threads would disturb any later test that forks
+async def test_spans_go_by_grpc_if_the_variables_say_so(rig, monkeypatch):
+    got = SimpleNamespace(spans=[])
+
+    class Service(trace_service_pb2_grpc.TraceServiceServicer):
+        def Export(self, request, context):
+            got.spans += request.resource_spans[0].scope_spans[0].spans
+            return ExportTraceServiceResponse()
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Service(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    await rig.start(await rig.scripted())
+    await rig.complete(headers=SAMPLED)
+    root, _ = await exported(rig, got)
+    server.stop(0)
+    assert root.trace_id.hex() == TRACE
 
 
 @pytest.mark.parametrize(

@@ -218,6 +218,8 @@ async def test_a_batchs_lines_are_seen_beside_others_but_are_not_listed_as_slow(
     rig.answer("a")
     line = rig.open("nightly")
     rig.records[line].batch = "batch_1"
+    rig.wait(0.1)
+    rig.first_token(line)
     crowded = rig.answer("a", decode=9)
     rig.close(line)
     assert (await rig.explain(line))["slow"]

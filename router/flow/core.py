@@ -95,7 +95,7 @@ class FlowCore:
 
     def take_limit_use(self) -> list[events.LimitUse]:
         """Return the use of tenants' limits since the last call, for other Routers to count."""
-        return self._machine.accounts.take_use()
+        return self._machine.accounts.take_use(self._concurrency_throttle.take_claims())
 
     def take_wait_spans(self, request: int) -> Sequence[WaitSpan]:
         """Return the waits of a request that has ended, and forget them."""
@@ -325,7 +325,12 @@ class FlowCore:
         places = charge.free_places
         if ticket.arrival.waits_for_room:
             self._machine.throttle_by_rate(model, ticket, now)
-        elif places < 1 or tenant in self._concurrency_throttle or tenant in self._rate_throttle:
+        elif (
+            places < 1
+            or charge.has_rival_elsewhere
+            or tenant in self._concurrency_throttle
+            or tenant in self._rate_throttle
+        ):
             self._machine.queue_or_throttle(model, ticket, now)
         else:
             # A shortcut: it has a place and no rival, so the throttle tracks it only if it waits.

@@ -95,6 +95,8 @@ class LimitUse(Struct, array_like=True, gc=False):
     running: int  # now
     taken: dict[str, int | float]  # since the Router's last report, less what was given back
     granted: dict[str, tuple[int, int]]  # now: how much of each budget, and in how many grants
+    # If a request waits there for a place: its priority, and for how many reports it has waited.
+    claim: tuple[int, int] | None = None
 
 
 class PastRequest(Struct, gc=False):

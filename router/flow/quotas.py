@@ -23,8 +23,10 @@ from calendar import timegm
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from msgspec import Struct
+from pydantic.alias_generators import to_snake
 
 from router.flow.config import (
     DEFAULT_TARIFF,
@@ -78,7 +80,11 @@ BUDGETS: dict[str, tuple[Period, int]] = {
     "costPerMonth": ("month", COST),
 }
 
+_QUOTAS = (REQUEST_RATE, TOKEN_RATE, *BUDGETS)
+_quota_limits = attrgetter(*map(to_snake, _QUOTAS))
+
 _Use = tuple[float, float, bool]  # of a rate: when, how much, and whether it had to fit
+Claim = tuple[int, int]  # on a place under `concurrency`, as in `LimitUse`; the greatest goes first
 
 
 class Accounts:
@@ -107,11 +113,10 @@ class Accounts:
         self._accounts = {}
         for scope, limits in _by_scope(tenants, keys):
             account = known.get(scope) or Account(scope)
-            if limits != account.limits:
-                account.configure(limits, self.calendar, now)
+            account.configure(limits, self.calendar, now)
             if account.quotas or account.concurrency < math.inf:
                 self._accounts[scope] = account
-        self.tenants = frozenset(account.scope.tenant for account in self)
+        self.tenants = frozenset([account.scope.tenant for account in self])
         self.in_use.intersection_update(self)
         budgets = [budget for account in self for budget in account.budgets.values()]
         if budgets != self.budgets:
@@ -162,9 +167,9 @@ class Accounts:
                 if budget.period == seen.period:
                     budget.seed(totals[account][budget.unit], seen.complete_until, now)
 
-    def take_use(self) -> list[LimitUse]:
+    def take_use(self, claims: Mapping[Account, Claim]) -> list[LimitUse]:
         """Return what this Router's requests hold now, and have taken since the last call."""
-        uses = {account: account.take_use() for account in self.in_use}
+        uses = {each: each.take_use(claims.get(each)) for each in self.in_use.union(claims)}
         self.in_use = {account for account, use in uses.items() if use.running or use.granted}
         return list(uses.values())
 
@@ -220,51 +225,65 @@ def _weighted_parts(past: PastRequest, tariff: Tariff) -> tuple[float, float]:
     return prompt, billed - prompt
 
 
+@dataclass(eq=False, slots=True)
 class Account:
     """The limits and usage of one scope."""
 
-    def __init__(self, scope: Scope) -> None:
-        self.scope = scope
-        self.limits: Limits | None = None
-        self.concurrency = math.inf
-        self.running = 0  # at all Routers
-        self.quotas: dict[str, Quota] = {}  # by the name of the limit
-        self.budgets: dict[str, Budget] = {}  # some of those
-        self.usual_output = FIRST_OUTPUT_GUESS
-        self._running_elsewhere: dict[str, int] = {}  # by Router
+    scope: Scope
+    concurrency: float = math.inf
+    running: int = 0  # at all Routers
+    quotas: dict[str, Quota] = field(default_factory=dict)  # by the name of the limit
+    budgets: dict[str, Budget] = field(default_factory=dict)  # some of those
+    usual_output: float = FIRST_OUTPUT_GUESS
+    claims_elsewhere: dict[str, Claim] = field(default_factory=dict)  # by Router
+    _running_elsewhere: dict[str, int] = field(default_factory=dict)
+    _values: tuple[float, ...] = ()  # of `_QUOTAS`, as last configured
+
+    @property
+    def running_here(self) -> int:
+        return self.running - sum(self._running_elsewhere.values())
+
+    def places_for(self, claim: Claim) -> float:
+        """Return the free places, less one for each other Router that has a greater claim."""
+        ahead = sum([other > claim for other in self.claims_elsewhere.values()])
+        return self.concurrency - self.running - ahead
 
     def configure(self, limits: Limits, calendar: Calendar, now: float) -> None:
         """Apply new limits. A quota that remains keeps its usage."""
-        written = limits.model_dump(include=Limits.model_fields.keys() - {"concurrency"})
-        known = self.quotas
-        self.quotas = {}
-        self.limits = limits
         self.concurrency = limits.concurrency
-        for name, limit in written.items():
-            if limit != "none":
-                new = Budget(*BUDGETS[name], calendar) if name in BUDGETS else Rate(limit)
-                quota = self.quotas[name] = known.get(name, new)
-                quota.used(now)  # until now, it drained at the old pace
+        if (values := _quota_limits(limits)) == self._values:
+            return
+        known = self.quotas
+        self.quotas, self._values = {}, values
+        for name, limit in zip(_QUOTAS, values, strict=True):
+            if limit < math.inf:
+                if quota := known.get(name):
+                    quota.used(now)  # until now, it drained at the old pace
+                else:
+                    quota = Budget(*BUDGETS[name], calendar) if name in BUDGETS else Rate(limit)
                 quota.limit = to_nanos(limit) if is_money(quota) else limit
+                self.quotas[name] = quota
         self.budgets = {name: q for name, q in self.quotas.items() if isinstance(q, Budget)}
 
-    def take_use(self) -> LimitUse:
+    def take_use(self, claim: Claim | None) -> LimitUse:
         taken = {name: quota.unreported for name, quota in self.quotas.items() if quota.unreported}
         for quota in self.quotas.values():
             quota.unreported = 0
         granted = {name: (b.granted, b.grants) for name, b in self.budgets.items() if b.grants}
-        running = self.running - sum(self._running_elsewhere.values())
-        return LimitUse(self.scope, running, taken, granted)
+        return LimitUse(self.scope, self.running_here, taken, granted, claim)
 
     def count_elsewhere(self, router: str, use: LimitUse | None, now: float) -> None:
         """Replace what another Router's requests hold, and add what they have taken."""
         self.running -= self._running_elsewhere.pop(router, 0)
+        self.claims_elsewhere.pop(router, None)
         for budget in self.budgets.values():
             budget.granted_elsewhere.pop(router, None)
         if not use:
             return
         self._running_elsewhere[router] = use.running
         self.running += use.running
+        if use.claim:
+            self.claims_elsewhere[router] = use.claim
         for name in use.taken.keys() & self.quotas:
             self.quotas[name].add(use.taken[name], now)
         for name in use.granted.keys() & self.budgets:
@@ -341,6 +360,11 @@ class QuotaCharge:
     def free_places(self) -> float:
         """How many more requests may run under the tightest `concurrency` of its accounts."""
         return min([each.concurrency - each.running for each in self.accounts], default=math.inf)
+
+    @property
+    def has_rival_elsewhere(self) -> bool:
+        """Whether a request at another Router waits for one of those places."""
+        return any(each.claims_elsewhere for each in self.accounts)
 
     def admit(self, now: float) -> Reject | None:
         """Take the request's share of every quota, or take nothing and return its rejection.

@@ -14,7 +14,7 @@ from operator import attrgetter, methodcaller
 
 from policies.heap import Heap
 from router.flow.events import Outcome, Reject
-from router.flow.quotas import Account
+from router.flow.quotas import Account, Claim
 from router.flow.ticket import Ticket
 
 SHORTEST_WAIT = 0.001
@@ -33,6 +33,12 @@ class _Line:
     tickets: list[Ticket] = field(default_factory=list)  # in the order of their queue
     queued: int = 0  # this many at the front are queued, and the rest are throttled
     passed_over: bool = False  # it has been left with no place since one of its requests last ran
+    reports_waited: int = 0  # how often other Routers have been told since then
+    has_replica: bool = False
+
+    @property
+    def claim(self) -> Claim:
+        return self.tickets[0].request.priority, self.reports_waited
 
     def turn(self, last_runs: dict[str | None, int]) -> tuple[int, int, float, int]:
         """Return its place: by priority, then by whose key has waited longest, then by age."""
@@ -47,6 +53,7 @@ class ConcurrencyThrottle:
     A tenant has a line for each model, priority, objective and key. Every line may use the same
     free places, so that a full model does not keep the tenant from an idle one. But a line that has
     been passed over reserves one place, or a faster model would take each place as it came free.
+    For the same reason, a Router leaves a place for each other Router that has waited longer.
     """
 
     def __init__(self) -> None:
@@ -100,7 +107,7 @@ class ConcurrencyThrottle:
             line.queued -= 1
         tenant = ticket.arrival.tenant
         if to_run:
-            line.passed_over = False
+            line.passed_over, line.reports_waited = False, 0
             self._last_runs[tenant][ticket.arrival.key] = next(self._runs)
         if not line.tickets:
             del self._lines[tenant][_line_key(ticket)]
@@ -108,6 +115,21 @@ class ConcurrencyThrottle:
                 del self._lines[tenant]
                 self._last_runs.pop(tenant, None)
         self.mark_changed(tenant)
+
+    def take_claims(self) -> dict[Account, Claim]:
+        """Return the greatest claim of a passed-over line on each account, for the next report."""
+        claims: dict[Account, Claim] = {}
+        for lines in self._lines.values():
+            for line in lines.values():
+                line.reports_waited += line.passed_over
+                limited = [each for each in line.accounts if each.concurrency < math.inf]
+                # A place that another Router leaves is no use while this one alone fills a limit.
+                could_run = all(each.running_here < each.concurrency for each in limited)
+                if line.passed_over and line.has_replica and could_run:
+                    claims |= {
+                        each: max(claims.get(each, line.claim), line.claim) for each in limited
+                    }
+        return claims
 
     def mark_changed(self, tenant: str) -> None:
         if tenant in self._lines:
@@ -123,7 +145,8 @@ class ConcurrencyThrottle:
             reserved = defaultdict[Account, int](int)
             turn = methodcaller("turn", self._last_runs.get(tenant, {}))
             for line in sorted(self._lines.get(tenant, {}).values(), key=turn):
-                free = min(a.concurrency - a.running - reserved[a] for a in line.accounts)
+                line.has_replica = has_replica(line.model)
+                free = min([a.places_for(line.claim) - reserved[a] for a in line.accounts])
                 before = line.queued
                 line.queued = min(max(int(free), 0), len(line.tickets))
                 for ticket in line.tickets[line.queued : before]:
@@ -132,7 +155,7 @@ class ConcurrencyThrottle:
                     yield ticket, True
                 if not line.queued:
                     line.passed_over = True
-                elif line.passed_over and has_replica(line.model):
+                elif line.passed_over and line.has_replica:
                     for account in line.accounts:
                         reserved[account] += 1
 

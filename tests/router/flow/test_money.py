@@ -179,6 +179,39 @@ def test_a_place_that_another_router_holds_comes_free_with_its_request_or_with_t
     assert len(here.running) == 2
 
 
+@pytest.mark.parametrize("places", [1, 3])
+def test_a_backlog_at_one_router_does_not_starve_a_request_at_another(places):
+    busy, quiet = priced(concurrency=places), priced(concurrency=places)
+    busy.send_many(50)
+    exchange(busy, quiet)
+    waiting = quiet.send()
+    for _ in range(3):
+        exchange(busy, quiet)
+        if busy.running:
+            busy.finish(next(iter(busy.running)))
+        assert len(busy.running) + len(quiet.running) <= places
+    exchange(busy, quiet)
+    assert waiting in quiet.running
+    quiet.finish(waiting)
+    exchange(busy, quiet)
+    assert len(busy.running) == places
+
+
+def test_two_backlogs_take_one_place_in_turn():
+    routers = priced(concurrency=1), priced(concurrency=1)
+    for rig in routers:
+        rig.send_many(20)
+        exchange(*routers)
+    order = []
+    for _ in range(10):
+        exchange(*routers)
+        exchange(*routers)
+        (holder,) = (rig for rig in routers if rig.running)
+        order.append(routers.index(holder))
+        holder.finish(next(iter(holder.running)))
+    assert order[2:] in ([0, 1] * 4, [1, 0] * 4)
+
+
 def test_a_rate_counts_what_another_router_admitted():
     here, there = priced(requestsPerMinute=2), priced(requestsPerMinute=2)
     answer(there, 1, 1)

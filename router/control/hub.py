@@ -17,12 +17,14 @@ import logging
 import os
 import pickle
 import secrets
+from array import array
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, get_args
 
 import msgspec
+from msgspec.structs import replace
 from starlette.types import ASGIApp
 from starlette.types import Message as AsgiMessage
 
@@ -461,7 +463,9 @@ class GatewayLink:
     def _on_opened(self, message: Opened) -> None:
         self._owners[message.record.id] = self
         if isinstance(message.event, Arrival):
-            self._on_arrival(message.event, message.record)
+            # As a list, the hashes of a long prompt would take ten times the memory.
+            hashes = array("I", message.event.prefix_hashes)
+            self._on_arrival(replace(message.event, prefix_hashes=hashes), message.record)
         else:
             self._on_recovered(message.event, message.record)
 

@@ -11,9 +11,11 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from router.config.routing import Retention
+from router.usage.ledger import UsageLedger
 from serving.cli.main import app
 from tests.e2e.harness import free_port
-from tests.router.usage.ledgers import DAY, row, saved
+from tests.router.usage.ledgers import DAY, row, saved, tariff, write
 from tests.serving.simulation.configs import args
 
 MARCH_1 = 1_709_251_200
@@ -75,6 +77,26 @@ def test_rows_are_grouped_as_asked():
         ("", "search", 1200),
         ("batch", "search", 10),
     ]
+
+
+def test_a_bill_by_month_and_key_gives_costs_in_full_and_gpu_hours():
+    times = [MARCH_1]
+    ledger = UsageLedger(Path("priced.db"), clock=lambda: times[-1])
+    ledger.configure(Retention(), [], {"chat": tariff(input=0.02, output=0)})
+    ledger.hold_gpus({"chat": 2})
+    times.append(MARCH_1 + 1800)
+    write(ledger, [row(ended=MARCH_1, key="=ann"), row(ended=MARCH_1, input_tokens=10**9)])
+    ledger.close()
+    table = usage("--file priced.db --by month,key").stdout.splitlines()
+    assert [line.split()[-2:] for line in table] == [
+        ["Cost", "GPU-hours"],
+        ["20.0000000", "1.000"],
+        ["0.0000002", "0.000"],
+        ["20.0000002", "1.000"],
+    ]
+    data = usage("--file priced.db --by month,key --key =ann --csv").stdout
+    (line,) = csv.DictReader(io.StringIO(data))
+    assert line == line | {"month": "2024-03", "key": "'=ann", "cost": "0.0000002"}
 
 
 def test_no_name_becomes_a_formula_or_another_name_in_a_spreadsheet():

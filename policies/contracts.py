@@ -132,12 +132,13 @@ def _run_scaling(policy: ScalingPolicy) -> Iterator[str]:
             served=Tokens(50 * ready, 5 * ready),
             fullness=rng.random() if ready else 0,
         )
-        count = policy.desired(state, load, step / 2)
-        sane = isinstance(count, int | float) and 0 <= count <= MAX_AMOUNT
-        _require(sane, "desired must give a number from 0 to a billion")
+        for method in ("desired", "reserve"):
+            count = getattr(policy, method)(state, load, step / 2)
+            sane = isinstance(count, int | float) and 0 <= count <= MAX_AMOUNT
+            _require(sane, f"{method} must give a number from 0 to a billion")
+            yield str(count)
         figures = policy.figures(state).values()
         _require(all(map(math.isfinite, figures)), "figures must be finite numbers")
-        yield str(count)
 
 
 def _pass_through_band(band: FakeBand, request: Request) -> None:

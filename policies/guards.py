@@ -345,6 +345,11 @@ class GuardedScaling(PolicyGuard):
         count = self._ask("desired", _check_amount, state, load, now)
         return load.current if count is None else count
 
+    def reserve(self, state: GuardState, load: Load, now: float) -> float:
+        if state.setup_failure:  # `desired` has reported it
+            return 0.0
+        return self._ask("reserve", _check_amount, state, load, now) or 0.0
+
     def figures(self, state: GuardState) -> dict[str, float]:
         """Return the policy's finite figures. They are saved as JSON, which has no nan or inf."""
         figures = self._ask("figures", partial(_check_dict, check_value=_check_figure), state) or {}

@@ -216,6 +216,13 @@ class ScalingPolicy(Settings):
     def desired(self, state: Any, load: Load, now: float) -> float:
         """Return the number of replicas that the role needs. A fraction is rounded up."""
 
+    def reserve(self, state: Any, load: Load, now: float) -> float:
+        """Return a number of replicas that is worth having, if it is more than `desired` gave.
+
+        Unlike those that are needed, they never take GPUs from another model.
+        """
+        return 0.0
+
     def figures(self, state: Any) -> dict[str, float]:
         """Return the numbers behind the last `desired`, for status, the log and the metrics."""
         return {}

@@ -283,6 +283,18 @@ class Tokens:
 
 
 @dataclass(frozen=True, slots=True)
+class JobLoad:
+    """The work that one batch job has left, and the time in which to do it."""
+
+    work: Tokens
+    """An estimate from its lines so far."""
+    seconds: float
+    """The time until its window ends."""
+    queued: bool
+    """Whether any of its lines waits for room, so that another replica would speed it up."""
+
+
+@dataclass(frozen=True, slots=True)
 class Load:
     """One role's replicas and traffic over one short period, for a scaling policy.
 
@@ -319,6 +331,10 @@ class Load:
     """The requests in the engines' own queues."""
     kv_usage: float = 0.0
     """The mean share of the replicas' KV caches that is in use, from 0 to 1."""
+    jobs: tuple[JobLoad, ...] = ()
+    """The batch jobs that are running."""
+    scale_down_delay: float | None = None
+    """The config's `scaleDownDelay`, if it sets one."""
 
 
 _AnyReplica = TypeVar("_AnyReplica", bound=Replica)

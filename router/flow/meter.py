@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from policies.averages import Mean
-from policies.views import Stage, Tokens
+from policies.views import JobLoad, Stage, Tokens
 from router.flow.pool import Pool
 from router.flow.queues import Queues
 from router.flow.ticket import Ticket
-from router.flow.traffic import Demand, JobLoad, StageLoad, TenantLoad, Traffic
+from router.flow.traffic import Demand, StageLoad, TenantLoad, Traffic
 
 SAMPLE_WEIGHT = 0.01  # of the latest request, in the mean sizes
 TENANTS_REPORTED = 64

@@ -293,6 +293,7 @@ def _peak(outlooks: Iterable[tuple[float, int, int]]) -> float:
 # The cap is what the engine prefills in this many latencies. With less, its steps are too small to
 # be efficient. With more, a newcomer only waits longer.
 CAP_LATENCIES = 6.0
+CAP_TRANSITS = 3.0  # fewer, since time in transit is measured lately and not at its least
 FIRST_CAP = 2048.0  # the cap until the engine has been seen under load
 # With no more than this share of the cap left to do, a prompt of any length may follow.
 NEARLY_DONE_SHARE = 0.18
@@ -302,6 +303,7 @@ SPARSE_ALLOWANCE = 1.4
 # A scheduler plugin puts urgent requests first by itself, so its engine may be kept better fed.
 PLUGIN_ALLOWANCE = 3.0
 BURST_SECONDS = 1.0  # a request that has waited longer than this is in an overload, not a burst
+TRANSIT_WEIGHT = 0.1  # of one attempt, in the mean time in transit
 RATE_MEMORY = 16  # how far back the rate looks, as a multiple of the time to a first token
 # A rate that is too low explains a whole wait for a first token as prefill. The latency is then
 # near 0, and the small cap that follows keeps the rate too low. So the latency is at least this
@@ -324,6 +326,7 @@ class PrefillWindow:
 
     - The rate is the prompt tokens answered for each second in which any were outstanding.
     - The latency is the part of the quickest first token that was not spent on its own prefill.
+      To it is added the recent time in transit, or a busy gateway would starve the engine.
 
     Both are measured, so the same multiple suits a small model or a large one, on a GPU or a CPU.
 
@@ -348,6 +351,7 @@ class PrefillWindow:
         # The latency comes from the quickest first token, and the size of its prompt.
         self._quickest = math.inf
         self._quickest_tokens = 0
+        self._transit = 0.0  # the mean of the attempts' own
 
         self._alone: Attempt | None = None  # the last attempt that was sent with none ahead of it
         self._alone_is_probe = False
@@ -415,6 +419,7 @@ class PrefillWindow:
             kept = math.exp(-elapsed / (RATE_MEMORY * ttft))
             self._sampled_tokens = self._sampled_tokens * kept + tokens
             self._sampled_seconds = self._sampled_seconds * kept + elapsed
+        self._transit += (attempt.transit - self._transit) * TRANSIT_WEIGHT
         self._update_cap()
 
     def remove(self, attempt: Attempt) -> int | None:
@@ -475,7 +480,7 @@ class PrefillWindow:
         if self._sampled_tokens and self._sampled_seconds:
             self._rate = self._sampled_tokens / self._sampled_seconds
             self.latency = self._latency_of(self._quickest, self._quickest_tokens)
-            self.cap = CAP_LATENCIES * self._rate * self.latency
+            self.cap = self._rate * (CAP_LATENCIES * self.latency + CAP_TRANSITS * self._transit)
 
 
 # An engine has memory to spare below this share of its KV cache, with the waiting prompts counted.

@@ -88,6 +88,7 @@ class FakeAttempt:
     output_tokens: int = 0
     answering: bool = False
     interrupted: bool = False
+    transit: float = 0.0
 
     @property
     def watched(self) -> bool:

@@ -273,6 +273,10 @@ class Attempt(Protocol):
     def interrupted(self) -> bool:
         """Whether it ended early, for another attempt to take over."""
 
+    @property
+    def transit(self) -> float:
+        """The seconds of its wait for a first token that were spent outside its engine."""
+
 
 @dataclass(frozen=True, slots=True)
 class Tokens:

@@ -163,6 +163,9 @@ class FlowCore:
             return
         model = self._models[ticket.arrival.model]
         first_token = not ticket.attempts[0].delivering
+        if first_token:
+            attempt = ticket.attempts[0]
+            attempt.transit = max(now - attempt.sent_at - event.engine_wait, 0.0)
         model.count_progress(ticket, event.input_tokens, event.output_tokens, now)
         if first_token and len(ticket.attempts) > 1:  # the decode replica has taken the prefill
             model.pool.release(ticket.attempts.pop(), now)

@@ -266,6 +266,8 @@ class Progressed(Message, frozen=True):
     request: int
     input_tokens: int
     output_tokens: int
+    # With an attempt's first token: the seconds from the request's write to that token's read.
+    engine_wait: float = math.inf
 
 
 class AttemptFailed(Message, frozen=True):

@@ -266,6 +266,7 @@ class AttemptLoad(Struct, eq=False):
     watched: bool = True
     answering: bool = False
     interrupted: bool = False
+    transit: float = 0.0
     # A finished prefill has given up its slot, but holds its tokens until decode takes them.
     holds_slot: bool = True
     # Whether the front end has had output. A scheduler plugin can show it `answering` sooner.

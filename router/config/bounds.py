@@ -163,13 +163,12 @@ class JsonBounds(NamedTuple):
         """
         if len(data) > self.size:
             return "size"
-        # Most documents are within bounds even if the marks inside their strings are counted.
-        marks = data.translate(None, _ALL_BUT_MARKS)
-        opened = marks.count(b"[") + marks.count(b"{")
-        if opened <= self.depth and len(marks) < min(self.values, self.parts):
+        # Most documents are within bounds even if every byte and every bracket is counted.
+        if len(data) < min(self.values, self.parts) and _opens_at_most(data, self.depth):
             return None
         if b'\\"' in data:  # an escaped quote does not end its string
-            marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _ALL_BUT_MARKS)
+            data = data.replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+        marks = data.translate(None, _ALL_BUT_MARKS)
         strings = marks.count(b'"') // 2
         if strings > self.parts:
             return "parts"
@@ -215,6 +214,14 @@ class JsonBounds(NamedTuple):
         steps = array("b", marks.translate(_DEPTH_STEPS, b",")[: 2 * int(min(self.parts, opened))])
         depth = max(accumulate(steps), default=0)
         return self.exceeded_by_counts(0, depth, marks.count(b",") + 1, strings + opened)
+
+
+def _opens_at_most(data: bytes, most: float) -> bool:
+    """Return whether a text has at most this many `[` and `{`. `count` would take far longer."""
+    if most >= len(data):
+        return True
+    enough = int(most) + 1
+    return len(data) - len(data.replace(b"[", b"", enough).replace(b"{", b"", enough)) <= most
 
 
 def config_bounds() -> JsonBounds:

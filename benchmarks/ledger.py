@@ -98,10 +98,10 @@ def run_engine(listener: socket.socket) -> None:
         return response
 
     async def healthy(request: web.Request) -> web.Response:
-        return web.Response()
+        return web.json_response({"data": [{"id": "chat"}]})
 
     app = web.Application()
-    app.add_routes([web.post("/v1/completions", complete), web.get("/health", healthy)])
+    app.add_routes([web.post("/v1/completions", complete), web.get("/{any:.*}", healthy)])
     web.run_app(app, sock=listener, print=None, access_log=None)
 
 

@@ -8,7 +8,8 @@ its day's totals, in one transaction.
     ledger    takes rows from the Router and gets them into the file, whatever the disk does
     carryover tells the flow core what tenants have used, by the ledger
     gpu_time  measures how long each model holds GPUs
-    database  the file's format, and the SQL that reads and writes it
+    database  opens the file, and has the SQL that reads and writes it
+    formats   the file's tables, and the steps from one format to the next
     report    totals as `/admin/usage` and `sluice usage` give them
     dates     the date parser of those two, which trace files use too
 """

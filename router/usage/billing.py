@@ -24,6 +24,8 @@ from router.request.record import RequestRecord
 
 OTHERS = "(others)"  # stands for the unlisted tenants that are too many to keep by name
 
+Tariffs = Mapping[str, Tariff]  # by model
+
 
 class UsageRow(Struct, array_like=True, gc=False):
     """The bill of one request that has ended: a row of the `requests` table. Times are seconds."""

@@ -1,4 +1,4 @@
-"""The file usage.db: its format, how it is opened, and the SQL that reads and writes it.
+"""The file usage.db: how it is opened, and the SQL that reads and writes it.
 
 The table `requests` has a row for each request, until retention drops it. `days` has the daily
 totals, `key_days` has the part of them that each key used, and `gpu_days` has each model's GPU
@@ -20,7 +20,7 @@ import os
 import sqlite3
 import stat
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, date, datetime
 from itertools import chain
 from pathlib import Path
@@ -29,26 +29,26 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import astuple
 
-from router.flow.config import DEFAULT_TARIFF, Tariff
+from router.usage import formats
 from router.usage.billing import (
     OTHERS,
     DailyTotals,
     GpuDay,
     Selection,
+    Tariffs,
     Totals,
     TotalsKey,
     UsageRow,
     split_by_key,
     without_keys,
 )
+from router.usage.formats import VERSION
 
 FILE_NAME = "usage.db"
-VERSION = 2
 LOCK_WAIT = 0.5  # seconds to wait for a file that another process has locked
 BATCH_ROWS = 5000  # the most rows in one transaction, so that none takes long
 SECONDS_PER_DAY = 86_400
 
-_APPLICATION_ID = int.from_bytes(b"SLUI")
 _MAX_VALUES_PER_INSERT = 32_766  # SQLite's limit
 
 RECEIPT_SECONDS = 900.0  # the least time for which a receipt is kept
@@ -56,52 +56,6 @@ RECEIPT_SECONDS = 900.0  # the least time for which a receipt is kept
 # a `tokensPerMinute` as low as this.
 _LONGEST_RECEIPT_SECONDS = 86_400.0
 _LOW_TOKENS_PER_MINUTE = 1000
-
-# Users keep these files. Any change to these tables needs a new VERSION, and a step up to it. A new
-# file takes the same steps as an old one.
-_FORMAT_1 = f"""
-CREATE TABLE requests (
-    id INTEGER PRIMARY KEY, ended REAL, tenant TEXT, model TEXT, objective TEXT, outcome TEXT,
-    input_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER, estimated INTEGER,
-    redone_tokens INTEGER, wait REAL, ttft REAL, duration REAL, request_id TEXT, adapter TEXT,
-    prompt_tokens INTEGER, max_tokens INTEGER, sequences INTEGER, ttft_target REAL,
-    streamed INTEGER, resumable INTEGER, in_cluster INTEGER
-);
-CREATE TABLE days (
-    day TEXT, tenant TEXT, model TEXT, objective TEXT,
-    requests INTEGER, completed INTEGER, cancelled INTEGER, failed INTEGER, refused INTEGER,
-    estimated INTEGER, input_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER,
-    redone_tokens INTEGER,
-    PRIMARY KEY (day, tenant, model, objective)
-) WITHOUT ROWID;
-CREATE TABLE listed (tenant TEXT PRIMARY KEY) WITHOUT ROWID;
-PRAGMA application_id = {_APPLICATION_ID}
-"""
-# Format 2 only adds. So its step rewrites no request, and the Router that a deploy is replacing can
-# go on writing as it did.
-_COLUMNS_OF_2 = """
-ALTER TABLE requests ADD COLUMN key TEXT;
-ALTER TABLE requests ADD COLUMN batch TEXT;
-ALTER TABLE requests ADD COLUMN asked_for TEXT;
-ALTER TABLE requests ADD COLUMN weighted_tokens INTEGER;
-ALTER TABLE requests ADD COLUMN cost_nanos INTEGER DEFAULT 0;
-ALTER TABLE days ADD COLUMN weighted_tokens INTEGER DEFAULT 0;
-ALTER TABLE days ADD COLUMN cost_nanos INTEGER DEFAULT 0
-"""
-# The order of `key_days` lets a month be summed by key with no sorting.
-_TABLES_OF_2 = """
-CREATE TABLE key_days (
-    month TEXT, day TEXT, tenant TEXT, model TEXT, objective TEXT, key TEXT,
-    requests INTEGER, completed INTEGER, cancelled INTEGER, failed INTEGER, refused INTEGER,
-    estimated INTEGER, input_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER,
-    redone_tokens INTEGER, weighted_tokens INTEGER, cost_nanos INTEGER,
-    PRIMARY KEY (month, tenant, key, model, objective, day)
-) WITHOUT ROWID;
-CREATE TABLE keys (tenant TEXT, key TEXT, last_used REAL, PRIMARY KEY (tenant, key)) WITHOUT ROWID;
-CREATE TABLE gpu_days (
-    day TEXT, model TEXT, gpu_seconds REAL, until REAL, PRIMARY KEY (day, model)
-) WITHOUT ROWID
-"""
 
 # With these, a commit survives a loss of power. The write-ahead log needs a local disk: it does not
 # work over NFS. `receipts` is no part of the version: a file may lack it, and a release ignore it.
@@ -131,8 +85,6 @@ _ADD = ", ".join(f"{column} = {column} + excluded.{column}" for column in _SUM_F
 _ADD_TO_DAY = f"ON CONFLICT ({', '.join(_DAY_KEY)}) DO UPDATE SET {_ADD}"
 _ADD_TO_KEY_DAY = f"ON CONFLICT ({', '.join(_KEY_DAY_KEY)}) DO UPDATE SET {_ADD}"
 _IS_UNLISTED = f"tenant NOT IN listed AND tenant != '{OTHERS}'"
-
-Tariffs = Mapping[str, Tariff]  # by model
 
 
 class GpuSpan(NamedTuple):
@@ -191,7 +143,7 @@ def reading(path: Path, tariffs: Tariffs | None = None) -> Iterator[sqlite3.Conn
             if not version:
                 raise LedgerError(f"{path} is empty")
             if version == 1:
-                _show_as_format_2(db, tariffs or {})
+                formats.show_as_format_2(db, tariffs or {})
             yield db
 
 
@@ -280,7 +232,7 @@ def _version(db: sqlite3.Connection, path: Path) -> int:
         "SELECT *, (SELECT count(*) FROM sqlite_master)"
         " FROM pragma_application_id, pragma_user_version"
     ).fetchone()
-    if application != _APPLICATION_ID and (tables or application or version):
+    if application != formats.APPLICATION_ID and (tables or application or version):
         raise LedgerError(f"{path} is a database, but not a usage ledger")
     if version > VERSION:
         raise LedgerError(
@@ -294,63 +246,7 @@ def _upgrade(db: sqlite3.Connection, path: Path, tariffs: Tariffs) -> None:
     """Bring the file to the current format in one transaction, so that a kill changes nothing."""
     with db:
         db.execute("BEGIN IMMEDIATE")
-        version = _version(db, path)
-        if version == VERSION:
-            return
-        steps = (
-            [_COLUMNS_OF_2, _TABLES_OF_2] if version else [_FORMAT_1, _COLUMNS_OF_2, _TABLES_OF_2]
-        )
-        for statement in ";".join(steps).split(";"):
-            db.execute(statement)
-        if version:
-            _weigh_format_1(db, tariffs)
-        db.execute(f"PRAGMA user_version = {VERSION}")
-
-
-def _weigh_format_1(db: sqlite3.Connection, tariffs: Tariffs) -> None:
-    """Fix the weighted tokens of the old totals, and of whatever the old Router has yet to add."""
-    db.execute(f"UPDATE days SET weighted_tokens = {_weighted_sql('days', tariffs)}")
-    db.execute(
-        f"""
-        CREATE TRIGGER weigh_format_1 AFTER INSERT ON requests WHEN new.weighted_tokens IS NULL
-        BEGIN
-            UPDATE days SET weighted_tokens = weighted_tokens + {_weighted_sql("new", tariffs)}
-            WHERE day = date(CAST(new.ended AS INTEGER), 'unixepoch')
-            AND (tenant, model, objective) = (new.tenant, new.model, new.objective);
-        END
-        """
-    )
-
-
-def _show_as_format_2(db: sqlite3.Connection, tariffs: Tariffs) -> None:
-    """Lay views and empty tables over a file of format 1. They last as long as the connection."""
-    db.executescript(
-        f"""
-        PRAGMA temp_store = MEMORY;
-        CREATE TEMP VIEW days AS SELECT *, {_weighted_sql("old", tariffs)} AS weighted_tokens,
-            0 AS cost_nanos FROM main.days AS old;
-        CREATE TEMP VIEW requests AS SELECT *, NULL AS key, NULL AS batch, NULL AS asked_for,
-            NULL AS weighted_tokens, 0 AS cost_nanos FROM main.requests;
-        {_TABLES_OF_2.replace("CREATE", "CREATE TEMP")}
-        """
-    )
-
-
-def _weighted_sql(row: str, tariffs: Tariffs) -> str:
-    """Return SQL for the weighted tokens of a row. A view or a trigger can take no parameters."""
-
-    def weighed(tariff: Tariff) -> str:
-        weights = tariff.weights
-        return f"{weights.input} * {row}.input_tokens + {weights.output} * {row}.output_tokens"
-
-    cases = [
-        f"WHEN hex({row}.model) = '{model.encode().hex().upper()}' THEN {weighed(tariff)}"
-        for model, tariff in tariffs.items()
-        if tariff.weights != DEFAULT_TARIFF.weights
-    ]
-    return (
-        f"CAST(round(CASE {' '.join(cases)} WHEN 1 THEN {weighed(DEFAULT_TARIFF)} END) AS INTEGER)"
-    )
+        formats.step_up(db, _version(db, path), tariffs)
 
 
 # Writing
@@ -657,7 +553,7 @@ def salvage(path: Path, tariffs: Tariffs) -> Salvage:
     line = (*[str] * len(TotalsKey._fields), *[int] * len(_SUM_FIELDS))
     of_format_1 = ", ".join((*_DAY_KEY, "''", *_SUM_FIELDS[:-2]))
     days = sound(f"SELECT {of_format_1}, weighted_tokens, cost_nanos FROM days", _DAY_KEY, *line)
-    old = f"SELECT {of_format_1}, {_weighted_sql('days', tariffs)}, 0 FROM days"
+    old = f"SELECT {of_format_1}, {formats.weighted_sql('days', tariffs)}, 0 FROM days"
     whole = dict(map(_as_daily_totals, days or sound(old, _DAY_KEY, *line)))
     key_days = sound(f"SELECT {_KEY_DAY_COLUMNS} FROM key_days", _KEY_DAY_KEY, *line)
     keyed = list(map(_as_daily_totals, key_days))

@@ -36,6 +36,7 @@ from router.usage.billing import (
     DailyTotals,
     GpuDay,
     Selection,
+    Tariffs,
     Totals,
     TotalsKey,
     UsageRow,
@@ -50,7 +51,6 @@ from router.usage.database import (
     CorruptLedger,
     LedgerError,
     StaleConnection,
-    Tariffs,
     day_of,
 )
 from router.usage.gpu_time import GpuMeter

@@ -276,6 +276,7 @@ class Prices(Settings):
 
 
 Charge = tuple[int, int]  # weighted tokens, and a cost in nanos
+TOKENS, COST = 0, 1  # a limit's unit, which is its place in a `Charge`
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,19 +17,19 @@ they can pass a limit together only by what they admit between two such reports.
 
 from __future__ import annotations
 
-import itertools
 import math
-from calendar import timegm
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from msgspec import Struct
 from pydantic.alias_generators import to_snake
 
+from router.flow.budgets import Budget, Calendar, Grant
 from router.flow.config import (
+    COST,
     DEFAULT_TARIFF,
+    TOKENS,
     Charge,
     Limits,
     Tariff,
@@ -52,10 +52,7 @@ from router.flow.events import (
     SpendingSeen,
     UsedElsewhere,
 )
-
-MINUTE = 60.0
-DAY = 86_400.0
-ROUNDING = 1e-6  # of a request or a token
+from router.flow.rates import ROUNDING, Rate, RateUse
 
 # The tokens set aside for an answer with no `max_tokens`, until the tenant has had such an answer.
 FIRST_OUTPUT_GUESS = 256.0
@@ -72,7 +69,6 @@ BUDGET_RECHECK = 1.0  # how often a request that waits for a grant looks whether
 
 REQUEST_RATE = "requestsPerMinute"
 TOKEN_RATE = "tokensPerMinute"
-TOKENS, COST = 0, 1  # a budget's unit, which is its part of a `Charge`
 BUDGETS: dict[str, tuple[Period, int]] = {
     "tokensPerDay": ("day", TOKENS),
     "tokensPerMonth": ("month", TOKENS),
@@ -83,7 +79,7 @@ BUDGETS: dict[str, tuple[Period, int]] = {
 _QUOTAS = (REQUEST_RATE, TOKEN_RATE, *BUDGETS)
 _quota_limits = attrgetter(*map(to_snake, _QUOTAS))
 
-_Use = tuple[float, float, bool]  # of a rate: when, how much, and whether it had to fit
+Quota = Rate | Budget
 Claim = tuple[int, int]  # on a place under `concurrency`, as in `LimitUse`; the greatest goes first
 
 
@@ -190,7 +186,7 @@ class Accounts:
         self, history: HistorySeen, admitted: Iterable[tuple[QuotaCharge, float]], now: float
     ) -> None:
         """Bring the rates up to what ended requests, and open ones at these times, took."""
-        uses = defaultdict[Rate, list[_Use]](list)
+        uses = defaultdict[Rate, list[RateUse]](list)
         for past in history.requests:
             at = now - (past.started if past.waits_for_room else past.arrived)
             for account in self.applying_to(past):
@@ -311,13 +307,6 @@ def is_money(quota: Quota) -> bool:
 
 def _format(amount: float, quota: Quota) -> str:
     return format_money(amount) if is_money(quota) else f"{amount:.0f}"
-
-
-class Grant(Struct, frozen=True, gc=False):
-    """The part of its budgets that one request may use, and no other."""
-
-    charge: Charge
-    max_output_tokens: int | None  # None if all that it asks for is covered
 
 
 @dataclass(eq=False, slots=True)
@@ -565,166 +554,3 @@ class QuotaCharge:
             used = f"{quota.used(now):.0f} are used or set aside"
             detail += f" {used}, and the prompt and max_tokens come to {self.asked:.0f}."
         return Reject(self.arrival.id, outcome, wait, detail, self.allowances(now), rule)
-
-
-class Rate:
-    """A per-minute limit, whose usage drains away at the limit's pace. Any excess is a debt."""
-
-    unit = TOKENS
-
-    def __init__(self, limit: float) -> None:
-        self.limit = limit
-        self.unreported = 0.0  # taken here since other Routers were last told
-        self._used = self._at = 0.0
-
-    def used(self, now: float) -> float:
-        if now != self._at:
-            self._used = max(self._used - (now - self._at) * self.limit / MINUTE, 0.0)
-            self._at = now
-        return self._used
-
-    def share_of(self, amount: float) -> float:
-        """Return how much to take at first: at most a minute's worth. The rest is owed later."""
-        return amount if amount < self.limit else self.limit
-
-    def wait_for(self, amount: float, now: float) -> float:
-        """Return the seconds until there is room for `amount`."""
-        over = self.used(now) + self.share_of(amount) - self.limit
-        return over * MINUTE / self.limit if over > ROUNDING else 0.0
-
-    def add(self, amount: float, now: float) -> None:
-        self._used = max(self.used(now) + amount, 0.0)
-
-    def take(self, amount: float, now: float) -> None:
-        self._used = self.used(now) + amount
-        self.unreported += amount
-
-    def settle(self, taken: float, owed: float, age: float, now: float) -> None:
-        """Give back what a request took `age` seconds ago, less what it turned out to owe.
-
-        What has drained meanwhile is not given back too, or a long wait would save up a burst.
-        """
-        undrained = max(self.limit * (1 - age / MINUTE), 0.0)
-        refund = min(taken - owed, undrained)
-        self.add(-refund, now)
-        self.unreported -= refund
-
-    def seed(self, uses: list[_Use], complete_since: float, now: float) -> None:
-        """Raise the usage to what these uses leave. The two are not added, since they overlap.
-
-        A tenant that is always at its limit takes no more than drains away, which from a full
-        allowance would leave it full. So where the uses begin, none is taken to have been left.
-        """
-        replay = Rate(self.limit)
-        start = (complete_since, 0.0, False)
-        uses = sorted([*uses, start], key=lambda use: (use[0], not use[2]))
-        replay._at = uses[0][0]
-        for use in uses:
-            at, amount, had_to_fit = use
-            used = replay.used(at)
-            if use is start:
-                used = max(used, self.limit)
-            elif had_to_fit:  # whatever the limit then was, it left room for this
-                used = min(used, self.limit - self.share_of(amount))
-            replay._used = used + amount
-        self._used = max(self.used(now), replay.used(now))
-
-    def allowance(self, now: float) -> Allowance:
-        used = self.used(now)
-        remaining = max(math.floor(self.limit - used + ROUNDING), 0)
-        return Allowance(int(self.limit), remaining, used * MINUTE / self.limit)
-
-
-class Budget:
-    """A limit on the weighted tokens or the cost of each UTC day or month, in whole numbers.
-
-    A request counts in the period in which it ends, as it does in the usage ledger.
-    """
-
-    def __init__(self, period: Period, unit: int, calendar: Calendar) -> None:
-        self.limit: float = 0
-        self.period = period
-        self.unit = unit
-        self.unreported: float = 0  # spent here since other Routers were last told
-        self.granted = 0  # to open requests here, including what they have used
-        self.grants = 0
-        self.granted_elsewhere: dict[str, tuple[int, int]] = {}  # those two, by Router
-        self._calendar = calendar
-        self._spent: float = 0  # by requests that have ended
-        self._open: float = 0  # by requests that have not
-        self._changed_at = -math.inf
-        self._renews_at = -math.inf
-
-    def binds(self, tariff: Tariff) -> bool:
-        """Return whether it can hold a request back. A budget of money never stops a free model."""
-        return self.unit == TOKENS or not tariff.is_free
-
-    def spent(self, now: float) -> float:
-        """Return what ended requests have used in this period, starting a new one if it is due."""
-        if now + self._calendar.offset >= self._renews_at:
-            self._spent = 0
-            self._renews_at = self._calendar.end_of(self.period, now)
-        return self._spent
-
-    def used(self, now: float) -> float:
-        return self.spent(now) + self._open
-
-    def seed(self, billed: int, complete_until: float, now: float) -> None:
-        """Take the ledger's figure. It may lack the latest spending, so then it only raises."""
-        spent = self.spent(now)
-        self._spent = billed if self._changed_at < complete_until else max(spent, billed)
-
-    def share_of(self, amount: float) -> float:
-        """Return how much to take at first, which is nothing: a grant sets tokens aside."""
-        return 0
-
-    def left(self, now: float) -> float:
-        return self.limit - self.spent(now)
-
-    def free(self, now: float) -> tuple[float, int]:
-        """Return what is left and is in no grant, and the number of grants, over all Routers."""
-        free, grants = self.left(now) - self.granted, self.grants
-        for granted, count in self.granted_elsewhere.values():
-            free -= granted
-            grants += count
-        return free, grants
-
-    def hold(self, grant: Grant, change: int) -> None:
-        """Count one grant more, or one fewer."""
-        self.grants += change
-        self.granted += change * grant.charge[self.unit]
-
-    def renews_in(self, now: float) -> float:
-        self.spent(now)
-        return self._renews_at - now - self._calendar.offset
-
-    def add(self, amount: float, now: float) -> None:
-        self._spent = self.spent(now) + amount
-        self._changed_at = now
-
-    def take(self, amount: float, now: float) -> None:
-        self._open += amount
-
-    def settle(self, taken: float, owed: float, age: float, now: float) -> None:
-        self._open -= taken
-        self.add(owed, now)
-        self.unreported += owed
-
-
-class Calendar:
-    """Finds the ends of days and months. Until it is set, the core's time counts as Unix time."""
-
-    def __init__(self) -> None:
-        self.offset = 0.0  # Unix time less the core's time
-
-    def end_of(self, period: Period, now: float) -> float:
-        """Return the Unix time at which the current UTC day or month ends."""
-        unix_time = now + self.offset
-        if period == "day":
-            return (unix_time // DAY + 1) * DAY
-        years = itertools.count(1970 + int(unix_time // (366 * DAY)))
-        starts = (timegm((year, month, 1, 0, 0, 0)) for year in years for month in range(1, 13))
-        return next(start for start in starts if start > unix_time)
-
-
-Quota = Rate | Budget

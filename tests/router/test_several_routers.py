@@ -105,7 +105,7 @@ async def limit(rig, **limits):
 
 
 def used(router, name):
-    return router.snapshots.account("default", None, router.clock.now).limits[name].used
+    return router.snapshots.accounts(router.clock.now)[0].limits[name].used
 
 
 @pytest.mark.parametrize(("first", "second"), [("chat", "code"), ("code", "chat")])

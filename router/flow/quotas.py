@@ -54,6 +54,9 @@ from router.flow.events import (
 )
 from router.flow.rates import ROUNDING, Rate, RateUse
 
+# The part of a per-minute allowance that the lines of batches leave, or their tenant's other
+# requests would all be refused. A job still gets the whole rate.
+KEPT_FROM_JOBS = 0.5
 # The tokens set aside for an answer with no `max_tokens`, until the tenant has had such an answer.
 FIRST_OUTPUT_GUESS = 256.0
 OUTPUT_GUESS_STEP = 0.1  # the weight of the latest answer in that guess
@@ -505,9 +508,11 @@ class QuotaCharge:
                 if isinstance(quota, Budget):
                     if self._is_spent(quota, now):
                         return self.spent_budget(now)
-                elif (
-                    wait := quota.wait_for(1 if name == REQUEST_RATE else self.asked, now)
-                ) > longest:
+                    continue
+                amount = 1 if name == REQUEST_RATE else self.asked
+                if self.arrival.job_left:
+                    amount += quota.limit * KEPT_FROM_JOBS
+                if (wait := quota.wait_for(amount, now)) > longest:
                     longest = wait
                     cause = (account, name, quota)
         return self._reject(Outcome.RATE_LIMITED, longest, *cause, now) if cause else None

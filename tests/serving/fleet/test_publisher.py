@@ -47,6 +47,23 @@ async def test_a_draining_engine_is_busy_until_every_router_has_seen_it_go_and_i
     assert publisher.busy() == set()
 
 
+def test_a_model_is_billed_the_gpus_of_engines_that_start_or_serve_and_not_those_asleep():
+    state = placed("gpu", roles=[{"engineArgs": {"tensor-parallel-size": 4}, "workerReplicas": 1}])
+    ((model_state, replica),) = state.all_replicas()
+    publisher = Publisher()
+
+    def held():
+        publisher.publish(parse_args(state.args), state)
+        return publisher.table.gpus[model_state.name]
+
+    replica.placement.granted = False
+    assert held() == 0
+    replica.placement.granted = True
+    assert held() == 4
+    replica.turn = "asleep"
+    assert held() == 0
+
+
 async def test_a_new_fleet_leaves_time_for_a_router_that_is_stopping_to_be_heard():
     state, publisher = running(other_routers_wait=600)
     ((model_state, replica, entry),) = state.all_processes()

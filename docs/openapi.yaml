@@ -198,6 +198,7 @@ paths:
         - {name: until, in: query, schema: *day}
         - {name: tenant, in: query, schema: {type: string}}
         - {name: model, in: query, schema: {type: string}}
+        - {name: key, in: query, schema: {type: string}}
         - {name: by, in: query, schema: {type: string, default: "day,tenant,model"}}
   /admin/requests:
     get: &requests

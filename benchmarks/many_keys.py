@@ -12,6 +12,7 @@ import argparse
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import itertools
 import pickle
 import sys
@@ -96,6 +97,7 @@ async def longest_stalls(keys: int, engine: str, ledger: Path) -> dict[str, floa
     }
     stalls = {}
     async with running(fleet, ledger) as (router, _):
+        gc.freeze()  # as the Router's deployment does once it has started
         for name, table in sent.items():
             turns = [time.thread_time()]
             router.apply(pickle.loads(table))

@@ -1,11 +1,16 @@
-"""The first Router's calls to the others, by which an app with several still looks like one."""
+"""The first Router's dealings with the others, by which an app with several acts as one."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
-from router.division import FIRST
+from router.control.hub import Hub
+from router.control.wire import RouterAddress
+from router.division import FIRST, Division, Seat
+from router.driver import CoreDriver
+from router.flow.events import LimitUse, UsedElsewhere
+from router.timings import Timings
 
 logger = logging.getLogger("sluice")
 
@@ -17,27 +22,68 @@ Answer = TypeVar("Answer")
 Peer = Callable[..., Awaitable[Any]]
 
 
+class Member(Protocol):
+    """The parts of a Router that its dealings with the others need."""
+
+    seat: Seat
+    driver: CoreDriver
+    gateways: Hub
+    timings: Timings
+
+
 class Peers:
-    """The Routers after the first. One that does not answer is left out, and status says so."""
+    """The Routers after the first. One that does not answer is left out until it does again."""
 
-    def __init__(self, peers: Sequence[Peer], timeout: float) -> None:
+    def __init__(self, first: Member, peers: Sequence[Peer]) -> None:
+        self.silent: set[int] = set()  # the indexes of those that did not answer their last call
+        self._first = first
         self._peers = dict(enumerate(peers, FIRST + 1))
-        self._timeout = timeout
-        self.silent: set[int] = set()  # those that did not answer their last call
+        self._news_for: dict[int, list[UsedElsewhere]] = {index: [] for index in self._peers}
 
-    @property
-    def indexes(self) -> list[int]:
-        return list(self._peers)
+    async def ask_all(
+        self, question: Callable[[Any, *Arguments], Awaitable[Answer]], *arguments: *Arguments
+    ) -> list[Answer]:
+        """Run a function in each Router at once, and return the answers that come."""
+        heard = (index for index in self._peers if index not in self.silent)
+        answers = await asyncio.gather(*(self._ask(each, question, *arguments) for each in heard))
+        return [answer for answer in answers if answer is not None]
 
-    async def ask(
+    async def keep_in_touch(self) -> None:
+        """Keep each Router told of what tenants use at the others, and the gateways of all."""
+        if not self._peers:
+            return
+        async with asyncio.TaskGroup() as trades:
+            for index in self._peers:
+                trades.create_task(self._keep_trading(index))
+            while True:
+                self._pass_on(UsedElsewhere(str(FIRST), self._first.driver.take_limit_use()))
+                await asyncio.sleep(self._first.timings.peer_interval)
+
+    async def _keep_trading(self, index: int) -> None:
+        first = self._first
+        while True:
+            # What a silent Router misses is not kept, since it recounts budgets from the ledger.
+            news, self._news_for[index] = self._news_for[index], []
+            address, uses = await self._ask(index, _trade, first.seat.division, news) or (None, [])
+            if address:
+                first.gateways.introduce(index, address)
+            first.driver.handle(theirs := UsedElsewhere(str(index), uses))
+            self._pass_on(theirs)
+            await asyncio.sleep(first.timings.peer_interval)
+
+    def _pass_on(self, use: UsedElsewhere) -> None:
+        for index, news in self._news_for.items():
+            if str(index) != use.router:
+                news.append(use)
+
+    async def _ask(
         self,
         index: int,
         question: Callable[[Any, *Arguments], Awaitable[Answer]],
         *arguments: *Arguments,
     ) -> Answer | None:
-        """Run a function in one Router. Return None if it does not answer in time."""
         try:
-            async with asyncio.timeout(self._timeout):
+            async with asyncio.timeout(self._first.timings.peer_timeout):
                 answer: Answer = await self._peers[index](question, *arguments)
         except Exception as error:
             if index not in self.silent:
@@ -47,12 +93,13 @@ class Peers:
         self.silent.discard(index)
         return answer
 
-    async def ask_all(
-        self,
-        question: Callable[[Any, *Arguments], Awaitable[Answer]],
-        *arguments: *Arguments,
-    ) -> dict[int, Answer]:
-        """Run a function in each Router at once, and return the answers that come, by index."""
-        calls = (self.ask(index, question, *arguments) for index in self._peers)
-        answers = zip(self._peers, await asyncio.gather(*calls), strict=True)
-        return {index: answer for index, answer in answers if answer is not None}
+
+async def _trade(
+    router: Member, division: Division, news: list[UsedElsewhere]
+) -> tuple[RouterAddress, list[LimitUse]] | None:
+    """Take the others' use of the limits, and give this Router's, with where it listens."""
+    if division != router.seat.division:  # the first Router is of another deploy
+        return None
+    for use in news:
+        router.driver.handle(use)
+    return router.gateways.address, router.driver.take_limit_use()

@@ -22,13 +22,12 @@ from router.config.routing import RouterConfig
 from router.control.hub import Hub
 from router.control.local import LocalControl
 from router.control.quarantine import Quarantine
-from router.control.wire import RouterAddress
-from router.division import ALONE, FIRST, Division, Seat
+from router.division import ALONE, FIRST, Seat
 from router.driver import CoreDriver
 from router.engines.monitor import Engines
 from router.errors import ApiError
 from router.flow.core import FlowCore
-from router.flow.events import Command, LimitUse, Outlook, OutlookChanged, UsedElsewhere
+from router.flow.events import Command, Outlook, OutlookChanged
 from router.jobs import JobSummary
 from router.peers import Answer, Arguments, Peer, Peers
 from router.request.access import Catalog
@@ -83,7 +82,7 @@ class Router:
         core: FlowCore | None = None,
     ) -> None:
         self.seat = seat
-        self.peers = Peers(peers, timings.peer_timeout)
+        self.peers = Peers(self, peers)
         self.timings = timings
         self.clock = clock or LiveClock()
         self.driver = CoreDriver(core or FlowCore(explains=True), self.clock, self._deliver)
@@ -116,7 +115,6 @@ class Router:
         self._fleet = fleet
         self._id = uuid.uuid4().hex
         self._table: Table | None = None
-        self._news_for: dict[int, list[UsedElsewhere]] = {index: [] for index in self.peers.indexes}
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -125,7 +123,7 @@ class Router:
             await self._sync()
         if self.usage:
             self.usage.start()
-        work = [self._keep_syncing(), *map(self._keep_in_touch, self.peers.indexes)]
+        work = [self._keep_syncing(), self.peers.keep_in_touch()]
         self._tasks = list(map(asyncio.create_task, work))
         self.history.start()
 
@@ -174,7 +172,7 @@ class Router:
     ) -> list[Answer]:
         """Run a function in every Router, and return the answers that come, this one's first."""
         others = await self.peers.ask_all(question, *arguments)
-        return [await question(self, *arguments), *others.values()]
+        return [await question(self, *arguments), *others]
 
     async def admin(
         self, operation: str, *arguments: Any, wait: float = ADMIN_TIMEOUT
@@ -213,7 +211,7 @@ class Router:
         status["models"] = {name: NO_QUEUES | model for name, model in fleet["models"].items()}
         for part in parts:
             status["models"] |= part["models"]
-        if self.peers.indexes:
+        if self.seat.division.routers > 1:
             status["routers"] = [part["router"] for part in parts]
         return status
 
@@ -284,35 +282,6 @@ class Router:
     async def _keep_syncing(self) -> None:
         while True:
             await self._sync()
-
-    async def _keep_in_touch(self, index: int) -> None:
-        """Trade tenants' use of their limits with another Router, and tell the gateways of it."""
-        while True:
-            self._share(UsedElsewhere(str(FIRST), self.driver.take_limit_use()))
-            # What a silent Router misses is not kept, since it recounts budgets from the ledger.
-            news, self._news_for[index] = self._news_for[index], []
-            answer = await self.peers.ask(index, Router._trade, self.seat.division, news)
-            if answer:
-                self.gateways.introduce(index, answer[0])
-            theirs = UsedElsewhere(str(index), answer[1] if answer else [])
-            self.driver.handle(theirs)
-            self._share(theirs)
-            await asyncio.sleep(self.timings.peer_interval)
-
-    def _share(self, use: UsedElsewhere) -> None:
-        for index, news in self._news_for.items():
-            if str(index) != use.router:
-                news.append(use)
-
-    async def _trade(
-        self, division: Division, news: list[UsedElsewhere]
-    ) -> tuple[RouterAddress, list[LimitUse]] | None:
-        """Answer `_keep_in_touch`, unless the first Router is of a deploy that divides otherwise."""
-        if division != self.seat.division:
-            return None
-        for use in news:
-            self.driver.handle(use)
-        return self.gateways.address, self.driver.take_limit_use()
 
     async def _sync(self) -> None:
         """Send the fleet a report, and apply the newer table that it may answer with."""

@@ -52,7 +52,7 @@ async def readiness(router: Router, names: Iterable[str]) -> dict[str, bool]:
 
 async def metrics_page(router: Router) -> AsyncIterator[bytes]:
     """Yield `/metrics` in pieces. The series of a Router after the first have a `router` label."""
-    others = chain.from_iterable((await router.peers.ask_all(_own_metrics)).values())
+    others = chain.from_iterable(await router.peers.ask_all(_own_metrics))
     async for piece in exposition(_joined(router.metrics.registry.collect(), others)):
         yield piece
 

@@ -8,12 +8,13 @@ from statistics import fmean, mode
 from msgspec import Struct
 
 from policies.faults import Fault
+from router.flow.budgets import Budget
 from router.flow.config import NANOS, QueueCapacity
 from router.flow.events import Arrival, Reject, WaitSpan
 from router.flow.model_queue import ModelQueue
 from router.flow.newcomers import NEWCOMERS
 from router.flow.queues import Band
-from router.flow.quotas import Account, Budget, is_money
+from router.flow.quotas import Account, is_money
 from router.flow.state_machine import StateMachine
 from router.flow.ticket import ON_A_REPLICA, THROTTLED, Ticket
 from router.flow.ticket import State as State
@@ -182,20 +183,10 @@ class Snapshots:
     def each_account(
         self, clock: Callable[[], float], tenant: str | None = None
     ) -> Iterator[AccountSnapshot]:
-        """Yield every account, or one tenant's, each as it is when its turn comes."""
+        """Yield every account, or one tenant's, as it is when its turn comes. Keys' come last."""
         for account in self._machine.accounts:
             if tenant in (None, account.scope.tenant):
                 yield self._account(account, clock())
-
-    def account_names(self) -> list[tuple[str, str | None]]:
-        """Return the tenant and the objective of each account."""
-        scopes = (account.scope for account in self._machine.accounts)
-        return [scope[:2] for scope in scopes if not (scope.model or scope.key)]
-
-    def account(self, tenant: str, objective: str | None, now: float) -> AccountSnapshot | None:
-        """Return one account, or None if the config no longer has it."""
-        found = self._machine.accounts.of(tenant, objective, None, None)
-        return self._account(found[-1], now) if found else None
 
     def refusal(
         self, tenant: str, objective: str | None, tokens: float, now: float
@@ -216,6 +207,9 @@ class Snapshots:
     def budget_identities(self) -> Sequence[object]:
         """Return one opaque object for each budget, which is the same for as long as it exists."""
         return self._machine.accounts.budgets
+
+    def has_key_budgets(self) -> bool:
+        return any(account.scope.key and account.budgets for account in self._machine.accounts)
 
     def faults(self) -> list[Fault]:
         """Return what users' policies have got wrong, over all models."""

@@ -19,7 +19,7 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from router.flow.config import Tariff
+from router.flow.config import MAX_AMOUNT, Tariff
 from router.request.record import RequestRecord
 
 OTHERS = "(others)"  # stands for the unlisted tenants that are too many to keep by name
@@ -106,7 +106,9 @@ class UsageRow(Struct, array_like=True, gc=False):
 
     def price(self, tariff: Tariff) -> None:
         tokens = self.input_tokens, self.output_tokens, self.cached_tokens
-        self.weighted_tokens, self.cost_nanos = tariff.charge(*tokens)
+        weighted, cost = tariff.charge(*tokens)
+        # An endpoint may report any count, and SQLite refuses an integer of over 64 bits.
+        self.weighted_tokens, self.cost_nanos = min(weighted, MAX_AMOUNT), min(cost, MAX_AMOUNT)
 
     def supersedes(self, earlier: Self) -> bool:
         """Return whether this row should be billed in place of another of the same request."""

@@ -37,6 +37,7 @@ class Carryover:
         self._budgets_read: Sequence[object] = []
         self._history_due = False
         self._recount_at = math.inf
+        self._recount: asyncio.Task[None] | None = None
         self._problem: str | None = None
         self._one_at_a_time = asyncio.Lock()
         self._reads: set[asyncio.Task[None]] = set()
@@ -49,12 +50,11 @@ class Carryover:
     async def catch_up(self) -> None:
         """Follow the wall clock, and count the past spending of any budget that is new."""
         self._driver.set_date()
-        if self._reads or not self._ledger:
-            return
-        if self._is_due():
+        if not self._reads and self._is_due():
             await self._read_for_a_while()
-        elif self._driver.clock.now >= self._recount_at:
-            self._start_reading(recount=True)
+        if self._driver.clock.now >= self._recount_at:
+            self._recount_at = math.inf  # until the read sets it, so that none piles up
+            self._recount = asyncio.create_task(self._read(recount=True))
 
     def _is_due(self) -> bool:
         budgets = self._driver.snapshots.budget_identities()
@@ -62,18 +62,16 @@ class Carryover:
 
     async def _read_for_a_while(self) -> None:
         if self._ledger:
-            await asyncio.wait([self._start_reading()], timeout=READ_TIMEOUT)
-
-    def _start_reading(self, recount: bool = False) -> asyncio.Task[None]:
-        read = asyncio.create_task(self._read(recount))
-        self._reads.add(read)
-        read.add_done_callback(self._reads.discard)
-        return read
+            read = asyncio.create_task(self._read(recount=False))
+            self._reads.add(read)
+            read.add_done_callback(self._reads.discard)
+            await asyncio.wait([read], timeout=READ_TIMEOUT)
 
     async def _read(self, recount: bool) -> None:
         async with self._one_at_a_time:
             while self._ledger and (recount or self._is_due()):
                 with_history, self._history_due, recount = self._history_due, False, False
+                began = time.monotonic()
                 try:
                     await self._read_once(self._ledger, with_history)
                 except LedgerError as error:
@@ -82,23 +80,28 @@ class Carryover:
                         logger.warning("Limits do not yet count what was used before: %s", error)
                     self._problem = str(error)
                     return
+                finally:
+                    self._plan_recount(took=time.monotonic() - began)
+
+    def _plan_recount(self, took: float) -> None:
+        wait = max(RECOUNT_INTERVAL, min(took, READ_TIMEOUT) / RECOUNT_SHARE)
+        has_budgets = self._driver.snapshots.budget_identities()
+        self._recount_at = self._driver.clock.now + wait if has_budgets else math.inf
 
     async def _read_once(self, ledger: UsageLedger, with_history: bool) -> None:
         budgets = self._driver.snapshots.budget_identities()
         began = self._driver.clock.now
-        self._recount_at = began + RECOUNT_INTERVAL if budgets else math.inf
         today = day_of(time.time())
         starts: dict[Period, date] = {"day": today, "month": today.replace(day=1)}
+        by_key = self._driver.snapshots.has_key_budgets()
+        selection = Selection(since=starts["month"], keys_daily_from=today if by_key else None)
 
         def read() -> tuple[Extract, dict[Period, list[Spent]]]:
-            selection = Selection(since=starts["month"], keys_daily_from=today if budgets else None)
             found = ledger.extract(selection, with_history)
             return found, {period: _spent_since(starts[period], found.totals) for period in starts}
 
         with ledger.copying() as meanwhile:
             extract, spent = await asyncio.to_thread(read)
-        took = self._driver.clock.now - began
-        self._recount_at = max(self._recount_at, began + took / RECOUNT_SHARE)
         complete_until = began - BILLING_LAG if ledger.is_whole else -math.inf
         # A request that ended during the read is no longer in the core, and may not be in that.
         missed = reconcile(meanwhile, extract.recent).added if with_history else []

@@ -80,6 +80,12 @@ def test_a_row_keeps_the_cost_that_it_had_when_it_ended(open_ledger, path):
     assert report(open_ledger())["total"]["cost"] == 0.002475
 
 
+def test_an_absurd_count_from_an_endpoint_does_not_stop_the_ledger(open_ledger, path):
+    ledger = open_ledger(tariffs={"chat": tariff({"input": 10**6}, input=10**6, output=0)})
+    write(ledger, [row(input_tokens=10**15), row()])
+    assert (ledger.problem, kept_rows(path)) == (None, 2)
+
+
 def test_a_model_that_has_left_the_config_keeps_its_price_for_its_last_requests(open_ledger):
     ledger = open_ledger(tariffs=PRICED)
     ledger.configure(Retention(), [], {})

@@ -98,7 +98,7 @@ async def _usage(router: Router, request: Request, tenant: str | None) -> Respon
         query = UsageQuery.parse({**request.query_params, **({"tenant": tenant} if tenant else {})})
     except ValueError as error:
         raise ApiError.bad_request(str(error)) from None
-    more = {"problem": router.usage.problem}
+    more = {}
     if tenant:
         more["limits"] = (await router.team_status(tenant))["limits"].get(tenant, {})
     try:
@@ -109,4 +109,4 @@ async def _usage(router: Router, request: Request, tenant: str | None) -> Respon
 
 
 def _usage_report(ledger: UsageLedger, query: UsageQuery, more: dict[str, Any]) -> bytes:
-    return msgspec.json.encode(ledger.report(query) | more)
+    return msgspec.json.encode(ledger.report(query) | {"problem": ledger.problem} | more)

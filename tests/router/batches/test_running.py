@@ -99,12 +99,13 @@ async def test_lines_wait_for_a_model_that_has_no_replica(app):
     assert (await app.ended(job)).request_counts.completed == 2
 
 
-async def test_lines_wait_out_a_rate_limit_but_not_a_spent_budget(app):
+async def test_lines_wait_out_a_rate_limit_and_leave_half_but_fail_on_a_spent_budget(app):
     app.rig.clock = clock = ScaledClock(1e-9)
     await app.start()
-    await app.configure(limits={"default": TenantLimits(requestsPerMinute=2)})
+    await app.configure(limits={"default": TenantLimits(requestsPerMinute=4)})
     job = await app.submit(numbered(4))
-    await app.when(job, lambda job: job.request_counts.completed == 2)
+    await app.when(job, lambda job: job.request_counts.completed >= 2)
+    assert [(await app.rig.complete()).status for _ in range(3)] == [200, 200, 429]
     clock.advance(61)
     assert (await app.ended(job)).request_counts.completed == 4
     await app.configure(limits={"default": TenantLimits(tokensPerMonth=1)})

@@ -1,4 +1,4 @@
-# Two apps on one port, so Serve runs a proxy in front of them. Either could be any other Serve app.
+# For Sluice to share its port with other Serve apps, Serve runs a proxy in front of them all.
 # The engines are simulated, so no GPU is needed.
 http_options: {host: 127.0.0.1, port: 8000}
 proxy_location: HeadOnly  # only there is HAProxy's folder made private
@@ -35,9 +35,4 @@ applications:
     args:
       models:
         - {name: chat, roles: [{name: server, engine: simulated}]}
-  - name: staging
-    route_prefix: /staging
-    import_path: serving.app:build
-    args:
-      models:
-        - {name: chat, roles: [{name: server, engine: simulated}]}
+  # - {name: other, route_prefix: /other, import_path: your_module:app}

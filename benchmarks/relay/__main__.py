@@ -6,15 +6,18 @@ import json
 from pathlib import Path
 
 from benchmarks.processes import prepare_to_run_servers
-from benchmarks.relay import peers
+from benchmarks.relay import checks, peers
 from benchmarks.relay.compare import Run, compare
-from benchmarks.relay.report import Report
+from benchmarks.relay.report import TARGETS, Report
 from benchmarks.relay.rows import ROWS
 from benchmarks.relay.systems import ENVIRONMENTS, SYSTEMS
 
 
 def main() -> None:
     options = _parser().parse_args()
+    if options.targets:
+        options.systems = ["sluice", *(target.peer for target in TARGETS)]
+        options.rows = [target.row for target in TARGETS]
     for environment in {ENVIRONMENTS[name] for name in options.systems if name in ENVIRONMENTS}:
         peers.build(environment)
     if options.setup:
@@ -30,11 +33,15 @@ def main() -> None:
         print(Report(runs).markdown())
         if options.json:
             options.json.write_text(json.dumps(list(map(dataclasses.asdict, runs)), indent=1))
+    if options.targets:  # on a fresh Sluice, which has no freed memory to use again
+        print()
+        checks.main(["--only", "open", "--requests", "5000"])
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.relay")
     parser.add_argument("--setup", action="store_true", help="only install the peers")
+    parser.add_argument("--targets", action="store_true", help="only what the targets need")
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=2)

@@ -22,8 +22,8 @@ from benchmarks.relay.systems import paced_engine, shipped
 CHECKS = ["long", "open", "vllm", "startup"]
 
 
-def main() -> int:
-    options = _parser().parse_args()
+def main(arguments: list[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
     prepare_to_run_servers()
     findings = uvloop.run(_on_one_cluster(options)) if {*options.only} - {"startup"} else []
     if "startup" in options.only:
@@ -56,9 +56,11 @@ async def _on_one_cluster(options: argparse.Namespace) -> list[Finding]:
 async def _findings(
     options: argparse.Namespace, sluice: Server, engine: Server, vllm: Server | None
 ) -> AsyncIterator[Finding]:
-    long = await long_stream.begin(sluice, options.seconds) if "long" in options.only else None
+    long = None
+    if "long" in options.only:
+        long = asyncio.create_task(long_stream.measure(sluice, options.seconds))
     if "open" in options.only:
-        async for finding in Crowd(sluice, engine, options.requests).findings():
+        async for finding in Crowd(sluice, engine, options.requests, options.gateways).findings():
             yield finding
     if vllm:
         yield await asyncio.to_thread(real_vllm.measure, sluice, vllm, options.rounds)

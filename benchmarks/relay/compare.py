@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import uvloop
 
 from benchmarks.processes import Server, StartError
+from benchmarks.relay.load import LARGE
 from benchmarks.relay.meter import Meter, Usage
 from benchmarks.relay.rows import ROWS, ClosedLoop, Result, SystemUnderTest
 from benchmarks.relay.systems import SYSTEMS, paced_engine
@@ -18,6 +19,8 @@ IDLE_SECONDS = 5.0  # how long idle CPU is measured: Ray's housekeeping comes in
 # After a load, wait up to this many seconds for the system to use less than this much CPU.
 SETTLE_SECONDS = 5.0
 BUSY_CORES = 0.2
+# The second starts any process that large prompts need, so that the meter knows of it.
+WARM_UPS = ClosedLoop(4, 1, tokens=8), ClosedLoop(4, 0, LARGE)
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,8 @@ def _run_system(system: str, rows: Sequence[str], patience: float) -> Iterator[t
 async def _prepare(server: Server, patience: float) -> SystemUnderTest:
     """Warm a system up, and measure its idle CPU and its shared memory."""
     meter = Meter(server.process)
-    await ClosedLoop(4, 1, tokens=8).run(SystemUnderTest(server.port, meter, patience))  # a warm-up
+    for warm_up in WARM_UPS:
+        await warm_up.run(SystemUnderTest(server.port, meter, patience))
     await _settle(meter)
     meter = Meter(server.process)
     idle = await _watch(meter, IDLE_SECONDS if len(meter.names) > 1 else 0.5)

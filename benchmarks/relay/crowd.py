@@ -1,7 +1,4 @@
-"""Checks that Sluice can hold thousands of requests open at once, queued or running.
-
-They are sent through HAProxy, and also straight to the ingress if HAProxy cannot hold so many.
-"""
+"""Checks that Sluice can hold thousands of requests open at once, queued or running."""
 
 import asyncio
 import resource
@@ -9,8 +6,6 @@ import time
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
-
-import psutil
 
 from benchmarks.processes import Server
 from benchmarks.relay.load import LARGE, SMALL, Exchange, send
@@ -24,14 +19,13 @@ from benchmarks.relay.rows import (
     send_evenly,
     until,
 )
+from router.api.listener import OWN_FILES
 
 MAX_OVERHEAD_BYTES = 20_000  # what a queued request may cost beyond its body
 LARGE_REQUESTS = 250
 ARRIVAL_RATE = 5000  # a second: faster than one process takes them in
-OWN_FILES = 200  # the files that a relay has open besides its requests' sockets
 TIMEOUT_SECONDS = 120.0
 _SLOW_PACE = "5000"  # the pace of streams that stay open until they are stopped
-_REPLICA_PORTS = range(30000, 31000)
 
 
 def gated_model(name: str, engine: Server) -> dict[str, Any]:
@@ -43,73 +37,56 @@ def gated_model(name: str, engine: Server) -> dict[str, Any]:
 class Crowd:
     """Opens `count` requests at once, and reports how many Sluice holds and then serves."""
 
-    def __init__(self, sluice: Server, engine: Server, count: int) -> None:
+    def __init__(self, sluice: Server, engine: Server, count: int, gateways: int) -> None:
         self._sluice = sluice
         self._engine = engine
         self._count = count
         self._meter = Meter(sluice.process)
-        self._own_ports = [
-            listener.laddr.port
-            for process, name in self._meter.names.items()
-            if name.startswith("ServeReplica:sluice:")
-            for listener in process.net_connections()
-            if listener.status == psutil.CONN_LISTEN and listener.laddr.port in _REPLICA_PORTS
-        ]
+        self._gateways = gateways
         self._files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._sending: list[asyncio.Task[None]] = []
 
     async def findings(self) -> AsyncIterator[Finding]:
-        async for finding in self._hold_queued("HAProxy", [self._sluice.port], LARGE_REQUESTS):
+        async for finding in self._hold_queued():
             yield finding
-        yield await self._hold_running("HAProxy", [self._sluice.port])
-        if self._count > self._most_through(1):
-            path = f"the ingress's own ports ({len(self._own_ports)})"
-            async for finding in self._hold_queued(path, self._own_ports):
-                yield finding
-            if len(self._own_ports) > 1:
-                yield await self._hold_running(path, self._own_ports)
+        yield await self._hold_running()
 
-    def _most_through(self, processes: int) -> int:
-        """Return how many requests this many processes can relay, at two sockets for each."""
-        return processes * (self._files - OWN_FILES) // 2
-
-    async def _hold_queued(
-        self, path: str, ports: list[int], large: int = 0
-    ) -> AsyncIterator[Finding]:
+    async def _hold_queued(self) -> AsyncIterator[Finding]:
         """Queue the requests behind one that does not end, measure their memory, and serve them.
 
         Large and small ones are measured in one queue, so that neither reuses the other's memory.
         """
         blocker = Exchange(ENDLESS_TOKENS, _SLOW_PACE, model="gated", until_stopped=True)
-        self._send(ports, [blocker], 1)
+        self._send([blocker], 1)
         await run_with_timeout(TIMEOUT_SECONDS, [until(lambda: blocker.parts)])
         exchanges: list[Exchange] = []
-        held = 0
+        held, large = 0, LARGE_REQUESTS
         for size, count, rate in (LARGE, large, 25), (SMALL, self._count - large, ARRIVAL_RATE):
             before = self._meter.memory()
             held_before = held
             more = [Exchange(prompt_bytes=size, model="gated") for _ in range(count)]
             exchanges += more
-            self._send(ports, more, rate)
+            self._send(more, rate)
             held = await _highest_reading(self._queued, len(exchanges))
-            if large and held > held_before:
+            if held > held_before:
                 yield _memory_finding(size, self._meter.memory() - before, held - held_before)
-        yield await self._release(f"Queued, through {path}", held, exchanges)
+        yield await self._release("Queued", held, exchanges)
 
-    async def _hold_running(self, path: str, ports: list[int]) -> Finding:
+    async def _hold_running(self) -> Finding:
         """Open as many slow streams as the limit on files allows, and then end them."""
-        count = min(self._count, self._most_through(len(ports)))
+        count = min(
+            self._count, self._gateways * (self._files - OWN_FILES) // 2
+        )  # two sockets each
         streams = [Exchange(ENDLESS_TOKENS, _SLOW_PACE, until_stopped=True) for _ in range(count)]
-        self._send(ports, streams, ARRIVAL_RATE)
+        self._send(streams, ARRIVAL_RATE)
         held = await _highest_reading(
             lambda: sum(1 for s in streams if s.parts and not s.ended), count
         )
-        return await self._release(f"Running, through {path}", held, streams)
+        return await self._release("Running", held, streams)
 
-    def _send(self, ports: list[int], exchanges: list[Exchange], rate: float) -> None:
-        for n, port in enumerate(ports):
-            share = send_evenly(port, exchanges[n :: len(ports)], len(exchanges) / rate)
-            self._sending.append(asyncio.create_task(share))
+    def _send(self, exchanges: list[Exchange], rate: float) -> None:
+        sending = send_evenly(self._sluice.port, exchanges, len(exchanges) / rate)
+        self._sending.append(asyncio.create_task(sending))
 
     async def _release(self, label: str, held: int, exchanges: Sequence[Exchange]) -> Finding:
         """Stop the slow streams, wait for every answer, and report how many were whole."""
@@ -127,8 +104,8 @@ class Crowd:
         return Finding(text, held >= self._count and not failed)
 
     def _queued(self) -> int:
-        """Return the length of the queue, from the ingress's own port since HAProxy may be full."""
-        with urllib.request.urlopen(f"http://127.0.0.1:{self._own_ports[0]}/metrics") as reply:
+        """Return the length of the queue."""
+        with urllib.request.urlopen(f"{self._sluice.url}/metrics") as reply:
             lines = reply.read().decode().splitlines()
         ours = (line for line in lines if line.startswith("sluice_queue_size") and "gated" in line)
         return round(sum(float(line.split()[-1]) for line in ours))

@@ -1,8 +1,5 @@
-"""An empty Serve app. Run with a cluster's address, it deploys itself there under `/empty`."""
+"""An empty Serve app."""
 
-import sys
-
-import ray
 from ray import serve
 
 
@@ -14,7 +11,3 @@ class Empty:
 
 
 app = serve.deployment(Empty, ray_actor_options={"num_cpus": 0}).bind()
-
-if __name__ == "__main__":
-    ray.init(address=sys.argv[1])
-    serve.run(app, name="empty", route_prefix="/empty")

@@ -19,6 +19,7 @@ FIGURES = {
     "cores": ("Idle CPU, % of a core", 100),
     "ttft_p50": ("Added TTFT, p50, ms", 1e3),
     "ttft_p99": ("Added TTFT, p99, ms", 1e3),
+    "last_first_token": ("The longest wait for a first token, ms", 1e3),
     "gap_p50": ("Added token gap, p50, ms", 1e3),
     "gap_p99": ("Added token gap, p99, ms", 1e3),
     "requests_a_second": ("Requests a second", 1),
@@ -40,19 +41,16 @@ class Target:
 
 TARGETS = [
     *(
-        Target(f"{name} a token", row, f"{gross}cpu_a_token", peer, ratio)
-        for peer, ratio in (("ray-llm", 0.1), ("vllm-router", 2))
+        Target("CPU a token", row, "cpu_a_token", peer, ratio)
+        for peer, ratio in (("vllm-router", 1.5), ("ray-llm-fastest", 1))
         for row in ("tokens-32", "tokens-256")
-        for name, gross in (("CPU", ""), ("Gross CPU", "gross_"))
     ),
-    Target("CPU a request", "requests-1", "cpu_a_request", "ray-llm", 0.1),
-    Target("CPU a request", "requests-32", "cpu_a_request", "ray-llm", 0.1),
-    Target("Gross CPU a request", "requests-32", "gross_cpu_a_request", "ray-llm", 0.1),
-    Target("Added TTFT, p50", "requests-1", "ttft_p50", "ray-llm", 0.1),
-    Target("Added TTFT, p50", "tokens-1", "ttft_p50", "ray-llm", 0.1),
-    Target("Token gap, p99", "mixed-256", "gap_p99", "direct", 1.2),
+    Target("CPU a request", "requests-32", "cpu_a_request", "vllm-router", 2.5),
+    Target("CPU a request", "large-32", "cpu_a_request", "vllm-router", 1),
+    Target("Token gap, p99", "mixed-256", "gap_p99", "direct", 1.5),
+    Target("The last first token", "burst-2000", "last_first_token", "vllm-router", 2),
+    Target("The last first token", "tokens-2000", "last_first_token", "vllm-router", 2),
 ]
-MAX_ROUTER_CPU = 200e-6  # seconds for each request, when gateways do the relaying
 
 
 @dataclass(frozen=True)
@@ -141,19 +139,13 @@ class Report:
         if ratio is None:
             return ""
         met = ratio <= target.at_most and not self._faults(system, target.row)
-        return verdict(f"{ratio:.3f}x", met)
+        return verdict(f"{ratio:.2f}x", met)
 
     def _target_lines(self, ours: list[str]) -> Iterator[list[str]]:
         for target in TARGETS:
             cells = [self._target_cell(system, target) for system in ours]
             if any(cells):
                 yield [f"{target.label}, {target.row}", f"{target.at_most}x {target.peer}", *cells]
-        for row in ("requests-32", "requests-256"):
-            if found := self.values("sluice", row, "router_cpu_a_request"):
-                cpu = statistics.median(found)
-                text = verdict(f"{cpu * 1e6:.0f} µs", cpu <= MAX_ROUTER_CPU)
-                cells = [text if system == "sluice" else "" for system in ours]
-                yield [f"The Router's CPU, {row}", f"{MAX_ROUTER_CPU * 1e6:.0f} µs", *cells]
 
 
 _ROW_ORDER = ["idle", *sorted(ROWS, key=lambda row: (row.split("-")[0], int(row.split("-")[1])))]

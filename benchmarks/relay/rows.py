@@ -13,7 +13,6 @@ from typing import Any
 from benchmarks.relay.load import LARGE, SMALL, Exchange, connected, send
 from benchmarks.relay.meter import Meter, Usage
 
-ARRIVAL_RATE = 500  # paced streams are opened at this many a second
 ENDLESS_TOKENS = 4096  # no paced stream gets this far before it is stopped
 
 
@@ -52,15 +51,17 @@ class PacedStreams:
     step_ms: int
     seconds: float
     large_prompts_a_second: int = 0
+    opened_a_second: float = 500
 
     async def run(self, system: SystemUnderTest) -> Result:
         pace = str(self.step_ms)
-        ramp = self.count / ARRIVAL_RATE
+        ramp = self.count / self.opened_a_second
         streams = [Exchange(ENDLESS_TOKENS, pace, until_stopped=True) for _ in range(self.count)]
         large = [
             Exchange(prompt_bytes=LARGE)
             for _ in range(round(self.seconds * self.large_prompts_a_second))
         ]
+        began = time.perf_counter()
         opening = asyncio.create_task(send_evenly(system.port, streams, ramp))
         result = Result()
         window = None
@@ -80,6 +81,9 @@ class PacedStreams:
         result.faults = faults(streams + large)
         times = [stream.token_times() for stream in streams]
         result.figures |= _percentiles("ttft", _ttfts(streams, times))
+        if all(times):  # each is timed from when it was due, so that a slow connect counts too
+            waits = (each[0] - began - n / self.opened_a_second for n, each in enumerate(times))
+            result.figures["last_first_token"] = max(waits)
         if window:
             self._add_window(result, times, *window, system.idle)
         return result
@@ -154,6 +158,7 @@ ROWS: dict[str, PacedStreams | ClosedLoop] = {
     "unpaced-256": ClosedLoop(256, 1, tokens=200),
     "large-256": ClosedLoop(256, 0, LARGE),
     "tokens-2000": PacedStreams(2000, 160, 2),
+    "burst-2000": PacedStreams(2000, 160, 1, opened_a_second=math.inf),
     "requests-2000": ClosedLoop(2000, 0),
     "large-2000": ClosedLoop(2000, 0, LARGE),
 }

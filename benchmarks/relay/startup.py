@@ -1,4 +1,4 @@
-"""Checks that Sluice starts nearly as fast as an empty Serve app with the same flags."""
+"""Checks that Sluice starts nearly as fast as an empty Serve app."""
 
 import os
 import statistics
@@ -15,7 +15,7 @@ MAX_RATIO = 1.5
 
 def measure(rounds: int) -> Finding:
     """Start Sluice and the empty app in turn, and compare their median times."""
-    empty = shipped() | {"applications": [{"import_path": "benchmarks.relay.empty:app"}]}
+    empty = {"applications": [{"import_path": "benchmarks.relay.empty:app"}]}
     ours: list[float] = []
     theirs: list[float] = []
     for number in range(rounds):

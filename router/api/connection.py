@@ -19,9 +19,14 @@ from router.errors import ApiError
 from router.request.caller import REQUEST_ID_HEADER, normalise_id
 
 MAX_HEADERS = 1024
+MAX_BEING_REFUSED = (
+    100  # connections past the server's limit that are told so; more are just closed
+)
 MAX_UNREAD_BYTES = 2**16  # of a body; beyond this the socket is not read until the app takes them
 # A connection is not reused past this age in seconds, so that a new gateway gets its share.
 MAX_AGE = 60.0
+
+WRITE_NOW = "sluice.write_now"  # the key of `Exchange.write_now` in a request's scope
 
 _HEAD_FRAMING_BYTES = 2**13  # the colons and line ends, which `maxHeaderBytes` does not count
 _REQUEST_ID = REQUEST_ID_HEADER.encode()
@@ -37,6 +42,7 @@ class Server(Protocol):
     connections: set["Connection"]
     retiring: bool  # whether each response is to be its connection's last
     date: bytes
+    max_connections: float
 
     @property
     def bounds(self) -> Bounds: ...
@@ -79,6 +85,7 @@ class Exchange:
         self._head = b""  # of the response, which goes out in one write with the first of its body
         self._chunked = False
         self._has_body = scope["method"] != "HEAD"
+        scope[WRITE_NOW] = self.write_now
         headers = dict(scope["headers"])
         self._expects_continue = headers.get(b"expect", b"").lower() == b"100-continue"
         self._request_id = headers.get(_REQUEST_ID)
@@ -116,6 +123,17 @@ class Exchange:
             connection.write(data + _LAST_CHUNK if self._chunked else data)
             connection.finish(self)
 
+    def write_now(self, data: bytes) -> bool:
+        """Send more of a stream, if it is under way and its client keeps up. Return whether so."""
+        connection = self._connection
+        transport = connection.transport
+        if not (self._chunked and data) or self._head or self.ended:
+            return False
+        if connection.writable or transport.is_closing():
+            return False
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
+
     async def fail(self, error: ApiError) -> None:
         """Answer with an error. If a response has begun, cut it short, which its client can see."""
         if not self.started:
@@ -133,6 +151,7 @@ class Exchange:
 
     def end(self) -> None:
         self.ended = True
+        self.scope.pop(WRITE_NOW, None)  # or the two would refer to each other
         self._pieces.clear()
         self.unread = 0
         self.wake_reader()
@@ -195,12 +214,12 @@ class Connection(asyncio.Protocol):
         "_opened_at",
         "_parser",
         "_paused",
-        "_transport",
         "_unparsed",
         "_unsent",
         "_url",
         "loop",
         "server",
+        "transport",
         "writable",
     )
 
@@ -226,8 +245,8 @@ class Connection(asyncio.Protocol):
         return not self.server.retiring and now() < self._opened_at + MAX_AGE
 
     def write(self, data: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(data)
+        if not self.transport.is_closing():
+            self.transport.write(data)
 
     def finish(self, exchange: Exchange) -> None:
         """End an exchange, and go on to the next request or close."""
@@ -245,28 +264,34 @@ class Connection(asyncio.Protocol):
         """Read the socket unless a body or a further request is waiting to be taken."""
         incoming = self._incoming
         pause = len(self._exchanges) > 1 or bool(incoming and incoming.unread > MAX_UNREAD_BYTES)
-        if pause != self._paused and not self._transport.is_closing():
+        if pause != self._paused and not self.transport.is_closing():
             self._paused = pause
-            (self._transport.pause_reading if pause else self._transport.resume_reading)()
+            (self.transport.pause_reading if pause else self.transport.resume_reading)()
 
     def close_if_idle(self, timeout: float) -> None:
         """Close if no request has come for `timeout`, or if the last answer is not being read."""
         if self._exchanges:
             return
-        unsent = self._transport.get_write_buffer_size()
+        unsent = self.transport.get_write_buffer_size()
         if unsent != self._unsent:
             self._unsent, self._idle_since = unsent, now()
         elif now() >= self._idle_since + (self.server.bounds.send_timeout if unsent else timeout):
             self.abort()
 
     def abort(self) -> None:
-        self._transport.abort()
+        self.transport.abort()
 
     # For the event loop.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self.transport = cast(asyncio.Transport, transport)
         self.server.connections.add(self)
+        excess = len(self.server.connections) - self.server.max_connections
+        if excess > MAX_BEING_REFUSED:
+            self.abort()
+        elif excess > 0:
+            message = "The gateway has as many connections as its open-file limit allows."
+            self._refuse(ApiError.of(503, "too_many_connections", message))
 
     def connection_lost(self, error: Exception | None) -> None:
         self.server.connections.discard(self)
@@ -375,13 +400,13 @@ class Connection(asyncio.Protocol):
         """
         self._closing = True
         self._end_exchanges()
-        if self._transport.is_closing():
+        if self.transport.is_closing():
             return
         if not gently:
-            self._transport.close()
-        elif self._transport.can_write_eof():
+            self.transport.close()
+        elif self.transport.can_write_eof():
             with contextlib.suppress(OSError):
-                self._transport.write_eof()
+                self.transport.write_eof()
         self.adjust_reading()
 
     def _end_exchanges(self) -> None:

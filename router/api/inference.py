@@ -8,6 +8,7 @@ import asyncio
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from router.api.connection import WRITE_NOW
 from router.api.reader import RequestReader
 from router.api.reply import HttpSink
 from router.errors import ApiError
@@ -20,7 +21,9 @@ async def infer(
 ) -> None:
     """Serve one inference request, from its first byte to the last of its answer."""
     front = reader.front
-    sink = HttpSink(send, front.config.bounds.send_timeout)
+    # An error in a stream of the Responses API is numbered, so there the sink must see each event.
+    write_now = None if route is Route.RESPONSES else scope.get(WRITE_NOW)
+    sink = HttpSink(send, front.config.bounds.send_timeout, write_now)
     try:
         caller, body = await reader.read(route, scope, receive)
         with _UntilDisconnect(receive):

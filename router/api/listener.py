@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import resource
 import socket
 import ssl
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from router.errors import ApiError
 
 logger = logging.getLogger("sluice")
 
+OWN_FILES = 400  # that a gateway may need besides its requests' sockets
 SWEEP_INTERVAL = 1.0  # seconds between two searches for idle connections
 
 _TIMEOUT_HEADER = b"x-request-timeout-seconds"  # Serve's, which replaces `request_timeout_s`
@@ -55,6 +57,9 @@ class Listener:
         self.connections: set[Connection] = set()
         self.retiring = False
         self.date = b""
+        # Each may need a second file for its engine, which would be blamed if there were none.
+        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self.max_connections = math.inf if files < 0 else max(files - OWN_FILES, files // 2) // 2
         self._app = app
         self._bounds = bounds
         self._mount = mount

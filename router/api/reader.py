@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import io
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from msgspec.structs import replace
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope
+from starlette.types import Message, Receive, Scope
 
 from router.config.bounds import Bounds, config_bounds, config_problem
 from router.errors import ApiError
@@ -64,29 +65,33 @@ class RequestReader:
         if declared > QUICK_BYTES:
             await self._check_limits(route, caller, declared)
         deadline = asyncio.get_running_loop().time() + bounds.upload_timeout
-        async with _upload_deadline(deadline, bounds):
-            piece, more = await _next_piece(receive)
+        first = asyncio.ensure_future(receive())
+        if not first.done():  # most bodies come with their headers, and need no timer
+            async with _upload_deadline(deadline, bounds):
+                await first
+        piece, more = _piece_in(first.result())
         sent = SentBytes(route, piece, bounds, encoding, content_type)
         if not more and sent.is_quick:  # as most are, which so never touch the budget
             return sent.parse()
         async with self._uploads.open(caller.tenant, bounds.max_body_bytes) as upload:
-            data = sent.data = bytearray(piece)
-            self._uploads.count(upload, len(piece))
+            data = io.BytesIO()  # unlike a bytearray, it gives up its bytes with no copy or slack
+            self._uploads.count(upload, size := data.write(piece))
             async with _upload_deadline(deadline, bounds):
-                while more and len(data) <= bounds.max_body_bytes:
-                    if len(data) > QUICK_BYTES:
+                while more and size <= bounds.max_body_bytes:
+                    if size > QUICK_BYTES:
                         if declared <= QUICK_BYTES:  # it came with no length
-                            await self._check_limits(route, caller, declared := len(data))
+                            await self._check_limits(route, caller, declared := size)
                         await self._uploads.wait_for_room(upload)
-                    piece, more = await _next_piece(receive)
+                    piece, more = _piece_in(await receive())
                     self._uploads.count(upload, len(piece))
-                    data += piece
-            if len(data) > bounds.max_body_bytes:
+                    size += data.write(piece)
+            if size > bounds.max_body_bytes:
                 raise bounds.error_for("maxBodyBytes")
+            sent.data = data.getvalue()
             if sent.is_quick:
                 return sent.parse()
             return await self.front.parser.parse_apart(
-                sent, caller.tenant, lambda: self._check_limits(route, caller, len(data))
+                sent, caller.tenant, lambda: self._check_limits(route, caller, size)
             )
 
     async def _check_limits(self, route: Route, caller: Caller, size: float) -> None:
@@ -124,7 +129,7 @@ async def read_admin_body(scope: Scope, receive: Receive, bounds: Bounds) -> byt
     more = True
     async with _upload_deadline(asyncio.get_running_loop().time() + bounds.upload_timeout, bounds):
         while more and max(declared, len(data)) <= most.size:
-            piece, more = await _next_piece(receive)
+            piece, more = _piece_in(await receive())
             data += piece
     if exceeded := "size" if more else most.exceeded_by_json(bytes(data)):
         raise ApiError.of(413, "config_too_large", f"The body {config_problem(exceeded)}.")
@@ -136,12 +141,11 @@ def _declared_size(headers: dict[bytes, bytes]) -> float:
     return float(declared) if declared.isdigit() else 0
 
 
-async def _next_piece(receive: Receive) -> tuple[bytes, bool]:
-    """Return the next piece of a body, and whether more is to come.
+def _piece_in(message: Message) -> tuple[bytes, bool]:
+    """Return a message's piece of a body, and whether more is to come.
 
     The server discards what is never read, so the client of a refused body can still read why.
     """
-    message = await receive()
     if message["type"] != "http.request":
         raise ClientDisconnect
     # It is popped, since Serve keeps the last message.

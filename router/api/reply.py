@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -36,9 +37,12 @@ _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
 class HttpSink:
     """Writes an answer, or an error in its place, to an HTTP client."""
 
-    __slots__ = ("_last_events", "_send", "_send_timeout", "_started")
+    __slots__ = ("_last_events", "_send", "_send_timeout", "_started", "write_now")
 
-    def __init__(self, send: Send, send_timeout: float) -> None:
+    def __init__(
+        self, send: Send, send_timeout: float, write_now: Callable[[bytes], bool] | None = None
+    ) -> None:
+        self.write_now = write_now
         self._send = send
         self._send_timeout = send_timeout
         self._started = False
@@ -69,6 +73,8 @@ class HttpSink:
                     await self._send(
                         {"type": "http.response.body", "body": piece, "more_body": more}
                     )
+                if more:  # a client that keeps up would otherwise have the loop to itself
+                    await asyncio.sleep(0)
 
     async def fail(self, route: Route, error: ApiError, agent: Agent | None = None) -> None:
         """Send an error: as the whole response, or as the last event if a stream has begun."""

@@ -18,9 +18,12 @@ from typing import Self, cast
 import httptools
 from yarl import URL
 
+from router.clock import now
+
 CONNECT_TIMEOUT = 10.0
 KEEP_ALIVE = 2.0  # under vLLM's 5 s, so that vLLM never closes a connection under a request
 MAX_UNREAD_BYTES = 2**16  # beyond this the socket is not read, so a slow reader slows the engine
+JOINED_APART_BYTES = 2**21  # a larger body is put together off the event loop
 MAX_READ_BYTES = 2**26  # of an answer to one of the router's own requests, such as a probe
 
 
@@ -124,14 +127,17 @@ class Response:
         self.reusable = False  # whether the connection can carry another request
         self.pieces: list[bytes] = []  # of the body, come and not yet taken
         self.unread = 0  # bytes received since the last `take`
+        self.sent_at = self.received_at = (
+            now()
+        )  # the latter, of the last piece that woke the reader
         # While the reader awaits `more`, this callback is given each piece of the body that comes.
         # It returns True if it has dealt with the piece, or False to wake the reader.
         self.on_piece: Callable[[bytes], bool] | None = None
         self.on_body = self.pieces.append  # called by the parser
         self.parser = httptools.HttpResponseParser(self)
+        self.waiter: asyncio.Future[None] | None = None  # of the reader, while it awaits `more`
         self._connection = connection
         self._loop = connection.loop
-        self._waiter: asyncio.Future[None] | None = None
         self._error: HttpError | None = None
         self._skipping_rest = False
 
@@ -167,8 +173,8 @@ class Response:
         """
         if self._error:
             raise self._error
-        self._waiter = self._loop.create_future()
-        return self._waiter
+        self.waiter = self._loop.create_future()
+        return self.waiter
 
     async def read(self, limit: float = MAX_READ_BYTES) -> bytes:
         """Return the whole body, or raise TooLong if it is over `limit` bytes."""
@@ -176,6 +182,8 @@ class Response:
         size = len(parts[0])
         while size <= limit:
             if self.complete:
+                if size > JOINED_APART_BYTES:  # a join this large lets go of the GIL
+                    return await asyncio.to_thread(b"".join, parts)
                 return b"".join(parts)
             await self.more()
             parts.append(self.take())
@@ -228,22 +236,8 @@ class Response:
 
     # For the connection.
 
-    def offer_to_callback(self) -> bool:
-        """Give what has come to the reader's callback, and return whether that dealt with it."""
-        waiter = self._waiter
-        if not (self.on_piece and waiter) or waiter.done() or self.complete:
-            return False
-        pieces = self.pieces
-        data = b"".join(pieces)
-        pieces.clear()
-        try:
-            return self.on_piece(data)
-        except Exception as error:  # it is raised in the reader, as the connection is not at fault
-            waiter.set_exception(error)
-            return False
-
     def wake_reader(self) -> None:
-        waiter, self._waiter = self._waiter, None
+        waiter, self.waiter = self.waiter, None
         if waiter and not waiter.done():
             waiter.set_result(None)
 
@@ -304,8 +298,16 @@ class Connection(asyncio.Protocol):
             response.cut_off(HttpError("the answer was not HTTP"))
             self.close()
             return
-        if response.offer_to_callback():
-            return
+        on_piece, waiter = response.on_piece, response.waiter
+        if on_piece and waiter and not (waiter.done() or response.complete):
+            piece = b"".join(response.pieces)
+            response.pieces.clear()
+            try:
+                if on_piece(piece):
+                    return
+            except Exception as error:  # it is the reader's, as the connection is not at fault
+                waiter.set_exception(error)
+        response.received_at = now()
         response.wake_reader()
         response.unread += len(data)
         if self._idle_timer:  # the reader has skipped the rest

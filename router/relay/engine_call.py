@@ -35,6 +35,7 @@ from router.relay.rewriter import Rewriter
 from router.request.agents import Agent
 from router.request.body import JSON_ERRORS, Body, Route
 from router.request.caller import Caller, id_for_engine
+from router.request.parser import BodyParser
 from router.request.record import RequestRecord
 from router.request.resumable import continuation, output_limit, overrides
 
@@ -48,6 +49,8 @@ REPORT_SECONDS = 0.25
 # vLLM opens an answer and only then finds that it has failed, as after a lost KV transfer. So the
 # opening is held back this long for some content to follow, and the request can still start again.
 OPENING_HELD_SECONDS = 0.05
+
+QUICK_ANSWER_BYTES = 2**19  # an unstreamed answer of this size takes a millisecond or two
 
 _JSON = "application/json"
 _HEADERS_TOO_LONG = "The answer's headers are too long. For `bytes`, send fewer inputs at once."
@@ -103,7 +106,12 @@ class EngineCall:
     """The exchange with the engines for one attempt at a request. Cancelling `run` aborts it."""
 
     def __init__(
-        self, request: OpenRequest, control: Control, dispatch: Dispatch, now: Callable[[], float]
+        self,
+        request: OpenRequest,
+        control: Control,
+        dispatch: Dispatch,
+        parser: BodyParser,
+        now: Callable[[], float],
     ) -> None:
         self.engine = engine = control.engine(dispatch.answer.endpoint)
         self.began_at: float | None = None  # once an engine has been sent the request
@@ -122,12 +130,14 @@ class EngineCall:
         self._control = control
         self._dispatch = dispatch
         self._outbox = request.outbox
+        self._parser = parser
         self._now = now
         self._rewriter = request.rewriter
         self._bounds = request.body.bounds
         self._request_id = id_for_engine(request.caller.request_id)
         self._silence = _SilenceTimeout(self._bounds.silence_timeout, now)
         self._sent_at: float | None = None  # to the engine that answers
+        self._engine_wait = math.inf  # from the request's write to a stream's latest read
         self._earlier_output = request.reported_output  # the tokens of its earlier attempts
         self._bytes_since_event = 0  # that have come since the last event for the client
         # Progress is next reported at this output or at this time. Both are 0 until it first is.
@@ -344,13 +354,21 @@ class EngineCall:
         if self._request.body.binary_answer and response.content_type != _JSON and answer:
             metadata = self._rewriter.rewrite_metadata(answer, response.headers.get("metadata", ""))
             self._headers |= {"metadata": metadata} if metadata else {}
-        elif rewritten := self._rewriter.rewrite_whole(answer):
+        elif rewritten := await self._rewrite_whole(answer):
             answer = rewritten
         else:
             raise failure_of(self.engine, "aborted the answer, or gave none")
         self._note_pace()
         self._open({"content-length": str(len(answer))})
         return answer
+
+    async def _rewrite_whole(self, answer: bytes) -> bytes | None:
+        """Rewrite an unstreamed answer: a large one in a child process, unless that fails."""
+        if len(answer) > QUICK_ANSWER_BYTES:
+            with contextlib.suppress(ApiError):
+                whole, tenant = self._rewriter.whole(answer), self._request.caller.tenant
+                return self._rewriter.count_whole(await self._parser.parse_apart(whole, tenant))
+        return self._rewriter.rewrite_whole(answer)
 
     async def _relay_stream(self, response: Response) -> bytes:
         """Relay a stream's events, and return the last ones.
@@ -360,6 +378,7 @@ class EngineCall:
         request = self._request
         rewriter = self._rewriter
         while True:
+            self._engine_wait = response.received_at - response.sent_at
             request.unsent += self._rewrite(response.take())
             if rewriter.ended or response.complete:
                 return self._end_stream(response)
@@ -387,10 +406,13 @@ class EngineCall:
         A full outbox, and the end of the stream, are left to `_relay_stream`.
         """
         rewriter = self._rewriter
-        events = self._rewrite(data)
-        if rewriter.ended:
-            self._request.unsent = events
-            return False
+        if events := rewriter.rewrite_token(data):
+            self._bytes_since_event = 0
+        else:
+            events = self._rewrite(data)
+            if rewriter.ended:
+                self._request.unsent = events
+                return False
         if events and not self._outbox.put(events):
             return False
         if rewriter.output_tokens >= self._report_at_tokens or self._now() >= self._report_at:
@@ -460,7 +482,9 @@ class EngineCall:
         if changed or not self._report_at:
             request.reported_input = input_tokens
             request.reported_output = output_tokens
-            progress = Progressed(request.arrival.id, input_tokens, output_tokens)
+            progress = Progressed(
+                request.arrival.id, input_tokens, output_tokens, self._engine_wait
+            )
             self._control.report(progress, request.record)
         self._silence.since = self._outbox.active_at = now = self._now()
         self._report_at_tokens = output_tokens + REPORT_TOKENS

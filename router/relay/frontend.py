@@ -297,7 +297,7 @@ class FrontEnd:
 
     async def _attempt(self, request: OpenRequest, dispatch: Dispatch) -> bytes:
         """Run one `EngineCall`, in a task of its own so that it can be cancelled alone."""
-        call = EngineCall(request, self._control, dispatch, self._now)
+        call = EngineCall(request, self._control, dispatch, self.parser, self._now)
         if request.span:
             request.span.sent_to(call.engine.backend.endpoint.name)
         if request.rewriter.started:

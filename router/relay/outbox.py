@@ -6,7 +6,7 @@ that is over its bounds makes the relay wait, and not for long.
 """
 
 import asyncio
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -44,6 +44,8 @@ class Sink(Protocol):
 
     A method may wait for a slow reader before it sends, but never after. So one that is cancelled
     has sent nothing.
+
+    A sink may also have `write_now(events) -> bool`, a cheaper `write` that may decline.
     """
 
     async def start(self, headers: dict[str, str]) -> None: ...
@@ -91,6 +93,7 @@ class Outbox:
         "_size",
         "_tenant",
         "_timer",
+        "_write_now",
         "active_at",
         "opened",
     )
@@ -99,6 +102,7 @@ class Outbox:
         self.opened = False  # once it is, an error can no longer be the response's status
         self.active_at = 0.0  # about when a stream last had bytes; the relay keeps it current
         self._sink = sink
+        self._write_now: Callable[[bytes], bool] = getattr(sink, "write_now", None) or _decline
         self._bounds = bounds
         self._all = backlogs
         self._tenant = tenant
@@ -131,7 +135,9 @@ class Outbox:
 
     def put(self, events: bytes) -> bool:
         """Send or keep some whole events. Return False if `wait_for_room` must come next."""
-        if not self._sender and _done_at_once(self._sink.write(events)):
+        if not self._sender and (
+            self._write_now(events) or _done_at_once(self._sink.write(events))
+        ):
             return True
         self._sender = self._sender or asyncio.create_task(self._catch_up())
         if self._sender.done():
@@ -205,6 +211,10 @@ class Outbox:
     def _count(self, change: int) -> None:
         self._size += change
         self._all.count(self._tenant, change)
+
+
+def _decline(events: bytes) -> bool:
+    return False
 
 
 def _done_at_once(send: Coroutine[Any, Any, None]) -> bool:

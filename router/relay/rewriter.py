@@ -26,6 +26,7 @@ from router.relay.stream import (
     fields_of,
     frame_event,
     has_content,
+    id_in,
     is_answer,
     is_utf8,
     is_well_formed,
@@ -35,10 +36,10 @@ from router.relay.stream import (
     usage_in,
 )
 from router.relay.token_count import TokenCount, Usage, estimate_output
+from router.relay.whole import RewrittenAnswer, WholeAnswer
 from router.request.body import CHUNKED_ROUTES, JSON_ERRORS, Body, Fields
 
 DONE_EVENT = b"data: [DONE]\n\n"
-MAX_ID_BYTES = 200  # of an answer's id, if it is to be remembered
 
 # vLLM sends these named events before its prefill, so they are no sign that it will answer.
 _PREAMBLE_TYPES = ("response.created", "response.in_progress", "ping", "")
@@ -139,18 +140,24 @@ class Rewriter(TokenCount):
 
     def rewrite_whole(self, answer: bytes) -> bytes | None:
         """Rewrite an unstreamed answer. Return None if it was aborted, or is no answer at all."""
-        fields = fields_of(answer) if is_utf8(answer) else None
-        if fields is None or not is_answer(fields):
-            return None
-        if self._generates and read_as(Ending, answer).aborted:
+        return self.count_whole(self.whole(answer).parse())
+
+    def whole(self, answer: bytes) -> WholeAnswer:
+        """Return the slow half of `rewrite_whole`, which another process can do."""
+        return WholeAnswer(answer, self._model, self._generates)
+
+    def count_whole(self, rewritten: RewrittenAnswer | None) -> bytes | None:
+        """Do the other half of `rewrite_whole`, with what the first gave."""
+        if not rewritten:
             return None
         self._begin()
         self.started = self._content_seen = True
         if self._billed:
-            self._take_totals(usage_in(fields))
+            self._take_totals(rewritten.usage)
         if self._output_estimated:
-            self.output_tokens = estimate_output(answer)
-        return self._with_clients_model(fields)
+            self.output_tokens = rewritten.estimated_output
+        self.answer_id = rewritten.id
+        return rewritten.data
 
     def rewrite_metadata(self, answer: bytes, metadata: str) -> str | None:
         """Count an answer that is not JSON, and rewrite the header that vLLM describes one in."""
@@ -170,10 +177,12 @@ class Rewriter(TokenCount):
         Only whole events are returned, so that an error event can always follow. The closing event
         is not returned, but kept in `closing`.
         """
-        if not self._splitter.partial and (rewritten := self._rewrite_fast(data)):
-            return rewritten
-        events = self._splitter.feed(data)
-        return b"".join([self._rewrite_fast(e + b"\n\n") or self._rewrite(e) for e in events])
+        return b"".join(
+            [
+                self._rewrite_fast(event) or self._rewrite(event)
+                for event in self._splitter.feed(data)
+            ]
+        )
 
     def missing_total(self) -> bytes:
         """Return the chunk of total usage that the client asked for, if the engine sent none.
@@ -184,15 +193,20 @@ class Rewriter(TokenCount):
             return b""
         return frame_event(self._with_clients_model(self._hidden_total | {"choices": Raw(b"[]")}))
 
-    def _rewrite_fast(self, event: bytes) -> bytes | None:
-        """Rewrite a `TokenChunk` as `_rewrite` would, in a quarter of the time.
+    def rewrite_token(self, event: bytes) -> bytes | None:
+        """Do as `feed` would, in a quarter of the time, if the bytes are one whole `TokenChunk`.
 
-        For any other bytes, change nothing and return None.
+        For any others, change nothing and return None.
         """
-        if not self._fast_path_open or event[:6] != b"data: " or event[-2:] != b"\n\n":
+        if self._splitter.partial or event[-2:] != b"\n\n":
             return None
-        if event.find(_LF) != len(event) - 2 or _CR in event or not is_utf8(event):
-            return None  # it is several lines, or garbled
+        return self._rewrite_fast(event[:-2])
+
+    def _rewrite_fast(self, event: bytes) -> bytes | None:
+        if not self._fast_path_open or event[:6] != b"data: " or _LF in event or _CR in event:
+            return None
+        if not (event.isascii() or is_utf8(event)):
+            return None
         try:
             chunk = read_token_chunk(
                 self._splicer.splice(event[6:]) if self._splicer else event[6:]
@@ -356,8 +370,7 @@ class Rewriter(TokenCount):
 
     def _with_clients_model(self, fields: Fields) -> bytes:
         """Return the fields as JSON, with the model named as the client named it. Note the id."""
-        if not self.answer_id and len(sent := fields.get("id", b"")) <= MAX_ID_BYTES:
-            self.answer_id = bytes(sent).strip(b'"').decode(errors="replace") or None
+        self.answer_id = self.answer_id or id_in(fields)
         if "model" in fields:
             fields["model"] = self._model
         return _encode(fields)

@@ -9,6 +9,9 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from router.relay.token_count import Usage
 from router.request.body import JSON_ERRORS, Count, Fields, read_fields
 
+MAX_ID_BYTES = 200  # of an answer's id, if it is to be remembered
+
+_LF = ord("\n")  # as a number, which is quicker to search for
 _ABSENT = Raw(b"null")
 _EVENT_FIELDS = (b"data", b"event", b"id", b"retry", b"")  # a comment is a line with no name
 # An unstreamed answer has one of these, on whatever route. Only `_MAY_BE_EMPTY` may hold nothing.
@@ -16,6 +19,7 @@ _MAY_BE_EMPTY = frozenset(
     {"output", "content", "text", "results", "prompt", "tokens", "input_tokens"}
 )
 _ANSWER_FIELDS = _MAY_BE_EMPTY | {"choices", "data", "embeddings", "answers"}
+_ABORTS = frozenset({"abort", "error"})
 _EMPTY_VALUES = (b"null", b'""', b"[]", b"{}")
 _OPENING_FIELDS = frozenset(
     {"index", "role", "delta", "prompt_token_ids", "content_filter_results"}
@@ -46,13 +50,24 @@ class EventSplitter:
         if partial:
             unsearched = len(partial) - 1
             partial += data
-            if partial.find(b"\n\n", unsearched) < 0:
+            if _find_end(partial, unsearched) < 0:
                 return []
             data = bytes(partial)
             partial.clear()
-        *events, rest = data.split(b"\n\n")
-        partial += rest
-        return [each.removeprefix(codecs.BOM_UTF8).lstrip(b"\n") for each in events if each]
+        events = []
+        start = 0
+        while (end := _find_end(data, start)) >= 0:
+            if end > start:
+                events.append(data[start:end].removeprefix(codecs.BOM_UTF8).lstrip(b"\n"))
+            start = end + 2
+        partial += data[start:]
+        return events
+
+
+def _find_end(data: bytes | bytearray, start: int) -> int:
+    """Find the blank line after an event. One byte is found twenty times as fast as two."""
+    line_end = data.find(_LF, start)
+    return line_end if line_end < 0 else data.find(b"\n\n", line_end)
 
 
 def frame_event(payload: bytes, name: bytes = b"") -> bytes:
@@ -63,6 +78,8 @@ def frame_event(payload: bytes, name: bytes = b"") -> bytes:
 
 def payload_of(event: bytes) -> bytes | None:
     """Return an event's data, or None if it has none, as with a comment."""
+    if _LF not in event:
+        return event[5:].strip() if event.startswith(b"data:") else None
     data = [line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:")]
     return b"\n".join(data) if data else None
 
@@ -74,6 +91,8 @@ def is_well_formed(event: bytes) -> bool:
     """
     if not is_utf8(event):
         return False
+    if _LF not in event and event.startswith(b"data:"):
+        return True
     return all(line.partition(b":")[0] in _EVENT_FIELDS for line in event.split(b"\n"))
 
 
@@ -118,6 +137,14 @@ def usage_in(answer: Fields) -> Usage:
         "billed_units"
     )
     return read_as(WithUsage, msgspec.json.encode({"usage": usage})).usage or Usage()
+
+
+def id_in(fields: Fields) -> str | None:
+    """Return the id of an answer or a chunk, unless it has none or a very long one."""
+    sent = fields.get("id", b"")
+    if len(sent) > MAX_ID_BYTES:
+        return None
+    return bytes(sent).strip(b'"').decode(errors="replace") or None
 
 
 def has_content(chunk: Fields) -> bool:
@@ -186,7 +213,7 @@ def any_aborted(choices: list[Choice] | None) -> bool:
 
     A vLLM that is told to stop ends each answer where it stands, with a 200 and a `[DONE]`.
     """
-    return any(choice.finish_reason in ("abort", "error") for choice in choices or ())
+    return not _ABORTS.isdisjoint([choice.finish_reason for choice in choices or ()])
 
 
 _DECODERS = {

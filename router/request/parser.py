@@ -6,18 +6,20 @@ as a program. A thread would not do: it would hold the GIL, and so stop every st
 
 import asyncio
 import contextlib
+import fcntl
 import os
 import pickle
+import queue
 import subprocess
 import sys
-import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any, Protocol, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import msgspec
+from msgspec import Raw
 
 from router.config.bounds import Bounds, JsonBounds
 from router.errors import ApiError
@@ -32,6 +34,8 @@ QUICK_NESTS = 128  # lists and objects
 QUICK_VALUES = 1024
 
 MAX_PROCESSES = 4  # a tenant uses one at a time
+PIPE_BYTES = 2**20  # so that most bodies reach the child in one write
+LEAST_SHARED_BYTES = 2**12  # a field this large is not sent back, since the sender has its bytes
 
 _QUICK = JsonBounds(QUICK_BYTES, QUICK_NESTS, QUICK_VALUES, QUICK_NESTS)
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b"[{,"))
@@ -42,7 +46,7 @@ class SentBytes:
     """A body as it came over HTTP."""
 
     route: Route
-    data: bytes | bytearray
+    data: bytes
     bounds: Bounds
     encoding: str = ""
     content_type: str = ""
@@ -56,7 +60,7 @@ class SentBytes:
         return commas <= QUICK_VALUES and len(marks) - commas <= QUICK_NESTS
 
     def parse(self) -> Body:
-        data = bytes(self.data)
+        data = self.data
         if self.encoding:
             data = decompress(data, self.encoding, self.bounds)
         if self.route in AUDIO_ROUTES:
@@ -89,7 +93,14 @@ class SentObject:
         return Body(self.route, data, self.bounds)
 
 
-Sent = SentBytes | SentObject
+Parsed = TypeVar("Parsed")
+Parsed_co = TypeVar("Parsed_co", covariant=True)
+
+
+class Sent(Protocol[Parsed_co]):
+    """A body, or an engine's answer, that can be pickled and then parsed."""
+
+    def parse(self) -> Parsed_co: ...
 
 
 class BodyParser:
@@ -106,15 +117,15 @@ class BodyParser:
         return sent.parse() if sent.is_quick else await self.parse_apart(sent, tenant)
 
     async def parse_apart(
-        self, sent: Sent, tenant: str, check: Callable[[], Awaitable[None]] | None = None
-    ) -> Body:
+        self, sent: Sent[Parsed], tenant: str, check: Callable[[], Awaitable[None]] | None = None
+    ) -> Parsed:
         """Parse a body in a child process. `check` may refuse it when its turn has come."""
         turn = self._turns.setdefault(tenant, asyncio.Lock())
         await turn.acquire()
         try:
             if check:
                 await check()
-            parsing = asyncio.wrap_future(_threads.submit(_child.parse, sent))
+            parsing = asyncio.wrap_future(_threads.submit(_parse_in_a_child, sent))
         except BaseException:
             turn.release()
             raise
@@ -126,23 +137,32 @@ class BodyParser:
         return parsed
 
 
-class _ChildProcess(threading.local):
-    """The child process of each thread. It starts when first needed, and ends when we do."""
+def _parse_in_a_child(sent: Sent[Parsed]) -> Parsed | ApiError:
+    """Use the child that worked last, so that another starts only if all before it are busy."""
+    child = _idle_children.get_nowait()
+    try:
+        return child.parse(sent)
+    finally:
+        _idle_children.put(child)
+
+
+class _ChildProcess:
+    """A child process, which starts when first needed, and ends when we do."""
 
     _process: subprocess.Popen[bytes] | None = None
 
-    def parse(self, sent: Sent) -> Body | ApiError:
+    def parse(self, sent: Sent[Parsed]) -> Parsed | ApiError:
         """Have the process parse a body. This thread only waits on its pipes."""
         try:
             process = self._running()
             assert process.stdin and process.stdout
             pickle.dump(sent, process.stdin, pickle.HIGHEST_PROTOCOL)
             process.stdin.flush()
-            parsed: Body | ApiError = pickle.load(process.stdout)
+            parsed: Parsed | ApiError = _Unpickler(process.stdout, _data_of(sent)).load()
         except (OSError, EOFError, pickle.UnpicklingError):
             failure = ApiError.of(503, "parser_failed", "The body's parser has failed.")
         except RecursionError:
-            failure = sent.bounds.error_for("maxBodyDepth")
+            failure = cast(SentObject, sent).bounds.error_for("maxBodyDepth")
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             failure = _not_json(error)
         else:
@@ -160,6 +180,9 @@ class _ChildProcess(threading.local):
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # so that it outlasts a Ctrl-C, as the drain does
             )
+            assert self._process.stdin
+            with contextlib.suppress(OSError, AttributeError):  # only Linux can, within a quota
+                fcntl.fcntl(self._process.stdin, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         return self._process
 
     def _stop(self) -> None:
@@ -170,24 +193,57 @@ class _ChildProcess(threading.local):
 
 
 _threads = ThreadPoolExecutor(MAX_PROCESSES, "sluice-parser")
-_child = _ChildProcess()
+_idle_children = queue.LifoQueue[_ChildProcess]()
+for _ in range(MAX_PROCESSES):
+    _idle_children.put(_ChildProcess())
 
 
 def _not_json(error: Exception) -> ApiError:
     return ApiError.bad_request(f"The body is not a dict of JSON values: {error}")
 
 
-def _parse_next() -> Body | ApiError:
+def _data_of(sent: Sent[object]) -> bytes:
+    return getattr(sent, "data", b"")
+
+
+class _Pickler(pickle.Pickler):
+    """Pickles each large field of a body as its place in the bytes that the body came from."""
+
+    def __init__(self, file: IO[bytes], data: bytes) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._data = data
+
+    def persistent_id(self, value: object) -> tuple[int, int] | None:
+        if not isinstance(value, Raw) or len(value) < LEAST_SHARED_BYTES:
+            return None
+        start = self._data.find(memoryview(value)[:64])
+        is_there = start >= 0 and self._data.startswith(value, start)
+        return (start, start + len(value)) if is_there else None
+
+
+class _Unpickler(pickle.Unpickler):
+    """Reads what `_Pickler` has written."""
+
+    def __init__(self, file: IO[bytes], data: bytes) -> None:
+        super().__init__(file)
+        self._data = data
+
+    def persistent_load(self, place: tuple[int, int]) -> Raw:
+        return Raw(memoryview(self._data)[slice(*place)])
+
+
+def _parse_next() -> None:
+    sent: Sent[object] = pickle.load(sys.stdin.buffer)
     try:
-        sent: Sent = pickle.load(sys.stdin.buffer)
-        return sent.parse()
+        parsed = sent.parse()
     except ApiError as error:
-        return error.with_traceback(None)
+        parsed = error.with_traceback(None)
+    _Pickler(sys.stdout.buffer, _data_of(sent)).dump(parsed)
+    sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":
     map_large_blocks_apart()
     with contextlib.suppress(EOFError, BrokenPipeError):  # the front end has gone
         while True:
-            pickle.dump(_parse_next(), sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
-            sys.stdout.buffer.flush()
+            _parse_next()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import subprocess
 import sys
@@ -115,7 +116,11 @@ def test_a_token_has_come_when_its_event_is_complete():
 @linux_only
 @pytest.mark.parametrize(
     ("load", "figure"),
-    [(PacedStreams(3, 1, 0.2), "cpu_a_token"), (ClosedLoop(3, 0.05, LARGE), "cpu_a_request")],
+    [
+        (PacedStreams(3, 1, 0.2), "cpu_a_token"),
+        (PacedStreams(3, 1, 0, 0, math.inf), "last_first_token"),
+        (ClosedLoop(3, 0.05, LARGE), "cpu_a_request"),
+    ],
 )
 async def test_a_load_gives_its_figures_and_no_fault(port, load, figure):
     result = await load.run(SystemUnderTest(port, Meter(psutil.Process()), patience=60))
@@ -172,16 +177,15 @@ def test_percentiles_gaps_and_ranges_are_computed_exactly():
 
 
 def test_the_report_takes_off_the_engines_part_and_names_every_miss():
-    def run(system, cpu, ttft, **faults):
-        return Run(
-            0, system, "requests-1", Result({"cpu_a_request": cpu, "ttft_p50": ttft}, faults)
-        )
+    def run(system, row, faults=(), **figures):
+        return Run(0, system, row, Result(figures, dict(faults)))
 
-    runs = [run("direct", 1, 1), run("sluice", 2, 4), run("ray-llm", 41, 11)]
+    costs = {"direct": 1, "sluice": 2, "vllm-router": 1, "ray-llm-fastest": 5}
+    runs = [run(system, "tokens-32", cpu_a_token=cost) for system, cost in costs.items()]
     text = Report(runs).markdown()
-    assert "| CPU a request, requests-1 | 0.1x ray-llm | 0.050x |" in text
-    assert "| Added TTFT, p50, requests-1 | 0.1x ray-llm | 0.300x (missed) |" in text
+    assert "| CPU a token, tokens-32 | 1x ray-llm-fastest | 0.50x |" in text
+    assert "| CPU a token, tokens-32 | 1.5x vllm-router | 2.00x (missed) |" in text
 
-    text = Report([*runs, run("sluice", 2, 4, unfinished=7)]).markdown()
-    assert "0.050x (missed)" in text
-    assert "| sluice, requests-1 | 7 unfinished |" in text
+    text = Report([*runs, run("sluice", "tokens-32", {"unfinished": 7})]).markdown()
+    assert "0.50x (missed)" in text
+    assert "| sluice, tokens-32 | 7 unfinished |" in text

@@ -4,6 +4,7 @@ import pytest
 
 from policies import Reading
 from policies.engine_estimate import FORECAST_SECONDS
+from router.flow.events import Progressed
 from serving.config.file import parse_args
 from serving.simulation import poisson, simulate, summarise
 from tests.router.flow.harness import budget_rig, decoding, endpoint, ref
@@ -80,6 +81,22 @@ def test_prefill_is_capped_until_first_tokens_come(kv, fields):
     for request in list(rig.running):
         rig.progress(request, 900)
     assert len(rig.running) == 5
+
+
+@pytest.mark.parametrize(("in_the_engine", "is_wide"), [(0.001, True), (0.1, False)])
+def test_the_prefill_cap_stays_wide_behind_a_slow_gateway_but_not_a_slow_engine(
+    in_the_engine, is_wide
+):
+    rig = budget_rig(kv=10**8)
+    rounds = []
+    for seconds in [0.001] * 4 + [0.1] * 16:  # at first the engine shows how quick it can be
+        rig.send_many(100 - len(rig.arrivals) + len(rig.started), input_tokens=500, streamed=True)
+        rounds.append(sent := list(rig.running))
+        rig.wait(seconds)
+        for request in sent:
+            rig.event(Progressed(request, 500, 1, in_the_engine))
+            rig.finish(request)
+    assert (min(map(len, rounds[4:])) > 20) == is_wide
 
 
 def test_unstreamed_requests_are_paced_by_the_readings():

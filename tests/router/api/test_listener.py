@@ -213,6 +213,19 @@ async def test_a_connection_is_closed_if_it_never_ends_a_head_or_never_reads_its
     await until(lambda: not listener.connections)
 
 
+async def test_a_connection_past_the_limit_is_refused_until_another_closes(site):
+    listener = site.serve()
+    listener.max_connections = 1
+    first = await site.connect()
+    await first.ask(GET)
+    second = await site.connect()
+    assert (await second.ask(GET))[0] == 503
+    first.writer.close()
+    second.writer.close()
+    await until(lambda: not listener.connections)
+    assert (await (await site.connect()).ask(GET))[0] == 200
+
+
 # Serve's settings
 
 

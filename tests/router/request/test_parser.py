@@ -10,9 +10,11 @@ import pytest
 
 from router.config.bounds import DEFAULT_BOUNDS
 from router.errors import ApiError
+from router.relay.rewriter import Rewriter
 from router.request.body import Body, Route
 from router.request.parser import BodyParser, SentBytes
 from tests.router.rig import HELLO
+from tests.router.scripted import reply
 
 pytestmark = pytest.mark.slow
 
@@ -54,6 +56,28 @@ async def test_a_body_is_the_same_wherever_it_is_parsed(fields):
     assert not body.is_quick
     here, apart = body.parse(), await BodyParser().parse_apart(body, "a")
     assert vars(apart) == vars(here)
+
+
+async def test_a_large_field_is_the_same_if_its_first_bytes_also_come_earlier_or_were_mended():
+    first, second = ("x" * 5000 + end for end in "ab")
+    for fields in ({"a": first, "b": second}, {"a": "\ud83d" + first, "b": second}):
+        body = sent(saying("a") | fields)
+        assert (await BodyParser().parse_apart(body, "a")).fields == body.parse().fields
+
+
+async def test_a_large_answer_is_rewritten_and_counted_elsewhere(rig):
+    choices = [{"text": "four"}] * 100_000  # with no usage, so that each must be read
+    answer = json.dumps({"id": "an-id", "model": "served", "choices": choices}).encode()
+    await rig.start(await rig.scripted(reply(200, answer)))
+    began = time.process_time()
+    Rewriter(sent(saying("a")).parse()).rewrite_whole(answer)
+    here = time.process_time() - began
+    began = time.process_time()
+    got = await rig.complete()
+    assert time.process_time() - began < here / 2
+    assert got.json == {"id": "an-id", "model": "chat", "choices": choices}
+    assert await rig.at_rest()
+    assert await rig.metric("output_tokens_total") == 100_000
 
 
 async def test_a_tenant_waits_for_none_of_anothers_slow_bodies():

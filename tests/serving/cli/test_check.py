@@ -64,7 +64,7 @@ def test_a_name_is_printed_as_written(tmp_path, options):
 
 
 def test_check_warns_of_a_haproxy_block_that_serve_run_cannot_use(tmp_path, monkeypatch):
-    shared = EXAMPLE.with_name("shared.yaml").read_text().partition("  - name: staging")[0]
+    shared = EXAMPLE.with_name("shared.yaml").read_text()
     lines = [line for line in shared.splitlines() if "SOCKET_PATH" not in line]
     (tmp_path / "old.yaml").write_text("\n".join(lines))
     assert "lacks RAY_SERVE_HAPROXY_SOCKET_PATH" in sluice("check", tmp_path / "old.yaml").stderr

@@ -13,6 +13,9 @@ The default, `OfferedWork`, divides the work that clients offer by what one repl
 No replica is added while those already ordered would be under 90% used, unless a queue will not
 clear. The gap between 80% and 90% keeps a steady load from flapping.
 
+It also asks for a reserve, which takes no GPU from another model: for the next of a model's
+`Bursts`, and for a batch job that would miss its window.
+
 `TargetMetric` is the simpler rule of Kthena and Ray Serve: a metric's total over its target.
 
 The constants were chosen on the loads of `benchmarks.scaling`, in the simulator.
@@ -20,24 +23,27 @@ The constants were chosen on the loads of `benchmarks.scaling`, in the simulator
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import fmean, pstdev
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from policies.interfaces import ScalingPolicy
 from policies.settings import Duration, Positive, Settings
-from policies.views import Load, Stage, Tokens
+from policies.views import JobLoad, Load, Stage, Tokens
 
 TARGET_USE = 0.8  # the share of their capacity at which the replicas should run
 SCALE_UP_USE = 0.9  # the share above which more are added
 RECENT_SECONDS = 30.0  # the offered work is a mean over this long
-BURST_SECONDS = 5.0  # or over this long, if that was busier than chance explains
+SUDDEN_SECONDS = 5.0  # or over this long, if that was busier than chance explains
 CHANCE_DEVIATIONS = 2.0  # chance explains this many standard deviations of a count of arrivals
 BACKLOG_SECONDS = 3.0  # a queue that has stood this long is a backlog, not a clump of arrivals
 STUCK_SECONDS = 10.0  # a queue that has stood this long is not going to clear by itself
 MIN_DRAIN_SECONDS = 60.0  # a backlog is cleared in this long, or in one cold start if longer
+BEHIND_SECONDS = 60.0  # a job gets more replicas once it has been behind for this long
 
 # The work in one token, measured in input tokens. Capacity is learned in the same unit, so an error
 # here matters only while the mix of requests is changing.
@@ -62,7 +68,7 @@ class OfferedWork(ScalingPolicy):
             return load.current if state.recent.rate else 0
 
         # From here on, rates are in replicas, and the backlog is in replica-seconds.
-        surely_offered = max(state.recent.lower_bound, state.burst.lower_bound) / capacity
+        surely_offered = max(state.recent.lower_bound, state.sudden.lower_bound) / capacity
         offered = max(state.recent.rate / capacity, surely_offered)
         backlog = 0.0
         if state.queued_for >= BACKLOG_SECONDS:
@@ -81,6 +87,16 @@ class OfferedWork(ScalingPolicy):
             return min(needed, load.current)
         return needed
 
+    def reserve(self, state: "OfferedWorkState", load: Load, now: float) -> float:
+        capacity = state.throughput.per_replica
+        if not capacity:
+            return 0.0
+        reserves = {"forJobs": _for_jobs(state, load, capacity)}
+        if load.scale_down_delay is None:  # or else the config says what to keep, and for how long
+            reserves["forBursts"] = state.bursts.replicas
+        state.figures |= {name: count for name, count in reserves.items() if count}
+        return max(reserves.values())
+
     def figures(self, state: "OfferedWorkState") -> dict[str, float]:
         return state.figures
 
@@ -91,8 +107,10 @@ class OfferedWorkState:
     def __init__(self) -> None:
         self.throughput = ReplicaThroughput()
         self.recent = OfferedRate(RECENT_SECONDS)
-        self.burst = OfferedRate(BURST_SECONDS)
+        self.sudden = OfferedRate(SUDDEN_SECONDS)
+        self.bursts = Bursts()
         self.fullness = RateWindow(STUCK_SECONDS)
+        self.jobs_behind_for = 0.0
         self.queued_for = 0.0  # the seconds since the queue was last empty
         self.figures: dict[str, float] = {}
 
@@ -101,7 +119,8 @@ class OfferedWorkState:
             served = _work(load.served, load.stage) / load.ready
             self.throughput.observe(load.seconds, served, load.fullness)
         self.recent.add(load)
-        self.burst.add(load)
+        self.sudden.add(load)
+        self.bursts.add(load, self.throughput.per_replica or math.inf)
         self.fullness.add(load.seconds, load.fullness * load.seconds)
         self.queued_for = self.queued_for + load.seconds if load.queued else 0.0
 
@@ -121,6 +140,104 @@ def _backlog_after_cold_start(backlog: float, offered: float, load: Load) -> flo
     return max(backlog + (offered - load.ready) * load.cold_start - cleared, 0)
 
 
+def _for_jobs(state: OfferedWorkState, load: Load, capacity: float) -> float:
+    """Return the replicas with which the batch jobs end in time, beside the other work.
+
+    That is more than there are only if a job has for some time been on course to miss its window.
+    """
+    other = state.recent.rate / capacity
+    least = ample = 0.0
+    for job, work in _work_until_each_ends(load):
+        if job.queued:  # otherwise its tenant's limits set its pace
+            ample = max(ample, work / max(job.seconds - load.cold_start, MIN_DRAIN_SECONDS))
+            if job.seconds > load.cold_start:
+                least = max(least, work / job.seconds)
+    behind = least > 0 and other + least / capacity > load.current
+    change = load.seconds if behind else -load.seconds
+    state.jobs_behind_for = min(max(state.jobs_behind_for + change, 0), BEHIND_SECONDS)
+    wanted = ample and other + ample / capacity / TARGET_USE
+    return wanted if state.jobs_behind_for >= BEHIND_SECONDS else min(wanted, load.current)
+
+
+def _work_until_each_ends(load: Load) -> Iterator[tuple[JobLoad, float]]:
+    """Yield each job with all the jobs' work until it ends, given that they take equal turns."""
+    jobs = sorted(load.jobs, key=lambda job: _work(job.work, load.stage))
+    of_smaller = 0.0
+    for index, job in enumerate(jobs):
+        own = _work(job.work, load.stage)
+        yield job, of_smaller + own * (len(jobs) - index)
+        of_smaller += own
+
+
+PEAK_SECONDS = 10.0  # a burst's size is its highest mean over this long
+SWING = 2.0  # arrivals rise by this factor as a burst begins, and fall by it as it ends
+CHANCE_SWING = 4.0  # in a steady load, chance moves the root of their count by less than this
+SMALLEST_BURST = 0.5  # in replicas; a smaller one leaves a model free to go to zero
+LONGEST_BURST_IN_COLD_STARTS = 5  # new replicas can follow a rise that lasts longer
+BURST_MEMORY = 3600.0
+LONGEST_GAP = 900.0  # no replica is kept from one burst to the next if they are further apart
+GAPS_AWAITED = 2.0  # after this many of their longest gap, the bursts are taken to be over
+BURST_DEVIATIONS = 0.75  # standard deviations above their mean
+BURST_DOUBT = 4.0  # replicas of margin, after a first burst of one replica
+
+
+class Bursts:
+    """Learns how many replicas to keep for bursts, which end before a new replica could help.
+
+    It keeps enough for a burst somewhat above their mean. The first few say little of the next, so
+    it adds a margin that shrinks as more are seen. The margin grows only as the root of their size,
+    since a small first burst is the likeliest to be outdone.
+    """
+
+    def __init__(self) -> None:
+        self._offered = OfferedRate(PEAK_SECONDS)
+        self._now = 0.0
+        self._extreme = 0.0  # the fewest arrivals since the last burst, or the most in this one
+        self._began_at: float | None = None  # while a burst is under way
+        self._peak = 0.0  # its work a second
+        self._past: dict[float, float] = {}  # each one's size in replicas, by the time of its end
+        self._replicas = 0.0
+        self._awaited_until = 0.0
+
+    @property
+    def replicas(self) -> float:
+        """The replicas for the next burst, or 0 if none is expected."""
+        return self._replicas if self._now <= self._awaited_until else 0.0
+
+    def add(self, load: Load, capacity: float) -> None:
+        self._offered.add(load)
+        self._now += load.seconds
+        arrivals = self._offered.arrivals
+        if self._began_at is None:
+            self._extreme = min(self._extreme, arrivals)
+            if _is_swing(self._extreme, arrivals):
+                self._began_at, self._extreme, self._peak = self._now, arrivals, 0.0
+            return
+        self._extreme = max(self._extreme, arrivals)
+        self._peak = max(self._peak, self._offered.rate)
+        has_ended = _is_swing(arrivals, self._extreme)
+        if has_ended and self._peak >= SMALLEST_BURST * capacity:
+            self._learn(self._peak / capacity)
+        if has_ended or self._now - self._began_at > LONGEST_BURST_IN_COLD_STARTS * load.cold_start:
+            self._began_at, self._extreme = None, arrivals
+
+    def _learn(self, size: float) -> None:
+        now = self._now
+        past = {end: each for end, each in self._past.items() if now - end <= BURST_MEMORY}
+        self._past = past = past | {now: size}
+        mean = fmean(past.values())
+        margin = BURST_DOUBT * math.sqrt(mean / len(past))
+        self._replicas = mean + BURST_DEVIATIONS * pstdev(past.values()) + margin
+        gaps = (later - earlier for earlier, later in pairwise(past))
+        longest = max((gap for gap in gaps if gap <= LONGEST_GAP), default=0.0)
+        self._awaited_until = now + GAPS_AWAITED * longest
+
+
+def _is_swing(few: float, many: float) -> bool:
+    """Return whether two counts of arrivals differ greatly, and by more than chance explains."""
+    return many > SWING * few and math.sqrt(many) - math.sqrt(few) > CHANCE_SWING
+
+
 class OfferedRate:
     """The work that clients offered each second, over the last `span` seconds."""
 
@@ -131,6 +248,10 @@ class OfferedRate:
     @property
     def rate(self) -> float:
         return self._work.rate
+
+    @property
+    def arrivals(self) -> float:
+        return self._arrivals.total
 
     @property
     def lower_bound(self) -> float:

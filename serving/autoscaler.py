@@ -13,7 +13,7 @@ Fleet and the simulator both run this code.
 import math
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from policies.faults import Faults
@@ -31,7 +31,7 @@ DEFAULT_DELAY_IN_COLD_STARTS = 3
 IN_USE_FOR = 10.0
 DECISIONS_KEPT = 20
 
-Reason = Literal["first-request", "more-load", "less-load", "idle"]
+Reason = Literal["first-request", "more-load", "reserve", "less-load", "idle"]
 
 
 # The next three classes are stored in the fleet's records, so their fields may not be renamed.
@@ -178,12 +178,14 @@ class Scaler:
         return scaler
 
     def _decision(self, role: str, before: int, after: int) -> Decision:
+        scaler = self._roles[role]
         reason: Reason
         if after < before:
             reason = "less-load" if self.in_use else "idle"
+        elif scaler.grows_for_reserve:
+            reason = "reserve"
         else:
             reason = "more-load" if before else "first-request"
-        scaler = self._roles[role]
         figures = {"needed": scaler.needed, **scaler.policy.figures(scaler.state)}
         rounded = {name: round(float(value), 2) for name, value in figures.items()}
         return Decision(role, before, after, reason, rounded)
@@ -198,7 +200,8 @@ class _RoleScaler:
         self.settings = settings
         self.policy = policy
         self.state = policy.new_state()
-        self.needed = count  # the latest count wanted, before the delay
+        self.needed = count  # the latest count needed, before any reserve or delay
+        self.grows_for_reserve = False
         self.restart_delay(count, now)
 
     def restart_delay(self, count: int, now: float) -> None:
@@ -210,15 +213,18 @@ class _RoleScaler:
         """Return how many replicas the role should have now, over all groups."""
         desired = self.policy.desired(self.state, load, now)
         self.needed = max(math.ceil(min(desired, maximum)), 1 if has_requests else 0)
+        reserve = self.policy.reserve(self.state, load, now)
+        wanted = max(self.needed, math.ceil(min(reserve, maximum)))
+        self.grows_for_reserve = self.needed <= load.current < wanted
         delay = scale_down_delay(self.settings, load.cold_start)
         recent = self._recent
-        while recent and recent[-1][1] <= self.needed:
+        while recent and recent[-1][1] <= wanted:
             recent.pop()
-        recent.append((now, self.needed))
+        recent.append((now, wanted))
         while recent[0][0] < now - delay:
             recent.popleft()
         _, highest = recent[0]
-        return min(highest, max(load.current, self.needed))
+        return min(highest, max(load.current, wanted))
 
 
 def scale_down_delay(settings: Autoscaling, cold_start: float) -> float:
@@ -260,6 +266,8 @@ def _load_of(
         fullness=use.fullness,
         engine_waiting=share * use.engine_waiting,
         kv_usage=use.kv_usage,
+        jobs=tuple(replace(job, work=_share_of(share, [job.work])) for job in traffic.jobs),
+        scale_down_delay=settings.scale_down_delay,
     )
 
 

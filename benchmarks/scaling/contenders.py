@@ -83,6 +83,10 @@ class Contenders:
         trial = self._run(("default", self._scaled({}) | {"replicas": 0}))
         return Trial(trial.setting, trial.run, since=self._requests[0].arrival + COLD_START + 1)
 
+    def sluice_with_no_reserve(self) -> Trial:
+        """Run the default policy with its usual delay written out, which stops it keeping more."""
+        return self._run(("scaleDownDelay: 5m", self._scaled({"scaleDownDelay": "5m"})))
+
     def fixed(self) -> Trial:
         """Run the smallest fixed fleet that meets the target."""
         counts = range(PEAK_REPLICAS - 1, MAX_REPLICAS)

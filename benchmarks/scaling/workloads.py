@@ -3,11 +3,12 @@
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from serving.simulated.scheduler import STEP_MS, step_ms
 from serving.simulation.traces import read_trace
-from serving.simulation.workload import Request, multiply, poisson
+from serving.simulation.workload import Request, merge, multiply, poisson
 
 PEAK_REPLICAS = 8
 FULL_USE = 0.9  # the rest of a full engine's time is the fixed cost of its steps
@@ -39,6 +40,19 @@ def azure(trace: Path, speed: float, seed: int) -> list[Request]:
     requests = read_trace(trace)
     peak = max(busy_engines(multiply(requests, 4), speed, 10)) / 4
     return multiply(requests, PEAK_REPLICAS * FULL_USE / peak, seed)
+
+
+def backward(trace: Path, speed: float, seed: int) -> list[Request]:
+    """Return `azure`'s load with time reversed, so that its bursts come in another order."""
+    requests = azure(trace, speed, seed)
+    return merge(replace(each, arrival=requests[-1].arrival - each.arrival) for each in requests)
+
+
+def swapped(trace: Path, speed: float, seed: int) -> list[Request]:
+    """Return `azure`'s load with its second half first."""
+    requests = azure(trace, speed, seed)
+    end = requests[-1].arrival
+    return merge(replace(each, arrival=(each.arrival + end / 2) % end) for each in requests)
 
 
 def day(trace: Path, speed: float, seed: int) -> list[Request]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from policies.views import Stage, Tokens
+from policies.views import JobLoad, Stage, Tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,15 +35,6 @@ class TenantLoad:
     tenant: str
     requests: int
     weight: float = 1.0
-
-
-@dataclass(frozen=True, slots=True)
-class JobLoad:
-    """The work that one batch job has left for a model, and the time in which to do it."""
-
-    work: Tokens  # estimated from its lines so far
-    seconds: float
-    queued: bool  # whether any line waits for room, so that another replica would speed it up
 
 
 @dataclass(frozen=True, slots=True)

@@ -162,6 +162,8 @@ BY_ROLE = {"type": "RoleRollingUpdate"}
             "aliases[0].targets[0].model",
             "'chat'",
         ),
+        (with_model(fallbacks=[{"model": "chatt"}]), "models[0].fallbacks[0].model", "'chat'"),
+        (with_model(fallbacks=[{"model": "chat"}]), "models[0].fallbacks[0].model", "itself"),
     ],
 )
 def test_a_mistake_is_refused_at_its_path(args, path, words):

@@ -210,8 +210,8 @@ class Gateway:
 class GatewayApp(FrontApp):
     """A gateway's HTTP application. It serves `/v1` itself, and forwards the rest to the Router."""
 
-    def __init__(self, gateway: Gateway, behind_serve: bool = True) -> None:
-        super().__init__(gateway.front, gateway.find_refusal, self._forward, behind_serve)
+    def __init__(self, gateway: Gateway) -> None:
+        super().__init__(gateway.front, gateway.find_refusal, self._forward)
         self._gateway = gateway
 
     def pass_batches_to(self, find: batches.FindBatches) -> None:

@@ -191,7 +191,6 @@ def test_a_drain_may_outlast_serves_30_seconds_and_live_changes_outlast_the_clus
 def test_haproxys_folder_is_private_under_rays_own_command_too(home, monkeypatch):
     monkeypatch.setenv("USER", home.name)
     document = example("shared.yaml")
-    del document["applications"][1]
     document["applications"][0]["args"]["models"] = [{"name": "chat", "model": "m", "replicas": 0}]
     with ServeRun(document) as served:
         served.wait_until_ready("/health")

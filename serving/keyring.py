@@ -85,8 +85,8 @@ class Keyring:
         tenants = {tenant.name for tenant in config.tenants}
         stranded = Counter(key.tenant for key in after.added.values() if key.tenant not in tenants)
         yield from _first_few(
-            f"the config does not list tenant {tenant!r}, so the keys from `sluice key add` that "
-            f"it has ({count:,}) do not work. List it again, or end them with `sluice key revoke`"
+            f"the config does not list tenant {tenant!r}, so its keys from `sluice key add` "
+            f"({count:,}) do not work. List it again, or end them with `sluice key revoke`"
             for tenant, count in stranded.items()
         )
         if config.auth == "none" and after.added:
@@ -117,8 +117,8 @@ def _shared_names(config: Config, record: KeyRecord) -> Iterator[str]:
     for key in listed_keys(config.tenants) if taken else ():
         if (key.tenant, key.name) in taken and key.hash in record.in_force:
             yield (
-                f"tenant {key.tenant!r} lists a key named {key.name!r}, as is one from `sluice key "
-                "add`, and the two would count as one. Rename or revoke either"
+                f"tenant {key.tenant!r} has a key named {key.name!r} in the config and another from "
+                "`sluice key add`, which would count as one. Rename or revoke either"
             )
 
 

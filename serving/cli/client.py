@@ -69,12 +69,15 @@ class AdminClient:
     def credential(self, path: str) -> tuple[str, str]:
         """Return the prefix under which to ask for `path`, and the token or key to send.
 
-        The read-only token is used where there is no admin token.
+        A view gets the weakest one given, so that a link to the page holds no more than was meant.
         """
-        if self.team_key and re.split("[/?]", path)[0] in TEAM_VIEWS:
+        is_view = re.split("[/?]", path)[0] in TEAM_VIEWS
+        if is_view and self.team_key:
             return "v1", self.team_key
-        token = find_token(self.token_file) or os.environ.get(READ_TOKEN_VARIABLE, "").strip()
-        return "admin", token
+        read_only = os.environ.get(READ_TOKEN_VARIABLE, "").strip()
+        if is_view and read_only:
+            return "admin", read_only
+        return "admin", find_token(self.token_file) or read_only
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         """Send a request to `/admin/<path>`, and return the JSON of the reply."""

@@ -306,8 +306,10 @@ async def test_the_read_only_token_changes_nothing_and_reveals_no_secret(company
     readable = ("status", "overview", "usage", "requests", "requests/{name}", "keys", "metrics")
     assert allowed == {f"GET /{path}" for path in readable}
     assert (await company.ask(read_token(TOKEN))).status == 401
-    done = await company.run("usage", env={READ_TOKEN_VARIABLE: read_token(TOKEN)})
-    assert "search" in done.stdout
+    env = {READ_TOKEN_VARIABLE: read_token(TOKEN)}
+    assert "alice" in (await company.run("key", "list", env=env)).stdout
+    link = await company.run("ui", "--print", env=env | {TOKEN_VARIABLE: TOKEN})
+    assert link.stdout.endswith(f"#token={read_token(TOKEN)}\n")
 
 
 async def test_the_read_only_token_gets_no_output_of_an_engine(rig):

@@ -298,8 +298,9 @@ def test_a_revoked_key_stays_revoked_through_a_deploy_of_an_old_file(served, app
     document = yaml.safe_load(served.file.read_text())
     args = document["applications"][0]["args"]
     args["tenants"] = [{"name": "a", "keys": [hash_of(b"old"), hash_of(b"new")]}]
-    app.configure(args)
+    assert app.admin("PUT", "config?force=true", args).status == 200  # earlier callers had no key
     assert let_in() == [200, 200, 401]
+    added = app.cli("key", "add", "a", "alice").stdout.strip()
     app.configure(args | {"tenants": [{"name": "a", "keys": [hash_of(b"new")]}]})
     assert let_in() == [401, 200, 401]
 
@@ -310,6 +311,7 @@ def test_a_revoked_key_stays_revoked_through_a_deploy_of_an_old_file(served, app
     wait_for(lambda: are_all_replaced(old, app.status()["gateways"]))
     assert app.admin("GET", "config").json == args
     assert let_in() == [401, 200, 401]
+    assert app.chat(headers={"x-api-key": added}).status == 200
     usage = json.loads(app.cli("usage", "--json").stdout)
     assert usage["tenants"]["a"]["requests"] >= 4
 

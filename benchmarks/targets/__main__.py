@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from benchmarks.targets import floods, keys, sessions, workloads
+from benchmarks.targets import batches, floods, keys, sessions, workloads
 from benchmarks.targets.bench import Bench
 from benchmarks.targets.core_cost import core_cost
 from benchmarks.targets.figures import Figure
@@ -26,6 +26,7 @@ ROWS: dict[str, Callable[[Bench], Iterable[Figure]]] = {
     "keys": keys.colleagues,
     "slow-flood": workloads.slow_flood,
     "burst": workloads.burst,
+    "batch": batches.batch_beside_chat,
     "arena": workloads.arena,
     "weights": workloads.weights,
     "deadlines": workloads.deadlines,

@@ -50,7 +50,7 @@ def slow_flood(bench: Bench) -> Iterator[Figure]:
 def _measure_slow_flood(workload: list[Request], until: float, setup: Setup) -> tuple[float, ...]:
     engine = {"speed": 1 / SLOWER, "num-gpu-blocks-override": SchedulerLimits.num_blocks // 4}
     run = setup.run(4, workload, until, engine_args=engine)
-    return _p99_ttft(run, "light"), run.tokens_per_second(WARM_UP * SLOWER)
+    return p99_ttft(run, "light"), run.tokens_per_second(WARM_UP * SLOWER)
 
 
 def burst(bench: Bench) -> Iterator[Figure]:
@@ -59,7 +59,7 @@ def burst(bench: Bench) -> Iterator[Figure]:
     chat = bench.lengths("azure_conv.csv")
     sizes = [(draw.randint(1000, 3000), draw.randint(1000, 2000)) for _ in range(1600)]
     batch = [Request(0.0, *size, tenant="batch", objective="batch") for size in sizes]
-    rate = 0.3 * 4 * _capacity(chat)
+    rate = 0.3 * 4 * capacity(chat)
     users = poisson(rate, 20, chat, start=30, seed=bench.seed, tenant="users", objective="users")
     measure = partial(_measure_burst, batch, users)
     ttft, lost, alone = bench.each(measure, bench.chosen(BASELINES, NO_GATE))
@@ -76,7 +76,7 @@ def _measure_burst(batch: list[Request], users: list[Request], setup: Setup) -> 
     run = setup.run(4, [*batch, *users], objectives=objectives)
     lost = sum(1 for r in run.results if r.request.tenant == "batch" and not r.completed)
     alone = setup.run(4, batch, objectives=objectives)
-    return _p99_ttft(run, "users"), lost, alone.tokens_per_second()
+    return p99_ttft(run, "users"), lost, alone.tokens_per_second()
 
 
 def arena(bench: Bench) -> Iterator[Figure]:
@@ -87,7 +87,7 @@ def arena(bench: Bench) -> Iterator[Figure]:
     trace = read_trace(bench.traces / "vtc_arena.csv")
     span = trace[-1].arrival
     looped = [replace(r, arrival=r.arrival + n * span) for n in range(ARENA_PASSES) for r in trace]
-    workload = speed_up(looped, 2 * _capacity(tuple(r.lengths for r in trace)) * span / len(trace))
+    workload = speed_up(looped, 2 * capacity(tuple(r.lengths for r in trace)) * span / len(trace))
     [gap] = bench.each(partial(_measure_arena, workload), bench.chosen(BASELINES, FCFS))
     gap = relative(gap, FCFS.name)
     yield Figure("vtc_arena, 2x overload", "service gap, of FCFS's", "x", gap, at_most=0.5)
@@ -102,7 +102,7 @@ def weights(bench: Bench) -> Iterator[Figure]:
     chat = bench.lengths("azure_conv.csv")
     shares = {f"t{n}": n for n in (1, 2, 3, 4)}
     floods = (
-        poisson(_capacity(chat), 80, chat, seed=bench.seed + weight, tenant=name)
+        poisson(capacity(chat), 80, chat, seed=bench.seed + weight, tenant=name)
         for name, weight in shares.items()
     )
     measure = partial(_measure_weights, list(itertools.chain(*floods)), shares)
@@ -126,14 +126,14 @@ def deadlines(bench: Bench) -> Iterator[Figure]:
     duration = 70
     objectives = [{"name": f"{ttft}s", "ttft": ttft, "onMiss": "shed"} for ttft in targets]
     draw = random.Random(bench.seed)
-    capacity = 2 * _capacity(chat)
+    rate = 2 * capacity(chat)
     workload = [
         replace(request, tenant=draw.choice("abcd"), objective=f"{draw.choice(targets)}s")
-        for request in poisson(2 * capacity, duration, chat, seed=bench.seed)
+        for request in poisson(2 * rate, duration, chat, seed=bench.seed)
     ]
     measure = partial(_measure_deadlines, workload, objectives, duration)
     met, met_tokens = bench.each(measure, bench.chosen(BASELINES))
-    possible = capacity * (duration - WARM_UP)
+    possible = rate * (duration - WARM_UP)
     requests = {name: count / possible for name, count in met.items()}
     tokens = {name: n / (possible * fmean(map(sum, chat))) for name, n in met_tokens.items()}
     yield Figure("Deadlines, 2x overload", "on time, of capacity", "%", requests, at_least=0.9)
@@ -167,14 +167,14 @@ def _measure_prefixes(workload: list[Request], setup: Setup) -> tuple[float, ...
 
 
 @functools.cache
-def _capacity(lengths: tuple[Lengths, ...]) -> float:
+def capacity(lengths: tuple[Lengths, ...]) -> float:
     """Return the requests a second that one ungated replica serves when it never runs dry."""
     drawn = random.Random(0).choices(lengths, k=12_000)
     run = NO_GATE.run(1, evenly(1000, 12, drawn), until=80)
     return run.tokens_per_second(WARM_UP) / fmean(map(sum, lengths))
 
 
-def _p99_ttft(run: Run, tenant: str) -> float:
+def p99_ttft(run: Run, tenant: str) -> float:
     """Return a tenant's p99 TTFT. A request with no answer counts with the time that it waited."""
     own = (result for result in run.results if result.request.tenant == tenant)
     waits = ((r.first_token_at or r.ended_at or run.duration) - r.request.arrival for r in own)

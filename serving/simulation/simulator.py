@@ -6,11 +6,12 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from policies.settings import suggest
+from router.batches.window import Window
 from router.flow.core import FlowCore
 from router.relay.engine_call import REPORT_TOKENS
 from router.telemetry.status import describe_fault
@@ -22,6 +23,7 @@ from serving.simulation.virtual_clock import VirtualClock
 from serving.simulation.virtual_engine import VirtualEngine
 from serving.simulation.virtual_fleet import VirtualFleet, choose_model, first_counts
 from serving.simulation.virtual_frontend import VirtualFrontEnd
+from serving.simulation.virtual_job import VirtualJob
 from serving.simulation.workload import MAX_SPAN, Request, SimulationError, merge
 
 DELAY = 0.001  # seconds each way: the relay's own cost, and a hop in a data centre
@@ -40,6 +42,7 @@ def simulate(
     gpus: int | None = None,
     until: float = math.inf,
     sessions: int | None = None,
+    jobs: Sequence[Sequence[Request]] = (),
     delay: float = DELAY,
     cold_start: float = COLD_START,
     report_every: int = REPORT_TOKENS,
@@ -52,6 +55,7 @@ def simulate(
     The run ends early at the time `until`, or once `stop` returns True, and open requests then
     count as cancelled. `replicas` fixes the number of groups, in place of any autoscaling.
     `sessions` keeps that many going at once. `on_progress` is told how many requests have ended.
+    Each of `jobs` is the lines of a batch job. Give them a sheddable objective with no TTL.
 
     With `gpus`, all the config's models run on a pool of that many, and each request goes to its
     own `model`, or else to the one named here. Without, every request goes to that one.
@@ -60,13 +64,10 @@ def simulate(
     To watch those events, pass a new `core` of your own.
     """
     requests = merge(workload)
-    check_workload(config, requests, model, on_pool=gpus is not None)
+    lines = [line for job in jobs for line in job]
+    check_workload(config, requests + lines, model, on_pool=gpus is not None)
     specs = config.models if gpus else [choose_model(config, model)]
-    if gpus:
-        requests = [
-            each if each.model else replace(each, model=choose_model(config, model).name)
-            for each in requests
-        ]
+    requests = _with_models(requests, config, model, gpus)
     clock = VirtualClock()
     names = [spec.name for spec in specs]
     front_end = VirtualFrontEnd(core or FlowCore(), clock, config.routing(), names)
@@ -84,7 +85,11 @@ def simulate(
     results: list[Result] = []
     loop = ClosedLoop(requests, sessions, lambda each: results.append(front_end.expect(each)))
     front_end.on_ended = loop.on_ended
-    sample_every = max(SAMPLE_EVERY, math.ceil(min(until, requests[-1].arrival)) // MAX_SAMPLES)
+    window = Window()
+    for job in filter(None, jobs):
+        VirtualJob(_with_models(job, config, model, gpus), window, front_end, clock, results)
+    span = requests[-1].arrival if requests else 0.0
+    sample_every = max(SAMPLE_EVERY, math.ceil(min(until, span)) // MAX_SAMPLES)
     samples = []
     while front_end.ended < len(results) and clock.now < until:
         if front_end.stuck_for > STUCK_AFTER + cold_start or (stop and stop(clock.now, results)):
@@ -111,6 +116,16 @@ def simulate(
         wakes=fleet.wakes,
         cold_starts=fleet.cold_starts,
     )
+
+
+def _with_models(
+    requests: Sequence[Request], config: Config, model: str | None, gpus: int | None
+) -> list[Request]:
+    """Return the requests, each naming its model if the run is on a pool of GPUs."""
+    return [
+        replace(each, model=choose_model(config, model).name) if gpus and not each.model else each
+        for each in requests
+    ]
 
 
 def check_workload(

@@ -68,6 +68,7 @@ class VirtualFrontEnd:
         self._tenant_objectives = config.access.objectives
         self._engines: dict[str, VirtualEngine] = {}
         self._results: list[Result] = []  # a request's index is its id in the core
+        self._on_moved: dict[int, Callable[[Result], None]] = {}
         self._arrived = 0
         self._running: dict[int, VirtualCall] = {}
         self._paused: dict[int, VirtualCall] = {}
@@ -127,8 +128,13 @@ class VirtualFrontEnd:
         active = self._running or self._arrived < len(self._results) or self._driver.timer_set
         return 0.0 if active else self._clock.now - self._moved_at
 
-    def expect(self, request: Request) -> Result:
-        """Schedule a request's arrival. Return its result, which fills in as the clock runs."""
+    def expect(self, request: Request, on_moved: Callable[[Result], None] | None = None) -> Result:
+        """Schedule a request's arrival. Return its result, which fills in as the clock runs.
+
+        `on_moved` is called at its first dispatch, and at its end.
+        """
+        if on_moved:
+            self._on_moved[len(self._results)] = on_moved
         result = Result(request, target=choose_ttft(self._objective(request), request.ttft))
         self._clock.at(request.arrival, self._arrive, len(self._results))
         self._results.append(result)
@@ -209,6 +215,8 @@ class VirtualFrontEnd:
         result.replica = dispatch.answer.endpoint
         if result.dispatched_at is None:
             result.dispatched_at = self._clock.now
+            if on_moved := self._on_moved.get(number):
+                on_moved(result)
         prefill = self._engines[dispatch.prefill.endpoint] if dispatch.prefill else None
         longest_prompt, _ = request.sequence_lengths(0)
         if not engine.fits_context(longest_prompt + (request.max_tokens or 1)) or (
@@ -277,6 +285,8 @@ class VirtualFrontEnd:
         billed = (0, 0) if outcome is Outcome.INVALID else None
         self._driver.handle(Finished(number, billed))
         self.on_ended(result.request, self._clock.now)
+        if on_moved := self._on_moved.pop(number, None):
+            on_moved(result)
 
     def _schedule_reading(self, model: str, endpoint: str, read_at: float) -> None:
         interval = self._models[model].flow_control.saturation_controller.policy.metrics_interval

@@ -3,8 +3,8 @@
     python -m benchmarks.router_cost
 
 The Router, the gateways' side of the protocol and the sockets are real. Requests only say that they
-run, and engines only serve `/metrics`. The Router has an event loop of its own, which takes turns
-with the rest in virtual time, so that a busy or small machine still offers it the whole load.
+run, and engines only serve `/metrics` and reports. The Router has an event loop of its own, which
+takes turns with the rest in virtual time, so that a busy machine still offers it the whole load.
 """
 
 import argparse
@@ -21,14 +21,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
 from aiohttp import web
 
 from benchmarks.fixed_fleet import FixedFleet, open_to
 from router.control.wire import RouterAddress
+from router.engine_protocol import REPORT_INTERVAL, REPORTS_PATH, EngineReport
 from router.flow.core import FlowCore
 from router.flow.events import Arrival, Command, Dispatch, Event, Outcome, Progressed
 from router.gateway import Gateway
 from router.relay.engine_call import REPORT_SECONDS
+from router.request.prompt import BLOCK_TOKENS
 from router.request.record import RequestRecord
 from router.router import Router
 from serving.config.root import Config
@@ -37,7 +40,7 @@ GATEWAYS = 2
 TENANTS = 100
 PROMPT_TOKENS = 1024
 OUTPUT_TOKENS = 200
-BLOCK_TOKENS = 64
+KV_TOKENS = 467_280
 FIRST_TOKEN = 0.02  # seconds after the dispatch
 WARM_UP = 2.0
 TICK = 0.001  # what gateways say within one reaches the Router together
@@ -48,7 +51,7 @@ Result = TypeVar("Result")
 METRICS = (
     'vllm:num_requests_waiting{engine="0"} 0.0\n'
     'vllm:kv_cache_usage_perc{engine="0"} 0.25\n'
-    'vllm:cache_config_info{kv_cache_size_tokens="467280"} 1.0\n'
+    f'vllm:cache_config_info{{kv_cache_size_tokens="{KV_TOKENS}"}} 1.0\n'
     + 'vllm:e2e_request_latency_seconds_bucket{engine="0",le="0.3",model_name="chat"} 0.0\n'
     * 1150
 ).encode()
@@ -62,6 +65,7 @@ class Load:
     rate: int  # requests a second, in all
     seconds: float  # from a request's first token to its last
     policies: str = "default"
+    plugin: bool = False  # whether the engines run the scheduler plugin, as launched ones do
 
 
 POLICIES = {
@@ -78,7 +82,9 @@ LOADS = (
     Load(8, 3000, 0.1),
     Load(8, 3000, 0.1, "plain"),
     Load(32, 640, 5),
+    Load(50, 1000, 5, plugin=True),
     Load(64, 1280, 5),
+    Load(64, 1280, 5, plugin=True),
     Load(64, 1280, 5, "plain"),
 )
 
@@ -160,7 +166,7 @@ class FakeFrontEnd:
                 self._arrive(next(self._ids), f"tenant-{self._draw.randrange(TENANTS)}")
 
     def _arrive(self, request: int, tenant: str) -> None:
-        hashes = tuple(self._draw.getrandbits(64) for _ in range(PROMPT_TOKENS // BLOCK_TOKENS))
+        hashes = tuple(self._draw.getrandbits(32) for _ in range(PROMPT_TOKENS // BLOCK_TOKENS))
         arrival = Arrival(
             request,
             "chat",
@@ -201,8 +207,21 @@ class FakeFrontEnd:
         self._control.close(record)
 
 
+async def _stream_reports(request: web.BaseRequest) -> web.StreamResponse:
+    response = web.StreamResponse()
+    await response.prepare(request)
+    report = msgspec.json.encode(EngineReport(0.25, KV_TOKENS, max_sequences=1024)) + b"\n"
+    with contextlib.suppress(ConnectionError):
+        while True:
+            await response.write(report)
+            await asyncio.sleep(REPORT_INTERVAL)
+    return response
+
+
 async def _start_engines(count: int) -> list[str]:
-    async def engine(request: web.BaseRequest) -> web.Response:
+    async def engine(request: web.BaseRequest) -> web.StreamResponse:
+        if request.path == REPORTS_PATH:
+            return await _stream_reports(request)
         return web.Response(body=METRICS if request.path == "/metrics" else b"")
 
     listen = asyncio.get_running_loop().create_server
@@ -211,11 +230,12 @@ async def _start_engines(count: int) -> list[str]:
 
 
 async def _start_router(
-    urls: list[str], policies: str, folder: Path, core: FlowCore
+    urls: list[str], load: Load, folder: Path, core: FlowCore
 ) -> tuple[Router, RouterAddress]:
-    model = {"name": "chat", "endpoints": urls, "flowControl": POLICIES[policies]}
+    model = {"name": "chat", "endpoints": urls, "flowControl": POLICIES[load.policies]}
     config = Config.model_validate({"models": [model]})
-    router = Router(FixedFleet(config, urls, "chat"), GATEWAYS, folder / "usage.sqlite", core=core)
+    fleet = FixedFleet(config, urls, "chat", external=not load.plugin)
+    router = Router(fleet, GATEWAYS, folder / "usage.sqlite", core=core)
     return router, await open_to(router, *map(str, range(GATEWAYS)))
 
 
@@ -232,11 +252,14 @@ async def _send(load: Load, address: RouterAddress) -> None:
 
 
 class TimedCore(FlowCore):
-    """A flow core that adds up its CPU time. The timing adds a few µs an event to the Router's."""
+    """A flow core that adds up its CPU time while `timing`, which costs a few µs an event."""
 
     seconds = 0.0
+    timing = False
 
     def handle(self, event: Event, now: float) -> list[Command]:
+        if not self.timing:
+            return super().handle(event, now)
         began = time.thread_time()
         commands = super().handle(event, now)
         self.seconds += time.thread_time() - began
@@ -265,14 +288,17 @@ def measure(load: Load, seconds: int, folder: Path) -> str:
     timed = TimedCore(explains=True)
     with contextlib.closing(World()) as world:
         urls = world.run(world.rest, _start_engines(load.engines))
-        router, address = world.run(world.router, _start_router(urls, load.policies, folder, timed))
+        router, address = world.run(world.router, _start_router(urls, load, folder, timed))
         sending = world.rest.create_task(_send(load, address))
         world.run(world.rest, asyncio.sleep(load.seconds + WARM_UP))
         # Take the cheapest second, since other work on the machine can only add.
-        cpu, core, done = min(_one_second(world, router, timed) for _ in range(seconds))
+        cpu, _, done = min(_one_second(world, router, timed) for _ in range(seconds))
+        timed.timing = True
+        _, core, _ = _one_second(world, router, timed)
         sending.cancel()
         world.run(world.router, router.close())
-    asked = f"{load.engines} | {load.policies} | {load.seconds:g} s | {done:,.0f}"
+    engines = f"{load.engines}, with the plugin" if load.plugin else load.engines
+    asked = f"{engines} | {load.policies} | {load.seconds:g} s | {done:,.0f}"
     return f"| {asked} | {cpu * 1e6:,.0f} µs | {core * 1e6:,.0f} µs | {cpu * done:.2f} |"
 
 
@@ -287,8 +313,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=3, help="measured, for each load")
     parser.add_argument("--load", nargs=3, type=float, metavar=("ENGINES", "RATE", "SECONDS"))
+    parser.add_argument("--plugin", action="store_true", help="that load's engines send reports")
     options = parser.parse_args()
-    own = options.load and [Load(int(options.load[0]), int(options.load[1]), options.load[2])]
+    own = []
+    if options.load:
+        engines, rate, seconds = options.load
+        own.append(Load(int(engines), int(rate), seconds, plugin=options.plugin))
     _use_virtual_time()
     logging.getLogger("sluice").setLevel(logging.ERROR)
     print("| Engines | Policies | Stream | Requests/s | CPU each | In the flow core | Cores |")

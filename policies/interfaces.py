@@ -142,7 +142,7 @@ class SaturationController(PoolPolicy):
 
     @property
     def metrics_interval(self) -> float:
-        """The seconds between two readings of a busy engine's `/metrics`."""
+        """The seconds between two readings of a busy engine, by `/metrics` or a plugin's report."""
         return 1.0
 
     @abstractmethod

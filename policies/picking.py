@@ -10,12 +10,12 @@ explained below.
 """
 
 import itertools
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from policies.interfaces import ReplicaPicker
-from policies.views import Replica, Request
+from policies.views import Attempt, Replica, Request
 
 # Prefill that is already queued delays this request. Its own prefill delays it too, and then
 # delays whatever follows it, so that counts double.
@@ -34,6 +34,7 @@ ADAPTER_LOAD_TOKENS = 2048
 # A replica is assumed to have loaded the last this many adapters that it was sent.
 LOADED_ADAPTERS = 4
 SHORTLIST_LENGTH = 3
+FIRST_BLOCKS_KEPT = 1024  # for each replica; more prompts than that seldom fit in a cache
 # Short steps waste part of an engine, so light tenants and higher bands are kept together. The
 # waste counts as this many tokens of prefill, divided among the requests that it is made for. Each
 # sequence that would share those steps counts too, so that a crowd spreads out again.
@@ -85,11 +86,13 @@ class FewestInFlight(RoundRobinPicker):
 
 @dataclass
 class PickHistory(Turns):
-    """The state of `LeastWork`: the turns, and each replica's latest adapters by its id."""
+    """The state of `LeastWork`: the turns, and what each replica has lately been sent."""
 
     adapters: defaultdict[str, deque[str]] = field(
         default_factory=lambda: defaultdict(lambda: deque(maxlen=LOADED_ADAPTERS))
     )
+    # By the hash of a prompt's first block: the ids of the replicas that were sent it.
+    sent_to: OrderedDict[int, tuple[str, ...]] = field(default_factory=OrderedDict)
 
 
 class LeastWork(ReplicaPicker):
@@ -118,12 +121,40 @@ class LeastWork(ReplicaPicker):
         self, state: PickHistory, request: Request, replicas: Sequence[Replica]
     ) -> Sequence[Replica]:
         """Return the best few by the scores that `pick` uses, so that the choice is the same."""
+        replicas = _contenders(state, request, replicas)
         best = sorted(_scores(state, request, replicas))[:SHORTLIST_LENGTH]
         return [replicas[index] for _, _, index in best]
+
+    def on_dispatched(self, state: PickHistory, attempt: Attempt) -> None:
+        if hashes := attempt.request.prefix_hashes:
+            known = len(state.last_by_name) + 1
+            sent_to = state.sent_to.pop(hashes[0], ())
+            if attempt.replica.id not in sent_to:
+                sent_to = (attempt.replica.id, *sent_to[: 2 * known])  # ids outlast their replicas
+            state.sent_to[hashes[0]] = sent_to
+            if len(state.sent_to) > FIRST_BLOCKS_KEPT * known:
+                state.sent_to.popitem(last=False)
 
     def on_replica_gone(self, state: PickHistory, replica: Replica) -> None:
         state.last_by_name.pop(replica.name, None)
         state.adapters.pop(replica.id, None)
+
+
+def _contenders(
+    state: PickHistory, request: Request, replicas: Sequence[Replica]
+) -> Sequence[Replica]:
+    """Return the replicas that could score best, without asking each what it has cached.
+
+    They are those that were sent the prompt's first block, and the least loaded.
+    """
+    holders = state.sent_to.get(request.prefix_hashes[0], ()) if request.prefix_hashes else ()
+    may_lose_hit = holders and request.input_tokens > SHORT_PREFIX
+    if request.adapter or request.light or request.outranks or may_lose_hit:
+        return replicas
+    own = OWN_PREFILL_WEIGHT * (BASE_TOKENS + request.input_tokens)
+    works = [(r.prefill_tokens + r.unseen_tokens + own) * (r.sequences + 1) for r in replicas]
+    bar = sorted(works)[:SHORTLIST_LENGTH][-1]
+    return [r for r, work in zip(replicas, works, strict=True) if work <= bar or r.id in holders]
 
 
 def _scores(

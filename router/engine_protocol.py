@@ -14,6 +14,7 @@ REPORTS_PATH = "/sluice/reports"
 # A tenant gives way to one that is owed service only if it holds this many times as much. Anything
 # nearer would only make the two change places.
 YIELD_RATIO = 2.0
+REPORT_INTERVAL = 0.25  # seconds between reports, unless there is a first token to tell of
 MAX_WATCHED_PROMPTS = 1024  # an engine reports on the prompts of its latest requests, so many
 
 

@@ -22,6 +22,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from router.engine_protocol import (
+    REPORT_INTERVAL,
     YIELD_RATIO,
     EngineProgress,
     EngineReport,
@@ -33,6 +34,10 @@ from serving.step_cost import StepCost, StepTimes
 
 # With a step this many times its shortest, the fixed cost of a step wastes a quarter of the engine.
 PACE = 3.8
+# A busy higher band runs on every engine, so that waste would be the whole pool's. For such a band,
+# its own answers' time counts this many times instead, up to a step of this many fixed costs.
+BUSY_BAND_PACE = 8.0
+BUSY_BAND_STEP = 9.0
 # Pacing goes on for this many steps after the last protected request, since the next one would
 # otherwise arrive behind a long step.
 LINGER_STEPS = 200
@@ -40,7 +45,6 @@ LINGER_STEPS = 200
 FIRST_PREEMPTIONS = 3
 TOKENS_PER_PREEMPTION = 64
 MAX_WAIT = 60.0  # seconds
-REPORT_INTERVAL = 0.25  # seconds between reports, unless there is a first token to tell of
 
 
 class Job(Protocol):
@@ -140,9 +144,10 @@ def decide(
     if preempted:
         rest = shares.in_order([*preempted, *rest], first=starved)
     plan = Plan(list(preempted), running, [*starting, *rest], engine.max_step_tokens, max_started)
-    protected = shares.protected()
+    light = shares.light()
+    protected = light or shares.higher_band()
     if protected or lingering:
-        _shape_step(plan, starting, protected, cost, step)
+        _shape_step(plan, starting, protected, bool(light), cost, step)
     return plan
 
 
@@ -242,17 +247,20 @@ class _Shares(Generic[J]):
         ordered = sorted(jobs, key=key)
         return sorted(ordered, key=lambda job: job not in first) if first else ordered
 
-    def protected(self) -> set[_Sender]:
-        """Return the top band's light tenants and keys, or else all of it if there is a lower."""
+    def light(self) -> set[_Sender]:
+        """Return the top band's light keys, and all the keys of its light tenants."""
         top = max(self._highest, default=0)
-        in_top = [sender for sender in self._key_ranks if sender[0] == top]
-        light = {
+        return {
             sender
-            for sender in in_top
-            if self.standing(self._ranks[sender[:2]]) is Standing.LIGHT
-            or self.key_standing(self._key_ranks[sender]) is Standing.LIGHT
+            for sender, rank in self._key_ranks.items()
+            if rank.priority == top
+            and Standing.LIGHT in (self.standing(self._ranks[sender[:2]]), self.key_standing(rank))
         }
-        return light or set(in_top if len(self._highest) > 1 else ())
+
+    def higher_band(self) -> set[_Sender]:
+        """Return all the top band's keys, if there is a lower band."""
+        top = max(self._highest, default=0)
+        return {sender for sender in self._key_ranks if sender[0] == top and len(self._highest) > 1}
 
     def outranks_any(self, rank: Rank) -> bool:
         is_owed = self.standing(rank) or self.key_standing(rank)
@@ -323,7 +331,12 @@ def _is_preemptible(job: Job) -> bool:
 
 
 def _shape_step(
-    plan: Plan[J], starting: list[J], protected: set[_Sender], cost: StepCost | None, step: int
+    plan: Plan[J],
+    starting: list[J],
+    protected: set[_Sender],
+    are_light: bool,
+    cost: StepCost | None,
+    step: int,
 ) -> None:
     """Order the step so that protected jobs come first, and cut it to their pace."""
     own_decodes: list[J] = []
@@ -347,8 +360,12 @@ def _shape_step(
     if not cost:
         return
 
-    alone = cost.fixed + sum(cost.of_decode(job.length) for job in own_decodes)
-    budget = _StepBudget(cost, PACE * alone - alone, plan.max_tokens - len(own_decodes))
+    own = sum(cost.of_decode(job.length) for job in own_decodes)
+    seconds = PACE * (cost.fixed + own)
+    if not are_light:
+        busy = min(PACE * cost.fixed + BUSY_BAND_PACE * own, BUSY_BAND_STEP * cost.fixed)
+        seconds = max(seconds, busy)
+    budget = _StepBudget(cost, seconds - cost.fixed - own, plan.max_tokens - len(own_decodes))
     # One tenant's prompt is not cut up for its own answers' sake.
     whole = len({flow for _, flow, _ in protected}) == 1
     for job in (*own_prefills, *own_starts):

@@ -1,9 +1,10 @@
 """A batch job beside chat. It should take all that chat leaves, and chat should hardly notice."""
 
+import math
 import random
 from collections.abc import Iterator
 from functools import partial
-from statistics import fmean
+from statistics import fmean, median
 
 from benchmarks.targets.bench import Bench
 from benchmarks.targets.figures import Figure
@@ -38,9 +39,10 @@ def batch_beside_chat(bench: Bench) -> Iterator[Figure]:
         lines = [Request(0.0, *draw.choice(lengths), "batch", "batch") for _ in range(LINES)]
         peaks = {"chat": _peak(chat), "batch": _peak(lengths)}
         pending[name] = bench.each(partial(_measure, users, lines, peaks), bench.chosen([NO_GATE]))
-    for name, (ttft, throughput) in pending.items():
+    for name, (ttft, throughput, gap) in pending.items():
         yield Figure(f"Job beside chat, {name}", "chat's p99 TTFT", "s", ttft, at_most=0.25)
         yield Figure(f"Job beside chat, {name}", "throughput, of peak", "%", throughput, 0.95)
+        yield Figure(f"Job beside chat, {name}", "chat's median gap between tokens", "ms", gap)
 
 
 def _peak(lengths: tuple[Lengths, ...]) -> float:
@@ -51,7 +53,7 @@ def _peak(lengths: tuple[Lengths, ...]) -> float:
 def _measure(
     users: list[Request], lines: list[Request], peaks: dict[str, float], setup: Setup
 ) -> tuple[float, ...]:
-    """Return chat's p99 TTFT, and the sum of each tenant's throughput as a share of its peak."""
+    """Return chat's p99 TTFT, the sum of both tenants' shares of their peaks, and chat's pace."""
     config = setup.config(REPLICAS, objectives=OBJECTIVES)
     # It runs a little longer than chat does, so that chat's last requests get their first tokens.
     run = simulate(config, users, jobs=[lines], until=DURATION + 5, report_every=setup.report_every)
@@ -63,4 +65,10 @@ def _measure(
         for each in settled
         for tenant, peak in peaks.items()
     )
-    return p99_ttft(run, "chat"), seconds_at_peak / (DURATION - WARM_UP)
+    gaps = [
+        ((each.latency or 0) - (each.ttft or 0)) / each.output_tokens
+        for each in run.results
+        if each.request.tenant == "chat" and each.completed
+    ]
+    gap = 1000 * median(gaps or [math.nan])
+    return p99_ttft(run, "chat"), seconds_at_peak / (DURATION - WARM_UP), gap

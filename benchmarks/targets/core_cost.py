@@ -24,13 +24,13 @@ from router.flow.events import (
     Progressed,
     ReplicasChanged,
 )
+from router.request.prompt import BLOCK_TOKENS
 
 REPLICAS = 8
 SLOTS = 64
 KV_TOKENS = 467_280
 PROMPT_TOKENS = 1024
 OUTPUT_TOKENS = 200
-BLOCK_TOKENS = 256
 TICK = 0.001  # seconds of virtual time in a round
 ROUNDS = 1000
 REPEATS = 30

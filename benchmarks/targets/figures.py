@@ -10,7 +10,7 @@ class Figure:
 
     workload: str
     measure: str
-    unit: str  # "s", "%", "x", "µs", "/s", or "" for a count
+    unit: str  # "s", "ms", "%", "x", "µs", "/s", or "" for a count
     values: dict[str, float]  # by setup, the default first
     at_least: float = -math.inf
     at_most: float = math.inf

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from router.config.routing import RoutedModel
 from router.driver import CoreDriver
-from router.engine_protocol import REPORTS_PATH, EngineReport
+from router.engine_protocol import REPORT_INTERVAL, REPORTS_PATH, EngineReport
 from router.engines.client import PROBE_TIMEOUT, EngineClient
 from router.engines.connection import HttpError, Session, TooLong
 from router.engines.readings import parse_metrics
@@ -32,6 +32,8 @@ logger = logging.getLogger("sluice")
 
 TRIAL_TIMEOUT = 10.0
 FITNESS_INTERVAL = 10.0  # between two looks at the models of an endpoint that has not yet answered
+# While an engine's reports stand in for its `/metrics`, only one reading in this many is made.
+REPORTED_READINGS = 10
 PREFILL_LEASE = 30.0  # after this, vLLM frees an abandoned prefill's KV blocks by itself
 
 
@@ -249,6 +251,9 @@ class EngineMonitor:
         self._unfit_for: str | None = None
         self._activity: object = None  # figures that change whenever the engine gets work done
         self._reported_updates = 0  # those of its load that came from reports, and prove nothing
+        self._reported_at = -math.inf
+        self._updates_seen = 0  # of those that do prove something
+        self._readings_skipped = 0
         self._stalled_for = 0.0  # seconds for which it has been busy and they have not changed
         # Side by side, because an engine that is out may still hang with requests on it.
         steps = [self._recover, self._observe]
@@ -320,13 +325,26 @@ class EngineMonitor:
         due = self.engine.health.reachable and self._clock.now >= idle_read_at
         if not (self.busy or due):
             return
-        if await self._read_metrics():
+        if self._skips_reading(gate.metrics_interval, began) or await self._read_metrics():
             self._stalled_for = 0.0
         elif self.busy:
             self._stalled_for += self._clock.now - began
         # The trial request gets the other half of the timeout.
         if self._stalled_for > self.model.stall_timeout / 2:
             await self._check_for_hang()
+
+    def _skips_reading(self, interval: float, since: float) -> bool:
+        """Return whether reports have told all that a reading would, and the engine is at work."""
+        reported = self._reported_at > since and interval >= REPORT_INTERVAL
+        skips = reported and self._readings_skipped + 1 < REPORTED_READINGS and self._has_served()
+        self._readings_skipped = self._readings_skipped + 1 if skips else 0
+        return skips
+
+    def _has_served(self) -> bool:
+        """Return whether any client has had a token from the engine since this was last asked."""
+        before = self._updates_seen
+        self._updates_seen = self._updates() - self._reported_updates
+        return self._updates_seen != before
 
     async def _read_metrics(self) -> bool:
         """Give the core a new reading, and return whether any work was done since the last."""
@@ -338,9 +356,8 @@ class EngineMonitor:
         self.metrics_page = text or b""
         reading, counters = parse_metrics(self.metrics_page, self._read_at)
         self._driver.handle(MetricsSeen(self._model_name, self.engine.id, reading))
-        before = self._activity
-        self._activity = (counters, self._updates() - self._reported_updates)
-        return self._activity != before
+        before, self._activity = self._activity, counters
+        return self._has_served() or counters != before
 
     async def _follow_reports(self) -> None:
         """Pass on the scheduler plugin's reports while they come, and then wait to ask again."""
@@ -375,6 +392,7 @@ class EngineMonitor:
         before = self.plugin.state
         self.plugin.note(report)
         if self.plugin.state is PluginState.ON:
+            self._reported_at = self._clock.now
             updates = self._updates()
             self._driver.handle(EngineReported(self._model_name, self.engine.id, report))
             self._reported_updates += self._updates() - updates

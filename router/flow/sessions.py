@@ -21,7 +21,7 @@ from router.flow.events import Arrival
 
 MAX_SESSIONS = 16_384  # for one model
 # Clients rewrite the end of a prompt, so the anchor is this many blocks before it, or an eighth.
-LOOSE_BLOCKS = 16
+LOOSE_BLOCKS = 4
 OWN_BLOCKS = 2  # the anchor is at least this far beyond the prefix that others share
 
 PAUSE_STEP = 0.25  # the weight of the latest pause, in a session's usual one

@@ -11,7 +11,7 @@ from policies import Reading
 from policies.faults import Fault, Faults
 from router.config.routing import Objective, RouterConfig
 from router.driver import CoreDriver
-from router.engine_protocol import EngineReport
+from router.engine_protocol import REPORT_INTERVAL, EngineReport
 from router.flow.core import FlowCore
 from router.flow.events import (
     Arrival,
@@ -67,6 +67,7 @@ class VirtualFrontEnd:
         self._unreported: set[str] = set()  # the models with news since `take_traffic`
         self._tenant_objectives = config.access.objectives
         self._engines: dict[str, VirtualEngine] = {}
+        self._reported: set[str] = set()  # the endpoints that have, since a reading was last due
         self._results: list[Result] = []  # a request's index is its id in the core
         self._on_moved: dict[int, Callable[[Result], None]] = {}
         self._arrived = 0
@@ -289,15 +290,21 @@ class VirtualFrontEnd:
             on_moved(result)
 
     def _schedule_reading(self, model: str, endpoint: str, read_at: float) -> None:
-        interval = self._models[model].flow_control.saturation_controller.policy.metrics_interval
-        self._clock.after(interval, self._read_if_due, model, endpoint, read_at)
+        self._reported.discard(endpoint)
+        self._clock.after(self._interval(model), self._read_if_due, model, endpoint, read_at)
+
+    def _interval(self, model: str) -> float:
+        return self._models[model].flow_control.saturation_controller.policy.metrics_interval
 
     def _read_if_due(self, model: str, endpoint: str, read_at: float) -> None:
-        """Read a busy replica's metrics every time, and an idle one's only now and then."""
+        """Read a busy replica's metrics unless it reports, and an idle one's only now and then."""
         replica = self._snapshots.replica(model, endpoint)
         if not replica:
             return  # it has been scaled away
-        if replica.busy or self._clock.now >= read_at + DEFAULT_TIMINGS.idle_metrics_interval:
+        reports = endpoint in self._reported and self._interval(model) >= REPORT_INTERVAL
+        idle_read_at = read_at + DEFAULT_TIMINGS.idle_metrics_interval
+        due = not reports if replica.busy else self._clock.now >= idle_read_at
+        if due:
             self._engines[endpoint].read_metrics(partial(self._on_reading, model, endpoint))
         else:
             self._schedule_reading(model, endpoint, read_at)
@@ -307,4 +314,5 @@ class VirtualFrontEnd:
         self._schedule_reading(model, endpoint, reading.at)
 
     def _on_report(self, model: str, endpoint: str, report: EngineReport) -> None:
+        self._reported.add(endpoint)
         self._driver.handle(EngineReported(model, endpoint, report))

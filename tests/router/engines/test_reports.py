@@ -1,10 +1,12 @@
 """How the reports of an engine's scheduler plugin reach the flow core, and which never do."""
 
 import asyncio
+import itertools
 
 import msgspec
 import pytest
 
+from policies.token_budget import TokenBudget
 from router.engine_protocol import RANK_HEADER, EngineProgress, EngineReport, Rank
 from router.engines.reports import (
     GARBLED,
@@ -17,7 +19,7 @@ from router.engines.reports import (
 from router.flow.core import FlowCore
 from router.flow.events import EngineReported
 from tests.router.rig import backend, model, until
-from tests.router.scripted import drop, hang, reply, report_line, stream
+from tests.router.scripted import chunk, drop, hang, reply, report_line, stream
 
 SOUND = EngineReport(0.5, 4096, 8, 1, [EngineProgress(7, 10, 3, True, 1, False)], 2, 30)
 LINE = msgspec.json.encode(SOUND) + b"\n"
@@ -148,3 +150,32 @@ async def test_reports_that_repeat_themselves_do_not_hide_a_hang(rig):
     await rig.begin()
     await until(lambda: rig.health(engine).lost)
     assert rig.router.engines.plugin(engine.name).state == "on"
+
+
+looks = []
+
+
+class Gate(TokenBudget):
+    """A gate that counts the monitor's looks, at each of which it asks for the interval."""
+
+    @property
+    def metrics_interval(self):
+        looks.append(None)
+        return 1.0
+
+
+@pytest.mark.slow
+async def test_reports_stand_in_for_most_readings_of_an_engine_that_serves(rig):
+    def for_ever(data):
+        return stream(*[data, lambda _: asyncio.sleep(0.002)] * 100_000)
+
+    async def metrics(request):
+        read_at.append(len(looks))
+        return await reply(200, b"")(request)
+
+    read_at = []
+    engine = await rig.scripted(for_ever(chunk() * 8))
+    engine.reports, engine.metrics = for_ever(report_line()), metrics
+    await rig.start(engine, chat=model(saturationController={"pluginRef": f"{__name__}:Gate"}))
+    await rig.begin(stream=True)
+    await until(lambda: any(b - a > 2 for a, b in itertools.pairwise(read_at)))

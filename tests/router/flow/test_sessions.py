@@ -36,7 +36,7 @@ def test_a_prompt_that_extends_an_earlier_one_is_its_next_turn(rig):
 
 
 def test_the_end_of_the_earlier_prompt_may_have_been_rewritten(rig):
-    ask(rig, blocks("a", 95) + blocks("reminder", 5))
+    ask(rig, blocks("a", 97) + blocks("reminder", 3))
     assert ask(rig, blocks("a", 110)).number == 2
 
 

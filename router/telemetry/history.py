@@ -37,7 +37,7 @@ class HistorySample:
     at: float  # Unix time
     seconds: float
     flows: Flows
-    every_flow: Flows  # from which each tenant is shown its own
+    listed_flows: Flows  # all of them, since a listed tenant may have a key and ask for its own
     ready_replicas: int
     pressures: dict[str, float]
     # What its engines' scheduler plugins did in the step.
@@ -47,8 +47,8 @@ class HistorySample:
 
     def of(self, tenant: str) -> "HistorySample":
         """Return the sample with only one tenant's flows."""
-        own = {key: stats for key, stats in self.every_flow.items() if key[1] == tenant}
-        return replace(self, flows=own, every_flow=own)
+        own = {key: stats for key, stats in self.listed_flows.items() if key[1] == tenant}
+        return replace(self, flows=own, listed_flows=own)
 
 
 class ModelHistory:
@@ -135,7 +135,7 @@ class History:
                 round(time.time(), 3),
                 seconds,
                 keep_busiest(flows, self.listed_tenants),
-                flows,
+                {key: stats for key, stats in flows.items() if key[1] in self.listed_tenants},
                 congestion.ready_replicas,
                 congestion.pressures,
                 max(totals.preemptions - before.preemptions, 0),

@@ -183,9 +183,10 @@ def test_a_gates_own_pressure_is_shown_by_its_name():
 
 
 def test_a_team_is_shown_its_own_row_however_many_are_busier():
-    rig = SampledRig()
-    for number in range(30):
-        rig.send_many(3, f"busy-{number}")
+    busy = [f"busy-{number}" for number in range(30)]
+    rig = SampledRig(weights=dict.fromkeys([*busy, "quiet"], 1.0))
+    for tenant in busy:
+        rig.send_many(3, tenant)
     rig.send("quiet")
     assert "quiet" not in tenants(rig.next_overview())
     own = overview(rig.history, rig.config, 0, "quiet")

@@ -22,7 +22,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -196,7 +196,7 @@ async def send(
 
 async def measure_rounds(
     routers: dict[str, Child],
-    callers: dict[str, Iterator[Headers]],
+    callers: Mapping[str, Iterator[Headers]],
     fields: dict[str, Any],
     options: argparse.Namespace,
 ) -> dict[str, list[float]]:
@@ -235,7 +235,7 @@ async def check_features_were_on(url: str, requests: int) -> None:
 
 
 async def print_costs(
-    routers: dict[str, Child], callers: dict[str, Iterator[Headers]], options: argparse.Namespace
+    routers: dict[str, Child], callers: Mapping[str, Iterator[Headers]], options: argparse.Namespace
 ) -> dict[str, list[float]]:
     """Print each router's cost beside the first's. Return the share that it adds to each load."""
     shares: dict[str, list[float]] = {name: [] for name in routers}

@@ -32,7 +32,7 @@ from router.config.keys import TEAM_VIEWS
 from router.errors import ApiError
 from router.relay.frontend import FrontEnd
 from router.request.body import Route
-from router.request.caller import Caller, echo_request_id, id_from_headers
+from router.request.caller import Caller, id_from_headers
 from router.router import Router
 
 _INFERENCE_ROUTES = {route.value: route for route in Route}
@@ -65,21 +65,17 @@ class FrontApp:
         front: FrontEnd,
         find_refusal: FindRefusal,
         fallback: ASGIApp,
-        behind_serve: bool = True,
     ) -> None:
         self.own_routes = _front_routes(front)
         self._reader = RequestReader(front, find_refusal)
         self._front = front
         self._fallback = fallback
-        self._behind_serve = behind_serve  # Serve's proxy sends the request's id back itself
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app: ASGIApp = self._route
-        if scope["type"] == "http":
-            if not self._behind_serve:
-                send = echo_request_id(scope, send)
-            if b"origin" in dict(scope["headers"]) and _is_for_clients(route_path(scope)):
-                app = self._for_browser(scope)
+        is_from_page = scope["type"] == "http" and b"origin" in dict(scope["headers"])
+        if is_from_page and _is_for_clients(route_path(scope)):
+            app = self._for_browser(scope)
         await app(scope, receive, send)
 
     def _for_browser(self, scope: Scope) -> ASGIApp:

@@ -15,8 +15,6 @@ from datetime import UTC, datetime
 from typing import TypeVar
 
 import xxhash
-from starlette.datastructures import MutableHeaders
-from starlette.types import Message, Scope, Send
 
 from router.config.bounds import DEFAULT_BOUNDS, Bounds
 from router.config.keys import format_time, hash_of
@@ -158,23 +156,6 @@ def id_from_headers(raw: Iterable[tuple[bytes, bytes]]) -> str:
 def id_for_engine(request_id: str) -> str:
     """Return the id to give an engine. It has a random ending, as two tenants may send one id."""
     return f"{_UNSAFE_IN_ENGINE_ID.sub('-', request_id[:64])}-{secrets.token_hex(8)}"
-
-
-def echo_request_id(scope: Scope, send: Send) -> Send:
-    """Give a request an id if it has none, and return a `send` that puts the id in the response.
-
-    This is what Serve's proxy does, for an app that is not behind it.
-    """
-    headers = MutableHeaders(scope=scope)
-    request_id = headers.get(REQUEST_ID_HEADER) or normalise_id(None)
-    headers[REQUEST_ID_HEADER] = request_id
-
-    async def send_with_id(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            MutableHeaders(scope=message)[REQUEST_ID_HEADER] = request_id
-        await send(message)
-
-    return send_with_id
 
 
 def _authenticate(

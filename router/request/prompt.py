@@ -18,8 +18,8 @@ TOKENS_PER_MESSAGE = 4  # for the chat template's markers
 TOKENS_PER_MEDIA_PART = 512  # fixed, since the bytes of a picture say nothing of its tokens
 AUDIO_TOKENS_PER_SECOND = 50  # as Whisper's encoder has
 
-BLOCK_TOKENS = 64  # each prefix hash covers this many more tokens than the one before
-MAX_BLOCKS = 4096  # enough for a coding agent's whole context
+BLOCK_TOKENS = 256  # each prefix hash covers this many more tokens than the one before
+MAX_BLOCKS = 1024  # enough for a coding agent's whole context
 
 _HASH_TYPECODE = "I"  # 4 bytes a hash while a request waits; a collision costs only a wrong guess
 _MEDIA_CHARACTERS = TOKENS_PER_MEDIA_PART * CHARACTERS_PER_TOKEN

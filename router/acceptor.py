@@ -40,6 +40,7 @@ class Acceptor:
         self._opening: set[asyncio.Task[None]] = set()
         self._pause: asyncio.TimerHandle | None = None
         sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each connection inherits it
         sock.listen(BACKLOG)
         self._watch_socket()
 

@@ -269,13 +269,14 @@ class Connection(asyncio.Protocol):
             (self.transport.pause_reading if pause else self.transport.resume_reading)()
 
     def close_if_idle(self, timeout: float) -> None:
-        """Close if no request has come for `timeout`, or if the last answer is not being read."""
-        if self._exchanges:
-            return
+        """Close if no request has come for `timeout`, or if the client has long read nothing."""
         unsent = self.transport.get_write_buffer_size()
         if unsent != self._unsent:
             self._unsent, self._idle_since = unsent, now()
-        elif now() >= self._idle_since + (self.server.bounds.send_timeout if unsent else timeout):
+            return
+        if unsent:  # twice, so that a stream's own timeout comes first and can say why
+            timeout = 2 * self.server.bounds.send_timeout
+        if (unsent or not self._exchanges) and now() >= self._idle_since + timeout:
             self.abort()
 
     def abort(self) -> None:

@@ -207,7 +207,7 @@ async def test_a_connection_is_closed_if_it_never_ends_a_head_or_never_reads_its
         lambda *call: reply(call[2], b"x" * 2**24), bounds, keep_alive_timeout=0.2
     )
     slow, deaf = await site.connect(), await site.connect()
-    deaf.writer.write(GET)
+    deaf.writer.write(GET + GET)
     slow.writer.write(GET[:-2])
     assert await slow.reader.read() == b""
     await until(lambda: not listener.connections)

@@ -13,6 +13,7 @@ from router.flow.core import FlowCore
 from router.flow.events import Arrival
 from router.relay.outbox import KEEP_ALIVE, KEEP_ALIVE_INTERVAL
 from router.request.body import Body, Route
+from router.request.prompt import BLOCK_TOKENS
 from tests.router.agents import (
     ClaudeCode,
     Codex,
@@ -133,7 +134,9 @@ async def test_a_second_turn_shows_as_a_cache_hit(rig):
     await rig.at_rest()
     [turn] = (await rig.get("/admin/requests/turn-2", ADMIN)).json["requests"]
     assert turn["cachedTokens"] == await rig.metric("cached_tokens_total") > 1000
-    assert turn["attempts"][0]["cachedTokens"] == pytest.approx(turn["cachedTokens"], rel=0.1)
+    assert turn["attempts"][0]["cachedTokens"] == pytest.approx(
+        turn["cachedTokens"], abs=BLOCK_TOKENS
+    )
 
 
 async def test_the_router_learns_of_an_eviction_from_a_launched_engine(rig):

@@ -338,7 +338,7 @@ class Load:
     jobs: tuple[JobLoad, ...] = ()
     """The batch jobs that are running."""
     scale_down_delay: float | None = None
-    """The config's `scaleDownDelay`, if it sets one."""
+    """The `scaleDownDelay`, if the config sets it or the model has `sleep`."""
 
 
 _AnyReplica = TypeVar("_AnyReplica", bound=Replica)

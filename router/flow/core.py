@@ -618,7 +618,10 @@ class FlowCore:
     ) -> None:
         """Reject a request for a TTL or a capacity. If no replica suits it, it is told that."""
         told = outcome if model.pool.able(ticket) else Outcome.NO_ENDPOINTS
-        self._reject(model, ticket, told, now, model.rule_behind(ticket, outcome))
+        rule = model.rule_behind(ticket, outcome)
+        if rule == Rule("model", "fallbacks", "cold"):
+            model.meter.left_while_cold(ticket, now)
+        self._reject(model, ticket, told, now, rule)
 
     def _reject(
         self,

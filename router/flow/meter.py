@@ -16,6 +16,7 @@ from router.flow.traffic import Demand, StageLoad, TenantLoad, Traffic
 SAMPLE_WEIGHT = 0.01  # of the latest request, in the mean sizes
 TENANTS_REPORTED = 64
 JOBS_REPORTED = 256
+STAND_IN_SECONDS = 120.0  # time enough for a busy neighbour to give up its GPU
 
 
 @dataclass(slots=True)
@@ -51,6 +52,8 @@ class Meter:
         self._prompt_size = Mean(SAMPLE_WEIGHT)
         self._answer_size = Mean(SAMPLE_WEIGHT)
         self._jobs: dict[str, _Job] = {}
+        self._stand_in: Ticket | None = None
+        self._stand_in_until = 0.0
         self._reset()
 
     def offered(self, ticket: Ticket) -> None:
@@ -69,6 +72,10 @@ class Meter:
         if len(self._by_tenant) < TENANTS_REPORTED:  # the period of a fixed model never ends
             self._by_tenant[request.priority, request.tenant] += 1
         self._prompt_size.add(request.input_tokens)
+
+    def left_while_cold(self, ticket: Ticket, now: float) -> None:
+        """Go on counting as queued a request that a fallback took, or no GPU would be freed."""
+        self._stand_in, self._stand_in_until = ticket, now + STAND_IN_SECONDS
 
     def served(self, input_tokens: int, output_tokens: int) -> None:
         """Count tokens that an engine has just read and written."""
@@ -94,6 +101,10 @@ class Meter:
 
         The requests that are `parked` for want of room count as queued.
         """
+        if pool.ready or now >= self._stand_in_until:
+            self._stand_in = None
+        if self._stand_in:
+            parked = [*parked, self._stand_in]
         bands = queues.bands.values()
         queued = len(parked) + sum(band.queued for band in bands)
         below_zero = sum(ticket.request.priority < 0 for ticket in parked)

@@ -26,7 +26,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
-from statistics import fmean, pstdev
+from statistics import fmean
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -177,8 +177,10 @@ LONGEST_BURST_IN_COLD_STARTS = 5  # new replicas can follow a rise that lasts lo
 BURST_MEMORY = 3600.0
 LONGEST_GAP = 900.0  # no replica is kept from one burst to the next if they are further apart
 GAPS_AWAITED = 2.0  # after this many of their longest gap, the bursts are taken to be over
-BURST_DEVIATIONS = 0.75  # standard deviations above their mean
-BURST_DOUBT = 4.0  # replicas of margin, after a first burst of one replica
+BURST_FADE = 400.0  # an older burst's size counts for less, by a factor of e in this long
+BURST_DEVIATIONS = 0.5  # standard deviations above their mean
+BURST_DOUBT = 4.5  # replicas of margin, after a first burst of one replica
+DOUBT_DECAY = 0.75  # the margin falls as this power of the number of bursts
 
 
 class Bursts:
@@ -225,9 +227,11 @@ class Bursts:
         now = self._now
         past = {end: each for end, each in self._past.items() if now - end <= BURST_MEMORY}
         self._past = past = past | {now: size}
-        mean = fmean(past.values())
-        margin = BURST_DOUBT * math.sqrt(mean / len(past))
-        self._replicas = mean + BURST_DEVIATIONS * pstdev(past.values()) + margin
+        weights = [math.exp((end - now) / BURST_FADE) for end in past]
+        mean = fmean(past.values(), weights)
+        variance = fmean([(each - mean) ** 2 for each in past.values()], weights)
+        margin = BURST_DOUBT * math.sqrt(mean) / math.pow(len(past), DOUBT_DECAY)
+        self._replicas = mean + BURST_DEVIATIONS * math.sqrt(variance) + margin
         gaps = (later - earlier for earlier, later in pairwise(past))
         longest = max((gap for gap in gaps if gap <= LONGEST_GAP), default=0.0)
         self._awaited_until = now + GAPS_AWAITED * longest

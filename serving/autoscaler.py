@@ -20,13 +20,15 @@ from policies.faults import Faults
 from policies.guards import GuardedScaling
 from policies.views import Load, Tokens
 from router.flow.traffic import StageLoad, Traffic
-from serving.config.model import Model
+from serving.config.model import SLEEPING_ENGINES, Model
 from serving.config.role import Autoscaling, Role, Scalable, stage_of
 
 ASSUMED_COLD_START = 60.0  # until one has been timed
 # Unless `scaleDownDelay` is set, it is the longer of these two.
 SHORTEST_DEFAULT_DELAY = 300.0
 DEFAULT_DELAY_IN_COLD_STARTS = 3
+# With `sleep`, an idle engine holds no GPU, and starting it again would keep its neighbours asleep.
+SLEEPERS_DELAY = 24 * 3600.0
 # A model with a request this recently is in use, and has a claim to one replica.
 IN_USE_FOR = 10.0
 DECISIONS_KEPT = 20
@@ -118,6 +120,7 @@ class Supply:
     ready: int = 0
     starting_for: tuple[float, ...] = ()  # seconds since each starting replica was ordered
     cold_start: float = ASSUMED_COLD_START
+    unplaceable: int = 0  # they have no room, and no node is coming
 
 
 class Scaler:
@@ -159,9 +162,14 @@ class Scaler:
                 scaler = self._role_scaler(role.name, settings, current)
                 if counts != self._last_counts:  # the config has changed them
                     scaler.restart_delay(current, self._now)
-                load = _load_of(role, current, supplies, traffic, settings)
+                load = _load_of(role, current, supplies, traffic, settings, spec.sleep)
                 maximum = spec.replica_range.most * role.replica_range.most
-                totals[role.name] = scaler.decide(load, traffic.busy, maximum, self._now)
+                total = scaler.decide(load, traffic.busy, maximum, self._now)
+                if spec.sleep and total:
+                    total = _sleepers_to_keep(
+                        spec, total, current, scaler.needed, supplies[role.name]
+                    )
+                totals[role.name] = total
         new = self._last_counts = Counts.for_totals(spec, totals)
         changed = [name for name in totals if new.total(name) != counts.total(name)]
         return new, [self._decision(name, counts.total(name), new.total(name)) for name in changed]
@@ -216,7 +224,9 @@ class _RoleScaler:
         reserve = self.policy.reserve(self.state, load, now)
         wanted = max(self.needed, math.ceil(min(reserve, maximum)))
         self.grows_for_reserve = self.needed <= load.current < wanted
-        delay = scale_down_delay(self.settings, load.cold_start)
+        delay = load.scale_down_delay
+        if delay is None:
+            delay = max(SHORTEST_DEFAULT_DELAY, DEFAULT_DELAY_IN_COLD_STARTS * load.cold_start)
         recent = self._recent
         while recent and recent[-1][1] <= wanted:
             recent.pop()
@@ -227,11 +237,22 @@ class _RoleScaler:
         return min(highest, max(load.current, wanted))
 
 
+def sleepers_delay(settings: Autoscaling) -> float:
+    """Return for how long an engine that sleeps must have been surplus before it is removed."""
+    return SLEEPERS_DELAY if settings.scale_down_delay is None else settings.scale_down_delay
+
+
 def scale_down_delay(settings: Autoscaling, cold_start: float) -> float:
-    """Return for how long a replica must have been surplus before it is removed."""
-    if settings.scale_down_delay is not None:
-        return settings.scale_down_delay
-    return max(SHORTEST_DEFAULT_DELAY, DEFAULT_DELAY_IN_COLD_STARTS * cold_start)
+    return sleepers_delay(settings)
+
+
+def _sleepers_to_keep(spec: Model, total: int, current: int, needed: int, supply: Supply) -> int:
+    """Return a sleeping model's count, with the second engine that it has by default if it fits."""
+    if spec.autoscaling and spec.autoscaling.scale_down_delay is None:
+        total = max(total, min(current, SLEEPING_ENGINES))
+    if "replicas" in spec.model_fields_set:
+        return total
+    return min(total, max(current - supply.unplaceable, needed, 1))
 
 
 def _load_of(
@@ -240,6 +261,7 @@ def _load_of(
     supplies: Mapping[str, Supply],
     traffic: Traffic,
     settings: Autoscaling,
+    sleeps: bool,
 ) -> Load:
     """Return one role's part of its model's traffic, as a scaling policy sees it."""
     stage = stage_of(role.name)
@@ -267,7 +289,7 @@ def _load_of(
         engine_waiting=share * use.engine_waiting,
         kv_usage=use.kv_usage,
         jobs=tuple(replace(job, work=_share_of(share, [job.work])) for job in traffic.jobs),
-        scale_down_delay=settings.scale_down_delay,
+        scale_down_delay=sleepers_delay(settings) if sleeps else settings.scale_down_delay,
     )
 
 

@@ -40,7 +40,8 @@ CHAT_LENGTHS = [(400, 100), (1000, 200), (1600, 300)]
 Keys = dict[str, Any]
 
 ON_DEMAND: Keys = {"minReplicas": 0, "maxReplicas": 4}
-SLEEPING: Keys = {"sleep": True, "autoscaling": ON_DEMAND | {"scaleDownDelay": "24h"}}
+SLEEPING: Keys = {"sleep": True, "autoscaling": ON_DEMAND}
+ONE_SLEEPER: Keys = SLEEPING | {"replicas": 1}
 
 
 def main() -> int:
@@ -70,7 +71,7 @@ def _compare_pools(name: str, traces: Path, pools: Sequence[int] | None) -> bool
         ("Scale to zero", to_zero, most or usual_pools[-1]),
     ]
     for gpus in pools or usual_pools:
-        trials += [(f"Sleep, replicas: {n}", SLEEPING | {"replicas": n}, gpus) for n in (1, 2)]
+        trials += [("Sleep", SLEEPING, gpus), ("Sleep, replicas: 1", ONE_SLEEPER, gpus)]
     met = most is None
     for label, keys, gpus in trials:
         run = _run([_model(each, keys) for each in names], requests, gpus)
@@ -79,7 +80,7 @@ def _compare_pools(name: str, traces: Path, pools: Sequence[int] | None) -> bool
         p99 = summarise(run.results).ttft_p99
         figures = f"{share:.2%} | {late:.2%} | {p99:.2f} s | {run.cold_starts} | {run.wakes}"
         print(f"| {name} | {label} | {gpus} | {figures} |", flush=True)
-        met = met or ("sleep" in keys and share >= TARGET_SHARE and gpus <= (most or 0))
+        met = met or (keys is SLEEPING and share >= TARGET_SHARE and gpus <= (most or 0))
     return met
 
 
@@ -88,8 +89,7 @@ def _beside_sleepers(traces: Path) -> bool:
     others = loads.arena(traces)
     chat = _model("chat", {"autoscaling": {"minReplicas": 1, "maxReplicas": 4}})
     busy = poisson(8, 600, CHAT_LENGTHS, model="chat")
-    keys = SLEEPING | {"replicas": 1}
-    sleepers = [_model(name, keys) for name in by_model(map(Result, others))]
+    sleepers = [_model(name, SLEEPING) for name in by_model(map(Result, others))]
     alone = _run([chat], busy, 5)
     beside = _run([chat, *sleepers], merge(busy, others), 5)
     return _print_slowdown("minReplicas: 1, of 5 GPUs", "The Arena, asleep", beside, alone)
@@ -101,7 +101,7 @@ def _beside_sheddable_work() -> bool:
     busy = poisson(15, 600, CHAT_LENGTHS, model="chat", objective="chat")
     batch = [evenly(0.2, 590, CHAT_LENGTHS, start=10, model=n, objective="batch") for n in cold]
     plain = {"autoscaling": ON_DEMAND}
-    asleep = plain | {"sleep": True}
+    asleep = plain | {"sleep": True, "replicas": 0}
     alone = _run([_model("chat", plain | {"replicas": 4}, speed=0.25)], busy, 4)
     met = []
     for label, own, others in (

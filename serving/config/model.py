@@ -43,6 +43,8 @@ KEYS_FOR_ENDPOINTS = {
     "tokenWeights",
     "prices",
 }
+# A model with one engine that sleeps must wait for whichever neighbour has that engine's GPU.
+SLEEPING_ENGINES = 2
 # People have an address to hand as OpenAI's clients take it, with /v1, or as curl does.
 _API_PATH = re.compile(
     r"(/v1(/(completions|responses|messages|embeddings|rerank|score|models))?"
@@ -190,6 +192,12 @@ class Model(Scalable):
             why = f"should be at most {MOST_AWAKE_GPU_SHARE} with `sleep`, or no neighbour fits"
             raise validation_error([(("roles", 0, "engineArgs", "gpu-memory-utilization"), why)])
         return self
+
+    @property
+    def initial_count(self) -> int:
+        if self.sleep and "replicas" not in self.model_fields_set:
+            return self.replica_range.clamp(SLEEPING_ENGINES)
+        return super().initial_count
 
     @property
     def autoscaled(self) -> bool:

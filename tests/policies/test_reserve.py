@@ -64,7 +64,7 @@ def test_bursts_that_recur_keep_replicas_through_their_gaps_which_the_load_does_
 
 def test_the_reserve_shrinks_toward_the_bursts_size_as_more_are_seen():
     role = Role(replicas=4)
-    assert role.bursts(2)[-1] > role.bursts(14)[-1] == 5
+    assert role.bursts(2)[-1] > role.bursts(14)[-1] == 4
 
 
 def test_the_reserve_ends_when_the_bursts_do():

@@ -1,8 +1,10 @@
-"""The autoscaler's reserve, from the flow core's report of a batch job to a count of replicas."""
+"""Replicas that no waiting request needs: those for jobs, behind fallbacks, and asleep."""
+
+import pytest
 
 from policies import JobLoad, ScalingPolicy, Tokens
 from policies.faults import Faults
-from router.flow.events import JobLeft
+from router.flow.events import JobLeft, Outlook, OutlookChanged
 from router.flow.traffic import Traffic
 from serving.autoscaler import Counts, Scaler, Supply
 from serving.config.file import parse_args
@@ -56,6 +58,41 @@ def test_a_job_starts_a_model_from_zero():
         model, Counts.first(model), {"server": Supply()}, traffic
     )
     assert counts.groups == 1
+
+
+@pytest.mark.parametrize("wakes", [True, False])
+def test_a_model_that_a_fallback_covers_is_waited_for_until_it_wakes_but_not_for_ever(wakes):
+    rig = Rig(replicas=())
+    rig.event(OutlookChanged(MODEL, Outlook(patience=600, sleep="asleep")))
+    rig.send(leaves_if=("cold",))
+    assert not rig.open_requests()
+    rig.core.take_traffic(MODEL, rig.now)
+    rig.wait(30)
+    traffic = rig.core.take_traffic(MODEL, rig.now)
+    assert (traffic.firm.queued, traffic.busy, len(traffic.tenants)) == (1, True, 1)
+    rig.set_replicas("a") if wakes else rig.wait(100)
+    assert not rig.core.take_traffic(MODEL, rig.now).busy
+
+
+def sleepers_after(model, *periods):
+    """Return a sleeping model's count after each period, which is a `Traffic` and a `Supply`."""
+    scaler, counts = Scaler(Faults("m")), Counts.first(model)
+    for traffic, supply in periods:
+        counts, _ = scaler.decide(model, counts, {"server": supply}, traffic)
+        yield counts.groups
+
+
+def test_a_sleeping_model_has_two_engines_until_it_has_been_idle_for_a_day():
+    used, idle = (Traffic(12 * 3600, busy=True), Supply(2)), (Traffic(13 * 3600), Supply(2))
+    assert list(sleepers_after(spec(sleep=True), used, used, used, idle, idle)) == [2, 2, 2, 2, 0]
+    brief = spec(sleep=True, scaleDownDelay="1h")
+    assert list(sleepers_after(brief, used, used, idle)) == [2, 1, 0]
+    assert Counts.first(spec(most=1, sleep=True)).groups == 1
+
+
+def test_a_sleeping_model_gives_up_a_second_engine_that_has_nowhere_to_go():
+    stuck = Traffic(1), Supply(unplaceable=2)
+    assert list(sleepers_after(spec(sleep=True), stuck, stuck)) == [1, 1]
 
 
 def test_a_reserve_adds_replicas_up_to_the_maximum_that_have_no_claim_on_others_gpus():

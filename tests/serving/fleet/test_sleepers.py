@@ -21,6 +21,7 @@ def sleeper(name, folder, **keys):
     return {
         "name": name,
         "sleep": True,
+        "replicas": 0,
         "autoscaling": {"minReplicas": 0, "maxReplicas": 1},
         "roles": [{"engine": "simulated", "engineArgs": flags, "resources": {"gpus": 1}}],
         "plugins": [{"name": "benchmarks.endurance.gpu:OnSharedGpu", "config": {"folder": folder}}],

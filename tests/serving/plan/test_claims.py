@@ -16,7 +16,7 @@ def chat_on_every_gpu(priority, tenant="t", least=1, full=True, **keys):
     return town
 
 
-@pytest.mark.parametrize("keys", [{}, {"sleep": True}])
+@pytest.mark.parametrize("keys", [{}, {"sleep": True, "replicas": 0}])
 def test_sheddable_work_takes_no_gpu_from_a_busy_higher_band(keys):
     town = chat_on_every_gpu(10, least=0, **keys)
     for _ in range(16):

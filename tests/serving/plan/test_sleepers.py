@@ -17,7 +17,7 @@ REPORT = 0.5
 
 
 def sleepers(names, **keys):
-    return [on_demand(name, sleep=True, **keys) for name in names]
+    return [on_demand(name, sleep=True, **{"replicas": 0} | keys) for name in names]
 
 
 def warmed(town, names):

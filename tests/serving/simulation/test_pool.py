@@ -48,7 +48,7 @@ def test_an_engine_takes_all_its_gpus(gpus, wakes):
 @pytest.mark.parametrize("sleep", [False, True])
 @pytest.mark.parametrize(("objective", "is_served"), [("batch", False), ("urgent", True)])
 def test_only_a_higher_band_takes_a_busy_models_gpu_at_once(sleep, objective, is_served):
-    models = [model("chat", replicas=1, sleep=sleep), model("cold", sleep=sleep)]
+    models = [model("chat", replicas=1, sleep=sleep), model("cold", replicas=0, sleep=sleep)]
     chat = evenly(2, 45, [(10, 2)], model="chat")
     cold = evenly(0.2, 5, [(10, 2)], start=2, model="cold", objective=objective)
     [result] = by_model(run(models, merge(chat, cold), gpus=1).results)["cold"]

@@ -12,7 +12,7 @@ applications:
         - &sleeper
           name: chat
           sleep: true
-          autoscaling: {minReplicas: 0, maxReplicas: 2, scaleDownDelay: 1h}
+          autoscaling: {minReplicas: 0, maxReplicas: 2}
           roles:
             - {engine: simulated, resources: {gpus: 1}}
         - {<<: *sleeper, name: code}

@@ -61,7 +61,7 @@ class Autoscaling(Settings):
     """Sets the highest count: of groups for a model, and of replicas in each group for a role."""
     scale_down_delay: Duration | None = None
     """A replica is removed only after it has been surplus for this long. The default is 5m, or the
-    time of three cold starts if that is longer."""
+    time of three cold starts if that is longer. With `sleep` it is 24h."""
     scale_for_sheddable: bool = False
     """Counts requests below priority 0 as load, so that they too can add replicas."""
     scaling_policy: ScalingRef = ScalingRef.named("offered-work")
@@ -90,7 +90,8 @@ class Scalable(Settings):
 
     replicas: ReplicaCount = 1
     """Sets how many groups a model has, or how many replicas a role has in each group. With
-    `autoscaling`, it is only the count to start at, and defaults to `minReplicas`."""
+    `autoscaling`, it is only the count to start at, and defaults to `minReplicas`, or with `sleep`
+    to 2."""
     autoscaling: Autoscaling | None = None
     """Lets `replicas` [follow the load](fleet.md#autoscaling)."""
 

@@ -36,7 +36,7 @@ NO_NODE_TYPE = "no node is large enough, nor any node type that the cluster may 
 SPLIT_ROLES = frozenset({"prefill", "decode"})
 HANDOVERS_KEPT = 20
 
-_ROUTING_KEYS = {"flow_control", "objectives", "token_weights", "prices"}
+_ROUTING_KEYS = {"flow_control", "objectives", "token_weights", "prices", "fallbacks"}
 _WEIGHTS_FLAGS = ("revision", "download-dir", "load-format")
 _ROLLOUT_KEYS = {"max_unavailable", "max_surge", "partition"}
 # Changing any other key of a role restarts its engines. `resources` and `worker` are hashed apart,

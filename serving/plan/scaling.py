@@ -41,4 +41,5 @@ def _supply(model: ModelState, role: str, now: float, assumed_cold_start: float)
         ready=sum(1 for replica in replicas if replica.ready),
         starting_for=tuple(now - replica.ordered_at for replica in starting),
         cold_start=model.cold_starts.get(role, assumed_cold_start),
+        unplaceable=sum(1 for r in replicas if r.no_node_coming and not r.placement),
     )

@@ -14,7 +14,7 @@ from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
 
 from policies.settings import format_duration
-from serving.autoscaler import ASSUMED_COLD_START, IN_USE_FOR, scale_down_delay
+from serving.autoscaler import IN_USE_FOR, sleepers_delay
 from serving.plan.actions import Action, Fail, KeepSpares, Sleep, Slept, Start, Wake, Woke, Yield
 from serving.plan.claims import BAND_GUARD, NO_BAND, band_of, scales_for_sheddable
 from serving.plan.records import HandoverReason, ModelState, RoleReplica
@@ -249,7 +249,7 @@ class Turns:
             sleeps = model.revisions[model.target].sleeps
             if not (settings and sleeps and model.scaled and model.scaled.groups):
                 yield KeepSpares(model, 0)
-            elif self._now - model.crowded_at > scale_down_delay(settings, ASSUMED_COLD_START):
+            elif self._now - model.crowded_at > sleepers_delay(settings):
                 yield KeepSpares(model, model.spares - 1)
         awake = [
             (share, replica)

@@ -154,7 +154,10 @@ def _contenders(
     own = OWN_PREFILL_WEIGHT * (BASE_TOKENS + request.input_tokens)
     works = [(r.prefill_tokens + r.unseen_tokens + own) * (r.sequences + 1) for r in replicas]
     bar = sorted(works)[:SHORTLIST_LENGTH][-1]
-    return [r for r, work in zip(replicas, works, strict=True) if work <= bar or r.id in holders]
+    least = [r for r, work in zip(replicas, works, strict=True) if work < bar]
+    tied = [r for r, work in zip(replicas, works, strict=True) if work == bar]
+    least += sorted(tied, key=lambda r: state.last_by_name.get(r.name, -1))[:SHORTLIST_LENGTH]
+    return [r for r in replicas if r.id in holders or r in least] if holders else least
 
 
 def _scores(

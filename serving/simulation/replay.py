@@ -173,6 +173,7 @@ def _request(
         input_tokens=max(sequences, row.input_tokens or row.prompt_tokens),
         output_tokens=max(1, output_per_sequence) * sequences,
         tenant=row.tenant,
+        key=row.key,
         objective=row.objective or None,
         ttft=row.ttft_target,
         max_tokens=row.max_tokens or None,

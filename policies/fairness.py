@@ -123,7 +123,9 @@ class VirtualTokenCount(FairnessPolicy):
             state.reposition(flow)
 
 
-Ring = OrderedDict[str, None]  # the tenants with a request queued, in the order of their turns
+# The tenants with a request queued, in the order of their turns. With each is the number of turns
+# that its light keys have taken early, which it must sit out.
+Ring = OrderedDict[str, int]
 
 
 class RoundRobin(FairnessPolicy):
@@ -139,15 +141,20 @@ class RoundRobin(FairnessPolicy):
         return 1.0
 
     def on_enqueued(self, state: Ring, flow: Flow, request: Request) -> None:
-        state.setdefault(flow.tenant)
+        state.setdefault(flow.tenant, 0)
 
     def on_dequeued(self, state: Ring, flow: Flow, request: Request) -> None:
         if not flow.queued:
             del state[flow.tenant]
 
     def on_dispatched(self, state: Ring, flow: Flow, request: Request) -> None:
-        if flow.queued:
+        if flow.queued and request.among_keys and flow.tenant != next(iter(state)):
+            state[flow.tenant] += 1
+        elif flow.queued:
             state.move_to_end(flow.tenant)
+            while state[first := next(iter(state))]:
+                state[first] -= 1
+                state.move_to_end(first)
 
 
 class GlobalStrict(FairnessPolicy):

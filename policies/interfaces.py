@@ -67,7 +67,10 @@ class FairnessPolicy(Settings):
         """Called when a request leaves the flow's queue, whether it is going to run or not."""
 
     def on_dispatched(self, state: Any, flow: Flow, request: Request) -> None:
-        """Called when a request is sent to a replica, just after `on_dequeued`."""
+        """Called when a request is sent to a replica, just after `on_dequeued`.
+
+        A light key's request may go though `select_queue` chose another flow. Charge it as usual.
+        """
 
     def on_tokens(self, state: Any, flow: Flow, input_tokens: int, output_tokens: int) -> None:
         """Called with the tokens that a running request has used since it was last reported.

@@ -614,7 +614,7 @@ _Step = tuple[float, Callable[[], object]]  # a change to a band, and its time
 
 
 def _steps_of_ended(band: Band, past: PastRequest, request: int, now: float) -> list[_Step]:
-    arrival = Arrival(request, past.model, past.tenant, past.priority)
+    arrival = Arrival(request, past.model, past.tenant, past.priority, key=past.key)
     arrived = now - past.arrived
     started = max(now - past.started, arrived)
     ended = max(now - past.ended, started)

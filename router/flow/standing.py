@@ -13,6 +13,7 @@ A key of a tenant that is owed nothing is judged in the same way, against that t
 
 from collections import defaultdict
 from collections.abc import Iterable
+from operator import truediv
 
 import xxhash
 from msgspec.structs import replace
@@ -40,16 +41,17 @@ class _Shares:
     """What some rivals hold over all replicas: the tenants of a band, or the keys of a tenant."""
 
     def __init__(self, holdings: Iterable[tuple[ReplicaLoad, str, FlowHolding]]) -> None:
-        self.used = used = defaultdict[str, float](float)
-        shares: dict[str, float] = {}
+        self.used = defaultdict[str, float](float)
+        shares: dict[str, float] = {}  # a rival with no share is not isolated, and does not count
         for replica, name, holding in holdings:
-            used[name] += replica.usage(holding.tokens, holding.sequences)
+            self.used[name] += replica.usage(holding.tokens, holding.sequences)
             if holding.share:
                 shares[name] = holding.share
-        self.total = sum(used[name] for name in shares)
+        used = [self.used[name] for name in shares]
+        self.total = sum(used)
         self.shares = sum(shares.values())
-        self.highest = max((used[name] / shares[name] for name in shares), default=0.0)
-        self.dominated = max(map(used.__getitem__, shares), default=0.0) >= FLOOD_SHARE * self.total
+        self.highest = max(map(truediv, used, shares.values()), default=0.0)
+        self.dominated = max(used, default=0.0) >= FLOOD_SHARE * self.total
 
 
 class _Survey:
@@ -141,18 +143,21 @@ class Standings:
         if not (survey.highest and (survey.dominated or len(band.backlogged) > 1)):
             return Standing.PLAIN
         request = ticket.request
+        size = self._pool.ready[0].usage(request.input_tokens, request.sequences)
+        queued = size * band.flow_of(ticket).queued
+        in_a_crowd = LIGHT_IN_A_CROWD * survey.total * share / max(survey.shares, len(band.flows))
+        if queued > in_a_crowd and not survey.dominated:
+            return Standing.PLAIN  # whatever it holds, so the replicas need no scan
         by_key = band is not self._bands[request.priority]
         held = 0.0
         for replica in self._pool.ready:
             if holding := replica.holding_of(request, by_key):
                 held += replica.usage(holding.tokens, holding.sequences)
-        size = self._pool.ready[0].usage(request.input_tokens, request.sequences)
         if survey.highest < YIELD_RATIO * (held + size) / share:
             return Standing.PLAIN
-        demand = held + size * (band.flow_of(ticket).queued - 1)
         if not survey.dominated:
-            fair = survey.total * share / max(survey.shares, len(band.flows))
-            return Standing.LIGHT if demand + size <= LIGHT_IN_A_CROWD * fair else Standing.PLAIN
+            return Standing.LIGHT if held + queued <= in_a_crowd else Standing.PLAIN
+        demand = held + queued - size
         fair = survey.total * share / (survey.shares + (0.0 if held else share))
         if demand <= LIGHT_DEMAND * fair:
             return Standing.LIGHT

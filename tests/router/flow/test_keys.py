@@ -4,6 +4,8 @@ from collections import Counter
 
 import pytest
 
+from policies.contracts import footprint
+from policies.fairness import MAX_IDLE_TENANTS
 from router.engine_protocol import Standing
 from router.flow.events import Outcome
 from router.flow.standing import SURVEY_SECONDS
@@ -114,6 +116,32 @@ def test_a_light_key_enters_a_full_engine_whoever_has_the_turn(policy, tenants):
     assert (rank.standing, rank.key_standing) == (Standing.PLAIN, Standing.LIGHT)
     colleague = next(each.rank for each in rig.running.values() if each.rank.flow == rank.flow)
     assert colleague.key != rank.key
+
+
+@pytest.mark.parametrize("policy", ["virtual-token-count", "round-robin", "global-strict"])
+def test_a_tenant_pays_for_what_its_light_keys_take_early(policy):
+    rig = full("r", "t", plugin=True, fairnessPolicy=ref(policy))
+    rig.started.clear()
+    for key in "abc":
+        decoding(rig, 100, key=key, max_output_tokens=5)
+    assert rig.tenants(rig.started) == "ttt"
+    while len(rig.started) < 12:
+        rig.finish(next(iter(rig.running)))
+        for request in rig.running:
+            rig.progress(request, 100)
+    assert rig.tenants(rig.started[:12]).count("t") == 6
+
+
+@pytest.mark.slow
+def test_what_is_kept_of_idle_keys_is_bounded():
+    rig = Rig(slots=2)
+    rig.send(key="steady")
+    sizes = []
+    for number in range(3 * MAX_IDLE_TENANTS):
+        rig.finish(rig.send(key=f"{number:05}"))
+        if not (number + 1) % MAX_IDLE_TENANTS:
+            sizes.append(footprint(rig.bands[0]))
+    assert sizes[-1] < 1.1 * sizes[1]
 
 
 def test_without_a_plugin_a_colleagues_stream_is_paused():

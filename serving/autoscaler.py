@@ -5,6 +5,7 @@
 - Scaling up is immediate.
 - Scaling down goes only as far as the highest count wanted during the last `scaleDownDelay`.
 - Any request is worth one replica.
+- A policy's reserve adds to the count, but not to what is `needed`, by which GPUs are claimed.
 
 Time is counted in seconds of reported traffic, so a router that is down does not look idle. The
 Fleet and the simulator both run this code.
@@ -240,10 +241,6 @@ class _RoleScaler:
 def sleepers_delay(settings: Autoscaling) -> float:
     """Return for how long an engine that sleeps must have been surplus before it is removed."""
     return SLEEPERS_DELAY if settings.scale_down_delay is None else settings.scale_down_delay
-
-
-def scale_down_delay(settings: Autoscaling, cold_start: float) -> float:
-    return sleepers_delay(settings)
 
 
 def _sleepers_to_keep(spec: Model, total: int, current: int, needed: int, supply: Supply) -> int:

@@ -13,7 +13,8 @@ from tests.e2e.harness import HELLO, wait_for
 
 REASON = "rejected-shutting-down"
 ONE_PLACE = {
-    "saturationController": {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 1}}
+    "saturationController": {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": 1}},
+    "defaultRequestTTL": "none",  # on a slow machine, a deploy outlasts the default
 }
 
 

@@ -94,6 +94,7 @@ class SwapRun(FaultRun):
         plugin = "benchmarks.endurance.gpu:OnSharedGpu"
         model = {
             "sleep": True,
+            "replicas": 0,
             "autoscaling": {"minReplicas": 0, "maxReplicas": 1, "scaleDownDelay": "1h"},
             "roles": [{"engine": "simulated", "engineArgs": flags, "resources": resources}],
             "plugins": [{"name": plugin, "config": {"folder": str(app.records)}}],

@@ -117,7 +117,7 @@ def _shared_names(config: Config, record: KeyRecord) -> Iterator[str]:
     for key in listed_keys(config.tenants) if taken else ():
         if (key.tenant, key.name) in taken and key.hash in record.in_force:
             yield (
-                f"tenant {key.tenant!r} has a key named {key.name!r} in the config and another from "
+                f"tenant {key.tenant!r} has a key named {key.name!r} in the config and one from "
                 "`sluice key add`, which would count as one. Rename or revoke either"
             )
 

@@ -24,12 +24,12 @@ _CHOICES = {
 }
 # What the engine was told of its tenant, by an attempt's `standing`.
 _STANDINGS = {
-    "owed": "Its tenant was well under its fair share, so it could take room from others.",
-    "light": "Its tenant was light, so it could take room from others and have them slowed.",
+    "owed": "Its tenant or key was well under its share, so it could take room from others.",
+    "light": "Its tenant or key was light, so it could take room from others and have them slowed.",
 }
 # What came before an attempt that was not the first, by its `after`.
 _INTERRUPTIONS = {
-    "pause": "Paused, to make room for a higher band or for a tenant that was owed it.",
+    "pause": "Paused, to make room for a higher band, or a tenant or key that was owed it.",
     "failure": "That attempt failed.",
     "restart": "Taken over by this Router, which did not see what came before.",
 }

@@ -203,7 +203,7 @@ async def test_a_tenants_standing_is_explained(rig, cli):
     for _ in range(4):
         await rig.begin(headers=named("flood", tenant="flood"))
     await rig.begin(headers=named("mine", tenant="a"))
-    assert "Its tenant was light" in (await cli("mine")).stdout
+    assert "Its tenant or key was light" in (await cli("mine")).stdout
     assert "Its tenant" not in (await cli("flood")).stdout
 
 

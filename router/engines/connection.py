@@ -127,9 +127,8 @@ class Response:
         self.reusable = False  # whether the connection can carry another request
         self.pieces: list[bytes] = []  # of the body, come and not yet taken
         self.unread = 0  # bytes received since the last `take`
-        self.sent_at = self.received_at = (
-            now()
-        )  # the latter, of the last piece that woke the reader
+        self.sent_at = now()
+        self.received_at = self.sent_at  # of the last piece that woke the reader
         # While the reader awaits `more`, this callback is given each piece of the body that comes.
         # It returns True if it has dealt with the piece, or False to wake the reader.
         self.on_piece: Callable[[bytes], bool] | None = None

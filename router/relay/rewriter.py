@@ -177,12 +177,8 @@ class Rewriter(TokenCount):
         Only whole events are returned, so that an error event can always follow. The closing event
         is not returned, but kept in `closing`.
         """
-        return b"".join(
-            [
-                self._rewrite_fast(event) or self._rewrite(event)
-                for event in self._splitter.feed(data)
-            ]
-        )
+        events = self._splitter.feed(data)
+        return b"".join([self._rewrite_fast(event) or self._rewrite(event) for event in events])
 
     def missing_total(self) -> bytes:
         """Return the chunk of total usage that the client asked for, if the engine sent none.

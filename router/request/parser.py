@@ -2,6 +2,7 @@
 
 A small, simple body is parsed at once. Any other goes to a child process, which is this module run
 as a program. A thread would not do: it would hold the GIL, and so stop every stream.
+A large unstreamed answer goes the same way.
 """
 
 import asyncio
@@ -34,8 +35,7 @@ QUICK_NESTS = 128  # lists and objects
 QUICK_VALUES = 1024
 
 MAX_PROCESSES = 4  # a tenant uses one at a time
-PIPE_BYTES = 2**20  # so that most bodies reach the child in one write
-LEAST_SHARED_BYTES = 2**12  # a field this large is not sent back, since the sender has its bytes
+PIPE_BYTES = 2**20  # so that most bodies pass in one write
 
 _QUICK = JsonBounds(QUICK_BYTES, QUICK_NESTS, QUICK_VALUES, QUICK_NESTS)
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b"[{,"))
@@ -60,9 +60,7 @@ class SentBytes:
         return commas <= QUICK_VALUES and len(marks) - commas <= QUICK_NESTS
 
     def parse(self) -> Body:
-        data = self.data
-        if self.encoding:
-            data = decompress(data, self.encoding, self.bounds)
+        data = decompress(self.data, self.encoding, self.bounds) if self.encoding else self.data
         if self.route in AUDIO_ROUTES:
             return Form(self.route, data, self.content_type, self.bounds)
         return Body(self.route, data, self.bounds)
@@ -180,9 +178,10 @@ class _ChildProcess:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # so that it outlasts a Ctrl-C, as the drain does
             )
-            assert self._process.stdin
+            assert self._process.stdin and self._process.stdout
             with contextlib.suppress(OSError, AttributeError):  # only Linux can, within a quota
-                fcntl.fcntl(self._process.stdin, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+                for pipe in (self._process.stdin, self._process.stdout):
+                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         return self._process
 
     def _stop(self) -> None:
@@ -207,14 +206,15 @@ def _data_of(sent: Sent[object]) -> bytes:
 
 
 class _Pickler(pickle.Pickler):
-    """Pickles each large field of a body as its place in the bytes that the body came from."""
+    """Pickles a body's largest fields as their places in its bytes, which the front end has."""
 
     def __init__(self, file: IO[bytes], data: bytes) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._data = data
 
     def persistent_id(self, value: object) -> tuple[int, int] | None:
-        if not isinstance(value, Raw) or len(value) < LEAST_SHARED_BYTES:
+        # Each search may read all of the bytes, so at most eight fields get one.
+        if not isinstance(value, Raw) or 8 * len(value) < len(self._data):
             return None
         start = self._data.find(memoryview(value)[:64])
         is_there = start >= 0 and self._data.startswith(value, start)

@@ -209,7 +209,8 @@ async def test_a_connection_is_closed_if_it_never_ends_a_head_or_never_reads_its
     slow, deaf = await site.connect(), await site.connect()
     deaf.writer.write(GET + GET)
     slow.writer.write(GET[:-2])
-    assert await slow.reader.read() == b""
+    with contextlib.suppress(ConnectionError):
+        assert await slow.reader.read() == b""
     await until(lambda: not listener.connections)
 
 

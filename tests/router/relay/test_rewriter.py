@@ -163,7 +163,7 @@ async def test_the_fast_path_gives_what_the_general_one_does(route, resumable, s
     for seed in range(20):
         fast, general = Rewriter(body, resumable), Rewriter(body, resumable)
         for data in vllm_chunks(route, random.Random(seed)):
-            out = fast.feed(data)
+            out = (seed % 2 and fast.rewrite_token(data)) or fast.feed(data)
             expected = general.feed(data.replace(b"data: ", b"data:", 1))
             assert parsed(out) == parsed(expected)
             assert await state(fast) == await state(general)

@@ -10,7 +10,7 @@ import pytest
 
 from router.config.bounds import DEFAULT_BOUNDS
 from router.errors import ApiError
-from router.relay.rewriter import Rewriter
+from router.relay.whole import WholeAnswer
 from router.request.body import Body, Route
 from router.request.parser import BodyParser, SentBytes
 from tests.router.rig import HELLO
@@ -65,16 +65,12 @@ async def test_a_large_field_is_the_same_if_its_first_bytes_also_come_earlier_or
         assert (await BodyParser().parse_apart(body, "a")).fields == body.parse().fields
 
 
-async def test_a_large_answer_is_rewritten_and_counted_elsewhere(rig):
+async def test_a_large_answer_is_rewritten_and_counted_elsewhere(rig, monkeypatch):
     choices = [{"text": "four"}] * 100_000  # with no usage, so that each must be read
     answer = json.dumps({"id": "an-id", "model": "served", "choices": choices}).encode()
     await rig.start(await rig.scripted(reply(200, answer)))
-    began = time.process_time()
-    Rewriter(sent(saying("a")).parse()).rewrite_whole(answer)
-    here = time.process_time() - began
-    began = time.process_time()
+    monkeypatch.delattr(WholeAnswer, "parse")  # so that this process could not
     got = await rig.complete()
-    assert time.process_time() - began < here / 2
     assert got.json == {"id": "an-id", "model": "chat", "choices": choices}
     assert await rig.at_rest()
     assert await rig.metric("output_tokens_total") == 100_000

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import msgspec
 import ray
 from ray.actor import ActorHandle
-from ray.exceptions import ActorUnavailableError, RayActorError, RayError
+from ray.exceptions import ActorUnavailableError, RayActorError, RayError, TaskUnschedulableError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -121,6 +121,8 @@ class KeeperClient:
         except asyncio.CancelledError:
             ray.cancel(outcome, force=True)
             raise
+        except TaskUnschedulableError:
+            return ""  # the node is gone, which is no fault of the weights
         except Exception as error:  # a bad `runtimeEnv` must stop only its own rollout
             return f"{type(error).__name__}: {error}"
 

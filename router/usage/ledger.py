@@ -290,6 +290,16 @@ class UsageLedger(Collector):
         self.problem = problem
 
 
+def joined_status(each: list[dict[str, Any]]) -> dict[str, Any]:
+    """Join the `UsageLedger.status` of several Routers, which share one file."""
+    counts = ("unwritten", "droppedRows", "lostRequests")
+    return each[0] | {
+        "problem": next((own["problem"] for own in each if own["problem"]), None),
+        **{name: sum(own[name] for own in each) for name in counts},
+        "corruptFiles": [path for own in each for path in own["corruptFiles"]],
+    }
+
+
 class _Backlog:
     """The usage that has not reached the file yet. It stays small however long an outage lasts.
 

@@ -138,6 +138,30 @@ async def test_a_budget_spent_at_one_router_is_spent_at_the_other(rig, engines, 
     await until(lambda: all(used(each, "tokensPerDay") == tokens for each in routers))
 
 
+async def test_a_dead_first_router_keeps_no_place_from_the_others(rig, engines):
+    await limit(rig, concurrency=1)
+    second = rig.others[1]
+    running = await rig.begin_at_gateway()
+    await until(lambda: engines["chat"].requests and used(second, "concurrency") == 1)
+    second.timings = dataclasses.replace(second.timings, peer_timeout=0.05)
+    second.peers.hear([])  # so that its wait begins again
+    await rig.kill_router()
+    for engine in engines.values():
+        engine.opened.set()
+    assert [(await running).status, (await rig.complete(model="code")).status] == [200, 200]
+
+
+async def test_what_was_spent_with_no_first_router_counts_once_at_the_next(rig, engines):
+    await limit(rig, tokensPerDay=1000)
+    await rig.kill_router()
+    engines["code"].opened.set()
+    await rig.complete(model="code")
+    await until(lambda: rig.others[1].usage.stored)
+    await rig.replace_router()
+    await until(lambda: rig.router.gateways._others.addresses)
+    assert used(rig.router, "tokensPerDay") == used(rig.others[1], "tokensPerDay") > 0
+
+
 async def test_an_admin_sees_one_app(rig, engines):
     for name, engine in engines.items():
         engine.opened.set()

@@ -18,7 +18,7 @@ import os
 import pickle
 import secrets
 from array import array
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -151,10 +151,15 @@ class Hub:
     def open_records(self) -> list[RequestRecord]:
         return [request.record for link in self.links for request in link.requests.values()]
 
-    def describe(self) -> dict[str, Any]:
-        """Return the `gateways` part of `/admin/status`."""
+    def describe(self, elsewhere: Iterable[dict[str, int]] = ()) -> dict[str, Any]:
+        """Return the `gateways` part of `/admin/status`, with their requests at other Routers."""
+        more = sum(map(Counter, elsewhere), Counter[str]())
         connected = [
-            {"pid": link.pid, "silent": link.given_up, "requests": len(link.requests)}
+            {
+                "pid": link.pid,
+                "silent": link.given_up,
+                "requests": len(link.requests) + more[link.name],
+            }
             for link in sorted(self.links, key=lambda link: link.pid)
             if link.pid and link.takes_requests
         ]

@@ -95,7 +95,8 @@ class FlowCore:
 
     def take_limit_use(self) -> list[events.LimitUse]:
         """Return the use of tenants' limits since the last call, for other Routers to count."""
-        return self._machine.accounts.take_use(self._concurrency_throttle.take_claims())
+        held = self._concurrency_throttle.count_all() + self._rate_throttle.count_all()
+        return self._machine.accounts.take_use(self._concurrency_throttle.take_claims(), held)
 
     def take_wait_spans(self, request: int) -> Sequence[WaitSpan]:
         """Return the waits of a request that has ended, and forget them."""

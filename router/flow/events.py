@@ -97,6 +97,7 @@ class LimitUse(Struct, array_like=True, gc=False):
     granted: dict[str, tuple[int, int]]  # now: how much of each budget, and in how many grants
     # If a request waits there for a place: its priority, and for how many reports it has waited.
     claim: tuple[int, int] | None = None
+    held: int = 0  # the requests that are throttled there now
 
 
 class PastRequest(Struct, gc=False):

@@ -18,7 +18,7 @@ they can pass a limit together only by what they admit between two such reports.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -166,9 +166,10 @@ class Accounts:
                 if budget.period == seen.period:
                     budget.seed(totals[account][budget.unit], seen.complete_until, now)
 
-    def take_use(self, claims: Mapping[Account, Claim]) -> list[LimitUse]:
+    def take_use(self, claims: Mapping[Account, Claim], held: Counter[Account]) -> list[LimitUse]:
         """Return what this Router's requests hold now, and have taken since the last call."""
-        uses = {each: each.take_use(claims.get(each)) for each in self.in_use.union(claims)}
+        accounts = self.in_use.union(claims, held)
+        uses = {each: each.take_use(claims.get(each), held[each]) for each in accounts}
         self.in_use = {account for account, use in uses.items() if use.running or use.granted}
         return list(uses.values())
 
@@ -235,12 +236,16 @@ class Account:
     budgets: dict[str, Budget] = field(default_factory=dict)  # some of those
     usual_output: float = FIRST_OUTPUT_GUESS
     claims_elsewhere: dict[str, Claim] = field(default_factory=dict)  # by Router
-    _running_elsewhere: dict[str, int] = field(default_factory=dict)
+    _elsewhere: dict[str, LimitUse] = field(default_factory=dict)  # each Router's last report
     _values: tuple[float, ...] = ()  # of `_QUOTAS`, as last configured
 
     @property
     def running_here(self) -> int:
-        return self.running - sum(self._running_elsewhere.values())
+        return self.running - sum([use.running for use in self._elsewhere.values()])
+
+    @property
+    def held_elsewhere(self) -> int:
+        return sum([use.held for use in self._elsewhere.values()])
 
     def places_for(self, claim: Claim) -> float:
         """Return the free places, less one for each other Router that has a greater claim."""
@@ -264,22 +269,23 @@ class Account:
                 self.quotas[name] = quota
         self.budgets = {name: q for name, q in self.quotas.items() if isinstance(q, Budget)}
 
-    def take_use(self, claim: Claim | None) -> LimitUse:
+    def take_use(self, claim: Claim | None, held: int) -> LimitUse:
         taken = {name: quota.unreported for name, quota in self.quotas.items() if quota.unreported}
         for quota in self.quotas.values():
             quota.unreported = 0
         granted = {name: (b.granted, b.grants) for name, b in self.budgets.items() if b.grants}
-        return LimitUse(self.scope, self.running_here, taken, granted, claim)
+        return LimitUse(self.scope, self.running_here, taken, granted, claim, held)
 
     def count_elsewhere(self, router: str, use: LimitUse | None, now: float) -> None:
         """Replace what another Router's requests hold, and add what they have taken."""
-        self.running -= self._running_elsewhere.pop(router, 0)
+        if last := self._elsewhere.pop(router, None):
+            self.running -= last.running
         self.claims_elsewhere.pop(router, None)
         for budget in self.budgets.values():
             budget.granted_elsewhere.pop(router, None)
         if not use:
             return
-        self._running_elsewhere[router] = use.running
+        self._elsewhere[router] = use
         self.running += use.running
         if use.claim:
             self.claims_elsewhere[router] = use.claim

@@ -201,7 +201,7 @@ class Snapshots:
 
     def _account(self, account: Account, now: float) -> AccountSnapshot:
         throttles = self._machine.concurrency_throttle, self._machine.rate_throttle
-        throttled = sum(throttle.count(account) for throttle in throttles)
+        throttled = sum(throttle.count(account) for throttle in throttles) + account.held_elsewhere
         return AccountSnapshot(*account.scope, throttled, _limits(account, now))
 
     def budget_identities(self) -> Sequence[object]:

@@ -7,7 +7,7 @@ throttles only say which requests should move; `state_machine` moves them.
 import bisect
 import itertools
 import math
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter, methodcaller
@@ -74,6 +74,13 @@ class ConcurrencyThrottle:
         """Return the number of an account's requests that are throttled here."""
         lines = self._lines.get(account.scope.tenant, {}).values()
         return sum(len(line.tickets) - line.queued for line in lines if account in line.accounts)
+
+    def count_all(self) -> Counter[Account]:
+        counts = Counter[Account]()
+        for lines in self._lines.values():
+            for line in lines.values():
+                counts.update(dict.fromkeys(line.accounts, len(line.tickets) - line.queued))
+        return counts
 
     def add(self, ticket: Ticket) -> bool:
         """Track a waiting ticket. Return True if it is throttled but sorts ahead of a queued one.
@@ -180,6 +187,13 @@ class RateThrottle:
         """Return the number of an account's requests that are throttled here."""
         queues = self._waiting.get(account.scope.tenant, {}).items()
         return sum(len(queue) for accounts, queue in queues if account in accounts)
+
+    def count_all(self) -> Counter[Account]:
+        counts = Counter[Account]()
+        for queues in self._waiting.values():
+            for accounts, queue in queues.items():
+                counts.update(dict.fromkeys(accounts, len(queue)))
+        return counts
 
     def add(self, ticket: Ticket) -> None:
         assert ticket.charge

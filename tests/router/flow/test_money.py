@@ -179,6 +179,15 @@ def test_a_place_that_another_router_holds_comes_free_with_its_request_or_with_t
     assert len(here.running) == 2
 
 
+def test_requests_that_are_held_at_another_router_show_here():
+    here, there = priced(concurrency=1), priced(concurrency=1)
+    first, *_ = there.send_many(3)
+    for held in (2, 1):
+        exchange(here, there)
+        assert [each.throttled for each in here.core.snapshots.accounts(here.now)] == [held]
+        there.finish(first)
+
+
 @pytest.mark.parametrize("places", [1, 3])
 def test_a_backlog_at_one_router_does_not_starve_a_request_at_another(places):
     busy, quiet = priced(concurrency=places), priced(concurrency=places)

@@ -67,7 +67,7 @@ async def live_router(engines: list[str]) -> AsyncIterator[str]:
             server_task = asyncio.create_task(server.serve([listener]))
             try:
                 async with asyncio.timeout(60):
-                    while not (server.started and router.is_ready("chat")):
+                    while not (server.started and router.snapshots.can_serve("chat", None)):
                         await asyncio.sleep(0.1)
                 yield f"http://127.0.0.1:{listener.getsockname()[1]}"
             finally:

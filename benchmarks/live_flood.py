@@ -100,7 +100,7 @@ async def routed(url: str, setup: Setup) -> AsyncIterator[HandleApi]:
     fleet = FixedFleet(config, [url], "chat", external=not setup.has_plugin)
     async with running(fleet) as (router, gateway):
         async with asyncio.timeout(600):
-            while not router.is_ready("chat"):
+            while not router.snapshots.can_serve("chat", None):
                 await asyncio.sleep(0.2)
         api = HandleApi()
         api.front = gateway.front

@@ -22,6 +22,8 @@ from router.usage.ledger import UsageLedger
 
 # What the read-only token may GET. The config, its history and engines' logs can hold secrets.
 _READABLE = ("status", "overview", "usage", "requests", "keys")
+# In these states a replica's `message` may be its engine's last line of output.
+_MAY_BE_LOADING = ("starting", "draining", "stopping")
 
 Json = dict[str, Any]
 DryRun = Annotated[bool, Query(alias="dryRun")]
@@ -68,7 +70,7 @@ def admin_routes(router: Router, token: str, data_path: str) -> APIRouter:
     async def status(is_read_only: Annotated[bool, Depends(authorise)]) -> Response:
         shown = {"dataPath": data_path, **await router.status()}
         if is_read_only:
-            shown |= {part: _first_lines(shown[part]) for part in ("models", "warnings")}
+            shown |= {part: _without_output(shown[part]) for part in ("models", "warnings")}
         return large_json(shown)
 
     @routes.get("/keys")
@@ -161,12 +163,13 @@ def _response(reply: AdminReply, warnings: Sequence[str] = ()) -> Response:
     return JSONResponse(body, reply.status, {"etag": reply.etag} if reply.etag else None)
 
 
-def _first_lines(value: Any) -> Any:
+def _without_output(value: Any) -> Any:
     """Cut each text to its first line. The rest quotes an engine's output or the config."""
     if isinstance(value, dict):
-        return {name: _first_lines(item) for name, item in value.items()}
+        quoted = "message" if value.get("state") in _MAY_BE_LOADING else None
+        return {name: _without_output(item) for name, item in value.items() if name != quoted}
     if isinstance(value, list):
-        return [_first_lines(item) for item in value]
+        return [_without_output(item) for item in value]
     return value.partition("\n")[0] if isinstance(value, str) else value
 
 

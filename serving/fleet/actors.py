@@ -268,8 +268,10 @@ class ActorWatcher:
             try:
                 if seen is None:
                     await start_engine()
-                seen = await actor.observe.remote(seen)
-                self._report(process_id, msgspec.convert(seen, Observation))
+                known, seen = seen, await actor.observe.remote(seen)
+                self.news[process_id] = msgspec.convert(seen, Observation)
+                if seen != known:  # else the next pass is soon enough
+                    self._on_news()
             except ActorUnavailableError:
                 await asyncio.sleep(1)  # Ray does not know yet whether the actor has died
             except RayError as error:

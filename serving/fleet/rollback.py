@@ -23,7 +23,7 @@ def returned_to(earlier: Json, live: Json, with_keys: Collection[str]) -> Json:
     """Return an earlier config with today's keys, and with what only a deploy may change.
 
     So going back revokes no key, and brings none back. A newer tenant that is among those
-    `with_keys` stays whole, or its keys would lose their limits.
+    `with_keys` stays, with its limits, and loses only the names of newer models.
     """
     args = _taking_from(live, earlier, ("auth", *map(to_camel, SET_BY_DEPLOY)))
     newer = {str(tenant["name"]): tenant for tenant in live.get("tenants") or ()}
@@ -31,8 +31,21 @@ def returned_to(earlier: Json, live: Json, with_keys: Collection[str]) -> Json:
         _taking_from(newer.pop(str(tenant["name"]), {}), tenant, ("keys",))
         for tenant in earlier.get("tenants") or ()
     ]
-    tenants += [tenant for name, tenant in newer.items() if name in with_keys or tenant.get("keys")]
+    served = _names_served(earlier)
+    for name, tenant in newer.items():
+        if name in with_keys or tenant.get("keys"):
+            listed = tenant.get("models")
+            left = {"models": [each for each in listed if str(each) in served]} if listed else {}
+            tenants.append(tenant | left)
     return args | {"tenants": tenants} if tenants else args
+
+
+def _names_served(args: Json) -> set[str]:
+    """Return the names of a config's models, adapters and aliases."""
+    adapters = (each for model in args["models"] for each in model.get("adapters") or ())
+    return {
+        str(each["name"]) for each in (*args["models"], *adapters, *(args.get("aliases") or ()))
+    }
 
 
 def with_model_of(earlier: Json, live: Json, name: str) -> Json | None:

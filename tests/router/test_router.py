@@ -24,7 +24,7 @@ async def test_an_older_table_is_ignored(rig):
     older = rig.fleet.table
     await rig.publish(await rig.scripted())
     rig.router.apply(older)
-    assert rig.router.is_ready("chat")
+    assert rig.router.snapshots.can_serve("chat", None)
 
 
 async def test_a_new_limit_applies_to_the_requests_that_wait(rig):

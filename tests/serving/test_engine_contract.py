@@ -239,7 +239,7 @@ async def router(engine, engine_url):
     async with AsyncExitStack() as stack:
         rig = Rig(stack)
         await rig.start(backend_at(engine_url), chat=pausing.one_place())
-        await until(lambda: rig.router.is_ready("chat"))
+        await until(lambda: rig.router.snapshots.can_serve("chat", None))
         yield rig
 
 

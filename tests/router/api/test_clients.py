@@ -48,7 +48,7 @@ async def claude(rig):
 @pytest.fixture
 async def served(rig, engine_url):
     await rig.start(backend_at(engine_url), aliases=[ALIAS])
-    await until(lambda: rig.router.is_ready("chat"))
+    await until(lambda: rig.router.snapshots.can_serve("chat", None))
 
 
 async def charged(rig):

@@ -315,11 +315,17 @@ async def test_the_read_only_token_changes_nothing_and_reveals_no_secret(company
 async def test_the_read_only_token_gets_no_output_of_an_engine(rig):
     await rig.start()
     rig.fleet.reply.body["warnings"] = ["the file has changed:\n  command: --password x"]
-    rig.fleet.reply.body["models"]["old"] = {"replicas": [], "rollout": {"message": "exit 1\nlog"}}
+    replicas = [
+        {"id": "a", "state": "starting", "message": "its last line of output"},
+        {"id": "b", "state": "pending", "message": "no node has a free GPU"},
+    ]
+    old = {"replicas": replicas, "rollout": {"message": "exit 1\nlog"}}
+    rig.fleet.reply.body["models"]["old"] = old
     assert b"password" in (await rig.get("/admin/status", ADMIN)).data
     shown = (await rig.get("/admin/status", READ_ONLY)).json
     assert shown["warnings"] == ["the file has changed:"]
     assert shown["models"]["old"]["rollout"]["message"] == "exit 1"
+    assert shown["models"]["old"]["replicas"] == [{"id": "a", "state": "starting"}, replicas[1]]
 
 
 def _placeholders(path):

@@ -78,7 +78,7 @@ async def add_objective(rig):
 async def test_a_dispatch_may_arrive_just_as_its_engine_is_unlisted(rig):
     engine = await rig.scripted()
     await rig.start(backend(engine, external=True))
-    await until(lambda: rig.router.is_ready("chat"))
+    await until(lambda: rig.router.snapshots.can_serve("chat", None))
     (cable := rig.gateways[0].cable).down.clear()
     request = await rig.begin()
     for backends in ([], [await rig.scripted()]):

@@ -163,10 +163,6 @@ class Router:
         """The batches that have not ended and the few that ended last, oldest first."""
         return self._control.jobs
 
-    def is_ready(self, name: str) -> bool:
-        """Return whether a request for this model, adapter or alias would find a replica."""
-        return self.catalog.is_ready(name, lambda t: self.snapshots.can_serve(t.model, t.adapter))
-
     async def ask_every(
         self, question: Callable[["Router", *Arguments], Awaitable[Answer]], *arguments: *Arguments
     ) -> list[Answer]:

@@ -15,21 +15,19 @@ from pydantic.alias_generators import to_camel
 from ray.exceptions import RayError
 
 from policies.settings import describe, suggest
-from router.config.key_list import keys_in_force
 from router.config.keys import RecordError, short_hash
 from router.config.routing import Objective
 from router.config.state_files import StateError
 from router.table import AdminReply
 from serving.autoscaler import Counts
 from serving.config.file import ConfigError, parse_args
-from serving.config.secrets import without_secrets
 from serving.config.show import abridged, differences
 from serving.fleet.history import ROLLBACK
 from serving.fleet.key_operations import KeyAdmin
 from serving.fleet.preview import NO_EFFECTS, preview
 from serving.fleet.rollback import SET_BY_DEPLOY, returned_to, rolled_back, with_model_of
 from serving.fleet.stale_files import base_of, undone_changes
-from serving.keyring import forbidden_new_keys, keys_to_restore, resumed_keys
+from serving.keyring import forbidden_new_keys, keys_to_restore
 from serving.plan.planner import is_settled
 from serving.plan.records import (
     EngineProcessState,
@@ -54,7 +52,7 @@ class Admin(KeyAdmin):
         """Return the Fleet's part of `/admin/status`."""
         fleet = self._fleet
         models = {model.name: describe_model(model, fleet.nodes) for model in fleet.state.models}
-        warnings = [*filter(None, [*fleet.notices, fleet.history.problem])]
+        warnings = [*filter(None, [fleet.notice, fleet.history.problem])]
         warnings += fleet.keyring.warnings(fleet.config, fleet.state.keys)
         return AdminReply(200, {"models": models, "warnings": warnings})
 
@@ -143,8 +141,7 @@ class Admin(KeyAdmin):
             message = f"There is no entry {number}; `sluice history` lists those that are kept."
             return _error(404, "entry_not_found", message)
         if model is None:
-            keyed = {key.tenant for key in keys_in_force(self._fleet.config.tenants, state.keys)}
-            args = returned_to(earlier, state.args, keyed)
+            args = returned_to(earlier, state.args, set(state.keys.in_force.values()))
             return await self._replace_config(f"{ROLLBACK} --to {number}", args, dry_run)
         if one := with_model_of(earlier, state.args, model):
             return await self._replace_config(f"{ROLLBACK} {model} --to {number}", one, dry_run)
@@ -206,7 +203,6 @@ class Admin(KeyAdmin):
             if fleet.state.keys.rejects(key, tenant)
         ]
         changes = differences(fleet.config, config) + restorations
-        changes += resumed_keys(fleet.config, config, keys)
         now = time.time()
         effects = {
             "changes": changes,
@@ -273,7 +269,7 @@ def describe_model(model: ModelState, nodes: Mapping[str, Node]) -> Json:
             "state": _rollout_state(model, nodes),
             "revision": model.target,
             "stableRevision": model.stable,
-            "message": without_secrets(model.halted or model.blocked) or None,
+            "message": model.halted or model.blocked or None,
         },
         "replicas": [
             _describe_process(model, replica, process, nodes)
@@ -309,7 +305,7 @@ def _describe_process(
         "id": process.id or f"{replica.id}-{process.index}",
         "name": model.name_of(replica, process),
         "state": _process_state(replica, process),
-        "message": model.why_waiting(replica) or without_secrets(process.message),
+        "message": model.why_waiting(replica) or process.message,
         "group": replica.group_index,
         "role": replica.role,
         "workerIndex": process.index,
@@ -323,12 +319,12 @@ def _describe_process(
         "labels": process.launch.labels if process.launch else {},
         "adapters": sorted(process.adapters),
         "adapterErrors": {
-            name: without_secrets(process.adapter_errors[source])
+            name: process.adapter_errors[source]
             for name, source in model.adapters_for(replica).items()
             if source in process.adapter_errors and process.adapters.get(name) != source
         },
         "failures": replica.failures,
-        "lastFailure": without_secrets(replica.last_failure),
+        "lastFailure": replica.last_failure,
     }
     return {key: value for key, value in described.items() if value not in (None, "", [], {})}
 

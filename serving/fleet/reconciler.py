@@ -29,7 +29,7 @@ from serving.fleet.scalers import Scalers
 from serving.fleet.stale_files import start_of
 from serving.fleet.state import FleetState
 from serving.fleet.weights import WeightFetcher
-from serving.keyring import KEYS_NOW_REQUIRED, Keyring
+from serving.keyring import Keyring
 from serving.live_config import LiveConfig, as_json, checked
 from serving.plan.actions import (
     Action,
@@ -87,7 +87,7 @@ class Reconciler:
         read_nodes: Callable[[], dict[str, Node]] = cluster.read_nodes,
     ) -> None:
         self.keyring = keyring
-        self.notices: list[str] = []  # what this start did to earlier live changes and callers
+        self.notice: str | None = None  # what this start did with the live changes before it
         self.nodes: dict[str, Node] = {}
         self.publisher = Publisher()
         self.keeper = keeper or KeeperClient(app)
@@ -136,14 +136,11 @@ class Reconciler:
         start = start_of(self._live, self.history)  # the last Fleet took changes until the claim
         if start.replaced:
             self._live.keep_replaced(start.replaced)
-        last = self.history.with_config[-1].config if self.history.with_config else None
-        was_open = last and not last.needs_keys(self.keyring.read(start.config, self.state.keys))
+        if start.notice:
+            logger.warning("WARNING: %s", start.notice)
         self.state.args = start.args
         self.configure(start.args, start.config)
-        closes = was_open and start.config.needs_keys(self.state.keys)
-        self.notices = [*filter(None, [start.notice, KEYS_NOW_REQUIRED if closes else None])]
-        for notice in self.notices:
-            logger.warning("WARNING: %s", notice)
+        self.notice = start.notice
 
     def check_in_charge(self) -> None:
         """Raise `Superseded` if the loop has ended, as it does when a newer Fleet takes over."""
@@ -171,7 +168,7 @@ class Reconciler:
         except StateError:
             self._live.save(self.state.args)
             raise
-        self.notices = []
+        self.notice = None
         self.config = config
         self.state.configure(args, config, time.time())
 

@@ -4,8 +4,9 @@ import asyncio
 from unittest.mock import AsyncMock, Mock
 
 import pytest
+from ray.exceptions import TaskUnschedulableError
 
-from serving.fleet.actors import ActorWatcher
+from serving.fleet.actors import ActorWatcher, KeeperClient
 from serving.fleet.hooks import PluginPass
 from serving.plan.actions import Drain, Start, Stop
 from tests.serving.plugins.launches import NODES, placed
@@ -34,6 +35,43 @@ async def test_a_worker_whose_entry_never_started_is_heard_to_stop():
     actor.stop.remote.assert_called_once()
     actor.start.remote.assert_not_called()
     assert watcher.news[replica.processes[1].id].phase == "stopped"
+
+
+async def test_only_a_report_that_differs_wakes_the_planner():
+    state = placed(roles=[{"engine": "simulated"}])
+    ((model_state, replica),) = state.all_replicas()
+    Start(model_state, replica, 0).apply(0)
+    phases, all_told = ["starting", "starting", "ready", "ready"], asyncio.Event()
+
+    async def observe(known):
+        if not phases:
+            all_told.set()
+            await asyncio.Future()
+        return {"phase": phases.pop(0)}
+
+    actor = Mock(
+        claim_ports=Mock(remote=AsyncMock(return_value=[])),
+        start=Mock(remote=AsyncMock()),
+        observe=Mock(remote=observe),
+    )
+    wake = Mock()
+    watcher = ActorWatcher(Mock(actor=lambda _: actor), wake, own_address="10.0.0.5")
+    watcher.update(state, NODES)
+    await all_told.wait()
+    watcher.close()
+    assert wake.call_count == 2
+
+
+@pytest.mark.parametrize(
+    ("error", "halts"), [(TaskUnschedulableError("no such node"), False), (OSError("full"), True)]
+)
+async def test_a_download_that_loses_its_node_is_no_failure_of_the_weights(
+    monkeypatch, error, halts
+):
+    monkeypatch.setattr("ray.get_runtime_context", lambda: Mock(runtime_env={}))
+    task = Mock(remote=AsyncMock(side_effect=error))
+    monkeypatch.setattr("serving.fleet.actors._fetch_weights", Mock(options=lambda **_: task))
+    assert bool(await KeeperClient("llm").fetch_weights(Mock(runtime_env={}), "node")) == halts
 
 
 @pytest.mark.parametrize(

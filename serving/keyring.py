@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from router.config.keys import (
     save_record,
     short_hash,
 )
+from router.flow.config import Limits
 from serving.config.file import ConfigError
 from serving.config.root import Config
 
@@ -89,6 +91,12 @@ class Keyring:
             f"({count:,}) do not work. List it again, or end them with `sluice key revoke`"
             for tenant, count in stranded.items()
         )
+        yield from _first_few(
+            f"no model has `prices`, so the {budget} of tenant {key.tenant!r}'s key {key.name!r} "
+            "is never spent"
+            for key in added_keys(after)
+            for budget in unspendable_budgets(config, key.limits)
+        )
         if config.auth == "none" and after.added:
             yield KEYS_IGNORED
         if config.needs_keys(after) and not keys_in_force(config.tenants, after):
@@ -109,6 +117,14 @@ def forbidden_new_keys(old: Config, new: Config, record: KeyRecord) -> list[str]
     shared_before = set(_shared_names(old, record))
     shared = _shared_names(new, new.keys_after(record))
     return list(_first_few(problems + [each for each in shared if each not in shared_before]))
+
+
+def unspendable_budgets(config: Config, limits: Limits | None) -> list[str]:
+    """Return the names of a key's budgets of money, if no model has prices."""
+    if not limits or any(model.prices for model in config.models):
+        return []
+    budgets = {"costPerDay": limits.cost_per_day, "costPerMonth": limits.cost_per_month}
+    return [name for name, amount in budgets.items() if amount < math.inf]
 
 
 def _shared_names(config: Config, record: KeyRecord) -> Iterator[str]:

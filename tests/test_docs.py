@@ -82,7 +82,9 @@ def test_every_page_is_linked_from_another():
 def test_sluice_commands_parse(page):
     group = typer.main.get_command(app)
     for words in calls(page, "sluice"):
-        command = group if words[0].startswith("-") else group.commands[words.pop(0)]
+        command = group
+        while words and hasattr(command, "commands") and not words[0].startswith("-"):
+            command = command.commands[words.pop(0)]
         _, left_over, _ = command.make_parser(typer.Context(command)).parse_args(words)
         assert not left_over
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Depends, Query, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 
 from router.api import whole_app
 from router.errors import ApiError
@@ -20,7 +20,9 @@ from router.router import Router
 from router.telemetry.explain import RequestQuery
 from router.usage.database import LedgerError
 from router.usage.ledger import UsageLedger
-from router.usage.report import UsageQuery
+from router.usage.report import ReportTooLong, UsageQuery
+
+PIECE_BYTES = 256 * 1024
 
 
 def team_routes(router: Router) -> APIRouter:
@@ -103,9 +105,14 @@ async def _usage(router: Router, request: Request, tenant: str | None) -> Respon
         more["limits"] = (await router.team_status(tenant))["limits"].get(tenant, {})
     try:
         report = await asyncio.to_thread(_usage_report, router.usage, query, more)
+    except ReportTooLong as error:
+        raise ApiError.bad_request(str(error)) from None
     except LedgerError as error:
         raise ApiError.of(503, "ledger_unavailable", f"Cannot read the ledger: {error}") from None
-    return Response(report, media_type="application/json")
+    # In one piece, a long report would hold up this process and the gateway that passes it on.
+    pieces = (report[at : at + PIECE_BYTES] for at in range(0, len(report), PIECE_BYTES))
+    length = {"content-length": str(len(report))}
+    return StreamingResponse(pieces, headers=length, media_type="application/json")
 
 
 def _usage_report(ledger: UsageLedger, query: UsageQuery, more: dict[str, Any]) -> bytes:

@@ -193,16 +193,6 @@ class Totals(Struct, rename="camel", gc=False):
 DailyTotals = tuple[TotalsKey, Totals]
 
 
-class GpuDay(NamedTuple):
-    """The GPU time that one model held on one day, and all the tokens that it served for it."""
-
-    day: str
-    model: str
-    seconds: float
-    weighted_tokens: int
-    tokens: int
-
-
 @dataclass(frozen=True)
 class Selection:
     """A filter for daily totals. The days are UTC, and the first and last are both included."""

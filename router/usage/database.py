@@ -20,7 +20,7 @@ import os
 import sqlite3
 import stat
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, date, datetime
 from itertools import chain
 from pathlib import Path
@@ -33,7 +33,6 @@ from router.usage import formats
 from router.usage.billing import (
     OTHERS,
     DailyTotals,
-    GpuDay,
     Selection,
     Tariffs,
     Totals,
@@ -252,6 +251,22 @@ def _upgrade(db: sqlite3.Connection, path: Path, tariffs: Tariffs) -> None:
 # Writing
 
 
+def data_version(db: sqlite3.Connection) -> int:
+    """Return a number that changes whenever another connection has written."""
+    return int(_value(db, "PRAGMA data_version"))
+
+
+def in_turn(db: sqlite3.Connection, write: Callable[[sqlite3.Connection], None]) -> None:
+    """Repeat a write that finds the file locked, for as long as others are getting theirs done."""
+    while True:
+        before = data_version(db)
+        try:
+            return write(db)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or data_version(db) == before:
+                raise
+
+
 def add_rows(db: sqlite3.Connection, rows: Sequence[UsageRow], now: float) -> None:
     """Insert rows and the receipts of those that have an id, and note their keys' use."""
     numbered = list(enumerate(rows, _value(db, "SELECT ifnull(max(id), 0) + 1 FROM requests")))
@@ -393,21 +408,6 @@ def read_totals(db: sqlite3.Connection, selection: Selection) -> list[DailyTotal
     if selection.keys_daily_from < date.max:
         by_key += lines(f"{keyed} AND day >= :daily")
     return split_by_key(whole, by_key)
-
-
-def read_gpu_days(db: sqlite3.Connection, selection: Selection) -> list[GpuDay]:
-    """Return the GPU time of the selected days and models, with the tokens of all tenants."""
-    found = _value(
-        db,
-        "SELECT json_group_array(json_array(day, model, gpu_seconds, ifnull(weighted, 0),"
-        " ifnull(tokens, 0))) FROM (SELECT day, model, total(gpu_seconds) AS gpu_seconds,"
-        " sum(weighted) AS weighted, sum(tokens) AS tokens FROM ("
-        " SELECT day, model, gpu_seconds, NULL AS weighted, NULL AS tokens FROM gpu_days UNION ALL"
-        " SELECT day, model, NULL, weighted_tokens, input_tokens + output_tokens FROM days"
-        ") WHERE day BETWEEN ? AND ? AND model = ifnull(?, model) GROUP BY day, model)",
-        *(str(selection.since), str(selection.until), selection.model),
-    )
-    return msgspec.json.decode(found, type=list[GpuDay])
 
 
 def gpus_counted_until(db: sqlite3.Connection, since: float) -> dict[str, float]:

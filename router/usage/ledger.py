@@ -24,6 +24,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec import Raw
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -34,7 +35,6 @@ from router.usage.billing import (
     OTHERS,
     Correction,
     DailyTotals,
-    GpuDay,
     Selection,
     Tariffs,
     Totals,
@@ -88,7 +88,6 @@ class Extract(NamedTuple):
 
     totals: list[DailyTotals]  # a key may come more than once
     recent: dict[int, UsageRow]  # by id
-    gpu_days: list[GpuDay]
     recent_seconds: float = RECEIPT_SECONDS  # `recent` has every row that ended this lately
 
 
@@ -119,7 +118,7 @@ class UsageLedger(Collector):
         self._copies: dict[object, list[UsageRow]] = {}
         # One value, so that the thread never sees half of a new config.
         self._config: tuple[Retention | None, frozenset[str], Tariffs] = None, frozenset(), {}
-        self._store_lock = threading.Lock()
+        self._store_lock = threading.RLock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="usage-ledger", daemon=True)
 
@@ -204,10 +203,21 @@ class UsageLedger(Collector):
         """Return what `daily_totals` does and, if asked, the latest rows."""
         return self._read(lambda db: self._store.extract(db, selection, with_recent))
 
-    def report(self, query: UsageQuery) -> dict[str, Any]:
-        """Return the answer to a query for usage, as JSON."""
-        extract = self.extract(query.selection, with_recent=False)
-        return query.report(extract.totals, extract.gpu_days)
+    def report(self, query: UsageQuery) -> dict[str, Raw]:
+        """Answer a query for usage, on a connection of its own, so that writing goes on."""
+
+        def answer(db: sqlite3.Connection) -> dict[str, Raw]:
+            with db:
+                with self._store_lock:
+                    unwritten = self._store.begin_to_read(db)
+                return query.report(db, unwritten.totals)
+
+        self.flush()
+        try:
+            with database.reading_if_any(self._store.path, self._store.tariffs) as db:
+                return answer(db)
+        except CorruptLedger:  # the store sets the file aside, and keeps what can be saved
+            return self._read(answer)
 
     def last_uses(self, tenant: str | None = None) -> dict[tuple[str, str], float]:
         """Return the Unix time at which each key's latest request ended, by tenant and key."""
@@ -392,23 +402,26 @@ class _Store:
         self._db: sqlite3.Connection | None = None
         self._opened_file: tuple[int, int] | None = None
         self._listed_in_file: frozenset[str] = frozenset()
-        self._seen_data_version: int | None = None  # SQLite changes it when someone else writes
+        self._seen_data_version: int | None = None
         self._upkeep_due = -math.inf
         self._started = clock()
 
     def write(self) -> None:
         """Write the whole backlog, and then do the upkeep if it is due."""
-        backlog = self.backlog
         with self._file() as db:
-            if self._listed_in_file != backlog.listed:
-                with db:
-                    database.add_listed(db, backlog.listed)
-                self._listed_in_file = backlog.listed
-            while backlog.rows or backlog.totals:
-                self._write_batch(db)
-            self.gpu_meter.write(db)
-            if self.retention and time.monotonic() >= self._upkeep_due:
-                self._upkeep(db)
+            database.in_turn(db, self._write_all)
+
+    def _write_all(self, db: sqlite3.Connection) -> None:
+        backlog = self.backlog
+        if self._listed_in_file != backlog.listed:
+            with db:
+                database.add_listed(db, backlog.listed)
+            self._listed_in_file = backlog.listed
+        while backlog.rows or backlog.totals:
+            self._write_batch(db)
+        self.gpu_meter.write(db)
+        if self.retention and time.monotonic() >= self._upkeep_due:
+            self._upkeep(db)
 
     def read(self, query: Callable[[sqlite3.Connection], _T]) -> _T:
         """Run a query on the file, even if that cannot be written."""
@@ -416,31 +429,33 @@ class _Store:
             with self._file() as db:
                 return query(db)
         except LedgerError:  # a corrupt file has been set aside, and its totals are in the backlog
-            self._seen_data_version = None
             with database.reading_if_any(self.path, self.tariffs) as db:
                 return query(db)
 
+    def begin_to_read(self, db: sqlite3.Connection) -> Extract:
+        """Fix the moment that a connection reads at, and return what the backlog adds to that."""
+        db.execute("BEGIN")
+        billed = self._weighed(database.read_receipts(db, self.backlog.rows))
+        self._note_unlisted(db)
+        correction = reconcile(self.backlog.rows, billed)
+        added = {row.id: row for row in correction.added if row.id is not None}
+        return Extract(self.backlog.totals_with(correction), billed | added)
+
     def extract(self, db: sqlite3.Connection, selection: Selection, with_recent: bool) -> Extract:
         """Return what the file and the backlog hold together."""
-        backlog = self.backlog
         with db:
-            db.execute("BEGIN")  # so that all is read at one moment, though another Router writes
+            unwritten = self.begin_to_read(db)
             totals = database.read_totals(db, selection)
-            gpu_days = database.read_gpu_days(db, selection)
-            billed = self._weighed(database.read_receipts(db, backlog.rows))
             latest = database.read_latest_receipts(db, self._caps.recent_rows if with_recent else 0)
-            self._catch_up_with_file(db)
-        unwritten = reconcile(backlog.rows, billed)
-        totals += [each for each in backlog.totals_with(unwritten) if each[0] in selection]
+        totals += [each for each in unwritten.totals if each[0] in selection]
         if not with_recent:
-            return Extract(totals, {}, gpu_days)
-        recent = self._weighed(latest) | billed
-        recent.update((row.id, row) for row in unwritten.added if row.id is not None)
+            return Extract(totals, {})
+        recent = self._weighed(latest) | unwritten.recent
         if len(latest) < self._caps.recent_rows:
-            return Extract(totals, recent, gpu_days)
+            return Extract(totals, recent)
         # Rows are billed nearly in the order of their ends, so the earliest few do not count.
         since = sorted(row.ended for row in latest.values())[len(latest) // 100]
-        return Extract(totals, recent, gpu_days, min(self._clock() - since, RECEIPT_SECONDS))
+        return Extract(totals, recent, min(self._clock() - since, RECEIPT_SECONDS))
 
     def _weighed(self, receipts: dict[int, UsageRow]) -> dict[int, UsageRow]:
         for row in receipts.values():
@@ -474,11 +489,13 @@ class _Store:
 
     def _catch_up_with_file(self, db: sqlite3.Connection) -> None:
         """Tell the backlog what other Routers have written."""
-        (version,) = db.execute("PRAGMA data_version").fetchone()
-        if version != self._seen_data_version:
-            now = self._clock()
-            self.backlog.note_unlisted(now, database.unlisted_tenants(db, str(day_of(now))))
+        if (version := database.data_version(db)) != self._seen_data_version:
+            self._note_unlisted(db)
             self._seen_data_version = version
+
+    def _note_unlisted(self, db: sqlite3.Connection) -> None:
+        now = self._clock()
+        self.backlog.note_unlisted(now, database.unlisted_tenants(db, str(day_of(now))))
 
     def _drop_old_rows(self, db: sqlite3.Connection) -> None:
         if self.retention:

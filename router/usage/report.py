@@ -1,36 +1,36 @@
-"""A query for usage, and the report that `/admin/usage` and `sluice usage` answer it with."""
+"""A query for usage, and the report that `/admin/usage` and `sluice usage` answer it with.
+
+SQLite adds the report up and writes its JSON. It does so without the GIL, so a bill of very many
+rows holds up none of the Router's decisions.
+"""
 
 import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import sqlite3
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
-from datetime import date
-from typing import Any, Self
+from typing import Self
 
 import msgspec
+from msgspec import Raw
+from msgspec.structs import astuple
 
 from policies.settings import suggest
 from router.flow.config import NANOS
-from router.usage.billing import (
-    DailyTotals,
-    GpuDay,
-    Selection,
-    Totals,
-    TotalsKey,
-    sum_by,
-    without_keys,
-)
+from router.usage.billing import DailyTotals, Selection, Totals, TotalsKey
 from router.usage.dates import DateRange
 
 DEFAULT_GROUPS = "day,tenant,model"
 IDLE = "(idle)"  # stands for nobody, as the user of GPUs that served no token
+MAX_ROWS = 500_000  # of a report, which then takes about 130 MB
 _GROUPS = ("month", *TotalsKey._fields)
 _FILTERS = ("tenant", "model", "key")
 _PARAMETERS = ("on", "since", "until", *_FILTERS, "by")
-_SECONDS_PER_HOUR = 3600
 
 _Names = tuple[str, ...]
-_Json = dict[str, Any]
+
+
+class ReportTooLong(ValueError):
+    """A report would have more than `MAX_ROWS` rows."""
 
 
 @dataclass(frozen=True)
@@ -52,72 +52,50 @@ class UsageQuery:
             asked.get("on"), asked.get("since"), asked.get("until")
         ).days()
         by = _parse_groups(asked.get("by") or DEFAULT_GROUPS)
-        keys_daily_from = (since if "day" in by else date.max) if "key" in by else None
         tenant, model, key = map(asked.get, _FILTERS)
-        return cls(Selection(since, until, tenant, model, key, keys_daily_from), by)
+        return cls(Selection(since, until, tenant, model, key), by)
 
     def parameters(self) -> dict[str, str]:
         """Return the query as URL parameters of `/admin/usage`."""
         given = asdict(self.selection) | {"by": ",".join(self.by)}
         return {name: str(given[name]) for name in _PARAMETERS if given.get(name) is not None}
 
-    def report(self, daily: list[DailyTotals], gpu_days: Sequence[GpuDay] = ()) -> _Json:
-        """Return the JSON report of the totals and the GPU time that `selection` has found."""
-        keyless = without_keys(daily)
+    def report(
+        self, db: sqlite3.Connection, unwritten: Iterable[DailyTotals] = ()
+    ) -> dict[str, Raw]:
+        """Return each part of the report as JSON. Call it inside a transaction, so that they agree.
+
+        It covers the file's totals and the `unwritten`.
+        """
+        selection = self.selection
+        lines = [(*line, *astuple(totals)) for line, totals in unwritten]
+        values = asdict(selection) | {"since": str(selection.since), "until": str(selection.until)}
+        values["unwritten"] = msgspec.json.encode(lines).decode()
         # Unused GPUs are nobody's, so they show only in a report on everybody.
-        everybody = self.selection.tenant is None and self.selection.key is None
+        everybody = selection.tenant is None and selection.key is None
 
-        def each(field: str, with_idle: bool) -> _Json:
-            lines = _lines(keyless, gpu_days, (field,), with_idle)
-            return {name: line for (name,), line in lines.items()}
+        def part(json: str, by: _Names, with_idle: bool = everybody) -> Raw:
+            groups = _groups_sql(selection, by, with_idle)
+            query = f"SELECT count(*), CAST({json} AS BLOB) FROM ({groups} LIMIT {MAX_ROWS + 1})"
+            count, found = db.execute(query, values).fetchone()
+            if count > MAX_ROWS:
+                raise ReportTooLong(
+                    f"that report has over {MAX_ROWS:,} rows; choose fewer days, or one tenant"
+                )
+            return Raw(found)
 
-        rows = _lines(daily if "key" in self.by else keyless, gpu_days, self.by, everybody)
+        def each(name: str, with_idle: bool = everybody) -> Raw:
+            return part(f"json_group_object({name}, json_object({_FIGURES}))", (name,), with_idle)
+
+        names = "".join(f"'{name}', {name}, " for name in self.by)
+        rows = part(f"json_group_array(json_object({names}{_FIGURES}))", self.by)
         return {
-            "total": _lines(keyless, gpu_days, (), everybody).get((), _json(Totals(), 0)),
+            "total": part(f"json_object({_FIGURES})", ()),
             "tenants": each("tenant", with_idle=False),
-            "models": each("model", everybody),
-            "days": each("day", everybody),
-            "rows": [dict(zip(self.by, names, strict=True)) | row for names, row in rows.items()],
+            "models": each("model"),
+            "days": each("day"),
+            "rows": rows,
         }
-
-
-def _lines(
-    daily: list[DailyTotals], gpu_days: Sequence[GpuDay], by: _Names, with_idle: bool
-) -> dict[_Names, _Json]:
-    """Add up each group, with its share of its models' GPU time.
-
-    A model's time is shared out by weighted tokens: within each day or month if `by` has one, and
-    otherwise over the whole period.
-    """
-    pool_by = ("model", *(name for name in ("month", "day") if name in by))
-    pools = defaultdict[_Names, list[float]](lambda: [0, 0, 0])
-    idle: dict[_Names, TotalsKey] = {}
-    for day, model, *figures in gpu_days:
-        nobody = TotalsKey(day, IDLE, model, "")
-        pool = _names(nobody, pool_by)
-        idle[pool] = nobody
-        pools[pool] = [total + figure for total, figure in zip(pools[pool], figures, strict=True)]
-
-    sums: dict[_Names, Totals] = {}
-    seconds = defaultdict[_Names, float](float)
-    for names, totals in sum_by(daily, (*by, *pool_by)).items():
-        group, pool = names[: len(by)], names[len(by) :]
-        sums[group] = sums[group] + totals if group in sums else totals
-        held, weighted, tokens = pools[pool]
-        if weighted:
-            seconds[group] += held * totals.weighted_tokens / weighted
-        elif tokens:  # its `tokenWeights` are 0
-            seconds[group] += held * (totals.input_tokens + totals.output_tokens) / tokens
-    for pool, (held, _, tokens) in pools.items():
-        if with_idle and held and not tokens:
-            group = _names(idle[pool], by)
-            sums.setdefault(group, Totals())
-            seconds[group] += held
-    return {group: _json(sums[group], seconds[group]) for group in sorted(sums)}
-
-
-def _names(line: TotalsKey, by: _Names) -> _Names:
-    return tuple(getattr(line, name) for name in by)
 
 
 def _parse_groups(text: str) -> _Names:
@@ -131,8 +109,90 @@ def _parse_groups(text: str) -> _Names:
     return tuple(dict.fromkeys(names))
 
 
-def _json(totals: Totals, gpu_seconds: float) -> _Json:
-    fields: _Json = msgspec.to_builtins(totals)
-    fields["cost"] = fields.pop("costNanos") / NANOS
-    fields["gpuHours"] = round(gpu_seconds / _SECONDS_PER_HOUR, 6)
-    return fields
+# The SQL of a report. Only the names in `_GROUPS` and `_FILTERS` go into its text.
+
+_SUMMED = Totals.__struct_fields__
+_LINE = ", ".join((*TotalsKey._fields, *_SUMMED))
+_SUMMED_COLUMNS = ", ".join(_SUMMED)
+# Where `sum` would fail, `total` only rounds. It is exact up to 9e15.
+_TOTALS = ", ".join(f"total({column}) AS {column}" for column in _SUMMED)
+_FIGURES = ", ".join(
+    [
+        *(
+            f"'{field.encode_name}', CAST({field.name} AS INTEGER)"
+            for field in msgspec.structs.fields(Totals)
+            if field.name != "cost_nanos"
+        ),
+        f"'cost', json(printf('%.9f', cost_nanos / {NANOS}))",
+        "'gpuHours', round(max(gpu_seconds, 0.0) / 3600, 6)",
+    ]
+)
+_IN_PERIOD = "day BETWEEN :since AND :until"
+_UNWRITTEN = "SELECT {} FROM json_each(:unwritten)".format(
+    ", ".join(f"json_extract(value, '$[{n}]')" for n in range(len(TotalsKey._fields + _SUMMED)))
+)
+
+
+def _groups_sql(selection: Selection, by: _Names, with_idle: bool) -> str:
+    """Return SQL for each group's totals and its share of its models' GPU time, in order.
+
+    A model's time is shared out by weighted tokens: within each day or month if `by` has one, and
+    otherwise over the whole period. Each of those is a pool.
+    """
+    period = f"substr(day, 1, {10 if 'day' in by else 7 if 'month' in by else 0})"
+    names = "".join(f"{'substr(day, 1, 7) AS ' * (name == 'month')}{name}, " for name in by)
+    order = ", ".join(by)
+    # Lines that cancel out may leave a rounding error in their seconds.
+    is_used = "total(requests) > 0 OR total(seconds) > 0.001"
+    grouping = f"GROUP BY {order} HAVING {is_used} ORDER BY {order}"
+    idle = f"""
+        UNION ALL SELECT first_day, '{IDLE}', model, '', '', {"0, " * len(_SUMMED)} held
+        FROM pools WHERE NOT tokens AND model = ifnull(:model, model)
+    """
+    return f"""
+        WITH unwritten({_LINE}) AS ({_UNWRITTEN}), {_lines_sql(selection, by)},
+        pools AS (
+            SELECT model, {period} AS period, min(day) AS first_day, total(gpu_seconds) AS held,
+                total(weighted) AS weighted, total(tokens) AS tokens
+            FROM (
+                SELECT day, model, gpu_seconds, 0 AS weighted, 0 AS tokens FROM gpu_days UNION ALL
+                SELECT day, model, 0, weighted_tokens, input_tokens + output_tokens FROM days
+                UNION ALL
+                SELECT day, model, 0, weighted_tokens, input_tokens + output_tokens FROM unwritten
+            )
+            WHERE {_IN_PERIOD} GROUP BY model, period
+        ),
+        shares AS (
+            SELECT lines.*, ifnull(CASE WHEN weighted THEN held * weighted_tokens / weighted
+                ELSE held * (input_tokens + output_tokens) / tokens END, 0) AS seconds
+            FROM lines LEFT JOIN pools ON (pools.model, period) = (lines.model, {period})
+            {idle if with_idle else ""}
+        )
+        SELECT {names}{_TOTALS}, total(seconds) AS gpu_seconds FROM shares {grouping if by else ""}
+    """
+
+
+def _lines_sql(selection: Selection, by: _Names) -> str:
+    """Return SQL that defines `lines`, which add up to the selected totals. Some are negative."""
+    filters = [f"{name} = :{name}" for name in _FILTERS if getattr(selection, name) is not None]
+    chosen = " AND ".join([_IN_PERIOD, *filters])
+    keyed = (
+        f"key_days WHERE {chosen} AND month BETWEEN substr(:since, 1, 7) AND substr(:until, 1, 7)"
+    )
+    if "day" in by:
+        keyed = f"SELECT {_LINE} FROM {keyed}"
+    else:  # this follows the table's order, so it needs no sorting
+        keyed = f"""
+            SELECT min(day), tenant, model, objective, key, {_TOTALS} FROM {keyed}
+            GROUP BY month, tenant, key, model, objective
+        """
+    keyless = "day, tenant, model, objective, ''"
+    sources = [f"SELECT * FROM unwritten WHERE {chosen}"]
+    if selection.key is not None or "key" in by:
+        sources.append("SELECT * FROM keyed")
+    if selection.key is None:
+        sources.append(f"SELECT {keyless}, {_SUMMED_COLUMNS} FROM days WHERE {chosen}")
+    if selection.key is None and "key" in by:  # `days` has what the keys used, too
+        less = ", ".join(f"-total({column})" for column in _SUMMED)
+        sources.append(f"SELECT {keyless}, {less} FROM keyed GROUP BY 1, 2, 3, 4")
+    return f"keyed({_LINE}) AS ({keyed}), lines({_LINE}) AS ({' UNION ALL '.join(sources)})"

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
+import msgspec
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from router.flow.config import format_money, to_nanos
-from router.usage import database
 from router.usage.database import FILE_NAME, LedgerError, reading
-from router.usage.report import DEFAULT_GROUPS, UsageQuery
+from router.usage.report import DEFAULT_GROUPS, ReportTooLong, UsageQuery
 from serving.cli.client import (
     AdminClient,
     AdminError,
@@ -130,9 +130,10 @@ def _ask_app(client: AdminClient, query: UsageQuery, is_remote: bool) -> Json:
 def _read_file(file: Path, query: UsageQuery) -> Json:
     try:
         with reading(file.expanduser()) as db:
-            db.execute("BEGIN")  # so that both are read at one moment
-            totals = database.read_totals(db, query.selection)
-            return query.report(totals, database.read_gpu_days(db, query.selection))
+            db.execute("BEGIN")
+            return {name: msgspec.json.decode(part) for name, part in query.report(db).items()}
+    except ReportTooLong as error:
+        raise ConfigError(str(error)) from None
     except LedgerError as error:
         raise ConfigError(f"cannot read the ledger: {error}") from None
 

@@ -26,7 +26,7 @@ from router.errors import ApiError
 from router.table import AdminReply
 from serving.config.file import ConfigError, parse_args
 from serving.fleet.reconciler import Reconciler
-from serving.keyring import KEYS_IGNORED
+from serving.keyring import KEYS_IGNORED, unspendable_budgets
 
 Json = dict[str, Any]
 
@@ -59,6 +59,8 @@ class KeyAdmin:
         key = _parse(written | fields | {"name": name})
         if isinstance(key, AdminReply):
             return key
+        if refusal := self._unspendable(key, fields):
+            return refusal
         record = self._fleet.state.keys
         if key.hash in record.in_force | record.revoked or key.hash in record.added:
             return _refusal(409, "key_exists", "This key is in use already, or was revoked.")
@@ -84,6 +86,8 @@ class KeyAdmin:
         key = _parse(kept | fields | {"limits": limits}, may_have_expired="expires" not in fields)
         if isinstance(key, AdminReply):
             return key
+        if refusal := self._unspendable(key, fields):
+            return refusal
         return await self._store("edit", tenant, key, old.created, {})
 
     async def revoke_key(self, tenant: str, name: str) -> AdminReply:
@@ -133,6 +137,14 @@ class KeyAdmin:
         if not key.created:
             warnings.append("the config still lists this key, which stays revoked; remove it there")
         return AdminReply(200, described | {"warnings": warnings}, table=fleet.publisher.table)
+
+    def _unspendable(self, key: Key, fields: Json) -> AdminReply | None:
+        """Refuse a budget of money that `fields` gives, if no request could ever cost anything."""
+        for budget in unspendable_budgets(self._fleet.config, key.limits):
+            if budget in (fields.get("limits") or {}):
+                message = f"limits.{budget}: would never be spent; give a model `prices`"
+                return _refusal(422, "invalid_key", message)
+        return None
 
     def _tenants(self) -> list[str]:
         return [tenant.name for tenant in self._fleet.config.tenants]

@@ -3,6 +3,8 @@
 import contextlib
 import time
 
+import msgspec
+
 from router.config.routing import Retention
 from router.flow.config import Prices, Tariff, TokenWeights
 from router.usage.billing import Selection, Totals, UsageRow, sum_by
@@ -25,7 +27,7 @@ def tariff(weights=None, **prices):
 
 
 def report(ledger, **asked):
-    return ledger.report(UsageQuery.parse(asked))
+    return msgspec.json.decode(msgspec.json.encode(ledger.report(UsageQuery.parse(asked))))
 
 
 def write(ledger, rows):

@@ -1,18 +1,21 @@
 """The bill: costs, keys and GPU-hours, from one Router or several."""
 
 import contextlib
+import itertools
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from router.config.routing import Retention
+from router.usage import database
 from router.usage.billing import Selection
 from router.usage.gpu_time import LONGEST_GAP
 from router.usage.ledger import LedgerCaps
-from router.usage.report import IDLE
+from router.usage.report import IDLE, UsageQuery
 from tests.router.usage.ledgers import (
     DAY,
     KEEP_EVERY_ROW,
@@ -24,6 +27,7 @@ from tests.router.usage.ledgers import (
     tariff,
     write,
 )
+from tests.router.usage.test_faults import locked
 
 MARCH_1 = 1_709_251_200
 HOUR = 3600
@@ -127,6 +131,62 @@ def test_usage_goes_by_month_and_by_key_and_outlasts_its_rows(open_ledger):
     assert column(ledger, "requests", "tenant", key="ann") == {"ads": 1, "search": 3}
     assert ledger.last_uses("ads") == {("ads", "ann"): MARCH_1}
     assert ledger.last_uses()["search", "ann"] == MARCH_1 + DAY
+
+
+def test_a_bill_has_the_rows_that_are_not_yet_written(open_ledger, path):
+    ledger = open_ledger(tariffs=PRICED)
+    write(ledger, [row(id=1, key="ann", provisional=True), row(key="bo")])
+    with locked(path):
+        write(ledger, [row(id=1, key="ann", output_tokens=7), row(key="cy"), row("ads")])
+        during = report(ledger, by="key", tenant="search")
+    assert [each["outputTokens"] for each in during["rows"]] == [7, 3, 3]
+    assert report(ledger, by="key", tenant="search") == during
+
+
+def test_a_cost_too_large_for_an_integer_still_gives_a_bill(open_ledger):
+    ledger = open_ledger(tariffs={"chat": tariff(input=10**6, output=0)})
+    write(ledger, [row(ago=n % 2 * DAY, input_tokens=10**6) for n in range(10_000)])
+    assert report(ledger)["total"]["cost"] == 10**10
+
+
+def test_a_report_of_too_many_rows_is_refused(open_ledger, monkeypatch):
+    monkeypatch.setattr("router.usage.report.MAX_ROWS", 2)
+    write(ledger := open_ledger(), [row(key=key) for key in "abc"])
+    assert len(report(ledger)["rows"]) == 1
+    with pytest.raises(ValueError, match="has over 2 rows"):
+        report(ledger, by="key")
+
+
+def test_rows_are_written_while_a_report_is_made(open_ledger, path):
+    class Interrupted(UsageQuery):
+        def report(self, *arguments):
+            with ThreadPoolExecutor() as other_thread:
+                other_thread.submit(write, ledger, [row()]).result()
+            return super().report(*arguments)
+
+    write(ledger := open_ledger(), [row()])
+    assert b'"requests":1,' in bytes(ledger.report(Interrupted.parse({}))["total"])
+    assert kept_rows(path) == 2
+
+
+def test_a_lock_is_no_problem_while_other_routers_get_their_writes_done(
+    open_ledger, path, monkeypatch
+):
+    write(ledger := open_ledger(), [row()])
+    other = sqlite3.connect(path)
+    other.execute("BEGIN IMMEDIATE")
+    data_version, looks = database.data_version, itertools.count()
+
+    def look_as_the_other_commits(db):
+        if next(looks) == 1:  # the wait for the lock has just run out
+            other.execute("INSERT INTO listed VALUES ('ads')")
+            other.commit()
+        return data_version(db)
+
+    monkeypatch.setattr(database, "data_version", look_as_the_other_commits)
+    with contextlib.closing(other):
+        write(ledger, [row()])
+    assert (ledger.problem, kept_rows(path)) == (None, 2)
 
 
 def test_callers_with_no_key_are_counted_by_tenant(open_ledger):

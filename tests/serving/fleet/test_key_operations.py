@@ -57,6 +57,17 @@ async def test_added_keys_work_only_while_their_tenant_is_listed(app):
     assert app.working == {A, B}
 
 
+async def test_a_budget_of_money_needs_a_model_with_prices(app):
+    budget = {"limits": {"costPerMonth": 5}}
+    for refused in (app.admin.add_key("t", "cy", budget), app.admin.edit_key("t", "bob", budget)):
+        assert "would never be spent" in (await refused).body["error"]["message"]
+    priced = app.args()["models"][0] | {"prices": {"input": 1, "output": 2}}
+    assert not (await app.apply(A, models=[priced])).body["warnings"]
+    assert (await app.admin.edit_key("t", "bob", budget)).status == 200
+    assert "costPerMonth of tenant 't'" in (await app.apply(A)).body["warnings"][0]
+    assert (await app.admin.edit_key("t", "bob", {"expires": "2999-01-01"})).status == 200
+
+
 async def test_a_config_that_lists_an_added_key_takes_it_over(app):
     await app.apply(A, {"name": "bob", "hash": B})
     listed = (await app.admin.list_keys("t")).body["keys"]

@@ -20,7 +20,7 @@ class LoadMeter:
     def __init__(
         self, cpu_time: Callable[[], float] = time.thread_time, clock: Callable[[], float] = now
     ) -> None:
-        self._read = lambda: (cpu_time(), clock())
+        self._read: Callable[[], tuple[float, float]] = lambda: (cpu_time(), clock())
         self._last = self._read()
 
     def take(self) -> dict[str, float]:

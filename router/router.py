@@ -47,7 +47,7 @@ from router.telemetry.status import (
 )
 from router.timings import DEFAULT_TIMINGS, Timings
 from router.usage.carryover import Carryover
-from router.usage.ledger import UsageLedger
+from router.usage.ledger import UsageLedger, joined_status
 
 logger = logging.getLogger("sluice")
 
@@ -192,10 +192,10 @@ class Router:
         except ApiError:
             fleet = {"fleet": "unreachable", "models": {}}
         status = dict(fleet)
-        status["gateways"] = self.gateways.describe()
-        if self.usage:
-            status["usage"] = self.usage.status()
         parts = await self.ask_every(Router._own_status, fleet["models"])
+        status["gateways"] = self.gateways.describe([part["requests"] for part in parts[1:]])
+        if self.usage:
+            status["usage"] = joined_status([part["usage"] for part in parts])
         status["warnings"] = [
             *fleet.get("warnings", ()),
             *(warning for part in parts for warning in part["warnings"]),
@@ -218,6 +218,8 @@ class Router:
         return {
             "router": {"number": self.seat.index + 1, "pid": os.getpid(), "models": [*models]},
             "models": models,
+            "requests": {link.name: len(link.requests) for link in self.gateways.links},
+            "usage": self.usage and self.usage.status(),
             "warnings": [
                 *self._faults.warnings(self.clock.now),
                 *self._scheduler_plugins.warnings(),

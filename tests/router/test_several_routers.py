@@ -116,6 +116,10 @@ async def test_a_tenants_running_requests_count_at_every_router(rig, engines, fi
     await until(lambda: used(other, "concurrency") == 1)
     held = await rig.begin_at_gateway(model=second)
     await until(lambda: states(other, second) == [False])
+    await until(lambda: rig.router.snapshots.accounts(rig.router.clock.now)[0].throttled)
+    status = (await rig.get("/admin/status", ADMIN)).json
+    assert status["limits"]["default"]["held"] == await rig.metric("held") == 1
+    assert [each["requests"] for each in status["gateways"]["connected"]] == [2]
 
     engines[first].opened.set()
     engines[second].opened.set()

@@ -24,7 +24,10 @@ class Lockout(NamedTuple):
         return [line for line in self if line]
 
     def refusal(self, other_problem: str = "") -> ApiError:
-        advice = "Give each a key in the config, or use --force to lock them out."
+        advice = (
+            "Give each a key first: under `auth: none`, keys can be handed out before they count. "
+            "Or use --force to lock them out."
+        )
         message = f"Nothing was changed, as {self.problem}. {advice}\n{other_problem}"
         return ApiError.of(409, "callers_locked_out", message.strip())
 

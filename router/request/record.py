@@ -23,6 +23,7 @@ class EarlyRejection(Struct, array_like=True, gc=False):
     request_id: str
     tenant: str | None
     rejection: Rejection
+    key: str | None = None  # the name of its API key
     arrived: float = field(default_factory=time.time)  # Unix time
 
 

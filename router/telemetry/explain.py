@@ -57,7 +57,8 @@ class RequestQuery(BaseModel):
 
     def matches(self, request: Remembered) -> bool:
         if isinstance(request, EarlyRejection):
-            return self.tenant in (None, request.tenant) and not (self.key or self.model)
+            is_whose = self.tenant in (None, request.tenant) and self.key in (None, request.key)
+            return is_whose and not self.model
         record = request.record
         return (
             self.tenant in (None, record.tenant)
@@ -252,6 +253,7 @@ def _explain_early_rejection(request: EarlyRejection) -> Json:
         "requestId": request.request_id,
         "arrived": _iso_time(request.arrived),
         "tenant": request.tenant,
+        "key": request.key,
         "outcome": _TURNED_AWAY,
         "refusal": msgspec.structs.asdict(request.rejection),
     }

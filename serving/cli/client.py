@@ -135,6 +135,11 @@ def admin_client(config: Path | None, url: str | None, name: str | None) -> Admi
     return replace(client, team_key=os.environ.get(KEY_VARIABLE, "").strip())
 
 
+def printable(line: str) -> str:
+    """Return a line in which nobody's text can pass for another line, or command the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line.rstrip())
+
+
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         print(f"WARNING: {warning}", file=sys.stderr, flush=True)

@@ -9,7 +9,15 @@ from urllib.parse import quote, urlencode
 import typer
 
 from router.telemetry.diagnosis import CAUSES, PHASE_NAMES, words_for
-from serving.cli.client import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error
+from serving.cli.client import (
+    AppName,
+    AsJson,
+    ConfigFile,
+    Url,
+    admin_client,
+    exit_on_error,
+    printable,
+)
 
 Json = dict[str, Any]
 
@@ -82,7 +90,7 @@ def requests(
     if as_json:
         print(json.dumps(reply, indent=2))
     elif reply["requests"]:
-        print("\n".join(_printable(line) for each in reply["requests"] for line in _summary(each)))
+        print("\n".join(printable(line) for each in reply["requests"] for line in _summary(each)))
     else:
         print(f"There is no recent {only or 'slow or failed'} request.")
 
@@ -105,7 +113,7 @@ def _summary(request: Json) -> Iterator[str]:
 
 
 def _describe(request: Json) -> str:
-    return "\n".join(map(_printable, _request_lines(request)))
+    return "\n".join(map(printable, _request_lines(request)))
 
 
 def _request_lines(request: Json) -> Iterator[str]:
@@ -209,8 +217,3 @@ def _duration(seconds: float) -> str:
     if not seconds:
         return "0"
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
-
-
-def _printable(line: str) -> str:
-    """Escape control characters, since an error message may quote what a caller sent."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

@@ -7,7 +7,15 @@ from typing import Annotated
 import typer
 import yaml
 
-from serving.cli.client import AppName, AsJson, ConfigFile, Url, admin_client, exit_on_error
+from serving.cli.client import (
+    AppName,
+    AsJson,
+    ConfigFile,
+    Url,
+    admin_client,
+    exit_on_error,
+    printable,
+)
 from serving.config.secrets import without_secrets
 
 
@@ -29,9 +37,9 @@ def history(
         return
     for entry in entries:
         when = f"{datetime.fromisoformat(entry['at']):%Y-%m-%d %H:%M:%S} UTC"
-        print(_printable(f"{entry['number']:<4} {when}  {entry['action']} {entry['file'] or ''}"))
+        print(printable(f"{entry['number']:<4} {when}  {entry['action']} {entry['file'] or ''}"))
         for change in entry["changes"]:
-            print(_printable(f"       {change}"))
+            print(printable(f"       {change}"))
 
 
 def live_config(
@@ -44,8 +52,3 @@ def live_config(
         print(json.dumps(args, indent=2, ensure_ascii=False))
     else:
         print(yaml.safe_dump(args, sort_keys=False, allow_unicode=True).strip())
-
-
-def _printable(line: str) -> str:
-    """Return a line in which no name can pass for another line, or command the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line.rstrip())

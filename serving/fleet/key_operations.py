@@ -129,8 +129,10 @@ class KeyAdmin:
             await fleet.change_keys(record)
         except RecordError as error:
             return _refusal(503, "key_record_unavailable", f"Nothing was changed: {error}")
-        fleet.history.note(f"key {verb}", [f"tenants.{key.tenant}.keys: {_DONE[verb]} {key.name}"])
         (described,) = self._describe([key])
+        terms = "" if verb == "revoke" else _terms(described)
+        change = f"tenants.{key.tenant}.keys: {_DONE[verb]} {key.name}{terms}"
+        fleet.history.note(f"key {verb}", [change])
         warnings = []
         if fleet.config.auth == "none" and verb != "revoke":
             warnings.append(KEYS_IGNORED)
@@ -206,6 +208,12 @@ class KeyAdmin:
             }
             for key in keys
         ]
+
+
+def _terms(described: Json) -> str:
+    """Return a key's expiry and limits, for the history."""
+    terms = {"expires": described["expires"] or "never", **described["limits"]}
+    return f" ({', '.join(f'{name} {value}' for name, value in terms.items())})"
 
 
 def _parse(written: Json, may_have_expired: bool = False) -> Key | AdminReply:

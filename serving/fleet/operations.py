@@ -15,12 +15,15 @@ from pydantic.alias_generators import to_camel
 from ray.exceptions import RayError
 
 from policies.settings import describe, suggest
-from router.config.keys import RecordError, short_hash
+from router.config.key_list import keys_in_force
+from router.config.keys import KeyRecord, RecordError, short_hash
 from router.config.routing import Objective
 from router.config.state_files import StateError
 from router.table import AdminReply
 from serving.autoscaler import Counts
 from serving.config.file import ConfigError, parse_args
+from serving.config.root import Config
+from serving.config.secrets import without_secrets
 from serving.config.show import abridged, differences
 from serving.fleet.history import ROLLBACK
 from serving.fleet.key_operations import KeyAdmin
@@ -52,7 +55,7 @@ class Admin(KeyAdmin):
         """Return the Fleet's part of `/admin/status`."""
         fleet = self._fleet
         models = {model.name: describe_model(model, fleet.nodes) for model in fleet.state.models}
-        warnings = [*filter(None, [fleet.notice, fleet.history.problem])]
+        warnings = [*filter(None, [*fleet.notices, fleet.history.problem])]
         warnings += fleet.keyring.warnings(fleet.config, fleet.state.keys)
         return AdminReply(200, {"models": models, "warnings": warnings})
 
@@ -113,9 +116,11 @@ class Admin(KeyAdmin):
         state = self._fleet.state
         model = state.servings.get(name)
         if not model or model.removed:
-            hint = (
-                f"did you mean --to {name}?" if name.isdecimal() else suggest(name, state.servings)
-            )
+            hint = suggest(name, state.servings)
+            if any(each.name == name for each in self._fleet.config.models):
+                hint = "it has `endpoints`, so name an entry of `sluice history` with --to"
+            elif name.isdecimal():
+                hint = f"did you mean --to {name}?"
             return _error(404, "model_not_found", f"Sluice launches no model {name!r}; {hint}")
         revision = model.previous if model.stable == model.target else model.stable
         if not revision:
@@ -141,7 +146,8 @@ class Admin(KeyAdmin):
             message = f"There is no entry {number}; `sluice history` lists those that are kept."
             return _error(404, "entry_not_found", message)
         if model is None:
-            args = returned_to(earlier, state.args, set(state.keys.in_force.values()))
+            keyed = {key.tenant for key in keys_in_force(self._fleet.config.tenants, state.keys)}
+            args = returned_to(earlier, state.args, keyed)
             return await self._replace_config(f"{ROLLBACK} --to {number}", args, dry_run)
         if one := with_model_of(earlier, state.args, model):
             return await self._replace_config(f"{ROLLBACK} {model} --to {number}", one, dry_run)
@@ -203,6 +209,7 @@ class Admin(KeyAdmin):
             if fleet.state.keys.rejects(key, tenant)
         ]
         changes = differences(fleet.config, config) + restorations
+        changes += _resumed_keys(fleet.config, config, keys)
         now = time.time()
         effects = {
             "changes": changes,
@@ -229,6 +236,13 @@ class Admin(KeyAdmin):
     def _objectives(self) -> Json:
         """Return the live config's objectives, as they were written, by name."""
         return {str(item["name"]): item for item in self._fleet.state.args.get("objectives") or ()}
+
+
+def _resumed_keys(old: Config, new: Config, record: KeyRecord) -> list[str]:
+    """Return a line for each added key that works again, as the new config lists its tenant."""
+    returning = {tenant.name for tenant in new.tenants} - {tenant.name for tenant in old.tenants}
+    keys = (key for key in record.added.values() if key.tenant in returning)
+    return [f"tenants.{key.tenant}.keys: {key.name} works again" for key in keys]
 
 
 def _etag(args: Any) -> str:
@@ -269,7 +283,7 @@ def describe_model(model: ModelState, nodes: Mapping[str, Node]) -> Json:
             "state": _rollout_state(model, nodes),
             "revision": model.target,
             "stableRevision": model.stable,
-            "message": model.halted or model.blocked or None,
+            "message": without_secrets(model.halted or model.blocked) or None,
         },
         "replicas": [
             _describe_process(model, replica, process, nodes)
@@ -305,7 +319,7 @@ def _describe_process(
         "id": process.id or f"{replica.id}-{process.index}",
         "name": model.name_of(replica, process),
         "state": _process_state(replica, process),
-        "message": model.why_waiting(replica) or process.message,
+        "message": model.why_waiting(replica) or without_secrets(process.message),
         "group": replica.group_index,
         "role": replica.role,
         "workerIndex": process.index,
@@ -319,12 +333,12 @@ def _describe_process(
         "labels": process.launch.labels if process.launch else {},
         "adapters": sorted(process.adapters),
         "adapterErrors": {
-            name: process.adapter_errors[source]
+            name: without_secrets(process.adapter_errors[source])
             for name, source in model.adapters_for(replica).items()
             if source in process.adapter_errors and process.adapters.get(name) != source
         },
         "failures": replica.failures,
-        "lastFailure": replica.last_failure,
+        "lastFailure": without_secrets(replica.last_failure),
     }
     return {key: value for key, value in described.items() if value not in (None, "", [], {})}
 

@@ -64,6 +64,10 @@ logger = logging.getLogger("sluice")
 PASS_INTERVAL = 0.5
 BUSY_PASS_INTERVAL = 0.05  # after a pass with actions, or while Ray has a placement to grant
 PROGRESS_INTERVAL = 10.0
+KEYS_NOW_REQUIRED = (
+    "this deploy is the first to require keys, so callers who send none now get 401. "
+    "`sluice usage --by tenant,key` shows who has called without one"
+)
 
 
 class Reconciler:
@@ -87,7 +91,7 @@ class Reconciler:
         read_nodes: Callable[[], dict[str, Node]] = cluster.read_nodes,
     ) -> None:
         self.keyring = keyring
-        self.notice: str | None = None  # what this start did with the live changes before it
+        self.notices: list[str] = []  # what this start did to earlier live changes and callers
         self.nodes: dict[str, Node] = {}
         self.publisher = Publisher()
         self.keeper = keeper or KeeperClient(app)
@@ -136,11 +140,14 @@ class Reconciler:
         start = start_of(self._live, self.history)  # the last Fleet took changes until the claim
         if start.replaced:
             self._live.keep_replaced(start.replaced)
-        if start.notice:
-            logger.warning("WARNING: %s", start.notice)
+        last = self.history.with_config[-1].config if self.history.with_config else None
+        was_open = last and not last.needs_keys(self.keyring.read(start.config, self.state.keys))
         self.state.args = start.args
         self.configure(start.args, start.config)
-        self.notice = start.notice
+        closes = was_open and start.config.needs_keys(self.state.keys)
+        self.notices = [*filter(None, [start.notice, KEYS_NOW_REQUIRED if closes else None])]
+        for notice in self.notices:
+            logger.warning("WARNING: %s", notice)
 
     def check_in_charge(self) -> None:
         """Raise `Superseded` if the loop has ended, as it does when a newer Fleet takes over."""
@@ -168,7 +175,7 @@ class Reconciler:
         except StateError:
             self._live.save(self.state.args)
             raise
-        self.notice = None
+        self.notices = []
         self.config = config
         self.state.configure(args, config, time.time())
 

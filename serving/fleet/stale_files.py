@@ -55,7 +55,7 @@ def undone_changes(base: Entry, new: Config, live: Config, history: History) -> 
             lines.append(change.line)
         elif not (entry.went_back and _is_another_try(change, old, new)):
             made_by = f"{entry.action} {entry.file or ''}".strip()
-            lines.append(f"{change.line} (entry {entry.number}, {made_by})")
+            lines.append(f"{change.line} (undoes entry {entry.number}, {made_by})")
     return lines
 
 

@@ -46,7 +46,7 @@ async def test_a_change_is_listed_rolled_back_and_not_made_again_unasked(tmp_pat
         for options in ["--dry-run"], []:
             assert "9 -> 128" in (await app.sluice("rollback", "--to", 1, *options)).stdout
         refused = await app.sluice("apply", file)
-        assert refused.exit_code == 1 and "(entry 3, rollback --to 1)" in refused.stderr
+        assert refused.exit_code == 1 and "(undoes entry 3, rollback --to 1)" in refused.stderr
         assert (await app.sluice("apply", file, "--force")).exit_code == 0
 
         heading, change = (await app.sluice("history", "--last", 1)).stdout.splitlines()

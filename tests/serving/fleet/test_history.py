@@ -127,6 +127,50 @@ async def test_keys_changed_by_command_are_on_record_and_no_file_or_rollback_und
     assert await actions(app) == ["deploy", "key add", "key revoke", "apply", "rollback --to 1"]
 
 
+async def test_a_rollback_to_before_a_team_and_its_model_keeps_its_keys_and_widens_nothing(app):
+    await app.start("first", A)
+    models = [{"name": name, "endpoints": ["http://engine.invalid"]} for name in ("chat", "code")]
+    tenants = [*app.args(A)["tenants"], {"name": "newer", "models": ["code"]}]
+    await app.apply(models=models, tenants=tenants)
+    await app.admin.add_key("newer", "bob", {"hash": B})
+
+    assert (await app.admin.rollback_to(1, None, False)).status == 200
+    assert app.working == {A, B}
+    assert app.fleet.publisher.table.config.access.models == {"newer": []}
+
+
+async def test_a_change_that_lists_a_tenant_again_names_the_keys_that_work_again(app):
+    await app.start("first")
+    await app.admin.add_key("t", "bob", {"hash": B})
+    await app.apply(tenants=[])
+    preview = await app.admin.rollback_to(1, None, dry_run=True)
+    assert "tenants.t.keys: bob works again" in preview.body["changes"]
+
+
+@pytest.mark.parametrize(
+    ("deploys", "expected"),
+    [([(), (), (A,), (A, B)], [False, False, True, False]), ([(A,)], [False])],
+)
+async def test_only_the_deploy_that_first_requires_keys_warns_of_callers_with_none(
+    app, deploys, expected
+):
+    warned = []
+    for number, keys in enumerate(deploys):
+        await app.start(str(number), *keys)
+        warned.append("callers who send none" in await app.warnings())
+    assert warned == expected
+
+
+async def test_the_history_has_the_terms_that_each_change_gave_a_key(app):
+    await app.start("first")
+    await app.admin.add_key("t", "bob", {"limits": {"concurrency": 2}})
+    await app.admin.edit_key("t", "bob", {"expires": "2999-01-01", "limits": {"concurrency": 4}})
+    assert [entry["changes"] for entry in await entries(app)][1:] == [
+        ["tenants.t.keys: added bob (expires never, concurrency 2)"],
+        ["tenants.t.keys: edited bob (expires 2999-01-01T00:00:00Z, concurrency 4)"],
+    ]
+
+
 async def test_a_rollback_leaves_what_only_a_deploy_changes(app):
     await app.start("first", maxBodyDepth=9)
     await app.start("second", gateways=2)
@@ -140,7 +184,7 @@ async def test_adding_a_key_to_a_file_does_not_roll_out_again_what_was_rolled_ba
 
     refusal = (await apply(app, file)).body["error"]
     assert refusal["code"] == "stale_file" and await app.live_args() == live
-    assert 'env.V: added "2" (entry 3, rollback chat)' in refusal["message"]
+    assert 'env.V: added "2" (undoes entry 3, rollback chat)' in refusal["message"]
     assert "keys" not in refusal["message"]
 
     assert (await apply(app, file, force=True)).status == 200

@@ -1,15 +1,19 @@
 """The admin operations: the preview of a config, status, rollback and live changes."""
 
+import json
 from dataclasses import replace
 
 import msgspec
 import pytest
 
 from serving.config.file import ConfigError, parse_args
+from serving.fleet.operations import describe_model
 from serving.fleet.rollback import rolled_back
 from serving.fleet.state import FleetState
+from serving.plan.actions import Start
 from serving.plan.records import groups_of
 from tests.serving.plan.world import BY_ROLE, World, by_group, model, role
+from tests.serving.plugins.launches import NODES, placed
 
 V2 = role(version="2")
 FIRST = {"name": "chat", "model": "org/m", "roles": [{"env": {"KEY": {"fromEnv": "K"}}}]}
@@ -226,3 +230,14 @@ async def test_shutdown_timeout_changes_only_by_a_deploy_and_must_be_finite(app)
     assert reply.body["error"]["problems"][0].startswith("shutdownTimeout: cannot be changed live")
     with pytest.raises(ConfigError, match=r"shutdownTimeout.*should be a duration"):
         parse_args(app.args() | {"shutdownTimeout": "none"})
+
+
+def test_status_hides_a_secret_that_an_engine_has_printed():
+    state = placed(roles=[{"engine": "simulated"}])
+    ((model_state, replica),) = state.all_replicas()
+    Start(model_state, replica, 0).apply(0)
+    replica.entry.message = "+ serve --api-key s3cret-1"
+    replica.last_failure = model_state.halted = "exited\ncannot reach https://me:s3cret-2@hub"
+
+    shown = json.dumps(describe_model(model_state, NODES))
+    assert "s3cret" not in shown and "+ serve --api-key" in shown and "cannot reach" in shown

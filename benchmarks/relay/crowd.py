@@ -20,6 +20,7 @@ from benchmarks.relay.rows import (
     until,
 )
 from router.api.listener import OWN_FILES
+from router.request.memory import TRIM_INTERVAL
 
 MAX_OVERHEAD_BYTES = 20_000  # what a queued request may cost beyond its body
 LARGE_REQUESTS = 250
@@ -56,6 +57,10 @@ class Crowd:
 
         Large and small ones are measured in one queue, so that neither reuses the other's memory.
         """
+        # What the first large body and the first scrape take is not a cost of each request.
+        await send(self._sluice.port, Exchange(prompt_bytes=LARGE))
+        await asyncio.to_thread(self._queued)
+        await asyncio.sleep(2 * TRIM_INTERVAL)  # or the queue would reuse what they have freed
         blocker = Exchange(ENDLESS_TOKENS, _SLOW_PACE, model="gated", until_stopped=True)
         self._send([blocker], 1)
         await run_with_timeout(TIMEOUT_SECONDS, [until(lambda: blocker.parts)])

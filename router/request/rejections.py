@@ -75,8 +75,8 @@ def _access_setting(code: str, tenant: str, config: RouterConfig) -> Setting | N
             return f"{tenant_path}.objectives", access.objectives.get(tenant, [])
         case "media_not_allowed":
             return "allowedMediaDomains", sorted(access.media_hosts)
-        case "model_not_found":
-            return "models[].name", list(config.models)
+        case "model_not_found":  # a team can read this, so it names only what the team may use
+            return "models[].name", access.models.get(tenant, list(config.models))
     return None
 
 

@@ -25,6 +25,8 @@ MAX_BEING_REFUSED = (
 MAX_UNREAD_BYTES = 2**16  # of a body; beyond this the socket is not read until the app takes them
 # A connection is not reused past this age in seconds, so that a new gateway gets its share.
 MAX_AGE = 60.0
+# Many clients read a refusal only once they have sent all. At this pace they are not idle.
+MIN_DISCARDED_PER_SECOND = 2**16
 
 WRITE_NOW = "sluice.write_now"  # the key of `Exchange.write_now` in a request's scope
 
@@ -227,7 +229,7 @@ class Connection(asyncio.Protocol):
         self.server = server
         self.loop = asyncio.get_running_loop()
         self.writable: asyncio.Event | None = None  # while the client is behind
-        self._parser = httptools.HttpRequestParser(self)
+        self._parser = self._new_parser()
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
         self._unparsed = 0  # bytes that have come since the last head or piece of a body
@@ -309,6 +311,8 @@ class Connection(asyncio.Protocol):
             writable.set()
 
     def data_received(self, data: bytes) -> None:
+        if self._closing or (self._incoming and self._incoming.ended):
+            self._idle_since = min(now(), self._idle_since + len(data) / MIN_DISCARDED_PER_SECOND)
         if self._closing:
             return
         self._unparsed += len(data)
@@ -370,6 +374,12 @@ class Connection(asyncio.Protocol):
             self._incoming.all_received = True
             self._incoming = None
 
+    def _new_parser(self) -> httptools.HttpRequestParser:
+        parser = httptools.HttpRequestParser(self)
+        # What follows a connection's last request is dropped, and does not spoil that request.
+        parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        return parser
+
     def _parse(self, data: bytes) -> None:
         """Feed the parser, and ignore an offer to change protocol, such as Java's client makes.
 
@@ -381,7 +391,7 @@ class Connection(asyncio.Protocol):
             lines = [b"%b %b HTTP/1.1" % (self._parser.get_method(), self._url)]
             lines += [b"%b: %b" % pair for pair in self._headers if pair[0] != b"upgrade"]
             self._url, self._headers = b"", []
-            self._parser = httptools.HttpRequestParser(self)
+            self._parser = self._new_parser()
             self._parser.feed_data(b"\r\n".join([*lines, b"", data[upgrade.args[0] :]]))
 
     def _refuse(self, error: ApiError) -> None:

@@ -102,6 +102,13 @@ async def test_one_connection_carries_pipelined_chunked_and_large_requests_in_or
     assert [(await client.response())[2] for _ in range(4)] == [b"a", b"bc", large, b"d"]
 
 
+async def test_a_request_that_closes_its_connection_is_answered_whatever_follows_it(site):
+    site.serve()
+    client = await site.connect()
+    assert (await client.ask(post(b"a", b"connection: close\r\n") + GET))[::2] == (200, b"a")
+    assert await client.reader.read() == b""
+
+
 async def test_a_client_that_asks_is_told_to_continue(site):
     site.serve()
     client = await site.connect()
@@ -146,6 +153,29 @@ async def test_a_client_that_sends_all_of_a_refused_body_can_still_read_why(site
     client.writer.write(post(b"x" * 2**23, headers))
     await client.writer.drain()
     assert (await client.response())[::2] == (413, b"too large")
+
+
+@pytest.mark.parametrize("headers", [b"", b"connection: close\r\n"])
+async def test_a_refused_body_may_take_long_to_send_but_may_not_trickle(site, headers, monkeypatch):
+    seconds = 0
+    monkeypatch.setattr("router.api.connection.now", lambda: seconds)
+    listener = site.serve(lambda scope, receive, send: reply(send, b"", 413), keep_alive_timeout=90)
+    client = await site.connect()
+    head = b"POST / HTTP/1.1\r\ncontent-length: 999999999\r\n%b\r\n" % headers
+    assert (await client.ask(head))[0] == 413
+    (connection,) = listener.connections
+
+    def send_for_200_seconds(piece):
+        nonlocal seconds
+        for _ in range(20):
+            seconds += 10
+            connection.data_received(piece)
+            connection.close_if_idle(90)
+
+    send_for_200_seconds(b"x" * 2**20)
+    assert not connection.transport.is_closing()
+    send_for_200_seconds(b"x")
+    assert connection.transport.is_closing()
 
 
 async def test_a_body_is_read_no_faster_than_the_app_takes_it(site):

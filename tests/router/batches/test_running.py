@@ -181,6 +181,7 @@ async def test_a_full_disk_pauses_a_job_and_says_so(app, monkeypatch):
     assert (job.request_counts.completed, job.paused) == (AHEAD + 10, None)
 
 
+@pytest.mark.slow
 async def test_results_count_towards_the_quota_and_deleting_files_lets_a_job_go_on(app):
     data = numbered(200)
     await app.start(bounds={"maxStoredBytes": len(data) + 100_000})
@@ -194,6 +195,7 @@ async def test_results_count_towards_the_quota_and_deleting_files_lets_a_job_go_
     assert (await app.ended(job)).request_counts.completed == 200
 
 
+@pytest.mark.slow
 async def test_the_router_hears_of_a_job_that_would_miss_its_window(app):
     await app.start(await app.rig.scripted(hang))
     gate = asyncio.Event()

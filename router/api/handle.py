@@ -71,15 +71,15 @@ class HandleApi:
     ) -> tuple[Body, Caller]:
         """Check a call's arguments. A rejection is reported to the Router."""
         bounds = self.front.config.bounds
-        tenant = None
+        caller = None
         try:
             caller = from_arguments(bounds, **options)
-            tenant = caller.tenant
-            return await self.front.parser.parse_object(route, body, stream, bounds, tenant), caller
+            parse = self.front.parser.parse_object
+            return await parse(route, body, stream, bounds, caller.tenant), caller
         except ApiError as error:
             sent = options.get("request_id")
             request_id = normalise_id(sent if isinstance(sent, str) else None)
-            self.front.reject_early(error, request_id, tenant)
+            self.front.reject_early(error, request_id, caller)
             raise
 
 

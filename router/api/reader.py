@@ -37,16 +37,15 @@ class RequestReader:
     async def read(self, route: Route, scope: Scope, receive: Receive) -> tuple[Caller, Body]:
         """Identify the caller, and only then read the body. A rejection is told to the Router."""
         bounds = self.front.config.bounds
-        tenant = None
+        caller = None
         try:
             check_header_size(scope, bounds)
             caller = self.front.identify(scope["headers"])
-            tenant = caller.tenant
             headers = dict(scope["headers"])
             return caller, await self._read_body(route, caller, headers, receive, bounds)
         except ApiError as error:
             traceback.clear_frames(error.__traceback__)  # or a cycle through them keeps the body
-            self.front.reject_early(error, id_from_headers(scope["headers"]), tenant)
+            self.front.reject_early(error, id_from_headers(scope["headers"]), caller)
             raise
 
     async def _read_body(

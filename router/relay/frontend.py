@@ -122,10 +122,11 @@ class FrontEnd:
         config = self.config
         return from_headers(raw_headers, config.access, config.bounds, self._clock.unix_time)
 
-    def reject_early(self, error: ApiError, request_id: str, tenant: str | None) -> None:
+    def reject_early(self, error: ApiError, request_id: str, caller: Caller | None) -> None:
         """Tell the Router of a request that was rejected before it reached a queue."""
+        tenant, key = (caller.tenant, caller.key) if caller else (None, None)
         rejection = rejections.of_early_rejection(error, tenant, self.config)
-        self._control.notify(RejectedEarly(EarlyRejection(request_id, tenant, rejection)))
+        self._control.notify(RejectedEarly(EarlyRejection(request_id, tenant, rejection, key)))
 
     @property
     def open_records(self) -> list[RequestRecord]:
@@ -154,7 +155,7 @@ class FrontEnd:
             objective = self.rights.objective(target.model, caller)
             self.suspects.check(body)
         except ApiError as error:
-            self.reject_early(error, caller.request_id, caller.tenant)
+            self.reject_early(error, caller.request_id, caller)
             if self._tracer:
                 self._tracer.turn_away(body.route, caller, error.reason)
             raise

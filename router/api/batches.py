@@ -28,6 +28,7 @@ FIND_INTERVAL = 0.1
 
 _HEADERS_SENT_ON = ("content-type", "content-length")
 _HEADERS_SENT_BACK = (*_HEADERS_SENT_ON, "x-should-retry", "x-content-type-options")
+_MAY_EXIST = "The server of batches has restarted. The batch may have been created; list them."
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,12 @@ class BatchesProxy:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         caller = self._front.identify(scope["headers"])
+        request = Request(scope, receive)
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_connect=5)) as session:
-            response = await self._send_on(session, Request(scope, receive), caller)
+            response = await self._send_on(session, request, caller)
             # If either side fails midway, the response is left unfinished, which a client notices.
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                await self._send_back(response, send)
+                await self._send_back(response, request, send)
 
     async def _send_on(
         self, session: aiohttp.ClientSession, request: Request, caller: Caller
@@ -83,6 +85,9 @@ class BatchesProxy:
                     raise error.__cause__ from None
                 self._address = None
                 unsent = isinstance(error, aiohttp.ClientConnectorError)
+                if not unsent and (request.method, url.path) == ("POST", "/v1/batches"):
+                    # A client that sent it again by itself could pay for two jobs.
+                    raise _unavailable(_MAY_EXIST).final() from None
                 if now() > deadline or not (unsent or request.method == "GET"):
                     raise _unavailable("The server of batches is restarting.") from None
             await asyncio.sleep(FIND_INTERVAL)
@@ -111,11 +116,15 @@ class BatchesProxy:
         except TimeoutError:
             raise bounds.error_for("uploadTimeout") from None
 
-    async def _send_back(self, response: aiohttp.ClientResponse, send: Send) -> None:
+    async def _send_back(
+        self, response: aiohttp.ClientResponse, request: Request, send: Send
+    ) -> None:
         kept = [(k, response.headers[k]) for k in _HEADERS_SENT_BACK if k in response.headers]
         headers = [(name.encode(), value.encode()) for name, value in kept]
         await send({"type": "http.response.start", "status": response.status, "headers": headers})
         async for piece in response.content.iter_any():
+            if await request.is_disconnected():  # `send` would take the rest of a file in silence
+                return
             async with asyncio.timeout(self._front.config.bounds.send_timeout):
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
         await send({"type": "http.response.body"})

@@ -5,7 +5,7 @@ Every look-up is by tenant, so another tenant's id is as unknown as one that was
 
 import asyncio
 import contextlib
-from collections import Counter
+import email.message
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, BinaryIO, Literal, TypeVar
 
@@ -89,8 +89,8 @@ class Routes:
         self._store = store
         self._runner = runner
         self._clock = clock
-        self._uploads = Counter[str]()  # by tenant, those in progress
-        self._uploading = Counter[str]()  # and their bytes so far
+        # By tenant, the bytes so far of each upload in progress.
+        self._uploads: dict[str, dict[BinaryIO, int]] = {}
 
     def table(self) -> list[web.RouteDef]:
         return [
@@ -128,19 +128,24 @@ class Routes:
     @contextlib.contextmanager
     def _new_contents(self, tenant: str, file_id: str) -> Iterator[BinaryIO]:
         """Give the file for an upload in progress, which is removed unless the block succeeds."""
-        if self._uploads[tenant] >= MAX_UPLOADS_AT_ONCE:
+        if len(self._uploads.get(tenant, ())) >= MAX_UPLOADS_AT_ONCE:
             message = f"A tenant may upload {MAX_UPLOADS_AT_ONCE} files at once."
             raise ApiError.of(429, "too_many_uploads", message)
         path = self._store.path(file_id)
-        self._uploads[tenant] += 1
+        with as_store_errors():
+            contents = open_private(path)
+        uploads = self._uploads.setdefault(tenant, {})
+        uploads[contents] = 0
         try:
-            with as_store_errors(), open_private(path) as contents:
+            with as_store_errors(), contents:
                 yield contents
         except BaseException:
             path.unlink(missing_ok=True)
             raise
         finally:
-            self._uploads -= Counter([tenant])
+            del uploads[contents]
+            if not uploads:
+                del self._uploads[tenant]
 
     async def _read_form(
         self, request: web.Request, tenant: str, contents: BinaryIO
@@ -152,12 +157,13 @@ class Routes:
             if request.content_type != "multipart/form-data":
                 raise ValueError("its Content-Type should be multipart/form-data")
             async for part in await request.multipart():
-                if not isinstance(part, BodyPartReader) or part.name in fields or len(fields) > 16:
+                name, given_filename = _names_in(part.headers.get("content-disposition", ""))
+                if not isinstance(part, BodyPartReader) or name in fields or len(fields) > 16:
                     raise ValueError("it has a part that is nested, repeated or one too many")
-                if part.name == "file":
-                    filename = (part.filename or "file").encode(errors="replace").decode()[-255:]
+                if name == "file":
+                    filename = given_filename[-255:] or "file"
                     await self._receive(part, tenant, contents)
-                fields[part.name or ""] = "" if part.name == "file" else await part.text()
+                fields[name] = "" if name == "file" else await part.text()
         except web.HTTPRequestEntityTooLarge:
             raise ApiError.bad_request("A field of the form is too long.") from None
         except (ValueError, LookupError, RuntimeError, HttpProcessingError, ConnectionError) as e:
@@ -167,23 +173,20 @@ class Routes:
         return filename, fields
 
     async def _receive(self, part: BodyPartReader, tenant: str, contents: BinaryIO) -> None:
-        size = 0
-        try:
-            while not part.at_eof():
-                piece = await part.read_chunk(PIECE_BYTES)
-                self._check_size(tenant, size + len(piece), len(piece))
-                size += len(piece)
-                self._uploading[tenant] += len(piece)
-                await asyncio.to_thread(contents.write, piece)
-        finally:
-            self._uploading -= Counter({tenant: size})
+        sizes = self._uploads[tenant]
+        while not part.at_eof():
+            piece = await part.read_chunk(PIECE_BYTES)
+            self._check_size(tenant, sizes[contents] + len(piece), len(piece))
+            sizes[contents] += len(piece)
+            await asyncio.to_thread(contents.write, piece)
 
     def _check_size(self, tenant: str, size: int, more: int) -> None:
         """Raise unless there is room for a file of this size, of which `more` is yet to come."""
         bounds = self._front.config.bounds
         if size > bounds.max_file_bytes:
             raise bounds.error_for("maxFileBytes")
-        if self._store.used[tenant] + self._uploading[tenant] + more > bounds.max_stored_bytes:
+        uploading = sum(self._uploads.get(tenant, {}).values())
+        if self._store.used[tenant] + uploading + more > bounds.max_stored_bytes:
             raise bounds.error_for("maxStoredBytes")
         self._store.check_room(more)
 
@@ -284,6 +287,13 @@ class Routes:
 
 def _owner(request: web.Request) -> Owner:
     return Owner(*msgspec.json.decode(request.headers[OWNER_HEADER]))
+
+
+def _names_in(disposition: str) -> tuple[str, str]:
+    """Return a part's field name and file name. aiohttp finds neither if one has two semicolons."""
+    head = email.message.Message()
+    head["content-disposition"] = disposition.encode(errors="replace").decode()
+    return str(head.get_param("name", "", "content-disposition")), head.get_filename("")
 
 
 def _parse(fields: object, kind: type[Parsed]) -> Parsed:

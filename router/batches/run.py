@@ -185,13 +185,14 @@ class JobRun:
         for line in await self._abort_lines():
             self._again.remove(line.place)
             self._add_result(line.place, line.result(problem))
+        await self._save()
+        self._shared.store.check_room(to_end_a_job=True)
+        self._pause(None)
         read = 0
         while self._has_unsent and not self._must_save and read < MAX_UNSAVED_BYTES:
             line = self._take_line()
             read += line.size
             self._add_result(line.place, line.result(problem))
-        await self._save()
-        self._pause(None)
 
     async def _save(self) -> None:
         """Store the results that have come, with their bills, and only then have them billed."""

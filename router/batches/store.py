@@ -136,10 +136,14 @@ class Store:
         """Return where the contents of a file are, or by a job's id, its index."""
         return self.folder / "files" / name
 
-    def check_room(self, more: float = 0) -> None:
-        """Raise unless the disk would keep its reserve with this many more bytes on it."""
+    def check_room(self, more: float = 0, *, to_end_a_job: bool = False) -> None:
+        """Raise unless the disk would keep its reserve with this many more bytes on it.
+
+        Half of the reserve may go to end a job, since its files can then be deleted.
+        """
+        reserve = DISK_RESERVE / 2 if to_end_a_job else DISK_RESERVE
         with as_store_errors():
-            if shutil.disk_usage(self.folder).free - more < DISK_RESERVE:
+            if shutil.disk_usage(self.folder).free - more < reserve:
                 raise StoreError("The server's disk is full.")
 
     # Files.

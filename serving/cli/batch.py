@@ -44,6 +44,7 @@ MAX_POLL_INTERVAL = 2.0
 LOG_INTERVAL = 30.0  # between two lines of progress, when they do not go to a terminal
 
 _ENDINGS = ("completed", "failed", "expired", "cancelled")
+_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PIECE_BYTES = 2**20
 _PIPE_WIDTH = 500
 
@@ -86,6 +87,11 @@ class _Client:
             form = itertools.chain([head], iter(lambda: contents.read(_PIECE_BYTES), b""), [tail])
             with self._open("POST", "files", form, headers) as response:
                 return str(json.load(response)["id"])
+
+    def discard(self, file_id: str) -> None:
+        """Delete a file from the server, if it is there and no job is reading it."""
+        with contextlib.suppress(AdminError):
+            self.call("DELETE", f"files/{file_id}")
 
     def download(self, file_id: str, to: Path) -> None:
         """Write a file whole, or leave what was there."""
@@ -158,7 +164,8 @@ def run(
     name: AppName = None,
 ) -> None:
     """Run a file as a job, and write its results. Run it again to pick the same job up."""
-    output = output or file.with_suffix(".results.jsonl")
+    stem = file.stem if file.suffix.lower() in _SUFFIXES else file.name  # as in `in.aa` and `in.ab`
+    output = output or file.with_name(f"{stem}.results.jsonl")
     errors = output.with_name(f"{output.stem.removesuffix('.results')}.errors.jsonl")
     with exit_on_error():
         client = _Client(admin_client(config, url, name).url, tenant)
@@ -171,8 +178,7 @@ def run(
         except KeyboardInterrupt:
             _say("\nA job that has begun goes on. Run the same command to pick it up.")
             raise typer.Exit(130) from None
-        with contextlib.suppress(AdminError):  # an earlier run may have deleted it
-            client.call("DELETE", f"files/{job['input_file_id']}")
+        client.discard(job["input_file_id"])  # an earlier run may have done so
         _raise_unless_all_answered(job, file, errors)
 
 
@@ -234,7 +240,12 @@ def _find_or_start(client: _Client, file: Path, again: bool) -> Json:
         return job
     _say(f"Uploading {file}.")
     asked = {"endpoint": _endpoint_of(file), "completion_window": "24h", "metadata": metadata}
-    job = client.call("POST", "batches", asked | {"input_file_id": client.upload(file)})
+    file_id = client.upload(file)
+    try:
+        job = client.call("POST", "batches", asked | {"input_file_id": file_id})
+    except AdminError:
+        client.discard(file_id)  # which the server refuses if the job was made after all
+        raise
     _say(f"Started {job['id']}.")
     return job
 

@@ -10,6 +10,7 @@ import sqlite3
 import sys
 import time
 
+import openai
 import pytest
 
 from router.batches.store import Store, StoreError
@@ -131,6 +132,22 @@ async def test_a_runner_that_is_killed_at_work_loses_and_doubles_nothing(app):
     assert len(app.engine.requests) > 150
     await app.start_batches()
     await check_once_each(app, job, 300)
+
+
+async def test_a_client_is_not_told_to_create_again_a_job_that_may_have_been_stored(
+    app, monkeypatch
+):
+    await app.start()
+    add_job = Store.add_job
+
+    async def die_once_it_is_stored(store, job):
+        await add_job(store, job)
+        raise asyncio.CancelledError
+
+    monkeypatch.setattr(Store, "add_job", die_once_it_is_stored)
+    with pytest.raises(openai.InternalServerError, match="may have been created"):
+        await app.submit(numbered(1), client=app.client.with_options(max_retries=1))
+    assert len((await app.client.batches.list()).data) == 1
 
 
 async def test_what_a_crash_left_is_removed_and_a_lost_input_fails_its_job(app):

@@ -1,12 +1,14 @@
 """The Files and Batch API, as OpenAI's client uses it."""
 
 import asyncio
+import os
 import stat
 
 import openai
 import pytest
 from openai.types import Batch, FileObject
 
+from router.api.batches import BatchesProxy
 from router.batches import store
 from router.batches.records import KEEP_SECONDS
 from tests.router.batches.app import COMPLETIONS, jsonl, line, numbered
@@ -27,13 +29,14 @@ async def refusal(call):
     return raised.value.status_code, raised.value.code
 
 
+@pytest.mark.filterwarnings("ignore::aiohttp.multipart.BadContentDispositionHeader")
 async def test_a_file_is_kept_privately_listed_read_and_really_deleted(app):
     await app.start()
     data = bytes(range(256)) * 5000
-    file = await app.client.files.create(file=("../é.jsonl", data), purpose="batch")
+    file = await app.client.files.create(file=("../é;a;b.jsonl", data), purpose="batch")
     FileObject.model_validate(file.to_dict())
     assert (file.bytes, file.expires_at - file.created_at) == (len(data), KEEP_SECONDS)
-    assert file.filename == "../é.jsonl"
+    assert file.filename == "../é;a;b.jsonl"
     assert await app.client.files.retrieve(file.id) == file
     assert (await app.client.files.content(file.id)).content == data
     modes = {stat.S_IMODE(path.stat().st_mode) for path in app.folder.rglob("*") if path.is_file()}
@@ -116,6 +119,45 @@ async def test_a_file_past_a_limit_is_refused_and_leaves_nothing(app, monkeypatc
     await upload(app.client, b"x" * 501)
     monkeypatch.setattr(store, "DISK_RESERVE", 2**70)
     assert await refusal(upload(app.client)) == (507, "storage_unavailable")
+
+
+async def test_an_upload_counts_towards_the_quota_until_it_has_ended(app):
+    await app.start(bounds={"maxStoredBytes": 3 * 2**20})
+    finish = asyncio.Event()
+
+    async def slow_to_end():
+        yield FILE_HEAD + b"x" * 2**21
+        yield b'\r\n--b\r\ncontent-disposition: form-data; name="purpose"\r\n\r\nbatch'
+        await finish.wait()
+        yield b"\r\n--b--\r\n"
+
+    await app.client.files.list()
+    first = app.rig.request("POST", "/v1/files", data=slow_to_end(), headers=FORM)
+    first = asyncio.create_task(first)
+    await until(lambda: app.contents and app.contents[0].stat().st_size > 2**20)
+    assert await refusal(upload(app.client, b"x" * 2**21)) == (413, "storage_quota_exceeded")
+    finish.set()
+    assert (await first).status == 200
+
+
+async def test_a_download_ends_when_its_client_leaves(app, monkeypatch):
+    await app.start()
+    file = await upload(app.client)
+    os.truncate(app.contents[0], 2**28)  # which takes no room
+    sizes, ended, serve = [], asyncio.Event(), BatchesProxy.__call__
+
+    async def watched(proxy, scope, receive, send):
+        def count(message):
+            sizes.append(len(message.get("body", b"")))
+            return send(message)
+
+        await serve(proxy, scope, receive, count)
+        ended.set()
+
+    monkeypatch.setattr(BatchesProxy, "__call__", watched)
+    (await app.rig.http.get(f"/v1/files/{file.id}/content")).close()
+    await until(ended.is_set)
+    assert sum(sizes) < 2**27
 
 
 async def test_a_file_that_says_it_is_too_large_is_refused_unread(app):

@@ -1,7 +1,9 @@
 """How a job's lines are queued, and what becomes of those that do not get an answer."""
 
 import asyncio
+import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -11,6 +13,7 @@ from router.batches.records import WINDOW_SECONDS
 from router.batches.window import AHEAD
 from router.config.keys import hash_of
 from router.config.routing import Access
+from router.division import Division
 from router.flow.config import TenantLimits
 from tests.router.batches.app import echo, jsonl, line, numbered
 from tests.router.rig import ScaledClock, model, until
@@ -88,6 +91,14 @@ async def test_tenants_share_equally_and_so_do_one_tenants_jobs(app):
     first = [prompt[0] for prompt in engine.prompts[:400]]
     assert first.count("c") == pytest.approx(200, abs=40)
     assert first.count("b") >= 60
+
+
+async def test_a_job_on_a_later_routers_model_is_billed_once_and_seen_by_the_first(app):
+    app.rig.division = Division(2, {"chat": 1})
+    await app.start()
+    job = await app.run(numbered(5))
+    await until(lambda: [each.completed for each in app.rig.router.jobs] == [5])
+    assert [row.batch for row in await app.rows()] == [job.id] * 5
 
 
 async def test_lines_wait_for_a_model_that_has_no_replica(app):
@@ -179,6 +190,21 @@ async def test_a_full_disk_pauses_a_job_and_says_so(app, monkeypatch):
         assert (job.status, job.paused) == ("in_progress", "The server's disk is full.")
     job = await app.ended(job)
     assert (job.request_counts.completed, job.paused) == (AHEAD + 10, None)
+
+
+async def test_a_job_that_is_cancelled_on_a_full_disk_uses_at_most_half_the_reserve(
+    app, monkeypatch
+):
+    await app.start(await app.rig.scripted(hang))
+    job = await app.submit(numbered(AHEAD * 4))
+    await until(lambda: app.engine.requests)
+    disk = SimpleNamespace(free=store.DISK_RESERVE * 0.4)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+    await cancel(app, job)
+    job = await app.when(job, lambda job: job.request_counts.failed and job.paused)
+    assert job.status == "cancelling" and job.request_counts.failed < AHEAD * 4
+    disk.free = store.DISK_RESERVE * 0.6
+    assert (await app.ended(job)).request_counts.failed == AHEAD * 4
 
 
 @pytest.mark.slow

@@ -62,6 +62,20 @@ async def test_a_bad_file_is_reported_by_line_and_the_input_is_never_overwritten
     assert "cannot write" in (await app.batch("run", "in.jsonl", "-o", "absent/out")).stderr
 
 
+async def test_a_file_that_no_job_is_made_of_is_not_left_on_the_server(app, tmp_path):
+    (tmp_path / "in.jsonl").write_text(line("a", "/v1/rerank"))
+    done = await app.batch("run", "in.jsonl")
+    assert done.exit_code == 1 and "/v1/rerank" in done.stderr
+    assert not app.contents
+
+
+async def test_the_parts_of_a_split_file_keep_their_results_apart(app, tmp_path):
+    for part in ("aa", "ab"):
+        (tmp_path / f"in.{part}").write_text(line(part))
+        assert (await app.batch("run", f"in.{part}")).exit_code == 0
+    assert [ids_in(path) for path in sorted(tmp_path.glob("*.results.jsonl"))] == [["aa"], ["ab"]]
+
+
 async def test_list_and_cancel_act_for_one_tenant(app):
     app.engine.script = hang
     client = app.client_of("ads")

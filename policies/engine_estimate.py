@@ -23,6 +23,10 @@ READING_FRESH_SECONDS = 5.0  # after this, the router's own counts stand in for 
 UNSEEN_KV_SHARE = 0.125
 UNSEEN_GROWTH = 1.5
 FORECAST_SECONDS = 0.5  # readings that come sooner than this do not redo the memory forecast
+# While the forecast is under this share of the KV cache, it keeps no request out, and is redone
+# this many times less often.
+ROOMY_KV_SHARE = 0.5
+ROOMY_SLOWDOWN = 4
 TOKEN_GAP_STEPS = 32  # the time between tokens is a mean over about this many engine steps
 
 
@@ -34,7 +38,7 @@ class EngineEstimate:
         self.sequence_limit = SequenceLimit()
         self.kv_capacity = math.inf  # the usable part; unlimited until a reading gives the size
         self._memory = MemoryForecast()
-        self._forecast_due = -math.inf
+        self._forecast_at = -math.inf  # the time of the last reading that redid it
         self._fresh_until = -math.inf  # when the last reading goes stale
         self._unseen_sent = 0  # unseen prefill left at the last reading, plus that sent since
         self._unseen_cap = math.inf
@@ -99,6 +103,10 @@ class EngineEstimate:
     def on_dispatched(self, attempt: Attempt, answer_lengths: TenantAverages) -> None:
         if attempt.replica.stage != "prefill":  # a prefill replica writes no output
             self._memory.on_dispatched(attempt, answer_lengths)
+            # Finding the true peak takes a sort, so wait until about a quarter of the batch is new.
+            replica = attempt.replica
+            if self._is_stale(replica, self._memory.new_attempts / (5 + replica.in_flight // 4)):
+                self._memory.recompute_peak(replica, answer_lengths)
         if not attempt.watched:
             self._unseen_sent += attempt.prefill_tokens
         elif not attempt.answering:
@@ -127,12 +135,19 @@ class EngineEstimate:
         self.kv_capacity = USABLE_KV_SHARE * reading.kv_capacity
         self._fresh_until = reading.at + READING_FRESH_SECONDS
         self._memory.on_reading(replica, reading)
-        if replica.stage != "prefill" and reading.at >= self._forecast_due:
-            self._forecast_due = reading.at + FORECAST_SECONDS
+        age = (reading.at - self._forecast_at) / FORECAST_SECONDS
+        if replica.stage != "prefill" and self._is_stale(replica, age):
+            self._forecast_at = reading.at
             self._memory.recompute_peak(replica, answer_lengths)
         begun = self._unseen_sent - replica.unseen_tokens
         self._unseen_sent = replica.unseen_tokens
         self._unseen_cap = max(UNSEEN_KV_SHARE * reading.kv_capacity, UNSEEN_GROWTH * begun)
+
+    def _is_stale(self, replica: Replica, age: float) -> bool:
+        """Return whether to redo the memory forecast, whose usual life is an `age` of 1."""
+        if not 1 <= age < ROOMY_SLOWDOWN:
+            return age >= 1
+        return self._memory.needed(replica, False) >= ROOMY_KV_SHARE * self.kv_capacity
 
     def _unseen_fullness(self, replica: Replica, now: float) -> float:
         """Return the used share of the cap on unseen prefill.
@@ -168,16 +183,16 @@ class MemoryForecast:
 
     __slots__ = (
         "_growth",
-        "_new_attempts",
         "_uncounted",
         "_unshared",
         "_unwatched",
+        "new_attempts",
         "sequence_overhead",
     )
 
     def __init__(self) -> None:
         self._growth = 0.0  # the tokens that each sequence adds, on average, from now to the peak
-        self._new_attempts = 0  # since the peak was last computed
+        self.new_attempts = 0  # since the peak was last computed
         # These three are as of the last reading.
         self._unshared = 1.0  # memory used over tokens counted: below 1 if requests share blocks
         self._uncounted = 0.0  # memory used by other clients, or by unstreamed output
@@ -201,17 +216,14 @@ class MemoryForecast:
         request, replica = attempt.request, attempt.replica
         share = request.sequences / max(replica.sequences, request.sequences, 1)
         self._growth += (output_to_come(answer_lengths, request) - self._growth) * share
-        # Finding the true peak takes a sort, so wait until about a quarter of the batch is new.
-        self._new_attempts += 1
-        if self._new_attempts > 4 + replica.in_flight // 4:
-            self.recompute_peak(replica, answer_lengths)
+        self.new_attempts += 1
 
     def recompute_peak(self, replica: Replica, answer_lengths: TenantAverages) -> None:
         """Work out the growth afresh, from every attempt on the replica."""
         _learn_from_running(replica, answer_lengths)
         peak = _peak([_outlook(attempt, answer_lengths) for attempt in replica.attempts])
         self._growth = max(peak - replica.tokens, 0) / max(replica.sequences, 1)
-        self._new_attempts = 0
+        self.new_attempts = 0
 
     def on_reading(self, replica: Replica, reading: Reading) -> None:
         """Compare the memory that the engine really uses with the tokens that the router counts."""

@@ -9,6 +9,7 @@ The 2, the 256 and an extra cost for missing a long prefix are departures from t
 explained below.
 """
 
+import bisect
 import itertools
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -153,10 +154,14 @@ def _contenders(
         return replicas
     own = OWN_PREFILL_WEIGHT * (BASE_TOKENS + request.input_tokens)
     works = [(r.prefill_tokens + r.unseen_tokens + own) * (r.sequences + 1) for r in replicas]
-    bar = sorted(works)[:SHORTLIST_LENGTH][-1]
-    least = [r for r, work in zip(replicas, works, strict=True) if work < bar]
-    tied = [r for r, work in zip(replicas, works, strict=True) if work == bar]
-    least += sorted(tied, key=lambda r: state.last_by_name.get(r.name, -1))[:SHORTLIST_LENGTH]
+    order = sorted(range(len(works)), key=works.__getitem__)
+    bar = works[order[:SHORTLIST_LENGTH][-1]]
+    turns = state.last_by_name
+    best = sorted(
+        (works[index], turns.get(replicas[index].name, -1), index)
+        for index in order[: bisect.bisect(order, bar, key=works.__getitem__)]
+    )
+    least = [replicas[index] for _, _, index in best[:SHORTLIST_LENGTH]]
     return [r for r in replicas if r.id in holders or r in least] if holders else least
 
 
@@ -195,8 +200,7 @@ def _work_for_favoured(request: Request, replica: Replica, uncached: int) -> int
     if not ahead:
         waiting = replica.prefill_tokens + replica.unseen_tokens
         return work + waiting + SEQUENCE_TOKENS * replica.sequences
-    # Other tenants' sequences do not yield to a light key, but they are not quickened with it.
-    quickened = 0 if request.among_keys else ahead.sequences
+    quickened = ahead.sequences - ahead.passed_sequences
     work += ahead.prefill_tokens + SEQUENCE_TOKENS * quickened
     sharing_the_waste = quickened + (2 if replica.paced else 1)
     return work + PACING_TOKENS // sharing_the_waste

@@ -93,6 +93,8 @@ class Holding(Struct, gc=False):
     tokens: int = 0
     sequences: int = 0
     prefill_tokens: int = 0
+    passed_sequences: int = 0
+    """Those of `sequences` that keep their room, but whose prompts wait for a light key's."""
 
 
 class Flow(Protocol):

@@ -8,7 +8,7 @@ The Router gives every request a `Rank`. From the ranks and from what each tenan
 1. A waiting request of a higher band, or of a tenant that is owed service, goes first. If it lacks
    a slot or memory, it preempts the lowest band, or the tenant that is furthest over its share.
 2. The requests of the highest band, or of light tenants, are protected. While they run, a step is
-   cut to `PACE` times the length that it would have with them alone.
+   cut to `PACE` times the length that it would have with them alone, or more for a busy band.
 
 An API key that is owed or light is treated likewise, but preempts only its tenant's other keys.
 

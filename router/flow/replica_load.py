@@ -97,20 +97,18 @@ class ReplicaLoad:
         ]
 
     def ahead_of(self, request: Request) -> Holding | None:
-        yielding = self.yielding_to(request)
-        passes_prompts = request.light and request.among_keys
-        if not (yielding or passes_prompts):
-            return None
         ahead = Holding(self.tokens, self.sequences, self.prefill_tokens + self.unseen_tokens)
+        yielding = self.yielding_to(request)
         for each in yielding:
             ahead.tokens -= each.tokens
             ahead.sequences -= each.sequences
             ahead.prefill_tokens -= each.prefill_tokens
-        if passes_prompts:  # other tenants keep their room, but their prompts wait for its own
+        if request.light and request.among_keys:
             for (priority, tenant), each in self.holdings.items():
                 if priority == request.priority and tenant != request.tenant:
                     ahead.prefill_tokens -= each.prefill_tokens
-        return ahead
+                    ahead.passed_sequences += each.sequences
+        return ahead if yielding or ahead.passed_sequences else None
 
     def take_report(self, report: EngineReport | None) -> None:
         """Keep the scheduler plugin's latest report, or with None note that it has stopped."""

@@ -96,13 +96,15 @@ class Standings:
         among_keys = False
         if may_preempt and share and len(band.flows) > 1:
             standing = self._standing(ticket, band, self._survey(band.priority, now).tenants, share)
+        outranks = may_preempt and len(self._bands) > 1 and self._has_lower(request.priority)
         keys = band.flows[request.tenant].keys
-        if may_preempt and not standing and keys and len(keys.flows) > 1:
+        # While a lower band can give way to all its keys, none needs room from another.
+        rivals = len(keys.backlogged if outranks else keys.flows) if keys else 0
+        if may_preempt and not standing and keys and rivals > 1:
             held = self._survey(band.priority, now).keys.get(request.tenant)
             standing = self._standing(ticket, keys, held, 1.0) if held else standing
             among_keys = standing > 0
         owed, light = standing > 0, standing > 1
-        outranks = may_preempt and len(self._bands) > 1 and self._has_lower(request.priority)
         before = request.share, request.owed, request.light, request.among_keys, request.outranks
         if before != (share, owed, light, among_keys, outranks):
             ticket.request = replace(

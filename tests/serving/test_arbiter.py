@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from router.engine_protocol import EngineProgress, Rank, Standing
 from serving.arbiter import (
+    BUSY_BAND_STEP,
     FIRST_PREEMPTIONS,
     MAX_WAIT,
     PACE,
@@ -154,6 +155,17 @@ def test_a_light_request_passes_a_running_prefill_and_keeps_the_steps_short():
     assert light.ended
     assert max(step.ms for step in steps) < 1.1 * PACE * STEP_MS
     assert document.computed > 8192 + 10 * 400  # it still gets most of each step
+
+
+@pytest.mark.parametrize(("answers", "fixed_costs"), [(1, PACE), (90, BUSY_BAND_STEP)])
+def test_a_busy_higher_band_gets_longer_steps_than_a_quiet_one(answers, fixed_costs):
+    rig = Rig()
+    rig.arbiter.step_times.cost = TRUE_COST
+    for _ in range(answers):
+        rig.add(1000, 500, URGENT)
+    rig.run(12)
+    rig.add(30_000, 5, HEAVY)
+    assert rig.run(3)[-1].ms == pytest.approx(fixed_costs * STEP_MS, rel=0.1)
 
 
 def test_a_report_is_due_on_an_unseen_first_token_and_otherwise_only_now_and_then():

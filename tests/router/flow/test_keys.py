@@ -156,3 +156,12 @@ def test_the_keys_of_a_small_tenant_are_owed_nothing():
         rig.send(str(number % 20), key="heavy")
     rig.wait(SURVEY_SECONDS)
     assert not rig.running[rig.send("0", key="light")].rank.key_standing
+
+
+def test_no_key_is_owed_while_a_lower_band_gives_way_to_all():
+    rig = Rig(slots=500)
+    rig.send_many(40, key="heavy")
+    rig.wait(SURVEY_SECONDS)
+    assert rig.running[rig.send(key="light")].rank.key_standing is Standing.LIGHT
+    rig.send("batch", priority=-1)
+    assert rig.running[rig.send(key="light")].rank.key_standing is Standing.PLAIN

@@ -595,7 +595,7 @@ class Events(Books):
     def a_tenant_has_only_the_places_of_its_running_requests(self):
         own = [e.arrival.objective for e in self.running if e.arrival.tenant == "x"]
         for account in self.machine.accounts:
-            assert account.running == (own.count("o") if account.objective else len(own))
+            assert account.running == (own.count("o") if account.scope.objective else len(own))
 
     def teardown(self):
         if sys.exception() or not self.machine.models:

@@ -8,6 +8,7 @@ wait for the one that came nearest.
 
 import asyncio
 import dataclasses
+import re
 from typing import cast
 
 from msgspec.structs import replace
@@ -22,7 +23,8 @@ from router.request.body import Body, Route
 from router.request.caller import Caller
 
 _MILDEST_FIRST: tuple[Trouble, ...] = ("late", "cold", "down")
-_TOKEN_ID_ROUTES = (Route.TOKENIZE, Route.DETOKENIZE)  # another model has other ids
+_TOKEN_ID_ROUTES = (Route.TOKENIZE, Route.DETOKENIZE)
+_TOKEN_IDS = re.compile(rb"\[[\s\[]*+\d")  # how a JSON list of them begins
 
 
 class Itinerary:
@@ -39,7 +41,7 @@ class Itinerary:
         # A model that lacks the objective that was asked for gives the tenant's default.
         self._caller = dataclasses.replace(caller, objective_must_exist=False)
         # A job has the time to wait for the model that it named.
-        self._falls_back = not caller.batch and body.route not in _TOKEN_ID_ROUTES
+        self._falls_back = not caller.batch and not _speaks_in_token_ids(body)
         self._left: dict[Target, Trouble | None] = {}  # with None, it failed the request
         self._ahead: list[Target] = []
         self._returning = False
@@ -137,6 +139,12 @@ class Itinerary:
                 if worth_waiting and self._rights.allows(self._caller, target):
                     return target
         return None
+
+
+def _speaks_in_token_ids(body: Body) -> bool:
+    """Return whether a request gives or asks for token ids, which another model would misread."""
+    prompts = (body.fields.get(name, b"") for name in ("prompt", "input"))
+    return body.route in _TOKEN_ID_ROUTES or any(map(_TOKEN_IDS.match, prompts))
 
 
 def _trouble_behind(error: ApiError) -> Trouble | None:

@@ -187,6 +187,14 @@ async def test_a_request_that_the_fallback_refuses_waits_for_its_own_model(rig):
     assert (await request).json["model"] == "chat"
 
 
+@pytest.mark.parametrize(("prompt", "moves"), [([1, 2], False), ([[1]], False), (["1"], True)])
+async def test_a_prompt_of_token_ids_goes_to_no_fallback(rig, prompt, moves):
+    engines = await start(rig, ["chat", "spare"])
+    engines["chat"].script = reply(500, b"{}")
+    answer = await rig.complete(prompt)
+    assert (answer.status == 200) == bool(engines["spare"].requests) == moves
+
+
 async def test_an_answer_that_has_begun_never_moves(rig):
     engines = await start(rig, ["chat", "spare"])
     engines["chat"].script = stream(chunk("a"), sent := asyncio.Event(), drop)

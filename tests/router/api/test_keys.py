@@ -225,6 +225,18 @@ async def test_a_team_sees_its_own_through_the_commands(company, rig):
     assert (await company.run("key", "list", env=env)).exit_code == 1
 
 
+async def test_a_refused_request_names_its_key_and_no_model_that_its_team_may_not_use(company, rig):
+    await company.start({"name": "search", "keys": [named("alice"), named("bob")], "models": []})
+    assert (await rig.complete(headers=bearer("alice"), model="typo")).status == 404
+    unreadable = await rig.request("POST", "/v1/completions", headers=bearer("bob"), data=b"{")
+    assert unreadable.status == 400
+    assert await rig.at_rest()
+
+    for key in "alice", "bob":
+        (listed,) = (await rig.get(f"/v1/requests?key={key}", bearer("bob"))).json["requests"]
+        assert listed["key"] == key and "chat" not in json.dumps(listed)
+
+
 async def test_without_keys_nobody_has_a_teams_view(company, rig):
     await company.start({"name": "search"})
     for view in ("status", "overview", "usage", "requests", "requests/x"):

@@ -21,8 +21,9 @@ from typing import Any, cast
 
 import msgspec
 
+from policies.views import Tokens
 from router.division import Division, Seat
-from router.flow.traffic import Demand, StageLoad, Tokens, Traffic
+from router.flow.traffic import Demand, StageLoad, Traffic
 from router.table import Report
 from serving.fleet.actors import ActorWatcher, KeeperClient
 from serving.fleet.reconciler import Reconciler

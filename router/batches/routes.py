@@ -157,9 +157,11 @@ class Routes:
             if request.content_type != "multipart/form-data":
                 raise ValueError("its Content-Type should be multipart/form-data")
             async for part in await request.multipart():
+                if not isinstance(part, BodyPartReader):
+                    raise ValueError("it has a part that is nested")
                 name, given_filename = _names_in(part.headers.get("content-disposition", ""))
-                if not isinstance(part, BodyPartReader) or name in fields or len(fields) > 16:
-                    raise ValueError("it has a part that is nested, repeated or one too many")
+                if name in fields or len(fields) > 16:
+                    raise ValueError("it has a part that is repeated or one too many")
                 if name == "file":
                     filename = given_filename[-255:] or "file"
                     await self._receive(part, tenant, contents)

@@ -249,7 +249,7 @@ class JobRun:
         if self._now >= job.expires_at:
             return EXPIRED
         refusal = self._refusal(job.plan.model) if job.plan.lines else None
-        return refusal and Stop(Status.FAILED, refusal)
+        return Stop(Status.FAILED, refusal) if refusal else None
 
     def _refusal(self, model: str) -> Problem | None:
         """Return why the job's owner could not now send any request to this model, if so."""

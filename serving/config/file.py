@@ -194,7 +194,7 @@ def _serve_setting_problems(http: object, app: dict[str, Any]) -> Iterator[str]:
             yield f"applications[].deployments[{index}]: Sluice has one Router and one Fleet"
 
 
-def routed_apps(document: dict[str, Any]) -> list[dict[str, Any]]:
+def routed_apps(document: dict[str, Any]) -> list[Written]:
     """Return the applications of a Serve config that take HTTP requests."""
     return [app for _, app in entries(document, "applications") if app.get("route_prefix", "/")]
 
@@ -388,6 +388,4 @@ class _StrictLoader(Composer, yaml.CSafeLoader):
 
 
 # `args` are sent as JSON, which has no dates. So `expires: 2030-03-01` stays as it was written.
-_StrictLoader.add_constructor(
-    "tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_scalar(node)
-)
+_StrictLoader.add_constructor("tag:yaml.org,2002:timestamp", _StrictLoader.construct_yaml_str)

@@ -22,6 +22,7 @@ from policies.settings import (
     MAX_PROBLEMS,
     KeyPath,
     Problem,
+    Written,
     describe,
     entries,
     format_path,

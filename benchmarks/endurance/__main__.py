@@ -45,7 +45,7 @@ async def _run(cluster: LocalCluster, options: argparse.Namespace) -> list[str]:
             requests = math.ceil(options.requests / len(options.gateways))
             for nth, gateways in enumerate(options.gateways):
                 app = App(f"faults{nth}", cluster, http)
-                run = FaultRun(app, gateways, options.seed + nth, options.only)
+                run = FaultRun(app, gateways, options.seed + nth, options.only, options.routers)
                 runs.append(await run.run(faults, requests, options.rate))
                 if app.name in cluster.apps:  # it got stuck, and holds the GPUs
                     break
@@ -77,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--requests", type=int, default=100_000, help="at least this many")
     add("--rate", type=float, default=45, help="requests a second, under faults")
     add("--gateways", type=int, nargs="+", default=[1], help="an app for each, in turn")
+    add("--routers", type=int, default=1, help="in the fault run")
     faults = [fault.name for fault in (*FAULTS, *swaps.SWAP_FAULTS)]
     add("--only", nargs="+", choices=faults, default=[], metavar="FAULT")
     add("--minutes", type=float, default=30, help="of the soak")

@@ -98,6 +98,7 @@ class App:
         gateways = status["gateways"]
         return (
             gateways["loadKnown"]
+            and len(status.get("routers", [1])) == self.args.get("routers", 1)
             and len(gateways["connected"]) == self.args.get("gateways", 1)
             and all(_is_fully_ready(status["models"][m["name"]], m) for m in self.args["models"])
         )

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import logging
 import os
+import string
 import subprocess
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -33,6 +34,7 @@ class LocalCluster:
     """A head and two GPU nodes, each a set of processes on this machine."""
 
     def __init__(self, home: Path, data_path: str) -> None:
+        self.data_path = data_path
         self.home = home
         self.nodes: dict[str, Any] = {}
         self._document = {
@@ -141,7 +143,7 @@ class LocalCluster:
         if actor["Name"] == f"keeper:{app}":
             return "keeper"
         if actor["ActorClassName"].startswith(f"ServeReplica:{app}:"):
-            return str(actor["ActorClassName"].rpartition(":")[2])
+            return str(actor["ActorClassName"].rpartition(":")[2]).rstrip(string.digits)  # Router2
         on_the_head = actor["Address"]["NodeID"] == self._ray.head_node.node_id
         return "replica" if actor["ActorClassName"] == "ReplicaActor" and not on_the_head else None
 

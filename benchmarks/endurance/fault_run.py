@@ -38,6 +38,7 @@ class Findings:
     """What a fault run recorded, and the problems that it found."""
 
     gateways: int
+    routers: int
     results: list[Result] = field(default_factory=list)
     episodes: list[Episode] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
@@ -53,13 +54,17 @@ class FaultRun:
     faults = FAULTS
     runs_jobs = True
 
-    def __init__(self, app: App, gateways: int, seed: int, only: list[str]) -> None:
-        self.findings = Findings(gateways)
+    def __init__(
+        self, app: App, gateways: int, seed: int, only: list[str], routers: int = 1
+    ) -> None:
+        self.findings = Findings(gateways, routers)
         self._app = app
         self._seed = seed
         self._jobs = Jobs(app, seed)
         self._random = random.Random(seed)
         self._kinds = [f for f in self.faults if not only or f.name in only]
+        if app.cluster.data_path != "haproxy":
+            self._kinds = [fault for fault in self._kinds if fault.name != "kill HAProxy"]
 
     async def run(self, faults: int, requests: int, rate: float) -> Findings:
         """Run at least this many faults and requests, at `rate` requests a second, and audit."""
@@ -82,7 +87,7 @@ class FaultRun:
         return draw(rng, number)
 
     async def _start(self) -> None:
-        await self._app.start(args_for(self._app, self.findings.gateways))
+        await self._app.start(args_for(self._app, self.findings.gateways, self.findings.routers))
 
     async def _check_afterwards(self) -> None:
         app = self._app
@@ -165,7 +170,8 @@ class FaultRun:
         found.attempts = read_attempts(self._app.records)
         problems += audit.check_attempts(found.results, found.attempts)
         by_tenant = audit.peaks(found.attempts, lambda attempt: attempt.tenant)
-        problems += audit.check_limit(by_tenant, "capped", CAPPED_CONCURRENCY)
+        # With several Routers, this is the margin that the manual states.
+        problems += audit.check_limit(by_tenant, "capped", CAPPED_CONCURRENCY * found.routers)
         by_engine = audit.peaks(found.attempts, lambda attempt: attempt.engine)
         problems += audit.check_limit(by_engine, "code", ENGINE_CONCURRENCY)
 

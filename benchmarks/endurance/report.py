@@ -13,7 +13,8 @@ from benchmarks.endurance.verdicts import Ending
 def fault_table(runs: Sequence[Findings]) -> Iterator[str]:
     for run in runs:
         counts = f"{len(run.episodes)} faults, {run.configs} configs applied meanwhile"
-        yield f"With {run.gateways} gateways: {counts}; {_endings(run.results)}."
+        yield f"With {run.gateways} gateways and {run.routers} Routers: {counts}."
+        yield f"{_endings(run.results)}."
         if run.jobs:
             yield f"Beside them, {run.jobs}."
         yield f"{len(run.attempts):,} attempts on engines, {run.billed:,} requests in the ledger.\n"

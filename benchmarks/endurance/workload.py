@@ -18,7 +18,7 @@ BURST_EVERY, BURST_LENGTH = 3000, 400
 LONG_ANSWER_TOKENS = 1500  # 30 s, which outlasts `shutdownTimeout`
 
 
-def args_for(app: App, gateways: int) -> Json:
+def args_for(app: App, gateways: int, routers: int) -> Json:
     gate = {"pluginRef": "concurrency-limit", "parameters": {"maxConcurrency": ENGINE_CONCURRENCY}}
     gpu = {"gpus": 1}
     plain = [app.role(gpu)]
@@ -38,6 +38,7 @@ def args_for(app: App, gateways: int) -> Json:
     ]
     return {
         **({"gateways": gateways} if gateways > 1 else {}),
+        **({"routers": routers} if routers > 1 else {}),
         "models": [copy.deepcopy(model) | {"stallTimeout": 6} for model in models],
         "objectives": [
             {"name": "interactive", "priority": 10, "ttft": "1s"},
@@ -72,8 +73,8 @@ def long_answer(number: int) -> Request:
 
 def actors_for(args: Json, processes: int) -> Counter[str]:
     """Return how many actors of each kind a healthy app has, with this many entries and workers."""
-    gateways = args.get("gateways", 1)
-    return Counter(Router=1, Fleet=1, Batches=1, keeper=1, Gateway=gateways, replica=processes)
+    several = Counter(Router=args.get("routers", 1), Gateway=args.get("gateways", 1))
+    return several + Counter(Fleet=1, Batches=1, keeper=1, replica=processes)
 
 
 def census_for(args: Json) -> Counter[str]:

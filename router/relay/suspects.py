@@ -75,7 +75,8 @@ class Suspects:
         self._control = control
         self._now = now
         to_unix = time.time() - now()
-        self._unix_time = lambda: now() + to_unix  # gateways on other nodes share no other clock
+        # Gateways on other nodes share no other clock.
+        self._unix_time: Callable[[], float] = lambda: now() + to_unix
         self._list = SuspectList()
         self._grants: dict[int, asyncio.Event] = {}  # by request
         self._wanted: dict[int, TrialWanted] = {}  # by request, until its trial has ended

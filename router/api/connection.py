@@ -90,7 +90,7 @@ class Exchange:
         scope[WRITE_NOW] = self.write_now
         headers = dict(scope["headers"])
         self._expects_continue = headers.get(b"expect", b"").lower() == b"100-continue"
-        self._request_id = headers.get(_REQUEST_ID)
+        self._request_id = headers.get(_REQUEST_ID, b"")
         if not self._request_id:
             self._request_id = normalise_id(None).encode()
             scope["headers"].append((_REQUEST_ID, self._request_id))

@@ -163,7 +163,9 @@ def test_it_joins_a_cluster_and_leaves_the_other_apps_alone():
 
         dashboard = re.search(r"dashboard at .*?(127\.0\.0\.1:\d+)", first.output)[1]
         assert "first" in run("serve", "status", "--address", f"http://{dashboard}").stdout
-    assert not folder.exists()
+
+        first.stop_during_an_answer(signal.SIGTERM, tokens=60)
+        assert not folder.exists()
 
 
 @pytest.mark.long

@@ -124,7 +124,7 @@ class VirtualTokenCount(FairnessPolicy):
 
 
 # The tenants with a request queued, in the order of their turns. With each is the number of turns
-# that its light keys have taken early, which it must sit out.
+# that its keys have taken early, which it must sit out.
 Ring = OrderedDict[str, int]
 
 

@@ -69,7 +69,7 @@ class FairnessPolicy(Settings):
     def on_dispatched(self, state: Any, flow: Flow, request: Request) -> None:
         """Called when a request is sent to a replica, just after `on_dequeued`.
 
-        A light key's request may go though `select_queue` chose another flow. Charge it as usual.
+        A request that is owed `among_keys` may go though `select_queue` chose another flow.
         """
 
     def on_tokens(self, state: Any, flow: Flow, input_tokens: int, output_tokens: int) -> None:

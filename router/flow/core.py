@@ -125,7 +125,7 @@ class FlowCore:
         else:
             machine.queue(model, ticket, now)
             self._advance_if_changed(model, now)
-        if ticket.state is QUEUED and self._pass_colleagues(model, ticket, now):
+        if ticket.state is QUEUED and model.may_pass(ticket):
             self._advance(now, model)
         # Shedding and the queues' capacity apply only to a request that could not go at once.
         if not ticket.attempts and ticket.state is not ENDED:
@@ -382,7 +382,7 @@ class FlowCore:
             cause = model.why_no_replica if self._load_known else WaitCause.LOAD_UNKNOWN
             model.waits.blocked(ticket, cause, now)
             return False
-        return self._try_to_dispatch(model, ticket, now)
+        return self._try_to_dispatch(model, ticket, now) or self._pass(model, ticket, now)
 
     def _serve_claims(self, model: ModelQueue, now: float) -> bool:
         """Try the parked requests that have a claim. Return True once any request has moved on."""
@@ -408,22 +408,22 @@ class FlowCore:
                 return True
         return False
 
-    def _pass_colleagues(self, model: ModelQueue, ticket: Ticket, now: float) -> bool:
-        """Try a light key's new request though another tenant has the turn. Return if it moved.
+    def _pass(self, model: ModelQueue, front: Ticket, now: float) -> bool:
+        """Try the keys that are owed service, though another tenant's request has the turn.
 
-        It takes its room from a colleague, and its tenant pays for it, so the other loses nothing.
+        Each takes its room from a colleague, and its tenant pays for it, so the other tenant loses
+        nothing. Returns True once any request has moved on.
         """
-        front = model.blocked
-        band = model.queues.bands[ticket.request.priority]
-        flow = band.flow_of(ticket)
-        if not (flow.keys and flow.next is ticket and self._load_known and model.pool.ready):
-            return False
-        if not front or front is ticket or front.request.priority != band.priority:
-            return False
-        model.standings.judge(ticket, model.control.preemption, now)
-        if not (ticket.request.light and ticket.request.among_keys):
-            return False
-        return self._try_to_dispatch(model, ticket, now, has_turn=False)
+        for flow in tuple(model.passing):
+            ticket = flow.next if flow.queued else front
+            if ticket is not front and ticket.request.priority == front.request.priority:
+                model.standings.judge(ticket, model.control.preemption, now)
+                if ticket.request.among_keys:
+                    if self._try_to_dispatch(model, ticket, now, has_turn=False):
+                        return True
+                    continue
+            del model.passing[flow]
+        return False
 
     def _try_to_dispatch(
         self, model: ModelQueue, ticket: Ticket, now: float, has_turn: bool = True

@@ -15,7 +15,7 @@ from router.flow.meter import Meter
 from router.flow.newcomers import Newcomers
 from router.flow.pool import Pool
 from router.flow.preemption import HEADROOM_WINDOW, Preemptor
-from router.flow.queues import Queues
+from router.flow.queues import FlowQueue, Queues
 from router.flow.replica_load import AttemptLoad, ReplicaLoad
 from router.flow.residency import Residency
 from router.flow.standing import Standings
@@ -51,6 +51,7 @@ class ModelQueue:
         self.claims = Claims()  # it has the other parked requests
         self.recheck_at = -math.inf  # when it last asked to try a blocked request again
         self.blocked: Ticket | None = None  # the request whose turn it is, which found no room
+        self.passing: dict[FlowQueue, None] = {}  # those whose next request may pass that one
         self.pool = Pool(self.control, self.faults)
         self.preemptor = Preemptor(self.control, self.queues, self.pool, self.tickets)
         self.standings = Standings(self.queues, self.pool)
@@ -71,6 +72,7 @@ class ModelQueue:
         self.removed = False
         self.queues.configure(settings, tenant_weights, self.tickets.values())
         self.pool.configure(self.control)
+        self.passing.clear()  # a band may have new flows
 
     def waiting(self) -> list[Ticket]:
         """Return the requests that are throttled, queued or parked."""
@@ -98,6 +100,14 @@ class ModelQueue:
             return False
         # A band that has fallen below its `minShare` loses its ceiling, so it may fit now.
         return not (ticket and self.queues.bands[ticket.request.priority].owed)
+
+    def may_pass(self, ticket: Ticket) -> bool:
+        """Note a new request that has gone ahead of its colleagues, and return whether it has."""
+        flow = self.queues.bands[ticket.request.priority].flow_of(ticket)
+        if not (flow.keys and flow.next is ticket and self.pool.ready) or ticket is self.blocked:
+            return False
+        self.passing[flow] = None
+        return True
 
     def offered_to(
         self, ticket: Ticket, able: Sequence[ReplicaLoad], now: float

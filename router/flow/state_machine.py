@@ -143,6 +143,7 @@ class StateMachine:
         own = [each for each in past if each.model == model.name]
         if own or model.tickets:
             self.unpark_all(model, now)
+            model.passing.clear()
             model.queues.replay(own, model.tickets.values(), now)
 
     # Waiting.

@@ -7,9 +7,9 @@ import pytest
 from policies.contracts import footprint
 from policies.fairness import MAX_IDLE_TENANTS
 from router.engine_protocol import Standing
-from router.flow.events import Outcome
+from router.flow.events import EngineReported, Outcome
 from router.flow.standing import SURVEY_SECONDS
-from tests.router.flow.harness import Rig, budget_rig, busy_rig, decoding, endpoint, ref
+from tests.router.flow.harness import MODEL, Rig, budget_rig, busy_rig, decoding, endpoint, ref
 
 POLICIES = pytest.mark.parametrize(
     "policy",
@@ -116,6 +116,15 @@ def test_a_light_key_enters_a_full_engine_whoever_has_the_turn(policy, tenants):
     assert (rank.standing, rank.key_standing) == (Standing.PLAIN, Standing.LIGHT)
     colleague = next(each.rank for each in rig.running.values() if each.rank.flow == rank.flow)
     assert colleague.key != rank.key
+
+
+def test_a_key_that_could_not_pass_at_once_passes_when_it_can():
+    rig = full("r", "t", plugin=True, fairnessPolicy=ref("round-robin"))
+    rig.event(EngineReported(MODEL, "a", None))
+    light = rig.send(key="light", max_output_tokens=5, **SIZE)
+    assert light not in rig.running
+    rig.report("a", max_sequences=16)
+    assert light in rig.running
 
 
 @pytest.mark.parametrize("policy", ["virtual-token-count", "round-robin", "global-strict"])

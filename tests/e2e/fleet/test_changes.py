@@ -114,8 +114,9 @@ def test_apply_previews_rolls_and_rolls_back_with_one_replica_serving_throughout
 
 
 def test_on_full_gpus_weights_that_cannot_be_had_stop_no_engine(app):
-    first = change(app, args(replicas=4))
-    app.configure(args({"resources": {"gpus": 1}}, replicas=4, model="/no/such/weights"))
+    first = change(app, args(role(gpus=4), replicas=2))
+    vllm = {"resources": {"gpus": 4}, "engineArgs": {"tensor-parallel-size": 4}}
+    app.configure(args(vllm, replicas=2, model="/no/such/weights"))
     stopped = app.until(lambda model: model["rollout"]["state"] == "stopped")
     assert "the node has no /no/such/weights" in stopped["rollout"]["message"]
     assert pids(app.replicas()) == pids(first)

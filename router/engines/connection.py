@@ -23,6 +23,7 @@ from router.clock import now
 CONNECT_TIMEOUT = 10.0
 KEEP_ALIVE = 2.0  # under vLLM's 5 s, so that vLLM never closes a connection under a request
 MAX_UNREAD_BYTES = 2**16  # beyond this the socket is not read, so a slow reader slows the engine
+PIECES_IN_A_TURN = 2048  # that the loop may always relay before it runs its timers and tasks
 JOINED_APART_BYTES = 2**21  # a larger body is put together off the event loop
 MAX_READ_BYTES = 2**26  # of an answer to one of the router's own requests, such as a probe
 
@@ -53,6 +54,8 @@ class Session:
         self, connect_timeout: float = CONNECT_TIMEOUT, keep_alive: float = KEEP_ALIVE
     ) -> None:
         self.keep_alive = keep_alive  # seconds for which an idle connection stays open
+        self.pieces_read = 0  # by callbacks, since the loop was last seen to turn
+        self._held: list[asyncio.Transport] = []  # until its next turn
         self._connect_timeout = connect_timeout
         self._idle: defaultdict[str, dict[Connection, None]] = defaultdict(dict)  # by base URL
         self._closed = False
@@ -91,6 +94,25 @@ class Session:
         idle.pop(connection, None)
         if not idle:
             del self._idle[connection.base_url]
+
+    def yield_turn(self, transport: asyncio.Transport) -> None:
+        """See that the loop turns soon, and if it does not, stop reading this socket until it has.
+
+        While 1,024 sockets are ready, uvloop polls up to 48 times before it runs anything else. An
+        overloaded gateway would then send nothing, not even its heartbeats, for seconds.
+        """
+        if self.pieces_read == PIECES_IN_A_TURN:
+            asyncio.get_running_loop().call_soon(self._begin_turn)
+        elif self.pieces_read >= 2 * PIECES_IN_A_TURN and not transport.is_closing():
+            transport.pause_reading()
+            self._held.append(transport)
+
+    def _begin_turn(self) -> None:
+        self.pieces_read = 0
+        held, self._held = self._held, []
+        for transport in held:
+            if not transport.is_closing():
+                transport.resume_reading()
 
     def _take_idle(self, base_url: str) -> "Connection | None":
         idle = self._idle.get(base_url)
@@ -303,6 +325,9 @@ class Connection(asyncio.Protocol):
             response.pieces.clear()
             try:
                 if on_piece(piece):
+                    self._session.pieces_read += 1
+                    if self._session.pieces_read >= PIECES_IN_A_TURN:
+                        self._session.yield_turn(self.transport)
                     return
             except Exception as error:  # it is the reader's, as the connection is not at fault
                 waiter.set_exception(error)

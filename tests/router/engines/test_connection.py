@@ -3,7 +3,14 @@ import contextlib
 
 import pytest
 
-from router.engines.connection import MAX_UNREAD_BYTES, HttpError, NoConnection, Session
+from router.engines.connection import (
+    MAX_UNREAD_BYTES,
+    PIECES_IN_A_TURN,
+    Connection,
+    HttpError,
+    NoConnection,
+    Session,
+)
 from tests.router.rig import until
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -146,3 +153,24 @@ async def test_a_reader_that_stops_holds_the_engine_back(server):
             await asyncio.sleep(0)
         assert response.unread < 2**20
         assert len(await response.read()) == size
+
+
+async def test_a_flood_of_pieces_is_held_until_the_loop_has_turned(server, monkeypatch):
+    connections, pieces = [], []
+    made = Connection.connection_made
+    monkeypatch.setattr(
+        Connection, "connection_made", lambda *call: (connections.append(call[0]), made(*call))
+    )
+    server.reply = OK + b"transfer-encoding: chunked\r\n\r\n"
+    with await server.request() as response:
+        (connection,) = connections
+        response.on_piece = lambda piece: not pieces.append(piece)
+        more = response.more()
+        for _ in range(2 * PIECES_IN_A_TURN):
+            assert connection.transport.is_reading()
+            connection.data_received(b"1\r\na\r\n")
+        assert not connection.transport.is_reading()
+        server.writers[0].write(b"1\r\nb\r\n" + LAST_CHUNK)
+        await more
+        rest = await response.read()
+    assert b"".join([*pieces, rest]) == b"a" * 2 * PIECES_IN_A_TURN + b"b"

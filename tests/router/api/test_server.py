@@ -76,9 +76,11 @@ async def test_a_page_of_many_tenants_is_made_a_little_at_a_time(rig, path):
     await configure(rig, limits=dict.fromkeys(names, TenantLimits(concurrency=1)))
     for name in names:
         rig.router.metrics.record(RequestRecord(1, "id", "chat", name, None, 0, True), ())
-    account = rig.router.snapshots.account
+    each_account = rig.router.snapshots.each_account
     read = []
-    rig.router.snapshots.account = lambda *name: read.append(name) or account(*name)
+    rig.router.snapshots.each_account = lambda *arguments: (
+        read.append(account) or account for account in each_account(*arguments)
+    )
     page = asyncio.create_task(rig.get(path, ADMIN))
     most_in_a_turn = 0
     while not page.done():

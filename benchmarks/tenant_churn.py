@@ -124,6 +124,7 @@ async def measure(churn: bool, requests: int, samples: int) -> list[Sample]:
     async with running_router() as (router, gateway):
         app = GatewayApp(gateway)
         core.attach(router.driver, "handle")
+        router.history.close()  # what it holds depends on the time since its last sample
         for done in range(step, requests + 1, step):
             core.seconds = 0.0
             numbers = iter(range(done - step, done))
@@ -131,6 +132,7 @@ async def measure(churn: bool, requests: int, samples: int) -> list[Sample]:
             assert router.usage
             await asyncio.to_thread(router.usage.flush)
             lines = (await call(app, "GET", "/metrics")).count(b"\n")
+            router.history.sample(router.clock.now)
             gc.collect()
             resident = psutil.Process().memory_info().rss
             taken.append(Sample(done, resident, len(gc.get_objects()), lines, core.seconds / step))

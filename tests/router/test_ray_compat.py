@@ -68,9 +68,11 @@ def no_cluster(monkeypatch):
 # Add a name only if Ray documents it, and does not mark it as alpha or as a developer API.
 STABLE_API = {
     "ray.actor.ActorHandle",
+    "ray.cancel",
     "ray.exceptions.ActorUnavailableError",  # a developer API, but public calls raise it
     "ray.exceptions.RayActorError",
     "ray.exceptions.RayError",
+    "ray.exceptions.TaskUnschedulableError",
     "ray.get",
     "ray.get_runtime_context",
     "ray.init",

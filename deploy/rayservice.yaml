@@ -79,7 +79,7 @@ spec:
   serveConfigV2: |
     http_options: {host: 0.0.0.0, port: 8000}
     proxy_location: HeadOnly
-    # HAProxy; configs/app.yaml says what each line is for.
+    # HAProxy; configs/shared.yaml says what each line is for.
     controller_options:
       runtime_env:
         env_vars:

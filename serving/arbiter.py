@@ -36,8 +36,8 @@ from serving.step_cost import StepCost, StepTimes
 PACE = 3.8
 # A busy higher band runs on every engine, so that waste would be the whole pool's. For such a band,
 # its own answers' time counts this many times instead, up to a step of this many fixed costs.
-BUSY_BAND_PACE = 8.0
-BUSY_BAND_STEP = 9.0
+BUSY_BAND_PACE = 14.0
+BUSY_BAND_STEP = 13.0
 # Pacing goes on for this many steps after the last protected request, since the next one would
 # otherwise arrive behind a long step.
 LINGER_STEPS = 200

@@ -70,9 +70,11 @@ def test_every_package_that_is_imported_is_declared_and_no_other():
     modules = {name for file in code for name in imported_by(file)}
     providers = importlib.metadata.packages_distributions()
     foreign = modules - sys.stdlib_module_names - {*PACKAGES} - OPTIONAL
-    assert {distribution_name(providers[name][0]) for name in foreign} == {
-        *map(distribution_name, PROJECT["dependencies"])
-    }
+    declared = {*map(distribution_name, PROJECT["dependencies"])}
+    # Several distributions may share one name, as those of `opentelemetry` do.
+    used = {name: declared & {*map(distribution_name, providers[name])} for name in foreign}
+    assert [name for name in foreign if not used[name]] == []
+    assert set().union(*used.values()) == declared
 
 
 def test_a_new_users_first_commands(home):

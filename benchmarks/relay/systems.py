@@ -11,6 +11,7 @@ import yaml
 
 from benchmarks.processes import ROOT, Server, free_port, serve_run, started
 from benchmarks.relay import peers
+from serving.haproxy import FOLDER
 
 
 @contextlib.contextmanager
@@ -70,7 +71,10 @@ def ray_llm(engine: Server, fastest: bool) -> Iterator[Server]:
     if fastest:
         model["experimental_configs"] = {"stream_batching_interval_ms": 0}
         app["logging_config"] = {"log_level": "WARNING", "enable_access_log": False}
-        env |= example("shared.yaml")["controller_options"]["runtime_env"]["env_vars"]
+        ours = example("shared.yaml")["controller_options"]["runtime_env"]["env_vars"]
+        # Only Sluice's own code makes the private folder for HAProxy's files.
+        private = ("serving.", FOLDER)
+        env |= {name: value for name, value in ours.items() if not value.startswith(private)}
         env |= {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING": "1"}
     with serve_run({"applications": [app]}, peers.RAY_LLM / "bin", env) as server:
         server.wait_for("/v1/models")

@@ -389,4 +389,6 @@ class _StrictLoader(Composer, yaml.CSafeLoader):
 
 
 # `args` are sent as JSON, which has no dates. So `expires: 2030-03-01` stays as it was written.
-_StrictLoader.add_constructor("tag:yaml.org,2002:timestamp", _StrictLoader.construct_yaml_str)
+_StrictLoader.yaml_constructors = yaml.SafeLoader.yaml_constructors | {
+    "tag:yaml.org,2002:timestamp": yaml.SafeLoader.construct_yaml_str
+}

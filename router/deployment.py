@@ -111,9 +111,8 @@ class BatchesDeployment:
         gateways_on_head: bool,
     ) -> None:
         _prepare_process()
-        self._router = router
         self._shutdown_timeout = shutdown_timeout
-        gateway = Gateway(RUNNER_PREFIX + ray_compat.replica_name(), self._find_router)
+        gateway = _new_gateway(router, RUNNER_PREFIX)
         folder = batches_folder(state_dir, ray_compat.app_name())
         self._batches = Batches(gateway, folder, _host_for_gateways(gateways_on_head))
         await self._batches.start()
@@ -121,9 +120,6 @@ class BatchesDeployment:
     async def address(self) -> BatchesAddress | str:
         assert self._batches
         return await self._batches.address()
-
-    async def _find_router(self) -> RouterAddress:
-        return cast(RouterAddress, await self._router.address.remote())
 
     async def __del__(self) -> None:
         if self._batches:
@@ -141,9 +137,8 @@ class GatewayDeployment(HandleApi, ray_compat.Ingress):
     ) -> None:
         _prepare_process()
         self._batches = batches
-        self._router = router
         self._shutdown_timeout = shutdown_timeout
-        self._gateway = Gateway(ray_compat.replica_name(), self._find_router)
+        self._gateway = _new_gateway(router)
         self.front = self._gateway.front
         self._load = LoadMeter()
 
@@ -161,9 +156,6 @@ class GatewayDeployment(HandleApi, ray_compat.Ingress):
 
     async def _find_batches(self) -> BatchesAddress | str:
         return cast(BatchesAddress | str, await self._batches.address.remote())
-
-    async def _find_router(self) -> RouterAddress:
-        return cast(RouterAddress, await self._router.address.remote())
 
     async def _begin_to_stop(self) -> None:
         self._stopping = asyncio.create_task(self._drain_unless_replaced())
@@ -213,6 +205,15 @@ def log_to_console() -> None:
     logger.handlers = [handler]
     logger.propagate = False
     logger.setLevel(logging.INFO)
+
+
+def _new_gateway(router: DeploymentHandle[Any], prefix: str = "") -> Gateway:
+    """Return this replica's gateway, which finds the first Router through Serve."""
+
+    async def find_router() -> RouterAddress:
+        return cast(RouterAddress, await router.address.remote())
+
+    return Gateway(prefix + ray_compat.replica_name(), find_router)
 
 
 def _host_for_gateways(on_head: bool) -> str:

@@ -44,6 +44,7 @@ from router.telemetry.status import (
     describe_jobs,
     describe_models,
     job_warnings,
+    with_empty_queues,
 )
 from router.timings import DEFAULT_TIMINGS, Timings
 from router.usage.carryover import Carryover
@@ -55,8 +56,6 @@ logger = logging.getLogger("sluice")
 SYNC_RETRY_INTERVAL = 0.5
 STATUS_TIMEOUT = 3.0
 ADMIN_TIMEOUT = 60.0
-
-NO_QUEUES = {"queued": 0, "paused": 0, "inFlight": 0, "bands": []}  # for a Router that is silent
 
 
 class Router:
@@ -204,7 +203,7 @@ class Router:
         ]
         status["batches"] = describe_jobs(self.jobs)
         status["limits"] = await self._limits.status()
-        status["models"] = {name: NO_QUEUES | model for name, model in fleet["models"].items()}
+        status["models"] = with_empty_queues(fleet["models"])  # for a Router that is silent
         for part in parts:
             status["models"] |= part["models"]
         if self.seat.division.routers > 1:

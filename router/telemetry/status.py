@@ -47,6 +47,12 @@ Json = dict[str, Any]
 # Models.
 
 
+def with_empty_queues(fleet: dict[str, Json]) -> dict[str, Json]:
+    """Return the fleet's status of each model, as it stands until a Router adds its queues."""
+    empty: Json = {"queued": 0, "paused": 0, "inFlight": 0, "bands": []}
+    return {name: empty | model for name, model in fleet.items()}
+
+
 def describe_models(
     snapshots: Snapshots, engines: Engines, history: History, fleet: dict[str, Json]
 ) -> dict[str, Json]:
@@ -54,9 +60,7 @@ def describe_models(
 
     `fleet` is empty if the fleet did not answer. Its entries for replicas are changed in place.
     """
-    models: dict[str, Json] = {
-        name: {"queued": 0, "paused": 0, "inFlight": 0, "bands": []} | fleet[name] for name in fleet
-    }
+    models = with_empty_queues(fleet)
     for model in snapshots.models(now()):
         queues = _describe_queues(model, snapshots.requests(model.name))
         queues["sessions"] = describe_sessions(snapshots.sessions(model.name, history.clock.now))

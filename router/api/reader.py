@@ -86,10 +86,8 @@ class RequestReader:
                     size += data.write(piece)
             if size > bounds.max_body_bytes:
                 raise bounds.error_for("maxBodyBytes")
-            sent.data = data.getvalue()
-            if sent.is_quick:
-                return sent.parse()
-            return await self.front.parser.parse_apart(
+            sent = SentBytes(route, data.getvalue(), bounds, encoding, content_type)
+            return await self.front.parser.parse_bytes(
                 sent, caller.tenant, lambda: self._check_limits(route, caller, size)
             )
 

@@ -101,8 +101,7 @@ class OpenLine:
 
     async def _send(self, front: FrontEnd) -> bytes:
         sent = SentBytes(self._route, msgspec.json.encode(self._fields), front.config.bounds)
-        tenant = self._caller.tenant
-        body = sent.parse() if sent.is_quick else await front.parser.parse_apart(sent, tenant)
+        body = await front.parser.parse_bytes(sent, self._caller.tenant)
         if body.binary_answer:
             message = "A batch's answers are JSON; use `float` or `base64`."
             raise ApiError.bad_request(message, param="encoding_format")

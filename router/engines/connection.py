@@ -3,8 +3,9 @@
 It is used in place of aiohttp because it takes clearly less CPU, for a token and for a request.
 docs/benchmarks.md has the figures, and `python -m benchmarks.http_client` measures them.
 
-httptools does the parsing. All that one read of the socket brings is handed on in one piece, and a
-reader can take it in a callback (`Response.on_piece`), so that no task has to wake for a token.
+httptools does the parsing. A reader can take a body in a callback (`Response.on_piece`), so that no
+task has to wake for a token. The callbacks run together, once every socket that is ready has been
+read: with no system calls between them, they take a third less time.
 """
 
 import asyncio
@@ -23,7 +24,7 @@ from router.clock import now
 CONNECT_TIMEOUT = 10.0
 KEEP_ALIVE = 2.0  # under vLLM's 5 s, so that vLLM never closes a connection under a request
 MAX_UNREAD_BYTES = 2**16  # beyond this the socket is not read, so a slow reader slows the engine
-PIECES_IN_A_TURN = 2048  # that the loop may always relay before it runs its timers and tasks
+PIECES_IN_A_TURN = 2048  # that callbacks are given before the loop runs its timers and tasks
 JOINED_APART_BYTES = 2**21  # a larger body is put together off the event loop
 MAX_READ_BYTES = 2**26  # of an answer to one of the router's own requests, such as a probe
 
@@ -54,8 +55,7 @@ class Session:
         self, connect_timeout: float = CONNECT_TIMEOUT, keep_alive: float = KEEP_ALIVE
     ) -> None:
         self.keep_alive = keep_alive  # seconds for which an idle connection stays open
-        self.pieces_read = 0  # by callbacks, since the loop was last seen to turn
-        self._held: list[asyncio.Transport] = []  # until its next turn
+        self._arrived: dict[Response, None] = {}  # those with a piece for their callback
         self._connect_timeout = connect_timeout
         self._idle: defaultdict[str, dict[Connection, None]] = defaultdict(dict)  # by base URL
         self._closed = False
@@ -95,24 +95,19 @@ class Session:
         if not idle:
             del self._idle[connection.base_url]
 
-    def yield_turn(self, transport: asyncio.Transport) -> None:
-        """See that the loop turns soon, and if it does not, stop reading this socket until it has.
+    def call_back_soon(self, response: "Response") -> None:
+        """Have a response's callback given what has come, in one piece, in the loop's next turn."""
+        if not self._arrived:
+            asyncio.get_running_loop().call_soon(self._call_back)
+        self._arrived[response] = None
 
-        While 1,024 sockets are ready, uvloop polls up to 48 times before it runs anything else. An
-        overloaded gateway would then send nothing, not even its heartbeats, for seconds.
-        """
-        if self.pieces_read == PIECES_IN_A_TURN:
-            asyncio.get_running_loop().call_soon(self._begin_turn)
-        elif self.pieces_read >= 2 * PIECES_IN_A_TURN and not transport.is_closing():
-            transport.pause_reading()
-            self._held.append(transport)
-
-    def _begin_turn(self) -> None:
-        self.pieces_read = 0
-        held, self._held = self._held, []
-        for transport in held:
-            if not transport.is_closing():
-                transport.resume_reading()
+    def _call_back(self) -> None:
+        """Run the callbacks. An overloaded gateway must still send heartbeats, so some may wait."""
+        arrived, self._arrived = list(self._arrived), {}
+        for response in arrived[PIECES_IN_A_TURN:]:
+            self.call_back_soon(response)
+        for response in arrived[:PIECES_IN_A_TURN]:
+            response.call_back()
 
     def _take_idle(self, base_url: str) -> "Connection | None":
         idle = self._idle.get(base_url)
@@ -257,6 +252,16 @@ class Response:
 
     # For the connection.
 
+    def call_back(self) -> None:
+        """Give `on_piece` what has come, unless the reader has been woken and will take it."""
+        on_piece, waiter = self.on_piece, self.waiter
+        if on_piece and waiter and not waiter.done():
+            try:
+                if not on_piece(self.take()):
+                    self.wake_reader()
+            except Exception as error:  # it is the reader's, as the connection is not at fault
+                waiter.set_exception(error)
+
     def wake_reader(self) -> None:
         waiter, self.waiter = self.waiter, None
         if waiter and not waiter.done():
@@ -319,21 +324,12 @@ class Connection(asyncio.Protocol):
             response.cut_off(HttpError("the answer was not HTTP"))
             self.close()
             return
-        on_piece, waiter = response.on_piece, response.waiter
-        if on_piece and waiter and not (waiter.done() or response.complete):
-            piece = b"".join(response.pieces)
-            response.pieces.clear()
-            try:
-                if on_piece(piece):
-                    self._session.pieces_read += 1
-                    if self._session.pieces_read >= PIECES_IN_A_TURN:
-                        self._session.yield_turn(self.transport)
-                    return
-            except Exception as error:  # it is the reader's, as the connection is not at fault
-                waiter.set_exception(error)
+        response.unread += len(data)
+        if response.on_piece and not response.complete and response.unread <= MAX_UNREAD_BYTES:
+            self._session.call_back_soon(response)
+            return
         response.received_at = now()
         response.wake_reader()
-        response.unread += len(data)
         if self._idle_timer:  # the reader has skipped the rest
             self._reuse_if_complete(response)
         elif response.unread > MAX_UNREAD_BYTES and response.status:

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from msgspec import UNSET, Raw
+from msgspec import Raw
 
-from router.relay.stream import RunningUsage, TokenChoice
 from router.relay.token_count import Usage
 from router.request.body import JSON_ERRORS, Body, Fields, Route
 
@@ -27,7 +26,7 @@ _PROMPT_IDS_START = b'"prompt_token_ids":['
 _read_only_choice = msgspec.json.Decoder(tuple[Fields]).decode
 _read_delta = msgspec.json.Decoder(Fields).decode
 _read_ids = msgspec.json.Decoder(list[int]).decode
-_read_ids_or_null = msgspec.json.Decoder(list[int] | None).decode
+read_ids_or_null = msgspec.json.Decoder(list[int] | None).decode
 
 
 class Transcript:
@@ -38,7 +37,7 @@ class Transcript:
 
     def __init__(self, body: Body) -> None:
         self._is_chat = body.route is Route.CHAT
-        self._client_sees_ids = body.wants_token_ids
+        self.client_sees_ids = body.wants_token_ids
         self.clear()
 
     def clear(self) -> None:
@@ -53,7 +52,7 @@ class Transcript:
     def can_continue(self) -> bool:
         """Whether the ids are enough to continue the stream exactly where the client is."""
         # An unsettled token may have to be dropped, which cannot be done once its id has been seen.
-        seen_unsettled = self._client_sees_ids and self._settled < len(self.output)
+        seen_unsettled = self.client_sees_ids and self._settled < len(self.output)
         return self._faithful and self._prompt != _NULL and not seen_unsettled
 
     @property
@@ -65,7 +64,7 @@ class Transcript:
 
         They are cut out unparsed, as they can be a megabyte of numbers.
         """
-        if self._client_sees_ids:
+        if self.client_sees_ids:
             return event
         key = event.find(_PROMPT_IDS_START)
         if key < 0:
@@ -75,7 +74,7 @@ class Transcript:
         if last < 0:
             return event
         if self._prompt == _NULL:
-            self._prompt = Raw(event[start : last + 1])
+            self._prompt = Raw(memoryview(event)[start : last + 1])
         return b"%bnull%b" % (event[:start], event[last + 1 :])
 
     def record_chunk(self, chunk: Fields, usage: Usage | None) -> None:
@@ -86,13 +85,24 @@ class Transcript:
         except JSON_ERRORS:
             self._faithful = False
 
-    def record_token(self, choice: TokenChoice, usage: RunningUsage) -> None:
-        """Record the ids in a chunk that took the rewriter's fast path."""
-        if self._faithful:
-            text = self._text_of_delta(choice.delta or {}) if self._is_chat else choice.text
-            self._extend(choice.token_ids or [], text, usage)
-        if not self._client_sees_ids:
-            choice.token_ids = choice.prompt_token_ids = UNSET
+    def record_ids(
+        self, ids: list[int] | None, has_text: bool, engines_count: int | None, is_plain: bool
+    ) -> None:
+        """Add a chunk's ids to the output, and check them against the engine's own count.
+
+        A stream cannot continue after a chunk that is not plain. Reasoning and tool calls come from
+        a parser, and the completions route has none.
+        """
+        self._faithful = self._faithful and is_plain
+        if not self._faithful:
+            return
+        if ids:
+            self.output += ids
+            # vLLM holds text back while it ends in half a character. So a lone token that shows
+            # text is settled, while the last of several may not be.
+            if has_text and len(ids) == 1:
+                self._settled = len(self.output)
+        self._faithful = engines_count == len(self.output)
 
     async def drop_half_character(self, decode: Callable[[list[int]], Awaitable[str]]) -> None:
         """Drop the last tokens if they end in half a character, so that they are written again.
@@ -116,35 +126,16 @@ class Transcript:
         if self._prompt is _NULL:
             holder = chunk if self._is_chat else choice
             self._prompt = holder.get("prompt_token_ids", _NULL).copy()
-        if not self._client_sees_ids:
+        if not self.client_sees_ids:
             _hide_ids(chunk, choice)
-        if self._faithful:
-            if self._is_chat:
-                text = self._text_of_delta(_read_delta(choice.get("delta", _NULL)))
-            else:
-                text = choice.get("text", _NULL)
-            self._extend(_read_ids_or_null(ids) or [], text, usage)
-
-    def _extend(self, ids: list[int], text: Raw, usage: Usage | RunningUsage) -> None:
-        """Add a chunk's ids to the output, and check them against the engine's own count."""
-        self.output += ids
-        count = len(self.output)
-        # vLLM holds text back while it ends in half a character. So a lone token that shows text is
-        # settled, while the last of several may not be.
-        if len(ids) == 1 and text not in _EMPTY_VALUES:
-            self._settled = count
-        if usage.completion_tokens != count or usage.completion_tokens_details:
-            self._faithful = False
-
-    def _text_of_delta(self, delta: Fields) -> Raw:
-        """Return a chat delta's text. Anything more in it means that the stream cannot continue.
-
-        Reasoning and tool calls come from a parser, and the completions route has none.
-        """
-        for name in delta:
-            if name not in _PLAIN_DELTA_FIELDS and delta[name] not in _EMPTY_VALUES:
-                self._faithful = False
-        return delta.get("content", _NULL)
+        text, is_plain = choice.get("text", _NULL), not usage.completion_tokens_details
+        if self._is_chat:
+            delta = _read_delta(choice.get("delta", _NULL))
+            text = delta.get("content", _NULL)
+            others = delta.keys() - _PLAIN_DELTA_FIELDS
+            is_plain = is_plain and all(delta[name] in _EMPTY_VALUES for name in others)
+        has_text = text not in _EMPTY_VALUES
+        self.record_ids(read_ids_or_null(ids), has_text, usage.completion_tokens, is_plain)
 
 
 def _hide_ids(chunk: Fields, choice: Fields) -> None:

@@ -9,11 +9,11 @@ Responses API and Anthropic's send named events, the last of which closes the st
 """
 
 import msgspec
-from msgspec import UNSET, Raw
+from msgspec import Raw
 
 from router.errors import ApiError
 from router.flow.events import Outcome
-from router.relay.resume import Splicer, Transcript
+from router.relay.resume import Splicer, Transcript, read_ids_or_null
 from router.relay.stream import (
     Choice,
     Chunk,
@@ -32,9 +32,9 @@ from router.relay.stream import (
     is_well_formed,
     payload_of,
     read_as,
-    read_token_chunk,
     usage_in,
 )
+from router.relay.token_chunk import END, NO_HEAD, head_of
 from router.relay.token_count import TokenCount, Usage, estimate_output
 from router.relay.whole import RewrittenAnswer, WholeAnswer
 from router.request.body import CHUNKED_ROUTES, JSON_ERRORS, Body, Fields
@@ -50,7 +50,7 @@ _SNAPSHOT_FIELDS = ("message", "response")  # each holds the answer so far, with
 _ABORTED = ApiError.of(502, Outcome.ENGINE_ERROR.value, "The engine aborted the answer.").body
 _GARBLED = ApiError.of(502, Outcome.ENGINE_ERROR.value, "The engine's stream is garbled.").body
 _EMPTY = ApiError.of(502, Outcome.ENGINE_ERROR.value, "The engine's stream had no answer.").body
-_LF, _CR = b"\n\r"  # as numbers, which are quicker to search for
+_QUOTE = ord('"')
 
 _encode = msgspec.json.Encoder().encode
 
@@ -84,6 +84,7 @@ class Rewriter(TokenCount):
             self._chunked and self._sequences == 1 and not self._wants_running_usage
         )
         self._fast_path_open = False  # whether the next event may take it
+        self._head = NO_HEAD  # of the last that took it
         self._hidden_total: Fields | None = None  # the last chunk, if its usage is still owed
         self._output_by_choice: dict[int, int] = {}
         self._finished_choices: dict[int, None] = {}  # a set, which is smaller as a dict
@@ -178,7 +179,7 @@ class Rewriter(TokenCount):
         is not returned, but kept in `closing`.
         """
         events = self._splitter.feed(data)
-        return b"".join([self._rewrite_fast(event) or self._rewrite(event) for event in events])
+        return b"".join([self._rewrite(event) for event in events])
 
     def missing_total(self) -> bytes:
         """Return the chunk of total usage that the client asked for, if the engine sent none.
@@ -190,40 +191,44 @@ class Rewriter(TokenCount):
         return frame_event(self._with_clients_model(self._hidden_total | {"choices": Raw(b"[]")}))
 
     def rewrite_token(self, event: bytes) -> bytes | None:
-        """Do as `feed` would, in a quarter of the time, if the bytes are one whole `TokenChunk`.
+        """Do as `feed` would, only far faster, if the bytes are one whole chunk of `token_chunk`.
 
-        For any others, change nothing and return None.
+        For any others, return None, and leave them to `feed`.
         """
-        if self._splitter.partial or event[-2:] != b"\n\n":
-            return None
-        return self._rewrite_fast(event[:-2])
+        if self._fast_path_open and not self._splitter.partial:
+            return self._rewrite_fast(event)
+        return None
 
     def _rewrite_fast(self, event: bytes) -> bytes | None:
-        if not self._fast_path_open or event[:6] != b"data: " or _LF in event or _CR in event:
+        head = self._head
+        if not event.startswith(head.from_engine):
+            head = self._head = head_of(event, bytes(self._model))
+            if head is NO_HEAD:
+                return None
+        rest = head.match_rest(event, len(head.from_engine))
+        if not (rest and (event.isascii() or is_utf8(event))):
             return None
-        if not (event.isascii() or is_utf8(event)):
+        choice, id_fields, ids_json, input_tokens, output_tokens, details = rest.groups()
+        if int(input_tokens) != self.input_tokens:
             return None
         try:
-            chunk = read_token_chunk(
-                self._splicer.splice(event[6:]) if self._splicer else event[6:]
-            )
+            ids = read_ids_or_null(ids_json)
         except JSON_ERRORS:
             return None
-        usage = chunk.usage
-        if not usage or usage.prompt_tokens != self.input_tokens:
-            return None
-        if self.transcript:
-            self.transcript.record_token(chunk.choices[0], usage)
-        self.output_tokens = self._output_by_choice[0] = usage.completion_tokens
+        self.output_tokens = self._output_by_choice[0] = count = int(output_tokens)
         self._hidden_total = None
-        chunk.model = self._model
-        chunk.usage = UNSET
-        return b"data: %b\n\n" % _encode(chunk)
+        if transcript := self.transcript:
+            transcript.record_ids(ids, choice[0] != _QUOTE, count, head.is_plain and not details)
+            if not transcript.client_sees_ids:
+                return head.for_client + choice + END
+        return head.for_client + choice + id_fields + END
 
     def _rewrite(self, event: bytes) -> bytes:
         """Rewrite any one event, and return what the client should get for it, if anything."""
         if self.ended:
             return b""
+        if self._fast_path_open and (rewritten := self._rewrite_fast(event + b"\n\n")):
+            return rewritten
         if self.transcript:
             event = self.transcript.take_prompt_ids(event)
         rewritten = self._rewrite_valid(event) if is_well_formed(event) else self._fail(_GARBLED)
@@ -231,7 +236,7 @@ class Rewriter(TokenCount):
             self._fast_path_possible
             and self.started
             and self.begun
-            and not (self.ended or self.estimated)
+            and not (self.ended or self.estimated or self._splicer)
         )
         return rewritten
 

@@ -1,13 +1,13 @@
 """Reads and writes server-sent events, and defines the structs into which their JSON is read."""
 
-import codecs
-from typing import Literal, TypeVar
+from codecs import BOM_UTF8
+from typing import TypeVar
 
 import msgspec
-from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec import Raw, Struct
 
 from router.relay.token_count import Usage
-from router.request.body import JSON_ERRORS, Count, Fields, read_fields
+from router.request.body import JSON_ERRORS, Fields, read_fields
 
 MAX_ID_BYTES = 200  # of an answer's id, if it is to be remembered
 
@@ -46,21 +46,20 @@ class EventSplitter:
         if b"\r" in data:
             self._after_cr = data.endswith(b"\r")
             data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        partial = self.partial
-        if partial:
-            unsearched = len(partial) - 1
-            partial += data
-            if _find_end(partial, unsearched) < 0:
-                return []
-            data = bytes(partial)
-            partial.clear()
+        unsearched = max(len(self.partial) - 1, 0)
+        pending: bytes | bytearray = data
+        if self.partial:
+            pending = self.partial
+            pending += data
         events = []
         start = 0
-        while (end := _find_end(data, start)) >= 0:
-            if end > start:
-                events.append(data[start:end].removeprefix(codecs.BOM_UTF8).lstrip(b"\n"))
-            start = end + 2
-        partial += data[start:]
+        with memoryview(pending) as view:  # so that a large event is copied only once
+            while (end := _find_end(pending, max(start, unsearched))) >= 0:
+                if end > start:
+                    events.append(bytes(view[start:end]).removeprefix(BOM_UTF8).lstrip(b"\n"))
+                start = end + 2
+            if start or pending is data:
+                self.partial = bytearray(view[start:])
         return events
 
 
@@ -228,42 +227,3 @@ def read_as(kind: type[Payload], payload: bytes | Raw) -> Payload:
     except JSON_ERRORS:
         return kind()
     return read
-
-
-class RunningUsage(Struct, gc=False):
-    """The usage so far, as vLLM gives it in a `TokenChunk`."""
-
-    prompt_tokens: Count
-    completion_tokens: Count
-    completion_tokens_details: object = None
-
-
-class TokenChoice(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True, gc=False):
-    """The one unfinished choice in a `TokenChunk`."""
-
-    index: Literal[0]
-    delta: Fields | UnsetType = UNSET
-    text: Raw = _ABSENT
-    logprobs: Raw = _ABSENT
-    finish_reason: None
-    stop_reason: Raw = _ABSENT
-    prompt_token_ids: UnsetType | None = UNSET
-    token_ids: list[int] | UnsetType | None = UNSET
-
-
-class TokenChunk(Struct, forbid_unknown_fields=True, gc=False):
-    """vLLM's chunk in the middle of an answer with one choice, which is nearly every chunk.
-
-    The rewriter's fast path reads it in one step and writes it in another. The struct is strict,
-    so that any other chunk fails to be read as one.
-    """
-
-    id: Raw
-    object: Raw
-    created: Raw
-    model: Raw
-    choices: tuple[TokenChoice]
-    usage: RunningUsage | UnsetType
-
-
-read_token_chunk = msgspec.json.Decoder(TokenChunk).decode

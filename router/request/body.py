@@ -20,6 +20,7 @@ from router.config.bounds import DEFAULT_BOUNDS, Bounds
 from router.errors import ApiError
 from router.request.agents import session_in_body
 from router.request.media import MEDIA_FIELDS, find_media_hosts
+from router.request.outline import outline_of
 from router.request.prompt import (
     CHARACTERS_PER_TOKEN,
     TOKENS_PER_MEDIA_PART,
@@ -106,24 +107,30 @@ _MAX_FLAG_BYTES = 64
 class Body:
     """A request's checked body: what the router needs to know of it, and its fields as they came.
 
-    Making one takes time for each value in it, so `BodyParser` makes most in another process. What
+    Making one takes time for each value in it, so `BodyParser` makes some in another process. What
     it then holds has few items, however many the body has. Raises ApiError if the body is invalid
     or over a bound.
     """
 
     content_type = "application/json"
 
-    def __init__(self, route: Route, data: bytes, bounds: Bounds = DEFAULT_BOUNDS) -> None:
+    def __init__(
+        self, route: Route, data: bytes, bounds: Bounds = DEFAULT_BOUNDS, outline: bytes = b""
+    ) -> None:
+        """`outline` is that of `data`, if it has been made already."""
         try:
-            data = _as_utf8(data)
-            bounds.check_body_json(data)
-            self.fields = _drop_unsafe_fields(read_fields(mend_half_characters(data)))
+            data, sent = _as_utf8(data), data
+            if len(data) > bounds.max_body_bytes:
+                raise bounds.error_for("maxBodyBytes")
+            outline = outline if outline and data is sent else outline_of(data)
+            bounds.check_body_json(outline)
+            self.fields = _drop_unsafe_fields(_read_mended_fields(data))
             if route is Route.INVOCATIONS:
                 route = _invoked_route(self.fields)
             known = _read_known_fields(route, self.fields)
             self.prompt = _measure_prompt(route, known, self.fields)
             in_lists = route in (Route.COHERE_EMBED, Route.DECISIONS)
-            self.media_hosts = find_media_hosts(data, self.fields, in_lists)
+            self.media_hosts = find_media_hosts(outline, self.fields, in_lists)
         except JSON_ERRORS as error:
             raise invalid_body(error) from None
         self.bounds = bounds
@@ -230,6 +237,13 @@ def _as_utf8(data: bytes) -> bytes:
     if not data.isascii():
         data.decode()
     return data
+
+
+def _read_mended_fields(data: bytes) -> Fields:
+    try:
+        return read_fields(data)
+    except msgspec.DecodeError:  # it refuses half a character, even in what it only skips
+        return read_fields(mend_half_characters(data))
 
 
 def mend_half_characters(data: bytes) -> bytes:

@@ -37,13 +37,13 @@ _URL = re.compile(rf"https?://({_HOST})(:[0-9]{{1,5}})?([/?#]|\Z)", re.ASCII | r
 _ANY_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{0,30}://", re.IGNORECASE)
 
 
-def find_media_hosts(data: bytes, fields: Mapping[str, Raw], in_lists: bool) -> tuple[str, ...]:
-    """Return each host from which an engine would fetch, for the body `data` with these fields.
+def find_media_hosts(outline: bytes, fields: Mapping[str, Raw], in_lists: bool) -> tuple[str, ...]:
+    """Return each host from which an engine would fetch, for a body's outline and fields.
 
     `in_lists` says that its route also takes lists of bare URLs.
     """
     urls: list[str] = []
-    if _may_have_urls(data):
+    if _may_have_urls(outline):
         for name in _PROMPT_FIELDS & fields.keys():
             urls += _urls_in_parts(msgspec.json.decode(fields[name]))
     for name in _LIST_FIELDS & fields.keys() if in_lists else ():

@@ -1,8 +1,9 @@
 """Parses requests' bodies, and keeps the event loop free while it does.
 
-A small, simple body is parsed at once. Any other goes to a child process, which is this module run
-as a program. A thread would not do: it would hold the GIL, and so stop every stream.
-A large unstreamed answer goes the same way.
+A small, simple body is parsed at once. Any other waits for its tenant's turn. One that is mostly
+long texts is then parsed here, since sending it elsewhere would take as long. The rest go to a
+child process, which is this module run as a program. A thread would not do: it would hold the GIL,
+and so stop every stream. A large unstreamed answer goes the same way.
 """
 
 import asyncio
@@ -28,11 +29,16 @@ from router.request.body import AUDIO_ROUTES, Body, Route
 from router.request.compression import decompress
 from router.request.form import Form
 from router.request.memory import map_large_blocks_apart
+from router.request.outline import outline_of
 
 # A body within all of these takes about a millisecond at most.
 QUICK_BYTES = 2**17
 QUICK_NESTS = 128  # lists and objects
 QUICK_VALUES = 1024
+# One within these takes three or four, if its outline is within `QUICK_BYTES`.
+MODERATE_BYTES = 2**19
+MODERATE_NESTS = 512
+MODERATE_VALUES = 2048
 
 MAX_PROCESSES = 4  # a tenant uses one at a time
 PIPE_BYTES = 2**20  # so that most bodies pass in one write
@@ -50,20 +56,41 @@ class SentBytes:
     bounds: Bounds
     encoding: str = ""
     content_type: str = ""
+    _outline: bytes = b""
 
     @property
     def is_quick(self) -> bool:
-        if len(self.data) > QUICK_BYTES or self.encoding or self.route in AUDIO_ROUTES:
+        is_small = len(self.data) <= QUICK_BYTES and self._is_json
+        return is_small and _has_at_most(self._outlined(), QUICK_NESTS, QUICK_VALUES)
+
+    @property
+    def is_moderate(self) -> bool:
+        if len(self.data) > MODERATE_BYTES or not self._is_json:
             return False
-        marks = self.data.translate(None, _ALL_BUT_MARKS)
-        commas = marks.count(b",")
-        return commas <= QUICK_VALUES and len(marks) - commas <= QUICK_NESTS
+        outline = self._outlined()
+        return len(outline) <= QUICK_BYTES and _has_at_most(
+            outline, MODERATE_NESTS, MODERATE_VALUES
+        )
 
     def parse(self) -> Body:
         data = decompress(self.data, self.encoding, self.bounds) if self.encoding else self.data
         if self.route in AUDIO_ROUTES:
             return Form(self.route, data, self.content_type, self.bounds)
-        return Body(self.route, data, self.bounds)
+        return Body(self.route, data, self.bounds, self._outline)
+
+    @property
+    def _is_json(self) -> bool:
+        return not self.encoding and self.route not in AUDIO_ROUTES
+
+    def _outlined(self) -> bytes:
+        self._outline = self._outline or outline_of(self.data)
+        return self._outline
+
+
+def _has_at_most(json: bytes, nests: int, values: int) -> bool:
+    marks = json.translate(None, _ALL_BUT_MARKS)
+    commas = marks.count(b",")
+    return commas <= values and len(marks) - commas <= nests
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +120,7 @@ class SentObject:
 
 Parsed = TypeVar("Parsed")
 Parsed_co = TypeVar("Parsed_co", covariant=True)
+Check = Callable[[], Awaitable[None]]
 
 
 class Sent(Protocol[Parsed_co]):
@@ -102,7 +130,7 @@ class Sent(Protocol[Parsed_co]):
 
 
 class BodyParser:
-    """Parses the bodies of one front end. Tenants take turns at the child processes."""
+    """Parses the bodies of one front end. Tenants take turns with those that are not quick."""
 
     def __init__(self) -> None:
         self._turns = WeakValueDictionary[str, asyncio.Lock]()  # by tenant, while it has any
@@ -114,19 +142,34 @@ class BodyParser:
         sent = SentObject(route, body, stream, bounds)
         return sent.parse() if sent.is_quick else await self.parse_apart(sent, tenant)
 
-    async def parse_apart(
-        self, sent: Sent[Parsed], tenant: str, check: Callable[[], Awaitable[None]] | None = None
-    ) -> Parsed:
-        """Parse a body in a child process. `check` may refuse it when its turn has come."""
+    async def parse_bytes(self, sent: SentBytes, tenant: str, check: Check | None = None) -> Body:
+        """Parse a body that came as bytes. `check` may refuse it when its turn has come."""
+        if sent.is_quick:
+            return sent.parse()
+        turn = await self._take_turn(tenant, check)
+        if not sent.is_moderate:
+            return await self._parse_apart(sent, turn)
+        # So that the loop serves its sockets between two bodies of one tenant.
+        asyncio.get_running_loop().call_soon(turn.release)
+        return sent.parse()
+
+    async def parse_apart(self, sent: Sent[Parsed], tenant: str) -> Parsed:
+        """Parse a body or an answer in a child process."""
+        return await self._parse_apart(sent, await self._take_turn(tenant))
+
+    async def _take_turn(self, tenant: str, check: Check | None = None) -> asyncio.Lock:
         turn = self._turns.setdefault(tenant, asyncio.Lock())
         await turn.acquire()
         try:
             if check:
                 await check()
-            parsing = asyncio.wrap_future(_threads.submit(_parse_in_a_child, sent))
         except BaseException:
             turn.release()
             raise
+        return turn
+
+    async def _parse_apart(self, sent: Sent[Parsed], turn: asyncio.Lock) -> Parsed:
+        parsing = asyncio.wrap_future(_threads.submit(_parse_in_a_child, sent))
         # The turn outlasts a caller that leaves, or a tenant could fill every process by leaving.
         parsing.add_done_callback(lambda _: turn.release())
         parsed = await asyncio.shield(parsing)

@@ -4,10 +4,10 @@ The router has no tokeniser, so a size is an estimate and a hash is of a block o
 """
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 from msgspec import Raw, Struct
@@ -141,14 +141,11 @@ def is_given(raw: Raw) -> bool:
 def _hash_blocks(prompt: Prompts | list[int]) -> Sequence[int]:
     """Return a hash for each leading full block, which covers the blocks before it too."""
     size = BLOCK_TOKENS * (CHARACTERS_PER_TOKEN if isinstance(prompt, str) else 1)
-    hashes = array(_HASH_TYPECODE)
+    encode: Callable[[Any], bytes] = str.encode if isinstance(prompt, str) else msgspec.json.encode
     chain = 0
-    for end in range(size, min(len(prompt), size * MAX_BLOCKS) + 1, size):
-        block = prompt[end - size : end]
-        data = block.encode() if isinstance(block, str) else msgspec.json.encode(block)
-        chain = xxh3_64_intdigest(data, chain)
-        hashes.append(chain >> 32)
-    return hashes
+    ends = range(size, min(len(prompt), size * MAX_BLOCKS) + 1, size)
+    chains = [chain := xxh3_64_intdigest(encode(prompt[end - size : end]), chain) for end in ends]
+    return array(_HASH_TYPECODE, [each >> 32 for each in chains])
 
 
 class _MediaHash(str):

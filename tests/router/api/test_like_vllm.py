@@ -10,7 +10,8 @@ import wave
 import aiohttp
 import pytest
 
-from router.request.body import Route
+from router.relay.rewriter import Rewriter
+from router.request.body import Body, Route
 from tests.engines import API_KEY, backend_at, running
 from tests.router.rig import HELLO, Reply
 
@@ -131,6 +132,24 @@ async def compare(rig, url, requests):
 async def test_a_model_that_writes(rig, vllm_url):
     await compare(rig, vllm_url, GENERATING)
     assert (await rig.complete("Half: \ud83d", max_tokens=1)).status == 200
+
+
+@pytest.mark.parametrize("resumable", [False, True])
+@pytest.mark.parametrize(("route", "body"), [(Route.CHAT, CHAT), (Route.COMPLETIONS, TEXT)])
+async def test_its_chunks_take_the_fast_path(vllm_url, route, body, resumable):
+    body = body | {"stream": True, "max_tokens": 12, "ignore_eos": True}
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    asked = body | {"stream_options": options, "return_token_ids": resumable}
+    async with (
+        aiohttp.ClientSession(vllm_url, headers={"authorization": f"Bearer {API_KEY}"}) as session,
+        session.post(route, json=asked) as response,
+    ):
+        events = [each + b"\n\n" for each in (await response.read()).split(b"\n\n")[:-1]]
+    rewriter = Rewriter(Body(route, json.dumps(body).encode()), resumable)
+    rewriter.feed(b"".join(events[:2]))
+    middle = events[2:-3]  # the last token, the usage and `[DONE]` follow
+    assert middle
+    assert all(map(rewriter.rewrite_token, middle))
 
 
 async def test_each_route_of_vllms_is_served_or_known_to_be_left_out(rig, vllm_url):

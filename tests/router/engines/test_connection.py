@@ -5,7 +5,6 @@ import pytest
 
 from router.engines.connection import (
     MAX_UNREAD_BYTES,
-    PIECES_IN_A_TURN,
     Connection,
     HttpError,
     NoConnection,
@@ -155,22 +154,50 @@ async def test_a_reader_that_stops_holds_the_engine_back(server):
         assert len(await response.read()) == size
 
 
-async def test_a_flood_of_pieces_is_held_until_the_loop_has_turned(server, monkeypatch):
+@contextlib.asynccontextmanager
+async def stream_with_callback(server, monkeypatch):
+    """Give a response whose reader waits, the pieces that its callback took, and its socket."""
     connections, pieces = [], []
     made = Connection.connection_made
-    monkeypatch.setattr(
-        Connection, "connection_made", lambda *call: (connections.append(call[0]), made(*call))
-    )
     server.reply = OK + b"transfer-encoding: chunked\r\n\r\n"
-    with await server.request() as response:
-        (connection,) = connections
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Connection, "connection_made", lambda *call: (connections.append(call[0]), made(*call))
+        )
+        response = await server.request()
+    with response:
         response.on_piece = lambda piece: not pieces.append(piece)
-        more = response.more()
-        for _ in range(2 * PIECES_IN_A_TURN):
-            assert connection.transport.is_reading()
-            connection.data_received(b"1\r\na\r\n")
-        assert not connection.transport.is_reading()
-        server.writers[0].write(b"1\r\nb\r\n" + LAST_CHUNK)
-        await more
-        rest = await response.read()
-    assert b"".join([*pieces, rest]) == b"a" * 2 * PIECES_IN_A_TURN + b"b"
+        response.more()
+        yield response, pieces, connections[0]
+
+
+async def test_what_comes_in_one_turn_is_one_piece(server, monkeypatch):
+    async with stream_with_callback(server, monkeypatch) as (_, pieces, connection):
+        connection.data_received(b"1\r\na\r\n")
+        connection.data_received(b"1\r\nb\r\n")
+        await asyncio.sleep(0)
+        assert pieces == [b"ab"]
+
+
+async def test_a_piece_that_waits_for_its_callback_goes_to_the_reader_if_the_stream_ends(
+    server, monkeypatch
+):
+    async with stream_with_callback(server, monkeypatch) as (response, pieces, connection):
+        connection.data_received(b"1\r\na\r\n")
+        connection.data_received(b"1\r\nb\r\n" + LAST_CHUNK)
+        await asyncio.sleep(0)
+        assert (pieces, await response.read()) == ([], b"ab")
+
+
+async def test_a_flood_of_pieces_lets_the_loop_turn(server, monkeypatch):
+    monkeypatch.setattr("router.engines.connection.PIECES_IN_A_TURN", 1)
+    async with (
+        stream_with_callback(server, monkeypatch) as (_, firsts, first),
+        stream_with_callback(server, monkeypatch) as (_, seconds, second),
+    ):
+        first.data_received(b"1\r\na\r\n")
+        second.data_received(b"1\r\nb\r\n")
+        await asyncio.sleep(0)
+        assert (firsts, seconds) == ([b"a"], [])
+        await asyncio.sleep(0)
+        assert seconds == [b"b"]

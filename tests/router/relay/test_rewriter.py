@@ -2,6 +2,7 @@ import copy
 import json
 import random
 
+import msgspec
 import pytest
 
 from router.relay.rewriter import Rewriter
@@ -137,40 +138,66 @@ def vllm_chunks(route, draw):
     for number in range(12):
         ids = [draw.randrange(9)] * draw.choice([1, 1, 1, 2])
         count += len(ids) + 1 if draw.random() < 0.02 else len(ids)
-        words = draw.choice(["a", "", 'é"\n\n', '"prompt_token_ids":[1]'])
-        name = "reasoning" if draw.random() < 0.03 else "content"
-        choice = {"index": 0, "delta": {name: words}} if route is Route.CHAT else {"text": words}
-        choice |= {"index": 0, "logprobs": None, "finish_reason": "stop" if number == 11 else None}
-        choice["token_ids"] = ids
-        fields = {"object": "o", "id": "i", "created": 1, "model": "served", "choices": [choice]}
-        fields |= {"usage": usage(3, count)} | ({"odd": 1} if draw.random() < 0.1 else {})
+        words = draw.choice(["a", "", 'é"\n\n\\\x01', '"prompt_token_ids":[1]'])
+        call = {"index": 0, "function": {"arguments": words}}
+        odd = [
+            {"reasoning": words + "a"},
+            {"tool_calls": [call]},
+            {"content": None, "tool_calls": []},
+        ]
+        delta = draw.choice(odd) if draw.random() < 0.1 else {"content": words}
+        choice = {"index": 0} | ({"delta": delta} if route is Route.CHAT else {"text": words})
+        choice |= {"logprobs": None, "finish_reason": "stop" if number == 11 else None}
+        if route is Route.COMPLETIONS:
+            choice |= {"stop_reason": None, "prompt_token_ids": None}
+        choice["token_ids"] = ids if draw.random() < 0.98 else None
+        so_far = {"prompt_tokens": 3, "total_tokens": 3 + count, "completion_tokens": count}
+        if draw.random() < 0.02:
+            so_far["completion_tokens_details"] = {"reasoning_tokens": 0}
+        fields = {"id": "i", "object": "o", "created": number // 8, "model": "served"}
+        fields |= {"early": 1} if draw.random() < 0.03 else {}
+        fields |= {"choices": [choice], "usage": so_far}
+        fields |= {"late": 1} if draw.random() < 0.07 else {}
         if not number:
             (fields if route is Route.CHAT else choice)["prompt_token_ids"] = [1, 2, 3]
-        yield b"data: %b\n\n" % json.dumps(fields, separators=(",", ":")).encode()
+        yield b"data: %b\n\n" % msgspec.json.encode(fields)
 
 
 @pytest.mark.parametrize("route", [Route.CHAT, Route.COMPLETIONS])
 @pytest.mark.parametrize("resumable", [False, True])
 @pytest.mark.parametrize("shows_ids", [False, True])
 async def test_the_fast_path_gives_what_the_general_one_does(route, resumable, shows_ids):
-    """An event whose `data:` has no space after it means the same, but never takes the fast path.
-
-    Only the fast path puts a chunk's fields in order, which shows how often it was taken.
-    """
+    """An event whose `data:` has no space after it means the same, but takes the general path."""
     fields = {"model": "chat", "prompt": "a", "messages": [{}], "return_token_ids": shows_ids}
     body = Body(route, json.dumps(fields).encode())
     taken = 0
     for seed in range(20):
         fast, general = Rewriter(body, resumable), Rewriter(body, resumable)
         for data in vllm_chunks(route, random.Random(seed)):
-            out = (seed % 2 and fast.rewrite_token(data)) or fast.feed(data)
+            quick = seed % 2 and fast.rewrite_token(data)
+            taken += bool(quick)
+            out = quick or fast.feed(data)
             expected = general.feed(data.replace(b"data: ", b"data:", 1))
             assert parsed(out) == parsed(expected)
             assert await state(fast) == await state(general)
-            assert not expected.startswith(b'data: {"id"')
-            if out.startswith(b'data: {"id"'):
-                taken += 1
-    assert taken > 150
+    assert taken > 75
+
+
+@pytest.mark.parametrize("route", [Route.CHAT, Route.COMPLETIONS])
+def test_a_garbled_chunk_fares_the_same_on_both_paths(route):
+    body = Body(route, b'{"model": "chat", "prompt": "a", "messages": [{}]}')
+    draw = random.Random(0)
+    for _ in range(1500):
+        first, second, third, *_ = vllm_chunks(route, draw)
+        at = draw.randrange(len("data: "), len(third) - 2)
+        garble = draw.choice([b"", b'"', b"\\", b"0", b",", b"}", b"]", b"n", b"\xff", b"\t"])
+        third = third[:at] + garble + third[at + draw.randrange(2) :]
+        fast, general = Rewriter(body), Rewriter(body)
+        fast.feed(first + second)
+        general.feed(first + second)
+        expected = general.feed(third.replace(b"data: ", b"data:", 1))
+        assert parsed(fast.feed(third)) == parsed(expected)
+        assert (fast.error, fast.output_tokens) == (general.error, general.output_tokens)
 
 
 async def state(subject):

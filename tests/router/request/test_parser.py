@@ -12,7 +12,7 @@ from router.config.bounds import DEFAULT_BOUNDS
 from router.errors import ApiError
 from router.relay.whole import WholeAnswer
 from router.request.body import Body, Route
-from router.request.parser import BodyParser, SentBytes
+from router.request.parser import MODERATE_BYTES, BodyParser, SentBytes
 from tests.router.rig import HELLO
 from tests.router.scripted import reply
 
@@ -89,6 +89,31 @@ async def test_a_tenant_waits_for_none_of_anothers_slow_bodies():
     assert order[-4:] == ["a"] * 4
 
 
+@pytest.mark.parametrize(
+    ("content", "is_moderate"),
+    [
+        ('if (a[0], "b") {\n' * 10_000, True),
+        (["word, " * 500] * 100, True),
+        ([{}] * 1000, False),
+        ("\n" * 100_000, False),
+        ("x" * MODERATE_BYTES, False),
+    ],
+    ids=["code", "turns", "objects", "escapes", "bytes"],
+)
+def test_a_large_body_is_parsed_here_only_if_it_is_mostly_long_texts(content, is_moderate):
+    body = sent(saying(content))
+    assert (body.is_quick, body.is_moderate) == (False, is_moderate)
+
+
+async def test_the_loop_turns_between_two_moderate_bodies_of_one_tenant():
+    parser = BodyParser()
+    body = saying("x" * 200_000)
+    tasks = [asyncio.create_task(parser.parse_bytes(sent(body), tenant)) for tenant in "aab"]
+    await asyncio.sleep(0)
+    assert [task.done() for task in tasks] == [True, False, True]
+    assert (await tasks[1]).prompt.tokens > 50_000
+
+
 async def test_a_tenant_that_leaves_still_takes_its_turn():
     parser = BodyParser()
     left = asyncio.create_task(parser.parse_apart(sent(saying([{}] * 30_000)), "a"))
@@ -99,7 +124,7 @@ async def test_a_tenant_that_leaves_still_takes_its_turn():
     async def check():
         turns.append(True)
 
-    later = asyncio.create_task(parser.parse_apart(sent(saying("a")), "a", check))
+    later = asyncio.create_task(parser.parse_bytes(sent(saying("a" * 200_000)), "a", check))
     for _ in range(5):
         await asyncio.sleep(0)
     assert left.cancelled() and not turns

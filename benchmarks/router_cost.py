@@ -31,6 +31,7 @@ from router.flow.core import FlowCore
 from router.flow.events import Arrival, Command, Dispatch, Event, Outcome, Progressed
 from router.gateway import Gateway
 from router.relay.engine_call import REPORT_SECONDS
+from router.request.memory import collect_less
 from router.request.prompt import BLOCK_TOKENS
 from router.request.record import RequestRecord
 from router.router import Router
@@ -320,6 +321,7 @@ def main() -> None:
         engines, rate, seconds = options.load
         own.append(Load(int(engines), int(rate), seconds, plugin=options.plugin))
     _use_virtual_time()
+    collect_less()
     logging.getLogger("sluice").setLevel(logging.ERROR)
     print("| Engines | Policies | Stream | Requests/s | CPU each | In the flow core | Cores |")
     print("|---:|---|---:|---:|---:|---:|---:|")

@@ -9,7 +9,6 @@ The 2, the 256 and an extra cost for missing a long prefix are departures from t
 explained below.
 """
 
-import bisect
 import itertools
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -123,6 +122,8 @@ class LeastWork(ReplicaPicker):
     ) -> Sequence[Replica]:
         """Return the best few by the scores that `pick` uses, so that the choice is the same."""
         replicas = _contenders(state, request, replicas)
+        if len(replicas) <= SHORTLIST_LENGTH:
+            return replicas
         best = sorted(_scores(state, request, replicas))[:SHORTLIST_LENGTH]
         return [replicas[index] for _, _, index in best]
 
@@ -154,12 +155,10 @@ def _contenders(
         return replicas
     own = OWN_PREFILL_WEIGHT * (BASE_TOKENS + request.input_tokens)
     works = [(r.prefill_tokens + r.unseen_tokens + own) * (r.sequences + 1) for r in replicas]
-    order = sorted(range(len(works)), key=works.__getitem__)
-    bar = works[order[:SHORTLIST_LENGTH][-1]]
+    bar = sorted(works)[:SHORTLIST_LENGTH][-1]
     turns = state.last_by_name
     best = sorted(
-        (works[index], turns.get(replicas[index].name, -1), index)
-        for index in order[: bisect.bisect(order, bar, key=works.__getitem__)]
+        [(w, turns.get(replicas[at].name, -1), at) for at, w in enumerate(works) if w <= bar]
     )
     least = [replicas[index] for _, _, index in best[:SHORTLIST_LENGTH]]
     return [r for r in replicas if r.id in holders or r in least] if holders else least

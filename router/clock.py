@@ -1,6 +1,7 @@
 """The live clock, and the interface that lets the simulator's virtual clock stand in for it."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -41,8 +42,10 @@ class LiveClock:
         return time.time()
 
     def call_at(self, when: float, action: Callable[[], None]) -> Timer:
-        # The loop's own clock need not be `now`: uvloop's counts whole milliseconds.
-        return asyncio.get_running_loop().call_later(when - self.now, action)
+        # The loop's own clock need not be `now`: uvloop's counts whole milliseconds. It would
+        # run a shorter timer at once, and a caller that set it again would spin until it was due.
+        milliseconds = math.ceil((when - now()) * 1000)
+        return asyncio.get_running_loop().call_later(milliseconds / 1000, action)
 
 
 async def until(condition: Callable[[], bool], deadline: float) -> bool:

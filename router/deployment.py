@@ -7,7 +7,6 @@ the old gateways finish their requests under the new one.
 
 import asyncio
 import contextlib
-import gc
 import logging
 import resource
 import signal
@@ -31,6 +30,7 @@ from router.division import Seat
 from router.gateway import Gateway, GatewayApp
 from router.gateway_scaling import LoadMeter
 from router.jobs import RUNNER_PREFIX
+from router.request.memory import collect_less
 from router.router import Router
 from router.table import AdminReply, Report, Table
 from router.usage.database import ledger_path
@@ -230,8 +230,7 @@ def _prepare_process() -> None:
     """Set this process up to carry many streams."""
     log_to_console()
     ray_compat.keep_to_loopback()
-    # Every stream stands still during a garbage collection, and Ray's modules would be most of it.
-    gc.freeze()
+    collect_less()
     # Each stream takes two sockets, and Ray raises the limit only on a node that `ray.init` starts.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS refuses its own hard limit

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.processes import Server
 from benchmarks.relay.load import LARGE, SMALL, Exchange, send
-from benchmarks.relay.meter import Meter
+from benchmarks.relay.meter import HOUSEKEEPING, Meter
 from benchmarks.relay.report import Finding
 from benchmarks.relay.rows import (
     ENDLESS_TOKENS,
@@ -131,7 +131,9 @@ async def _highest_reading(read: Callable[[], int], goal: int) -> int:
 
 def _memory_finding(body: int, growth: Mapping[str, int], count: int) -> Finding:
     """Report what one queued request costs, from each process's growth for `count` of them."""
-    each = {name: size / count for name, size in growth.items()}
+    each = {
+        name: size / count for name, size in growth.items() if not name.startswith(HOUSEKEEPING)
+    }
     beyond = sum(each.values()) - body
     parts = ", ".join(f"{name} {size / 1e3:.1f}" for name, size in each.items() if size > 500)
     text = (

@@ -34,10 +34,12 @@ _SERIAL = itertools.count(time.time_ns())
 
 
 @functools.cache
-def _rest_of_body(size: int) -> bytes:
+def _rest_of_body(size: int, messages: int) -> bytes:
     """Return the end of a request's body: `size` bytes of prose, with a real prompt's escapes."""
     line = b'The \\"quick\\" brown fox jumps over the lazy dog, and then runs on to the river.\\n'
-    return (line * (size // len(line))).ljust(size) + b'"}]}'
+    each = size // messages
+    texts = [(line * (each // len(line))).ljust(each)] * messages
+    return b'"},{"role":"user","content":"'.join(texts) + b'"}]}'
 
 
 @dataclass(slots=True)
@@ -49,6 +51,7 @@ class Exchange:
     prompt_bytes: int = SMALL
     model: str = "chat"
     until_stopped: bool = False  # it is ended by another request, so its length is not known
+    messages: int = 1  # among which the prompt is divided
     # The rest is filled in as the answer comes: each part of the body, and when it came.
     sent_at: float = 0.0
     status: int = 0
@@ -63,7 +66,7 @@ class Exchange:
         """
         fields = self.model.encode(), self.max_tokens, self.pace.encode(), next(_SERIAL)
         opening = _OPENING % fields
-        rest = _rest_of_body(self.prompt_bytes)
+        rest = _rest_of_body(self.prompt_bytes, self.messages)
         return _REQUEST % (len(opening) + len(rest), opening), rest
 
     def fault(self) -> str | None:

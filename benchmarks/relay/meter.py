@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 # Ray's processes that never see a request. They work in bursts, which drown a short load's cost, so
-# only the gross figures count them.
+# only the gross figures, and the whole memory, count them.
 HOUSEKEEPING = (
     *("serve", "gcs_server", "monitor.py", "log_monitor.py", "dashboard.py", "ray-dashboard"),
     *("DashboardAgent", "RuntimeEnvAgent", "TelemetryAgent", "ServeController", "IDLE", "Keeper"),

@@ -107,6 +107,7 @@ class ClosedLoop:
     seconds: float
     prompt_bytes: int = SMALL
     tokens: int = 1
+    messages: int = 1
 
     async def run(self, system: SystemUnderTest) -> Result:
         exchanges: list[Exchange] = []
@@ -130,8 +131,11 @@ class ClosedLoop:
             _add_cpu(result, "request", whole, used, system.idle)
         return result
 
+    def _exchange(self) -> Exchange:
+        return Exchange(self.tokens, prompt_bytes=self.prompt_bytes, messages=self.messages)
+
     async def _client(self, port: int, exchanges: list[Exchange], end_at: float) -> None:
-        exchange = Exchange(self.tokens, prompt_bytes=self.prompt_bytes)
+        exchange = self._exchange()
         exchanges.append(exchange)
         with contextlib.suppress(OSError):
             async with connected(port) as connection:
@@ -139,7 +143,7 @@ class ClosedLoop:
                     await connection.carry(exchange)
                     if time.perf_counter() > end_at or not exchange.ended:
                         return
-                    exchange = Exchange(self.tokens, prompt_bytes=self.prompt_bytes)
+                    exchange = self._exchange()
                     exchanges.append(exchange)
 
 
@@ -152,6 +156,7 @@ ROWS: dict[str, PacedStreams | ClosedLoop] = {
     "requests-32": ClosedLoop(32, 2),
     "large-1": ClosedLoop(1, 1, LARGE),
     "large-32": ClosedLoop(32, 1, LARGE),
+    "turns-32": ClosedLoop(32, 1, LARGE, messages=200),
     "tokens-256": PacedStreams(256, 20, 3),
     "mixed-256": PacedStreams(256, 20, 3, large_prompts_a_second=5),
     "requests-256": ClosedLoop(256, 1),

@@ -381,6 +381,7 @@ class GatewayLink:
             Closed: self._on_closed,
             Billed: lambda message: self._unacknowledged.append(control.bill(message.record)),
             **dict.fromkeys(get_args(RequestUpdate), self._on_update),
+            Progressed: self._on_progressed,
             **dict.fromkeys(get_args(Notice), control.notify),
         }
         self._control = control
@@ -420,7 +421,7 @@ class GatewayLink:
         self._admitting = True
         pending, self._pending_arrivals = self._pending_arrivals, {}
         for arrival in pending.values():
-            self._control.open(arrival, self.requests[arrival.id].record)
+            self._control.driver.handle(arrival)
 
     def acknowledge_records(self) -> None:
         """Tell the gateway of the records that have reached the disk since it was last told."""
@@ -478,7 +479,7 @@ class GatewayLink:
         at = now()
         self.requests[arrival.id] = _MirroredRequest(record, arrived_at=at, waiting_since=at)
         if self._admitting:
-            self._control.open(arrival, record)
+            self._control.driver.handle(arrival)
         else:
             self._pending_arrivals[arrival.id] = arrival
 
@@ -493,20 +494,23 @@ class GatewayLink:
         if recovered.answer and not self._control.driver.snapshots.request(record.id):
             self._outside_core.add(record.id)
 
+    def _on_progressed(self, progress: Progressed) -> None:
+        request = self.requests[progress.request]
+        record = request.record
+        record.input_tokens = progress.input_tokens
+        record.output_tokens = progress.output_tokens
+        if record.ttft is None:
+            record.ttft = now() - request.arrived_at
+        self._control.driver.handle(progress)
+
     def _on_update(self, update: RequestUpdate) -> None:
         request = self.requests[update.request]
-        record = request.record
-        if isinstance(update, Progressed):
-            record.input_tokens = update.input_tokens
-            record.output_tokens = update.output_tokens
-            if record.ttft is None:
-                record.ttft = now() - request.arrived_at
-        elif isinstance(update, AttemptFailed | Paused):
+        if isinstance(update, AttemptFailed | Paused):
             request.waiting_since = now()
             if update.request in self._outside_core:  # its model has no queue to go back to
                 self._outside_core.remove(update.request)
                 self.deliver(Reject(update.request, Outcome.NO_ENDPOINTS))
-        self._control.report(update, record)
+        self._control.report(update, request.record)
 
     def _on_closed(self, message: Closed) -> None:
         """End a request, which is unknown here if it ended while there was no Router."""

@@ -18,7 +18,7 @@ from router.control.interface import (
 from router.control.quarantine import Quarantine, QuarantineNotice
 from router.driver import CoreDriver
 from router.engines.monitor import Engines
-from router.flow.events import Arrival, Finished, Paused
+from router.flow.events import Finished, Paused
 from router.jobs import JobSummary
 from router.request.record import RequestRecord
 from router.telemetry.explain import RecentRequests
@@ -49,9 +49,6 @@ class LocalControl:
         self._recent = recent
         self._history = history
         self._usage = usage
-
-    def open(self, arrival: Arrival, record: RequestRecord) -> None:
-        self.driver.handle(arrival)
 
     def report(self, update: RequestUpdate, record: RequestRecord) -> None:
         if isinstance(update, Resumed):

@@ -14,12 +14,13 @@ KV_CAPACITIES = range(16, 2**32)
 _WAITING = b"num_requests_waiting"
 _KV_USAGE = b"kv_cache_usage_perc"
 _ACTIVITY = (b"prompt_tokens_total", b"generation_tokens_total", _KV_USAGE)
+_BY_REASON = b"num_requests_waiting_by_reason"
+_CACHE_INFO = b"cache_config_info"
 _SAMPLE = re.compile(
-    rb"\nvllm:(%b)(?:\{.*\}|(?=\s))[ \t]*(\S*)" % b"|".join((_WAITING, *_ACTIVITY))
+    rb"\nvllm:(%b)(?:\{(.*)\}|(?=\s))[ \t]*(\S*)"
+    % b"|".join((_WAITING, _BY_REASON, _CACHE_INFO, *_ACTIVITY))
 )
 _DEFERRED = b'reason="deferred"'
-_BY_REASON = re.compile(rb"\nvllm:num_requests_waiting_by_reason\{(.*)\}[ \t]*(\S*)")
-_CACHE_INFO = re.compile(rb"\nvllm:cache_config_info\{(.*)\}")
 _NUMERIC_LABEL = re.compile(rb'\b(\w++)="(\d{1,18})"')
 
 
@@ -28,15 +29,18 @@ def parse_metrics(text: bytes, at: float) -> tuple[Reading | None, tuple[float, 
 
     One impossible figure spoils the whole reading. The gates then go by the router's own counts.
     """
-    text = b"\n" + text
     samples = defaultdict(list)  # a data-parallel server has a sample for each of its engines
-    for name, value in _SAMPLE.findall(text):
-        samples[name].append(_number(value))
+    caches = []
+    for name, labels, value in _SAMPLE.findall(b"\n" + text):
+        if name == _CACHE_INFO:
+            caches.append(labels)
+        elif name != _BY_REASON or _DEFERRED in labels:
+            samples[name].append(_number(value))
     activity = tuple(sum(n for n in samples[name] if 0 <= n < 2**63) for name in _ACTIVITY)
 
     waiting = samples[_WAITING]
     usages = samples[_KV_USAGE]
-    deferred = [_number(n) for labels, n in _BY_REASON.findall(text) if _DEFERRED in labels]
+    deferred = samples[_BY_REASON]
     counts_possible = all(0 <= n <= MAX_WAITING for n in waiting + deferred)
     usages_possible = all(0 <= n <= 1 for n in usages)
     if not (waiting and counts_possible and usages_possible):
@@ -44,7 +48,7 @@ def parse_metrics(text: bytes, at: float) -> tuple[Reading | None, tuple[float, 
 
     kv_usage = sum(usages) / len(usages) if usages else 0.0
     # With a capacity and no usage, the cache would be taken for empty.
-    kv_capacity = _total_capacity(text) if usages else None
+    kv_capacity = _total_capacity(caches) if usages else None
     total_deferred = round(min(sum(deferred), sum(waiting)))
     return Reading(at, round(sum(waiting)), kv_usage, kv_capacity, total_deferred), activity
 
@@ -55,10 +59,9 @@ def _number(written: bytes) -> float:
     return math.nan
 
 
-def _total_capacity(text: bytes) -> int | None:
+def _total_capacity(caches: list[bytes]) -> int | None:
     """Return the tokens that the KV caches of all a server's engines hold, if that is known."""
-    engines = _CACHE_INFO.findall(text)
-    each = [_engine_capacity(labels, len(engines)) for labels in engines]
+    each = [_engine_capacity(labels, len(caches)) for labels in caches]
     return sum(each) if each and all(tokens in KV_CAPACITIES for tokens in each) else None
 
 

@@ -34,6 +34,7 @@ class Contexts:
         self.running: dict[Session, int] = {}  # each with the tokens that it shares
         self._idle: OrderedDict[Session, Context] = OrderedDict()
         self._idle_tokens = 0
+        self._last_held_until = -math.inf  # of any that it has had
 
     def __contains__(self, session: Session) -> bool:
         return session in self._idle
@@ -48,6 +49,7 @@ class Contexts:
         flow = request.priority, request.tenant
         self._idle[session] = Context(tokens, held_until, flow, request.share, self.passed)
         self._idle_tokens += tokens
+        self._last_held_until = max(self._last_held_until, held_until)
 
     def discard(self, session: Session) -> None:
         if context := self._idle.pop(session, None):
@@ -60,6 +62,8 @@ class Contexts:
 
     def protected_tokens(self, now: float) -> int:
         """Return the idle tokens that must stay, if no held context is to be evicted."""
+        if now >= self._last_held_until:
+            return 0
         tokens = self._idle_tokens
         for session, context in self._idle.items():
             if context.held_until > now:

@@ -1,15 +1,25 @@
-"""Gives the memory of bodies that have been freed back to the system.
+"""Tunes how a process frees memory: Python's collector, and glibc's allocator.
 
-glibc would keep it for as long as the process lives. With another C library, this does nothing.
+glibc would keep the memory of freed bodies for as long as the process lives. Any other C library is
+left as it is.
 """
 
 import asyncio
 import ctypes
+import gc
 
 TRIM_INTERVAL = 2.0
+# Python's own 700 are a few dozen open requests, each of which it then examines several times.
+OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _libc = ctypes.CDLL(None)
+
+
+def collect_less() -> None:
+    """Make garbage collections, during which every stream stands still, shorter and fewer."""
+    gc.freeze()  # the modules that are loaded would be most of each
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def map_large_blocks_apart() -> None:

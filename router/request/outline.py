@@ -31,11 +31,11 @@ def outline_of(data: bytes) -> bytes:
 
 def _unescaped_quotes(text: NDArray[np.uint8]) -> NDArray[np.intp]:
     """Return the places of the quotes that open and close strings, or none if that is slow."""
-    is_quote, is_backslash = text == _QUOTE, text == _BACKSLASH
-    if (
-        np.count_nonzero(is_quote) <= MAX_QUOTES
-        and np.count_nonzero(is_backslash) <= MAX_BACKSLASHES
-    ):
+    is_backslash = text == _BACKSLASH
+    is_quote = text == _QUOTE
+    is_quote[2:] &= is_backslash[1:-1] <= is_backslash[:-2]  # most escapes go here, all at once
+    too_many = np.count_nonzero(is_quote) > MAX_QUOTES
+    if not (too_many or np.count_nonzero(is_backslash) > MAX_BACKSLASHES):
         quotes = np.flatnonzero(is_quote)
         is_escaped = np.zeros(len(quotes), bool)
         in_row = np.arange(len(quotes))  # those with only backslashes for `back` bytes before them

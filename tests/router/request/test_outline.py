@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from router.errors import ApiError
 from router.request.body import Body, Route
-from router.request.outline import LEAST_BYTES, LONG_STRING, MAX_QUOTES, outline_of
+from router.request.outline import LEAST_BYTES, LONG_STRING, MAX_BACKSLASHES, MAX_QUOTES, outline_of
 
 PADDING = "x" * LEAST_BYTES
 SHORT = st.text('"\\[]{},:é\n', max_size=6)
@@ -37,11 +37,12 @@ def test_only_long_strings_are_emptied_whatever_they_hold(value, escaped):
     "data",
     [
         json.dumps([PADDING, "\\" * 20]).encode(),
-        json.dumps([PADDING, '"' * MAX_QUOTES]).encode(),
+        json.dumps([PADDING, *[""] * MAX_QUOTES]).encode(),
+        json.dumps([PADDING, "\n" * 2 * MAX_BACKSLASHES]).encode(),
         json.dumps([PADDING]).encode("utf-16"),
         json.dumps([PADDING]).encode()[:-2],
     ],
-    ids=["backslashes", "quotes", "utf-16", "cut short"],
+    ids=["backslashes", "quotes", "escapes", "utf-16", "cut short"],
 )
 def test_a_text_that_cannot_be_outlined_quickly_is_its_own_outline(data):
     assert outline_of(data) == data

@@ -149,8 +149,7 @@ class GatewayDeployment(HandleApi, ray_compat.Ingress):
     async def _start_http_app(self) -> GatewayApp:
         ray_compat.before_stopping(self._begin_to_stop)
         await self._gateway.start()
-        app = GatewayApp(self._gateway)
-        app.pass_batches_to(self._find_batches)
+        app = GatewayApp(self._gateway, self._find_batches)
         self._port = await OwnPort.open(app, lambda: self.front.config.bounds)
         return app
 
@@ -248,7 +247,7 @@ async def _app_is_ending() -> bool:
 
 async def _keep_proxies_closing_last() -> None:
     """Patch Serve's controller again and again, since one that has restarted has forgotten."""
-    while True:
+    while ray_compat.has_proxies():
         with contextlib.suppress(Exception):
             ray_compat.close_proxies_last()
         await asyncio.sleep(CONTROLLER_PATCH_INTERVAL)

@@ -210,16 +210,14 @@ class Gateway:
 class GatewayApp(FrontApp):
     """A gateway's HTTP application. It serves `/v1` itself, and forwards the rest to the Router."""
 
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, find_batches: batches.FindBatches | None = None) -> None:
+        """With `find_batches`, it also serves `/v1/files` and `/v1/batches`."""
         super().__init__(gateway.front, gateway.find_refusal, self._forward)
         self._gateway = gateway
-
-    def pass_batches_to(self, find: batches.FindBatches) -> None:
-        """Serve `/v1/files` and `/v1/batches`, by way of the process that `find` finds."""
-        proxy = batches.BatchesProxy(
-            self._gateway.front, find, self._gateway.timings.admin_router_wait
-        )
-        self.own_routes.router.routes += [Route(path, proxy) for path in batches.PATHS]
+        if find_batches:
+            wait = gateway.timings.admin_router_wait
+            proxy = batches.BatchesProxy(gateway.front, find_batches, wait)
+            self.own_routes.router.routes += [Route(path, proxy) for path in batches.PATHS]
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -14,22 +14,25 @@ from typing import Any
 import uvloop
 
 from benchmarks.processes import Server, prepare_to_run_servers, serve_run
-from benchmarks.relay import long_stream, real_vllm, startup
+from benchmarks.relay import long_stream, real_vllm, scale_up, startup
 from benchmarks.relay.crowd import Crowd, gated_model
 from benchmarks.relay.report import Finding
 from benchmarks.relay.systems import paced_engine, shipped
 
-CHECKS = ["long", "open", "vllm", "startup"]
+ON_ONE_CLUSTER = {"long", "open", "vllm"}
+CHECKS = [*sorted(ON_ONE_CLUSTER), "scale", "startup"]
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     prepare_to_run_servers()
-    findings = uvloop.run(_on_one_cluster(options)) if {*options.only} - {"startup"} else []
+    findings = uvloop.run(_on_one_cluster(options)) if ON_ONE_CLUSTER & {*options.only} else []
+    if "scale" in options.only:
+        findings.append(uvloop.run(scale_up.measure()))
+        print(findings[-1])
     if "startup" in options.only:
-        finding = startup.measure(options.rounds)
-        print(finding)
-        findings.append(finding)
+        findings.append(startup.measure(options.rounds))
+        print(findings[-1])
     return 0 if all(finding.met for finding in findings) else 1
 
 

@@ -23,7 +23,7 @@ from router.api.listener import OWN_FILES
 from router.request.memory import TRIM_INTERVAL
 
 MAX_OVERHEAD_BYTES = 20_000  # what a queued request may cost beyond its body
-LARGE_REQUESTS = 250
+LARGE_REQUESTS = 1000
 ARRIVAL_RATE = 5000  # a second: faster than one process takes them in
 TIMEOUT_SECONDS = 120.0
 _SLOW_PACE = "5000"  # the pace of streams that stay open until they are stopped

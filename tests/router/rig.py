@@ -395,8 +395,7 @@ class Rig:
     def _serve(self, gateway):
         sock = self._stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         mount = Mount(root_path=self._root_path)
-        app = GatewayApp(gateway)
-        app.pass_batches_to(lambda: self.batches.address())
+        app = GatewayApp(gateway, lambda: self.batches.address())
         listener = Listener(app, sock, lambda: gateway.front.config.bounds, mount)
         self._stack.push_async_callback(listener.close)
         return f"http://127.0.0.1:{sock.getsockname()[1]}"

@@ -247,7 +247,8 @@ async def _app_is_ending() -> bool:
 
 async def _keep_proxies_closing_last() -> None:
     """Patch Serve's controller again and again, since one that has restarted has forgotten."""
-    while ray_compat.has_proxies():
+    has_proxies = await asyncio.to_thread(ray_compat.has_proxies)
+    while has_proxies:
         with contextlib.suppress(Exception):
             ray_compat.close_proxies_last()
         await asyncio.sleep(CONTROLLER_PATCH_INTERVAL)

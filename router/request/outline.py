@@ -42,6 +42,6 @@ def _unescaped_quotes(text: NDArray[np.uint8]) -> NDArray[np.intp]:
         for back in range(1, MAX_BACKSLASHES_IN_A_ROW + 2):
             in_row = in_row[is_backslash.take(quotes[in_row] - back, mode="clip")]
             if not len(in_row):
-                return quotes[~is_escaped]
+                return quotes.compress(~is_escaped)
             is_escaped[in_row] = back % 2
     return np.empty(0, np.intp)

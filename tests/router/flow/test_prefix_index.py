@@ -116,3 +116,20 @@ def test_reports_put_right_what_the_guess_gets_wrong():
         told.take_report(engine.report(now))
     assert errors[guessing] > 10_000
     assert errors[told] < errors[guessing] / 10
+
+
+def test_it_agrees_with_a_cache_that_keeps_each_block_by_itself():
+    draw = random.Random(0)
+    index, blocks, sent = index_of(40), {}, []  # `blocks` has the least recently used first
+    for number in range(500):
+        start = draw.choice(sent[-12:]).prefix_hashes[: draw.randrange(12)] if sent else []
+        request = prompt(number, (number, draw.randrange(not start, 6)))
+        request.prefix_hashes[:0] = start
+        request.input_tokens += len(start) * BLOCK
+        sent.append(request)
+        index.add(request)
+        for block in reversed(request.prefix_hashes):
+            blocks[block] = blocks.pop(block, None)
+        blocks = dict.fromkeys(list(blocks)[-40:])
+        expected = [len(blocks.keys() & each.prefix_hashes) for each in sent[-20:]]
+        assert cached(index, *sent[-20:]) == expected

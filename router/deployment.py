@@ -247,8 +247,9 @@ async def _app_is_ending() -> bool:
 
 async def _keep_proxies_closing_last() -> None:
     """Patch Serve's controller again and again, since one that has restarted has forgotten."""
-    has_proxies = await asyncio.to_thread(ray_compat.has_proxies)
-    while has_proxies:
+    while True:
         with contextlib.suppress(Exception):
+            if not await asyncio.to_thread(ray_compat.has_proxies):
+                return
             ray_compat.close_proxies_last()
         await asyncio.sleep(CONTROLLER_PATCH_INTERVAL)

@@ -209,7 +209,8 @@ class Rewriter(TokenCount):
         if not (rest and (event.isascii() or is_utf8(event))):
             return None
         choice, id_fields, ids_json, input_tokens, output_tokens, details = rest.groups()
-        if int(input_tokens) != self.input_tokens:
+        has_text = choice[0] != _QUOTE
+        if int(input_tokens) != self.input_tokens or not (has_text or head.is_plain):
             return None
         try:
             ids = read_ids_or_null(ids_json)
@@ -218,7 +219,7 @@ class Rewriter(TokenCount):
         self.output_tokens = self._output_by_choice[0] = count = int(output_tokens)
         self._hidden_total = None
         if transcript := self.transcript:
-            transcript.record_ids(ids, choice[0] != _QUOTE, count, head.is_plain and not details)
+            transcript.record_ids(ids, has_text, count, head.is_plain and not details)
             if not transcript.client_sees_ids:
                 return head.for_client + choice + END
         return head.for_client + choice + id_fields + END
@@ -236,7 +237,8 @@ class Rewriter(TokenCount):
             self._fast_path_possible
             and self.started
             and self.begun
-            and not (self.ended or self.estimated or self._splicer)
+            and not (self.ended or self.estimated)
+            and not self._splicer  # a continuation's chunks must be parsed to be spliced
         )
         return rewritten
 

@@ -486,6 +486,10 @@ def _measure_input(given: _Input) -> Prompt:
 def _measure_chats(items: Sequence[object], tools: Raw) -> Prompt:
     """Measure a list of messages, or a batch, which is a list of such lists."""
     chats = [item for item in items if isinstance(item, list)] or [list(items)]
-    return Prompt.of_batch(
-        [Prompt.of_chat([m for m in chat if isinstance(m, Part)], tools) for chat in chats]
-    )
+    first, *others = ([m for m in chat if isinstance(m, Part)] for chat in chats)
+    prompt = Prompt.of_chat(first, tools)
+    if not others:
+        return prompt
+    batch = Prompt.of_batch([prompt, *(Prompt.of_chat(chat, Raw()) for chat in others)])
+    # Each chat has the tools too, but they are read only once: they may be most of the body.
+    return batch.longer_by(len(others) * estimate_tokens(str(tools, "utf-8")))

@@ -32,9 +32,9 @@ _NESTING_FIELDS = frozenset({"content", "output"})
 
 # vLLM reads a URL with urllib3, and then fetches it with aiohttp or requests. Parsers disagree on
 # odd URLs, so only a host written plainly is accepted: no user name, escape or backslash.
-_HOST = r"[a-z0-9_.-]+|\[[0-9a-f:]+\]"
+_HOST = r"[a-z0-9_.-]++|\[[0-9a-f:]++\]"
 _URL = re.compile(rf"https?://({_HOST})(:[0-9]{{1,5}})?([/?#]|\Z)", re.ASCII | re.IGNORECASE)
-_ANY_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{0,30}://", re.IGNORECASE)
+_ANY_URL = re.compile(r"\s*+[a-z][a-z0-9+.-]{0,30}://", re.IGNORECASE)
 
 
 def find_media_hosts(outline: bytes, fields: Mapping[str, Raw], in_lists: bool) -> tuple[str, ...]:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 LONG_STRING = 256  # bytes; no key that matters is so long, even if it is written in escapes
-# Past any of these, a text is its own outline, so that making one never takes long.
-LEAST_BYTES = 2**14
+# Past any of these, a text is its own outline, so that making one never takes much time or memory.
+LEAST_BYTES, MAX_BYTES = 2**14, 2**22
 MAX_QUOTES = MAX_BACKSLASHES = 2**15
 MAX_BACKSLASHES_IN_A_ROW = 15  # before a quote: those of JSON in JSON, four levels deep
 
@@ -20,7 +20,7 @@ _QUOTE, _BACKSLASH = b'"\\'
 
 def outline_of(data: bytes) -> bytes:
     """Return a text's outline. That of broken JSON is right up to its first fault."""
-    if len(data) < LEAST_BYTES or json.detect_encoding(data) != "utf-8":
+    if not LEAST_BYTES <= len(data) <= MAX_BYTES or json.detect_encoding(data) != "utf-8":
         return data
     quotes = _unescaped_quotes(np.frombuffer(data, np.uint8))
     strings = quotes[: len(quotes) // 2 * 2].reshape(-1, 2)

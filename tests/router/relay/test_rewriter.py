@@ -141,7 +141,7 @@ def vllm_chunks(route, draw):
         words = draw.choice(["a", "", 'é"\n\n\\\x01', '"prompt_token_ids":[1]'])
         call = {"index": 0, "function": {"arguments": words}}
         odd = [
-            {"reasoning": words + "a"},
+            {"reasoning": words},
             {"tool_calls": [call]},
             {"content": None, "tool_calls": []},
         ]

@@ -105,6 +105,17 @@ def test_a_large_body_is_parsed_here_only_if_it_is_mostly_long_texts(content, is
     assert (body.is_quick, body.is_moderate) == (False, is_moderate)
 
 
+def test_the_tools_of_many_chats_are_counted_for_each_but_read_once():
+    def parse(chats):
+        body = sent({"messages": [[]] * chats, "tools": ["x" * 400_000]})
+        began = time.process_time()
+        return body.parse().prompt.tokens, time.process_time() - began
+
+    (tokens, seconds), (all_tokens, all_seconds) = parse(1), parse(500)
+    assert all_tokens == 500 * tokens
+    assert all_seconds < 50 * seconds
+
+
 async def test_the_loop_turns_between_two_moderate_bodies_of_one_tenant():
     parser = BodyParser()
     body = saying("x" * 200_000)

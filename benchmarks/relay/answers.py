@@ -24,7 +24,10 @@ _TOKEN = (
     b'%b"choices":[{"index":0,"delta":{"content":" w%d%b"},"logprobs":null,'
     b'"finish_reason":%b,"token_ids":%b}]%b}\n\n'
 )
-_USAGE = b',"usage":{"prompt_tokens":%d,"total_tokens":%d,"completion_tokens":%d}'
+_USAGE = (
+    b',"usage":{"prompt_tokens":%d,"total_tokens":%d,"completion_tokens":%d,'
+    b'"completion_tokens_details":null}'
+)
 DONE = b"data: [DONE]\n\n"
 
 

@@ -34,7 +34,8 @@ def _rest(after_text: bytes, after_reason: bytes = b"", before_ids: bytes = b"")
         rb'(%b)(%b,"token_ids":([][0-9,nul]*+))\}\],' % (choice, before_ids)
         + rb'"usage":\{"prompt_tokens":(%b),"total_tokens":%b,' % (_COUNT, _COUNT)
         + rb'"completion_tokens":(%b)' % _COUNT
-        + rb'(|,"completion_tokens_details":\{"reasoning_tokens":(?:0|%b)\})\}\}\n\n' % _COUNT
+        + rb'(?:,"completion_tokens_details":(?:null|(\{"reasoning_tokens":(?:0|%b)\})))?' % _COUNT
+        + rb"\}\}\n\n"
     ).fullmatch
 
 

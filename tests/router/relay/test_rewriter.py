@@ -152,8 +152,9 @@ def vllm_chunks(route, draw):
             choice |= {"stop_reason": None, "prompt_token_ids": None}
         choice["token_ids"] = ids if draw.random() < 0.98 else None
         so_far = {"prompt_tokens": 3, "total_tokens": 3 + count, "completion_tokens": count}
-        if draw.random() < 0.02:
-            so_far["completion_tokens_details"] = {"reasoning_tokens": 0}
+        if route is Route.CHAT:
+            details = {"reasoning_tokens": 0} if draw.random() < 0.02 else None
+            so_far["completion_tokens_details"] = details
         fields = {"id": "i", "object": "o", "created": number // 8, "model": "served"}
         fields |= {"early": 1} if draw.random() < 0.03 else {}
         fields |= {"choices": [choice], "usage": so_far}

@@ -184,6 +184,21 @@ async def test_the_fast_path_gives_what_the_general_one_does(route, resumable, s
     assert taken > 75
 
 
+@pytest.mark.parametrize(
+    "delta",
+    [{"reasoning": "a"}, {"tool_calls": [{"index": 1, "function": {"arguments": '{"a": "é'}}]}],
+)
+def test_a_parsers_chunk_takes_the_fast_path_and_ends_the_chance_to_resume(delta):
+    subject = Rewriter(Body(Route.CHAT, b'{"model": "chat", "messages": [{}]}'), resumable=True)
+    *opening, [last] = map(parsed, list(vllm_chunks(Route.CHAT, random.Random(0)))[:4])
+    subject.feed(b"".join(event(each) for [each] in opening))
+    assert subject.can_continue
+    last["choices"][0]["delta"] = delta
+    [passed_on] = parsed(subject.rewrite_token(b"data: %b\n\n" % msgspec.json.encode(last)))
+    assert (passed_on["model"], passed_on["choices"][0]["delta"]) == ("chat", delta)
+    assert not subject.can_continue
+
+
 @pytest.mark.parametrize("route", [Route.CHAT, Route.COMPLETIONS])
 def test_a_garbled_chunk_fares_the_same_on_both_paths(route):
     body = Body(route, b'{"model": "chat", "prompt": "a", "messages": [{}]}')

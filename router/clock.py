@@ -44,7 +44,7 @@ class LiveClock:
     def call_at(self, when: float, action: Callable[[], None]) -> Timer:
         # The loop's own clock need not be `now`: uvloop's counts whole milliseconds. It would
         # run a shorter timer at once, and a caller that set it again would spin until it was due.
-        milliseconds = math.ceil((when - now()) * 1000)
+        milliseconds = math.ceil(max(when - now(), 0) * 1000)
         return asyncio.get_running_loop().call_later(milliseconds / 1000, action)
 
 

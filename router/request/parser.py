@@ -35,7 +35,7 @@ from router.request.outline import outline_of
 QUICK_BYTES = 2**17
 QUICK_NESTS = 128  # lists and objects
 QUICK_VALUES = 1024
-# One within these takes two or three, and about ten at worst. Its outline must be quick in size.
+# One within these, whose outline is within `QUICK_BYTES`, takes two or three, and ten at worst.
 MODERATE_BYTES = 2**19
 MODERATE_NESTS = 512
 MODERATE_VALUES = 2048

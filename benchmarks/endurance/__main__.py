@@ -43,9 +43,12 @@ async def _run(cluster: LocalCluster, options: argparse.Namespace) -> list[str]:
             runs: list[Findings] = []
             faults = math.ceil(options.faults / len(options.gateways))
             requests = math.ceil(options.requests / len(options.gateways))
+            # The soak's requests pass through the same HAProxy, and none of them may fail.
+            spared = "kill HAProxy" if "soak" in options.runs else None
+            only = options.only or [fault.name for fault in FAULTS if fault.name != spared]
             for nth, gateways in enumerate(options.gateways):
                 app = App(f"faults{nth}", cluster, http)
-                run = FaultRun(app, gateways, options.seed + nth, options.only, options.routers)
+                run = FaultRun(app, gateways, options.seed + nth, only, options.routers)
                 runs.append(await run.run(faults, requests, options.rate))
                 if app.name in cluster.apps:  # it got stuck, and holds the GPUs
                     break

@@ -193,15 +193,16 @@ class Accounts:
         uses = defaultdict[Rate, list[RateUse]](list)
         for past in history.requests:
             at = now - (past.started if past.waits_for_room else past.arrived)
+            fit_by = now - past.started  # one that waited for a Router was admitted only then
             for account in self.applying_to(past):
                 if isinstance(rate := account.quotas.get(REQUEST_RATE), Rate):
-                    uses[rate].append((at, 1, True))
+                    uses[rate].append((at, 1, fit_by))
                 if isinstance(rate := account.quotas.get(TOKEN_RATE), Rate):
                     prompt, answer = _weighted_parts(past, self.tariff(past.model))
-                    uses[rate] += (at, prompt, True), (now - past.ended, answer, False)
+                    uses[rate] += (at, prompt, fit_by), (now - past.ended, answer, math.inf)
         for charge, admitted_at in admitted:
             for rate, amount in charge.readmit(admitted_at):
-                uses[rate].append((charge.admitted_at, amount, False))
+                uses[rate].append((charge.admitted_at, amount, math.inf))
         for rate, own in uses.items():
             rate.seed(own, now - history.seconds, now)
 

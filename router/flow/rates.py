@@ -8,7 +8,8 @@ from router.flow.events import Allowance
 MINUTE = 60.0
 ROUNDING = 1e-6  # of a request or a token
 
-RateUse = tuple[float, float, bool]  # of a rate: when, how much, and whether it had to fit
+# A use of a rate: when, how much, and by when it had to fit, which is infinity if it need not.
+RateUse = tuple[float, float, float]
 
 
 class Rate:
@@ -60,16 +61,17 @@ class Rate:
         allowance would leave it full. So where the uses begin, none is taken to have been left.
         """
         replay = Rate(self.limit)
-        start = (complete_since, 0.0, False)
-        uses = sorted([*uses, start], key=lambda use: (use[0], not use[2]))
+        start = (complete_since, 0.0, math.inf)
+        uses = sorted([*uses, start], key=lambda use: (use[0], use[2]))
         replay._at = uses[0][0]
         for use in uses:
-            at, amount, had_to_fit = use
+            at, amount, fit_by = use
             used = replay.used(at)
             if use is start:
                 used = max(used, self.limit)
-            elif had_to_fit:  # whatever the limit then was, it left room for this
-                used = min(used, self.limit - self.share_of(amount))
+            else:  # whatever the limit then was, it left room for this by that time
+                drained = (fit_by - at) * self.limit / MINUTE
+                used = min(used, self.limit - self.share_of(amount) + drained)
             replay._used = used + amount
         self._used = max(self.used(now), replay.used(now))
 

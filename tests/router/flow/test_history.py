@@ -37,6 +37,14 @@ def test_a_tenant_that_has_long_been_at_its_limit_gets_no_new_burst():
     assert used(rig, "requestsPerMinute") == pytest.approx(60)
 
 
+def test_requests_that_waited_out_one_restart_win_nothing_at_the_next():
+    """There was no Router from 110 to 100 s ago. Ten came early in that, and went at its end."""
+    steady = [past(ago) for ago in (*range(100), *range(110, WINDOW))]
+    held = [past(100, waited=10 - number / 10) for number in range(10)]
+    rig = restore(limited(requestsPerMinute=60), steady + held)
+    assert used(rig, "requestsPerMinute") == pytest.approx(60)
+
+
 def test_a_tenant_that_has_long_used_half_its_limit_keeps_its_burst():
     rig = restore(limited(requestsPerMinute=60), [past(ago) for ago in range(0, WINDOW, 2)])
     assert used(rig, "requestsPerMinute") == pytest.approx(1)
